@@ -1,0 +1,138 @@
+"""What the benchmarks share: models without a download, one isolated measurement, and the table."""
+
+import argparse
+import contextlib
+import gc
+import io
+import multiprocessing
+import resource
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+import transformers
+
+import common
+
+Result = dict[str, float]
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
+)
+SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
+    "tiny": ("llama", (64, 128, 2, 4, 2), {"vocab_size": 2048}),
+    "0.5b": ("qwen2", (896, 4864, 24, 14, 2), {"vocab_size": 151936, "tie_word_embeddings": True}),  # Qwen2.5-0.5B
+    "8b": ("llama", (4096, 14336, 32, 32, 8), {"vocab_size": 128256}),  # Llama-3.1-8B
+    # Qwen3.6-35B-A3B is the default configuration. The others keep its proportions or its widths.
+    "35b-moe": ("qwen3_5_moe_text", (), {}),
+    "4-layer-moe": ("qwen3_5_moe_text", (), {"num_hidden_layers": 4}),
+    "small-moe": (
+        "qwen3_5_moe_text",
+        (512, 0, 8, 4, 1),
+        {"vocab_size": 32768, "num_experts": 32, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+        | {"linear_num_key_heads": 4, "linear_num_value_heads": 8},
+    ),
+}
+
+
+def benchmark_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=common.HelpFormatter)
+    add = parser.add_argument
+    add("--base", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=f"a model, or random weights: {list(SHAPES)}")
+    add("--dtype", default=common.default_dtype(DEVICE), help="on both sides")
+    add("--quantize", choices=["nf4", "none"], default="none", help="on both sides")
+    add("--repeats", type=int, default=1, help="alternating rounds, of which the median is shown")
+    return parser
+
+
+def make_tokenizer(texts: Iterable[str], size: int) -> Any:
+    model = tokenizers.ByteLevelBPETokenizer()
+    specials = ["<|pad|>", "<|im_start|>", "<|im_end|>"]
+    model.train_from_iterator(texts, size, min_frequency=1, special_tokens=specials, show_progress=False)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=model._tokenizer, pad_token="<|pad|>", eos_token="<|im_end|>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def shape_config(shape: str) -> Any:
+    kind, sizes, options = SHAPES[shape]
+    options = {name: size for name, size in zip(SIZES, sizes, strict=False) if size} | options
+    return transformers.AutoConfig.for_model(kind, max_position_embeddings=8192, eos_token_id=2, **options)
+
+
+def resolve_model(base: str, texts: Iterable[str], folder: Path) -> str:
+    """`base` itself or, for a shape, a folder with random weights and a tokenizer learned from the texts."""
+    if base not in SHAPES:
+        return base
+    path, config = folder / base, shape_config(base)
+    if not path.exists():
+        torch.manual_seed(0)
+        with DEVICE:
+            transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(path)
+    make_tokenizer(texts, min(config.vocab_size, 16384)).save_pretrained(path)
+    return str(path)
+
+
+def loading_options(args: argparse.Namespace) -> dict[str, Any]:
+    """How TRL's side loads a model."""
+    common.import_bitsandbytes()
+    options: dict[str, Any] = {"dtype": getattr(torch, args.dtype), "device_map": {"": DEVICE}, "use_kernels": False}
+    if args.quantize == "nf4":
+        options["quantization_config"] = common.nf4_config(options["dtype"])
+    return options
+
+
+def now() -> float:
+    if ON_GPU:
+        torch.cuda.synchronize()
+    return time.monotonic()
+
+
+def with_peak_memory(contender: Callable[[], Result]) -> Result:
+    common.set_up_libraries()
+    if ON_GPU:
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    with contextlib.redirect_stdout(io.StringIO()):
+        result = contender()
+    peak = torch.cuda.max_memory_allocated() if ON_GPU else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return result | {"peak GB": peak / 1e9}
+
+
+def measure(contender: Callable[[], Result]) -> Result | None:
+    """None where it doesn't fit. A CPU run gets a process of its own, since only a process has a peak there."""
+    if ON_GPU:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return with_peak_memory(contender)
+        return None
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        future = pool.submit(with_peak_memory, contender)
+        was_killed = type(future.exception()).__name__ == "BrokenProcessPool"
+        return None if was_killed else future.result()
+
+
+def compare(title: str, contenders: dict[str, Callable[[], Result]], repeats: int) -> None:
+    """Print the median of each figure. The first figure is the rate, and the first contender is ours."""
+    rounds = [{name: measure(contender) for name, contender in contenders.items()} for _ in range(repeats)]
+    medians: dict[str, Result] = {}
+    for name in contenders:
+        results = [result for measured in rounds if (result := measured[name])]
+        medians[name] = {key: statistics.median(r[key] for r in results) for key in results[0]} if results else {}
+    ours = next(iter(medians.values()))
+    columns = list(dict.fromkeys(key for result in medians.values() for key in result))
+    hardware = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU threads"
+    print(f"\n{title}, on {hardware}\n\n| | {' | '.join(columns)} | our speed | our memory |")
+    print("| --- " * (len(columns) + 3) + "|")
+    for name, result in medians.items():
+        cells = [f"{result[key]:.3g}" if key in result else "" for key in columns] if result else ["out of memory"]
+        cells += [f"{ours[key] / result[key]:.2f}x" for key in (columns[0], "peak GB") if result and ours]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)

@@ -1,0 +1,1912 @@
+"""What DPO and PPO share. Nothing here runs by itself: see train_dpo.py or train_ppo.py.
+
+In the order that data flows:
+
+    flags -> records -> conversations -> tokens -> model and adapters -> packed pass -> run -> output
+"""
+
+import argparse
+import ast
+import contextlib
+import copy
+import csv
+import functools
+import gzip
+import hashlib
+import importlib.metadata
+import importlib.util
+import itertools
+import json
+import logging
+import math
+import os
+import random
+import re
+import shlex
+import shutil
+import signal
+import sys
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+from unittest import mock
+
+import accelerate
+import huggingface_hub
+import jinja2
+import numpy as np
+import peft
+import psutil
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import transformers
+from peft.tuners.lora import LoraLayer
+from peft.utils import AuxiliaryTrainingWrapper
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from tqdm.auto import tqdm
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+T = TypeVar("T")
+Message = dict[str, Any]
+Record = dict[str, Any]
+Tokens = np.ndarray  # one sequence of ids, as int32: an eighth of a list's memory
+
+# ---- Flags and errors ----------------------------------------------------------------------------------------------
+
+
+class UserError(Exception):
+    """A mistake in the input. Its message names the cause and what to do."""
+
+
+def is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(text: str) -> None:
+    if is_main_process():
+        tqdm.write(text)
+        sys.stdout.flush()
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+@contextlib.contextmanager
+def blame(subject: str, advice: str = "") -> Iterator[None]:
+    """Report a library's refusal to load something as a mistake in `subject`."""
+    try:
+        yield
+    except (OSError, ValueError, EOFError, safetensors.SafetensorError) as error:
+        raise UserError(f"{subject}: {first_line(error)} {advice}".strip()) from error
+
+
+def bounded(kind: type, low: float, high: float = math.inf, *, ends: str = "[]") -> Callable[[str], Any]:
+    """An argparse type for a finite number in an interval. In `ends`, a round bracket excludes that end."""
+
+    def number(text: str) -> Any:
+        value = kind(text)
+        on_open_end = (value == low and ends[0] == "(") or (value == high and ends[1] == ")")
+        if not (math.isfinite(value) and low <= value <= high) or on_open_end:
+            limits = f"{'above' if ends[0] == '(' else 'at least'} {low}"
+            if high < math.inf:
+                limits += f" and {'below' if ends[1] == ')' else 'at most'} {high}"
+            raise argparse.ArgumentTypeError(f"must be {limits}, not {text}")
+        return value
+
+    return number
+
+
+COUNT = bounded(int, 1)
+POSITIVE = bounded(float, 0, ends="(]")
+NON_NEGATIVE = bounded(float, 0)
+
+
+class HelpFormatter(argparse.RawDescriptionHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str:
+        has_default = action.default is not None and action.default is not False and action.dest != "help"
+        return f"{action.help} (default: %(default)s)" if has_default else str(action.help)
+
+
+def shared_parser(description: str | None, *, tpu: bool = False) -> argparse.ArgumentParser:
+    """The flags of every script. Each script adds its own and sets its recipe's defaults."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=HelpFormatter, allow_abbrev=False)
+    switch = argparse.BooleanOptionalAction
+
+    add = parser.add_argument_group("data").add_argument
+    add("--data", help="a file, a save_to_disk folder or a Hub data set; without it, the sample in examples/")
+    add("--data-config", help="configuration of a Hub data set")
+    add("--split", default="train", help="split of a saved or Hub data set")
+    add("--eval-data", help="held-out data, instead of a share of --data")
+    add("--eval-split", default="test", help="split of a saved or Hub data set given as --eval-data")
+    add("--eval-fraction", type=bounded(float, 0, 1, ends="[)"), default=0.05, help="share of prompts held out")
+    add("--columns", help="your columns' names, as prompt=text,chosen=a,rejected=b")
+    add("--system-prompt", help="system message for records that have none")
+    add("--chat-template", metavar="FILE", help="Jinja file that replaces the tokenizer's template")
+    add("--raw", action="store_true", help="use the text as it is, without a chat template")
+    add("--max-prompt-length", type=COUNT, help="tokens that a long prompt is cut to")
+    add("--dry-run", action="store_true", help="show what would be trained on, and stop")
+    add("--export-data", metavar="FILE", help="write the cleaned records as JSONL message lists, and stop")
+
+    add = parser.add_argument_group("model").add_argument
+    add("--base", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Hub name or folder of the base model")
+    add("--sft-adapter", help="LoRA that stays frozen under the new one and is part of the output")
+    add("--adapter", help="LoRA that is trained further")
+    add("--allow-other-base", action="store_true", help="accept adapters that name another base model")
+    add("--lora-r", type=COUNT, default=16, help="rank of a new LoRA")
+    add("--lora-alpha", type=COUNT, default=32, help="alpha of a new LoRA")
+    add("--rslora", action=switch, default=False, help="scale a new LoRA by alpha / sqrt(r), not alpha / r")
+    add("--lora-targets", default="all-linear", help="layer names, as q_proj,v_proj; `router` adds a MoE's router")
+    add("--dtype", choices=["bfloat16", "float16", "float32"], help="by default bfloat16 where the device has it")
+    add("--trust-remote-code", action="store_true", help="run code that comes with the model")
+    if tpu:
+        parser.set_defaults(quantize="none", gradient_checkpointing="off")
+    else:
+        add("--quantize", choices=["nf4", "none"], help="how the base weights are held")
+        add("--gradient-checkpointing", choices=["auto", "on", "off"], default="auto", help="auto: as memory needs")
+
+    add = parser.add_argument_group("training").add_argument
+    add("--batch-size", type=COUNT, help="examples a step, over all devices")
+    add("--lr", type=POSITIVE, help="peak learning rate")
+    add("--lr-schedule", choices=["cosine", "linear", "constant"], help="after the warm-up")
+    add("--warmup", type=bounded(float, 0, 1, ends="[)"), default=0.0, help="share of the steps spent warming up")
+    add("--max-grad-norm", type=POSITIVE, default=1.0, help="gradients are clipped to this norm")
+    add("--epochs", type=POSITIVE, default=1.0, help="passes over the data")
+    add("--max-steps", type=COUNT, help="number of steps, instead of --epochs")
+    add("--seed", type=bounded(int, 0, 2**32 - 1), default=42, help="for the new LoRA, data order and sampling")
+    add("--micro-batch-tokens", type=COUNT, help="tokens a forward pass; by default chosen from free memory")
+    add("--eval-steps", type=COUNT, help="steps between evaluations; there is always one at the end")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--output", help="folder; by default outputs/RECIPE-HASH, named after the settings and data")
+    add("--save-steps", type=COUNT, help="steps between checkpoints")
+    add("--keep-checkpoints", type=COUNT, default=2, help="how many of the newest checkpoints stay")
+    add("--merge", action="store_true", help="also write merged/: the adapter merged into the unquantized base")
+    add("--hub-repo", help="upload the result to this Hub repository")
+    add("--hub-public", action="store_true", help="make that repository public")
+    add("--report-to", choices=["none", "wandb", "tensorboard"], default="none", help="where metrics also go")
+    add("--run-name", help="the run's name in that tracker")
+    return parser
+
+
+def execute(
+    parser: argparse.ArgumentParser, argv: Sequence[str] | None, recipe: Callable[[argparse.Namespace], None]
+) -> None:
+    """Parse the flags and run a recipe. A mistake in the input ends in one message and exit status 2."""
+    args = parser.parse_args(argv)
+    args.command = shlex.join(["python", parser.prog, *(sys.argv[1:] if argv is None else argv)])
+    if args.adapter and args.sft_adapter:
+        parser.error("--adapter and --sft-adapter exclude each other: an adapter from this kit includes its SFT one")
+    if args.raw and args.chat_template:
+        parser.error("--raw and --chat-template exclude each other")
+    if args.hub_public and not args.hub_repo:
+        parser.error("--hub-public needs --hub-repo")
+    set_up_libraries()
+    try:
+        recipe(args)
+    except UserError as error:
+        parser.exit(2, f"error: {error}\n")
+
+
+def set_up_libraries() -> None:
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
+    transformers.logging.set_verbosity_error()  # what its loading warnings hint at is checked here, as errors
+    if not (sys.stderr.isatty() and is_main_process()):
+        transformers.logging.disable_progress_bar()
+    warnings.filterwarnings("ignore", module="peft")
+    if torch.cuda.is_available():
+        torch.set_float32_matmul_precision("high")  # TF32
+
+
+# ---- Records: any container to dictionaries ------------------------------------------------------------------------
+
+MAX_RECORD_CHARACTERS = 4_000_000
+TOO_LARGE = f"larger than the limit of {MAX_RECORD_CHARACTERS:,} characters a record. Shorten or remove it."
+
+
+def read_records(source: str, config: str | None, split: str) -> Iterator[Any]:
+    """Text files go through the standard library, since `datasets` retypes values such as "007" and dates."""
+    path = Path(source).expanduser()
+    kind = Path(path.name.lower().removesuffix(".gz")).suffix
+    text_kinds = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+    if not path.exists() and (kind in (*text_kinds, ".parquet") or source.startswith((".", "/", "~"))):
+        raise UserError("no such file or folder.")
+    if not path.is_file() or kind == ".parquet":
+        yield from read_dataset(source, config, split)
+        return
+    if kind not in text_kinds:
+        raise UserError(f"unknown kind of file. Use one of {', '.join(text_kinds)} (also as .gz) or .parquet.")
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            yield from read_table(file) if kind in (".csv", ".tsv") else read_json(file)
+    except UnicodeDecodeError as error:
+        raise UserError("the file is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def read_json(file: Any) -> Iterator[Any]:
+    """One JSON array, or one JSON object a line."""
+
+    def parse(text: str, lines_before: int) -> Any:
+        try:
+            return json.loads(text.rstrip())
+        except json.JSONDecodeError as error:
+            where = f"line {lines_before + error.lineno}, column {error.colno}"
+            raise UserError(f"{where}: {error.msg}. Expected a JSON array, or one JSON object a line.") from error
+        except RecursionError as error:
+            raise UserError(f"line {lines_before + 1}: nested too deeply to be a record.") from error
+
+    first = True
+    for index, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), "")):
+        if first and line.lstrip().startswith("["):
+            yield from parse(line + file.read(), index)
+        elif len(line) > MAX_RECORD_CHARACTERS:
+            raise UserError(f"line {index + 1} is {TOO_LARGE}")
+        elif line.strip():
+            first = False
+            yield parse(line, index)
+
+
+def read_table(file: Any) -> Iterator[Record]:
+    csv.field_size_limit(MAX_RECORD_CHARACTERS)
+    delimiter = max(",;\t|", key=next((line for line in file if line.strip()), "").count)
+    file.seek(0)
+    reader = csv.reader(file, delimiter=delimiter, strict=True)
+    rows = (row for row in reader if any(cell.strip() for cell in row))
+    try:
+        header = next(rows, [])
+        if repeated := {name for name in header if name.strip() and header.count(name) > 1}:
+            raise UserError(f"the first row must name each column once, but repeats {', '.join(sorted(repeated))}.")
+        for row in rows:
+            if len(row) != len(header):
+                raise UserError(
+                    f"line {reader.line_num} has {len(row)} cells, but the first row names {len(header)} columns. "
+                    f"The column names must come first, and a cell with {delimiter!r} in it must be in quotes."
+                )
+            yield dict(zip(header, row, strict=True))
+    except csv.Error as error:
+        raise UserError(f"line {reader.line_num}: {error}. Check the quotes and the size of that row.") from error
+
+
+def read_dataset(source: str, config: str | None, split: str) -> Iterator[Record]:
+    import datasets  # slow to import, and most runs read a text file
+
+    path = Path(source).expanduser()
+    if path.is_file():
+        dataset = datasets.Dataset.from_parquet(str(path))
+    elif (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+        dataset = datasets.load_from_disk(path)
+    elif path.is_dir():  # load_dataset would retype its text files
+        raise UserError("this folder was not written by save_to_disk. Name a file in it.")
+    else:
+        dataset = datasets.load_dataset(source, config, split=split)
+    if isinstance(dataset, datasets.DatasetDict):
+        if split not in dataset:
+            raise UserError(f"no split {split!r}. Pick one of {', '.join(map(str, dataset))}.")
+        dataset = dataset[split]
+    yield from dataset
+
+
+# ---- Conversations: any layout to messages -------------------------------------------------------------------------
+
+
+class Layout(NamedTuple):
+    name: str
+    prompt: str | None
+    answers: tuple[str, ...] = ()  # the columns of the chosen and the rejected answer, or one column with both
+
+    @property
+    def columns(self) -> list[str]:
+        return [column for column in (self.prompt, *self.answers) if column]
+
+
+PAIR = ("chosen", "rejected")
+LAYOUTS = (  # the first whose columns are all there is taken
+    Layout("prompt/chosen/rejected", "prompt", PAIR),
+    Layout("ShareGPT", "conversations", PAIR),
+    Layout("Alpaca", "instruction", PAIR),
+    Layout("Orca", "question", PAIR),
+    Layout("Orca", "question", ("response_chosen", "response_rejected")),
+    Layout("Orca", "input", PAIR),
+    Layout("messages", "messages", PAIR),
+    Layout("OpenAI", "input", ("preferred_output", "non_preferred_output")),
+    Layout("shared beginning", None, PAIR),
+    Layout("shared beginning", None, ("chosen_messages", "rejected_messages")),
+    Layout("Alpaca, ranked outputs", "instruction", ("output",)),
+    *(
+        Layout("prompts", column)
+        for column in ("prompt", "instruction", "question", "conversations", "messages", "query", "text", "input")
+    ),
+)
+CONTEXT_COLUMNS = ("system", "history", "tools")
+LITERAL = "literal"  # the role of text that reaches the model as it is
+ROLES = {
+    "system": ("system", "developer"),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "bot", "model", "function_call"),
+    "tool": ("tool", "observation", "function"),
+}
+SPEAKER = r"(System|Human|User|Assistant):[ \t]*"
+
+
+class Unusable(Exception):
+    """A record that can't teach. The message is the reason under which it is counted."""
+
+
+class Conversation(NamedTuple):
+    number: int  # of the record, from 1
+    prompt: list[Message]
+    answers: list[Message]  # chosen and rejected, or none
+    tools: list[Any] | None
+    record: Record
+
+
+def message(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    different = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(different, min(len(first), len(second)))
+
+
+def unpack_cell(value: Any, opening: str = r"""[\[{\s]+["'](role|content|from|value|messages)["']\s*:""") -> Any:
+    """A table holds a list as text: JSON or, from pandas, Python's notation."""
+    if not (isinstance(value, str) and re.match(opening, value)):
+        return value
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError):
+            return parse(value)
+    raise Unusable("a cell holds a list that is neither JSON nor Python")
+
+
+def as_text(value: Any) -> str:
+    if value is None or value != value:  # pandas writes a missing value as NaN
+        return ""
+    if isinstance(value, list):  # content parts
+        if not all(isinstance(part, dict) and str(part.get("type")).endswith("text") for part in value):
+            raise Unusable("content that is not text")
+        return "".join(as_text(part.get("text") or part.get("value")) for part in value)
+    if type(value) not in (str, int):
+        raise Unusable(f"a {type(value).__name__} where text belongs")
+    text = str(value)
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        raise Unusable("broken Unicode (half of a surrogate pair)")
+    return text
+
+
+def as_messages(value: Any) -> list[Message]:
+    """OpenAI's or ShareGPT's messages, one or several, in the form that chat templates take."""
+    messages = []
+    for turn in value if isinstance(value, list) else [value]:
+        if not isinstance(turn, dict):
+            raise Unusable("a list that does not hold messages")
+        turn = {key.strip().lower(): item for key, item in turn.items() if item is not None}
+        speaker = str(turn.get("role", turn.get("from"))).lower()
+        role = next((role for role, speakers in ROLES.items() if speaker in speakers), None)
+        if role is None:
+            raise Unusable(f"unknown role {speaker[:20]!r}")
+        result = message(role, as_text(turn.get("content", turn.get("value"))))
+        result |= {key: turn[key] for key in ("tool_calls", "tool_call_id", "reasoning_content") if turn.get(key)}
+        if speaker == "function_call":
+            calls = unpack_cell(result["content"], opening="")
+            calls = calls if isinstance(calls, list) else [calls]
+            result |= {"content": "", "tool_calls": [{"type": "function", "function": call} for call in calls]}
+        messages.append(result)
+    return messages
+
+
+def parse_transcript(text: str) -> list[Message] | None:
+    """The turns of "Human: ... Assistant: ...", or None for other text."""
+    if not re.match(r"\s*" + SPEAKER, text) or "\nAssistant:" not in text:
+        return None
+    gap = "\n\n" if "\n\nAssistant:" in text else "\n"
+    parts = re.split(gap + SPEAKER, gap + text.lstrip())[1:]
+    return as_messages(
+        [message(speaker, said.strip()) for speaker, said in zip(parts[::2], parts[1::2], strict=True)],
+    )
+
+
+def parse_prompt(value: Any, chat: "Chat") -> list[Message]:
+    if isinstance(value, list | dict):
+        return as_messages(value)
+    text = as_text(value)
+    if not text.strip():
+        return []
+    if chat.is_rendered(text):
+        return [message(LITERAL, text)]
+    turns = parse_transcript(text)
+    if turns and (turns[-1] == message("assistant", "") or text.startswith("\n\nHuman:")):
+        if not chat.templated:
+            return [message(LITERAL, text)]
+        return turns[:-1] if turns[-1] == message("assistant", "") else turns
+    return [message("user", text)]
+
+
+def split_texts(chosen: str, rejected: str, chat: "Chat") -> list[list[Message]]:
+    """Two texts that hold their prompt, as two conversations."""
+    transcripts = [turns for text in (chosen, rejected) if chat.templated and (turns := parse_transcript(text))]
+    if len(transcripts) == 2:
+        return transcripts
+    shared = chosen[: shared_length(chosen, rejected)]
+    header = next((header for header in (chat.header, "\nAssistant:") if header and header in shared), None)
+    end = shared.rindex(header) + len(header) if header else max(shared.rfind(" "), shared.rfind("\n"), 0)
+    prompt = [message(LITERAL, shared[:end])] if shared[:end].strip() else []
+    return [[*prompt, message("assistant", text[end:])] for text in (chosen, rejected)]
+
+
+def parse_pair(
+    prompt_value: Any, chosen: Any, rejected: Any, chat: "Chat", has_prompt_column: bool
+) -> tuple[list[Message], list[Message]]:
+    """The prompt and the two answers, wherever the record draws the line between them."""
+    prompt = parse_prompt(prompt_value, chat)
+    sides = [
+        as_messages(value) if isinstance(value, list | dict) else [message("assistant", as_text(value))]
+        for value in (chosen, rejected)
+    ]
+    if not all(side and (side[-1]["content"].strip() or "tool_calls" in side[-1]) for side in sides):
+        raise Unusable("an empty answer")
+    if sides[0] == sides[1]:
+        raise Unusable("identical answers")
+    if isinstance(chosen, str) and isinstance(rejected, str):
+        text = prompt_value if isinstance(prompt_value, str) else ""
+        is_plain = prompt == [message("user", text)]
+        if not has_prompt_column:
+            sides = split_texts(chosen, rejected, chat)
+        elif text and chosen.startswith(text) and rejected.startswith(text) and (not is_plain or len(text) > 40):
+            # Both repeat the prompt. A short plain one, such as "Hello", may well be how an answer begins.
+            sides = [[message("assistant", whole[len(text) :])] for whole in (chosen, rejected)]
+        elif is_plain and parse_transcript(chosen) and parse_transcript(rejected):
+            sides = split_texts(chosen, rejected, chat)
+
+    length = shared_length(sides[0][:-1], sides[1][:-1])
+    shared = sides[0][:length]
+    if any(len(side) != length + 1 or side[-1]["role"] != "assistant" for side in sides):
+        raise Unusable("the answers are not one assistant turn after a shared beginning")
+    asked = [turn["content"].strip() for turn in prompt if turn["role"] == "user"]
+    opening = next((turn["role"] for turn in shared if turn["role"] != "system"), None)
+    if asked and opening in ("user", LITERAL) and prompt[-1]["role"] == "user":  # the answers repeat the prompt
+        if not any(asked[-1] in turn["content"] for turn in shared):
+            raise Unusable("the prompt is not part of the answers' conversation")
+        prompt = prompt[:1] if prompt[0]["role"] == "system" != shared[0]["role"] else []
+    elif shared[: len(prompt)] == prompt:
+        prompt = []
+    return prompt + shared, [side[-1] for side in sides]
+
+
+def parse_record(number: int, record: Record, layout: Layout, chat: "Chat", needs_pair: bool) -> Conversation:
+    value, tools = unpack_cell(record.get(layout.prompt or "")), record.get("tools")
+    if isinstance(value, dict) and "messages" in value:  # OpenAI
+        value, tools = value["messages"], value.get("tools")
+    if layout.prompt == "instruction":
+        value = "\n\n".join(text for text in (as_text(value), as_text(record.get("input"))) if text.strip())
+    values = [unpack_cell(record.get(column)) for column in layout.answers]
+    if len(values) == 1:  # ranked, best first
+        values = values[0][:2] if isinstance(values[0], list) and len(values[0]) > 1 else [None, None]
+
+    try:
+        if not values:
+            raise Unusable("no answers")
+        prompt, answers = parse_pair(value, values[0], values[1], chat, has_prompt_column=bool(layout.prompt))
+    except Unusable:
+        if needs_pair or not layout.prompt:
+            raise
+        prompt, answers = parse_prompt(value, chat), []
+        while prompt and prompt[-1]["role"] == "assistant":  # the policy writes that turn itself
+            prompt.pop()
+    if not any(turn["content"].strip() for turn in prompt if turn["role"] != "system"):
+        raise Unusable("no prompt")
+    if prompt[-1]["role"] in ("assistant", "system"):
+        raise Unusable("the prompt does not end with a user's or tool's turn")
+
+    history = unpack_cell(record.get("history") or [], opening="")
+    if not isinstance(history, list):
+        raise Unusable("a history that is not a list")
+    if all(isinstance(exchange, list | tuple) and len(exchange) == 2 for exchange in history):
+        history = [message(*turn) for exchange in history for turn in zip(("user", "assistant"), exchange, strict=True)]
+    system = as_text(record.get("system")).strip() or chat.system_prompt
+    if prompt[0]["role"] == "system":
+        prompt = prompt[:1] + as_messages(history) + prompt[1:]
+    else:
+        prompt = [message("system", system)] * bool(system) + as_messages(history) + prompt
+    if chat.templated and len(prompt) > 1 and any(turn["role"] == LITERAL for turn in prompt):
+        raise Unusable("rendered or plain text can't take a system message or history")
+    tools = unpack_cell(tools or None, opening="") or None
+    if not all(isinstance(tool, dict) for tool in tools or []):
+        raise Unusable("tools that are not a list of objects")
+    return Conversation(number, prompt, answers, tools, record)
+
+
+class Reader:
+    """The conversations of one data source, and the account of what was dropped or cut."""
+
+    def __init__(self, args: argparse.Namespace, flag: str, chat: "Chat", *, needs_pair: bool) -> None:
+        self.args, self.chat, self.needs_pair = args, chat, needs_pair
+        self.source, self.split = (args.data, args.split) if flag == "--data" else (args.eval_data, args.eval_split)
+        self.name = f"{flag} {self.source}"
+        self.total = 0
+        self.notes: dict[str, list[int]] = defaultdict(list)
+        self.renames = {}
+        known = {column for layout in LAYOUTS for column in layout.columns} | set(CONTEXT_COLUMNS)
+        for item in args.columns.split(",") if args.columns else []:
+            ours, _, theirs = item.partition("=")
+            if ours.strip() not in known or not theirs.strip():
+                raise UserError(f"--columns: can't read {item!r}. Write it as prompt=text,chosen=a,rejected=b.")
+            self.renames[ours.strip()] = self.column_name(theirs)
+
+    @staticmethod
+    @functools.lru_cache
+    def column_name(name: str) -> str:
+        return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+    def normalize(self, number: int, record: Any) -> Record:
+        if not isinstance(record, dict):
+            raise UserError(f"record {number} is not an object with named columns.")
+        if sum(len(str(value)) for value in record.values()) > MAX_RECORD_CHARACTERS:
+            raise UserError(f"record {number} is {TOO_LARGE}")
+        columns = {self.column_name(name): value for name, value in record.items() if name.strip()}
+        if len(columns) < sum(bool(name.strip()) for name in record):
+            raise UserError(f"record {number} has column names that differ only in case or spaces. Rename one.")
+        renamed = {ours: columns[theirs] for ours, theirs in self.renames.items() if theirs in columns}
+        return {name: value for name, value in columns.items() if name not in self.renames.values()} | renamed
+
+    def find_layout(self, records: list[Record]) -> Layout:
+        columns = list(dict.fromkeys(self.column_name(name) for record in records for name in record))
+        found = f"Columns found: {', '.join(columns)[:300]}."
+        if missing := set(self.renames.values()) - set(columns):
+            raise UserError(f"--columns names {', '.join(sorted(missing))}, which the data lacks. {found}")
+        records = [self.normalize(number, record) for number, record in enumerate(records, 1)]
+        present = {name for record in records for name in record}
+        ranked = any(isinstance(record.get("output"), list) for record in records)
+        for layout in LAYOUTS:
+            usable = ranked if layout.answers == ("output",) else bool(layout.answers) or not self.needs_pair
+            if usable and present >= set(layout.columns):
+                read = {*layout.columns, *CONTEXT_COLUMNS, "input" if layout.prompt == "instruction" else ""}
+                unread = f"; not read: {', '.join(sorted(present - read))}" if present - read else ""
+                say(f"{self.name}\nlayout: {layout.name} (columns {', '.join(sorted(present & read))}{unread})")
+                return layout
+        example = "prompt=NAME,chosen=NAME,rejected=NAME" if self.needs_pair else "prompt=NAME"
+        raise UserError(
+            f"unknown layout. {found} Name yours with --columns {example}. If a label says which answer won, "
+            "first sort the answers into a chosen and a rejected column."
+        )
+
+    def __iter__(self) -> Iterator[Conversation]:
+        try:
+            records = read_records(self.source, self.args.data_config, self.split)
+            head = list(itertools.islice(records, 100))
+            if not head or not all(isinstance(record, dict) for record in head):
+                raise UserError("expected records with named columns, such as prompt, chosen and rejected.")
+            layout = self.find_layout(head)
+            shown = tqdm(itertools.chain(head, records), "reading", unit=" records", delay=2, leave=False)
+            for self.total, record in enumerate(shown, 1):
+                with self.dropping(self.total):
+                    yield parse_record(
+                        self.total, self.normalize(self.total, record), layout, self.chat, self.needs_pair
+                    )
+            if not layout.prompt and len(self.notes.get("dropped, no prompt", [])) > self.total / 5:
+                raise UserError("the answers share no beginning. Name the prompt's column with --columns prompt=NAME.")
+        except (UserError, OSError, ValueError, EOFError) as error:
+            raise UserError(f"{self.name}: {first_line(error)}") from error
+
+    @contextlib.contextmanager
+    def dropping(self, number: int) -> Iterator[None]:
+        try:
+            yield
+        except Unusable as reason:
+            self.notes[f"dropped, {reason}"].append(number)
+
+    def report(self, kept: int) -> None:
+        say(f"kept {kept} of {self.total} records")
+        for note, numbers in self.notes.items():
+            named = ", ".join(map(str, numbers[:10])) + (", ..." if len(numbers) > 10 else "")
+            say(f"  {note}: {len(numbers)} (record{'s' * (len(numbers) > 1)} {named})")
+        if not kept:
+            raise UserError(f"{self.name}: no usable record ({'; '.join(self.notes)}). Check the data and --columns.")
+
+
+def use_sample_data(args: argparse.Namespace, name: str) -> None:
+    if args.data is None:
+        sample = Path(__file__).parent / "examples" / name
+        if not sample.exists():
+            raise UserError("--data is needed: a file, a save_to_disk folder or a Hub data set.")
+        args.data = str(sample)
+        say(f"No --data given: using the small, model-written sample examples/{name}.")
+
+
+def export_data(path: str, conversations: Iterable[Conversation]) -> None:
+    lines = []
+    for conversation in conversations:
+        record: Record = {"prompt": conversation.prompt}
+        record |= {
+            side: [answer | {"content": answer["content"].strip("\n").removeprefix(" ")}]
+            for side, answer in zip(PAIR, conversation.answers, strict=False)
+        }
+        if conversation.prompt[-1]["role"] == LITERAL:
+            texts = [turn["content"] for turn in conversation.answers]
+            record = {"prompt": Chat.plain(conversation.prompt), **dict(zip(PAIR, texts, strict=False))}
+        if conversation.tools:
+            record["tools"] = conversation.tools
+        lines.append(json.dumps(record, ensure_ascii=False, default=str) + "\n")
+    if is_main_process():
+        with blame(f"--export-data {path}", "Name a new file."):
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            with open(path, "x", encoding="utf-8") as file:
+                file.writelines(lines)
+        say(f"wrote {len(lines)} records to {path}")
+
+
+def hold_out(items: list[T], prompt_of: Callable[[T], Tokens], fraction: float) -> tuple[list[T], list[T]]:
+    """Split by prompt, so that none is on both sides. The seed is fixed, so that runs can be compared."""
+    prompts = list(dict.fromkeys(prompt_of(item).tobytes() for item in items))
+    count = min(math.ceil(fraction * len(prompts)), len(prompts) - 1)
+    held = set(random.Random(42).sample(prompts, count))
+    sides: tuple[list[T], list[T]] = ([], [])
+    for item in items:
+        sides[prompt_of(item).tobytes() in held].append(item)
+    return sides
+
+
+def chunked(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    return iter(lambda: list(itertools.islice(iterator, size)), [])
+
+
+def describe_lengths(name: str, lengths: Sequence[int]) -> str:
+    return f"{name} tokens: median {int(np.median(lengths))}, longest {max(lengths)}"
+
+
+# ---- Tokens --------------------------------------------------------------------------------------------------------
+
+
+class Chat:
+    """Messages to the text and tokens that a model sees at inference."""
+
+    MARK = "\ue000mark\ue000"  # private-use characters, to find where a template puts content
+
+    def __init__(self, tokenizer: Any, *, raw: bool = False, system_prompt: str | None = None) -> None:
+        self.tokenizer, self.system_prompt = tokenizer, system_prompt or ""
+        self.templated = bool(tokenizer.chat_template) and not raw
+        with_specials = tokenizer("a")["input_ids"]
+        self.bos: list[int] = with_specials[:1] if with_specials[:1] == [tokenizer.bos_token_id] else []
+        self.header, self.end_of_turn, self.openings = "", "", ()
+        self.template = tokenizer.get_chat_template() if self.templated else ""
+        self.known_roles = {"user", "assistant"}
+        if not self.templated:
+            return
+        user, reply = message("user", "?"), message("assistant", "!")
+        samples = {"system": [message("system", self.MARK), user], "tool": [user, reply, message("tool", self.MARK)]}
+        for role, sample in samples.items():
+            with contextlib.suppress(Unusable):
+                self.known_roles |= {role} if self.MARK in self.apply(sample, None, True) else set()
+        try:
+            before, _, self.header = self.apply([message("user", self.MARK)], None, True).partition(self.MARK)
+            whole = self.apply([user, message("assistant", self.MARK)], None, False)
+        except Unusable as error:
+            raise UserError(f"{error}. Pass a working --chat-template, or --raw.") from error
+        self.end_of_turn = whole.partition(self.MARK)[2]
+        self.openings = tuple(re.findall(r"<[^<>\s]+>|\[[A-Z_]+\]", before))
+
+    def is_rendered(self, text: str) -> bool:
+        text = text[:100].lstrip()
+        if text.startswith(self.openings):
+            return True
+        if self.templated and re.match(r"(<s>|<bos>)?(<\|\w+\|>|<start_of_turn>|\[INST\])", text):
+            if text.startswith("<|system|>") and "<|system|>" in self.template:
+                return True
+            raise Unusable("text rendered with another model's template (--raw takes it as it is)")
+        return False
+
+    def apply(self, messages: list[Message], tools: list[Any] | None, open_answer: bool) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, tools=tools, add_generation_prompt=open_answer, tokenize=False
+            )
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise Unusable(f"the chat template fails: {first_line(error)[:100]}") from error
+
+    @staticmethod
+    def plain(messages: list[Message]) -> str:
+        """Without a template: one turn as it is, several as a transcript."""
+        if sum(turn["role"] != "system" for turn in messages) == 1:
+            return "\n\n".join(turn["content"] for turn in messages)
+        return "".join(f"{turn['role'].title()}: {turn['content']}\n\n" for turn in messages) + "Assistant:"
+
+    def fit(self, messages: list[Message], tools: list[Any] | None) -> list[Message]:
+        """Rewrite as text what the template has no place for, and would refuse or leave out."""
+        messages = [dict(turn) for turn in messages]
+        if tools and not re.search(r"\btools\b", self.template):
+            system = messages.pop(0)["content"] + "\n\n" if messages[0]["role"] == "system" else ""
+            messages.insert(0, message("system", f"{system}Tools: {json.dumps(tools, ensure_ascii=False)}"))
+        for turn in messages:
+            if "tool_calls" in turn and "tool_calls" not in self.template:
+                calls = [json.dumps(call.get("function", call), ensure_ascii=False) for call in turn.pop("tool_calls")]
+                turn["content"] = "\n".join(filter(None, [turn["content"], *calls]))
+            if turn["role"] == "tool" and "tool" not in self.known_roles:
+                turn["role"] = "user"
+        if self.templated and messages[0]["role"] == "system" and "system" not in self.known_roles:
+            system = messages.pop(0)["content"]
+            messages[0]["content"] = f"{system}\n\n{messages[0]['content']}"
+        return messages
+
+    def is_plain(self, prompt: list[Message]) -> bool:
+        return not self.templated or prompt[-1]["role"] == LITERAL
+
+    def render(self, prompt: list[Message], tools: list[Any] | None, answer: Message | None = None) -> str:
+        """The prompt up to the assistant's header or, with an answer, the whole conversation."""
+        messages = self.fit([*prompt, answer] if answer else prompt, tools)
+        if not self.is_plain(prompt):
+            return self.apply(messages, tools, open_answer=answer is None)
+        return self.plain(messages[:-1]) + messages[-1]["content"] if answer else self.plain(messages)
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False) if texts else {}
+        return encoded.get("input_ids", [])
+
+    def with_bos(self, ids: list[int], prompt: list[Message]) -> list[int]:
+        """A template writes its own BOS. Other text gets the tokenizer's, once."""
+        return self.bos + ids if self.is_plain(prompt) and ids[:1] != self.bos else ids
+
+    def shorten(self, conversation: Conversation, ids: list[int], limit: int) -> list[int]:
+        """Cut a prompt to `limit` tokens, oldest content first, so that every turn keeps its header."""
+
+        def tokens(messages: list[Message]) -> list[int]:
+            return self.encode([self.render(messages, conversation.tools)])[0]
+
+        if not self.is_plain(conversation.prompt):
+            turns = [dict(turn) for turn in conversation.prompt]
+            system = [turns.pop(0)] if turns[0]["role"] == "system" else []
+            frame = len(tokens([*system, message("user", "")]))
+            if system and frame + min(len(self.encode([turns[-1]["content"]])[0]), limit // 4) > limit:
+                system = []  # it would leave no room for the question
+                frame, ids = len(tokens([message("user", "")])), tokens(turns)
+            while len(ids) > limit > frame and any(turn["content"] for turn in turns):
+                turns = self.remove_oldest(turns, len(ids) - limit)
+                ids = tokens(system + turns)
+            if len(ids) <= limit and any(turn["content"] for turn in turns):
+                return ids
+            ids = tokens(conversation.prompt)  # the template's own text is too long: keep the end, whatever it is
+        bos = ids[:1] if ids[0] == self.tokenizer.bos_token_id else []
+        if limit <= len(bos) + len(self.encode([self.header])[0]):
+            raise UserError(f"--max-prompt-length {limit} leaves no room before the assistant's header. Raise it.")
+        return bos + ids[len(bos) - limit :]
+
+    def remove_oldest(self, turns: list[Message], count: int) -> list[Message]:
+        """Remove up to `count` tokens from the oldest content, or an exchange that has none left."""
+        exchange = next((index for index, turn in enumerate(turns) if index and turn["role"] == "user"), len(turns))
+        for turn in turns[:exchange]:
+            encoded = self.tokenizer(turn["content"], add_special_tokens=False, return_offsets_mapping=True)
+            offsets = encoded["offset_mapping"]
+            if count < len(offsets):
+                turn["content"] = turn["content"][max(offsets[count - 1][1], 1) :]
+                return turns
+            turn["content"], count = "", count - len(offsets)
+            if not count:
+                break
+        return turns if any(turn["content"] for turn in turns[:exchange]) else turns[exchange:] or turns
+
+
+def load_tokenizer(source: str, flag: str, args: argparse.Namespace) -> Any:
+    with blame(f"{flag} {source}"):
+        return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=args.trust_remote_code)
+
+
+def has_file(source: str, name: str) -> bool:
+    """Whether a folder or a Hub repository holds a file."""
+    try:
+        return transformers.utils.cached_file(source, name) is not None
+    except OSError:
+        return False
+
+
+def load_chat(args: argparse.Namespace, config: Any) -> Chat:
+    """The starting adapter's tokenizer where it has one, since SFT often adds the template, else the base's."""
+    start = args.sft_adapter or args.adapter
+    source = start if start and has_file(start, "tokenizer_config.json") else args.base
+    tokenizer = load_tokenizer(source, "--base" if source == args.base else "the tokenizer of", args)
+    if tokenizer.eos_token is None:
+        raise UserError(f"--base {args.base}: its tokenizer has no EOS token, so an answer could never end.")
+    if max(tokenizer.eos_token_id, tokenizer.bos_token_id or 0) >= config.vocab_size:
+        raise UserError(f"{source}: its tokenizer has tokens that --base lacks. Merge it and pass that as --base.")
+    if args.chat_template:
+        with blame(f"--chat-template {args.chat_template}"):
+            tokenizer.chat_template = Path(args.chat_template).read_text(encoding="utf-8-sig")
+    return Chat(tokenizer, raw=args.raw, system_prompt=args.system_prompt)
+
+
+# ---- Models --------------------------------------------------------------------------------------------------------
+
+
+def load_config(source: str, flag: str, args: argparse.Namespace) -> Any:
+    """The configuration of the text model."""
+    if Path(source, "adapter_config.json").exists() and not Path(source, "config.json").exists():
+        raise UserError(f"{flag} {source} is an adapter. Pass its base model here, and it as --sft-adapter.")
+    with blame(f"{flag} {source}"):
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=args.trust_remote_code)
+    return config.get_text_config()
+
+
+def context_length(config: Any) -> int:
+    return getattr(config, "max_position_embeddings", None) or sys.maxsize
+
+
+def pick_device() -> torch.device:
+    """This process's device. Under torchrun or accelerate launch, this also joins the other processes."""
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        return accelerate.PartialState(cpu=not torch.cuda.is_available()).device
+    return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+
+
+def default_dtype(device: torch.device) -> str:
+    if device.type == "cuda":
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    return "float32" if device.type == "cpu" and not torch.cpu._is_avx512_bf16_supported() else "bfloat16"
+
+
+def import_bitsandbytes() -> None:
+    """On import it asks the Hub for an inference kernel, which stalls a host without network. Deny it that."""
+    if "bitsandbytes" not in sys.modules and importlib.util.find_spec("bitsandbytes"):
+        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+        with mock.patch("kernels.get_kernel", side_effect=ImportError):
+            importlib.import_module("bitsandbytes")
+
+
+def nf4_config(dtype: torch.dtype) -> Any:
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+
+
+def load_model(
+    source: str,
+    flag: str,
+    args: argparse.Namespace,
+    device: torch.device,
+    kind: Any = transformers.AutoModelForCausalLM,
+    *,
+    may_lack: tuple[str, ...] = (),
+    **options: Any,
+) -> Any:
+    """A frozen model in evaluation mode, where it stays: that is what keeps dropout off.
+
+    A weight that isn't in the files is an error, never random, unless its name starts with one of `may_lack`.
+    """
+    import_bitsandbytes()
+    options = {"dtype": getattr(torch, args.dtype), "quantize": args.quantize} | options
+    if options.pop("quantize") == "nf4" and not hasattr(load_config(source, flag, args), "quantization_config"):
+        options["quantization_config"] = nf4_config(options["dtype"])
+    with blame(f"{flag} {source}"):
+        model, report = kind.from_pretrained(
+            source,
+            device_map={"": device},
+            trust_remote_code=args.trust_remote_code,
+            output_loading_info=True,
+            **options,
+        )
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(may_lack)):
+        raise UserError(
+            f"{flag} {source}: its files lack {', '.join(missing[:3])}, which would be random. "
+            f"Pass a trained {type(model).__name__}."
+        )
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # its repacked weights give wrong gradients
+    return model.requires_grad_(False).eval()
+
+
+# ---- Adapters ------------------------------------------------------------------------------------------------------
+
+ADAPTER_PREFIX = "base_model.model."
+
+
+@dataclass
+class Adapter:
+    """A LoRA as its files hold it."""
+
+    name: str  # the flag and the path, for messages
+    config: Any
+    weights: dict[str, Tensor]
+
+    def save(self, folder: Path) -> None:
+        self.config.save_pretrained(str(folder))
+        weights = {key: weight.contiguous() for key, weight in self.weights.items()}
+        safetensors.torch.save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
+
+
+def read_adapter(source: str, flag: str, base: str | None, args: argparse.Namespace) -> Adapter:
+    """Read and check an adapter, which needs no model weights."""
+    name = f"{flag} {source}"
+    if not has_file(source, "adapter_config.json"):
+        raise UserError(f"{name}: no adapter_config.json there. Check the path or the Hub name.")
+    with blame(name):
+        config = peft.PeftConfig.from_pretrained(source)
+        weights = peft.load_peft_weights(source, device="cpu")
+    if config.peft_type != peft.PeftType.LORA or config.bias != "none":
+        raise UserError(f"{name}: only a LoRA with bias='none' leaves the base intact. Merge it into a new --base.")
+    if not isinstance(config.init_lora_weights, bool) and config.init_lora_weights not in ("gaussian", "eva"):
+        raise UserError(f"{name}: its {config.init_lora_weights} start changes the base. Merge it into a new --base.")
+    made_for = config.base_model_name_or_path
+    if base and made_for and not args.allow_other_base and not is_same_base(made_for, base):
+        raise UserError(f"{name} was made for {made_for}, not {base}. Change --base, or pass --allow-other-base.")
+    # Saved from a multimodal class, its keys have a level that the text model lacks.
+    weights = {key.replace("model.language_model.", "model.", 1): weight for key, weight in weights.items()}
+    return Adapter(name, config, weights)
+
+
+def is_same_base(recorded: str, given: str) -> bool:
+    """False only where the names prove a difference: a folder may hold any Hub model."""
+    if Path(recorded).is_dir() and Path(given).is_dir():
+        return Path(recorded).samefile(given)
+    if Path(recorded).is_dir() or Path(given).is_dir() or recorded.startswith(("/", ".")):
+        return True
+    names = {re.sub(r"^meta-|(-unsloth)?-bnb-4bit$", "", Path(name).name.lower()) for name in (recorded, given)}
+    return len(names) == 1
+
+
+def read_starting_adapter(args: argparse.Namespace) -> Adapter | None:
+    if args.adapter:
+        return read_adapter(args.adapter, "--adapter", args.base, args)
+    if not args.sft_adapter:
+        return None
+    adapter = read_adapter(args.sft_adapter, "--sft-adapter", args.base, args)
+    config = adapter.config
+    if config.use_dora or config.lora_bias or any("experts" in name for name in config.target_parameters or []):
+        raise UserError(f"{adapter.name}: DoRA, LoRA biases and expert LoRAs can't be joined to a LoRA. Use --adapter.")
+    return adapter
+
+
+def new_lora_config(model: Any, args: argparse.Namespace, saved_whole: Sequence[str] = ()) -> Any:
+    """Targets are resolved here, so that one that matches nothing is an error."""
+    body = set(model.base_model.modules())
+    linear = [
+        name
+        for name, module in model.named_modules()
+        if module in body
+        and (isinstance(module, nn.Linear | Conv1D) or isinstance(getattr(module, "base_layer", 0), nn.Linear | Conv1D))
+        and not re.search(r"\.(lora_\w+|base_layer|experts|modules_to_save|original_module)(\.|$)", name)
+    ]
+    routers = [name for name, _ in model.named_modules() if re.search(r"(mlp|moe)\.(gate|router)$", name)]
+    targets: set[str] = set()
+    for wanted in (target.strip() for target in args.lora_targets.split(",")):
+        found = {"all-linear": [name for name in linear if name not in routers], "router": routers}.get(wanted)
+        if not (found := found or [name for name in linear if f".{name}".endswith(f".{wanted}")]):
+            choices = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
+            raise UserError(f"--lora-targets: this model has no {wanted!r}. Its linear layers are {choices}.")
+        targets |= {name for name in found if not name.endswith(tuple(saved_whole))}
+    # Named from the layer number on, they also match in the model's multimodal class.
+    short = {name: re.sub(r"^.*?\.\d+\.", "", name) for name in targets}
+    return peft.LoraConfig(
+        r=args.lora_r,
+        lora_alpha=args.lora_alpha,
+        use_rslora=args.rslora,
+        target_modules=sorted({short[name] for name in targets if name in linear}),
+        target_parameters=sorted({f"{short[name]}.weight" for name in targets if name not in linear}) or None,
+    )
+
+
+def is_plain_lora(layer: Any) -> bool:
+    is_linear = isinstance(layer, LoraLayer) and type(layer).__name__ in ("Linear", "Linear4bit")
+    return is_linear and not layer.lora_variant and not any(layer.lora_bias.values())
+
+
+def lora_forward(layer: Any, x: Tensor) -> Tensor:
+    """PEFT's LoRA layer in fewer steps: the small matrices are cast, never the activations, and the sum is fused."""
+    result = layer.base_layer(x.reshape(-1, x.shape[-1]))
+    for down, up, scale in layer.active_factors:
+        low_rank = F.linear(x.reshape(-1, x.shape[-1]), down.to(x.dtype))
+        result = torch.addmm(result, low_rank, up.to(x.dtype).T, alpha=scale)
+    return result.view(*x.shape[:-1], -1)
+
+
+class Adapters:
+    """The LoRAs on one model. Switching between them never changes which are trained, unlike PEFT's set_adapter."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.peft: Any = None
+        self.layers: list[Any] = []
+        self.trained: set[str] = set()
+        self.active: tuple[str, ...] | None = ()
+
+    def add(self, name: str, config: Any, *, train: bool) -> None:
+        config = copy.deepcopy(config)
+        config.task_type, config.inference_mode, config.lora_dropout = None, False, 0.0
+        if self.peft is None:
+            self.peft = peft.PeftModel(self.model, config, name)
+        else:
+            self.peft.add_adapter(name, config)
+        self.trained |= {name} if train else set()
+        for path, parameter in self.model.named_parameters():
+            parameter.requires_grad_(not self.trained.isdisjoint(path.split(".")))
+            if parameter.requires_grad or ".lora_" in path:
+                parameter.data = parameter.data.float()  # half precision rounds small updates away
+        self.layers = [m for m in self.model.modules() if isinstance(m, LoraLayer | AuxiliaryTrainingWrapper)]
+        for layer in self.layers:
+            layer.__dict__.pop("forward", None)
+            if isinstance(layer, AuxiliaryTrainingWrapper):
+                layer.forward = functools.partial(self.saved_module_forward, layer)
+            elif is_plain_lora(layer):
+                layer.forward = functools.partial(lora_forward, layer)
+        self.model.eval()
+        self.active = None
+
+    def saved_module_forward(self, wrapper: Any, *inputs: Tensor) -> Tensor:
+        """A layer that an adapter holds whole is trained in fp32, while the model around it may be in half."""
+        dtype = self.model.config.dtype
+        with torch.autocast(inputs[0].device.type, dtype, enabled=dtype != torch.float32):
+            return type(wrapper).forward(wrapper, *inputs).to(dtype)
+
+    def load(self, name: str, adapter: Adapter, *, train: bool) -> None:
+        """Add a saved adapter. Every weight in its file must find its place, and every place its weight."""
+        try:
+            self.add(name, adapter.config, train=train)
+            expected = self.weights(name)
+            weights = dict(adapter.weights)
+            for key in set(weights) - set(expected):  # PEFT stores the embeddings too, when a LoRA is on them
+                with contextlib.suppress(AttributeError):
+                    own = self.model.get_parameter(key.removeprefix(ADAPTER_PREFIX))
+                    if torch.equal(own.cpu(), weights[key].to(own.dtype)):
+                        del weights[key]
+            if odd := sorted(set(weights) ^ set(expected)):
+                raise ValueError(f"{'no place for' if odd[0] in weights else 'its file lacks'} {odd[0]}")
+            peft.set_peft_model_state_dict(self.peft, weights, name)
+        except (RuntimeError, ValueError) as error:
+            detail = " ".join(str(error).split())[:300]
+            raise UserError(f"{adapter.name} does not fit the base model ({detail}). Check --base.") from error
+
+    def use(self, names: tuple[str, ...]) -> None:
+        """With checkpointing, the same adapters must still be active in the backward pass."""
+        if names == self.active:
+            return
+        for layer in self.layers:
+            if isinstance(layer, AuxiliaryTrainingWrapper):
+                layer._active_adapter = [name for name in names if name in layer._adapters] or ["none"]
+                continue
+            layer._active_adapter = list(names)
+            layer.active_factors = [
+                (layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name])
+                for name in names
+                if name in layer.lora_A
+            ]
+        self.active = names
+
+    def weights(self, name: str) -> dict[str, Tensor]:
+        return peft.get_peft_model_state_dict(self.peft, adapter_name=name, save_embedding_layers=False)
+
+    def export(self, names: tuple[str, ...], base: str, task: str = "CAUSAL_LM") -> Adapter:
+        """One adapter that does what `names` do together, exactly: B1 A1 + B2 A2 = [B1 B2] [A1; A2]."""
+        configs = [self.peft.peft_config[name] for name in names]
+        config = copy.deepcopy(configs[0])
+        config.task_type, config.inference_mode, config.base_model_name_or_path = task, True, base
+        parts: dict[str, list[Tensor]] = defaultdict(list)
+        for name in names:
+            for key, weight in self.weights(name).items():
+                path, is_down = re.subn(r"\.lora_(embedding_)?A(\.weight)?$", "", key)
+                scale = self.peft.get_submodule(path).scaling[name] if is_down and len(names) > 1 else 1
+                parts[key].append(weight.detach().cpu() * scale)
+        weights = {key: torch.cat(part, dim=1 if "_B" in key else 0) for key, part in parts.items()}
+        if len(names) > 1:
+            ranks = {
+                re.sub(r"\.lora_.*", "", key.removeprefix(ADAPTER_PREFIX)): len(weight)
+                for key, weight in weights.items()
+                if re.search(r"lora_(embedding_)?A", key)
+            }
+            rank = max(ranks.values())
+            for key, weight in weights.items():  # one rank for all layers, as inference servers need
+                if "lora_" in key:
+                    padding = (0, rank - weight.shape[1]) if "_B" in key else (0, 0, 0, rank - len(weight))
+                    weights[key] = F.pad(weight, padding)
+            config.r, config.lora_alpha, config.use_rslora = rank, rank, False
+            config.rank_pattern, config.alpha_pattern, config.init_lora_weights = {}, {}, True
+            config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
+            config.target_parameters = sorted({p for part in configs for p in part.target_parameters or []}) or None
+            config.target_modules = sorted(
+                path.partition(".")[2] or path
+                for path in ranks
+                if not hasattr(self.model.get_submodule(path), "parameter_name")
+            )
+        return Adapter("", config, weights)
+
+
+def add_policy_adapters(
+    adapters: Adapters, start: Adapter | None, args: argparse.Namespace
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The adapters that make the policy, and those that make the reference: the model as it is at step 0."""
+    torch.manual_seed(args.seed)
+    if start is not None and args.adapter:
+        adapters.load("policy", start, train=True)
+        adapters.load("start", start, train=False)
+        return ("policy",), ("start",)
+    saved_whole = (start.config.modules_to_save or []) if start else []
+    config = new_lora_config(adapters.model, args, saved_whole)
+    frozen: tuple[str, ...] = ()
+    if start is not None:
+        adapters.load("start", start, train=False)
+        frozen = ("start",)
+    adapters.add("policy", config, train=True)
+    return (*frozen, "policy"), frozen
+
+
+# ---- The packed forward pass ---------------------------------------------------------------------------------------
+
+
+class Example(NamedTuple):
+    prompt: Tokens
+    answers: tuple[Tokens, ...]
+
+
+class Scores(NamedTuple):
+    """One entry for each answer token, in the order of the examples and their answers."""
+
+    hidden: Tensor  # [tokens, width]: the state that predicts the token
+    log_probs: Tensor  # [tokens]
+
+
+class Row:
+    """Examples side by side, each as prompt, answer, answer, ...
+
+    An answer's last token predicts nothing and is left out. Attention works in segments: the prompt with its first
+    answer is one, and each further answer is one whose keys are the prompt's and its own.
+    """
+
+    def __init__(self, examples: Sequence[Example], device: torch.device) -> None:
+        ids, positions, keys, predictors = [], [], [], []
+        self.query_lengths: list[int] = []
+        self.key_lengths: list[int] = []
+        end = 0
+        for prompt, answers in examples:
+            prompt_places = np.arange(end, end + len(prompt))
+            ids.append(prompt)
+            positions.append(np.arange(len(prompt)))
+            end += len(prompt)
+            for index, answer in enumerate(answers):
+                places = np.arange(end, end + len(answer) - 1)
+                ids.append(answer[:-1])
+                positions.append(len(prompt) + np.arange(len(places)))
+                predictors += [prompt_places[-1:], places]
+                end += len(places)
+                if queries := len(places) + (0 if index else len(prompt)):
+                    keys += [prompt_places, places]
+                    self.query_lengths.append(queries)
+                    self.key_lengths.append(len(prompt) + len(places))
+        self.ids, self.positions = to_device(ids, device)[None], to_device(positions, device)[None]
+        self.predictors, self.keys = to_device(predictors, device), to_device(keys, device)
+        self.query_starts, self.key_starts = (
+            to_device([np.cumsum([0, *lengths])], device).int() for lengths in (self.query_lengths, self.key_lengths)
+        )
+        self.windows: list[int | None] = []  # one entry for each attention layer that ran
+
+    def attend(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: Any
+    ) -> Tensor:
+        """In: [1, heads, tokens, size]. Out: [tokens, heads, size]."""
+        self.windows.append(window)
+        query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+        if self.key_lengths != self.query_lengths:
+            key, value = (states.index_select(0, self.keys.to(states.device)) for states in (key, value))
+        if has_flash_attention(query, value) and not cap:
+            # The kernel behind torch.nn.attention.varlen. Its causal mask ends at each segment's last key.
+            return torch.ops.aten._flash_attention_forward(
+                *(query, key, value, self.query_starts.to(key.device), self.key_starts.to(key.device)),
+                *(max(self.query_lengths), max(self.key_lengths), 0.0, True, False),
+                scale=scale,
+                window_size_left=window - 1 if window else None,
+                window_size_right=0 if window else None,
+            )[0]
+        segments = zip(
+            query.split(self.query_lengths), key.split(self.key_lengths), value.split(self.key_lengths), strict=True
+        )
+        return torch.cat([attend_segment(*segment, scale, window, cap) for segment in segments])
+
+
+def to_device(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.concatenate(arrays).astype(np.int64)).to(device, non_blocking=True)
+
+
+def has_flash_attention(query: Tensor, value: Tensor) -> bool:
+    size = query.shape[-1]
+    fits = query.dtype != torch.float32 and size == value.shape[-1] and size % 8 == 0 and size <= 256
+    return query.is_cuda and fits and not torch.version.hip and torch.cuda.get_device_capability(query.device)[0] >= 8
+
+
+def attend_segment(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: Any) -> Tensor:
+    """Causal attention over [tokens, heads, size], where the queries are the last of the keys' positions."""
+    count, prefix = len(query), len(key) - len(query)
+    mask = None
+    if cap or prefix > count or (window and len(key) > window):
+        places = torch.arange(len(key), device=key.device)
+        mask = is_visible(places[prefix:, None] - places, window)
+    elif prefix:  # blank queries for a short prefix cost less than a mask, which skips no blocks
+        query = F.pad(query, (0, 0, 0, 0, prefix, 0))
+    query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
+    return attention(query, key, value, mask, scale, cap).squeeze(0).transpose(0, 1)[-count:]
+
+
+def is_visible(distance: Tensor, window: int | None) -> Tensor:
+    return (distance >= 0) & (distance < window) if window else distance >= 0
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, cap: Any) -> Tensor:
+    """Over [batch, heads, tokens, size]; causal without a mask. A soft cap needs a mask."""
+    groups = query.shape[1] // key.shape[1]
+    if groups > 1 and (cap or not query.is_cpu):  # there, only the slowest kernel takes grouped heads with a mask
+        key, value = (states.unsqueeze(2).expand(-1, -1, groups, -1, -1).flatten(1, 2) for states in (key, value))
+    if cap and mask is not None:
+        scores = torch.tanh((query @ key.mT).float() * (scale / cap)) * cap
+        return scores.masked_fill(~mask, -math.inf).softmax(-1).to(value.dtype) @ value
+    grouped = query.shape[1] != key.shape[1]
+    return F.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
+    )
+
+
+def packed_attention(
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """transformers' attention interface. `row` comes through the model's keyword arguments and does the work."""
+    extras = (mask, options.get("s_aux"), options.get("position_bias"))
+    if "row" not in options or any(extra is not None for extra in extras):
+        raise NotImplementedError("this attention can't be packed")
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary embeddings leave fp32
+    output = options["row"].attend(
+        layer, query, key, value, scale, options.get("sliding_window"), options.get("softcap")
+    )
+    return output.reshape(len(query), query.shape[2], query.shape[1], -1), None
+
+
+class Network:
+    """A language model with its adapters, and the fastest forward pass that gives the model's own results.
+
+    `path` is "packed"; "rows", for one padded sequence a row; or "own", where the model computes its logits too.
+    """
+
+    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+        self.model, self.dtype = model, dtype
+        self.config = model.config.get_text_config()
+        self.adapters = Adapters(model)
+        self.layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        self.path = "own"
+        self.token_budget = 512
+        self.checkpointed_layers = 0
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    def autocast(self) -> Any:
+        """Only fully trained weights are wider than the compute type."""
+        wider = next(self.model.get_input_embeddings().parameters()).dtype != self.dtype
+        return torch.autocast(self.device.type, self.dtype) if wider else contextlib.nullcontext()
+
+    def run(self, ids: Tensor, positions: Tensor | None = None, **options: Any) -> Tensor:
+        """The last hidden states, [rows, tokens, width]."""
+        options = {"use_cache": False} | options | ({} if positions is None else {"position_ids": positions})
+        with self.autocast():
+            return self.model.base_model(input_ids=ids, **options).last_hidden_state.to(self.device)
+
+    def hidden_states(self, examples: Sequence[Example]) -> Tensor:
+        """The state that predicts each answer token, [tokens, width]."""
+        if self.path == "packed":
+            row = Row(examples, self.device)
+            return self.run(row.ids, row.positions, row=row).squeeze(0).index_select(0, row.predictors)
+        sequences = [(prompt, answer) for prompt, answers in examples for answer in answers]
+        length = max(len(prompt) + len(answer) - 1 for prompt, answer in sequences)
+        # Padding on the right needs no mask: nothing before it can see it.
+        rows = [np.pad(np.concatenate([p, a[:-1]]), (0, length - len(p) - len(a) + 1)) for p, a in sequences]
+        places = [index * length + len(p) - 1 + np.arange(len(a)) for index, (p, a) in enumerate(sequences)]
+        hidden = self.run(to_device(rows, self.device).view(-1, length))
+        return hidden.flatten(0, 1).index_select(0, to_device(places, self.device))
+
+    def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
+        with self.autocast():
+            logits = self.model.get_output_embeddings()(hidden).to(hidden.device)
+        scale = (getattr(self.config, "logit_scale", None) or 1) / (getattr(self.config, "logits_scaling", None) or 1)
+        if cap := getattr(self.config, "final_logit_softcapping", None):
+            return torch.tanh(logits.float() * (scale / cap)) * (cap / temperature)
+        return logits if scale == temperature else logits.float() * (scale / temperature)
+
+    def log_probs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+        """In chunks, and with no logits kept for the backward pass."""
+
+        def of_chunk(states: Tensor, ids: Tensor) -> Tensor:
+            log_probs = F.log_softmax(self.logits(states, temperature), -1, dtype=torch.float32)
+            return log_probs.gather(1, ids[:, None]).squeeze(1)
+
+        def with_gradient(states: Tensor, ids: Tensor) -> Tensor:
+            # The head is frozen, so each token's gradient is known now, while its logits are at hand.
+            detached = states.detach().requires_grad_()
+            log_probs = of_chunk(detached, ids)
+            (slope,) = torch.autograd.grad(log_probs.sum(), detached)
+            return log_probs.detach() + ((states - states.detach()).float() * slope).sum(-1)
+
+        compute: Any = with_gradient if hidden.requires_grad else of_chunk
+        if torch.is_grad_enabled() and any(p.requires_grad for p in self.model.get_output_embeddings().parameters()):
+            compute = functools.partial(checkpoint, of_chunk, use_reentrant=False)
+        size = max((2**22 if hidden.is_cpu else 2**26) // self.config.vocab_size, 64)
+        return torch.cat([compute(*chunk) for chunk in zip(hidden.split(size), targets.split(size), strict=True)])
+
+    def own_scores(self, examples: Sequence[Example], temperature: float = 1.0) -> Scores:
+        """Through the model's own forward, a sequence at a time: what the faster paths must equal."""
+        hidden, log_probs = [], []
+        for prompt, answers in examples:
+            for answer in answers:
+                ids = to_device([prompt, answer], self.device)
+                with self.autocast():
+                    output = self.model(input_ids=ids[None, :-1], use_cache=False, output_hidden_states=True)
+                logits = output.logits[0, -len(answer) :].float() / temperature
+                hidden.append(output.hidden_states[-1][0, -len(answer) :].to(self.device))
+                log_probs.append(-F.cross_entropy(logits, ids[len(prompt) :], reduction="none"))
+        return Scores(torch.cat(hidden), torch.cat(log_probs))
+
+    def score(self, examples: Sequence[Example], temperature: float = 1.0) -> Scores:
+        if self.path == "own":
+            return self.own_scores(examples, temperature)
+        hidden = self.hidden_states(examples)
+        targets = to_device([answer for example in examples for answer in example.answers], self.device)
+        return Scores(hidden, self.log_probs(hidden, targets, temperature))
+
+    def random_example(self, prompt_length: int, *answer_lengths: int) -> Example:
+        generator = np.random.default_rng(prompt_length)
+        prompt, *answers = (
+            generator.integers(self.config.vocab_size, size=n) for n in (prompt_length, *answer_lengths)
+        )
+        return Example(prompt, tuple(answers))
+
+    @torch.no_grad()
+    def choose_path(self) -> None:
+        """Compare the faster paths with the model's own forward on a small probe."""
+        probe = [self.random_example(7, 5, 4), self.random_example(3, 3, 6)]
+        has_head = self.model.get_output_embeddings() is not None
+        self.path = "rows"
+        expected = self.own_scores(probe).log_probs if has_head else self.hidden_states(probe).float()
+        tolerance = 0.2 if self.dtype != torch.float32 else 0.02 if self.device.type == "cuda" else 1e-3
+
+        def agrees() -> bool:
+            actual = self.score(probe).log_probs if has_head else self.hidden_states(probe).float()
+            return bool((actual - expected).abs().mean() < tolerance * (1 if has_head else expected.std()))
+
+        own_attention = self.config._attn_implementation
+        transformers.AttentionInterface.register("packed", packed_attention)
+        with contextlib.suppress(NotImplementedError, TypeError, ValueError, KeyError):
+            self.model.set_attn_implementation("packed")
+            self.path = "packed"
+            if self.attention_is_all() and agrees():
+                return
+        self.model.set_attn_implementation(own_attention)
+        self.path = "rows"
+        if not agrees():
+            self.path = "own"
+        say(f"Packing would change the results of {self.config.model_type}: running one sequence a row.")
+
+    def attention_is_all(self) -> bool:
+        """Whether tokens meet in the packed attention alone. A short probe can't see a small leak or a lost window."""
+        row = Row([self.random_example(2, 1)], self.device)
+        self.run(row.ids, row.positions, row=row)
+        window = getattr(self.config, "sliding_window", None)
+        kinds = getattr(self.config, "layer_types", None)
+        kinds = kinds or ["sliding_attention" if window else "full_attention"] * self.config.num_hidden_layers
+        return row.windows == [{"full_attention": None, "sliding_attention": window}.get(kind, kind) for kind in kinds]
+
+    def tokens(self, examples: Sequence[Example]) -> int:
+        """How many positions a forward pass over these examples computes."""
+        if self.path == "packed":
+            return sum(len(prompt) + sum(map(len, answers)) for prompt, answers in examples)
+        lengths = [len(prompt) + len(answer) for prompt, answers in examples for answer in answers]
+        return len(lengths) * max(lengths)
+
+    def micro_batches(self, examples: Sequence[Example]) -> list[list[int]]:
+        """Indices of the examples, in groups within the token budget. A longer example goes alone."""
+        groups: list[list[int]] = []
+        for index in sorted(range(len(examples)), key=lambda index: -self.tokens([examples[index]])):
+            if groups and self.tokens([examples[other] for other in (*groups[-1], index)]) <= self.token_budget:
+                groups[-1].append(index)
+            else:
+                groups.append([index])
+        return groups
+
+    def checkpoint_layers(self, count: int) -> None:
+        """Recompute the first `count` layers in the backward pass. transformers' own switch needs training mode."""
+
+        def recomputed(forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+            if not torch.is_grad_enabled():
+                return forward(*inputs, **options)
+            return checkpoint(functools.partial(forward, **options), *inputs, use_reentrant=False)
+
+        for layer in self.layers[self.checkpointed_layers : count]:
+            layer.forward = functools.partial(recomputed, layer.forward)  # type: ignore[method-assign]
+        self.checkpointed_layers = max(count, self.checkpointed_layers)
+
+    def saved_bytes(self, tokens: int) -> int:
+        """What a forward pass over so many tokens keeps for the backward pass, weights aside."""
+        kept = {}
+
+        def keep(tensor: Tensor) -> None:
+            kept[tensor.untyped_storage().data_ptr()] = tensor
+
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
+            self.hidden_states([self.random_example(tokens, 1)])
+        weights = {parameter.untyped_storage().data_ptr() for parameter in self.model.parameters()}
+        return sum(tensor.untyped_storage().nbytes() for address, tensor in kept.items() if address not in weights)
+
+    def plan_memory(self, longest: Example, args: argparse.Namespace) -> None:
+        """Checkpoint only as many layers as the longest example needs, then fill the memory that is left."""
+        layers, needed = max(len(self.layers), 1), self.tokens([longest])
+        trained = sum(parameter.nbytes for parameter in self.model.parameters() if parameter.requires_grad)
+        room = 0.75 * free_memory(self.device) - 3 * trained - 2**30  # gradients, Adam's moments, the head's chunks
+        length = min(64, context_length(self.config) // 2)
+        short, long = self.saved_bytes(length), self.saved_bytes(2 * length)
+        per_token, fixed = max(long - short, 1) / length / layers, max(2 * short - long, 0) / layers
+
+        def fitting(checkpointed: int) -> int:
+            live = layers - checkpointed + 2  # the backward pass holds a recomputed layer and its gradients too
+            inputs = checkpointed * self.config.hidden_size * self.dtype.itemsize
+            return int((room - live * fixed) / (live * per_token + inputs))
+
+        needed = max(needed, args.micro_batch_tokens or 0)
+        count = next((count for count in range(layers) if fitting(count) >= needed), layers)
+        self.checkpoint_layers({"on": layers, "off": 0, "auto": count}[args.gradient_checkpointing])
+        saturating = 512 if self.device.type == "cpu" else 16384  # longer rows cost memory and gain no speed
+        self.token_budget = args.micro_batch_tokens or max(min(fitting(self.checkpointed_layers), saturating), 1)
+
+    def use_less_memory(self) -> bool:
+        """After running out of memory: smaller micro-batches, then checkpointing. False when nothing is left."""
+        if self.token_budget > 256:
+            self.token_budget //= 2
+        elif self.checkpointed_layers < len(self.layers):
+            self.checkpoint_layers(len(self.layers))
+        else:
+            return False
+        return True
+
+    def describe(self) -> str:
+        return (
+            f"{self.token_budget} tokens a pass, {self.checkpointed_layers} of {len(self.layers)} layers checkpointed"
+        )
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+# ---- The run: steps, checkpoints and output ------------------------------------------------------------------------
+
+CHECKPOINT_FORMAT = 1
+# Flags that don't change the trained weights, or whose effect the data's hash covers. A resume may change them.
+FREE_FLAGS = {
+    *("command", "output", "save_steps", "keep_checkpoints", "eval_steps", "merge", "hub_repo", "hub_public"),
+    *("report_to", "run_name", "micro_batch_tokens", "gradient_checkpointing", "trust_remote_code", "dry_run"),
+    *("export_data", "data", "data_config", "split", "eval_data", "eval_split", "columns", "system_prompt"),
+    *("chat_template", "allow_other_base", "allow_cpu", "show_samples"),
+}
+UPLOADED = ("README.md", "adapter_*", "*config.json", "model*.safetensors*", "tokenizer*", "chat_template.jinja")
+
+
+def gather(values: list[T]) -> list[T]:
+    """The lists of all processes, joined in the order of their ranks."""
+    return accelerate.utils.gather_object(values) if dist.is_initialized() else values
+
+
+def shuffled_epochs(count: int, seed: int) -> Iterator[list[int]]:
+    generator = np.random.default_rng(seed)
+    return (generator.permutation(count).tolist() for _ in itertools.count())
+
+
+def hash_arrays(arrays: Iterable[np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(array.tobytes() + b"end")
+    return digest.hexdigest()[:16]
+
+
+def hash_adapter(adapter: Adapter | None) -> str | None:
+    return hash_arrays(adapter.weights[key].float().numpy() for key in sorted(adapter.weights)) if adapter else None
+
+
+def write_atomically(path: Path, write: Callable[[Path], Any]) -> None:
+    """A file or folder that is whole once it has its name, whenever the machine dies."""
+    partial = path.with_name(f".partial-{path.name}")
+    try:
+        write(partial)
+        for file in [partial] if partial.is_file() else partial.iterdir():
+            with open(file, "rb+") as handle:
+                os.fsync(handle.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise SystemExit(f"error: can't write {path}: {first_line(error)}. Free space, then run again.") from error
+
+
+class Run:
+    """What surrounds a recipe's loop: the output folder, the optimizer, checkpoints, metrics and the result.
+
+    With several processes, each works on its share of a step and the gradients are summed once, at its end, so that
+    uneven packing can neither hang nor change the loss.
+    """
+
+    def __init__(self, args: argparse.Namespace, recipe: str, device: torch.device, inputs: dict[str, Any]) -> None:
+        """Everything that can fail without weights fails here. `inputs` are hashes of what the flags point to."""
+        self.args, self.recipe, self.device = args, recipe, device
+        self.rank, self.processes = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        if args.batch_size < self.processes:
+            raise UserError(f"--batch-size {args.batch_size} is for all {self.processes} processes together. Raise it.")
+        args.dtype = args.dtype or default_dtype(device)
+        flags = {f"--{name.replace('_', '-')}": value for name, value in vars(args).items() if name not in FREE_FLAGS}
+        self.settings = {"recipe": recipe, **flags, **inputs}
+        digest = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode()).hexdigest()[:8]
+        self.output = Path(args.output or f"outputs/{recipe}-{digest}")
+        self.step = 0
+        self.history: list[dict[str, float]] = []
+        self.state: dict[str, Any] = {}  # the recipe's own part of a checkpoint
+        self.stop_signal = 0
+        if args.report_to != "none" and not importlib.util.find_spec(args.report_to):
+            raise UserError(f"--report-to {args.report_to} needs `pip install {args.report_to}`.")
+        with blame(f"--output {self.output}"):
+            self.finished = self.check_output()
+        self.on_main(self.prepare_output)
+
+    def on_main(self, action: Callable[[], Any]) -> None:
+        """Do something once. The other processes wait for it, and fail with it."""
+        gather([None])
+        failure: BaseException | None = None
+        try:
+            if self.rank == 0:
+                action()
+        except (UserError, SystemExit) as error:
+            failure = error
+        if failure := gather([failure])[0]:
+            raise failure
+
+    def checkpoints(self) -> list[Path]:
+        """The whole ones, oldest first."""
+        found = [path.parent for path in self.output.glob("checkpoint-*/state.pt") if path.parent.name[11:].isdigit()]
+        return sorted(found, key=lambda path: int(path.name[11:]))
+
+    def check_output(self) -> bool:
+        """Refuse a folder in which this run would destroy or continue something else. True if it has finished."""
+        names = {path.name for path in self.output.glob("*") if not path.name.startswith(".")}
+        checkpoints, finished = self.checkpoints(), "README.md" in names
+        if names and "run.json" not in names and (finished or not checkpoints):
+            raise UserError(f"--output {self.output} holds other files. Name a new or empty folder.")
+        if checkpoints or finished:
+            saved = json.loads(((self.output if finished else checkpoints[-1]) / "run.json").read_text())
+            if saved.pop("format") > CHECKPOINT_FORMAT:
+                raise UserError(f"--output {self.output} was written by a newer alignkit. Upgrade to continue it.")
+            changes = [
+                f"{name} was {value}, is now {self.settings.get(name)}"
+                for name, value in saved.items()
+                if self.settings.get(name) != value
+            ]
+            if changes:
+                raise UserError(f"--output {self.output} holds another run ({'; '.join(changes)}). Name a new folder.")
+        unmerged = self.args.merge and "merged" not in names
+        if finished and not (self.args.hub_repo or unmerged):
+            raise UserError(f"--output {self.output} holds this run, finished. To train again, name a new folder.")
+        return finished
+
+    def write_settings(self, path: Path) -> None:
+        path.write_text(json.dumps({"format": CHECKPOINT_FORMAT, **self.settings}, indent=1))
+
+    def prepare_output(self) -> None:
+        if self.args.hub_repo:
+            create_repository(self.args)
+        with blame(f"--output {self.output}"):
+            self.output.mkdir(parents=True, exist_ok=True)
+        for partial in self.output.glob(".partial-*"):
+            shutil.rmtree(partial, ignore_errors=True)
+        write_atomically(self.output / "run.json", self.write_settings)
+
+    def batches(self, count: int) -> list[list[int]]:
+        """The indices of each step's examples, in a new order every epoch. An epoch's last batch may be short."""
+        args = self.args
+        steps = args.max_steps or math.ceil(args.epochs * math.ceil(count / args.batch_size))
+        epochs = (chunked(order, args.batch_size) for order in shuffled_epochs(count, args.seed))
+        return list(itertools.islice(itertools.chain.from_iterable(epochs), steps))
+
+    def share(self, items: Sequence[T]) -> list[T]:
+        return list(items[self.rank :: self.processes])
+
+    def begin(self, trained: dict[str, nn.Module], networks: list[Network], steps: int) -> None:
+        """Build the optimizer over the modules' trainable weights, and resume if there is a checkpoint."""
+        args, self.networks, self.total_steps = self.args, networks, steps
+        self.parameters = {
+            f"{owner}.{name}": parameter
+            for owner, module in trained.items()
+            for name, parameter in module.named_parameters()
+            if parameter.requires_grad
+        }
+        fused = self.device.type in ("cpu", "cuda")
+        self.optimizer = torch.optim.AdamW(self.parameters.values(), args.lr, weight_decay=0.0, fused=fused)
+        schedule = "constant_with_warmup" if args.lr_schedule == "constant" else args.lr_schedule
+        warmup = min(math.ceil(args.warmup * steps), steps - 1)  # the first warm-up step has a rate of 0
+        self.scheduler = transformers.get_scheduler(schedule, self.optimizer, warmup, steps)
+        scaled = args.dtype == "float16" and fused
+        self.scaler = torch.amp.GradScaler(self.device.type if scaled else "cpu", 2.0**10, enabled=scaled)
+        if checkpoints := self.checkpoints():
+            self.load_checkpoint(checkpoints[-1])
+        if len(set(gather([self.step]))) > 1:
+            raise UserError(f"--output {self.output}: the machines see different checkpoints. Use a shared folder.")
+        hardware = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
+        weights = args.dtype + (", NF4 base" if args.quantize == "nf4" else "")
+        count = sum(parameter.numel() for parameter in self.parameters.values())
+        say(f"{steps} steps of {args.batch_size} on {self.processes} x {hardware}; {weights}; {count:,} weights train")
+        say(f"{networks[0].describe()}; writing to {self.output}")
+
+    def save_checkpoint(self) -> None:
+        state = {
+            "step": self.step,
+            "history": self.history,
+            "recipe": self.state,
+            "parameters": {name: parameter.detach() for name, parameter in self.parameters.items()},
+            "optimizer": self.optimizer.state_dict(),
+            "scheduler": self.scheduler.state_dict(),
+            "scaler": self.scaler.state_dict(),
+            "memory": [(network.token_budget, network.checkpointed_layers) for network in self.networks],
+        }
+
+        def write(folder: Path) -> None:
+            folder.mkdir()
+            torch.save(torch.utils._pytree.tree_map_only(Tensor, Tensor.cpu, state), folder / "state.pt")
+            self.write_settings(folder / "run.json")
+
+        write_atomically(self.output / f"checkpoint-{self.step}", write)
+        for old in self.checkpoints()[: -self.args.keep_checkpoints]:
+            shutil.rmtree(old.rename(old.with_name(f".partial-{old.name}")))
+
+    def load_checkpoint(self, folder: Path) -> None:
+        try:
+            state = torch.load(folder / "state.pt", map_location="cpu", weights_only=True)  # runs no code
+        except Exception as error:
+            raise UserError(f"{folder} can't be read ({first_line(error)[:100]}). Remove it and run again.") from error
+        with torch.no_grad():
+            for name, parameter in self.parameters.items():
+                parameter.copy_(state["parameters"][name])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.scheduler.load_state_dict(state["scheduler"])
+        self.scaler.load_state_dict(state["scaler"])
+        self.step, self.history, self.state = state["step"], state["history"], self.state | state["recipe"]
+        for network, (budget, layers) in zip(self.networks, state["memory"], strict=True):
+            network.token_budget = self.args.micro_batch_tokens or budget
+            network.checkpoint_layers(layers if self.args.gradient_checkpointing == "auto" else 0)
+        say(f"resuming from {folder}")
+
+    def within_memory(self, work: Callable[[], T]) -> T:
+        """Do `work`, again with less memory for as long as it runs out. It must not wait for other processes."""
+        while True:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return work()
+            if not any([network.use_less_memory() for network in self.networks]):
+                raise UserError(
+                    "out of memory, even with one example a pass and every layer checkpointed. "
+                    "Lower the length limits, use --quantize nf4, or take a larger GPU."
+                )
+            torch.cuda.empty_cache()
+            print(f"Out of memory: trying again with {self.networks[0].describe()}.", flush=True)
+
+    def backward(self, loss: Tensor) -> None:
+        self.scaler.scale(loss).backward()
+
+    def clear_gradients(self) -> None:
+        self.optimizer.zero_grad()
+
+    def gradients(self, backward: Callable[[], dict[str, Tensor]]) -> dict[str, float]:
+        """Run a step's micro-batches. The gradients, and the statistics that it returns, are summed over processes."""
+
+        def attempt() -> dict[str, Tensor]:
+            self.clear_gradients()
+            return backward()
+
+        statistics = self.total(self.within_memory(attempt))
+        if self.processes > 1:
+            for bucket in chunked(self.parameters.values(), 64):
+                parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in bucket]
+                flat = torch.cat([part.flatten() for part in parts])
+                dist.all_reduce(flat)
+                for parameter, part in zip(bucket, flat.split([p.numel() for p in bucket]), strict=True):
+                    parameter.grad = part.view_as(parameter)
+        return statistics
+
+    def total(self, statistics: dict[str, Tensor]) -> dict[str, float]:
+        """Sums over all processes, read from the device in one go."""
+        values = torch.stack(list(statistics.values())).tolist() if statistics else []
+        totals: dict[str, float] = defaultdict(float)
+        for name, value in gather(list(zip(statistics, values, strict=True))):
+            totals[name] += value
+        return dict(totals)
+
+    def update(self, loss: float) -> float:
+        """Clip and apply the gradients, and return their norm. Nothing that isn't finite reaches the weights."""
+        self.scaler.unscale_(self.optimizer)
+        norm = nn.utils.clip_grad_norm_(self.parameters.values(), self.args.max_grad_norm).item()
+        overflow = self.scaler.is_enabled() and self.scaler.get_scale() > 1  # the scaler skips that step and adapts
+        if not math.isfinite(loss) or not (math.isfinite(norm) or overflow):
+            raise SystemExit(
+                f"error: step {self.step + 1} has a loss of {loss} and a gradient norm of {norm}. The checkpoints are "
+                "sound. Try a lower --lr, or a wider --dtype."
+            )
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        return norm if math.isfinite(norm) else 0.0
+
+    def is_due(self, interval: int | None) -> bool:
+        """Whether the step under way is the last, or a multiple of `interval`."""
+        return self.step + 1 == self.total_steps or bool(interval and (self.step + 1) % interval == 0)
+
+    def loop(self, take_step: Callable[[int], dict[str, float]], shown: Sequence[str]) -> None:
+        """Take the remaining steps, with metrics, progress and checkpoints. SIGTERM and Ctrl-C save one and stop."""
+        metrics_file = self.output / "metrics.jsonl"
+        self.on_main(lambda: metrics_file.write_text("".join(json.dumps(line) + "\n" for line in self.history)))
+        started = time.monotonic() - (self.history[-1]["seconds"] if self.history else 0)
+        with contextlib.ExitStack() as stack:
+            for number in (signal.SIGTERM, signal.SIGINT):
+                previous = signal.signal(number, lambda number, _: setattr(self, "stop_signal", number))
+                stack.callback(signal.signal, number, previous)
+            tracker = self.start_tracker(stack)
+            bar = stack.enter_context(tqdm(total=self.total_steps, initial=self.step, disable=self.rank > 0 or None))
+            while self.step < self.total_steps:
+                metrics = take_step(self.step) | {"lr": float(self.scheduler.get_last_lr()[0])}
+                self.scheduler.step()
+                self.step += 1
+                self.history.append({"step": self.step, "seconds": round(time.monotonic() - started, 3), **metrics})
+                if self.rank == 0:
+                    with metrics_file.open("a") as file:
+                        file.write(json.dumps(self.history[-1]) + "\n")
+                    if tracker:
+                        tracker.log(metrics, step=self.step)
+                summary = ", ".join(f"{name} {metrics[name]:.3f}" for name in shown)
+                bar.set_postfix_str(summary, refresh=False)
+                bar.update()
+                if bar.disable:
+                    say(f"step {self.step}/{self.total_steps}: {summary}")
+                stop = max(gather([self.stop_signal]))
+                if stop or self.step % self.args.save_steps == 0:
+                    self.on_main(self.save_checkpoint)
+                if stop:
+                    say(f"Stopped after step {self.step} and saved. The same command resumes.")
+                    raise SystemExit(128 + stop)
+
+    def start_tracker(self, stack: contextlib.ExitStack) -> Any:
+        if self.args.report_to == "none" or self.rank:
+            return None
+        accelerate.PartialState(cpu=self.device.type == "cpu")
+        name = self.args.run_name or self.output.name
+        tracker: Any = (
+            accelerate.tracking.WandBTracker(os.environ.get("WANDB_PROJECT", "alignkit"), name=name)
+            if self.args.report_to == "wandb"
+            else accelerate.tracking.TensorBoardTracker(name, self.output / "tensorboard")
+        )
+        tracker.start()
+        stack.callback(tracker.finish)
+        tracker.store_init_configuration(self.public_settings())
+        return tracker
+
+    def public_settings(self) -> dict[str, Any]:
+        """The flags, with local paths cut to their last part."""
+        return {
+            name: public_name(value) if isinstance(value, str) else value
+            for name, value in self.settings.items()
+            if name.startswith("--") and value is not None
+        }
+
+    def finish(self, save_model: Callable[[Path], None], tokenizer: Any) -> None:
+        """Write the result. The card comes last and marks the run as finished."""
+
+        def write() -> None:
+            with blame(f"--output {self.output}", "Free space, then run again."):
+                save_model(self.output)
+                tokenizer.save_pretrained(self.output)
+            write_atomically(self.output / "README.md", lambda path: path.write_text(self.card(), encoding="utf-8"))
+            say(f"Saved to {self.output}. To load it:\n{self.loading_code(self.args.base, str(self.output))}")
+
+        self.on_main(write)
+
+    def loading_code(self, base: str, result: str) -> str:
+        if not (self.output / "adapter_config.json").exists():
+            return f"    model = transformers.AutoModelForCausalLM.from_pretrained({result!r})"
+        return (
+            f"    base = transformers.AutoModelForCausalLM.from_pretrained({base!r})\n"
+            f"    model = peft.PeftModel.from_pretrained(base, {result!r})"
+        )
+
+    def card(self) -> str:
+        base, is_adapter = public_name(self.args.base), (self.output / "adapter_config.json").exists()
+        header = huggingface_hub.ModelCardData(
+            base_model=None if Path(self.args.base).exists() else base,
+            library_name="peft" if is_adapter else "transformers",
+            tags=["alignkit", self.recipe],
+        )
+        versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "peft")}
+        sections = {
+            "Results at the last step": {name: round(value, 6) for name, value in self.history[-1].items()},
+            "Settings": self.public_settings(),
+            "Versions": versions,
+        }
+        # As indented JSON, no name can turn into markup.
+        text = f"---\n{header.to_yaml()}\n---\n\n"
+        text += f"# Trained with alignkit ({self.recipe})\n\n"
+        text += self.loading_code(base, self.args.hub_repo or self.output.resolve().name) + "\n"
+        for title, values in sections.items():
+            text += f"\n## {title}\n\n" + "".join(f"    {key}: {json.dumps(item)}\n" for key, item in values.items())
+        return text
+
+    def deliver(self) -> None:
+        """Upload and merge. The same command repeats both on a finished run, so a failure costs no training."""
+        if self.rank:
+            return
+        if self.args.hub_repo:
+            upload(self.output, self.args)
+        if self.args.merge and not (self.output / "merged").exists():
+            write_atomically(self.output / "merged", lambda folder: merge(self.output, folder, self.args))
+            say(f"Merged model saved to {self.output / 'merged'}.")
+
+
+def public_name(name: str) -> str:
+    is_local = os.path.exists(name.rpartition(":")[0] or name) or name.startswith(("/", ".", "~"))
+    return Path(name).name if is_local else name
+
+
+def check_mergeable(args: argparse.Namespace, config: Any) -> None:
+    if args.merge and hasattr(config, "quantization_config"):
+        raise UserError("--merge needs an unquantized --base: merging into 4-bit weights rounds an adapter away.")
+
+
+def merge(output: Path, folder: Path, args: argparse.Namespace) -> None:
+    """On the CPU, and into the base's own unquantized weights."""
+    model = load_model(args.base, "--base", args, torch.device("cpu"), quantize="none")
+    adapted = peft.PeftModel.from_pretrained(model, output, torch_device="cpu")
+    head = model.get_output_embeddings()
+    if model.config.tie_word_embeddings and any(
+        isinstance(layer, LoraLayer | AuxiliaryTrainingWrapper) for layer in (head, model.get_input_embeddings())
+    ):  # an adapter on one of two tied layers must not reach the other
+        layer = getattr(head, "base_layer", None) or getattr(head, "original_module", head)
+        layer.weight = nn.Parameter(layer.weight.clone())
+        model.config.tie_word_embeddings = False
+    adapted.merge_and_unload(safe_merge=True).save_pretrained(folder)
+    load_tokenizer(str(output), "--output", args).save_pretrained(folder)
+
+
+def create_repository(args: argparse.Namespace) -> None:
+    """Before training, so that a bad token costs nothing."""
+    api = huggingface_hub.HfApi()
+    try:
+        args.hub_repo = api.create_repo(args.hub_repo, private=not args.hub_public, exist_ok=True).repo_id
+        api.auth_check(args.hub_repo, write=True)
+        is_private = api.model_info(args.hub_repo).private
+    except Exception as error:
+        raise UserError(
+            f"--hub-repo {args.hub_repo}: {first_line(error)} Set HF_TOKEN to a token that may write there."
+        ) from error
+    if not is_private and not args.hub_public:
+        raise UserError(f"--hub-repo {args.hub_repo} exists and is public. Pass --hub-public, or name another.")
+
+
+def upload(output: Path, args: argparse.Namespace) -> None:
+    """The model, the tokenizer and the card, in one commit. Checkpoints, metrics and samples stay here."""
+    operations = []
+    for path in sorted({path for pattern in UPLOADED for path in output.glob(pattern)}):
+        content: Any = path
+        if path.name == "adapter_config.json":
+            config = json.loads(path.read_text()) | {"base_model_name_or_path": public_name(args.base)}
+            content = json.dumps(config, indent=2).encode()
+        operations.append(huggingface_hub.CommitOperationAdd(path.name, content))
+    try:
+        huggingface_hub.HfApi().create_commit(args.hub_repo, operations, commit_message="Add the trained model")
+    except Exception as error:
+        raise SystemExit(
+            f"error: the upload failed: {first_line(error)}\nThe result is safe in {output}. "
+            f"This retries the upload without training again:\n    {args.command}"
+        ) from error
+    say(f"Uploaded to {args.hub_repo}.")

@@ -1,0 +1,38 @@
+import os
+
+os.environ |= {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline", "PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
+
+import accelerate
+import pytest
+import tiny
+import torch
+
+import common
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # TF32 would hide differences that the fp32 comparisons are there to find.
+    monkeypatch.setattr(torch, "set_float32_matmul_precision", lambda _: None)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    common.set_up_libraries()
+    common.import_bitsandbytes()
+    yield
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("models") / "llama")
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    return tiny.write_jsonl(tmp_path_factory.mktemp("data") / "pairs.jsonl", tiny.random_pairs(22))
+
+
+@pytest.fixture(scope="session")
+def sft(base, tmp_path_factory):
+    path = tmp_path_factory.mktemp("adapters") / "sft"
+    return tiny.save_adapter(base, path, r=3, lora_alpha=5, target_modules=r".*\.(q_proj|down_proj)")

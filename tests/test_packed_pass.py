@@ -1,0 +1,135 @@
+"""The packed forward pass against each model's own forward, with stock PEFT layers."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers
+from tiny import DEVICE
+
+import common
+import train_dpo
+from common import Example
+
+UNPACKED = {"mamba", "qwen3_5_moe_text"}
+TARGETS = {"mamba": ["in_proj", "x_proj"]}
+
+
+def random_examples(seed):
+    generator = np.random.default_rng(seed)
+    examples = [
+        [generator.integers(tiny.VOCABULARY, size=generator.integers(1, 50)) for _ in range(3)] for _ in range(4)
+    ]
+    examples.append([np.array([5]), np.array([6]), np.array([7])])
+    examples.append([np.array([0, 2, 0]), np.array([2]), np.array([0, 0, 2])])  # pad and EOS ids are ordinary tokens
+    return [Example(prompt, tuple(answers)) for prompt, *answers in examples]
+
+
+def own_log_probs(model, examples):
+    results = []
+    for prompt, answers in examples:
+        for answer in answers:
+            ids = torch.tensor([*prompt, *answer], device=DEVICE)
+            log_probs = model(ids[None]).logits[0, len(prompt) - 1 : -1].float().log_softmax(-1)
+            results.append(log_probs.gather(1, ids[len(prompt) :, None])[:, 0])
+    return torch.cat(results)
+
+
+def gradients(model, log_probs):
+    (log_probs * torch.linspace(-1, 2, len(log_probs), device=DEVICE)).sum().backward()
+    return {
+        name.removeprefix("base_model.model."): parameter.grad
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+    }
+
+
+def network_of(base, adapter, dtype="float32", quantize="none"):
+    args = train_dpo.build_parser().parse_args(tiny.flags(dtype=dtype, quantize=quantize))
+    network = common.Network(common.load_model(base, "--base", args, DEVICE), getattr(torch, dtype))
+    network.adapters.load("default", common.read_adapter(adapter, "--adapter", base, args), train=True)
+    network.adapters.use(("default",))
+    network.choose_path()
+    return network
+
+
+def compare(network, base, adapter, tolerance, seed=0, **options):
+    expected_model = tiny.load(base, adapter, attn_implementation="eager", **options)
+    expected_model.set_requires_grad("default")
+    examples = random_examples(seed)
+    network.model.zero_grad()
+    actual, expected = network.score(examples).log_probs, own_log_probs(expected_model, examples)
+    tiny.assert_close(actual, expected, tolerance)
+    tiny.assert_close(gradients(network.model, actual), gradients(expected_model, expected), tolerance)
+
+
+@pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
+def test_log_probabilities_and_gradients_equal_the_models_own(kind, capsys):
+    base = tiny.save_model("base", kind)
+    adapter = tiny.save_adapter(base, "lora", r=4, target_modules=TARGETS.get(kind, "all-linear"))
+    network = network_of(base, adapter)
+    assert network.path == ("rows" if kind in UNPACKED else "packed")
+    assert capsys.readouterr().out.count("one sequence a row") == (kind in UNPACKED)
+    compare(network, base, adapter, 1e-4, seed=0)
+    network.checkpoint_layers(len(network.layers))
+    compare(network, base, adapter, 1e-4, seed=1)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gpt2"])
+def test_half_precision_differs_by_rounding_only(kind):
+    """On a GPU, this is the flash kernel."""
+    base = tiny.save_model("base", kind)
+    adapter = tiny.save_adapter(base, "lora", r=4, target_modules="all-linear")
+    network = network_of(base, adapter, "float16" if DEVICE.type == "cuda" else "bfloat16")
+    assert network.path == "packed"
+    assert {p.dtype for p in network.model.parameters() if p.requires_grad} == {torch.float32}
+    compare(network, base, adapter, 0.01 if DEVICE.type == "cuda" else 0.06)
+
+
+def test_nf4_gradients_stay_right_after_a_pass_without_gradients(base, sft):
+    network = network_of(base, sft, quantize="nf4")
+    with torch.no_grad():
+        network.score(random_examples(3))
+    compare(network, base, sft, 1e-4, quantization_config=common.nf4_config(torch.float32))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["lm_head", "embed_tokens", "v_proj"]},
+        {"target_modules": ["v_proj"], "modules_to_save": ["lm_head"]},
+        {"target_modules": ["v_proj"], "use_dora": True},
+    ],
+)
+def test_adapters_beyond_plain_linear_layers(base, options):
+    adapter = tiny.save_adapter(base, "lora", r=4, **options)
+    compare(network_of(base, adapter), base, adapter, 1e-4)
+
+
+def test_an_unknown_output_head_falls_back_to_the_models_own_logits(base, sft, monkeypatch):
+    forward = transformers.LlamaForCausalLM.forward
+
+    def sharpened(self, *args, **kwargs):
+        output = forward(self, *args, **kwargs)
+        output.logits = output.logits * 3
+        return output
+
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "forward", sharpened)
+    network = network_of(base, sft)
+    assert network.path == "own"
+    compare(network, base, sft, 1e-4)
+
+
+def test_a_window_that_the_attention_is_not_told_about_prevents_packing(sft):
+    base = tiny.save_model("base", sliding_window=100)  # Llama's layers pass no window on
+    assert network_of(base, tiny.save_adapter(base, "lora")).path == "rows"
+
+
+def test_checkpointing_starts_only_when_memory_asks_for_it(base, sft, monkeypatch):
+    counts = []
+    for spare in (2**30, 2**20):
+        network = network_of(base, sft)
+        monkeypatch.setattr(common, "free_memory", lambda _, spare=spare: (2**30 + spare) / 0.75)
+        network.plan_memory(network.random_example(300, 100, 100), train_dpo.build_parser().parse_args([]))
+        counts.append(network.checkpointed_layers)
+    assert counts == [0, 2]

@@ -1,0 +1,150 @@
+"""Tiny models, adapters and data, built on the spot."""
+
+import json
+import random
+from pathlib import Path
+
+import peft
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+from benchmarks.harness import DEVICE, make_tokenizer
+
+ROOT = Path(__file__).parent.parent
+WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "by", "mat", "hill", "red", "old", "good", "bad"]
+VOCABULARY = 320
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "initializer_range": 0.1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+    "bos_token_id": None,
+}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 512}
+DENSE = HEADS | {"intermediate_size": 128}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+ARCHITECTURES = {
+    "llama": DENSE,
+    "qwen3": DENSE,
+    "mistral": DENSE | {"sliding_window": 16},
+    "gemma2": DENSE | {"sliding_window": 16, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
+    "granite": DENSE | {"logits_scaling": 3.0, "attention_multiplier": 0.5},
+    "gpt2": {"n_head": 4, "n_positions": 512},
+    "qwen3_moe": DENSE | EXPERTS,
+    "qwen3_5_moe_text": HEADS
+    | EXPERTS
+    | {"shared_expert_intermediate_size": 64, "layer_types": ["linear_attention", "full_attention"]}
+    | {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "mamba": {"state_size": 4},
+}
+
+
+def tokenizer():
+    return make_tokenizer([" ".join(WORDS), " ".join(reversed(WORDS)), "user assistant system"], VOCABULARY)
+
+
+def config(kind="llama", **options):
+    return transformers.AutoConfig.for_model(kind, **(SIZES | ARCHITECTURES[kind] | options))
+
+
+def save_model(path, kind="llama", auto=transformers.AutoModelForCausalLM, seed=0, **options):
+    torch.manual_seed(seed)
+    auto.from_config(config(kind, **options)).save_pretrained(path)
+    tokenizer().save_pretrained(path)
+    return str(path)
+
+
+def load(base, adapter=None, auto=transformers.AutoModelForCausalLM, **options):
+    """With plain transformers and PEFT."""
+    model = auto.from_pretrained(base, **({"dtype": torch.float32, "device_map": {"": DEVICE}} | options))
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    return (peft.PeftModel.from_pretrained(model, adapter) if adapter else model).eval()
+
+
+def randomize(model, seed=1):
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator).to(parameter)
+
+
+def save_adapter(base, path, auto=transformers.AutoModelForCausalLM, seed=1, **options):
+    torch.manual_seed(seed)
+    labels = {"num_labels": 1} if auto is transformers.AutoModelForSequenceClassification else {}
+    model = peft.get_peft_model(auto.from_pretrained(base, **labels), peft.LoraConfig(**options))
+    randomize(model, seed)
+    model.save_pretrained(path)
+    return str(path)
+
+
+def random_pairs(count, seed=0):
+    generator = random.Random(seed)
+
+    def turn(role, first):
+        words = [first, *generator.choices(WORDS, k=generator.randint(1, 20))]
+        return [{"role": role, "content": " ".join(words)}]
+
+    return [
+        {"prompt": turn("user", "the"), "chosen": turn("assistant", "good"), "rejected": turn("assistant", "bad")}
+        for _ in range(count)
+    ]
+
+
+def write_jsonl(path, records):
+    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
+    return str(path)
+
+
+def flags(**options):
+    options = {"dtype": "float32", "quantize": "none", "output": "out"} | options
+    argv = []
+    for name, value in options.items():
+        if value is not None:
+            argv += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+    return argv
+
+
+def metrics(output="out"):
+    return [json.loads(line) for line in Path(output, "metrics.jsonl").read_text().splitlines()]
+
+
+def column(name, output="out"):
+    return [line[name] for line in metrics(output) if name in line]
+
+
+def train(script, **options):
+    script.main(flags(**options))
+    return metrics(options.get("output", "out"))
+
+
+def refusal(script, capsys, **options):
+    """The message of a run that must end with exit status 2."""
+    with pytest.raises(SystemExit) as stop:
+        script.main(flags(**options))
+    assert stop.value.code == 2
+    return capsys.readouterr().err
+
+
+def weights(output="out"):
+    (file,) = Path(output).glob("*model.safetensors")
+    return safetensors.torch.load_file(file)
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(torch.arange(3, 40, device=DEVICE)[None]).logits
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    """Relative to the largest entry, so that small gradients are held to the same standard as large ones."""
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        actual, expected = (torch.cat([side[key].flatten() for key in sorted(side)]) for side in (actual, expected))
+    assert expected.abs().max() > 0
+    assert (actual.cpu().float() - expected.cpu().float()).abs().max() <= tolerance * expected.abs().max().cpu()
