@@ -484,7 +484,10 @@ def parse_pair(
     return prompt + shared, [side[-1] for side in sides]
 
 
-def parse_record(number: int, record: Record, layout: Layout, chat: "Chat", needs_pair: bool) -> Conversation:
+def parse_record(
+    record: Record, layout: Layout, chat: "Chat", needs_pair: bool
+) -> tuple[list[Message], list[Message], list[Any] | None]:
+    """The prompt, the answers and the tools."""
     value, tools = unpack_cell(record.get(layout.prompt or "")), record.get("tools")
     if isinstance(value, dict) and "messages" in value:  # OpenAI
         value, tools = value["messages"], value.get("tools")
@@ -524,7 +527,7 @@ def parse_record(number: int, record: Record, layout: Layout, chat: "Chat", need
     tools = unpack_cell(tools or None, opening="") or None
     if not all(isinstance(tool, dict) for tool in tools or []):
         raise Unusable("tools that are not a list of objects")
-    return Conversation(number, prompt, answers, tools, record)
+    return prompt, answers, tools
 
 
 class Reader:
@@ -591,9 +594,8 @@ class Reader:
             shown = tqdm(itertools.chain(head, records), "reading", unit=" records", delay=2, leave=False)
             for self.total, record in enumerate(shown, 1):
                 with self.dropping(self.total):
-                    yield parse_record(
-                        self.total, self.normalize(self.total, record), layout, self.chat, self.needs_pair
-                    )
+                    columns = self.normalize(self.total, record)
+                    yield Conversation(self.total, *parse_record(columns, layout, self.chat, self.needs_pair), record)
             if not layout.prompt and len(self.notes.get("dropped, no prompt", [])) > self.total / 5:
                 raise UserError("the answers share no beginning. Name the prompt's column with --columns prompt=NAME.")
         except (UserError, OSError, ValueError, EOFError) as error:
@@ -679,11 +681,18 @@ class Chat:
         self.templated = bool(tokenizer.chat_template) and not raw
         with_specials = tokenizer("a")["input_ids"]
         self.bos: list[int] = with_specials[:1] if with_specials[:1] == [tokenizer.bos_token_id] else []
-        self.header, self.end_of_turn, self.openings = "", "", ()
+        self.header, self.end_of_turn = "", ""
+        self.openings: tuple[str, ...] = ()
         self.template = tokenizer.get_chat_template() if self.templated else ""
         self.known_roles = {"user", "assistant"}
-        if not self.templated:
-            return
+        if self.templated:
+            self.study_template()
+        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
+        self.endings = (tokenizer.eos_token, *(token for token in added if token in self.end_of_turn))
+        self.ending_ids = {tokenizer.convert_tokens_to_ids(token) for token in self.endings if token}
+
+    def study_template(self) -> None:
+        """Find which roles the template knows, and what it writes around a turn."""
         user, reply = message("user", "?"), message("assistant", "!")
         samples = {"system": [message("system", self.MARK), user], "tool": [user, reply, message("tool", self.MARK)]}
         for role, sample in samples.items():
@@ -1225,15 +1234,17 @@ def attend_segment(query: Tensor, key: Tensor, value: Tensor, scale: float, wind
     mask = None
     if cap or prefix > count or (window and len(key) > window):
         places = torch.arange(len(key), device=key.device)
-        mask = is_visible(places[prefix:, None] - places, window)
+        mask = causal_mask(places[prefix:, None] - places, window, key.dtype)
     elif prefix:  # blank queries for a short prefix cost less than a mask, which skips no blocks
         query = F.pad(query, (0, 0, 0, 0, prefix, 0))
     query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
     return attention(query, key, value, mask, scale, cap).squeeze(0).transpose(0, 1)[-count:]
 
 
-def is_visible(distance: Tensor, window: int | None) -> Tensor:
-    return (distance >= 0) & (distance < window) if window else distance >= 0
+def causal_mask(distance: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
+    """What to add to the attention scores, given how far each key lies before its query."""
+    visible = (distance >= 0) & (distance < window) if window else distance >= 0
+    return torch.where(visible, 0.0, -math.inf).to(dtype)
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, cap: Any) -> Tensor:
@@ -1243,7 +1254,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sc
         key, value = (states.unsqueeze(2).expand(-1, -1, groups, -1, -1).flatten(1, 2) for states in (key, value))
     if cap and mask is not None:
         scores = torch.tanh((query @ key.mT).float() * (scale / cap)) * cap
-        return scores.masked_fill(~mask, -math.inf).softmax(-1).to(value.dtype) @ value
+        return (scores + mask).softmax(-1).to(value.dtype) @ value
     grouped = query.shape[1] != key.shape[1]
     return F.scaled_dot_product_attention(
         query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
@@ -1475,6 +1486,18 @@ class Network:
         )
 
 
+def runs_without_waiting(work: Callable[[], Any]) -> bool:
+    """Run `work`, and tell whether it never waited for the GPU. Only such work can become a CUDA graph."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            work()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return not any("called a synchronizing" in str(warning.message) for warning in caught)
+
+
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -1608,13 +1631,6 @@ class Run:
         for partial in self.output.glob(".partial-*"):
             shutil.rmtree(partial, ignore_errors=True)
         write_atomically(self.output / "run.json", self.write_settings)
-
-    def batches(self, count: int) -> list[list[int]]:
-        """The indices of each step's examples, in a new order every epoch. An epoch's last batch may be short."""
-        args = self.args
-        steps = args.max_steps or math.ceil(args.epochs * math.ceil(count / args.batch_size))
-        epochs = (chunked(order, args.batch_size) for order in shuffled_epochs(count, args.seed))
-        return list(itertools.islice(itertools.chain.from_iterable(epochs), steps))
 
     def share(self, items: Sequence[T]) -> list[T]:
         return list(items[self.rank :: self.processes])

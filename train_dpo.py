@@ -6,6 +6,7 @@ python train_dpo.py --base HuggingFaceTB/SmolLM2-360M-Instruct --data pairs.json
 import argparse
 import functools
 import itertools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -61,15 +62,11 @@ class PairEncoder:
 
     def __init__(self, chat: Chat, args: argparse.Namespace) -> None:
         self.chat, self.args = chat, args
-        tokenizer = chat.tokenizer
-        added = {token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()}
-        self.endings = (tokenizer.eos_token, *(token for token in added if token in chat.end_of_turn))
-        self.ending_ids = tokenizer.convert_tokens_to_ids(list(self.endings))
 
     def answer_text(self, conversation: Conversation, prompt_text: str, answer: Message) -> str:
         """What follows the prompt, with one end of turn."""
         chat, content = self.chat, answer["content"]
-        while ending := next((ending for ending in self.endings if content.rstrip().endswith(ending)), None):
+        while ending := next((ending for ending in chat.endings if content.rstrip().endswith(ending)), None):
             content = content.rstrip().removesuffix(ending)
         if not content.strip() and "tool_calls" not in answer:
             raise Unusable("an empty answer")
@@ -89,7 +86,7 @@ class PairEncoder:
                 thought = "</think>" in content
                 content = content.lstrip().removeprefix("<think>").lstrip() if thought else "\n</think>\n\n" + content
             text = content + chat.end_of_turn
-        return text if text.rstrip().endswith(self.endings) else text + chat.tokenizer.eos_token
+        return text if text.rstrip().endswith(chat.endings) else text + chat.tokenizer.eos_token
 
     def answer_ids(self, prompt_texts: list[str], answer_texts: list[str]) -> list[list[int]]:
         """Each answer as it is tokenized after its prompt, of which the end is enough to tell.
@@ -128,7 +125,7 @@ class PairEncoder:
 
     def without_ending(self, ids: list[int]) -> list[int]:
         """A cut answer gets no EOS, even if only the line break after it was cut."""
-        return list(itertools.takewhile(lambda token: token not in self.ending_ids, ids))
+        return list(itertools.takewhile(lambda token: token not in self.chat.ending_ids, ids))
 
     def encode(self, reader: Reader) -> Iterator[tuple[Conversation, Example]]:
         kept = 0
@@ -186,6 +183,13 @@ def preference_loss(log_ratios: Tensor, lengths: Tensor, kind: str, beta: float,
 # ---- Training ------------------------------------------------------------------------------------------------------
 
 
+def plan_batches(count: int, args: argparse.Namespace) -> list[list[int]]:
+    """The indices of each step's pairs, in a new order every epoch. An epoch's last batch may be short."""
+    steps = args.max_steps or math.ceil(args.epochs * math.ceil(count / args.batch_size))
+    epochs = (common.chunked(order, args.batch_size) for order in common.shuffled_epochs(count, args.seed))
+    return list(itertools.islice(itertools.chain.from_iterable(epochs), steps))
+
+
 class Trainer:
     """DPO on one network, whose adapters make it the policy or the reference.
 
@@ -200,7 +204,7 @@ class Trainer:
         self.run, self.args, self.network = run, run.args, network
         self.pairs = pairs + held_out  # everything below speaks of a pair by its index here
         self.held_out = list(range(len(pairs), len(self.pairs)))
-        self.batches = run.batches(len(pairs))
+        self.batches = plan_batches(len(pairs), run.args)
         self.policy, self.reference = common.add_policy_adapters(network.adapters, start, run.args)
         network.adapters.use(self.policy)
         network.choose_path()

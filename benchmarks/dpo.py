@@ -9,9 +9,7 @@ Both sides see the same pairs in the same order. The first step is left out of t
 import argparse
 import contextlib
 import functools
-import io
 import json
-import random
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -23,22 +21,6 @@ import transformers
 import common
 import train_dpo
 from benchmarks import harness
-
-# Median words of a prompt and of an answer.
-MADE_UP = {"short-turns": (100, 50), "long-prompts": (750, 70), "long-answers": (180, 280)}
-
-
-def made_up_pairs(kind: str, path: Path) -> Path:
-    generator = random.Random(0)
-    words = [a + b + c for a in "bdfgklmnprst" for b in "aeiou" for c in "lnrs"]
-
-    def text(median: int) -> str:
-        return " ".join(generator.choices(words, k=2 + int(min(generator.lognormvariate(0, 0.5), 3) * median)))
-
-    prompt, answer = MADE_UP[kind]
-    pairs = ({"prompt": text(prompt), "chosen": text(answer), "rejected": text(answer)} for _ in range(1000))
-    path.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
-    return path
 
 
 def rate(args: argparse.Namespace, step_ends: list[float]) -> harness.Result:
@@ -100,7 +82,7 @@ def run_trl(args: argparse.Namespace, base: str, data: Path, micro_batch: int, b
 def main(argv: list[str] | None = None) -> None:
     parser = harness.benchmark_parser(__doc__)
     add = parser.add_argument
-    add("--data", nargs="+", default=list(MADE_UP), help="pair files, or kinds of made-up pairs")
+    add("--data", nargs="+", default=list(harness.MADE_UP), help="pair files, or kinds of made-up pairs")
     add("--steps", type=int, default=5, help="optimizer steps of each run")
     add("--skip", type=int, default=0, help="usable pairs to pass over first")
     add("--batch-size", type=int, default=4, help="pairs an optimizer step")
@@ -108,14 +90,12 @@ def main(argv: list[str] | None = None) -> None:
     add("--no-recipe", action="store_true", help="leave out the runs with checkpointing")
     add("--flags", default="", help="further flags for train_dpo.py")
     args = parser.parse_args(argv)
-    with tempfile.TemporaryDirectory() as name:
-        for index, source in enumerate(args.data):
-            path = made_up_pairs(source, Path(name, "made-up.jsonl")) if source in MADE_UP else Path(source)
-            base = harness.resolve_model(args.base, path.read_text().splitlines(), Path(name))
-            data = Path(name, f"{index}.jsonl")
-            with contextlib.redirect_stdout(io.StringIO()):
-                train_dpo.main(["--base", base, "--data", str(path), "--export-data", str(data)])
-            data.write_text("".join(data.read_text().splitlines(True)[args.skip :][: args.steps * args.batch_size]))
+    with harness.workspace(args) as folder:
+        for source in args.data:
+            path = harness.made_up_pairs(source, folder) if source in harness.MADE_UP else Path(source)
+            base = harness.resolve_model(args.base, path.read_text().splitlines(), folder)
+            wanted = slice(args.skip, args.skip + args.steps * args.batch_size)
+            data = harness.clean_sample(train_dpo, base, path, folder, wanted)
             ours, theirs = (functools.partial(run, args, base, data) for run in (run_ours, run_trl))
             contenders: dict[str, Any] = {"alignkit": functools.partial(ours, "auto")}
             for size in args.trl_micro_batches:

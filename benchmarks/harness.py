@@ -4,11 +4,14 @@ import argparse
 import contextlib
 import gc
 import io
+import json
 import multiprocessing
+import random
 import resource
 import statistics
+import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -50,7 +53,42 @@ def benchmark_parser(description: str | None) -> argparse.ArgumentParser:
     add("--dtype", default=common.default_dtype(DEVICE), help="on both sides")
     add("--quantize", choices=["nf4", "none"], default="none", help="on both sides")
     add("--repeats", type=int, default=1, help="alternating rounds, of which the median is shown")
+    add("--workspace", help="folder in which random weights are kept between runs")
     return parser
+
+
+# Median words of a prompt and of an answer.
+MADE_UP = {"short-turns": (100, 50), "long-prompts": (750, 70), "long-answers": (180, 280)}
+
+
+def made_up_pairs(kind: str, folder: Path) -> Path:
+    generator = random.Random(0)
+    words = [a + b + c for a in "bdfgklmnprst" for b in "aeiou" for c in "lnrs"]
+
+    def text(median: int) -> str:
+        return " ".join(generator.choices(words, k=2 + int(min(generator.lognormvariate(0, 0.5), 3) * median)))
+
+    prompt, answer = MADE_UP[kind]
+    pairs = ({"prompt": text(prompt), "chosen": text(answer), "rejected": text(answer)} for _ in range(1000))
+    path = folder / f"{kind}.jsonl"
+    path.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    return path
+
+
+def clean_sample(script: Any, base: str, source: Path, folder: Path, wanted: slice) -> Path:
+    """Some usable records as message lists, which both sides read alike."""
+    path = folder / "sample.jsonl"
+    path.unlink(missing_ok=True)
+    with contextlib.redirect_stdout(io.StringIO()):
+        script.main(["--base", base, "--data", str(source), "--export-data", str(path)])
+    path.write_text("".join(line + "\n" for line in path.read_text().split("\n")[:-1][wanted]))
+    return path
+
+
+@contextlib.contextmanager
+def workspace(args: argparse.Namespace) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as name:
+        yield Path(args.workspace or name)
 
 
 def make_tokenizer(texts: Iterable[str], size: int) -> Any:

@@ -36,3 +36,17 @@ def pairs(tmp_path_factory):
 def sft(base, tmp_path_factory):
     path = tmp_path_factory.mktemp("adapters") / "sft"
     return tiny.save_adapter(base, path, r=3, lora_alpha=5, target_modules=r".*\.(q_proj|down_proj)")
+
+
+@pytest.fixture(scope="session")
+def reward_adapter(base, tmp_path_factory):
+    path = tmp_path_factory.mktemp("adapters") / "reward"
+    return tiny.save_adapter(
+        base, path, tiny.CLASSIFIER, seed=2, task_type="SEQ_CLS", target_modules=["v_proj", "up_proj"]
+    )
+
+
+@pytest.fixture(scope="session")
+def ppo(base, pairs):
+    """Flags for a short run of either PPO script."""
+    return {"base": base, "data": pairs, "max_new_tokens": 8, "batch_size": 6, "mini_batch_size": 4, "max_steps": 2}

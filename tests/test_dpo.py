@@ -25,25 +25,12 @@ LOSSES = {
 }
 
 
-def spy_on_gradients(monkeypatch):
-    """The gradients of every optimizer step, on either side."""
-    steps, step = [], torch.optim.AdamW.step
-
-    def recording(optimizer, *args, **kwargs):
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        steps.append(torch.cat([p.grad.flatten() for p in parameters if p.grad is not None]))
-        return step(optimizer, *args, **kwargs)
-
-    monkeypatch.setattr(torch.optim.AdamW, "step", recording)
-    return steps
-
-
 @pytest.mark.parametrize("loss", LOSSES)
 def test_losses_and_gradients_equal_trls(base, sft, loss, monkeypatch):
     steps = 20 if loss == "sigmoid" else 3
     ours, theirs = LOSSES[loss]
     records = tiny.random_pairs(4 * steps)
-    gradients = spy_on_gradients(monkeypatch)
+    gradients = tiny.spy_on_gradients(monkeypatch)
     data = tiny.write_jsonl("pairs.jsonl", records)
     tiny.train(train_dpo, base=base, data=data, adapter=sft, eval_fraction=0, lr=2e-3, micro_batch_tokens=90, **ours)
 

@@ -1,7 +1,12 @@
 """Tiny models, adapters and data, built on the spot."""
 
 import json
+import os
 import random
+import shutil
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import peft
@@ -15,6 +20,7 @@ from benchmarks.harness import DEVICE, make_tokenizer
 ROOT = Path(__file__).parent.parent
 WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "by", "mat", "hill", "red", "old", "good", "bad"]
 VOCABULARY = 320
+CLASSIFIER = transformers.AutoModelForSequenceClassification
 SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
@@ -76,7 +82,7 @@ def randomize(model, seed=1):
 
 def save_adapter(base, path, auto=transformers.AutoModelForCausalLM, seed=1, **options):
     torch.manual_seed(seed)
-    labels = {"num_labels": 1} if auto is transformers.AutoModelForSequenceClassification else {}
+    labels = {"num_labels": 1} if auto is CLASSIFIER else {}
     model = peft.get_peft_model(auto.from_pretrained(base, **labels), peft.LoraConfig(**options))
     randomize(model, seed)
     model.save_pretrained(path)
@@ -148,3 +154,67 @@ def assert_close(actual, expected, tolerance=1e-4):
         actual, expected = (torch.cat([side[key].flatten() for key in sorted(side)]) for side in (actual, expected))
     assert expected.abs().max() > 0
     assert (actual.cpu().float() - expected.cpu().float()).abs().max() <= tolerance * expected.abs().max().cpu()
+
+
+def spy_on_gradients(monkeypatch):
+    """The gradients of every optimizer step, on either side."""
+    steps, step = [], torch.optim.AdamW.step
+
+    def recording(optimizer, *args, **kwargs):
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        steps.append(torch.cat([p.grad.flatten() for p in parameters if p.grad is not None]))
+        return step(optimizer, *args, **kwargs)
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", recording)
+    return steps
+
+
+def spy_on_trainer(monkeypatch, script, train=True):
+    """The Trainer of every run of a script."""
+    trainers, method = [], script.Trainer.train
+
+    def recording(trainer):
+        trainers.append(trainer)
+        if not train:
+            raise StopIteration
+        method(trainer)
+
+    monkeypatch.setattr(script.Trainer, "train", recording)
+    return trainers
+
+
+def launch(script, argv, processes=1, **options):
+    """A script as a user starts it. Several processes run on the CPU and meet on the loopback address."""
+    launcher, environment = [], os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    if processes > 1:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        launcher = f"-m torch.distributed.run --nproc-per-node {processes} --master-addr 127.0.0.1".split()
+        launcher += ["--master-port", str(port)]
+        environment |= {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, *launcher, str(ROOT / script), *argv]
+    return subprocess.Popen(
+        command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options
+    )
+
+
+def finish(process, status=0):
+    printed = process.communicate(timeout=300)[0]
+    assert process.returncode == status, printed
+    return printed
+
+
+def without_time(lines):
+    return [{name: value for name, value in line.items() if name != "seconds"} for line in lines]
+
+
+def copy_checkpoint(source, step, target):
+    shutil.copytree(Path(source, f"checkpoint-{step}"), Path(target, f"checkpoint-{step}"))
+
+
+def assert_same_run(actual, expected):
+    """Bit for bit on a CPU. A GPU's sums come in varying order."""
+    tolerance = 0 if DEVICE.type == "cpu" else 2e-3
+    for line, expected_line in zip(without_time(metrics(actual)), without_time(metrics(expected)), strict=True):
+        assert line == pytest.approx(expected_line, rel=tolerance, abs=tolerance)
+    assert_close(weights(actual), weights(expected), tolerance)

@@ -1,0 +1,216 @@
+"""Time the PPO scripts beside TRL 1.12, the last release that has PPO, on equal work.
+
+pip install --no-deps --target trl-1.12 trl==1.12.0
+python -m benchmarks.ppo --trl trl-1.12 --data prompts.jsonl
+python -m benchmarks.ppo --trl trl-1.12 --base 0.5b --quantize nf4 --multiadapter    # needs no network
+
+Both sides train a rank-16 LoRA for the policy and one for a separate value model, against a reward model of the
+policy's size. The first step is left out. Random weights never write an EOS, so their responses end at lengths spread
+evenly from a quarter of the limit to the limit; TRL computes every response of a batch to the longest.
+"""
+
+import argparse
+import contextlib
+import functools
+import json
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import peft
+import torch
+import transformers
+
+import common
+import train_ppo
+import train_ppo_multiadapter
+from benchmarks import harness
+
+LORA: dict[str, Any] = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
+
+
+class Clock:
+    """Seconds spent in some functions, from the end of the first step on."""
+
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        self.stack = stack
+        self.step_ends: list[float] = []
+        self.seconds: dict[str, float] = defaultdict(float)
+
+    def watch(self, owner: Any, name: str, phase: str) -> None:
+        function = getattr(owner, name)
+
+        def timed(*inputs: Any, **options: Any) -> Any:
+            start, result = harness.now(), function(*inputs, **options)
+            self.seconds[phase] += harness.now() - start if self.step_ends else 0
+            if phase == "step":
+                self.step_ends.append(harness.now())
+            return result
+
+        self.stack.enter_context(mock.patch.object(owner, name, timed))
+
+    def result(self, batch_size: int) -> harness.Result:
+        steps = len(self.step_ends) - 1
+        whole = (self.step_ends[-1] - self.step_ends[0]) / steps
+        sampling, reward = self.seconds["sampling"] / steps, self.seconds["reward"] / steps
+        update = self.seconds["update"] / steps
+        phases = {"sampling s": sampling, "reward s": reward, "update s": update}
+        return {"episodes/s": batch_size / whole, **phases, "other s": whole - sum(phases.values())}
+
+
+def weight_gigabytes(*models: Any) -> tuple[float, float]:
+    """Of the bases and of the adapters."""
+    tensors = {id(weight): (name, weight) for model in models for name, weight in model.named_parameters()}.values()
+    adapters = sum(weight.nbytes for name, weight in tensors if "lora_" in name)
+    return (sum(weight.nbytes for _, weight in tensors) - adapters) / 1e9, adapters / 1e9
+
+
+def run_ours(args: argparse.Namespace, base: str, data: Path, reward: Path) -> harness.Result:
+    script: Any = train_ppo_multiadapter if args.multiadapter else train_ppo
+    kind = "adapter" if args.multiadapter else "model"
+    flags = f"--batch-size {args.batch_size} --mini-batch-size {args.mini_batch_size} --ppo-epochs 2 --lr 1e-6"
+    flags += f" --max-new-tokens {args.max_new_tokens} --temperature 1 --max-steps {args.steps} --early-stop-kl 0"
+    flags += f" --eval-fraction 0 --dtype {args.dtype} --quantize {args.quantize} {args.flags}"
+    paths = ["--base", base, "--data", str(data), f"--reward-{kind}", str(reward), f"--value-{kind}", str(reward)]
+    sample = train_ppo.sample
+
+    def sample_spread(network: Any, prompts: Any, draws: Any, *rest: Any) -> Any:
+        lengths = np.linspace(args.max_new_tokens / 4, args.max_new_tokens, len(draws)).astype(int)
+        return sample(network, prompts, [row[:length] for row, length in zip(draws, lengths, strict=True)], *rest)
+
+    with tempfile.TemporaryDirectory() as output, contextlib.ExitStack() as stack:
+        if args.base in harness.SHAPES:
+            stack.enter_context(mock.patch.object(train_ppo, "sample", sample_spread))
+        networks = stack.enter_context(recording_networks())
+        clock = Clock(stack)
+        clock.watch(train_ppo, "sample", "sampling")
+        for name, phase in (("score", "reward"), ("update", "update"), ("step", "step")):
+            clock.watch(train_ppo.Trainer, name, phase)
+        script.main([*paths, "--output", output, *flags.split()])
+    bases, adapters = weight_gigabytes(*(network.model for network in networks))
+    return clock.result(args.batch_size) | {"bases GB": bases, "adapters GB": adapters}
+
+
+@contextlib.contextmanager
+def recording_networks() -> Iterator[list[common.Network]]:
+    networks: list[common.Network] = []
+
+    def record(*inputs: Any) -> common.Network:
+        networks.append(common.Network(*inputs))
+        return networks[-1]
+
+    with mock.patch.object(train_ppo, "Network", record):
+        yield networks
+
+
+def run_trl(args: argparse.Namespace, base: str, data: Path, reward: Path, micro_batch: int) -> harness.Result:
+    for name in [name for name in sys.modules if name.partition(".")[0] == "trl"]:
+        del sys.modules[name]
+    with mock.patch.object(sys, "path", [args.trl, *sys.path]):
+        from trl.experimental.ppo import PPOConfig, PPOTrainer, ppo_trainer
+    import datasets
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base, padding_side="left")
+    if tokenizer.pad_token in (None, tokenizer.eos_token):  # TRL finds padding by its id
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(0)
+    prompts = [json.loads(line)["prompt"] for line in data.read_text().splitlines()]
+    rows = [tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"] for prompt in prompts]
+    dataset = datasets.Dataset.from_dict({"input_ids": rows})
+
+    def classifier(**options: Any) -> Any:
+        kind = transformers.AutoModelForSequenceClassification
+        model = kind.from_pretrained(base, num_labels=1, **harness.loading_options(args))
+        return peft.PeftModel.from_pretrained(model, reward, **options).base_model.model
+
+    with tempfile.TemporaryDirectory() as output, contextlib.ExitStack() as stack:
+        config = PPOConfig(
+            output,
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=args.mini_batch_size // micro_batch,
+            local_rollout_forward_batch_size=args.batch_size,
+            total_episodes=args.steps * args.batch_size,
+            num_ppo_epochs=2,
+            response_length=args.max_new_tokens,
+            temperature=1.0,
+            learning_rate=1e-6,
+            stop_token="eos",
+            num_sample_generations=0,
+            gradient_checkpointing=False,
+            bf16=args.dtype == "bfloat16",
+            use_cpu=not harness.ON_GPU,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        # TRL derives its batch from the accumulation steps, and steps the optimizer after as many micro-batches.
+        config.gradient_accumulation_steps = args.batch_size // micro_batch
+        config.num_mini_batches = args.batch_size // args.mini_batch_size
+        trainer = PPOTrainer(
+            config,
+            tokenizer,
+            transformers.AutoModelForCausalLM.from_pretrained(base, **harness.loading_options(args)),
+            None,
+            classifier(),
+            dataset,
+            classifier(is_trainable=True),
+            eval_dataset=dataset,
+            peft_config=peft.LoraConfig(task_type="CAUSAL_LM", **LORA),
+        )
+        trainer.accelerator.gradient_accumulation_steps = args.mini_batch_size // micro_batch
+        for module in (*trainer.model.modules(), *trainer.reward_model.modules()):
+            module.support_avx512bf16_for_cpu = False  # see common.load_model
+        clock = Clock(stack)
+        clock.watch(ppo_trainer, "batch_generation", "sampling")
+        clock.watch(trainer.reward_model.model, "forward", "reward")
+        for owner, name in ((trainer.model, "forward"), (trainer.accelerator, "backward"), (trainer.optimizer, "step")):
+            clock.watch(owner, name, "update")
+        clock.watch(trainer, "log", "step")
+        trainer.train()
+    bases, adapters = weight_gigabytes(trainer.model, trainer.reward_model)
+    return clock.result(args.batch_size) | {"bases GB": bases, "adapters GB": adapters}
+
+
+def save_reward_adapter(base: str, folder: Path) -> None:
+    """An untrained one costs the same as any other. It is built without loading the base."""
+    with torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(base, num_labels=1)
+        model = transformers.AutoModelForSequenceClassification.from_config(config)
+        adapted = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", **LORA))
+    shapes = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    weights = {key: 0.01 * torch.randn(weight.shape) for key, weight in shapes.items()}
+    common.Adapter("", adapted.peft_config["default"], weights).save(folder)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = harness.benchmark_parser(__doc__)
+    add = parser.add_argument
+    add("--trl", required=True, help="folder that holds TRL 1.12")
+    add("--data", help="prompts; by default made-up ones")
+    add("--multiadapter", action="store_true", help="time train_ppo_multiadapter.py")
+    add("--steps", type=int, default=3, help="batches of rollouts in each run")
+    add("--batch-size", type=int, default=16, help="episodes a step")
+    add("--mini-batch-size", type=int, default=16, help="episodes an optimizer step")
+    add("--max-new-tokens", type=int, default=96, help="longest response")
+    add("--trl-micro-batches", type=int, nargs="*", default=[1, 4], help="sizes among which TRL's best is found")
+    add("--flags", default="", help="further flags for our script")
+    args = parser.parse_args(argv)
+    with harness.workspace(args) as folder:
+        path = Path(args.data) if args.data else harness.made_up_pairs("short-turns", folder)
+        base = harness.resolve_model(args.base, path.read_text().splitlines(), folder)
+        data = harness.clean_sample(train_ppo, base, path, folder, slice(args.steps * args.batch_size))
+        save_reward_adapter(base, folder / "reward")
+        inputs = (args, base, data, folder / "reward")
+        contenders: dict[str, Callable[[], harness.Result]] = {"alignkit": functools.partial(run_ours, *inputs)}
+        for size in args.trl_micro_batches:
+            contenders[f"TRL 1.12, micro-batch {size}"] = functools.partial(run_trl, *inputs, size)
+        title = f"{'Multi-adapter ' * args.multiadapter}PPO, {args.base}, {args.dtype}, quantize {args.quantize}"
+        harness.compare(title, contenders, args.repeats)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""The decoding loop against each model's own forward."""
+
+import argparse
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from test_packed_pass import TARGETS, network_of, own_log_probs
+
+import common
+import train_ppo
+from common import Example
+
+SETTINGS = argparse.Namespace(temperature=1.0, top_p=1.0, max_new_tokens=24)
+STOPS = set(range(2, 14))
+
+
+def prompts_and_draws(count):
+    generator = np.random.default_rng(0)
+    prompts = [generator.integers(tiny.VOCABULARY, size=generator.integers(1, 30)) for _ in range(count)]
+    prompts[0] = np.array([2, 0, 2, 9, 2])  # a prompt's own EOS and pad tokens don't count
+    return prompts, list(torch.from_numpy(generator.random((count, 24), np.float32)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "quantize"),
+    [(kind, "float32", "none") for kind in tiny.ARCHITECTURES]
+    + [(kind, "float16", "none") for kind in ("mistral", "qwen3_moe")]
+    + [("llama", "float32", "nf4"), ("llama", "float16", "nf4")],
+)
+@torch.no_grad()
+def test_sampled_log_probabilities_are_the_models_own(kind, dtype, quantize):
+    base = tiny.save_model("base", kind)
+    adapter = tiny.save_adapter(base, "lora", r=4, target_modules=TARGETS.get(kind, "all-linear"))
+    network = network_of(base, adapter, dtype, quantize)
+    network.token_budget = 64
+    prompts, draws = prompts_and_draws(80 if kind == "llama" else 12)
+    responses = train_ppo.sample(network, prompts, draws, STOPS, SETTINGS)
+
+    options = {"quantization_config": common.nf4_config(torch.float32)} if quantize == "nf4" else {}
+    examples = [Example(prompt, (response.ids,)) for prompt, response in zip(prompts, responses, strict=True)]
+    expected = own_log_probs(tiny.load(base, adapter, attn_implementation="eager", **options), examples)
+    tolerance = 1e-4 if dtype == "float32" else 0.02
+    tiny.assert_close(torch.cat([response.log_probs for response in responses]), expected, tolerance)
+    tiny.assert_close(network.score(examples).log_probs, expected, tolerance)  # sampling left the model as it was
+
+    assert len({len(response.ids) for response in responses}) > 2
+    for response in responses:
+        assert STOPS.isdisjoint(response.ids[:-1])
+        assert response.ids[-1] in STOPS or len(response.ids) == 24
+    assert any(response.ids[-1] not in STOPS for response in responses), "EOS must not be forced"
+
+
+@pytest.mark.skipif(tiny.DEVICE.type == "cuda", reason="a CUDA graph keeps its batch size for a while")
+@torch.no_grad()
+def test_an_ended_sequence_is_computed_no_further(base, sft):
+    network, computed = network_of(base, sft), []
+    network.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
+    prompts, draws = prompts_and_draws(8)
+    responses = train_ppo.sample(network, prompts, draws, STOPS, SETTINGS)
+    assert sum(computed) == sum(map(len, prompts)) + sum(len(response.ids) - 1 for response in responses)
+
+
+@pytest.mark.parametrize(("top_p", "expected"), [(1.0, [0.1, 0.4, 0.2, 0.3]), (0.6, [0, 4 / 7, 0, 3 / 7])])
+def test_tokens_follow_the_tempered_nucleus_but_are_scored_over_the_whole_vocabulary(top_p, expected):
+    probabilities = torch.tensor([0.1, 0.4, 0.2, 0.3])
+    logits = (0.5 * probabilities.log()).expand(1000, 4)
+    tokens, log_probs, entropy = train_ppo.draw_tokens(logits, torch.arange(1000) / 1000, 0.5, top_p)
+    assert (tokens.bincount(minlength=4) / 1000).tolist() == pytest.approx(expected, abs=0.002)
+    assert torch.allclose(log_probs, probabilities[tokens].log())
+    assert entropy[0].item() == pytest.approx(1.27985, abs=1e-4)
