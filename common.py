@@ -49,10 +49,12 @@ import transformers
 from peft.tuners.lora import LoraLayer
 from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 from tqdm.auto import tqdm
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
+from transformers.quantizers import auto as quantizers
 
 T = TypeVar("T")
 Message = dict[str, Any]
@@ -876,6 +878,48 @@ def nf4_config(dtype: torch.dtype) -> Any:
     )
 
 
+class ExpertQuantizer(quantizers.Bnb4BitHfQuantizer):
+    """Also quantizes a MoE's experts, one stack at a time as they load. transformers skips them, as they are 3D."""
+
+    def __init__(self, *inputs: Any, **options: Any) -> None:
+        super().__init__(*inputs, **options)
+        self.expert_states: dict[str, Any] = {}
+
+    def is_expert_stack(self, model: Any, name: str) -> bool:
+        return not self.pre_quantized and bool(re.search(r"\.experts\.\w+_proj$", name))
+
+    def param_needs_quantization(self, model: Any, name: str, **options: Any) -> bool:
+        return self.is_expert_stack(model, name) or super().param_needs_quantization(model, name, **options)
+
+    def get_quantize_ops(self) -> Any:
+        from bitsandbytes.functional import quantize_4bit
+
+        operation = super().get_quantize_ops()
+        convert_linear = operation.convert
+
+        def convert(weights: dict[str, Any], model: Any, **options: Any) -> dict[str, Tensor]:
+            ((name, stack),) = weights.items()
+            if not self.is_expert_stack(model, name):
+                return convert_linear(weights, model=model, **options)
+            stack = stack[0] if isinstance(stack, list) else stack
+            packed, self.expert_states[name] = quantize_4bit(stack, quant_type="nf4")
+            model.get_submodule(name.rpartition(".")[0])._is_hf_initialized = True
+            return {name: nn.Parameter(packed, requires_grad=False)}
+
+        operation.convert = convert
+        return operation
+
+    def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
+        from bitsandbytes.nn.parametrize import replace_parameter_4bit_prequantized
+
+        for name, state in self.expert_states.items():
+            owner, _, attribute = name.rpartition(".")
+            experts = model.get_submodule(owner)
+            replace_parameter_4bit_prequantized(experts, attribute, state.as_dict(packed=True), state.absmax.device)
+        self.expert_states.clear()
+        return super()._process_model_after_weight_loading(model, **options)
+
+
 def load_model(
     source: str,
     flag: str,
@@ -894,7 +938,10 @@ def load_model(
     options = {"dtype": getattr(torch, args.dtype), "quantize": args.quantize} | options
     if options.pop("quantize") == "nf4" and not hasattr(load_config(source, flag, args), "quantization_config"):
         options["quantization_config"] = nf4_config(options["dtype"])
-    with blame(f"{flag} {source}"):
+    with (
+        blame(f"{flag} {source}"),
+        mock.patch.dict(quantizers.AUTO_QUANTIZER_MAPPING, bitsandbytes_4bit=ExpertQuantizer),
+    ):
         model, report = kind.from_pretrained(
             source,
             device_map={"": device},
@@ -947,9 +994,28 @@ def read_adapter(source: str, flag: str, base: str | None, args: argparse.Namesp
     made_for = config.base_model_name_or_path
     if base and made_for and not args.allow_other_base and not is_same_base(made_for, base):
         raise UserError(f"{name} was made for {made_for}, not {base}. Change --base, or pass --allow-other-base.")
-    # Saved from a multimodal class, its keys have a level that the text model lacks.
-    weights = {key.replace("model.language_model.", "model.", 1): weight for key, weight in weights.items()}
-    return Adapter(name, config, weights)
+    adapter = Adapter(name, config, weights)
+    return for_text_model(adapter) if any(".language_model." in key for key in weights) else adapter
+
+
+def for_text_model(adapter: Adapter) -> Adapter:
+    """Saved from a multimodal class, an adapter has a level in its names that the text model lacks."""
+    config, level = adapter.config, "language_model."
+    # A LoRA on the vision tower that training on text left at zero does nothing. Any other finds no place.
+    idle = tuple(key.partition("lora_B")[0] for key, w in adapter.weights.items() if "lora_B" in key and not w.any())
+    weights = {
+        key.replace(level, ""): weight
+        for key, weight in adapter.weights.items()
+        if level in key or "lm_head" in key or not key.startswith(idle)
+    }
+    paths = {key.removeprefix(ADAPTER_PREFIX).partition(".lora_")[0] for key in weights if ".lora_" in key}
+    parameter_owners = tuple(name.rpartition(".")[0] for name in config.target_parameters or [])
+    config.target_modules = {path.removeprefix("model.") for path in paths if not path.endswith(parameter_owners)}
+    config.rank_pattern, config.alpha_pattern = (
+        {key.replace(level, ""): value for key, value in pattern.items()}
+        for pattern in (config.rank_pattern, config.alpha_pattern)
+    )
+    return Adapter(adapter.name, config, weights)
 
 
 def is_same_base(recorded: str, given: str) -> bool:
@@ -1193,7 +1259,8 @@ class Row:
         self.query_starts, self.key_starts = (
             to_device([np.cumsum([0, *lengths])], device).int() for lengths in (self.query_lengths, self.key_lengths)
         )
-        self.windows: list[int | None] = []  # one entry for each attention layer that ran
+        self.examples = examples
+        self.windows: list[int | str | None] = []  # one entry for each layer that ran
 
     def attend(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: Any
@@ -1216,6 +1283,69 @@ class Row:
             query.split(self.query_lengths), key.split(self.key_lengths), value.split(self.key_lengths), strict=True
         )
         return torch.cat([attend_segment(*segment, scale, window, cap) for segment in segments])
+
+    @functools.cached_property
+    def rectangles(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The places of the prompts padded on the left, and of the answers padded on the right, with -1 for padding;
+        each answer's prompt; and where each token of the row lies in the two."""
+        prompts, answers, owners, end = [], [], [], 0
+        for index, example in enumerate(self.examples):
+            prompts.append(np.arange(end, end := end + len(example.prompt)))
+            for answer in example.answers:
+                answers.append(np.arange(end, end := end + len(answer) - 1))
+                owners.append(index)
+        # A width of 1 would select the decoding kernel, which has no backward pass.
+        left, right = max(map(len, prompts)), max(2, *map(len, answers))
+        prompts = [np.pad(places, (left - len(places), 0), constant_values=-1) for places in prompts]
+        answers = [np.pad(places, (0, right - len(places)), constant_values=-1) for places in answers]
+        order = np.argsort(np.concatenate(prompts + answers))[-end:]
+        put = functools.partial(to_device, device=self.ids.device)
+        return put(prompts).view(-1, left), put(answers).view(-1, right), put([np.array(owners)]), put([order])
+
+    def mix(self, forward: Callable[..., Tensor], hidden: Tensor, state: "RecurrentState | None" = None) -> Tensor:
+        """A linear-attention layer: the prompts once, then each answer from its prompt's state.
+
+        Zeros before a prompt leave the state at zero. `state` receives the prompts' states.
+        """
+        self.windows.append("linear_attention")
+        prompts, answers, owners, order = (index.to(hidden.device) for index in self.rectangles)
+        padded, state = F.pad(hidden.squeeze(0), (0, 0, 1, 0)), state or RecurrentState()
+        outputs = [forward(F.embedding(prompts + 1, padded), cache=state)]
+        if any(len(answer) > 1 for example in self.examples for answer in example.answers):
+            outputs.append(forward(F.embedding(answers + 1, padded), cache=state.select(owners)))
+        return torch.cat([output.flatten(0, 1) for output in outputs]).index_select(0, order)[None]
+
+
+class RecurrentState:
+    """The cache of one linear-attention layer. Unlike transformers' own it never writes in place, which keeps
+    gradients exact."""
+
+    def __init__(self, inputs: Any = None, memory: Any = None) -> None:
+        self.inputs, self.memory = inputs, memory  # the convolution's last inputs, and the delta rule's matrix
+
+    def select(self, rows: Tensor) -> "RecurrentState":
+        return RecurrentState(self.inputs.index_select(0, rows), self.memory.index_select(0, rows))
+
+    def update_conv_state(self, inputs: Tensor, *_: Any, conv_kernel_size: int, **__: Any) -> Tensor:
+        inputs = inputs if self.inputs is None else torch.cat([self.inputs, inputs], -1)
+        self.inputs = F.pad(inputs[..., -conv_kernel_size:], (conv_kernel_size, 0))[..., 1 - conv_kernel_size :]
+        return inputs
+
+    def update_recurrent_state(self, memory: Tensor, *_: Any, **__: Any) -> None:
+        self.memory = memory
+
+    def get_recurrent_state(self, *_: Any, **__: Any) -> Any:
+        return self.memory
+
+    def get_conv_state(self, *_: Any, **__: Any) -> None:
+        """Given one, the layer would update it in place."""
+
+    def get_recurrent_states_to_keep(self, *_: Any) -> int:
+        return 0
+
+
+def packed_mixer(forward: Callable[..., Tensor], hidden_states: Tensor, row: Any = None, **options: Any) -> Tensor:
+    return forward(hidden_states, **options) if row is None else row.mix(forward, hidden_states)
 
 
 def to_device(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:
@@ -1287,6 +1417,9 @@ class Network:
         self.config = model.config.get_text_config()
         self.adapters = Adapters(model)
         self.layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        for module in model.modules():
+            if type(module).__name__.endswith("GatedDeltaNet"):
+                module.forward = functools.partial(packed_mixer, module.forward)
         self.path = "own"
         self.token_budget = 512
         self.checkpointed_layers = 0
@@ -1389,10 +1522,10 @@ class Network:
 
         own_attention = self.config._attn_implementation
         transformers.AttentionInterface.register("packed", packed_attention)
-        with contextlib.suppress(NotImplementedError, TypeError, ValueError, KeyError):
+        with contextlib.suppress(NotImplementedError, TypeError, ValueError, KeyError, AttributeError):
             self.model.set_attn_implementation("packed")
             self.path = "packed"
-            if self.attention_is_all() and agrees():
+            if self.sees_every_layer() and agrees():
                 return
         self.model.set_attn_implementation(own_attention)
         self.path = "rows"
@@ -1400,8 +1533,8 @@ class Network:
             self.path = "own"
         say(f"Packing would change the results of {self.config.model_type}: running one sequence a row.")
 
-    def attention_is_all(self) -> bool:
-        """Whether tokens meet in the packed attention alone. A short probe can't see a small leak or a lost window."""
+    def sees_every_layer(self) -> bool:
+        """Whether tokens meet only where a Row decides. A short probe can't see a small leak or a lost window."""
         row = Row([self.random_example(2, 1)], self.device)
         self.run(row.ids, row.positions, row=row)
         window = getattr(self.config, "sliding_window", None)
@@ -1443,12 +1576,12 @@ class Network:
         kept = {}
 
         def keep(tensor: Tensor) -> None:
-            kept[tensor.untyped_storage().data_ptr()] = tensor
+            kept[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
 
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
             self.hidden_states([self.random_example(tokens, 1)])
-        weights = {parameter.untyped_storage().data_ptr() for parameter in self.model.parameters()}
-        return sum(tensor.untyped_storage().nbytes() for address, tensor in kept.items() if address not in weights)
+        weights = {StorageWeakRef(parameter.untyped_storage()) for parameter in self.model.parameters()}
+        return sum(size for storage, size in kept.items() if storage not in weights)
 
     def plan_memory(self, longest: Example, args: argparse.Namespace) -> None:
         """Checkpoint only as many layers as the longest example needs, then fill the memory that is left."""
@@ -1486,16 +1619,28 @@ class Network:
         )
 
 
-def runs_without_waiting(work: Callable[[], Any]) -> bool:
+def try_without_waiting(work: Callable[[], T]) -> tuple[T, bool]:
     """Run `work`, and tell whether it never waited for the GPU. Only such work can become a CUDA graph."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            work()
+            result = work()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    return not any("called a synchronizing" in str(warning.message) for warning in caught)
+    return result, not any("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+@functools.cache
+def recording_stream() -> Any:
+    return torch.cuda.Stream()  # one for all graphs, since cuBLAS keeps a workspace for each stream
+
+
+def record_graph(work: Callable[[], T]) -> tuple[Any, T]:
+    """A CUDA graph of `work`, which doesn't run, and the tensors into which each replay writes its result."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=recording_stream(), capture_error_mode="thread_local"):
+        return graph, work()
 
 
 def free_memory(device: torch.device) -> int:

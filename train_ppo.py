@@ -391,7 +391,9 @@ class SlotDecoder:
         self.longest = max(map(len, prompts))
         self.shape = (len(prompts), math.ceil((self.longest + new_tokens) / 16) * 16)
         self.cache: dict[nn.Module, list[Tensor]] = {}  # keys and values, [sequences, heads, positions, size]
+        self.states: dict[Any, list[Tensor]] = {}  # of the linear-attention layers, [sequences, ...]
         self.graph: Any = None
+        self.tokens = torch.empty(0)  # the graph's input
         self.use_graph = network.device.type == "cuda"
         examples = [Example(prompt, NO_ANSWER) for prompt in prompts]
         groups = network.micro_batches(examples)
@@ -400,7 +402,7 @@ class SlotDecoder:
 
     def prefill(self, group: list[int], examples: list[Example]) -> Tensor:
         row = common.Row(examples, self.network.device)
-        slots = common.to_device([np.repeat(group, row.query_lengths)], self.network.device)
+        slots = common.to_device([np.repeat(group, row.query_lengths)], self.network.device)  # of each token
         self.prefilling: tuple[common.Row, Tensor] | None = (row, slots)
         hidden = self.network.run(row.ids, row.positions, row=self)[0, row.predictors]
         self.prefilling = None
@@ -430,34 +432,38 @@ class SlotDecoder:
         grouped = query.reshape(len(query), key.shape[1], -1, query.shape[3])
         return common.attention(grouped, keys, values, self.masks[window, key.device], scale, cap)
 
+    def mix(self, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
+        if self.prefilling:
+            (row, slots), state = self.prefilling, common.RecurrentState()
+            output, rows = row.mix(forward, hidden, state), slots[row.predictors].to(hidden.device)
+        else:
+            state = common.RecurrentState(*(stored[: len(hidden)] for stored in self.states[forward]))
+            output, rows = forward(hidden, cache=state), torch.arange(len(hidden), device=hidden.device)
+        parts = (state.inputs, state.memory)
+        if forward not in self.states:
+            self.states[forward] = [new.new_zeros(self.shape[0], *new.shape[1:]) for new in parts]
+        for stored, new in zip(self.states[forward], parts, strict=True):
+            stored.index_copy_(0, rows, new)
+        return output
+
     def forward(self, tokens: Tensor) -> Tensor:
         self.masks: dict[Any, Tensor] = {}
         return self.network.logits(self.network.run(tokens[:, None], self.lengths[:, None], row=self)[:, 0])
 
-    def capture(self, tokens: Tensor) -> None:
-        """Record a step as a CUDA graph: launching its kernels one by one takes far longer than running them."""
-        self.tokens, stream = tokens.clone(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            self.use_graph = common.runs_without_waiting(lambda: self.forward(self.tokens))
-            if self.use_graph:
-                self.graph = torch.cuda.CUDAGraph()
-                self.graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    self.logits = self.forward(self.tokens)
-                finally:
-                    self.graph.capture_end()
-        torch.cuda.current_stream().wait_stream(stream)
-
     def step(self, tokens: Tensor) -> None:
+        """On a GPU, steps replay a CUDA graph: launching their kernels one by one takes longer than running them."""
         self.longest += 1
-        if self.use_graph and self.graph is None:
-            self.capture(tokens)
-        if self.graph is None:
-            self.logits = self.forward(tokens)
-        else:
+        if self.graph is not None:
             self.tokens.copy_(tokens)
             self.graph.replay()
+        elif not self.use_graph:
+            self.logits = self.forward(tokens)
+        else:
+            self.tokens = tokens.clone()
+            logits, self.use_graph = common.try_without_waiting(lambda: self.forward(self.tokens))
+            if self.use_graph:
+                self.graph, self.logits = common.record_graph(lambda: self.forward(self.tokens))
+            self.logits = self.logits.copy_(logits) if self.use_graph else logits
         self.lengths += 1
 
     def worth_shrinking(self, alive: int) -> bool:
@@ -466,7 +472,7 @@ class SlotDecoder:
 
     def keep(self, rows: list[int]) -> None:
         places = [place for place, row in enumerate(rows) if place != row]
-        for stored in itertools.chain(*self.cache.values()) if places else ():
+        for stored in itertools.chain(*self.cache.values(), *self.states.values()) if places else ():
             stored[places] = stored[[rows[place] for place in places]]
         self.lengths, self.graph = self.lengths[rows], None
 

@@ -11,7 +11,7 @@ import common
 import train_dpo
 from common import Example
 
-UNPACKED = {"mamba", "qwen3_5_moe_text"}
+UNPACKED = {"mamba", "lfm2"}
 TARGETS = {"mamba": ["in_proj", "x_proj"]}
 
 

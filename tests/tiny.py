@@ -45,6 +45,7 @@ ARCHITECTURES = {
     | EXPERTS
     | {"shared_expert_intermediate_size": 64, "layer_types": ["linear_attention", "full_attention"]}
     | {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "lfm2": DENSE | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
     "mamba": {"state_size": 4},
 }
 

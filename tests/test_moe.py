@@ -1,0 +1,88 @@
+"""A Qwen3.5-MoE checkpoint in its multimodal layout, with NF4 experts."""
+
+from pathlib import Path
+
+import bitsandbytes
+import peft
+import pytest
+import safetensors.torch
+import tiny
+import torch
+import transformers
+from test_packed_pass import gradients, network_of, own_log_probs, random_examples
+
+import common
+import train_dpo
+import train_ppo
+import train_ppo_multiadapter
+
+MULTIMODAL = transformers.AutoModelForImageTextToText
+
+
+@pytest.fixture(scope="module")
+def moe(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "moe"
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.Qwen3_5MoeConfig(text_config=tiny.config("qwen3_5_moe_text").to_dict(), vision_config=vision)
+    torch.manual_seed(0)
+    MULTIMODAL.from_config(config).save_pretrained(path)
+    tiny.tokenizer().save_pretrained(path)
+    return str(path)
+
+
+def test_experts_take_4_5_bits_and_give_the_dequantized_models_gradients(moe):
+    adapter = tiny.save_adapter(moe, "lora", r=4, target_modules=["q_proj", "in_proj_qkv", "out_proj"])
+    network, dense = network_of(moe, adapter, quantize="nf4"), tiny.load(moe)
+    for name, weight in dense.named_parameters():
+        owner = network.model.get_submodule(name.rpartition(".")[0])
+        owner = getattr(owner, "base_layer", owner)
+        if ".experts." in name:
+            stack = owner.parametrizations[name.rpartition(".")[2]]
+            assert 8 * (stack.original.nbytes + stack[0].quant_state.absmax.nbytes) / weight.numel() == 4.5
+            tiny.assert_close(stack(), weight, 0.2)
+            weight.data = stack()
+        elif isinstance(owner, bitsandbytes.nn.Linear4bit):
+            weight.data = bitsandbytes.functional.dequantize_4bit(owner.weight.data, owner.weight.quant_state)
+    dense = peft.PeftModel.from_pretrained(dense, adapter, is_trainable=True)
+    examples = random_examples(0)
+    expected = gradients(dense, own_log_probs(dense, examples))
+    for layers in (0, 2):
+        network.checkpoint_layers(layers)
+        network.model.zero_grad()
+        tiny.assert_close(gradients(network.model, network.score(examples).log_probs), expected)
+
+
+def test_adapters_pass_between_the_multimodal_and_the_text_class(moe, pairs):
+    targets = r".*language_model.*\.(q_proj|in_proj_qkv)"
+    sft = tiny.save_adapter(moe, "sft", MULTIMODAL, target_modules=targets)
+    tiny.train(train_dpo, base=moe, data=pairs, sft_adapter=sft, max_steps=1, lr=1e-12)
+    expected = tiny.logits(tiny.load(moe, sft, MULTIMODAL))
+    assert not torch.allclose(expected, tiny.logits(tiny.load(moe)), atol=1e-2)
+    tiny.assert_close(tiny.logits(tiny.load(moe, "out")), expected)
+    mapping = {r"^model\.layers\.": "model.language_model.layers."}
+    multimodal = peft.PeftModel.from_pretrained(tiny.load(moe, auto=MULTIMODAL), "out", key_mapping=mapping)
+    tiny.assert_close(tiny.logits(multimodal), expected)
+
+
+@pytest.mark.parametrize("script", [train_dpo, train_ppo, train_ppo_multiadapter])
+def test_every_gpu_script_trains_it_in_nf4(moe, ppo, script):
+    reward = Path(tiny.save_adapter(moe, "reward", target_modules=["q_proj"]), "adapter_model.safetensors")
+    safetensors.torch.save_file(tiny.weights("reward") | {train_ppo.HEAD_KEY: torch.randn(1, 64)}, reward)
+    options = {
+        train_dpo: {"data": ppo["data"], "max_steps": 2},
+        train_ppo: ppo | {"reward_model": "reward", "value_model": "reward"},
+        train_ppo_multiadapter: ppo | {"reward_adapter": "reward"},
+    }[script]
+    lines = tiny.train(script, **(options | {"base": moe, "quantize": "nf4", "dtype": "bfloat16", "lr": 1e-3}))
+    assert lines[-1]["grad_norm"] > 0
+    assert not torch.allclose(tiny.logits(tiny.load(moe, "out")), tiny.logits(tiny.load(moe)), atol=1e-3)
+
+
+def test_an_already_quantized_checkpoint_loads(base, pairs, capsys):
+    tiny.load(base, quantization_config=common.nf4_config(torch.float32)).save_pretrained("quantized")
+    tiny.tokenizer().save_pretrained("quantized")
+    options = {"data": pairs, "lr": 1e-3, "quantize": "nf4"}
+    tiny.train(train_dpo, base=base, output="expected", **options)
+    tiny.train(train_dpo, base="quantized", **options)
+    assert tiny.column("loss") == pytest.approx(tiny.column("loss", "expected"), abs=1e-4)
+    assert "--merge needs an unquantized" in tiny.refusal(train_dpo, capsys, base="quantized", merge=True, **options)
