@@ -150,10 +150,11 @@ def shared_parser(description: str | None, *, tpu: bool = False) -> argparse.Arg
     add("--dtype", choices=["bfloat16", "float16", "float32"], help="by default bfloat16 where the device has it")
     add("--trust-remote-code", action="store_true", help="run code that comes with the model")
     if tpu:
-        parser.set_defaults(quantize="none", gradient_checkpointing="off")
+        parser.set_defaults(quantize="none", gradient_checkpointing="off", shard=False)
     else:
         add("--quantize", choices=["nf4", "none"], help="how the base weights are held")
         add("--gradient-checkpointing", choices=["auto", "on", "off"], default="auto", help="auto: as memory needs")
+        add("--shard", action="store_true", help="under torchrun, split the model over the processes with FSDP2")
 
     add = parser.add_argument_group("training").add_argument
     add("--batch-size", type=COUNT, help="examples a step, over all devices")
@@ -171,6 +172,7 @@ def shared_parser(description: str | None, *, tpu: bool = False) -> argparse.Arg
     add("--output", help="folder; by default outputs/RECIPE-HASH, named after the settings and data")
     add("--save-steps", type=COUNT, help="steps between checkpoints")
     add("--keep-checkpoints", type=COUNT, default=2, help="how many of the newest checkpoints stay")
+    add("--show-samples", type=bounded(int, 0), default=3, help="prompts answered in samples.md, and in PPO's log")
     add("--merge", action="store_true", help="also write merged/: the adapter merged into the unquantized base")
     add("--hub-repo", help="upload the result to this Hub repository")
     add("--hub-public", action="store_true", help="make that repository public")
@@ -199,7 +201,6 @@ def execute(
 
 
 def set_up_libraries() -> None:
-    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     os.environ.setdefault("USE_HUB_KERNELS", "0")
     transformers.logging.set_verbosity_error()  # what its loading warnings hint at is checked here, as errors
@@ -207,6 +208,7 @@ def set_up_libraries() -> None:
         transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", module="peft")
     if torch.cuda.is_available():
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         torch.set_float32_matmul_precision("high")  # TF32
 
 
@@ -847,6 +849,12 @@ def load_config(source: str, flag: str, args: argparse.Namespace) -> Any:
     return config.get_text_config()
 
 
+def find_stop_ids(model: Any, chat: Chat) -> set[int]:
+    configured = model.generation_config.eos_token_id
+    listed = configured if isinstance(configured, list) else [configured]
+    return {index for index in (*listed, *chat.ending_ids) if index is not None}
+
+
 def context_length(config: Any) -> int:
     return getattr(config, "max_position_embeddings", None) or sys.maxsize
 
@@ -920,6 +928,28 @@ class ExpertQuantizer(quantizers.Bnb4BitHfQuantizer):
         return super()._process_model_after_weight_loading(model, **options)
 
 
+def needs_several_gpus(source: str, flag: str, args: argparse.Namespace, device: torch.device, options: Any) -> bool:
+    """Whether a lone process should spread a model's layers over the visible GPUs."""
+    if device.type != "cuda" or dist.is_initialized() or torch.cuda.device_count() == 1:
+        return False
+    config = load_config(source, flag, args)
+    with torch.device("meta"):
+        weights = transformers.AutoModel.from_config(config, trust_remote_code=args.trust_remote_code).num_parameters()
+    quantized = "quantization_config" in options or hasattr(config, "quantization_config")
+    return weights * (0.6 if quantized else options["dtype"].itemsize) > 0.8 * free_memory(device)
+
+
+def load_policy(args: argparse.Namespace, device: torch.device) -> "Network":
+    """A model that will be sharded, or moved to a TPU, starts on the host."""
+    if device.type != "cuda" or args.shard:
+        device = torch.device("cpu")
+    network = Network(load_model(args.base, "--base", args, device), getattr(torch, args.dtype))
+    is_hybrid = "linear_attention" in (getattr(network.config, "layer_types", None) or [])
+    if is_hybrid and torch.cuda.is_available() and not importlib.util.find_spec("fla"):
+        say("This model's linear attention is faster after `pip install flash-linear-attention`.")
+    return network
+
+
 def load_model(
     source: str,
     flag: str,
@@ -944,7 +974,7 @@ def load_model(
     ):
         model, report = kind.from_pretrained(
             source,
-            device_map={"": device},
+            device_map="balanced" if needs_several_gpus(source, flag, args, device, options) else {"": device},
             trust_remote_code=args.trust_remote_code,
             output_loading_info=True,
             **options,
@@ -1076,11 +1106,27 @@ def is_plain_lora(layer: Any) -> bool:
 
 def lora_forward(layer: Any, x: Tensor) -> Tensor:
     """PEFT's LoRA layer in fewer steps: the small matrices are cast, never the activations, and the sum is fused."""
-    result = layer.base_layer(x.reshape(-1, x.shape[-1]))
+    flat = x.reshape(-1, x.shape[-1])
+    result = layer.base_layer(flat)
     for down, up, scale in layer.active_factors:
-        low_rank = F.linear(x.reshape(-1, x.shape[-1]), down.to(x.dtype))
-        result = torch.addmm(result, low_rank, up.to(x.dtype).T, alpha=scale)
+        low_rank = F.linear(flat, down.weight.to(x.dtype))
+        add = result.addmm if result._is_view() else result.addmm_
+        result = add(low_rank if scale == 1 else low_rank * scale, up.weight.to(x.dtype).T)
     return result.view(*x.shape[:-1], -1)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")  # a DTensor, whose module is slow to import
+
+
+def whole(tensor: Any) -> Tensor:
+    """A weight, gathered if it is sharded. Every process must then make the same call."""
+    return tensor.detach().full_tensor().cpu() if is_sharded(tensor) else tensor.detach()
+
+
+def local_part(tensor: Any) -> Tensor:
+    """This process's part of a weight, in the same memory."""
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor
 
 
 class Adapters:
@@ -1149,9 +1195,7 @@ class Adapters:
                 continue
             layer._active_adapter = list(names)
             layer.active_factors = [
-                (layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name])
-                for name in names
-                if name in layer.lora_A
+                (layer.lora_A[name], layer.lora_B[name], layer.scaling[name]) for name in names if name in layer.lora_A
             ]
         self.active = names
 
@@ -1168,7 +1212,7 @@ class Adapters:
             for key, weight in self.weights(name).items():
                 path, is_down = re.subn(r"\.lora_(embedding_)?A(\.weight)?$", "", key)
                 scale = self.peft.get_submodule(path).scaling[name] if is_down and len(names) > 1 else 1
-                parts[key].append(weight.detach().cpu() * scale)
+                parts[key].append(whole(weight).cpu() * scale)
         weights = {key: torch.cat(part, dim=1 if "_B" in key else 0) for key, part in parts.items()}
         if len(names) > 1:
             ranks = {
@@ -1352,6 +1396,16 @@ def to_device(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:
     return torch.from_numpy(np.concatenate(arrays).astype(np.int64)).to(device, non_blocking=True)
 
 
+def pad_left(prompts: Sequence[Tokens], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Ids and attention mask, [prompts, tokens]."""
+    longest = max(map(len, prompts))
+    ids, mask = (
+        to_device([np.pad(row, (longest - len(row), 0)) for row in rows], device).view(-1, longest)
+        for rows in (prompts, [np.ones_like(prompt) for prompt in prompts])
+    )
+    return ids, mask
+
+
 def has_flash_attention(query: Tensor, value: Tensor) -> bool:
     size = query.shape[-1]
     fits = query.dtype != torch.float32 and size == value.shape[-1] and size % 8 == 0 and size <= 256
@@ -1406,6 +1460,32 @@ def packed_attention(
     return output.reshape(len(query), query.shape[2], query.shape[1], -1), None
 
 
+def fused_norm(norm: Any, offset: int, x: Tensor) -> Tensor:
+    """RMSNorm in one kernel, which keeps no fp32 copy for the backward pass. Some models store the weight less 1."""
+    epsilon = getattr(norm, "variance_epsilon", None) or norm.eps
+    if offset:  # half precision would round the sum
+        return F.rms_norm(x.float(), x.shape[-1:], 1 + norm.weight.float(), epsilon).to(x.dtype)
+    return F.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), epsilon)
+
+
+@torch.no_grad()
+def fuse_norms(model: nn.Module) -> None:
+    """Replace each kind of RMSNorm for which that gives the same numbers."""
+    offsets: dict[type, int | None] = {}
+    for norm in model.modules():
+        kind, weight = type(norm), getattr(norm, "weight", None)
+        if not (kind.__name__.endswith("RMSNorm") and weight is not None and weight.ndim == 1):
+            continue
+        if kind not in offsets:
+            offsets[kind], probe = None, copy.deepcopy(norm).float()
+            x = torch.linspace(-1, 3, len(weight), device=weight.device)[None, None]
+            with contextlib.suppress(AttributeError, TypeError):
+                matches = (k for k in (0, 1) if torch.allclose(fused_norm(probe, k, x), probe(x), atol=1e-5))
+                offsets[kind] = next(matches, None)
+        if (offset := offsets[kind]) is not None:
+            norm.forward = functools.partial(fused_norm, norm, offset)
+
+
 class Network:
     """A language model with its adapters, and the fastest forward pass that gives the model's own results.
 
@@ -1420,9 +1500,13 @@ class Network:
         for module in model.modules():
             if type(module).__name__.endswith("GatedDeltaNet"):
                 module.forward = functools.partial(packed_mixer, module.forward)
+        if model.device.type == "cuda":
+            fuse_norms(model)
         self.path = "own"
         self.token_budget = 512
         self.checkpointed_layers = 0
+        self.sharded = False
+        self.own_attention = self.config._attn_implementation
 
     @property
     def device(self) -> torch.device:
@@ -1483,14 +1567,13 @@ class Network:
     def own_scores(self, examples: Sequence[Example], temperature: float = 1.0) -> Scores:
         """Through the model's own forward, a sequence at a time: what the faster paths must equal."""
         hidden, log_probs = [], []
-        for prompt, answers in examples:
-            for answer in answers:
+        with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: hidden.append(inputs[0])):
+            for prompt, answer in ((prompt, answer) for prompt, answers in examples for answer in answers):
                 ids = to_device([prompt, answer], self.device)
                 with self.autocast():
-                    output = self.model(input_ids=ids[None, :-1], use_cache=False, output_hidden_states=True)
-                logits = output.logits[0, -len(answer) :].float() / temperature
-                hidden.append(output.hidden_states[-1][0, -len(answer) :].to(self.device))
-                log_probs.append(-F.cross_entropy(logits, ids[len(prompt) :], reduction="none"))
+                    logits = self.model(input_ids=ids[None, :-1], use_cache=False).logits[0, -len(answer) :]
+                hidden[-1] = hidden[-1][0, -len(answer) :].to(self.device)
+                log_probs.append(-F.cross_entropy(logits.float() / temperature, ids[len(prompt) :], reduction="none"))
         return Scores(torch.cat(hidden), torch.cat(log_probs))
 
     def score(self, examples: Sequence[Example], temperature: float = 1.0) -> Scores:
@@ -1520,17 +1603,20 @@ class Network:
             actual = self.score(probe).log_probs if has_head else self.hidden_states(probe).float()
             return bool((actual - expected).abs().mean() < tolerance * (1 if has_head else expected.std()))
 
-        own_attention = self.config._attn_implementation
         transformers.AttentionInterface.register("packed", packed_attention)
         with contextlib.suppress(NotImplementedError, TypeError, ValueError, KeyError, AttributeError):
             self.model.set_attn_implementation("packed")
             self.path = "packed"
             if self.sees_every_layer() and agrees():
                 return
-        self.model.set_attn_implementation(own_attention)
+        self.model.set_attn_implementation(self.own_attention)
         self.path = "rows"
         if not agrees():
             self.path = "own"
+            if self.sharded:
+                raise UserError(
+                    f"--shard needs equal passes in all processes, which {self.config.model_type} prevents."
+                )
         say(f"Packing would change the results of {self.config.model_type}: running one sequence a row.")
 
     def sees_every_layer(self) -> bool:
@@ -1549,7 +1635,7 @@ class Network:
         lengths = [len(prompt) + len(answer) for prompt, answers in examples for answer in answers]
         return len(lengths) * max(lengths)
 
-    def micro_batches(self, examples: Sequence[Example]) -> list[list[int]]:
+    def group(self, examples: Sequence[Example]) -> list[list[int]]:
         """Indices of the examples, in groups within the token budget. A longer example goes alone."""
         groups: list[list[int]] = []
         for index in sorted(range(len(examples)), key=lambda index: -self.tokens([examples[index]])):
@@ -1558,6 +1644,50 @@ class Network:
             else:
                 groups.append([index])
         return groups
+
+    def micro_batches(self, examples: Sequence[Example]) -> Iterator[list[int]]:
+        """The groups, one at a time. Sharded processes must all make as many passes, so some add idle ones."""
+        groups = self.group(examples)
+        passes = max(gather([len(groups)])) if self.sharded else len(groups)
+        yield from groups
+        for _ in range(passes - len(groups)):
+            hidden = self.hidden_states([self.random_example(2, 1)])
+            if hidden.requires_grad:
+                (0 * hidden.sum()).backward()
+
+    def shard(self, device: torch.device) -> None:
+        """Move the model from the host to the processes' devices, each layer split among them by FSDP2."""
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
+        for layer in self.layers:
+            fully_shard(layer, mesh=mesh)
+        # The embeddings stay whole, since the head may share them and runs outside the model's forward.
+        rest = {parameter for parameter in self.model.parameters() if not is_sharded(parameter)}
+        for tensor in (*rest, *self.model.buffers()):
+            tensor.data = tensor.data.to(device)
+        fully_shard(self.model.base_model, mesh=mesh, ignored_params=rest)
+        self.sharded = True
+
+    @torch.no_grad()
+    def answer(self, adapters: tuple[str, ...], prompts: list[Tokens], chat: "Chat") -> list[str]:
+        """Short greedy answers from transformers' own `generate`, as a user of the result would get them."""
+        self.adapters.use(adapters)
+        self.model.set_attn_implementation(self.own_attention)
+        self.path = "own"
+        ids, mask = pad_left(prompts, self.device)
+        room = min(SAMPLE_TOKENS, context_length(self.config) - ids.shape[1])
+        stops = sorted(find_stop_ids(self.model, chat))
+        with self.autocast():
+            output = self.model.generate(
+                ids,
+                attention_mask=mask,
+                max_new_tokens=room,
+                do_sample=False,
+                eos_token_id=stops,
+                pad_token_id=stops[0],
+            )
+        return chat.tokenizer.batch_decode(output[:, ids.shape[1] :], skip_special_tokens=True)
 
     def checkpoint_layers(self, count: int) -> None:
         """Recompute the first `count` layers in the backward pass. transformers' own switch needs training mode."""
@@ -1576,17 +1706,17 @@ class Network:
         kept = {}
 
         def keep(tensor: Tensor) -> None:
-            kept[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
+            if not isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
+                kept[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
 
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
             self.hidden_states([self.random_example(tokens, 1)])
-        weights = {StorageWeakRef(parameter.untyped_storage()) for parameter in self.model.parameters()}
-        return sum(size for storage, size in kept.items() if storage not in weights)
+        return sum(kept.values())
 
     def plan_memory(self, longest: Example, args: argparse.Namespace) -> None:
         """Checkpoint only as many layers as the longest example needs, then fill the memory that is left."""
         layers, needed = max(len(self.layers), 1), self.tokens([longest])
-        trained = sum(parameter.nbytes for parameter in self.model.parameters() if parameter.requires_grad)
+        trained = sum(local_part(weight).nbytes for weight in self.model.parameters() if weight.requires_grad)
         room = 0.75 * free_memory(self.device) - 3 * trained - 2**30  # gradients, Adam's moments, the head's chunks
         length = min(64, context_length(self.config) // 2)
         short, long = self.saved_bytes(length), self.saved_bytes(2 * length)
@@ -1605,6 +1735,8 @@ class Network:
 
     def use_less_memory(self) -> bool:
         """After running out of memory: smaller micro-batches, then checkpointing. False when nothing is left."""
+        if self.sharded:  # the other processes are in the middle of their pass
+            return False
         if self.token_budget > 256:
             self.token_budget //= 2
         elif self.checkpointed_layers < len(self.layers):
@@ -1653,6 +1785,7 @@ def free_memory(device: torch.device) -> int:
 # ---- The run: steps, checkpoints and output ------------------------------------------------------------------------
 
 CHECKPOINT_FORMAT = 1
+SAMPLE_TOKENS = 48
 # Flags that don't change the trained weights, or whose effect the data's hash covers. A resume may change them.
 FREE_FLAGS = {
     *("command", "output", "save_steps", "keep_checkpoints", "eval_steps", "merge", "hub_repo", "hub_public"),
@@ -1712,6 +1845,9 @@ class Run:
         if args.batch_size < self.processes:
             raise UserError(f"--batch-size {args.batch_size} is for all {self.processes} processes together. Raise it.")
         args.dtype = args.dtype or default_dtype(device)
+        if args.shard and (self.processes == 1 or args.quantize == "nf4" or args.dtype == "float16"):
+            raise UserError("--shard needs several processes from torchrun, --quantize none, and bfloat16 or float32.")
+        inputs = inputs | ({"the number of shards": self.processes} if args.shard else {})
         flags = {f"--{name.replace('_', '-')}": value for name, value in vars(args).items() if name not in FREE_FLAGS}
         self.settings = {"recipe": recipe, **flags, **inputs}
         digest = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode()).hexdigest()[:8]
@@ -1720,6 +1856,8 @@ class Run:
         self.history: list[dict[str, float]] = []
         self.state: dict[str, Any] = {}  # the recipe's own part of a checkpoint
         self.stop_signal = 0
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+        self.hardware = name if self.processes == 1 else f"{self.processes} x {name}"
         if args.report_to != "none" and not importlib.util.find_spec(args.report_to):
             raise UserError(f"--report-to {args.report_to} needs `pip install {args.report_to}`.")
         with blame(f"--output {self.output}"):
@@ -1783,12 +1921,15 @@ class Run:
     def begin(self, trained: dict[str, nn.Module], networks: list[Network], steps: int) -> None:
         """Build the optimizer over the modules' trainable weights, and resume if there is a checkpoint."""
         args, self.networks, self.total_steps = self.args, networks, steps
-        self.parameters = {
+        weights = {
             f"{owner}.{name}": parameter
             for owner, module in trained.items()
             for name, parameter in module.named_parameters()
             if parameter.requires_grad
         }
+        # The optimizer and the checkpoints see only this process's part of a sharded weight.
+        self.parameters = {name: local_part(weight) for name, weight in weights.items()}
+        self.sharded = {name: weight for name, weight in weights.items() if is_sharded(weight)}
         fused = self.device.type in ("cpu", "cuda")
         self.optimizer = torch.optim.AdamW(self.parameters.values(), args.lr, weight_decay=0.0, fused=fused)
         schedule = "constant_with_warmup" if args.lr_schedule == "constant" else args.lr_schedule
@@ -1800,10 +1941,9 @@ class Run:
             self.load_checkpoint(checkpoints[-1])
         if len(set(gather([self.step]))) > 1:
             raise UserError(f"--output {self.output}: the machines see different checkpoints. Use a shared folder.")
-        hardware = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
-        weights = args.dtype + (", NF4 base" if args.quantize == "nf4" else "")
-        count = sum(parameter.numel() for parameter in self.parameters.values())
-        say(f"{steps} steps of {args.batch_size} on {self.processes} x {hardware}; {weights}; {count:,} weights train")
+        precision = args.dtype + ", NF4 base" * (args.quantize == "nf4") + ", sharded" * bool(self.sharded)
+        count = sum(weight.numel() for weight in weights.values())
+        say(f"{steps} steps of {args.batch_size} on {self.hardware}; {precision}; {count:,} weights train")
         say(f"{networks[0].describe()}; writing to {self.output}")
 
     def save_checkpoint(self) -> None:
@@ -1818,18 +1958,33 @@ class Run:
             "memory": [(network.token_budget, network.checkpointed_layers) for network in self.networks],
         }
 
-        def write(folder: Path) -> None:
-            folder.mkdir()
-            torch.save(torch.utils._pytree.tree_map_only(Tensor, Tensor.cpu, state), folder / "state.pt")
-            self.write_settings(folder / "run.json")
+        def write_state(path: Path) -> None:
+            torch.save(torch.utils._pytree.tree_map_only(Tensor, Tensor.cpu, state), path)
 
-        write_atomically(self.output / f"checkpoint-{self.step}", write)
-        for old in self.checkpoints()[: -self.args.keep_checkpoints]:
-            shutil.rmtree(old.rename(old.with_name(f".partial-{old.name}")))
+        def write_folder(folder: Path) -> None:
+            folder.mkdir()
+            write_state(folder / self.state_file(0))
+            self.write_settings(folder / "run.json")
+            for rank in range(1, self.processes) if self.sharded else ():
+                (self.output / f".{self.state_file(rank)}").rename(folder / self.state_file(rank))
+
+        def publish() -> None:
+            write_atomically(self.output / f"checkpoint-{self.step}", write_folder)
+            for old in self.checkpoints()[: -self.args.keep_checkpoints]:
+                shutil.rmtree(old.rename(old.with_name(f".partial-{old.name}")))
+
+        if self.sharded and self.rank:
+            write_atomically(self.output / f".{self.state_file(self.rank)}", write_state)
+        self.on_main(publish)
+
+    def state_file(self, rank: int) -> str:
+        return f"state-{rank}.pt" if self.sharded and rank else "state.pt"
 
     def load_checkpoint(self, folder: Path) -> None:
         try:
-            state = torch.load(folder / "state.pt", map_location="cpu", weights_only=True)  # runs no code
+            state = torch.load(
+                folder / self.state_file(self.rank), map_location="cpu", weights_only=True
+            )  # runs no code
         except Exception as error:
             raise UserError(f"{folder} can't be read ({first_line(error)[:100]}). Remove it and run again.") from error
         with torch.no_grad():
@@ -1851,8 +2006,8 @@ class Run:
                 return work()
             if not any([network.use_less_memory() for network in self.networks]):
                 raise UserError(
-                    "out of memory, even with one example a pass and every layer checkpointed. "
-                    "Lower the length limits, use --quantize nf4, or take a larger GPU."
+                    f"out of memory with {self.networks[0].describe()}. Lower --micro-batch-tokens or the length "
+                    "limits, use --quantize nf4, or take a larger GPU."
                 )
             torch.cuda.empty_cache()
             print(f"Out of memory: trying again with {self.networks[0].describe()}.", flush=True)
@@ -1871,8 +2026,10 @@ class Run:
             return backward()
 
         statistics = self.total(self.within_memory(attempt))
+        for name, weight in self.sharded.items():  # FSDP has averaged these
+            self.parameters[name].grad, weight.grad = local_part(weight.grad) * self.processes, None
         if self.processes > 1:
-            for bucket in chunked(self.parameters.values(), 64):
+            for bucket in chunked((p for name, p in self.parameters.items() if name not in self.sharded), 64):
                 parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in bucket]
                 flat = torch.cat([part.flatten() for part in parts])
                 dist.all_reduce(flat)
@@ -1891,7 +2048,13 @@ class Run:
     def update(self, loss: float) -> float:
         """Clip and apply the gradients, and return their norm. Nothing that isn't finite reaches the weights."""
         self.scaler.unscale_(self.optimizer)
-        norm = nn.utils.clip_grad_norm_(self.parameters.values(), self.args.max_grad_norm).item()
+        gradients = {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
+        total = nn.utils.get_total_norm([gradient for name, gradient in gradients.items() if name not in self.sharded])
+        if self.sharded:
+            own = nn.utils.get_total_norm([gradients[name] for name in self.sharded]).item()
+            total = torch.tensor(math.hypot(total.item(), *gather([own])))
+        nn.utils.clip_grads_with_norm_(self.parameters.values(), self.args.max_grad_norm, total)
+        norm = total.item()
         overflow = self.scaler.is_enabled() and self.scaler.get_scale() > 1  # the scaler skips that step and adapts
         if not math.isfinite(loss) or not (math.isfinite(norm) or overflow):
             raise SystemExit(
@@ -1934,7 +2097,7 @@ class Run:
                     say(f"step {self.step}/{self.total_steps}: {summary}")
                 stop = max(gather([self.stop_signal]))
                 if stop or self.step % self.args.save_steps == 0:
-                    self.on_main(self.save_checkpoint)
+                    self.save_checkpoint()
                 if stop:
                     say(f"Stopped after step {self.step} and saved. The same command resumes.")
                     raise SystemExit(128 + stop)
@@ -1970,9 +2133,19 @@ class Run:
                 save_model(self.output)
                 tokenizer.save_pretrained(self.output)
             write_atomically(self.output / "README.md", lambda path: path.write_text(self.card(), encoding="utf-8"))
-            say(f"Saved to {self.output}. To load it:\n{self.loading_code(self.args.base, str(self.output))}")
 
         self.on_main(write)
+
+    def show_result(self, samples: str, curves: Sequence[str]) -> None:
+        if self.rank:
+            return
+        if samples:
+            (self.output / "samples.md").write_text(samples, encoding="utf-8")
+            say(f"Answers of the reference and of the trained model: {self.output / 'samples.md'}")
+        if importlib.util.find_spec("matplotlib"):
+            draw_curves(self.history, curves, self.output / "curves.png")
+            say(f"Curves: {self.output / 'curves.png'}")
+        say(f"Saved to {self.output}. To load it:\n{self.loading_code(self.args.base, str(self.output))}")
 
     def loading_code(self, base: str, result: str) -> str:
         if not (self.output / "adapter_config.json").exists():
@@ -2012,6 +2185,34 @@ class Run:
         if self.args.merge and not (self.output / "merged").exists():
             write_atomically(self.output / "merged", lambda folder: merge(self.output, folder, self.args))
             say(f"Merged model saved to {self.output / 'merged'}.")
+
+
+def compare_answers(roles: Sequence[Any], held_out: list[Tokens], others: list[Tokens], chat: Chat, count: int) -> str:
+    """samples.md. `roles` are the network and adapters of the reference, then of the policy."""
+    prompts = list({prompt.tobytes(): prompt for prompt in (held_out or others)[:100]}.values())[:count]
+    if not prompts:
+        return ""
+    answers = [network.answer(adapters, prompts, chat) for network, adapters, *_ in roles]
+    text = f"# Greedy answers of up to {SAMPLE_TOKENS} tokens to {'held-out' if held_out else 'training'} prompts\n"
+    for number, (prompt, *pair) in enumerate(zip(prompts, *answers, strict=True), 1):
+        parts = {f"## Prompt {number}": chat.tokenizer.decode(prompt), "### Reference": pair[0], "### Trained": pair[1]}
+        for title, part in parts.items():  # indented, no text can turn into markup
+            text += f"\n{title}\n\n" + "".join(f"    {line}\n" for line in part.splitlines())
+    return text
+
+
+def draw_curves(history: list[dict[str, float]], names: Sequence[str], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((4 * len(names), 3.2), layout="constrained")
+    for name, axes in zip(names, figure.subplots(1, len(names)), strict=True):
+        for key, label, style in ((name, "training", "-"), (f"eval_{name}", "held out", "o-")):
+            if points := [(line["step"], line[key]) for line in history if key in line]:
+                axes.plot(*zip(*points, strict=True), style, label=label)
+        axes.set(title=name.replace("_", " "), xlabel="step")
+        axes.locator_params("x", integer=True)
+        axes.legend()
+    figure.savefig(path, dpi=110)
 
 
 def public_name(name: str) -> str:

@@ -9,7 +9,8 @@ import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from torch import Tensor
 import common
 from common import Chat, Conversation, Example, Message, Network, Reader, Run, Unusable, UserError, say
 
+SHOWN = ("loss", "accuracy", "margin")
 REFERENCE_LOOKAHEAD = 16  # steps whose reference passes run together, in full rows
 
 
@@ -207,13 +209,15 @@ class Trainer:
         self.batches = plan_batches(len(pairs), run.args)
         self.policy, self.reference = common.add_policy_adapters(network.adapters, start, run.args)
         network.adapters.use(self.policy)
+        if run.args.shard:
+            network.shard(run.device)
         network.choose_path()
         self.prepare()
         run.state["reference"] = torch.full((len(self.pairs), 2), torch.nan)  # log-probabilities, once known
         run.begin({"model": network.model}, [network], len(self.batches))
 
     def train(self) -> None:
-        self.run.loop(self.step, shown=("loss", "accuracy", "margin"))
+        self.run.loop(self.step, SHOWN)
 
     def step(self, step: int) -> dict[str, float]:
         batch = self.batches[step]
@@ -229,8 +233,18 @@ class Trainer:
     def evaluate(self) -> dict[str, float]:
         self.ensure_reference(self.held_out, [])
         metrics = self.run.total(self.run.within_memory(functools.partial(self.measure, self.held_out, train=False)))
-        say("held out: " + ", ".join(f"{name} {metrics[name]:.4f}" for name in ("loss", "accuracy", "margin")))
+        say(
+            f"held out: loss {self.starting_loss():.4f} -> {metrics['loss']:.4f}, margin 0 -> {metrics['margin']:.4f}, "
+            f"accuracy {metrics['accuracy']:.3f} (chance is 0.5)"
+        )
         return {f"eval_{name}": value for name, value in metrics.items()}
+
+    def starting_loss(self) -> float:
+        """The held-out loss at step 0, when the policy was the reference."""
+        args, chosen = self.args, self.run.state["reference"][self.held_out, 0]
+        tokens = sum(len(self.pairs[index].answers[0]) for index in self.held_out)
+        tie = preference_loss(torch.zeros(1, 2), torch.ones(1, 2), args.loss, args.beta, args.label_smoothing)
+        return float(tie - args.sft_weight * chosen.sum() / tokens)
 
     @torch.no_grad()
     def ensure_reference(self, needed: list[int], upcoming: list[list[int]]) -> None:
@@ -278,17 +292,23 @@ class Trainer:
         return totals
 
     @staticmethod
-    def open_run(args: argparse.Namespace, inputs: dict[str, str | None]) -> Run:
+    def open_run(args: argparse.Namespace, inputs: dict[str, Any]) -> Run:
         device = common.pick_device()
-        args.quantize = args.quantize or ("nf4" if device.type == "cuda" else "none")
+        args.quantize = args.quantize or ("nf4" if device.type == "cuda" and not args.shard else "none")
         return Run(args, "dpo", device, inputs)
 
-    def micro_batches(self, indices: list[int]) -> list[list[int]]:
+    def micro_batches(self, indices: list[int]) -> Iterable[list[int]]:
         groups = self.network.micro_batches([self.pairs[index] for index in indices])
-        return [[indices[place] for place in group] for group in groups]
+        return ([indices[place] for place in group] for group in groups)
 
     def prepare(self) -> None:
         self.network.plan_memory(max(self.pairs, key=lambda pair: self.network.tokens([pair])), self.args)
+
+    def sample_answers(self, chat: Chat) -> str:
+        roles = [(self.network, self.reference), (self.network, self.policy)]
+        prompts = [pair.prompt for pair in self.pairs]
+        held_out = [prompts[index] for index in self.held_out]
+        return common.compare_answers(roles, held_out, prompts, chat, self.args.show_samples)
 
     def per_pair(self, values: Tensor) -> Tensor:
         """Host values, one row for each pair of a micro-batch, in the shape and place of `log_probs`."""
@@ -321,11 +341,11 @@ def train(args: argparse.Namespace, trainer_class: type[Trainer] = Trainer) -> N
     data_hash = common.hash_arrays(ids for pair in pairs + held_out for ids in (pair.prompt, *pair.answers))
     run = trainer_class.open_run(args, {"the data": data_hash, "the starting adapter": common.hash_adapter(start)})
     if not run.finished:
-        host = run.device if run.device.type == "cuda" else torch.device("cpu")
-        network = Network(common.load_model(args.base, "--base", args, host), getattr(torch, args.dtype))
+        network = common.load_policy(args, run.device)
         trainer = trainer_class(run, network, start, pairs, held_out)
         trainer.train()
-        run.finish(lambda folder: network.adapters.export(trainer.policy, args.base).save(folder), chat.tokenizer)
+        run.finish(network.adapters.export(trainer.policy, args.base).save, chat.tokenizer)
+        run.show_result(trainer.sample_answers(chat), SHOWN)
     return run.deliver()
 
 

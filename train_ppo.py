@@ -28,6 +28,7 @@ from common import Adapter, Chat, Conversation, Example, Network, Reader, Run, T
 
 DEFAULT_LORA_LR = 1e-4
 MAX_SAMPLER_GAP = 0.5  # nats a token; rounding in bf16 gives a few hundredths
+SHOWN = ("reward", "kl", "response_length")
 VALUE_HEAD_FILE = "value_head.safetensors"
 HEAD_KEY = common.ADAPTER_PREFIX + "score.weight"
 NO_ANSWER = (np.zeros(1, np.int32),)  # as an example's answers, asks for the state after the prompt's last token
@@ -61,8 +62,7 @@ def ppo_parser(description: str | None) -> argparse.ArgumentParser:
     add("--whiten", action=argparse.BooleanOptionalAction, default=True, help="whiten the advantages")
     add("--reward-baseline", type=finite, default=0.0, help="subtracted from every score")
     add("--missing-eos-penalty", type=common.NON_NEGATIVE, help="by default 1 with a chat template, else 0")
-    add("--show-samples", type=common.bounded(int, 0), default=2, help="responses printed every tenth step")
-    parser.set_defaults(batch_size=16, lr_schedule="constant", save_steps=50, quantize="none")
+    parser.set_defaults(batch_size=16, lr_schedule="linear", save_steps=50, quantize="none")
     return parser
 
 
@@ -181,10 +181,9 @@ def read_value_head(source: str | None) -> Tensor | None:
 
 def each_example(network: Network, examples: Sequence[Example], compute: Callable[[list[Example]], Tensor]) -> Any:
     """Run `compute` in micro-batches. It returns one row for each answer token; this gives each example its rows."""
-    groups = network.micro_batches(examples)
-    outputs = [compute([examples[index] for index in group]) for group in groups]
+    outputs = [(group, compute([examples[index] for index in group])) for group in network.micro_batches(examples)]
     results: dict[int, Tensor] = {}
-    for group, output in zip(groups, outputs, strict=True):
+    for group, output in outputs:
         results |= zip(group, output.cpu().split([len(examples[index].answers[0]) for index in group]), strict=True)
     return [results[index] for index in range(len(examples))]
 
@@ -306,6 +305,8 @@ class SeparateModels:
             raise UserError("give the reward with either --reward-model or --reward-function.")
         if args.full_finetune and (args.adapter or args.sft_adapter or args.merge or args.quantize == "nf4"):
             raise UserError("--full-finetune goes with none of --adapter, --sft-adapter, --merge and --quantize nf4.")
+        if args.shard and not args.full_finetune:
+            raise UserError("--shard is for --full-finetune. With a LoRA, each process samples from a whole model.")
         args.lr = args.lr or (3e-6 if args.full_finetune else DEFAULT_LORA_LR)
         if args.reward_function:
             self.reward: Reward | Classifier = function_reward(args.reward_function)
@@ -334,6 +335,8 @@ class SeparateModels:
                     layer.to(network.dtype)
             network.model.requires_grad_(True)
             policy = Role(network)
+            for copy_of_base in (network, reference.network) if args.shard else ():
+                copy_of_base.shard(common.pick_device())
         else:
             policy, reference = (
                 Role(network, names) for names in common.add_policy_adapters(network.adapters, start, args)
@@ -394,9 +397,10 @@ class SlotDecoder:
         self.states: dict[Any, list[Tensor]] = {}  # of the linear-attention layers, [sequences, ...]
         self.graph: Any = None
         self.tokens = torch.empty(0)  # the graph's input
-        self.use_graph = network.device.type == "cuda"
+        spread = len(set(getattr(network.model, "hf_device_map", {}).values())) > 1
+        self.use_graph = network.device.type == "cuda" and not network.sharded and not spread
         examples = [Example(prompt, NO_ANSWER) for prompt in prompts]
-        groups = network.micro_batches(examples)
+        groups = network.group(examples)
         hidden = torch.cat([self.prefill(group, [examples[index] for index in group]) for group in groups])
         self.logits = network.logits(hidden[common.to_device([np.argsort(np.concatenate(groups))], network.device)])
 
@@ -482,11 +486,7 @@ class LibraryDecoder:
 
     def __init__(self, network: Network, prompts: list[Tokens], new_tokens: int) -> None:
         self.network, self.cache = network, None
-        longest = max(map(len, prompts))
-        ids, self.mask = (
-            common.to_device([np.pad(row, (longest - len(row), 0)) for row in rows], network.device).view(-1, longest)
-            for rows in (prompts, [np.ones_like(prompt) for prompt in prompts])
-        )
+        ids, self.mask = common.pad_left(prompts, network.device)
         self.forward(ids)
 
     def forward(self, ids: Tensor) -> None:
@@ -510,6 +510,23 @@ class LibraryDecoder:
         self.mask = self.mask[rows]
 
 
+class Factor(NamedTuple):
+    weight: Tensor
+
+
+@contextlib.contextmanager
+def unsharded(network: Network) -> Iterator[None]:
+    """Processes decode for different numbers of steps, so each holds the layers whole for that time."""
+    layers: list[Any] = network.layers if network.sharded else []
+    for layer in layers:
+        layer.set_reshard_after_forward(False)
+        layer.unshard()
+    yield
+    for layer in layers:
+        layer.set_reshard_after_forward(True)
+        layer.reshard()
+
+
 @contextlib.contextmanager
 def prepared_for_decoding(network: Network) -> Iterator[None]:
     """Do once what each decoding step would repeat: cast the LoRAs and, where memory allows, dequantize and merge.
@@ -531,13 +548,12 @@ def prepared_for_decoding(network: Network) -> Iterator[None]:
                 weight = bitsandbytes.functional.dequantize_4bit(module.weight.data, module.weight.quant_state)
                 dense[module] = weight.to(network.dtype)
         for layer in filter(common.is_plain_lora, network.adapters.layers):
-            base, factors = layer.base_layer, layer.active_factors
+            base = layer.base_layer
+            factors = [(down.weight, scale * up.weight) for down, up, scale in layer.active_factors]
             if has_room and network.dtype == torch.float32 and isinstance(base, nn.Linear):
-                dense[base] = sum((scale * up @ down for down, up, scale in factors), dense.get(base, base.weight))
+                dense[base] = sum((up @ down for down, up in factors), dense.get(base, base.weight))
                 factors = []
-            layer.active_factors = [
-                (down.to(network.dtype), up.to(network.dtype), scale) for down, up, scale in factors
-            ]
+            layer.active_factors = [(*(Factor(part.to(network.dtype)) for part in pair), 1) for pair in factors]
         for module, weight in dense.items():
             bias = None if module.bias is None else module.bias.to(network.dtype)
             module.forward = functools.partial(F.linear, weight=weight, bias=bias)
@@ -610,20 +626,13 @@ def sample(
     width = (getattr(config, "num_key_value_heads", None) or heads) * (
         getattr(config, "head_dim", None) or config.hidden_size // heads
     )
-    with prepared_for_decoding(network):
+    with unsharded(network), prepared_for_decoding(network):
         length = max(map(len, prompts), default=0) + args.max_new_tokens
         per_sequence = 2 * config.num_hidden_layers * width * length * network.dtype.itemsize + 32 * config.vocab_size
         size = max(common.free_memory(network.device) // 2 // per_sequence, 1)
         for first in range(0, len(prompts), size):
             responses += decode(network, prompts[first : first + size], draws[first : first + size], stop_ids, args)
     return responses
-
-
-def find_stop_ids(model: Any, chat: Chat) -> set[int]:
-    """The model's stop tokens are all that is taken from its generation_config."""
-    configured = model.generation_config.eos_token_id
-    listed = configured if isinstance(configured, list) else [configured]
-    return {index for index in (*listed, *chat.ending_ids) if index is not None}
 
 
 # ---- The mathematics (Schulman et al., arXiv 1707.06347) -----------------------------------------------------------
@@ -682,7 +691,7 @@ class Trainer:
     def __init__(self, run: Run, roles: Roles, chat: Chat, prompts: list[Prompt], held_out: list[Prompt]) -> None:
         self.run, self.args, self.roles, self.chat, self.held_out = run, run.args, roles, chat, held_out
         args, policy = run.args, roles.policy.network
-        self.stop_ids = find_stop_ids(policy.model, chat)
+        self.stop_ids = common.find_stop_ids(policy.model, chat)
         steps = args.max_steps or math.ceil(args.epochs * len(prompts) / args.batch_size)
         order = itertools.chain.from_iterable(common.shuffled_epochs(len(prompts), args.seed))
         self.batches = [[prompts[index] for index in itertools.islice(order, args.batch_size)] for _ in range(steps)]
@@ -703,7 +712,7 @@ class Trainer:
     def train(self) -> None:
         if self.held_out and self.run.step == 0:
             self.run.state["first_scores"] = common.gather([episode.score for episode in self.sample_held_out()])
-        self.run.loop(self.step, shown=("reward", "kl", "response_length"))
+        self.run.loop(self.step, SHOWN)
 
     def step(self, step: int) -> dict[str, float]:
         """One batch of rollouts with its updates."""
@@ -895,12 +904,12 @@ class Trainer:
         return {f"eval_{name}": value for name, value in metrics.items()}
 
 
-def save_result(roles: Roles, args: argparse.Namespace, folder: Path) -> None:
+def save_result(roles: Roles, weights: dict[str, Tensor], args: argparse.Namespace, folder: Path) -> None:
     policy, value = roles.policy, roles.value
     if policy.adapters:
         policy.network.adapters.export(policy.adapters, args.base).save(folder)
     else:
-        policy.network.model.save_pretrained(folder)
+        policy.network.model.save_pretrained(folder, state_dict=weights)
     head = value.head.weight.detach().cpu()
     (folder / "value").mkdir(exist_ok=True)
     if roles.value_shares_policy:
@@ -944,10 +953,16 @@ def train(args: argparse.Namespace, loader_class: Any = SeparateModels) -> None:
     inputs["the records"] = common.hash_arrays([np.frombuffer(records.encode(), np.uint8)])  # a reward may read them
     run = Run(args, loader.RECIPE, common.pick_device(), inputs)
     if not run.finished:
-        network = Network(common.load_model(args.base, "--base", args, run.device), getattr(torch, args.dtype))
+        network = common.load_policy(args, run.device)
         roles = loader.load(network, start)
         Trainer(run, roles, chat, prompts, held_out).train()
-        run.finish(functools.partial(save_result, roles, args), chat.tokenizer)
+        trained = {} if roles.policy.adapters else network.model.state_dict()
+        weights = {name: common.whole(weight) for name, weight in trained.items()}
+        run.finish(functools.partial(save_result, roles, weights, args), chat.tokenizer)
+        unseen, seen = ([prompt.ids for prompt in side] for side in (held_out, prompts))
+        run.show_result(
+            common.compare_answers((roles.reference, roles.policy), unseen, seen, chat, args.show_samples), SHOWN
+        )
     return run.deliver()
 
 

@@ -34,6 +34,10 @@ class AdaptersOnOneBase:
         self.args = args
         if not args.reward_adapter:
             raise UserError("--reward-adapter is needed. docs/reward-adapter.md shows how to train one from pairs.")
+        if args.shard:
+            raise UserError(
+                "--shard can't split a base that serves four roles. Without it, torchrun gives each GPU one."
+            )
         self.reward = common.read_adapter(args.reward_adapter, "--reward-adapter", args.base, args)
         self.reward_head = train_ppo.take_head(self.reward)
         if self.reward_head is None:

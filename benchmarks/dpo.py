@@ -29,7 +29,8 @@ def rate(args: argparse.Namespace, step_ends: list[float]) -> harness.Result:
 
 def run_ours(args: argparse.Namespace, base: str, data: Path, checkpointing: str) -> harness.Result:
     with tempfile.TemporaryDirectory() as output:
-        flags = f"--eval-fraction 0 --batch-size {args.batch_size} --dtype {args.dtype} --quantize {args.quantize}"
+        flags = f"--eval-fraction 0 --show-samples 0 --batch-size {args.batch_size}"
+        flags += f" --dtype {args.dtype} --quantize {args.quantize}"
         flags += f" --gradient-checkpointing {checkpointing} {args.flags}"
         train_dpo.main(["--base", base, "--data", str(data), "--output", output, *flags.split()])
         lines = Path(output, "metrics.jsonl").read_text().splitlines()

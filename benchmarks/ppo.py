@@ -75,7 +75,7 @@ def run_ours(args: argparse.Namespace, base: str, data: Path, reward: Path) -> h
     kind = "adapter" if args.multiadapter else "model"
     flags = f"--batch-size {args.batch_size} --mini-batch-size {args.mini_batch_size} --ppo-epochs 2 --lr 1e-6"
     flags += f" --max-new-tokens {args.max_new_tokens} --temperature 1 --max-steps {args.steps} --early-stop-kl 0"
-    flags += f" --eval-fraction 0 --dtype {args.dtype} --quantize {args.quantize} {args.flags}"
+    flags += f" --eval-fraction 0 --show-samples 0 --dtype {args.dtype} --quantize {args.quantize} {args.flags}"
     paths = ["--base", base, "--data", str(data), f"--reward-{kind}", str(reward), f"--value-{kind}", str(reward)]
     sample = train_ppo.sample
 
@@ -100,11 +100,13 @@ def run_ours(args: argparse.Namespace, base: str, data: Path, reward: Path) -> h
 def recording_networks() -> Iterator[list[common.Network]]:
     networks: list[common.Network] = []
 
-    def record(*inputs: Any) -> common.Network:
-        networks.append(common.Network(*inputs))
-        return networks[-1]
+    build = common.Network.__init__
 
-    with mock.patch.object(train_ppo, "Network", record):
+    def record(network: common.Network, *inputs: Any) -> None:
+        networks.append(network)
+        build(network, *inputs)
+
+    with mock.patch.object(common.Network, "__init__", record):
         yield networks
 
 
@@ -150,6 +152,8 @@ def run_trl(args: argparse.Namespace, base: str, data: Path, reward: Path, micro
         # TRL derives its batch from the accumulation steps, and steps the optimizer after as many micro-batches.
         config.gradient_accumulation_steps = args.batch_size // micro_batch
         config.num_mini_batches = args.batch_size // args.mini_batch_size
+        # Its 4-bit set-up casts the norms to fp32, after which sampling fails.
+        stack.enter_context(mock.patch.object(ppo_trainer, "peft_module_casting_to_bf16"))
         trainer = PPOTrainer(
             config,
             tokenizer,
@@ -170,7 +174,8 @@ def run_trl(args: argparse.Namespace, base: str, data: Path, reward: Path, micro
         for owner, name in ((trainer.model, "forward"), (trainer.accelerator, "backward"), (trainer.optimizer, "step")):
             clock.watch(owner, name, "update")
         clock.watch(trainer, "log", "step")
-        trainer.train()
+        with torch.autocast(harness.DEVICE.type, getattr(torch, args.dtype), args.dtype != "float32", False):
+            trainer.train()
     bases, adapters = weight_gigabytes(trainer.model, trainer.reward_model)
     return clock.result(args.batch_size) | {"bases GB": bases, "adapters GB": adapters}
 

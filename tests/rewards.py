@@ -18,7 +18,7 @@ def noisy(prompts, responses, records):
 def logged(prompts, responses, records):
     with open(f"calls-{os.environ.get('RANK', 0)}.jsonl", "a") as file:
         file.write(json.dumps([prompts, responses, records]) + "\n")
-    return noisy(prompts, responses, records)
+    return [len(response) for response in responses]
 
 
 def nan_at_third_call(prompts, responses, records):

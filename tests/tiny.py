@@ -109,7 +109,7 @@ def write_jsonl(path, records):
 
 
 def flags(**options):
-    options = {"dtype": "float32", "quantize": "none", "output": "out"} | options
+    options = {"dtype": "float32", "quantize": "none", "output": "out", "show_samples": 0} | options
     argv = []
     for name, value in options.items():
         if value is not None:

@@ -1,0 +1,98 @@
+"""Several processes, on the CPU."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+import tiny
+import torch
+
+import train_dpo
+import train_ppo
+
+REWARDS = f"{tiny.ROOT}/tests/rewards.py"
+# Runs a script, then writes down what each process holds.
+WITNESS = """
+import importlib, os, sys, torch, common
+finish = common.Run.finish
+def witness(run, *inputs):
+    weights = {name: common.whole(weight) for name, weight in (run.parameters | run.sharded).items()}
+    kinds = {type(weight).__name__ for weight in run.networks[0].layers[0].parameters()}
+    local = sum(weight.numel() for weight in run.parameters.values())
+    torch.save({"weights": weights, "kinds": sorted(kinds), "local": local}, f"rank-{run.rank}.pt")
+    finish(run, *inputs)
+common.Run.finish = witness
+importlib.import_module(sys.argv[1]).main(sys.argv[2:])
+"""
+
+
+def in_two_processes(script, **options):
+    Path("witness.py").write_text(WITNESS)
+    tiny.finish(tiny.launch(Path("witness.py").resolve(), [script, *tiny.flags(**options)], processes=2))
+    first, second = (torch.load(f"rank-{rank}.pt") for rank in (0, 1))
+    tiny.assert_close(first["weights"], second["weights"], 0)
+    assert (first["kinds"] == ["DTensor"]) == bool(options.get("shard"))
+    assert (first["local"] < sum(weight.numel() for weight in first["weights"].values())) == (
+        "DTensor" in first["kinds"]
+    )
+
+
+@pytest.mark.parametrize("shard", [None, True])
+def test_dpo_gives_one_processs_curve(base, pairs, sft, shard):
+    # 21 pairs in fives: the last batch leaves a process without any.
+    options = {"base": base, "data": pairs, "sft_adapter": sft, "batch_size": 5, "eval_fraction": 0.01, "lr": 1e-3}
+    options |= {"epochs": 2, "micro_batch_tokens": 70, "sft_weight": 0.1, "gradient_checkpointing": "on"}
+    tiny.train(train_dpo, output="one", **options)
+    in_two_processes("train_dpo", shard=shard, save_steps=3, show_samples=1, **options)
+    for name in ("loss", "grad_norm", "eval_loss"):
+        assert tiny.column(name) == pytest.approx(tiny.column(name, "one"), rel=1e-4, abs=1e-4)
+    tiny.assert_close(tiny.logits(tiny.load(base, "out")), tiny.logits(tiny.load(base, "one")), 1e-3)
+    if shard:
+        tiny.copy_checkpoint("out", 6, "resumed")
+        in_two_processes("train_dpo", shard=shard, output="resumed", **options)
+        tiny.assert_same_run("resumed", "out")
+
+
+def test_ppo_samples_differ_and_statistics_span_the_processes(ppo):
+    options = ppo | {"data": tiny.write_jsonl("one.jsonl", [{"prompt": "the cat"}]), "batch_size": 5, "lr": 1e-3}
+    in_two_processes(
+        "train_ppo", reward_function=f"{REWARDS}:logged", **(options | {"mini_batch_size": 5, "ppo_epochs": 1})
+    )
+    first, second = (json.loads(Path(f"calls-{rank}.jsonl").read_text().splitlines()[0])[1] for rank in (0, 1))
+    assert len(set(first + second)) == 5
+    line = tiny.metrics()[0]
+    assert line["reward"] == pytest.approx(sum(map(len, first + second)) / 5)
+    assert line["policy_loss"] == pytest.approx(0, abs=1e-5)  # the mean of advantages whitened over both
+
+
+def test_sharded_ppo_equals_unsharded_ppo(ppo):
+    options = ppo | {"reward_function": f"{REWARDS}:noisy", "full_finetune": True, "batch_size": 5, "lr": 1e-4}
+    in_two_processes("train_ppo", output="whole", **options)
+    in_two_processes("train_ppo", shard=True, micro_batch_tokens=40, show_samples=1, **options)
+    for name in ("reward", "kl", "value_loss", "grad_norm", "eval_reward"):
+        assert tiny.column(name) == pytest.approx(tiny.column(name, "whole"), rel=1e-3, abs=1e-4)
+    tiny.assert_close(tiny.logits(tiny.load("out")), tiny.logits(tiny.load("whole")), 1e-3)
+
+
+def test_a_signal_to_one_process_saves_and_the_same_command_resumes(ppo, reward_adapter):
+    options = ppo | {"reward_adapter": reward_adapter, "value_adapter": reward_adapter, "quantize": "nf4"}
+    options |= {"max_steps": 12, "lr": 1e-3}
+    in_two_processes("train_ppo_multiadapter", output="expected", **options)
+    launcher = tiny.launch("train_ppo_multiadapter.py", tiny.flags(**options), processes=2)
+    next(line for line in launcher.stdout if line.startswith("step 1/"))
+    (second,) = (child for child in psutil.Process(launcher.pid).children() if child.environ().get("RANK") == "1")
+    os.kill(second.pid, signal.SIGTERM)
+    assert "The same command resumes" in tiny.finish(launcher, status=1)
+    assert len(list(Path("out").glob("checkpoint-*"))) == 1
+    assert not Path("out/README.md").exists()
+    in_two_processes("train_ppo_multiadapter", **options)
+    tiny.assert_same_run("out", "expected")
+
+
+def test_sharding_that_cannot_work_is_refused(ppo, capsys):
+    assert "needs several processes" in tiny.refusal(train_dpo, capsys, base=ppo["base"], data=ppo["data"], shard=True)
+    printed = tiny.refusal(train_ppo, capsys, reward_function=f"{REWARDS}:noisy", shard=True, **ppo)
+    assert "--shard is for --full-finetune" in printed
