@@ -513,6 +513,11 @@ def parse_record(
             prompt.pop()
     if not any(turn["content"].strip() for turn in prompt if turn["role"] != "system"):
         raise Unusable("no prompt")
+    if not layout.prompt and chat.templated and prompt[-1]["role"] == LITERAL:
+        # Answers often begin alike, so beside another column of text that is no proof of a prompt.
+        others = [cell for name, cell in record.items() if name not in layout.answers and isinstance(cell, str)]
+        if any(others) and not chat.is_rendered(prompt[-1]["content"]):
+            raise Unusable("no prompt")
     if prompt[-1]["role"] in ("assistant", "system"):
         raise Unusable("the prompt does not end with a user's or tool's turn")
 
@@ -601,7 +606,10 @@ class Reader:
                     columns = self.normalize(self.total, record)
                     yield Conversation(self.total, *parse_record(columns, layout, self.chat, self.needs_pair), record)
             if not layout.prompt and len(self.notes.get("dropped, no prompt", [])) > self.total / 5:
-                raise UserError("the answers share no beginning. Name the prompt's column with --columns prompt=NAME.")
+                raise UserError(
+                    "no prompt found. Name its column with --columns prompt=NAME or, if the answers are plain texts "
+                    "that begin with it, pass --raw."
+                )
         except (UserError, OSError, ValueError, EOFError) as error:
             raise UserError(f"{self.name}: {first_line(error)}") from error
 

@@ -79,7 +79,7 @@ class PairEncoder:
         if chat.is_plain(conversation.prompt):
             if prompt_text.endswith("Assistant:") and not text[0].isspace():
                 text = " " + text
-            text += chat.end_of_turn if chat.is_rendered(prompt_text) else ""
+            text += chat.end_of_turn if prompt_text.lstrip().startswith(chat.openings) else ""
         elif not whole.startswith(prompt_text) or content.strip()[:20].removeprefix("<think>").strip() not in text:
             # The template rewrites finished turns, as some do with a thinking block. Inference sees `prompt_text`.
             if "tool_calls" in answer:

@@ -1,0 +1,185 @@
+"""A machine that vanishes, fills up or runs out of memory, and folders that must not be overwritten."""
+
+import errno
+import multiprocessing
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+
+import common
+import train_dpo
+import train_ppo
+
+KILLS = int(os.environ.get("KILLS", "2"))  # for each of four kinds of run
+
+
+@pytest.fixture
+def dpo(base, pairs):
+    return {"base": base, "data": pairs, "max_steps": 6, "save_steps": 2, "lr": 1e-3}
+
+
+def run_slowly(script, argv, folder, started):
+    """With saves that take long enough for many kills to land in one."""
+    os.chdir(folder)
+    loop, save = common.Run.loop, torch.save
+
+    def announcing(run, *inputs):
+        started.set()
+        loop(run, *inputs)
+
+    def slow_save(state, path):
+        Path(path).write_bytes(b"half a file")
+        time.sleep(0.03)
+        save(state, path)
+
+    common.Run.loop, torch.save = announcing, slow_save
+    {"dpo": train_dpo, "ppo": train_ppo}[script].main(argv)
+
+
+@pytest.mark.skipif(tiny.DEVICE.type == "cuda", reason="needs runs that repeat bit for bit")
+@pytest.mark.parametrize("start", ["adapter", "sft_adapter"])
+@pytest.mark.parametrize("script", ["dpo", "ppo"])
+def test_a_run_killed_at_any_moment_ends_in_the_same_weights(dpo, ppo, sft, script, start):
+    module = {"dpo": train_dpo, "ppo": train_ppo}[script]
+    options = {} if script == "dpo" else ppo | {"reward_function": f"{tiny.ROOT}/tests/rewards.py:noisy"}
+    options |= dpo | {start: sft, "max_steps": 8, "save_steps": 1}
+    duration = tiny.train(module, output="expected", **options)[-1]["seconds"] + 8 * 0.03
+    context, generator, interrupted = multiprocessing.get_context("forkserver"), random.Random(script + start), 0
+    context.set_forkserver_preload(["train_dpo", "train_ppo", "tiny"])
+    for kill in range(KILLS):
+        output, started = f"killed-{kill}", context.Event()
+        inputs = (script, tiny.flags(output=output, **options), os.getcwd(), started)
+        process = context.Process(target=run_slowly, args=inputs)
+        process.start()
+        assert started.wait(120)
+        time.sleep(0.9 * duration * generator.random())
+        process.kill()
+        process.join()
+        if not Path(output, "README.md").exists():
+            interrupted += 1
+            tiny.train(module, output=output, **options)
+        tiny.assert_same_run(output, "expected")
+    assert interrupted
+
+
+def during_step(monkeypatch, number, action):
+    step = train_dpo.Trainer.step
+
+    def disturbed(trainer, index):
+        if index + 1 == number:
+            action(trainer)
+        return step(trainer, index)
+
+    monkeypatch.setattr(train_dpo.Trainer, "step", disturbed)
+
+
+def stopped(**options):
+    with pytest.raises(SystemExit) as stop:
+        tiny.train(train_dpo, **options)
+    return stop.value.code
+
+
+def checkpoints():
+    return sorted(path.name for path in Path("out").glob("*checkpoint*"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_and_exits(dpo, number, monkeypatch):
+    tiny.train(train_dpo, output="expected", **dpo)
+    with monkeypatch.context() as patch:
+        during_step(patch, 3, lambda _: signal.raise_signal(number))
+        assert stopped(**dpo) == 128 + number
+    assert checkpoints() == ["checkpoint-2", "checkpoint-3"]
+    tiny.train(train_dpo, **dpo)
+    assert checkpoints() == ["checkpoint-4", "checkpoint-6"]
+    tiny.assert_same_run("out", "expected")
+
+
+def test_a_full_disk_leaves_the_previous_checkpoint(dpo, monkeypatch):
+    def full(state, path):
+        Path(path).write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    tiny.train(train_dpo, output="expected", **dpo)
+    with monkeypatch.context() as patch:
+        during_step(patch, 3, lambda _: patch.setattr(torch, "save", full))
+        assert "No space left" in stopped(keep_checkpoints=1, **dpo)
+    assert checkpoints() == ["checkpoint-2"]
+    tiny.train(train_dpo, **dpo)
+    tiny.assert_same_run("out", "expected")
+
+
+def test_a_gradient_that_is_not_finite_never_reaches_the_weights(dpo, monkeypatch):
+    trainers = tiny.spy_on_trainer(monkeypatch, train_dpo)
+    during_step(monkeypatch, 4, lambda t: next(iter(t.run.parameters.values())).register_hook(lambda g: g * torch.nan))
+    assert "step 4" in stopped(**dpo)
+    assert checkpoints() == ["checkpoint-2"]
+    assert all(weight.isfinite().all() for weight in trainers[0].run.parameters.values())
+
+
+def test_running_out_of_memory_retries_with_less_and_changes_nothing(dpo, monkeypatch, capsys):
+    tiny.train(train_dpo, output="expected", **dpo)
+    backward = common.Run.backward
+
+    def hungry(run, loss):
+        backward(run, loss)  # leaves gradients that the retry must not add to
+        if run.step == 2 and run.networks[0].checkpointed_layers < needed:
+            raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(common.Run, "backward", hungry)
+    needed = 2
+    tiny.train(train_dpo, **dpo)
+    printed = capsys.readouterr().out
+    assert printed.index("256 tokens a pass, 0 of 2") < printed.index("256 tokens a pass, 2 of 2")
+    assert tiny.column("loss") == pytest.approx(tiny.column("loss", "expected"), abs=1e-4)
+    needed = 3
+    assert "out of memory" in tiny.refusal(train_dpo, capsys, output="hopeless", **dpo)
+
+
+def test_other_runs_and_other_files_are_never_overwritten(dpo, sft, capsys):
+    def refusal(**options):
+        return tiny.refusal(train_dpo, capsys, **(dpo | options))
+
+    tiny.train(train_dpo, **dpo)
+    before = {path: path.read_bytes() for path in Path("out").rglob("*.*")}
+    assert "finished" in refusal()
+    tiny.copy_checkpoint("out", 4, "unfinished")
+    for output in ("out", "unfinished"):
+        assert "--lr was 0.001, is now 0.002" in refusal(output=output, lr=2e-3)
+        assert "the data was" in refusal(output=output, data=tiny.write_jsonl("other.jsonl", tiny.random_pairs(22, 1)))
+    assert "holds other files" in refusal(output=sft)
+    assert "--output other.jsonl" in refusal(output="other.jsonl")
+    assert {path: path.read_bytes() for path in Path("out").rglob("*.*")} == before
+
+
+def test_the_default_output_is_one_folder_for_each_run(dpo):
+    for lr in (1e-3, 2e-3):
+        train_dpo.main(tiny.flags(**(dpo | {"output": None, "lr": lr, "max_steps": 1})))
+    assert len(list(Path("outputs").glob("dpo-*/adapter_model.safetensors"))) == 2
+
+
+def test_loading_a_checkpoint_runs_no_code(dpo, capsys):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, ("ran",)
+
+    tiny.train(train_dpo, **dpo)
+    tiny.copy_checkpoint("out", 4, "resumed")
+    torch.save({"step": Payload()}, "resumed/checkpoint-4/state.pt")
+    assert "can't be read" in tiny.refusal(train_dpo, capsys, output="resumed", **dpo)
+    assert not Path("ran").exists()
+
+
+def test_remote_code_needs_the_flag(dpo, capsys):
+    config = Path(tiny.save_model("custom"), "config.json")
+    mapping = '"model_type": "custom", "auto_map": {"AutoConfig": "code.Config"}'
+    config.write_text(config.read_text().replace('"model_type": "llama"', mapping))
+    Path("custom/code.py").write_text("open('ran', 'w')")
+    assert "custom code" in tiny.refusal(train_dpo, capsys, **(dpo | {"base": "custom"}))
+    assert not Path("ran").exists()
