@@ -162,7 +162,7 @@ def shared_parser(description: str | None, *, tpu: bool = False) -> argparse.Arg
     add("--lr-schedule", choices=["cosine", "linear", "constant"], help="after the warm-up")
     add("--warmup", type=bounded(float, 0, 1, ends="[)"), default=0.0, help="share of the steps spent warming up")
     add("--max-grad-norm", type=POSITIVE, default=1.0, help="gradients are clipped to this norm")
-    add("--epochs", type=POSITIVE, default=1.0, help="passes over the data")
+    add("--epochs", type=POSITIVE, help="passes over the data")
     add("--max-steps", type=COUNT, help="number of steps, instead of --epochs")
     add("--seed", type=bounded(int, 0, 2**32 - 1), default=42, help="for the new LoRA, data order and sampling")
     add("--micro-batch-tokens", type=COUNT, help="tokens a forward pass; by default chosen from free memory")
@@ -1561,10 +1561,12 @@ class Network:
 
         def with_gradient(states: Tensor, ids: Tensor) -> Tensor:
             # The head is frozen, so each token's gradient is known now, while its logits are at hand.
-            detached = states.detach().requires_grad_()
-            log_probs = of_chunk(detached, ids)
-            (slope,) = torch.autograd.grad(log_probs.sum(), detached)
-            return log_probs.detach() + ((states - states.detach()).float() * slope).sum(-1)
+            logits = self.logits(detached := states.detach().requires_grad_(), temperature)
+            everything = F.log_softmax(logits.detach(), -1, dtype=torch.float32)
+            log_probs = everything.gather(1, ids[:, None])
+            errors = everything.exp_().scatter_(1, ids[:, None], log_probs.expm1())  # probabilities less the target
+            (slope,) = torch.autograd.grad(logits, detached, errors.to(logits.dtype))
+            return log_probs.squeeze(1) - ((states - states.detach()).float() * slope).sum(-1)
 
         compute: Any = with_gradient if hidden.requires_grad else of_chunk
         if torch.is_grad_enabled() and any(p.requires_grad for p in self.model.get_output_embeddings().parameters()):

@@ -41,7 +41,7 @@ def build_parser(description: str | None = __doc__, *, tpu: bool = False) -> arg
         type=common.COUNT,
         help=f"tokens of a prompt and one answer; by default {512 if tpu else 3072}, or the model's context if shorter",
     )
-    parser.set_defaults(lora_r=32, lora_alpha=64, rslora=True, batch_size=4, save_steps=200)
+    parser.set_defaults(lora_r=32, lora_alpha=64, rslora=True, batch_size=4, epochs=1.0, save_steps=200)
     parser.set_defaults(lr=5e-6, lr_schedule="cosine", warmup=0.05)
     return parser
 

@@ -26,7 +26,7 @@ from torch import Tensor, nn
 import common
 from common import Adapter, Chat, Conversation, Example, Network, Reader, Run, Tokens, Unusable, UserError, say
 
-DEFAULT_LORA_LR = 1e-4
+MIN_DEFAULT_STEPS = 40  # one pass over a few hundred prompts is too short to learn from
 MAX_SAMPLER_GAP = 0.5  # nats a token; rounding in bf16 gives a few hundredths
 SHOWN = ("reward", "kl", "response_length")
 VALUE_HEAD_FILE = "value_head.safetensors"
@@ -37,6 +37,10 @@ NO_ANSWER = (np.zeros(1, np.int32),)  # as an example's answers, asks for the st
 def ppo_parser(description: str | None) -> argparse.ArgumentParser:
     """The flags of both PPO scripts."""
     parser = common.shared_parser(description)
+    parser.epilog = (
+        f"By default a run is one pass over the prompts, but at least {MIN_DEFAULT_STEPS} steps. A LoRA's --lr is\n"
+        "0.5 over the model's hidden size, and that of --full-finetune is 3e-6."
+    )
     share, finite = common.bounded(float, 0, 1), common.bounded(float, -math.inf)
     add = parser.add_argument_group("PPO").add_argument
     add("--max-new-tokens", type=common.COUNT, default=256, help="longest response")
@@ -307,7 +311,7 @@ class SeparateModels:
             raise UserError("--full-finetune goes with none of --adapter, --sft-adapter, --merge and --quantize nf4.")
         if args.shard and not args.full_finetune:
             raise UserError("--shard is for --full-finetune. With a LoRA, each process samples from a whole model.")
-        args.lr = args.lr or (3e-6 if args.full_finetune else DEFAULT_LORA_LR)
+        args.lr = args.lr or (3e-6 if args.full_finetune else None)
         if args.reward_function:
             self.reward: Reward | Classifier = function_reward(args.reward_function)
         else:
@@ -692,7 +696,8 @@ class Trainer:
         self.run, self.args, self.roles, self.chat, self.held_out = run, run.args, roles, chat, held_out
         args, policy = run.args, roles.policy.network
         self.stop_ids = common.find_stop_ids(policy.model, chat)
-        steps = args.max_steps or math.ceil(args.epochs * len(prompts) / args.batch_size)
+        steps = math.ceil((args.epochs or 1) * len(prompts) / args.batch_size)
+        steps = args.max_steps or (steps if args.epochs else max(steps, MIN_DEFAULT_STEPS))
         order = itertools.chain.from_iterable(common.shuffled_epochs(len(prompts), args.seed))
         self.batches = [[prompts[index] for index in itertools.islice(order, args.batch_size)] for _ in range(steps)]
 
@@ -945,6 +950,7 @@ def train(args: argparse.Namespace, loader_class: Any = SeparateModels) -> None:
         return None
 
     loader = loader_class(args, chat)
+    args.lr = args.lr or 0.5 / config.hidden_size  # under Adam, a step moves a wider model further
     if args.missing_eos_penalty is None:
         args.missing_eos_penalty = float(chat.templated)
     data_hash = common.hash_arrays(prompt.ids for prompt in prompts + held_out)

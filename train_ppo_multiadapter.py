@@ -19,7 +19,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--reward-adapter", help="a LoRA with a `score` head, as `trl reward` saves it")
     add("--value-adapter", help="a LoRA that is trained as the value, or an earlier run's value/ folder")
     add("--ref-adapter", help="a LoRA that makes the reference; by default that is the policy at step 0")
-    parser.set_defaults(quantize="nf4", lr=train_ppo.DEFAULT_LORA_LR, max_new_tokens=128, temperature=1.0)
+    parser.set_defaults(quantize="nf4", max_new_tokens=128, temperature=1.0)
     parser.set_defaults(kl_coef=0.2, adaptive_kl=True, early_stop_kl=0.1)
     return parser
 

@@ -327,7 +327,9 @@ def test_the_oldest_content_is_cut_first():
     record = {"prompt": prompt, "chosen": "good", "rejected": "bad"}
     expected = chatml(("system", "a"), ("user", " sat on a red mat by a hill"))
     length = len(tiny.tokenizer().encode(expected))
-    assert read([record], max_length=length + 3, max_prompt_length=length) == [[expected, "good" + END, "bad" + END]]
+    assert read([record], max_length=length + len(tiny.tokenizer().encode("good" + END)), max_prompt_length=length) == [
+        [expected, "good" + END, "bad" + END]
+    ]
 
 
 def test_cuts_keep_their_promises():
