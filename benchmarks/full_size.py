@@ -7,6 +7,7 @@ layers repeat; it is quantized while loading, as one from files is.
 """
 
 import argparse
+import gc
 import json
 import re
 import tempfile
@@ -51,6 +52,7 @@ def main(argv: list[str] | None = None) -> None:
     def free_memory(_: torch.device) -> int:
         return int(args.limit * 1e9) - torch.cuda.memory_allocated()
 
+    gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     torch.cuda.set_per_process_memory_fraction(args.limit * 1e9 / torch.cuda.mem_get_info()[1])

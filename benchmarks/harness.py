@@ -16,6 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import accelerate
 import tokenizers
 import torch
 import transformers
@@ -110,6 +111,7 @@ def resolve_model(base: str, texts: Iterable[str], folder: Path) -> str:
     """`base` itself or, for a shape, a folder with random weights and a tokenizer learned from the texts."""
     if base not in SHAPES:
         return base
+    common.set_up_libraries()
     path, config = folder / base, shape_config(base)
     if not path.exists():
         torch.manual_seed(0)
@@ -140,6 +142,7 @@ def with_peak_memory(contender: Callable[[], Result]) -> Result:
         gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     with contextlib.redirect_stdout(io.StringIO()):
         result = contender()
     peak = torch.cuda.max_memory_allocated() if ON_GPU else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
