@@ -15,6 +15,7 @@ import gzip
 import hashlib
 import importlib.metadata
 import importlib.util
+import io
 import itertools
 import json
 import logging
@@ -207,6 +208,8 @@ def set_up_libraries() -> None:
     if not (sys.stderr.isatty() and is_main_process()):
         transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", module="peft")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # samples may hold any character
     if torch.cuda.is_available():
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         torch.set_float32_matmul_precision("high")  # TF32
@@ -589,8 +592,8 @@ class Reader:
                 return layout
         example = "prompt=NAME,chosen=NAME,rejected=NAME" if self.needs_pair else "prompt=NAME"
         raise UserError(
-            f"unknown layout. {found} Name yours with --columns {example}. If a label says which answer won, "
-            "first sort the answers into a chosen and a rejected column."
+            f"unknown layout. {found} Name yours with --columns {example}. In a table, the names must be the first "
+            "row. If a label says which answer won, first sort the answers into a chosen and a rejected column."
         )
 
     def __iter__(self) -> Iterator[Conversation]:
