@@ -21,6 +21,7 @@ import json
 import logging
 import math
 import os
+import pickle
 import random
 import re
 import shlex
@@ -29,6 +30,7 @@ import signal
 import sys
 import time
 import warnings
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -88,7 +90,7 @@ def blame(subject: str, advice: str = "") -> Iterator[None]:
     """Report a library's refusal to load something as a mistake in `subject`."""
     try:
         yield
-    except (OSError, ValueError, EOFError, safetensors.SafetensorError) as error:
+    except (OSError, ValueError, EOFError, RuntimeError, pickle.UnpicklingError, safetensors.SafetensorError) as error:
         raise UserError(f"{subject}: {first_line(error)} {advice}".strip()) from error
 
 
@@ -151,10 +153,11 @@ def shared_parser(description: str | None, *, tpu: bool = False) -> argparse.Arg
     add("--dtype", choices=["bfloat16", "float16", "float32"], help="by default bfloat16 where the device has it")
     add("--trust-remote-code", action="store_true", help="run code that comes with the model")
     if tpu:
-        parser.set_defaults(quantize="none", gradient_checkpointing="off", shard=False)
+        parser.set_defaults(quantize="none", gradient_checkpointing="off", shard=False, cuda_kernels=False)
     else:
         add("--quantize", choices=["nf4", "none"], help="how the base weights are held")
         add("--gradient-checkpointing", choices=["auto", "on", "off"], default="auto", help="auto: as memory needs")
+        add("--cuda-kernels", action=switch, default=False, help="flash attention, fused norms and CUDA graphs")
         add("--shard", action="store_true", help="under torchrun, split the model over the processes with FSDP2")
 
     add = parser.add_argument_group("training").add_argument
@@ -367,14 +370,52 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     return next(different, min(len(first), len(second)))
 
 
-def unpack_cell(value: Any, opening: str = r"""[\[{\s]+["'](role|content|from|value|messages)["']\s*:""") -> Any:
-    """A table holds a list as text: JSON or, from pandas, Python's notation."""
-    if not (isinstance(value, str) and re.match(opening, value)):
-        return value
-    for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError, RecursionError):
+def unpack(value: Any) -> Any:
+    """Structure that a table or an API holds as text: JSON or, from pandas, Python's notation."""
+    if not isinstance(value, str):
+        return None if value != value else value
+    for parse in (json.loads, ast.literal_eval) if value.strip() else ():
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
             return parse(value)
-    raise Unusable("a cell holds a list that is neither JSON nor Python")
+    if value.strip():
+        raise Unusable("a cell holds a list that is neither JSON nor Python")
+    return None
+
+
+def unpack_messages(value: Any) -> Any:
+    """Messages that are held as text. Other JSON, which may well be an answer, stays text."""
+    if not (isinstance(value, str) and re.match(r"""\s*\[?\s*\{\s*["']""", value)):
+        return value
+    try:
+        unpacked = unpack(value)
+    except Unusable:
+        if re.match(r"""\s*\[\s*\{\s*["'](role|content|from)["']""", value):
+            raise
+        return value
+    first = unpacked[0] if isinstance(unpacked, list) else unpacked
+    keys = set(first) if isinstance(first, dict) else set()
+    return unpacked if "messages" in keys or keys >= {"role", "content"} or keys >= {"from", "value"} else value
+
+
+def as_objects(value: Any, name: str) -> list[Any]:
+    """Tools or tool calls. Parquet gives each the keys of all the others, as nulls, which are removed."""
+
+    def without_nulls(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: without_nulls(part) for key, part in item.items() if part is not None}
+        return [without_nulls(part) for part in item] if isinstance(item, list) else item
+
+    objects = unpack(value) or []
+    objects = objects if isinstance(objects, list) else [objects]
+    if not all(isinstance(item, dict) for item in objects):
+        raise Unusable(f"{name} that are not a list of objects")
+    return without_nulls(objects)
+
+
+def as_tool_call(call: dict[str, Any]) -> dict[str, Any]:
+    """Templates want the arguments as an object, where OpenAI's files hold JSON text."""
+    call = call if isinstance(call.get("function"), dict) else {"type": "function", "function": call}
+    return call | {"function": call["function"] | {"arguments": unpack(call["function"].get("arguments")) or {}}}
 
 
 def as_text(value: Any) -> str:
@@ -404,11 +445,12 @@ def as_messages(value: Any) -> list[Message]:
         if role is None:
             raise Unusable(f"unknown role {speaker[:20]!r}")
         result = message(role, as_text(turn.get("content", turn.get("value"))))
-        result |= {key: turn[key] for key in ("tool_calls", "tool_call_id", "reasoning_content") if turn.get(key)}
+        result |= {key: turn[key] for key in ("tool_call_id", "reasoning_content") if turn.get(key)}
+        calls = turn.get("tool_calls")
         if speaker == "function_call":
-            calls = unpack_cell(result["content"], opening="")
-            calls = calls if isinstance(calls, list) else [calls]
-            result |= {"content": "", "tool_calls": [{"type": "function", "function": call} for call in calls]}
+            calls, result["content"] = result["content"], ""
+        if calls := as_objects(calls, "tool calls"):
+            result["tool_calls"] = [as_tool_call(call) for call in calls]
         messages.append(result)
     return messages
 
@@ -480,10 +522,14 @@ def parse_pair(
     shared = sides[0][:length]
     if any(len(side) != length + 1 or side[-1]["role"] != "assistant" for side in sides):
         raise Unusable("the answers are not one assistant turn after a shared beginning")
+    if prompt and prompt[-1] in (side[-1] for side in sides):  # the column holds the whole chosen conversation
+        prompt = prompt[:-1]
     asked = [turn["content"].strip() for turn in prompt if turn["role"] == "user"]
     opening = next((turn["role"] for turn in shared if turn["role"] != "system"), None)
-    if asked and opening in ("user", LITERAL) and prompt[-1]["role"] == "user":  # the answers repeat the prompt
-        if not any(asked[-1] in turn["content"] for turn in shared):
+    if prompt[len(prompt) - length :] == shared:  # the answers repeat the prompt's end, or nothing
+        shared = []
+    elif asked and opening in ("user", LITERAL) and prompt[-1]["role"] == "user":  # the answers repeat the prompt
+        if not all(any(question in turn["content"] for turn in shared) for question in asked):
             raise Unusable("the prompt is not part of the answers' conversation")
         prompt = prompt[:1] if prompt[0]["role"] == "system" != shared[0]["role"] else []
     elif shared[: len(prompt)] == prompt:
@@ -495,12 +541,12 @@ def parse_record(
     record: Record, layout: Layout, chat: "Chat", needs_pair: bool
 ) -> tuple[list[Message], list[Message], list[Any] | None]:
     """The prompt, the answers and the tools."""
-    value, tools = unpack_cell(record.get(layout.prompt or "")), record.get("tools")
+    value, tools = unpack_messages(record.get(layout.prompt or "")), record.get("tools")
     if isinstance(value, dict) and "messages" in value:  # OpenAI
         value, tools = value["messages"], value.get("tools")
     if layout.prompt == "instruction":
         value = "\n\n".join(text for text in (as_text(value), as_text(record.get("input"))) if text.strip())
-    values = [unpack_cell(record.get(column)) for column in layout.answers]
+    values = [unpack_messages(record.get(column)) for column in layout.answers]
     if len(values) == 1:  # ranked, best first
         values = values[0][:2] if isinstance(values[0], list) and len(values[0]) > 1 else [None, None]
 
@@ -518,13 +564,15 @@ def parse_record(
         raise Unusable("no prompt")
     if not layout.prompt and chat.templated and prompt[-1]["role"] == LITERAL:
         # Answers often begin alike, so beside another column of text that is no proof of a prompt.
-        others = [cell for name, cell in record.items() if name not in layout.answers and isinstance(cell, str)]
+        others = [
+            cell for name, cell in record.items() if name not in layout.answers and isinstance(cell, str | list | dict)
+        ]
         if any(others) and not chat.is_rendered(prompt[-1]["content"]):
             raise Unusable("no prompt")
     if prompt[-1]["role"] in ("assistant", "system"):
         raise Unusable("the prompt does not end with a user's or tool's turn")
 
-    history = unpack_cell(record.get("history") or [], opening="")
+    history = unpack(record.get("history")) or []
     if not isinstance(history, list):
         raise Unusable("a history that is not a list")
     if all(isinstance(exchange, list | tuple) and len(exchange) == 2 for exchange in history):
@@ -534,12 +582,9 @@ def parse_record(
         prompt = prompt[:1] + as_messages(history) + prompt[1:]
     else:
         prompt = [message("system", system)] * bool(system) + as_messages(history) + prompt
-    if chat.templated and len(prompt) > 1 and any(turn["role"] == LITERAL for turn in prompt):
+    if (chat.templated or history) and len(prompt) > 1 and any(turn["role"] == LITERAL for turn in prompt):
         raise Unusable("rendered or plain text can't take a system message or history")
-    tools = unpack_cell(tools or None, opening="") or None
-    if not all(isinstance(tool, dict) for tool in tools or []):
-        raise Unusable("tools that are not a list of objects")
-    return prompt, answers, tools
+    return prompt, answers, as_objects(tools, "tools") or None
 
 
 class Reader:
@@ -585,8 +630,8 @@ class Reader:
         ranked = any(isinstance(record.get("output"), list) for record in records)
         for layout in LAYOUTS:
             usable = ranked if layout.answers == ("output",) else bool(layout.answers) or not self.needs_pair
-            if usable and present >= set(layout.columns):
-                read = {*layout.columns, *CONTEXT_COLUMNS, "input" if layout.prompt == "instruction" else ""}
+            read = {*layout.columns, *CONTEXT_COLUMNS, "input" if layout.prompt == "instruction" else ""}
+            if usable and present >= set(layout.columns) and read >= set(self.renames):
                 unread = f"; not read: {', '.join(sorted(present - read))}" if present - read else ""
                 say(f"{self.name}\nlayout: {layout.name} (columns {', '.join(sorted(present & read))}{unread})")
                 return layout
@@ -613,7 +658,7 @@ class Reader:
                     "no prompt found. Name its column with --columns prompt=NAME or, if the answers are plain texts "
                     "that begin with it, pass --raw."
                 )
-        except (UserError, OSError, ValueError, EOFError) as error:
+        except (UserError, OSError, ValueError, EOFError, zlib.error) as error:
             raise UserError(f"{self.name}: {first_line(error)}") from error
 
     @contextlib.contextmanager
@@ -679,6 +724,13 @@ def chunked(items: Iterable[T], size: int) -> Iterator[list[T]]:
     return iter(lambda: list(itertools.islice(iterator, size)), [])
 
 
+def check_vocabulary(sequences: Iterable[Tokens], config: Any) -> None:
+    if (largest := max(ids.max() for ids in sequences)) >= config.vocab_size:
+        raise UserError(
+            f"--base has {config.vocab_size} embeddings, but the tokenizer turns the data into id {largest}."
+        )
+
+
 def describe_lengths(name: str, lengths: Sequence[int]) -> str:
     return f"{name} tokens: median {int(np.median(lengths))}, longest {max(lengths)}"
 
@@ -708,14 +760,18 @@ class Chat:
 
     def study_template(self) -> None:
         """Find which roles the template knows, and what it writes around a turn."""
-        user, reply = message("user", "?"), message("assistant", "!")
-        samples = {"system": [message("system", self.MARK), user], "tool": [user, reply, message("tool", self.MARK)]}
+        user, call = message("user", "?"), as_tool_call({"name": "f"}) | {"id": "call00001"}
+        reply = message("assistant", "") | {"tool_calls": [call]}
+        result = message("tool", self.MARK) | {"tool_call_id": call["id"]}
+        samples = {"system": [message("system", self.MARK), user], "tool": [user, reply, result]}
         for role, sample in samples.items():
             with contextlib.suppress(Unusable):
                 self.known_roles |= {role} if self.MARK in self.apply(sample, None, True) else set()
         try:
-            before, _, self.header = self.apply([message("user", self.MARK)], None, True).partition(self.MARK)
+            before, shown, self.header = self.apply([message("user", self.MARK)], None, True).partition(self.MARK)
             whole = self.apply([user, message("assistant", self.MARK)], None, False)
+            if not shown:
+                raise Unusable("the chat template leaves out a message's `content`")
         except Unusable as error:
             raise UserError(f"{error}. Pass a working --chat-template, or --raw.") from error
         self.end_of_turn = whole.partition(self.MARK)[2]
@@ -845,6 +901,8 @@ def load_chat(args: argparse.Namespace, config: Any) -> Chat:
     if args.chat_template:
         with blame(f"--chat-template {args.chat_template}"):
             tokenizer.chat_template = Path(args.chat_template).read_text(encoding="utf-8-sig")
+            if not tokenizer.chat_template:
+                raise ValueError("the file is empty.")
     return Chat(tokenizer, raw=args.raw, system_prompt=args.system_prompt)
 
 
@@ -954,7 +1012,7 @@ def load_policy(args: argparse.Namespace, device: torch.device) -> "Network":
     """A model that will be sharded, or moved to a TPU, starts on the host."""
     if device.type != "cuda" or args.shard:
         device = torch.device("cpu")
-    network = Network(load_model(args.base, "--base", args, device), getattr(torch, args.dtype))
+    network = Network(load_model(args.base, "--base", args, device), args)
     is_hybrid = "linear_attention" in (getattr(network.config, "layer_types", None) or [])
     if is_hybrid and torch.cuda.is_available() and not importlib.util.find_spec("fla"):
         say("This model's linear attention is faster after `pip install flash-linear-attention`.")
@@ -1032,6 +1090,11 @@ def read_adapter(source: str, flag: str, base: str | None, args: argparse.Namesp
         raise UserError(f"{name}: only a LoRA with bias='none' leaves the base intact. Merge it into a new --base.")
     if not isinstance(config.init_lora_weights, bool) and config.init_lora_weights not in ("gaussian", "eva"):
         raise UserError(f"{name}: its {config.init_lora_weights} start changes the base. Merge it into a new --base.")
+    if config.alora_invocation_tokens:
+        raise UserError(f"{name}: an activated LoRA applies to some tokens only, which a packed row can't honour.")
+    reaches_other_roles = config.layer_replication or config.trainable_token_indices or config.ensure_weight_tying
+    if reaches_other_roles and flag != "--sft-adapter":
+        raise UserError(f"{name} replicates layers, or ties or trains embeddings. It works only as --sft-adapter.")
     made_for = config.base_model_name_or_path
     if base and made_for and not args.allow_other_base and not is_same_base(made_for, base):
         raise UserError(f"{name} was made for {made_for}, not {base}. Change --base, or pass --allow-other-base.")
@@ -1289,7 +1352,7 @@ class Row:
     answer is one, and each further answer is one whose keys are the prompt's and its own.
     """
 
-    def __init__(self, examples: Sequence[Example], device: torch.device) -> None:
+    def __init__(self, examples: Sequence[Example], device: torch.device, flash: bool = False) -> None:
         ids, positions, keys, predictors = [], [], [], []
         self.query_lengths: list[int] = []
         self.key_lengths: list[int] = []
@@ -1314,7 +1377,7 @@ class Row:
         self.query_starts, self.key_starts = (
             to_device([np.cumsum([0, *lengths])], device).int() for lengths in (self.query_lengths, self.key_lengths)
         )
-        self.examples = examples
+        self.examples, self.flash = examples, flash
         self.windows: list[int | str | None] = []  # one entry for each layer that ran
 
     def attend(
@@ -1325,7 +1388,7 @@ class Row:
         query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
         if self.key_lengths != self.query_lengths:
             key, value = (states.index_select(0, self.keys.to(states.device)) for states in (key, value))
-        if has_flash_attention(query, value) and not cap:
+        if self.flash and has_flash_attention(query, value) and not cap:
             # The kernel behind torch.nn.attention.varlen. Its causal mask ends at each segment's last key.
             return torch.ops.aten._flash_attention_forward(
                 *(query, key, value, self.query_starts.to(key.device), self.key_starts.to(key.device)),
@@ -1503,15 +1566,16 @@ class Network:
     `path` is "packed"; "rows", for one padded sequence a row; or "own", where the model computes its logits too.
     """
 
-    def __init__(self, model: Any, dtype: torch.dtype) -> None:
-        self.model, self.dtype = model, dtype
+    def __init__(self, model: Any, args: argparse.Namespace) -> None:
+        self.model, self.dtype = model, getattr(torch, args.dtype)
+        self.cuda_kernels = args.cuda_kernels and torch.cuda.is_available()
         self.config = model.config.get_text_config()
         self.adapters = Adapters(model)
         self.layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
         for module in model.modules():
             if type(module).__name__.endswith("GatedDeltaNet"):
                 module.forward = functools.partial(packed_mixer, module.forward)
-        if model.device.type == "cuda":
+        if self.cuda_kernels:
             fuse_norms(model)
         self.path = "own"
         self.token_budget = 512
@@ -1537,7 +1601,7 @@ class Network:
     def hidden_states(self, examples: Sequence[Example]) -> Tensor:
         """The state that predicts each answer token, [tokens, width]."""
         if self.path == "packed":
-            row = Row(examples, self.device)
+            row = Row(examples, self.device, self.cuda_kernels)
             return self.run(row.ids, row.positions, row=row).squeeze(0).index_select(0, row.predictors)
         sequences = [(prompt, answer) for prompt, answers in examples for answer in answers]
         length = max(len(prompt) + len(answer) - 1 for prompt, answer in sequences)
@@ -1804,7 +1868,7 @@ FREE_FLAGS = {
     *("command", "output", "save_steps", "keep_checkpoints", "eval_steps", "merge", "hub_repo", "hub_public"),
     *("report_to", "run_name", "micro_batch_tokens", "gradient_checkpointing", "trust_remote_code", "dry_run"),
     *("export_data", "data", "data_config", "split", "eval_data", "eval_split", "columns", "system_prompt"),
-    *("chat_template", "allow_other_base", "allow_cpu", "show_samples"),
+    *("chat_template", "allow_other_base", "allow_cpu", "show_samples", "cuda_kernels"),
 }
 UPLOADED = ("README.md", "adapter_*", "*config.json", "model*.safetensors*", "tokenizer*", "chat_template.jinja")
 
@@ -2249,7 +2313,10 @@ def merge(output: Path, folder: Path, args: argparse.Namespace) -> None:
         layer = getattr(head, "base_layer", None) or getattr(head, "original_module", head)
         layer.weight = nn.Parameter(layer.weight.clone())
         model.config.tie_word_embeddings = False
-    adapted.merge_and_unload(safe_merge=True).save_pretrained(folder)
+    merged = adapted.merge_and_unload(safe_merge=True)
+    if not merged.config.tie_word_embeddings:  # saving would leave out a head that the adapter tied again
+        merged.get_output_embeddings().weight = nn.Parameter(merged.get_output_embeddings().weight.clone())
+    merged.save_pretrained(folder)
     load_tokenizer(str(output), "--output", args).save_pretrained(folder)
 
 

@@ -80,15 +80,22 @@ class PairEncoder:
             if prompt_text.endswith("Assistant:") and not text[0].isspace():
                 text = " " + text
             text += chat.end_of_turn if prompt_text.lstrip().startswith(chat.openings) else ""
-        elif not whole.startswith(prompt_text) or content.strip()[:20].removeprefix("<think>").strip() not in text:
+        elif not whole.startswith(prompt_text) or self.loses_thought(content, text):
             # The template rewrites finished turns, as some do with a thinking block. Inference sees `prompt_text`.
             if "tool_calls" in answer:
                 raise Unusable("the chat template renders a tool call unlike its prompt")
             if prompt_text.rstrip().endswith("<think>"):
-                thought = "</think>" in content
-                content = content.lstrip().removeprefix("<think>").lstrip() if thought else "\n</think>\n\n" + content
+                thinks = content.lstrip().startswith("<think>") or "</think>" in content
+                content = content.lstrip().removeprefix("<think>").lstrip() if thinks else "\n</think>\n\n" + content
             text = content + chat.end_of_turn
         return text if text.rstrip().endswith(chat.endings) else text + chat.tokenizer.eos_token
+
+    @staticmethod
+    def loses_thought(content: str, rendered: str) -> bool:
+        thought, closed, _ = content.partition("</think>")
+        if not closed:  # an unfinished one would be put after an empty one
+            return content.lstrip().startswith("<think>")
+        return thought.replace("<think>", "").strip() not in rendered.rpartition("</think>")[0]
 
     def answer_ids(self, prompt_texts: list[str], answer_texts: list[str]) -> list[list[int]]:
         """Each answer as it is tokenized after its prompt, of which the end is enough to tell.
@@ -335,10 +342,12 @@ def train(args: argparse.Namespace, trainer_class: type[Trainer] = Trainer) -> N
         encoded = PairEncoder(chat, args).encode(Reader(args, "--data", chat, needs_pair=True))
         return common.export_data(args.export_data, (conversation for conversation, _ in encoded))
     pairs, held_out = read_pairs(args, chat)
+    sequences = [ids for pair in pairs + held_out for ids in (pair.prompt, *pair.answers)]
+    common.check_vocabulary(sequences, config)
     if args.dry_run:
         return None
 
-    data_hash = common.hash_arrays(ids for pair in pairs + held_out for ids in (pair.prompt, *pair.answers))
+    data_hash = common.hash_arrays(sequences)
     run = trainer_class.open_run(args, {"the data": data_hash, "the starting adapter": common.hash_adapter(start)})
     if not run.finished:
         network = common.load_policy(args, run.device)

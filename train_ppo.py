@@ -333,7 +333,7 @@ class SeparateModels:
         args = self.args
         if args.full_finetune:
             # Only matrix products run in the compute type, so the copy equals the policy with those stored in it.
-            reference = Role(Network(copy.deepcopy(network.model.float()), network.dtype))
+            reference = Role(Network(copy.deepcopy(network.model.float()), args))
             for layer in reference.network.model.base_model.modules():
                 if isinstance(layer, nn.Linear):
                     layer.to(network.dtype)
@@ -357,7 +357,7 @@ class SeparateModels:
         model, weight = source.load(policy.device, self.args.quantize)
         if source.has_head and weight is None:
             raise UserError(f"{source.name} can't value single tokens. Pass a decoder with a linear `score` head.")
-        network = Network(model, policy.dtype)
+        network = Network(model, self.args)
         torch.manual_seed(self.args.seed)
         if source.adapter:
             network.adapters.load("critic", source.adapter, train=True)
@@ -368,7 +368,7 @@ class SeparateModels:
 
     def load_reward(self, source: Classifier, policy: Network) -> Reward:
         model, weight = source.load(policy.device, "none")
-        network = Network(model, policy.dtype)
+        network = Network(model, self.args)
         if source.adapter:
             network.adapters.load("reward", source.adapter, train=False)
         role = Role(network, ("reward",) if source.adapter else ())
@@ -402,14 +402,14 @@ class SlotDecoder:
         self.graph: Any = None
         self.tokens = torch.empty(0)  # the graph's input
         spread = len(set(getattr(network.model, "hf_device_map", {}).values())) > 1
-        self.use_graph = network.device.type == "cuda" and not network.sharded and not spread
+        self.use_graph = network.cuda_kernels and not network.sharded and not spread
         examples = [Example(prompt, NO_ANSWER) for prompt in prompts]
         groups = network.group(examples)
         hidden = torch.cat([self.prefill(group, [examples[index] for index in group]) for group in groups])
         self.logits = network.logits(hidden[common.to_device([np.argsort(np.concatenate(groups))], network.device)])
 
     def prefill(self, group: list[int], examples: list[Example]) -> Tensor:
-        row = common.Row(examples, self.network.device)
+        row = common.Row(examples, self.network.device, self.network.cuda_kernels)
         slots = common.to_device([np.repeat(group, row.query_lengths)], self.network.device)  # of each token
         self.prefilling: tuple[common.Row, Tensor] | None = (row, slots)
         hidden = self.network.run(row.ids, row.positions, row=self)[0, row.predictors]
@@ -946,6 +946,7 @@ def train(args: argparse.Namespace, loader_class: Any = SeparateModels) -> None:
         prompts = encode_prompts(Reader(args, "--data", chat, needs_pair=False), chat, args.max_prompt_length)
         return common.export_data(args.export_data, (prompt.conversation for prompt in prompts))
     prompts, held_out = read_prompts(args, chat)
+    common.check_vocabulary((prompt.ids for prompt in prompts + held_out), config)
     if args.dry_run:
         return None
 

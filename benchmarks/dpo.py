@@ -89,7 +89,6 @@ def main(argv: list[str] | None = None) -> None:
     add("--batch-size", type=int, default=4, help="pairs an optimizer step")
     add("--trl-micro-batches", type=int, nargs="*", default=[1, 2, 4], help="sizes among which TRL's best is found")
     add("--no-recipe", action="store_true", help="leave out the runs with checkpointing")
-    add("--flags", default="", help="further flags for train_dpo.py")
     args = parser.parse_args(argv)
     with harness.workspace(args) as folder:
         for source in args.data:

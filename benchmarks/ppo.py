@@ -202,7 +202,6 @@ def main(argv: list[str] | None = None) -> None:
     add("--mini-batch-size", type=int, default=16, help="episodes an optimizer step")
     add("--max-new-tokens", type=int, default=96, help="longest response")
     add("--trl-micro-batches", type=int, nargs="*", default=[1, 4], help="sizes among which TRL's best is found")
-    add("--flags", default="", help="further flags for our script")
     args = parser.parse_args(argv)
     with harness.workspace(args) as folder:
         path = Path(args.data) if args.data else harness.made_up_pairs("short-turns", folder)

@@ -61,6 +61,10 @@ LAYOUTS = {
     "lists without a prompt": ({"chosen": [*EARLIER, Q, A], "rejected": [*EARLIER, Q, B]}, TWO),
     "repeated prompt": ({"prompt": "Q", "chosen": [Q, A], "rejected": [Q, B]}, ONE),
     "repeated list": ({"prompt": [turn("system", "S"), Q], "chosen": [Q, A], "rejected": [Q, B]}, SYSTEM),
+    "repeated last turn": ({"prompt": [*EARLIER, Q], "chosen": [Q, A], "rejected": [Q, B]}, TWO),
+    "messages with the answer": ({"messages": [Q, A], "chosen": [Q, A], "rejected": [Q, B]}, ONE),
+    "missing values": ({"prompt": "Q", "tools": float("nan"), "history": float("nan"), **ANSWERS}, ONE),
+    "JSON as text": ({"prompt": '{"value": 3}', **ANSWERS}, chatml(("user", '{"value": 3}'))),
     "more turns": ({"prompt": "q", "chosen": [*EARLIER, Q, A], "rejected": [*EARLIER, Q, B]}, TWO),
     "continued turns": ({"prompt": "q", "chosen": [EARLIER[1], Q, A], "rejected": [EARLIER[1], Q, B]}, TWO),
     "transcript": ({"prompt": TRANSCRIPT, "chosen": " A", "rejected": " B"}, TWO),
@@ -144,6 +148,7 @@ def test_prompt_layouts(base, record, capsys):
 def test_options_for_the_text():
     assert read([{"q": "Q", "A 1": "A", "b": "B"}], columns="prompt=q,chosen=a 1,rejected=B")[0][0] == ONE
     assert read([{"prompt": "Q", **ANSWERS}], columns="chosen=rejected,rejected=chosen")[0][1] == "B" + END
+    assert read([{"prompt": "other", "q": "Q", **ANSWERS}], columns="question=q")[0][0] == ONE
     assert read([{"prompt": "Q", **ANSWERS}], system_prompt="S")[0][0] == SYSTEM
     assert read([LAYOUTS["transcript"][0]], raw=True) == [[TRANSCRIPT, " A<|im_end|>", " B<|im_end|>"]]
     continuations = [{"chosen": "the cat sat", "rejected": "the cat sang"}]
@@ -214,6 +219,8 @@ GOOD_LINE = json.dumps({"prompt": "Q", **ANSWERS}) + "\n"
         ("a.jsonl", '{"input": "Q", "output_1": "A", "output_2": "B", "label": 1}', "input, output_1, output_2, label"),
         ("a.jsonl", '{"topic": "Q", "chosen": "A", "rejected": "B"}', "--columns prompt=NAME"),
         ("a.jsonl", '{"topic": "Q", "chosen": "It is A", "rejected": "It is B"}', "--columns prompt=NAME"),
+        ("a.jsonl", '{"topic": ["Q"], "chosen": "It is A", "rejected": "It is B"}', "--columns prompt=NAME"),
+        ("a.jsonl.gz", gzip.compress(GOOD_LINE.encode())[:10] + b"\xff" * 30, "a.jsonl.gz"),
         ("a.jsonl", GOOD_LINE.encode("utf-16"), "not UTF-8"),
         ("a.csv", "prompt,chosen,rejected\nQ,A,B\nQ, stray,A,B\n", "line 3 has 4 cells"),
         ("a.csv", 'prompt,chosen,rejected\n"Q,A,B\n', "Check the quotes"),
@@ -292,6 +299,32 @@ def test_a_template_that_knows_tools_renders_them_itself():
     ((prompt, _, _),) = read([LAYOUTS["ShareGPT with tools"][0]], with_template("qwen3"))
     for part in ('<tools>\n{"name": "f"}', '<tool_call>\n{"name": "f", "arguments": {}}', "<tool_response>\n7"):
         assert part in prompt
+
+
+@pytest.mark.parametrize("container", ["jsonl", "parquet"])
+def test_tool_arguments_reach_the_template_as_they_were_given(container):
+    def record(arguments):
+        arguments = json.dumps(arguments) if container == "jsonl" else arguments
+        call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+        return {"prompt": [Q], "chosen": [turn("assistant", "", tool_calls=[call])], "rejected": [B]}
+
+    records = [record({"x": 1}), record({"y": "s"})]
+    datasets.Dataset.from_list(records).to_parquet("data.parquet")
+    first, second = read(records if container == "jsonl" else "data.parquet", with_template("qwen2_5"))
+    assert '"arguments": {"x": 1}}' in first[1]
+    assert '"arguments": {"y": "s"}}' in second[1]
+
+
+def test_short_and_long_thoughts_are_written_alike():
+    record = {"prompt": "Q", "chosen": "<think>hm</think>A", "rejected": f"<think>{'hm' * 20}</think>B"}
+    ((_, chosen, rejected),) = read([record], with_template("qwen3_6"))
+    assert (chosen, rejected) == ("hm\n</think>\n\nA" + END, "hm" * 20 + "\n</think>\n\nB" + END)
+
+
+@pytest.mark.parametrize("template", ["", "{% for m in messages %}{{ m.text }}{% endfor %}", "{% if %}"])
+def test_a_template_that_shows_no_content_is_refused(base, pairs, template, capsys):
+    Path("t.jinja").write_text(template)
+    assert "--chat-template" in tiny.refusal(train_dpo, capsys, base=base, data=pairs, chat_template="t.jinja")
 
 
 @pytest.mark.parametrize("prompt", ["Q", "<bos>Q"])

@@ -117,10 +117,13 @@ def test_an_sft_adapter_keeps_its_whole_effect_on_nf4(base, pairs, sft):
     tiny.assert_close(tiny.logits(tiny.load("out/merged")), expected)
 
 
-def test_merging_a_head_adapter_leaves_tied_embeddings_alone(pairs):
+@pytest.mark.parametrize(
+    "options", [{"target_modules": ["lm_head"]}, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}]
+)
+def test_merging_into_tied_embeddings(pairs, options):
     base = tiny.save_model("base", tie_word_embeddings=True)
-    adapter = tiny.save_adapter(base, "start", target_modules=["lm_head"])
-    tiny.train(train_dpo, base=base, data=pairs, adapter=adapter, max_steps=1, merge=True)
+    adapter = tiny.save_adapter(base, "start", **options)
+    tiny.train(train_dpo, base=base, data=pairs, sft_adapter=adapter, max_steps=1, merge=True)
     tiny.assert_close(tiny.logits(tiny.load("out/merged")), tiny.logits(tiny.load(base, "out")))
 
 
@@ -194,6 +197,12 @@ def test_an_adapter_for_another_base_is_refused(base, pairs, other, capsys):
     options = {"base": base, "data": pairs, "sft_adapter": adapter}
     assert "was made for other" in tiny.refusal(train_dpo, capsys, **options)
     assert "does not fit the base" in tiny.refusal(train_dpo, capsys, allow_other_base=True, **options)
+
+
+@pytest.mark.parametrize("options", [{"trainable_token_indices": [4]}, {"layer_replication": [[0, 2], [1, 2]]}])
+def test_an_adapter_that_would_move_the_reference_is_refused(base, pairs, options, capsys):
+    adapter = tiny.save_adapter(base, "lora", **options)
+    assert "only as --sft-adapter" in tiny.refusal(train_dpo, capsys, base=base, data=pairs, adapter=adapter)
 
 
 def test_the_sft_adapters_chat_template_is_used_and_saved(base, pairs, capsys):

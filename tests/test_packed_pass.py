@@ -46,7 +46,7 @@ def gradients(model, log_probs):
 
 def network_of(base, adapter, dtype="float32", quantize="none"):
     args = train_dpo.build_parser().parse_args(tiny.flags(dtype=dtype, quantize=quantize))
-    network = common.Network(common.load_model(base, "--base", args, DEVICE), getattr(torch, dtype))
+    network = common.Network(common.load_model(base, "--base", args, DEVICE), args)
     network.adapters.load("default", common.read_adapter(adapter, "--adapter", base, args), train=True)
     network.adapters.use(("default",))
     network.choose_path()
