@@ -10,6 +10,7 @@ import ast
 import contextlib
 import copy
 import csv
+import datetime
 import functools
 import gzip
 import hashlib
@@ -931,7 +932,8 @@ def context_length(config: Any) -> int:
 def pick_device() -> torch.device:
     """This process's device. Under torchrun or accelerate launch, this also joins the other processes."""
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        return accelerate.PartialState(cpu=not torch.cuda.is_available()).device
+        patience = datetime.timedelta(hours=2)  # one process may be saving or downloading a large model
+        return accelerate.PartialState(cpu=not torch.cuda.is_available(), timeout=patience).device
     return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
@@ -1962,11 +1964,12 @@ class Run:
         """Refuse a folder in which this run would destroy or continue something else. True if it has finished."""
         names = {path.name for path in self.output.glob("*") if not path.name.startswith(".")}
         checkpoints, finished = self.checkpoints(), "README.md" in names
-        if names and "run.json" not in names and (finished or not checkpoints):
+        is_ours = "run.json" in names and b'"alignkit_format"' in (self.output / "run.json").read_bytes()
+        if names and not is_ours and (finished or "run.json" in names or not checkpoints):
             raise UserError(f"--output {self.output} holds other files. Name a new or empty folder.")
         if checkpoints or finished:
             saved = json.loads(((self.output if finished else checkpoints[-1]) / "run.json").read_text())
-            if saved.pop("format") > CHECKPOINT_FORMAT:
+            if saved.pop("alignkit_format") > CHECKPOINT_FORMAT:
                 raise UserError(f"--output {self.output} was written by a newer alignkit. Upgrade to continue it.")
             changes = [
                 f"{name} was {value}, is now {self.settings.get(name)}"
@@ -1981,7 +1984,7 @@ class Run:
         return finished
 
     def write_settings(self, path: Path) -> None:
-        path.write_text(json.dumps({"format": CHECKPOINT_FORMAT, **self.settings}, indent=1))
+        path.write_text(json.dumps({"alignkit_format": CHECKPOINT_FORMAT, **self.settings}, indent=1))
 
     def prepare_output(self) -> None:
         if self.args.hub_repo:
@@ -2153,7 +2156,7 @@ class Run:
         started = time.monotonic() - (self.history[-1]["seconds"] if self.history else 0)
         with contextlib.ExitStack() as stack:
             for number in (signal.SIGTERM, signal.SIGINT):
-                previous = signal.signal(number, lambda number, _: setattr(self, "stop_signal", number))
+                previous = signal.signal(number, self.ask_to_stop)
                 stack.callback(signal.signal, number, previous)
             tracker = self.start_tracker(stack)
             bar = stack.enter_context(tqdm(total=self.total_steps, initial=self.step, disable=self.rank > 0 or None))
@@ -2172,12 +2175,22 @@ class Run:
                 bar.update()
                 if bar.disable:
                     say(f"step {self.step}/{self.total_steps}: {summary}")
-                stop = max(gather([self.stop_signal]))
-                if stop or self.step % self.args.save_steps == 0:
+                if self.step % self.args.save_steps == 0 or self.step == self.total_steps:
                     self.save_checkpoint()
-                if stop:
-                    say(f"Stopped after step {self.step} and saved. The same command resumes.")
-                    raise SystemExit(128 + stop)
+                self.stop_if_asked()
+
+    def ask_to_stop(self, number: int, _: Any) -> None:
+        self.stop_signal = number
+        if number == signal.SIGINT:  # a second Ctrl-C doesn't wait
+            signal.signal(number, signal.default_int_handler)
+
+    def stop_if_asked(self) -> None:
+        """All processes call this at the same points, where the state is that of a finished step."""
+        if number := max(gather([self.stop_signal])):
+            if not all(gather([(self.output / f"checkpoint-{self.step}").exists()])):
+                self.save_checkpoint()
+            say(f"Stopped after step {self.step} and saved. The same command resumes.")
+            raise SystemExit(128 + number)
 
     def start_tracker(self, stack: contextlib.ExitStack) -> Any:
         if self.args.report_to == "none" or self.rank:

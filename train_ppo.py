@@ -11,6 +11,7 @@ import itertools
 import json
 import math
 import runpy
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -161,7 +162,8 @@ class Roles(NamedTuple):
 
 def make_head(network: Network, weight: Tensor | None, name: str, *, train: bool) -> nn.Linear:
     """A value head without weights starts at zero."""
-    head = nn.Linear(network.config.hidden_size, 1, bias=False, device=network.device)
+    width = getattr(network.config, "word_embed_proj_dim", network.config.hidden_size)  # OPT projects its output
+    head = nn.Linear(width, 1, bias=False, device=network.device)
     if weight is not None and weight.shape != head.weight.shape:
         raise UserError(f"{name}: its head has the shape {list(weight.shape)}, not {list(head.weight.shape)}.")
     head.weight.data.copy_(torch.zeros(()) if weight is None else weight)
@@ -239,26 +241,35 @@ class Classifier:
         return model, score.weight.data if score is not None and is_plain_decoder and score.bias is None else None
 
 
-def model_reward(tokenizer: Any, config: Any, score: Callable[[list[Tokens]], Sequence[float]]) -> Reward:
-    """Scores conversations as a reward model saw them in its training: whole, in its own template and tokens."""
-    chat = Chat(copy.deepcopy(tokenizer))
-    chat.tokenizer.truncation_side = "left"  # too long a text keeps its response
-    limit = min(common.context_length(config), tokenizer.model_max_length, 10**7)
+class RewardInput:
+    """Conversations as a reward model saw them in its training: whole, in its own template and tokens."""
 
-    def reward(prompts: list[Prompt], responses: list[str]) -> Sequence[float]:
-        sequences = []
-        for (_, conversation), response in zip(prompts, responses, strict=True):
+    def __init__(self, tokenizer: Any, config: Any, prompts: list[Prompt]) -> None:
+        """Tries every prompt now: a refusal in mid-run would end it for good."""
+        tokenizer.truncation_side = "left"  # too long a text keeps its response
+        self.chat = Chat(tokenizer)
+        self.limit = min(common.context_length(config), tokenizer.model_max_length, 10**7)
+        for _, conversation in prompts:
             try:
-                text = chat.render(conversation.prompt, conversation.tools, common.message("assistant", response))
+                if Chat.MARK not in self.text(conversation, Chat.MARK):
+                    raise Unusable("its chat template leaves out the response")
             except Unusable as error:
-                raise UserError(f"the reward model can't read record {conversation.number}: {error}") from error
-            specials = chat.is_plain(conversation.prompt) and not text.startswith(tokenizer.bos_token or "\0")
-            sequences.append(
-                chat.tokenizer.encode(text, add_special_tokens=specials, truncation=True, max_length=limit)
-            )
-        return score([np.array(ids, np.int32) for ids in sequences])
+                raise UserError(f"the reward model can't read record {conversation.number}: {error}.") from error
 
-    return reward
+    def text(self, conversation: Conversation, response: str) -> str:
+        chat, prompt = self.chat, conversation.prompt
+        is_rendered = prompt[-1]["role"] == common.LITERAL and chat.is_rendered(prompt[-1]["content"])
+        text = chat.render(prompt, conversation.tools, common.message("assistant", response))
+        return text + chat.end_of_turn if is_rendered else text
+
+    def encode(self, conversation: Conversation, response: str) -> Tokens:
+        text, tokenizer = self.text(conversation, response), self.chat.tokenizer
+        specials = self.chat.is_plain(conversation.prompt) and not text.startswith(tokenizer.bos_token or "\0")
+        ids = tokenizer.encode(text, add_special_tokens=specials, truncation=True, max_length=self.limit)
+        return np.array(ids, np.int32)
+
+    def scored_by(self, score: Callable[[list[Tokens]], Sequence[float]]) -> Reward:
+        return lambda prompts, responses: score(list(map(self.encode, [p.conversation for p in prompts], responses)))
 
 
 def last_token_scores(role: Role, sequences: list[Tokens]) -> list[float]:
@@ -286,6 +297,7 @@ def function_reward(specification: str) -> Reward:
     file, _, name = specification.rpartition(":")
     if not Path(file).is_file():
         raise UserError(f"--reward-function {specification}: no such file. Write it as rewards.py:my_function.")
+    sys.path.append(str(Path(file).resolve().parent))  # it may import the files beside it
     function = runpy.run_path(file).get(name)
     if not callable(function):
         raise UserError(f"--reward-function {specification}: {file} defines no function {name}.")
@@ -303,12 +315,15 @@ class SeparateModels:
     RECIPE = "ppo"
     PROMPT_LENGTH = 512
 
-    def __init__(self, args: argparse.Namespace, chat: Chat) -> None:
+    def __init__(self, args: argparse.Namespace, chat: Chat, prompts: list[Prompt]) -> None:
         self.args = args
+        self.hashes: dict[str, str | None] = {}  # of what a resumed run must find unchanged
         if bool(args.reward_model) == bool(args.reward_function):
             raise UserError("give the reward with either --reward-model or --reward-function.")
         if args.full_finetune and (args.adapter or args.sft_adapter or args.merge or args.quantize == "nf4"):
             raise UserError("--full-finetune goes with none of --adapter, --sft-adapter, --merge and --quantize nf4.")
+        if args.full_finetune and hasattr(common.load_config(args.base, "--base", args), "quantization_config"):
+            raise UserError(f"--full-finetune needs unquantized weights, and --base {args.base} is quantized.")
         if args.shard and not args.full_finetune:
             raise UserError("--shard is for --full-finetune. With a LoRA, each process samples from a whole model.")
         args.lr = args.lr or (3e-6 if args.full_finetune else None)
@@ -319,9 +334,13 @@ class SeparateModels:
             if not self.reward.has_head:
                 raise UserError(f"{self.reward.name}: its files hold no classifier head. Pass a trained reward model.")
             self.label = self.reward.label_index(args.reward_label)
+            self.reward_input = RewardInput(self.reward.tokenizer, self.reward.config, prompts)
+            self.hashes["the reward adapter"] = common.hash_adapter(self.reward.adapter)
         self.value_head, self.value = read_value_head(args.value_model), None
         if args.value_model and self.value_head is None:
             self.value = Classifier(args.value_model, "--value-model", args)
+            if common.context_length(self.value.config) < max(len(p.ids) for p in prompts) + args.max_new_tokens:
+                raise UserError(f"{self.value.name} has too short a context. Lower --max-prompt-length.")
             theirs = self.value.tokenizer.get_vocab()
             if any(theirs.get(token) != index for token, index in chat.tokenizer.get_vocab().items()):
                 raise UserError(f"{self.value.name} has other tokens than the policy, whose tokens it must value.")
@@ -332,12 +351,13 @@ class SeparateModels:
     def load(self, network: Network, start: Adapter | None) -> Roles:
         args = self.args
         if args.full_finetune:
-            # Only matrix products run in the compute type, so the copy equals the policy with those stored in it.
-            reference = Role(Network(copy.deepcopy(network.model.float()), args))
-            for layer in reference.network.model.base_model.modules():
-                if isinstance(layer, nn.Linear):
-                    layer.to(network.dtype)
-            network.model.requires_grad_(True)
+            # Only matrix products run in the compute type, so a copy that keeps their weights in it equals the policy.
+            reference = Role(Network(copy.deepcopy(network.model), args))
+            for layer in reference.network.model.modules():
+                if not isinstance(layer, nn.Linear):
+                    for weight in layer.parameters(recurse=False):
+                        weight.data = weight.data.float()
+            network.model.float().requires_grad_(True)
             policy = Role(network)
             for copy_of_base in (network, reference.network) if args.shard else ():
                 copy_of_base.shard(common.pick_device())
@@ -375,7 +395,7 @@ class SeparateModels:
         role.activate()
         if weight is None:
             score = functools.partial(padded_scores, model, self.label, policy)
-            return model_reward(source.tokenizer, source.config, score)
+            return self.reward_input.scored_by(score)
         role = role._replace(head=make_head(network, weight[self.label, None], source.name, train=False))
         network.choose_path()
 
@@ -383,7 +403,7 @@ class SeparateModels:
             network.token_budget = policy.token_budget
             return last_token_scores(role, sequences)
 
-        return model_reward(source.tokenizer, source.config, within_budget)
+        return self.reward_input.scored_by(within_budget)
 
 
 # ---- Sampling ------------------------------------------------------------------------------------------------------
@@ -625,7 +645,8 @@ def sample(
     network: Network, prompts: list[Tokens], draws: list[Tensor], stop_ids: set[int], args: argparse.Namespace
 ) -> list[Response]:
     """As many sequences at a time as their cache has memory for."""
-    config, responses = network.config, []
+    config = network.config
+    responses: list[Response] = []
     heads = getattr(config, "num_attention_heads", 1)
     width = (getattr(config, "num_key_value_heads", None) or heads) * (
         getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -634,8 +655,13 @@ def sample(
         length = max(map(len, prompts), default=0) + args.max_new_tokens
         per_sequence = 2 * config.num_hidden_layers * width * length * network.dtype.itemsize + 32 * config.vocab_size
         size = max(common.free_memory(network.device) // 2 // per_sequence, 1)
-        for first in range(0, len(prompts), size):
-            responses += decode(network, prompts[first : first + size], draws[first : first + size], stop_ids, args)
+        while len(responses) < len(prompts):
+            part = slice(len(responses), len(responses) + size)
+            try:
+                responses += decode(network, prompts[part], draws[part], stop_ids, args)
+            except torch.OutOfMemoryError:
+                if not (size := len(prompts[part]) // 2):
+                    raise
     return responses
 
 
@@ -716,7 +742,7 @@ class Trainer:
 
     def train(self) -> None:
         if self.held_out and self.run.step == 0:
-            self.run.state["first_scores"] = common.gather([episode.score for episode in self.sample_held_out()])
+            self.run.state["first_scores"] = self.held_out_scores(self.sample_held_out())
         self.run.loop(self.step, SHOWN)
 
     def step(self, step: int) -> dict[str, float]:
@@ -724,6 +750,7 @@ class Trainer:
         args, state = self.args, self.run.state
         generator = self.seeded(step + 1)
         episodes = self.roll_out(self.batches[step], generator, args.show_samples if step % 10 == 0 else 0)
+        self.run.stop_if_asked()  # nothing has changed yet, and a dying machine may not wait for the update
         metrics = {"episodes": (step + 1) * args.batch_size, **self.summarize(episodes), "kl_coef": state["kl_coef"]}
         if metrics["sampler_gap"] > MAX_SAMPLER_GAP:
             raise SystemExit(
@@ -891,10 +918,15 @@ class Trainer:
         """Always with the same random numbers, so that a difference is the policy's."""
         return self.roll_out(self.held_out, self.seeded(0), self.args.show_samples)
 
+    def held_out_scores(self, episodes: list[Episode]) -> list[float]:
+        """In the prompts' order, whatever the number of processes."""
+        own = zip(self.run.share(range(len(self.held_out))), episodes, strict=True)
+        return [score for _, score in sorted(common.gather([(index, episode.score) for index, episode in own]))]
+
     def evaluate(self) -> dict[str, float]:
         episodes = self.sample_held_out()
         metrics = self.summarize(episodes)
-        first, gains = self.run.state["first_scores"], np.array(common.gather([episode.score for episode in episodes]))
+        first, gains = self.run.state["first_scores"], np.array(self.held_out_scores(episodes))
         gains -= first
         error = float(gains.std(ddof=1) / math.sqrt(len(gains))) if len(gains) > 1 else 0.0
         metrics |= {
@@ -950,13 +982,13 @@ def train(args: argparse.Namespace, loader_class: Any = SeparateModels) -> None:
     if args.dry_run:
         return None
 
-    loader = loader_class(args, chat)
+    loader = loader_class(args, chat, prompts + held_out)
     args.lr = args.lr or 0.3 / config.hidden_size  # under Adam, a step moves a wider model further
     if args.missing_eos_penalty is None:
         args.missing_eos_penalty = float(chat.templated)
     data_hash = common.hash_arrays(prompt.ids for prompt in prompts + held_out)
     records = json.dumps([prompt.conversation.record for prompt in prompts + held_out], default=str)
-    inputs = {"the data": data_hash, "the starting adapter": common.hash_adapter(start)}
+    inputs = {"the data": data_hash, "the starting adapter": common.hash_adapter(start), **loader.hashes}
     inputs["the records"] = common.hash_arrays([np.frombuffer(records.encode(), np.uint8)])  # a reward may read them
     run = Run(args, loader.RECIPE, common.pick_device(), inputs)
     if not run.finished:
@@ -964,7 +996,8 @@ def train(args: argparse.Namespace, loader_class: Any = SeparateModels) -> None:
         roles = loader.load(network, start)
         Trainer(run, roles, chat, prompts, held_out).train()
         trained = {} if roles.policy.adapters else network.model.state_dict()
-        weights = {name: common.whole(weight) for name, weight in trained.items()}
+        gathered = ((name, common.whole(weight)) for name, weight in trained.items())  # all take part, one keeps them
+        weights = {name: weight for name, weight in gathered if run.rank == 0}
         run.finish(functools.partial(save_result, roles, weights, args), chat.tokenizer)
         unseen, seen = ([prompt.ids for prompt in side] for side in (held_out, prompts))
         run.show_result(

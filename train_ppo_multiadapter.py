@@ -30,7 +30,7 @@ class AdaptersOnOneBase:
     RECIPE = "ppo-multiadapter"
     PROMPT_LENGTH = 4096
 
-    def __init__(self, args: argparse.Namespace, chat: Chat) -> None:
+    def __init__(self, args: argparse.Namespace, chat: Chat, prompts: list[train_ppo.Prompt]) -> None:
         self.args = args
         if not args.reward_adapter:
             raise UserError("--reward-adapter is needed. docs/reward-adapter.md shows how to train one from pairs.")
@@ -39,12 +39,14 @@ class AdaptersOnOneBase:
                 "--shard can't split a base that serves four roles. Without it, torchrun gives each GPU one."
             )
         self.reward = common.read_adapter(args.reward_adapter, "--reward-adapter", args.base, args)
+        self.hashes = {"the reward adapter": common.hash_adapter(self.reward)}
         self.reward_head = train_ppo.take_head(self.reward)
         if self.reward_head is None:
             raise UserError(f"{self.reward.name}: its file holds no `score` head. Train it with task type SEQ_CLS.")
-        self.reward_tokenizer = chat.tokenizer
-        if common.has_file(args.reward_adapter, "tokenizer_config.json"):
-            self.reward_tokenizer = common.load_tokenizer(args.reward_adapter, "--reward-adapter", args)
+        # Never the policy's tokenizer, whose template --chat-template may have replaced.
+        source = args.reward_adapter if common.has_file(args.reward_adapter, "tokenizer_config.json") else args.base
+        tokenizer = common.load_tokenizer(source, "--reward-adapter", args)
+        self.reward_input = train_ppo.RewardInput(tokenizer, common.load_config(args.base, "--base", args), prompts)
 
         self.value_head = train_ppo.read_value_head(args.value_adapter)
         self.value, self.reference = None, None
@@ -53,6 +55,7 @@ class AdaptersOnOneBase:
             self.value_head = train_ppo.take_head(self.value)
         if args.ref_adapter:
             self.reference = common.read_adapter(args.ref_adapter, "--ref-adapter", args.base, args)
+        self.hashes["the reference adapter"] = common.hash_adapter(self.reference)
 
     def load(self, network: Network, start: Adapter | None) -> Roles:
         args, adapters = self.args, network.adapters
@@ -70,8 +73,7 @@ class AdaptersOnOneBase:
         scorer = Role(
             network, ("reward",), train_ppo.make_head(network, self.reward_head, self.reward.name, train=False)
         )
-        score = functools.partial(train_ppo.last_token_scores, scorer)
-        reward = train_ppo.model_reward(self.reward_tokenizer, network.config, score)
+        reward = self.reward_input.scored_by(functools.partial(train_ppo.last_token_scores, scorer))
         return Roles(policy, reference, value, reward, args.base)
 
 

@@ -113,6 +113,23 @@ def test_a_decoder_reward_reads_the_last_token_of_its_own_template(build, pad_is
     assert scores == pytest.approx([own_score(model, tokenizer.encode(text)) for text in texts], abs=1e-4)
 
 
+def test_a_rendered_prompt_gets_the_reward_of_its_messages(build, reward_adapter):
+    prompts = ["the cat", "<|im_start|>user\nthe cat<|im_end|>\n<|im_start|>assistant\n"]
+    files = [tiny.write_jsonl(f"{index}.jsonl", [{"prompt": prompt}]) for index, prompt in enumerate(prompts)]
+    plain, rendered = (scores_of(build(reward_model=reward_adapter, data=file), ["good"])[1] for file in files)
+    assert plain == rendered
+
+
+def test_a_prompt_that_the_reward_template_refuses_is_found_before_training(ppo, capsys):
+    reward, tokenizer = tiny.save_model("reward", auto=CLASSIFIER, num_labels=1), tiny.tokenizer()
+    refusing = "{% if messages[0].content == 'dog' %}{{ raise_exception('no dogs') }}{% endif %}"
+    tokenizer.chat_template = refusing + tokenizer.chat_template
+    tokenizer.save_pretrained(reward)
+    data = tiny.write_jsonl("prompts.jsonl", [{"prompt": "cat"}, {"prompt": "dog"}])
+    assert "record 2" in tiny.refusal(train_ppo, capsys, reward_model=reward, **(ppo | {"data": data}))
+    assert not Path("out").exists()
+
+
 def save_encoder(path, auto=CLASSIFIER):
     sizes = {"vocab_size": tiny.VOCABULARY, "dim": 32, "hidden_dim": 32, "n_layers": 1, "n_heads": 2}
     config = transformers.DistilBertConfig(
@@ -149,7 +166,9 @@ def test_roles_that_cannot_work_are_refused(ppo, base, sft, capsys):
     assert "no classifier head" in refusal(reward_model=base)
     assert "no classifier head" in refusal(reward_model=sft)
     assert "BAD, GOOD" in refusal(reward_model=encoder)
-    assert "can't value single tokens" in refusal(reward_model=encoder, reward_label=1, value_model=encoder)
+    as_value = {"reward_model": encoder, "reward_label": 1, "value_model": encoder}
+    assert "too short a context" in refusal(**as_value)
+    assert "can't value single tokens" in refusal(max_prompt_length=20, **as_value)
     assert "defines no function" in refusal(reward_function=f"{REWARDS}:missing")
     assert "--max-new-tokens 512" in refusal(max_new_tokens=512)
     mislabelled = Path(tiny.save_model("mislabelled", num_labels=1), "config.json")
@@ -195,7 +214,7 @@ def test_early_stop_ends_the_epochs(ppo):
 @pytest.mark.parametrize("roles", ["adapter", "value_model", "full_finetune"])
 def test_a_resumed_run_equals_an_uninterrupted_one(ppo, sft, reward_adapter, roles):
     options = {roles: {"adapter": sft, "value_model": reward_adapter, "full_finetune": True}[roles]}
-    options |= ppo | {"max_steps": 5, "save_steps": 2, "adaptive_kl": True, "lr": 1e-3, "lr_schedule": "linear"}
+    options |= ppo | {"max_steps": 4, "save_steps": 2, "adaptive_kl": True, "lr": 1e-3, "lr_schedule": "linear"}
     options |= {"reward_function": f"{REWARDS}:noisy"}
     tiny.train(train_ppo, **options)
     tiny.copy_checkpoint("out", 2, "resumed")

@@ -88,6 +88,21 @@ def test_a_resumed_run_equals_an_uninterrupted_one(ppo, reward_adapter):
     tiny.assert_same_run("resumed", "out")
 
 
+def test_the_policys_template_never_reaches_the_reward(ppo, reward_adapter, monkeypatch):
+    Path("prompt.jinja").write_text("Q: {{ messages[0].content }} A:")
+    assert_rewards_equal_pefts(ppo | {"chat_template": "prompt.jinja"}, reward_adapter, reward_adapter, monkeypatch)
+
+
+def test_a_resume_refuses_a_retrained_reward_adapter(ppo, base, capsys):
+    tiny.save_adapter(base, "reward", CLASSIFIER, task_type="SEQ_CLS")
+    tiny.train(multiadapter, reward_adapter="reward", save_steps=1, **ppo)
+    tiny.copy_checkpoint("out", 1, "resumed")
+    tiny.save_adapter(base, "reward", CLASSIFIER, seed=9, task_type="SEQ_CLS")
+    assert "the reward adapter was" in tiny.refusal(
+        multiadapter, capsys, reward_adapter="reward", output="resumed", **ppo
+    )
+
+
 def test_wrong_adapters_are_refused(ppo, sft, reward_adapter, capsys):
     def refusal(**options):
         return tiny.refusal(multiadapter, capsys, **(ppo | {"reward_adapter": reward_adapter} | options))

@@ -70,3 +70,18 @@ def test_tokens_follow_the_tempered_nucleus_but_are_scored_over_the_whole_vocabu
     assert (tokens.bincount(minlength=4) / 1000).tolist() == pytest.approx(expected, abs=0.002)
     assert torch.allclose(log_probs, probabilities[tokens].log())
     assert entropy[0].item() == pytest.approx(1.27985, abs=1e-4)
+
+
+@torch.no_grad()
+def test_running_out_of_memory_samples_the_same_in_smaller_batches(base, sft, monkeypatch):
+    network, (prompts, draws), decode = network_of(base, sft), prompts_and_draws(8), train_ppo.decode
+    expected = train_ppo.sample(network, prompts, draws, STOPS, SETTINGS)
+
+    def hungry(network, prompts, *rest):
+        if len(prompts) > 3:
+            raise torch.OutOfMemoryError
+        return decode(network, prompts, *rest)
+
+    monkeypatch.setattr(train_ppo, "decode", hungry)
+    responses = train_ppo.sample(network, prompts, draws, STOPS, SETTINGS)
+    assert [response.ids.tolist() for response in responses] == [response.ids.tolist() for response in expected]

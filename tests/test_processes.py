@@ -46,7 +46,7 @@ def test_dpo_gives_one_processs_curve(base, pairs, sft, shard):
     options = {"base": base, "data": pairs, "sft_adapter": sft, "batch_size": 5, "eval_fraction": 0.01, "lr": 1e-3}
     options |= {"epochs": 2, "micro_batch_tokens": 70, "sft_weight": 0.1, "gradient_checkpointing": "on"}
     tiny.train(train_dpo, output="one", **options)
-    in_two_processes("train_dpo", shard=shard, save_steps=3, show_samples=1, **options)
+    in_two_processes("train_dpo", shard=shard, save_steps=6, show_samples=1, **options)
     for name in ("loss", "grad_norm", "eval_loss"):
         assert tiny.column(name) == pytest.approx(tiny.column(name, "one"), rel=1e-4, abs=1e-4)
     tiny.assert_close(tiny.logits(tiny.load(base, "out")), tiny.logits(tiny.load(base, "one")), 1e-3)

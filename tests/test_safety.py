@@ -115,6 +115,16 @@ def test_a_full_disk_leaves_the_previous_checkpoint(dpo, monkeypatch):
     tiny.assert_same_run("out", "expected")
 
 
+def test_a_failure_to_write_the_result_costs_no_training(dpo, monkeypatch, capsys):
+    options = dpo | {"save_steps": 100}
+    with monkeypatch.context() as patch:
+        patch.setattr(common.Adapter, "save", lambda *_: open("missing/file").close())
+        assert "run again" in tiny.refusal(train_dpo, capsys, **options)
+    monkeypatch.setattr(train_dpo.Trainer, "step", None)
+    assert len(tiny.train(train_dpo, **options)) == 6
+    assert tiny.weights()
+
+
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights(dpo, monkeypatch):
     trainers = tiny.spy_on_trainer(monkeypatch, train_dpo)
     during_step(monkeypatch, 4, lambda t: next(iter(t.run.parameters.values())).register_hook(lambda g: g * torch.nan))
@@ -154,6 +164,9 @@ def test_other_runs_and_other_files_are_never_overwritten(dpo, sft, capsys):
         assert "--lr was 0.001, is now 0.002" in refusal(output=output, lr=2e-3)
         assert "the data was" in refusal(output=output, data=tiny.write_jsonl("other.jsonl", tiny.random_pairs(22, 1)))
     assert "holds other files" in refusal(output=sft)
+    Path("mine").mkdir()
+    Path("mine/run.json").write_text("{}")
+    assert "holds other files" in refusal(output="mine")
     assert "--output other.jsonl" in refusal(output="other.jsonl")
     assert {path: path.read_bytes() for path in Path("out").rglob("*.*")} == before
 
