@@ -158,7 +158,7 @@ def shared_parser(description: str | None, *, tpu: bool = False) -> argparse.Arg
     else:
         add("--quantize", choices=["nf4", "none"], help="how the base weights are held")
         add("--gradient-checkpointing", choices=["auto", "on", "off"], default="auto", help="auto: as memory needs")
-        add("--cuda-kernels", action=switch, default=False, help="flash attention, fused norms and CUDA graphs")
+        add("--cuda-kernels", action=switch, default=True, help="flash attention, fused norms and CUDA graphs")
         add("--shard", action="store_true", help="under torchrun, split the model over the processes with FSDP2")
 
     add = parser.add_argument_group("training").add_argument

@@ -40,7 +40,7 @@ def ppo_parser(description: str | None) -> argparse.ArgumentParser:
     parser = common.shared_parser(description)
     parser.epilog = (
         f"By default a run is one pass over the prompts, but at least {MIN_DEFAULT_STEPS} steps. A LoRA's --lr is\n"
-        "0.2 over the model's hidden size, and that of --full-finetune is 3e-6."
+        "0.25 over the model's hidden size, and that of --full-finetune is 3e-6."
     )
     share, finite = common.bounded(float, 0, 1), common.bounded(float, -math.inf)
     add = parser.add_argument_group("PPO").add_argument
@@ -983,7 +983,7 @@ def train(args: argparse.Namespace, loader_class: Any = SeparateModels) -> None:
         return None
 
     loader = loader_class(args, chat, prompts + held_out)
-    args.lr = args.lr or 0.2 / config.hidden_size  # under Adam, a step moves a wider model further
+    args.lr = args.lr or 0.25 / config.hidden_size  # under Adam, a step moves a wider model further
     if args.missing_eos_penalty is None:
         args.missing_eos_penalty = float(chat.templated)
     data_hash = common.hash_arrays(prompt.ids for prompt in prompts + held_out)

@@ -66,7 +66,7 @@ def main(argv: list[str] | None = None) -> None:
         harness.make_tokenizer(pair.values(), 300).save_pretrained(name)
         config.save_pretrained(name)
         paths = ["--base", name, "--data", f"{name}/pairs.jsonl", "--output", f"{name}/out"]
-        train_dpo.main([*paths, *f"--max-steps {args.steps} --show-samples 0 --cuda-kernels".split()])
+        train_dpo.main([*paths, *f"--max-steps {args.steps} --show-samples 0".split()])
         ends = [json.loads(line)["seconds"] for line in Path(name, "out/metrics.jsonl").read_text().splitlines()]
     print(f"\n| 35B MoE in NF4 | peak {peak():.1f} GB | {ends[-1] - ends[-2]:.2f} s a pair |")
 

@@ -54,7 +54,7 @@ def benchmark_parser(description: str | None) -> argparse.ArgumentParser:
     add("--dtype", default=common.default_dtype(DEVICE), help="on both sides")
     add("--quantize", choices=["nf4", "none"], default="none", help="on both sides")
     add("--repeats", type=int, default=1, help="alternating rounds, of which the median is shown")
-    add("--flags", default="--cuda-kernels", help="further flags for our script")
+    add("--flags", default="", help="further flags for our script")
     add("--workspace", help="folder in which random weights are kept between runs")
     return parser
 

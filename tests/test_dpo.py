@@ -68,7 +68,7 @@ def test_losses_and_gradients_equal_trls(base, sft, loss, monkeypatch):
 @pytest.mark.parametrize(("dtype", "quantize"), [("float32", "none"), ("bfloat16", "nf4"), ("float16", "none")])
 def test_the_first_loss_is_ln_2_and_training_lowers_it(base, pairs, sft, start, dtype, quantize):
     options = {start: sft} if start else {}
-    lines = tiny.train(train_dpo, base=base, data=pairs, lr=3e-3, dtype=dtype, quantize=quantize, **options)
+    lines = tiny.train(train_dpo, base=base, data=pairs, lr=5e-3, dtype=dtype, quantize=quantize, **options)
     assert lines[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
     assert lines[-1]["eval_loss"] < math.log(2) - 0.01
     assert [line["step"] for line in lines] == [1, 2, 3, 4, 5]

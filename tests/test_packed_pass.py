@@ -80,10 +80,11 @@ def test_half_precision_differs_by_rounding_only(kind):
     """On a GPU, this is the flash kernel."""
     base = tiny.save_model("base", kind)
     adapter = tiny.save_adapter(base, "lora", r=4, target_modules="all-linear")
-    network = network_of(base, adapter, "float16" if DEVICE.type == "cuda" else "bfloat16")
+    fine = DEVICE.type == "cuda" and kind != "gemma2"  # whose gradients overflow fp16 in its own forward too
+    network = network_of(base, adapter, "float16" if fine else "bfloat16")
     assert network.path == "packed"
     assert {p.dtype for p in network.model.parameters() if p.requires_grad} == {torch.float32}
-    compare(network, base, adapter, 0.01 if DEVICE.type == "cuda" else 0.06)
+    compare(network, base, adapter, 0.01 if fine else 0.06)
 
 
 def test_nf4_gradients_stay_right_after_a_pass_without_gradients(base, sft):

@@ -110,7 +110,7 @@ def write_jsonl(path, records):
 
 def flags(**options):
     options = {"dtype": "float32", "quantize": "none", "output": "out", "show_samples": 0} | options
-    argv = ["--cuda-kernels"] if DEVICE.type == "cuda" and not options.get("allow_cpu") else []
+    argv = []
     for name, value in options.items():
         if value is not None:
             argv += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
