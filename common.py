@@ -1491,14 +1491,17 @@ def has_flash_attention(query: Tensor, value: Tensor) -> bool:
 def attend_segment(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: Any) -> Tensor:
     """Causal attention over [tokens, heads, size], where the queries are the last of the keys' positions."""
     count, prefix = len(query), len(key) - len(query)
+    # On a CPU, plain bf16 products beat the fused kernel, and a short segment's scores take little memory.
+    is_short = query.is_cpu and query.dtype == torch.bfloat16 and len(key) <= 384
     mask = None
-    if cap or prefix > count or (window and len(key) > window):
+    if is_short or cap or prefix > count or (window and len(key) > window):
         places = torch.arange(len(key), device=key.device)
         mask = causal_mask(places[prefix:, None] - places, window, key.dtype)
     elif prefix:  # blank queries for a short prefix cost less than a mask, which skips no blocks
         query = F.pad(query, (0, 0, 0, 0, prefix, 0))
     query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
-    return attention(query, key, value, mask, scale, cap).squeeze(0).transpose(0, 1)[-count:]
+    compute = explicit_attention if is_short else attention
+    return compute(query, key, value, mask, scale, cap).squeeze(0).transpose(0, 1)[-count:]
 
 
 def causal_mask(distance: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
@@ -1507,18 +1510,25 @@ def causal_mask(distance: Tensor, window: int | None, dtype: torch.dtype) -> Ten
     return torch.where(visible, 0.0, -math.inf).to(dtype)
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, cap: Any) -> Tensor:
+def attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float, cap: Any) -> Tensor:
     """Over [batch, heads, tokens, size]; causal without a mask. A soft cap needs a mask."""
+    if cap:
+        return explicit_attention(query, key, value, mask, scale, cap)
     groups = query.shape[1] // key.shape[1]
-    if groups > 1 and (cap or not query.is_cpu):  # there, only the slowest kernel takes grouped heads with a mask
+    if groups > 1 and not query.is_cpu:  # there, only the slowest kernel takes grouped heads with a mask
         key, value = (states.unsqueeze(2).expand(-1, -1, groups, -1, -1).flatten(1, 2) for states in (key, value))
-    if cap and mask is not None:
-        scores = torch.tanh((query @ key.mT).float() * (scale / cap)) * cap
-        return (scores + mask).softmax(-1).to(value.dtype) @ value
     grouped = query.shape[1] != key.shape[1]
     return F.scaled_dot_product_attention(
         query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
     )
+
+
+def explicit_attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float, cap: Any) -> Tensor:
+    """As two matrix products, in which the query heads that share a key head count as one longer sequence."""
+    scores = ((query * scale).reshape(*key.shape[:2], -1, key.shape[3]) @ key.mT).view(*query.shape[:3], -1)
+    scores = torch.tanh(scores.float() / cap) * cap if cap else scores
+    weights = (scores + mask).softmax(-1).to(value.dtype)
+    return (weights.view(*key.shape[:2], -1, key.shape[2]) @ value).view(*query.shape[:3], -1)
 
 
 def packed_attention(

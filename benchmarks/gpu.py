@@ -45,9 +45,10 @@ def plan(args: argparse.Namespace, workspace: str) -> dict[str, Callable[[], Non
         ("warm-up", [short], "--base tiny --steps 9 --trl-micro-batches 1 4"),
         ("dpo-0.5b", args.pairs, "--base 0.5b --steps 17 --trl-micro-batches 4"),
         ("dpo-0.5b-nf4", args.pairs, "--base 0.5b --steps 17 --trl-micro-batches 4 --quantize nf4"),
-        ("dpo-8b-short", [short], "--base 8b --steps 9 --trl-micro-batches 4 2"),
-        ("dpo-8b-long", [long_prompts, long_answers], "--base 8b --steps 5 --trl-micro-batches 1"),
-        ("dpo-8b-nf4", [long_prompts], "--base 8b --steps 5 --trl-micro-batches 1 --quantize nf4"),
+        ("dpo-8b-short", [short], "--base 8b --steps 9 --trl-micro-batches 4"),
+        ("dpo-8b-prompts", [long_prompts], "--base 8b --steps 9 --trl-micro-batches 2"),
+        ("dpo-8b-answers", [long_answers], "--base 8b --steps 6 --trl-micro-batches 2"),
+        ("dpo-8b-nf4", [short, long_prompts], "--base 8b --steps 7 --trl-micro-batches 4 --quantize nf4"),
         ("dpo-moe", [long_prompts], "--base 4-layer-moe --steps 5 --trl-micro-batches 2"),
     ):
         argv = ["--workspace", workspace, "--no-recipe", "--data", *data, *flags.split()]
