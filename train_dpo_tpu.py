@@ -199,8 +199,9 @@ class TpuTrainer(train_dpo.Trainer):
         return (log_probs * belongs).sum((0, 1)).view(-1, 2)
 
     def sample_answers(self, chat: common.Chat) -> str:
-        """On the host, since decoding would compile for every length."""
-        self.network.model.cpu()
+        """On the host, since decoding would compile for every length, and in fp32, which every host is fast at."""
+        self.network.model.cpu().float()
+        self.network.dtype = torch.float32
         return super().sample_answers(chat)
 
     def step(self, step: int) -> dict[str, float]:

@@ -58,9 +58,10 @@ def test_nothing_compiles_after_the_second_step(base, pairs, devices, monkeypatc
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_an_adapter_starts_at_ln_2_and_a_resume_changes_nothing(base, pairs, sft, dtype):
     options = ON_CPU | {"base": base, "data": pairs, "adapter": sft, "dtype": dtype, "max_steps": 4, "lr": 1e-2}
-    lines = tiny.train(train_dpo_tpu, save_steps=2, **options)
+    lines = tiny.train(train_dpo_tpu, save_steps=2, show_samples=1, **options)
     assert lines[0]["loss"] == pytest.approx(math.log(2), abs=1e-6 if dtype == "float32" else 5e-3)
     assert {weight.dtype for weight in tiny.weights().values()} == {torch.float32}
+    assert "### Trained" in Path("out/samples.md").read_text(encoding="utf-8")
     tiny.copy_checkpoint("out", 2, "resumed")
     tiny.train(train_dpo_tpu, output="resumed", **options)
     assert tiny.column("loss", "resumed") == pytest.approx(tiny.column("loss"), abs=1e-5)
