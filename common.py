@@ -1840,30 +1840,6 @@ class Network:
         )
 
 
-def try_without_waiting(work: Callable[[], T]) -> tuple[T, bool]:
-    """Run `work`, and tell whether it never waited for the GPU. Only such work can become a CUDA graph."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            result = work()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    return result, not any("called a synchronizing" in str(warning.message) for warning in caught)
-
-
-@functools.cache
-def recording_stream() -> Any:
-    return torch.cuda.Stream()  # one for all graphs, since cuBLAS keeps a workspace for each stream
-
-
-def record_graph(work: Callable[[], T]) -> tuple[Any, T]:
-    """A CUDA graph of `work`, which doesn't run, and the tensors into which each replay writes its result."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=recording_stream(), capture_error_mode="thread_local"):
-        return graph, work()
-
-
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -2072,9 +2048,8 @@ class Run:
 
     def load_checkpoint(self, folder: Path) -> None:
         try:
-            state = torch.load(
-                folder / self.state_file(self.rank), map_location="cpu", weights_only=True
-            )  # runs no code
+            # With weights_only, a checkpoint can't run code.
+            state = torch.load(folder / self.state_file(self.rank), map_location="cpu", weights_only=True)
         except Exception as error:
             raise UserError(f"{folder} can't be read ({first_line(error)[:100]}). Remove it and run again.") from error
         with torch.no_grad():

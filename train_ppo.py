@@ -12,6 +12,7 @@ import json
 import math
 import runpy
 import sys
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -409,6 +410,30 @@ class SeparateModels:
 # ---- Sampling ------------------------------------------------------------------------------------------------------
 
 
+def try_without_waiting(work: Callable[[], Tensor]) -> tuple[Tensor, bool]:
+    """Run `work`, and tell whether it never waited for the GPU. Only such work can become a CUDA graph."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            result = work()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return result, not any("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+@functools.cache
+def recording_stream() -> Any:
+    return torch.cuda.Stream()  # one for all graphs, since cuBLAS keeps a workspace for each stream
+
+
+def record_graph(work: Callable[[], Tensor]) -> tuple[Any, Tensor]:
+    """A CUDA graph of `work`, which doesn't run, and the tensor into which each replay writes its result."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=recording_stream(), capture_error_mode="thread_local"):
+        return graph, work()
+
+
 class SlotDecoder:
     """Decoding for models that pack: prompts run without padding, into a cache that is allocated once."""
 
@@ -488,9 +513,9 @@ class SlotDecoder:
             self.logits = self.forward(tokens)
         else:
             self.tokens = tokens.clone()
-            logits, self.use_graph = common.try_without_waiting(lambda: self.forward(self.tokens))
+            logits, self.use_graph = try_without_waiting(lambda: self.forward(self.tokens))
             if self.use_graph:
-                self.graph, self.logits = common.record_graph(lambda: self.forward(self.tokens))
+                self.graph, self.logits = record_graph(lambda: self.forward(self.tokens))
             self.logits = self.logits.copy_(logits) if self.use_graph else logits
         self.lengths += 1
 
