@@ -24,21 +24,19 @@ def dpo(base, pairs):
     return {"base": base, "data": pairs, "max_steps": 6, "save_steps": 2, "lr": 1e-3}
 
 
-def run_slowly(script, argv, folder, started):
-    """With saves that take long enough for many kills to land in one."""
+def run_slowly(script, argv, folder, step, reached):
+    """With saves that take long enough for many kills to land in one. The run waits for its kill before it ends."""
     os.chdir(folder)
-    loop, save = common.Run.loop, torch.save
-
-    def announcing(run, *inputs):
-        started.set()
-        loop(run, *inputs)
+    save = torch.save
 
     def slow_save(state, path):
+        if state["step"] == step:
+            reached.set()
         Path(path).write_bytes(b"half a file")
         time.sleep(0.03)
         save(state, path)
 
-    common.Run.loop, torch.save = announcing, slow_save
+    common.Run.card, torch.save = lambda _: time.sleep(120), slow_save
     {"dpo": train_dpo, "ppo": train_ppo}[script].main(argv)
 
 
@@ -49,23 +47,21 @@ def test_a_run_killed_at_any_moment_ends_in_the_same_weights(dpo, ppo, sft, scri
     module = {"dpo": train_dpo, "ppo": train_ppo}[script]
     options = {} if script == "dpo" else ppo | {"reward_function": f"{tiny.ROOT}/tests/rewards.py:noisy"}
     options |= dpo | {start: sft, "max_steps": 8, "save_steps": 1}
-    duration = tiny.train(module, output="expected", **options)[-1]["seconds"] + 8 * 0.03
-    context, generator, interrupted = multiprocessing.get_context("forkserver"), random.Random(script + start), 0
+    tiny.train(module, output="expected", **options)
+    context, generator = multiprocessing.get_context("forkserver"), random.Random(script + start)
     context.set_forkserver_preload(["train_dpo", "train_ppo", "tiny"])
     for kill in range(KILLS):
-        output, started = f"killed-{kill}", context.Event()
-        inputs = (script, tiny.flags(output=output, **options), os.getcwd(), started)
+        output, reached = f"killed-{kill}", context.Event()
+        inputs = (script, tiny.flags(output=output, **options), os.getcwd(), generator.randint(1, 8), reached)
         process = context.Process(target=run_slowly, args=inputs)
         process.start()
-        assert started.wait(120)
-        time.sleep(0.9 * duration * generator.random())
+        assert reached.wait(120)
+        time.sleep(0.08 * generator.random())
         process.kill()
         process.join()
-        if not Path(output, "README.md").exists():
-            interrupted += 1
-            tiny.train(module, output=output, **options)
+        assert not Path(output, "README.md").exists()
+        tiny.train(module, output=output, **options)
         tiny.assert_same_run(output, "expected")
-    assert interrupted
 
 
 def during_step(monkeypatch, number, action):
