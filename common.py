@@ -10,6 +10,7 @@ import ast
 import contextlib
 import copy
 import csv
+import ctypes
 import datetime
 import functools
 import gzip
@@ -23,6 +24,7 @@ import logging
 import math
 import os
 import pickle
+import platform
 import random
 import re
 import shlex
@@ -205,6 +207,9 @@ def execute(
         parser.exit(2, f"error: {error}\n")
 
 
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+
+
 def set_up_libraries() -> None:
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     os.environ.setdefault("USE_HUB_KERNELS", "0")
@@ -217,6 +222,10 @@ def set_up_libraries() -> None:
     if torch.cuda.is_available():
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         torch.set_float32_matmul_precision("high")  # TF32
+    elif platform.libc_ver()[0] == "glibc":
+        # Keep freed tensors' memory, as a GPU's allocator does. Each pass would otherwise fault its pages in again.
+        for option, size in ((M_TRIM_THRESHOLD, 2**31 - 1), (M_MMAP_THRESHOLD, 2**25)):
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 # ---- Records: any container to dictionaries ------------------------------------------------------------------------
@@ -1340,6 +1349,10 @@ class Example(NamedTuple):
     answers: tuple[Tokens, ...]
 
 
+def sequences_of(examples: Sequence[Example]) -> list[tuple[Tokens, Tokens]]:
+    return [(prompt, answer) for prompt, answers in examples for answer in answers]
+
+
 class Scores(NamedTuple):
     """One entry for each answer token, in the order of the examples and their answers."""
 
@@ -1348,32 +1361,31 @@ class Scores(NamedTuple):
 
 
 class Row:
-    """Examples side by side, each as prompt, answer, answer, ...
+    """Sequences side by side, each a prompt with one answer, without the beginning that it shares with the one before.
 
-    An answer's last token predicts nothing and is left out. Attention works in segments: the prompt with its first
-    answer is one, and each further answer is one whose keys are the prompt's and its own.
+    So a pair's prompt is there once, and so is a system prompt. An answer's last token predicts nothing and is left
+    out. Each sequence is one segment of attention: its new tokens are the queries, and all its tokens are the keys.
     """
 
     def __init__(self, examples: Sequence[Example], device: torch.device, flash: bool = False) -> None:
-        ids, positions, keys, predictors = [], [], [], []
+        ids, positions, predictors, keys = [], [], [], []
+        self.places: list[np.ndarray] = []  # for each sequence, where its tokens lie in the row
         self.query_lengths: list[int] = []
-        self.key_lengths: list[int] = []
+        previous = places = np.zeros(0, np.int64)
         end = 0
-        for prompt, answers in examples:
-            prompt_places = np.arange(end, end + len(prompt))
-            ids.append(prompt)
-            positions.append(np.arange(len(prompt)))
-            end += len(prompt)
-            for index, answer in enumerate(answers):
-                places = np.arange(end, end + len(answer) - 1)
-                ids.append(answer[:-1])
-                positions.append(len(prompt) + np.arange(len(places)))
-                predictors += [prompt_places[-1:], places]
-                end += len(places)
-                if queries := len(places) + (0 if index else len(prompt)):
-                    keys += [prompt_places, places]
-                    self.query_lengths.append(queries)
-                    self.key_lengths.append(len(prompt) + len(places))
+        for prompt, answer in sequences_of(examples):
+            sequence = np.concatenate([prompt, answer[:-1]])
+            shared = shared_length(sequence.tolist(), previous.tolist())
+            places = np.concatenate([places[:shared], np.arange(end, end := end + len(sequence) - shared)])
+            previous = sequence
+            self.places.append(places)
+            predictors.append(places[len(prompt) - 1 :])
+            if shared < len(sequence):
+                ids.append(sequence[shared:])
+                positions.append(np.arange(shared, len(sequence)))
+                keys.append(places)
+                self.query_lengths.append(len(sequence) - shared)
+        self.key_lengths = list(map(len, keys))
         self.ids, self.positions = to_device(ids, device)[None], to_device(positions, device)[None]
         self.predictors, self.keys = to_device(predictors, device), to_device(keys, device)
         self.query_starts, self.key_starts = (
@@ -1408,17 +1420,17 @@ class Row:
     def rectangles(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The places of the prompts padded on the left, and of the answers padded on the right, with -1 for padding;
         each answer's prompt; and where each token of the row lies in the two."""
-        prompts, answers, owners, end = [], [], [], 0
+        prompts, answers, owners, sequences = [], [], [], iter(self.places)
         for index, example in enumerate(self.examples):
-            prompts.append(np.arange(end, end := end + len(example.prompt)))
-            for answer in example.answers:
-                answers.append(np.arange(end, end := end + len(answer) - 1))
-                owners.append(index)
+            own = list(itertools.islice(sequences, len(example.answers)))
+            prompts.append(own[0][: len(example.prompt)])
+            answers += [places[len(example.prompt) :] for places in own]
+            owners += [index] * len(own)
         # A width of 1 would select the decoding kernel, which has no backward pass.
         left, right = max(map(len, prompts)), max(2, *map(len, answers))
         prompts = [np.pad(places, (left - len(places), 0), constant_values=-1) for places in prompts]
         answers = [np.pad(places, (0, right - len(places)), constant_values=-1) for places in answers]
-        order = np.argsort(np.concatenate(prompts + answers))[-end:]
+        order = np.unique(np.concatenate(prompts + answers), return_index=True)[1][-self.ids.shape[1] :]
         put = functools.partial(to_device, device=self.ids.device)
         return put(prompts).view(-1, left), put(answers).view(-1, right), put([np.array(owners)]), put([order])
 
@@ -1491,17 +1503,36 @@ def has_flash_attention(query: Tensor, value: Tensor) -> bool:
 def attend_segment(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: Any) -> Tensor:
     """Causal attention over [tokens, heads, size], where the queries are the last of the keys' positions."""
     count, prefix = len(query), len(key) - len(query)
-    # On a CPU, plain bf16 products beat the fused kernel, and a short segment's scores take little memory.
-    is_short = query.is_cpu and query.dtype == torch.bfloat16 and len(key) <= 384
-    mask = None
-    if is_short or cap or prefix > count or (window and len(key) > window):
-        places = torch.arange(len(key), device=key.device)
-        mask = causal_mask(places[prefix:, None] - places, window, key.dtype)
-    elif prefix:  # blank queries for a short prefix cost less than a mask, which skips no blocks
-        query = F.pad(query, (0, 0, 0, 0, prefix, 0))
     query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
-    compute = explicit_attention if is_short else attention
-    return compute(query, key, value, mask, scale, cap).squeeze(0).transpose(0, 1)[-count:]
+    if cap or (query.is_cpu and query.dtype == torch.bfloat16):  # the fused kernel has no cap, and is slower there
+        output = blockwise_attention(query, key, value, scale, window, cap)
+    elif prefix > count or (window and prefix + count > window):
+        output = attention(query, key, value, segment_mask(count, prefix, window, key.dtype, key.device), scale, None)
+    else:  # blank queries for a short prefix cost less than a mask, which skips no blocks
+        output = attention(F.pad(query, (0, 0, prefix, 0)), key, value, None, scale, None)[:, :, prefix:]
+    return output.squeeze(0).transpose(0, 1)
+
+
+def blockwise_attention(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: Any
+) -> Tensor:
+    """A block of queries at a time, against the keys up to its end. Long blocks' weights are recomputed, not kept."""
+    outputs, end = [], key.shape[2] - query.shape[2]
+    for block in query.split(256, 2):
+        mask = segment_mask(block.shape[2], end, window, key.dtype, key.device)
+        end += block.shape[2]
+        inputs = (block, key[:, :, :end], value[:, :, :end], mask, scale, cap)
+        recompute = end > 512 and torch.is_grad_enabled()
+        outputs.append(
+            checkpoint(explicit_attention, *inputs, use_reentrant=False) if recompute else explicit_attention(*inputs)
+        )
+    return torch.cat(outputs, 2)
+
+
+def segment_mask(count: int, prefix: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """For `count` queries that follow `prefix` keys."""
+    hidden = torch.full((count, prefix + count), -math.inf, dtype=dtype, device=device)
+    return hidden.triu(prefix + 1) + hidden.tril(prefix - window) if window else hidden.triu_(prefix + 1)
 
 
 def causal_mask(distance: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
@@ -1615,7 +1646,7 @@ class Network:
         if self.path == "packed":
             row = Row(examples, self.device, self.cuda_kernels)
             return self.run(row.ids, row.positions, row=row).squeeze(0).index_select(0, row.predictors)
-        sequences = [(prompt, answer) for prompt, answers in examples for answer in answers]
+        sequences = sequences_of(examples)
         length = max(len(prompt) + len(answer) - 1 for prompt, answer in sequences)
         # Padding on the right needs no mask: nothing before it can see it.
         rows = [np.pad(np.concatenate([p, a[:-1]]), (0, length - len(p) - len(a) + 1)) for p, a in sequences]
@@ -1650,14 +1681,14 @@ class Network:
         compute: Any = with_gradient if hidden.requires_grad else of_chunk
         if torch.is_grad_enabled() and any(p.requires_grad for p in self.model.get_output_embeddings().parameters()):
             compute = functools.partial(checkpoint, of_chunk, use_reentrant=False)
-        size = max((2**22 if hidden.is_cpu else 2**26) // self.config.vocab_size, 64)
+        size = max((2**23 if hidden.is_cpu else 2**26) // self.config.vocab_size // 32 * 32, 64)
         return torch.cat([compute(*chunk) for chunk in zip(hidden.split(size), targets.split(size), strict=True)])
 
     def own_scores(self, examples: Sequence[Example], temperature: float = 1.0) -> Scores:
         """Through the model's own forward, a sequence at a time: what the faster paths must equal."""
         hidden, log_probs = [], []
         with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: hidden.append(inputs[0])):
-            for prompt, answer in ((prompt, answer) for prompt, answers in examples for answer in answers):
+            for prompt, answer in sequences_of(examples):
                 ids = to_device([prompt, answer], self.device)
                 with self.autocast():
                     logits = self.model(input_ids=ids[None, :-1], use_cache=False).logits[0, -len(answer) :]
@@ -1721,18 +1752,19 @@ class Network:
         """How many positions a forward pass over these examples computes."""
         if self.path == "packed":
             return sum(len(prompt) + sum(map(len, answers)) for prompt, answers in examples)
-        lengths = [len(prompt) + len(answer) for prompt, answers in examples for answer in answers]
+        lengths = [len(prompt) + len(answer) for prompt, answer in sequences_of(examples)]
         return len(lengths) * max(lengths)
 
     def group(self, examples: Sequence[Example]) -> list[list[int]]:
         """Indices of the examples, in groups within the token budget. A longer example goes alone."""
         groups: list[list[int]] = []
         for index in sorted(range(len(examples)), key=lambda index: -self.tokens([examples[index]])):
-            if groups and self.tokens([examples[other] for other in (*groups[-1], index)]) <= self.token_budget:
-                groups[-1].append(index)
-            else:
-                groups.append([index])
-        return groups
+            roomy = (g for g in groups[-8:] if self.tokens([examples[i] for i in (*g, index)]) <= self.token_budget)
+            if (group := next(roomy, None)) is None:
+                groups.append(group := [])
+            group.append(index)
+        # Prompts that begin alike become neighbours, so that a row shares their beginning.
+        return [sorted(group, key=lambda index: examples[index].prompt.tobytes()) for group in groups]
 
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[list[int]]:
         """The groups, one at a time. Sharded processes must all make as many passes, so some add idle ones."""
@@ -1819,7 +1851,7 @@ class Network:
         needed = max(needed, args.micro_batch_tokens or 0)
         count = next((count for count in range(layers) if fitting(count) >= needed), layers)
         self.checkpoint_layers({"on": layers, "off": 0, "auto": count}[args.gradient_checkpointing])
-        saturating = 512 if self.device.type == "cpu" else 16384  # longer rows cost memory and gain no speed
+        saturating = 1024 if self.device.type == "cpu" else 16384  # longer rows cost memory and gain no speed
         self.token_budget = args.micro_batch_tokens or max(min(fitting(self.checkpointed_layers), saturating), 1)
 
     def use_less_memory(self) -> bool:

@@ -434,12 +434,20 @@ def record_graph(work: Callable[[], Tensor]) -> tuple[Any, Tensor]:
         return graph, work()
 
 
+class Prefill(NamedTuple):
+    row: common.Row
+    slots: Tensor  # of each prompt in the cache
+    places: Tensor  # of each prompt token in the row, where prompts may share it
+    owners: Tensor  # the slot of each prompt token
+
+
 class SlotDecoder:
     """Decoding for models that pack: prompts run without padding, into a cache that is allocated once."""
 
     def __init__(self, network: Network, prompts: list[Tokens], new_tokens: int) -> None:
         self.network = network
         self.lengths = common.to_device([np.array([len(prompt) for prompt in prompts])], network.device)
+        self.slots = torch.arange(len(prompts), device=network.device)
         self.longest = max(map(len, prompts))
         self.shape = (len(prompts), math.ceil((self.longest + new_tokens) / 16) * 16)
         self.cache: dict[nn.Module, list[Tensor]] = {}  # keys and values, [sequences, heads, positions, size]
@@ -455,8 +463,9 @@ class SlotDecoder:
 
     def prefill(self, group: list[int], examples: list[Example]) -> Tensor:
         row = common.Row(examples, self.network.device, self.network.cuda_kernels)
-        slots = common.to_device([np.repeat(group, row.query_lengths)], self.network.device)  # of each token
-        self.prefilling: tuple[common.Row, Tensor] | None = (row, slots)
+        put = functools.partial(common.to_device, device=self.network.device)
+        owners = np.repeat(group, [len(places) for places in row.places])
+        self.prefilling: Prefill | None = Prefill(row, put([np.array(group)]), put(row.places), put([owners]))
         hidden = self.network.run(row.ids, row.positions, row=self)[0, row.predictors]
         self.prefilling = None
         return hidden
@@ -465,19 +474,19 @@ class SlotDecoder:
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: Any
     ) -> Tensor:
         if layer not in self.cache:
-            count, positions = self.shape
-            self.cache[layer] = [new.new_zeros(count, new.shape[1], positions, new.shape[3]) for new in (key, value)]
+            count, length = self.shape
+            self.cache[layer] = [new.new_zeros(count, new.shape[1], length, new.shape[3]) for new in (key, value)]
         if self.prefilling:
-            row, slots = self.prefilling
+            row, _, places, owners = self.prefilling
+            places, owners, positions = (index.to(key.device) for index in (places, owners, row.positions[0, places]))
             for stored, new in zip(self.cache[layer], (key, value), strict=True):
-                stored[slots.to(new.device), :, row.positions[0].to(new.device)] = new[0].transpose(0, 1)
+                stored[owners, :, positions] = new[0].transpose(0, 1)[places]
             return row.attend(layer, query, key, value, scale, window, cap)
 
         lengths, span = self.lengths.to(key.device), self.shape[1] if self.use_graph else self.longest
-        keys, values = (
-            stored[: len(new)].scatter_(2, lengths.view(-1, 1, 1, 1).expand_as(new), new)[:, :, :span]
-            for stored, new in zip(self.cache[layer], (key, value), strict=True)
-        )
+        for stored, new in zip(self.cache[layer], (key, value), strict=True):
+            stored[self.slots.to(new.device), :, lengths] = new[:, :, 0]
+        keys, values = (stored[: len(key), :, :span] for stored in self.cache[layer])
         if (window, key.device) not in self.masks:
             distance = lengths.view(-1, 1, 1, 1) - torch.arange(span, device=key.device)
             self.masks[window, key.device] = common.causal_mask(distance, window, key.dtype)
@@ -487,11 +496,11 @@ class SlotDecoder:
 
     def mix(self, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
         if self.prefilling:
-            (row, slots), state = self.prefilling, common.RecurrentState()
-            output, rows = row.mix(forward, hidden, state), slots[row.predictors].to(hidden.device)
+            state = common.RecurrentState()
+            output, rows = self.prefilling.row.mix(forward, hidden, state), self.prefilling.slots.to(hidden.device)
         else:
             state = common.RecurrentState(*(stored[: len(hidden)] for stored in self.states[forward]))
-            output, rows = forward(hidden, cache=state), torch.arange(len(hidden), device=hidden.device)
+            output, rows = forward(hidden, cache=state), self.slots.to(hidden.device)
         parts = (state.inputs, state.memory)
         if forward not in self.states:
             self.states[forward] = [new.new_zeros(self.shape[0], *new.shape[1:]) for new in parts]
@@ -527,7 +536,7 @@ class SlotDecoder:
         places = [place for place, row in enumerate(rows) if place != row]
         for stored in itertools.chain(*self.cache.values(), *self.states.values()) if places else ():
             stored[places] = stored[[rows[place] for place in places]]
-        self.lengths, self.graph = self.lengths[rows], None
+        self.lengths, self.slots, self.graph = self.lengths[rows], self.slots[: len(rows)], None
 
 
 class LibraryDecoder:

@@ -22,6 +22,10 @@ def random_examples(seed):
     ]
     examples.append([np.array([5]), np.array([6]), np.array([7])])
     examples.append([np.array([0, 2, 0]), np.array([2]), np.array([0, 0, 2])])  # pad and EOS ids are ordinary tokens
+    # From two tokens, sequences share beginnings of every kind: within a prompt, across its end, or all of it.
+    examples += [[generator.integers(8, 10, size=generator.integers(1, 5)) for _ in range(3)] for _ in range(8)]
+    system = generator.integers(tiny.VOCABULARY, size=20)
+    examples += [[np.concatenate([system, prompt]), *answers] for prompt, *answers in examples[-4:] + examples[-1:]]
     return [Example(prompt, tuple(answers)) for prompt, *answers in examples]
 
 
@@ -85,6 +89,38 @@ def test_half_precision_differs_by_rounding_only(kind):
     assert network.path == "packed"
     assert {p.dtype for p in network.model.parameters() if p.requires_grad} == {torch.float32}
     compare(network, base, adapter, 0.01 if fine else 0.06)
+
+
+def test_a_shared_beginning_is_in_a_row_once():
+    examples = [Example(np.array([1, 2, 3]), (np.array([4, 5, 6]), np.array([4, 7, 8])))]
+    row = common.Row([*examples, Example(np.array([1, 2, 9]), (np.array([4, 5]),))], DEVICE)
+    assert row.ids.tolist() == [[1, 2, 3, 4, 5, 7, 9, 4]]
+    assert row.positions.tolist() == [[0, 1, 2, 3, 4, 4, 2, 3]]
+    assert row.predictors.tolist() == [2, 3, 4, 2, 3, 5, 6, 7]
+
+
+@pytest.mark.parametrize(("window", "cap"), [(None, None), (300, 2.0)])
+def test_attention_in_blocks_equals_the_formula(window, cap):
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, *shape, 8, requires_grad=True) for shape in ((4, 600), (2, 700), (2, 700))]
+    query, key, value = inputs
+    scores = 0.5 * query @ key.repeat_interleave(2, 1).mT
+    distance = torch.arange(100, 700)[:, None] - torch.arange(700)
+    scores = (cap * (scores / cap).tanh() if cap else scores).where(
+        (distance >= 0) & (distance < (window or 700)), -1e9
+    )
+    expected = scores.softmax(-1) @ value.repeat_interleave(2, 1)
+    actual = common.blockwise_attention(query, key, value, 0.5, window, cap)
+    tiny.assert_close(actual, expected)
+    for pair in zip(*(torch.autograd.grad(side.square().sum(), inputs) for side in (actual, expected)), strict=True):
+        tiny.assert_close(*pair)
+
+
+def test_micro_batches_are_filled_and_ordered_by_prompt(base, sft):
+    network = network_of(base, sft)
+    network.token_budget = 10
+    examples = [Example(np.full(size - 1, token), (np.zeros(1),)) for size, token in ((7, 5), (6, 2), (4, 1), (3, 4))]
+    assert network.group(examples) == [[3, 0], [2, 1]]
 
 
 def test_nf4_gradients_stay_right_after_a_pass_without_gradients(base, sft):

@@ -20,6 +20,7 @@ def prompts_and_draws(count):
     generator = np.random.default_rng(0)
     prompts = [generator.integers(tiny.VOCABULARY, size=generator.integers(1, 30)) for _ in range(count)]
     prompts[0] = np.array([2, 0, 2, 9, 2])  # a prompt's own EOS and pad tokens don't count
+    prompts[1:4] = [np.array([2, 0, 2]), prompts[0], np.array([2, 0, 7, 7])]  # they share their beginning
     return prompts, list(torch.from_numpy(generator.random((count, 24), np.float32)))
 
 
@@ -59,7 +60,8 @@ def test_an_ended_sequence_is_computed_no_further(base, sft):
     network.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
     prompts, draws = prompts_and_draws(8)
     responses = train_ppo.sample(network, prompts, draws, STOPS, SETTINGS)
-    assert sum(computed) == sum(map(len, prompts)) + sum(len(response.ids) - 1 for response in responses)
+    beginnings = {tuple(prompt[: end + 1]) for prompt in prompts for end in range(len(prompt))}
+    assert sum(computed) == len(beginnings) + sum(len(response.ids) - 1 for response in responses)
 
 
 @pytest.mark.parametrize(("top_p", "expected"), [(1.0, [0.1, 0.4, 0.2, 0.3]), (0.6, [0, 4 / 7, 0, 3 / 7])])
