@@ -2285,6 +2285,10 @@ class Run:
 
     def deliver(self) -> None:
         """Upload and merge. The same command repeats both on a finished run, so a failure costs no training."""
+        if dist.is_initialized():
+            # A process aborts if it exits before Gloo's threads let go of their tensors, and torchrun then kills all.
+            dist.destroy_process_group()
+            time.sleep(0.2)  # FSDP's mesh keeps those threads from being joined
         if self.rank:
             return
         if self.args.hub_repo:

@@ -26,6 +26,7 @@ def witness(run, *inputs):
     finish(run, *inputs)
 common.Run.finish = witness
 importlib.import_module(sys.argv[1]).main(sys.argv[2:])
+assert not torch.distributed.is_initialized()
 """
 
 
