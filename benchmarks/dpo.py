@@ -9,6 +9,7 @@ Both sides see the same pairs in the same order. The first step is left out of t
 import argparse
 import contextlib
 import functools
+import itertools
 import json
 import tempfile
 from pathlib import Path
@@ -22,32 +23,49 @@ import common
 import train_dpo
 from benchmarks import harness
 
+FIRST_STEP = "training begins"
+
 
 def rate(args: argparse.Namespace, step_ends: list[float]) -> harness.Result:
     return {"pairs/s": args.batch_size * (len(step_ends) - 1) / (step_ends[-1] - step_ends[0])}
 
 
 def run_ours(args: argparse.Namespace, base: str, data: Path, checkpointing: str) -> harness.Result:
-    with tempfile.TemporaryDirectory() as output:
+    step = train_dpo.Trainer.step
+    timed: list[common.Example] = []
+
+    def recorded_step(trainer: train_dpo.Trainer, number: int) -> dict[str, float]:
+        timed.extend(trainer.pairs[index] for index in trainer.batches[number] if number)
+        return step(trainer, number)
+
+    with tempfile.TemporaryDirectory() as output, mock.patch.object(train_dpo.Trainer, "step", recorded_step):
         flags = f"--eval-fraction 0 --show-samples 0 --batch-size {args.batch_size}"
         flags += f" --dtype {args.dtype} --quantize {args.quantize}"
         flags += f" --gradient-checkpointing {checkpointing} {args.flags}"
         train_dpo.main(["--base", base, "--data", str(data), "--output", output, *flags.split()])
         lines = Path(output, "metrics.jsonl").read_text().splitlines()
-    return rate(args, [json.loads(line)["seconds"] for line in lines])
+    answers = sum(len(answer) for pair in timed for answer in pair.answers)
+    tokens = answers + sum(len(pair.prompt) for pair in timed)
+    needed = 3 * harness.needed_gflop(base, tokens, answers)  # the reference, the policy and its backward pass
+    return rate(args, [json.loads(line)["seconds"] for line in lines]) | {"GFLOP": needed / len(timed)}
 
 
-def run_trl(args: argparse.Namespace, base: str, data: Path, micro_batch: int, best: bool) -> harness.Result:
+def run_trl(
+    args: argparse.Namespace, base: str, data: Path, micro_batch: int, attention: str, best: bool
+) -> harness.Result:
     import datasets
     import trl
 
     datasets.disable_progress_bars()
     records = [json.loads(line) for line in data.read_text().splitlines()]
     order = next(common.shuffled_epochs(len(records), seed=42))
-    model = transformers.AutoModelForCausalLM.from_pretrained(base, **harness.loading_options(args))
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, **harness.loading_options(args, attention))
     step_ends = []
 
     class Clock(transformers.TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            print(FIRST_STEP, flush=True)
+
         def on_step_end(self, *_: Any, **__: Any) -> None:
             step_ends.append(harness.now())
 
@@ -80,7 +98,7 @@ def run_trl(args: argparse.Namespace, base: str, data: Path, micro_batch: int, b
     return rate(args, step_ends)
 
 
-def main(argv: list[str] | None = None) -> None:
+def build_parser() -> argparse.ArgumentParser:
     parser = harness.benchmark_parser(__doc__)
     add = parser.add_argument
     add("--data", nargs="+", default=list(harness.MADE_UP), help="pair files, or kinds of made-up pairs")
@@ -89,7 +107,11 @@ def main(argv: list[str] | None = None) -> None:
     add("--batch-size", type=int, default=4, help="pairs an optimizer step")
     add("--trl-micro-batches", type=int, nargs="*", default=[1, 2, 4], help="sizes among which TRL's best is found")
     add("--no-recipe", action="store_true", help="leave out the runs with checkpointing")
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse_args(argv)
     with harness.workspace(args) as folder:
         for source in args.data:
             path = harness.made_up_pairs(source, folder) if source in harness.MADE_UP else Path(source)
@@ -98,13 +120,13 @@ def main(argv: list[str] | None = None) -> None:
             data = harness.clean_sample(train_dpo, base, path, folder, wanted)
             ours, theirs = (functools.partial(run, args, base, data) for run in (run_ours, run_trl))
             contenders: dict[str, Any] = {"alignkit": functools.partial(ours, "auto")}
-            for size in args.trl_micro_batches:
-                contenders[f"TRL, no checkpointing, micro-batch {size}"] = functools.partial(theirs, size, True)
+            for size, attention in itertools.product(args.trl_micro_batches, args.trl_attention):
+                contenders[f"TRL, micro-batch {size}, {attention}"] = functools.partial(theirs, size, attention, True)
             if not args.no_recipe:
-                contenders["TRL, recipe: checkpointing, micro-batch 1"] = functools.partial(theirs, 1, False)
+                contenders["TRL, recipe: checkpointing, micro-batch 1"] = functools.partial(theirs, 1, "sdpa", False)
                 contenders["alignkit, checkpointing"] = functools.partial(ours, "on")
             title = f"DPO, {args.base}, {args.dtype}, quantize {args.quantize}, {Path(source).name}"
-            harness.compare(title, contenders, args.repeats)
+            harness.compare(title, contenders, args)
 
 
 if __name__ == "__main__":

@@ -54,6 +54,7 @@ def benchmark_parser(description: str | None) -> argparse.ArgumentParser:
     add("--dtype", default=common.default_dtype(DEVICE), help="on both sides")
     add("--quantize", choices=["nf4", "none"], default="none", help="on both sides")
     add("--repeats", type=int, default=1, help="alternating rounds, of which the median is shown")
+    add("--trl-attention", nargs="+", default=["sdpa"], help="kinds of attention among which TRL's best is found")
     add("--flags", default="", help="further flags for our script")
     add("--workspace", help="folder in which random weights are kept between runs")
     return parser
@@ -122,10 +123,11 @@ def resolve_model(base: str, texts: Iterable[str], folder: Path) -> str:
     return str(path)
 
 
-def loading_options(args: argparse.Namespace) -> dict[str, Any]:
+def loading_options(args: argparse.Namespace, attention: str) -> dict[str, Any]:
     """How TRL's side loads a model."""
     common.import_bitsandbytes()
     options: dict[str, Any] = {"dtype": getattr(torch, args.dtype), "device_map": {"": DEVICE}, "use_kernels": False}
+    options["attn_implementation"] = attention
     if args.quantize == "nf4":
         options["quantization_config"] = common.nf4_config(options["dtype"])
     return options
@@ -135,6 +137,30 @@ def now() -> float:
     if ON_GPU:
         torch.cuda.synchronize()
     return time.monotonic()
+
+
+def matrix_rate(dtype: str) -> float:
+    """The GFLOP a second of large square matrix products, at the best of some tries."""
+    size = 8192 if ON_GPU else 2048
+    matrix, seconds = torch.randn(size, size, device=DEVICE, dtype=getattr(torch, dtype)), []
+    for _ in range(20):
+        start = now()
+        matrix @ matrix
+        seconds.append(now() - start)
+    return 2 * size**3 / min(seconds) / 1e9
+
+
+def needed_gflop(base: str, body_tokens: float, head_tokens: float) -> float:
+    """Of the base weights' matrix products, for tokens that pass them once. Attention and LoRA are not counted."""
+    config = transformers.AutoConfig.from_pretrained(base)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    body = sum(
+        weight.numel() * (config.num_experts_per_tok / len(weight) if ".experts." in name else 1)
+        for name, weight in model.base_model.named_parameters()
+        if weight.ndim > 1 and weight is not model.get_input_embeddings().weight
+    )
+    return 2 * (body * body_tokens + model.get_output_embeddings().weight.numel() * head_tokens) / 1e9
 
 
 def with_peak_memory(contender: Callable[[], Result]) -> Result:
@@ -162,19 +188,29 @@ def measure(contender: Callable[[], Result]) -> Result | None:
         return None if was_killed else future.result()
 
 
-def compare(title: str, contenders: dict[str, Callable[[], Result]], repeats: int) -> None:
-    """Print the median of each figure. The first figure is the rate, and the first contender is ours."""
-    rounds = [{name: measure(contender) for name, contender in contenders.items()} for _ in range(repeats)]
-    medians: dict[str, Result] = {}
-    for name in contenders:
-        results = [result for measured in rounds if (result := measured[name])]
-        medians[name] = {key: statistics.median(r[key] for r in results) for key in results[0]} if results else {}
+def compare(title: str, contenders: dict[str, Callable[[], Result]], args: argparse.Namespace) -> None:
+    """Print the median of each figure. The first figure is the rate, and the first contender is ours.
+
+    Where ours reports the GFLOP that one item needs, each rate is also given as a share of the machine's.
+    """
+    rounds = [{name: measure(contender) for name, contender in contenders.items()} for _ in range(args.repeats)]
+    runs = {name: [result for measured in rounds if (result := measured[name])] for name in contenders}
+    medians = {
+        name: {key: statistics.median(result[key] for result in results) for key in results[0]} if results else {}
+        for name, results in runs.items()
+    }
     ours = next(iter(medians.values()))
-    columns = list(dict.fromkeys(key for result in medians.values() for key in result))
     hardware = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU threads"
-    print(f"\n{title}, on {hardware}\n\n| | {' | '.join(columns)} | our speed | our memory |")
-    print("| --- " * (len(columns) + 3) + "|")
+    if "GFLOP" in ours:
+        needed, available = ours["GFLOP"], matrix_rate(args.dtype)
+        hardware += f" with matrix products at {available:.0f} GFLOP/s"
+        for result in filter(None, medians.values()):
+            result["% of matrix rate"] = 100 * needed * next(iter(result.values())) / available
+    columns = list(dict.fromkeys(key for result in medians.values() for key in result if key != "GFLOP"))
+    print(f"\n{title}, on {hardware}\n\n| | {' | '.join(columns)} | our speed | our memory | each round |")
+    print("| --- " * (len(columns) + 4) + "|")
     for name, result in medians.items():
         cells = [f"{result[key]:.3g}" if key in result else "" for key in columns] if result else ["out of memory"]
-        cells += [f"{ours[key] / result[key]:.2f}x" for key in (columns[0], "peak GB") if result and ours]
+        cells += [f"{ours[key] / result[key]:.2f}x" if ours else "" for key in (columns[0], "peak GB") if result]
+        cells.append(", ".join(f"{run[columns[0]]:.3g}" for run in runs[name]))
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

@@ -12,6 +12,7 @@ evenly from a quarter of the limit to the limit; TRL computes every response of 
 import argparse
 import contextlib
 import functools
+import itertools
 import json
 import sys
 import tempfile
@@ -78,14 +79,18 @@ def run_ours(args: argparse.Namespace, base: str, data: Path, reward: Path) -> h
     flags += f" --eval-fraction 0 --show-samples 0 --dtype {args.dtype} --quantize {args.quantize} {args.flags}"
     paths = ["--base", base, "--data", str(data), f"--reward-{kind}", str(reward), f"--value-{kind}", str(reward)]
     sample = train_ppo.sample
+    lengths: list[tuple[int, int]] = []  # of each prompt and its response
 
-    def sample_spread(network: Any, prompts: Any, draws: Any, *rest: Any) -> Any:
-        lengths = np.linspace(args.max_new_tokens / 4, args.max_new_tokens, len(draws)).astype(int)
-        return sample(network, prompts, [row[:length] for row, length in zip(draws, lengths, strict=True)], *rest)
+    def recorded_sample(network: Any, prompts: Any, draws: Any, *rest: Any) -> Any:
+        if args.base in harness.SHAPES:
+            limits = np.linspace(args.max_new_tokens / 4, args.max_new_tokens, len(draws)).astype(int)
+            draws = [row[:limit] for row, limit in zip(draws, limits, strict=True)]
+        responses = sample(network, prompts, draws, *rest)
+        lengths.extend((len(prompt), len(response.ids)) for prompt, response in zip(prompts, responses, strict=True))
+        return responses
 
     with tempfile.TemporaryDirectory() as output, contextlib.ExitStack() as stack:
-        if args.base in harness.SHAPES:
-            stack.enter_context(mock.patch.object(train_ppo, "sample", sample_spread))
+        stack.enter_context(mock.patch.object(train_ppo, "sample", recorded_sample))
         networks = stack.enter_context(recording_networks())
         clock = Clock(stack)
         clock.watch(train_ppo, "sample", "sampling")
@@ -93,7 +98,10 @@ def run_ours(args: argparse.Namespace, base: str, data: Path, reward: Path) -> h
             clock.watch(train_ppo.Trainer, name, phase)
         script.main([*paths, "--output", output, *flags.split()])
     bases, adapters = weight_gigabytes(*(network.model for network in networks))
-    return clock.result(args.batch_size) | {"bases GB": bases, "adapters GB": adapters}
+    prompt, response = np.mean(lengths[args.batch_size :], 0)
+    # The body: sampling, reward, policy, reference, value, and 2 epochs of 2 roles in both directions.
+    needed = harness.needed_gflop(base, 13 * (prompt + response), 7 * response)
+    return clock.result(args.batch_size) | {"bases GB": bases, "adapters GB": adapters, "GFLOP": needed}
 
 
 @contextlib.contextmanager
@@ -110,7 +118,9 @@ def recording_networks() -> Iterator[list[common.Network]]:
         yield networks
 
 
-def run_trl(args: argparse.Namespace, base: str, data: Path, reward: Path, micro_batch: int) -> harness.Result:
+def run_trl(
+    args: argparse.Namespace, base: str, data: Path, reward: Path, micro_batch: int, attention: str
+) -> harness.Result:
     for name in [name for name in sys.modules if name.partition(".")[0] == "trl"]:
         del sys.modules[name]
     with mock.patch.object(sys, "path", [args.trl, *sys.path]):
@@ -126,7 +136,7 @@ def run_trl(args: argparse.Namespace, base: str, data: Path, reward: Path, micro
 
     def classifier(**options: Any) -> Any:
         kind = transformers.AutoModelForSequenceClassification
-        model = kind.from_pretrained(base, num_labels=1, **harness.loading_options(args))
+        model = kind.from_pretrained(base, num_labels=1, **harness.loading_options(args, attention))
         return peft.PeftModel.from_pretrained(model, reward, **options).base_model.model
 
     with tempfile.TemporaryDirectory() as output, contextlib.ExitStack() as stack:
@@ -157,7 +167,7 @@ def run_trl(args: argparse.Namespace, base: str, data: Path, reward: Path, micro
         trainer = PPOTrainer(
             config,
             tokenizer,
-            transformers.AutoModelForCausalLM.from_pretrained(base, **harness.loading_options(args)),
+            transformers.AutoModelForCausalLM.from_pretrained(base, **harness.loading_options(args, attention)),
             None,
             classifier(),
             dataset,
@@ -191,7 +201,7 @@ def save_reward_adapter(base: str, folder: Path) -> None:
     common.Adapter("", adapted.peft_config["default"], weights).save(folder)
 
 
-def main(argv: list[str] | None = None) -> None:
+def build_parser() -> argparse.ArgumentParser:
     parser = harness.benchmark_parser(__doc__)
     add = parser.add_argument
     add("--trl", required=True, help="folder that holds TRL 1.12")
@@ -202,7 +212,11 @@ def main(argv: list[str] | None = None) -> None:
     add("--mini-batch-size", type=int, default=16, help="episodes an optimizer step")
     add("--max-new-tokens", type=int, default=96, help="longest response")
     add("--trl-micro-batches", type=int, nargs="*", default=[1, 4], help="sizes among which TRL's best is found")
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse_args(argv)
     with harness.workspace(args) as folder:
         path = Path(args.data) if args.data else harness.made_up_pairs("short-turns", folder)
         base = harness.resolve_model(args.base, path.read_text().splitlines(), folder)
@@ -210,10 +224,11 @@ def main(argv: list[str] | None = None) -> None:
         save_reward_adapter(base, folder / "reward")
         inputs = (args, base, data, folder / "reward")
         contenders: dict[str, Callable[[], harness.Result]] = {"alignkit": functools.partial(run_ours, *inputs)}
-        for size in args.trl_micro_batches:
-            contenders[f"TRL 1.12, micro-batch {size}"] = functools.partial(run_trl, *inputs, size)
+        for size, attention in itertools.product(args.trl_micro_batches, args.trl_attention):
+            name = f"TRL 1.12, micro-batch {size}, {attention}"
+            contenders[name] = functools.partial(run_trl, *inputs, size, attention)
         title = f"{'Multi-adapter ' * args.multiadapter}PPO, {args.base}, {args.dtype}, quantize {args.quantize}"
-        harness.compare(title, contenders, args.repeats)
+        harness.compare(title, contenders, args)
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ def main(argv: list[str] | None = None) -> None:
                     file.write(json.dumps(record) + "\n")
             runs = {"alignkit": run_ours, "TRL": run_trl}
             contenders: dict[str, Any] = {name: functools.partial(run, base, data, rows) for name, run in runs.items()}
-            harness.compare(f"Preparing {rows:,} pairs", contenders, args.repeats)
+            harness.compare(f"Preparing {rows:,} pairs", contenders, args)
 
 
 if __name__ == "__main__":
