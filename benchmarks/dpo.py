@@ -32,10 +32,10 @@ def rate(args: argparse.Namespace, step_ends: list[float]) -> harness.Result:
 
 def run_ours(args: argparse.Namespace, base: str, data: Path, checkpointing: str) -> harness.Result:
     step = train_dpo.Trainer.step
-    timed: list[common.Example] = []
+    batches: list[list[common.Example]] = []
 
     def recorded_step(trainer: train_dpo.Trainer, number: int) -> dict[str, float]:
-        timed.extend(trainer.pairs[index] for index in trainer.batches[number] if number)
+        batches.append([trainer.pairs[index] for index in trainer.batches[number]])
         return step(trainer, number)
 
     with tempfile.TemporaryDirectory() as output, mock.patch.object(train_dpo.Trainer, "step", recorded_step):
@@ -44,10 +44,8 @@ def run_ours(args: argparse.Namespace, base: str, data: Path, checkpointing: str
         flags += f" --gradient-checkpointing {checkpointing} {args.flags}"
         train_dpo.main(["--base", base, "--data", str(data), "--output", output, *flags.split()])
         lines = Path(output, "metrics.jsonl").read_text().splitlines()
-    answers = sum(len(answer) for pair in timed for answer in pair.answers)
-    tokens = answers + sum(len(pair.prompt) for pair in timed)
-    needed = 3 * harness.needed_gflop(base, tokens, answers)  # the reference, the policy and its backward pass
-    return rate(args, [json.loads(line)["seconds"] for line in lines]) | {"GFLOP": needed / len(timed)}
+    needed = harness.needed_gflop(base, batches[1:], 3, 3)  # the reference, the policy and its backward pass
+    return rate(args, [json.loads(line)["seconds"] for line in lines]) | {"GFLOP": needed}
 
 
 def run_trl(

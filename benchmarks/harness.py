@@ -150,9 +150,12 @@ def matrix_rate(dtype: str) -> float:
     return 2 * size**3 / min(seconds) / 1e9
 
 
-def needed_gflop(base: str, body_tokens: float, head_tokens: float) -> float:
-    """Of the base weights' matrix products, for tokens that pass them once. Attention and LoRA are not counted."""
-    config = transformers.AutoConfig.from_pretrained(base)
+def needed_gflop(base: str, batches: list[list[common.Example]], body_passes: int, head_passes: int) -> float:
+    """For one example, in the base weights' matrix products. What a batch shares counts once; attention, LoRA and
+    padding don't count."""
+    ordered = (sorted(batch, key=lambda example: example.prompt.tolist()) for batch in batches)
+    rows = [common.Row(batch, torch.device("cpu")) for batch in ordered]
+    config = transformers.AutoConfig.from_pretrained(base).get_text_config()
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     body = sum(
@@ -160,7 +163,9 @@ def needed_gflop(base: str, body_tokens: float, head_tokens: float) -> float:
         for name, weight in model.base_model.named_parameters()
         if weight.ndim > 1 and weight is not model.get_input_embeddings().weight
     )
-    return 2 * (body * body_tokens + model.get_output_embeddings().weight.numel() * head_tokens) / 1e9
+    head = model.get_output_embeddings().weight.numel()
+    products = sum(body_passes * body * row.ids.numel() + head_passes * head * len(row.predictors) for row in rows)
+    return 2 * products / sum(map(len, batches)) / 1e9
 
 
 def with_peak_memory(contender: Callable[[], Result]) -> Result:

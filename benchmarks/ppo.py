@@ -79,14 +79,14 @@ def run_ours(args: argparse.Namespace, base: str, data: Path, reward: Path) -> h
     flags += f" --eval-fraction 0 --show-samples 0 --dtype {args.dtype} --quantize {args.quantize} {args.flags}"
     paths = ["--base", base, "--data", str(data), f"--reward-{kind}", str(reward), f"--value-{kind}", str(reward)]
     sample = train_ppo.sample
-    lengths: list[tuple[int, int]] = []  # of each prompt and its response
+    batches: list[list[common.Example]] = []
 
     def recorded_sample(network: Any, prompts: Any, draws: Any, *rest: Any) -> Any:
         if args.base in harness.SHAPES:
             limits = np.linspace(args.max_new_tokens / 4, args.max_new_tokens, len(draws)).astype(int)
             draws = [row[:limit] for row, limit in zip(draws, limits, strict=True)]
         responses = sample(network, prompts, draws, *rest)
-        lengths.extend((len(prompt), len(response.ids)) for prompt, response in zip(prompts, responses, strict=True))
+        batches.append([common.Example(p, (response.ids,)) for p, response in zip(prompts, responses, strict=True)])
         return responses
 
     with tempfile.TemporaryDirectory() as output, contextlib.ExitStack() as stack:
@@ -98,9 +98,8 @@ def run_ours(args: argparse.Namespace, base: str, data: Path, reward: Path) -> h
             clock.watch(train_ppo.Trainer, name, phase)
         script.main([*paths, "--output", output, *flags.split()])
     bases, adapters = weight_gigabytes(*(network.model for network in networks))
-    prompt, response = np.mean(lengths[args.batch_size :], 0)
-    # The body: sampling, reward, policy, reference, value, and 2 epochs of 2 roles in both directions.
-    needed = harness.needed_gflop(base, 13 * (prompt + response), 7 * response)
+    # Sampling, policy, reference and 2 epochs in both directions pass the head. Reward and value add 6 without it.
+    needed = harness.needed_gflop(base, batches[1:], 13, 7)
     return clock.result(args.batch_size) | {"bases GB": bases, "adapters GB": adapters, "GFLOP": needed}
 
 

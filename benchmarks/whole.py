@@ -2,8 +2,8 @@
 
 python -m benchmarks.whole --trl trl-1.12 --pairs pairs.jsonl --prompts prompts.jsonl
 
-Each run is one epoch in a new process, with the script's own defaults but no held-out share. TRL is stopped where its
-first step would begin.
+Each run is one epoch in a new process, with no held-out share. PPO takes batches of 8, 32 new tokens and a separate
+value. TRL is stopped where its first step would begin.
 """
 
 import argparse
