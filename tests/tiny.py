@@ -139,7 +139,7 @@ def refusal(script, capsys, **options):
 
 
 def weights(output="out"):
-    (file,) = Path(output).glob("*model.safetensors")
+    (file,) = Path(output).glob("*.safetensors")
     return safetensors.torch.load_file(file)
 
 

@@ -1,0 +1,45 @@
+"""What alignkit 0.1.0 wrote must open in every later release.
+
+released/ holds a tiny random base, its inputs, and for each run below checkpoint-2, the metrics and the result, as
+0.1.0 wrote them on a CPU. Add files for a new format, and never write these again.
+"""
+
+import importlib
+import shutil
+
+import pytest
+import tiny
+
+SHARED = {"base": "base", "data": "pairs.jsonl", "max_steps": 4, "save_steps": 2, "lr": 1e-2, "lora_r": 2}
+SHARED |= {"lora_targets": "q_proj,down_proj", "batch_size": 4}
+PPO = {"max_new_tokens": 6, "mini_batch_size": 2}
+RUNS = {
+    "train_dpo": SHARED | {"sft_adapter": "sft"},
+    "train_ppo": SHARED | PPO | {"reward_model": "reward", "value_model": "reward"},
+    "train_ppo_multiadapter": SHARED | PPO | {"reward_adapter": "reward"},
+}
+
+
+@pytest.fixture(autouse=True)
+def released(isolated):
+    shutil.copytree(tiny.ROOT / "tests/released", ".", dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_checkpoint_resumes_to_the_same_result(name, capsys):
+    tiny.copy_checkpoint(name, 2, "out")
+    lines = tiny.train(importlib.import_module(name), **RUNS[name])
+    assert "resuming from out/checkpoint-2" in capsys.readouterr().out
+    for line, expected in zip(lines, tiny.without_time(tiny.metrics(name)), strict=True):
+        assert {key: line[key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-4)
+    tiny.assert_close(tiny.weights(), tiny.weights(name), 1e-3)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_result_is_trained_further_whole(name):
+    value = {"train_ppo": "value_model", "train_ppo_multiadapter": "value_adapter"}.get(name)
+    options = RUNS[name] | {"adapter": name, "sft_adapter": None, "lr": 1e-12, "max_steps": 1}
+    tiny.train(importlib.import_module(name), **(options | ({value: f"{name}/value"} if value else {})))
+    tiny.assert_close(tiny.weights(), tiny.weights(name), 1e-6)
+    if value:
+        tiny.assert_close(tiny.weights("out/value"), tiny.weights(f"{name}/value"), 1e-6)
