@@ -13,6 +13,7 @@ import csv
 import ctypes
 import datetime
 import functools
+import gc
 import gzip
 import hashlib
 import importlib.metadata
@@ -58,6 +59,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 from tqdm.auto import tqdm
+from transformers.integrations.sdpa_attention import repeat_kv
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import auto as quantizers
@@ -131,7 +133,7 @@ def shared_parser(description: str | None, *, tpu: bool = False) -> argparse.Arg
 
     add = parser.add_argument_group("data").add_argument
     add("--data", help="a file, a save_to_disk folder or a Hub data set; without it, the sample in examples/")
-    add("--data-config", help="configuration of a Hub data set")
+    add("--data-config", help="configuration of a Hub data set, for --data and --eval-data alike")
     add("--split", default="train", help="split of a saved or Hub data set")
     add("--eval-data", help="held-out data, instead of a share of --data")
     add("--eval-split", default="test", help="split of a saved or Hub data set given as --eval-data")
@@ -201,6 +203,8 @@ def execute(
     if args.hub_public and not args.hub_repo:
         parser.error("--hub-public needs --hub-repo")
     set_up_libraries()
+    if argv is None:  # the process is ours, and collections that walk all imported objects are a tenth of its start
+        gc.freeze()
     try:
         recipe(args)
     except UserError as error:
@@ -815,14 +819,15 @@ class Chat:
     def fit(self, messages: list[Message], tools: list[Any] | None) -> list[Message]:
         """Rewrite as text what the template has no place for, and would refuse or leave out."""
         messages = [dict(turn) for turn in messages]
-        if tools and not re.search(r"\btools\b", self.template):
+        template = self.tokenizer.get_chat_template(tools=tools) if self.templated else ""  # tools may have their own
+        if tools and not re.search(r"\btools\b", template):
             system = messages.pop(0)["content"] + "\n\n" if messages[0]["role"] == "system" else ""
             messages.insert(0, message("system", f"{system}Tools: {json.dumps(tools, ensure_ascii=False)}"))
         for turn in messages:
-            if "tool_calls" in turn and "tool_calls" not in self.template:
-                calls = [json.dumps(call.get("function", call), ensure_ascii=False) for call in turn.pop("tool_calls")]
+            if "tool_calls" in turn and "tool_calls" not in template:
+                calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn.pop("tool_calls")]
                 turn["content"] = "\n".join(filter(None, [turn["content"], *calls]))
-            if turn["role"] == "tool" and "tool" not in self.known_roles:
+            if turn["role"] == "tool" and "tool" not in self.known_roles and template == self.template:
                 turn["role"] = "user"
         if self.templated and messages[0]["role"] == "system" and "system" not in self.known_roles:
             system = messages.pop(0)["content"]
@@ -886,8 +891,10 @@ class Chat:
         return turns if any(turn["content"] for turn in turns[:exchange]) else turns[exchange:] or turns
 
 
-def load_tokenizer(source: str, flag: str, args: argparse.Namespace) -> Any:
-    with blame(f"{flag} {source}"):
+def load_tokenizer(base: str, args: argparse.Namespace, adapter: str | None = None) -> Any:
+    """The adapter's where it has one, since SFT often adds the template, else the base's."""
+    source = adapter if adapter and has_file(adapter, "tokenizer_config.json") else base
+    with blame(f"the tokenizer of {source}"):
         return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=args.trust_remote_code)
 
 
@@ -900,12 +907,10 @@ def has_file(source: str, name: str) -> bool:
 
 
 def load_chat(args: argparse.Namespace, config: Any) -> Chat:
-    """The starting adapter's tokenizer where it has one, since SFT often adds the template, else the base's."""
-    start = args.sft_adapter or args.adapter
-    source = start if start and has_file(start, "tokenizer_config.json") else args.base
-    tokenizer = load_tokenizer(source, "--base" if source == args.base else "the tokenizer of", args)
+    tokenizer = load_tokenizer(args.base, args, args.sft_adapter or args.adapter)
+    source = tokenizer.name_or_path
     if tokenizer.eos_token is None:
-        raise UserError(f"--base {args.base}: its tokenizer has no EOS token, so an answer could never end.")
+        raise UserError(f"{source}: its tokenizer has no EOS token, so an answer could never end.")
     if max(tokenizer.eos_token_id, tokenizer.bos_token_id or 0) >= config.vocab_size:
         raise UserError(f"{source}: its tokenizer has tokens that --base lacks. Merge it and pass that as --base.")
     if args.chat_template:
@@ -925,7 +930,12 @@ def load_config(source: str, flag: str, args: argparse.Namespace) -> Any:
         raise UserError(f"{flag} {source} is an adapter. Pass its base model here, and it as --sft-adapter.")
     with blame(f"{flag} {source}"):
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=args.trust_remote_code)
-    return config.get_text_config()
+    text = config.get_text_config()
+    # A multimodal checkpoint has it at the top.
+    text.quantization_config = getattr(config, "quantization_config", None) or getattr(
+        text, "quantization_config", None
+    )
+    return text
 
 
 def find_stop_ids(model: Any, chat: Chat) -> set[int]:
@@ -973,11 +983,11 @@ class ExpertQuantizer(quantizers.Bnb4BitHfQuantizer):
         super().__init__(*inputs, **options)
         self.expert_states: dict[str, Any] = {}
 
-    def is_expert_stack(self, model: Any, name: str) -> bool:
+    def is_expert_stack(self, name: str) -> bool:
         return not self.pre_quantized and bool(re.search(r"\.experts\.\w+_proj$", name))
 
     def param_needs_quantization(self, model: Any, name: str, **options: Any) -> bool:
-        return self.is_expert_stack(model, name) or super().param_needs_quantization(model, name, **options)
+        return self.is_expert_stack(name) or super().param_needs_quantization(model, name, **options)
 
     def get_quantize_ops(self) -> Any:
         from bitsandbytes.functional import quantize_4bit
@@ -987,7 +997,7 @@ class ExpertQuantizer(quantizers.Bnb4BitHfQuantizer):
 
         def convert(weights: dict[str, Any], model: Any, **options: Any) -> dict[str, Tensor]:
             ((name, stack),) = weights.items()
-            if not self.is_expert_stack(model, name):
+            if not self.is_expert_stack(name):
                 return convert_linear(weights, model=model, **options)
             stack = stack[0] if isinstance(stack, list) else stack
             packed, self.expert_states[name] = quantize_4bit(stack, quant_type="nf4")
@@ -1015,7 +1025,7 @@ def needs_several_gpus(source: str, flag: str, args: argparse.Namespace, device:
     config = load_config(source, flag, args)
     with torch.device("meta"):
         weights = transformers.AutoModel.from_config(config, trust_remote_code=args.trust_remote_code).num_parameters()
-    quantized = "quantization_config" in options or hasattr(config, "quantization_config")
+    quantized = "quantization_config" in options or config.quantization_config
     return weights * (0.6 if quantized else options["dtype"].itemsize) > 0.8 * free_memory(device)
 
 
@@ -1024,8 +1034,7 @@ def load_policy(args: argparse.Namespace, device: torch.device) -> "Network":
     if device.type != "cuda" or args.shard:
         device = torch.device("cpu")
     network = Network(load_model(args.base, "--base", args, device), args)
-    is_hybrid = "linear_attention" in (getattr(network.config, "layer_types", None) or [])
-    if is_hybrid and torch.cuda.is_available() and not importlib.util.find_spec("fla"):
+    if network.is_hybrid and torch.cuda.is_available() and not importlib.util.find_spec("fla"):
         say("This model's linear attention is faster after `pip install flash-linear-attention`.")
     return network
 
@@ -1046,7 +1055,7 @@ def load_model(
     """
     import_bitsandbytes()
     options = {"dtype": getattr(torch, args.dtype), "quantize": args.quantize} | options
-    if options.pop("quantize") == "nf4" and not hasattr(load_config(source, flag, args), "quantization_config"):
+    if options.pop("quantize") == "nf4" and not load_config(source, flag, args).quantization_config:
         options["quantization_config"] = nf4_config(options["dtype"])
     with (
         blame(f"{flag} {source}"),
@@ -1486,12 +1495,8 @@ def to_device(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:
 
 def pad_left(prompts: Sequence[Tokens], device: torch.device) -> tuple[Tensor, Tensor]:
     """Ids and attention mask, [prompts, tokens]."""
-    longest = max(map(len, prompts))
-    ids, mask = (
-        to_device([np.pad(row, (longest - len(row), 0)) for row in rows], device).view(-1, longest)
-        for rows in (prompts, [np.ones_like(prompt) for prompt in prompts])
-    )
-    return ids, mask
+    ids = nn.utils.rnn.pad_sequence([torch.from_numpy(prompt).long() for prompt in prompts], True, -1, "left")
+    return ids.clamp(min=0).to(device), (ids >= 0).long().to(device)
 
 
 def has_flash_attention(query: Tensor, value: Tensor) -> bool:
@@ -1517,20 +1522,21 @@ def blockwise_attention(
     query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: Any
 ) -> Tensor:
     """A block of queries at a time, against the keys up to its end. Long blocks' weights are recomputed, not kept."""
+
+    def attend(block: Tensor, end: int) -> Tensor:
+        mask = segment_mask(block.shape[2], end - block.shape[2], window, key.dtype, key.device)
+        return explicit_attention(block, key[:, :, :end], value[:, :, :end], mask, scale, cap)
+
     outputs, end = [], key.shape[2] - query.shape[2]
     for block in query.split(256, 2):
-        mask = segment_mask(block.shape[2], end, window, key.dtype, key.device)
         end += block.shape[2]
-        inputs = (block, key[:, :, :end], value[:, :, :end], mask, scale, cap)
         recompute = end > 512 and torch.is_grad_enabled()
-        outputs.append(
-            checkpoint(explicit_attention, *inputs, use_reentrant=False) if recompute else explicit_attention(*inputs)
-        )
+        outputs.append(checkpoint(attend, block, end, use_reentrant=False) if recompute else attend(block, end))
     return torch.cat(outputs, 2)
 
 
 def segment_mask(count: int, prefix: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """For `count` queries that follow `prefix` keys."""
+    """For `count` queries that follow `prefix` keys. Every layer builds it anew, so it avoids a table of distances."""
     hidden = torch.full((count, prefix + count), -math.inf, dtype=dtype, device=device)
     return hidden.triu(prefix + 1) + hidden.tril(prefix - window) if window else hidden.triu_(prefix + 1)
 
@@ -1545,9 +1551,8 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float
     """Over [batch, heads, tokens, size]; causal without a mask. A soft cap needs a mask."""
     if cap:
         return explicit_attention(query, key, value, mask, scale, cap)
-    groups = query.shape[1] // key.shape[1]
-    if groups > 1 and not query.is_cpu:  # there, only the slowest kernel takes grouped heads with a mask
-        key, value = (states.unsqueeze(2).expand(-1, -1, groups, -1, -1).flatten(1, 2) for states in (key, value))
+    if not query.is_cpu:  # there, only the slowest kernel takes grouped heads with a mask
+        key, value = (repeat_kv(states, query.shape[1] // states.shape[1]) for states in (key, value))
     grouped = query.shape[1] != key.shape[1]
     return F.scaled_dot_product_attention(
         query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
@@ -1613,6 +1618,7 @@ class Network:
         self.model, self.dtype = model, getattr(torch, args.dtype)
         self.cuda_kernels = args.cuda_kernels and torch.cuda.is_available()
         self.config = model.config.get_text_config()
+        self.is_hybrid = "linear_attention" in (getattr(self.config, "layer_types", None) or [])
         self.adapters = Adapters(model)
         self.layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
         for module in model.modules():
@@ -1621,6 +1627,7 @@ class Network:
         if self.cuda_kernels:
             fuse_norms(model)
         self.path = "own"
+        self.windows: list[int | str | None] = []  # of the last packed pass
         self.token_budget = 512
         self.checkpointed_layers = 0
         self.sharded = False
@@ -1631,7 +1638,7 @@ class Network:
         return self.model.device
 
     def autocast(self) -> Any:
-        """Only fully trained weights are wider than the compute type."""
+        """Only in a full fine-tune are weights wider than the compute type."""
         wider = next(self.model.get_input_embeddings().parameters()).dtype != self.dtype
         return torch.autocast(self.device.type, self.dtype) if wider else contextlib.nullcontext()
 
@@ -1645,6 +1652,7 @@ class Network:
         """The state that predicts each answer token, [tokens, width]."""
         if self.path == "packed":
             row = Row(examples, self.device, self.cuda_kernels)
+            self.windows = row.windows
             return self.run(row.ids, row.positions, row=row).squeeze(0).index_select(0, row.predictors)
         sequences = sequences_of(examples)
         length = max(len(prompt) + len(answer) - 1 for prompt, answer in sequences)
@@ -1727,7 +1735,7 @@ class Network:
         with contextlib.suppress(NotImplementedError, TypeError, ValueError, KeyError, AttributeError):
             self.model.set_attn_implementation("packed")
             self.path = "packed"
-            if self.sees_every_layer() and agrees():
+            if agrees() and self.saw_every_layer():
                 return
         self.model.set_attn_implementation(self.own_attention)
         self.path = "rows"
@@ -1739,17 +1747,18 @@ class Network:
                 )
         say(f"Packing would change the results of {self.config.model_type}: running one sequence a row.")
 
-    def sees_every_layer(self) -> bool:
-        """Whether tokens meet only where a Row decides. A short probe can't see a small leak or a lost window."""
-        row = Row([self.random_example(2, 1)], self.device)
-        self.run(row.ids, row.positions, row=row)
+    def saw_every_layer(self) -> bool:
+        """Whether tokens met only where the last Row decided. A short probe can't see a small leak or a lost window."""
         window = getattr(self.config, "sliding_window", None)
         kinds = getattr(self.config, "layer_types", None)
         kinds = kinds or ["sliding_attention" if window else "full_attention"] * self.config.num_hidden_layers
-        return row.windows == [{"full_attention": None, "sliding_attention": window}.get(kind, kind) for kind in kinds]
+        return self.windows == [{"full_attention": None, "sliding_attention": window}.get(kind, kind) for kind in kinds]
 
     def tokens(self, examples: Sequence[Example]) -> int:
-        """How many positions a forward pass over these examples computes."""
+        """At most how many positions a layer computes in a pass over these examples."""
+        if self.path == "packed" and self.is_hybrid:  # Row.mix pads
+            lengths = [len(answer) for _, answer in sequences_of(examples)]
+            return len(examples) * max(len(prompt) for prompt, _ in examples) + len(lengths) * max(lengths)
         if self.path == "packed":
             return sum(len(prompt) + sum(map(len, answers)) for prompt, answers in examples)
         lengths = [len(prompt) + len(answer) for prompt, answer in sequences_of(examples)]
@@ -1890,12 +1899,27 @@ FREE_FLAGS = {
     *("export_data", "data", "data_config", "split", "eval_data", "eval_split", "columns", "system_prompt"),
     *("chat_template", "allow_other_base", "allow_cpu", "show_samples", "cuda_kernels"),
 }
-UPLOADED = ("README.md", "adapter_*", "*config.json", "model*.safetensors*", "tokenizer*", "chat_template.jinja")
+UPLOADED = (
+    "README.md",
+    "adapter_*",
+    "*config.json",
+    "model*.safetensors*",
+    "tokenizer*",
+    "chat_template.jinja",
+    "additional_chat_templates/*",
+)
 
 
 def gather(values: list[T]) -> list[T]:
     """The lists of all processes, joined in the order of their ranks."""
     return accelerate.utils.gather_object(values) if dist.is_initialized() else values
+
+
+def leave_processes() -> None:
+    """A process aborts if it exits before Gloo's threads let go of their tensors, and torchrun then kills the rest."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+        time.sleep(0.2)  # FSDP's mesh keeps those threads from being joined
 
 
 def shuffled_epochs(count: int, seed: int) -> Iterator[list[int]]:
@@ -1914,17 +1938,23 @@ def hash_adapter(adapter: Adapter | None) -> str | None:
     return hash_arrays(adapter.weights[key].float().numpy() for key in sorted(adapter.weights)) if adapter else None
 
 
+def discard(path: Path) -> None:
+    if path.is_file():
+        path.unlink()
+    shutil.rmtree(path, ignore_errors=True)
+
+
 def write_atomically(path: Path, write: Callable[[Path], Any]) -> None:
     """A file or folder that is whole once it has its name, whenever the machine dies."""
     partial = path.with_name(f".partial-{path.name}")
     try:
         write(partial)
-        for file in [partial] if partial.is_file() else partial.iterdir():
+        for file in filter(Path.is_file, [partial, *partial.rglob("*")]):
             with open(file, "rb+") as handle:
                 os.fsync(handle.fileno())
         partial.replace(path)
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:
-        shutil.rmtree(partial, ignore_errors=True)
+        discard(partial)
         raise SystemExit(f"error: can't write {path}: {first_line(error)}. Free space, then run again.") from error
 
 
@@ -1936,7 +1966,7 @@ class Run:
     """
 
     def __init__(self, args: argparse.Namespace, recipe: str, device: torch.device, inputs: dict[str, Any]) -> None:
-        """Everything that can fail without weights fails here. `inputs` are hashes of what the flags point to."""
+        """Checks the folder, tracker and Hub before weights load. `inputs` are hashes of what the flags point to."""
         self.args, self.recipe, self.device = args, recipe, device
         self.rank, self.processes = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         if args.batch_size < self.processes:
@@ -1971,6 +2001,7 @@ class Run:
         except (UserError, SystemExit) as error:
             failure = error
         if failure := gather([failure])[0]:
+            leave_processes()
             raise failure
 
     def checkpoints(self) -> list[Path]:
@@ -2010,7 +2041,7 @@ class Run:
         with blame(f"--output {self.output}"):
             self.output.mkdir(parents=True, exist_ok=True)
         for partial in self.output.glob(".partial-*"):
-            shutil.rmtree(partial, ignore_errors=True)
+            discard(partial)
         write_atomically(self.output / "run.json", self.write_settings)
 
     def share(self, items: Sequence[T]) -> list[T]:
@@ -2104,7 +2135,7 @@ class Run:
             if not any([network.use_less_memory() for network in self.networks]):
                 raise UserError(
                     f"out of memory with {self.networks[0].describe()}. Lower --micro-batch-tokens or the length "
-                    "limits, use --quantize nf4, or take a larger GPU."
+                    "limits, use --quantize nf4, or take a larger GPU. Other lengths or weights need a new --output."
                 )
             torch.cuda.empty_cache()
             print(f"Out of memory: trying again with {self.networks[0].describe()}.", flush=True)
@@ -2156,7 +2187,7 @@ class Run:
         if not math.isfinite(loss) or not (math.isfinite(norm) or overflow):
             raise SystemExit(
                 f"error: step {self.step + 1} has a loss of {loss} and a gradient norm of {norm}. The checkpoints are "
-                "sound. Try a lower --lr, or a wider --dtype."
+                "sound. Try a lower --lr or a wider --dtype, with a new --output."
             )
         self.scaler.step(self.optimizer)
         self.scaler.update()
@@ -2207,6 +2238,7 @@ class Run:
             if not all(gather([(self.output / f"checkpoint-{self.step}").exists()])):
                 self.save_checkpoint()
             say(f"Stopped after step {self.step} and saved. The same command resumes.")
+            leave_processes()
             raise SystemExit(128 + number)
 
     def start_tracker(self, stack: contextlib.ExitStack) -> Any:
@@ -2285,10 +2317,7 @@ class Run:
 
     def deliver(self) -> None:
         """Upload and merge. The same command repeats both on a finished run, so a failure costs no training."""
-        if dist.is_initialized():
-            # A process aborts if it exits before Gloo's threads let go of their tensors, and torchrun then kills all.
-            dist.destroy_process_group()
-            time.sleep(0.2)  # FSDP's mesh keeps those threads from being joined
+        leave_processes()
         if self.rank:
             return
         if self.args.hub_repo:
@@ -2332,7 +2361,7 @@ def public_name(name: str) -> str:
 
 
 def check_mergeable(args: argparse.Namespace, config: Any) -> None:
-    if args.merge and hasattr(config, "quantization_config"):
+    if args.merge and config.quantization_config:
         raise UserError("--merge needs an unquantized --base: merging into 4-bit weights rounds an adapter away.")
 
 
@@ -2351,7 +2380,7 @@ def merge(output: Path, folder: Path, args: argparse.Namespace) -> None:
     if not merged.config.tie_word_embeddings:  # saving would leave out a head that the adapter tied again
         merged.get_output_embeddings().weight = nn.Parameter(merged.get_output_embeddings().weight.clone())
     merged.save_pretrained(folder)
-    load_tokenizer(str(output), "--output", args).save_pretrained(folder)
+    load_tokenizer(str(output), args).save_pretrained(folder)
 
 
 def create_repository(args: argparse.Namespace) -> None:
@@ -2377,7 +2406,7 @@ def upload(output: Path, args: argparse.Namespace) -> None:
         if path.name == "adapter_config.json":
             config = json.loads(path.read_text()) | {"base_model_name_or_path": public_name(args.base)}
             content = json.dumps(config, indent=2).encode()
-        operations.append(huggingface_hub.CommitOperationAdd(path.name, content))
+        operations.append(huggingface_hub.CommitOperationAdd(path.relative_to(output).as_posix(), content))
     try:
         huggingface_hub.HfApi().create_commit(args.hub_repo, operations, commit_message="Add the trained model")
     except Exception as error:

@@ -136,8 +136,8 @@ class PairEncoder:
         """A cut answer gets no EOS, even if only the line break after it was cut."""
         return list(itertools.takewhile(lambda token: token not in self.chat.ending_ids, ids))
 
-    def encode(self, reader: Reader) -> Iterator[tuple[Conversation, Example]]:
-        kept = 0
+    def encode(self, flag: str) -> Iterator[tuple[Conversation, Example]]:
+        reader, kept = Reader(self.args, flag, self.chat, needs_pair=True), 0
         for conversations in common.chunked(reader, 512):  # the tokenizer uses every core on a batch
             rendered, prompt_texts, answer_texts = [], [], []
             for conversation in conversations:
@@ -146,7 +146,9 @@ class PairEncoder:
                     answer_texts += [self.answer_text(conversation, text, answer) for answer in conversation.answers]
                     prompt_texts.append(text)
                     rendered.append(conversation)
-            answers = common.chunked(self.answer_ids([text for text in prompt_texts for _ in "cr"], answer_texts), 2)
+            answers = common.chunked(
+                self.answer_ids([text for text in prompt_texts for _ in common.PAIR], answer_texts), 2
+            )
             for conversation, prompt, pair in zip(rendered, self.chat.encode(prompt_texts), answers, strict=True):
                 with reader.dropping(conversation.number):
                     example, cuts = self.fit(conversation, self.chat.with_bos(prompt, conversation.prompt), pair)
@@ -160,13 +162,13 @@ class PairEncoder:
 def read_pairs(args: argparse.Namespace, chat: Chat) -> tuple[list[Example], list[Example]]:
     """The training and the held-out pairs. Prints what was read, with one pair as the model sees it."""
     encoder = PairEncoder(chat, args)
-    pairs = [pair for _, pair in encoder.encode(Reader(args, "--data", chat, needs_pair=True))]
+    pairs = [pair for _, pair in encoder.encode("--data")]
     say(common.describe_lengths("prompt", [len(pair.prompt) for pair in pairs]))
     say(common.describe_lengths("answer", [len(answer) for pair in pairs for answer in pair.answers]))
     prompt, chosen, rejected = map(chat.tokenizer.decode, (pairs[0].prompt, *pairs[0].answers))
     say(f"The first pair. Only the text in [[ ]] is trained on.\n{prompt}[[chosen: {chosen}]][[rejected: {rejected}]]")
     if args.eval_data:
-        held_out = [pair for _, pair in encoder.encode(Reader(args, "--eval-data", chat, needs_pair=True))]
+        held_out = [pair for _, pair in encoder.encode("--eval-data")]
     else:
         pairs, held_out = common.hold_out(pairs, lambda pair: pair.prompt, args.eval_fraction)
     say(f"{len(pairs)} pairs to train on, {len(held_out)} held out")
@@ -202,7 +204,7 @@ def plan_batches(count: int, args: argparse.Namespace) -> list[list[int]]:
 class Trainer:
     """DPO on one network, whose adapters make it the policy or the reference.
 
-    The methods from `open_run` on are all that depends on the device and on shapes, and all that a TPU replaces.
+    The methods from `open_run` on are all that depends on the device and on shapes, which a TPU changes.
     """
 
     LENGTHS = (3072, 0.75)  # the default --max-length, and the share of it that is the default --max-prompt-length
@@ -263,7 +265,7 @@ class Trainer:
 
         def compute() -> list[tuple[list[int], list[list[float]]]]:
             results = [(group, self.log_probs(group)) for group in self.micro_batches(self.run.share(missing))]
-            return [(group, values.tolist()[: len(group)]) for group, values in results]
+            return [(group, values.tolist()[: len(group)]) for group, values in results]  # a TPU adds empty slots
 
         self.network.adapters.use(self.reference)
         for group, values in common.gather(self.run.within_memory(compute)):
@@ -339,7 +341,7 @@ def train(args: argparse.Namespace, trainer_class: type[Trainer] = Trainer) -> N
     start = common.read_starting_adapter(args)
     chat = common.load_chat(args, config)
     if args.export_data:
-        encoded = PairEncoder(chat, args).encode(Reader(args, "--data", chat, needs_pair=True))
+        encoded = PairEncoder(chat, args).encode("--data")
         return common.export_data(args.export_data, (conversation for conversation, _ in encoded))
     pairs, held_out = read_pairs(args, chat)
     sequences = [ids for pair in pairs + held_out for ids in (pair.prompt, *pair.answers)]

@@ -136,17 +136,6 @@ class FixedRows:
         return common.attention(query, key, value, self.masks[window], scale, cap).transpose(1, 2)
 
 
-def fill_rows(sizes: dict[int, int], length: int, most: int) -> list[list[int]]:
-    """First fit, with at most `most` items a row."""
-    rows: list[list[int]] = []
-    for index, size in sizes.items():
-        row = next((row for row in rows if len(row) < most and sum(map(sizes.__getitem__, row)) + size <= length), None)
-        if row is None:
-            rows.append(row := [])
-        row.append(index)
-    return rows
-
-
 class TpuTrainer(train_dpo.Trainer):
     LENGTHS = (512, 0.5)
     run: TpuRun
@@ -172,9 +161,7 @@ class TpuTrainer(train_dpo.Trainer):
         say(f"fixed shapes: {self.run.chips} x {self.row_length} tokens a pass")
 
     def micro_batches(self, indices: list[int]) -> Iterator[list[int]]:
-        sizes = {index: self.network.tokens([self.pairs[index]]) for index in indices}
-        longest_first = dict(sorted(sizes.items(), key=lambda item: -item[1]))
-        rows = fill_rows(longest_first, self.row_length, self.args.batch_size)
+        rows = (row for full in super().micro_batches(indices) for row in common.chunked(full, self.args.batch_size))
         for group in common.chunked(rows, self.run.chips):
             self.rows = group  # for log_probs
             yield [index for row in group for index in row]

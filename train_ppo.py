@@ -91,7 +91,8 @@ class Prompt(NamedTuple):
     conversation: Conversation
 
 
-def encode_prompts(reader: Reader, chat: Chat, limit: int) -> list[Prompt]:
+def encode_prompts(args: argparse.Namespace, flag: str, chat: Chat) -> list[Prompt]:
+    reader, limit = Reader(args, flag, chat, needs_pair=False), args.max_prompt_length
     prompts: dict[bytes, Prompt] = {}
     for conversations in common.chunked(reader, 512):
         rendered, texts = [], []
@@ -114,11 +115,11 @@ def encode_prompts(reader: Reader, chat: Chat, limit: int) -> list[Prompt]:
 
 def read_prompts(args: argparse.Namespace, chat: Chat) -> tuple[list[Prompt], list[Prompt]]:
     """The training and the held-out prompts. Prints what was read, with one prompt as the model sees it."""
-    prompts = encode_prompts(Reader(args, "--data", chat, needs_pair=False), chat, args.max_prompt_length)
+    prompts = encode_prompts(args, "--data", chat)
     say(common.describe_lengths("prompt", [len(prompt.ids) for prompt in prompts]))
     say(f"The first prompt. Only the text in [[ ]] is trained on.\n{chat.tokenizer.decode(prompts[0].ids)}[[response]]")
     if args.eval_data:
-        held_out = encode_prompts(Reader(args, "--eval-data", chat, needs_pair=False), chat, args.max_prompt_length)
+        held_out = encode_prompts(args, "--eval-data", chat)
     else:
         prompts, held_out = common.hold_out(prompts, lambda prompt: prompt.ids, args.eval_fraction)
     say(f"{len(prompts)} prompts to train on, {len(held_out)} held out")
@@ -204,18 +205,14 @@ class Classifier:
         self.adapter = common.read_adapter(source, flag, None, args) if is_adapter else None
         self.base = (self.adapter.config.base_model_name_or_path or args.base) if self.adapter else source
         self.config = common.load_config(self.base, flag, args)
-        own_tokenizer = common.has_file(source, "tokenizer_config.json")
-        self.tokenizer = common.load_tokenizer(source if own_tokenizer else self.base, flag, args)
+        self.tokenizer = common.load_tokenizer(self.base, args, source)
         self.head = take_head(self.adapter) if self.adapter and HEAD_KEY in self.adapter.weights else None
         saved = self.adapter.weights if self.adapter else {}
         heads = [saved[key] for key in saved if key.endswith((".classifier.weight", ".classifier.out_proj.weight"))]
         heads += [] if self.head is None else [self.head]
-        self.has_head = bool(heads) or any("Classif" in name or "Reward" in name for name in self.architectures)
+        classes = self.config.architectures or []
+        self.has_head = bool(heads) or any("Classif" in name or "Reward" in name for name in classes)
         self.labels = len(heads[0]) if heads else self.config.num_labels
-
-    @property
-    def architectures(self) -> list[str]:
-        return self.config.architectures or []
 
     def label_index(self, label: str | None) -> int:
         names = [str(name) for name in self.config.id2label.values()] if self.labels == self.config.num_labels else []
@@ -249,6 +246,7 @@ class RewardInput:
         """Tries every prompt now: a refusal in mid-run would end it for good."""
         tokenizer.truncation_side = "left"  # too long a text keeps its response
         self.chat = Chat(tokenizer)
+        # A tokenizer without a limit reports one too large for its own truncation.
         self.limit = min(common.context_length(config), tokenizer.model_max_length, 10**7)
         for _, conversation in prompts:
             try:
@@ -323,7 +321,7 @@ class SeparateModels:
             raise UserError("give the reward with either --reward-model or --reward-function.")
         if args.full_finetune and (args.adapter or args.sft_adapter or args.merge or args.quantize == "nf4"):
             raise UserError("--full-finetune goes with none of --adapter, --sft-adapter, --merge and --quantize nf4.")
-        if args.full_finetune and hasattr(common.load_config(args.base, "--base", args), "quantization_config"):
+        if args.full_finetune and common.load_config(args.base, "--base", args).quantization_config:
             raise UserError(f"--full-finetune needs unquantized weights, and --base {args.base} is quantized.")
         if args.shard and not args.full_finetune:
             raise UserError("--shard is for --full-finetune. With a LoRA, each process samples from a whole model.")
@@ -1009,7 +1007,7 @@ def train(args: argparse.Namespace, loader_class: Any = SeparateModels) -> None:
     start = common.read_starting_adapter(args)
     chat = common.load_chat(args, config)
     if args.export_data:
-        prompts = encode_prompts(Reader(args, "--data", chat, needs_pair=False), chat, args.max_prompt_length)
+        prompts = encode_prompts(args, "--data", chat)
         return common.export_data(args.export_data, (prompt.conversation for prompt in prompts))
     prompts, held_out = read_prompts(args, chat)
     common.check_vocabulary((prompt.ids for prompt in prompts + held_out), config)

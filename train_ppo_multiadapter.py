@@ -44,8 +44,7 @@ class AdaptersOnOneBase:
         if self.reward_head is None:
             raise UserError(f"{self.reward.name}: its file holds no `score` head. Train it with task type SEQ_CLS.")
         # Never the policy's tokenizer, whose template --chat-template may have replaced.
-        source = args.reward_adapter if common.has_file(args.reward_adapter, "tokenizer_config.json") else args.base
-        tokenizer = common.load_tokenizer(source, "--reward-adapter", args)
+        tokenizer = common.load_tokenizer(args.base, args, args.reward_adapter)
         self.reward_input = train_ppo.RewardInput(tokenizer, common.load_config(args.base, "--base", args), prompts)
 
         self.value_head = train_ppo.read_value_head(args.value_adapter)

@@ -36,10 +36,7 @@ def encode(source, tokenizer=None, **options):
     args = train_dpo.build_parser().parse_args(tiny.flags(data=source, **options))
     train_dpo.set_lengths(args, 4096, 3072, 0.75)
     chat = common.Chat(tokenizer or tiny.tokenizer(), raw=args.raw, system_prompt=args.system_prompt)
-    return [
-        pair
-        for _, pair in train_dpo.PairEncoder(chat, args).encode(common.Reader(args, "--data", chat, needs_pair=True))
-    ]
+    return [pair for _, pair in train_dpo.PairEncoder(chat, args).encode("--data")]
 
 
 def read(source, tokenizer=None, **options):
@@ -295,8 +292,14 @@ def test_a_template_without_a_system_role_gets_it_in_the_first_turn():
     assert prompt + chosen == "<bos><start_of_turn>user\nS\n\nQ<end_of_turn>\n<start_of_turn>model\nA<end_of_turn>\n"
 
 
-def test_a_template_that_knows_tools_renders_them_itself():
-    ((prompt, _, _),) = read([LAYOUTS["ShareGPT with tools"][0]], with_template("qwen3"))
+@pytest.mark.parametrize("named", [False, True])
+def test_a_template_that_knows_tools_renders_them_itself(named):
+    tokenizer = with_template("qwen3")
+    if named:
+        plain = "{% for m in messages if m.role != 'tool' %}{{ m.content }}{% endfor %}"
+        tokenizer.chat_template = {"default": plain, "tool_use": tokenizer.chat_template}
+    ((prompt, _, _),) = read([LAYOUTS["ShareGPT with tools"][0]], tokenizer)
+    assert "Tools: " not in prompt
     for part in ('<tools>\n{"name": "f"}', '<tool_call>\n{"name": "f", "arguments": {}}', "<tool_response>\n7"):
         assert part in prompt
 

@@ -86,3 +86,17 @@ def test_an_already_quantized_checkpoint_loads(base, pairs, capsys):
     tiny.train(train_dpo, base="quantized", **options)
     assert tiny.column("loss") == pytest.approx(tiny.column("loss", "expected"), abs=1e-4)
     assert "--merge needs an unquantized" in tiny.refusal(train_dpo, capsys, base="quantized", merge=True, **options)
+
+
+def test_a_quantized_multimodal_checkpoint_is_known_as_quantized(moe, pairs, capsys):
+    config = transformers.AutoConfig.from_pretrained(moe)
+    config.quantization_config = {"quant_method": "fp8"}
+    config.save_pretrained("quantized")
+    assert "--merge needs an unquantized" in tiny.refusal(train_dpo, capsys, base="quantized", data=pairs, merge=True)
+
+
+def test_micro_batches_count_the_padding_of_linear_attention(moe):
+    network = network_of(moe, tiny.save_adapter(moe, "lora", target_modules=["q_proj"]))
+    network.token_budget = 100
+    examples = [network.random_example(length, 2) for length in (70, 30, 5, 5)]
+    assert [sorted(group) for group in network.group(examples)] == [[0], [1, 2, 3]]

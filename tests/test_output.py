@@ -84,6 +84,15 @@ def test_only_the_result_goes_up_privately_and_without_secrets(hub, dpo, ppo, sf
         assert [name for name, content in hub.files.items() if str(secret).encode() in content] == []
 
 
+def test_named_chat_templates_are_merged_and_uploaded(hub, dpo):
+    base, tokenizer = tiny.save_model("base"), tiny.tokenizer()
+    tokenizer.chat_template = {"default": tokenizer.chat_template, "tool_use": "{{ tools }}"}
+    tokenizer.save_pretrained(base)
+    tiny.train(train_dpo, merge=True, **(dpo | {"base": base}))
+    name = "additional_chat_templates/tool_use.jinja"
+    assert hub.files[name] == Path("out/merged", name).read_bytes() == b"{{ tools }}"
+
+
 def test_a_public_repository_needs_the_flag(hub, dpo, capsys):
     tiny.train(train_dpo, hub_public=True, **dpo)
     assert hub.private is False

@@ -111,6 +111,16 @@ def test_a_full_disk_leaves_the_previous_checkpoint(dpo, monkeypatch):
     tiny.assert_same_run("out", "expected")
 
 
+def test_a_half_written_file_does_not_stay_on_a_full_disk():
+    def full(path):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(SystemExit, match="No space left"):
+        common.write_atomically(Path("state.pt"), full)
+    assert os.listdir() == []
+
+
 def test_a_failure_to_write_the_result_costs_no_training(dpo, monkeypatch, capsys):
     options = dpo | {"save_steps": 100}
     with monkeypatch.context() as patch:
