@@ -1397,6 +1397,7 @@ class Row:
         self.key_lengths = list(map(len, keys))
         self.ids, self.positions = to_device(ids, device)[None], to_device(positions, device)[None]
         self.predictors, self.keys = to_device(predictors, device), to_device(keys, device)
+        self.read = to_device([np.unique(np.concatenate(predictors))], device)  # whose last states are of use
         self.query_starts, self.key_starts = (
             to_device([np.cumsum([0, *lengths])], device).int() for lengths in (self.query_lengths, self.key_lengths)
         )
@@ -1489,6 +1490,23 @@ def packed_mixer(forward: Callable[..., Tensor], hidden_states: Tensor, row: Any
     return forward(hidden_states, **options) if row is None else row.mix(forward, hidden_states)
 
 
+def last_layer_forward(mlp: nn.Module, forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+    """Nothing attends to the last layer's output, so its MLP can skip the tokens that predict no answer."""
+    row, whole_mlp = options.get("row"), mlp.forward
+    if not isinstance(row, Row):
+        return forward(*inputs, **options)
+
+    def on_read_tokens(hidden_states: Tensor, *others: Any, **named: Any) -> Any:
+        if others or named:
+            return whole_mlp(hidden_states, *others, **named)
+        read = row.read.to(hidden_states.device)
+        output = whole_mlp(hidden_states.index_select(1, read))
+        return output.new_zeros(hidden_states.shape).index_copy(1, read, output)
+
+    with mock.patch.object(mlp, "forward", on_read_tokens):
+        return forward(*inputs, **options)
+
+
 def to_device(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:
     return torch.from_numpy(np.concatenate(arrays).astype(np.int64)).to(device, non_blocking=True)
 
@@ -1530,7 +1548,7 @@ def blockwise_attention(
     outputs, end = [], key.shape[2] - query.shape[2]
     for block in query.split(256, 2):
         end += block.shape[2]
-        recompute = end > 512 and torch.is_grad_enabled()
+        recompute = end > 1024 and torch.is_grad_enabled()
         outputs.append(checkpoint(attend, block, end, use_reentrant=False) if recompute else attend(block, end))
     return torch.cat(outputs, 2)
 
@@ -1620,7 +1638,6 @@ class Network:
         self.config = model.config.get_text_config()
         self.is_hybrid = "linear_attention" in (getattr(self.config, "layer_types", None) or [])
         self.adapters = Adapters(model)
-        self.layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
         for module in model.modules():
             if type(module).__name__.endswith("GatedDeltaNet"):
                 module.forward = functools.partial(packed_mixer, module.forward)
@@ -1636,6 +1653,11 @@ class Network:
     @property
     def device(self) -> torch.device:
         return self.model.device
+
+    @property
+    def layers(self) -> list[Any]:
+        """As they are now: an adapter may have replicated some."""
+        return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
     def autocast(self) -> Any:
         """Only in a full fine-tune are weights wider than the compute type."""
@@ -1731,6 +1753,9 @@ class Network:
             actual = self.score(probe).log_probs if has_head else self.hidden_states(probe).float()
             return bool((actual - expected).abs().mean() < tolerance * (1 if has_head else expected.std()))
 
+        for last in self.layers[-1:]:
+            if hasattr(last, "mlp"):
+                last.forward = functools.partial(last_layer_forward, last.mlp, last.forward)
         transformers.AttentionInterface.register("packed", packed_attention)
         with contextlib.suppress(NotImplementedError, TypeError, ValueError, KeyError, AttributeError):
             self.model.set_attn_implementation("packed")
@@ -1828,7 +1853,7 @@ class Network:
             return checkpoint(functools.partial(forward, **options), *inputs, use_reentrant=False)
 
         for layer in self.layers[self.checkpointed_layers : count]:
-            layer.forward = functools.partial(recomputed, layer.forward)  # type: ignore[method-assign]
+            layer.forward = functools.partial(recomputed, layer.forward)
         self.checkpointed_layers = max(count, self.checkpointed_layers)
 
     def saved_bytes(self, tokens: int) -> int:

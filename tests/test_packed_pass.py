@@ -102,18 +102,26 @@ def test_a_shared_beginning_is_in_a_row_once():
 @pytest.mark.parametrize(("window", "cap"), [(None, None), (300, 2.0)])
 def test_attention_in_blocks_equals_the_formula(window, cap):
     torch.manual_seed(0)
-    inputs = [torch.randn(1, *shape, 8, requires_grad=True) for shape in ((4, 600), (2, 700), (2, 700))]
+    inputs = [torch.randn(1, *shape, 8, requires_grad=True) for shape in ((4, 600), (2, 1300), (2, 1300))]
     query, key, value = inputs
     scores = 0.5 * query @ key.repeat_interleave(2, 1).mT
-    distance = torch.arange(100, 700)[:, None] - torch.arange(700)
+    distance = torch.arange(700, 1300)[:, None] - torch.arange(1300)
     scores = (cap * (scores / cap).tanh() if cap else scores).where(
-        (distance >= 0) & (distance < (window or 700)), -1e9
+        (distance >= 0) & (distance < (window or 1300)), -1e9
     )
     expected = scores.softmax(-1) @ value.repeat_interleave(2, 1)
     actual = common.blockwise_attention(query, key, value, 0.5, window, cap)
     tiny.assert_close(actual, expected)
     for pair in zip(*(torch.autograd.grad(side.square().sum(), inputs) for side in (actual, expected)), strict=True):
         tiny.assert_close(*pair)
+
+
+def test_only_the_last_mlp_skips_the_prompt(base, sft):
+    network, tokens = network_of(base, sft), []
+    for layer in network.layers:
+        layer.mlp.up_proj.register_forward_hook(lambda _, inputs, __: tokens.append(inputs[0].shape[1]))
+    network.score([Example(np.arange(10), (np.arange(20, 23), np.arange(30, 34)))])
+    assert tokens == [15, 6]
 
 
 def test_micro_batches_are_filled_and_ordered_by_prompt(base, sft):
