@@ -7,6 +7,7 @@ In the order that data flows:
 
 import argparse
 import ast
+import atexit
 import contextlib
 import copy
 import csv
@@ -78,6 +79,10 @@ class UserError(Exception):
 
 def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
+
+
+def shows_bars() -> bool:
+    return sys.stderr.isatty() and is_main_process()
 
 
 def say(text: str) -> None:
@@ -205,6 +210,7 @@ def execute(
     set_up_libraries()
     if argv is None:  # the process is ours, and collections that walk all imported objects are a tenth of its start
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or extension modules report leaks
     try:
         recipe(args)
     except UserError as error:
@@ -218,7 +224,8 @@ def set_up_libraries() -> None:
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     os.environ.setdefault("USE_HUB_KERNELS", "0")
     transformers.logging.set_verbosity_error()  # what its loading warnings hint at is checked here, as errors
-    if not (sys.stderr.isatty() and is_main_process()):
+    transformers.logging.set_tqdm_hook(lambda bar, inputs, options: bar(*inputs, **options | {"leave": False}))
+    if not shows_bars():
         transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", module="peft")
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -305,6 +312,8 @@ def read_table(file: Any) -> Iterator[Record]:
 def read_dataset(source: str, config: str | None, split: str) -> Iterator[Record]:
     import datasets  # slow to import, and most runs read a text file
 
+    if not shows_bars():
+        datasets.disable_progress_bars()
     path = Path(source).expanduser()
     if path.is_file():
         dataset = datasets.Dataset.from_parquet(str(path))
@@ -662,7 +671,8 @@ class Reader:
             if not head or not all(isinstance(record, dict) for record in head):
                 raise UserError("expected records with named columns, such as prompt, chosen and rejected.")
             layout = self.find_layout(head)
-            shown = tqdm(itertools.chain(head, records), "reading", unit=" records", delay=2, leave=False)
+            records = itertools.chain(head, records)
+            shown = tqdm(records, "reading", unit=" records", delay=2, leave=False, disable=not shows_bars())
             for self.total, record in enumerate(shown, 1):
                 with self.dropping(self.total):
                     columns = self.normalize(self.total, record)
@@ -2232,7 +2242,7 @@ class Run:
                 previous = signal.signal(number, self.ask_to_stop)
                 stack.callback(signal.signal, number, previous)
             tracker = self.start_tracker(stack)
-            bar = stack.enter_context(tqdm(total=self.total_steps, initial=self.step, disable=self.rank > 0 or None))
+            bar = stack.enter_context(tqdm(total=self.total_steps, initial=self.step, disable=not shows_bars()))
             while self.step < self.total_steps:
                 metrics = take_step(self.step) | {"lr": float(self.scheduler.get_last_lr()[0])}
                 self.scheduler.step()

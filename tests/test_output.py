@@ -3,9 +3,13 @@
 import base64
 import http.server
 import json
+import re
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
+import datasets
 import huggingface_hub
 import pytest
 import tiny
@@ -129,6 +133,14 @@ def test_samples_are_the_models_greedy_answers_kept_as_text(base, sft):
         output = tiny.load(base, adapter).generate(torch.tensor([ids], device=tiny.DEVICE), max_new_tokens=48)
         expected = tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True)
         assert [line[4:] for line in part.splitlines()[2:]] == expected.splitlines()
+
+
+def test_a_log_file_gets_plain_lines_and_no_warnings(base):
+    datasets.Dataset.from_list(tiny.random_pairs(8)).to_parquet("pairs.parquet")
+    flags = tiny.flags(base=base, data="pairs.parquet", quantize="nf4", show_samples=1, merge=True)
+    printed = subprocess.run([sys.executable, tiny.ROOT / "train_dpo.py", *flags], capture_output=True, check=True)
+    assert printed.stderr == b""
+    assert re.search(rb"\nstep 1/2: loss 0\.693, [^\r\n]+\n", printed.stdout)
 
 
 def test_curves_and_trackers_get_the_metrics(dpo):
