@@ -210,6 +210,7 @@ def execute(
     set_up_libraries()
     if argv is None:  # the process is ours, and collections that walk all imported objects are a tenth of its start
         gc.freeze()
+        gc.set_threshold(20_000)
         atexit.register(gc.unfreeze)  # or extension modules report leaks
     try:
         recipe(args)
@@ -1063,9 +1064,11 @@ def load_model(
 
     A weight that isn't in the files is an error, never random, unless its name starts with one of `may_lack`.
     """
-    import_bitsandbytes()
     options = {"dtype": getattr(torch, args.dtype), "quantize": args.quantize} | options
-    if options.pop("quantize") == "nf4" and not load_config(source, flag, args).quantization_config:
+    wants_nf4, is_quantized = options.pop("quantize") == "nf4", load_config(source, flag, args).quantization_config
+    if wants_nf4 or is_quantized:
+        import_bitsandbytes()
+    if wants_nf4 and not is_quantized:
         options["quantization_config"] = nf4_config(options["dtype"])
     with (
         blame(f"{flag} {source}"),
@@ -1246,10 +1249,13 @@ class Adapters:
     def add(self, name: str, config: Any, *, train: bool) -> None:
         config = copy.deepcopy(config)
         config.task_type, config.inference_mode, config.lora_dropout = None, False, 0.0
-        if self.peft is None:
-            self.peft = peft.PeftModel(self.model, config, name)
-        else:
-            self.peft.add_adapter(name, config)
+        # PEFT would import bitsandbytes, which is slow, only to find that no layer is one of its.
+        in_use = functools.partial(bool, sys.modules.get("bitsandbytes"))
+        with mock.patch.multiple("peft.tuners.lora.model", is_bnb_available=in_use, is_bnb_4bit_available=in_use):
+            if self.peft is None:
+                self.peft = peft.PeftModel(self.model, config, name)
+            else:
+                self.peft.add_adapter(name, config)
         self.trained |= {name} if train else set()
         for path, parameter in self.model.named_parameters():
             parameter.requires_grad_(not self.trained.isdisjoint(path.split(".")))
@@ -1414,9 +1420,7 @@ class Row:
         self.examples, self.flash = examples, flash
         self.windows: list[int | str | None] = []  # one entry for each layer that ran
 
-    def attend(
-        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: Any
-    ) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: Any) -> Tensor:
         """In: [1, heads, tokens, size]. Out: [tokens, heads, size]."""
         self.windows.append(window)
         query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
@@ -1604,9 +1608,7 @@ def packed_attention(
         raise NotImplementedError("this attention can't be packed")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary embeddings leave fp32
-    output = options["row"].attend(
-        layer, query, key, value, scale, options.get("sliding_window"), options.get("softcap")
-    )
+    output = options["row"].attend(query, key, value, scale, options.get("sliding_window"), options.get("softcap"))
     return output.reshape(len(query), query.shape[2], query.shape[1], -1), None
 
 
@@ -1763,9 +1765,10 @@ class Network:
             actual = self.score(probe).log_probs if has_head else self.hidden_states(probe).float()
             return bool((actual - expected).abs().mean() < tolerance * (1 if has_head else expected.std()))
 
-        for last in self.layers[-1:]:
-            if hasattr(last, "mlp"):
-                last.forward = functools.partial(last_layer_forward, last.mlp, last.forward)
+        layers = self.layers
+        runs_once = len(layers) == getattr(self.config, "num_hidden_layers", None)  # some models loop over theirs
+        if runs_once and hasattr(last := layers[-1], "mlp"):
+            last.forward = functools.partial(last_layer_forward, last.mlp, last.forward)
         transformers.AttentionInterface.register("packed", packed_attention)
         with contextlib.suppress(NotImplementedError, TypeError, ValueError, KeyError, AttributeError):
             self.model.set_attn_implementation("packed")
@@ -2403,6 +2406,7 @@ def check_mergeable(args: argparse.Namespace, config: Any) -> None:
 def merge(output: Path, folder: Path, args: argparse.Namespace) -> None:
     """On the CPU, and into the base's own unquantized weights."""
     model = load_model(args.base, "--base", args, torch.device("cpu"), quantize="none")
+    import_bitsandbytes()  # before PEFT does
     adapted = peft.PeftModel.from_pretrained(model, output, torch_device="cpu")
     head = model.get_output_embeddings()
     if model.config.tie_word_embeddings and any(

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 try:
     import torch_xla
@@ -128,9 +128,7 @@ class FixedRows:
         self.ids, self.positions, self.predictors, self.targets, self.answer_of, self.distance = map(run.put, arrays)
         self.masks: dict[int | None, Tensor] = {}
 
-    def attend(
-        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: Any
-    ) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: Any) -> Tensor:
         if window not in self.masks:
             self.masks[window] = common.causal_mask(self.distance, window, query.dtype)
         return common.attention(query, key, value, self.masks[window], scale, cap).transpose(1, 2)
@@ -161,6 +159,7 @@ class TpuTrainer(train_dpo.Trainer):
         say(f"fixed shapes: {self.run.chips} x {self.row_length} tokens a pass")
 
     def micro_batches(self, indices: list[int]) -> Iterator[list[int]]:
+        self.network.token_budget = self.row_length  # a checkpoint may hold another
         rows = (row for full in super().micro_batches(indices) for row in common.chunked(full, self.args.batch_size))
         for group in common.chunked(rows, self.run.chips):
             self.rows = group  # for log_probs

@@ -448,8 +448,9 @@ class SlotDecoder:
         self.slots = torch.arange(len(prompts), device=network.device)
         self.longest = max(map(len, prompts))
         self.shape = (len(prompts), math.ceil((self.longest + new_tokens) / 16) * 16)
-        self.cache: dict[nn.Module, list[Tensor]] = {}  # keys and values, [sequences, heads, positions, size]
-        self.states: dict[Any, list[Tensor]] = {}  # of the linear-attention layers, [sequences, ...]
+        self.depths = itertools.count()  # of a pass's layers, since some models run one module several times
+        self.cache: dict[int, list[Tensor]] = {}  # keys and values, [sequences, heads, positions, size]
+        self.states: dict[int, list[Tensor]] = {}  # of the linear-attention layers, [sequences, ...]
         self.graph: Any = None
         self.tokens = torch.empty(0)  # the graph's input
         spread = len(set(getattr(network.model, "hf_device_map", {}).values())) > 1
@@ -459,19 +460,21 @@ class SlotDecoder:
         hidden = torch.cat([self.prefill(group, [examples[index] for index in group]) for group in groups])
         self.logits = network.logits(hidden[common.to_device([np.argsort(np.concatenate(groups))], network.device)])
 
+    def run(self, ids: Tensor, positions: Tensor) -> Tensor:
+        self.depths = itertools.count()
+        return self.network.run(ids, positions, row=self)
+
     def prefill(self, group: list[int], examples: list[Example]) -> Tensor:
         row = common.Row(examples, self.network.device, self.network.cuda_kernels)
         put = functools.partial(common.to_device, device=self.network.device)
         owners = np.repeat(group, [len(places) for places in row.places])
         self.prefilling: Prefill | None = Prefill(row, put([np.array(group)]), put(row.places), put([owners]))
-        hidden = self.network.run(row.ids, row.positions, row=self)[0, row.predictors]
+        hidden = self.run(row.ids, row.positions)[0, row.predictors]
         self.prefilling = None
         return hidden
 
-    def attend(
-        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: Any
-    ) -> Tensor:
-        if layer not in self.cache:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: Any) -> Tensor:
+        if (layer := next(self.depths)) not in self.cache:
             count, length = self.shape
             self.cache[layer] = [new.new_zeros(count, new.shape[1], length, new.shape[3]) for new in (key, value)]
         if self.prefilling:
@@ -479,7 +482,7 @@ class SlotDecoder:
             places, owners, positions = (index.to(key.device) for index in (places, owners, row.positions[0, places]))
             for stored, new in zip(self.cache[layer], (key, value), strict=True):
                 stored[owners, :, positions] = new[0].transpose(0, 1)[places]
-            return row.attend(layer, query, key, value, scale, window, cap)
+            return row.attend(query, key, value, scale, window, cap)
 
         lengths, span = self.lengths.to(key.device), self.shape[1] if self.use_graph else self.longest
         for stored, new in zip(self.cache[layer], (key, value), strict=True):
@@ -493,22 +496,23 @@ class SlotDecoder:
         return common.attention(grouped, keys, values, self.masks[window, key.device], scale, cap)
 
     def mix(self, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
+        layer = next(self.depths)
         if self.prefilling:
             state = common.RecurrentState()
             output, rows = self.prefilling.row.mix(forward, hidden, state), self.prefilling.slots.to(hidden.device)
         else:
-            state = common.RecurrentState(*(stored[: len(hidden)] for stored in self.states[forward]))
+            state = common.RecurrentState(*(stored[: len(hidden)] for stored in self.states[layer]))
             output, rows = forward(hidden, cache=state), self.slots.to(hidden.device)
         parts = (state.inputs, state.memory)
-        if forward not in self.states:
-            self.states[forward] = [new.new_zeros(self.shape[0], *new.shape[1:]) for new in parts]
-        for stored, new in zip(self.states[forward], parts, strict=True):
+        if layer not in self.states:
+            self.states[layer] = [new.new_zeros(self.shape[0], *new.shape[1:]) for new in parts]
+        for stored, new in zip(self.states[layer], parts, strict=True):
             stored.index_copy_(0, rows, new)
         return output
 
     def forward(self, tokens: Tensor) -> Tensor:
         self.masks: dict[Any, Tensor] = {}
-        return self.network.logits(self.network.run(tokens[:, None], self.lengths[:, None], row=self)[:, 0])
+        return self.network.logits(self.run(tokens[:, None], self.lengths[:, None])[:, 0])
 
     def step(self, tokens: Tensor) -> None:
         """On a GPU, steps replay a CUDA graph: launching their kernels one by one takes longer than running them."""

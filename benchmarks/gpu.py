@@ -27,7 +27,7 @@ def run_tests(meanwhile: Callable[[], None]) -> None:
     processes = [
         subprocess.Popen([*command, f"tests/test_{name}.py"], stdout=subprocess.PIPE, text=True) for name in TESTS
     ]
-    with contextlib.redirect_stdout(io.StringIO()):
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(Exception):  # the timed jobs will report it
         meanwhile()
     print("\n| tests | result |\n| --- | --- |")
     for name, process in zip(TESTS, processes, strict=True):

@@ -143,6 +143,13 @@ def test_a_log_file_gets_plain_lines_and_no_warnings(base):
     assert re.search(rb"\nstep 1/2: loss 0\.693, [^\r\n]+\n", printed.stdout)
 
 
+def test_an_unquantized_run_does_not_import_bitsandbytes(ppo, sft, reward_adapter):
+    """Its import is slow and, unguarded, asks the Hub for a kernel."""
+    Path("run.py").write_text("import sys, train_ppo\ntrain_ppo.main()\nassert 'bitsandbytes' not in sys.modules")
+    flags = tiny.flags(sft_adapter=sft, reward_model=reward_adapter, value_model=reward_adapter, show_samples=1, **ppo)
+    assert "Saved to out" in tiny.finish(tiny.launch(Path("run.py").resolve(), flags))
+
+
 def test_curves_and_trackers_get_the_metrics(dpo):
     reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     pytest.importorskip("matplotlib")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import tiny
@@ -53,6 +54,15 @@ def test_nothing_compiles_after_the_second_step(base, pairs, devices, monkeypatc
     compiles = tiny.column("compiles")
     assert 0 < compiles[1] == compiles[-1] <= 10
     assert_equals_train_dpo(options)
+
+
+def test_a_resume_may_take_shorter_rows(base, pairs):
+    options = ON_CPU | {"base": base, "data": pairs, "max_steps": 3, "save_steps": 1, "keep_checkpoints": 3, "lr": 1e-3}
+    tiny.train(train_dpo_tpu, output="expected", **(options | {"micro_batch_tokens": 1024, "batch_size": 8}))
+    tiny.copy_checkpoint("expected", 1, "out")
+    with mock.patch.object(train_dpo_tpu, "ROW_TOKENS", 128):
+        tiny.train(train_dpo_tpu, **(options | {"micro_batch_tokens": None, "batch_size": 8}))
+    assert tiny.column("loss") == pytest.approx(tiny.column("loss", "expected"), abs=1e-4)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

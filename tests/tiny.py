@@ -39,6 +39,7 @@ ARCHITECTURES = {
     "mistral": DENSE | {"sliding_window": 16},
     "gemma2": DENSE | {"sliding_window": 16, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
     "granite": DENSE | {"logits_scaling": 3.0, "attention_multiplier": 0.5},
+    "hrm_text": DENSE | {"num_key_value_heads": 4, "num_hidden_layers": 1, "L_cycles": 1},  # loops over its layers
     "gpt2": {"n_head": 4, "n_positions": 512},
     "qwen3_moe": DENSE | EXPERTS,
     "qwen3_5_moe_text": HEADS
