@@ -1,7 +1,8 @@
-"""What alignkit 0.1.0 wrote must open in every later release.
+"""What a released alignkit wrote must open in every later release.
 
 released/ holds a tiny random base, its inputs, and for each run below checkpoint-2, the metrics and the result, as
-0.1.0 wrote them on a CPU. Add files for a new format, and never write these again.
+that release wrote them on a CPU. Those without a version are 0.1.0's. Add files for a new release, and never write
+these again.
 """
 
 import importlib
@@ -18,6 +19,19 @@ RUNS = {
     "train_ppo": SHARED | PPO | {"reward_model": "reward", "value_model": "reward"},
     "train_ppo_multiadapter": SHARED | PPO | {"reward_adapter": "reward"},
 }
+DEFAULT_RATE = SHARED | {"lr": None}
+FUNCTION = {"max_new_tokens": 6, "reward_function": "rewards.py:letter_a"}
+RUNS |= {
+    "0.3.0/train_sft": DEFAULT_RATE,
+    "0.3.0/train_reward": DEFAULT_RATE | {"sft_adapter": "sft", "show_samples": None},
+    "0.3.0/train_dpo": DEFAULT_RATE,
+    "0.3.0/train_grpo": DEFAULT_RATE | FUNCTION | {"samples_per_prompt": 2},
+    "0.3.0/train_ppo": DEFAULT_RATE | FUNCTION | {"mini_batch_size": 2},
+}
+
+
+def script_of(name):
+    return importlib.import_module(name.rpartition("/")[2])
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +42,7 @@ def released(isolated):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_checkpoint_resumes_to_the_same_result(name, capsys):
     tiny.copy_checkpoint(name, 2, "out")
-    lines = tiny.train(importlib.import_module(name), **RUNS[name])
+    lines = tiny.train(script_of(name), **RUNS[name])
     assert "resuming from out/checkpoint-2" in capsys.readouterr().out
     for line, expected in zip(lines, tiny.without_time(tiny.metrics(name)), strict=True):
         assert {key: line[key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-4)
@@ -39,7 +53,7 @@ def test_a_checkpoint_resumes_to_the_same_result(name, capsys):
 def test_a_result_is_trained_further_whole(name):
     value = {"train_ppo": "value_model", "train_ppo_multiadapter": "value_adapter"}.get(name)
     options = RUNS[name] | {"adapter": name, "sft_adapter": None, "lr": 1e-12, "max_steps": 1}
-    tiny.train(importlib.import_module(name), **(options | ({value: f"{name}/value"} if value else {})))
+    tiny.train(script_of(name), **(options | ({value: f"{name}/value"} if value else {})))
     tiny.assert_close(tiny.weights(), tiny.weights(name), 1e-6)
     if value:
         tiny.assert_close(tiny.weights("out/value"), tiny.weights(f"{name}/value"), 1e-6)
