@@ -43,6 +43,7 @@ import sys
 import time
 import traceback
 import types
+import unicodedata
 import warnings
 import zipfile
 import zlib
@@ -155,6 +156,11 @@ def chunked(items: Iterable[T], size: int) -> Iterator[list[T]]:
 def shuffled_epochs(count: int, seed: int) -> Iterator[list[int]]:
     generator = np.random.default_rng(seed)
     return (generator.permutation(count).tolist() for _ in itertools.count())
+
+
+def mean_of_known(values: Iterable[float]) -> float:
+    known = [value for value in values if not math.isnan(value)]
+    return sum(known) / max(len(known), 1)
 
 
 def hash_arrays(arrays: Iterable[np.ndarray]) -> str:
@@ -541,7 +547,7 @@ class TrainingOptions:
     """training"""
 
     batch_size: int = flag(None, "examples a step, over all devices", type=COUNT)
-    lr: float = flag(None, "peak learning rate; by default from the model, the LoRA and the steps", type=POSITIVE)
+    lr: float = flag(None, "peak learning rate; by default from how far an update moves the model", type=POSITIVE)
     lr_schedule: str = flag("linear", "after the warm-up", choices=["cosine", "linear", "constant"])
     warmup: float = flag(0.0, "share of the steps spent warming up", type=SHARE)
     max_grad_norm: float = flag(1.0, "gradients are clipped to this norm", type=POSITIVE)
@@ -2213,6 +2219,7 @@ class Reader:
 # From conversations to tokens: one loop for every recipe.
 
 GREETING = 24  # characters
+KEY_BYTES = 16
 
 
 class Item(NamedTuple):
@@ -2222,11 +2229,8 @@ class Item(NamedTuple):
     conversation: Conversation | None  # where it is needed later
     ranks: tuple[float, ...] = ()
     taught: np.ndarray = np.zeros(0, bool)  # which tokens of a demonstration are the assistant's
-    topic: bytes = b""  # what decides whether it is held out, if not its prompt
-
-    @property
-    def key(self) -> bytes:
-        return self.topic or self.example.prompt.tobytes()
+    key: bytes = b""  # equal for the same question, whatever its system message, case or spacing
+    prompt_key: bytes = b""  # equal only if the system message is the same too
 
 
 class Texts(NamedTuple):
@@ -2236,8 +2240,14 @@ class Texts(NamedTuple):
     lead: str = ""  # the end of `prompt` that comes from the assistant's turn
 
 
-def topic_of(turns: list[Message]) -> bytes:
-    return hashlib.sha256(json.dumps(turns, default=str).encode()).digest()
+def text_key(turns: Iterable[Message]) -> bytes:
+    text = unicodedata.normalize("NFKC", "\0".join(turn["content"] for turn in turns))
+    return hashlib.sha256("".join(text.casefold().split()).encode()).digest()[:KEY_BYTES]
+
+
+def keys_of(prompt: list[Message]) -> tuple[bytes, bytes]:
+    """An item's `key` and `prompt_key`."""
+    return text_key(turn for turn in prompt if turn["role"] != "system"), text_key(prompt)
 
 
 def opening_of(conversation: Conversation) -> list[Message]:
@@ -2373,15 +2383,14 @@ class Encoder:
 
     def items(self, conversation: Conversation, examples: list[Example], keep: bool) -> list[Item]:
         kept = conversation if keep else None
-        if self.need == Need.SCORED:  # its prompt goes on for as long as the answers agree
-            return [Item(examples[0], kept, conversation.ranks, topic=topic_of(conversation.prompt))]
         if self.need != Need.DEMONSTRATIONS:
-            return [Item(examples[0], kept, conversation.ranks)]
+            key, prompt_key = keys_of(conversation.prompt)
+            return [Item(examples[0], kept, conversation.ranks, key=key, prompt_key=prompt_key)]
         if not examples:
             raise Unusable("no turn to train on")
-        topic = topic_of(opening_of(conversation)) if conversation.prompt else examples[0].answers[0].tobytes()
+        keys = keys_of(opening_of(conversation) or conversation.answers)
         return [
-            Item(example, kept, (), taught, topic)
+            Item(example, kept, (), taught, *keys)
             for example, taught in joined_turns(examples, self.options.max_length)
         ]
 
@@ -2425,6 +2434,19 @@ def without_padding(ids: list[int], pad: int | None) -> list[int]:
 # A run's training and held-out items: reading, splitting, showing and exporting them.
 
 MAX_HELD_OUT = 500  # prompts, by default
+COMMON_PROMPT = 20  # records
+
+
+def with_telling_keys(items: list[Item], held_out: list[Item]) -> tuple[list[Item], list[Item]]:
+    """Where most of the data has one question, such as "Go on", its system messages are the real questions."""
+    ((commonest, count),) = Counter(item.key for item in items).most_common(1)
+    if count <= max(len(items) / 2, COMMON_PROMPT):
+        return items, held_out
+
+    def rekeyed(some: list[Item]) -> list[Item]:
+        return [item._replace(key=item.prompt_key) if item.key == commonest else item for item in some]
+
+    return rekeyed(items), rekeyed(held_out)
 
 
 def default_eval_fraction(items: Sequence[Item]) -> float:
@@ -2437,9 +2459,9 @@ def hold_out(items: list[Item], fraction: float) -> tuple[list[Item], list[Item]
     A prompt that a large part of the data shares stays, or it would take that part with it.
     """
     counts = Counter(item.key for item in items)
-    prompts = [key for key, count in counts.items() if count <= max(len(items) * max(fraction, 0.2), 20)] or list(
-        counts
-    )
+    prompts = [
+        key for key, count in counts.items() if count <= max(len(items) * max(fraction, 0.2), COMMON_PROMPT)
+    ] or list(counts)
     wanted = min(math.ceil(fraction * len(counts)), len(counts) - 1, len(prompts))
     held = set(random.Random(42).sample(prompts, wanted))
     return [item for item in items if item.key not in held], [item for item in items if item.key in held]
@@ -2464,7 +2486,7 @@ def check_vocabulary(items: Iterable[Item], size: int) -> None:
 
 def show_first(items: list[Item], chat: Chat) -> None:
     """The lengths, and one item as the model sees it."""
-    (prompt, answers), conversation, ranks, taught, _ = items[0]
+    (prompt, answers), conversation, ranks, taught, *_ = items[0]
     lengths = {"prompt": [len(item.example.prompt) for item in items]}
     lengths["answer"] = [len(answer) for item in items for answer in item.example.answers]
     for name in filter(lengths.get, lengths):
@@ -3973,6 +3995,49 @@ class MemoryPlan:
         return f"{self.budget} tokens a pass, {count} of {layers} layers checkpointed"
 
 
+# ---- src/model/precision.py ------------------------------------------------------------------------------------------
+# Finding the models that half precision harms.
+
+HARMFUL_NATS = 0.2  # a token. Models that train well in bf16 lose up to 0.03, and the small Pythias 0.5 to 1.6
+FLOAT32_SHARE = 0.25  # of free memory: what the weights may grow by
+
+
+class NeedsFloat32(Exception):
+    """The run must start again in float32. The message says why."""
+
+
+@torch.no_grad()
+def mean_loss(model: Any, texts: Sequence[Tokens]) -> float:
+    length = min(map(len, texts))
+    ids = torch.stack([torch.from_numpy(text[-length:]) for text in texts]).long().to(model.device)
+    logits = model(input_ids=ids[:, :-1], use_cache=False).logits
+    return F.cross_entropy(logits.float().flatten(0, 1), ids[:, 1:].flatten()).item()
+
+
+def check_half_precision(model: Any, texts: Sequence[Tokens]) -> None:
+    """Compare the model's loss on the texts with its loss in float32, if that fits. The model stays as it is."""
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    narrow = [(tensor, tensor.dtype) for tensor in tensors if tensor.dtype in (torch.bfloat16, torch.float16)]
+    growth = sum(tensor.nbytes for tensor, _ in narrow)
+    fits = len(devices_of(model)) <= 1 and growth < FLOAT32_SHARE * free_memory(model.device)
+    if not all(gather([fits])):
+        return
+
+    half_loss = mean_loss(model, texts)
+    for tensor, _ in narrow:
+        tensor.data = tensor.data.float()
+    full_loss = mean_loss(model, texts)
+    for tensor, dtype in narrow:
+        tensor.data = tensor.data.to(dtype)
+
+    is_harmless = half_loss < full_loss + HARMFUL_NATS  # false for a loss that has overflowed
+    if not all(gather([is_harmless])):
+        raise NeedsFloat32(
+            f"On your data, this model's loss is {half_loss:.2f} in half precision and {full_loss:.2f} in float32, "
+            "so the run takes --dtype float32."
+        )
+
+
 # ---- src/model/policy.py ---------------------------------------------------------------------------------------------
 # Building the policy and its reference on the base model.
 
@@ -4036,11 +4101,17 @@ def load_policy(
     options: Options,
     device: torch.device,
     others: Sequence[tuple[str, Adapter, bool]] = (),
+    trial_texts: Sequence[Tokens] = (),
 ) -> tuple[Role, Role]:
-    """The policy and the reference. `others` are further adapters on the same base: their names, and if they train."""
+    """The policy and the reference. `others` are further adapters on the same base: their names, and if they train.
+
+    With `trial_texts`, a model that half precision harms raises NeedsFloat32.
+    """
     shard_to = device if options.model.shard else None
     # A model that will be sharded, or moved to a TPU, starts on the host.
     model = load_model(start.base, options.model, device if is_gpu(device) and not shard_to else torch.device("cpu"))
+    if trial_texts:
+        check_half_precision(model, trial_texts)
     adapters, reference = Adapters(model), None
     names: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
     if options.model.full_finetune:
@@ -4066,12 +4137,209 @@ def load_policy(
     return Role(network, names[0]), Role(reference or network, names[1])
 
 
+# ---- src/output/verdict.py -------------------------------------------------------------------------------------------
+# What a run was worth, and what to change.
+
+History = Sequence[Mapping[str, float]]
+
+MOVED_NATS = 1.0  # from the start. Rounding in bf16 gives up to a third of that
+LARGE_FALL = 0.2  # of the held-out loss, which shows that the model moved wherever the few probed examples are
+ENOUGH_HELD_OUT = 10  # examples
+OVERFITTED = 0.7  # a training loss below this share of the held-out loss comes from learning by heart
+LEAST_FALL = 0.1  # of the training loss, where nothing is held out
+RATE_CHANGE = 4  # what the advice multiplies or divides the rate by
+LOWER_RATE = "a lower rate"  # as advice; the verdict puts the flag in its place
+
+
+class Finding(NamedTuple):
+    """Something that is wrong with the result, and what to train again with."""
+
+    text: str
+    advice: str = LOWER_RATE
+
+
+class Trend(NamedTuple):
+    """A training metric's mean over the first and the last quarter of the steps, and the error of their difference."""
+
+    first: float
+    last: float
+    error: float
+
+    @staticmethod
+    def of(history: History, name: str) -> "Trend":
+        values = [line[name] for line in history if name in line] or [0.0]
+        quarter = math.ceil(len(values) / 4)
+        first, last = values[:quarter], values[-quarter:]
+        error = math.sqrt((np.var(first) + np.var(last)) / (quarter - 1)) if quarter > 1 else math.inf
+        return Trend(float(np.mean(first)), float(np.mean(last)), error)
+
+
+class HeldOut(NamedTuple):
+    """The held-out loss or reward."""
+
+    start: float
+    result: float
+    last: float
+    error: float  # of the result's difference from the start
+    examples: int
+    has_improved: bool  # from the start to the result, clearly
+    has_worsened: bool
+
+
+class Verdict(NamedTuple):
+    metric: str  # "loss" or "reward"
+    history: History
+    result_step: int
+    held_out: HeldOut | None
+    distance: float  # of the last step from the start, in nats
+    rate: float | None  # None where nothing was trained
+    is_measured: bool = False  # the rate, which is then as high as is safe
+    damage: Sequence[Finding] = ()
+    lacks: str = ""  # what the steps lacked, if they had nothing to learn from
+
+    def __str__(self) -> str:
+        return " ".join([self.headline(), *self.remarks()])
+
+    def headline(self) -> str:
+        evidence = self.evidence()
+        if self.held_out and (self.is_the_start or self.held_out.has_worsened):
+            return f"The run did harm: {evidence}. Train again with {self.advice_after_a_fall()}."
+        if self.damage:
+            findings = ", and ".join(finding.text for finding in self.damage)
+            advice = self.damage[0].advice.replace(LOWER_RATE, self.lower_rate())
+            return f"Damaged: {findings}; {evidence}. Train again with {advice}."
+        if not self.has_moved:
+            return f"Barely moved: {evidence}. Train again with {self.lacks or self.higher_rate()}."
+        if self.has_learned:
+            return f"Learned: {evidence}."
+        if self.held_out and self.held_out.examples < ENOUGH_HELD_OUT:
+            return f"Moved, to unknown effect: {evidence}."
+        advice = self.lacks or f"{self.lower_rate()}, or with more or cleaner data"
+        return f"Moved and gained nothing: {evidence}. Train again with {advice}."
+
+    def remarks(self) -> list[str]:
+        held_out = self.held_out
+        if not held_out:
+            return []
+        remarks = []
+        if self.has_overfitted:
+            remarks.append(f"It overfitted: the training loss fell to {self.trend.last:.3f}.")
+        if self.is_the_start:
+            remarks.append("The result is the model as it started.")
+        elif self.result_step < self.last_step:
+            remarks.append(
+                f"The result is step {self.result_step}, since the held-out {self.metric} was {held_out.last:.3f} by "
+                f"step {self.last_step}. To avoid that, train with {self.advice_after_a_fall()}."
+            )
+        if held_out.examples < ENOUGH_HELD_OUT:
+            remarks.append("Too few examples are held out to be sure: raise --eval-fraction, or pass --eval-data.")
+        return remarks
+
+    def evidence(self) -> str:
+        trend, held_out = self.trend, self.held_out
+        training = f"the training {self.metric} went from {trend.first:.3f} to {trend.last:.3f}"
+        if not held_out:
+            return f"{training}, with nothing held out"
+        end = held_out.last if self.is_the_start else held_out.result
+        examples = "1 example" if held_out.examples == 1 else f"{held_out.examples} examples"
+        text = f"the held-out {self.metric} went from {held_out.start:.3f} to {end:.3f} ± {held_out.error:.3f}"
+        if self.metric == "reward" and self.rate:
+            return f"{text} on {examples}, and {training}"
+        return f"{text} on {examples}"
+
+    @property
+    def last_step(self) -> int:
+        return int(self.history[-1]["step"])
+
+    @property
+    def is_the_start(self) -> bool:
+        return self.result_step == 0 < self.last_step
+
+    @property
+    def trend(self) -> Trend:
+        return Trend.of(self.history, self.metric)
+
+    @property
+    def has_moved(self) -> bool:
+        held_out = self.held_out
+        if held_out and self.metric == "loss" and held_out.result < (1 - LARGE_FALL) * held_out.start:
+            return True
+        if self.metric == "reward" and self.has_learned:  # a few tokens that decide may be all that had to move
+            return True
+        return self.distance > MOVED_NATS
+
+    @property
+    def has_learned(self) -> bool:
+        trend, held_out = self.trend, self.held_out
+        if held_out and held_out.has_improved:
+            return True
+        if self.metric == "loss":
+            return not held_out and trend.last < (1 - LEAST_FALL) * trend.first
+        # A few held-out prompts prove little alone, so a clear rise in training counts where they agree with it.
+        rise = trend.last - trend.first
+        if not held_out:
+            return rise > 2 * trend.error
+        gain = held_out.result - held_out.start
+        return rise > 2 * trend.error and gain > 0 and gain + 2 * held_out.error >= rise / 2
+
+    @property
+    def has_overfitted(self) -> bool:
+        held_out = self.held_out
+        if not held_out or self.metric != "loss" or not self.rate:
+            return False
+        has_peaked = self.result_step < self.last_step or not held_out.has_improved
+        return has_peaked and self.trend.last < OVERFITTED * min(held_out.start, held_out.last)
+
+    def advice_after_a_fall(self) -> str:
+        if self.has_overfitted:
+            return "fewer --epochs or more data"
+        if not self.has_moved:
+            return "data that agrees with the held-out data"
+        return self.lower_rate()
+
+    def lower_rate(self) -> str:
+        return f"--lr {self.rate / RATE_CHANGE:.2g}" if self.rate else "a lower --lr"
+
+    def higher_rate(self) -> str:
+        if not self.rate:
+            return "a higher --lr or more steps"
+        more_steps = f"--max-steps {RATE_CHANGE * self.last_step}"
+        if self.is_measured:
+            return f"{more_steps}, or with data that leaves more to learn"
+        return f"--lr {self.rate * RATE_CHANGE:.2g} or {more_steps}"
+
+
+LOST_VARIETY = 0.05  # of the entropy
+SHORT_RESPONSE = 16  # tokens. A short one may well be sure of itself
+ONE_RESPONSE = 0.9  # of the episodes
+MORE_CUT_OFF = 0.4  # of the episodes
+
+
+def rollout_damage(history: History) -> list[Finding]:
+    """What the training episodes show to have gone wrong, whatever their reward."""
+    entropy = Trend.of(history, "entropy")
+    length = Trend.of(history, "response_length")
+    commonest = Trend.of(history, "commonest_share")
+    cut_off = Trend.of(history, "cut_off")
+    findings = []
+    if commonest.last > ONE_RESPONSE > 1.5 * commonest.first:
+        findings.append(Finding(f"{commonest.last:.0%} of the late episodes are one response, whatever the prompt"))
+    elif entropy.last < LOST_VARIETY * entropy.first and length.last > SHORT_RESPONSE:
+        findings.append(
+            Finding(f"the responses lost their variety (entropy {entropy.first:.2f} to {entropy.last:.2f})")
+        )
+    if cut_off.last - cut_off.first > MORE_CUT_OFF:
+        text = f"{cut_off.last:.0%} of the late responses no longer end, against {cut_off.first:.0%} at first"
+        findings.append(Finding(text, "a higher --max-new-tokens, or a reward for ending"))
+    return findings
+
+
 # ---- src/output/report.py --------------------------------------------------------------------------------------------
 # What a run did: sample answers, curves and a verdict.
 
 SAMPLE_TOKENS = 48
 JUDGED_SAMPLES = 8  # at least so many answers are looked at, however few are shown
-History = Sequence[Mapping[str, float]]
+FEWEST_ALIKE = 4  # fewer answers may be the same by chance
 
 
 def figure(metrics: Mapping[str, float], name: str, digits: int = 3) -> str:
@@ -4118,12 +4386,27 @@ class Answers(NamedTuple):
         return f"{np.mean(list(map(len, self.ids))):.0f} tokens on average; of {len(self.ids)}, {counts}"
 
 
-def sample_damage(reference: Answers, trained: Answers) -> str:
+def sample_damage(reference: Answers, trained: Answers, taught: Sequence[Tokens]) -> list[Finding]:
+    """`taught` are the data's own answers to the prompts, if it has any: those may be long, or all alike."""
     before, after, count = reference.counts(), trained.counts(), len(trained.ids)
-    worse = (name for name in ("repeat themselves", "are empty") if after[name] - before[name] >= max(2, count / 4))
-    return next(
-        (f"{after[name]} of {count} sampled answers {name}, against {before[name]} before" for name in worse), ""
-    )
+    clearly = max(2, count / 4)
+    findings = [
+        Finding(f"{after[name]} of {count} sampled answers {name}, against {before[name]} before")
+        for name in ("repeat themselves", "are empty")
+        if after[name] - before[name] >= clearly
+    ]
+    if count >= FEWEST_ALIKE and are_alike(trained.ids) and not are_alike(reference.ids) and not are_alike(taught):
+        advice = f"more answers that follow from their prompts, or {LOWER_RATE}" if taught else LOWER_RATE
+        findings.append(Finding(f"it gives one answer to all {count} sampled prompts", advice))
+    should_end = sum(len(answer) <= SAMPLE_TOKENS / 2 for answer in taught)
+    if min(before["end"], should_end) - after["end"] >= clearly:
+        text = f"its answers no longer end: {after['end']} of {count} do, against {before['end']} before"
+        findings.append(Finding(text))
+    return findings
+
+
+def are_alike(answers: Sequence[Tokens]) -> bool:
+    return len({tuple(ids) for ids in answers}) == 1
 
 
 def indented(text: str) -> str:
@@ -4153,76 +4436,6 @@ def draw_curves(history: list[dict[str, float]], names: Sequence[str], path: Pat
         axes.locator_params("x", integer=True)
         axes.legend()
     sheet.savefig(path, format="png", dpi=110)
-
-
-class Outcome(NamedTuple):
-    """What the metrics say."""
-
-    evidence: str
-    moved: bool
-    damage: str = ""
-    advice: str = ""  # for a run that barely moved, where a higher rate would not help
-
-    def verdict(self, rate: float | None, steps: int) -> str:
-        """`rate` is the run's, if this is a run."""
-        lower, higher = (
-            f"--lr {rate * factor:.1g}" if rate else f"a {name} --lr"
-            for name, factor in (("lower", 0.3), ("higher", 3))
-        )
-        if self.damage:
-            return f"Damaged: {self.damage}, so train again with {lower}."
-        if self.moved:
-            return f"Learned: {self.evidence}, so nothing needs to change."
-        advice = self.advice or f"{higher} or " + (f"--max-steps {3 * steps}" if rate else "more steps")
-        return f"Barely moved: {self.evidence}, so train again with {advice}."
-
-
-def ends_of(history: History, name: str) -> tuple[float, float, float]:
-    """A training metric's mean over the first and the last quarter of the steps, and the error of their difference."""
-    values = [line[name] for line in history if name in line] or [0.0]
-    first, last = values[: math.ceil(len(values) / 4)], values[-math.ceil(len(values) / 4) :]
-    error = math.sqrt((np.var(first) + np.var(last)) / (len(first) - 1)) if len(first) > 1 else math.inf
-    return float(np.mean(first)), float(np.mean(last)), error
-
-
-def loss_outcome(history: History, least: float) -> Outcome:
-    """`least` is the share of the loss that must go for a run to count as learning."""
-    last, (first, trained, _) = history[-1], ends_of(history, "loss")
-    if "eval_count" not in last:
-        return Outcome(
-            f"the training loss went from {first:.3f} to {trained:.3f}, with nothing held out",
-            trained < (1 - least) * first,
-        )
-    start, end = last["eval_loss_start"], last["eval_loss"]
-    evidence = (
-        f"the held-out loss went from {start:.3f} to {figure(last, 'eval_loss')} on {last['eval_count']:.0f} examples"
-    )
-    is_worse = end - start > min(max(2 * last["eval_loss_error"], least * start), 0.3 * start)
-    # Margins that have spread out show that the model moved, to no avail.
-    is_spread = last.get("eval_margin_error", 0) * math.sqrt(last["eval_count"]) > 0.3
-    advice = "more or cleaner data" * (is_spread or trained < 0.8 * min(start, first))
-    return Outcome(evidence, end < (1 - least) * start, evidence * is_worse, advice)
-
-
-def reward_outcome(history: History) -> Outcome:
-    """A few held-out prompts prove little alone, so a clear rise in training counts where they agree."""
-    last, (first, trained, error) = history[-1], ends_of(history, "reward")
-    parts = [f"the training reward went from {first:.3f} to {trained:.3f}"] if "reward" in last else []
-    gain, gain_error = last.get("eval_reward_gain", 0.0), last.get("eval_reward_gain_error", 0.0)
-    if "eval_count" in last:
-        parts.append(
-            f"the held-out reward gained {figure(last, 'eval_reward_gain')} on {last['eval_count']:.0f} prompts"
-        )
-    evidence = " and ".join(parts)
-    is_clear = last.get("eval_count", 0) > 1 and abs(gain) > 2 * gain_error
-    has_risen = trained - first > 2 * error
-    agrees = "eval_count" not in last or (gain >= 0 and gain + 2 * gain_error >= (trained - first) / 2)
-    moved = (is_clear and gain > 0) or (has_risen and agrees)
-    before, after, _ = ends_of(history, "entropy")
-    if after < 0.05 * before and last.get("response_length", 0) > 16:
-        return Outcome(evidence, moved, f"the responses lost their variety (entropy {before:.2f} to {after:.2f})")
-    has_fallen = (is_clear and gain < 0) or (first - trained > 3 * error and gain <= 0)
-    return Outcome(evidence, moved, evidence * has_fallen, "more prompts, or more varied ones" * has_risen)
 
 
 # ---- src/output/card.py ----------------------------------------------------------------------------------------------
@@ -4800,7 +5013,7 @@ def save_on_host(state: dict[str, Any], path: Path) -> None:
 #
 # run.json holds every flag that bears on the weights, hashes of the inputs, and under NOTES what is not compared.
 
-NOTES = ("alignkit_format", "defaults", "date", "commits", "files")
+NOTES = ("alignkit_format", "defaults", "date", "commits", "files", "result_step")
 DATA_INPUTS = ("the data", "the records", "the labels")
 
 
@@ -4845,7 +5058,7 @@ def former_defaults(options: Options) -> Settings:
     config = Source.find(options.model.base, "--base", options.model).config
     rate = 3e-6 if options.model.full_finetune else 0.25 / config.hidden_size
     room = context_length(config) - options.values()["max_new_tokens"]
-    return {"--lr": rate, "--eval-fraction": 0.05, "--max-prompt-length": room}
+    return {"--lr": rate, "--eval-fraction": 0.05, "--max-prompt-length": room, "--reward-baseline": 0.0}
 
 
 def adopt(options: Options, saved: Settings) -> Options:
@@ -4888,8 +5101,467 @@ def default_folder(options: Options, inputs: Mapping[str, Any]) -> RunFolder:
     return next(folder for folder in map(RunFolder, map(Path, names)) if not folder.saved_settings())
 
 
+# ---- src/training/evaluation.py --------------------------------------------------------------------------------------
+# A run's evaluations, compared example by example, and the step that they make the result.
+
+Metrics = dict[str, float]
+Weights = dict[str, Tensor]
+FEWEST_TO_COMPARE = 3  # two examples agree by chance too often
+
+
+class Evaluation(NamedTuple):
+    """Scores are one for each held-out example: higher is better, and NaN is unknown."""
+
+    metrics: Metrics
+    scores: list[float]
+    start_scores: list[float]
+
+
+class Watch(NamedTuple):
+    """What a recipe shows and judges by."""
+
+    shown: tuple[str, ...]  # metrics. The first, `loss` or `reward`, is the one that the verdict is about
+    evaluate: Callable[[], Evaluation] | None
+    distance: Callable[[], float]  # the nats between the model's predictions and those of the start
+
+
+class Gain(NamedTuple):
+    """The mean of differences between paired scores, and its standard error."""
+
+    mean: float
+    error: float
+    examples: int
+
+    @staticmethod
+    def between(before: Iterable[float], after: Iterable[float]) -> "Gain":
+        differences = np.array([new - old for old, new in zip(before, after, strict=True)])
+        known = differences[~np.isnan(differences)]
+        if len(known) < 2:
+            return Gain(float(known.sum()), 0.0, len(known))
+        return Gain(float(known.mean()), float(known.std(ddof=1)) / math.sqrt(len(known)), len(known))
+
+    @property
+    def is_clear(self) -> bool:
+        """Beyond two errors, and more for few examples, much as in Student's t-test."""
+        if self.examples < FEWEST_TO_COMPARE:
+            return False
+        return abs(self.mean) > (2 + 2 / (self.examples - 1)) * self.error
+
+    @property
+    def is_clear_rise(self) -> bool:
+        return self.is_clear and self.mean > 0
+
+    @property
+    def is_clear_fall(self) -> bool:
+        return self.is_clear and self.mean < 0
+
+
+class Candidates:
+    """The start, the best evaluation and the latest, each known by its step. The start is step 0."""
+
+    def __init__(self, start_weights: Weights) -> None:
+        self.scores: dict[int, list[float]] = {}
+        self.best = 0
+        self.best_weights = start_weights
+
+    def add(self, step: int, evaluation: Evaluation, copy_weights: Callable[[], Weights]) -> None:
+        self.scores |= {0: evaluation.start_scores, step: evaluation.scores}
+        if self.gain(self.best, step).mean >= 0:
+            self.best = step
+            self.best_weights = copy_weights()
+        self.scores = {kept: self.scores[kept] for kept in (0, self.best, step)}
+
+    def gain(self, earlier: int, later: int) -> Gain:
+        return Gain.between(self.scores[earlier], self.scores[later])
+
+    def result(self, last: int) -> int:
+        """The last step, unless the best is clearly better."""
+        if last in self.scores and self.gain(self.best, last).is_clear_fall:
+            return self.best
+        return last
+
+    def state(self) -> dict[str, Any]:
+        """The start's weights follow from the run's flags."""
+        return {"scores": self.scores, "best": self.best, "best_weights": self.best_weights if self.best else None}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.scores = state["scores"]
+        self.best = state["best"]
+        self.best_weights = state["best_weights"] or self.best_weights
+
+
+# ---- src/training/step_size.py ---------------------------------------------------------------------------------------
+# The default learning rate: as high as keeps an update's effect on the model's predictions under a ceiling.
+#
+# Now and then an update is tried on a few examples, the probe. Its effect is the largest change of a log-probability in
+# each of their answers, since one token may decide an answer and a mean over tokens would hide it.
+
+Predictions = Sequence[Tensor]  # for each of this process's answers: its tokens' log-probabilities, or its score
+Probe = Callable[[], Predictions]
+Trial = Callable[[float], float]  # from a learning rate to the nats by which the update would move the probe
+
+# Updates' noise adds up like a random walk, so a run of n updates gets a ceiling of 1 / sqrt(n) for each.
+# Beyond the upper end, the schedule's decay and the loss itself keep the noise from adding up.
+FEWEST_UPDATES, MOST_UPDATES = 8, 512
+# A usual update moves the predictions no more than rounding in bf16 does, so a trial magnifies it to at least this.
+TRIAL_NATS = 1.5
+TRIAL_OVER_NOISE = 3
+NOISE_TRIAL = 1e-3  # a trial this much smaller than the real one shows nothing but rounding
+SATURATED = 3  # a trial this many times above its aim no longer grows with the rate, and is repeated smaller
+MOST_TRIALS = 3
+FIRST_GUESS = 0.1  # of the highest rate
+START = 0.5  # of the rate that the first trial allows
+LAST_TRIAL = 0.9  # of the updates: a later one would have too few left to act on
+QUIET = 0.25  # an update with less than this share of the run's mean signal never raises the rate
+
+
+class StepLimit(NamedTuple):
+    """A recipe's part in the default rate."""
+
+    nats: float  # the ceiling of an update, times the root of the run's updates
+    interval: int  # updates between trials, after those at 1, 2, 4 and so on. It keeps their cost under 5%
+    growth: float  # of the rate, at most, from one trial to the next
+
+
+def nats_between(before: Predictions, after: Predictions) -> float:
+    """The root mean square, over the answers of all processes, of each one's largest change."""
+    changes = [(new - old).abs().max().item() for old, new in zip(before, after, strict=True)]
+    changes = gather(changes)
+    return math.hypot(*changes) / math.sqrt(max(len(changes), 1))
+
+
+@dataclass
+class RateState:
+    peak: float  # the rate before the schedule
+    noise: float = 0.0  # the nats by which rounding alone moves the probe
+    updates: int = 0
+    signal_sum: float = 0.0
+
+
+class StepSize:
+    """The peak learning rate. With a `fixed` one, nothing is measured."""
+
+    def __init__(self, fixed: float | None, highest: float, limit: StepLimit, updates: int) -> None:
+        self.is_fixed = fixed is not None
+        self.highest = highest
+        self.limit = limit
+        self.planned_updates = updates
+        self.ceiling = limit.nats / math.sqrt(min(max(updates, FEWEST_UPDATES), MOST_UPDATES))
+        self.now = RateState(peak=fixed or FIRST_GUESS * highest)
+
+    def after_update(self, signal: float, start_trials: Callable[[], Trial]) -> None:
+        """`signal` says how much the update had to learn from, in any unit."""
+        if self.is_fixed or not signal:
+            return
+        now = self.now
+        now.updates += 1
+        now.signal_sum += signal
+        if not self.is_trial_due():
+            return
+
+        with torch.no_grad():
+            allowed = self.allowed_rate(start_trials())
+        if now.updates == 1:
+            now.peak = START * allowed
+        elif signal < QUIET * now.signal_sum / now.updates:
+            now.peak = min(allowed, now.peak)
+        else:
+            now.peak = min(allowed, self.limit.growth * now.peak)
+
+    def is_trial_due(self) -> bool:
+        updates, interval = self.now.updates, self.limit.interval
+        is_early = updates < interval and updates.bit_count() == 1
+        is_on_schedule = is_early or updates % interval == 0
+        return updates == 1 or (is_on_schedule and updates <= LAST_TRIAL * self.planned_updates)
+
+    def allowed_rate(self, trial: Trial) -> float:
+        """The rate at which the update under trial would reach the ceiling."""
+        now = self.now
+        aim = max(TRIAL_NATS, TRIAL_OVER_NOISE * now.noise, self.ceiling)
+        rate = now.peak * aim / self.ceiling
+        nats = trial(rate)
+        if nats > aim or now.updates == 1:  # rounding must never be taken for an overshoot
+            now.noise = trial(NOISE_TRIAL * rate)
+        for _ in range(MOST_TRIALS - 1):
+            aim = max(aim, TRIAL_OVER_NOISE * now.noise)
+            if nats <= SATURATED * aim:
+                break
+            rate /= min(nats / aim, SATURATED**2)
+            nats = trial(rate)
+
+        # Where the noise covers the effect, half of the reading stands in for it.
+        effect = math.sqrt(max(nats**2 - now.noise**2, nats**2 / 4))
+        return min(rate * self.ceiling / effect, self.highest) if effect else self.highest
+
+    def state(self) -> dict[str, Any]:
+        return dataclasses.asdict(self.now)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.now = dataclasses.replace(self.now, **state)
+
+
+# ---- src/training/optimizer.py ---------------------------------------------------------------------------------------
+# From losses to updated weights: summing over processes, clipping and the learning rate.
+
+
+def rate_factor(step: int, steps: int, options: TrainingOptions) -> float:
+    """The schedule, for a step that counts from 0. It is never 0, so that every step trains."""
+    warmup = min(math.ceil(options.warmup * steps), steps - 1)
+    if step < warmup:
+        return max(step, 0.5) / warmup
+    done = (step - warmup) / (steps - warmup)
+    return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[options.lr_schedule]
+
+
+class Tally:
+    """Weighted sums that stay on the device until a step ends. With weights that add up to 1, they are means."""
+
+    def __init__(self, *, errors: bool = False) -> None:
+        self.sums: dict[str, Any] = {}
+        self.errors = errors
+        self.terms: list[tuple[Sequence[int], Tensor]] = []  # of the loss, with the example that each belongs to
+
+    def add_loss(self, losses: Tensor, weights: Tensor, examples: Sequence[int]) -> Tensor:
+        """`examples` has each loss's place in the batch. Losses beyond it are filler."""
+        if self.errors:
+            self.terms.append((examples, losses * weights))
+        return self.add("loss", losses, weights)
+
+    def scores(self, count: int) -> list[float]:
+        """Each of the batch's `count` examples' part in the loss, negated and scaled so that they average to it."""
+        own = [entry for examples, terms in self.terms for entry in zip(examples, terms.tolist(), strict=False)]
+        scores = [0.0] * count
+        for example, term in gather(own):
+            scores[example] -= count * term
+        return scores
+
+    def evaluation(self, start_scores: list[float]) -> Evaluation:
+        """Of the held-out examples, given their scores at the start."""
+        count = len(start_scores)
+        start = Gain.between([0.0] * count, start_scores)
+        metrics = self.totals(count) | {"loss_start": -start.mean, "loss_start_error": start.error}
+        return Evaluation(metrics, self.scores(count), start_scores)
+
+    def add(self, name: str, values: Tensor, weights: Tensor | float) -> Tensor:
+        """Returns this part of the sum, with its gradient."""
+        part = (values * weights).sum()
+        entries = {name: part} | ({f"{name} squared": (values * values * weights).sum()} if self.errors else {})
+        for key, entry in entries.items():
+            # From a zero, so that the first micro-batch has the graph of the others on a device that compiles.
+            before = self.sums[key] if key in self.sums else torch.zeros(()).to(entry.device, non_blocking=True)
+            self.sums[key] = before + entry.detach()
+        return part
+
+    def totals(self, count: int = 0) -> dict[str, float]:
+        """Over all processes, read from the device in one go. The standard errors are for `count` examples."""
+        values = torch.stack(list(self.sums.values())).tolist() if self.sums else []
+        totals: dict[str, float] = defaultdict(float)
+        for name, value in gather(list(zip(self.sums, values, strict=True))):
+            totals[name] += value
+        for name in [name for name in totals if f"{name} squared" in totals]:
+            variance = max(totals.pop(f"{name} squared") - totals[name] ** 2, 0)
+            totals[f"{name}_error"] = math.sqrt(variance / max(count - 1, 1))
+        return dict(totals) | ({"count": count} if count else {})
+
+
+class Optimizer:
+    """AdamW over the modules' trainable weights.
+
+    With several processes, each works on its share of a step and the gradients are summed once, at its end, so that
+    uneven packing can neither hang nor change the loss.
+    """
+
+    def __init__(
+        self,
+        trained: Mapping[str, nn.Module],
+        options: TrainingOptions,
+        hardware: Hardware,
+        memory: MemoryPlan,
+        step_size: StepSize,
+    ) -> None:
+        self.step_size = step_size
+        self.options, self.end_graph, self.memory = options, hardware.end_graph, memory
+        weights = {
+            f"{owner}.{name}": parameter
+            for owner, module in trained.items()
+            for name, parameter in module.named_parameters()
+            if parameter.requires_grad
+        }
+        self.size = sum(weight.numel() for weight in weights.values())
+        # The optimizer and the checkpoints see only this process's part of a sharded weight.
+        self.parameters = {name: local_part(weight) for name, weight in weights.items()}
+        self.sharded = {name: weight for name, weight in weights.items() if is_sharded(weight)}
+        fused = hardware.device.type in ("cpu", "cuda")
+        self.adam = torch.optim.AdamW(self.parameters.values(), weight_decay=0.0, fused=fused)
+        scaled = memory.first.dtype == torch.float16 and fused
+        self.scaler = torch.amp.GradScaler(hardware.device.type if scaled else "cpu", 2.0**10, enabled=scaled)
+        self.scaler.scale(
+            torch.zeros((), device=hardware.device if scaled else "cpu")
+        )  # it may get no loss to start on
+        self.rate_factor = 1.0  # of the step under way, from its schedule
+        self.updates = 0  # in the step under way
+        self.before: dict[str, Any] | None = None  # that step's first update
+
+    @property
+    def rate(self) -> float:
+        return self.step_size.now.peak * self.rate_factor
+
+    def begin_step(self, rate_factor: float) -> None:
+        self.rate_factor = rate_factor
+        self.updates = 0
+        self.before = None
+
+    def allow_rewind(self) -> None:
+        """For a step of several updates. Only a LoRA is small enough to copy."""
+        self.before = copy.deepcopy(self.state()) if self.size < 2**28 and not self.sharded else None
+
+    def rewind(self) -> bool:
+        """Back to the start of the step under way. False where that is lost."""
+        if self.updates and self.before:
+            self.restore(self.before)
+        return not self.updates or self.before is not None
+
+    def backward(self, loss: Tensor) -> None:
+        self.scaler.scale(loss).backward()
+
+    def accumulate(self, passes: Callable[[], Tally]) -> dict[str, float]:
+        """Run an update's passes within memory. Gradients and metrics are summed over the processes."""
+
+        def attempt() -> Tally:
+            self.adam.zero_grad()
+            if self.end_graph:  # with zeros, the first micro-batch has the graph of the others
+                for parameter in self.parameters.values():
+                    parameter.grad = torch.zeros_like(parameter)
+                self.end_graph()
+            return passes()
+
+        metrics = self.memory.retrying(attempt).totals()
+        for name, weight in self.sharded.items():  # FSDP has averaged these
+            self.parameters[name].grad, weight.grad = local_part(weight.grad) * process_count(), None
+        if process_count() > 1:
+            for bucket in chunked((p for name, p in self.parameters.items() if name not in self.sharded), 64):
+                parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in bucket]
+                flat = torch.cat([part.flatten() for part in parts])
+                dist.all_reduce(flat)
+                for parameter, part in zip(bucket, flat.split([p.numel() for p in bucket]), strict=True):
+                    parameter.grad = part.view_as(parameter)
+        return metrics
+
+    def gradient_norm(self) -> float:
+        """Over all processes, without fp16's loss scale."""
+        gradients = {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
+        total = nn.utils.get_total_norm([gradient for name, gradient in gradients.items() if name not in self.sharded])
+        own = [nn.utils.get_total_norm([gradients[name] for name in self.sharded]).item()] if self.sharded else []
+        return math.hypot(total.item(), *(own and gather(own))) / self.scaler.get_scale()
+
+    def update(self, loss: float, probe: Probe, signal: float | None = None) -> dict[str, float]:
+        """Clip and apply the gradients. Nothing that isn't finite reaches the weights.
+
+        A default rate is measured on the `probe`. `signal` says how much there was to learn from, where the gradient's
+        norm doesn't.
+        """
+        norm = self.gradient_norm()
+        self.scaler.unscale_(self.adam)
+        total = torch.tensor(norm).to(self.memory.first.device, non_blocking=True)
+        nn.utils.clip_grads_with_norm_(self.parameters.values(), self.options.max_grad_norm, total)
+        overflow = self.scaler.is_enabled() and self.scaler.get_scale() > 1  # the scaler skips that step and adapts
+        if not math.isfinite(loss) or not (math.isfinite(norm) or overflow):
+            raise SystemExit(
+                f"error: an update has a loss of {loss} and a gradient norm of {norm}. The checkpoints are sound. "
+                "Try a lower --lr or a wider --dtype, with a new --output."
+            )
+        self.adam.param_groups[0]["lr"] = self.rate
+        self.updates += 1
+        self.scaler.step(self.adam)
+        self.scaler.update()
+        if self.end_graph:
+            self.end_graph()
+        if not math.isfinite(norm):
+            return {"grad_norm": 0.0}
+        self.limit_update(probe, min(norm, self.options.max_grad_norm) if signal is None else signal)
+        return {"grad_norm": norm}
+
+    def limit_update(self, probe: Probe, signal: float) -> None:
+        """Where a trial is due, the update that was just made ends at the rate that the trial allows."""
+
+        def start_trials() -> Trial:
+            self.redo_update(0.0)
+            before = probe()
+
+            def trial(rate: float) -> float:
+                self.redo_update(rate)
+                return nats_between(before, probe())
+
+            return trial
+
+        try:
+            self.step_size.after_update(signal, start_trials)
+        finally:
+            self.redo_update(self.rate)
+
+    @torch.no_grad()
+    def redo_update(self, rate: float) -> None:
+        """Make the latest update one at another rate. Adam's moments give its direction, so no copy is needed."""
+        (group,) = self.adam.param_groups
+        change = group["lr"] - rate
+        if not change:
+            return
+        beta1, beta2 = group["betas"]
+        for parameter in self.parameters.values():
+            if parameter.grad is None:
+                continue
+            moments = self.adam.state[parameter]
+            deviation = (moments["exp_avg_sq"] / (1 - beta2 ** moments["step"])).sqrt_().add_(group["eps"])
+            mean = moments["exp_avg"] * (change / (1 - beta1 ** moments["step"]))
+            parameter.add_(mean.div_(deviation))
+        group["lr"] = rate
+        if self.end_graph:
+            self.end_graph()
+
+    def copy_weights(self) -> Weights:
+        return {name: parameter.detach().to("cpu", copy=True) for name, parameter in self.parameters.items()}
+
+    @torch.no_grad()
+    def set_weights(self, weights: Weights) -> None:
+        for name, parameter in self.parameters.items():
+            parameter.copy_(weights[name])
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "parameters": {name: parameter.detach() for name, parameter in self.parameters.items()},
+            "optimizer": self.adam.state_dict(),
+            "scaler": self.scaler.state_dict(),
+            "step_size": self.step_size.state(),
+        }
+
+    @torch.no_grad()
+    def restore(self, state: dict[str, Any]) -> None:
+        """By name, since a run may have begun on another class of the model, or with an idle LoRA on its towers."""
+        places = {
+            class_neutral(name): entry
+            for name, entry in zip(state["parameters"], enumerate(state["parameters"].values()), strict=True)
+        }
+        saved = state["optimizer"]
+        moments: dict[int, Any] = {}
+        for index, (name, parameter) in enumerate(self.parameters.items()):
+            place, weight = places[class_neutral(name)]
+            parameter.copy_(weight)
+            moments |= {index: saved["state"][place]} if place in saved["state"] else {}
+        groups = [saved["param_groups"][0] | {"params": list(range(len(self.parameters)))}]
+        self.adam.load_state_dict({"state": moments, "param_groups": groups})
+        self.scaler.load_state_dict(state["scaler"])
+        self.step_size.restore(state["step_size"])
+
+
 # ---- src/recipe/job.py -----------------------------------------------------------------------------------------------
 # Everything that is settled before weights load: the options, the data, and the run that they belong to.
+
+HIGHEST_RATE = 1.2  # over the LoRA's gain and the root of the width: 1.6e-3 for an alpha of 32 and a width of 576
+TRIAL_TEXTS, TRIAL_TOKENS = 4, 33  # on which half precision is compared with float32
+EVALUATION_COST = 1 / 3  # of training on as many examples
+EVALUATION_SHARE = 0.1  # of the run
+OVERFITTING_SHARE = 0.35  # of a run of many epochs, whose best model comes early
+USUAL_EVALUATIONS = 4  # in a run, if it has no more epochs than that
 
 
 @dataclass(frozen=True)
@@ -4918,10 +5590,30 @@ class Job:
         options = self.options.replace(commits=tuple(commits.items()))
         return dataclasses.replace(self, options=options, inputs={**self.inputs, **inputs})
 
-    def rate(self, usual: float, power: float = 0.5) -> float:
-        """A learning rate, from the `usual` one for a width of 576, a LoRA with alpha 32, and 64 steps."""
-        width, gain = self.start.base.config.hidden_size, self.start.gain(self.options.model)
-        return float(f"{usual * math.sqrt(576 / width) * 32 / gain * (64 / min(max(self.steps, 8), 256)) ** power:.2g}")
+    def load_policy(self, others: Sequence[tuple[str, Adapter, bool]] = ()) -> tuple[Role, Role]:
+        """The policy and the reference."""
+        return load_policy(self.start, self.options, self.hardware.device, others, self.precision_trial())
+
+    def precision_trial(self) -> list[Tokens]:
+        """The ends of a few examples, if the run is still free to take float32."""
+        model = self.options.model
+        is_settled = "dtype" in self.options.given or bool(self.folder and self.folder.checkpoints())
+        is_quantized = model.quantize == "nf4" or self.start.base.config.quantization_config
+        if model.dtype == "float32" or is_settled or is_quantized or model.shard or self.hardware.end_graph:
+            return []
+        examples = (item.example for item in self.items[:TRIAL_TEXTS])
+        texts = (np.concatenate([prompt, *answers[:1]])[-TRIAL_TOKENS:] for prompt, answers in examples)
+        return [text for text in texts if len(text) > 1]
+
+    def optimizer(
+        self, trained: Mapping[str, nn.Module], memory: MemoryPlan, limit: StepLimit, updates_a_step: int = 1
+    ) -> Optimizer:
+        training = self.options.training
+        highest_rate = (
+            HIGHEST_RATE / self.start.gain(self.options.model) / math.sqrt(self.start.base.config.hidden_size)
+        )
+        step_size = StepSize(training.lr, highest_rate, limit, self.steps * updates_a_step)
+        return Optimizer(trained, training, self.hardware, memory, step_size)
 
     def longest(self, network: Network) -> Example:
         return max((item.example for item in self.items + self.held_out), key=lambda example: network.tokens([example]))
@@ -4955,7 +5647,7 @@ def read_data(
     if options.data_config and not any(map(is_hub_name, options.data + options.eval_data)):
         say("--data-config has no effect on files.")
     pad = getattr(base.config, "pad_token_id", None)
-    items, held_out = Encoder(options, "--data", chat, need, pad).encode(), None
+    items, held_out = Encoder(options, "--data", chat, need, pad).encode(), []
     if options.export_data:
         export_data(Path(options.export_data), items, need)
         raise NothingToTrain
@@ -4964,8 +5656,9 @@ def read_data(
     show_first(items, chat)
     if options.eval_data:
         held_out = Encoder(options, "--eval-data", chat, need, pad).encode()
-    check_vocabulary(items + (held_out or []), base.config.vocab_size)
-    return chat, items, held_out and without_trained(held_out, items)
+    check_vocabulary(items + held_out, base.config.vocab_size)
+    items, held_out = with_telling_keys(items, held_out)
+    return chat, items, without_trained(held_out, items) if options.eval_data else None
 
 
 def with_precision(options: Options, base: Source, hardware: Hardware) -> Options:
@@ -4975,6 +5668,16 @@ def with_precision(options: Options, base: Source, hardware: Hardware) -> Option
         if options.model.quantize
         else options.fill(quantize=default_quantize(base, options.model, hardware.device))
     )
+
+
+def evaluation_count(trained: int, held_out: int, epochs: int) -> int:
+    """For a run that trains on so many examples in all."""
+    if epochs > USUAL_EVALUATIONS:
+        wanted, share = epochs, OVERFITTING_SHARE
+    else:
+        wanted, share = USUAL_EVALUATIONS, EVALUATION_SHARE
+    affordable = int(share * trained / (EVALUATION_COST * held_out))
+    return min(max(affordable, 1), wanted)
 
 
 def read_job(
@@ -5005,10 +5708,8 @@ def read_job(
     steps = training.max_steps or max(
         math.ceil((training.epochs or 1) * batches), 1 if training.epochs else least_steps
     )
-    # An evaluation costs a third of training on as many examples. Together they may take a tenth of the run.
-    evaluations = min(
-        max(int(0.3 * steps * training.batch_size / max(len(held_out) * samples, training.batch_size)), 1), 4
-    )
+    epochs = 1 if need.is_prompts else round(steps / batches)
+    evaluations = evaluation_count(steps * per_step, max(len(held_out), per_step), epochs)
     options = options.fill(eval_steps=math.ceil(steps / evaluations))
 
     everything = items + held_out
@@ -5154,166 +5855,19 @@ class Progress:
             say(f"step {step}/{self.steps}: {summary}; {left} left")
 
 
-# ---- src/training/optimizer.py ---------------------------------------------------------------------------------------
-# From losses to updated weights: summing over processes, clipping and the learning rate.
+# ---- src/training/migration.py ---------------------------------------------------------------------------------------
+# What earlier releases wrote, in today's form.
 
 
-def rate_factor(step: int, steps: int, options: TrainingOptions) -> float:
-    """The schedule, for a step that counts from 0. It is never 0, so that every step trains."""
-    warmup = min(math.ceil(options.warmup * steps), steps - 1)
-    if step < warmup:
-        return max(step, 0.5) / warmup
-    done = (step - warmup) / (steps - warmup)
-    return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[options.lr_schedule]
-
-
-class Tally:
-    """Weighted sums that stay on the device until a step ends. With weights that add up to 1, they are means."""
-
-    def __init__(self, *, errors: bool = False) -> None:
-        self.sums: dict[str, Any] = {}
-        self.errors = errors
-
-    def add(self, name: str, values: Tensor, weights: Tensor | float) -> Tensor:
-        """Returns this part of the sum, with its gradient."""
-        part = (values * weights).sum()
-        entries = {name: part} | ({f"{name} squared": (values * values * weights).sum()} if self.errors else {})
-        for key, entry in entries.items():
-            # From a zero, so that the first micro-batch has the graph of the others on a device that compiles.
-            before = self.sums[key] if key in self.sums else torch.zeros(()).to(entry.device, non_blocking=True)
-            self.sums[key] = before + entry.detach()
-        return part
-
-    def totals(self, count: int = 0) -> dict[str, float]:
-        """Over all processes, read from the device in one go. The standard errors are for `count` examples."""
-        values = torch.stack(list(self.sums.values())).tolist() if self.sums else []
-        totals: dict[str, float] = defaultdict(float)
-        for name, value in gather(list(zip(self.sums, values, strict=True))):
-            totals[name] += value
-        for name in [name for name in totals if f"{name} squared" in totals]:
-            variance = max(totals.pop(f"{name} squared") - totals[name] ** 2, 0)
-            totals[f"{name}_error"] = math.sqrt(variance / max(count - 1, 1))
-        return dict(totals) | ({"count": count} if count else {})
-
-
-class Optimizer:
-    """AdamW over the modules' trainable weights.
-
-    With several processes, each works on its share of a step and the gradients are summed once, at its end, so that
-    uneven packing can neither hang nor change the loss.
-    """
-
-    def __init__(
-        self, trained: Mapping[str, nn.Module], options: TrainingOptions, hardware: Hardware, memory: MemoryPlan
-    ) -> None:
-        self.options, self.end_graph, self.memory = options, hardware.end_graph, memory
-        weights = {
-            f"{owner}.{name}": parameter
-            for owner, module in trained.items()
-            for name, parameter in module.named_parameters()
-            if parameter.requires_grad
-        }
-        self.size = sum(weight.numel() for weight in weights.values())
-        # The optimizer and the checkpoints see only this process's part of a sharded weight.
-        self.parameters = {name: local_part(weight) for name, weight in weights.items()}
-        self.sharded = {name: weight for name, weight in weights.items() if is_sharded(weight)}
-        fused = hardware.device.type in ("cpu", "cuda")
-        self.adam = torch.optim.AdamW(self.parameters.values(), options.lr, weight_decay=0.0, fused=fused)
-        scaled = memory.first.dtype == torch.float16 and fused
-        self.scaler = torch.amp.GradScaler(hardware.device.type if scaled else "cpu", 2.0**10, enabled=scaled)
-        self.scaler.scale(
-            torch.zeros((), device=hardware.device if scaled else "cpu")
-        )  # it may get no loss to start on
-        self.rate = options.lr
-        self.updates = 0  # in the step under way
-        self.before: dict[str, Any] | None = None  # that step's first update
-
-    def begin_step(self, rate: float) -> None:
-        self.rate, self.updates, self.before = rate, 0, None
-
-    def allow_rewind(self) -> None:
-        """For a step of several updates. Only a LoRA is small enough to copy."""
-        self.before = copy.deepcopy(self.state()) if self.size < 2**28 and not self.sharded else None
-
-    def rewind(self) -> bool:
-        """Back to the start of the step under way. False where that is lost."""
-        if self.updates and self.before:
-            self.restore(self.before)
-        return not self.updates or self.before is not None
-
-    def backward(self, loss: Tensor) -> None:
-        self.scaler.scale(loss).backward()
-
-    def accumulate(self, passes: Callable[[], Tally]) -> dict[str, float]:
-        """Run an update's passes within memory. Gradients and metrics are summed over the processes."""
-
-        def attempt() -> Tally:
-            self.adam.zero_grad()
-            if self.end_graph:  # with zeros, the first micro-batch has the graph of the others
-                for parameter in self.parameters.values():
-                    parameter.grad = torch.zeros_like(parameter)
-                self.end_graph()
-            return passes()
-
-        metrics = self.memory.retrying(attempt).totals()
-        for name, weight in self.sharded.items():  # FSDP has averaged these
-            self.parameters[name].grad, weight.grad = local_part(weight.grad) * process_count(), None
-        if process_count() > 1:
-            for bucket in chunked((p for name, p in self.parameters.items() if name not in self.sharded), 64):
-                parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in bucket]
-                flat = torch.cat([part.flatten() for part in parts])
-                dist.all_reduce(flat)
-                for parameter, part in zip(bucket, flat.split([p.numel() for p in bucket]), strict=True):
-                    parameter.grad = part.view_as(parameter)
-        return metrics
-
-    def gradient_norm(self) -> float:
-        """Over all processes, without fp16's loss scale."""
-        gradients = {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
-        total = nn.utils.get_total_norm([gradient for name, gradient in gradients.items() if name not in self.sharded])
-        own = [nn.utils.get_total_norm([gradients[name] for name in self.sharded]).item()] if self.sharded else []
-        return math.hypot(total.item(), *(own and gather(own))) / self.scaler.get_scale()
-
-    def update(self, loss: float) -> dict[str, float]:
-        """Clip and apply the gradients. Nothing that isn't finite reaches the weights."""
-        norm = self.gradient_norm()
-        self.scaler.unscale_(self.adam)
-        total = torch.tensor(norm).to(self.memory.first.device, non_blocking=True)
-        nn.utils.clip_grads_with_norm_(self.parameters.values(), self.options.max_grad_norm, total)
-        overflow = self.scaler.is_enabled() and self.scaler.get_scale() > 1  # the scaler skips that step and adapts
-        if not math.isfinite(loss) or not (math.isfinite(norm) or overflow):
-            raise SystemExit(
-                f"error: an update has a loss of {loss} and a gradient norm of {norm}. The checkpoints are sound. "
-                "Try a lower --lr or a wider --dtype, with a new --output."
-            )
-        self.adam.param_groups[0]["lr"] = self.rate
-        self.updates += 1
-        self.scaler.step(self.adam)
-        self.scaler.update()
-        if self.end_graph:
-            self.end_graph()
-        return {"grad_norm": norm if math.isfinite(norm) else 0.0}
-
-    def state(self) -> dict[str, Any]:
-        weights = {name: parameter.detach() for name, parameter in self.parameters.items()}
-        return {"parameters": weights, "optimizer": self.adam.state_dict(), "scaler": self.scaler.state_dict()}
-
-    @torch.no_grad()
-    def restore(self, state: dict[str, Any]) -> None:
-        """By name, since a run may have begun on another class of the model, or with an idle LoRA on its towers."""
-        places = {
-            class_neutral(name): entry
-            for name, entry in zip(state["parameters"], enumerate(state["parameters"].values()), strict=True)
-        }
-        saved = state["optimizer"]
-        moments: dict[int, Any] = {}
-        for index, (name, parameter) in enumerate(self.parameters.items()):
-            place, weight = places[class_neutral(name)]
-            parameter.copy_(weight)
-            moments |= {index: saved["state"][place]} if place in saved["state"] else {}
-        groups = [saved["param_groups"][0] | {"params": list(range(len(self.parameters)))}]
-        self.adam.load_state_dict({"state": moments, "param_groups": groups})
-        self.scaler.load_state_dict(state["scaler"])
+def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's state.pt. Up to 0.3.0 it held no measured rate, and no scores of single examples."""
+    if "step_size" in state:
+        return state
+    recipe = dict(state["recipe"])
+    recipe.pop("start", None)  # SFT's starting loss, as a mean
+    lowered_rate = {"peak": recipe.pop("peak_rate")} if "peak_rate" in recipe else {}
+    no_candidates: dict[str, Any] = {"scores": {}, "best": 0, "best_weights": None}
+    return state | {"recipe": recipe, "step_size": lowered_rate, "candidates": no_candidates}
 
 
 # ---- src/training/run.py ---------------------------------------------------------------------------------------------
@@ -5322,16 +5876,8 @@ class Optimizer:
 SAVE_SECONDS = 600
 STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGINT", "SIGHUP")]
 ROLLOUT_LOG = "rollouts.jsonl"
-Metrics = dict[str, float]
+OF_ANY_DATA = ("kl_coef", "functions", "judged_from")  # the part of a recipe's state that outlasts a change of data
 Export = Callable[[], Callable[[Path], None]]  # all processes gather the result, and one then writes it to a folder
-
-
-class Watch(NamedTuple):
-    """What a recipe shows and judges by."""
-
-    shown: tuple[str, ...]
-    evaluate: Callable[[], Metrics] | None
-    best: str  # the held-out metric that is best where it is lowest, or with "-" before it, highest
 
 
 def plan_batches(items: Sequence[T], steps: int, options: TrainingOptions, *, full: bool = False) -> Iterator[list[T]]:
@@ -5355,56 +5901,84 @@ class Run:
         self.state: dict[str, Any] = {}  # the recipe's own part of a checkpoint
         self.metrics: Metrics = {}  # of the step under way
         self.stop_signal = 0
+        self.candidates = Candidates({})
+        self.distance = 0.0  # of the last step from the start, in nats
 
-    def begin(self, optimizer: Optimizer, export: Export) -> None:
-        """Resume, if there is a checkpoint. `state` must have its starting values by now."""
+    def begin(self, optimizer: Optimizer, export: Export, rewards: str = "") -> None:
+        """Resume, if there is a checkpoint. `state` must have its starting values by now.
+
+        `rewards` is a hash of the reward functions' code, which people mend on the way.
+        """
         self.optimizer, self.export = optimizer, export
         if not self.folder:
             return
+        self.candidates = Candidates(optimizer.copy_weights())
         for newest in self.folder.checkpoints()[-1:]:
-            state = self.folder.load_state(newest, process_rank() if optimizer.sharded else 0)
-            optimizer.restore(state)
-            optimizer.memory.restore(state["memory"])
-            self.step, self.history = state["step"], state["history"]
-            has_other_data = differences(read_settings(newest) or {}, self.settings).keys() & DATA_INPUTS
-            self.state |= {
-                key: value for key, value in state["recipe"].items() if not has_other_data or type(value) is float
-            }
-            self.total_steps = max(self.total_steps, self.step)
-            say(f"resuming from {newest}")
+            self.resume(self.folder, newest, rewards)
+        self.state["functions"] = rewards
         if len(set(gather([self.step]))) > 1:
             raise UserError(f"{self.folder}: the machines see different checkpoints. Use a shared folder.")
         say(f"{optimizer.size:,} weights train; {optimizer.memory}; writing to {self.folder.path}")
 
-    @property
-    def peak_rate(self) -> float:
-        return self.state.get("peak_rate", self.training.lr)
+    def resume(self, folder: RunFolder, checkpoint: Path, rewards: str) -> None:
+        state = upgraded_state(folder.load_state(checkpoint, process_rank() if self.optimizer.sharded else 0))
+        self.optimizer.restore(state)
+        self.optimizer.memory.restore(state["memory"])
+        self.step, self.history = state["step"], state["history"]
+        self.total_steps = max(self.total_steps, self.step)
+        say(f"resuming from {checkpoint}")
 
-    def limit_rate(self, limit: float) -> None:
-        """From the step under way on."""
-        if 0 < limit < self.peak_rate:
-            say(f"This model's answers react strongly to a step, so the run takes --lr {limit:g} instead.")
-            self.optimizer.rate *= limit / self.peak_rate
-            self.state["peak_rate"] = limit
+        has_other_data = differences(read_settings(checkpoint) or {}, self.settings).keys() & DATA_INPUTS
+        self.state |= {key: value for key, value in state["recipe"].items() if not has_other_data or key in OF_ANY_DATA}
+        has_other_rewards = self.state.get("functions", rewards) != rewards
+        if has_other_rewards:
+            say(
+                "The reward function has changed since the checkpoint. "
+                "Going on: the gain is measured with it as it is now."
+            )
+            self.state["judged_from"] = self.step
+        if not has_other_data and not has_other_rewards:
+            self.candidates.restore(state["candidates"])
+
+    @property
+    def rate(self) -> float:
+        """The run's --lr or, where its rate was measured, the --lr whose steps add up to the same."""
+        if self.optimizer.step_size.is_fixed:
+            return self.optimizer.step_size.now.peak
+        factors = (rate_factor(step, self.step, self.training) for step in range(self.step))
+        return float(f"{sum(line['lr'] for line in self.history) / sum(factors):.2g}")
+
+    @property
+    def result_step(self) -> int:
+        return self.candidates.result(self.step) if self.folder else self.step
 
     def log(self, metrics: Metrics) -> None:
         self.metrics |= metrics
 
     def steps(self, batches: Iterable[T], watch: Watch) -> Iterator[T]:
-        """The batches that are left. After each come its metrics and, when due, an evaluation and a checkpoint."""
+        """The batches that are left. After each come its metrics and, when due, an evaluation and a checkpoint.
+
+        Afterwards the model has the weights of the result.
+        """
         self.watch = watch
-        if not self.folder:
-            self.history.append({"step": 0})
+        if self.folder:
+            yield from self.train(self.folder, batches)
+        else:
+            self.history.append({"step": 1})
+            self.step = 1
             self.evaluate()
-            return
-        folder = self.folder
+        self.distance = watch.distance()
+        if self.folder and self.result_step < self.step:
+            self.optimizer.set_weights(self.candidates.best_weights)
+
+    def train(self, folder: RunFolder, batches: Iterable[T]) -> Iterator[T]:
         self.stack.push(self.save_after_failure)
         with contextlib.ExitStack() as loop:
             self.stack.enter_context(loop)  # a failing step leaves this generator suspended
             for number in STOP_SIGNALS:
                 if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                     loop.callback(signal.signal, number, signal.signal(number, self.ask_to_stop))
-            if self.history and self.evaluation_is_due() and "eval_count" not in self.history[-1]:
+            if self.history and self.evaluation_is_due() and self.step not in self.candidates.scores:
                 self.evaluate()  # it failed before
             elif self.history:
                 self.keep_best()  # a finished run's result is about to be replaced
@@ -5414,19 +5988,19 @@ class Run:
             progress = Progress(self.history, self.total_steps, self.output, folder.path, self.settings, loop)
             saved_at = time.monotonic()
             for batch in itertools.islice(batches, self.step, None):
-                self.optimizer.begin_step(self.peak_rate * rate_factor(self.step, self.total_steps, self.training))
+                self.optimizer.begin_step(rate_factor(self.step, self.total_steps, self.training))
                 self.metrics, started = {}, time.monotonic()
                 yield batch
                 self.step += 1
                 self.history.append(
                     {"step": self.step, "seconds": progress.seconds(), **self.metrics, "lr": self.optimizer.rate}
                 )
-                self.optimizer.begin_step(self.optimizer.rate)
+                self.optimizer.begin_step(self.optimizer.rate_factor)
                 if self.evaluation_is_due():
                     self.evaluate()
                 if is_main_process():
                     folder.append("metrics.jsonl", self.history[-1:])
-                    progress.show(self.history[-1], watch.shown)
+                    progress.show(self.history[-1], self.watch.shown)
                 is_late = 2 * time.monotonic() - started - saved_at > SAVE_SECONDS  # by the next step's end
                 if self.step % self.output.save_steps == 0 or self.step == self.total_steps or any(gather([is_late])):
                     self.save_checkpoint()
@@ -5440,19 +6014,20 @@ class Run:
         """The steps whose figures can be compared: those since a reward last changed."""
         return self.history[min(int(self.state.get("judged_from", 0)), len(self.history) - 1) :]
 
-    def best_line(self) -> Metrics | None:
-        key, sign = f"eval_{self.watch.best.lstrip('-')}", -1 if self.watch.best.startswith("-") else 1
-        return min((line for line in self.judged() if key in line), key=lambda line: sign * line[key], default=None)
+    def until_result(self) -> list[Metrics]:
+        return self.history[: self.result_step]
 
     def evaluate(self) -> None:
         if not self.watch.evaluate:
             return
         with torch.no_grad():
-            self.history[-1] |= {f"eval_{name}": value for name, value in self.watch.evaluate().items()}
+            evaluation = self.watch.evaluate()
+        self.history[-1] |= {f"eval_{name}": value for name, value in evaluation.metrics.items()}
+        self.candidates.add(self.step, evaluation, self.optimizer.copy_weights if self.folder else dict)
         self.keep_best()
 
     def keep_best(self) -> None:
-        if (folder := self.folder) and self.best_line() is self.history[-1]:
+        if (folder := self.folder) and self.candidates.best == self.step:
             if self.step == self.total_steps:  # the result itself is the best
                 on_main(lambda: remove_whole(folder.path / "best"))
             else:
@@ -5463,7 +6038,8 @@ class Run:
         """A LoRA is also there as PEFT loads it. A whole model would double the checkpoint."""
         state = {"step": self.step, "history": self.history, "recipe": self.state, **self.optimizer.state()}
         write = None if self.settings["--full-finetune"] else self.export()
-        return state | {"memory": self.optimizer.memory.state()}, self.settings, write
+        state |= {"memory": self.optimizer.memory.state(), "candidates": self.candidates.state()}
+        return state, self.settings, write
 
     def save_checkpoint(self) -> None:
         folder = self.folder
@@ -5525,7 +6101,13 @@ def execute(recipe: Recipe, argv: Sequence[str] | None, prepare: Prepare, train:
             names: list[str] = []
             on_main(lambda: names.append(create_repository(options.output)))
             job = dataclasses.replace(job, options=job.options.replace(hub_repo=gather(names)[0]))
-        train(job)
+        try:
+            train(job)
+            return
+        except NeedsFloat32 as reason:
+            say(str(reason))
+        gc.collect()  # frees the weights in half precision
+        train(dataclasses.replace(job, options=job.options.replace(dtype="float32")))
     except NothingToTrain:
         pass
     except UserError as error:
@@ -5554,7 +6136,8 @@ def announce(job: Job) -> None:
     )
     precision = model.dtype + ", NF4 base" * (model.quantize == "nf4") + ", sharded" * model.shard
     if not training.eval_only:
-        say(f"{job.steps} steps of {training.batch_size} at --lr {training.lr:g} on {job.hardware.name}; {precision}")
+        rate = f"--lr {training.lr:g}" if training.lr else "a measured learning rate"
+        say(f"{job.steps} steps of {training.batch_size} at {rate} on {job.hardware.name}; {precision}")
     if job.options.data.dry_run:
         tokens = sum(map(len, token_arrays(job.items)))
         size = weight_bytes(job.start.base, model.dtype, model.quantize) / 1e9
@@ -5607,7 +6190,7 @@ def exporter(job: Job, role: Role, files: Mapping[str, Any] | None = None) -> Ex
 Rescore = Callable[[Sequence[Item], Sequence[Any]], list[float]]
 
 
-def sample_answers(job: Job, roles: Mapping[str, Role], score: Rescore | None) -> tuple[str, str]:
+def sample_answers(job: Job, roles: Mapping[str, Role], score: Rescore | None) -> tuple[str, list[Finding]]:
     """samples.md, and what is wrong with the trained model's answers."""
     shown, settings = job.options.output.show_samples, generation_settings(job.start.base, job.chat)
     items = list({item.key: item for item in (job.held_out + job.items[:100])[:200]}.values())[
@@ -5622,22 +6205,55 @@ def sample_answers(job: Job, roles: Mapping[str, Role], score: Rescore | None) -
         say(f"{name} answers of up to {SAMPLE_TOKENS} tokens: {sides[name]}")
     held = len({item.key for item in job.held_out})
     page = samples_page(prompts[: min(shown, held or shown)], sides, job.chat, "held-out" if held else "training")
-    return page, sample_damage(*sides.values())
+    taught = [item.example.answers[0] for item in items if item.example.answers]
+    return page, sample_damage(sides["Reference"], sides["Trained"], taught)
 
 
-def finish(job: Job, run: Run, outcome: Outcome, roles: tuple[Role, Role] | None, score: Rescore | None = None) -> None:
+def held_out_figures(run: Run, metric: str) -> HeldOut | None:
+    scores = run.candidates.scores
+    if run.step not in scores:
+        return None
+    sign = -1 if metric == "loss" else 1
+    start, result, last = (sign * mean_of_known(scores[step]) for step in (0, run.result_step, run.step))
+    gain = run.candidates.gain(0, run.result_step or run.step)
+    return HeldOut(start, result, last, gain.error, gain.examples, gain.is_clear_rise, gain.is_clear_fall)
+
+
+def verdict_on(run: Run, damage: Sequence[Finding], lacks: str) -> Verdict:
+    metric = run.watch.shown[0]
+    return Verdict(
+        metric=metric,
+        history=run.judged(),
+        result_step=run.result_step,
+        held_out=held_out_figures(run, metric),
+        distance=run.distance,
+        rate=run.rate if run.folder else None,
+        is_measured=not run.optimizer.step_size.is_fixed,
+        damage=damage,
+        lacks=lacks,
+    )
+
+
+def finish(
+    job: Job,
+    run: Run,
+    roles: tuple[Role, Role] | None,
+    damage: Sequence[Finding] = (),
+    lacks: str = "",
+    score: Rescore | None = None,
+) -> None:
     """Write the result and say what it is worth. `roles` are the policy and the reference, if they can answer.
 
-    The card comes last and marks the run as finished.
+    `damage` and `lacks` are what the recipe has found. The card comes last and marks the run as finished.
     """
     folder, base, page, files = job.folder, job.start.base, "", []
     if folder:
         write = run.export()
         on_main(lambda: files.extend(write_files(folder.path, write)))
     if roles and job.options.output.show_samples:
-        page, damage = sample_answers(job, {"Reference": roles[1], "Trained": roles[0]}, score)
-        outcome = outcome._replace(damage=damage or outcome.damage)
-    verdict = outcome.verdict(run.peak_rate if folder else None, job.steps)
+        page, of_samples = sample_answers(job, {"Reference": roles[1], "Trained": roles[0]}, score)
+        damage = [*of_samples, *damage]
+    verdict = str(verdict_on(run, damage, lacks))
     if not folder:
         return say(f"{page}\n{verdict}")
 
@@ -5649,26 +6265,56 @@ def finish(job: Job, run: Run, outcome: Outcome, roles: tuple[Role, Role] | None
         if importlib.util.find_spec("matplotlib"):
             write_atomically(path / "curves.png", functools.partial(draw_curves, run.history, run.watch.shown))
             say(f"Curves: {path / 'curves.png'}")
-        write_settings(path, job.settings | {"files": files})
-        results = {name: round(value, 9 if name == "lr" else 6) for name, value in run.history[-1].items()} | {
-            "verdict": verdict
-        }
+        write_settings(path, job.settings | {"files": files, "result_step": run.result_step})
+        line = run.until_result()[-1] if run.result_step else {}
+        results = {name: float(f"{value:.6g}") if isinstance(value, float) else value for name, value in line.items()}
         sections = {
-            "Results at the last step": results,
-            "Settings": public_settings(job.settings | {"--lr": run.peak_rate}),
+            f"Results at step {run.result_step}": results
+            | {"nats_from_the_start": round(run.distance, 2), "verdict": verdict},
+            "Settings": public_settings(job.settings | {"--lr": run.rate}),
         }
         write_text(path / "README.md", model_card(job.options, base, job.chat, path, sections))
         code = loading_code(job.options, base, job.chat, (base.name, str(path)), scores=not roles)
         say(f"Saved to {path}. To load it:\n{code}")
-        last, best = f"The last checkpoint is {folder.checkpoints()[-1]}", run.best_line()
-        if best is run.history[-1]:
+        last = f"The last checkpoint is {folder.checkpoints()[-1]}"
+        if run.candidates.best == run.step:
             last += ", also the best"
-        elif best and (path / "best").exists():
-            last += f", and the best, of step {best['step']}, is {path / 'best'}"
+        elif run.candidates.best:
+            last += f", and the best, of step {run.candidates.best}, is {path / 'best'}"
         say(f"{last}.")
         say(verdict)
 
     on_main(write_reports)
+
+
+# ---- src/recipe/probes.py --------------------------------------------------------------------------------------------
+# The few examples on which a run measures how far its model moves.
+
+PROBE_SHARE = 0.125  # of a batch
+FEWEST_PROBED = 2
+DISTANCE_EXAMPLES = 6
+Predict = Callable[[Role, Sequence[Item]], Predictions]
+
+
+def drawn_items(job: Job, count: int, seed: int) -> list[Item]:
+    """This process's part of some training items."""
+    return share(random.Random(seed).sample(job.items, min(count, len(job.items))))
+
+
+def step_probe(job: Job, step: int, policy: Role, predict: Predict) -> Probe:
+    """Not the step's own batch, which an update moves far more than it moves the rest of the data."""
+    count = max(int(PROBE_SHARE * job.options.training.batch_size), FEWEST_PROBED)
+    return functools.partial(predict, policy, drawn_items(job, count, step))
+
+
+def distance_items(job: Job) -> list[Item]:
+    return drawn_items(job, min(DISTANCE_EXAMPLES, job.options.training.batch_size), seed=0)
+
+
+@torch.no_grad()
+def distance_between(job: Job, policy: Role, reference: Role, predict: Predict) -> float:
+    items = distance_items(job)
+    return nats_between(predict(reference, items), predict(policy, items))
 
 
 # ---- src/rollout/classifiers.py --------------------------------------------------------------------------------------
@@ -6535,16 +7181,6 @@ class Episode(NamedTuple):
     reward: float  # NaN where no reward applies
 
 
-def mean_of_known(values: Iterable[float]) -> float:
-    known = [value for value in values if not math.isnan(value)]
-    return sum(known) / max(len(known), 1)
-
-
-def standard_error(values: Iterable[float]) -> float:
-    known = [value for value in values if not math.isnan(value)]
-    return float(np.std(known, ddof=1)) / math.sqrt(len(known)) if len(known) > 1 else 0.0
-
-
 def check_sampler_gap(gap: float) -> None:
     if gap > MAX_SAMPLER_GAP:
         raise SystemExit(
@@ -6558,6 +7194,7 @@ class Rollouts:
         self.sampler, self.rewards, self.chat, self.memory = sampler, rewards, chat, sampler.memory
         self.seed, self.shown = options.training.seed, options.output.show_samples
         self.progress = types.SimpleNamespace(global_step=0, max_steps=steps)  # as TRL's functions know it
+        self.latest: list[Episode] | None = None  # what `collect` last gave
 
     def seeded(self, stream: int) -> np.random.Generator:
         """All randomness follows from the seed, the step and the process, so a checkpoint's step restores it."""
@@ -6591,7 +7228,7 @@ class Rollouts:
         each, totals = self.rewards.score(samples, self.memory, self.progress)
         for sample, total in list(zip(samples, totals, strict=True))[:: self.rewards.group][: self.shown * show]:
             say(f"reward {total:.3f}: {sample.conversation.prompt[-1]['content'][-200:]!r} -> {sample.text[:1000]!r}")
-        return [
+        self.latest = [
             Episode(
                 sample,
                 Example(prompt, (response.ids,)),
@@ -6604,6 +7241,7 @@ class Rollouts:
                 samples, prompts, responses, each.tolist(), totals.tolist(), strict=True
             )
         ]
+        return self.latest
 
     @torch.no_grad()
     def log_probs(self, role: Role, episodes: Sequence[Episode]) -> list[Tensor]:
@@ -6622,6 +7260,10 @@ class Rollouts:
         metrics = {"reward": reward, "response_length": length, "eos_share": ended, "cut_off": 1 - ended}
         metrics |= {} if kl is None else {"kl": mean_of_known(gather([float(tokens.sum()) for tokens in kl]))}
         named = {f"reward_{name}": mean for name, mean in zip(self.rewards.names, each, strict=True)}
+        rewards = gather([episode.reward for episode in episodes if not math.isnan(episode.reward)])
+        metrics["highest_reward"] = max(rewards, default=0.0)
+        responses = Counter(gather([episode.response.ids.tobytes() for episode in episodes]))
+        metrics["commonest_share"] = max(responses.values()) / responses.total()
         return named | metrics | {"entropy": entropy / length}
 
     def log_lines(self, episodes: Sequence[Episode], step: int) -> list[dict[str, Any]]:
@@ -6670,57 +7312,6 @@ class Rollouts:
                 say(f"--reward-{name} prefers the chosen answer in {sum(wins)} of {len(wins)} pairs")
 
 
-class HeldOutRewards:
-    """The reward on held-out prompts, always with the same random numbers, so that a difference is the policy's."""
-
-    def __init__(
-        self, rollouts: Rollouts, items: Sequence[Item], policy: Role, reference: Role | None, state: dict[str, Any]
-    ) -> None:
-        self.rollouts, self.items, self.policy, self.reference, self.state = (
-            rollouts,
-            share(items),
-            policy,
-            reference,
-            state,
-        )
-
-    def sample(self, role: Role) -> list[Episode]:
-        return self.rollouts.collect(role, self.items, self.rollouts.seeded(0), show=True)
-
-    def measure_start(self, start: Role) -> None:
-        """Once a run. On a resume, functions score those responses again, since people mend them on the way."""
-        state, has_functions = self.state, bool(self.rollouts.rewards.functions)
-        if "first_scores" not in state or (has_functions and "first_responses" not in state):
-            episodes = self.sample(start)
-            responses = (episode.response.ids.tolist() for episode in episodes)
-            state["first_scores"] = gather_shares(self.rollouts.by_prompt(episode.reward for episode in episodes))
-            state["first_responses"] = gather_shares(list(chunked(responses, self.rollouts.rewards.group)))
-        elif has_functions:
-            self.rollouts.seeded(0)
-            state["first_scores"] = gather_shares(self.rollouts.rescore(self.items, share(state["first_responses"])))
-
-    def evaluate(self) -> dict[str, float]:
-        episodes, first = self.sample(self.policy), self.state["first_scores"]
-        metrics = self.rollouts.summarize(episodes, None)
-        if self.reference:
-            own, theirs = (self.rollouts.log_probs(role, episodes) for role in (self.policy, self.reference))
-            metrics = self.rollouts.summarize(episodes, [a - b for a, b in zip(own, theirs, strict=True)])
-            gaps = [float((a - e.response.log_probs).abs().sum()) for a, e in zip(own, episodes, strict=True)]
-            metrics["sampler_gap"] = mean_of_known(gather(gaps)) / metrics["response_length"]
-        gains = (
-            np.array(gather_shares(self.rollouts.by_prompt(episode.reward for episode in episodes))) - first
-        ).tolist()
-        metrics |= {"reward_start": mean_of_known(first), "reward_gain": mean_of_known(gains)}
-        metrics |= {"reward_gain_error": standard_error(gains), "count": len(gains)}
-        say(
-            f"held out: reward {metrics['reward_start']:.3f} -> {metrics['reward']:.3f} (paired standard error "
-            f"{metrics['reward_gain_error']:.3f}), "
-            + (f"KL {metrics['kl']:.2f}, " if self.reference else "")
-            + f"{metrics['cut_off']:.0%} cut off, of {len(gains)} prompts"
-        )
-        return metrics
-
-
 def policy_loss(log_ratios: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
     """The clipped objective (Schulman et al., arXiv 1707.06347, eq. 7), negated, and where it clipped."""
     ratios = log_ratios.exp()
@@ -6732,6 +7323,9 @@ def policy_loss(log_ratios: Tensor, advantages: Tensor, low: float, high: float)
 # What PPO and GRPO share around their loops.
 
 LEAST_RL_STEPS = 40  # one pass over a few hundred prompts is too short to learn from
+FEWEST_PROBED_EPISODES = 4
+PROBED_TOKENS = 0.4  # of those that an update computes, at most
+DISTANCE_EPISODES = 16
 
 
 def read_rl_job(options: Options, prompt_length: int, quantize: str | None, samples: int = 1) -> Job:
@@ -6778,23 +7372,108 @@ def make_rollouts(job: Job, roles: Sequence[Role], rewards: Rewards) -> Rollouts
     return Rollouts(sampler, rewards, job.chat, job.options, job.steps)
 
 
+def spread_over(episodes: Sequence[Episode], count: int) -> list[Episode]:
+    """This process's part of about `count` episodes, from as many prompts as can be.
+
+    Of neighbours, it takes the one with the least likely token: that is where the policy is undecided.
+    """
+    own_count = max(count // process_count(), 1)
+    stretches = chunked(episodes, max(len(episodes) // own_count, 1))
+    return [min(stretch, key=lambda episode: float(episode.response.log_probs.min())) for stretch in stretches]
+
+
+def token_count(episodes: Sequence[Episode]) -> int:
+    prompts = {episode.example.prompt.tobytes(): len(episode.example.prompt) for episode in episodes}
+    return sum(prompts.values()) + sum(len(episode.response.ids) for episode in episodes)
+
+
+def episode_probe(job: Job, rollouts: Rollouts, policy: Role, episodes: Sequence[Episode]) -> Probe:
+    """Also from prompts that had nothing to teach: an update may undo what the policy gets right."""
+    count = max(int(PROBE_SHARE * job.options.training.batch_size), FEWEST_PROBED_EPISODES)
+    probed = spread_over(episodes, count)
+    # A group shares its prompt in the update, so long prompts would make the probe cost as much as that.
+    affordable = PROBED_TOKENS * token_count(episodes)
+    while len(probed) > FEWEST_PROBED and token_count(probed) > affordable:
+        probed.pop()
+    return functools.partial(rollouts.log_probs, policy, probed)
+
+
+class HeldOutRewards:
+    """The reward on held-out prompts, always with the same random numbers, so that a difference is the policy's."""
+
+    def __init__(
+        self, rollouts: Rollouts, items: Sequence[Item], policy: Role, reference: Role | None, state: dict[str, Any]
+    ) -> None:
+        self.rollouts = rollouts
+        self.items = share(items)
+        self.policy = policy
+        self.reference = reference
+        self.state = state
+
+    def sample(self, role: Role) -> list[Episode]:
+        return self.rollouts.collect(role, self.items, self.rollouts.seeded(0), show=True)
+
+    def scores(self, episodes: Sequence[Episode]) -> list[float]:
+        return gather_shares(self.rollouts.by_prompt(episode.reward for episode in episodes))
+
+    def measure_start(self, start: Role) -> None:
+        """Once a run. On a resume, functions score those responses again, since people mend them on the way."""
+        state, has_functions = self.state, bool(self.rollouts.rewards.functions)
+        if "first_scores" not in state or (has_functions and "first_responses" not in state):
+            episodes = self.sample(start)
+            responses = (episode.response.ids.tolist() for episode in episodes)
+            state["first_scores"] = self.scores(episodes)
+            state["first_responses"] = gather_shares(list(chunked(responses, self.rollouts.rewards.group)))
+        elif has_functions:
+            self.rollouts.seeded(0)
+            state["first_scores"] = gather_shares(self.rollouts.rescore(self.items, share(state["first_responses"])))
+
+    def summarize(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        if not self.reference:
+            return self.rollouts.summarize(episodes, None)
+        own = self.rollouts.log_probs(self.policy, episodes)
+        theirs = self.rollouts.log_probs(self.reference, episodes)
+        metrics = self.rollouts.summarize(episodes, [a - b for a, b in zip(own, theirs, strict=True)])
+        gaps = [float((a - episode.response.log_probs).abs().sum()) for a, episode in zip(own, episodes, strict=True)]
+        return metrics | {"sampler_gap": mean_of_known(gather(gaps)) / metrics["response_length"]}
+
+    def evaluate(self) -> Evaluation:
+        episodes = self.sample(self.policy)
+        scores, start_scores = self.scores(episodes), self.state["first_scores"]
+        gain = Gain.between(start_scores, scores)
+        metrics = self.summarize(episodes) | {
+            "reward_start": mean_of_known(start_scores),
+            "reward_gain": gain.mean,
+            "reward_gain_error": gain.error,
+            "count": len(scores),
+        }
+        kl = f"KL {metrics['kl']:.2f}, " if self.reference else ""
+        say(
+            f"held out: reward {metrics['reward_start']:.3f} -> {metrics['reward']:.3f} (paired standard error "
+            f"{gain.error:.3f}), {kl}{metrics['cut_off']:.0%} cut off, of {len(scores)} prompts"
+        )
+        return Evaluation(metrics, scores, start_scores)
+
+
 def watch_rewards(job: Job, run: Run, rollouts: Rollouts, roles: tuple[Role, Role], *, kl: bool) -> Watch:
     """After `run.begin`. `roles` are the policy and the reference."""
     policy, reference = roles
-    if run.state.setdefault("functions", now := rollouts.rewards.fingerprint()) != now:
-        say(
-            "The reward function has changed since the checkpoint. Going on: the gain is measured with it as it is now."
-        )
-        run.state["judged_from"] = float(run.step)
-    run.state["functions"] = now
+
+    def distance() -> float:
+        episodes = rollouts.latest
+        if episodes is None:  # the run was resumed after its last step
+            episodes = rollouts.collect(policy, distance_items(job), rollouts.seeded(0), show=False)
+        episodes = spread_over(episodes, DISTANCE_EPISODES)
+        return nats_between(rollouts.log_probs(reference, episodes), rollouts.log_probs(policy, episodes))
+
     if run.step == 0:
         rollouts.check_on_pairs(job.held_out + job.items)
-    shown = ("reward", *["kl"] * kl, "response_length", "cut_off")
+    shown = ("reward", "kl", "response_length", "cut_off") if kl else ("reward", "response_length", "cut_off")
     if not job.held_out:
-        return Watch(shown, None, "-reward")
+        return Watch(shown, None, distance)
     held_out = HeldOutRewards(rollouts, job.held_out, policy, reference if kl else None, run.state)
     held_out.measure_start(reference if run.step or job.options.training.eval_only else policy)
-    return Watch(shown, held_out.evaluate, "-reward")
+    return Watch(shown, held_out.evaluate, distance)
 
 
 def roll_out(
@@ -6830,6 +7509,9 @@ class Scorer(Protocol):
     def log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
         """One for each answer of the micro-batch under way, perhaps with filler after them."""
 
+    def token_log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
+        """One for each answer token of the micro-batch under way, on the host."""
+
     def put(self, rows: Tensor) -> Tensor:
         """A host table on the device, perhaps with rows of zeros after it."""
 
@@ -6847,6 +7529,9 @@ class PackedScorer:
     def log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
         lengths = [len(answer) for _, answer in sequences_of(examples)]
         return torch.stack([answer.sum() for answer in role.activate().score(examples).log_probs.split(lengths)])
+
+    def token_log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
+        return role.activate().score(examples).log_probs.cpu()
 
     def put(self, rows: Tensor) -> Tensor:
         return rows.to(self.network.device, non_blocking=True)
@@ -6873,11 +7558,32 @@ def answer_log_probs(scorer: Scorer, role: Role, examples: Sequence[Example]) ->
     return gather_shares(scorer.memory.retrying(compute))
 
 
+@torch.no_grad()
+def answer_predictions(scorer: Scorer, role: Role, items: Sequence[Item]) -> Predictions:
+    examples = [item.example for item in items]
+
+    def compute() -> Predictions:
+        answers: dict[tuple[int, int], Tensor] = {}
+        for group in scorer.micro_batches(role, examples):
+            places = [(index, side) for index in group for side in range(len(examples[index].answers))]
+            lengths = [len(examples[index].answers[side]) for index, side in places]
+            log_probs = scorer.token_log_probs(role, [examples[index] for index in group])
+            answers |= zip(places, log_probs.split(lengths), strict=True)
+        return [answers[place] for place in sorted(answers)]
+
+    return scorer.memory.retrying(compute)
+
+
 def comparisons(ranks: Sequence[float]) -> list[tuple[list[int], list[bool]]]:
     """The better and the worse answer of each pair, and which of the two is there."""
     if len(ranks) == 1:
         return [([0, 0], [bool(ranks[0]), not ranks[0]])]
     return [([i, j], [True, True]) for i, j in itertools.combinations(range(len(ranks)), 2) if ranks[i] > ranks[j]]
+
+
+def pair_owners(items: Sequence[Item], places: Sequence[int]) -> list[int]:
+    """For each of the items' comparisons, its item's place."""
+    return [place for item, place in zip(items, places, strict=True) for _ in comparisons(item.ranks)]
 
 
 def mean_chosen_length(item: Item) -> float:

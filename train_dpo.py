@@ -5,7 +5,6 @@ python train_dpo.py --base HuggingFaceTB/SmolLM2-360M-Instruct --data pairs.json
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -17,13 +16,14 @@ from torch import Tensor
 from common import (
     NON_NEGATIVE,
     POSITIVE,
+    Evaluation,
     Example,
+    Finding,
     Hardware,
     Job,
     Need,
     Optimizer,
     Options,
-    Outcome,
     PackedScorer,
     Pairs,
     Recipe,
@@ -31,21 +31,23 @@ from common import (
     Run,
     Scorer,
     Start,
+    StepLimit,
     Tally,
     UserError,
     Watch,
     answer_log_probs,
+    answer_predictions,
     bounded,
     context_length,
+    distance_between,
     execute,
     exporter,
     figure,
     finish,
     flag,
-    load_policy,
-    loss_outcome,
     mean_chosen_length,
     open_run,
+    pair_owners,
     pair_table,
     pick_hardware,
     plan_batches,
@@ -53,12 +55,17 @@ from common import (
     say,
     share,
     spelled,
+    step_probe,
     with_lengths,
 )
 
 LOSSES = ["sigmoid", "ipo", "hinge", "robust", "apo_zero", "kto", "simpo", "orpo"]
 WITHOUT_REFERENCE = ("simpo", "orpo")
 REFERENCE_LOOKAHEAD = 16  # steps whose reference passes run together, in full rows
+STEP_LIMIT = StepLimit(nats=2, interval=32, growth=3)
+FREE_FALL = 2  # nats that a chosen answer may lose before --hold-weight acts
+DAMAGING_FALL = 10  # nats, and also this share of the chosen answers' log-probability, since long ones drift further:
+DAMAGING_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,12 @@ class DpoOptions:
     beta: float = flag(None, "how closely the policy is held to the reference: 0.1, or 2 for simpo", type=POSITIVE)
     label_smoothing: float = flag(0.0, "for robust: the share of wrong labels", type=bounded(float, 0, 0.5, ends="[)"))
     sft_weight: float = flag(None, "of an added loss on the chosen tokens: 0, or 1 for orpo", type=NON_NEGATIVE)
+    hold_weight: float = flag(
+        None,
+        "of a loss that holds up a chosen answer once it falls: 1, or 0 for simpo and orpo. 0 gives plain DPO",
+        type=NON_NEGATIVE,
+        neutral=0.0,
+    )
     simpo_margin: float = flag(0.5, "for simpo: the margin that it aims at", type=NON_NEGATIVE)
     bad_weight: float = flag(1.0, "for kto: the weight of a bad answer, against 1 for a good one", type=POSITIVE)
 
@@ -82,10 +95,14 @@ def prepare(options: Options, hardware: Hardware | None = None, lengths: tuple[i
     for name, loss in (("label_smoothing", "robust"), ("simpo_margin", "simpo"), ("bad_weight", "kto")):
         if getattr(dpo, name) != getattr(DpoOptions, name) and dpo.loss != loss:
             raise UserError(f"{spelled(name)} has no effect on --loss {dpo.loss}. Use --loss {loss}.")
+    if dpo.hold_weight and dpo.loss in WITHOUT_REFERENCE:
+        raise UserError(f"--hold-weight needs a reference, which --loss {dpo.loss} lacks. Use --sft-weight.")
     options = with_lengths(options, context_length(start.base.config), *lengths)
     job = read_job(options, start, Need.LABELLED if dpo.loss == "kto" else Need.PAIRS, hardware or pick_hardware())
     return job.fill(
-        lr=job.rate(4.5e-4, power=1), beta=2.0 if dpo.loss == "simpo" else 0.1, sft_weight=float(dpo.loss == "orpo")
+        beta=2.0 if dpo.loss == "simpo" else 0.1,
+        sft_weight=1.0 if dpo.loss == "orpo" else 0.0,
+        hold_weight=0.0 if dpo.loss in WITHOUT_REFERENCE else 1.0,
     )
 
 
@@ -121,6 +138,12 @@ def preference_loss(log_probs: Tensor, pairs: Pairs, kl: Tensor | float, dpo: Dp
         log_odds = means - (-means.expm1()).log()
         return -dpo.beta * F.logsigmoid(log_odds[:, 0] - log_odds[:, 1])
     return -F.logsigmoid(margin)  # Rafailov et al., arXiv 2305.18290, eq. 7
+
+
+def hold_loss(log_probs: Tensor, pairs: Pairs, dpo: DpoOptions) -> Tensor:
+    """Of each pair. A preference loss is content when both answers fall (Pal et al., arXiv 2402.13228)."""
+    fall = (pairs.reference - log_probs)[:, 0] * pairs.present[:, 0]
+    return dpo.beta * F.relu(fall - FREE_FALL)
 
 
 class Preferences:
@@ -161,22 +184,28 @@ class Preferences:
         chosen = log_probs[:, 0] * pairs.present[:, 0] * pairs.constants[:, 0]
         return preference_loss(log_probs, pairs, kl, self.dpo) - self.dpo.sft_weight * chosen
 
+    def per_token(self, batch: list[int]) -> float:
+        """One over the mean length of the batch's chosen answers."""
+        return len(batch) / max(sum(mean_chosen_length(self.items[index]) for index in batch), 1)
+
     def measure(self, batch: list[int], kl: float, optimizer: Optimizer | None) -> Tally:
         """This process's part of a batch's metrics and, with an optimizer, of its gradients."""
         tally, own = Tally(errors=not optimizer), share(batch)
-        per_token = len(batch) / max(sum(mean_chosen_length(self.items[index]) for index in batch), 1)
+        per_token = self.per_token(batch)
         for group in self.scorer.micro_batches(self.policy, [self.items[index].example for index in own]):
             indices = [own[place] for place in group]
             items, known = [self.items[index] for index in indices], self.run.state["reference"][indices]
             pairs = pair_table(items, len(batch), self.scorer.put, known, (per_token, kl))
 
             log_probs = self.scorer.log_probs(self.policy, [item.example for item in items])[pairs.places]
-            loss = tally.add("loss", self.losses(log_probs, pairs, pairs.constants[:, 1]), pairs.weights)
+            owners = pair_owners(items, [index - batch[0] for index in indices])  # read only of the held-out items
+            loss = tally.add_loss(self.losses(log_probs, pairs, pairs.constants[:, 1]), pairs.weights, owners)
             if optimizer:
-                tally.add("slopes", torch.autograd.grad(loss, log_probs, retain_graph=True)[0] ** 2, 1.0)
+                if self.dpo.hold_weight:
+                    held = tally.add("hold_loss", hold_loss(log_probs, pairs, self.dpo), pairs.weights)
+                    loss = loss + self.dpo.hold_weight * held
                 optimizer.backward(loss)
             else:
-                tally.add("loss_start", self.losses(pairs.reference, pairs, 0.0), pairs.weights)
                 tally.add("drift", (log_probs - pairs.reference)[:, 0] * pairs.present[:, 0], pairs.weights)
                 tally.add("chosen_start", pairs.reference[:, 0] * pairs.present[:, 0], pairs.weights)
             chosen, rejected = rewards_of(log_probs.detach(), pairs, self.dpo).unbind(1)
@@ -185,45 +214,50 @@ class Preferences:
                 tally.add(name, values, pairs.weights)
         return tally
 
-    def evaluate(self) -> dict[str, float]:
+    def start_scores(self) -> list[float]:
+        """Each held-out item's loss under the reference, negated."""
+        scores, per_token = [], self.per_token(self.held_out)
+        for index in self.held_out:
+            known = self.run.state["reference"][[index]]
+            pairs = pair_table([self.items[index]], 1, torch.clone, known, (per_token, 0.0))
+            scores.append(-float(self.losses(pairs.reference, pairs, 0.0) @ pairs.weights))
+        return scores
+
+    def evaluate(self) -> Evaluation:
         self.ensure_reference(self.held_out)
-        kl = self.mismatched_kl(self.held_out)
-        metrics = self.scorer.memory.retrying(lambda: self.measure(self.held_out, kl, None)).totals(len(self.held_out))
+        kl, count = self.mismatched_kl(self.held_out), len(self.held_out)
+        tally = self.scorer.memory.retrying(lambda: self.measure(self.held_out, kl, None))
+        evaluation = tally.evaluation(self.start_scores())
+        metrics = evaluation.metrics
         say(
             f"held out: loss {metrics['loss_start']:.4f} -> {figure(metrics, 'loss', 4)}, "
             f"margin {figure(metrics, 'margin')}, accuracy {figure(metrics, 'accuracy')} (chance is 0.5), "
-            f"drift of the chosen answers {figure(metrics, 'drift', 1)} nats, of {len(self.held_out)} examples"
+            f"drift of the chosen answers {figure(metrics, 'drift', 1)} nats, of {count} examples"
         )
-        return metrics
+        return evaluation
 
 
-def safe_rate(gradient_norm: float, slopes: float, steps: int) -> float:
-    """The rate at which the steps' noise adds up to about a nat an answer. Some models react 30 times more than others.
-
-    `slopes` is the squared norm of the loss's gradient in the answers' log-probabilities, so the loss cancels out.
-    """
-    return float(f"{math.sqrt(slopes) / gradient_norm / min(max(steps, 8), 64):.2g}") if gradient_norm else math.inf
-
-
-def judge(history: list[dict[str, float]]) -> Outcome:
-    """Long answers drift further, so the limit grows with what they cost the reference."""
-    outcome, drift = loss_outcome(history, 0.1), history[-1].get("eval_drift", 0.0)
-    if drift < min(-10, 0.25 * history[-1].get("eval_chosen_start", 0.0)):
-        return outcome._replace(damage=f"the chosen answers became {-drift:.0f} nats less likely")
-    return outcome
+def drift_damage(history: list[dict[str, float]]) -> list[Finding]:
+    line = history[-1] if history else {}
+    fall = -line.get("eval_drift", 0.0)
+    if fall <= max(DAMAGING_FALL, -DAMAGING_SHARE * line.get("eval_chosen_start", 0.0)):
+        return []
+    return [Finding(f"the chosen answers became {fall:.0f} nats less likely")]
 
 
 def train(job: Job, make_scorer: Callable[[Job, Role, Role], Scorer] = PackedScorer) -> None:
     training, uses_reference = job.options.training, job.options[DpoOptions].loss not in WITHOUT_REFERENCE
     with open_run(job) as run:
-        policy, reference = load_policy(job.start, job.options, job.hardware.device)
+        policy, reference = job.load_policy()
         scorer = make_scorer(job, policy, reference)
-        optimizer = Optimizer({"model": policy.network.model}, training, job.hardware, scorer.memory)
+        optimizer = job.optimizer({"model": policy.network.model}, scorer.memory, STEP_LIMIT)
         preferences = Preferences(job, policy, reference, scorer, run)
         batches = list(plan_batches(range(len(job.items)), job.steps, training))
         run.begin(optimizer, exporter(job, policy))
 
-        watch = Watch(("loss", "accuracy", "margin"), preferences.evaluate if job.held_out else None, "loss")
+        predict = functools.partial(answer_predictions, scorer)
+        distance = functools.partial(distance_between, job, policy, reference, predict)
+        watch = Watch(("loss", "accuracy", "margin"), preferences.evaluate if job.held_out else None, distance)
         for batch in run.steps(batches, watch):
             if uses_reference:
                 # The first step goes alone: with equal rows on both sides, its margins are exactly 0 in any precision.
@@ -231,12 +265,10 @@ def train(job: Job, make_scorer: Callable[[Job, Role, Role], Scorer] = PackedSco
                 preferences.ensure_reference(batch, upcoming)
             kl = preferences.mismatched_kl(batch)
             metrics = optimizer.accumulate(functools.partial(preferences.measure, batch, kl, optimizer))
-            slopes = metrics.pop("slopes")
-            if "lr" not in job.options.given and not any(line["grad_norm"] for line in run.history):
-                run.limit_rate(safe_rate(optimizer.gradient_norm(), slopes, job.steps))
-            run.log(metrics | optimizer.update(metrics["loss"]) | scorer.figures())
+            probe = step_probe(job, run.step, policy, predict)
+            run.log(metrics | optimizer.update(metrics["loss"], probe) | scorer.figures())
 
-        finish(job, run, judge(run.history), (policy, reference))
+        finish(job, run, (policy, reference), drift_damage(run.until_result()))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

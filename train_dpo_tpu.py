@@ -165,13 +165,25 @@ class FixedScorer:
             if self.hardware.end_graph:
                 self.hardware.end_graph()
 
-    def log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
-        network, rows = role.activate(), FixedRows(self.rows, self.row_length, self.hardware)
+    def row_log_probs(self, role: Role, rows: FixedRows) -> Tensor:
+        """[chips, tokens, 1]: each row's answer tokens, and then filler."""
+        network = role.activate()
         hidden = network.run(rows.ids, rows.positions, row=rows)  # [chips, tokens, width]
         hidden = hidden.gather(1, rows.predictors[..., None].expand_as(hidden))
-        log_probs = network.logits(hidden).float().log_softmax(-1).gather(2, rows.targets[..., None])
+        return network.logits(hidden).float().log_softmax(-1).gather(2, rows.targets[..., None])
+
+    def token_log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
+        rows = FixedRows(self.rows, self.row_length, self.hardware)
+        log_probs = self.row_log_probs(role, rows)
+        if self.hardware.end_graph:
+            self.hardware.end_graph()
+        return log_probs.cpu()[..., 0][rows.answer_of.cpu() >= 0]
+
+    def log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
+        rows = FixedRows(self.rows, self.row_length, self.hardware)
+        log_probs = self.row_log_probs(role, rows)
         # A sum, since a TPU's matrix product would round to bf16.
-        belongs = rows.answer_of[..., None] == torch.arange(self.answer_slots, dtype=torch.int32).to(hidden.device)
+        belongs = rows.answer_of[..., None] == torch.arange(self.answer_slots, dtype=torch.int32).to(log_probs.device)
         return (log_probs * belongs).sum((0, 1))
 
     def put(self, rows: Tensor) -> Tensor:

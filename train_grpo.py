@@ -24,30 +24,31 @@ from common import (
     Job,
     Optimizer,
     Options,
-    Outcome,
+    Probe,
     Recipe,
     RewardOptions,
     Rewards,
     Role,
     SamplingOptions,
+    StepLimit,
     Tally,
     UserError,
     bounded,
     check_sampler_gap,
     conversations_of,
+    episode_probe,
     execute,
     exporter,
     finish,
     flag,
     gather,
-    load_policy,
     make_rollouts,
     open_run,
     plan_batches,
     policy_loss,
     read_rl_job,
-    reward_outcome,
     roll_out,
+    rollout_damage,
     say,
     share,
     spelled,
@@ -79,6 +80,7 @@ class GroupOptions:
 GROUPS = (SamplingOptions, RewardOptions, GroupOptions)
 DEFAULTS = {"temperature": 1.0, "save_steps": 50}
 RECIPE = Recipe("grpo", __doc__, GROUPS, DEFAULTS, without=("max_length", "all_pairs", "labels"))
+STEP_LIMIT = StepLimit(nats=5, interval=8, growth=1.5)
 
 
 def prepare(options: Options) -> Job:
@@ -87,9 +89,7 @@ def prepare(options: Options) -> Job:
     if (size := options.training.batch_size) % own.samples_per_prompt:
         raise UserError(f"--batch-size {size} counts episodes, so it must be a multiple of --samples-per-prompt.")
     job, is_grpo = read_rl_job(options, 2048, None, own.samples_per_prompt), own.advantage == "grpo"
-    return job.fill(
-        lr=job.rate(4e-4), scale_rewards=is_grpo, average="tokens" if is_grpo else "sums", clip_high=own.clip
-    )
+    return job.fill(scale_rewards=is_grpo, average="tokens" if is_grpo else "sums", clip_high=own.clip)
 
 
 def group_advantages(rewards: np.ndarray, own: GroupOptions) -> np.ndarray:
@@ -164,7 +164,9 @@ def backward(
     return tally
 
 
-def update(policy: Role, optimizer: Optimizer, options: Options, lessons: list[Lesson]) -> dict[str, float]:
+def update(
+    policy: Role, optimizer: Optimizer, options: Options, lessons: list[Lesson], probe: Probe
+) -> dict[str, float]:
     if not (tokens := sum(gather([len(lesson.episode.response.ids) for lesson in lessons]))):
         return {"policy_loss": 0.0, "grad_norm": 0.0, "updates": 0}
     passes, updates = functools.partial(backward, policy, optimizer, options, lessons, {}, tokens), []
@@ -173,7 +175,7 @@ def update(policy: Role, optimizer: Optimizer, options: Options, lessons: list[L
     for _ in range(count):
         metrics = optimizer.accumulate(passes)
         check_sampler_gap(metrics["sampler_gap"])
-        updates.append(metrics | optimizer.update(metrics["policy_loss"]))
+        updates.append(metrics | optimizer.update(metrics["policy_loss"], probe))
     return {name: sum(each[name] for each in updates) / count for name in updates[0]} | {"updates": count}
 
 
@@ -185,9 +187,12 @@ def idle_reason(lines: list[dict[str, float]]) -> str:
     return "responses that end, so a higher --max-new-tokens" if is_masked else ""
 
 
-def judge(history: list[dict[str, float]]) -> Outcome:
-    outcome = reward_outcome(history)
-    return outcome._replace(advice=idle_reason(history) or outcome.advice)
+def is_at_its_best(line: dict[str, float], history: list[dict[str, float]]) -> bool:
+    """Whether every response of a step has the highest reward that the run has seen, and that may be a good one."""
+    is_highest = all(
+        line["reward"] >= other.get("highest_reward", other["reward"]) - 1e-9 for other in (*history, line)
+    )
+    return is_highest and (line["reward"] > 0 or any(other["reward"] < line["reward"] for other in history))
 
 
 def train(job: Job) -> None:
@@ -196,10 +201,10 @@ def train(job: Job) -> None:
     for name in sorted(options.given & {"clip", "clip_high"}) if own.ppo_epochs == 1 else ():
         say(f"{spelled(name)} has no effect with one update a batch. Raise --ppo-epochs.")
     with open_run(job) as run:
-        policy, reference = load_policy(job.start, options, job.hardware.device, rewards.adapters)
+        policy, reference = job.load_policy(rewards.adapters)
         rollouts = make_rollouts(job, [policy], rewards)
-        optimizer = Optimizer({"policy": policy.network.model}, options.training, job.hardware, rollouts.memory)
-        run.begin(optimizer, exporter(job, policy))
+        optimizer = job.optimizer({"policy": policy.network.model}, rollouts.memory, STEP_LIMIT, own.ppo_epochs)
+        run.begin(optimizer, exporter(job, policy), rewards.fingerprint())
 
         watch = watch_rewards(job, run, rollouts, (policy, reference), kl=own.kl_coef > 0)
         by_prompt = dataclasses.replace(
@@ -211,11 +216,13 @@ def train(job: Job) -> None:
             kl = None if theirs is None else [e.response.log_probs - r for e, r in zip(episodes, theirs, strict=True)]
             lessons, equal = make_lessons(episodes, theirs, own)
             run.log(rollouts.summarize(episodes, kl) | {"equal_groups": equal})
-            run.log(update(policy, optimizer, options, lessons))
-            if (reason := idle_reason([run.metrics])) and reason != idle_reason(run.history[-1:]):
+            run.log(update(policy, optimizer, options, lessons, episode_probe(job, rollouts, policy, episodes)))
+            reason = idle_reason([run.metrics])
+            if reason and reason != idle_reason(run.history[-1:]) and not is_at_its_best(run.metrics, run.history):
                 say(f"Nothing can be learned from this step. It needs {reason}.")
 
-        finish(job, run, judge(run.judged()), (policy, reference), rollouts.score_answers)
+        damage = rollout_damage(run.until_result())
+        finish(job, run, (policy, reference), damage, idle_reason(run.judged()), rollouts.score_answers)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -31,12 +31,14 @@ from common import (
     Network,
     Optimizer,
     Options,
+    Probe,
     Recipe,
     RewardOptions,
     Rewards,
     Role,
     SamplingOptions,
     Source,
+    StepLimit,
     Tally,
     UserError,
     blame,
@@ -44,13 +46,13 @@ from common import (
     check_sampler_gap,
     context_length,
     conversations_of,
+    episode_probe,
     execute,
     export_adapter,
     exporter,
     finish,
     flag,
     gather,
-    load_policy,
     make_head,
     make_rollouts,
     mean_of_known,
@@ -62,14 +64,16 @@ from common import (
     process_count,
     read_adapter,
     read_rl_job,
-    reward_outcome,
     roll_out,
+    rollout_damage,
     share,
     watch_rewards,
     write_atomically,
 )
 
 VALUE_HEAD_FILE = "value_head.safetensors"
+STEP_LIMIT = StepLimit(nats=2.5, interval=32, growth=1.5)
+RATE_OVER_BUDGET = 0.05  # what is left of the learning rate above --kl-budget
 
 
 @dataclass(frozen=True)
@@ -79,9 +83,7 @@ class PpoOptions:
     ppo_epochs: int = flag(2, "passes over each batch of episodes", type=COUNT)
     mini_batch_size: int = flag(8, "episodes an optimizer step, over all devices", type=COUNT)
     kl_coef: float = flag(0.05, "penalty for each nat of KL from the reference", type=NON_NEGATIVE)
-    kl_budget: float = flag(
-        12.0, "KL of an episode that the learning rate is steered to; 0 for no steering", type=NON_NEGATIVE, neutral=0.0
-    )
+    kl_budget: float = flag(0.0, "KL of an episode above which training all but stops; 0 for none", type=NON_NEGATIVE)
     adaptive_kl: bool = flag(False, "steer --kl-coef to --kl-target", action=SWITCH)
     kl_target: float = flag(6.0, "KL of an episode that --adaptive-kl aims at", type=POSITIVE, needs="adaptive_kl")
     kl_horizon: int = flag(10_000, "episodes over which --adaptive-kl reacts", type=COUNT, needs="adaptive_kl")
@@ -94,7 +96,9 @@ class PpoOptions:
     value_clip: float = flag(0.2, "how far a value may move in one step", type=POSITIVE)
     value_weight: float = flag(0.1, "weight of the value loss", type=NON_NEGATIVE)
     whiten: bool = flag(True, "whiten the advantages", action=SWITCH)
-    reward_baseline: float = flag(0.0, "subtracted from every score", type=bounded(float, -math.inf))
+    reward_baseline: float = flag(
+        None, "subtracted from every score; by default what centres each batch", type=bounded(float, -math.inf)
+    )
     missing_eos_penalty: float = flag(None, "by default 1 with a chat template, else 0", type=NON_NEGATIVE)
 
 
@@ -164,7 +168,7 @@ class RoleFiles:
     def load(self, job: Job, rewards: Rewards) -> Roles:
         others = [("reference", self.reference, False)] if self.reference else []
         others += [("critic", self.adapter, True)] if self.adapter else []
-        policy, reference = load_policy(job.start, job.options, job.hardware.device, others + rewards.adapters)
+        policy, reference = job.load_policy(others + rewards.adapters)
         network = policy.network
         reference = Role(network, ("reference",)) if self.reference else reference
         if self.model:
@@ -196,7 +200,7 @@ def prepare(options: Options, prompt_length: int = 512, quantize: str = "none") 
         job = job.using(files.model.sources, {f"{WEIGHTS_OF} --value-model": files.model.base.fingerprint()})
     if files.reference:
         job = job.using([files.reference.source], {"the reference adapter": files.reference.fingerprint()})
-    return job.fill(lr=job.rate(5.5e-4), missing_eos_penalty=float(job.chat.templated))
+    return job.fill(missing_eos_penalty=float(job.chat.templated))
 
 
 def save_value(job: Job, roles: Roles, folder: Path) -> None:
@@ -227,16 +231,6 @@ def adapt_kl_coef(coefficient: float, kl: float, target: float, episodes: int, h
     return coefficient * (1 + min(max(kl / target - 1, -0.2), 0.2) * episodes / horizon)
 
 
-def steering(kls: Sequence[float], budget: float, steps: int) -> float:
-    """A factor on the learning rate, from each step's KL so far: below 1 where the policy is ahead of a course that
-    reaches the budget after two thirds of the run, or after 100 steps, and above 1 where it is behind."""
-    if not budget:
-        return 1.0
-    course = budget * min(len(kls) / min(2 / 3 * steps, 100), 1)
-    moved = max(float(np.mean(kls[-2:])) - kls[0], 0)  # a --ref-adapter starts at a distance
-    return min(max(((course + 1) / (moved + 1)) ** 3, 1 / 20), 1.5)
-
-
 # ---- Training ------------------------------------------------------------------------------------------------------
 
 
@@ -256,6 +250,16 @@ def old_values(roles: Roles, memory: MemoryPlan, episodes: list[Episode]) -> lis
     return memory.retrying(lambda: memory.per_token(roles.value, [e.example for e in episodes], roles.value.numbers))
 
 
+def final_scores(episodes: list[Episode], ppo: PpoOptions) -> list[float]:
+    """With the penalty for a missing EOS. An episode that no reward applies to gets the batch's mean."""
+    usual = mean_of_known(gather([episode.reward for episode in episodes]))
+    scores = []
+    for episode in episodes:
+        score = usual if math.isnan(episode.reward) else episode.reward
+        scores.append(score if episode.ended else score - ppo.missing_eos_penalty)
+    return scores
+
+
 def make_targets(
     episodes: list[Episode],
     log_probs: list[Tensor],
@@ -264,11 +268,16 @@ def make_targets(
     kl_coef: float,
     ppo: PpoOptions,
 ) -> list[Targets]:
-    """An episode that no reward applies to gets the batch's mean."""
-    usual, targets = mean_of_known(gather([episode.reward for episode in episodes])), []
-    for episode, own, distance, value in zip(episodes, log_probs, kl, values, strict=True):
-        rewards, score = -kl_coef * distance, usual if math.isnan(episode.reward) else episode.reward
-        rewards[-1] += score - ppo.reward_baseline - (0 if episode.ended else ppo.missing_eos_penalty)
+    scores, baseline = final_scores(episodes, ppo), ppo.reward_baseline
+    if baseline is None:
+        # A value that is off by a constant would favour late tokens over early ones, and so change the length.
+        baseline = mean_of_known(
+            gather([score - float(value[-1]) for score, value in zip(scores, values, strict=True)])
+        )
+    targets = []
+    for score, own, distance, value in zip(scores, log_probs, kl, values, strict=True):
+        rewards = -kl_coef * distance
+        rewards[-1] += score - baseline
         advantages = estimate_advantages(rewards, value, ppo.gamma, ppo.gae_lambda)
         targets.append(Targets(own, value, advantages, advantages + value))
     if not ppo.whiten:
@@ -311,6 +320,11 @@ def backward(
     return tally
 
 
+def mini_batch_count(options: Options) -> int:
+    size = options.training.batch_size
+    return min(math.ceil(size / options[PpoOptions].mini_batch_size), math.ceil(size / process_count()))
+
+
 def update(
     roles: Roles,
     optimizer: Optimizer,
@@ -318,10 +332,12 @@ def update(
     episodes: list[Episode],
     targets: list[Targets],
     generator: np.random.Generator,
+    probe: Probe,
 ) -> dict[str, float]:
     """--ppo-epochs passes over the episodes, in mini-batches."""
-    ppo, size = options[PpoOptions], options.training.batch_size
-    count = min(math.ceil(size / ppo.mini_batch_size), math.ceil(size / process_count()))
+    ppo, count = options[PpoOptions], mini_batch_count(options)
+    # Whitening gives the gradient its usual size even where the rewards have nothing left to say.
+    signal = float(np.std(gather(final_scores(episodes, ppo))))
     epochs = (np.array_split(generator.permutation(len(episodes)), count) for _ in range(ppo.ppo_epochs))
     updates: list[dict[str, float]] = []
     optimizer.allow_rewind()
@@ -333,7 +349,7 @@ def update(
             check_sampler_gap(metrics["sampler_gap"])
         elif ppo.early_stop_kl and metrics["update_kl"] > 1.5 * ppo.early_stop_kl:
             break
-        updates.append(metrics | optimizer.update(metrics["policy_loss"] + metrics["value_loss"]))
+        updates.append(metrics | optimizer.update(metrics["policy_loss"] + metrics["value_loss"], probe, signal))
     means = {name: sum(each[name] for each in updates) / len(updates) for name in updates[0]}
     return means | {"sampler_gap": updates[0]["sampler_gap"], "updates": len(updates)}
 
@@ -347,9 +363,9 @@ def train(job: Job) -> None:
         rollouts = make_rollouts(job, [policy, value, reference], rewards)
         trained = {"policy": policy.network.model, "value_head": value.head}
         trained |= {} if value.network is policy.network else {"value": value.network.model}
-        optimizer = Optimizer(trained, options.training, job.hardware, rollouts.memory)
+        optimizer = job.optimizer(trained, rollouts.memory, STEP_LIMIT, ppo.ppo_epochs * mini_batch_count(options))
         run.state["kl_coef"] = ppo.kl_coef
-        run.begin(optimizer, exporter(job, policy))
+        run.begin(optimizer, exporter(job, policy), rewards.fingerprint())
 
         watch = watch_rewards(job, run, rollouts, (policy, reference), kl=True)
         for batch in run.steps(plan_batches(job.items, job.steps, options.training, full=True), watch):
@@ -359,15 +375,19 @@ def train(job: Job) -> None:
             kl = [own - theirs for own, theirs in zip(log_probs, rollouts.log_probs(reference, episodes), strict=True)]
             metrics, kl_coef = rollouts.summarize(episodes, kl), run.state["kl_coef"]
             targets = make_targets(episodes, log_probs, kl, old_values(roles, rollouts.memory, episodes), kl_coef, ppo)
-            optimizer.rate *= steering([line["kl"] for line in (*run.history, metrics)], ppo.kl_budget, job.steps)
-            run.log(metrics | {"kl_coef": kl_coef} | update(roles, optimizer, options, episodes, targets, generator))
+            run.log(metrics | {"kl_coef": kl_coef})
+            first_kl = (run.history or [metrics])[0]["kl"]  # a --ref-adapter starts at a distance
+            if ppo.kl_budget and metrics["kl"] - first_kl > ppo.kl_budget:
+                optimizer.rate_factor *= RATE_OVER_BUDGET
+            probe = episode_probe(job, rollouts, policy, episodes)
+            run.log(update(roles, optimizer, options, episodes, targets, generator, probe))
             if ppo.adaptive_kl:
                 size = options.training.batch_size
                 run.state["kl_coef"] = adapt_kl_coef(kl_coef, metrics["kl"], ppo.kl_target, size, ppo.kl_horizon)
 
         if folder := job.folder:
             on_main(lambda: write_atomically(folder.path / "value", functools.partial(save_value, job, roles)))
-        finish(job, run, reward_outcome(run.judged()), (policy, reference), rollouts.score_answers)
+        finish(job, run, (policy, reference), rollout_damage(run.until_result()), score=rollouts.score_answers)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -3,6 +3,7 @@
 python train_reward.py --base HuggingFaceTB/SmolLM2-360M-Instruct --data pairs.jsonl --output reward
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -10,37 +11,43 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from common import (
     NON_NEGATIVE,
     REWARD_NOTES,
+    Evaluation,
     Item,
     Job,
     MemoryPlan,
     Need,
     Optimizer,
     Options,
+    Predictions,
     Recipe,
     Role,
     Start,
+    StepLimit,
     Tally,
     Watch,
     context_length,
+    distance_items,
     execute,
     exporter,
     figure,
     finish,
     flag,
-    load_policy,
-    loss_outcome,
     make_head,
+    nats_between,
     open_run,
+    pair_owners,
     pair_table,
     pick_hardware,
     plan_batches,
     read_job,
     say,
     share,
+    step_probe,
     with_lengths,
 )
 
@@ -56,19 +63,19 @@ DEFAULTS = {"batch_size": 4, "epochs": 1.0, "lr_schedule": "cosine", "warmup": 0
 RECIPE = Recipe(
     "reward", __doc__, (ScoreOptions,), DEFAULTS, without=("full_finetune", "merge", "show_samples", "prompt")
 )
+STEP_LIMIT = StepLimit(nats=6, interval=32, growth=2)  # scores are log-odds, so their unit is the nat too
 
 
 def prepare(options: Options) -> Job:
     start = Start.read(options.model)
     options = with_lengths(options, context_length(start.base.config), 3072, 0.75)
-    job = read_job(options, start, Need.SCORED, pick_hardware())
-    return job.fill(lr=job.rate(8e-4))
+    return read_job(options, start, Need.SCORED, pick_hardware())
 
 
 def load_scorer(job: Job) -> Role:
     """An --adapter keeps its head. A new head starts at zero."""
     lora, head = job.start.trained.without_head() if job.start.trained else (None, None)
-    role, _ = load_policy(job.start._replace(trained=lora), job.options, job.hardware.device)
+    role, _ = dataclasses.replace(job, start=job.start._replace(trained=lora)).load_policy()
     return role._replace(head=make_head(role.network, head, "--adapter", train=True))
 
 
@@ -76,14 +83,16 @@ def measure(
     role: Role, memory: MemoryPlan, batch: Sequence[Item], centering: float, optimizer: Optimizer | None
 ) -> Tally:
     """This process's part of a batch's Bradley-Terry loss and metrics and, with an optimizer, of its gradients."""
-    tally, network, own = Tally(errors=not optimizer), role.activate(), share(batch)
-    for group in memory.micro_batches(network, [item.example for item in own]):
-        items = [own[index] for index in group]
+    tally, network, own = Tally(errors=not optimizer), role.activate(), share(range(len(batch)))
+    for group in memory.micro_batches(network, [batch[place].example for place in own]):
+        places = [own[index] for index in group]
+        items = [batch[place] for place in places]
         pairs = pair_table(items, len(batch), lambda rows: rows.to(network.device, non_blocking=True))
         chosen, rejected = role.last_numbers([item.example for item in items])[pairs.places].unbind(1)
         weights = pairs.weights
         # The second term is from Eisenstein et al., arXiv 2312.09244.
-        loss = tally.add("loss", -F.logsigmoid(chosen - rejected) + centering * (chosen + rejected) ** 2, weights)
+        losses = -F.logsigmoid(chosen - rejected) + centering * (chosen + rejected) ** 2
+        loss = tally.add_loss(losses, weights, pair_owners(items, places))
         if optimizer:
             optimizer.backward(loss)
         tally.add("accuracy", (chosen > rejected).float(), weights)
@@ -92,39 +101,62 @@ def measure(
     return tally
 
 
+@torch.no_grad()
+def answer_scores(memory: MemoryPlan, role: Role, items: Sequence[Item]) -> Predictions:
+    examples = [item.example for item in items]
+
+    def compute() -> Predictions:
+        by_example: dict[int, Tensor] = {}
+        for group in memory.micro_batches(role.activate(), examples):
+            scores = role.last_numbers([examples[index] for index in group]).cpu()
+            by_example |= zip(group, scores.split([len(items[index].ranks) for index in group]), strict=True)
+        return [score for index in range(len(items)) for score in by_example[index]]
+
+    return memory.retrying(compute)
+
+
 def train(job: Job) -> None:
     training, centering = job.options.training, job.options[ScoreOptions].center_weight
     with open_run(job) as run:
         scorer = load_scorer(job)
         memory = MemoryPlan([scorer], job.longest(scorer.network), training)
-        optimizer = Optimizer({"model": scorer.network.model, "head": scorer.head}, training, job.hardware, memory)
+        optimizer = job.optimizer({"model": scorer.network.model, "head": scorer.head}, memory, STEP_LIMIT)
         notes = {"quantize": job.options.model.quantize, "raw": job.options.data.raw}
         notes["skipped_token"] = getattr(job.start.base.config, "pad_token_id", None)
 
+        predict = functools.partial(answer_scores, memory)
+        count, probed = len(job.held_out), distance_items(job)
+
         @torch.no_grad()
-        def held_out() -> dict[str, float]:
-            tally = memory.retrying(lambda: measure(scorer, memory, job.held_out, centering, None))
-            return tally.totals(len(job.held_out))
+        def held_out() -> Tally:
+            return memory.retrying(lambda: measure(scorer, memory, job.held_out, centering, None))
 
         # Before a checkpoint replaces the weights. A new head, and the base that --eval-only compares with, score 0.
-        is_continued = job.start.trained and job.held_out and not training.eval_only
-        start = held_out()["loss"] if is_continued else math.log(2)
+        if job.start.trained and not training.eval_only:
+            start_scores, start_predictions = held_out().scores(count), predict(scorer, probed)
+        else:
+            start_scores = [-math.log(2)] * count
+            start_predictions = [torch.zeros(()) for item in probed for _ in item.ranks]
         run.begin(optimizer, exporter(job, scorer, {REWARD_NOTES: notes}))
 
-        def evaluate() -> dict[str, float]:
-            metrics = held_out() | {"loss_start": start}
+        def evaluate() -> Evaluation:
+            evaluation = held_out().evaluation(start_scores)
+            metrics = evaluation.metrics
             say(
                 f"held out: loss {figure(metrics, 'loss', 4)}, accuracy {figure(metrics, 'accuracy')} (chance is 0.5), "
-                f"of {len(job.held_out)} examples"
+                f"of {count} examples"
             )
-            return metrics
+            return evaluation
 
-        watch = Watch(("loss", "accuracy", "margin"), evaluate if job.held_out else None, "loss")
+        def distance() -> float:
+            return nats_between(start_predictions, predict(scorer, probed))
+
+        watch = Watch(("loss", "accuracy", "margin"), evaluate if job.held_out else None, distance)
         for batch in run.steps(plan_batches(job.items, job.steps, training), watch):
             metrics = optimizer.accumulate(functools.partial(measure, scorer, memory, batch, centering, optimizer))
-            run.log(metrics | optimizer.update(metrics["loss"]))
+            run.log(metrics | optimizer.update(metrics["loss"], step_probe(job, run.step, scorer, predict)))
 
-        finish(job, run, loss_outcome(run.history, 0.1), None)
+        finish(job, run, None)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

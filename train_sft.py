@@ -10,36 +10,40 @@ import numpy as np
 import torch
 
 from common import (
+    Evaluation,
     Item,
     Job,
     MemoryPlan,
     Need,
     Optimizer,
     Options,
+    Predictions,
     Recipe,
     Role,
     Start,
+    StepLimit,
     Tally,
     Watch,
     context_length,
+    distance_between,
     execute,
     exporter,
     figure,
     finish,
-    load_policy,
-    loss_outcome,
     open_run,
     pick_hardware,
     plan_batches,
     read_job,
     say,
     share,
+    step_probe,
     to_device,
     with_lengths,
 )
 
 DEFAULTS = {"batch_size": 8, "epochs": 1.0, "lr_schedule": "cosine", "warmup": 0.05, "lora_targets": None}
 RECIPE = Recipe("sft", __doc__, (), DEFAULTS, without=("all_pairs",))
+STEP_LIMIT = StepLimit(nats=24, interval=32, growth=2)  # an answer's tokens are meant to move far
 
 
 def prepare(options: Options) -> Job:
@@ -48,22 +52,31 @@ def prepare(options: Options) -> Job:
     job = read_job(options, start, Need.DEMONSTRATIONS, pick_hardware())
     # A base may never have seen a new end of turn. Only the head can then tell it from other untrained tokens.
     has_new_ending = options.data.chat_template or not job.chat.ending_ids <= set(start.base.stop_ids())
-    return job.fill(lr=job.rate(1e-3), lora_targets="all-linear,lm_head" if has_new_ending else "all-linear")
+    return job.fill(lora_targets="all-linear,lm_head" if has_new_ending else "all-linear")
 
 
 def measure(role: Role, memory: MemoryPlan, batch: Sequence[Item], optimizer: Optimizer | None = None) -> Tally:
     """This process's part of the mean loss over a batch's taught tokens and, with an optimizer, of its gradients."""
-    tally, network, own = Tally(errors=not optimizer), role.activate(), share(batch)
+    tally, network, own = Tally(errors=not optimizer), role.activate(), share(range(len(batch)))
     tokens = sum(int(item.taught.sum()) for item in batch)
-    for group in memory.micro_batches(network, [item.example for item in own]):
-        items = [own[index] for index in group]
+    for group in memory.micro_batches(network, [batch[place].example for place in own]):
+        places = [own[index] for index in group]
+        items = [batch[place] for place in places]
         taught, counts = np.concatenate([item.taught for item in items]), [int(item.taught.sum()) for item in items]
         log_probs = network.score([item.example for item in items], picked=taught).log_probs
         losses = torch.stack([-part.mean() for part in log_probs.split(counts)])
-        loss = tally.add("loss", losses, to_device([np.array(counts)], network.device) / tokens)
+        loss = tally.add_loss(losses, to_device([np.array(counts)], network.device) / tokens, places)
         if optimizer:
             optimizer.backward(loss)
     return tally
+
+
+def taught_log_probs(memory: MemoryPlan, role: Role, items: Sequence[Item]) -> Predictions:
+    examples = [item.example for item in items]
+    log_probs = memory.retrying(
+        lambda: memory.per_token(role, examples, lambda part: role.network.score(part).log_probs)
+    )
+    return [tokens[item.taught] for tokens, item in zip(log_probs, items, strict=True)]
 
 
 def train(job: Job) -> None:
@@ -71,29 +84,31 @@ def train(job: Job) -> None:
     if job.options.data.chat_template and (own := job.start.trained) and "lm_head" not in str(own.weights.keys()):
         say("--adapter doesn't cover lm_head, so it may not learn a new end of turn. As --sft-adapter, it would.")
     with open_run(job) as run:
-        policy, reference = load_policy(job.start, job.options, job.hardware.device)
+        policy, reference = job.load_policy()
         memory = MemoryPlan([policy], job.longest(policy.network), training)
-        optimizer = Optimizer({"model": policy.network.model}, training, job.hardware, memory)
+        optimizer = job.optimizer({"model": policy.network.model}, memory, STEP_LIMIT)
         run.begin(optimizer, exporter(job, policy))
+        predict = functools.partial(taught_log_probs, memory)
+        count = len(job.held_out)
 
-        def held_out(role: Role) -> dict[str, float]:
-            return memory.retrying(lambda: measure(role, memory, job.held_out)).totals(len(job.held_out))
+        def held_out(role: Role) -> Tally:
+            return memory.retrying(lambda: measure(role, memory, job.held_out))
 
-        def evaluate() -> dict[str, float]:
-            run.state["start"] = run.state.get("start") or held_out(reference)
-            metrics = held_out(policy) | {"loss_start": run.state["start"]["loss"]}
-            say(
-                f"held out: loss {metrics['loss_start']:.4f} -> {figure(metrics, 'loss', 4)}, "
-                f"of {len(job.held_out)} examples"
-            )
-            return metrics
+        def evaluate() -> Evaluation:
+            if "start_scores" not in run.state:
+                run.state["start_scores"] = held_out(reference).scores(count)
+            evaluation = held_out(policy).evaluation(run.state["start_scores"])
+            metrics = evaluation.metrics
+            say(f"held out: loss {metrics['loss_start']:.4f} -> {figure(metrics, 'loss', 4)}, of {count} examples")
+            return evaluation
 
-        watch = Watch(("loss",), evaluate if job.held_out else None, "loss")
+        distance = functools.partial(distance_between, job, policy, reference, predict)
+        watch = Watch(("loss",), evaluate if job.held_out else None, distance)
         for batch in run.steps(plan_batches(job.items, job.steps, training), watch):
             metrics = optimizer.accumulate(functools.partial(measure, policy, memory, batch, optimizer))
-            run.log(metrics | optimizer.update(metrics["loss"]))
+            run.log(metrics | optimizer.update(metrics["loss"], step_probe(job, run.step, policy, predict)))
 
-        finish(job, run, loss_outcome(run.history, 0.03), (policy, reference))
+        finish(job, run, (policy, reference))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -2,7 +2,7 @@
 
 python -m benchmarks.counts train_dpo --base MODEL --data pairs.jsonl
 
-The flags go to the script. A step is the difference between a run of two steps and a run of one.
+The flags go to the script. A step is the difference between a run of two steps and a run of one, at a fixed rate.
 """
 
 import contextlib
@@ -69,7 +69,7 @@ class Waits(TorchFunctionMode):
 def main() -> None:
     script, *flags = sys.argv[1:]
     totals, lines = [], []
-    quiet = ["--eval-fraction", "0", *["--show-samples", "0"] * (script != "train_reward")]
+    quiet = ["--eval-fraction", "0", "--lr", "1e-6", *["--show-samples", "0"] * (script != "train_reward")]
     for steps in (1, 2):
         with tempfile.TemporaryDirectory() as output, contextlib.redirect_stdout(io.StringIO()):
             module = importlib.import_module(script)

@@ -37,7 +37,7 @@ RECIPES = {
 
 def run_ours(args: argparse.Namespace, base: str, data: Path, checkpointing: bool = False) -> harness.Result:
     script, *passes = RECIPES[args.recipe]
-    flags: list[Any] = ["--base", base, "--data", data, *["--allow-cpu"] * (args.recipe == "tpu")]
+    flags: list[Any] = ["--base", base, "--data", data, "--lr", 1e-6, *["--allow-cpu"] * (args.recipe == "tpu")]
     flags += ["--gradient-checkpointing", "on"] * checkpointing
     with contextlib.ExitStack() as stack, mock.patch.object(common, "announce", wraps=common.announce) as announce:
         harness.run_script(script, args, flags, clock := harness.Clock(stack))

@@ -71,7 +71,7 @@ class TrainingOptions:
     """training"""
 
     batch_size: int = flag(None, "examples a step, over all devices", type=COUNT)
-    lr: float = flag(None, "peak learning rate; by default from the model, the LoRA and the steps", type=POSITIVE)
+    lr: float = flag(None, "peak learning rate; by default from how far an update moves the model", type=POSITIVE)
     lr_schedule: str = flag("linear", "after the warm-up", choices=["cosine", "linear", "constant"])
     warmup: float = flag(0.0, "share of the steps spent warming up", type=SHARE)
     max_grad_norm: float = flag(1.0, "gradients are clipped to this norm", type=POSITIVE)

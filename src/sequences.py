@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -34,6 +35,11 @@ def chunked(items: Iterable[T], size: int) -> Iterator[list[T]]:
 def shuffled_epochs(count: int, seed: int) -> Iterator[list[int]]:
     generator = np.random.default_rng(seed)
     return (generator.permutation(count).tolist() for _ in itertools.count())
+
+
+def mean_of_known(values: Iterable[float]) -> float:
+    known = [value for value in values if not math.isnan(value)]
+    return sum(known) / max(len(known), 1)
 
 
 def hash_arrays(arrays: Iterable[np.ndarray]) -> str:

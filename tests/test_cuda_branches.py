@@ -91,7 +91,7 @@ def test_an_fp16_process_without_examples_still_updates(base, pairs):
     optimizer = tiny.scene(train_dpo, trained=False, base=base, data=pairs, dtype="float16").optimizer
     for parameter in optimizer.parameters.values():
         parameter.grad = torch.full_like(parameter, 2.0**10 / optimizer.size**0.5)  # from the other processes
-    assert optimizer.update(0.0)["grad_norm"] == pytest.approx(1, rel=1e-3)
+    assert optimizer.update(0.0, list)["grad_norm"] == pytest.approx(1, rel=1e-3)
 
 
 @pytest.mark.parametrize(("free", "quantize"), [(2**30, "none"), (300_000, "nf4")])

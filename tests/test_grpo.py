@@ -83,17 +83,19 @@ def test_a_prompt_is_computed_once_to_sample_and_once_to_train(grpo, monkeypatch
 
     def count(run):
         embeddings = run.optimizer.memory.first.model.get_input_embeddings()
-        embeddings.register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
+        embeddings.register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel() * (run.step == 0)))
 
     tiny.during_step(monkeypatch, 1, count)
     data = tiny.write_jsonl("a.jsonl", [{"prompt": "the cat " * 150}])
-    (line,) = tiny.train(train_grpo, reward_function=f"{REWARDS}:noisy", **(grpo | {"data": data, "batch_size": 4}))
+    (line,) = tiny.train(
+        train_grpo, reward_function=f"{REWARDS}:noisy", **(grpo | {"data": data, "batch_size": 4, "lr": 1e-3})
+    )
     assert 2 * 300 < sum(computed) < 2 * (320 + 4 * line["response_length"])
 
 
 def test_equal_rewards_cost_no_pass_and_are_named(grpo, monkeypatch, capsys):
     monkeypatch.delattr(common.Optimizer, "accumulate")
-    Path("flat.py").write_text("def f(completions, **_): return [0.5] * len(completions)")
+    Path("flat.py").write_text("def f(completions, **_): return [0] * len(completions)")
     (line,) = tiny.train(train_grpo, reward_function="flat.py:f", **(grpo | {"max_new_tokens": 8192, "batch_size": 4}))
     assert line["equal_groups"] == 1
     assert "Nothing can be learned" in (printed := capsys.readouterr().out)

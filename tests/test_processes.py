@@ -28,7 +28,7 @@ def witness(*inputs):
     torch.save({"weights": weights, "kinds": sorted(kinds), "local": local}, f"rank-{common.process_rank()}.pt")
     deliver(*inputs)
 common.deliver = witness
-common.Run.begin = lambda run, optimizer, export: (seen.append(optimizer), begin(run, optimizer, export))
+common.Run.begin = lambda run, optimizer, *rest: (seen.append(optimizer), begin(run, optimizer, *rest))
 importlib.import_module(sys.argv[1]).main(sys.argv[2:])
 assert not torch.distributed.is_initialized()
 """
@@ -64,10 +64,10 @@ def test_dpo_gives_one_processs_curve(base, pairs, sft, shard):
 
 @pytest.mark.parametrize("script", [train_sft, train_reward])
 def test_sft_and_reward_training_give_one_processs_result(base, pairs, script):
-    options = {"base": base, "data": pairs, "batch_size": 5, "eval_fraction": 0.01, "lr": 1e-3, "show_samples": None}
+    options = {"base": base, "data": pairs, "batch_size": 5, "eval_fraction": 0.01, "show_samples": None}
     tiny.train(script, output="one", **options)
     in_two_processes(script.__name__, **options)
-    for name in ("loss", "grad_norm", "eval_loss"):
+    for name in ("loss", "grad_norm", "eval_loss", "lr"):
         assert tiny.column(name) == pytest.approx(tiny.column(name, "one"), rel=1e-4, abs=1e-4)
     tiny.assert_close(tiny.weights(), tiny.weights("one"), 1e-2)
 
@@ -93,7 +93,7 @@ def test_ppo_samples_differ_and_statistics_span_the_processes(ppo):
 
 
 def test_sharded_ppo_equals_unsharded_ppo(ppo):
-    options = ppo | {"reward_function": f"{REWARDS}:noisy", "full_finetune": True, "batch_size": 5, "lr": 1e-4}
+    options = ppo | {"reward_function": f"{REWARDS}:noisy", "full_finetune": True, "batch_size": 5}
     in_two_processes("train_ppo", output="whole", **options)
     in_two_processes("train_ppo", shard=True, micro_batch_tokens=40, show_samples=1, **options)
     for name in ("reward", "kl", "value_loss", "grad_norm", "eval_reward"):

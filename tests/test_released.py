@@ -39,7 +39,17 @@ def released(isolated):
     shutil.copytree(tiny.ROOT / "tests/released", ".", dirs_exist_ok=True)
 
 
-@pytest.mark.parametrize("name", RUNS)
+def test_a_steered_ppo_run_resumes_whole_at_the_rate_that_it_began_with():
+    tiny.copy_checkpoint("0.3.0/train_ppo", 2, "out")
+    lines = tiny.train(script_of("0.3.0/train_ppo"), **RUNS["0.3.0/train_ppo"])
+    expected = tiny.metrics("0.3.0/train_ppo")
+    assert [line["lr"] for line in lines[2:]] == pytest.approx([0.0093 / 2, 0.0093 / 4])
+    assert [lines[2][name] for name in ("reward", "kl")] == pytest.approx(
+        [expected[2]["reward"], expected[2]["kl"]], 1e-3
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in RUNS if name != "0.3.0/train_ppo"])
 def test_a_checkpoint_resumes_to_the_same_result(name, capsys):
     tiny.copy_checkpoint(name, 2, "out")
     lines = tiny.train(script_of(name), **RUNS[name])

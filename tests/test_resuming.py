@@ -146,7 +146,7 @@ def test_a_failing_reward_shows_its_line_and_a_mended_one_measures_the_whole_gai
     last = tiny.train(train_ppo, **options)[-1]
     assert "resuming from out/checkpoint-1" in (printed := capsys.readouterr().out)
     assert "The reward function has changed" in printed
-    assert "Barely moved: the training reward went from 100.000 to 100.000" in printed
+    assert "the training reward went from 100.000 to 100.000" in printed
     assert (last["eval_reward"], last["eval_reward_gain"]) == (100, 0)
 
 

@@ -80,9 +80,9 @@ def test_the_printed_code_scores_as_training_did_on_a_multimodal_base(pairs, kin
 
 
 def test_a_continued_adapter_is_judged_against_its_own_start(base, pairs, capsys):
-    first = train(base=base, data=pairs, epochs=4, output="first")[-1]
+    first = train(base=base, data=pairs, epochs=4, eval_fraction=0.3, output="first")[-1]
     assert "Learned" in capsys.readouterr().out
-    last = train(base=base, data=pairs, adapter="first", lr=1e-12, max_steps=1)[-1]
+    last = train(base=base, data=pairs, adapter="first", eval_fraction=0.3, lr=1e-12, max_steps=1)[-1]
     assert last["eval_loss_start"] == pytest.approx(first["eval_loss"], rel=1e-4)
     assert "Barely moved" in capsys.readouterr().out
 

@@ -1,119 +1,170 @@
-"""Default rates, evaluations, the best checkpoint and the verdict."""
+"""Evaluations, the step that becomes the result, and the verdict."""
 
 import math
+import re
 import statistics
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tiny
-from test_data import encode
+import torch
+from test_data import encode, items_of, turn
 from test_families import own_margin
 from test_packed_pass import own_log_probs
 
 import common
 import train_dpo
+import train_grpo
 import train_ppo
-from benchmarks import harness
+import train_sft
 
 
-def test_a_long_run_on_the_35b_model_gets_about_5e_6(pairs):
-    harness.shape_config("35b-moe").save_pretrained("large")
-    tiny.tokenizer().save_pretrained("large")
-
-    def rate(**options):
-        flags = tiny.flags(base="large", data=pairs, **({"max_steps": 15_000} | options))
-        return train_dpo.prepare(train_dpo.RECIPE.parse(flags)).options.training.lr
-
-    assert rate() == pytest.approx(5e-6, rel=0.15)
-    assert rate(lora_alpha=32) == pytest.approx(2 * rate(), rel=0.05)
-    assert rate(max_steps=50) > 4 * rate()
+def flipped_pairs():
+    pairs = [pair | {"chosen": pair["rejected"], "rejected": pair["chosen"]} for pair in tiny.random_pairs(8, seed=3)]
+    return tiny.write_jsonl("held.jsonl", pairs)
 
 
-@pytest.mark.parametrize("loss", ["sigmoid", "ipo"])
-def test_a_model_that_reacts_strongly_gets_a_lower_default_rate(loss, capsys):
-    model, records = tiny.load(base := tiny.save_model("base")), tiny.random_pairs(1)
-    model.model.norm.weight.data *= 300
-    model.save_pretrained(base)
-    options = {"base": base, "data": tiny.write_jsonl("one.jsonl", records), "adapter": tiny.save_adapter(base, "lora")}
-    options |= {"max_steps": 10, "warmup": 0, "lr_schedule": "constant", "loss": loss, "save_steps": 1}
-    tiny.train(train_dpo, output="expected", **options)
-
-    (pair,), adapted = encode(records), tiny.trainable(base, "lora")
-    slopes = [sign / len(answer) ** (loss == "ipo") for sign, answer in zip((1, -1), pair.answers, strict=True)]
-    answers = own_log_probs(adapted, [pair]).split(list(map(len, pair.answers)))
-    sum(slope * answer.sum() for slope, answer in zip(slopes, answers, strict=True)).backward()
-    reaction = math.hypot(*(p.grad.norm() for p in adapted.parameters() if p.requires_grad)) / math.hypot(*slopes)
-    assert tiny.column("lr", "expected") == pytest.approx([1 / reaction / 10] * 10, rel=0.05)
-    assert f"takes --lr {tiny.column('lr', 'expected')[-1]:g} instead" in capsys.readouterr().out
-    assert f"--lr: {tiny.column('lr', 'expected')[-1]}" in Path("expected/README.md").read_text()
-
-    tiny.interrupted(train_dpo, 2, **options)
-    tiny.train(train_dpo, **options)
-    tiny.assert_same_run("out", "expected")
-    assert tiny.train(train_dpo, output="given", lr=0.01, **options)[0]["lr"] == 0.01
-
-
-def test_an_adapters_gain_is_that_of_the_flags_that_made_it(base, pairs):
-    tiny.train(train_dpo, base=base, data=pairs, max_steps=1, lr=1e-9)
-    options = common.ModelOptions(base=base, adapter="out")
-    assert common.Start.read(options).gain(options) == pytest.approx(64 * math.sqrt(32), rel=0.03)
+def verdict(metric="loss", start=0.693, end=0.69, error=0.02, examples=50, trained=None, distance=5, **facts):
+    """Of 8 steps at --lr 1e-4, in which the training metric goes from `start` to `trained`."""
+    gain = common.Gain((end - start) * (-1 if metric == "loss" else 1), error, examples)
+    last = facts.pop("last", end)
+    held_out = common.HeldOut(start, end, last, error, examples, gain.is_clear_rise, gain.is_clear_fall)
+    values = np.repeat(np.linspace(start, end if trained is None else trained, 4), 2)
+    history = [{"step": step, metric: value} for step, value in enumerate(values, 1)]
+    return str(common.Verdict(metric, history, facts.pop("result_step", 8), held_out, distance, 1e-4, **facts))
 
 
 @pytest.mark.parametrize(
-    ("loss", "drift", "word"),
-    [(0.677, 0.1, "Barely moved"), (0.511, -2, "Learned"), (0.492, -32, "Damaged"), (1.5, 0, "Damaged")],
+    ("facts", "headline", "advice"),
+    [
+        ({"end": 0.4}, "Learned", "examples."),
+        ({"end": 0.4, "distance": 0.5}, "Learned", "examples."),
+        ({"distance": 0.3}, "Barely moved", "--lr 0.0004 or --max-steps 32"),
+        ({"distance": 0.3, "end": 0.66, "error": 0.001}, "Barely moved", "--lr 0.0004"),
+        ({"distance": 0.3, "is_measured": True}, "Barely moved", "with --max-steps 32"),
+        ({}, "Moved and gained nothing", "--lr 2.5e-05"),
+        ({"examples": 4, "end": 0.5, "error": 0.08}, "Moved, to unknown effect", "Too few examples are held out"),
+        ({"examples": 2, "end": 0.5, "error": 0}, "Moved, to unknown effect", "Too few examples are held out"),
+        ({"end": 1.5}, "The run did harm", "--lr 2.5e-05"),
+        ({"end": 1.5, "trained": 0.1}, "The run did harm", "fewer --epochs"),
+        ({"end": 0.5, "last": 0.9, "trained": 0.1, "result_step": 2}, "Learned", "It overfitted"),
+        ({"end": 0.4, "damage": [common.Finding("it loops")]}, "Damaged", "--lr 2.5e-05"),
+        ({"metric": "reward", "start": 0.8, "end": 0.9, "distance": 0.3}, "Learned", "to 0.900."),
+        ({"metric": "reward", "start": 3.5, "end": 3.5}, "Moved and gained nothing", "--lr 2.5e-05"),
+        ({"metric": "reward", "start": 3.5, "end": 1.3}, "The run did harm", "--lr 2.5e-05"),
+        ({"metric": "reward", "start": 0, "end": 0.3, "error": 0.4, "trained": 1}, "Learned", "to 1.000."),
+        ({"metric": "reward", "start": 0, "end": 0.01, "error": 0.1, "trained": 1}, "Moved and gained", "data"),
+    ],
 )
-def test_the_verdict(loss, drift, word):
-    last = {"loss": loss, "eval_loss": loss, "eval_loss_start": 0.693, "eval_loss_error": 0.1, "eval_count": 6}
-    history = [{"loss": 0.693}, last | {"eval_drift": drift, "eval_chosen_start": -40}]
-    assert train_dpo.judge(history).verdict(1e-4, 30).startswith(word)
+def test_the_verdict_and_its_advice(facts, headline, advice):
+    text = verdict(**facts)
+    assert text.startswith(headline)
+    assert advice in text
+    assert "--lr 0.0004" not in text or headline == "Barely moved"
 
 
-@pytest.mark.parametrize(("gain", "error", "word"), [(1, 0, "Learned"), (0.1, 0.1, "Barely"), (-5, 0.1, "Damaged")])
-def test_the_verdict_on_a_reward(gain, error, word):
-    line = {"eval_reward": 0, "eval_reward_gain": gain, "eval_reward_gain_error": error, "eval_count": 9}
-    assert common.reward_outcome([line]).verdict(None, 0).startswith(word)
+def test_a_paired_gain_by_hand():
+    gain = common.Gain.between([1, 5, math.nan, 9], [2, 7, 3, 12])
+    assert gain == pytest.approx((2, 1 / math.sqrt(3), 3))
+    assert gain.is_clear_rise
+    assert not common.Gain(2, 0.7, 3).is_clear
+    assert common.Gain(2, 0.7, 30).is_clear
 
 
-@pytest.mark.parametrize(("gain", "error", "word"), [(0.3, 0.4, "Learned"), (0.0, 0.1, "Barely moved")])
-def test_a_rise_in_training_counts_only_where_the_held_out_prompts_agree(gain, error, word):
-    history = [{"reward": step / 7} for step in range(8)]
-    history[-1] |= {"eval_reward_gain": gain, "eval_reward_gain_error": error, "eval_count": 9}
-    verdict = common.reward_outcome(history).verdict(1e-4, 8)
-    assert verdict.startswith(word)
-    assert ("more prompts" in verdict) == (word != "Learned")
+def test_the_distance_tells_a_rate_that_is_too_low_from_data_that_teaches_nothing(base, capsys):
+    records = [pair | {"chosen": pair["chosen"][0]["content"][4:] + " a"} for pair in tiny.random_pairs(60)]
+    records = [pair | {"rejected": pair["rejected"][0]["content"][3:] + " a"} for pair in records]
+    options = {"base": base, "data": tiny.write_jsonl("noise.jsonl", records), "eval_fraction": 0.3, "max_steps": 6}
+    for rate, headline in ((1e-6, "Barely moved"), (1e-3, "Moved and gained nothing")):
+        tiny.train(train_dpo, lr=rate, output=str(rate), **options)
+        assert f"\n{headline}: " in capsys.readouterr().out
 
 
-def test_ppo_lowers_its_rate_when_the_kl_runs_ahead(ppo):
-    options = ppo | {"reward_function": f"{tiny.ROOT}/tests/rewards.py:letter_a", "max_steps": 4, "lr": 0.1}
-    options |= {"lr_schedule": "constant", "eval_fraction": 0}
-    free, held = (tiny.train(train_ppo, output=str(budget), kl_budget=budget, **options) for budget in (0, 0.01))
-    assert [line["lr"] for line in free] == [0.1] * 4
-    assert held[-1]["lr"] < 0.05
+def test_an_overfitted_runs_result_is_its_best_step(base, pairs, capsys):
+    options = {"base": base, "data": pairs, "eval_fraction": 0.4, "epochs": 30, "lr": 1e-2, "merge": True}
+    tiny.train(train_sft, output="expected", **options)
+    best = min((line for line in tiny.metrics("expected") if "eval_loss" in line), key=lambda line: line["eval_loss"])
+    assert "It overfitted" in (printed := capsys.readouterr().out)
+    assert f"The result is step {best['step']}," in printed
+    held_out = [item.example for item in common.hold_out(items_of(pairs, need=common.Need.DEMONSTRATIONS), 0.4)[1]]
+    for model in (tiny.load(base, "expected"), tiny.load("expected/merged")):
+        assert -own_log_probs(model, held_out).mean().item() == pytest.approx(best["eval_loss"], rel=1e-3)
+
+    tiny.interrupted(train_sft, 50, **options)
+    tiny.train(train_sft, **options)
+    tiny.assert_same_run("out", "expected")
+
+
+def test_a_run_that_only_does_harm_leaves_the_model_as_it_started(base, pairs, sft, capsys):
+    tiny.train(train_dpo, base=base, data=pairs, eval_data=flipped_pairs(), adapter=sft, max_steps=6, lr=2e-2)
+    assert capsys.readouterr().out.splitlines()[-1].startswith("The run did harm")
+    tiny.assert_close(tiny.logits(tiny.load(base, "out")), tiny.logits(tiny.load(base, sft)), 1e-6)
+    assert not torch.equal(tiny.logits(tiny.load(base, "out/checkpoint-6")), tiny.logits(tiny.load(base, sft)))
 
 
 def test_a_continued_run_keeps_its_best(base, pairs):
-    flipped = [pair | {"chosen": pair["rejected"], "rejected": pair["chosen"]} for pair in tiny.random_pairs(5, seed=3)]
-    options = {"base": base, "data": pairs, "eval_data": tiny.write_jsonl("held.jsonl", flipped), "lr": 1e-3}
-    tiny.train(train_dpo, max_steps=2, **options)
+    options = {"base": base, "data": pairs, "eval_fraction": 0.4, "lr": 1e-2, "eval_steps": 100}
+    tiny.train(train_sft, max_steps=8, **options)
     first = {key: weight.clone() for key, weight in tiny.weights().items()}
-    tiny.train(train_dpo, max_steps=8, save_steps=2, **options)
+    tiny.train(train_sft, max_steps=60, **options)
     tiny.assert_close(tiny.weights("out/best"), first, 0)
+    tiny.assert_close(tiny.weights(), first, 0)
 
 
-def test_answers_that_begin_to_loop_are_damage():
-    varied, looping = np.arange(3, 51), np.tile(np.arange(3, 12), 5)
-    reference, same, broken = (common.Answers([varied] * (8 - n) + [looping] * n, [2], []) for n in (1, 2, 5))
-    assert common.sample_damage(reference, same) == ""
-    assert common.sample_damage(reference, broken) == "5 of 8 sampled answers repeat themselves, against 1 before"
+def test_sampled_answers_that_loop_never_end_or_are_all_one():
+    def findings(trained, taught=()):
+        reference = common.Answers([np.array([10 + n, 2]) for n in range(8)], [2], [])
+        return [finding.text for finding in common.sample_damage(reference, common.Answers(trained, [2], []), taught)]
+
+    varied, short = [np.arange(3 + n, 51 + n) for n in range(8)], [np.array([20 + n, 2]) for n in range(8)]
+    looping = np.tile(np.arange(3, 12), 5)
+    assert findings([looping, *varied[1:]]) == []
+    assert findings([looping] * 5 + varied[5:]) == ["5 of 8 sampled answers repeat themselves, against 0 before"]
+    assert findings(short[:1] * 8, short) == ["it gives one answer to all 8 sampled prompts"]
+    assert findings(short[:1] * 8, short[:1] * 8) == []
+    assert findings(varied, short) == ["its answers no longer end: 0 of 8 do, against 8 before"]
+    assert findings(varied, varied) == []
 
 
-def test_steering_by_hand():
-    # Halfway along a course to 12, which takes 20 of 30 steps.
-    assert [train_ppo.steering([0] + [kl] * 9, 12, 30) for kl in (0, 6, 13, 99)] == pytest.approx(
-        [1.5, 1, 1 / 8, 1 / 20]
+@pytest.mark.parametrize(
+    ("late", "words"),
+    [({"commonest_share": 0.99}, "99% of the late episodes are one"), ({"cut_off": 0.8}, "no longer")],
+)
+def test_episodes_that_become_one_or_never_end(late, words):
+    early = {"commonest_share": 0.1, "cut_off": 0.1, "entropy": 1, "response_length": 9}
+    assert common.rollout_damage([early] * 8) == []
+    (finding,) = common.rollout_damage([early] * 4 + [early | late] * 4)
+    assert words in finding.text
+
+
+@pytest.mark.parametrize(("score", "warns"), [(1, False), (0, True)])
+def test_equal_rewards_at_their_best_are_no_cause_for_a_warning(base, pairs, score, warns, capsys):
+    Path("r.py").write_text(
+        "def f(completions, trainer_state):\n"
+        f"    return [{score} if trainer_state.global_step else n % 2 for n in range(len(completions))]"
     )
+    options = {"max_steps": 2, "max_new_tokens": 2, "batch_size": 8, "eval_fraction": 0}
+    tiny.train(train_grpo, base=base, data=pairs, reward_function="r.py:f", **options)
+    assert ("Nothing can be learned" in capsys.readouterr().out) == warns
+
+
+@pytest.mark.parametrize("need", [common.Need.DEMONSTRATIONS, common.Need.PAIRS, common.Need.SCORED, common.Need.TASKS])
+def test_a_held_out_question_is_unseen_in_any_case_spacing_or_system_message(need):
+    records = [
+        {"prompt": [turn("system", system), turn("user", form.format(number))], "chosen": f"{number}", "rejected": "B"}
+        for number in range(10)
+        for system, form in (("S", "Code {}?"), ("T", "code {}?"), ("U", " Code  {} ?\n"))
+    ]
+    _, held_out = common.hold_out(items_of(records, None, need), 0.2)
+    numbers = [re.search(r"\d", tiny.tokenizer().decode(item.example.prompt))[0] for item in held_out]
+    assert sorted(map(numbers.count, set(numbers))) == [3, 3]
+
+
+def test_where_only_the_system_messages_differ_they_are_held_out(base, capsys):
+    records = [{"system": f"You are number {number}.", "prompt": "Go on", "completion": "A"} for number in range(40)]
+    train_sft.main(tiny.flags(base=base, data=tiny.write_jsonl("a.jsonl", records), dry_run=True))
+    assert "38 examples to train on, 2 held out" in capsys.readouterr().out
 
 
 def test_figures_come_with_their_errors_a_few_times_a_run(base, pairs):
@@ -127,18 +178,17 @@ def test_figures_come_with_their_errors_a_few_times_a_run(base, pairs):
 
 
 def test_the_best_and_the_checkpoints_load_and_eval_only_repeats_their_figures(base, pairs, sft, capsys):
-    flipped = [pair | {"chosen": pair["rejected"], "rejected": pair["chosen"]} for pair in tiny.random_pairs(5, seed=3)]
-    options = {"base": base, "data": pairs, "eval_data": tiny.write_jsonl("held.jsonl", flipped), "sft_adapter": sft}
-    tiny.train(train_dpo, max_steps=4, eval_steps=1, save_steps=1, keep_checkpoints=4, lr=1e-3, **options)
+    options = {"base": base, "data": pairs, "eval_fraction": 0.4, "sft_adapter": sft}
+    tiny.train(train_sft, max_steps=40, eval_steps=10, save_steps=10, keep_checkpoints=4, lr=1e-2, **options)
     printed, losses = capsys.readouterr().out, tiny.column("eval_loss")
-    best = int(np.argmin(losses)) + 1
-    assert best < 4
-    assert f"out/checkpoint-4, and the best, of step {best}, is out/best" in printed
+    best = int(10 * np.argmin(losses)) + 10
+    assert best < 40
+    assert f"out/checkpoint-40, and the best, of step {best}, is out/best" in printed
     tiny.assert_close(tiny.logits(tiny.load(base, "out/best")), tiny.logits(tiny.load(base, f"out/checkpoint-{best}")))
     before = set(Path().rglob("*"))
-    for adapter, loss in (("out/best", min(losses)), ("out/checkpoint-4", losses[3])):
-        train_dpo.main(tiny.flags(adapter=adapter, eval_only=True, output=None, show_samples=1, **options))
-        assert f"held out: loss 0.6931 -> {loss:.4f}" in capsys.readouterr().out
+    for adapter, loss in (("out/best", min(losses)), ("out/checkpoint-40", losses[3])):
+        train_sft.main(tiny.flags(adapter=adapter, eval_only=True, output=None, show_samples=1, **options))
+        assert f"held out: loss {tiny.column('eval_loss_start')[0]:.4f} -> {loss:.4f}" in capsys.readouterr().out
     train_dpo.main(["--base", base, "--adapter", "out", "--eval-only", "--prompt", "the cat"])
     reference, adapted = capsys.readouterr().out.removeprefix("Reference:").split("Adapter:")
     assert reference.strip() != adapted.strip()

@@ -21,6 +21,19 @@ from src.files import write_text
 from src.sequences import Tokens
 
 MAX_HELD_OUT = 500  # prompts, by default
+COMMON_PROMPT = 20  # records
+
+
+def with_telling_keys(items: list[Item], held_out: list[Item]) -> tuple[list[Item], list[Item]]:
+    """Where most of the data has one question, such as "Go on", its system messages are the real questions."""
+    ((commonest, count),) = Counter(item.key for item in items).most_common(1)
+    if count <= max(len(items) / 2, COMMON_PROMPT):
+        return items, held_out
+
+    def rekeyed(some: list[Item]) -> list[Item]:
+        return [item._replace(key=item.prompt_key) if item.key == commonest else item for item in some]
+
+    return rekeyed(items), rekeyed(held_out)
 
 
 def default_eval_fraction(items: Sequence[Item]) -> float:
@@ -33,9 +46,9 @@ def hold_out(items: list[Item], fraction: float) -> tuple[list[Item], list[Item]
     A prompt that a large part of the data shares stays, or it would take that part with it.
     """
     counts = Counter(item.key for item in items)
-    prompts = [key for key, count in counts.items() if count <= max(len(items) * max(fraction, 0.2), 20)] or list(
-        counts
-    )
+    prompts = [
+        key for key, count in counts.items() if count <= max(len(items) * max(fraction, 0.2), COMMON_PROMPT)
+    ] or list(counts)
     wanted = min(math.ceil(fraction * len(counts)), len(counts) - 1, len(prompts))
     held = set(random.Random(42).sample(prompts, wanted))
     return [item for item in items if item.key not in held], [item for item in items if item.key in held]
@@ -60,7 +73,7 @@ def check_vocabulary(items: Iterable[Item], size: int) -> None:
 
 def show_first(items: list[Item], chat: Chat) -> None:
     """The lengths, and one item as the model sees it."""
-    (prompt, answers), conversation, ranks, taught, _ = items[0]
+    (prompt, answers), conversation, ranks, taught, *_ = items[0]
     lengths = {"prompt": [len(item.example.prompt) for item in items]}
     lengths["answer"] = [len(answer) for item in items for answer in item.example.answers]
     for name in filter(lengths.get, lengths):

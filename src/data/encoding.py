@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import sys
+import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from src.options import DataOptions
 from src.sequences import Example, chunked, shared_length
 
 GREETING = 24  # characters
+KEY_BYTES = 16
 
 
 class Item(NamedTuple):
@@ -28,11 +30,8 @@ class Item(NamedTuple):
     conversation: Conversation | None  # where it is needed later
     ranks: tuple[float, ...] = ()
     taught: np.ndarray = np.zeros(0, bool)  # which tokens of a demonstration are the assistant's
-    topic: bytes = b""  # what decides whether it is held out, if not its prompt
-
-    @property
-    def key(self) -> bytes:
-        return self.topic or self.example.prompt.tobytes()
+    key: bytes = b""  # equal for the same question, whatever its system message, case or spacing
+    prompt_key: bytes = b""  # equal only if the system message is the same too
 
 
 class Texts(NamedTuple):
@@ -42,8 +41,14 @@ class Texts(NamedTuple):
     lead: str = ""  # the end of `prompt` that comes from the assistant's turn
 
 
-def topic_of(turns: list[Message]) -> bytes:
-    return hashlib.sha256(json.dumps(turns, default=str).encode()).digest()
+def text_key(turns: Iterable[Message]) -> bytes:
+    text = unicodedata.normalize("NFKC", "\0".join(turn["content"] for turn in turns))
+    return hashlib.sha256("".join(text.casefold().split()).encode()).digest()[:KEY_BYTES]
+
+
+def keys_of(prompt: list[Message]) -> tuple[bytes, bytes]:
+    """An item's `key` and `prompt_key`."""
+    return text_key(turn for turn in prompt if turn["role"] != "system"), text_key(prompt)
 
 
 def opening_of(conversation: Conversation) -> list[Message]:
@@ -179,15 +184,14 @@ class Encoder:
 
     def items(self, conversation: Conversation, examples: list[Example], keep: bool) -> list[Item]:
         kept = conversation if keep else None
-        if self.need == Need.SCORED:  # its prompt goes on for as long as the answers agree
-            return [Item(examples[0], kept, conversation.ranks, topic=topic_of(conversation.prompt))]
         if self.need != Need.DEMONSTRATIONS:
-            return [Item(examples[0], kept, conversation.ranks)]
+            key, prompt_key = keys_of(conversation.prompt)
+            return [Item(examples[0], kept, conversation.ranks, key=key, prompt_key=prompt_key)]
         if not examples:
             raise Unusable("no turn to train on")
-        topic = topic_of(opening_of(conversation)) if conversation.prompt else examples[0].answers[0].tobytes()
+        keys = keys_of(opening_of(conversation) or conversation.answers)
         return [
-            Item(example, kept, (), taught, topic)
+            Item(example, kept, (), taught, *keys)
             for example, taught in joined_turns(examples, self.options.max_length)
         ]
 

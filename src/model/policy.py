@@ -16,8 +16,10 @@ from src.model.adapter_files import Adapter, lora_scale, read_adapter, read_sft_
 from src.model.adapters import Adapters, new_lora_config
 from src.model.loading import load_model, text_weights
 from src.model.network import Network, Role
+from src.model.precision import check_half_precision
 from src.model.sources import Source
 from src.options import ModelOptions, Options
+from src.sequences import Tokens
 
 
 class Start(NamedTuple):
@@ -79,11 +81,17 @@ def load_policy(
     options: Options,
     device: torch.device,
     others: Sequence[tuple[str, Adapter, bool]] = (),
+    trial_texts: Sequence[Tokens] = (),
 ) -> tuple[Role, Role]:
-    """The policy and the reference. `others` are further adapters on the same base: their names, and if they train."""
+    """The policy and the reference. `others` are further adapters on the same base: their names, and if they train.
+
+    With `trial_texts`, a model that half precision harms raises NeedsFloat32.
+    """
     shard_to = device if options.model.shard else None
     # A model that will be sharded, or moved to a TPU, starts on the host.
     model = load_model(start.base, options.model, device if is_gpu(device) and not shard_to else torch.device("cpu"))
+    if trial_texts:
+        check_half_precision(model, trial_texts)
     adapters, reference = Adapters(model), None
     names: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
     if options.model.full_finetune:

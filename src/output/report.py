@@ -1,6 +1,5 @@
 """What a run did: sample answers, curves and a verdict."""
 
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,11 +13,12 @@ from src.devices import pad_left
 from src.errors import printable
 from src.model.network import Role
 from src.model.sources import context_length
+from src.output.verdict import LOWER_RATE, Finding
 from src.sequences import Tokens
 
 SAMPLE_TOKENS = 48
 JUDGED_SAMPLES = 8  # at least so many answers are looked at, however few are shown
-History = Sequence[Mapping[str, float]]
+FEWEST_ALIKE = 4  # fewer answers may be the same by chance
 
 
 def figure(metrics: Mapping[str, float], name: str, digits: int = 3) -> str:
@@ -65,12 +65,27 @@ class Answers(NamedTuple):
         return f"{np.mean(list(map(len, self.ids))):.0f} tokens on average; of {len(self.ids)}, {counts}"
 
 
-def sample_damage(reference: Answers, trained: Answers) -> str:
+def sample_damage(reference: Answers, trained: Answers, taught: Sequence[Tokens]) -> list[Finding]:
+    """`taught` are the data's own answers to the prompts, if it has any: those may be long, or all alike."""
     before, after, count = reference.counts(), trained.counts(), len(trained.ids)
-    worse = (name for name in ("repeat themselves", "are empty") if after[name] - before[name] >= max(2, count / 4))
-    return next(
-        (f"{after[name]} of {count} sampled answers {name}, against {before[name]} before" for name in worse), ""
-    )
+    clearly = max(2, count / 4)
+    findings = [
+        Finding(f"{after[name]} of {count} sampled answers {name}, against {before[name]} before")
+        for name in ("repeat themselves", "are empty")
+        if after[name] - before[name] >= clearly
+    ]
+    if count >= FEWEST_ALIKE and are_alike(trained.ids) and not are_alike(reference.ids) and not are_alike(taught):
+        advice = f"more answers that follow from their prompts, or {LOWER_RATE}" if taught else LOWER_RATE
+        findings.append(Finding(f"it gives one answer to all {count} sampled prompts", advice))
+    should_end = sum(len(answer) <= SAMPLE_TOKENS / 2 for answer in taught)
+    if min(before["end"], should_end) - after["end"] >= clearly:
+        text = f"its answers no longer end: {after['end']} of {count} do, against {before['end']} before"
+        findings.append(Finding(text))
+    return findings
+
+
+def are_alike(answers: Sequence[Tokens]) -> bool:
+    return len({tuple(ids) for ids in answers}) == 1
 
 
 def indented(text: str) -> str:
@@ -100,73 +115,3 @@ def draw_curves(history: list[dict[str, float]], names: Sequence[str], path: Pat
         axes.locator_params("x", integer=True)
         axes.legend()
     sheet.savefig(path, format="png", dpi=110)
-
-
-class Outcome(NamedTuple):
-    """What the metrics say."""
-
-    evidence: str
-    moved: bool
-    damage: str = ""
-    advice: str = ""  # for a run that barely moved, where a higher rate would not help
-
-    def verdict(self, rate: float | None, steps: int) -> str:
-        """`rate` is the run's, if this is a run."""
-        lower, higher = (
-            f"--lr {rate * factor:.1g}" if rate else f"a {name} --lr"
-            for name, factor in (("lower", 0.3), ("higher", 3))
-        )
-        if self.damage:
-            return f"Damaged: {self.damage}, so train again with {lower}."
-        if self.moved:
-            return f"Learned: {self.evidence}, so nothing needs to change."
-        advice = self.advice or f"{higher} or " + (f"--max-steps {3 * steps}" if rate else "more steps")
-        return f"Barely moved: {self.evidence}, so train again with {advice}."
-
-
-def ends_of(history: History, name: str) -> tuple[float, float, float]:
-    """A training metric's mean over the first and the last quarter of the steps, and the error of their difference."""
-    values = [line[name] for line in history if name in line] or [0.0]
-    first, last = values[: math.ceil(len(values) / 4)], values[-math.ceil(len(values) / 4) :]
-    error = math.sqrt((np.var(first) + np.var(last)) / (len(first) - 1)) if len(first) > 1 else math.inf
-    return float(np.mean(first)), float(np.mean(last)), error
-
-
-def loss_outcome(history: History, least: float) -> Outcome:
-    """`least` is the share of the loss that must go for a run to count as learning."""
-    last, (first, trained, _) = history[-1], ends_of(history, "loss")
-    if "eval_count" not in last:
-        return Outcome(
-            f"the training loss went from {first:.3f} to {trained:.3f}, with nothing held out",
-            trained < (1 - least) * first,
-        )
-    start, end = last["eval_loss_start"], last["eval_loss"]
-    evidence = (
-        f"the held-out loss went from {start:.3f} to {figure(last, 'eval_loss')} on {last['eval_count']:.0f} examples"
-    )
-    is_worse = end - start > min(max(2 * last["eval_loss_error"], least * start), 0.3 * start)
-    # Margins that have spread out show that the model moved, to no avail.
-    is_spread = last.get("eval_margin_error", 0) * math.sqrt(last["eval_count"]) > 0.3
-    advice = "more or cleaner data" * (is_spread or trained < 0.8 * min(start, first))
-    return Outcome(evidence, end < (1 - least) * start, evidence * is_worse, advice)
-
-
-def reward_outcome(history: History) -> Outcome:
-    """A few held-out prompts prove little alone, so a clear rise in training counts where they agree."""
-    last, (first, trained, error) = history[-1], ends_of(history, "reward")
-    parts = [f"the training reward went from {first:.3f} to {trained:.3f}"] if "reward" in last else []
-    gain, gain_error = last.get("eval_reward_gain", 0.0), last.get("eval_reward_gain_error", 0.0)
-    if "eval_count" in last:
-        parts.append(
-            f"the held-out reward gained {figure(last, 'eval_reward_gain')} on {last['eval_count']:.0f} prompts"
-        )
-    evidence = " and ".join(parts)
-    is_clear = last.get("eval_count", 0) > 1 and abs(gain) > 2 * gain_error
-    has_risen = trained - first > 2 * error
-    agrees = "eval_count" not in last or (gain >= 0 and gain + 2 * gain_error >= (trained - first) / 2)
-    moved = (is_clear and gain > 0) or (has_risen and agrees)
-    before, after, _ = ends_of(history, "entropy")
-    if after < 0.05 * before and last.get("response_length", 0) > 16:
-        return Outcome(evidence, moved, f"the responses lost their variety (entropy {before:.2f} to {after:.2f})")
-    has_fallen = (is_clear and gain < 0) or (first - trained > 3 * error and gain <= 0)
-    return Outcome(evidence, moved, evidence * has_fallen, "more prompts, or more varied ones" * has_risen)

@@ -23,6 +23,7 @@ from src.model.adapter_files import read_adapter
 from src.model.loading import weight_bytes
 from src.model.network import Role
 from src.model.policy import Start, load_policy
+from src.model.precision import NeedsFloat32
 from src.options import Options, Recipe
 from src.output.card import loading_code, model_card
 from src.output.hub import create_repository, upload
@@ -31,7 +32,6 @@ from src.output.report import (
     JUDGED_SAMPLES,
     SAMPLE_TOKENS,
     Answers,
-    Outcome,
     draw_curves,
     greedy_answers,
     indented,
@@ -39,7 +39,9 @@ from src.output.report import (
     samples_page,
 )
 from src.output.result import export_result, write_files
+from src.output.verdict import Finding, HeldOut, Verdict
 from src.recipe.job import Job, Prepare, chat_source, find_job, load_chat, read_data, with_precision
+from src.sequences import mean_of_known
 from src.training.checkpoints import RunFolder, read_settings, write_settings
 from src.training.progress import public_settings
 from src.training.run import Export, Run
@@ -61,7 +63,13 @@ def execute(recipe: Recipe, argv: Sequence[str] | None, prepare: Prepare, train:
             names: list[str] = []
             on_main(lambda: names.append(create_repository(options.output)))
             job = dataclasses.replace(job, options=job.options.replace(hub_repo=gather(names)[0]))
-        train(job)
+        try:
+            train(job)
+            return
+        except NeedsFloat32 as reason:
+            say(str(reason))
+        gc.collect()  # frees the weights in half precision
+        train(dataclasses.replace(job, options=job.options.replace(dtype="float32")))
     except NothingToTrain:
         pass
     except UserError as error:
@@ -90,7 +98,8 @@ def announce(job: Job) -> None:
     )
     precision = model.dtype + ", NF4 base" * (model.quantize == "nf4") + ", sharded" * model.shard
     if not training.eval_only:
-        say(f"{job.steps} steps of {training.batch_size} at --lr {training.lr:g} on {job.hardware.name}; {precision}")
+        rate = f"--lr {training.lr:g}" if training.lr else "a measured learning rate"
+        say(f"{job.steps} steps of {training.batch_size} at {rate} on {job.hardware.name}; {precision}")
     if job.options.data.dry_run:
         tokens = sum(map(len, token_arrays(job.items)))
         size = weight_bytes(job.start.base, model.dtype, model.quantize) / 1e9
@@ -143,7 +152,7 @@ def exporter(job: Job, role: Role, files: Mapping[str, Any] | None = None) -> Ex
 Rescore = Callable[[Sequence[Item], Sequence[Any]], list[float]]
 
 
-def sample_answers(job: Job, roles: Mapping[str, Role], score: Rescore | None) -> tuple[str, str]:
+def sample_answers(job: Job, roles: Mapping[str, Role], score: Rescore | None) -> tuple[str, list[Finding]]:
     """samples.md, and what is wrong with the trained model's answers."""
     shown, settings = job.options.output.show_samples, generation_settings(job.start.base, job.chat)
     items = list({item.key: item for item in (job.held_out + job.items[:100])[:200]}.values())[
@@ -158,22 +167,55 @@ def sample_answers(job: Job, roles: Mapping[str, Role], score: Rescore | None) -
         say(f"{name} answers of up to {SAMPLE_TOKENS} tokens: {sides[name]}")
     held = len({item.key for item in job.held_out})
     page = samples_page(prompts[: min(shown, held or shown)], sides, job.chat, "held-out" if held else "training")
-    return page, sample_damage(*sides.values())
+    taught = [item.example.answers[0] for item in items if item.example.answers]
+    return page, sample_damage(sides["Reference"], sides["Trained"], taught)
 
 
-def finish(job: Job, run: Run, outcome: Outcome, roles: tuple[Role, Role] | None, score: Rescore | None = None) -> None:
+def held_out_figures(run: Run, metric: str) -> HeldOut | None:
+    scores = run.candidates.scores
+    if run.step not in scores:
+        return None
+    sign = -1 if metric == "loss" else 1
+    start, result, last = (sign * mean_of_known(scores[step]) for step in (0, run.result_step, run.step))
+    gain = run.candidates.gain(0, run.result_step or run.step)
+    return HeldOut(start, result, last, gain.error, gain.examples, gain.is_clear_rise, gain.is_clear_fall)
+
+
+def verdict_on(run: Run, damage: Sequence[Finding], lacks: str) -> Verdict:
+    metric = run.watch.shown[0]
+    return Verdict(
+        metric=metric,
+        history=run.judged(),
+        result_step=run.result_step,
+        held_out=held_out_figures(run, metric),
+        distance=run.distance,
+        rate=run.rate if run.folder else None,
+        is_measured=not run.optimizer.step_size.is_fixed,
+        damage=damage,
+        lacks=lacks,
+    )
+
+
+def finish(
+    job: Job,
+    run: Run,
+    roles: tuple[Role, Role] | None,
+    damage: Sequence[Finding] = (),
+    lacks: str = "",
+    score: Rescore | None = None,
+) -> None:
     """Write the result and say what it is worth. `roles` are the policy and the reference, if they can answer.
 
-    The card comes last and marks the run as finished.
+    `damage` and `lacks` are what the recipe has found. The card comes last and marks the run as finished.
     """
     folder, base, page, files = job.folder, job.start.base, "", []
     if folder:
         write = run.export()
         on_main(lambda: files.extend(write_files(folder.path, write)))
     if roles and job.options.output.show_samples:
-        page, damage = sample_answers(job, {"Reference": roles[1], "Trained": roles[0]}, score)
-        outcome = outcome._replace(damage=damage or outcome.damage)
-    verdict = outcome.verdict(run.peak_rate if folder else None, job.steps)
+        page, of_samples = sample_answers(job, {"Reference": roles[1], "Trained": roles[0]}, score)
+        damage = [*of_samples, *damage]
+    verdict = str(verdict_on(run, damage, lacks))
     if not folder:
         return say(f"{page}\n{verdict}")
 
@@ -185,22 +227,22 @@ def finish(job: Job, run: Run, outcome: Outcome, roles: tuple[Role, Role] | None
         if importlib.util.find_spec("matplotlib"):
             write_atomically(path / "curves.png", functools.partial(draw_curves, run.history, run.watch.shown))
             say(f"Curves: {path / 'curves.png'}")
-        write_settings(path, job.settings | {"files": files})
-        results = {name: round(value, 9 if name == "lr" else 6) for name, value in run.history[-1].items()} | {
-            "verdict": verdict
-        }
+        write_settings(path, job.settings | {"files": files, "result_step": run.result_step})
+        line = run.until_result()[-1] if run.result_step else {}
+        results = {name: float(f"{value:.6g}") if isinstance(value, float) else value for name, value in line.items()}
         sections = {
-            "Results at the last step": results,
-            "Settings": public_settings(job.settings | {"--lr": run.peak_rate}),
+            f"Results at step {run.result_step}": results
+            | {"nats_from_the_start": round(run.distance, 2), "verdict": verdict},
+            "Settings": public_settings(job.settings | {"--lr": run.rate}),
         }
         write_text(path / "README.md", model_card(job.options, base, job.chat, path, sections))
         code = loading_code(job.options, base, job.chat, (base.name, str(path)), scores=not roles)
         say(f"Saved to {path}. To load it:\n{code}")
-        last, best = f"The last checkpoint is {folder.checkpoints()[-1]}", run.best_line()
-        if best is run.history[-1]:
+        last = f"The last checkpoint is {folder.checkpoints()[-1]}"
+        if run.candidates.best == run.step:
             last += ", also the best"
-        elif best and (path / "best").exists():
-            last += f", and the best, of step {best['step']}, is {path / 'best'}"
+        elif run.candidates.best:
+            last += f", and the best, of step {run.candidates.best}, is {path / 'best'}"
         say(f"{last}.")
         say(verdict)
 

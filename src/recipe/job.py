@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from src.data.chat import Chat, set_template
 from src.data.dataset import (
@@ -18,6 +19,7 @@ from src.data.dataset import (
     hold_out,
     show_first,
     token_arrays,
+    with_telling_keys,
     without_trained,
 )
 from src.data.encoding import Encoder, Item
@@ -25,15 +27,26 @@ from src.data.layouts import Need
 from src.data.records import is_hub_name
 from src.devices import Hardware, default_dtype, process_count
 from src.errors import NothingToTrain, UserError, blame, say
+from src.model.adapter_files import Adapter
 from src.model.loading import default_quantize
-from src.model.network import Network
-from src.model.policy import Start
+from src.model.memory import MemoryPlan
+from src.model.network import Network, Role
+from src.model.policy import Start, load_policy
 from src.model.sources import Source, tokenizer_source
 from src.options import DataOptions, Options
 from src.output.merge import check_mergeable
-from src.sequences import Example, hash_arrays
+from src.sequences import Example, Tokens, hash_arrays
 from src.training.checkpoints import LENGTH_FLAGS, SHARDS, RunFolder, Settings
 from src.training.identity import DATA_INPUTS, adopt, completed, default_folder, differences, may_be, settings_of
+from src.training.optimizer import Optimizer
+from src.training.step_size import StepLimit, StepSize
+
+HIGHEST_RATE = 1.2  # over the LoRA's gain and the root of the width: 1.6e-3 for an alpha of 32 and a width of 576
+TRIAL_TEXTS, TRIAL_TOKENS = 4, 33  # on which half precision is compared with float32
+EVALUATION_COST = 1 / 3  # of training on as many examples
+EVALUATION_SHARE = 0.1  # of the run
+OVERFITTING_SHARE = 0.35  # of a run of many epochs, whose best model comes early
+USUAL_EVALUATIONS = 4  # in a run, if it has no more epochs than that
 
 
 @dataclass(frozen=True)
@@ -62,10 +75,30 @@ class Job:
         options = self.options.replace(commits=tuple(commits.items()))
         return dataclasses.replace(self, options=options, inputs={**self.inputs, **inputs})
 
-    def rate(self, usual: float, power: float = 0.5) -> float:
-        """A learning rate, from the `usual` one for a width of 576, a LoRA with alpha 32, and 64 steps."""
-        width, gain = self.start.base.config.hidden_size, self.start.gain(self.options.model)
-        return float(f"{usual * math.sqrt(576 / width) * 32 / gain * (64 / min(max(self.steps, 8), 256)) ** power:.2g}")
+    def load_policy(self, others: Sequence[tuple[str, Adapter, bool]] = ()) -> tuple[Role, Role]:
+        """The policy and the reference."""
+        return load_policy(self.start, self.options, self.hardware.device, others, self.precision_trial())
+
+    def precision_trial(self) -> list[Tokens]:
+        """The ends of a few examples, if the run is still free to take float32."""
+        model = self.options.model
+        is_settled = "dtype" in self.options.given or bool(self.folder and self.folder.checkpoints())
+        is_quantized = model.quantize == "nf4" or self.start.base.config.quantization_config
+        if model.dtype == "float32" or is_settled or is_quantized or model.shard or self.hardware.end_graph:
+            return []
+        examples = (item.example for item in self.items[:TRIAL_TEXTS])
+        texts = (np.concatenate([prompt, *answers[:1]])[-TRIAL_TOKENS:] for prompt, answers in examples)
+        return [text for text in texts if len(text) > 1]
+
+    def optimizer(
+        self, trained: Mapping[str, nn.Module], memory: MemoryPlan, limit: StepLimit, updates_a_step: int = 1
+    ) -> Optimizer:
+        training = self.options.training
+        highest_rate = (
+            HIGHEST_RATE / self.start.gain(self.options.model) / math.sqrt(self.start.base.config.hidden_size)
+        )
+        step_size = StepSize(training.lr, highest_rate, limit, self.steps * updates_a_step)
+        return Optimizer(trained, training, self.hardware, memory, step_size)
 
     def longest(self, network: Network) -> Example:
         return max((item.example for item in self.items + self.held_out), key=lambda example: network.tokens([example]))
@@ -99,7 +132,7 @@ def read_data(
     if options.data_config and not any(map(is_hub_name, options.data + options.eval_data)):
         say("--data-config has no effect on files.")
     pad = getattr(base.config, "pad_token_id", None)
-    items, held_out = Encoder(options, "--data", chat, need, pad).encode(), None
+    items, held_out = Encoder(options, "--data", chat, need, pad).encode(), []
     if options.export_data:
         export_data(Path(options.export_data), items, need)
         raise NothingToTrain
@@ -108,8 +141,9 @@ def read_data(
     show_first(items, chat)
     if options.eval_data:
         held_out = Encoder(options, "--eval-data", chat, need, pad).encode()
-    check_vocabulary(items + (held_out or []), base.config.vocab_size)
-    return chat, items, held_out and without_trained(held_out, items)
+    check_vocabulary(items + held_out, base.config.vocab_size)
+    items, held_out = with_telling_keys(items, held_out)
+    return chat, items, without_trained(held_out, items) if options.eval_data else None
 
 
 def with_precision(options: Options, base: Source, hardware: Hardware) -> Options:
@@ -119,6 +153,16 @@ def with_precision(options: Options, base: Source, hardware: Hardware) -> Option
         if options.model.quantize
         else options.fill(quantize=default_quantize(base, options.model, hardware.device))
     )
+
+
+def evaluation_count(trained: int, held_out: int, epochs: int) -> int:
+    """For a run that trains on so many examples in all."""
+    if epochs > USUAL_EVALUATIONS:
+        wanted, share = epochs, OVERFITTING_SHARE
+    else:
+        wanted, share = USUAL_EVALUATIONS, EVALUATION_SHARE
+    affordable = int(share * trained / (EVALUATION_COST * held_out))
+    return min(max(affordable, 1), wanted)
 
 
 def read_job(
@@ -149,10 +193,8 @@ def read_job(
     steps = training.max_steps or max(
         math.ceil((training.epochs or 1) * batches), 1 if training.epochs else least_steps
     )
-    # An evaluation costs a third of training on as many examples. Together they may take a tenth of the run.
-    evaluations = min(
-        max(int(0.3 * steps * training.batch_size / max(len(held_out) * samples, training.batch_size)), 1), 4
-    )
+    epochs = 1 if need.is_prompts else round(steps / batches)
+    evaluations = evaluation_count(steps * per_step, max(len(held_out), per_step), epochs)
     options = options.fill(eval_steps=math.ceil(steps / evaluations))
 
     everything = items + held_out

@@ -1,14 +1,16 @@
 """What PPO and GRPO share around their loops."""
 
+import functools
 import json
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from src.data.encoding import Item
 from src.data.layouts import Need
 from src.data.messages import Conversation
-from src.devices import gather, pick_hardware
+from src.devices import gather, gather_shares, pick_hardware, process_count, share
 from src.errors import UserError, is_main_process, say
 from src.model.memory import MemoryPlan
 from src.model.network import Role
@@ -17,14 +19,20 @@ from src.model.sources import context_length
 from src.options import Options
 from src.output.merge import stop_ids
 from src.recipe.job import WEIGHTS_OF, Job, read_job
+from src.recipe.probes import FEWEST_PROBED, PROBE_SHARE, distance_items
 from src.rollout.classifiers import reward_notes
-from src.rollout.episodes import Episode, HeldOutRewards, Rollouts
+from src.rollout.episodes import Episode, Rollouts
 from src.rollout.rewards import RewardFiles, RewardOptions, Rewards
 from src.rollout.sampling import Sampler, SamplingOptions, likely_length
-from src.sequences import Example, hash_arrays
-from src.training.run import ROLLOUT_LOG, Run, Watch
+from src.sequences import Example, chunked, hash_arrays, mean_of_known
+from src.training.evaluation import Evaluation, Gain, Watch
+from src.training.run import ROLLOUT_LOG, Run
+from src.training.step_size import Probe, nats_between
 
 LEAST_RL_STEPS = 40  # one pass over a few hundred prompts is too short to learn from
+FEWEST_PROBED_EPISODES = 4
+PROBED_TOKENS = 0.4  # of those that an update computes, at most
+DISTANCE_EPISODES = 16
 
 
 def read_rl_job(options: Options, prompt_length: int, quantize: str | None, samples: int = 1) -> Job:
@@ -71,23 +79,108 @@ def make_rollouts(job: Job, roles: Sequence[Role], rewards: Rewards) -> Rollouts
     return Rollouts(sampler, rewards, job.chat, job.options, job.steps)
 
 
+def spread_over(episodes: Sequence[Episode], count: int) -> list[Episode]:
+    """This process's part of about `count` episodes, from as many prompts as can be.
+
+    Of neighbours, it takes the one with the least likely token: that is where the policy is undecided.
+    """
+    own_count = max(count // process_count(), 1)
+    stretches = chunked(episodes, max(len(episodes) // own_count, 1))
+    return [min(stretch, key=lambda episode: float(episode.response.log_probs.min())) for stretch in stretches]
+
+
+def token_count(episodes: Sequence[Episode]) -> int:
+    prompts = {episode.example.prompt.tobytes(): len(episode.example.prompt) for episode in episodes}
+    return sum(prompts.values()) + sum(len(episode.response.ids) for episode in episodes)
+
+
+def episode_probe(job: Job, rollouts: Rollouts, policy: Role, episodes: Sequence[Episode]) -> Probe:
+    """Also from prompts that had nothing to teach: an update may undo what the policy gets right."""
+    count = max(int(PROBE_SHARE * job.options.training.batch_size), FEWEST_PROBED_EPISODES)
+    probed = spread_over(episodes, count)
+    # A group shares its prompt in the update, so long prompts would make the probe cost as much as that.
+    affordable = PROBED_TOKENS * token_count(episodes)
+    while len(probed) > FEWEST_PROBED and token_count(probed) > affordable:
+        probed.pop()
+    return functools.partial(rollouts.log_probs, policy, probed)
+
+
+class HeldOutRewards:
+    """The reward on held-out prompts, always with the same random numbers, so that a difference is the policy's."""
+
+    def __init__(
+        self, rollouts: Rollouts, items: Sequence[Item], policy: Role, reference: Role | None, state: dict[str, Any]
+    ) -> None:
+        self.rollouts = rollouts
+        self.items = share(items)
+        self.policy = policy
+        self.reference = reference
+        self.state = state
+
+    def sample(self, role: Role) -> list[Episode]:
+        return self.rollouts.collect(role, self.items, self.rollouts.seeded(0), show=True)
+
+    def scores(self, episodes: Sequence[Episode]) -> list[float]:
+        return gather_shares(self.rollouts.by_prompt(episode.reward for episode in episodes))
+
+    def measure_start(self, start: Role) -> None:
+        """Once a run. On a resume, functions score those responses again, since people mend them on the way."""
+        state, has_functions = self.state, bool(self.rollouts.rewards.functions)
+        if "first_scores" not in state or (has_functions and "first_responses" not in state):
+            episodes = self.sample(start)
+            responses = (episode.response.ids.tolist() for episode in episodes)
+            state["first_scores"] = self.scores(episodes)
+            state["first_responses"] = gather_shares(list(chunked(responses, self.rollouts.rewards.group)))
+        elif has_functions:
+            self.rollouts.seeded(0)
+            state["first_scores"] = gather_shares(self.rollouts.rescore(self.items, share(state["first_responses"])))
+
+    def summarize(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        if not self.reference:
+            return self.rollouts.summarize(episodes, None)
+        own = self.rollouts.log_probs(self.policy, episodes)
+        theirs = self.rollouts.log_probs(self.reference, episodes)
+        metrics = self.rollouts.summarize(episodes, [a - b for a, b in zip(own, theirs, strict=True)])
+        gaps = [float((a - episode.response.log_probs).abs().sum()) for a, episode in zip(own, episodes, strict=True)]
+        return metrics | {"sampler_gap": mean_of_known(gather(gaps)) / metrics["response_length"]}
+
+    def evaluate(self) -> Evaluation:
+        episodes = self.sample(self.policy)
+        scores, start_scores = self.scores(episodes), self.state["first_scores"]
+        gain = Gain.between(start_scores, scores)
+        metrics = self.summarize(episodes) | {
+            "reward_start": mean_of_known(start_scores),
+            "reward_gain": gain.mean,
+            "reward_gain_error": gain.error,
+            "count": len(scores),
+        }
+        kl = f"KL {metrics['kl']:.2f}, " if self.reference else ""
+        say(
+            f"held out: reward {metrics['reward_start']:.3f} -> {metrics['reward']:.3f} (paired standard error "
+            f"{gain.error:.3f}), {kl}{metrics['cut_off']:.0%} cut off, of {len(scores)} prompts"
+        )
+        return Evaluation(metrics, scores, start_scores)
+
+
 def watch_rewards(job: Job, run: Run, rollouts: Rollouts, roles: tuple[Role, Role], *, kl: bool) -> Watch:
     """After `run.begin`. `roles` are the policy and the reference."""
     policy, reference = roles
-    if run.state.setdefault("functions", now := rollouts.rewards.fingerprint()) != now:
-        say(
-            "The reward function has changed since the checkpoint. Going on: the gain is measured with it as it is now."
-        )
-        run.state["judged_from"] = float(run.step)
-    run.state["functions"] = now
+
+    def distance() -> float:
+        episodes = rollouts.latest
+        if episodes is None:  # the run was resumed after its last step
+            episodes = rollouts.collect(policy, distance_items(job), rollouts.seeded(0), show=False)
+        episodes = spread_over(episodes, DISTANCE_EPISODES)
+        return nats_between(rollouts.log_probs(reference, episodes), rollouts.log_probs(policy, episodes))
+
     if run.step == 0:
         rollouts.check_on_pairs(job.held_out + job.items)
-    shown = ("reward", *["kl"] * kl, "response_length", "cut_off")
+    shown = ("reward", "kl", "response_length", "cut_off") if kl else ("reward", "response_length", "cut_off")
     if not job.held_out:
-        return Watch(shown, None, "-reward")
+        return Watch(shown, None, distance)
     held_out = HeldOutRewards(rollouts, job.held_out, policy, reference if kl else None, run.state)
     held_out.measure_start(reference if run.step or job.options.training.eval_only else policy)
-    return Watch(shown, held_out.evaluate, "-reward")
+    return Watch(shown, held_out.evaluate, distance)
 
 
 def roll_out(

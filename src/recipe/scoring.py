@@ -13,6 +13,7 @@ from src.model.memory import MemoryPlan
 from src.model.network import Role
 from src.recipe.job import Job
 from src.sequences import Example, sequences_of
+from src.training.step_size import Predictions
 
 
 class Scorer(Protocol):
@@ -24,6 +25,9 @@ class Scorer(Protocol):
 
     def log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
         """One for each answer of the micro-batch under way, perhaps with filler after them."""
+
+    def token_log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
+        """One for each answer token of the micro-batch under way, on the host."""
 
     def put(self, rows: Tensor) -> Tensor:
         """A host table on the device, perhaps with rows of zeros after it."""
@@ -42,6 +46,9 @@ class PackedScorer:
     def log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
         lengths = [len(answer) for _, answer in sequences_of(examples)]
         return torch.stack([answer.sum() for answer in role.activate().score(examples).log_probs.split(lengths)])
+
+    def token_log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
+        return role.activate().score(examples).log_probs.cpu()
 
     def put(self, rows: Tensor) -> Tensor:
         return rows.to(self.network.device, non_blocking=True)
@@ -68,11 +75,32 @@ def answer_log_probs(scorer: Scorer, role: Role, examples: Sequence[Example]) ->
     return gather_shares(scorer.memory.retrying(compute))
 
 
+@torch.no_grad()
+def answer_predictions(scorer: Scorer, role: Role, items: Sequence[Item]) -> Predictions:
+    examples = [item.example for item in items]
+
+    def compute() -> Predictions:
+        answers: dict[tuple[int, int], Tensor] = {}
+        for group in scorer.micro_batches(role, examples):
+            places = [(index, side) for index in group for side in range(len(examples[index].answers))]
+            lengths = [len(examples[index].answers[side]) for index, side in places]
+            log_probs = scorer.token_log_probs(role, [examples[index] for index in group])
+            answers |= zip(places, log_probs.split(lengths), strict=True)
+        return [answers[place] for place in sorted(answers)]
+
+    return scorer.memory.retrying(compute)
+
+
 def comparisons(ranks: Sequence[float]) -> list[tuple[list[int], list[bool]]]:
     """The better and the worse answer of each pair, and which of the two is there."""
     if len(ranks) == 1:
         return [([0, 0], [bool(ranks[0]), not ranks[0]])]
     return [([i, j], [True, True]) for i, j in itertools.combinations(range(len(ranks)), 2) if ranks[i] > ranks[j]]
+
+
+def pair_owners(items: Sequence[Item], places: Sequence[int]) -> list[int]:
+    """For each of the items' comparisons, its item's place."""
+    return [place for item, place in zip(items, places, strict=True) for _ in comparisons(item.ranks)]
 
 
 def mean_chosen_length(item: Item) -> float:

@@ -3,6 +3,7 @@
 import itertools
 import math
 import types
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,14 +14,14 @@ from torch import Tensor
 
 from src.data.chat import Chat, without_thoughts
 from src.data.encoding import Item
-from src.devices import gather, gather_shares, process_rank, share
+from src.devices import gather, process_rank, share
 from src.errors import say
 from src.model.network import Role
 from src.options import Options
 from src.rollout.functions import Sample
 from src.rollout.rewards import Rewards
 from src.rollout.sampling import Response, Sampler
-from src.sequences import NO_ANSWER, Example, T, Tokens, chunked
+from src.sequences import NO_ANSWER, Example, T, Tokens, chunked, mean_of_known
 
 MAX_SAMPLER_GAP = 0.5  # nats a token; rounding in bf16 gives a few hundredths
 
@@ -32,16 +33,6 @@ class Episode(NamedTuple):
     ended: bool
     rewards: list[float]
     reward: float  # NaN where no reward applies
-
-
-def mean_of_known(values: Iterable[float]) -> float:
-    known = [value for value in values if not math.isnan(value)]
-    return sum(known) / max(len(known), 1)
-
-
-def standard_error(values: Iterable[float]) -> float:
-    known = [value for value in values if not math.isnan(value)]
-    return float(np.std(known, ddof=1)) / math.sqrt(len(known)) if len(known) > 1 else 0.0
 
 
 def check_sampler_gap(gap: float) -> None:
@@ -57,6 +48,7 @@ class Rollouts:
         self.sampler, self.rewards, self.chat, self.memory = sampler, rewards, chat, sampler.memory
         self.seed, self.shown = options.training.seed, options.output.show_samples
         self.progress = types.SimpleNamespace(global_step=0, max_steps=steps)  # as TRL's functions know it
+        self.latest: list[Episode] | None = None  # what `collect` last gave
 
     def seeded(self, stream: int) -> np.random.Generator:
         """All randomness follows from the seed, the step and the process, so a checkpoint's step restores it."""
@@ -90,7 +82,7 @@ class Rollouts:
         each, totals = self.rewards.score(samples, self.memory, self.progress)
         for sample, total in list(zip(samples, totals, strict=True))[:: self.rewards.group][: self.shown * show]:
             say(f"reward {total:.3f}: {sample.conversation.prompt[-1]['content'][-200:]!r} -> {sample.text[:1000]!r}")
-        return [
+        self.latest = [
             Episode(
                 sample,
                 Example(prompt, (response.ids,)),
@@ -103,6 +95,7 @@ class Rollouts:
                 samples, prompts, responses, each.tolist(), totals.tolist(), strict=True
             )
         ]
+        return self.latest
 
     @torch.no_grad()
     def log_probs(self, role: Role, episodes: Sequence[Episode]) -> list[Tensor]:
@@ -121,6 +114,10 @@ class Rollouts:
         metrics = {"reward": reward, "response_length": length, "eos_share": ended, "cut_off": 1 - ended}
         metrics |= {} if kl is None else {"kl": mean_of_known(gather([float(tokens.sum()) for tokens in kl]))}
         named = {f"reward_{name}": mean for name, mean in zip(self.rewards.names, each, strict=True)}
+        rewards = gather([episode.reward for episode in episodes if not math.isnan(episode.reward)])
+        metrics["highest_reward"] = max(rewards, default=0.0)
+        responses = Counter(gather([episode.response.ids.tobytes() for episode in episodes]))
+        metrics["commonest_share"] = max(responses.values()) / responses.total()
         return named | metrics | {"entropy": entropy / length}
 
     def log_lines(self, episodes: Sequence[Episode], step: int) -> list[dict[str, Any]]:
@@ -167,57 +164,6 @@ class Rollouts:
         for name, scores in zip(self.rewards.inputs, self.rewards.model_scores(samples, self.memory), strict=True):
             if wins := gather([chosen > rejected for chosen, rejected in chunked(scores, 2)]):
                 say(f"--reward-{name} prefers the chosen answer in {sum(wins)} of {len(wins)} pairs")
-
-
-class HeldOutRewards:
-    """The reward on held-out prompts, always with the same random numbers, so that a difference is the policy's."""
-
-    def __init__(
-        self, rollouts: Rollouts, items: Sequence[Item], policy: Role, reference: Role | None, state: dict[str, Any]
-    ) -> None:
-        self.rollouts, self.items, self.policy, self.reference, self.state = (
-            rollouts,
-            share(items),
-            policy,
-            reference,
-            state,
-        )
-
-    def sample(self, role: Role) -> list[Episode]:
-        return self.rollouts.collect(role, self.items, self.rollouts.seeded(0), show=True)
-
-    def measure_start(self, start: Role) -> None:
-        """Once a run. On a resume, functions score those responses again, since people mend them on the way."""
-        state, has_functions = self.state, bool(self.rollouts.rewards.functions)
-        if "first_scores" not in state or (has_functions and "first_responses" not in state):
-            episodes = self.sample(start)
-            responses = (episode.response.ids.tolist() for episode in episodes)
-            state["first_scores"] = gather_shares(self.rollouts.by_prompt(episode.reward for episode in episodes))
-            state["first_responses"] = gather_shares(list(chunked(responses, self.rollouts.rewards.group)))
-        elif has_functions:
-            self.rollouts.seeded(0)
-            state["first_scores"] = gather_shares(self.rollouts.rescore(self.items, share(state["first_responses"])))
-
-    def evaluate(self) -> dict[str, float]:
-        episodes, first = self.sample(self.policy), self.state["first_scores"]
-        metrics = self.rollouts.summarize(episodes, None)
-        if self.reference:
-            own, theirs = (self.rollouts.log_probs(role, episodes) for role in (self.policy, self.reference))
-            metrics = self.rollouts.summarize(episodes, [a - b for a, b in zip(own, theirs, strict=True)])
-            gaps = [float((a - e.response.log_probs).abs().sum()) for a, e in zip(own, episodes, strict=True)]
-            metrics["sampler_gap"] = mean_of_known(gather(gaps)) / metrics["response_length"]
-        gains = (
-            np.array(gather_shares(self.rollouts.by_prompt(episode.reward for episode in episodes))) - first
-        ).tolist()
-        metrics |= {"reward_start": mean_of_known(first), "reward_gain": mean_of_known(gains)}
-        metrics |= {"reward_gain_error": standard_error(gains), "count": len(gains)}
-        say(
-            f"held out: reward {metrics['reward_start']:.3f} -> {metrics['reward']:.3f} (paired standard error "
-            f"{metrics['reward_gain_error']:.3f}), "
-            + (f"KL {metrics['kl']:.2f}, " if self.reference else "")
-            + f"{metrics['cut_off']:.0%} cut off, of {len(gains)} prompts"
-        )
-        return metrics
 
 
 def policy_loss(log_ratios: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,7 @@ from src.model.sources import Source, context_length
 from src.options import Options
 from src.training.checkpoints import RunFolder, Settings
 
-NOTES = ("alignkit_format", "defaults", "date", "commits", "files")
+NOTES = ("alignkit_format", "defaults", "date", "commits", "files", "result_step")
 DATA_INPUTS = ("the data", "the records", "the labels")
 
 
@@ -61,7 +61,7 @@ def former_defaults(options: Options) -> Settings:
     config = Source.find(options.model.base, "--base", options.model).config
     rate = 3e-6 if options.model.full_finetune else 0.25 / config.hidden_size
     room = context_length(config) - options.values()["max_new_tokens"]
-    return {"--lr": rate, "--eval-fraction": 0.05, "--max-prompt-length": room}
+    return {"--lr": rate, "--eval-fraction": 0.05, "--max-prompt-length": room, "--reward-baseline": 0.0}
 
 
 def adopt(options: Options, saved: Settings) -> Options:

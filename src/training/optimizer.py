@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from src.model.adapter_files import class_neutral
 from src.model.memory import MemoryPlan
 from src.options import TrainingOptions
 from src.sequences import chunked
+from src.training.evaluation import Evaluation, Gain, Weights
+from src.training.step_size import Probe, StepSize, Trial, nats_between
 
 
 def rate_factor(step: int, steps: int, options: TrainingOptions) -> float:
@@ -32,6 +34,28 @@ class Tally:
     def __init__(self, *, errors: bool = False) -> None:
         self.sums: dict[str, Any] = {}
         self.errors = errors
+        self.terms: list[tuple[Sequence[int], Tensor]] = []  # of the loss, with the example that each belongs to
+
+    def add_loss(self, losses: Tensor, weights: Tensor, examples: Sequence[int]) -> Tensor:
+        """`examples` has each loss's place in the batch. Losses beyond it are filler."""
+        if self.errors:
+            self.terms.append((examples, losses * weights))
+        return self.add("loss", losses, weights)
+
+    def scores(self, count: int) -> list[float]:
+        """Each of the batch's `count` examples' part in the loss, negated and scaled so that they average to it."""
+        own = [entry for examples, terms in self.terms for entry in zip(examples, terms.tolist(), strict=False)]
+        scores = [0.0] * count
+        for example, term in gather(own):
+            scores[example] -= count * term
+        return scores
+
+    def evaluation(self, start_scores: list[float]) -> Evaluation:
+        """Of the held-out examples, given their scores at the start."""
+        count = len(start_scores)
+        start = Gain.between([0.0] * count, start_scores)
+        metrics = self.totals(count) | {"loss_start": -start.mean, "loss_start_error": start.error}
+        return Evaluation(metrics, self.scores(count), start_scores)
 
     def add(self, name: str, values: Tensor, weights: Tensor | float) -> Tensor:
         """Returns this part of the sum, with its gradient."""
@@ -63,8 +87,14 @@ class Optimizer:
     """
 
     def __init__(
-        self, trained: Mapping[str, nn.Module], options: TrainingOptions, hardware: Hardware, memory: MemoryPlan
+        self,
+        trained: Mapping[str, nn.Module],
+        options: TrainingOptions,
+        hardware: Hardware,
+        memory: MemoryPlan,
+        step_size: StepSize,
     ) -> None:
+        self.step_size = step_size
         self.options, self.end_graph, self.memory = options, hardware.end_graph, memory
         weights = {
             f"{owner}.{name}": parameter
@@ -77,18 +107,24 @@ class Optimizer:
         self.parameters = {name: local_part(weight) for name, weight in weights.items()}
         self.sharded = {name: weight for name, weight in weights.items() if is_sharded(weight)}
         fused = hardware.device.type in ("cpu", "cuda")
-        self.adam = torch.optim.AdamW(self.parameters.values(), options.lr, weight_decay=0.0, fused=fused)
+        self.adam = torch.optim.AdamW(self.parameters.values(), weight_decay=0.0, fused=fused)
         scaled = memory.first.dtype == torch.float16 and fused
         self.scaler = torch.amp.GradScaler(hardware.device.type if scaled else "cpu", 2.0**10, enabled=scaled)
         self.scaler.scale(
             torch.zeros((), device=hardware.device if scaled else "cpu")
         )  # it may get no loss to start on
-        self.rate = options.lr
+        self.rate_factor = 1.0  # of the step under way, from its schedule
         self.updates = 0  # in the step under way
         self.before: dict[str, Any] | None = None  # that step's first update
 
-    def begin_step(self, rate: float) -> None:
-        self.rate, self.updates, self.before = rate, 0, None
+    @property
+    def rate(self) -> float:
+        return self.step_size.now.peak * self.rate_factor
+
+    def begin_step(self, rate_factor: float) -> None:
+        self.rate_factor = rate_factor
+        self.updates = 0
+        self.before = None
 
     def allow_rewind(self) -> None:
         """For a step of several updates. Only a LoRA is small enough to copy."""
@@ -133,8 +169,12 @@ class Optimizer:
         own = [nn.utils.get_total_norm([gradients[name] for name in self.sharded]).item()] if self.sharded else []
         return math.hypot(total.item(), *(own and gather(own))) / self.scaler.get_scale()
 
-    def update(self, loss: float) -> dict[str, float]:
-        """Clip and apply the gradients. Nothing that isn't finite reaches the weights."""
+    def update(self, loss: float, probe: Probe, signal: float | None = None) -> dict[str, float]:
+        """Clip and apply the gradients. Nothing that isn't finite reaches the weights.
+
+        A default rate is measured on the `probe`. `signal` says how much there was to learn from, where the gradient's
+        norm doesn't.
+        """
         norm = self.gradient_norm()
         self.scaler.unscale_(self.adam)
         total = torch.tensor(norm).to(self.memory.first.device, non_blocking=True)
@@ -151,11 +191,63 @@ class Optimizer:
         self.scaler.update()
         if self.end_graph:
             self.end_graph()
-        return {"grad_norm": norm if math.isfinite(norm) else 0.0}
+        if not math.isfinite(norm):
+            return {"grad_norm": 0.0}
+        self.limit_update(probe, min(norm, self.options.max_grad_norm) if signal is None else signal)
+        return {"grad_norm": norm}
+
+    def limit_update(self, probe: Probe, signal: float) -> None:
+        """Where a trial is due, the update that was just made ends at the rate that the trial allows."""
+
+        def start_trials() -> Trial:
+            self.redo_update(0.0)
+            before = probe()
+
+            def trial(rate: float) -> float:
+                self.redo_update(rate)
+                return nats_between(before, probe())
+
+            return trial
+
+        try:
+            self.step_size.after_update(signal, start_trials)
+        finally:
+            self.redo_update(self.rate)
+
+    @torch.no_grad()
+    def redo_update(self, rate: float) -> None:
+        """Make the latest update one at another rate. Adam's moments give its direction, so no copy is needed."""
+        (group,) = self.adam.param_groups
+        change = group["lr"] - rate
+        if not change:
+            return
+        beta1, beta2 = group["betas"]
+        for parameter in self.parameters.values():
+            if parameter.grad is None:
+                continue
+            moments = self.adam.state[parameter]
+            deviation = (moments["exp_avg_sq"] / (1 - beta2 ** moments["step"])).sqrt_().add_(group["eps"])
+            mean = moments["exp_avg"] * (change / (1 - beta1 ** moments["step"]))
+            parameter.add_(mean.div_(deviation))
+        group["lr"] = rate
+        if self.end_graph:
+            self.end_graph()
+
+    def copy_weights(self) -> Weights:
+        return {name: parameter.detach().to("cpu", copy=True) for name, parameter in self.parameters.items()}
+
+    @torch.no_grad()
+    def set_weights(self, weights: Weights) -> None:
+        for name, parameter in self.parameters.items():
+            parameter.copy_(weights[name])
 
     def state(self) -> dict[str, Any]:
-        weights = {name: parameter.detach() for name, parameter in self.parameters.items()}
-        return {"parameters": weights, "optimizer": self.adam.state_dict(), "scaler": self.scaler.state_dict()}
+        return {
+            "parameters": {name: parameter.detach() for name, parameter in self.parameters.items()},
+            "optimizer": self.adam.state_dict(),
+            "scaler": self.scaler.state_dict(),
+            "step_size": self.step_size.state(),
+        }
 
     @torch.no_grad()
     def restore(self, state: dict[str, Any]) -> None:
@@ -173,3 +265,4 @@ class Optimizer:
         groups = [saved["param_groups"][0] | {"params": list(range(len(self.parameters)))}]
         self.adam.load_state_dict({"state": moments, "param_groups": groups})
         self.scaler.load_state_dict(state["scaler"])
+        self.step_size.restore(state["step_size"])

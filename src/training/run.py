@@ -7,7 +7,7 @@ import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -17,23 +17,17 @@ from src.files import remove_whole, write_atomically, write_text
 from src.options import Options, TrainingOptions
 from src.sequences import T, chunked, shuffled_epochs
 from src.training.checkpoints import RunFolder, Settings, read_settings
+from src.training.evaluation import Candidates, Metrics, Watch
 from src.training.identity import DATA_INPUTS, differences
+from src.training.migration import upgraded_state
 from src.training.optimizer import Optimizer, rate_factor
 from src.training.progress import Progress
 
 SAVE_SECONDS = 600
 STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGINT", "SIGHUP")]
 ROLLOUT_LOG = "rollouts.jsonl"
-Metrics = dict[str, float]
+OF_ANY_DATA = ("kl_coef", "functions", "judged_from")  # the part of a recipe's state that outlasts a change of data
 Export = Callable[[], Callable[[Path], None]]  # all processes gather the result, and one then writes it to a folder
-
-
-class Watch(NamedTuple):
-    """What a recipe shows and judges by."""
-
-    shown: tuple[str, ...]
-    evaluate: Callable[[], Metrics] | None
-    best: str  # the held-out metric that is best where it is lowest, or with "-" before it, highest
 
 
 def plan_batches(items: Sequence[T], steps: int, options: TrainingOptions, *, full: bool = False) -> Iterator[list[T]]:
@@ -57,56 +51,84 @@ class Run:
         self.state: dict[str, Any] = {}  # the recipe's own part of a checkpoint
         self.metrics: Metrics = {}  # of the step under way
         self.stop_signal = 0
+        self.candidates = Candidates({})
+        self.distance = 0.0  # of the last step from the start, in nats
 
-    def begin(self, optimizer: Optimizer, export: Export) -> None:
-        """Resume, if there is a checkpoint. `state` must have its starting values by now."""
+    def begin(self, optimizer: Optimizer, export: Export, rewards: str = "") -> None:
+        """Resume, if there is a checkpoint. `state` must have its starting values by now.
+
+        `rewards` is a hash of the reward functions' code, which people mend on the way.
+        """
         self.optimizer, self.export = optimizer, export
         if not self.folder:
             return
+        self.candidates = Candidates(optimizer.copy_weights())
         for newest in self.folder.checkpoints()[-1:]:
-            state = self.folder.load_state(newest, process_rank() if optimizer.sharded else 0)
-            optimizer.restore(state)
-            optimizer.memory.restore(state["memory"])
-            self.step, self.history = state["step"], state["history"]
-            has_other_data = differences(read_settings(newest) or {}, self.settings).keys() & DATA_INPUTS
-            self.state |= {
-                key: value for key, value in state["recipe"].items() if not has_other_data or type(value) is float
-            }
-            self.total_steps = max(self.total_steps, self.step)
-            say(f"resuming from {newest}")
+            self.resume(self.folder, newest, rewards)
+        self.state["functions"] = rewards
         if len(set(gather([self.step]))) > 1:
             raise UserError(f"{self.folder}: the machines see different checkpoints. Use a shared folder.")
         say(f"{optimizer.size:,} weights train; {optimizer.memory}; writing to {self.folder.path}")
 
-    @property
-    def peak_rate(self) -> float:
-        return self.state.get("peak_rate", self.training.lr)
+    def resume(self, folder: RunFolder, checkpoint: Path, rewards: str) -> None:
+        state = upgraded_state(folder.load_state(checkpoint, process_rank() if self.optimizer.sharded else 0))
+        self.optimizer.restore(state)
+        self.optimizer.memory.restore(state["memory"])
+        self.step, self.history = state["step"], state["history"]
+        self.total_steps = max(self.total_steps, self.step)
+        say(f"resuming from {checkpoint}")
 
-    def limit_rate(self, limit: float) -> None:
-        """From the step under way on."""
-        if 0 < limit < self.peak_rate:
-            say(f"This model's answers react strongly to a step, so the run takes --lr {limit:g} instead.")
-            self.optimizer.rate *= limit / self.peak_rate
-            self.state["peak_rate"] = limit
+        has_other_data = differences(read_settings(checkpoint) or {}, self.settings).keys() & DATA_INPUTS
+        self.state |= {key: value for key, value in state["recipe"].items() if not has_other_data or key in OF_ANY_DATA}
+        has_other_rewards = self.state.get("functions", rewards) != rewards
+        if has_other_rewards:
+            say(
+                "The reward function has changed since the checkpoint. "
+                "Going on: the gain is measured with it as it is now."
+            )
+            self.state["judged_from"] = self.step
+        if not has_other_data and not has_other_rewards:
+            self.candidates.restore(state["candidates"])
+
+    @property
+    def rate(self) -> float:
+        """The run's --lr or, where its rate was measured, the --lr whose steps add up to the same."""
+        if self.optimizer.step_size.is_fixed:
+            return self.optimizer.step_size.now.peak
+        factors = (rate_factor(step, self.step, self.training) for step in range(self.step))
+        return float(f"{sum(line['lr'] for line in self.history) / sum(factors):.2g}")
+
+    @property
+    def result_step(self) -> int:
+        return self.candidates.result(self.step) if self.folder else self.step
 
     def log(self, metrics: Metrics) -> None:
         self.metrics |= metrics
 
     def steps(self, batches: Iterable[T], watch: Watch) -> Iterator[T]:
-        """The batches that are left. After each come its metrics and, when due, an evaluation and a checkpoint."""
+        """The batches that are left. After each come its metrics and, when due, an evaluation and a checkpoint.
+
+        Afterwards the model has the weights of the result.
+        """
         self.watch = watch
-        if not self.folder:
-            self.history.append({"step": 0})
+        if self.folder:
+            yield from self.train(self.folder, batches)
+        else:
+            self.history.append({"step": 1})
+            self.step = 1
             self.evaluate()
-            return
-        folder = self.folder
+        self.distance = watch.distance()
+        if self.folder and self.result_step < self.step:
+            self.optimizer.set_weights(self.candidates.best_weights)
+
+    def train(self, folder: RunFolder, batches: Iterable[T]) -> Iterator[T]:
         self.stack.push(self.save_after_failure)
         with contextlib.ExitStack() as loop:
             self.stack.enter_context(loop)  # a failing step leaves this generator suspended
             for number in STOP_SIGNALS:
                 if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                     loop.callback(signal.signal, number, signal.signal(number, self.ask_to_stop))
-            if self.history and self.evaluation_is_due() and "eval_count" not in self.history[-1]:
+            if self.history and self.evaluation_is_due() and self.step not in self.candidates.scores:
                 self.evaluate()  # it failed before
             elif self.history:
                 self.keep_best()  # a finished run's result is about to be replaced
@@ -116,19 +138,19 @@ class Run:
             progress = Progress(self.history, self.total_steps, self.output, folder.path, self.settings, loop)
             saved_at = time.monotonic()
             for batch in itertools.islice(batches, self.step, None):
-                self.optimizer.begin_step(self.peak_rate * rate_factor(self.step, self.total_steps, self.training))
+                self.optimizer.begin_step(rate_factor(self.step, self.total_steps, self.training))
                 self.metrics, started = {}, time.monotonic()
                 yield batch
                 self.step += 1
                 self.history.append(
                     {"step": self.step, "seconds": progress.seconds(), **self.metrics, "lr": self.optimizer.rate}
                 )
-                self.optimizer.begin_step(self.optimizer.rate)
+                self.optimizer.begin_step(self.optimizer.rate_factor)
                 if self.evaluation_is_due():
                     self.evaluate()
                 if is_main_process():
                     folder.append("metrics.jsonl", self.history[-1:])
-                    progress.show(self.history[-1], watch.shown)
+                    progress.show(self.history[-1], self.watch.shown)
                 is_late = 2 * time.monotonic() - started - saved_at > SAVE_SECONDS  # by the next step's end
                 if self.step % self.output.save_steps == 0 or self.step == self.total_steps or any(gather([is_late])):
                     self.save_checkpoint()
@@ -142,19 +164,20 @@ class Run:
         """The steps whose figures can be compared: those since a reward last changed."""
         return self.history[min(int(self.state.get("judged_from", 0)), len(self.history) - 1) :]
 
-    def best_line(self) -> Metrics | None:
-        key, sign = f"eval_{self.watch.best.lstrip('-')}", -1 if self.watch.best.startswith("-") else 1
-        return min((line for line in self.judged() if key in line), key=lambda line: sign * line[key], default=None)
+    def until_result(self) -> list[Metrics]:
+        return self.history[: self.result_step]
 
     def evaluate(self) -> None:
         if not self.watch.evaluate:
             return
         with torch.no_grad():
-            self.history[-1] |= {f"eval_{name}": value for name, value in self.watch.evaluate().items()}
+            evaluation = self.watch.evaluate()
+        self.history[-1] |= {f"eval_{name}": value for name, value in evaluation.metrics.items()}
+        self.candidates.add(self.step, evaluation, self.optimizer.copy_weights if self.folder else dict)
         self.keep_best()
 
     def keep_best(self) -> None:
-        if (folder := self.folder) and self.best_line() is self.history[-1]:
+        if (folder := self.folder) and self.candidates.best == self.step:
             if self.step == self.total_steps:  # the result itself is the best
                 on_main(lambda: remove_whole(folder.path / "best"))
             else:
@@ -165,7 +188,8 @@ class Run:
         """A LoRA is also there as PEFT loads it. A whole model would double the checkpoint."""
         state = {"step": self.step, "history": self.history, "recipe": self.state, **self.optimizer.state()}
         write = None if self.settings["--full-finetune"] else self.export()
-        return state | {"memory": self.optimizer.memory.state()}, self.settings, write
+        state |= {"memory": self.optimizer.memory.state(), "candidates": self.candidates.state()}
+        return state, self.settings, write
 
     def save_checkpoint(self) -> None:
         folder = self.folder

@@ -1,0 +1,51 @@
+"""Finding the models that half precision harms."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from src.devices import free_memory, gather
+from src.model.loading import devices_of
+from src.sequences import Tokens
+
+HARMFUL_NATS = 0.2  # a token. Models that train well in bf16 lose up to 0.03, and the small Pythias 0.5 to 1.6
+FLOAT32_SHARE = 0.25  # of free memory: what the weights may grow by
+
+
+class NeedsFloat32(Exception):
+    """The run must start again in float32. The message says why."""
+
+
+@torch.no_grad()
+def mean_loss(model: Any, texts: Sequence[Tokens]) -> float:
+    length = min(map(len, texts))
+    ids = torch.stack([torch.from_numpy(text[-length:]) for text in texts]).long().to(model.device)
+    logits = model(input_ids=ids[:, :-1], use_cache=False).logits
+    return F.cross_entropy(logits.float().flatten(0, 1), ids[:, 1:].flatten()).item()
+
+
+def check_half_precision(model: Any, texts: Sequence[Tokens]) -> None:
+    """Compare the model's loss on the texts with its loss in float32, if that fits. The model stays as it is."""
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    narrow = [(tensor, tensor.dtype) for tensor in tensors if tensor.dtype in (torch.bfloat16, torch.float16)]
+    growth = sum(tensor.nbytes for tensor, _ in narrow)
+    fits = len(devices_of(model)) <= 1 and growth < FLOAT32_SHARE * free_memory(model.device)
+    if not all(gather([fits])):
+        return
+
+    half_loss = mean_loss(model, texts)
+    for tensor, _ in narrow:
+        tensor.data = tensor.data.float()
+    full_loss = mean_loss(model, texts)
+    for tensor, dtype in narrow:
+        tensor.data = tensor.data.to(dtype)
+
+    is_harmless = half_loss < full_loss + HARMFUL_NATS  # false for a loss that has overflowed
+    if not all(gather([is_harmless])):
+        raise NeedsFloat32(
+            f"On your data, this model's loss is {half_loss:.2f} in half precision and {full_loss:.2f} in float32, "
+            "so the run takes --dtype float32."
+        )

@@ -1,0 +1,200 @@
+"""What a run was worth, and what to change."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+History = Sequence[Mapping[str, float]]
+
+MOVED_NATS = 1.0  # from the start. Rounding in bf16 gives up to a third of that
+LARGE_FALL = 0.2  # of the held-out loss, which shows that the model moved wherever the few probed examples are
+ENOUGH_HELD_OUT = 10  # examples
+OVERFITTED = 0.7  # a training loss below this share of the held-out loss comes from learning by heart
+LEAST_FALL = 0.1  # of the training loss, where nothing is held out
+RATE_CHANGE = 4  # what the advice multiplies or divides the rate by
+LOWER_RATE = "a lower rate"  # as advice; the verdict puts the flag in its place
+
+
+class Finding(NamedTuple):
+    """Something that is wrong with the result, and what to train again with."""
+
+    text: str
+    advice: str = LOWER_RATE
+
+
+class Trend(NamedTuple):
+    """A training metric's mean over the first and the last quarter of the steps, and the error of their difference."""
+
+    first: float
+    last: float
+    error: float
+
+    @staticmethod
+    def of(history: History, name: str) -> "Trend":
+        values = [line[name] for line in history if name in line] or [0.0]
+        quarter = math.ceil(len(values) / 4)
+        first, last = values[:quarter], values[-quarter:]
+        error = math.sqrt((np.var(first) + np.var(last)) / (quarter - 1)) if quarter > 1 else math.inf
+        return Trend(float(np.mean(first)), float(np.mean(last)), error)
+
+
+class HeldOut(NamedTuple):
+    """The held-out loss or reward."""
+
+    start: float
+    result: float
+    last: float
+    error: float  # of the result's difference from the start
+    examples: int
+    has_improved: bool  # from the start to the result, clearly
+    has_worsened: bool
+
+
+class Verdict(NamedTuple):
+    metric: str  # "loss" or "reward"
+    history: History
+    result_step: int
+    held_out: HeldOut | None
+    distance: float  # of the last step from the start, in nats
+    rate: float | None  # None where nothing was trained
+    is_measured: bool = False  # the rate, which is then as high as is safe
+    damage: Sequence[Finding] = ()
+    lacks: str = ""  # what the steps lacked, if they had nothing to learn from
+
+    def __str__(self) -> str:
+        return " ".join([self.headline(), *self.remarks()])
+
+    def headline(self) -> str:
+        evidence = self.evidence()
+        if self.held_out and (self.is_the_start or self.held_out.has_worsened):
+            return f"The run did harm: {evidence}. Train again with {self.advice_after_a_fall()}."
+        if self.damage:
+            findings = ", and ".join(finding.text for finding in self.damage)
+            advice = self.damage[0].advice.replace(LOWER_RATE, self.lower_rate())
+            return f"Damaged: {findings}; {evidence}. Train again with {advice}."
+        if not self.has_moved:
+            return f"Barely moved: {evidence}. Train again with {self.lacks or self.higher_rate()}."
+        if self.has_learned:
+            return f"Learned: {evidence}."
+        if self.held_out and self.held_out.examples < ENOUGH_HELD_OUT:
+            return f"Moved, to unknown effect: {evidence}."
+        advice = self.lacks or f"{self.lower_rate()}, or with more or cleaner data"
+        return f"Moved and gained nothing: {evidence}. Train again with {advice}."
+
+    def remarks(self) -> list[str]:
+        held_out = self.held_out
+        if not held_out:
+            return []
+        remarks = []
+        if self.has_overfitted:
+            remarks.append(f"It overfitted: the training loss fell to {self.trend.last:.3f}.")
+        if self.is_the_start:
+            remarks.append("The result is the model as it started.")
+        elif self.result_step < self.last_step:
+            remarks.append(
+                f"The result is step {self.result_step}, since the held-out {self.metric} was {held_out.last:.3f} by "
+                f"step {self.last_step}. To avoid that, train with {self.advice_after_a_fall()}."
+            )
+        if held_out.examples < ENOUGH_HELD_OUT:
+            remarks.append("Too few examples are held out to be sure: raise --eval-fraction, or pass --eval-data.")
+        return remarks
+
+    def evidence(self) -> str:
+        trend, held_out = self.trend, self.held_out
+        training = f"the training {self.metric} went from {trend.first:.3f} to {trend.last:.3f}"
+        if not held_out:
+            return f"{training}, with nothing held out"
+        end = held_out.last if self.is_the_start else held_out.result
+        examples = "1 example" if held_out.examples == 1 else f"{held_out.examples} examples"
+        text = f"the held-out {self.metric} went from {held_out.start:.3f} to {end:.3f} ± {held_out.error:.3f}"
+        if self.metric == "reward" and self.rate:
+            return f"{text} on {examples}, and {training}"
+        return f"{text} on {examples}"
+
+    @property
+    def last_step(self) -> int:
+        return int(self.history[-1]["step"])
+
+    @property
+    def is_the_start(self) -> bool:
+        return self.result_step == 0 < self.last_step
+
+    @property
+    def trend(self) -> Trend:
+        return Trend.of(self.history, self.metric)
+
+    @property
+    def has_moved(self) -> bool:
+        held_out = self.held_out
+        if held_out and self.metric == "loss" and held_out.result < (1 - LARGE_FALL) * held_out.start:
+            return True
+        if self.metric == "reward" and self.has_learned:  # a few tokens that decide may be all that had to move
+            return True
+        return self.distance > MOVED_NATS
+
+    @property
+    def has_learned(self) -> bool:
+        trend, held_out = self.trend, self.held_out
+        if held_out and held_out.has_improved:
+            return True
+        if self.metric == "loss":
+            return not held_out and trend.last < (1 - LEAST_FALL) * trend.first
+        # A few held-out prompts prove little alone, so a clear rise in training counts where they agree with it.
+        rise = trend.last - trend.first
+        if not held_out:
+            return rise > 2 * trend.error
+        gain = held_out.result - held_out.start
+        return rise > 2 * trend.error and gain > 0 and gain + 2 * held_out.error >= rise / 2
+
+    @property
+    def has_overfitted(self) -> bool:
+        held_out = self.held_out
+        if not held_out or self.metric != "loss" or not self.rate:
+            return False
+        has_peaked = self.result_step < self.last_step or not held_out.has_improved
+        return has_peaked and self.trend.last < OVERFITTED * min(held_out.start, held_out.last)
+
+    def advice_after_a_fall(self) -> str:
+        if self.has_overfitted:
+            return "fewer --epochs or more data"
+        if not self.has_moved:
+            return "data that agrees with the held-out data"
+        return self.lower_rate()
+
+    def lower_rate(self) -> str:
+        return f"--lr {self.rate / RATE_CHANGE:.2g}" if self.rate else "a lower --lr"
+
+    def higher_rate(self) -> str:
+        if not self.rate:
+            return "a higher --lr or more steps"
+        more_steps = f"--max-steps {RATE_CHANGE * self.last_step}"
+        if self.is_measured:
+            return f"{more_steps}, or with data that leaves more to learn"
+        return f"--lr {self.rate * RATE_CHANGE:.2g} or {more_steps}"
+
+
+LOST_VARIETY = 0.05  # of the entropy
+SHORT_RESPONSE = 16  # tokens. A short one may well be sure of itself
+ONE_RESPONSE = 0.9  # of the episodes
+MORE_CUT_OFF = 0.4  # of the episodes
+
+
+def rollout_damage(history: History) -> list[Finding]:
+    """What the training episodes show to have gone wrong, whatever their reward."""
+    entropy = Trend.of(history, "entropy")
+    length = Trend.of(history, "response_length")
+    commonest = Trend.of(history, "commonest_share")
+    cut_off = Trend.of(history, "cut_off")
+    findings = []
+    if commonest.last > ONE_RESPONSE > 1.5 * commonest.first:
+        findings.append(Finding(f"{commonest.last:.0%} of the late episodes are one response, whatever the prompt"))
+    elif entropy.last < LOST_VARIETY * entropy.first and length.last > SHORT_RESPONSE:
+        findings.append(
+            Finding(f"the responses lost their variety (entropy {entropy.first:.2f} to {entropy.last:.2f})")
+        )
+    if cut_off.last - cut_off.first > MORE_CUT_OFF:
+        text = f"{cut_off.last:.0%} of the late responses no longer end, against {cut_off.first:.0%} at first"
+        findings.append(Finding(text, "a higher --max-new-tokens, or a reward for ending"))
+    return findings

@@ -1,0 +1,93 @@
+"""A run's evaluations, compared example by example, and the step that they make the result."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+Metrics = dict[str, float]
+Weights = dict[str, Tensor]
+FEWEST_TO_COMPARE = 3  # two examples agree by chance too often
+
+
+class Evaluation(NamedTuple):
+    """Scores are one for each held-out example: higher is better, and NaN is unknown."""
+
+    metrics: Metrics
+    scores: list[float]
+    start_scores: list[float]
+
+
+class Watch(NamedTuple):
+    """What a recipe shows and judges by."""
+
+    shown: tuple[str, ...]  # metrics. The first, `loss` or `reward`, is the one that the verdict is about
+    evaluate: Callable[[], Evaluation] | None
+    distance: Callable[[], float]  # the nats between the model's predictions and those of the start
+
+
+class Gain(NamedTuple):
+    """The mean of differences between paired scores, and its standard error."""
+
+    mean: float
+    error: float
+    examples: int
+
+    @staticmethod
+    def between(before: Iterable[float], after: Iterable[float]) -> "Gain":
+        differences = np.array([new - old for old, new in zip(before, after, strict=True)])
+        known = differences[~np.isnan(differences)]
+        if len(known) < 2:
+            return Gain(float(known.sum()), 0.0, len(known))
+        return Gain(float(known.mean()), float(known.std(ddof=1)) / math.sqrt(len(known)), len(known))
+
+    @property
+    def is_clear(self) -> bool:
+        """Beyond two errors, and more for few examples, much as in Student's t-test."""
+        if self.examples < FEWEST_TO_COMPARE:
+            return False
+        return abs(self.mean) > (2 + 2 / (self.examples - 1)) * self.error
+
+    @property
+    def is_clear_rise(self) -> bool:
+        return self.is_clear and self.mean > 0
+
+    @property
+    def is_clear_fall(self) -> bool:
+        return self.is_clear and self.mean < 0
+
+
+class Candidates:
+    """The start, the best evaluation and the latest, each known by its step. The start is step 0."""
+
+    def __init__(self, start_weights: Weights) -> None:
+        self.scores: dict[int, list[float]] = {}
+        self.best = 0
+        self.best_weights = start_weights
+
+    def add(self, step: int, evaluation: Evaluation, copy_weights: Callable[[], Weights]) -> None:
+        self.scores |= {0: evaluation.start_scores, step: evaluation.scores}
+        if self.gain(self.best, step).mean >= 0:
+            self.best = step
+            self.best_weights = copy_weights()
+        self.scores = {kept: self.scores[kept] for kept in (0, self.best, step)}
+
+    def gain(self, earlier: int, later: int) -> Gain:
+        return Gain.between(self.scores[earlier], self.scores[later])
+
+    def result(self, last: int) -> int:
+        """The last step, unless the best is clearly better."""
+        if last in self.scores and self.gain(self.best, last).is_clear_fall:
+            return self.best
+        return last
+
+    def state(self) -> dict[str, Any]:
+        """The start's weights follow from the run's flags."""
+        return {"scores": self.scores, "best": self.best, "best_weights": self.best_weights if self.best else None}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.scores = state["scores"]
+        self.best = state["best"]
+        self.best_weights = state["best_weights"] or self.best_weights

@@ -1,0 +1,119 @@
+"""The default learning rate: as high as keeps an update's effect on the model's predictions under a ceiling.
+
+Now and then an update is tried on a few examples, the probe. Its effect is the largest change of a log-probability in
+each of their answers, since one token may decide an answer and a mean over tokens would hide it.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from src.devices import gather
+
+Predictions = Sequence[Tensor]  # for each of this process's answers: its tokens' log-probabilities, or its score
+Probe = Callable[[], Predictions]
+Trial = Callable[[float], float]  # from a learning rate to the nats by which the update would move the probe
+
+# Updates' noise adds up like a random walk, so a run of n updates gets a ceiling of 1 / sqrt(n) for each.
+# Beyond the upper end, the schedule's decay and the loss itself keep the noise from adding up.
+FEWEST_UPDATES, MOST_UPDATES = 8, 512
+# A usual update moves the predictions no more than rounding in bf16 does, so a trial magnifies it to at least this.
+TRIAL_NATS = 1.5
+TRIAL_OVER_NOISE = 3
+NOISE_TRIAL = 1e-3  # a trial this much smaller than the real one shows nothing but rounding
+SATURATED = 3  # a trial this many times above its aim no longer grows with the rate, and is repeated smaller
+MOST_TRIALS = 3
+FIRST_GUESS = 0.1  # of the highest rate
+START = 0.5  # of the rate that the first trial allows
+LAST_TRIAL = 0.9  # of the updates: a later one would have too few left to act on
+QUIET = 0.25  # an update with less than this share of the run's mean signal never raises the rate
+
+
+class StepLimit(NamedTuple):
+    """A recipe's part in the default rate."""
+
+    nats: float  # the ceiling of an update, times the root of the run's updates
+    interval: int  # updates between trials, after those at 1, 2, 4 and so on. It keeps their cost under 5%
+    growth: float  # of the rate, at most, from one trial to the next
+
+
+def nats_between(before: Predictions, after: Predictions) -> float:
+    """The root mean square, over the answers of all processes, of each one's largest change."""
+    changes = [(new - old).abs().max().item() for old, new in zip(before, after, strict=True)]
+    changes = gather(changes)
+    return math.hypot(*changes) / math.sqrt(max(len(changes), 1))
+
+
+@dataclass
+class RateState:
+    peak: float  # the rate before the schedule
+    noise: float = 0.0  # the nats by which rounding alone moves the probe
+    updates: int = 0
+    signal_sum: float = 0.0
+
+
+class StepSize:
+    """The peak learning rate. With a `fixed` one, nothing is measured."""
+
+    def __init__(self, fixed: float | None, highest: float, limit: StepLimit, updates: int) -> None:
+        self.is_fixed = fixed is not None
+        self.highest = highest
+        self.limit = limit
+        self.planned_updates = updates
+        self.ceiling = limit.nats / math.sqrt(min(max(updates, FEWEST_UPDATES), MOST_UPDATES))
+        self.now = RateState(peak=fixed or FIRST_GUESS * highest)
+
+    def after_update(self, signal: float, start_trials: Callable[[], Trial]) -> None:
+        """`signal` says how much the update had to learn from, in any unit."""
+        if self.is_fixed or not signal:
+            return
+        now = self.now
+        now.updates += 1
+        now.signal_sum += signal
+        if not self.is_trial_due():
+            return
+
+        with torch.no_grad():
+            allowed = self.allowed_rate(start_trials())
+        if now.updates == 1:
+            now.peak = START * allowed
+        elif signal < QUIET * now.signal_sum / now.updates:
+            now.peak = min(allowed, now.peak)
+        else:
+            now.peak = min(allowed, self.limit.growth * now.peak)
+
+    def is_trial_due(self) -> bool:
+        updates, interval = self.now.updates, self.limit.interval
+        is_early = updates < interval and updates.bit_count() == 1
+        is_on_schedule = is_early or updates % interval == 0
+        return updates == 1 or (is_on_schedule and updates <= LAST_TRIAL * self.planned_updates)
+
+    def allowed_rate(self, trial: Trial) -> float:
+        """The rate at which the update under trial would reach the ceiling."""
+        now = self.now
+        aim = max(TRIAL_NATS, TRIAL_OVER_NOISE * now.noise, self.ceiling)
+        rate = now.peak * aim / self.ceiling
+        nats = trial(rate)
+        if nats > aim or now.updates == 1:  # rounding must never be taken for an overshoot
+            now.noise = trial(NOISE_TRIAL * rate)
+        for _ in range(MOST_TRIALS - 1):
+            aim = max(aim, TRIAL_OVER_NOISE * now.noise)
+            if nats <= SATURATED * aim:
+                break
+            rate /= min(nats / aim, SATURATED**2)
+            nats = trial(rate)
+
+        # Where the noise covers the effect, half of the reading stands in for it.
+        effect = math.sqrt(max(nats**2 - now.noise**2, nats**2 / 4))
+        return min(rate * self.ceiling / effect, self.highest) if effect else self.highest
+
+    def state(self) -> dict[str, Any]:
+        return dataclasses.asdict(self.now)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.now = dataclasses.replace(self.now, **state)
