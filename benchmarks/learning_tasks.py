@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 ROOT = Path(__file__).resolve().parent.parent
@@ -62,6 +63,13 @@ TASKS = {
         f"--base {CHAT} --data {EXAMPLES}/sums.jsonl --eval-fraction 0.1 --max-new-tokens 32 "
         f"--reward-function {EXAMPLES}/rewards.py:numeric_answer",
     ),
+    # The rule for the rate was settled before these two were first run.
+    "larger": Task("dpo", f"--base {LARGER} --data few-pairs.jsonl --eval-data few-pairs-held.jsonl"),
+    "asking": Task(
+        "grpo",
+        f"--base openai-community/gpt2 --data {EXAMPLES}/prompts.jsonl --eval-fraction 0.25 --max-new-tokens 16 "
+        f"--reward-function {THIS_FILE}:asks",
+    ),
 }
 
 GOODS = ["pencils", "mugs", "candles", "scarves", "lamps", "towels", "plates", "socks", "clocks", "vases", "kites"]
@@ -88,6 +96,10 @@ SYSTEM_PROMPTS = ["You are a helpful assistant.", "Answer in a few words.", "You
 def same_json(completions: list[str], completion: list[str], **_: Any) -> list[float]:
     """The reward of the JSON task: all three fields must be right."""
     return [float(given.strip() == expected) for given, expected in zip(completions, completion, strict=True)]
+
+
+def asks(completions: list[str], **_: Any) -> list[float]:
+    return [float("?" in text) for text in completions]
 
 
 def orders(generator: random.Random) -> list[dict[str, str]]:
@@ -125,6 +137,8 @@ def write_data(folder: Path, politeness: Path, turns: Path, openings: Path) -> N
     files = {
         "politeness": polite[:256],
         "politeness-held": polite[-100:],
+        "few-pairs": polite[256:384],
+        "few-pairs-held": polite[-48:],
         "turns": short_turns[:24],
         "turns-held": short_turns[24:48],
         "openings": read_lines(openings),
