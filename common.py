@@ -23,6 +23,7 @@ import functools
 import glob
 import gzip
 import hashlib
+import importlib
 import importlib.metadata
 import importlib.util
 import inspect
@@ -32,14 +33,17 @@ import json
 import logging
 import math
 import os
+import pickle
 import platform
 import random
 import re
-import runpy
+import secrets
 import shlex
 import shutil
 import signal
+import sqlite3
 import sys
+import threading
 import time
 import traceback
 import types
@@ -48,10 +52,10 @@ import warnings
 import zipfile
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, overload
 import accelerate
 import filelock
 import huggingface_hub
@@ -91,6 +95,10 @@ class NothingToTrain(Exception):
     """The command has done what was asked of it."""
 
 
+class Stopped(SystemExit):
+    """A signal has ended the run."""
+
+
 def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
@@ -104,7 +112,22 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
+RECORDINGS: list[list[str]] = []
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[str]]:
+    """What `say` is given meanwhile, in any process."""
+    RECORDINGS.append([])
+    try:
+        yield RECORDINGS[-1]
+    finally:
+        RECORDINGS.pop()
+
+
 def say(text: str) -> None:
+    for lines in RECORDINGS:
+        lines.append(text)
     if is_main_process():
         with contextlib.suppress(OSError):  # a closed terminal must not cost the checkpoint
             tqdm.write(printable(text))
@@ -455,7 +478,7 @@ def set_up_libraries() -> None:
 
 
 @contextlib.contextmanager
-def replaced(names: dict[str, Any], **values: Any) -> Iterator[None]:
+def replaced(names: MutableMapping[str, Any], **values: Any) -> Iterator[None]:
     """Other values in a table, or in the `vars` of an object, for a while."""
     before = {name: names[name] for name in values if name in names}
     names.update(values)
@@ -673,6 +696,7 @@ MAX_RECORD_CHARACTERS = 4_000_000
 TOO_LARGE = f"larger than the limit of {MAX_RECORD_CHARACTERS:,} characters a record. Shorten or remove it."
 FILE_KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
+TOOL_FIELDS = ("tools", "functions", "tool_calls", "function_call")
 WRAPPERS = ("data", "records", "rows", "examples", "items", "samples", "pairs", "dataset", "instances")
 
 
@@ -718,6 +742,18 @@ def read_records(source: str, wanted: Selection) -> Iterator[Any]:
                 yield from read_file(file, wanted._replace(split=None))
             except UserError as error:
                 raise UserError(f"{file.name}: {error}") from error
+
+
+def source_files(source: str, wanted: Selection) -> list[Path]:
+    """All on which the source's records may depend. A Hub data set's are those that `datasets` has made of it."""
+    path = Path(source).expanduser()
+    if is_hub_name(source):
+        return [Path(file["filename"]) for file in open_dataset(source, wanted).cache_files]
+    if path.is_dir():
+        return sorted(file for file in path.rglob("*") if file.is_file() and kind_of(file) in (*FILE_KINDS, ".arrow"))
+    if path.is_file():
+        return [path]
+    return sorted(Path(name) for name in glob.glob(str(path), recursive=True) if os.path.isfile(name))
 
 
 def split_named(name: str) -> str | None:
@@ -846,11 +882,16 @@ def has_bare_quotes(rows: Iterable[list[str]]) -> bool:
 def read_table(file: Any, wanted: Selection) -> Iterator[Record]:
     wanted.refuse_split()
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
-    skipped, separator = find_header([line[:10_000] for line in itertools.islice(file, 30)], wanted)
+    head = [line[:10_000] for line in itertools.islice(file, 30)]
+    skipped, separator = find_header(head, wanted)
+    # A space may begin an answer. It belongs to the separator where the header has one after each.
+    names = head[skipped].rstrip(f"{separator} \r\n").split(separator)[1:] if head else []
+    is_spaced = bool(names) and all(name.startswith(" ") for name in names)
 
     def parse(**options: Any) -> Any:
         file.seek(0)
-        return csv.reader(itertools.islice(file, skipped, None), delimiter=separator, strict=True, **options)
+        lines = itertools.islice(file, skipped, None)
+        return csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True, **options)
 
     # With tabs, some programs quote cells, as in CSV, and others never do.
     if is_unquoted := separator == "\t" and has_bare_quotes(parse()):
@@ -875,21 +916,42 @@ def read_table(file: Any, wanted: Selection) -> Iterator[Record]:
         ) from error
 
 
-def read_dataset(source: str, wanted: Selection) -> Iterator[Record]:
+def open_dataset(source: str, wanted: Selection) -> Any:
     import datasets  # slow to import, and most runs read a text file
 
     if not shows_bars():
         datasets.disable_progress_bars()
     path = Path(source).expanduser()
     if not path.exists():
-        yield from datasets.load_dataset(source, wanted.config, split=wanted.split or wanted.default_split)
-        return
+        return datasets.load_dataset(source, wanted.config, split=wanted.split or wanted.default_split)
     dataset = datasets.Dataset.from_parquet(str(path)) if path.is_file() else datasets.load_from_disk(path)
     if isinstance(dataset, datasets.DatasetDict):
-        dataset = dataset[wanted.pick(dataset)]
-    else:
-        wanted.refuse_split()
-    yield from dataset
+        return dataset[wanted.pick(dataset)]
+    wanted.refuse_split()
+    return dataset
+
+
+def without_padding_fields(value: Any, feature: Any, in_tools: bool = False) -> Any:
+    """In Arrow, each tool and call has the fields of all the others, as nulls. JSON text keeps its own nulls."""
+    if isinstance(feature, dict) and isinstance(value, dict):
+        return {
+            name: without_padding_fields(part, feature[name], in_tools or name in TOOL_FIELDS)
+            for name, part in value.items()
+            if part is not None or not in_tools
+        }
+    if hasattr(feature, "feature") and isinstance(value, list):
+        return [without_padding_fields(part, feature.feature, in_tools) for part in value]
+    return value
+
+
+def read_dataset(source: str, wanted: Selection) -> Iterator[Record]:
+    dataset = open_dataset(source, wanted)
+    features = dataset.features
+    if not any(f"'{name}'" in str(features) for name in TOOL_FIELDS):
+        yield from dataset
+        return
+    for record in dataset:
+        yield without_padding_fields(record, features)
 
 
 # ---- src/data/messages.py --------------------------------------------------------------------------------------------
@@ -903,6 +965,9 @@ ROLES = {
     "assistant": ("assistant", "gpt", "bot", "model", "function_call"),
     "tool": ("tool", "observation", "function"),
 }
+THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
+TRAINING_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable")  # 0 or false: not
+MESSAGE_KEYS = {"role", "from", "content", "value", "tool_calls", "function_call", "tool_call_id", *THOUGHT_KEYS}
 SPEAKER = r"(System|Human|User|Assistant):[ \t]*"
 
 
@@ -919,6 +984,13 @@ class Conversation(NamedTuple):
     ranks: tuple[float, ...] = ()  # of the answers, higher for better. A lone answer is good with 1 and bad with 0
     why: str = ""  # the answers have this order
     earlier: int = 0  # how many of the prompt's last turns a demonstration teaches too, where they are answers
+    template_options: dict[str, Any] | None = None
+    prefill: str = ""  # the start of the assistant's turn, from which a sampled response goes on
+    margin: float = 0.0
+    instruction: str = ""  # the part of the question that an `input` follows, and that is cut last
+
+    def prompt_with_prefill(self) -> list[Message]:
+        return [*self.prompt, message("assistant", self.prefill)] if self.prefill else self.prompt
 
 
 def message(role: str, content: str) -> Message:
@@ -952,19 +1024,40 @@ def unpack_messages(value: Any) -> Any:
     return unpacked if "messages" in keys or keys >= {"role", "content"} or keys >= {"from", "value"} else value
 
 
-def as_objects(value: Any, name: str) -> list[Any]:
-    """Tools or tool calls. Parquet gives each the keys of all the others, as nulls, which are removed."""
-
-    def without_nulls(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: without_nulls(part) for key, part in item.items() if part is not None}
-        return [without_nulls(part) for part in item] if isinstance(item, list) else item
-
+def as_objects(value: Any, name: str) -> list[dict[str, Any]]:
     objects = unpack(value) or []
     objects = objects if isinstance(objects, list) else [objects]
     if not all(isinstance(item, dict) for item in objects):
         raise Unusable(f"{name} that are not a list of objects")
-    return without_nulls(objects)
+    return [without_null_fields(item) for item in objects]
+
+
+def without_null_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: without_nulls(part) for name, part in without_null_fields(value).items()}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
+def has_null_property(value: Any) -> bool:
+    """No schema has one, unless a table gave each tool the properties of all the others."""
+    if isinstance(value, list):
+        return any(map(has_null_property, value))
+    if not isinstance(value, dict):
+        return False
+    properties = value.get("properties")
+    return (isinstance(properties, dict) and None in properties.values()) or has_null_property(list(value.values()))
+
+
+def without_table_padding(conversation: Conversation) -> Conversation:
+    """For JSON that was exported from a table, in which a real null can't be told from padding."""
+    if not has_null_property(conversation.tools):
+        return conversation
+    prompt, answers, tools = without_nulls([conversation.prompt, conversation.answers, conversation.tools])
+    return conversation._replace(prompt=prompt, answers=answers, tools=tools)
 
 
 def as_tool_call(call: dict[str, Any]) -> dict[str, Any]:
@@ -988,29 +1081,112 @@ def as_text(value: Any) -> str:
     return text
 
 
+class Content(NamedTuple):
+    text: list[Any]  # parts, for `as_text`
+    thoughts: list[str]
+    calls: list[dict[str, Any]]
+
+
+def split_content(value: Any) -> Content:
+    """Typed parts, as LLaMA-Factory and Anthropic write them, may be thoughts, tool calls or a tool's result."""
+    if not isinstance(value, list):
+        return Content([{"type": "text", "text": as_text(value)}], [], [])
+    content = Content([], [], [])
+    for part in value:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind in ("reasoning", "thinking"):
+            content.thoughts.append(as_text(part.get(kind) or part.get("value") or part.get("text")))
+        elif kind in ("tool_call", "tool_use"):
+            content.calls.extend(calls_in_part(without_null_fields(part)))
+        else:
+            content.text.append(part)
+    return content
+
+
+def calls_in_part(part: dict[str, Any]) -> list[dict[str, Any]]:
+    if "name" not in part:
+        return as_objects(part.get("value") or part.get("tool_call") or part.get("function"), "tool calls")
+    function = {"name": part["name"], "arguments": part.get("input", part.get("arguments"))}
+    return [without_null_fields({"type": "function", "id": part.get("id"), "function": function})]
+
+
+def is_off(value: Any) -> bool:
+    return value == 0 or str(value).strip().lower() in ("false", "0", "0.0")
+
+
+def fields_of(turn: dict[str, Any]) -> dict[str, Any]:
+    return {key.strip().lower(): item for key, item in turn.items() if item is not None}
+
+
+def speaker_of(fields: dict[str, Any]) -> str:
+    return str(fields.get("role", fields.get("from"))).strip().lower()
+
+
+def as_message(fields: dict[str, Any]) -> Message:
+    speaker = speaker_of(fields)
+    role = next((role for role, speakers in ROLES.items() if speaker in speakers), None)
+    if role is None:
+        raise Unusable(f"unknown role {speaker[:20]!r}")
+    content = split_content(fields.get("content", fields.get("value")))
+    result = message(role, as_text(content.text))
+
+    own_thought = next((as_text(fields[key]) for key in THOUGHT_KEYS if fields.get(key)), "")
+    thought = own_thought or "\n\n".join(content.thoughts)
+    if thought.strip():
+        result["reasoning_content"] = thought
+    calls = as_objects(fields.get("tool_calls") or fields.get("function_call"), "tool calls") or content.calls
+    if speaker == "function_call":
+        calls, result["content"] = as_objects(result["content"], "tool calls"), ""
+    if calls:
+        result["tool_calls"] = [as_tool_call(call) for call in calls]
+    if role == "tool":
+        result |= {key: fields[key] for key in ("tool_call_id", "name") if fields.get(key)}
+    if role == "assistant" and any(is_off(fields[key]) for key in TRAINING_KEYS if key in fields):
+        result["weight"] = 0  # OpenAI's mark of a turn that is not trained on
+    return result
+
+
+def split_results(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Anthropic's form has tool results as parts of a user's turn."""
+    parts = fields.get("content")
+    if not isinstance(parts, list):
+        yield fields
+        return
+    others = []
+    for part in parts:
+        if isinstance(part, dict) and part.get("type") == "tool_result":
+            result = part.get("content", part.get("value"))
+            yield {"role": "tool", "content": result, "tool_call_id": part.get("tool_use_id")}
+        else:
+            others.append(part)
+    if others or not parts:
+        yield fields | {"content": others}
+
+
 def as_messages(value: Any) -> list[Message]:
     """OpenAI's or ShareGPT's messages, one or several, in the form that chat templates take."""
-    messages = []
-    for turn in value if isinstance(value, list) else [value]:
-        if not isinstance(turn, dict):
-            raise Unusable("a list that does not hold messages")
-        turn = {key.strip().lower(): item for key, item in turn.items() if item is not None}
-        speaker = str(turn.get("role", turn.get("from"))).lower()
-        role = next((role for role, speakers in ROLES.items() if speaker in speakers), None)
-        if role is None:
-            raise Unusable(f"unknown role {speaker[:20]!r}")
-        result = message(role, as_text(turn.get("content", turn.get("value"))))
-        result |= {key: turn[key] for key in ("tool_call_id", "reasoning_content") if turn.get(key)}
-        result |= {"weight": 0} if turn.get("weight") == 0 else {}  # OpenAI's mark of a turn that is not taught
-        if thought := turn.get("thinking") or turn.get("reasoning"):  # templates differ in the name that they read
-            result |= dict.fromkeys(("reasoning_content", "thinking"), thought)
-        calls = turn.get("tool_calls") or turn.get("function_call")
-        if speaker == "function_call":
-            calls, result["content"] = result["content"], ""
-        if calls is not None and (calls := as_objects(calls, "tool calls")):
-            result["tool_calls"] = [as_tool_call(call) for call in calls]
-        messages.append(result)
-    return messages
+    turns = value if isinstance(value, list) else [value]
+    if not all(isinstance(turn, dict) for turn in turns):
+        raise Unusable("a list that does not hold messages")
+    return [as_message(fields) for turn in turns for fields in split_results(fields_of(turn))]
+
+
+def unread_keys(cell: Any) -> set[str]:
+    """Those of a cell's messages that have no effect. A weight is read only as 0 or 1."""
+    cell = unpack_messages(cell)
+    cell = cell.get("messages", [cell]) if isinstance(cell, dict) else cell
+    unread = set()
+    for turn in cell if isinstance(cell, list) else []:
+        if not isinstance(turn, dict) or turn.keys() <= MESSAGE_KEYS or turn.keys().isdisjoint(("role", "from")):
+            continue
+        fields = fields_of(turn)
+        for key in fields.keys() - MESSAGE_KEYS:
+            is_switch = key in TRAINING_KEYS and (
+                is_off(fields[key]) or str(fields[key]).lower() in ("true", "1", "1.0")
+            )
+            if not is_switch and not (key == "name" and speaker_of(fields) in ROLES["tool"]):
+                unread.add(key)
+    return unread
 
 
 def parse_transcript(text: str) -> list[Message] | None:
@@ -1024,53 +1200,497 @@ def parse_transcript(text: str) -> list[Message] | None:
     )
 
 
-# ---- src/data/tools.py -----------------------------------------------------------------------------------------------
-# Tools, their calls and their results, in a form that a chat template shows. Trials find that form.
+# ---- src/data/items.py -----------------------------------------------------------------------------------------------
+# Tokenized examples, held in a database so that memory doesn't grow with the data.
+
+
+class Item(NamedTuple):
+    """What a batch is made of."""
+
+    example: Example
+    conversation: Conversation | None  # where it is needed later
+    ranks: tuple[float, ...] = ()
+    taught: np.ndarray = np.zeros(0, bool)  # which tokens of a demonstration are the assistant's
+    key: int = 0  # equal for the same question, whatever its system message, case or spacing
+    prompt_key: int = 0  # equal only if the system message is the same too
+    margin: float = 0.0  # by which a reward model should prefer the chosen answer
+
+    def token_arrays(self) -> tuple[Tokens, ...]:
+        return (self.example.prompt, *self.example.answers)
+
+
+# What is known of every item without loading it.
+FACTS = np.dtype(
+    [
+        ("key", np.uint64),
+        ("prompt_key", np.uint64),
+        ("prompt_tokens", np.int32),
+        ("answers", np.int32),
+        ("answer_tokens", np.int32),
+        ("longest_answer", np.int32),
+        ("largest_id", np.int32),
+    ]
+)
+
+
+class PackedItem(NamedTuple):
+    pickled: bytes
+    facts: bytes
+
+    @staticmethod
+    def of(item: Item) -> "PackedItem":
+        lengths = [len(answer) for answer in item.example.answers]
+        largest_id = max(ids.max() for ids in item.token_arrays())
+        facts = (
+            item.key,
+            item.prompt_key,
+            len(item.example.prompt),
+            len(lengths),
+            sum(lengths),
+            max(lengths, default=0),
+            largest_id,
+        )
+        return PackedItem(pickle.dumps(item), np.array(facts, FACTS).tobytes())
+
+
+class ItemTable:
+    """Items by their row, and a few named values about them."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self.database = database
+        self.fact_bytes = bytearray()
+
+    @staticmethod
+    def create(location: str = ":memory:") -> "ItemTable":
+        database = sqlite3.connect(location)
+        database.executescript(
+            "PRAGMA journal_mode = OFF;"
+            "CREATE TABLE items (row INTEGER PRIMARY KEY, pickled BLOB);"
+            "CREATE TABLE named (name TEXT PRIMARY KEY, pickled BLOB);"
+        )
+        return ItemTable(database)
+
+    def __len__(self) -> int:
+        return len(self.fact_bytes) // FACTS.itemsize
+
+    def append(self, packed: PackedItem) -> None:
+        self.database.execute("INSERT INTO items VALUES (?, ?)", (len(self), packed.pickled))
+        self.fact_bytes += packed.facts
+
+    def item(self, row: int) -> Item:
+        (pickled,) = self.database.execute("SELECT pickled FROM items WHERE row = ?", (row,)).fetchone()
+        return pickle.loads(pickled)
+
+    def put(self, name: str, value: Any) -> None:
+        self.database.execute("INSERT INTO named VALUES (?, ?)", (name, pickle.dumps(value)))
+
+    def get(self, name: str) -> Any:
+        (pickled,) = self.database.execute("SELECT pickled FROM named WHERE name = ?", (name,)).fetchone()
+        return pickle.loads(pickled)
+
+
+class Items(Sequence[Item]):
+    """Some rows of a table. An item is loaded when it is asked for."""
+
+    def __init__(self, table: ItemTable, rows: np.ndarray) -> None:
+        self.table = table
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[Item]:
+        return (self.table.item(int(row)) for row in self.rows)
+
+    @overload
+    def __getitem__(self, index: int) -> Item: ...
+
+    @overload
+    def __getitem__(self, index: slice | np.ndarray) -> "Items": ...
+
+    def __getitem__(self, index: int | slice | np.ndarray) -> "Item | Items":
+        if isinstance(index, slice | np.ndarray):
+            return Items(self.table, self.rows[index])
+        return self.table.item(int(self.rows[index]))
+
+    def __add__(self, other: "Items") -> "Items":
+        return Items(self.table, np.concatenate([self.rows, other.rows]))
+
+    def fact(self, name: str) -> np.ndarray:
+        """One of FACTS, for each item."""
+        return np.frombuffer(self.table.fact_bytes, FACTS)[name][self.rows]
+
+
+# ---- src/data/cache.py -----------------------------------------------------------------------------------------------
+# Large data is tokenized once a machine. A cache file is named by a hash of all that its content depends on.
+
+UNUSED_SECONDS = 14 * 24 * 3600  # after which a cache file is removed
+TEXT_LIBRARIES = ("transformers", "tokenizers", "jinja2", "numpy", "datasets")
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def cache_key(files: Sequence[Path], tokenizer: Any, settings: object) -> str:
+    """Of the files' bytes, the tokenizer, the settings, this code and the libraries."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    parts = [
+        [(str(path), file_hash(path)) for path in files],
+        backend.to_str() if backend else sorted(tokenizer.get_vocab().items()),
+        [type(tokenizer).__name__, tokenizer.chat_template, tokenizer.special_tokens_map],
+        repr(settings),
+        file_hash(Path(__file__)),
+        [(each.name, each.version) for name in TEXT_LIBRARIES for each in importlib.metadata.distributions(name=name)],
+    ]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+class TokenCache:
+    def __init__(self, make_key: Callable[[], str]) -> None:
+        self.make_key = make_key
+        self.key = make_key()
+        with blame("the cache of tokenized data", "Set HF_ASSETS_CACHE to a folder that can be written."):
+            self.path = Path(huggingface_hub.constants.HF_ASSETS_CACHE, "alignkit", self.key, "items.sqlite")
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.lock = filelock.FileLock(self.path.with_name("lock"))
+            self.lock.acquire()  # the machine's other processes wait here for the one that fills it
+
+    def table(self, fill: Callable[[ItemTable], None]) -> ItemTable:
+        """`fill` is called unless its work is there. What it said then is said again."""
+        try:
+            return self.open()
+        except (sqlite3.Error, OSError):
+            self.remove_unused()
+            return self.build(fill)
+        finally:
+            self.lock.release()
+
+    def open(self) -> ItemTable:
+        table = ItemTable(sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro&immutable=1", uri=True))
+        table.fact_bytes = table.get("facts")
+        said = table.get("said")
+        with contextlib.suppress(OSError):
+            os.utime(self.path.parent)
+        for line in said:
+            say(line)
+        say(f"The tokens come from {self.path.parent}, which is safe to delete.")
+        return table
+
+    def build(self, fill: Callable[[ItemTable], None]) -> ItemTable:
+        partial = self.path.with_name(f"{PARTIAL}{self.path.name}")
+        discard(partial)
+        try:
+            table = ItemTable.create(str(partial))
+            with recording() as said:
+                fill(table)
+            table.put("facts", table.fact_bytes)
+            table.put("said", said)
+            table.database.commit()
+            if self.make_key() != self.key:
+                raise UserError("the data changed while it was read. Run again when it is complete.")
+            put_in_place(partial, self.path)
+        except (sqlite3.Error, OSError) as error:
+            raise UserError(
+                f"can't write the tokenized data to {self.path.parent}: {first_line(error)}. "
+                "Free space there, or set HF_ASSETS_CACHE to another folder."
+            ) from error
+        finally:
+            discard(partial)
+        return table
+
+    def remove_unused(self) -> None:
+        for folder in self.path.parent.parent.iterdir():
+            with contextlib.suppress(OSError):  # another run may be removing it too
+                if time.time() - folder.stat().st_mtime > UNUSED_SECONDS and folder != self.path.parent:
+                    discard(folder)
+
+    def remembered(self, name: str, compute: Callable[[], dict[str, str]]) -> dict[str, str]:
+        """What follows from the items, and takes a pass over all of them."""
+        path = self.path.with_name(f"{name}.json")
+        with contextlib.suppress(OSError, ValueError):
+            return json.loads(path.read_bytes())
+        value = compute()
+        with contextlib.suppress(SystemExit):  # the cache may be gone by now
+            write_json(path, value)
+        return value
+
+
+# ---- src/data/extensions.py ------------------------------------------------------------------------------------------
+# Jinja that gives a chat template a place for what it would refuse or leave out.
+#
+# Each extension goes before the template and rewrites `messages` into turns that the template does show. It leaves a
+# conversation that doesn't need it as it is. The Jinja keeps to what llama.cpp's engine has too.
+
+# Some servers give a turn's content as a list of parts, and that of a bare tool call as none.
+EACH_TURN = """{#- alignkit: NAME #}
+{%- set rewritten = namespace(turns=[], held="", last_user=-1) %}
+{%- for turn in messages %}
+    {%- if turn.role == "user" %}{%- set rewritten.last_user = loop.index0 %}{%- endif %}
+{%- endfor %}
+{%- for turn in messages %}
+    {%- set text = turn.content if turn.content is string else (turn.content or []) | map(attribute="text") | join %}
+BODY
+{%- endfor %}
+{%- set messages = rewritten.turns -%}
+"""
+
+
+def for_each_turn(name: str, body: str) -> str:
+    return EACH_TURN.replace("NAME", name).replace("BODY", body.strip("\n"))
+
+
+SYSTEM_IN_NEXT_TURN = for_each_turn(
+    "a system message opens the next turn",
+    r"""
+    {%- if turn.role == "system" and loop.first and not loop.last %}
+        {%- set rewritten.held = text + "\n\n" %}
+    {%- elif rewritten.held %}
+        {%- set rewritten.turns = [{"role": turn.role, "content": rewritten.held + text}] %}
+        {%- set rewritten.held = "" %}
+    {%- else %}
+        {%- set rewritten.turns = rewritten.turns + [turn] %}
+    {%- endif %}
+""",
+)
+
+TOOLS_IN_SYSTEM_MESSAGE = r"""{#- alignkit: tools are listed in the system message #}
+{%- if tools %}
+    {%- set listed = namespace(text="You can call these tools:\n<tools>\n") %}
+    {%- for tool in tools %}
+        {%- set listed.text = listed.text + (tool | tojson) + "\n" %}
+    {%- endfor %}
+    {%- set listed.text = listed.text + "</tools>" %}
+    {%- if messages[0].role == "system" %}
+        {%- set own = messages[0].content %}
+        {%- set own = own if own is string else own | map(attribute="text") | join %}
+        {%- set messages = [{"role": "system", "content": own + "\n\n" + listed.text}] + messages[1:] %}
+    {%- else %}
+        {%- set messages = [{"role": "system", "content": listed.text}] + messages %}
+    {%- endif %}
+    {%- set tools = none %}
+{%- endif -%}
+"""
+
+CALL_ARGUMENTS_AS_TEXT = for_each_turn(
+    "a tool call's arguments are JSON text",
+    r"""
+    {%- if turn.tool_calls %}
+        {%- set calls = namespace(all=[]) %}
+        {%- for call in turn.tool_calls %}
+            {%- set given = call.function.arguments %}
+            {%- set arguments = given if given is string else given | tojson %}
+            {%- set function = {"name": call.function.name, "arguments": arguments} %}
+            {%- set calls.all = calls.all + [{"type": "function", "id": call.id or "", "function": function}] %}
+        {%- endfor %}
+        {%- set calling = {"role": turn.role, "content": text, "tool_calls": calls.all} %}
+        {%- set rewritten.turns = rewritten.turns + [calling] %}
+    {%- else %}
+        {%- set rewritten.turns = rewritten.turns + [turn] %}
+    {%- endif %}
+""",
+)
+
+CALLS_IN_CONTENT = for_each_turn(
+    "tool calls are JSON in <tool_call> tags",
+    r"""
+    {%- if turn.tool_calls %}
+        {%- set written = namespace(text=text) %}
+        {%- for call in turn.tool_calls %}
+            {%- set given = call.function.arguments %}
+            {%- set arguments = given if given is string else given | tojson %}
+            {%- set gap = "\n" if written.text and not written.text.endswith("\n") else "" %}
+            {%- set body = '{"name": ' + (call.function.name | tojson) + ', "arguments": ' + arguments + '}' %}
+            {%- set written.text = written.text + gap + "<tool_call>\n" + body + "\n</tool_call>" %}
+        {%- endfor %}
+        {%- set calling = {"role": turn.role, "content": written.text} %}
+        {%- if turn.reasoning_content %}
+            {%- set calling = {"role": turn.role, "content": written.text,
+                "reasoning_content": turn.reasoning_content, "thinking": turn.reasoning_content} %}
+        {%- endif %}
+        {%- set rewritten.turns = rewritten.turns + [calling] %}
+    {%- else %}
+        {%- set rewritten.turns = rewritten.turns + [turn] %}
+    {%- endif %}
+""",
+)
+
+RESULTS_IN_USER_TURN = for_each_turn(
+    "tool results are a user's turn",
+    r"""
+    {%- if turn.role == "tool" %}
+        {%- set rewritten.held = rewritten.held + "<tool_response>\n" + text + "\n</tool_response>" %}
+        {%- if loop.last or messages[loop.index0 + 1].role != "tool" %}
+            {%- set rewritten.turns = rewritten.turns + [{"role": "user", "content": rewritten.held}] %}
+            {%- set rewritten.held = "" %}
+        {%- else %}
+            {%- set rewritten.held = rewritten.held + "\n" %}
+        {%- endif %}
+    {%- else %}
+        {%- set rewritten.turns = rewritten.turns + [turn] %}
+    {%- endif %}
+""",
+)
+
+# Clients don't send the thoughts of earlier exchanges back, so those are not shown in training either.
+THOUGHTS_IN_CONTENT = for_each_turn(
+    "thoughts are in <think> tags",
+    r"""
+    {%- if turn.reasoning_content %}
+        {%- set thought = "<think>\n" + (turn.reasoning_content | trim) + "\n</think>\n\n" %}
+        {%- set whole = thought + text if loop.index0 > rewritten.last_user else text %}
+        {%- set thinking = {"role": turn.role, "content": whole} %}
+        {%- if turn.tool_calls %}
+            {%- set thinking = {"role": turn.role, "content": whole, "tool_calls": turn.tool_calls} %}
+        {%- endif %}
+        {%- set rewritten.turns = rewritten.turns + [thinking] %}
+    {%- else %}
+        {%- set rewritten.turns = rewritten.turns + [turn] %}
+    {%- endif %}
+""",
+)
+
+
+# ---- src/data/template.py --------------------------------------------------------------------------------------------
+# The chat template: the one place where messages become text, in training and in serving.
+
+# What a conversation may hold, and a template may lack a place for.
+SYSTEM, TOOLS, THOUGHTS = "a system message", "tools", "thoughts"
 
 TRIAL_FIELDS = {"type": "object", "properties": {"key": {"type": "string", "description": "?"}}, "required": ["key"]}
 TRIAL_TOOL = {"type": "function", "function": {"name": "trial_tool", "description": "?", "parameters": TRIAL_FIELDS}}
 TRIAL_CALL = as_tool_call({"name": "trial_tool", "arguments": {"key": "trial_value"}}) | {"id": "call00001"}
+ASKING = message("user", "?")
+CALLING = message("assistant", "") | {"tool_calls": [TRIAL_CALL]}
+RESULT = message("tool", "trial_result") | {"tool_call_id": TRIAL_CALL["id"], "name": "trial_tool"}
+THINKING = message("assistant", "!") | {"reasoning_content": "trial_thought"}
 
 
-def with_arguments_as_text(turn: Message) -> Message:
-    def rewritten(function: dict[str, Any]) -> dict[str, Any]:
-        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+class Place(NamedTuple):
+    """A template has this place if it shows the `text` of a trial. Else it gets the first extension that does."""
 
-    return turn | {"tool_calls": [call | {"function": rewritten(call["function"])} for call in turn["tool_calls"]]}
-
-
-def with_calls_as_text(turn: Message) -> Message:
-    calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn["tool_calls"]]
-    rest = {key: value for key, value in turn.items() if key != "tool_calls"}
-    return rest | {"content": "\n".join(filter(None, [turn["content"], *calls]))}
+    needed_for: tuple[str, ...]
+    messages: list[Message]
+    tools: list[Any] | None
+    text: str
+    extensions: tuple[str, ...]
 
 
-class ToolForms:
-    """What a template has no place for, and would refuse or leave out, becomes text."""
+# From the inside out: a later extension runs earlier, and may rely on those above it.
+PLACES = (
+    Place((SYSTEM, TOOLS), [message("system", "trial_system"), ASKING], None, "trial_system", (SYSTEM_IN_NEXT_TURN,)),
+    Place((TOOLS,), [ASKING], [TRIAL_TOOL], "trial_tool", (TOOLS_IN_SYSTEM_MESSAGE,)),
+    Place((TOOLS,), [ASKING, CALLING], [TRIAL_TOOL], "trial_value", (CALL_ARGUMENTS_AS_TEXT, CALLS_IN_CONTENT)),
+    Place((TOOLS,), [ASKING, CALLING, RESULT], [TRIAL_TOOL], "trial_result", (RESULTS_IN_USER_TURN,)),
+    Place((THOUGHTS,), [ASKING, THINKING], None, "trial_thought", (THOUGHTS_IN_CONTENT,)),
+)
 
-    def __init__(self, apply: Callable[[list[Message], list[Any] | None, bool], str] | None, has_tools: bool) -> None:
-        """Conversations that come with tools may have a template of their own."""
-        self.apply, self.tools = apply, [TRIAL_TOOL] if has_tools else None
-        call = message("assistant", "") | {"tool_calls": [TRIAL_CALL]}
-        result = message("tool", "trial_result") | {"tool_call_id": TRIAL_CALL["id"]}
-        forms: list[Callable[[Message], Message]] = [dict, with_arguments_as_text]
-        self.call_form = next((form for form in forms if self.shows("trial_value", form(call))), with_calls_as_text)
-        self.shows_tools = self.shows("trial_tool")
-        self.shows_results = self.shows("trial_result", self.call_form(call), result)
 
-    def shows(self, text: str, *turns: Message) -> bool:
-        with contextlib.suppress(Unusable):
-            return self.apply is not None and text in self.apply([message("user", "?"), *turns], self.tools, False)
-        return False
+def parts_of(messages: Sequence[Message], tools: list[Any] | None) -> frozenset[str]:
+    """What they hold beside the user's and the assistant's text."""
+    parts = {TOOLS} if tools else set()
+    for turn in messages:
+        if turn["role"] == "system":
+            parts.add(SYSTEM)
+        if turn["role"] == "tool" or "tool_calls" in turn:
+            parts.add(TOOLS)
+        if "reasoning_content" in turn:
+            parts.add(THOUGHTS)
+    return frozenset(parts)
 
-    def fit(self, messages: list[Message], tools: list[Any] | None) -> list[Message]:
-        messages = [self.call_form(turn) if "tool_calls" in turn else dict(turn) for turn in messages]
-        if tools and not self.shows_tools:
-            system = messages.pop(0)["content"] + "\n\n" if messages[0]["role"] == "system" else ""
-            messages.insert(0, message("system", f"{system}Tools: {json.dumps(tools, ensure_ascii=False)}"))
-        return [
-            turn | {"role": "user"} if turn["role"] == "tool" and not self.shows_results else turn for turn in messages
-        ]
+
+def with_thinking_key(turn: Message) -> Message:
+    """As in apply_chat_template, since templates differ in the name that they read."""
+    return turn | {"thinking": turn["reasoning_content"]} if "reasoning_content" in turn else turn
+
+
+class Template:
+    """A tokenizer's chat template, or its named ones, extended for what each conversation holds."""
+
+    def __init__(self, tokenizer: Any, now: datetime.datetime) -> None:
+        self.original: str | dict[str, str] = tokenizer.chat_template
+        self.text: str = tokenizer.get_chat_template()
+        self.text_for_tools: str = tokenizer.get_chat_template(tools=[TRIAL_TOOL])
+        self.variables = tokenizer.special_tokens_map | {"documents": None, "strftime_now": now.strftime}
+        self.extended_texts: dict[tuple[str, frozenset[str]], str] = {}
+
+    def render(
+        self, messages: list[Message], tools: list[Any] | None, *, open_answer: bool, options: Mapping[str, Any]
+    ) -> str:
+        text = self.extended(self.text_for_tools if tools else self.text, parts_of(messages, tools))
+        return self.run(text, messages, tools, {**options, "add_generation_prompt": open_answer})
+
+    def run(self, text: str, messages: list[Message], tools: list[Any] | None, options: Mapping[str, Any]) -> str:
+        """As apply_chat_template does, without its checks, which take longer than the rendering."""
+        variables = {**self.variables, **options, "messages": list(map(with_thinking_key, messages)), "tools": tools}
+        try:
+            return transformers.utils.chat_template_utils._compile_jinja_template(text).render(variables)
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise Unusable(f"the chat template fails: {first_line(error)[:100]}") from error
+
+    def has_place(self, text: str, place: Place) -> bool:
+        open_answer = place.messages[-1]["role"] != "assistant"
+        try:
+            return place.text in self.run(text, place.messages, place.tools, {"add_generation_prompt": open_answer})
+        except Unusable:
+            return False
+
+    def extended(self, original: str, parts: frozenset[str]) -> str:
+        if (original, parts) not in self.extended_texts:
+            text = original
+            for place in PLACES:
+                if parts.intersection(place.needed_for):
+                    candidates = (extension + text for extension in ("", *place.extensions))
+                    text = next((candidate for candidate in candidates if self.has_place(candidate, place)), text)
+            self.extended_texts[original, parts] = text
+        return self.extended_texts[original, parts]
+
+    def to_save(self, parts: Collection[str]) -> str | dict[str, str]:
+        """The tokenizer's `chat_template` for data that holds these parts."""
+        if isinstance(self.original, str):
+            return self.extended(self.original, frozenset(parts))
+        used = (self.text, self.text_for_tools)
+        return {
+            name: self.extended(text, frozenset(parts)) if text in used else text
+            for name, text in self.original.items()
+        }
+
+    def has_option(self, name: str) -> bool:
+        return names_option(self.original, name)
+
+
+def names_option(template: str | dict[str, str], name: str) -> bool:
+    return name.isidentifier() and bool(re.search(rf"\b{name}\b", str(template)))
+
+
+def with_template_options(template: str, options: Mapping[str, Any]) -> str:
+    """A template whose defaults are these, so that a server that gets it shows the model what it was trained on."""
+    lines = (
+        f"{{%- if {name} is not defined %}}{{%- set {name} = {value!r} %}}{{%- endif %}}"
+        for name, value in options.items()
+    )
+    return "".join(lines) + template
+
+
+def set_template(tokenizer: Any, options: DataOptions) -> None:
+    if options.chat_template:
+        with blame(f"--chat-template {options.chat_template}"):
+            tokenizer.chat_template = Path(options.chat_template).read_text(encoding="utf-8-sig")
+            if not tokenizer.chat_template:
+                raise ValueError("the file is empty.")
+    if not options.template_options:
+        return
+    with blame("--template-options", """Write them as '{"enable_thinking": false}'."""):
+        chosen = dict(json.loads(options.template_options).items())
+    known = tokenizer.chat_template or ""
+    for name in chosen:
+        if not names_option(known, name):
+            raise UserError(f"--template-options: the chat template has no option {name!r}.")
+    if isinstance(known, str):
+        tokenizer.chat_template = with_template_options(known, chosen)
+    else:
+        tokenizer.chat_template = {name: with_template_options(text, chosen) for name, text in known.items()}
 
 
 # ---- src/data/chat.py ------------------------------------------------------------------------------------------------
@@ -1078,90 +1698,107 @@ class ToolForms:
 
 ESCAPE = "\ufdd0"  # a noncharacter. Inside a special token's text, it keeps the tokenizer from seeing that token
 EMPTY_THOUGHT = re.compile(r"\s*(<think>\s*)?</think>\n*")
+CONTENT_TAGS = re.compile("think|thought|channel|tool", re.IGNORECASE)  # a model writes these itself
+CALL_ENDINGS = ("<|call|>", "<|tool_response>")  # with which some templates end a tool call
 
 
 class Chat:
     MARK = "\ue000mark\ue000"  # private-use characters, to find where a template puts content
 
     def __init__(self, tokenizer: Any, *, raw: bool = False, date: str | None = None) -> None:
+        """`date` is the day that a template prints."""
         self.tokenizer, self.raw = tokenizer, raw
         now = datetime.datetime.fromisoformat(date or datetime.date.today().isoformat())
-        self.clock = types.SimpleNamespace(now=lambda: now)  # for a template that prints the date
         self.date = now.date().isoformat() if "strftime_now" in str(tokenizer.chat_template) and not raw else None
         self.templated = bool(tokenizer.chat_template) and not raw
+        self.template = Template(tokenizer, now) if self.templated else None
         with_specials = tokenizer("a")["input_ids"]
         self.bos: list[int] = with_specials[:1] if with_specials[:1] == [tokenizer.bos_token_id] else []
+        self.added = {index: token for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+
         self.header, self.end_of_turn, self.answer_gap = "", "", ""
+        self.end_of_call = ""  # where it is another than the end of turn
         self.openings: tuple[str, ...] = ()
-        self.template = tokenizer.get_chat_template() if self.templated else ""
-        self.knows_system = False
-        self.tool_forms = functools.cache(functools.partial(ToolForms, self.apply if self.templated else None))
-        self.compiled: Callable[..., str] | None = None
         frame = self.study_template() if self.templated else ""
-        if self.templated:
-            self.compile_template(frame, now)
-        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
-        self.endings = (tokenizer.eos_token, *(token for token in added if token in self.end_of_turn))
+        written_endings = self.end_of_turn + self.end_of_call
+        self.endings = (tokenizer.eos_token, *(t.content for t in self.added.values() if t.content in written_endings))
         self.ending_ids = {tokenizer.convert_tokens_to_ids(token) for token in self.endings if token}
-        # The tokens that only a template may write. Thinking and tool tags belong to the content.
-        self.controls = {
-            index: token.content
-            for index, token in tokenizer.added_tokens_decoder.items()
-            if (token.special or token.content in frame) and len(token.content.strip()) > 1
-            if not re.search("think|thought|channel|tool", token.content, re.IGNORECASE)
-        }
+        self.controls = self.find_controls(frame)
         self.control_pattern = re.compile("|".join(map(re.escape, self.controls.values())) or "(?!)")
 
     def study_template(self) -> str:
-        """Find whether it takes a system message, and what it writes around a turn. Returns a rendered exchange."""
-        user = message("user", "?")
-        with contextlib.suppress(Unusable):
-            self.knows_system = self.MARK in self.apply([message("system", self.MARK), user], None, True)
+        """Find what it writes around a turn. Returns a rendered exchange."""
+        answer = message("assistant", self.MARK)
         try:
             before, shown, self.header = self.apply([message("user", self.MARK)], None, True).partition(self.MARK)
-            whole = self.apply([user, message("assistant", self.MARK)], None, False)
+            whole = self.apply([ASKING, answer], None, False)
             if not shown:
                 raise Unusable("the chat template leaves out a message's `content`")
         except Unusable as error:
             raise UserError(f"{error}. Pass a working --chat-template, or --raw.") from error
         opening, _, self.end_of_turn = whole.partition(self.MARK)
-        gap = opening.removeprefix(self.apply([user], None, True))
+        gap = opening.removeprefix(self.apply([ASKING], None, True))
         self.answer_gap = gap if gap.isspace() else ""  # between the prompt and an answer
         self.openings = tuple(re.findall(r"<[^<>\s]+>|\[[A-Z_]+\]", before))
+        if not self.end_of_turn:  # as in GLM, whose turns end with the token that opens the next
+            self.end_of_turn = self.token_between([ASKING, answer], ASKING)
+            self.end_of_call = self.end_of_turn and self.token_between([ASKING, CALLING], RESULT)
         return whole
 
-    def compile_template(self, frame: str, now: datetime.datetime) -> None:
-        """For plain messages. The checks in apply_chat_template take longer than the rendering."""
-        with contextlib.suppress(Exception):
-            template = transformers.utils.chat_template_utils._compile_jinja_template(self.template)
-            names = self.tokenizer.special_tokens_map | {"tools": None, "documents": None, "strftime_now": now.strftime}
-            render = functools.partial(template.render, **names)
-            if (
-                render(messages=[message("user", "?"), message("assistant", self.MARK)], add_generation_prompt=False)
-                == frame
-            ):
-                self.compiled = render
+    def token_between(self, turns: list[Message], following: Message) -> str:
+        """The special token, if any, with which the template goes on after the turns' last word."""
+        with contextlib.suppress(Unusable):
+            last_line = self.apply(turns, [TRIAL_TOOL], False).splitlines()[-1][-len(self.MARK) :]
+            rest = self.apply([*turns, following], [TRIAL_TOOL], True).rpartition(last_line)[2]
+            return next((t.content for t in self.added.values() if t.special and rest.startswith(t.content)), "")
+        return ""
+
+    def find_controls(self, frame: str) -> dict[int, str]:
+        """The tokens that give a conversation its structure, which only the template may write.
+
+        Any other added token, such as a user's own <answer>, is that token in a message too, as it is in a server.
+        """
+        written = str(self.tokenizer.chat_template) + frame
+        with contextlib.suppress(Unusable):  # some templates build their role tokens from parts
+            if self.templated:
+                written += self.apply([message("system", "?"), ASKING, CALLING, RESULT], [TRIAL_TOOL], True)
+        named = {self.tokenizer.bos_token, self.tokenizer.eos_token, self.tokenizer.pad_token, self.tokenizer.unk_token}
+        controls = {}
+        for index, token in self.added.items():
+            is_structure = token.content in named or token.content in (written if token.special else frame)
+            if is_structure and len(token.content.strip()) > 1 and not CONTENT_TAGS.search(token.content):
+                controls[index] = token.content
+        return controls
+
+    def has_option(self, name: str) -> bool:
+        return bool(self.template and self.template.has_option(name))
+
+    def extend_template(self, parts: Collection[str]) -> None:
+        """Give the tokenizer, which is saved with the result, the template that data with these parts goes through."""
+        if not self.template:
+            return
+        self.tokenizer.chat_template = self.template.to_save(parts)
+        lacking = [part for part in parts if self.template.to_save([part]) != self.template.original]
+        if lacking:
+            say(
+                f"The chat template has no place for {' or '.join(lacking)}. It is extended, and saved with the result."
+            )
 
     def is_rendered(self, text: str) -> bool:
         text = text[:100].lstrip()
         if text.startswith(self.openings):
             return True
         if self.templated and re.match(r"(<s>|<bos>)?(<\|\w+\|>|<start_of_turn>|\[INST\])", text):
-            if text.startswith("<|system|>") and "<|system|>" in self.template:
+            if text.startswith("<|system|>") and "<|system|>" in str(self.tokenizer.chat_template):
                 return True
             raise Unusable("text rendered with another model's template (--raw takes it as it is)")
         return False
 
-    def apply(self, messages: list[Message], tools: list[Any] | None, open_answer: bool) -> str:
-        try:
-            if self.compiled and not tools and all(len(turn) == 2 for turn in messages):
-                return self.compiled(messages=messages, add_generation_prompt=open_answer)
-            with replaced(vars(transformers.utils.chat_template_utils), datetime=self.clock):
-                return self.tokenizer.apply_chat_template(
-                    messages, tools=tools, add_generation_prompt=open_answer, tokenize=False
-                )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise Unusable(f"the chat template fails: {first_line(error)[:100]}") from error
+    def apply(
+        self, messages: list[Message], tools: list[Any] | None, open_answer: bool, options: dict[str, Any] | None = None
+    ) -> str:
+        assert self.template
+        return self.template.render(messages, tools, open_answer=open_answer, options=options or {})
 
     @staticmethod
     def plain(messages: list[Message]) -> str:
@@ -1169,14 +1806,6 @@ class Chat:
         if sum(turn["role"] != "system" for turn in messages) == 1:
             return "\n\n".join(turn["content"] for turn in messages)
         return "".join(f"{turn['role'].title()}: {turn['content']}\n\n" for turn in messages) + "Assistant:"
-
-    def fit(self, messages: list[Message], tools: list[Any] | None) -> list[Message]:
-        """Rewrite as text what the template has no place for, and would refuse or leave out."""
-        messages = self.tool_forms(bool(tools)).fit(messages, tools)
-        if self.templated and messages[0]["role"] == "system" and not self.knows_system:
-            system = messages.pop(0)["content"]
-            messages[0]["content"] = f"{system}\n\n{messages[0]['content']}"
-        return messages
 
     def is_plain(self, prompt: list[Message]) -> bool:
         return not self.templated or prompt[-1]["role"] == LITERAL
@@ -1189,17 +1818,17 @@ class Chat:
             return {self.escape(key): self.escape(part) for key, part in value.items()}
         return list(map(self.escape, value)) if isinstance(value, list) else value
 
-    def render(self, prompt: list[Message], tools: list[Any] | None, answer: Message | None = None) -> str:
+    def render(self, conversation: Conversation, answer: Message | None = None) -> str:
         """The prompt up to the assistant's header or, with an answer, the whole conversation."""
+        prompt, tools = conversation.prompt, conversation.tools
         messages = [*prompt, answer] if answer else prompt
         may_hold_controls = tools or any(
             len(turn) > 2 or self.control_pattern.search(turn["content"]) for turn in messages
         )
         if may_hold_controls and not self.raw and prompt[-1]["role"] != LITERAL:
             messages, tools = self.escape(messages), self.escape(tools)
-        messages = self.fit(messages, tools)
         if not self.is_plain(prompt):
-            return self.apply(messages, tools, open_answer=answer is None)
+            return self.apply(messages, tools, answer is None, self.escape(conversation.template_options))
         return self.plain(messages[:-1]) + messages[-1]["content"] if answer else self.plain(messages)
 
     @functools.cached_property
@@ -1241,7 +1870,8 @@ class Chat:
         """As a reward model sees it: the whole conversation."""
         prompt = conversation.prompt
         is_rendered = prompt[-1]["role"] == LITERAL and self.is_rendered(prompt[-1]["content"])
-        return self.render(prompt, conversation.tools, self.escape(answer)) + self.end_of_turn * is_rendered
+        text = self.render(conversation, self.escape(answer))
+        return text + self.end_of_turn if is_rendered else text
 
     def scored_ids(self, conversation: Conversation, texts: list[str], **options: Any) -> list[list[int]]:
         specials = self.is_plain(conversation.prompt) and not texts[0].startswith(self.tokenizer.bos_token or "\0")
@@ -1259,28 +1889,50 @@ class Chat:
     def answer_text(self, conversation: Conversation, prompt_text: str, answer: Message) -> str:
         """What follows the prompt, with one end of turn."""
         content, thought = self.bare_content(conversation, answer), answer.get("reasoning_content")
-        if thought and "<think>" in self.template and "reasoning_content" not in self.template:
-            content = f"<think>\n{str(thought).strip()}\n</think>\n\n{content}"
-        whole = self.render(conversation.prompt, conversation.tools, answer | {"content": content})
-        text = whole[len(prompt_text) :]
+        inline = f"<think>\n{thought.strip()}\n</think>\n\n{content}" if thought else content
         if self.is_plain(conversation.prompt):
-            if prompt_text.endswith("Assistant:") and not text[0].isspace():
-                text = " " + text
-            text += self.end_of_turn if prompt_text.lstrip().startswith(self.openings) else ""
-        elif not whole.startswith(prompt_text) or self.loses_thought(self.escape(content), text):
-            # The template rewrites finished turns, as some do with a thinking block. Inference sees `prompt_text`.
-            rest = self.calls_text(conversation, answer) if "tool_calls" in answer else self.end_of_turn
-            if prompt_text.rstrip().endswith("<think>"):
-                thinks = content.lstrip().startswith("<think>") or "</think>" in content
-                content = content.lstrip().removeprefix("<think>").lstrip() if thinks else "\n</think>\n\n" + content
-            text = self.answer_gap + self.escape(content) + rest
-        # Some templates end a tool call with a token of its own.
-        endings = (*self.endings, *(("<|call|>", "<|tool_response>") if "tool_calls" in answer else ()))
-        return text if text.rstrip().endswith(endings) else text + self.tokenizer.eos_token
+            text = self.plain_answer_text(conversation, prompt_text, inline)
+        else:
+            whole = self.render(conversation, answer | {"content": content})
+            text = whole[len(prompt_text) :]
+            if not whole.startswith(prompt_text) or self.loses_thought(
+                self.escape(content), self.escape(thought), text
+            ):
+                text = self.generated_text(conversation, prompt_text, answer | {"content": inline})
+        return text + self.missing_ending(text, answer)
+
+    def plain_answer_text(self, conversation: Conversation, prompt_text: str, content: str) -> str:
+        text = self.render(conversation, message("assistant", content))[len(prompt_text) :]
+        if prompt_text.endswith("Assistant:") and not text[0].isspace():
+            text = " " + text
+        return text + self.end_of_turn if prompt_text.lstrip().startswith(self.openings) else text
+
+    def generated_text(self, conversation: Conversation, prompt_text: str, answer: Message) -> str:
+        """For a template that rewrites finished turns, as some do with thoughts. Inference sees `prompt_text`."""
+        content = answer["content"]
+        rest = self.calls_text(conversation, answer) if "tool_calls" in answer else self.end_of_turn
+        if prompt_text.rstrip().endswith("<think>"):
+            thinks = content.lstrip().startswith("<think>") or "</think>" in content
+            content = content.lstrip().removeprefix("<think>").lstrip() if thinks else "\n</think>\n\n" + content
+        return self.answer_gap + self.escape(content) + rest
+
+    def missing_ending(self, text: str, answer: Message) -> str:
+        is_call = "tool_calls" in answer
+        if text.rstrip().endswith(self.endings) or (is_call and text.rstrip().endswith(CALL_ENDINGS)):
+            return ""
+        if is_call and self.end_of_call:
+            return self.end_of_call
+        return self.end_of_turn if self.end_of_turn in self.endings else self.tokenizer.eos_token
+
+    def prefill_text(self, conversation: Conversation, prompt_text: str) -> str:
+        """What follows the prompt before a sampled response, as with transformers' `continue_final_message`."""
+        begun = message("assistant", conversation.prefill + self.MARK)
+        return self.answer_text(conversation, prompt_text, begun).partition(self.MARK)[0]
 
     def calls_text(self, conversation: Conversation, answer: Message) -> str:
         """What the template writes for an answer's tool calls, up to the end of the turn."""
-        render = functools.partial(self.render, conversation.prompt, conversation.tools)
+        render = functools.partial(self.render, conversation)
+        answer = {key: value for key, value in answer.items() if key != "reasoning_content"}
         opening = render(message("assistant", self.MARK)).partition(self.MARK)[0]
         alone, after_content = (render(answer | {"content": content}) for content in ("", self.MARK))
         texts = [alone[len(opening) :] * alone.startswith(opening), after_content.partition(self.MARK)[2]]
@@ -1290,7 +1942,9 @@ class Chat:
         raise Unusable("the chat template renders a tool call unlike its prompt")
 
     @staticmethod
-    def loses_thought(content: str, rendered: str) -> bool:
+    def loses_thought(content: str, own_thought: str | None, rendered: str) -> bool:
+        if own_thought:
+            return own_thought.strip() not in rendered
         thought, closed, _ = content.partition("</think>")
         if not closed:  # an unfinished one would be put after an empty one
             return content.lstrip().startswith("<think>")
@@ -1329,32 +1983,6 @@ def without_thoughts(prompt: str, response: str) -> str:
     *thoughts, answer = re.split(r"</think>|\[/THINK\]|<channel\|>|<\|channel\|>final(?:<\|message\|>)?", response)
     is_open = prompt.rstrip().endswith("<think>") or response.lstrip().startswith(("<think>", "[THINK]", "<|channel"))
     return answer.lstrip("\n") if thoughts else "" if is_open else response
-
-
-def with_template_options(template: str, options: Mapping[str, Any]) -> str:
-    """A template whose defaults are these, so that a server that gets it shows the model what it was trained on."""
-    lines = (
-        f"{{%- if {name} is not defined %}}{{%- set {name} = {value!r} %}}{{%- endif %}}"
-        for name, value in options.items()
-    )
-    return "".join(lines) + template
-
-
-def set_template(tokenizer: Any, options: DataOptions) -> None:
-    if options.chat_template:
-        with blame(f"--chat-template {options.chat_template}"):
-            tokenizer.chat_template = Path(options.chat_template).read_text(encoding="utf-8-sig")
-            if not tokenizer.chat_template:
-                raise ValueError("the file is empty.")
-    if options.template_options:
-        with blame("--template-options", """Write them as '{"enable_thinking": false}'."""):
-            chosen = json.loads(options.template_options).items()
-        known = tokenizer.chat_template or ""
-        for name, _ in chosen:
-            if not (name.isidentifier() and re.search(rf"\b{name}\b", str(known))):
-                raise UserError(f"--template-options: the chat template has no option {name!r}.")
-        change = functools.partial(with_template_options, options=dict(chosen))
-        tokenizer.chat_template = change(known) if isinstance(known, str) else {k: change(v) for k, v in known.items()}
 
 
 # ---- src/data/layouts.py ---------------------------------------------------------------------------------------------
@@ -1432,6 +2060,7 @@ WINNER_COLUMNS = (
 )
 THUMB_COLUMNS = ("label", "thumbs_up", "thumbs", "feedback")
 CONTEXT_COLUMNS = ("system", "system_prompt", "history", "tools", "context", "input")
+OPTIONS_COLUMN = "chat_template_kwargs"
 SIDE = r"[a-h]|\d|left|right"
 SIDE_COLUMN = re.compile(rf"({'|'.join(ANSWER_WORDS)}|conversation|option)_?({SIDE})")
 KNOWN_COLUMNS = {
@@ -1443,6 +2072,8 @@ KNOWN_COLUMNS = {
     *WINNER_COLUMNS,
     *THUMB_COLUMNS,
     *CONTEXT_COLUMNS,
+    OPTIONS_COLUMN,
+    "margin",
 }
 
 
@@ -1751,6 +2382,30 @@ def prompt_cell(record: Record, layout: Layout) -> tuple[Any, Any]:
     return value, tools
 
 
+def instruction_of(record: Record, layout: Layout) -> str:
+    """A question that is about the record's `input`."""
+    question = record.get(layout.prompt or "")
+    has_input = layout.prompt != "input" and bool(record.get("input"))
+    return f"{question}\n\n" if has_input and isinstance(question, str) and question.strip() else ""
+
+
+def template_options_of(record: Record) -> dict[str, Any] | None:
+    options = unpack(record.get(OPTIONS_COLUMN)) or {}
+    if not isinstance(options, dict):
+        raise Unusable(f"`{OPTIONS_COLUMN}` that are not an object")
+    return without_null_fields(options) or None
+
+
+def margin_of(record: Record) -> float:
+    cell = record.get("margin")
+    if str(cell).strip().lower() in ("", "none", "nan"):
+        return 0.0
+    margin = as_number(cell)
+    if margin is None:
+        raise Unusable("a `margin` that is not a number")
+    return margin
+
+
 def holds_question(answer: Any) -> bool:
     turns = unpack_messages(answer)
     turns = as_messages(turns) if isinstance(turns, list) else parse_transcript(str(turns)) or []
@@ -1886,7 +2541,7 @@ def shorten(chat: Chat, conversation: Conversation, ids: list[int], limit: int, 
     """
 
     def tokens(messages: list[Message]) -> list[int]:
-        return chat.encode([chat.render(messages, conversation.tools) + lead])[0]
+        return chat.encode([chat.render(conversation._replace(prompt=messages)) + lead])[0]
 
     if not chat.is_plain(conversation.prompt):
         turns, uncut = [dict(turn) for turn in conversation.prompt], ids
@@ -1901,7 +2556,7 @@ def shorten(chat: Chat, conversation: Conversation, ids: list[int], limit: int, 
             turns = turns[starts[max(fitting - 1, 0)] :]
             ids = tokens(system + turns)
         while len(ids) > limit > frame and any(turn["content"] for turn in turns):
-            turns = remove_oldest(chat, turns, len(ids) - limit)
+            turns = remove_oldest(chat, turns, len(ids) - limit, conversation.instruction)
             ids = tokens(system + turns)
         if len(ids) <= limit and any(turn["content"] for turn in turns):
             return ids
@@ -1912,16 +2567,26 @@ def shorten(chat: Chat, conversation: Conversation, ids: list[int], limit: int, 
     return bos + ids[len(bos) - limit :]
 
 
-def remove_oldest(chat: Chat, turns: list[Message], count: int) -> list[Message]:
-    """Remove up to `count` tokens from the oldest content, or an exchange that has none left."""
+def without_first_tokens(chat: Chat, text: str, count: int) -> tuple[str, int]:
+    """What is left of the text, and of the count."""
+    offsets = chat.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+    if count >= len(offsets):
+        return "", count - len(offsets)
+    return (text[max(offsets[count - 1][1], 1) :] if count else text), 0
+
+
+def remove_oldest(chat: Chat, turns: list[Message], count: int, instruction: str) -> list[Message]:
+    """Remove up to `count` tokens from the oldest content, or an exchange that has none left.
+
+    An instruction outlasts the context before it and the input after it.
+    """
     exchange = next((index for index, turn in enumerate(turns) if index and turn["role"] == "user"), len(turns))
     for turn in turns[:exchange]:
-        encoded = chat.tokenizer(turn["content"], add_special_tokens=False, return_offsets_mapping=True)
-        offsets = encoded["offset_mapping"]
-        if count < len(offsets):
-            turn["content"] = turn["content"][max(offsets[count - 1][1], 1) :]
-            return turns
-        turn["content"], count = "", count - len(offsets)
+        before, kept, after = turn["content"].partition(instruction) if instruction else (turn["content"], "", "")
+        before, count = without_first_tokens(chat, before, count)
+        after, count = without_first_tokens(chat, after, count)
+        kept, count = without_first_tokens(chat, kept, count)
+        turn["content"] = before + kept + after
         if not count:
             break
     return turns if any(turn["content"] for turn in turns[:exchange]) else turns[exchange:] or turns
@@ -1966,271 +2631,112 @@ def with_lengths(options: Options, context: int, length: int, prompt_share: floa
     return options
 
 
-# ---- src/data/reader.py ----------------------------------------------------------------------------------------------
-# The conversations of a data source, and the account of what was dropped or cut.
+# ---- src/data/notes.py -----------------------------------------------------------------------------------------------
+# The account of what was dropped, cut or left out, by record.
 
-JOINED = "joined to an earlier record with the same prompt"
-REPEATED = "a repeated prompt"
-BAD = "an answer that is labelled bad"
-
-
-def read_renames(columns: str | None) -> dict[str, str]:
-    """From our name to the file's. An empty one leaves the column out."""
-    renames = {}
-    for item in columns.split(",") if columns else []:
-        ours, is_named, theirs = map(column_name, item.partition("="))
-        if not (is_named and is_known_column(ours)):
-            raise UserError(f"--columns: can't read {item!r}. Write it as prompt=text,chosen=a,rejected=b.")
-        renames[ours] = theirs
-    return renames
+DROPPED = "dropped, "
+NAMED_RECORDS = 10
 
 
-class Reader:
-    def __init__(self, options: DataOptions, flag: str, chat: Chat, need: Need) -> None:
-        self.options, self.chat, self.need = options, chat, need
-        self.renames = read_renames(options.columns)
-        split = (
-            ("--split", options.split, "train") if flag == "--data" else ("--eval-split", options.eval_split, "test")
-        )
-        self.selection = Selection(*split, options.data_config, self.header_score)
-        self.sources = options.data if flag == "--data" else options.eval_data
-        self.name = f"{flag} {' '.join(self.sources)}"
-        self.total = 0
-        self.notes: dict[str, list[int]] = defaultdict(list)
-        self.layouts: set[Layout] = set()
-        self.has_prompt_column = False
+class Notes:
+    def __init__(self) -> None:
+        self.records: dict[str, list[int]] = defaultdict(list)
 
-    def header_score(self, cells: list[str]) -> int:
-        return sum(
-            is_known_column(name) or name in self.renames.values() for name in set(map(column_name, cells)) - {""}
-        )
+    def add(self, note: str, number: int) -> None:
+        if number not in self.records[note][-1:]:
+            self.records[note].append(number)
 
-    def records(self) -> Iterator[Any]:
-        for source in self.sources:
-            try:
-                yield from read_records(source, self.selection)
-            except (UserError, OSError, ValueError, EOFError, zlib.error) as error:
-                raise UserError(f"{source}: " * (len(self.sources) > 1) + first_line(error)) from error
-
-    def normalize(self, number: int, record: Any) -> Record:
-        if not isinstance(record, dict):
-            raise UserError(f"expected records with named columns, such as prompt, but record {number} has none.")
-        if sum(len(str(value)) for value in record.values()) > MAX_RECORD_CHARACTERS:
-            raise UserError(f"record {number} is {TOO_LARGE}")
-        columns = {column_name(name): value for name, value in record.items() if name.strip()}
-        if len(columns) < sum(bool(name.strip()) for name in record):
-            raise UserError(f"record {number} has column names that differ only in case or spaces. Rename one.")
-        if not self.renames:
-            return columns
-        renamed = {ours: columns[theirs] for ours, theirs in self.renames.items() if theirs in columns}
-        replaced_names = {*self.renames.values(), *(ours for ours, theirs in self.renames.items() if not theirs)}
-        return {name: value for name, value in columns.items() if name not in replaced_names} | renamed
-
-    def layout_of(self, record: Record) -> Layout | None:
-        """By the record's own columns. Where layouts share a table, those are the ones that it fills."""
-        lists = frozenset(
-            name
-            for name in record.keys() & {*LIST_COLUMNS, *SCORE_COLUMNS, "output"}
-            if self.holds_answers(record, name)
-        )
-        filled = frozenset(name for name, cell in record.items() if cell is not None and cell != "" and cell == cell)
-        named = frozenset(ours for ours, theirs in self.renames.items() if theirs)
-        layout = find_layout(filled, lists, named, self.need)
-        if not (layout and layout.prompt):
-            layout = find_layout(frozenset(record), lists, named, self.need)
-        if layout and layout.answers == ("chosen", "rejected") and re.fullmatch(SIDE, str(record["chosen"]).lower()):
-            judged = find_layout(filled - {"rejected"}, lists, named, self.need)  # they may name the sides
-            layout = judged if judged and judged.name == JUDGED else layout
-        if layout and layout not in self.layouts:
-            self.layouts.add(layout)
-            read = record.keys() & {*layout.columns, *CONTEXT_COLUMNS}
-            fate = "for the reward" if self.need == Need.TASKS else "not read"
-            unread = f"; {fate}: {', '.join(sorted(record.keys() - read))}" if record.keys() - read else ""
-            say(f"layout: {layout.name} (columns {', '.join(sorted(read))}{unread})")
-            if unused := named - read:
-                say(f"--columns has no effect on {', '.join(sorted(unused))} in this layout.")
-        return layout
-
-    def holds_answers(self, record: Record, name: str) -> bool:
-        """To a demonstration, an `output` without scores is one answer, even if it looks like a list."""
-        is_one = name == "output" and self.need == Need.DEMONSTRATIONS and record.keys().isdisjoint(SCORE_COLUMNS)
-        return not (is_one and isinstance(record[name], str)) and bool(as_answer_list(record[name]))
-
-    def check_head(self, head: list[Any]) -> None:
-        if not head:
-            raise UserError("expected records with named columns, such as prompt, chosen and rejected.")
-        records = [self.normalize(number, record) for number, record in enumerate(head, 1)]
-        columns = list(dict.fromkeys(column_name(name) for record in head for name in record))
-        found = f"Columns found: {', '.join(columns)[:300]}."
-        if missing := set(self.renames.values()) - {"", *columns}:
-            raise UserError(f"--columns names {', '.join(sorted(missing))}, which the data lacks. {found}")
-        layouts = list(filter(None, map(self.layout_of, records)))
-        if not layouts:
-            answers = ",completion=NAME" if self.need == Need.DEMONSTRATIONS else ",chosen=NAME,rejected=NAME"
-            example = "prompt=NAME" + answers * (not self.need.is_prompts)
-            raise UserError(f"unknown layout. {found} Name yours with --columns {example}.")
-        self.has_prompt_column = any(layout.prompt for layout in layouts)
-
-        def varies(name: str | None) -> bool:
-            return len({str(record.get(name or "")) for record in records}) > 1
-
-        if len(set(layouts)) == 1 and (prompt := layouts[0].prompt) and not varies(prompt):
-            for name in filter(varies, ("question", "query", "problem")):
-                raise UserError(
-                    f"`{prompt}` is the same in the first {len(records)} records, and `{name}` is not. Add that to the "
-                    f"prompt with --columns input={name}, or leave it out with --columns {name}=."
-                )
-
-    def __iter__(self) -> Iterator[Conversation]:
-        say(self.name)
-        try:
-            records = self.records()
-            self.check_head(head := list(itertools.islice(records, 100)))
-            records = itertools.chain(head, records)
-            shown = tqdm(records, "reading", unit=" records", delay=2, leave=False, disable=not shows_bars())
-            judged = []
-            for self.total, record in enumerate(shown, 1):
-                with self.dropping(self.total):
-                    layout = self.layout_of(columns := self.normalize(self.total, record))
-                    if layout is None:
-                        raise Unusable("columns of no known layout")
-                    if layout.judgement or layout.name == RANKED:
-                        judged.append((self.total, columns, layout))
-                    else:
-                        ranking = Ranking(
-                            [columns[name] for name in layout.answers], [1.0, 0.0][: len(layout.answers)], ""
-                        )
-                        yield self.conversation(self.total, columns, layout, ranking)._replace(record=record)
-            yield from self.judged_conversations(judged)
-            if not self.has_prompt_column and len(self.notes.get("dropped, no prompt", [])) > self.total / 5:
-                raise UserError(
-                    "no prompt found. Name its column with --columns prompt=NAME or, if the answers are plain texts "
-                    "that begin with it, pass --raw."
-                )
-        except UserError as error:
-            raise UserError(f"{self.name}: {error}") from error
-
-    def judged_conversations(self, entries: list[tuple[int, Record, Layout]]) -> Iterator[Conversation]:
-        judge = Judge(entries, self.options.labels)
-        groups: dict[Any, list[tuple[int, Record, Layout]]] = defaultdict(list)
-        for number, record, layout in entries:
-            is_thumb = layout.name == ROWS and layout.judgement[0] in THUMB_COLUMNS
-            stands_alone = layout.name != ROWS or (is_thumb and self.need in (Need.LABELLED, Need.DEMONSTRATIONS))
-            shared: list[Any] = [record.get(name) for name in (layout.prompt or "", *CONTEXT_COLUMNS)]
-            with self.dropping(number):
-                if not layout.answers:  # the answer is the conversation's last turn
-                    shared[0] = as_messages(unpack_messages(shared[0]))[:-1]
-                groups[number if stands_alone else str(shared)].append((number, record, layout))
-        for (number, record, layout), *others in groups.values():
-            with self.dropping(number):
-                if layout.name != ROWS:
-                    ranking = judge.ranking(number, record, layout)
-                else:
-                    rows, column = [record, *(entry[1] for entry in others)], layout.judgement[0]
-                    self.notes[JOINED] += [entry[0] for entry in others]
-                    cells = [row.get(layout.answers[0] if layout.answers else layout.prompt or "") for row in rows]
-                    is_unjudged = self.need == Need.DEMONSTRATIONS and not others and as_thumb(record[column]) != 0
-                    ranking = (
-                        Ranking(cells, [1], "")
-                        if is_unjudged
-                        else judge.scores(column, [row.get(column) for row in rows], number, cells)
-                    )
-                yield self.conversation(number, record, layout, ranking)
-        if self.options.labels and not judge.was_needed:
-            say(f"--labels has no effect on {self.name}.")
-
-    def conversation(self, number: int, record: Record, layout: Layout, ranking: Ranking) -> Conversation:
-        chat, need, system = self.chat, self.need, self.options.system_prompt
-        value, tools = prompt_cell(record, layout)
-        is_thumb = layout.name == ROWS and bool(set(layout.judgement) & set(THUMB_COLUMNS))
-        ranks: tuple[float, ...] = ()
-        earlier, questions = 0, as_texts(value) if as_texts(record.get("response_a")) else []  # as in Chatbot Arena
-        if questions and need.is_prompts:
-            value = questions[0]
-        if need == Need.DEMONSTRATIONS and layout == Layout(ALONE, "text"):
-            return Conversation(number, [], [message(LITERAL, as_text(value))], None, record)
-        if (need == Need.DEMONSTRATIONS and layout.name != PAIR) or (need == Need.LABELLED and is_thumb):
-            rank, cell = max(zip(ranking.ranks, ranking.values, strict=True), key=lambda e: e[0], default=(1, None))
-            if need == Need.DEMONSTRATIONS and is_thumb and not rank:
-                raise Unusable(BAD)
-            if ranking.why == UNSCORED:
-                self.notes["of a list of answers, the first is taken"].append(number)
-            if questions:
-                value, cell = interleaved(questions, as_texts(cell)), None
-            elif not layout.answers:
-                value, cell = unpack_messages(cell) or value, None
-            elif layout.prompt in CHAT_COLUMNS and [t["role"] for t in parse_prompt(value, chat)[-1:]] == ["assistant"]:
-                cell = None  # a whole conversation, beside a column that only sums it up
-            prompt, answer, given = parse_single(value, cell, chat)
-            answers, ranks = [answer], (rank,)
-            earlier = len(prompt) - given if given and not record.get("history") else sys.maxsize
-        else:
-            if layout.name == PAIR and layout.prompt in DOUBTFUL_PROMPTS and holds_question(ranking.values[0]):
-                value, layout = None, layout._replace(prompt=None)
-            try:
-                own = value if layout.answers else None
-                prompt, answers, ranks = parse_ranked(own, ranking, layout, chat, self.options.all_pairs)
-            except Unusable:
-                if not (need.is_prompts and layout.prompt):
-                    raise
-                prompt, answers = parse_prompt(value, chat), []
-                while prompt and prompt[-1]["role"] == "assistant":  # the policy writes that turn itself
-                    prompt.pop()
-        if not layout.prompt and chat.templated and prompt and prompt[-1]["role"] == LITERAL:
-            # Answers often begin alike, so beside another column of text that is no proof of a prompt.
-            others = [
-                c for name, c in record.items() if name not in layout.answers and isinstance(c, str | list | dict)
-            ]
-            if (any(others) or self.has_prompt_column) and not chat.is_rendered(prompt[-1]["content"]):
-                raise Unusable("no prompt")
-        prompt = complete_prompt(prompt, record, layout, chat, system, at_start=earlier > 0)
-        return Conversation(
-            number, prompt, answers, as_objects(tools, "tools") or None, record, ranks, ranking.why, earlier
-        )
+    def include(self, other: "Notes") -> None:
+        for note, numbers in other.records.items():
+            self.records[note] += numbers
 
     @contextlib.contextmanager
     def dropping(self, number: int) -> Iterator[None]:
         try:
             yield
         except Unusable as reason:
-            self.notes[f"dropped, {reason}"].append(number)
+            self.add(f"{DROPPED}{reason}", number)
         except RecursionError:
-            self.notes["dropped, nested too deeply"].append(number)
+            self.add(f"{DROPPED}nested too deeply", number)
 
-    def report(self, kept: int) -> None:
-        notes = {note: numbers for note, numbers in self.notes.items() if numbers}
-        say(f"kept {kept} of {self.total} records")
-        for note, numbers in notes.items():
-            named = ", ".join(map(str, numbers[:10])) + (", ..." if len(numbers) > 10 else "")
-            say(f"  {note}: {len(numbers)} (record{'s' * (len(numbers) > 1)} {named})")
-        if not kept:
-            raise UserError(f"{self.name}: no usable record ({'; '.join(notes)}). Check the data and --columns.")
-        faults = {
-            note: len(n) for note, n in notes.items() if "dropped" in note and not note.endswith((TIE, REPEATED, BAD))
+    def drops(self) -> dict[str, int]:
+        """How many records were dropped for each reason."""
+        return {
+            note.removeprefix(DROPPED): len(numbers)
+            for note, numbers in self.records.items()
+            if note.startswith(DROPPED)
         }
-        if sum(faults.values()) > max(self.total / 2, 10) and not self.options.export_data:
-            raise UserError(
-                f"{self.name}: most records are unusable ({max(faults, key=faults.__getitem__)}). Check the data and "
-                "--columns. To train on the rest, write it to a file with --export-data."
-            )
+
+    def show(self) -> None:
+        for note, numbers in self.records.items():
+            named = ", ".join(map(str, sorted(numbers)[:NAMED_RECORDS]))
+            if len(numbers) > NAMED_RECORDS:
+                named += ", ..."
+            say(f"  {note}: {len(numbers)} ({'records' if len(numbers) > 1 else 'record'} {named})")
+
+
+# ---- src/data/omissions.py -------------------------------------------------------------------------------------------
+# Finding what a chat template has left out of a conversation, so that it is counted.
+
+WORD = re.compile(r"(?<![</\w])[A-Za-z0-9]+")  # not a tag's name
+
+
+def is_shown(part: str, text: str) -> bool:
+    """Templates trim, escape and retag what they show, so the part's words are enough."""
+    return part.strip() in text or all(word in text for word in WORD.findall(part))
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from strings_in(part)
+
+
+def omitted_from_turn(turn: Message, text: str, *, with_thoughts: bool) -> Iterator[str]:
+    inline_thought, _, content = turn["content"].rpartition("</think>")
+    if not is_shown(content, text):
+        yield "the text beside a tool call" if "tool_calls" in turn else f"a turn of the {turn['role']}"
+    if with_thoughts and not is_shown(inline_thought + " " + turn.get("reasoning_content", ""), text):
+        yield "a thought"
+    for call in turn.get("tool_calls", []):
+        if not all(is_shown(part, text) for part in strings_in(call["function"])):
+            yield "a tool call"
+
+
+def omitted_from(conversation: Conversation, prompt_text: str, answer_texts: list[str]) -> set[str]:
+    """An earlier turn that is trained on has its thoughts in an example of its own."""
+    omitted: set[str] = set()
+    for turn in conversation.prompt:
+        is_trained = conversation.earlier > 0 and turn.get("weight") != 0
+        omitted.update(omitted_from_turn(turn, prompt_text, with_thoughts=not is_trained))
+    for answer, text in zip(conversation.answers, answer_texts, strict=False):
+        omitted.update(omitted_from_turn(answer, text, with_thoughts=True))
+    for tool in conversation.tools or []:
+        if not is_shown(str(tool.get("function", tool).get("name", "")), prompt_text):
+            omitted.add("a tool")
+    return omitted
 
 
 # ---- src/data/encoding.py --------------------------------------------------------------------------------------------
 # From conversations to tokens: one loop for every recipe.
 
 GREETING = 24  # characters
-KEY_BYTES = 16
+KEY_BYTES = 8
 
 
-class Item(NamedTuple):
-    """What a batch is made of."""
+class EncodedRecord(NamedTuple):
+    number: int
+    items: list[PackedItem]
+    task: bytes  # equal for prompts that a reward can't tell apart; empty in other data
 
-    example: Example
-    conversation: Conversation | None  # where it is needed later
-    ranks: tuple[float, ...] = ()
-    taught: np.ndarray = np.zeros(0, bool)  # which tokens of a demonstration are the assistant's
-    key: bytes = b""  # equal for the same question, whatever its system message, case or spacing
-    prompt_key: bytes = b""  # equal only if the system message is the same too
+
+class EncodedChunk(NamedTuple):
+    records: list[EncodedRecord]
+    notes: Notes
+    parts: set[str]  # what its conversations hold beside text
+    columns: set[str]
 
 
 class Texts(NamedTuple):
@@ -2240,12 +2746,12 @@ class Texts(NamedTuple):
     lead: str = ""  # the end of `prompt` that comes from the assistant's turn
 
 
-def text_key(turns: Iterable[Message]) -> bytes:
+def text_key(turns: Iterable[Message]) -> int:
     text = unicodedata.normalize("NFKC", "\0".join(turn["content"] for turn in turns))
-    return hashlib.sha256("".join(text.casefold().split()).encode()).digest()[:KEY_BYTES]
+    return int.from_bytes(hashlib.sha256("".join(text.casefold().split()).encode()).digest()[:KEY_BYTES])
 
 
-def keys_of(prompt: list[Message]) -> tuple[bytes, bytes]:
+def keys_of(prompt: list[Message]) -> tuple[int, int]:
     """An item's `key` and `prompt_key`."""
     return text_key(turn for turn in prompt if turn["role"] != "system"), text_key(prompt)
 
@@ -2260,7 +2766,7 @@ def opening_of(conversation: Conversation) -> list[Message]:
     return turns
 
 
-def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: dict[str, list[int]]) -> Iterator[Conversation]:
+def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: Notes) -> Iterator[Conversation]:
     """A demonstration's taught turns, each with the turns before it. In a long one those are a window that moves in
     leaps, so that neighbours still share a pass."""
     turns = [*conversation.prompt, conversation.answers[0]]
@@ -2271,7 +2777,7 @@ def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: dict[str
         ends = [0, *itertools.accumulate(len(ids) + frame for ids in chat.encode([turn["content"] for turn in turns]))]
     start = len(system)
     if turns[start]["role"] == "assistant" and len(conversation.prompt) - conversation.earlier <= start:
-        notes["an assistant's turn before the first of the user's is not trained on"].append(conversation.number)
+        notes.add("an assistant's turn before the first of the user's is not trained on", conversation.number)
     for index in range(max(len(conversation.prompt) - conversation.earlier, start + 1), len(turns)):
         turn = turns[index]
         if turn["role"] != "assistant" or turn.get("weight") == 0:
@@ -2283,7 +2789,7 @@ def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: dict[str
             later := [i for i in range(start + 1, index) if turns[i]["role"] == "user"]
         ):
             if start == len(system):
-                notes["late turns see only the turns before them that fit"].append(conversation.number)
+                notes.add("late turns see only the turns before them that fit", conversation.number)
             start = next((i for i in later if ends[index + 1] - ends[i] <= room // 2), later[-1])
         yield conversation._replace(prompt=system + turns[start:index], answers=[turn])
 
@@ -2304,10 +2810,10 @@ def joined_turns(examples: list[Example], limit: int) -> list[tuple[Example, np.
 
 
 class Encoder:
-    def __init__(self, options: DataOptions, flag: str, chat: Chat, need: Need, pad: int | None = None) -> None:
+    def __init__(self, options: DataOptions, chat: Chat, need: Need, pad: int | None = None) -> None:
         """A reward model with the pad token `pad` scores the last token that is another."""
         self.options, self.chat, self.need, self.pad = options, chat, need, pad
-        self.reader = Reader(options, flag, chat, need)
+        self.notes = Notes()  # of the chunk under way
 
     def texts(self, conversation: Conversation) -> Texts:
         chat = self.chat
@@ -2316,21 +2822,33 @@ class Encoder:
             if not text.strip():
                 raise Unusable("an empty text")
             return Texts(conversation, "", [text if text.rstrip().endswith(chat.endings) else text + eos])
+        if chat.is_plain(conversation.prompt) and TOOLS in parts_in(conversation):
+            raise Unusable("tools, which need a chat template (--chat-template FILE gives one)")
         if self.need == Need.SCORED:
             answers = [
                 message("assistant", without_thoughts("", chat.bare_content(conversation, answer)))
                 | {key: answer[key] for key in answer.keys() & {"tool_calls"}}
                 for answer in conversation.answers
             ]
-            return Texts(conversation, "", [chat.scored_text(conversation, answer) for answer in answers])
-        prompt = chat.render(conversation.prompt, conversation.tools)
+            wholes = [chat.scored_text(conversation, answer) for answer in answers]
+            self.note_omissions(conversation._replace(answers=answers), wholes[0], wholes)
+            return Texts(conversation, "", wholes)
+        prompt = chat.render(conversation)
         if self.need.is_prompts:
-            return Texts(conversation, prompt, [])
+            self.note_omissions(conversation, prompt, [])
+            prefill = chat.prefill_text(conversation, prompt) if conversation.prefill else ""
+            return Texts(conversation, prompt + prefill, [], prefill)
         texts = [chat.answer_text(conversation, prompt, answer) for answer in conversation.answers]
+        self.note_omissions(conversation, prompt, texts)
         # Trained on, an empty thinking block would teach a model to stop thinking.
         leads = {found[0] if (found := EMPTY_THOUGHT.match(text)) else "" for text in texts}
         lead = leads.pop() if len(leads) == 1 else ""
         return Texts(conversation, prompt + lead, [text[len(lead) :] for text in texts], lead)
+
+    def note_omissions(self, conversation: Conversation, prompt: str, answers: list[str]) -> None:
+        prompt, *answers = (text.replace(ESCAPE, "") for text in (prompt, *answers))
+        for part in sorted(omitted_from(conversation, prompt, answers)):
+            self.notes.add(f"the chat template leaves out {part}", conversation.number)
 
     def tokenize(self, batch: list[Texts]) -> Iterator[tuple[list[int], list[list[int]]]]:
         chat = self.chat
@@ -2352,7 +2870,7 @@ class Encoder:
         prompt, chat, conversation = wholes[0][:shared], self.chat, texts.conversation
 
         def cut_prompt(limit: int) -> list[int]:
-            own = chat.encode([chat.render(conversation.prompt, conversation.tools)])[0]
+            own = chat.encode([chat.render(conversation)])[0]
             rest = prompt[shared_length(own, prompt) :]  # what the answers begin with alike
             if chat.is_plain(conversation.prompt) or len(rest) > limit // 2:
                 return prompt[:1] + prompt[1 - limit :]
@@ -2377,15 +2895,16 @@ class Encoder:
             cut_prompt = functools.partial(shorten, chat, conversation, prompt, lead=texts.lead)
             example, cuts = fit_example(chat, cut_prompt, prompt, answers, self.options)
         for cut in cuts:
-            if conversation.number not in self.reader.notes[cut][-1:]:
-                self.reader.notes[cut].append(conversation.number)
+            self.notes.add(cut, conversation.number)
         return [example]
 
     def items(self, conversation: Conversation, examples: list[Example], keep: bool) -> list[Item]:
         kept = conversation if keep else None
         if self.need != Need.DEMONSTRATIONS:
             key, prompt_key = keys_of(conversation.prompt)
-            return [Item(examples[0], kept, conversation.ranks, key=key, prompt_key=prompt_key)]
+            return [
+                Item(examples[0], kept, conversation.ranks, key=key, prompt_key=prompt_key, margin=conversation.margin)
+            ]
         if not examples:
             raise Unusable("no turn to train on")
         keys = keys_of(opening_of(conversation) or conversation.answers)
@@ -2394,34 +2913,38 @@ class Encoder:
             for example, taught in joined_turns(examples, self.options.max_length)
         ]
 
-    def encode(self) -> list[Item]:
-        reader, kept = self.reader, 0
-        items: list[Item] = []
-        seen: set[tuple[bytes, str]] = set()
-        for conversations in chunked(reader, 512):  # the tokenizer uses every core on a batch
-            rendered: list[tuple[Conversation, list[Texts]]] = []
-            for conversation in conversations:
-                with reader.dropping(conversation.number):
-                    parts: Iterable[Conversation] = [conversation]
-                    if self.need == Need.DEMONSTRATIONS and conversation.prompt:
-                        parts = turns_of(conversation, self.chat, self.options.max_length, reader.notes)
-                    rendered.append((conversation, list(map(self.texts, parts))))
-            tokens = self.tokenize([texts for _, own in rendered for texts in own])
-            for conversation, own in rendered:
-                pieces = list(zip(own, itertools.islice(tokens, len(own)), strict=True))
-                with reader.dropping(conversation.number):
-                    examples = [example for texts, ids in pieces for example in self.examples(texts, *ids)]
-                    if self.need.is_prompts:
-                        record = json.dumps(conversation.record, default=str)
-                        if (task := (examples[0].prompt.tobytes(), record * (self.need == Need.TASKS))) in seen:
-                            raise Unusable(REPEATED)
-                        seen.add(task)
-                    items += self.items(
-                        conversation, examples, self.need.is_prompts or not items or bool(self.options.export_data)
-                    )
-                    kept += 1
-        reader.report(kept)
-        return items
+    def task_of(self, conversation: Conversation, examples: list[Example]) -> bytes:
+        if not self.need.is_prompts:
+            return b""
+        record = json.dumps(conversation.record, default=str) if self.need == Need.TASKS else ""
+        return hashlib.sha256(examples[0].prompt.tobytes() + record.encode()).digest()
+
+    def encode(self, conversations: list[Conversation]) -> EncodedChunk:
+        self.notes = Notes()
+        chunk = EncodedChunk([], self.notes, set(), set())
+        rendered: list[tuple[Conversation, list[Texts]]] = []
+        for conversation in conversations:
+            with self.notes.dropping(conversation.number):
+                turns: Iterable[Conversation] = [conversation]
+                if self.need == Need.DEMONSTRATIONS and conversation.prompt:
+                    turns = turns_of(conversation, self.chat, self.options.max_length, self.notes)
+                rendered.append((conversation, list(map(self.texts, turns))))
+
+        tokens = self.tokenize([texts for _, own in rendered for texts in own])
+        for conversation, own in rendered:
+            pieces = list(zip(own, itertools.islice(tokens, len(own)), strict=True))
+            with self.notes.dropping(conversation.number):
+                examples = [example for texts, ids in pieces for example in self.examples(texts, *ids)]
+                is_needed = self.need.is_prompts or not chunk.records or bool(self.options.export_data)
+                items = list(map(PackedItem.of, self.items(conversation, examples, is_needed)))
+                chunk.records.append(EncodedRecord(conversation.number, items, self.task_of(conversation, examples)))
+                chunk.parts.update(parts_in(conversation))
+                chunk.columns.update(conversation.record)
+        return chunk
+
+
+def parts_in(conversation: Conversation) -> frozenset[str]:
+    return parts_of([*conversation.prompt, *conversation.answers], conversation.tools)
 
 
 def without_padding(ids: list[int], pad: int | None) -> list[int]:
@@ -2430,67 +2953,18 @@ def without_padding(ids: list[int], pad: int | None) -> list[int]:
     return ids
 
 
-# ---- src/data/dataset.py ---------------------------------------------------------------------------------------------
-# A run's training and held-out items: reading, splitting, showing and exporting them.
-
-MAX_HELD_OUT = 500  # prompts, by default
-COMMON_PROMPT = 20  # records
+# ---- src/data/exporting.py -------------------------------------------------------------------------------------------
+# Showing the data as the model sees it, and writing it out as clean records.
 
 
-def with_telling_keys(items: list[Item], held_out: list[Item]) -> tuple[list[Item], list[Item]]:
-    """Where most of the data has one question, such as "Go on", its system messages are the real questions."""
-    ((commonest, count),) = Counter(item.key for item in items).most_common(1)
-    if count <= max(len(items) / 2, COMMON_PROMPT):
-        return items, held_out
-
-    def rekeyed(some: list[Item]) -> list[Item]:
-        return [item._replace(key=item.prompt_key) if item.key == commonest else item for item in some]
-
-    return rekeyed(items), rekeyed(held_out)
-
-
-def default_eval_fraction(items: Sequence[Item]) -> float:
-    return min(0.05, MAX_HELD_OUT / len({item.key for item in items}))
-
-
-def hold_out(items: list[Item], fraction: float) -> tuple[list[Item], list[Item]]:
-    """Split by prompt, so that none is on both sides. The seed is fixed, so that runs can be compared.
-
-    A prompt that a large part of the data shares stays, or it would take that part with it.
-    """
-    counts = Counter(item.key for item in items)
-    prompts = [
-        key for key, count in counts.items() if count <= max(len(items) * max(fraction, 0.2), COMMON_PROMPT)
-    ] or list(counts)
-    wanted = min(math.ceil(fraction * len(counts)), len(counts) - 1, len(prompts))
-    held = set(random.Random(42).sample(prompts, wanted))
-    return [item for item in items if item.key not in held], [item for item in items if item.key in held]
-
-
-def without_trained(held_out: list[Item], trained: list[Item]) -> list[Item]:
-    known = {item.key for item in trained}
-    unseen = [item for item in held_out if item.key not in known]
-    if len(unseen) < len(held_out):
-        say(f"left out {len(held_out) - len(unseen)} of {len(held_out)} in --eval-data: their prompts are in --data")
-    return unseen
-
-
-def token_arrays(items: Iterable[Item]) -> Iterator[Tokens]:
-    return (ids for item in items for ids in (item.example.prompt, *item.example.answers))
-
-
-def check_vocabulary(items: Iterable[Item], size: int) -> None:
-    if (largest := max(ids.max() for ids in token_arrays(items))) >= size:
-        raise UserError(f"--base has {size} embeddings, but the tokenizer turns the data into id {largest}.")
-
-
-def show_first(items: list[Item], chat: Chat) -> None:
+def show_first(items: Items, chat: Chat) -> None:
     """The lengths, and one item as the model sees it."""
     (prompt, answers), conversation, ranks, taught, *_ = items[0]
-    lengths = {"prompt": [len(item.example.prompt) for item in items]}
-    lengths["answer"] = [len(answer) for item in items for answer in item.example.answers]
-    for name in filter(lengths.get, lengths):
-        say(f"{name} tokens: median {int(np.median(lengths[name]))}, longest {max(lengths[name])}")
+    lengths, counts = items.fact("prompt_tokens"), items.fact("answers")
+    say(f"prompt tokens: median {int(np.median(lengths))}, longest {lengths.max()}")
+    if answers:
+        median = int(np.median(items.fact("answer_tokens") / counts))
+        say(f"answer tokens: median {median}, longest {items.fact('longest_answer').max()}")
     decode = chat.tokenizer.decode
     if len(taught):
         runs = itertools.groupby(zip(taught, answers[0], strict=True), key=lambda entry: entry[0])
@@ -2515,7 +2989,7 @@ def exported(conversation: Conversation, need: Need) -> Record:
     prompt, answers, ranks = conversation.prompt, conversation.answers, conversation.ranks
     if not prompt:
         return {"text": answers[0]["content"]}
-    record: Record = {"prompt": prompt}
+    record: Record = {"prompt": conversation.prompt_with_prefill()}
     cells: list[Any] = [[answer | {"content": without_gap(answer["content"].strip("\n"))}] for answer in answers]
     if prompt[-1]["role"] == LITERAL:
         record, cells = {"prompt": Chat.plain(prompt)}, [answer["content"] for answer in answers]
@@ -2540,7 +3014,8 @@ def exported(conversation: Conversation, need: Need) -> Record:
             for name, cell in conversation.record.items()
             if column_name(name) not in (*PROMPT_COLUMNS, *CONTEXT_COLUMNS, *itertools.chain(*PAIR_COLUMNS))
         }
-    return record | ({"tools": conversation.tools} if conversation.tools else {})
+    extras = {"tools": conversation.tools, OPTIONS_COLUMN: conversation.template_options, "margin": conversation.margin}
+    return record | {name: value for name, value in extras.items() if value}
 
 
 def export_data(path: Path, items: Sequence[Item], need: Need) -> None:
@@ -2555,6 +3030,531 @@ def export_data(path: Path, items: Sequence[Item], need: Need) -> None:
                 raise FileExistsError("it exists.")
         write_text(path, "".join(lines))
         say(f"wrote {len(lines)} records to {path}")
+
+
+# ---- src/data/reader.py ----------------------------------------------------------------------------------------------
+# The conversations of a data source, and the account of what was dropped or cut.
+
+JOINED = "joined to an earlier record with the same prompt"
+REPEATED = "a repeated prompt"
+BAD = "an answer that is labelled bad"
+PROGRESS_SECONDS = 10
+
+
+def read_renames(columns: str | None, need: Need) -> dict[str, str]:
+    """From our name, or one that a reward asks for, to the file's. An empty one leaves the column out."""
+    renames = {}
+    for item in columns.split(",") if columns else []:
+        ours, is_named, theirs = map(column_name, item.partition("="))
+        if not (is_named and (is_known_column(ours) or (need == Need.TASKS and ours.isidentifier()))):
+            raise UserError(f"--columns: can't read {item!r}. Write it as prompt=text,chosen=a,rejected=b.")
+        renames[ours] = theirs
+    return renames
+
+
+def cell_at(value: Any, path: str) -> Any:
+    """By a column's name, or by names and list indices with dots between them. None where there is none."""
+    if isinstance(value, str):
+        with contextlib.suppress(Unusable):
+            value = unpack(value)
+    if isinstance(value, list):
+        value = {str(index): part for index, part in enumerate(value)}
+    if not isinstance(value, dict):
+        return None
+    cells = {column_name(str(name)): cell for name, cell in value.items()}
+    outer, is_nested, inner = path.partition(".")
+    if path in cells or not is_nested:
+        return cells.get(path)
+    return cell_at(cells.get(outer), inner)
+
+
+def with_progress(records: Iterator[Any]) -> Iterator[Any]:
+    """A bar in a terminal, and now and then a line in a log."""
+    if shows_bars():
+        yield from tqdm(records, "tokenizing", unit=" records", delay=2, leave=False)
+        return
+    shown_at = time.monotonic()
+    for count, record in enumerate(records):
+        if time.monotonic() - shown_at > PROGRESS_SECONDS:
+            print(f"tokenizing: {count:,} records so far", flush=True)
+            shown_at = time.monotonic()
+        yield record
+
+
+class Reader:
+    def __init__(self, options: DataOptions, flag: str, chat: Chat, need: Need) -> None:
+        self.options, self.chat, self.need = options, chat, need
+        self.renames = read_renames(options.columns, need)
+        split = (
+            ("--split", options.split, "train") if flag == "--data" else ("--eval-split", options.eval_split, "test")
+        )
+        self.selection = Selection(*split, options.data_config, self.header_score)
+        self.sources = options.data if flag == "--data" else options.eval_data
+        self.name = f"{flag} {' '.join(self.sources)}"
+        self.total = 0
+        self.notes = Notes()
+        self.layouts: set[Layout] = set()
+        self.has_prompt_column = False
+
+    def header_score(self, cells: list[str]) -> int:
+        return sum(
+            is_known_column(name) or name in self.renames.values() for name in set(map(column_name, cells)) - {""}
+        )
+
+    def files(self) -> list[Path]:
+        try:
+            return [path for source in self.sources for path in source_files(source, self.selection)]
+        except (UserError, OSError, ValueError) as error:
+            raise UserError(f"{self.name}: {first_line(error)}") from error
+
+    def records(self) -> Iterator[Any]:
+        for source in self.sources:
+            try:
+                yield from read_records(source, self.selection)
+            except (UserError, OSError, ValueError, EOFError, zlib.error) as error:
+                raise UserError(f"{source}: " * (len(self.sources) > 1) + first_line(error)) from error
+
+    def normalize(self, number: int, record: Any) -> Record:
+        if not isinstance(record, dict):
+            raise UserError(f"expected records with named columns, such as prompt, but record {number} has none.")
+        if sum(len(str(value)) for value in record.values()) > MAX_RECORD_CHARACTERS:
+            raise UserError(f"record {number} is {TOO_LARGE}")
+        columns = {column_name(name): value for name, value in record.items() if name.strip()}
+        if len(columns) < sum(bool(name.strip()) for name in record):
+            raise UserError(f"record {number} has column names that differ only in case or spaces. Rename one.")
+        if not self.renames:
+            return columns
+        replaced_names = {theirs or ours for ours, theirs in self.renames.items() if is_known_column(ours)}
+        return {name: value for name, value in columns.items() if name not in replaced_names} | self.renamed(columns)
+
+    def renamed(self, record: Record) -> Record:
+        """The cells that --columns names."""
+        names = set(map(column_name, record))
+        cells = {ours: cell_at(record, theirs) for ours, theirs in self.renames.items() if theirs}
+        return {ours: cell for ours, cell in cells.items() if cell is not None or self.renames[ours] in names}
+
+    def for_rewards(self, record: Record) -> Record:
+        """As the file has it, and with the columns that --columns adds for a reward."""
+        if self.need != Need.TASKS or not self.renames:
+            return record
+        is_ours = {*PROMPT_COLUMNS, *CONTEXT_COLUMNS}
+        return record | {name: cell for name, cell in self.renamed(record).items() if name not in is_ours}
+
+    def layout_of(self, record: Record) -> Layout | None:
+        """By the record's own columns. Where layouts share a table, those are the ones that it fills."""
+        lists = frozenset(
+            name
+            for name in record.keys() & {*LIST_COLUMNS, *SCORE_COLUMNS, "output"}
+            if self.holds_answers(record, name)
+        )
+        filled = frozenset(name for name, cell in record.items() if cell is not None and cell != "" and cell == cell)
+        named = frozenset(ours for ours, theirs in self.renames.items() if theirs)
+        layout = find_layout(filled, lists, named, self.need)
+        if not (layout and layout.prompt):
+            layout = find_layout(frozenset(record), lists, named, self.need)
+        if layout and layout.answers == ("chosen", "rejected") and re.fullmatch(SIDE, str(record["chosen"]).lower()):
+            judged = find_layout(filled - {"rejected"}, lists, named, self.need)  # they may name the sides
+            layout = judged if judged and judged.name == JUDGED else layout
+        if layout and layout not in self.layouts:
+            self.layouts.add(layout)
+            read = record.keys() & {*layout.columns, *CONTEXT_COLUMNS, OPTIONS_COLUMN}
+            if self.reads_margin(layout):
+                read |= record.keys() & {"margin"}
+            fate = "for the reward" if self.need == Need.TASKS else "not read"
+            unread = f"; {fate}: {', '.join(sorted(record.keys() - read))}" if record.keys() - read else ""
+            say(f"layout: {layout.name} (columns {', '.join(sorted(read))}{unread})")
+            unused = named - read
+            if unused and self.need != Need.TASKS:
+                say(f"--columns has no effect on {', '.join(sorted(unused))} in this layout.")
+        return layout
+
+    def reads_margin(self, layout: Layout) -> bool:
+        return self.need == Need.SCORED and layout.name in (PAIR, JUDGED)
+
+    def holds_answers(self, record: Record, name: str) -> bool:
+        """To a demonstration, an `output` without scores is one answer, even if it looks like a list."""
+        is_one = name == "output" and self.need == Need.DEMONSTRATIONS and record.keys().isdisjoint(SCORE_COLUMNS)
+        return not (is_one and isinstance(record[name], str)) and bool(as_answer_list(record[name]))
+
+    def check_head(self, head: list[Any]) -> None:
+        if not head:
+            raise UserError("expected records with named columns, such as prompt, chosen and rejected.")
+        records = [self.normalize(number, record) for number, record in enumerate(head, 1)]
+        columns = list(dict.fromkeys(column_name(name) for record in head for name in record))
+        found = f"Columns found: {', '.join(columns)[:300]}."
+        present = {self.renames[ours] for record in head for ours in self.renamed(record)}
+        if missing := set(self.renames.values()) - {"", *present}:
+            raise UserError(f"--columns names {', '.join(sorted(missing))}, which the data lacks. {found}")
+        layouts = list(filter(None, map(self.layout_of, records)))
+        if not layouts:
+            answers = ",completion=NAME" if self.need == Need.DEMONSTRATIONS else ",chosen=NAME,rejected=NAME"
+            example = "prompt=NAME" + answers * (not self.need.is_prompts)
+            raise UserError(f"unknown layout. {found} Name yours with --columns {example}.")
+        self.has_prompt_column = any(layout.prompt for layout in layouts)
+
+        def varies(name: str | None) -> bool:
+            return len({str(record.get(name or "")) for record in records}) > 1
+
+        if len(set(layouts)) == 1 and (prompt := layouts[0].prompt) and not varies(prompt):
+            for name in filter(varies, ("question", "query", "problem")):
+                raise UserError(
+                    f"`{prompt}` is the same in the first {len(records)} records, and `{name}` is not. Add that to the "
+                    f"prompt with --columns input={name}, or leave it out with --columns {name}=."
+                )
+
+    def __iter__(self) -> Iterator[Conversation]:
+        say(self.name)
+        try:
+            records = self.records()
+            self.check_head(head := list(itertools.islice(records, 100)))
+            records = itertools.chain(head, records)
+            judged = []
+            for self.total, record in enumerate(with_progress(records), 1):
+                with self.notes.dropping(self.total):
+                    layout = self.layout_of(columns := self.normalize(self.total, record))
+                    if layout is None:
+                        raise Unusable("columns of no known layout")
+                    if layout.judgement or layout.name == RANKED:
+                        judged.append((self.total, columns, layout))
+                    else:
+                        ranking = Ranking(
+                            [columns[name] for name in layout.answers], [1.0, 0.0][: len(layout.answers)], ""
+                        )
+                        conversation = self.conversation(self.total, columns, layout, ranking)
+                        yield conversation._replace(record=self.for_rewards(record))
+            yield from self.judged_conversations(judged)
+            if not self.has_prompt_column and self.notes.drops().get("no prompt", 0) > self.total / 5:
+                raise UserError(
+                    "no prompt found. Name its column with --columns prompt=NAME or, if the answers are plain texts "
+                    "that begin with it, pass --raw."
+                )
+        except UserError as error:
+            raise UserError(f"{self.name}: {error}") from error
+
+    def judged_conversations(self, entries: list[tuple[int, Record, Layout]]) -> Iterator[Conversation]:
+        judge = Judge(entries, self.options.labels)
+        groups: dict[Any, list[tuple[int, Record, Layout]]] = defaultdict(list)
+        for number, record, layout in entries:
+            is_thumb = layout.name == ROWS and layout.judgement[0] in THUMB_COLUMNS
+            stands_alone = layout.name != ROWS or (is_thumb and self.need in (Need.LABELLED, Need.DEMONSTRATIONS))
+            shared: list[Any] = [record.get(name) for name in (layout.prompt or "", *CONTEXT_COLUMNS)]
+            with self.notes.dropping(number):
+                if not layout.answers:  # the answer is the conversation's last turn
+                    shared[0] = as_messages(unpack_messages(shared[0]))[:-1]
+                groups[number if stands_alone else str(shared)].append((number, record, layout))
+        for (number, record, layout), *others in groups.values():
+            with self.notes.dropping(number):
+                if layout.name != ROWS:
+                    ranking = judge.ranking(number, record, layout)
+                else:
+                    rows, column = [record, *(entry[1] for entry in others)], layout.judgement[0]
+                    for other, _, _ in others:
+                        self.notes.add(JOINED, other)
+                    cells = [row.get(layout.answers[0] if layout.answers else layout.prompt or "") for row in rows]
+                    is_unjudged = self.need == Need.DEMONSTRATIONS and not others and as_thumb(record[column]) != 0
+                    ranking = (
+                        Ranking(cells, [1], "")
+                        if is_unjudged
+                        else judge.scores(column, [row.get(column) for row in rows], number, cells)
+                    )
+                yield self.conversation(number, record, layout, ranking)
+        if self.options.labels and not judge.was_needed:
+            say(f"--labels has no effect on {self.name}.")
+
+    def conversation(self, number: int, record: Record, layout: Layout, ranking: Ranking) -> Conversation:
+        chat, need, system = self.chat, self.need, self.options.system_prompt
+        value, tools = prompt_cell(record, layout)
+        is_thumb = layout.name == ROWS and bool(set(layout.judgement) & set(THUMB_COLUMNS))
+        ranks: tuple[float, ...] = ()
+        prefill = ""
+        earlier, questions = 0, as_texts(value) if as_texts(record.get("response_a")) else []  # as in Chatbot Arena
+        if questions and need.is_prompts:
+            value = questions[0]
+        if need == Need.DEMONSTRATIONS and layout == Layout(ALONE, "text"):
+            return Conversation(number, [], [message(LITERAL, as_text(value))], None, record)
+        if (need == Need.DEMONSTRATIONS and layout.name != PAIR) or (need == Need.LABELLED and is_thumb):
+            rank, cell = max(zip(ranking.ranks, ranking.values, strict=True), key=lambda e: e[0], default=(1, None))
+            if need == Need.DEMONSTRATIONS and is_thumb and not rank:
+                raise Unusable(BAD)
+            if ranking.why == UNSCORED:
+                self.notes.add("of a list of answers, the first is taken", number)
+            if questions:
+                value, cell = interleaved(questions, as_texts(cell)), None
+            elif not layout.answers:
+                value, cell = unpack_messages(cell) or value, None
+            elif layout.prompt in CHAT_COLUMNS and [t["role"] for t in parse_prompt(value, chat)[-1:]] == ["assistant"]:
+                cell = None  # a whole conversation, beside a column that only sums it up
+            prompt, answer, given = parse_single(value, cell, chat)
+            answers, ranks = [answer], (rank,)
+            earlier = len(prompt) - given if given and not record.get("history") else sys.maxsize
+        else:
+            if layout.name == PAIR and layout.prompt in DOUBTFUL_PROMPTS and holds_question(ranking.values[0]):
+                value, layout = None, layout._replace(prompt=None)
+            try:
+                own = value if layout.answers else None
+                prompt, answers, ranks = parse_ranked(own, ranking, layout, chat, self.options.all_pairs)
+            except Unusable:
+                if not (need.is_prompts and layout.prompt):
+                    raise
+                prompt, answers = parse_prompt(value, chat), []
+                if layout == Layout(ALONE, "prompt") and prompt and prompt[-1]["role"] == "assistant":
+                    prefill = prompt[-1]["content"]  # as in TRL. In other columns, that turn is an answer
+                while prompt and prompt[-1]["role"] == "assistant":  # the policy writes that turn itself
+                    prompt.pop()
+        if not layout.prompt and chat.templated and prompt and prompt[-1]["role"] == LITERAL:
+            # Answers often begin alike, so beside another column of text that is no proof of a prompt.
+            others = [
+                c for name, c in record.items() if name not in layout.answers and isinstance(c, str | list | dict)
+            ]
+            if (any(others) or self.has_prompt_column) and not chat.is_rendered(prompt[-1]["content"]):
+                raise Unusable("no prompt")
+        prompt = complete_prompt(prompt, record, layout, chat, system, at_start=earlier > 0)
+        conversation = Conversation(
+            number,
+            prompt,
+            answers,
+            as_objects(tools, "tools") or None,
+            record,
+            ranks,
+            ranking.why,
+            earlier,
+            template_options=template_options_of(record),
+            prefill=prefill,
+            margin=margin_of(record) if self.reads_margin(layout) else 0.0,
+            instruction=instruction_of(record, layout),
+        )
+        self.note_unread(conversation, layout)
+        return without_table_padding(conversation)
+
+    def note_unread(self, conversation: Conversation, layout: Layout) -> None:
+        cells = (conversation.record.get(column) for column in (*layout.columns, "history"))
+        for key in sorted(set().union(*map(unread_keys, cells))):
+            self.notes.add(f"a message's `{key[:40]}` is not read", conversation.number)
+        for name in conversation.template_options or {}:
+            if not self.chat.has_option(str(name)):
+                self.notes.add(f"the chat template has no option `{str(name)[:40]}`", conversation.number)
+
+    def report(self, kept: int) -> None:
+        say(f"kept {kept} of {self.total} records")
+        self.notes.show()
+        if not kept:
+            notes = "; ".join(self.notes.records)
+            raise UserError(f"{self.name}: no usable record ({notes}). Check the data and --columns.")
+        faults = {reason: count for reason, count in self.notes.drops().items() if reason not in (TIE, REPEATED, BAD)}
+        if sum(faults.values()) > max(self.total / 2, 10) and not self.options.export_data:
+            raise UserError(
+                f"{self.name}: most records are unusable (dropped, {max(faults, key=faults.__getitem__)}). Check the "
+                "data and --columns. To train on the rest, write it to a file with --export-data."
+            )
+
+
+# ---- src/data/tokenizing.py ------------------------------------------------------------------------------------------
+# From a source's records to a table of items, on all cores.
+
+CHUNK_RECORDS = 512
+MOST_WORKERS = 16  # more would wait for the one process that reads
+
+
+class Tokenized(NamedTuple):
+    items: Items
+    parts: set[str]  # what the conversations hold beside text
+    columns: set[str]  # of the records
+
+
+class ChunkEncoder(torch.utils.data.Dataset):
+    """DataLoader is our pool: it keeps the order, bounds what is under way, and its workers end with their parent."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self.encoder = encoder
+
+    def __getitem__(self, chunk: list[Conversation]) -> EncodedChunk | UserError:
+        try:
+            return self.encoder.encode(chunk)
+        except UserError as error:  # DataLoader would put a traceback into its message
+            return error
+
+
+def encoded_chunks(encoder: Encoder, chunks: Iterable[list[Conversation]], workers: int) -> Iterator[EncodedChunk]:
+    if not workers:
+        yield from map(encoder.encode, chunks)
+        return
+    pool = torch.utils.data.DataLoader(
+        ChunkEncoder(encoder),
+        sampler=chunks,
+        batch_size=None,
+        collate_fn=lambda encoded: encoded,
+        num_workers=workers,
+        multiprocessing_context="fork",
+    )
+    with replaced(os.environ, TOKENIZERS_PARALLELISM="false"):
+        for encoded in pool:
+            if isinstance(encoded, UserError):
+                raise encoded
+            yield encoded
+
+
+def worker_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0  # forking is safe only on Linux
+    return min(cores, MOST_WORKERS)
+
+
+def tokenize(reader: Reader, encoder: Encoder, table: ItemTable, workers: int = 0) -> Tokenized:
+    """Append the reader's items to the table, and say what was kept."""
+    first_row, kept = len(table), 0
+    parts: set[str] = set()
+    columns: set[str] = set()
+    tasks: set[bytes] = set()
+    for chunk in encoded_chunks(encoder, chunked(reader, CHUNK_RECORDS), workers):
+        reader.notes.include(chunk.notes)
+        parts |= chunk.parts
+        columns |= chunk.columns
+        for record in chunk.records:
+            if record.task in tasks:
+                reader.notes.add(f"{DROPPED}{REPEATED}", record.number)
+                continue
+            if record.task:
+                tasks.add(record.task)
+            for packed in record.items:
+                table.append(packed)
+            kept += 1
+    reader.report(kept)
+    return Tokenized(Items(table, np.arange(first_row, len(table))), parts, columns)
+
+
+# ---- src/data/dataset.py ---------------------------------------------------------------------------------------------
+# A run's training and held-out items: reading them once, splitting them and hashing them.
+
+HELD_OUT_SHARE = 0.05
+MAX_HELD_OUT = 500  # prompts, by default
+COMMON_PROMPT = 20  # records
+COMMON_SHARE = 0.2  # of the records
+SPLIT_SEED = 42  # fixed, so that runs can be compared
+LARGE_DATA_BYTES = 2**21  # less is tokenized in a few seconds, and leaves no copy on the disk
+
+
+class Contents(NamedTuple):
+    """What a table holds."""
+
+    data_rows: int  # from --data. Those after them are from --eval-data
+    parts: list[str]
+    columns: list[str]
+
+
+class Dataset:
+    def __init__(self, options: DataOptions, chat: Chat, need: Need, pad: int | None) -> None:
+        """A reward model with the pad token `pad` scores the last token that is another."""
+        self.options, self.chat, self.need = options, chat, need
+        self.encoder = Encoder(options, chat, need, pad)
+        self.readers = [Reader(options, "--data", chat, need)]
+        if options.eval_data:
+            self.readers.append(Reader(options, "--eval-data", chat, need))
+
+        files = [path for reader in self.readers for path in reader.files()]
+        self.is_large = sum(path.stat().st_size for path in files) > LARGE_DATA_BYTES
+        self.cache: TokenCache | None = None
+        if self.is_large and not options.export_data:
+            bearing = dataclasses.replace(options, eval_fraction=0.0, dry_run=False, date=chat.date)
+            self.cache = TokenCache(functools.partial(cache_key, files, chat.tokenizer, (bearing, need, pad)))
+            table = self.cache.table(self.fill)
+        else:
+            table = ItemTable.create()
+            self.fill(table)
+
+        contents: Contents = table.get("contents")
+        self.columns = contents.columns
+        self.everything = Items(table, np.arange(len(table)))
+        self.items = self.everything[: contents.data_rows]
+        self.keys = telling_keys(self.everything, contents.data_rows)
+        self.given_held_out = self.unseen_rows() if options.eval_data else None
+        chat.extend_template(contents.parts)
+
+    def fill(self, table: ItemTable) -> None:
+        workers = worker_count() if self.is_large else 0
+        data = tokenize(self.readers[0], self.encoder, table, workers)
+        if self.options.export_data:
+            export_data(Path(self.options.export_data), data.items, self.need)
+            raise NothingToTrain
+        if self.options.all_pairs and data.items.fact("answers").max() <= 2:
+            say("--all-pairs has no effect: no prompt has more than two answers.")
+        show_first(data.items, self.chat)
+        parts, columns = data.parts, data.columns
+        for reader in self.readers[1:]:
+            held_out = tokenize(reader, self.encoder, table, workers)
+            parts, columns = parts | held_out.parts, columns | held_out.columns
+        table.put("contents", Contents(len(data.items), sorted(parts), sorted(columns)))
+
+    def unseen_rows(self) -> Items:
+        count = len(self.items)
+        is_seen = np.isin(self.keys[count:], self.keys[:count])
+        if is_seen.any():
+            say(f"left out {is_seen.sum()} of {len(is_seen)} in --eval-data: their prompts are in --data")
+        return self.everything[count:][~is_seen]
+
+    def default_eval_fraction(self) -> float:
+        return min(HELD_OUT_SHARE, MAX_HELD_OUT / len(np.unique(self.keys[: len(self.items)])))
+
+    def split(self, fraction: float) -> tuple[Items, Items]:
+        """The items to train on, and the held-out ones."""
+        if self.given_held_out is not None:
+            return self.items, self.given_held_out
+        is_held = choose_held_out(self.keys, fraction)
+        return self.items[~is_held], self.items[is_held]
+
+    def hashes(self, fraction: float) -> dict[str, str]:
+        """By which a resume knows its data."""
+        items, held_out = self.split(fraction)
+        compute = functools.partial(data_hashes, items + held_out, self.need)
+        return self.cache.remembered(f"hashes-{fraction}", compute) if self.cache else compute()
+
+
+def telling_keys(items: Items, data_rows: int) -> np.ndarray:
+    """Each item's question. Where most of the data has one, such as "Go on", the system messages are the real ones."""
+    keys = items.fact("key")
+    distinct, counts = np.unique(keys[:data_rows], return_counts=True)
+    if counts.max() <= max(data_rows / 2, COMMON_PROMPT):
+        return keys
+    return np.where(keys == distinct[counts.argmax()], items.fact("prompt_key"), keys)
+
+
+def choose_held_out(keys: np.ndarray, fraction: float) -> np.ndarray:
+    """A mask over the items that takes whole questions, so that none is on both sides.
+
+    A question that a large part of the data shares stays, or it would take that part with it.
+    """
+    distinct, first_places, counts = np.unique(keys, return_index=True, return_counts=True)
+    order = first_places.argsort()
+    is_rare = counts[order] <= max(len(keys) * max(fraction, COMMON_SHARE), COMMON_PROMPT)
+    candidates = distinct[order][is_rare] if is_rare.any() else distinct[order]
+    wanted = min(math.ceil(fraction * len(distinct)), len(distinct) - 1, len(candidates))
+    chosen = random.Random(SPLIT_SEED).sample(range(len(candidates)), wanted)
+    return np.isin(keys, candidates[chosen])
+
+
+def data_hashes(items: Items, need: Need) -> dict[str, str]:
+    hashes = {"the data": hash_arrays(ids for item in items for ids in item.token_arrays())}
+    if need.is_prompts:
+        return hashes | {"the records": records_hash(items)}  # a reward may read them
+    return hashes | {"the labels": hash_arrays(label_arrays(items))}
+
+
+def label_arrays(items: Items) -> Iterator[np.ndarray]:
+    """What the tokens don't say. Of a pair, they say which answer is the better."""
+    for item in items:
+        if len(item.ranks) != 2:
+            yield np.append(item.taught, item.ranks)
+        if item.margin:
+            yield np.append(item.example.prompt, item.margin)
+
+
+def records_hash(items: Items) -> str:
+    """That of `hash_arrays` over one JSON array of the records, which is never held whole."""
+    digest = hashlib.sha256(b"[")
+    for index, item in enumerate(items):
+        assert item.conversation
+        separator = ", " if index else ""
+        digest.update((separator + json.dumps(item.conversation.record, default=str)).encode())
+    digest.update(b"]end")
+    return digest.hexdigest()[:16]
 
 
 # ---- src/model/sources.py --------------------------------------------------------------------------------------------
@@ -4487,8 +5487,38 @@ def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, s
     return indented("\n".join(lines))
 
 
+class ParserFlags(NamedTuple):
+    """With which each server reads the calls and thoughts that an extended template has taught."""
+
+    vllm: str = ""
+    sglang: str = ""
+    llama_cpp: str = ""
+
+
+def parser_flags(template: str) -> ParserFlags:
+    vllm = sglang = ""
+    if CALLS_IN_CONTENT in template:
+        vllm += " --enable-auto-tool-choice --tool-call-parser hermes"
+        sglang += " --tool-call-parser hermes"
+    if THOUGHTS_IN_CONTENT in template:
+        vllm += " --reasoning-parser qwen3"
+        sglang += " --reasoning-parser qwen3"
+    return ParserFlags(vllm, sglang, " --jinja" if vllm else "")
+
+
+def whole_model_commands(folder: str, parsers: ParserFlags) -> list[str]:
+    return [
+        f"vllm serve {folder}{parsers.vllm}",
+        f"python -m sglang.launch_server --model-path {folder}{parsers.sglang}",
+        f"python convert_hf_to_gguf.py {folder} --outtype bf16 --outfile model.gguf",
+        f"llama-server -m model.gguf{parsers.llama_cpp}",
+    ]
+
+
 def serving_section(output: Path, base: str, repository: str | None) -> str:
     """The card's commands for vLLM, SGLang and llama.cpp."""
+    template_file = output / "chat_template.jinja"
+    parsers = parser_flags(template_file.read_text(encoding="utf-8") if template_file.exists() else "")
     name = Path(repository or output.resolve()).name
     folder, base = shlex.quote(name), shlex.quote(base)
     commands = [f"hf download {shlex.quote(repository)} --local-dir {folder}"] if repository else []
@@ -4496,15 +5526,16 @@ def serving_section(output: Path, base: str, repository: str | None) -> str:
     if (output / "adapter_config.json").exists():
         config = json.loads((output / "adapter_config.json").read_text())
         rank = next((rank for rank in (8, 16, 32, 64, 128, 256, 320, 512) if rank >= config["r"]), config["r"])
-        has_template = (output / "chat_template.jinja").exists()
-        template = f" --chat-template {folder}/chat_template.jinja" * has_template
+        template = f" --chat-template {folder}/chat_template.jinja" if template_file.exists() else ""
         commands += [
             f"vllm serve {base} --enable-lora --lora-modules trained={folder} --max-lora-rank {rank} "
-            f"--generation-config {folder}{template}",
-            f"python -m sglang.launch_server --model-path {base} --lora-paths trained={folder}{template}",
+            f"--generation-config {folder}{template}{parsers.vllm}",
+            f"python -m sglang.launch_server --model-path {base} --lora-paths trained={folder}"
+            f"{template}{parsers.sglang}",
             "python convert_hf_to_gguf.py BASE_FOLDER --outtype bf16 --outfile base.gguf",
             f"python convert_lora_to_gguf.py {folder} --base BASE_FOLDER --outtype f32 --outfile lora.gguf",
-            f"llama-server -m base.gguf --lora lora.gguf{template.replace('-template ', '-template-file ', 1)}",
+            f"llama-server -m base.gguf --lora lora.gguf{parsers.llama_cpp}"
+            + template.replace("-template ", "-template-file ", 1),
         ]
         stops = json.loads((output / "generation_config.json").read_text())["eos_token_id"]
         note = (
@@ -4514,13 +5545,10 @@ def serving_section(output: Path, base: str, repository: str | None) -> str:
         if "lm_head" in config["target_modules"] or any(
             config[key] for key in ("modules_to_save", "target_parameters", "trainable_token_indices", "use_dora")
         ):
-            return "\n## Serving\n\nServers apply only part of such an adapter. Serve the folder that --merge writes.\n"
+            commands = whole_model_commands(f"{folder}/merged", parsers)
+            note = "\nServers apply only part of such an adapter. Serve the folder that --merge writes.\n"
     else:
-        commands += [
-            f"vllm serve {folder}",
-            f"python -m sglang.launch_server --model-path {folder}",
-            f"python convert_hf_to_gguf.py {folder} --outtype bf16 --outfile model.gguf && llama-server -m model.gguf",
-        ]
+        commands += whole_model_commands(folder, parsers)
     lines = "\n".join(commands).splitlines()
     return "\n## Serving\n\n" + "".join(f"    {line}\n" for line in lines) + note
 
@@ -4776,8 +5804,10 @@ def write_model(changes: dict[str, Change], folder: Path, base: Source, chat: Ch
             discard(folder / stale)
         discard(folder / "additional_chat_templates")
         ours = copy.deepcopy(ours)
-        if "eos_token" not in chat.template:  # llama.cpp takes its stop token from the tokenizer
-            ours.eos_token = min(chat.endings, key=f"{chat.end_of_turn}{ours.eos_token}".index)
+        if chat.templated and "eos_token" not in str(
+            ours.chat_template
+        ):  # llama.cpp takes its stop token from the tokenizer
+            ours.eos_token = min(chat.endings, key=f"{chat.end_of_turn}{ours.eos_token}{chat.end_of_call}".index)
         ours.save_pretrained(folder)
 
 
@@ -4862,6 +5892,8 @@ def write_files(folder: Path, write: Callable[[Path], None]) -> list[str]:
 CHECKPOINT_FORMAT = 1
 LENGTH_FLAGS = ("--epochs", "--max-steps")  # which a finished run may be given more of
 SHARDS = "the number of shards"
+RESULT_NOTES = ("files", "steps", "result_step")  # what run.json says of the finished result
+SHARING_SECONDS = 20  # that a network file system may take to show a new file
 Settings = dict[str, Any]
 
 
@@ -4913,9 +5945,24 @@ class RunFolder:
     def is_finished(self) -> bool:
         return (self.path / "README.md").exists()
 
+    @property
+    def saved_steps(self) -> int:
+        return max((int(path.name[11:]) for path in self.checkpoints()), default=0)
+
+    @property
+    def result_steps(self) -> int:
+        """How many steps the finished run had, or 0 without one."""
+        if not self.is_finished:
+            return 0
+        return (read_settings(self.path) or {}).get("steps", self.saved_steps)
+
+    @property
+    def has_unfinished_steps(self) -> bool:
+        return not self.is_finished or self.saved_steps > self.result_steps
+
     def is_exceeded_by(self, steps: int) -> bool:
         """Whether it has finished after fewer steps, and can go on."""
-        return self.is_finished and any(int(last.name[11:]) < steps for last in self.checkpoints()[-1:])
+        return self.is_finished and bool(self.checkpoints()) and self.result_steps < steps
 
     def saved_settings(self) -> Settings | None:
         """Of the run that has got somewhere here, if one has."""
@@ -4942,13 +5989,40 @@ class RunFolder:
         for partial in self.path.glob(f"{PARTIAL}*"):
             discard(partial)
 
+    def check_is_shared(self) -> None:
+        """All processes call this. Only one writes checkpoints, and every one must read them to resume."""
+        names = gather([f"{PARTIAL}{secrets.token_hex(8)}"])
+        if len(names) == 1:
+            return
+        marker = self.path / names[0]
+        on_main(marker.touch)
+        deadline = time.monotonic() + SHARING_SECONDS
+        while not marker.exists() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        is_shared = all(gather([marker.exists()]))
+        on_main(marker.unlink)
+        if not is_shared:
+            raise UserError(
+                f"{self} is not one folder on all machines, so the run could never resume. Use a shared one."
+            )
+
     def start(self, settings: Settings) -> None:
-        """A finished run that goes on is unfinished again, and its merged model out of date."""
-        with writing(self.path):
-            for name in ("merged", "README.md") if self.is_finished else ():
-                remove_whole(self.path / name)
+        """A finished run that goes on keeps its result until the new one is ready."""
+        if self.is_finished:
+            own = read_settings(self.path) or {}
+            settings = settings | {name: own[name] for name in RESULT_NOTES if name in own}
+            settings["steps"] = self.result_steps
+            say(f"The result of {settings['steps']} steps stays in {self.path} until this run replaces it.")
         write_settings(self.path, settings)
         self.set_damaged_aside()
+
+    def retire_result(self) -> None:
+        """The card goes first, so that after a kill the same command writes the new result again."""
+        with writing(self.path):
+            remove_whole(self.path / "README.md")
+            if (self.path / "merged").exists():
+                remove_whole(self.path / "merged")
+                say(f"{self.path / 'merged'} was the earlier result's, and is removed. --merge writes the new one.")
 
     def set_damaged_aside(self) -> None:
         for folder in reversed(self.checkpoints()):
@@ -5013,7 +6087,7 @@ def save_on_host(state: dict[str, Any], path: Path) -> None:
 #
 # run.json holds every flag that bears on the weights, hashes of the inputs, and under NOTES what is not compared.
 
-NOTES = ("alignkit_format", "defaults", "date", "commits", "files", "result_step")
+NOTES = ("alignkit_format", "defaults", "date", "commits", *RESULT_NOTES)
 DATA_INPUTS = ("the data", "the records", "the labels")
 
 
@@ -5571,8 +6645,9 @@ class Job:
     hardware: Hardware
     chat: Chat
     need: Need
-    items: list[Item]
-    held_out: list[Item]
+    items: Items
+    held_out: Items
+    columns: Sequence[str]  # of the data's records
     steps: int
     inputs: Mapping[str, Any]  # hashes of what the flags point to
     folder: RunFolder | None = None
@@ -5616,7 +6691,12 @@ class Job:
         return Optimizer(trained, training, self.hardware, memory, step_size)
 
     def longest(self, network: Network) -> Example:
-        return max((item.example for item in self.items + self.held_out), key=lambda example: network.tokens([example]))
+        """The longest example in tokens, or the longest with the padding that some networks add."""
+        items = self.items + self.held_out
+        prompts, counts, longest = map(items.fact, ("prompt_tokens", "answers", "longest_answer"))
+        sizes = (prompts + items.fact("answer_tokens"), prompts + counts * longest, counts * (prompts + longest))
+        candidates = (items[int(size.argmax())].example for size in sizes)
+        return max(candidates, key=lambda example: network.tokens([example]))
 
 
 def load_chat(source: Source, base: Source, options: DataOptions) -> Chat:
@@ -5634,9 +6714,7 @@ def chat_source(start: Start) -> Source:
 
 
 @functools.cache  # several earlier runs may be tried on the same data
-def read_data(
-    options: DataOptions, source: Source, base: Source, need: Need
-) -> tuple[Chat, list[Item], list[Item] | None]:
+def read_data(options: DataOptions, source: Source, base: Source, need: Need) -> Dataset:
     chat = load_chat(source, base, options)
     if not options.data:
         sample = Path(__file__).parent / "examples" / ("prompts.jsonl" if need.is_prompts else "pairs.jsonl")
@@ -5646,19 +6724,11 @@ def read_data(
         say(f"No --data given: using the small, model-written sample examples/{sample.name}.")
     if options.data_config and not any(map(is_hub_name, options.data + options.eval_data)):
         say("--data-config has no effect on files.")
-    pad = getattr(base.config, "pad_token_id", None)
-    items, held_out = Encoder(options, "--data", chat, need, pad).encode(), []
-    if options.export_data:
-        export_data(Path(options.export_data), items, need)
-        raise NothingToTrain
-    if options.all_pairs and all(len(item.ranks) <= 2 for item in items):
-        say("--all-pairs has no effect: no prompt has more than two answers.")
-    show_first(items, chat)
-    if options.eval_data:
-        held_out = Encoder(options, "--eval-data", chat, need, pad).encode()
-    check_vocabulary(items + held_out, base.config.vocab_size)
-    items, held_out = with_telling_keys(items, held_out)
-    return chat, items, without_trained(held_out, items) if options.eval_data else None
+    dataset = Dataset(options, chat, need, getattr(base.config, "pad_token_id", None))
+    largest_id, size = dataset.everything.fact("largest_id").max(), base.config.vocab_size
+    if largest_id >= size:
+        raise UserError(f"--base has {size} embeddings, but the tokenizer turns the data into id {largest_id}.")
+    return dataset
 
 
 def with_precision(options: Options, base: Source, hardware: Hardware) -> Options:
@@ -5696,10 +6766,9 @@ def read_job(
         raise UserError("--shard needs several processes from torchrun, --quantize none, and bfloat16 or float32.")
 
     reading = dataclasses.replace(options.data, eval_fraction=0.0)
-    chat, items, held_out = read_data(reading, chat_source(start), start.base, need)
-    options = options.replace(date=chat.date).fill(eval_fraction=default_eval_fraction(items))
-    if held_out is None:
-        items, held_out = hold_out(items, options.data.eval_fraction)
+    dataset = read_data(reading, chat_source(start), start.base, need)
+    options = options.replace(date=dataset.chat.date).fill(eval_fraction=dataset.default_eval_fraction())
+    items, held_out = dataset.split(options.data.eval_fraction)
     if training.eval_only and not held_out:
         raise UserError("--eval-only needs held-out data: pass --eval-data, or an --eval-fraction above 0.")
 
@@ -5712,12 +6781,10 @@ def read_job(
     evaluations = evaluation_count(steps * per_step, max(len(held_out), per_step), epochs)
     options = options.fill(eval_steps=math.ceil(steps / evaluations))
 
-    everything = items + held_out
-    inputs = {"the data": hash_arrays(token_arrays(everything)), f"{WEIGHTS_OF} --base": start.base.fingerprint()}
+    inputs: dict[str, Any] = dict(dataset.hashes(options.data.eval_fraction))
+    inputs[f"{WEIGHTS_OF} --base"] = start.base.fingerprint()
     inputs["the starting adapter"] = start.adapter.fingerprint() if start.adapter else None
-    labels = (np.append(item.taught, item.ranks) for item in everything if len(item.ranks) != 2)
-    inputs |= {} if need.is_prompts else {"the labels": hash_arrays(labels)}
-    job = Job(options, start, hardware, chat, need, items, held_out, steps, inputs)
+    job = Job(options, start, hardware, dataset.chat, need, items, held_out, dataset.columns, steps, inputs)
     return job.using(
         [start.base, start.adapter.source if start.adapter else None], {SHARDS: process_count()} if model.shard else {}
     )
@@ -5742,9 +6809,16 @@ def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
     if saved["recipe"] != options.recipe:
         raise refusal(folder, {"recipe": f"its recipe is {saved['recipe']}"})
     job = prepare(adopt(options, saved := completed(saved, options, folder)))
-    allowed = (
-        DATA_INPUTS if options.output.allow_other_data and not folder.is_finished else ()
-    ) + LENGTH_FLAGS * folder.is_exceeded_by(job.steps)
+    allowed: list[str] = []
+    if options.output.allow_other_data and folder.has_unfinished_steps:
+        allowed += DATA_INPUTS
+    if folder.is_exceeded_by(job.steps) or job.steps == folder.result_steps:
+        allowed += LENGTH_FLAGS
+    if folder.is_exceeded_by(job.steps) and job.steps < folder.saved_steps:
+        raise UserError(
+            f"{folder} has a result of {folder.result_steps} steps, and has gone on to step {folder.saved_steps}. "
+            f"Give it at least --max-steps {folder.saved_steps}, or name a new folder."
+        )
     if changes := {name: text for name, text in differences(saved, job.settings).items() if name not in allowed}:
         raise refusal(folder, changes)
     return job
@@ -5870,11 +6944,102 @@ def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
     return state | {"recipe": recipe, "step_size": lowered_rate, "candidates": no_candidates}
 
 
+# ---- src/training/stopping.py ----------------------------------------------------------------------------------------
+# Signals that ask a run to stop, and a user's code that doesn't come back.
+
+STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGINT", "SIGHUP")]
+GRACE_SECONDS = 5  # that a signal waits for the user's code
+LONG_SECONDS = 60
+LONG_FACTOR = 5  # a call is very long only if it also takes this many times the longest before it
+
+
+@functools.cache
+def give_children_default_handlers() -> None:
+    """A forked child, as in a reward's multiprocessing.Pool, must die of SIGTERM. Python drops a signal that reaches
+    it while it is being forked, so signals wait until then."""
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+    def in_child() -> None:
+        for number in STOP_SIGNALS:
+            if isinstance(getattr(signal.getsignal(number), "__self__", None), StopRequests):
+                signal.signal(number, signal.SIG_DFL)
+        unblock()
+
+    block = functools.partial(signal.pthread_sigmask, signal.SIG_BLOCK, STOP_SIGNALS)
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=in_child)
+
+
+class StopRequests:
+    """A signal is noted, for the run to act on at a step's end. In a long call of the user's, it acts at once."""
+
+    def __init__(self, save: Callable[[], bool]) -> None:
+        """`save` saves the finished steps without the other processes, and says whether it could."""
+        self.save = save
+        self.saving = threading.Lock()
+        self.number = 0  # of the signal that has come
+        self.call_started: float | None = None
+        self.longest_call = 0.0
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        give_children_default_handlers()
+        with contextlib.ExitStack() as handlers:
+            for number in STOP_SIGNALS:
+                if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                    handlers.callback(signal.signal, number, signal.signal(number, self.handle))
+            yield
+
+    def handle(self, number: int, _: Any) -> None:
+        is_second_interrupt = self.number == number == signal.SIGINT
+        self.number = number
+        started = self.call_started
+        if started and (is_second_interrupt or time.monotonic() - started > GRACE_SECONDS):
+            self.call_started = None  # for a further signal while this one saves
+            is_saved = self.save_once()
+            self.call_started = started
+            if is_saved:
+                print("Stopped inside a reward function. The steps before are saved, and the same command resumes.")
+                raise Stopped(128 + number)
+        if is_second_interrupt:
+            raise KeyboardInterrupt
+
+    def save_once(self) -> bool:
+        with self.saving:
+            return self.save()
+
+    @contextlib.contextmanager
+    def watching(self, label: str) -> Iterator[None]:
+        """Around a call of the user's. It stays in the main thread, where checkers can set their own alarms."""
+        started, has_returned = time.monotonic(), threading.Event()
+        watchdog = threading.Thread(target=self.watch, args=(label, started, has_returned), daemon=True)
+        self.call_started = started
+        watchdog.start()
+        try:
+            yield
+        finally:
+            self.call_started = None
+            has_returned.set()
+            watchdog.join()  # it may be saving, and the weights must stay as they are until then
+            self.longest_call = max(self.longest_call, time.monotonic() - started)
+
+    def watch(self, label: str, started: float, has_returned: threading.Event) -> None:
+        patience = max(LONG_SECONDS, LONG_FACTOR * self.longest_call)
+        while not has_returned.wait(GRACE_SECONDS):
+            seconds = time.monotonic() - started
+            if self.number and self.call_started:
+                signal.pthread_kill(threading.main_thread().ident or 0, self.number)
+            elif seconds > patience:
+                patience *= LONG_FACTOR
+                saved = " The steps before are saved." if self.save_once() else ""
+                print(f"{label} has been running for {seconds:.0f} seconds, and may hang.{saved}", flush=True)
+
+
 # ---- src/training/run.py ---------------------------------------------------------------------------------------------
 # What surrounds a recipe's loop: steps, metrics, evaluations and checkpoints.
 
 SAVE_SECONDS = 600
-STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGINT", "SIGHUP")]
 ROLLOUT_LOG = "rollouts.jsonl"
 OF_ANY_DATA = ("kl_coef", "functions", "judged_from")  # the part of a recipe's state that outlasts a change of data
 Export = Callable[[], Callable[[Path], None]]  # all processes gather the result, and one then writes it to a folder
@@ -5900,7 +7065,8 @@ class Run:
         self.history: list[Metrics] = []
         self.state: dict[str, Any] = {}  # the recipe's own part of a checkpoint
         self.metrics: Metrics = {}  # of the step under way
-        self.stop_signal = 0
+        self.stops = StopRequests(self.save_alone)
+        self.directory = Path.cwd()  # a reward may be in another when the run is saved
         self.candidates = Candidates({})
         self.distance = 0.0  # of the last step from the start, in nats
 
@@ -5975,9 +7141,7 @@ class Run:
         self.stack.push(self.save_after_failure)
         with contextlib.ExitStack() as loop:
             self.stack.enter_context(loop)  # a failing step leaves this generator suspended
-            for number in STOP_SIGNALS:
-                if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                    loop.callback(signal.signal, number, signal.signal(number, self.ask_to_stop))
+            loop.enter_context(self.stops.listening())
             if self.history and self.evaluation_is_due() and self.step not in self.candidates.scores:
                 self.evaluate()  # it failed before
             elif self.history:
@@ -6056,29 +7220,29 @@ class Run:
         on_main(save)
 
     def is_saved(self) -> bool:
-        return not self.folder or (self.folder.path / f"checkpoint-{self.step}").exists()
+        return not self.folder or (self.directory / self.folder.path / f"checkpoint-{self.step}").exists()
+
+    def save_alone(self) -> bool:
+        """Without the other processes, which may be waiting anywhere. False where that can't be done, as in a shard."""
+        if not self.folder or not self.step or self.is_saved():
+            return True
+        with contextlib.suppress(Exception, SystemExit):  # the trouble that led here is the one to report
+            if not self.optimizer.sharded and self.optimizer.rewind():
+                RunFolder(self.directory / self.folder.path).save(*self.checkpoint())
+        return self.is_saved()
 
     def save_after_failure(self, kind: Any, *_: Any) -> None:
-        """The failing process saves alone, since the others may be waiting anywhere. A shard can't."""
-        if self.folder and kind not in (None, KeyboardInterrupt) and self.step and not self.optimizer.sharded:
-            with contextlib.suppress(Exception, SystemExit):  # the first failure is the one to report
-                if not self.is_saved() and self.optimizer.rewind():
-                    self.folder.save(*self.checkpoint())
-                    print(f"Stopped in step {self.step + 1}. The steps before it are saved.", flush=True)
-
-    def ask_to_stop(self, number: int, _: Any) -> None:
-        self.stop_signal = number
-        if number == signal.SIGINT:  # a second Ctrl-C doesn't wait
-            signal.signal(number, signal.default_int_handler)
+        if kind not in (None, KeyboardInterrupt) and self.step and not self.is_saved() and self.save_alone():
+            print(f"Stopped in step {self.step + 1}. The steps before it are saved.", flush=True)
 
     def stop_if_asked(self) -> None:
         """All processes call this at the same points, where the state is that of a finished step."""
-        if number := max(gather([self.stop_signal])):
+        if number := max(gather([self.stops.number])):
             if not all(gather([self.is_saved()])):
                 self.save_checkpoint()
             say(f"Stopped after step {self.step} and saved. The same command resumes.")
             leave_processes()
-            raise SystemExit(128 + number)
+            raise Stopped(128 + number)
 
 
 # ---- src/recipe/command.py -------------------------------------------------------------------------------------------
@@ -6122,7 +7286,9 @@ def answer_prompt(options: Options, text: str) -> None:
     chat = load_chat(chat_source(start), start.base, options.data)
     system = [message("system", options.data.system_prompt)] if options.data.system_prompt else []
     turns = [*system, message("user", text)]
-    prompt = np.array(chat.with_bos(chat.encode([chat.render(turns, None)])[0], turns), np.int32)
+    prompt = np.array(
+        chat.with_bos(chat.encode([chat.render(Conversation(1, turns, [], None, {}))])[0], turns), np.int32
+    )
     policy, reference = load_policy(start, with_precision(options, start.base, hardware), hardware.device)
     for name, role in (("Reference", reference), ("Adapter", policy)):
         (answer,) = greedy_answers(role, [prompt], generation_settings(start.base, chat), 256)
@@ -6139,7 +7305,7 @@ def announce(job: Job) -> None:
         rate = f"--lr {training.lr:g}" if training.lr else "a measured learning rate"
         say(f"{job.steps} steps of {training.batch_size} at {rate} on {job.hardware.name}; {precision}")
     if job.options.data.dry_run:
-        tokens = sum(map(len, token_arrays(job.items)))
+        tokens = job.items.fact("prompt_tokens").sum() + job.items.fact("answer_tokens").sum()
         size = weight_bytes(job.start.base, model.dtype, model.quantize) / 1e9
         further = "; training them all takes about 9 times that" * model.full_finetune
         say(f"{tokens:,} tokens of data an epoch. The weights need {size:.2f} GB of memory{further}.")
@@ -6162,6 +7328,7 @@ def open_run(job: Job) -> Iterator[Run]:
                     f"{folder} holds this run, finished. Give it more --epochs or --max-steps, or name a new folder."
                 )
             on_main(functools.partial(folder.lock, stack))
+            folder.check_is_shared()
             if is_done:
                 deliver(job, folder)
                 raise NothingToTrain
@@ -6246,26 +7413,26 @@ def finish(
 
     `damage` and `lacks` are what the recipe has found. The card comes last and marks the run as finished.
     """
-    folder, base, page, files = job.folder, job.start.base, "", []
-    if folder:
-        write = run.export()
-        on_main(lambda: files.extend(write_files(folder.path, write)))
+    folder, base, page = job.folder, job.start.base, ""
+    write = run.export() if folder else None  # before the samples, for which a TPU's model leaves its device
     if roles and job.options.output.show_samples:
         page, of_samples = sample_answers(job, {"Reference": roles[1], "Trained": roles[0]}, score)
         damage = [*of_samples, *damage]
     verdict = str(verdict_on(run, damage, lacks))
-    if not folder:
+    if not folder or not write:
         return say(f"{page}\n{verdict}")
 
     def write_reports() -> None:
         path = folder.path
+        folder.retire_result()
+        files = write_files(path, write)
         if page:
             write_text(path / "samples.md", page)
             say(f"Answers of the reference and of the trained model: {path / 'samples.md'}")
         if importlib.util.find_spec("matplotlib"):
             write_atomically(path / "curves.png", functools.partial(draw_curves, run.history, run.watch.shown))
             say(f"Curves: {path / 'curves.png'}")
-        write_settings(path, job.settings | {"files": files, "result_step": run.result_step})
+        write_settings(path, job.settings | {"files": files, "steps": run.step, "result_step": run.result_step})
         line = run.until_result()[-1] if run.result_step else {}
         results = {name: float(f"{value:.6g}") if isinstance(value, float) else value for name, value in line.items()}
         sections = {
@@ -6298,7 +7465,8 @@ Predict = Callable[[Role, Sequence[Item]], Predictions]
 
 def drawn_items(job: Job, count: int, seed: int) -> list[Item]:
     """This process's part of some training items."""
-    return share(random.Random(seed).sample(job.items, min(count, len(job.items))))
+    places = random.Random(seed).sample(range(len(job.items)), min(count, len(job.items)))
+    return [job.items[place] for place in share(places)]
 
 
 def step_probe(job: Job, step: int, policy: Role, predict: Predict) -> Probe:
@@ -6384,7 +7552,7 @@ class RewardInput:
     """Conversations as a reward model saw them in its training: whole, in its own template and tokens."""
 
     def __init__(
-        self, tokenizer: Any, config: Any, adapter: Adapter | None, prompts: Sequence[Conversation], date: str | None
+        self, tokenizer: Any, config: Any, adapter: Adapter | None, items: Sequence[Item], date: str | None
     ) -> None:
         """Tries every prompt now: a refusal in mid-run would end it for good."""
         tokenizer.truncation_side = "left"  # too long a text keeps its response
@@ -6392,7 +7560,7 @@ class RewardInput:
         self.chat, self.pad = Chat(tokenizer, raw=notes.get("raw", False), date=date), notes.get("skipped_token")
         # A tokenizer without a limit reports one too large for its own truncation.
         self.limit = min(context_length(config), tokenizer.model_max_length, 10**7)
-        for conversation in prompts:
+        for conversation in filter(None, (item.conversation for item in items)):
             try:
                 if Chat.MARK not in self.chat.scored_text(conversation, message("assistant", Chat.MARK)):
                     raise Unusable("its chat template leaves out the response")
@@ -6426,10 +7594,265 @@ def padded_scores(model: Any, label: int, memory: MemoryPlan, sequences: list[To
     return [scores[index] for index in range(len(sequences))]
 
 
-# ---- src/rollout/functions.py ----------------------------------------------------------------------------------------
-# Reward functions from a user's file, in this kit's form or in TRL's.
+# ---- src/rollout/forms.py --------------------------------------------------------------------------------------------
+# The forms in which people write reward functions, told apart by the names of their parameters.
+
+Arguments = dict[str, Any]
+
+
+class Sample(NamedTuple):
+    """A response, as rewards get it."""
+
+    conversation: Conversation
+    prompt_ids: Tokens
+    ids: Tokens
+    text: str
+    answer: str  # the prefill and the text, without thoughts
+
+    def __str__(self) -> str:
+        prompt = Chat.plain(self.conversation.prompt)
+        return f"record {self.conversation.number}.\nPrompt: {prompt[-1000:]!r}\nResponse: {self.text!r}"
+
+
+class Form(enum.Enum):
+    OURS = "NAME(prompts, responses, records)"
+    TRL = "TRL's NAME(completions, **kwargs)"
+    OPENRLHF = "OpenRLHF's NAME(queries, prompts, labels)"
+    VERL = "verl's NAME(data_source, solution_str, ground_truth, extra_info)"
+    VERL_BATCH = "verl's NAME(data_sources, solution_strs, ground_truths, extra_infos)"
+
 
 TRL_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+FINAL_ANSWERS = "final_answers"  # beyond TRL's keywords, for a function that names it
+VERL_RESPONSE_NAMES = ("solution_str", "predict_str", "model_output")
+# For a function that wants the right answer under a name of its library's, the first of these that a record has.
+TRUTH_COLUMNS = ("ground_truth", "reward_model.ground_truth", "labels", "label", "answer", "solution")
+# Our form goes by position, so it must not take a function whose names put other things in those places.
+MISPLACED = (
+    {"response", "responses", "completion", "outputs", "predictions", "answers", "generations", "samples", "prompt"},
+    {"prompt", "prompts", "questions", "labels", "answer", "references", "targets", "ground_truth", "ground_truths"},
+    {"prompts", "responses", "outputs", "labels", "answer", "answers", "references", "ground_truth", "ground_truths"},
+)
+
+
+class Signature:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.whole = inspect.signature(function)
+        parameters = self.whole.parameters.values()
+        kinds = {parameter.kind for parameter in parameters}
+        self.names = list(self.whole.parameters)
+        self.positional = [each.name for each in parameters if each.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
+        self.takes_any_position = inspect.Parameter.VAR_POSITIONAL in kinds
+        self.takes_any_name = inspect.Parameter.VAR_KEYWORD in kinds
+
+    def form(self, columns: Collection[str]) -> Form:
+        names = set(self.names)
+        if "solution_strs" in names:
+            return Form.VERL_BATCH
+        if names.intersection(VERL_RESPONSE_NAMES):
+            return Form.VERL
+        if "queries" in names and names & {"prompts", "labels"}:
+            return Form.OPENRLHF
+        # TRL's form starts with its responses, or names them and takes any keyword.
+        telling = self.names if self.takes_any_name and "records" not in names else self.names[:1]
+        if {"completions", "completion_ids"}.intersection(telling):
+            return Form.TRL
+        first_three = self.positional[:3]
+        trl_gives_them = {*TRL_KEYWORDS, FINAL_ANSWERS, *columns}.issuperset(first_three)
+        if self.takes_any_position or (len(first_three) == 3 and not trl_gives_them):
+            return Form.OURS
+        return Form.TRL
+
+    def taken(self, offered: Arguments) -> Arguments:
+        return {name: value for name, value in offered.items() if self.takes_any_name or name in self.names}
+
+    def check(self, label: str, columns: Collection[str]) -> None:
+        """Refuses a function that would get other things than its names say, or no response at all."""
+        form = self.form(columns)
+        try:
+            if form == Form.OURS:
+                self.whole.bind("prompts", "responses", "records")
+                for name, misplaced in zip(self.positional, MISPLACED, strict=False):
+                    if name in misplaced:
+                        raise TypeError(f"it would get something else as {name!r}")
+            elif form == Form.TRL:
+                self.whole.bind(**self.taken(dict.fromkeys([*TRL_KEYWORDS, FINAL_ANSWERS, *columns])))
+                if not self.taken(dict.fromkeys(["completions", "completion_ids", FINAL_ANSWERS])):
+                    raise TypeError("none of them takes the responses")
+        except TypeError as error:
+            forms = "".join(f"\n  {each.value}" for each in Form)
+            raise UserError(
+                f"{label}: its parameters ({', '.join(self.names)}) fit no form: {error}. To give a column the name of "
+                f"a parameter, pass --columns NAME=COLUMN. The forms are:{forms}"
+            ) from error
+
+
+def truth_of(record: Record) -> Any:
+    cells = (cell_at(record, name) for name in TRUTH_COLUMNS)
+    return next((cell for cell in cells if cell is not None), None)
+
+
+def has_message_prompts(record: Record) -> bool:
+    cells = {column_name(name): cell for name, cell in record.items() if cell is not None}
+    prompt = next((cells[name] for name in PROMPT_COLUMNS if name in cells), "")
+    return isinstance(unpack_messages(prompt), list)
+
+
+def plain_prompt(conversation: Conversation) -> str:
+    return Chat.plain(conversation.prompt) + conversation.prefill
+
+
+def trl_arguments(samples: Sequence[Sample], progress: Any, *, as_messages: bool) -> Arguments:
+    conversations = [sample.conversation for sample in samples]
+    records = [conversation.record for conversation in conversations]
+    arguments: Arguments = {
+        name: [record.get(name) for record in records] for name in set().union(*records) - {"prompt"}
+    }
+    if as_messages:
+        arguments["prompts"] = [conversation.prompt_with_prefill() for conversation in conversations]
+        arguments["completions"] = [[message("assistant", sample.text)] for sample in samples]
+    else:
+        arguments["prompts"] = list(map(plain_prompt, conversations))
+        arguments["completions"] = [sample.text for sample in samples]
+    return arguments | {
+        "completion_ids": [sample.ids.tolist() for sample in samples],
+        "trainer_state": progress,
+        "log_extra": lambda *_, **__: None,
+        "log_metric": lambda *_, **__: None,
+    }
+
+
+def openrlhf_arguments(samples: Sequence[Sample], chat: Chat) -> Arguments:
+    """Its prompts are rendered, and a query is a prompt with its response. Both keep their special tokens."""
+    decode = chat.tokenizer.decode
+    truths = [truth_of(sample.conversation.record) for sample in samples]
+    return {
+        "queries": [decode([*sample.prompt_ids, *sample.ids]) for sample in samples],
+        "prompts": [decode(sample.prompt_ids) for sample in samples],
+        "labels": ["" if truth is None else truth for truth in truths],
+    }
+
+
+def verl_arguments(sample: Sample) -> Arguments:
+    record = sample.conversation.record
+    return {
+        "data_source": cell_at(record, "data_source"),
+        "solution_str": sample.text,
+        "ground_truth": truth_of(record),
+        "extra_info": cell_at(record, "extra_info") or {},
+    }
+
+
+# ---- src/rollout/user_code.py ----------------------------------------------------------------------------------------
+# Loading and running a user's Python, which must not disturb the run whatever it does.
+
+OWN_MODULE = "common"
+LOADED = contextlib.ExitStack()  # undoes what loading the latest run's code did to sys.modules and sys.path
+
+
+class UserCode:
+    """A file, or a module that can be imported. It has a working directory and a module `common` of its own."""
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self.file = Path(location).resolve() if Path(location).is_file() else None
+        self.directory = os.getcwd()
+        self.their_common: Any = None
+        self.module: types.ModuleType | None = None
+
+    @property
+    def exists(self) -> bool:
+        if self.file:
+            return True
+        names = self.location.split(".")
+        is_module_name = all(name.isidentifier() for name in names) and names[-1] != "py"
+        return is_module_name and (bool(importlib.util.find_spec(names[0])) or bool(beside(Path(), names[0])))
+
+    @functools.cached_property
+    def has_own_common(self) -> bool:
+        theirs = beside(self.file.parent, OWN_MODULE) if self.file else []
+        return any(not path.samefile(__file__) for path in theirs)
+
+    def load(self) -> types.ModuleType:
+        """As a real module, so that other processes can find its functions by name. Call it while `running`."""
+        if self.module:
+            return self.module
+        folder = str(self.file.parent) if self.file else os.getcwd()
+        sys.path.append(folder)  # it may import the files beside it
+        LOADED.callback(leave_search_path, folder)
+        importlib.invalidate_caches()
+        if not self.file:
+            self.module = importlib.import_module(self.location)
+            return self.module
+
+        name = module_name(self.file)
+        self.module = types.ModuleType(name)
+        self.module.__file__ = str(self.file)
+        LOADED.enter_context(replaced(sys.modules, **{name: self.module}))
+        # From the source, since cached bytecode misses an edit within the same second.
+        exec(compile(self.file.read_bytes(), self.file, "exec", dont_inherit=True), vars(self.module))
+        return self.module
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with contextlib.chdir(self.directory), self.with_their_common():
+            try:
+                yield
+            finally:
+                with contextlib.suppress(FileNotFoundError):  # it has gone into a folder and removed that
+                    self.directory = os.getcwd()
+
+    @contextlib.contextmanager
+    def with_their_common(self) -> Iterator[None]:
+        if not self.file or not self.has_own_common:
+            yield
+            return
+        ours, folder = sys.modules.pop(OWN_MODULE), str(self.file.parent)
+        if self.their_common:
+            sys.modules[OWN_MODULE] = self.their_common
+        sys.path.insert(0, folder)
+        try:
+            yield
+        finally:
+            self.their_common = sys.modules.get(OWN_MODULE)
+            sys.modules[OWN_MODULE] = ours
+            sys.path.remove(folder)
+
+
+def user_code_at(locations: Iterable[str]) -> dict[str, UserCode]:
+    """For a new run, which forgets the files of an earlier one in this process, as in a notebook."""
+    LOADED.close()
+    return {location: UserCode(location) for location in locations}
+
+
+def leave_search_path(folder: str) -> None:
+    """Its last entry. An earlier one is not ours."""
+    places = [place for place, entry in enumerate(sys.path) if entry == folder]
+    if places:
+        del sys.path[places[-1]]
+
+
+def beside(folder: Path, name: str) -> list[Path]:
+    """The module or package of that name in the folder."""
+    return [path for path in (folder / f"{name}.py", folder / name) if path.exists()]
+
+
+def module_name(file: Path) -> str:
+    """The file's own name, unless that would hide another module."""
+    name = file.stem
+    if name in sys.modules:
+        origin = getattr(sys.modules[name], "__file__", None)
+    else:
+        origin = getattr(importlib.util.find_spec(name), "origin", None) if name.isidentifier() else None
+    if origin and Path(origin).resolve() == file:
+        return name
+    return "reward" + re.sub(r"\W", "_", str(file))
+
+
+# ---- src/rollout/functions.py ----------------------------------------------------------------------------------------
+# Calling a user's reward function, and checking what it gives.
+
+LARGEST_REWARD = 1e12  # its square, summed over a batch, is still finite in fp32
 
 
 @functools.cache
@@ -6438,133 +7861,136 @@ def event_loop() -> asyncio.AbstractEventLoop:
     return asyncio.new_event_loop()
 
 
-class Sample(NamedTuple):
-    """A response, as rewards get it."""
-
-    conversation: Conversation
-    ids: Tokens
-    text: str
-    answer: str  # the text without its thoughts
-
-    def __str__(self) -> str:
-        prompt = Chat.plain(self.conversation.prompt)
-        return f"record {self.conversation.number}.\nPrompt: {prompt[-1000:]!r}\nResponse: {self.text!r}"
-
-
 class RewardFunction:
-    def __init__(self, specification: str, columns: Collection[str]) -> None:
-        file, _, self.name = specification.rpartition(":")
-        self.label, self.file = f"--reward-function {specification}", Path(file).resolve()
-        if not self.file.is_file():
-            raise UserError(f"{self.label}: no such file. Write it as rewards.py:my_function.")
-        beside = [path for path in (self.file.with_name("common.py"), self.file.with_name("common")) if path.exists()]
-        self.has_own_common = any(not path.samefile(__file__) for path in beside)
-        self.their_modules: dict[str, Any] = {}
-        sys.path.append(str(self.file.parent))  # it may import the files beside it
+    def __init__(self, code: UserCode, name: str, columns: Collection[str], first: Sample, chat: Chat) -> None:
+        """`first` is a sample of the data."""
+        self.code = code
+        self.name = name
+        self.label = f"--reward-function {code.location}:{name}" if code.location else f"--reward-function {name}"
+        self.chat = chat
+        self.file = self.code.file
+        if not self.code.exists:
+            raise UserError(f"{self.label}: no such file or module. Write it as rewards.py:my_function.")
         with self.running([]):
-            self.function: Any = runpy.run_path(str(self.file)).get(self.name)
+            module = self.code.load()
+            self.function: Any = getattr(module, self.name, None)
         if not callable(self.function):
-            raise UserError(f"{self.label}: {file} defines no function {self.name}.")
-        self.parameters = inspect.signature(self.function).parameters
-        kinds = Counter(parameter.kind for parameter in self.parameters.values())
-        self.takes_any = bool(kinds[inspect.Parameter.VAR_KEYWORD])
-        names = list(self.parameters)
-        positional = names[: kinds[inspect.Parameter.POSITIONAL_ONLY] + kinds[inspect.Parameter.POSITIONAL_OR_KEYWORD]]
-        # This kit's form takes three arguments that TRL would not all give by name. TRL's starts with its responses,
-        # or names them and takes any keyword.
-        fits_ours = len(positional) >= 3 and not {*TRL_KEYWORDS, *columns}.issuperset(positional[:3])
-        telling = names if self.takes_any and "records" not in names else names[:1]
-        names_completions = not {"completions", "completion_ids"}.isdisjoint(telling)
-        self.is_trls = names_completions or not (fits_ours or kinds[inspect.Parameter.VAR_POSITIONAL])
+            raise UserError(f"{self.label}: {code.location} defines no function {self.name}.")
+        self.file = Path(module.__file__) if module.__file__ else None
+
+        self.signature = Signature(self.function)
+        self.signature.check(self.label, columns)
+        self.form = self.signature.form(columns)
+        self.wants_messages = False
+        needs_truth = self.form in (Form.VERL, Form.VERL_BATCH) and "ground_truth" in " ".join(self.signature.names)
+        if needs_truth and truth_of(first.conversation.record) is None:
+            raise UserError(f"{self.label} needs a ground truth. Name its column with --columns ground_truth=NAME.")
+
+    def source(self) -> bytes:
+        return self.file.read_bytes() if self.file else b""
 
     @contextlib.contextmanager
     def running(self, samples: Sequence[Sample]) -> Iterator[None]:
-        """For the user's code. Its `common` is its own, and its failure is reported with its line and sample."""
-        ours, folder = sys.modules["common"], str(self.file.parent)
-        if self.has_own_common:
-            del sys.modules["common"]
-            sys.modules.update(self.their_modules)
-            sys.path.insert(0, folder)
+        """A failure of the user's code is reported with its line and sample."""
         try:
-            yield
-        except torch.OutOfMemoryError:
+            with self.code.running():
+                yield
+        except (torch.OutOfMemoryError, Stopped):
             raise
-        except Exception as error:
-            frames = [
-                frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename != __file__
-            ]
-            lines = [
-                line
-                for line in traceback.extract_tb(error.__traceback__)
-                if line.filename.startswith(folder) and line.filename != __file__
-            ]
-            place = (
-                f" at line {lines[-1].lineno} of {Path(lines[-1].filename).name}:\n    {lines[-1].line}"
-                if lines
-                else ""
-            )
-            held = [value for frame in reversed(frames) for value in frame.f_locals.values()]
-            culprits = (
-                sample
-                for value in held
-                for sample in samples
-                if value is sample.text or value is sample.conversation.record
-            )
-            where = f"\nMend it, then run again. It was given {next(culprits, samples[0])}" if samples else ""
-            raise UserError(f"{self.label} failed with {type(error).__name__}: {error}{place}{where}") from error
-        finally:
-            if self.has_own_common:
-                self.their_modules = {name: sys.modules[name] for name in ["common"] if name in sys.modules}
-                sys.modules["common"] = ours
-                sys.path.remove(folder)
+        except (Exception, SystemExit) as error:
+            text = f"{self.label} failed with {type(error).__name__}: {error}{self.place_of(error)}"
+            if samples:
+                text += f"\nMend it, then run again. It was given {culprit_of(error, samples)}"
+            raise UserError(text) from error
 
-    def trl_arguments(self, samples: Sequence[Sample], progress: Any) -> dict[str, Any]:
-        """Messages where the data has messages, and strings where it has strings."""
+    def place_of(self, error: BaseException) -> str:
+        folder = str(self.file.parent) if self.file else ""
+        lines = traceback.extract_tb(error.__traceback__)
+        theirs = [line for line in lines if line.filename.startswith(folder) and line.filename != __file__]
+        if not theirs:
+            return ""
+        return f" at line {theirs[-1].lineno} of {Path(theirs[-1].filename).name}:\n    {theirs[-1].line}"
+
+    def call(self, *positional: Any, **offered: Any) -> Any:
+        given = self.function(*positional, **self.signature.taken(offered))
+        return event_loop().run_until_complete(given) if inspect.iscoroutine(given) else given
+
+    def call_as_trl(self, samples: Sequence[Sample], progress: Any) -> Any:
+        """With messages where the data has messages, or where the function fails on strings for want of them."""
+        as_messages = self.wants_messages or has_message_prompts(samples[0].conversation.record)
+        arguments = trl_arguments(samples, progress, as_messages=as_messages)
+        if FINAL_ANSWERS in self.signature.names:
+            arguments[FINAL_ANSWERS] = [sample.answer for sample in samples]
+        try:
+            return self.call(**arguments)
+        except TypeError as error:
+            if as_messages or "string indices must be integers" not in str(error):
+                raise
+        self.wants_messages = True
+        return self.call_as_trl(samples, progress)
+
+    def call_as_verl(self, sample: Sample) -> Any:
+        arguments = verl_arguments(sample)
+        name = next(name for name in VERL_RESPONSE_NAMES if name in self.signature.names)
+        arguments[name] = arguments.pop("solution_str")
+        return self.call(**arguments)
+
+    def call_in_its_form(self, samples: Sequence[Sample], progress: Any) -> Any:
+        if self.form == Form.TRL:
+            return self.call_as_trl(samples, progress)
+        if self.form == Form.VERL:
+            return [self.call_as_verl(sample) for sample in samples]
+        if self.form == Form.VERL_BATCH:
+            rows = list(map(verl_arguments, samples))
+            return self.call(**{f"{name}s": [row[name] for row in rows] for name in rows[0]})
+        if self.form == Form.OPENRLHF:
+            given = self.call(**openrlhf_arguments(samples, self.chat))
+            return given.get("rewards", given) if isinstance(given, dict) else given
+        prompts = [plain_prompt(sample.conversation) for sample in samples]
         records = [sample.conversation.record for sample in samples]
-        arguments: dict[str, Any] = {
-            name: [record.get(name) for record in records] for name in set().union(*records) - {"prompt"}
-        }
-        cells = {column_name(name): cell for name, cell in records[0].items() if cell is not None}
-        is_chat = isinstance(unpack_messages(next((cells[name] for name in PROMPT_COLUMNS if name in cells), "")), list)
-        arguments["prompts"] = [
-            s.conversation.prompt if is_chat else Chat.plain(s.conversation.prompt) for s in samples
-        ]
-        arguments["completions"] = [[message("assistant", s.text)] if is_chat else s.text for s in samples]
-        arguments["completion_ids"] = [sample.ids.tolist() for sample in samples]
-        arguments |= {
-            "trainer_state": progress,
-            "log_extra": lambda *_, **__: None,
-            "log_metric": lambda *_, **__: None,
-        }
-        return {name: value for name, value in arguments.items() if self.takes_any or name in self.parameters}
+        return self.call(prompts, [sample.text for sample in samples], records)
 
     def __call__(self, samples: Sequence[Sample], progress: Any) -> list[float]:
         """NaN where a function in TRL's form says that it doesn't apply."""
-        with self.running(samples):
-            if self.is_trls:
-                given = self.function(**self.trl_arguments(samples, progress))
-            else:
-                prompts = [Chat.plain(sample.conversation.prompt) for sample in samples]
-                given = self.function(prompts, [s.text for s in samples], [s.conversation.record for s in samples])
-            given = event_loop().run_until_complete(given) if inspect.iscoroutine(given) else given
+        copies = [sample._replace(conversation=copy.deepcopy(sample.conversation)) for sample in samples]
+        with self.running(copies):
+            given = self.call_in_its_form(copies, copy.copy(progress))
         given = given.tolist() if hasattr(given, "tolist") else given
-        defined = (
-            f"{self.label} (line {self.function.__code__.co_firstlineno})"
-            if inspect.isfunction(self.function)
-            else self.label
-        )
         if not isinstance(given, list | tuple) or len(given) != len(samples):
             raise UserError(
-                f"{defined} must give one number for each of {len(samples)} responses, but gave {str(given)[:200]}. "
-                f"The first is to {samples[0]}"
+                f"{self.definition()} must give one number for each of {len(samples)} responses, but gave "
+                f"{str(given)[:200]}. The first is to {samples[0]}"
             )
-        for sample, score in zip(samples, given, strict=True):
-            is_number = isinstance(score, int | float | np.number | np.bool_ | Tensor) and math.isfinite(score)
-            if not (is_number or (score is None and self.is_trls)):
-                raise UserError(
-                    f"{defined} must give finite numbers. Mend it, then run again: the reward is {score!r} for {sample}"
-                )
-        return [math.nan if score is None else float(score) for score in given]
+        return [self.as_reward(score, sample) for score, sample in zip(given, samples, strict=True)]
+
+    def as_reward(self, score: Any, sample: Sample) -> float:
+        if score is None and self.form == Form.TRL:
+            return math.nan
+        if isinstance(score, dict) and self.form in (Form.VERL, Form.VERL_BATCH):
+            score = score.get("score", score)
+        is_number = isinstance(score, int | float | np.number | np.bool_ | Tensor)
+        if not (is_number and abs(score) <= LARGEST_REWARD):
+            raise UserError(
+                f"{self.definition()} must give finite numbers, of at most {LARGEST_REWARD:.0e} in size. "
+                f"Mend it, then run again: the reward is {score!r} for {sample}"
+            )
+        return float(score)
+
+    def definition(self) -> str:
+        if inspect.isfunction(self.function):
+            return f"{self.label} (line {self.function.__code__.co_firstlineno})"
+        return self.label
+
+
+def culprit_of(error: BaseException, samples: Sequence[Sample]) -> Sample:
+    """The sample whose text or record the innermost frame of the user's code holds, or else the first."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename != __file__]
+    for frame in reversed(frames):
+        for value in frame.f_locals.values():
+            for sample in samples:
+                if value is sample.text or value is sample.conversation.record:
+                    return sample
+    return samples[0]
 
 
 # ---- src/rollout/rewards.py ------------------------------------------------------------------------------------------
@@ -6576,7 +8002,9 @@ class RewardOptions:
     """rewards"""
 
     reward_function: tuple[str, ...] = flag(
-        (), "NAME(prompts, responses, records), or in TRL's form", metavar="FILE:NAME"
+        (),
+        "NAME(prompts, responses, records), or in TRL's, verl's or OpenRLHF's form. FILE may be a module",
+        metavar="FILE:NAME",
     )
     reward_model: str | None = flag(None, "a sequence classifier, or a PEFT adapter of one")
     reward_label: str | None = flag(
@@ -6586,6 +8014,11 @@ class RewardOptions:
     reward_weights: tuple[float, ...] = flag(
         (), "for the functions in their order, then the model, then the adapter", type=bounded(float, -math.inf)
     )
+
+
+Watching = Callable[[str], contextlib.AbstractContextManager[Any]]  # goes around a function's call, given its label
+TRIAL_RESPONSE = "A trial response."
+NO_REWARD = "--reward-adapter, --reward-model or --reward-function."
 
 
 class RewardFiles(NamedTuple):
@@ -6603,11 +8036,25 @@ class RewardFiles(NamedTuple):
 class Rewards:
     """The constructor checks what it can without weights, and `load` loads them."""
 
-    def __init__(self, options: Options, base: Source, prompts: Sequence[Conversation], group: int = 1) -> None:
+    def __init__(
+        self,
+        options: Options,
+        base: Source,
+        chat: Chat,
+        items: Sequence[Item],
+        columns: Collection[str],
+        group: int = 1,
+    ) -> None:
         """A function always gets whole groups of `group` responses to a prompt."""
         own, date = options[RewardOptions], options.data.date
-        columns = set().union(*(prompt.record for prompt in prompts))
-        self.functions, self.group = [RewardFunction(name, columns) for name in own.reward_function], group
+        assert items[0].conversation
+        trial_ids = np.array(chat.encode([TRIAL_RESPONSE])[0], np.int32)
+        trial = Sample(items[0].conversation, items[0].example.prompt, trial_ids, TRIAL_RESPONSE, TRIAL_RESPONSE)
+        specified = [specification.rpartition(":") for specification in own.reward_function]
+        code = user_code_at(location for location, _, _ in specified)
+        self.functions = [RewardFunction(code[location], name, columns, trial, chat) for location, _, name in specified]
+        self.group = group
+        self.watching: Watching = contextlib.nullcontext
         self.model, adapter = RewardFiles.read(own, options.model)
         self.inputs: dict[str, RewardInput] = {}
         self.scorers: dict[str, Callable[[MemoryPlan, list[Tokens]], list[float]]] = {}
@@ -6616,14 +8063,14 @@ class Rewards:
             if not model.has_head:
                 raise UserError(f"{model.name}: its files hold no classifier head. Pass a trained reward model.")
             self.label = model.label_index(own.reward_label)
-            self.inputs["model"] = RewardInput(model.tokenizer(), model.config, model.adapter, prompts, date)
+            self.inputs["model"] = RewardInput(model.tokenizer(), model.config, model.adapter, items, date)
         if adapter:
             lora, self.head = adapter.without_head()
             if self.head is None:
                 raise UserError(f"{adapter.source}: its file holds no `score` head. Train one with train_reward.py.")
             # Never the policy's tokenizer, whose template --chat-template may have replaced.
             tokenizer = tokenizer_source(base, adapter.source).tokenizer()
-            self.inputs["adapter"] = RewardInput(tokenizer, base.config, adapter, prompts, date)
+            self.inputs["adapter"] = RewardInput(tokenizer, base.config, adapter, items, date)
             self.adapters.append(("reward", lora, False))
         names = [*(function.name for function in self.functions), *self.inputs]
         self.names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names, 1)]
@@ -6632,13 +8079,15 @@ class Rewards:
             raise UserError(f"--reward-weights has {len(self.weights)} numbers, for {len(names)} rewards.")
         if options.data.dry_run:
             for function in self.functions:
-                trial = Sample(prompts[0], NO_ANSWER[0], "A trial response.", "")
                 progress = types.SimpleNamespace(global_step=0, max_steps=1)
                 say(f"{function.label} gives a trial response {function([trial] * max(group, 2), progress)[0]}")
+            if not names:
+                say(f"The run would be refused without a reward: {NO_REWARD}")
         elif not names:
-            raise UserError("give a reward: --reward-adapter, --reward-model or --reward-function.")
+            raise UserError(f"give a reward: {NO_REWARD}")
 
-    def load(self, policy: Network) -> None:
+    def load(self, policy: Network, watching: Watching) -> None:
+        self.watching = watching
         if source := self.model:
             adapters, weight = source.load(policy.device, reward_notes(source.adapter).get("quantize", "none"))
             names = ("reward",) if source.adapter else ()
@@ -6656,7 +8105,7 @@ class Rewards:
             self.scorers["adapter"] = functools.partial(last_token_scores, role)
 
     def fingerprint(self) -> str:
-        return hash_arrays(np.frombuffer(function.file.read_bytes(), np.uint8) for function in self.functions)
+        return hash_arrays(np.frombuffer(function.source(), np.uint8) for function in self.functions)
 
     def model_scores(self, samples: Sequence[Sample], memory: MemoryPlan) -> list[list[float]]:
         columns = []
@@ -6672,8 +8121,11 @@ class Rewards:
         """Each reward, [samples, rewards], and their weighted sum, which is NaN where none applies."""
         if not samples:
             return np.zeros((0, len(self.names))), np.zeros(0)
-        columns = [function(samples, progress) for function in self.functions] + self.model_scores(samples, memory)
-        each = np.array(columns, float).T
+        columns = []
+        for function in self.functions:
+            with self.watching(function.label):
+                columns.append(function(samples, progress))
+        each = np.array(columns + self.model_scores(samples, memory), float).T
         return each, np.where(np.isnan(each).all(1), np.nan, np.nansum(each * self.weights, 1))
 
 
@@ -7170,6 +8622,7 @@ def likely_length(options: SamplingOptions) -> int:
 # Sampled and scored responses, and what they say about a policy.
 
 MAX_SAMPLER_GAP = 0.5  # nats a token; rounding in bf16 gives a few hundredths
+CHECKED_PAIRS, SEARCHED_FOR_PAIRS = 64, 1000
 
 
 class Episode(NamedTuple):
@@ -7209,7 +8662,9 @@ class Rollouts:
         assert item.conversation
         prompt = item.example.prompt
         text = self.chat.decode_after(prompt, ids[:-1] if ids[-1] in self.sampler.stop_ids else ids)
-        return Sample(item.conversation, ids, text, without_thoughts(self.chat.tokenizer.decode(prompt[-8:]), text))
+        prefill = item.conversation.prefill
+        prompt_end = "" if prefill else self.chat.tokenizer.decode(prompt[-8:])  # which may open a thought
+        return Sample(item.conversation, prompt, ids, text, without_thoughts(prompt_end, prefill + text))
 
     @torch.no_grad()
     def collect(
@@ -7304,9 +8759,10 @@ class Rollouts:
     @torch.no_grad()
     def check_on_pairs(self, items: Sequence[Item]) -> None:
         """A reward model that is used otherwise than it was trained may be no better than chance."""
-        pairs = [item.conversation for item in items if item.conversation and len(item.conversation.answers) > 1][:64]
+        conversations = (item.conversation for item in items[:SEARCHED_FOR_PAIRS])
+        pairs = [each for each in conversations if each and len(each.answers) > 1][:CHECKED_PAIRS]
         answers = [(pair, pair.answers[side]["content"]) for pair in share(pairs) for side in (0, -1)]
-        samples = [Sample(pair, NO_ANSWER[0], text, without_thoughts("", text)) for pair, text in answers]
+        samples = [Sample(pair, NO_ANSWER[0], NO_ANSWER[0], text, without_thoughts("", text)) for pair, text in answers]
         for name, scores in zip(self.rewards.inputs, self.rewards.model_scores(samples, self.memory), strict=True):
             if wins := gather([chosen > rejected for chosen, rejected in chunked(scores, 2)]):
                 say(f"--reward-{name} prefers the chosen answer in {sum(wins)} of {len(wins)} pairs")
@@ -7346,8 +8802,6 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, samp
     has_models_only = any(rewards) and not options[RewardOptions].reward_function
     need = Need.PROMPTS if has_models_only else Need.TASKS
     job = read_job(options, start, need, pick_hardware(), samples=samples, least_steps=LEAST_RL_STEPS)
-    records = json.dumps([each.record for each in conversations_of(job)], default=str)  # a reward may read them
-    job = job.using([], {"the records": hash_arrays([np.frombuffer(records.encode(), np.uint8)])})
     if model := rewards.model:
         lora = model.adapter.fingerprint() if model.adapter else None
         head = None if model.head is None else hash_arrays([model.head.float().numpy()])
@@ -7358,15 +8812,16 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, samp
     return job
 
 
-def conversations_of(job: Job) -> list[Conversation]:
-    return [item.conversation for item in job.items + job.held_out if item.conversation]
+def read_rewards(job: Job, group: int = 1) -> Rewards:
+    return Rewards(job.options, job.start.base, job.chat, job.items + job.held_out, job.columns, group)
 
 
-def make_rollouts(job: Job, roles: Sequence[Role], rewards: Rewards) -> Rollouts:
+def make_rollouts(job: Job, run: Run, roles: Sequence[Role], rewards: Rewards) -> Rollouts:
     """`roles` are all that take passes, the policy first."""
     options, policy = job.options[SamplingOptions], roles[0]
-    rewards.load(policy.network)
-    longest = max((item.example.prompt for item in job.items + job.held_out), key=len)
+    rewards.load(policy.network, run.stops.watching)
+    items = job.items + job.held_out
+    longest = items[int(items.fact("prompt_tokens").argmax())].example.prompt
     memory = MemoryPlan(roles, Example(longest, (np.zeros(likely_length(options)),)), job.options.training)
     sampler = Sampler(policy, memory, options, stop_ids(job.start.base, job.chat))
     return Rollouts(sampler, rewards, job.chat, job.options, job.steps)
@@ -7599,6 +9054,7 @@ class Pairs(NamedTuple):
     lengths: Tensor
     reference: Tensor  # log-probabilities
     weights: Tensor  # in the mean over a batch's items
+    margins: Tensor  # that the data asks for
     constants: Tensor  # of the step. As data, they cost a TPU no compilation
 
 
@@ -7616,9 +9072,15 @@ def pair_table(
         for sides, present in compared:
             known = [0, 0] if reference is None else reference[index, sides].nan_to_num().tolist()
             places, lengths = [before + side for side in sides], [len(item.example.answers[side]) for side in sides]
-            rows.append([*places, *present, *lengths, *known, 1 / batch_size / len(compared), *constants])
+            rows.append([*places, *present, *lengths, *known, 1 / batch_size / len(compared), item.margin, *constants])
         before += len(item.ranks)
     table = put(torch.tensor(rows))
     return Pairs(
-        table[:, :2].long(), table[:, 2:4], table[:, 4:6].clamp(min=1), table[:, 6:8], table[:, 8], table[:, 9:]
+        places=table[:, :2].long(),
+        present=table[:, 2:4],
+        lengths=table[:, 4:6].clamp(min=1),
+        reference=table[:, 6:8],
+        weights=table[:, 8],
+        margins=table[:, 9],
+        constants=table[:, 10:],
     )

@@ -154,7 +154,7 @@ class Preferences:
         self.dpo, self.run = job.options[DpoOptions], run
         self.items, self.max_length = job.items + job.held_out, job.options.data.max_length
         self.held_out = list(range(len(job.items), len(self.items)))
-        width = max(2, *(len(item.ranks) for item in self.items))
+        width = max(2, int(self.items.fact("answers").max()))
         run.state["reference"] = torch.full((len(self.items), width), torch.nan)  # log-probabilities, once known
 
     def ensure_reference(self, needed: list[int], upcoming: Iterable[list[int]] = ()) -> None:

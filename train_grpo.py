@@ -27,7 +27,6 @@ from common import (
     Probe,
     Recipe,
     RewardOptions,
-    Rewards,
     Role,
     SamplingOptions,
     StepLimit,
@@ -35,7 +34,6 @@ from common import (
     UserError,
     bounded,
     check_sampler_gap,
-    conversations_of,
     episode_probe,
     execute,
     exporter,
@@ -46,6 +44,7 @@ from common import (
     open_run,
     plan_batches,
     policy_loss,
+    read_rewards,
     read_rl_job,
     roll_out,
     rollout_damage,
@@ -197,12 +196,12 @@ def is_at_its_best(line: dict[str, float], history: list[dict[str, float]]) -> b
 
 def train(job: Job) -> None:
     options, own = job.options, job.options[GroupOptions]
-    rewards = Rewards(options, job.start.base, conversations_of(job), own.samples_per_prompt)
+    rewards = read_rewards(job, own.samples_per_prompt)
     for name in sorted(options.given & {"clip", "clip_high"}) if own.ppo_epochs == 1 else ():
         say(f"{spelled(name)} has no effect with one update a batch. Raise --ppo-epochs.")
     with open_run(job) as run:
         policy, reference = job.load_policy(rewards.adapters)
-        rollouts = make_rollouts(job, [policy], rewards)
+        rollouts = make_rollouts(job, run, [policy], rewards)
         optimizer = job.optimizer({"policy": policy.network.model}, rollouts.memory, STEP_LIMIT, own.ppo_epochs)
         run.begin(optimizer, exporter(job, policy), rewards.fingerprint())
 

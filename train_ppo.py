@@ -45,7 +45,6 @@ from common import (
     bounded,
     check_sampler_gap,
     context_length,
-    conversations_of,
     episode_probe,
     execute,
     export_adapter,
@@ -63,6 +62,7 @@ from common import (
     policy_loss,
     process_count,
     read_adapter,
+    read_rewards,
     read_rl_job,
     roll_out,
     rollout_damage,
@@ -153,10 +153,8 @@ class RoleFiles:
     def check(self, job: Job) -> None:
         if not self.model:
             return
-        longest = (
-            max(len(item.example.prompt) for item in job.items + job.held_out)
-            + job.options[SamplingOptions].max_new_tokens
-        )
+        longest_prompt = (job.items + job.held_out).fact("prompt_tokens").max()
+        longest = longest_prompt + job.options[SamplingOptions].max_new_tokens
         if context_length(self.model.config) < min(longest, context_length(job.start.base.config)):
             raise UserError(f"{self.model.name} has too short a context. Lower --max-prompt-length.")
         theirs = self.model.tokenizer().get_vocab()
@@ -356,11 +354,11 @@ def update(
 
 def train(job: Job) -> None:
     options, ppo = job.options, job.options[PpoOptions]
-    rewards, files = Rewards(options, job.start.base, conversations_of(job)), RoleFiles(options)
+    rewards, files = read_rewards(job), RoleFiles(options)
     files.check(job)
     with open_run(job) as run:
         policy, reference, value, _ = roles = files.load(job, rewards)
-        rollouts = make_rollouts(job, [policy, value, reference], rewards)
+        rollouts = make_rollouts(job, run, [policy, value, reference], rewards)
         trained = {"policy": policy.network.model, "value_head": value.head}
         trained |= {} if value.network is policy.network else {"value": value.network.model}
         optimizer = job.optimizer(trained, rollouts.memory, STEP_LIMIT, ppo.ppo_epochs * mini_batch_count(options))

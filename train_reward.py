@@ -5,7 +5,6 @@ python train_reward.py --base HuggingFaceTB/SmolLM2-360M-Instruct --data pairs.j
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -91,7 +90,7 @@ def measure(
         chosen, rejected = role.last_numbers([item.example for item in items])[pairs.places].unbind(1)
         weights = pairs.weights
         # The second term is from Eisenstein et al., arXiv 2312.09244.
-        losses = -F.logsigmoid(chosen - rejected) + centering * (chosen + rejected) ** 2
+        losses = -F.logsigmoid(chosen - rejected - pairs.margins) + centering * (chosen + rejected) ** 2
         loss = tally.add_loss(losses, weights, pair_owners(items, places))
         if optimizer:
             optimizer.backward(loss)
@@ -135,7 +134,7 @@ def train(job: Job) -> None:
         if job.start.trained and not training.eval_only:
             start_scores, start_predictions = held_out().scores(count), predict(scorer, probed)
         else:
-            start_scores = [-math.log(2)] * count
+            start_scores = [F.logsigmoid(torch.tensor(-item.margin)).item() for item in job.held_out]
             start_predictions = [torch.zeros(()) for item in probed for _ in item.ranks]
         run.begin(optimizer, exporter(job, scorer, {REWARD_NOTES: notes}))
 

@@ -17,6 +17,10 @@ class NothingToTrain(Exception):
     """The command has done what was asked of it."""
 
 
+class Stopped(SystemExit):
+    """A signal has ended the run."""
+
+
 def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
@@ -30,7 +34,22 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
+RECORDINGS: list[list[str]] = []
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[str]]:
+    """What `say` is given meanwhile, in any process."""
+    RECORDINGS.append([])
+    try:
+        yield RECORDINGS[-1]
+    finally:
+        RECORDINGS.pop()
+
+
 def say(text: str) -> None:
+    for lines in RECORDINGS:
+        lines.append(text)
     if is_main_process():
         with contextlib.suppress(OSError):  # a closed terminal must not cost the checkpoint
             tqdm.write(printable(text))

@@ -9,7 +9,7 @@ import os
 import platform
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 import torch
@@ -42,7 +42,7 @@ def set_up_libraries() -> None:
 
 
 @contextlib.contextmanager
-def replaced(names: dict[str, Any], **values: Any) -> Iterator[None]:
+def replaced(names: MutableMapping[str, Any], **values: Any) -> Iterator[None]:
     """Other values in a table, or in the `vars` of an object, for a while."""
     before = {name: names[name] for name in values if name in names}
     names.update(values)

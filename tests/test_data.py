@@ -37,7 +37,12 @@ def items_of(source, tokenizer=None, need=common.Need.PAIRS, **options):
         source = tiny.write_jsonl("data.jsonl", source)
     data = common.with_lengths(train_dpo.RECIPE.parse(tiny.flags(data=source, **options)), 4096, 3072, 0.75).data
     common.set_template(tokenizer := tokenizer or tiny.tokenizer(), data)
-    return common.Encoder(data, "--data", common.Chat(tokenizer, raw=data.raw), need).encode()
+    return common.Dataset(data, common.Chat(tokenizer, raw=data.raw), need, None).items
+
+
+def hold_out(items, fraction):
+    is_held = common.choose_held_out(items.fact("key"), fraction)
+    return items[~is_held], items[is_held]
 
 
 def encode(source, tokenizer=None, **options):
@@ -96,9 +101,9 @@ LAYOUTS = {
             **ANSWERS,
         },
         chatml(
-            ("system", 'Tools: [{"name": "f"}]'),
+            ("system", 'You can call these tools:\n<tools>\n{"name": "f"}\n</tools>'),
             ("user", "Q"),
-            ("assistant", '{"name": "f", "arguments": {}}'),
+            ("assistant", '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'),
             ("tool", "7"),
         ),
     ),
@@ -250,9 +255,9 @@ def test_exporting_never_overwrites(base, pairs, capsys):
 
 def test_a_prompt_that_most_records_share_is_not_held_out():
     records = [{"prompt": f"Q{min(index, 3)}", "chosen": f"A{index}", "rejected": "B"} for index in range(60)]
-    assert len(common.hold_out(items_of(records), 0.7)[1]) == 3
+    assert len(hold_out(items_of(records), 0.7)[1]) == 3
     records = [record | {"prompt": f"Q{index % 2}"} for index, record in enumerate(records)]
-    assert len(common.hold_out(items_of(records), 0.1)[1]) == 30  # there is no other
+    assert len(hold_out(items_of(records), 0.1)[1]) == 30  # there is no other
 
 
 @pytest.mark.parametrize("need", [common.Need.PAIRS, common.Need.TASKS, common.Need.DEMONSTRATIONS])
@@ -276,7 +281,7 @@ def test_an_export_keeps_an_indentation(base):
 
 def test_held_out_prompts_are_not_trained_on():
     records = [{"prompt": f"Q{index % 20}", "chosen": f"A{index}", "rejected": "B"} for index in range(60)]
-    trained, held_out = common.hold_out(items_of(records), 0.1)
+    trained, held_out = hold_out(items_of(records), 0.1)
     assert (len(trained), len(held_out)) == (54, 6)
     assert {item.key for item in trained}.isdisjoint(item.key for item in held_out)
 
@@ -328,7 +333,7 @@ def test_a_template_that_knows_tools_renders_them_itself(named):
         plain = "{% for m in messages if m.role != 'tool' %}{{ m.content }}{% endfor %}"
         tokenizer.chat_template = {"default": plain, "tool_use": tokenizer.chat_template}
     ((prompt, _, _),) = read([LAYOUTS["ShareGPT with tools"][0]], tokenizer)
-    assert "Tools: " not in prompt
+    assert "You can call" not in prompt
     for part in ('<tools>\n{"name": "f"}', '<tool_call>\n{"name": "f", "arguments": {}}', "<tool_response>\n7"):
         assert part in prompt
 

@@ -89,8 +89,8 @@ def test_every_stop_token_ends_a_response_and_is_trained_on(build):
 
 
 def scores_of(scene, responses):
-    prompts = common.conversations_of(scene.job)[: len(responses)]
-    samples = [common.Sample(prompt, None, text, text) for prompt, text in zip(prompts, responses, strict=True)]
+    prompts = [item.conversation for item in (scene.job.items + scene.job.held_out)[: len(responses)]]
+    samples = [common.Sample(prompt, None, None, text, text) for prompt, text in zip(prompts, responses, strict=True)]
     with torch.no_grad():
         scores = scene.rewards.score(samples, scene.rollouts.memory, None)[1]
     return [prompt.prompt[0]["content"] for prompt in prompts], scores.tolist()

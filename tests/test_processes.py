@@ -120,3 +120,14 @@ def test_sharding_that_cannot_work_is_refused(ppo, capsys):
     assert "needs several processes" in tiny.refusal(train_dpo, capsys, base=ppo["base"], data=ppo["data"], shard=True)
     printed = tiny.refusal(train_ppo, capsys, reward_function=f"{REWARDS}:noisy", shard=True, **ppo)
     assert "--shard is for --full-finetune" in printed
+
+
+def test_machines_that_share_no_folder_are_refused_at_the_start(base, pairs):
+    Path("run.py").write_text(
+        "import os, common, train_sft\n"
+        "os.mkdir(os.environ['RANK']), os.chdir(os.environ['RANK'])\n"
+        "common.SHARING_SECONDS, common.load_model = 0.2, None\n"
+        "train_sft.main()"
+    )
+    process = tiny.launch(Path("run.py").resolve(), tiny.flags(base=base, data=pairs), processes=2)
+    assert "--output out is not one folder on all machines" in tiny.finish(process, status=1)

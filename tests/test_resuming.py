@@ -7,6 +7,7 @@ import http.server
 import importlib
 import json
 import shutil
+import sys
 import threading
 from pathlib import Path
 
@@ -156,6 +157,8 @@ def test_a_reward_file_gets_its_own_common(ppo):
     code = "import common\ndef f(p, *_):\n    from common import SCORE\n    return [SCORE + common.SCORE] * len(p)"
     Path("mine/reward.py").write_text(code)
     assert tiny.train(train_ppo, reward_function="mine/reward.py:f", **ppo)[0]["reward"] == 14
+    common.user_code_at([])
+    assert str(Path("mine").resolve()) not in sys.path
 
 
 @pytest.mark.parametrize("output", [None, "out"])
@@ -227,6 +230,47 @@ def test_a_finished_run_goes_on_against_the_same_reference(dpo, capsys):
     tiny.train(train_dpo, **(options | {"max_steps": 7}))
     assert tiny.column("loss") == pytest.approx(tiny.column("loss", "expected"), abs=1e-5)
     tiny.assert_close(tiny.weights("out/merged"), tiny.weights("expected/merged"), 1e-4)
+
+
+def result_files():
+    paths = [*Path("out/merged").iterdir(), Path("out/README.md"), Path("out/adapter_model.safetensors")]
+    return {path: path.read_bytes() for path in paths}
+
+
+def test_a_finished_result_stays_whole_while_its_run_goes_on_and_that_may_be_shortened(dpo, capsys):
+    tiny.train(train_dpo, merge=True, **dpo)
+    before = result_files()
+    tiny.interrupted(train_dpo, 6, **(dpo | {"max_steps": 7000}))
+    assert result_files() == before
+    assert "holds this run, finished" in tiny.refusal(train_dpo, capsys, **dpo)
+    assert "at least --max-steps 6" in tiny.refusal(train_dpo, capsys, **(dpo | {"max_steps": 5}))
+    assert len(tiny.train(train_dpo, **(dpo | {"max_steps": 7}))) == 7
+    assert "merged was the earlier result's, and is removed" in capsys.readouterr().out
+    tiny.assert_close(tiny.weights(), tiny.weights("out/checkpoint-7"), 0)
+
+
+@pytest.mark.parametrize("name", ["write_settings", "remove_whole", "write_files", "write_text"])
+def test_a_run_that_goes_on_survives_a_kill_after_any_change_to_its_folder(dpo, name, monkeypatch):
+    class Killed(BaseException):
+        pass
+
+    def dying(*inputs):
+        result, calls[:] = function(*inputs), [*calls, None]
+        if len(calls) == fatal:
+            raise Killed
+        return result
+
+    tiny.train(train_dpo, merge=True, output="finished", **dpo)
+    function, longer = getattr(common, name), dpo | {"max_steps": 5}
+    for fatal in range(1, 4):
+        calls = []
+        shutil.copytree("finished", output := f"out-{fatal}")
+        with monkeypatch.context() as patch, contextlib.suppress(Killed):
+            patch.setattr(common, name, dying)
+            tiny.train(train_dpo, output=output, **longer)
+        tiny.train(train_dpo, output=output, merge=True, **longer)
+        assert "Results at step 5" in Path(output, "README.md").read_text()
+        tiny.assert_close(tiny.weights(output), tiny.weights(f"{output}/checkpoint-5"), 0)
 
 
 class Files(http.server.BaseHTTPRequestHandler):

@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 import trl
-from test_data import ANSWERS, EARLIER, END, ONE, TWO, A, Q, items_of, turn, with_template
+from test_data import ANSWERS, EARLIER, END, ONE, TWO, A, Q, hold_out, items_of, turn, with_template
 from test_packed_pass import own_log_probs
 
 import common
@@ -118,7 +118,7 @@ def test_an_untrained_end_of_turn_is_learned():
 
 def test_a_full_finetune_is_the_trained_model(base, pairs):
     last = tiny.train(train_sft, base=base, data=pairs, full_finetune=True, lr=1e-3, eval_fraction=0.2)[-1]
-    held_out = common.hold_out(items_of(pairs, need=common.Need.DEMONSTRATIONS), 0.2)[1]
+    held_out = hold_out(items_of(pairs, need=common.Need.DEMONSTRATIONS), 0.2)[1]
     for name, folder in (("eval_loss_start", base), ("eval_loss", "out")):
         expected = -own_log_probs(tiny.load(folder), [item.example for item in held_out]).mean().item()
         assert last[name] == pytest.approx(expected, rel=1e-4)

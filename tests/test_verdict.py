@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from test_data import encode, items_of, turn
+from test_data import encode, hold_out, items_of, turn
 from test_families import own_margin
 from test_packed_pass import own_log_probs
 
@@ -87,7 +87,7 @@ def test_an_overfitted_runs_result_is_its_best_step(base, pairs, capsys):
     best = min((line for line in tiny.metrics("expected") if "eval_loss" in line), key=lambda line: line["eval_loss"])
     assert "It overfitted" in (printed := capsys.readouterr().out)
     assert f"The result is step {best['step']}," in printed
-    held_out = [item.example for item in common.hold_out(items_of(pairs, need=common.Need.DEMONSTRATIONS), 0.4)[1]]
+    held_out = [item.example for item in hold_out(items_of(pairs, need=common.Need.DEMONSTRATIONS), 0.4)[1]]
     for model in (tiny.load(base, "expected"), tiny.load("expected/merged")):
         assert -own_log_probs(model, held_out).mean().item() == pytest.approx(best["eval_loss"], rel=1e-3)
 
@@ -156,7 +156,7 @@ def test_a_held_out_question_is_unseen_in_any_case_spacing_or_system_message(nee
         for number in range(10)
         for system, form in (("S", "Code {}?"), ("T", "code {}?"), ("U", " Code  {} ?\n"))
     ]
-    _, held_out = common.hold_out(items_of(records, None, need), 0.2)
+    _, held_out = hold_out(items_of(records, None, need), 0.2)
     numbers = [re.search(r"\d", tiny.tokenizer().decode(item.example.prompt))[0] for item in held_out]
     assert sorted(map(numbers.count, set(numbers))) == [3, 3]
 

@@ -6,107 +6,117 @@ import datetime
 import functools
 import json
 import re
-import types
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Collection
 from typing import Any
 
-import jinja2
-import transformers
-
 from src.data.messages import LITERAL, Conversation, Message, Unusable, message
-from src.data.tools import ToolForms
-from src.errors import UserError, blame, first_line
-from src.libraries import replaced
-from src.options import DataOptions
+from src.data.template import ASKING, CALLING, RESULT, TRIAL_TOOL, Template
+from src.errors import UserError, say
 from src.sequences import Tokens
 
 ESCAPE = "\ufdd0"  # a noncharacter. Inside a special token's text, it keeps the tokenizer from seeing that token
 EMPTY_THOUGHT = re.compile(r"\s*(<think>\s*)?</think>\n*")
+CONTENT_TAGS = re.compile("think|thought|channel|tool", re.IGNORECASE)  # a model writes these itself
+CALL_ENDINGS = ("<|call|>", "<|tool_response>")  # with which some templates end a tool call
 
 
 class Chat:
     MARK = "\ue000mark\ue000"  # private-use characters, to find where a template puts content
 
     def __init__(self, tokenizer: Any, *, raw: bool = False, date: str | None = None) -> None:
+        """`date` is the day that a template prints."""
         self.tokenizer, self.raw = tokenizer, raw
         now = datetime.datetime.fromisoformat(date or datetime.date.today().isoformat())
-        self.clock = types.SimpleNamespace(now=lambda: now)  # for a template that prints the date
         self.date = now.date().isoformat() if "strftime_now" in str(tokenizer.chat_template) and not raw else None
         self.templated = bool(tokenizer.chat_template) and not raw
+        self.template = Template(tokenizer, now) if self.templated else None
         with_specials = tokenizer("a")["input_ids"]
         self.bos: list[int] = with_specials[:1] if with_specials[:1] == [tokenizer.bos_token_id] else []
+        self.added = {index: token for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+
         self.header, self.end_of_turn, self.answer_gap = "", "", ""
+        self.end_of_call = ""  # where it is another than the end of turn
         self.openings: tuple[str, ...] = ()
-        self.template = tokenizer.get_chat_template() if self.templated else ""
-        self.knows_system = False
-        self.tool_forms = functools.cache(functools.partial(ToolForms, self.apply if self.templated else None))
-        self.compiled: Callable[..., str] | None = None
         frame = self.study_template() if self.templated else ""
-        if self.templated:
-            self.compile_template(frame, now)
-        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
-        self.endings = (tokenizer.eos_token, *(token for token in added if token in self.end_of_turn))
+        written_endings = self.end_of_turn + self.end_of_call
+        self.endings = (tokenizer.eos_token, *(t.content for t in self.added.values() if t.content in written_endings))
         self.ending_ids = {tokenizer.convert_tokens_to_ids(token) for token in self.endings if token}
-        # The tokens that only a template may write. Thinking and tool tags belong to the content.
-        self.controls = {
-            index: token.content
-            for index, token in tokenizer.added_tokens_decoder.items()
-            if (token.special or token.content in frame) and len(token.content.strip()) > 1
-            if not re.search("think|thought|channel|tool", token.content, re.IGNORECASE)
-        }
+        self.controls = self.find_controls(frame)
         self.control_pattern = re.compile("|".join(map(re.escape, self.controls.values())) or "(?!)")
 
     def study_template(self) -> str:
-        """Find whether it takes a system message, and what it writes around a turn. Returns a rendered exchange."""
-        user = message("user", "?")
-        with contextlib.suppress(Unusable):
-            self.knows_system = self.MARK in self.apply([message("system", self.MARK), user], None, True)
+        """Find what it writes around a turn. Returns a rendered exchange."""
+        answer = message("assistant", self.MARK)
         try:
             before, shown, self.header = self.apply([message("user", self.MARK)], None, True).partition(self.MARK)
-            whole = self.apply([user, message("assistant", self.MARK)], None, False)
+            whole = self.apply([ASKING, answer], None, False)
             if not shown:
                 raise Unusable("the chat template leaves out a message's `content`")
         except Unusable as error:
             raise UserError(f"{error}. Pass a working --chat-template, or --raw.") from error
         opening, _, self.end_of_turn = whole.partition(self.MARK)
-        gap = opening.removeprefix(self.apply([user], None, True))
+        gap = opening.removeprefix(self.apply([ASKING], None, True))
         self.answer_gap = gap if gap.isspace() else ""  # between the prompt and an answer
         self.openings = tuple(re.findall(r"<[^<>\s]+>|\[[A-Z_]+\]", before))
+        if not self.end_of_turn:  # as in GLM, whose turns end with the token that opens the next
+            self.end_of_turn = self.token_between([ASKING, answer], ASKING)
+            self.end_of_call = self.end_of_turn and self.token_between([ASKING, CALLING], RESULT)
         return whole
 
-    def compile_template(self, frame: str, now: datetime.datetime) -> None:
-        """For plain messages. The checks in apply_chat_template take longer than the rendering."""
-        with contextlib.suppress(Exception):
-            template = transformers.utils.chat_template_utils._compile_jinja_template(self.template)
-            names = self.tokenizer.special_tokens_map | {"tools": None, "documents": None, "strftime_now": now.strftime}
-            render = functools.partial(template.render, **names)
-            if (
-                render(messages=[message("user", "?"), message("assistant", self.MARK)], add_generation_prompt=False)
-                == frame
-            ):
-                self.compiled = render
+    def token_between(self, turns: list[Message], following: Message) -> str:
+        """The special token, if any, with which the template goes on after the turns' last word."""
+        with contextlib.suppress(Unusable):
+            last_line = self.apply(turns, [TRIAL_TOOL], False).splitlines()[-1][-len(self.MARK) :]
+            rest = self.apply([*turns, following], [TRIAL_TOOL], True).rpartition(last_line)[2]
+            return next((t.content for t in self.added.values() if t.special and rest.startswith(t.content)), "")
+        return ""
+
+    def find_controls(self, frame: str) -> dict[int, str]:
+        """The tokens that give a conversation its structure, which only the template may write.
+
+        Any other added token, such as a user's own <answer>, is that token in a message too, as it is in a server.
+        """
+        written = str(self.tokenizer.chat_template) + frame
+        with contextlib.suppress(Unusable):  # some templates build their role tokens from parts
+            if self.templated:
+                written += self.apply([message("system", "?"), ASKING, CALLING, RESULT], [TRIAL_TOOL], True)
+        named = {self.tokenizer.bos_token, self.tokenizer.eos_token, self.tokenizer.pad_token, self.tokenizer.unk_token}
+        controls = {}
+        for index, token in self.added.items():
+            is_structure = token.content in named or token.content in (written if token.special else frame)
+            if is_structure and len(token.content.strip()) > 1 and not CONTENT_TAGS.search(token.content):
+                controls[index] = token.content
+        return controls
+
+    def has_option(self, name: str) -> bool:
+        return bool(self.template and self.template.has_option(name))
+
+    def extend_template(self, parts: Collection[str]) -> None:
+        """Give the tokenizer, which is saved with the result, the template that data with these parts goes through."""
+        if not self.template:
+            return
+        self.tokenizer.chat_template = self.template.to_save(parts)
+        lacking = [part for part in parts if self.template.to_save([part]) != self.template.original]
+        if lacking:
+            say(
+                f"The chat template has no place for {' or '.join(lacking)}. It is extended, and saved with the result."
+            )
 
     def is_rendered(self, text: str) -> bool:
         text = text[:100].lstrip()
         if text.startswith(self.openings):
             return True
         if self.templated and re.match(r"(<s>|<bos>)?(<\|\w+\|>|<start_of_turn>|\[INST\])", text):
-            if text.startswith("<|system|>") and "<|system|>" in self.template:
+            if text.startswith("<|system|>") and "<|system|>" in str(self.tokenizer.chat_template):
                 return True
             raise Unusable("text rendered with another model's template (--raw takes it as it is)")
         return False
 
-    def apply(self, messages: list[Message], tools: list[Any] | None, open_answer: bool) -> str:
-        try:
-            if self.compiled and not tools and all(len(turn) == 2 for turn in messages):
-                return self.compiled(messages=messages, add_generation_prompt=open_answer)
-            with replaced(vars(transformers.utils.chat_template_utils), datetime=self.clock):
-                return self.tokenizer.apply_chat_template(
-                    messages, tools=tools, add_generation_prompt=open_answer, tokenize=False
-                )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise Unusable(f"the chat template fails: {first_line(error)[:100]}") from error
+    def apply(
+        self, messages: list[Message], tools: list[Any] | None, open_answer: bool, options: dict[str, Any] | None = None
+    ) -> str:
+        assert self.template
+        return self.template.render(messages, tools, open_answer=open_answer, options=options or {})
 
     @staticmethod
     def plain(messages: list[Message]) -> str:
@@ -114,14 +124,6 @@ class Chat:
         if sum(turn["role"] != "system" for turn in messages) == 1:
             return "\n\n".join(turn["content"] for turn in messages)
         return "".join(f"{turn['role'].title()}: {turn['content']}\n\n" for turn in messages) + "Assistant:"
-
-    def fit(self, messages: list[Message], tools: list[Any] | None) -> list[Message]:
-        """Rewrite as text what the template has no place for, and would refuse or leave out."""
-        messages = self.tool_forms(bool(tools)).fit(messages, tools)
-        if self.templated and messages[0]["role"] == "system" and not self.knows_system:
-            system = messages.pop(0)["content"]
-            messages[0]["content"] = f"{system}\n\n{messages[0]['content']}"
-        return messages
 
     def is_plain(self, prompt: list[Message]) -> bool:
         return not self.templated or prompt[-1]["role"] == LITERAL
@@ -134,17 +136,17 @@ class Chat:
             return {self.escape(key): self.escape(part) for key, part in value.items()}
         return list(map(self.escape, value)) if isinstance(value, list) else value
 
-    def render(self, prompt: list[Message], tools: list[Any] | None, answer: Message | None = None) -> str:
+    def render(self, conversation: Conversation, answer: Message | None = None) -> str:
         """The prompt up to the assistant's header or, with an answer, the whole conversation."""
+        prompt, tools = conversation.prompt, conversation.tools
         messages = [*prompt, answer] if answer else prompt
         may_hold_controls = tools or any(
             len(turn) > 2 or self.control_pattern.search(turn["content"]) for turn in messages
         )
         if may_hold_controls and not self.raw and prompt[-1]["role"] != LITERAL:
             messages, tools = self.escape(messages), self.escape(tools)
-        messages = self.fit(messages, tools)
         if not self.is_plain(prompt):
-            return self.apply(messages, tools, open_answer=answer is None)
+            return self.apply(messages, tools, answer is None, self.escape(conversation.template_options))
         return self.plain(messages[:-1]) + messages[-1]["content"] if answer else self.plain(messages)
 
     @functools.cached_property
@@ -186,7 +188,8 @@ class Chat:
         """As a reward model sees it: the whole conversation."""
         prompt = conversation.prompt
         is_rendered = prompt[-1]["role"] == LITERAL and self.is_rendered(prompt[-1]["content"])
-        return self.render(prompt, conversation.tools, self.escape(answer)) + self.end_of_turn * is_rendered
+        text = self.render(conversation, self.escape(answer))
+        return text + self.end_of_turn if is_rendered else text
 
     def scored_ids(self, conversation: Conversation, texts: list[str], **options: Any) -> list[list[int]]:
         specials = self.is_plain(conversation.prompt) and not texts[0].startswith(self.tokenizer.bos_token or "\0")
@@ -204,28 +207,50 @@ class Chat:
     def answer_text(self, conversation: Conversation, prompt_text: str, answer: Message) -> str:
         """What follows the prompt, with one end of turn."""
         content, thought = self.bare_content(conversation, answer), answer.get("reasoning_content")
-        if thought and "<think>" in self.template and "reasoning_content" not in self.template:
-            content = f"<think>\n{str(thought).strip()}\n</think>\n\n{content}"
-        whole = self.render(conversation.prompt, conversation.tools, answer | {"content": content})
-        text = whole[len(prompt_text) :]
+        inline = f"<think>\n{thought.strip()}\n</think>\n\n{content}" if thought else content
         if self.is_plain(conversation.prompt):
-            if prompt_text.endswith("Assistant:") and not text[0].isspace():
-                text = " " + text
-            text += self.end_of_turn if prompt_text.lstrip().startswith(self.openings) else ""
-        elif not whole.startswith(prompt_text) or self.loses_thought(self.escape(content), text):
-            # The template rewrites finished turns, as some do with a thinking block. Inference sees `prompt_text`.
-            rest = self.calls_text(conversation, answer) if "tool_calls" in answer else self.end_of_turn
-            if prompt_text.rstrip().endswith("<think>"):
-                thinks = content.lstrip().startswith("<think>") or "</think>" in content
-                content = content.lstrip().removeprefix("<think>").lstrip() if thinks else "\n</think>\n\n" + content
-            text = self.answer_gap + self.escape(content) + rest
-        # Some templates end a tool call with a token of its own.
-        endings = (*self.endings, *(("<|call|>", "<|tool_response>") if "tool_calls" in answer else ()))
-        return text if text.rstrip().endswith(endings) else text + self.tokenizer.eos_token
+            text = self.plain_answer_text(conversation, prompt_text, inline)
+        else:
+            whole = self.render(conversation, answer | {"content": content})
+            text = whole[len(prompt_text) :]
+            if not whole.startswith(prompt_text) or self.loses_thought(
+                self.escape(content), self.escape(thought), text
+            ):
+                text = self.generated_text(conversation, prompt_text, answer | {"content": inline})
+        return text + self.missing_ending(text, answer)
+
+    def plain_answer_text(self, conversation: Conversation, prompt_text: str, content: str) -> str:
+        text = self.render(conversation, message("assistant", content))[len(prompt_text) :]
+        if prompt_text.endswith("Assistant:") and not text[0].isspace():
+            text = " " + text
+        return text + self.end_of_turn if prompt_text.lstrip().startswith(self.openings) else text
+
+    def generated_text(self, conversation: Conversation, prompt_text: str, answer: Message) -> str:
+        """For a template that rewrites finished turns, as some do with thoughts. Inference sees `prompt_text`."""
+        content = answer["content"]
+        rest = self.calls_text(conversation, answer) if "tool_calls" in answer else self.end_of_turn
+        if prompt_text.rstrip().endswith("<think>"):
+            thinks = content.lstrip().startswith("<think>") or "</think>" in content
+            content = content.lstrip().removeprefix("<think>").lstrip() if thinks else "\n</think>\n\n" + content
+        return self.answer_gap + self.escape(content) + rest
+
+    def missing_ending(self, text: str, answer: Message) -> str:
+        is_call = "tool_calls" in answer
+        if text.rstrip().endswith(self.endings) or (is_call and text.rstrip().endswith(CALL_ENDINGS)):
+            return ""
+        if is_call and self.end_of_call:
+            return self.end_of_call
+        return self.end_of_turn if self.end_of_turn in self.endings else self.tokenizer.eos_token
+
+    def prefill_text(self, conversation: Conversation, prompt_text: str) -> str:
+        """What follows the prompt before a sampled response, as with transformers' `continue_final_message`."""
+        begun = message("assistant", conversation.prefill + self.MARK)
+        return self.answer_text(conversation, prompt_text, begun).partition(self.MARK)[0]
 
     def calls_text(self, conversation: Conversation, answer: Message) -> str:
         """What the template writes for an answer's tool calls, up to the end of the turn."""
-        render = functools.partial(self.render, conversation.prompt, conversation.tools)
+        render = functools.partial(self.render, conversation)
+        answer = {key: value for key, value in answer.items() if key != "reasoning_content"}
         opening = render(message("assistant", self.MARK)).partition(self.MARK)[0]
         alone, after_content = (render(answer | {"content": content}) for content in ("", self.MARK))
         texts = [alone[len(opening) :] * alone.startswith(opening), after_content.partition(self.MARK)[2]]
@@ -235,7 +260,9 @@ class Chat:
         raise Unusable("the chat template renders a tool call unlike its prompt")
 
     @staticmethod
-    def loses_thought(content: str, rendered: str) -> bool:
+    def loses_thought(content: str, own_thought: str | None, rendered: str) -> bool:
+        if own_thought:
+            return own_thought.strip() not in rendered
         thought, closed, _ = content.partition("</think>")
         if not closed:  # an unfinished one would be put after an empty one
             return content.lstrip().startswith("<think>")
@@ -274,29 +301,3 @@ def without_thoughts(prompt: str, response: str) -> str:
     *thoughts, answer = re.split(r"</think>|\[/THINK\]|<channel\|>|<\|channel\|>final(?:<\|message\|>)?", response)
     is_open = prompt.rstrip().endswith("<think>") or response.lstrip().startswith(("<think>", "[THINK]", "<|channel"))
     return answer.lstrip("\n") if thoughts else "" if is_open else response
-
-
-def with_template_options(template: str, options: Mapping[str, Any]) -> str:
-    """A template whose defaults are these, so that a server that gets it shows the model what it was trained on."""
-    lines = (
-        f"{{%- if {name} is not defined %}}{{%- set {name} = {value!r} %}}{{%- endif %}}"
-        for name, value in options.items()
-    )
-    return "".join(lines) + template
-
-
-def set_template(tokenizer: Any, options: DataOptions) -> None:
-    if options.chat_template:
-        with blame(f"--chat-template {options.chat_template}"):
-            tokenizer.chat_template = Path(options.chat_template).read_text(encoding="utf-8-sig")
-            if not tokenizer.chat_template:
-                raise ValueError("the file is empty.")
-    if options.template_options:
-        with blame("--template-options", """Write them as '{"enable_thinking": false}'."""):
-            chosen = json.loads(options.template_options).items()
-        known = tokenizer.chat_template or ""
-        for name, _ in chosen:
-            if not (name.isidentifier() and re.search(rf"\b{name}\b", str(known))):
-                raise UserError(f"--template-options: the chat template has no option {name!r}.")
-        change = functools.partial(with_template_options, options=dict(chosen))
-        tokenizer.chat_template = change(known) if isinstance(known, str) else {k: change(v) for k, v in known.items()}

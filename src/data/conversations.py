@@ -5,8 +5,8 @@ import json
 from typing import Any
 
 from src.data.chat import Chat
-from src.data.judgements import TIE, Ranking, as_answer_list
-from src.data.layouts import JUDGED, Layout
+from src.data.judgements import TIE, Ranking, as_answer_list, as_number
+from src.data.layouts import JUDGED, OPTIONS_COLUMN, Layout
 from src.data.messages import (
     LITERAL,
     Message,
@@ -17,6 +17,7 @@ from src.data.messages import (
     parse_transcript,
     unpack,
     unpack_messages,
+    without_null_fields,
 )
 from src.data.records import Record
 from src.sequences import shared_length
@@ -101,6 +102,30 @@ def prompt_cell(record: Record, layout: Layout) -> tuple[Any, Any]:
     if layout.prompt == "instruction":
         value = "\n\n".join(text for text in (as_text(value), as_text(record.get("input"))) if text.strip())
     return value, tools
+
+
+def instruction_of(record: Record, layout: Layout) -> str:
+    """A question that is about the record's `input`."""
+    question = record.get(layout.prompt or "")
+    has_input = layout.prompt != "input" and bool(record.get("input"))
+    return f"{question}\n\n" if has_input and isinstance(question, str) and question.strip() else ""
+
+
+def template_options_of(record: Record) -> dict[str, Any] | None:
+    options = unpack(record.get(OPTIONS_COLUMN)) or {}
+    if not isinstance(options, dict):
+        raise Unusable(f"`{OPTIONS_COLUMN}` that are not an object")
+    return without_null_fields(options) or None
+
+
+def margin_of(record: Record) -> float:
+    cell = record.get("margin")
+    if str(cell).strip().lower() in ("", "none", "nan"):
+        return 0.0
+    margin = as_number(cell)
+    if margin is None:
+        raise Unusable("a `margin` that is not a number")
+    return margin
 
 
 def holds_question(answer: Any) -> bool:

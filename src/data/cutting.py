@@ -20,7 +20,7 @@ def shorten(chat: Chat, conversation: Conversation, ids: list[int], limit: int, 
     """
 
     def tokens(messages: list[Message]) -> list[int]:
-        return chat.encode([chat.render(messages, conversation.tools) + lead])[0]
+        return chat.encode([chat.render(conversation._replace(prompt=messages)) + lead])[0]
 
     if not chat.is_plain(conversation.prompt):
         turns, uncut = [dict(turn) for turn in conversation.prompt], ids
@@ -35,7 +35,7 @@ def shorten(chat: Chat, conversation: Conversation, ids: list[int], limit: int, 
             turns = turns[starts[max(fitting - 1, 0)] :]
             ids = tokens(system + turns)
         while len(ids) > limit > frame and any(turn["content"] for turn in turns):
-            turns = remove_oldest(chat, turns, len(ids) - limit)
+            turns = remove_oldest(chat, turns, len(ids) - limit, conversation.instruction)
             ids = tokens(system + turns)
         if len(ids) <= limit and any(turn["content"] for turn in turns):
             return ids
@@ -46,16 +46,26 @@ def shorten(chat: Chat, conversation: Conversation, ids: list[int], limit: int, 
     return bos + ids[len(bos) - limit :]
 
 
-def remove_oldest(chat: Chat, turns: list[Message], count: int) -> list[Message]:
-    """Remove up to `count` tokens from the oldest content, or an exchange that has none left."""
+def without_first_tokens(chat: Chat, text: str, count: int) -> tuple[str, int]:
+    """What is left of the text, and of the count."""
+    offsets = chat.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+    if count >= len(offsets):
+        return "", count - len(offsets)
+    return (text[max(offsets[count - 1][1], 1) :] if count else text), 0
+
+
+def remove_oldest(chat: Chat, turns: list[Message], count: int, instruction: str) -> list[Message]:
+    """Remove up to `count` tokens from the oldest content, or an exchange that has none left.
+
+    An instruction outlasts the context before it and the input after it.
+    """
     exchange = next((index for index, turn in enumerate(turns) if index and turn["role"] == "user"), len(turns))
     for turn in turns[:exchange]:
-        encoded = chat.tokenizer(turn["content"], add_special_tokens=False, return_offsets_mapping=True)
-        offsets = encoded["offset_mapping"]
-        if count < len(offsets):
-            turn["content"] = turn["content"][max(offsets[count - 1][1], 1) :]
-            return turns
-        turn["content"], count = "", count - len(offsets)
+        before, kept, after = turn["content"].partition(instruction) if instruction else (turn["content"], "", "")
+        before, count = without_first_tokens(chat, before, count)
+        after, count = without_first_tokens(chat, after, count)
+        kept, count = without_first_tokens(chat, kept, count)
+        turn["content"] = before + kept + after
         if not count:
             break
     return turns if any(turn["content"] for turn in turns[:exchange]) else turns[exchange:] or turns

@@ -1,144 +1,157 @@
-"""A run's training and held-out items: reading, splitting, showing and exporting them."""
+"""A run's training and held-out items: reading them once, splitting them and hashing them."""
 
-import itertools
+import dataclasses
+import functools
+import hashlib
 import json
 import math
 import random
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from src.data.chat import Chat, without_gap
-from src.data.encoding import Item
-from src.data.layouts import CONTEXT_COLUMNS, PAIR_COLUMNS, PROMPT_COLUMNS, Need, column_name
-from src.data.messages import LITERAL, Conversation
-from src.data.records import Record
-from src.errors import UserError, blame, is_main_process, say
-from src.files import write_text
-from src.sequences import Tokens
+from src.data.cache import TokenCache, cache_key
+from src.data.chat import Chat
+from src.data.encoding import Encoder
+from src.data.exporting import export_data, show_first
+from src.data.items import Items, ItemTable
+from src.data.layouts import Need
+from src.data.reader import Reader
+from src.data.tokenizing import tokenize, worker_count
+from src.errors import NothingToTrain, say
+from src.options import DataOptions
+from src.sequences import hash_arrays
 
+HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT = 500  # prompts, by default
 COMMON_PROMPT = 20  # records
+COMMON_SHARE = 0.2  # of the records
+SPLIT_SEED = 42  # fixed, so that runs can be compared
+LARGE_DATA_BYTES = 2**21  # less is tokenized in a few seconds, and leaves no copy on the disk
 
 
-def with_telling_keys(items: list[Item], held_out: list[Item]) -> tuple[list[Item], list[Item]]:
-    """Where most of the data has one question, such as "Go on", its system messages are the real questions."""
-    ((commonest, count),) = Counter(item.key for item in items).most_common(1)
-    if count <= max(len(items) / 2, COMMON_PROMPT):
-        return items, held_out
+class Contents(NamedTuple):
+    """What a table holds."""
 
-    def rekeyed(some: list[Item]) -> list[Item]:
-        return [item._replace(key=item.prompt_key) if item.key == commonest else item for item in some]
-
-    return rekeyed(items), rekeyed(held_out)
+    data_rows: int  # from --data. Those after them are from --eval-data
+    parts: list[str]
+    columns: list[str]
 
 
-def default_eval_fraction(items: Sequence[Item]) -> float:
-    return min(0.05, MAX_HELD_OUT / len({item.key for item in items}))
+class Dataset:
+    def __init__(self, options: DataOptions, chat: Chat, need: Need, pad: int | None) -> None:
+        """A reward model with the pad token `pad` scores the last token that is another."""
+        self.options, self.chat, self.need = options, chat, need
+        self.encoder = Encoder(options, chat, need, pad)
+        self.readers = [Reader(options, "--data", chat, need)]
+        if options.eval_data:
+            self.readers.append(Reader(options, "--eval-data", chat, need))
+
+        files = [path for reader in self.readers for path in reader.files()]
+        self.is_large = sum(path.stat().st_size for path in files) > LARGE_DATA_BYTES
+        self.cache: TokenCache | None = None
+        if self.is_large and not options.export_data:
+            bearing = dataclasses.replace(options, eval_fraction=0.0, dry_run=False, date=chat.date)
+            self.cache = TokenCache(functools.partial(cache_key, files, chat.tokenizer, (bearing, need, pad)))
+            table = self.cache.table(self.fill)
+        else:
+            table = ItemTable.create()
+            self.fill(table)
+
+        contents: Contents = table.get("contents")
+        self.columns = contents.columns
+        self.everything = Items(table, np.arange(len(table)))
+        self.items = self.everything[: contents.data_rows]
+        self.keys = telling_keys(self.everything, contents.data_rows)
+        self.given_held_out = self.unseen_rows() if options.eval_data else None
+        chat.extend_template(contents.parts)
+
+    def fill(self, table: ItemTable) -> None:
+        workers = worker_count() if self.is_large else 0
+        data = tokenize(self.readers[0], self.encoder, table, workers)
+        if self.options.export_data:
+            export_data(Path(self.options.export_data), data.items, self.need)
+            raise NothingToTrain
+        if self.options.all_pairs and data.items.fact("answers").max() <= 2:
+            say("--all-pairs has no effect: no prompt has more than two answers.")
+        show_first(data.items, self.chat)
+        parts, columns = data.parts, data.columns
+        for reader in self.readers[1:]:
+            held_out = tokenize(reader, self.encoder, table, workers)
+            parts, columns = parts | held_out.parts, columns | held_out.columns
+        table.put("contents", Contents(len(data.items), sorted(parts), sorted(columns)))
+
+    def unseen_rows(self) -> Items:
+        count = len(self.items)
+        is_seen = np.isin(self.keys[count:], self.keys[:count])
+        if is_seen.any():
+            say(f"left out {is_seen.sum()} of {len(is_seen)} in --eval-data: their prompts are in --data")
+        return self.everything[count:][~is_seen]
+
+    def default_eval_fraction(self) -> float:
+        return min(HELD_OUT_SHARE, MAX_HELD_OUT / len(np.unique(self.keys[: len(self.items)])))
+
+    def split(self, fraction: float) -> tuple[Items, Items]:
+        """The items to train on, and the held-out ones."""
+        if self.given_held_out is not None:
+            return self.items, self.given_held_out
+        is_held = choose_held_out(self.keys, fraction)
+        return self.items[~is_held], self.items[is_held]
+
+    def hashes(self, fraction: float) -> dict[str, str]:
+        """By which a resume knows its data."""
+        items, held_out = self.split(fraction)
+        compute = functools.partial(data_hashes, items + held_out, self.need)
+        return self.cache.remembered(f"hashes-{fraction}", compute) if self.cache else compute()
 
 
-def hold_out(items: list[Item], fraction: float) -> tuple[list[Item], list[Item]]:
-    """Split by prompt, so that none is on both sides. The seed is fixed, so that runs can be compared.
+def telling_keys(items: Items, data_rows: int) -> np.ndarray:
+    """Each item's question. Where most of the data has one, such as "Go on", the system messages are the real ones."""
+    keys = items.fact("key")
+    distinct, counts = np.unique(keys[:data_rows], return_counts=True)
+    if counts.max() <= max(data_rows / 2, COMMON_PROMPT):
+        return keys
+    return np.where(keys == distinct[counts.argmax()], items.fact("prompt_key"), keys)
 
-    A prompt that a large part of the data shares stays, or it would take that part with it.
+
+def choose_held_out(keys: np.ndarray, fraction: float) -> np.ndarray:
+    """A mask over the items that takes whole questions, so that none is on both sides.
+
+    A question that a large part of the data shares stays, or it would take that part with it.
     """
-    counts = Counter(item.key for item in items)
-    prompts = [
-        key for key, count in counts.items() if count <= max(len(items) * max(fraction, 0.2), COMMON_PROMPT)
-    ] or list(counts)
-    wanted = min(math.ceil(fraction * len(counts)), len(counts) - 1, len(prompts))
-    held = set(random.Random(42).sample(prompts, wanted))
-    return [item for item in items if item.key not in held], [item for item in items if item.key in held]
+    distinct, first_places, counts = np.unique(keys, return_index=True, return_counts=True)
+    order = first_places.argsort()
+    is_rare = counts[order] <= max(len(keys) * max(fraction, COMMON_SHARE), COMMON_PROMPT)
+    candidates = distinct[order][is_rare] if is_rare.any() else distinct[order]
+    wanted = min(math.ceil(fraction * len(distinct)), len(distinct) - 1, len(candidates))
+    chosen = random.Random(SPLIT_SEED).sample(range(len(candidates)), wanted)
+    return np.isin(keys, candidates[chosen])
 
 
-def without_trained(held_out: list[Item], trained: list[Item]) -> list[Item]:
-    known = {item.key for item in trained}
-    unseen = [item for item in held_out if item.key not in known]
-    if len(unseen) < len(held_out):
-        say(f"left out {len(held_out) - len(unseen)} of {len(held_out)} in --eval-data: their prompts are in --data")
-    return unseen
+def data_hashes(items: Items, need: Need) -> dict[str, str]:
+    hashes = {"the data": hash_arrays(ids for item in items for ids in item.token_arrays())}
+    if need.is_prompts:
+        return hashes | {"the records": records_hash(items)}  # a reward may read them
+    return hashes | {"the labels": hash_arrays(label_arrays(items))}
 
 
-def token_arrays(items: Iterable[Item]) -> Iterator[Tokens]:
-    return (ids for item in items for ids in (item.example.prompt, *item.example.answers))
+def label_arrays(items: Items) -> Iterator[np.ndarray]:
+    """What the tokens don't say. Of a pair, they say which answer is the better."""
+    for item in items:
+        if len(item.ranks) != 2:
+            yield np.append(item.taught, item.ranks)
+        if item.margin:
+            yield np.append(item.example.prompt, item.margin)
 
 
-def check_vocabulary(items: Iterable[Item], size: int) -> None:
-    if (largest := max(ids.max() for ids in token_arrays(items))) >= size:
-        raise UserError(f"--base has {size} embeddings, but the tokenizer turns the data into id {largest}.")
-
-
-def show_first(items: list[Item], chat: Chat) -> None:
-    """The lengths, and one item as the model sees it."""
-    (prompt, answers), conversation, ranks, taught, *_ = items[0]
-    lengths = {"prompt": [len(item.example.prompt) for item in items]}
-    lengths["answer"] = [len(answer) for item in items for answer in item.example.answers]
-    for name in filter(lengths.get, lengths):
-        say(f"{name} tokens: median {int(np.median(lengths[name]))}, longest {max(lengths[name])}")
-    decode = chat.tokenizer.decode
-    if len(taught):
-        runs = itertools.groupby(zip(taught, answers[0], strict=True), key=lambda entry: entry[0])
-        shown = "".join(
-            ("[[{}]]" if is_taught else "{}").format(decode([i for _, i in run])) for is_taught, run in runs
-        )
-    else:
-        names = (
-            ["chosen", *["between"] * (len(ranks) - 2), "rejected"]
-            if len(ranks) > 1
-            else ["good" if r else "bad" for r in ranks]
-        )
-        shown = (
-            "".join(f"[[{name}: {decode(ids)}]]" for name, ids in zip(names, answers, strict=False)) or "[[response]]"
-        )
-    say(f"The first example. Only the text in [[ ]] is trained on.\n{decode(prompt)}{shown}")
-    if conversation and conversation.why:
-        say(f"In record {conversation.number}, {conversation.why}.")
-
-
-def exported(conversation: Conversation, need: Need) -> Record:
-    prompt, answers, ranks = conversation.prompt, conversation.answers, conversation.ranks
-    if not prompt:
-        return {"text": answers[0]["content"]}
-    record: Record = {"prompt": prompt}
-    cells: list[Any] = [[answer | {"content": without_gap(answer["content"].strip("\n"))}] for answer in answers]
-    if prompt[-1]["role"] == LITERAL:
-        record, cells = {"prompt": Chat.plain(prompt)}, [answer["content"] for answer in answers]
-    elif need == Need.DEMONSTRATIONS and conversation.earlier:
-        cut = max(len(prompt) - conversation.earlier, 0)
-        record, cells = (
-            ({"prompt": prompt[:cut]}, [prompt[cut:] + cells[0]]) if cut else ({"messages": prompt + cells[0]}, [])
-        )
-    if need == Need.DEMONSTRATIONS:
-        record |= {"completion": cells[0]} if cells else {}
-    elif len(cells) == 1:
-        record |= {"completion": cells[0], "label": bool(ranks[0])}
-    else:
-        record |= (
-            {"responses": cells, "scores": ranks}
-            if len(cells) > 2
-            else zip(("chosen", "rejected"), cells, strict=False)
-        )
-    if need == Need.TASKS:
-        record |= {
-            name: cell
-            for name, cell in conversation.record.items()
-            if column_name(name) not in (*PROMPT_COLUMNS, *CONTEXT_COLUMNS, *itertools.chain(*PAIR_COLUMNS))
-        }
-    return record | ({"tools": conversation.tools} if conversation.tools else {})
-
-
-def export_data(path: Path, items: Sequence[Item], need: Need) -> None:
-    conversations = {item.conversation.number: item.conversation for item in items if item.conversation}
-    lines = [
-        json.dumps(exported(each, need), ensure_ascii=False, default=str) + "\n" for each in conversations.values()
-    ]
-    if is_main_process():
-        with blame(f"--export-data {path}", "Name a new file."):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if path.exists():
-                raise FileExistsError("it exists.")
-        write_text(path, "".join(lines))
-        say(f"wrote {len(lines)} records to {path}")
+def records_hash(items: Items) -> str:
+    """That of `hash_arrays` over one JSON array of the records, which is never held whole."""
+    digest = hashlib.sha256(b"[")
+    for index, item in enumerate(items):
+        assert item.conversation
+        separator = ", " if index else ""
+        digest.update((separator + json.dumps(item.conversation.record, default=str)).encode())
+    digest.update(b"]end")
+    return digest.hexdigest()[:16]

@@ -11,27 +11,32 @@ from typing import NamedTuple
 
 import numpy as np
 
-from src.data.chat import EMPTY_THOUGHT, Chat, without_thoughts
+from src.data.chat import EMPTY_THOUGHT, ESCAPE, Chat, without_thoughts
 from src.data.cutting import fit_example, shorten
+from src.data.items import Item, PackedItem
 from src.data.layouts import Need
 from src.data.messages import Conversation, Message, Unusable, message
-from src.data.reader import REPEATED, Reader
+from src.data.notes import Notes
+from src.data.omissions import omitted_from
+from src.data.template import TOOLS, parts_of
 from src.options import DataOptions
-from src.sequences import Example, chunked, shared_length
+from src.sequences import Example, shared_length
 
 GREETING = 24  # characters
-KEY_BYTES = 16
+KEY_BYTES = 8
 
 
-class Item(NamedTuple):
-    """What a batch is made of."""
+class EncodedRecord(NamedTuple):
+    number: int
+    items: list[PackedItem]
+    task: bytes  # equal for prompts that a reward can't tell apart; empty in other data
 
-    example: Example
-    conversation: Conversation | None  # where it is needed later
-    ranks: tuple[float, ...] = ()
-    taught: np.ndarray = np.zeros(0, bool)  # which tokens of a demonstration are the assistant's
-    key: bytes = b""  # equal for the same question, whatever its system message, case or spacing
-    prompt_key: bytes = b""  # equal only if the system message is the same too
+
+class EncodedChunk(NamedTuple):
+    records: list[EncodedRecord]
+    notes: Notes
+    parts: set[str]  # what its conversations hold beside text
+    columns: set[str]
 
 
 class Texts(NamedTuple):
@@ -41,12 +46,12 @@ class Texts(NamedTuple):
     lead: str = ""  # the end of `prompt` that comes from the assistant's turn
 
 
-def text_key(turns: Iterable[Message]) -> bytes:
+def text_key(turns: Iterable[Message]) -> int:
     text = unicodedata.normalize("NFKC", "\0".join(turn["content"] for turn in turns))
-    return hashlib.sha256("".join(text.casefold().split()).encode()).digest()[:KEY_BYTES]
+    return int.from_bytes(hashlib.sha256("".join(text.casefold().split()).encode()).digest()[:KEY_BYTES])
 
 
-def keys_of(prompt: list[Message]) -> tuple[bytes, bytes]:
+def keys_of(prompt: list[Message]) -> tuple[int, int]:
     """An item's `key` and `prompt_key`."""
     return text_key(turn for turn in prompt if turn["role"] != "system"), text_key(prompt)
 
@@ -61,7 +66,7 @@ def opening_of(conversation: Conversation) -> list[Message]:
     return turns
 
 
-def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: dict[str, list[int]]) -> Iterator[Conversation]:
+def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: Notes) -> Iterator[Conversation]:
     """A demonstration's taught turns, each with the turns before it. In a long one those are a window that moves in
     leaps, so that neighbours still share a pass."""
     turns = [*conversation.prompt, conversation.answers[0]]
@@ -72,7 +77,7 @@ def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: dict[str
         ends = [0, *itertools.accumulate(len(ids) + frame for ids in chat.encode([turn["content"] for turn in turns]))]
     start = len(system)
     if turns[start]["role"] == "assistant" and len(conversation.prompt) - conversation.earlier <= start:
-        notes["an assistant's turn before the first of the user's is not trained on"].append(conversation.number)
+        notes.add("an assistant's turn before the first of the user's is not trained on", conversation.number)
     for index in range(max(len(conversation.prompt) - conversation.earlier, start + 1), len(turns)):
         turn = turns[index]
         if turn["role"] != "assistant" or turn.get("weight") == 0:
@@ -84,7 +89,7 @@ def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: dict[str
             later := [i for i in range(start + 1, index) if turns[i]["role"] == "user"]
         ):
             if start == len(system):
-                notes["late turns see only the turns before them that fit"].append(conversation.number)
+                notes.add("late turns see only the turns before them that fit", conversation.number)
             start = next((i for i in later if ends[index + 1] - ends[i] <= room // 2), later[-1])
         yield conversation._replace(prompt=system + turns[start:index], answers=[turn])
 
@@ -105,10 +110,10 @@ def joined_turns(examples: list[Example], limit: int) -> list[tuple[Example, np.
 
 
 class Encoder:
-    def __init__(self, options: DataOptions, flag: str, chat: Chat, need: Need, pad: int | None = None) -> None:
+    def __init__(self, options: DataOptions, chat: Chat, need: Need, pad: int | None = None) -> None:
         """A reward model with the pad token `pad` scores the last token that is another."""
         self.options, self.chat, self.need, self.pad = options, chat, need, pad
-        self.reader = Reader(options, flag, chat, need)
+        self.notes = Notes()  # of the chunk under way
 
     def texts(self, conversation: Conversation) -> Texts:
         chat = self.chat
@@ -117,21 +122,33 @@ class Encoder:
             if not text.strip():
                 raise Unusable("an empty text")
             return Texts(conversation, "", [text if text.rstrip().endswith(chat.endings) else text + eos])
+        if chat.is_plain(conversation.prompt) and TOOLS in parts_in(conversation):
+            raise Unusable("tools, which need a chat template (--chat-template FILE gives one)")
         if self.need == Need.SCORED:
             answers = [
                 message("assistant", without_thoughts("", chat.bare_content(conversation, answer)))
                 | {key: answer[key] for key in answer.keys() & {"tool_calls"}}
                 for answer in conversation.answers
             ]
-            return Texts(conversation, "", [chat.scored_text(conversation, answer) for answer in answers])
-        prompt = chat.render(conversation.prompt, conversation.tools)
+            wholes = [chat.scored_text(conversation, answer) for answer in answers]
+            self.note_omissions(conversation._replace(answers=answers), wholes[0], wholes)
+            return Texts(conversation, "", wholes)
+        prompt = chat.render(conversation)
         if self.need.is_prompts:
-            return Texts(conversation, prompt, [])
+            self.note_omissions(conversation, prompt, [])
+            prefill = chat.prefill_text(conversation, prompt) if conversation.prefill else ""
+            return Texts(conversation, prompt + prefill, [], prefill)
         texts = [chat.answer_text(conversation, prompt, answer) for answer in conversation.answers]
+        self.note_omissions(conversation, prompt, texts)
         # Trained on, an empty thinking block would teach a model to stop thinking.
         leads = {found[0] if (found := EMPTY_THOUGHT.match(text)) else "" for text in texts}
         lead = leads.pop() if len(leads) == 1 else ""
         return Texts(conversation, prompt + lead, [text[len(lead) :] for text in texts], lead)
+
+    def note_omissions(self, conversation: Conversation, prompt: str, answers: list[str]) -> None:
+        prompt, *answers = (text.replace(ESCAPE, "") for text in (prompt, *answers))
+        for part in sorted(omitted_from(conversation, prompt, answers)):
+            self.notes.add(f"the chat template leaves out {part}", conversation.number)
 
     def tokenize(self, batch: list[Texts]) -> Iterator[tuple[list[int], list[list[int]]]]:
         chat = self.chat
@@ -153,7 +170,7 @@ class Encoder:
         prompt, chat, conversation = wholes[0][:shared], self.chat, texts.conversation
 
         def cut_prompt(limit: int) -> list[int]:
-            own = chat.encode([chat.render(conversation.prompt, conversation.tools)])[0]
+            own = chat.encode([chat.render(conversation)])[0]
             rest = prompt[shared_length(own, prompt) :]  # what the answers begin with alike
             if chat.is_plain(conversation.prompt) or len(rest) > limit // 2:
                 return prompt[:1] + prompt[1 - limit :]
@@ -178,15 +195,16 @@ class Encoder:
             cut_prompt = functools.partial(shorten, chat, conversation, prompt, lead=texts.lead)
             example, cuts = fit_example(chat, cut_prompt, prompt, answers, self.options)
         for cut in cuts:
-            if conversation.number not in self.reader.notes[cut][-1:]:
-                self.reader.notes[cut].append(conversation.number)
+            self.notes.add(cut, conversation.number)
         return [example]
 
     def items(self, conversation: Conversation, examples: list[Example], keep: bool) -> list[Item]:
         kept = conversation if keep else None
         if self.need != Need.DEMONSTRATIONS:
             key, prompt_key = keys_of(conversation.prompt)
-            return [Item(examples[0], kept, conversation.ranks, key=key, prompt_key=prompt_key)]
+            return [
+                Item(examples[0], kept, conversation.ranks, key=key, prompt_key=prompt_key, margin=conversation.margin)
+            ]
         if not examples:
             raise Unusable("no turn to train on")
         keys = keys_of(opening_of(conversation) or conversation.answers)
@@ -195,34 +213,38 @@ class Encoder:
             for example, taught in joined_turns(examples, self.options.max_length)
         ]
 
-    def encode(self) -> list[Item]:
-        reader, kept = self.reader, 0
-        items: list[Item] = []
-        seen: set[tuple[bytes, str]] = set()
-        for conversations in chunked(reader, 512):  # the tokenizer uses every core on a batch
-            rendered: list[tuple[Conversation, list[Texts]]] = []
-            for conversation in conversations:
-                with reader.dropping(conversation.number):
-                    parts: Iterable[Conversation] = [conversation]
-                    if self.need == Need.DEMONSTRATIONS and conversation.prompt:
-                        parts = turns_of(conversation, self.chat, self.options.max_length, reader.notes)
-                    rendered.append((conversation, list(map(self.texts, parts))))
-            tokens = self.tokenize([texts for _, own in rendered for texts in own])
-            for conversation, own in rendered:
-                pieces = list(zip(own, itertools.islice(tokens, len(own)), strict=True))
-                with reader.dropping(conversation.number):
-                    examples = [example for texts, ids in pieces for example in self.examples(texts, *ids)]
-                    if self.need.is_prompts:
-                        record = json.dumps(conversation.record, default=str)
-                        if (task := (examples[0].prompt.tobytes(), record * (self.need == Need.TASKS))) in seen:
-                            raise Unusable(REPEATED)
-                        seen.add(task)
-                    items += self.items(
-                        conversation, examples, self.need.is_prompts or not items or bool(self.options.export_data)
-                    )
-                    kept += 1
-        reader.report(kept)
-        return items
+    def task_of(self, conversation: Conversation, examples: list[Example]) -> bytes:
+        if not self.need.is_prompts:
+            return b""
+        record = json.dumps(conversation.record, default=str) if self.need == Need.TASKS else ""
+        return hashlib.sha256(examples[0].prompt.tobytes() + record.encode()).digest()
+
+    def encode(self, conversations: list[Conversation]) -> EncodedChunk:
+        self.notes = Notes()
+        chunk = EncodedChunk([], self.notes, set(), set())
+        rendered: list[tuple[Conversation, list[Texts]]] = []
+        for conversation in conversations:
+            with self.notes.dropping(conversation.number):
+                turns: Iterable[Conversation] = [conversation]
+                if self.need == Need.DEMONSTRATIONS and conversation.prompt:
+                    turns = turns_of(conversation, self.chat, self.options.max_length, self.notes)
+                rendered.append((conversation, list(map(self.texts, turns))))
+
+        tokens = self.tokenize([texts for _, own in rendered for texts in own])
+        for conversation, own in rendered:
+            pieces = list(zip(own, itertools.islice(tokens, len(own)), strict=True))
+            with self.notes.dropping(conversation.number):
+                examples = [example for texts, ids in pieces for example in self.examples(texts, *ids)]
+                is_needed = self.need.is_prompts or not chunk.records or bool(self.options.export_data)
+                items = list(map(PackedItem.of, self.items(conversation, examples, is_needed)))
+                chunk.records.append(EncodedRecord(conversation.number, items, self.task_of(conversation, examples)))
+                chunk.parts.update(parts_in(conversation))
+                chunk.columns.update(conversation.record)
+        return chunk
+
+
+def parts_in(conversation: Conversation) -> frozenset[str]:
+    return parts_of([*conversation.prompt, *conversation.answers], conversation.tools)
 
 
 def without_padding(ids: list[int], pad: int | None) -> list[int]:

@@ -80,6 +80,7 @@ WINNER_COLUMNS = (
 )
 THUMB_COLUMNS = ("label", "thumbs_up", "thumbs", "feedback")
 CONTEXT_COLUMNS = ("system", "system_prompt", "history", "tools", "context", "input")
+OPTIONS_COLUMN = "chat_template_kwargs"
 SIDE = r"[a-h]|\d|left|right"
 SIDE_COLUMN = re.compile(rf"({'|'.join(ANSWER_WORDS)}|conversation|option)_?({SIDE})")
 KNOWN_COLUMNS = {
@@ -91,6 +92,8 @@ KNOWN_COLUMNS = {
     *WINNER_COLUMNS,
     *THUMB_COLUMNS,
     *CONTEXT_COLUMNS,
+    OPTIONS_COLUMN,
+    "margin",
 }
 
 

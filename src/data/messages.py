@@ -4,6 +4,7 @@ import ast
 import contextlib
 import json
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from src.data.records import Record
@@ -16,6 +17,9 @@ ROLES = {
     "assistant": ("assistant", "gpt", "bot", "model", "function_call"),
     "tool": ("tool", "observation", "function"),
 }
+THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
+TRAINING_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable")  # 0 or false: not
+MESSAGE_KEYS = {"role", "from", "content", "value", "tool_calls", "function_call", "tool_call_id", *THOUGHT_KEYS}
 SPEAKER = r"(System|Human|User|Assistant):[ \t]*"
 
 
@@ -32,6 +36,13 @@ class Conversation(NamedTuple):
     ranks: tuple[float, ...] = ()  # of the answers, higher for better. A lone answer is good with 1 and bad with 0
     why: str = ""  # the answers have this order
     earlier: int = 0  # how many of the prompt's last turns a demonstration teaches too, where they are answers
+    template_options: dict[str, Any] | None = None
+    prefill: str = ""  # the start of the assistant's turn, from which a sampled response goes on
+    margin: float = 0.0
+    instruction: str = ""  # the part of the question that an `input` follows, and that is cut last
+
+    def prompt_with_prefill(self) -> list[Message]:
+        return [*self.prompt, message("assistant", self.prefill)] if self.prefill else self.prompt
 
 
 def message(role: str, content: str) -> Message:
@@ -65,19 +76,40 @@ def unpack_messages(value: Any) -> Any:
     return unpacked if "messages" in keys or keys >= {"role", "content"} or keys >= {"from", "value"} else value
 
 
-def as_objects(value: Any, name: str) -> list[Any]:
-    """Tools or tool calls. Parquet gives each the keys of all the others, as nulls, which are removed."""
-
-    def without_nulls(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: without_nulls(part) for key, part in item.items() if part is not None}
-        return [without_nulls(part) for part in item] if isinstance(item, list) else item
-
+def as_objects(value: Any, name: str) -> list[dict[str, Any]]:
     objects = unpack(value) or []
     objects = objects if isinstance(objects, list) else [objects]
     if not all(isinstance(item, dict) for item in objects):
         raise Unusable(f"{name} that are not a list of objects")
-    return without_nulls(objects)
+    return [without_null_fields(item) for item in objects]
+
+
+def without_null_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: without_nulls(part) for name, part in without_null_fields(value).items()}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
+def has_null_property(value: Any) -> bool:
+    """No schema has one, unless a table gave each tool the properties of all the others."""
+    if isinstance(value, list):
+        return any(map(has_null_property, value))
+    if not isinstance(value, dict):
+        return False
+    properties = value.get("properties")
+    return (isinstance(properties, dict) and None in properties.values()) or has_null_property(list(value.values()))
+
+
+def without_table_padding(conversation: Conversation) -> Conversation:
+    """For JSON that was exported from a table, in which a real null can't be told from padding."""
+    if not has_null_property(conversation.tools):
+        return conversation
+    prompt, answers, tools = without_nulls([conversation.prompt, conversation.answers, conversation.tools])
+    return conversation._replace(prompt=prompt, answers=answers, tools=tools)
 
 
 def as_tool_call(call: dict[str, Any]) -> dict[str, Any]:
@@ -101,29 +133,112 @@ def as_text(value: Any) -> str:
     return text
 
 
+class Content(NamedTuple):
+    text: list[Any]  # parts, for `as_text`
+    thoughts: list[str]
+    calls: list[dict[str, Any]]
+
+
+def split_content(value: Any) -> Content:
+    """Typed parts, as LLaMA-Factory and Anthropic write them, may be thoughts, tool calls or a tool's result."""
+    if not isinstance(value, list):
+        return Content([{"type": "text", "text": as_text(value)}], [], [])
+    content = Content([], [], [])
+    for part in value:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind in ("reasoning", "thinking"):
+            content.thoughts.append(as_text(part.get(kind) or part.get("value") or part.get("text")))
+        elif kind in ("tool_call", "tool_use"):
+            content.calls.extend(calls_in_part(without_null_fields(part)))
+        else:
+            content.text.append(part)
+    return content
+
+
+def calls_in_part(part: dict[str, Any]) -> list[dict[str, Any]]:
+    if "name" not in part:
+        return as_objects(part.get("value") or part.get("tool_call") or part.get("function"), "tool calls")
+    function = {"name": part["name"], "arguments": part.get("input", part.get("arguments"))}
+    return [without_null_fields({"type": "function", "id": part.get("id"), "function": function})]
+
+
+def is_off(value: Any) -> bool:
+    return value == 0 or str(value).strip().lower() in ("false", "0", "0.0")
+
+
+def fields_of(turn: dict[str, Any]) -> dict[str, Any]:
+    return {key.strip().lower(): item for key, item in turn.items() if item is not None}
+
+
+def speaker_of(fields: dict[str, Any]) -> str:
+    return str(fields.get("role", fields.get("from"))).strip().lower()
+
+
+def as_message(fields: dict[str, Any]) -> Message:
+    speaker = speaker_of(fields)
+    role = next((role for role, speakers in ROLES.items() if speaker in speakers), None)
+    if role is None:
+        raise Unusable(f"unknown role {speaker[:20]!r}")
+    content = split_content(fields.get("content", fields.get("value")))
+    result = message(role, as_text(content.text))
+
+    own_thought = next((as_text(fields[key]) for key in THOUGHT_KEYS if fields.get(key)), "")
+    thought = own_thought or "\n\n".join(content.thoughts)
+    if thought.strip():
+        result["reasoning_content"] = thought
+    calls = as_objects(fields.get("tool_calls") or fields.get("function_call"), "tool calls") or content.calls
+    if speaker == "function_call":
+        calls, result["content"] = as_objects(result["content"], "tool calls"), ""
+    if calls:
+        result["tool_calls"] = [as_tool_call(call) for call in calls]
+    if role == "tool":
+        result |= {key: fields[key] for key in ("tool_call_id", "name") if fields.get(key)}
+    if role == "assistant" and any(is_off(fields[key]) for key in TRAINING_KEYS if key in fields):
+        result["weight"] = 0  # OpenAI's mark of a turn that is not trained on
+    return result
+
+
+def split_results(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Anthropic's form has tool results as parts of a user's turn."""
+    parts = fields.get("content")
+    if not isinstance(parts, list):
+        yield fields
+        return
+    others = []
+    for part in parts:
+        if isinstance(part, dict) and part.get("type") == "tool_result":
+            result = part.get("content", part.get("value"))
+            yield {"role": "tool", "content": result, "tool_call_id": part.get("tool_use_id")}
+        else:
+            others.append(part)
+    if others or not parts:
+        yield fields | {"content": others}
+
+
 def as_messages(value: Any) -> list[Message]:
     """OpenAI's or ShareGPT's messages, one or several, in the form that chat templates take."""
-    messages = []
-    for turn in value if isinstance(value, list) else [value]:
-        if not isinstance(turn, dict):
-            raise Unusable("a list that does not hold messages")
-        turn = {key.strip().lower(): item for key, item in turn.items() if item is not None}
-        speaker = str(turn.get("role", turn.get("from"))).lower()
-        role = next((role for role, speakers in ROLES.items() if speaker in speakers), None)
-        if role is None:
-            raise Unusable(f"unknown role {speaker[:20]!r}")
-        result = message(role, as_text(turn.get("content", turn.get("value"))))
-        result |= {key: turn[key] for key in ("tool_call_id", "reasoning_content") if turn.get(key)}
-        result |= {"weight": 0} if turn.get("weight") == 0 else {}  # OpenAI's mark of a turn that is not taught
-        if thought := turn.get("thinking") or turn.get("reasoning"):  # templates differ in the name that they read
-            result |= dict.fromkeys(("reasoning_content", "thinking"), thought)
-        calls = turn.get("tool_calls") or turn.get("function_call")
-        if speaker == "function_call":
-            calls, result["content"] = result["content"], ""
-        if calls is not None and (calls := as_objects(calls, "tool calls")):
-            result["tool_calls"] = [as_tool_call(call) for call in calls]
-        messages.append(result)
-    return messages
+    turns = value if isinstance(value, list) else [value]
+    if not all(isinstance(turn, dict) for turn in turns):
+        raise Unusable("a list that does not hold messages")
+    return [as_message(fields) for turn in turns for fields in split_results(fields_of(turn))]
+
+
+def unread_keys(cell: Any) -> set[str]:
+    """Those of a cell's messages that have no effect. A weight is read only as 0 or 1."""
+    cell = unpack_messages(cell)
+    cell = cell.get("messages", [cell]) if isinstance(cell, dict) else cell
+    unread = set()
+    for turn in cell if isinstance(cell, list) else []:
+        if not isinstance(turn, dict) or turn.keys() <= MESSAGE_KEYS or turn.keys().isdisjoint(("role", "from")):
+            continue
+        fields = fields_of(turn)
+        for key in fields.keys() - MESSAGE_KEYS:
+            is_switch = key in TRAINING_KEYS and (
+                is_off(fields[key]) or str(fields[key]).lower() in ("true", "1", "1.0")
+            )
+            if not is_switch and not (key == "name" and speaker_of(fields) in ROLES["tool"]):
+                unread.add(key)
+    return unread
 
 
 def parse_transcript(text: str) -> list[Message] | None:

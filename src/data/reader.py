@@ -4,9 +4,11 @@ import contextlib
 import itertools
 import re
 import sys
+import time
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -16,11 +18,14 @@ from src.data.conversations import (
     as_texts,
     complete_prompt,
     holds_question,
+    instruction_of,
     interleaved,
+    margin_of,
     parse_prompt,
     parse_ranked,
     parse_single,
     prompt_cell,
+    template_options_of,
 )
 from src.data.judgements import TIE, UNSCORED, Judge, Ranking, as_answer_list, as_thumb
 from src.data.layouts import (
@@ -30,7 +35,9 @@ from src.data.layouts import (
     DOUBTFUL_PROMPTS,
     JUDGED,
     LIST_COLUMNS,
+    OPTIONS_COLUMN,
     PAIR,
+    PROMPT_COLUMNS,
     RANKED,
     ROWS,
     SCORE_COLUMNS,
@@ -50,32 +57,66 @@ from src.data.messages import (
     as_objects,
     as_text,
     message,
+    unpack,
     unpack_messages,
+    unread_keys,
+    without_table_padding,
 )
-from src.data.records import MAX_RECORD_CHARACTERS, TOO_LARGE, Record, Selection, read_records
+from src.data.notes import Notes
+from src.data.records import MAX_RECORD_CHARACTERS, TOO_LARGE, Record, Selection, read_records, source_files
 from src.errors import UserError, first_line, say, shows_bars
 from src.options import DataOptions
 
 JOINED = "joined to an earlier record with the same prompt"
 REPEATED = "a repeated prompt"
 BAD = "an answer that is labelled bad"
+PROGRESS_SECONDS = 10
 
 
-def read_renames(columns: str | None) -> dict[str, str]:
-    """From our name to the file's. An empty one leaves the column out."""
+def read_renames(columns: str | None, need: Need) -> dict[str, str]:
+    """From our name, or one that a reward asks for, to the file's. An empty one leaves the column out."""
     renames = {}
     for item in columns.split(",") if columns else []:
         ours, is_named, theirs = map(column_name, item.partition("="))
-        if not (is_named and is_known_column(ours)):
+        if not (is_named and (is_known_column(ours) or (need == Need.TASKS and ours.isidentifier()))):
             raise UserError(f"--columns: can't read {item!r}. Write it as prompt=text,chosen=a,rejected=b.")
         renames[ours] = theirs
     return renames
 
 
+def cell_at(value: Any, path: str) -> Any:
+    """By a column's name, or by names and list indices with dots between them. None where there is none."""
+    if isinstance(value, str):
+        with contextlib.suppress(Unusable):
+            value = unpack(value)
+    if isinstance(value, list):
+        value = {str(index): part for index, part in enumerate(value)}
+    if not isinstance(value, dict):
+        return None
+    cells = {column_name(str(name)): cell for name, cell in value.items()}
+    outer, is_nested, inner = path.partition(".")
+    if path in cells or not is_nested:
+        return cells.get(path)
+    return cell_at(cells.get(outer), inner)
+
+
+def with_progress(records: Iterator[Any]) -> Iterator[Any]:
+    """A bar in a terminal, and now and then a line in a log."""
+    if shows_bars():
+        yield from tqdm(records, "tokenizing", unit=" records", delay=2, leave=False)
+        return
+    shown_at = time.monotonic()
+    for count, record in enumerate(records):
+        if time.monotonic() - shown_at > PROGRESS_SECONDS:
+            print(f"tokenizing: {count:,} records so far", flush=True)
+            shown_at = time.monotonic()
+        yield record
+
+
 class Reader:
     def __init__(self, options: DataOptions, flag: str, chat: Chat, need: Need) -> None:
         self.options, self.chat, self.need = options, chat, need
-        self.renames = read_renames(options.columns)
+        self.renames = read_renames(options.columns, need)
         split = (
             ("--split", options.split, "train") if flag == "--data" else ("--eval-split", options.eval_split, "test")
         )
@@ -83,7 +124,7 @@ class Reader:
         self.sources = options.data if flag == "--data" else options.eval_data
         self.name = f"{flag} {' '.join(self.sources)}"
         self.total = 0
-        self.notes: dict[str, list[int]] = defaultdict(list)
+        self.notes = Notes()
         self.layouts: set[Layout] = set()
         self.has_prompt_column = False
 
@@ -91,6 +132,12 @@ class Reader:
         return sum(
             is_known_column(name) or name in self.renames.values() for name in set(map(column_name, cells)) - {""}
         )
+
+    def files(self) -> list[Path]:
+        try:
+            return [path for source in self.sources for path in source_files(source, self.selection)]
+        except (UserError, OSError, ValueError) as error:
+            raise UserError(f"{self.name}: {first_line(error)}") from error
 
     def records(self) -> Iterator[Any]:
         for source in self.sources:
@@ -109,9 +156,21 @@ class Reader:
             raise UserError(f"record {number} has column names that differ only in case or spaces. Rename one.")
         if not self.renames:
             return columns
-        renamed = {ours: columns[theirs] for ours, theirs in self.renames.items() if theirs in columns}
-        replaced_names = {*self.renames.values(), *(ours for ours, theirs in self.renames.items() if not theirs)}
-        return {name: value for name, value in columns.items() if name not in replaced_names} | renamed
+        replaced_names = {theirs or ours for ours, theirs in self.renames.items() if is_known_column(ours)}
+        return {name: value for name, value in columns.items() if name not in replaced_names} | self.renamed(columns)
+
+    def renamed(self, record: Record) -> Record:
+        """The cells that --columns names."""
+        names = set(map(column_name, record))
+        cells = {ours: cell_at(record, theirs) for ours, theirs in self.renames.items() if theirs}
+        return {ours: cell for ours, cell in cells.items() if cell is not None or self.renames[ours] in names}
+
+    def for_rewards(self, record: Record) -> Record:
+        """As the file has it, and with the columns that --columns adds for a reward."""
+        if self.need != Need.TASKS or not self.renames:
+            return record
+        is_ours = {*PROMPT_COLUMNS, *CONTEXT_COLUMNS}
+        return record | {name: cell for name, cell in self.renamed(record).items() if name not in is_ours}
 
     def layout_of(self, record: Record) -> Layout | None:
         """By the record's own columns. Where layouts share a table, those are the ones that it fills."""
@@ -130,13 +189,19 @@ class Reader:
             layout = judged if judged and judged.name == JUDGED else layout
         if layout and layout not in self.layouts:
             self.layouts.add(layout)
-            read = record.keys() & {*layout.columns, *CONTEXT_COLUMNS}
+            read = record.keys() & {*layout.columns, *CONTEXT_COLUMNS, OPTIONS_COLUMN}
+            if self.reads_margin(layout):
+                read |= record.keys() & {"margin"}
             fate = "for the reward" if self.need == Need.TASKS else "not read"
             unread = f"; {fate}: {', '.join(sorted(record.keys() - read))}" if record.keys() - read else ""
             say(f"layout: {layout.name} (columns {', '.join(sorted(read))}{unread})")
-            if unused := named - read:
+            unused = named - read
+            if unused and self.need != Need.TASKS:
                 say(f"--columns has no effect on {', '.join(sorted(unused))} in this layout.")
         return layout
+
+    def reads_margin(self, layout: Layout) -> bool:
+        return self.need == Need.SCORED and layout.name in (PAIR, JUDGED)
 
     def holds_answers(self, record: Record, name: str) -> bool:
         """To a demonstration, an `output` without scores is one answer, even if it looks like a list."""
@@ -149,7 +214,8 @@ class Reader:
         records = [self.normalize(number, record) for number, record in enumerate(head, 1)]
         columns = list(dict.fromkeys(column_name(name) for record in head for name in record))
         found = f"Columns found: {', '.join(columns)[:300]}."
-        if missing := set(self.renames.values()) - {"", *columns}:
+        present = {self.renames[ours] for record in head for ours in self.renamed(record)}
+        if missing := set(self.renames.values()) - {"", *present}:
             raise UserError(f"--columns names {', '.join(sorted(missing))}, which the data lacks. {found}")
         layouts = list(filter(None, map(self.layout_of, records)))
         if not layouts:
@@ -174,10 +240,9 @@ class Reader:
             records = self.records()
             self.check_head(head := list(itertools.islice(records, 100)))
             records = itertools.chain(head, records)
-            shown = tqdm(records, "reading", unit=" records", delay=2, leave=False, disable=not shows_bars())
             judged = []
-            for self.total, record in enumerate(shown, 1):
-                with self.dropping(self.total):
+            for self.total, record in enumerate(with_progress(records), 1):
+                with self.notes.dropping(self.total):
                     layout = self.layout_of(columns := self.normalize(self.total, record))
                     if layout is None:
                         raise Unusable("columns of no known layout")
@@ -187,9 +252,10 @@ class Reader:
                         ranking = Ranking(
                             [columns[name] for name in layout.answers], [1.0, 0.0][: len(layout.answers)], ""
                         )
-                        yield self.conversation(self.total, columns, layout, ranking)._replace(record=record)
+                        conversation = self.conversation(self.total, columns, layout, ranking)
+                        yield conversation._replace(record=self.for_rewards(record))
             yield from self.judged_conversations(judged)
-            if not self.has_prompt_column and len(self.notes.get("dropped, no prompt", [])) > self.total / 5:
+            if not self.has_prompt_column and self.notes.drops().get("no prompt", 0) > self.total / 5:
                 raise UserError(
                     "no prompt found. Name its column with --columns prompt=NAME or, if the answers are plain texts "
                     "that begin with it, pass --raw."
@@ -204,17 +270,18 @@ class Reader:
             is_thumb = layout.name == ROWS and layout.judgement[0] in THUMB_COLUMNS
             stands_alone = layout.name != ROWS or (is_thumb and self.need in (Need.LABELLED, Need.DEMONSTRATIONS))
             shared: list[Any] = [record.get(name) for name in (layout.prompt or "", *CONTEXT_COLUMNS)]
-            with self.dropping(number):
+            with self.notes.dropping(number):
                 if not layout.answers:  # the answer is the conversation's last turn
                     shared[0] = as_messages(unpack_messages(shared[0]))[:-1]
                 groups[number if stands_alone else str(shared)].append((number, record, layout))
         for (number, record, layout), *others in groups.values():
-            with self.dropping(number):
+            with self.notes.dropping(number):
                 if layout.name != ROWS:
                     ranking = judge.ranking(number, record, layout)
                 else:
                     rows, column = [record, *(entry[1] for entry in others)], layout.judgement[0]
-                    self.notes[JOINED] += [entry[0] for entry in others]
+                    for other, _, _ in others:
+                        self.notes.add(JOINED, other)
                     cells = [row.get(layout.answers[0] if layout.answers else layout.prompt or "") for row in rows]
                     is_unjudged = self.need == Need.DEMONSTRATIONS and not others and as_thumb(record[column]) != 0
                     ranking = (
@@ -231,6 +298,7 @@ class Reader:
         value, tools = prompt_cell(record, layout)
         is_thumb = layout.name == ROWS and bool(set(layout.judgement) & set(THUMB_COLUMNS))
         ranks: tuple[float, ...] = ()
+        prefill = ""
         earlier, questions = 0, as_texts(value) if as_texts(record.get("response_a")) else []  # as in Chatbot Arena
         if questions and need.is_prompts:
             value = questions[0]
@@ -241,7 +309,7 @@ class Reader:
             if need == Need.DEMONSTRATIONS and is_thumb and not rank:
                 raise Unusable(BAD)
             if ranking.why == UNSCORED:
-                self.notes["of a list of answers, the first is taken"].append(number)
+                self.notes.add("of a list of answers, the first is taken", number)
             if questions:
                 value, cell = interleaved(questions, as_texts(cell)), None
             elif not layout.answers:
@@ -261,6 +329,8 @@ class Reader:
                 if not (need.is_prompts and layout.prompt):
                     raise
                 prompt, answers = parse_prompt(value, chat), []
+                if layout == Layout(ALONE, "prompt") and prompt and prompt[-1]["role"] == "assistant":
+                    prefill = prompt[-1]["content"]  # as in TRL. In other columns, that turn is an answer
                 while prompt and prompt[-1]["role"] == "assistant":  # the policy writes that turn itself
                     prompt.pop()
         if not layout.prompt and chat.templated and prompt and prompt[-1]["role"] == LITERAL:
@@ -271,32 +341,40 @@ class Reader:
             if (any(others) or self.has_prompt_column) and not chat.is_rendered(prompt[-1]["content"]):
                 raise Unusable("no prompt")
         prompt = complete_prompt(prompt, record, layout, chat, system, at_start=earlier > 0)
-        return Conversation(
-            number, prompt, answers, as_objects(tools, "tools") or None, record, ranks, ranking.why, earlier
+        conversation = Conversation(
+            number,
+            prompt,
+            answers,
+            as_objects(tools, "tools") or None,
+            record,
+            ranks,
+            ranking.why,
+            earlier,
+            template_options=template_options_of(record),
+            prefill=prefill,
+            margin=margin_of(record) if self.reads_margin(layout) else 0.0,
+            instruction=instruction_of(record, layout),
         )
+        self.note_unread(conversation, layout)
+        return without_table_padding(conversation)
 
-    @contextlib.contextmanager
-    def dropping(self, number: int) -> Iterator[None]:
-        try:
-            yield
-        except Unusable as reason:
-            self.notes[f"dropped, {reason}"].append(number)
-        except RecursionError:
-            self.notes["dropped, nested too deeply"].append(number)
+    def note_unread(self, conversation: Conversation, layout: Layout) -> None:
+        cells = (conversation.record.get(column) for column in (*layout.columns, "history"))
+        for key in sorted(set().union(*map(unread_keys, cells))):
+            self.notes.add(f"a message's `{key[:40]}` is not read", conversation.number)
+        for name in conversation.template_options or {}:
+            if not self.chat.has_option(str(name)):
+                self.notes.add(f"the chat template has no option `{str(name)[:40]}`", conversation.number)
 
     def report(self, kept: int) -> None:
-        notes = {note: numbers for note, numbers in self.notes.items() if numbers}
         say(f"kept {kept} of {self.total} records")
-        for note, numbers in notes.items():
-            named = ", ".join(map(str, numbers[:10])) + (", ..." if len(numbers) > 10 else "")
-            say(f"  {note}: {len(numbers)} (record{'s' * (len(numbers) > 1)} {named})")
+        self.notes.show()
         if not kept:
-            raise UserError(f"{self.name}: no usable record ({'; '.join(notes)}). Check the data and --columns.")
-        faults = {
-            note: len(n) for note, n in notes.items() if "dropped" in note and not note.endswith((TIE, REPEATED, BAD))
-        }
+            notes = "; ".join(self.notes.records)
+            raise UserError(f"{self.name}: no usable record ({notes}). Check the data and --columns.")
+        faults = {reason: count for reason, count in self.notes.drops().items() if reason not in (TIE, REPEATED, BAD)}
         if sum(faults.values()) > max(self.total / 2, 10) and not self.options.export_data:
             raise UserError(
-                f"{self.name}: most records are unusable ({max(faults, key=faults.__getitem__)}). Check the data and "
-                "--columns. To train on the rest, write it to a file with --export-data."
+                f"{self.name}: most records are unusable (dropped, {max(faults, key=faults.__getitem__)}). Check the "
+                "data and --columns. To train on the rest, write it to a file with --export-data."
             )

@@ -18,6 +18,7 @@ MAX_RECORD_CHARACTERS = 4_000_000
 TOO_LARGE = f"larger than the limit of {MAX_RECORD_CHARACTERS:,} characters a record. Shorten or remove it."
 FILE_KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
+TOOL_FIELDS = ("tools", "functions", "tool_calls", "function_call")
 WRAPPERS = ("data", "records", "rows", "examples", "items", "samples", "pairs", "dataset", "instances")
 
 
@@ -63,6 +64,18 @@ def read_records(source: str, wanted: Selection) -> Iterator[Any]:
                 yield from read_file(file, wanted._replace(split=None))
             except UserError as error:
                 raise UserError(f"{file.name}: {error}") from error
+
+
+def source_files(source: str, wanted: Selection) -> list[Path]:
+    """All on which the source's records may depend. A Hub data set's are those that `datasets` has made of it."""
+    path = Path(source).expanduser()
+    if is_hub_name(source):
+        return [Path(file["filename"]) for file in open_dataset(source, wanted).cache_files]
+    if path.is_dir():
+        return sorted(file for file in path.rglob("*") if file.is_file() and kind_of(file) in (*FILE_KINDS, ".arrow"))
+    if path.is_file():
+        return [path]
+    return sorted(Path(name) for name in glob.glob(str(path), recursive=True) if os.path.isfile(name))
 
 
 def split_named(name: str) -> str | None:
@@ -191,11 +204,16 @@ def has_bare_quotes(rows: Iterable[list[str]]) -> bool:
 def read_table(file: Any, wanted: Selection) -> Iterator[Record]:
     wanted.refuse_split()
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
-    skipped, separator = find_header([line[:10_000] for line in itertools.islice(file, 30)], wanted)
+    head = [line[:10_000] for line in itertools.islice(file, 30)]
+    skipped, separator = find_header(head, wanted)
+    # A space may begin an answer. It belongs to the separator where the header has one after each.
+    names = head[skipped].rstrip(f"{separator} \r\n").split(separator)[1:] if head else []
+    is_spaced = bool(names) and all(name.startswith(" ") for name in names)
 
     def parse(**options: Any) -> Any:
         file.seek(0)
-        return csv.reader(itertools.islice(file, skipped, None), delimiter=separator, strict=True, **options)
+        lines = itertools.islice(file, skipped, None)
+        return csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True, **options)
 
     # With tabs, some programs quote cells, as in CSV, and others never do.
     if is_unquoted := separator == "\t" and has_bare_quotes(parse()):
@@ -220,18 +238,39 @@ def read_table(file: Any, wanted: Selection) -> Iterator[Record]:
         ) from error
 
 
-def read_dataset(source: str, wanted: Selection) -> Iterator[Record]:
+def open_dataset(source: str, wanted: Selection) -> Any:
     import datasets  # slow to import, and most runs read a text file
 
     if not shows_bars():
         datasets.disable_progress_bars()
     path = Path(source).expanduser()
     if not path.exists():
-        yield from datasets.load_dataset(source, wanted.config, split=wanted.split or wanted.default_split)
-        return
+        return datasets.load_dataset(source, wanted.config, split=wanted.split or wanted.default_split)
     dataset = datasets.Dataset.from_parquet(str(path)) if path.is_file() else datasets.load_from_disk(path)
     if isinstance(dataset, datasets.DatasetDict):
-        dataset = dataset[wanted.pick(dataset)]
-    else:
-        wanted.refuse_split()
-    yield from dataset
+        return dataset[wanted.pick(dataset)]
+    wanted.refuse_split()
+    return dataset
+
+
+def without_padding_fields(value: Any, feature: Any, in_tools: bool = False) -> Any:
+    """In Arrow, each tool and call has the fields of all the others, as nulls. JSON text keeps its own nulls."""
+    if isinstance(feature, dict) and isinstance(value, dict):
+        return {
+            name: without_padding_fields(part, feature[name], in_tools or name in TOOL_FIELDS)
+            for name, part in value.items()
+            if part is not None or not in_tools
+        }
+    if hasattr(feature, "feature") and isinstance(value, list):
+        return [without_padding_fields(part, feature.feature, in_tools) for part in value]
+    return value
+
+
+def read_dataset(source: str, wanted: Selection) -> Iterator[Record]:
+    dataset = open_dataset(source, wanted)
+    features = dataset.features
+    if not any(f"'{name}'" in str(features) for name in TOOL_FIELDS):
+        yield from dataset
+        return
+    for record in dataset:
+        yield without_padding_fields(record, features)

@@ -5,12 +5,13 @@ import json
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 import transformers
 
 from src.data.chat import Chat
+from src.data.extensions import CALLS_IN_CONTENT, THOUGHTS_IN_CONTENT
 from src.data.messages import message
 from src.data.records import is_hub_name
 from src.files import public_name
@@ -65,8 +66,38 @@ def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, s
     return indented("\n".join(lines))
 
 
+class ParserFlags(NamedTuple):
+    """With which each server reads the calls and thoughts that an extended template has taught."""
+
+    vllm: str = ""
+    sglang: str = ""
+    llama_cpp: str = ""
+
+
+def parser_flags(template: str) -> ParserFlags:
+    vllm = sglang = ""
+    if CALLS_IN_CONTENT in template:
+        vllm += " --enable-auto-tool-choice --tool-call-parser hermes"
+        sglang += " --tool-call-parser hermes"
+    if THOUGHTS_IN_CONTENT in template:
+        vllm += " --reasoning-parser qwen3"
+        sglang += " --reasoning-parser qwen3"
+    return ParserFlags(vllm, sglang, " --jinja" if vllm else "")
+
+
+def whole_model_commands(folder: str, parsers: ParserFlags) -> list[str]:
+    return [
+        f"vllm serve {folder}{parsers.vllm}",
+        f"python -m sglang.launch_server --model-path {folder}{parsers.sglang}",
+        f"python convert_hf_to_gguf.py {folder} --outtype bf16 --outfile model.gguf",
+        f"llama-server -m model.gguf{parsers.llama_cpp}",
+    ]
+
+
 def serving_section(output: Path, base: str, repository: str | None) -> str:
     """The card's commands for vLLM, SGLang and llama.cpp."""
+    template_file = output / "chat_template.jinja"
+    parsers = parser_flags(template_file.read_text(encoding="utf-8") if template_file.exists() else "")
     name = Path(repository or output.resolve()).name
     folder, base = shlex.quote(name), shlex.quote(base)
     commands = [f"hf download {shlex.quote(repository)} --local-dir {folder}"] if repository else []
@@ -74,15 +105,16 @@ def serving_section(output: Path, base: str, repository: str | None) -> str:
     if (output / "adapter_config.json").exists():
         config = json.loads((output / "adapter_config.json").read_text())
         rank = next((rank for rank in (8, 16, 32, 64, 128, 256, 320, 512) if rank >= config["r"]), config["r"])
-        has_template = (output / "chat_template.jinja").exists()
-        template = f" --chat-template {folder}/chat_template.jinja" * has_template
+        template = f" --chat-template {folder}/chat_template.jinja" if template_file.exists() else ""
         commands += [
             f"vllm serve {base} --enable-lora --lora-modules trained={folder} --max-lora-rank {rank} "
-            f"--generation-config {folder}{template}",
-            f"python -m sglang.launch_server --model-path {base} --lora-paths trained={folder}{template}",
+            f"--generation-config {folder}{template}{parsers.vllm}",
+            f"python -m sglang.launch_server --model-path {base} --lora-paths trained={folder}"
+            f"{template}{parsers.sglang}",
             "python convert_hf_to_gguf.py BASE_FOLDER --outtype bf16 --outfile base.gguf",
             f"python convert_lora_to_gguf.py {folder} --base BASE_FOLDER --outtype f32 --outfile lora.gguf",
-            f"llama-server -m base.gguf --lora lora.gguf{template.replace('-template ', '-template-file ', 1)}",
+            f"llama-server -m base.gguf --lora lora.gguf{parsers.llama_cpp}"
+            + template.replace("-template ", "-template-file ", 1),
         ]
         stops = json.loads((output / "generation_config.json").read_text())["eos_token_id"]
         note = (
@@ -92,13 +124,10 @@ def serving_section(output: Path, base: str, repository: str | None) -> str:
         if "lm_head" in config["target_modules"] or any(
             config[key] for key in ("modules_to_save", "target_parameters", "trainable_token_indices", "use_dora")
         ):
-            return "\n## Serving\n\nServers apply only part of such an adapter. Serve the folder that --merge writes.\n"
+            commands = whole_model_commands(f"{folder}/merged", parsers)
+            note = "\nServers apply only part of such an adapter. Serve the folder that --merge writes.\n"
     else:
-        commands += [
-            f"vllm serve {folder}",
-            f"python -m sglang.launch_server --model-path {folder}",
-            f"python convert_hf_to_gguf.py {folder} --outtype bf16 --outfile model.gguf && llama-server -m model.gguf",
-        ]
+        commands += whole_model_commands(folder, parsers)
     lines = "\n".join(commands).splitlines()
     return "\n## Serving\n\n" + "".join(f"    {line}\n" for line in lines) + note
 

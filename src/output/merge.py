@@ -81,8 +81,10 @@ def write_model(changes: dict[str, Change], folder: Path, base: Source, chat: Ch
             discard(folder / stale)
         discard(folder / "additional_chat_templates")
         ours = copy.deepcopy(ours)
-        if "eos_token" not in chat.template:  # llama.cpp takes its stop token from the tokenizer
-            ours.eos_token = min(chat.endings, key=f"{chat.end_of_turn}{ours.eos_token}".index)
+        if chat.templated and "eos_token" not in str(
+            ours.chat_template
+        ):  # llama.cpp takes its stop token from the tokenizer
+            ours.eos_token = min(chat.endings, key=f"{chat.end_of_turn}{ours.eos_token}{chat.end_of_call}".index)
         ours.save_pretrained(folder)
 
 

@@ -12,9 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from src.data.dataset import token_arrays
-from src.data.encoding import Item
-from src.data.messages import message
+from src.data.items import Item
+from src.data.messages import Conversation, message
 from src.devices import gather, leave_processes, on_main, pick_hardware
 from src.errors import NothingToTrain, UserError, is_main_process, printable, say
 from src.files import write_atomically, write_text
@@ -84,7 +83,9 @@ def answer_prompt(options: Options, text: str) -> None:
     chat = load_chat(chat_source(start), start.base, options.data)
     system = [message("system", options.data.system_prompt)] if options.data.system_prompt else []
     turns = [*system, message("user", text)]
-    prompt = np.array(chat.with_bos(chat.encode([chat.render(turns, None)])[0], turns), np.int32)
+    prompt = np.array(
+        chat.with_bos(chat.encode([chat.render(Conversation(1, turns, [], None, {}))])[0], turns), np.int32
+    )
     policy, reference = load_policy(start, with_precision(options, start.base, hardware), hardware.device)
     for name, role in (("Reference", reference), ("Adapter", policy)):
         (answer,) = greedy_answers(role, [prompt], generation_settings(start.base, chat), 256)
@@ -101,7 +102,7 @@ def announce(job: Job) -> None:
         rate = f"--lr {training.lr:g}" if training.lr else "a measured learning rate"
         say(f"{job.steps} steps of {training.batch_size} at {rate} on {job.hardware.name}; {precision}")
     if job.options.data.dry_run:
-        tokens = sum(map(len, token_arrays(job.items)))
+        tokens = job.items.fact("prompt_tokens").sum() + job.items.fact("answer_tokens").sum()
         size = weight_bytes(job.start.base, model.dtype, model.quantize) / 1e9
         further = "; training them all takes about 9 times that" * model.full_finetune
         say(f"{tokens:,} tokens of data an epoch. The weights need {size:.2f} GB of memory{further}.")
@@ -124,6 +125,7 @@ def open_run(job: Job) -> Iterator[Run]:
                     f"{folder} holds this run, finished. Give it more --epochs or --max-steps, or name a new folder."
                 )
             on_main(functools.partial(folder.lock, stack))
+            folder.check_is_shared()
             if is_done:
                 deliver(job, folder)
                 raise NothingToTrain
@@ -208,26 +210,26 @@ def finish(
 
     `damage` and `lacks` are what the recipe has found. The card comes last and marks the run as finished.
     """
-    folder, base, page, files = job.folder, job.start.base, "", []
-    if folder:
-        write = run.export()
-        on_main(lambda: files.extend(write_files(folder.path, write)))
+    folder, base, page = job.folder, job.start.base, ""
+    write = run.export() if folder else None  # before the samples, for which a TPU's model leaves its device
     if roles and job.options.output.show_samples:
         page, of_samples = sample_answers(job, {"Reference": roles[1], "Trained": roles[0]}, score)
         damage = [*of_samples, *damage]
     verdict = str(verdict_on(run, damage, lacks))
-    if not folder:
+    if not folder or not write:
         return say(f"{page}\n{verdict}")
 
     def write_reports() -> None:
         path = folder.path
+        folder.retire_result()
+        files = write_files(path, write)
         if page:
             write_text(path / "samples.md", page)
             say(f"Answers of the reference and of the trained model: {path / 'samples.md'}")
         if importlib.util.find_spec("matplotlib"):
             write_atomically(path / "curves.png", functools.partial(draw_curves, run.history, run.watch.shown))
             say(f"Curves: {path / 'curves.png'}")
-        write_settings(path, job.settings | {"files": files, "result_step": run.result_step})
+        write_settings(path, job.settings | {"files": files, "steps": run.step, "result_step": run.result_step})
         line = run.until_result()[-1] if run.result_step else {}
         results = {name: float(f"{value:.6g}") if isinstance(value, float) else value for name, value in line.items()}
         sections = {

@@ -11,22 +11,14 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from src.data.chat import Chat, set_template
-from src.data.dataset import (
-    check_vocabulary,
-    default_eval_fraction,
-    export_data,
-    hold_out,
-    show_first,
-    token_arrays,
-    with_telling_keys,
-    without_trained,
-)
-from src.data.encoding import Encoder, Item
+from src.data.chat import Chat
+from src.data.dataset import Dataset
+from src.data.items import Items
 from src.data.layouts import Need
 from src.data.records import is_hub_name
+from src.data.template import set_template
 from src.devices import Hardware, default_dtype, process_count
-from src.errors import NothingToTrain, UserError, blame, say
+from src.errors import UserError, blame, say
 from src.model.adapter_files import Adapter
 from src.model.loading import default_quantize
 from src.model.memory import MemoryPlan
@@ -35,7 +27,7 @@ from src.model.policy import Start, load_policy
 from src.model.sources import Source, tokenizer_source
 from src.options import DataOptions, Options
 from src.output.merge import check_mergeable
-from src.sequences import Example, Tokens, hash_arrays
+from src.sequences import Example, Tokens
 from src.training.checkpoints import LENGTH_FLAGS, SHARDS, RunFolder, Settings
 from src.training.identity import DATA_INPUTS, adopt, completed, default_folder, differences, may_be, settings_of
 from src.training.optimizer import Optimizer
@@ -56,8 +48,9 @@ class Job:
     hardware: Hardware
     chat: Chat
     need: Need
-    items: list[Item]
-    held_out: list[Item]
+    items: Items
+    held_out: Items
+    columns: Sequence[str]  # of the data's records
     steps: int
     inputs: Mapping[str, Any]  # hashes of what the flags point to
     folder: RunFolder | None = None
@@ -101,7 +94,12 @@ class Job:
         return Optimizer(trained, training, self.hardware, memory, step_size)
 
     def longest(self, network: Network) -> Example:
-        return max((item.example for item in self.items + self.held_out), key=lambda example: network.tokens([example]))
+        """The longest example in tokens, or the longest with the padding that some networks add."""
+        items = self.items + self.held_out
+        prompts, counts, longest = map(items.fact, ("prompt_tokens", "answers", "longest_answer"))
+        sizes = (prompts + items.fact("answer_tokens"), prompts + counts * longest, counts * (prompts + longest))
+        candidates = (items[int(size.argmax())].example for size in sizes)
+        return max(candidates, key=lambda example: network.tokens([example]))
 
 
 def load_chat(source: Source, base: Source, options: DataOptions) -> Chat:
@@ -119,9 +117,7 @@ def chat_source(start: Start) -> Source:
 
 
 @functools.cache  # several earlier runs may be tried on the same data
-def read_data(
-    options: DataOptions, source: Source, base: Source, need: Need
-) -> tuple[Chat, list[Item], list[Item] | None]:
+def read_data(options: DataOptions, source: Source, base: Source, need: Need) -> Dataset:
     chat = load_chat(source, base, options)
     if not options.data:
         sample = Path(__file__).parent / "examples" / ("prompts.jsonl" if need.is_prompts else "pairs.jsonl")
@@ -131,19 +127,11 @@ def read_data(
         say(f"No --data given: using the small, model-written sample examples/{sample.name}.")
     if options.data_config and not any(map(is_hub_name, options.data + options.eval_data)):
         say("--data-config has no effect on files.")
-    pad = getattr(base.config, "pad_token_id", None)
-    items, held_out = Encoder(options, "--data", chat, need, pad).encode(), []
-    if options.export_data:
-        export_data(Path(options.export_data), items, need)
-        raise NothingToTrain
-    if options.all_pairs and all(len(item.ranks) <= 2 for item in items):
-        say("--all-pairs has no effect: no prompt has more than two answers.")
-    show_first(items, chat)
-    if options.eval_data:
-        held_out = Encoder(options, "--eval-data", chat, need, pad).encode()
-    check_vocabulary(items + held_out, base.config.vocab_size)
-    items, held_out = with_telling_keys(items, held_out)
-    return chat, items, without_trained(held_out, items) if options.eval_data else None
+    dataset = Dataset(options, chat, need, getattr(base.config, "pad_token_id", None))
+    largest_id, size = dataset.everything.fact("largest_id").max(), base.config.vocab_size
+    if largest_id >= size:
+        raise UserError(f"--base has {size} embeddings, but the tokenizer turns the data into id {largest_id}.")
+    return dataset
 
 
 def with_precision(options: Options, base: Source, hardware: Hardware) -> Options:
@@ -181,10 +169,9 @@ def read_job(
         raise UserError("--shard needs several processes from torchrun, --quantize none, and bfloat16 or float32.")
 
     reading = dataclasses.replace(options.data, eval_fraction=0.0)
-    chat, items, held_out = read_data(reading, chat_source(start), start.base, need)
-    options = options.replace(date=chat.date).fill(eval_fraction=default_eval_fraction(items))
-    if held_out is None:
-        items, held_out = hold_out(items, options.data.eval_fraction)
+    dataset = read_data(reading, chat_source(start), start.base, need)
+    options = options.replace(date=dataset.chat.date).fill(eval_fraction=dataset.default_eval_fraction())
+    items, held_out = dataset.split(options.data.eval_fraction)
     if training.eval_only and not held_out:
         raise UserError("--eval-only needs held-out data: pass --eval-data, or an --eval-fraction above 0.")
 
@@ -197,12 +184,10 @@ def read_job(
     evaluations = evaluation_count(steps * per_step, max(len(held_out), per_step), epochs)
     options = options.fill(eval_steps=math.ceil(steps / evaluations))
 
-    everything = items + held_out
-    inputs = {"the data": hash_arrays(token_arrays(everything)), f"{WEIGHTS_OF} --base": start.base.fingerprint()}
+    inputs: dict[str, Any] = dict(dataset.hashes(options.data.eval_fraction))
+    inputs[f"{WEIGHTS_OF} --base"] = start.base.fingerprint()
     inputs["the starting adapter"] = start.adapter.fingerprint() if start.adapter else None
-    labels = (np.append(item.taught, item.ranks) for item in everything if len(item.ranks) != 2)
-    inputs |= {} if need.is_prompts else {"the labels": hash_arrays(labels)}
-    job = Job(options, start, hardware, chat, need, items, held_out, steps, inputs)
+    job = Job(options, start, hardware, dataset.chat, need, items, held_out, dataset.columns, steps, inputs)
     return job.using(
         [start.base, start.adapter.source if start.adapter else None], {SHARDS: process_count()} if model.shard else {}
     )
@@ -227,9 +212,16 @@ def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
     if saved["recipe"] != options.recipe:
         raise refusal(folder, {"recipe": f"its recipe is {saved['recipe']}"})
     job = prepare(adopt(options, saved := completed(saved, options, folder)))
-    allowed = (
-        DATA_INPUTS if options.output.allow_other_data and not folder.is_finished else ()
-    ) + LENGTH_FLAGS * folder.is_exceeded_by(job.steps)
+    allowed: list[str] = []
+    if options.output.allow_other_data and folder.has_unfinished_steps:
+        allowed += DATA_INPUTS
+    if folder.is_exceeded_by(job.steps) or job.steps == folder.result_steps:
+        allowed += LENGTH_FLAGS
+    if folder.is_exceeded_by(job.steps) and job.steps < folder.saved_steps:
+        raise UserError(
+            f"{folder} has a result of {folder.result_steps} steps, and has gone on to step {folder.saved_steps}. "
+            f"Give it at least --max-steps {folder.saved_steps}, or name a new folder."
+        )
     if changes := {name: text for name, text in differences(saved, job.settings).items() if name not in allowed}:
         raise refusal(folder, changes)
     return job

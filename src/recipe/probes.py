@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from src.data.encoding import Item
+from src.data.items import Item
 from src.devices import share
 from src.model.network import Role
 from src.recipe.job import Job
@@ -20,7 +20,8 @@ Predict = Callable[[Role, Sequence[Item]], Predictions]
 
 def drawn_items(job: Job, count: int, seed: int) -> list[Item]:
     """This process's part of some training items."""
-    return share(random.Random(seed).sample(job.items, min(count, len(job.items))))
+    places = random.Random(seed).sample(range(len(job.items)), min(count, len(job.items)))
+    return [job.items[place] for place in share(places)]
 
 
 def step_probe(job: Job, step: int, policy: Role, predict: Predict) -> Probe:

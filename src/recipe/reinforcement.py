@@ -1,15 +1,13 @@
 """What PPO and GRPO share around their loops."""
 
 import functools
-import json
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from src.data.encoding import Item
+from src.data.items import Item
 from src.data.layouts import Need
-from src.data.messages import Conversation
 from src.devices import gather, gather_shares, pick_hardware, process_count, share
 from src.errors import UserError, is_main_process, say
 from src.model.memory import MemoryPlan
@@ -53,8 +51,6 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, samp
     has_models_only = any(rewards) and not options[RewardOptions].reward_function
     need = Need.PROMPTS if has_models_only else Need.TASKS
     job = read_job(options, start, need, pick_hardware(), samples=samples, least_steps=LEAST_RL_STEPS)
-    records = json.dumps([each.record for each in conversations_of(job)], default=str)  # a reward may read them
-    job = job.using([], {"the records": hash_arrays([np.frombuffer(records.encode(), np.uint8)])})
     if model := rewards.model:
         lora = model.adapter.fingerprint() if model.adapter else None
         head = None if model.head is None else hash_arrays([model.head.float().numpy()])
@@ -65,15 +61,16 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, samp
     return job
 
 
-def conversations_of(job: Job) -> list[Conversation]:
-    return [item.conversation for item in job.items + job.held_out if item.conversation]
+def read_rewards(job: Job, group: int = 1) -> Rewards:
+    return Rewards(job.options, job.start.base, job.chat, job.items + job.held_out, job.columns, group)
 
 
-def make_rollouts(job: Job, roles: Sequence[Role], rewards: Rewards) -> Rollouts:
+def make_rollouts(job: Job, run: Run, roles: Sequence[Role], rewards: Rewards) -> Rollouts:
     """`roles` are all that take passes, the policy first."""
     options, policy = job.options[SamplingOptions], roles[0]
-    rewards.load(policy.network)
-    longest = max((item.example.prompt for item in job.items + job.held_out), key=len)
+    rewards.load(policy.network, run.stops.watching)
+    items = job.items + job.held_out
+    longest = items[int(items.fact("prompt_tokens").argmax())].example.prompt
     memory = MemoryPlan(roles, Example(longest, (np.zeros(likely_length(options)),)), job.options.training)
     sampler = Sampler(policy, memory, options, stop_ids(job.start.base, job.chat))
     return Rollouts(sampler, rewards, job.chat, job.options, job.steps)

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from src.data.encoding import Item
+from src.data.items import Item
 from src.devices import gather_shares, share
 from src.model.memory import MemoryPlan
 from src.model.network import Role
@@ -116,6 +116,7 @@ class Pairs(NamedTuple):
     lengths: Tensor
     reference: Tensor  # log-probabilities
     weights: Tensor  # in the mean over a batch's items
+    margins: Tensor  # that the data asks for
     constants: Tensor  # of the step. As data, they cost a TPU no compilation
 
 
@@ -133,9 +134,15 @@ def pair_table(
         for sides, present in compared:
             known = [0, 0] if reference is None else reference[index, sides].nan_to_num().tolist()
             places, lengths = [before + side for side in sides], [len(item.example.answers[side]) for side in sides]
-            rows.append([*places, *present, *lengths, *known, 1 / batch_size / len(compared), *constants])
+            rows.append([*places, *present, *lengths, *known, 1 / batch_size / len(compared), item.margin, *constants])
         before += len(item.ranks)
     table = put(torch.tensor(rows))
     return Pairs(
-        table[:, :2].long(), table[:, 2:4], table[:, 4:6].clamp(min=1), table[:, 6:8], table[:, 8], table[:, 9:]
+        places=table[:, :2].long(),
+        present=table[:, 2:4],
+        lengths=table[:, 4:6].clamp(min=1),
+        reference=table[:, 6:8],
+        weights=table[:, 8],
+        margins=table[:, 9],
+        constants=table[:, 10:],
     )

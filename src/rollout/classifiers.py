@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from src.data.chat import Chat
 from src.data.encoding import without_padding
+from src.data.items import Item
 from src.data.messages import Conversation, Unusable, message
 from src.errors import UserError
 from src.model.adapter_files import ADAPTER_PREFIX, HEAD_KEY, Adapter, read_adapter
@@ -88,7 +89,7 @@ class RewardInput:
     """Conversations as a reward model saw them in its training: whole, in its own template and tokens."""
 
     def __init__(
-        self, tokenizer: Any, config: Any, adapter: Adapter | None, prompts: Sequence[Conversation], date: str | None
+        self, tokenizer: Any, config: Any, adapter: Adapter | None, items: Sequence[Item], date: str | None
     ) -> None:
         """Tries every prompt now: a refusal in mid-run would end it for good."""
         tokenizer.truncation_side = "left"  # too long a text keeps its response
@@ -96,7 +97,7 @@ class RewardInput:
         self.chat, self.pad = Chat(tokenizer, raw=notes.get("raw", False), date=date), notes.get("skipped_token")
         # A tokenizer without a limit reports one too large for its own truncation.
         self.limit = min(context_length(config), tokenizer.model_max_length, 10**7)
-        for conversation in prompts:
+        for conversation in filter(None, (item.conversation for item in items)):
             try:
                 if Chat.MARK not in self.chat.scored_text(conversation, message("assistant", Chat.MARK)):
                     raise Unusable("its chat template leaves out the response")

@@ -13,17 +13,18 @@ import transformers
 from torch import Tensor
 
 from src.data.chat import Chat, without_thoughts
-from src.data.encoding import Item
+from src.data.items import Item
 from src.devices import gather, process_rank, share
 from src.errors import say
 from src.model.network import Role
 from src.options import Options
-from src.rollout.functions import Sample
+from src.rollout.forms import Sample
 from src.rollout.rewards import Rewards
 from src.rollout.sampling import Response, Sampler
 from src.sequences import NO_ANSWER, Example, T, Tokens, chunked, mean_of_known
 
 MAX_SAMPLER_GAP = 0.5  # nats a token; rounding in bf16 gives a few hundredths
+CHECKED_PAIRS, SEARCHED_FOR_PAIRS = 64, 1000
 
 
 class Episode(NamedTuple):
@@ -63,7 +64,9 @@ class Rollouts:
         assert item.conversation
         prompt = item.example.prompt
         text = self.chat.decode_after(prompt, ids[:-1] if ids[-1] in self.sampler.stop_ids else ids)
-        return Sample(item.conversation, ids, text, without_thoughts(self.chat.tokenizer.decode(prompt[-8:]), text))
+        prefill = item.conversation.prefill
+        prompt_end = "" if prefill else self.chat.tokenizer.decode(prompt[-8:])  # which may open a thought
+        return Sample(item.conversation, prompt, ids, text, without_thoughts(prompt_end, prefill + text))
 
     @torch.no_grad()
     def collect(
@@ -158,9 +161,10 @@ class Rollouts:
     @torch.no_grad()
     def check_on_pairs(self, items: Sequence[Item]) -> None:
         """A reward model that is used otherwise than it was trained may be no better than chance."""
-        pairs = [item.conversation for item in items if item.conversation and len(item.conversation.answers) > 1][:64]
+        conversations = (item.conversation for item in items[:SEARCHED_FOR_PAIRS])
+        pairs = [each for each in conversations if each and len(each.answers) > 1][:CHECKED_PAIRS]
         answers = [(pair, pair.answers[side]["content"]) for pair in share(pairs) for side in (0, -1)]
-        samples = [Sample(pair, NO_ANSWER[0], text, without_thoughts("", text)) for pair, text in answers]
+        samples = [Sample(pair, NO_ANSWER[0], NO_ANSWER[0], text, without_thoughts("", text)) for pair, text in answers]
         for name, scores in zip(self.rewards.inputs, self.rewards.model_scores(samples, self.memory), strict=True):
             if wins := gather([chosen > rejected for chosen, rejected in chunked(scores, 2)]):
                 say(f"--reward-{name} prefers the chosen answer in {sum(wins)} of {len(wins)} pairs")

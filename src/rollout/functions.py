@@ -1,29 +1,38 @@
-"""Reward functions from a user's file, in this kit's form or in TRL's."""
+"""Calling a user's reward function, and checking what it gives."""
 
 import asyncio
 import contextlib
+import copy
 import functools
 import inspect
 import math
-import runpy
-import sys
 import traceback
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from src.data.chat import Chat
-from src.data.layouts import PROMPT_COLUMNS, column_name
-from src.data.messages import Conversation, message, unpack_messages
-from src.errors import UserError
-from src.sequences import Tokens
+from src.errors import Stopped, UserError
+from src.rollout.forms import (
+    FINAL_ANSWERS,
+    VERL_RESPONSE_NAMES,
+    Form,
+    Sample,
+    Signature,
+    has_message_prompts,
+    openrlhf_arguments,
+    plain_prompt,
+    trl_arguments,
+    truth_of,
+    verl_arguments,
+)
+from src.rollout.user_code import UserCode
 
-TRL_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+LARGEST_REWARD = 1e12  # its square, summed over a batch, is still finite in fp32
 
 
 @functools.cache
@@ -32,130 +41,133 @@ def event_loop() -> asyncio.AbstractEventLoop:
     return asyncio.new_event_loop()
 
 
-class Sample(NamedTuple):
-    """A response, as rewards get it."""
-
-    conversation: Conversation
-    ids: Tokens
-    text: str
-    answer: str  # the text without its thoughts
-
-    def __str__(self) -> str:
-        prompt = Chat.plain(self.conversation.prompt)
-        return f"record {self.conversation.number}.\nPrompt: {prompt[-1000:]!r}\nResponse: {self.text!r}"
-
-
 class RewardFunction:
-    def __init__(self, specification: str, columns: Collection[str]) -> None:
-        file, _, self.name = specification.rpartition(":")
-        self.label, self.file = f"--reward-function {specification}", Path(file).resolve()
-        if not self.file.is_file():
-            raise UserError(f"{self.label}: no such file. Write it as rewards.py:my_function.")
-        beside = [path for path in (self.file.with_name("common.py"), self.file.with_name("common")) if path.exists()]
-        self.has_own_common = any(not path.samefile(__file__) for path in beside)
-        self.their_modules: dict[str, Any] = {}
-        sys.path.append(str(self.file.parent))  # it may import the files beside it
+    def __init__(self, code: UserCode, name: str, columns: Collection[str], first: Sample, chat: Chat) -> None:
+        """`first` is a sample of the data."""
+        self.code = code
+        self.name = name
+        self.label = f"--reward-function {code.location}:{name}" if code.location else f"--reward-function {name}"
+        self.chat = chat
+        self.file = self.code.file
+        if not self.code.exists:
+            raise UserError(f"{self.label}: no such file or module. Write it as rewards.py:my_function.")
         with self.running([]):
-            self.function: Any = runpy.run_path(str(self.file)).get(self.name)
+            module = self.code.load()
+            self.function: Any = getattr(module, self.name, None)
         if not callable(self.function):
-            raise UserError(f"{self.label}: {file} defines no function {self.name}.")
-        self.parameters = inspect.signature(self.function).parameters
-        kinds = Counter(parameter.kind for parameter in self.parameters.values())
-        self.takes_any = bool(kinds[inspect.Parameter.VAR_KEYWORD])
-        names = list(self.parameters)
-        positional = names[: kinds[inspect.Parameter.POSITIONAL_ONLY] + kinds[inspect.Parameter.POSITIONAL_OR_KEYWORD]]
-        # This kit's form takes three arguments that TRL would not all give by name. TRL's starts with its responses,
-        # or names them and takes any keyword.
-        fits_ours = len(positional) >= 3 and not {*TRL_KEYWORDS, *columns}.issuperset(positional[:3])
-        telling = names if self.takes_any and "records" not in names else names[:1]
-        names_completions = not {"completions", "completion_ids"}.isdisjoint(telling)
-        self.is_trls = names_completions or not (fits_ours or kinds[inspect.Parameter.VAR_POSITIONAL])
+            raise UserError(f"{self.label}: {code.location} defines no function {self.name}.")
+        self.file = Path(module.__file__) if module.__file__ else None
+
+        self.signature = Signature(self.function)
+        self.signature.check(self.label, columns)
+        self.form = self.signature.form(columns)
+        self.wants_messages = False
+        needs_truth = self.form in (Form.VERL, Form.VERL_BATCH) and "ground_truth" in " ".join(self.signature.names)
+        if needs_truth and truth_of(first.conversation.record) is None:
+            raise UserError(f"{self.label} needs a ground truth. Name its column with --columns ground_truth=NAME.")
+
+    def source(self) -> bytes:
+        return self.file.read_bytes() if self.file else b""
 
     @contextlib.contextmanager
     def running(self, samples: Sequence[Sample]) -> Iterator[None]:
-        """For the user's code. Its `common` is its own, and its failure is reported with its line and sample."""
-        ours, folder = sys.modules["common"], str(self.file.parent)
-        if self.has_own_common:
-            del sys.modules["common"]
-            sys.modules.update(self.their_modules)
-            sys.path.insert(0, folder)
+        """A failure of the user's code is reported with its line and sample."""
         try:
-            yield
-        except torch.OutOfMemoryError:
+            with self.code.running():
+                yield
+        except (torch.OutOfMemoryError, Stopped):
             raise
-        except Exception as error:
-            frames = [
-                frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename != __file__
-            ]
-            lines = [
-                line
-                for line in traceback.extract_tb(error.__traceback__)
-                if line.filename.startswith(folder) and line.filename != __file__
-            ]
-            place = (
-                f" at line {lines[-1].lineno} of {Path(lines[-1].filename).name}:\n    {lines[-1].line}"
-                if lines
-                else ""
-            )
-            held = [value for frame in reversed(frames) for value in frame.f_locals.values()]
-            culprits = (
-                sample
-                for value in held
-                for sample in samples
-                if value is sample.text or value is sample.conversation.record
-            )
-            where = f"\nMend it, then run again. It was given {next(culprits, samples[0])}" if samples else ""
-            raise UserError(f"{self.label} failed with {type(error).__name__}: {error}{place}{where}") from error
-        finally:
-            if self.has_own_common:
-                self.their_modules = {name: sys.modules[name] for name in ["common"] if name in sys.modules}
-                sys.modules["common"] = ours
-                sys.path.remove(folder)
+        except (Exception, SystemExit) as error:
+            text = f"{self.label} failed with {type(error).__name__}: {error}{self.place_of(error)}"
+            if samples:
+                text += f"\nMend it, then run again. It was given {culprit_of(error, samples)}"
+            raise UserError(text) from error
 
-    def trl_arguments(self, samples: Sequence[Sample], progress: Any) -> dict[str, Any]:
-        """Messages where the data has messages, and strings where it has strings."""
+    def place_of(self, error: BaseException) -> str:
+        folder = str(self.file.parent) if self.file else ""
+        lines = traceback.extract_tb(error.__traceback__)
+        theirs = [line for line in lines if line.filename.startswith(folder) and line.filename != __file__]
+        if not theirs:
+            return ""
+        return f" at line {theirs[-1].lineno} of {Path(theirs[-1].filename).name}:\n    {theirs[-1].line}"
+
+    def call(self, *positional: Any, **offered: Any) -> Any:
+        given = self.function(*positional, **self.signature.taken(offered))
+        return event_loop().run_until_complete(given) if inspect.iscoroutine(given) else given
+
+    def call_as_trl(self, samples: Sequence[Sample], progress: Any) -> Any:
+        """With messages where the data has messages, or where the function fails on strings for want of them."""
+        as_messages = self.wants_messages or has_message_prompts(samples[0].conversation.record)
+        arguments = trl_arguments(samples, progress, as_messages=as_messages)
+        if FINAL_ANSWERS in self.signature.names:
+            arguments[FINAL_ANSWERS] = [sample.answer for sample in samples]
+        try:
+            return self.call(**arguments)
+        except TypeError as error:
+            if as_messages or "string indices must be integers" not in str(error):
+                raise
+        self.wants_messages = True
+        return self.call_as_trl(samples, progress)
+
+    def call_as_verl(self, sample: Sample) -> Any:
+        arguments = verl_arguments(sample)
+        name = next(name for name in VERL_RESPONSE_NAMES if name in self.signature.names)
+        arguments[name] = arguments.pop("solution_str")
+        return self.call(**arguments)
+
+    def call_in_its_form(self, samples: Sequence[Sample], progress: Any) -> Any:
+        if self.form == Form.TRL:
+            return self.call_as_trl(samples, progress)
+        if self.form == Form.VERL:
+            return [self.call_as_verl(sample) for sample in samples]
+        if self.form == Form.VERL_BATCH:
+            rows = list(map(verl_arguments, samples))
+            return self.call(**{f"{name}s": [row[name] for row in rows] for name in rows[0]})
+        if self.form == Form.OPENRLHF:
+            given = self.call(**openrlhf_arguments(samples, self.chat))
+            return given.get("rewards", given) if isinstance(given, dict) else given
+        prompts = [plain_prompt(sample.conversation) for sample in samples]
         records = [sample.conversation.record for sample in samples]
-        arguments: dict[str, Any] = {
-            name: [record.get(name) for record in records] for name in set().union(*records) - {"prompt"}
-        }
-        cells = {column_name(name): cell for name, cell in records[0].items() if cell is not None}
-        is_chat = isinstance(unpack_messages(next((cells[name] for name in PROMPT_COLUMNS if name in cells), "")), list)
-        arguments["prompts"] = [
-            s.conversation.prompt if is_chat else Chat.plain(s.conversation.prompt) for s in samples
-        ]
-        arguments["completions"] = [[message("assistant", s.text)] if is_chat else s.text for s in samples]
-        arguments["completion_ids"] = [sample.ids.tolist() for sample in samples]
-        arguments |= {
-            "trainer_state": progress,
-            "log_extra": lambda *_, **__: None,
-            "log_metric": lambda *_, **__: None,
-        }
-        return {name: value for name, value in arguments.items() if self.takes_any or name in self.parameters}
+        return self.call(prompts, [sample.text for sample in samples], records)
 
     def __call__(self, samples: Sequence[Sample], progress: Any) -> list[float]:
         """NaN where a function in TRL's form says that it doesn't apply."""
-        with self.running(samples):
-            if self.is_trls:
-                given = self.function(**self.trl_arguments(samples, progress))
-            else:
-                prompts = [Chat.plain(sample.conversation.prompt) for sample in samples]
-                given = self.function(prompts, [s.text for s in samples], [s.conversation.record for s in samples])
-            given = event_loop().run_until_complete(given) if inspect.iscoroutine(given) else given
+        copies = [sample._replace(conversation=copy.deepcopy(sample.conversation)) for sample in samples]
+        with self.running(copies):
+            given = self.call_in_its_form(copies, copy.copy(progress))
         given = given.tolist() if hasattr(given, "tolist") else given
-        defined = (
-            f"{self.label} (line {self.function.__code__.co_firstlineno})"
-            if inspect.isfunction(self.function)
-            else self.label
-        )
         if not isinstance(given, list | tuple) or len(given) != len(samples):
             raise UserError(
-                f"{defined} must give one number for each of {len(samples)} responses, but gave {str(given)[:200]}. "
-                f"The first is to {samples[0]}"
+                f"{self.definition()} must give one number for each of {len(samples)} responses, but gave "
+                f"{str(given)[:200]}. The first is to {samples[0]}"
             )
-        for sample, score in zip(samples, given, strict=True):
-            is_number = isinstance(score, int | float | np.number | np.bool_ | Tensor) and math.isfinite(score)
-            if not (is_number or (score is None and self.is_trls)):
-                raise UserError(
-                    f"{defined} must give finite numbers. Mend it, then run again: the reward is {score!r} for {sample}"
-                )
-        return [math.nan if score is None else float(score) for score in given]
+        return [self.as_reward(score, sample) for score, sample in zip(given, samples, strict=True)]
+
+    def as_reward(self, score: Any, sample: Sample) -> float:
+        if score is None and self.form == Form.TRL:
+            return math.nan
+        if isinstance(score, dict) and self.form in (Form.VERL, Form.VERL_BATCH):
+            score = score.get("score", score)
+        is_number = isinstance(score, int | float | np.number | np.bool_ | Tensor)
+        if not (is_number and abs(score) <= LARGEST_REWARD):
+            raise UserError(
+                f"{self.definition()} must give finite numbers, of at most {LARGEST_REWARD:.0e} in size. "
+                f"Mend it, then run again: the reward is {score!r} for {sample}"
+            )
+        return float(score)
+
+    def definition(self) -> str:
+        if inspect.isfunction(self.function):
+            return f"{self.label} (line {self.function.__code__.co_firstlineno})"
+        return self.label
+
+
+def culprit_of(error: BaseException, samples: Sequence[Sample]) -> Sample:
+    """The sample whose text or record the innermost frame of the user's code holds, or else the first."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename != __file__]
+    for frame in reversed(frames):
+        for value in frame.f_locals.values():
+            for sample in samples:
+                if value is sample.text or value is sample.conversation.record:
+                    return sample
+    return samples[0]

@@ -1,15 +1,17 @@
 """All of a run's rewards, and their weighted sum."""
 
+import contextlib
 import functools
 import math
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from src.data.messages import Conversation
+from src.data.chat import Chat
+from src.data.items import Item
 from src.errors import UserError, say
 from src.flags import bounded, flag
 from src.model.adapter_files import Adapter, read_adapter
@@ -18,8 +20,10 @@ from src.model.network import Network, Role, make_head
 from src.model.sources import Source, tokenizer_source
 from src.options import ModelOptions, Options
 from src.rollout.classifiers import Classifier, RewardInput, last_token_scores, padded_scores, reward_notes
-from src.rollout.functions import RewardFunction, Sample
-from src.sequences import NO_ANSWER, Tokens, hash_arrays
+from src.rollout.forms import Sample
+from src.rollout.functions import RewardFunction
+from src.rollout.user_code import user_code_at
+from src.sequences import Tokens, hash_arrays
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,9 @@ class RewardOptions:
     """rewards"""
 
     reward_function: tuple[str, ...] = flag(
-        (), "NAME(prompts, responses, records), or in TRL's form", metavar="FILE:NAME"
+        (),
+        "NAME(prompts, responses, records), or in TRL's, verl's or OpenRLHF's form. FILE may be a module",
+        metavar="FILE:NAME",
     )
     reward_model: str | None = flag(None, "a sequence classifier, or a PEFT adapter of one")
     reward_label: str | None = flag(
@@ -37,6 +43,11 @@ class RewardOptions:
     reward_weights: tuple[float, ...] = flag(
         (), "for the functions in their order, then the model, then the adapter", type=bounded(float, -math.inf)
     )
+
+
+Watching = Callable[[str], contextlib.AbstractContextManager[Any]]  # goes around a function's call, given its label
+TRIAL_RESPONSE = "A trial response."
+NO_REWARD = "--reward-adapter, --reward-model or --reward-function."
 
 
 class RewardFiles(NamedTuple):
@@ -54,11 +65,25 @@ class RewardFiles(NamedTuple):
 class Rewards:
     """The constructor checks what it can without weights, and `load` loads them."""
 
-    def __init__(self, options: Options, base: Source, prompts: Sequence[Conversation], group: int = 1) -> None:
+    def __init__(
+        self,
+        options: Options,
+        base: Source,
+        chat: Chat,
+        items: Sequence[Item],
+        columns: Collection[str],
+        group: int = 1,
+    ) -> None:
         """A function always gets whole groups of `group` responses to a prompt."""
         own, date = options[RewardOptions], options.data.date
-        columns = set().union(*(prompt.record for prompt in prompts))
-        self.functions, self.group = [RewardFunction(name, columns) for name in own.reward_function], group
+        assert items[0].conversation
+        trial_ids = np.array(chat.encode([TRIAL_RESPONSE])[0], np.int32)
+        trial = Sample(items[0].conversation, items[0].example.prompt, trial_ids, TRIAL_RESPONSE, TRIAL_RESPONSE)
+        specified = [specification.rpartition(":") for specification in own.reward_function]
+        code = user_code_at(location for location, _, _ in specified)
+        self.functions = [RewardFunction(code[location], name, columns, trial, chat) for location, _, name in specified]
+        self.group = group
+        self.watching: Watching = contextlib.nullcontext
         self.model, adapter = RewardFiles.read(own, options.model)
         self.inputs: dict[str, RewardInput] = {}
         self.scorers: dict[str, Callable[[MemoryPlan, list[Tokens]], list[float]]] = {}
@@ -67,14 +92,14 @@ class Rewards:
             if not model.has_head:
                 raise UserError(f"{model.name}: its files hold no classifier head. Pass a trained reward model.")
             self.label = model.label_index(own.reward_label)
-            self.inputs["model"] = RewardInput(model.tokenizer(), model.config, model.adapter, prompts, date)
+            self.inputs["model"] = RewardInput(model.tokenizer(), model.config, model.adapter, items, date)
         if adapter:
             lora, self.head = adapter.without_head()
             if self.head is None:
                 raise UserError(f"{adapter.source}: its file holds no `score` head. Train one with train_reward.py.")
             # Never the policy's tokenizer, whose template --chat-template may have replaced.
             tokenizer = tokenizer_source(base, adapter.source).tokenizer()
-            self.inputs["adapter"] = RewardInput(tokenizer, base.config, adapter, prompts, date)
+            self.inputs["adapter"] = RewardInput(tokenizer, base.config, adapter, items, date)
             self.adapters.append(("reward", lora, False))
         names = [*(function.name for function in self.functions), *self.inputs]
         self.names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names, 1)]
@@ -83,13 +108,15 @@ class Rewards:
             raise UserError(f"--reward-weights has {len(self.weights)} numbers, for {len(names)} rewards.")
         if options.data.dry_run:
             for function in self.functions:
-                trial = Sample(prompts[0], NO_ANSWER[0], "A trial response.", "")
                 progress = types.SimpleNamespace(global_step=0, max_steps=1)
                 say(f"{function.label} gives a trial response {function([trial] * max(group, 2), progress)[0]}")
+            if not names:
+                say(f"The run would be refused without a reward: {NO_REWARD}")
         elif not names:
-            raise UserError("give a reward: --reward-adapter, --reward-model or --reward-function.")
+            raise UserError(f"give a reward: {NO_REWARD}")
 
-    def load(self, policy: Network) -> None:
+    def load(self, policy: Network, watching: Watching) -> None:
+        self.watching = watching
         if source := self.model:
             adapters, weight = source.load(policy.device, reward_notes(source.adapter).get("quantize", "none"))
             names = ("reward",) if source.adapter else ()
@@ -107,7 +134,7 @@ class Rewards:
             self.scorers["adapter"] = functools.partial(last_token_scores, role)
 
     def fingerprint(self) -> str:
-        return hash_arrays(np.frombuffer(function.file.read_bytes(), np.uint8) for function in self.functions)
+        return hash_arrays(np.frombuffer(function.source(), np.uint8) for function in self.functions)
 
     def model_scores(self, samples: Sequence[Sample], memory: MemoryPlan) -> list[list[float]]:
         columns = []
@@ -123,6 +150,9 @@ class Rewards:
         """Each reward, [samples, rewards], and their weighted sum, which is NaN where none applies."""
         if not samples:
             return np.zeros((0, len(self.names))), np.zeros(0)
-        columns = [function(samples, progress) for function in self.functions] + self.model_scores(samples, memory)
-        each = np.array(columns, float).T
+        columns = []
+        for function in self.functions:
+            with self.watching(function.label):
+                columns.append(function(samples, progress))
+        each = np.array(columns + self.model_scores(samples, memory), float).T
         return each, np.where(np.isnan(each).all(1), np.nan, np.nansum(each * self.weights, 1))

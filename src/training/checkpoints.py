@@ -6,6 +6,8 @@ import itertools
 import json
 import os
 import re
+import secrets
+import time
 import zipfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -16,12 +18,15 @@ import filelock
 import torch
 from torch import Tensor
 
+from src.devices import gather, on_main
 from src.errors import UserError, blame, first_line, say
 from src.files import PARTIAL, discard, put_in_place, remove_whole, write_atomically, write_json, writing
 
 CHECKPOINT_FORMAT = 1
 LENGTH_FLAGS = ("--epochs", "--max-steps")  # which a finished run may be given more of
 SHARDS = "the number of shards"
+RESULT_NOTES = ("files", "steps", "result_step")  # what run.json says of the finished result
+SHARING_SECONDS = 20  # that a network file system may take to show a new file
 Settings = dict[str, Any]
 
 
@@ -73,9 +78,24 @@ class RunFolder:
     def is_finished(self) -> bool:
         return (self.path / "README.md").exists()
 
+    @property
+    def saved_steps(self) -> int:
+        return max((int(path.name[11:]) for path in self.checkpoints()), default=0)
+
+    @property
+    def result_steps(self) -> int:
+        """How many steps the finished run had, or 0 without one."""
+        if not self.is_finished:
+            return 0
+        return (read_settings(self.path) or {}).get("steps", self.saved_steps)
+
+    @property
+    def has_unfinished_steps(self) -> bool:
+        return not self.is_finished or self.saved_steps > self.result_steps
+
     def is_exceeded_by(self, steps: int) -> bool:
         """Whether it has finished after fewer steps, and can go on."""
-        return self.is_finished and any(int(last.name[11:]) < steps for last in self.checkpoints()[-1:])
+        return self.is_finished and bool(self.checkpoints()) and self.result_steps < steps
 
     def saved_settings(self) -> Settings | None:
         """Of the run that has got somewhere here, if one has."""
@@ -102,13 +122,40 @@ class RunFolder:
         for partial in self.path.glob(f"{PARTIAL}*"):
             discard(partial)
 
+    def check_is_shared(self) -> None:
+        """All processes call this. Only one writes checkpoints, and every one must read them to resume."""
+        names = gather([f"{PARTIAL}{secrets.token_hex(8)}"])
+        if len(names) == 1:
+            return
+        marker = self.path / names[0]
+        on_main(marker.touch)
+        deadline = time.monotonic() + SHARING_SECONDS
+        while not marker.exists() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        is_shared = all(gather([marker.exists()]))
+        on_main(marker.unlink)
+        if not is_shared:
+            raise UserError(
+                f"{self} is not one folder on all machines, so the run could never resume. Use a shared one."
+            )
+
     def start(self, settings: Settings) -> None:
-        """A finished run that goes on is unfinished again, and its merged model out of date."""
-        with writing(self.path):
-            for name in ("merged", "README.md") if self.is_finished else ():
-                remove_whole(self.path / name)
+        """A finished run that goes on keeps its result until the new one is ready."""
+        if self.is_finished:
+            own = read_settings(self.path) or {}
+            settings = settings | {name: own[name] for name in RESULT_NOTES if name in own}
+            settings["steps"] = self.result_steps
+            say(f"The result of {settings['steps']} steps stays in {self.path} until this run replaces it.")
         write_settings(self.path, settings)
         self.set_damaged_aside()
+
+    def retire_result(self) -> None:
+        """The card goes first, so that after a kill the same command writes the new result again."""
+        with writing(self.path):
+            remove_whole(self.path / "README.md")
+            if (self.path / "merged").exists():
+                remove_whole(self.path / "merged")
+                say(f"{self.path / 'merged'} was the earlier result's, and is removed. --merge writes the new one.")
 
     def set_damaged_aside(self) -> None:
         for folder in reversed(self.checkpoints()):

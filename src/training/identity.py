@@ -14,9 +14,9 @@ from typing import Any
 from src.flags import flags_of, spelled
 from src.model.sources import Source, context_length
 from src.options import Options
-from src.training.checkpoints import RunFolder, Settings
+from src.training.checkpoints import RESULT_NOTES, RunFolder, Settings
 
-NOTES = ("alignkit_format", "defaults", "date", "commits", "files", "result_step")
+NOTES = ("alignkit_format", "defaults", "date", "commits", *RESULT_NOTES)
 DATA_INPUTS = ("the data", "the records", "the labels")
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 
 from src.devices import gather, leave_processes, on_main, process_rank
-from src.errors import UserError, is_main_process, say
+from src.errors import Stopped, UserError, is_main_process, say
 from src.files import remove_whole, write_atomically, write_text
 from src.options import Options, TrainingOptions
 from src.sequences import T, chunked, shuffled_epochs
@@ -22,9 +21,9 @@ from src.training.identity import DATA_INPUTS, differences
 from src.training.migration import upgraded_state
 from src.training.optimizer import Optimizer, rate_factor
 from src.training.progress import Progress
+from src.training.stopping import StopRequests
 
 SAVE_SECONDS = 600
-STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGINT", "SIGHUP")]
 ROLLOUT_LOG = "rollouts.jsonl"
 OF_ANY_DATA = ("kl_coef", "functions", "judged_from")  # the part of a recipe's state that outlasts a change of data
 Export = Callable[[], Callable[[Path], None]]  # all processes gather the result, and one then writes it to a folder
@@ -50,7 +49,8 @@ class Run:
         self.history: list[Metrics] = []
         self.state: dict[str, Any] = {}  # the recipe's own part of a checkpoint
         self.metrics: Metrics = {}  # of the step under way
-        self.stop_signal = 0
+        self.stops = StopRequests(self.save_alone)
+        self.directory = Path.cwd()  # a reward may be in another when the run is saved
         self.candidates = Candidates({})
         self.distance = 0.0  # of the last step from the start, in nats
 
@@ -125,9 +125,7 @@ class Run:
         self.stack.push(self.save_after_failure)
         with contextlib.ExitStack() as loop:
             self.stack.enter_context(loop)  # a failing step leaves this generator suspended
-            for number in STOP_SIGNALS:
-                if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                    loop.callback(signal.signal, number, signal.signal(number, self.ask_to_stop))
+            loop.enter_context(self.stops.listening())
             if self.history and self.evaluation_is_due() and self.step not in self.candidates.scores:
                 self.evaluate()  # it failed before
             elif self.history:
@@ -206,26 +204,26 @@ class Run:
         on_main(save)
 
     def is_saved(self) -> bool:
-        return not self.folder or (self.folder.path / f"checkpoint-{self.step}").exists()
+        return not self.folder or (self.directory / self.folder.path / f"checkpoint-{self.step}").exists()
+
+    def save_alone(self) -> bool:
+        """Without the other processes, which may be waiting anywhere. False where that can't be done, as in a shard."""
+        if not self.folder or not self.step or self.is_saved():
+            return True
+        with contextlib.suppress(Exception, SystemExit):  # the trouble that led here is the one to report
+            if not self.optimizer.sharded and self.optimizer.rewind():
+                RunFolder(self.directory / self.folder.path).save(*self.checkpoint())
+        return self.is_saved()
 
     def save_after_failure(self, kind: Any, *_: Any) -> None:
-        """The failing process saves alone, since the others may be waiting anywhere. A shard can't."""
-        if self.folder and kind not in (None, KeyboardInterrupt) and self.step and not self.optimizer.sharded:
-            with contextlib.suppress(Exception, SystemExit):  # the first failure is the one to report
-                if not self.is_saved() and self.optimizer.rewind():
-                    self.folder.save(*self.checkpoint())
-                    print(f"Stopped in step {self.step + 1}. The steps before it are saved.", flush=True)
-
-    def ask_to_stop(self, number: int, _: Any) -> None:
-        self.stop_signal = number
-        if number == signal.SIGINT:  # a second Ctrl-C doesn't wait
-            signal.signal(number, signal.default_int_handler)
+        if kind not in (None, KeyboardInterrupt) and self.step and not self.is_saved() and self.save_alone():
+            print(f"Stopped in step {self.step + 1}. The steps before it are saved.", flush=True)
 
     def stop_if_asked(self) -> None:
         """All processes call this at the same points, where the state is that of a finished step."""
-        if number := max(gather([self.stop_signal])):
+        if number := max(gather([self.stops.number])):
             if not all(gather([self.is_saved()])):
                 self.save_checkpoint()
             say(f"Stopped after step {self.step} and saved. The same command resumes.")
             leave_processes()
-            raise SystemExit(128 + number)
+            raise Stopped(128 + number)

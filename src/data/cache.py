@@ -1,0 +1,111 @@
+"""Large data is tokenized once a machine. A cache file is named by a hash of all that its content depends on."""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import json
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import huggingface_hub
+
+from src.data.items import ItemTable
+from src.errors import UserError, blame, first_line, recording, say
+from src.files import PARTIAL, discard, put_in_place, write_json
+
+UNUSED_SECONDS = 14 * 24 * 3600  # after which a cache file is removed
+TEXT_LIBRARIES = ("transformers", "tokenizers", "jinja2", "numpy", "datasets")
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def cache_key(files: Sequence[Path], tokenizer: Any, settings: object) -> str:
+    """Of the files' bytes, the tokenizer, the settings, this code and the libraries."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    parts = [
+        [(str(path), file_hash(path)) for path in files],
+        backend.to_str() if backend else sorted(tokenizer.get_vocab().items()),
+        [type(tokenizer).__name__, tokenizer.chat_template, tokenizer.special_tokens_map],
+        repr(settings),
+        file_hash(Path(__file__)),
+        [(each.name, each.version) for name in TEXT_LIBRARIES for each in importlib.metadata.distributions(name=name)],
+    ]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+class TokenCache:
+    def __init__(self, make_key: Callable[[], str]) -> None:
+        self.make_key = make_key
+        self.key = make_key()
+        with blame("the cache of tokenized data", "Set HF_ASSETS_CACHE to a folder that can be written."):
+            self.path = Path(huggingface_hub.constants.HF_ASSETS_CACHE, "alignkit", self.key, "items.sqlite")
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.lock = filelock.FileLock(self.path.with_name("lock"))
+            self.lock.acquire()  # the machine's other processes wait here for the one that fills it
+
+    def table(self, fill: Callable[[ItemTable], None]) -> ItemTable:
+        """`fill` is called unless its work is there. What it said then is said again."""
+        try:
+            return self.open()
+        except (sqlite3.Error, OSError):
+            self.remove_unused()
+            return self.build(fill)
+        finally:
+            self.lock.release()
+
+    def open(self) -> ItemTable:
+        table = ItemTable(sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro&immutable=1", uri=True))
+        table.fact_bytes = table.get("facts")
+        said = table.get("said")
+        with contextlib.suppress(OSError):
+            os.utime(self.path.parent)
+        for line in said:
+            say(line)
+        say(f"The tokens come from {self.path.parent}, which is safe to delete.")
+        return table
+
+    def build(self, fill: Callable[[ItemTable], None]) -> ItemTable:
+        partial = self.path.with_name(f"{PARTIAL}{self.path.name}")
+        discard(partial)
+        try:
+            table = ItemTable.create(str(partial))
+            with recording() as said:
+                fill(table)
+            table.put("facts", table.fact_bytes)
+            table.put("said", said)
+            table.database.commit()
+            if self.make_key() != self.key:
+                raise UserError("the data changed while it was read. Run again when it is complete.")
+            put_in_place(partial, self.path)
+        except (sqlite3.Error, OSError) as error:
+            raise UserError(
+                f"can't write the tokenized data to {self.path.parent}: {first_line(error)}. "
+                "Free space there, or set HF_ASSETS_CACHE to another folder."
+            ) from error
+        finally:
+            discard(partial)
+        return table
+
+    def remove_unused(self) -> None:
+        for folder in self.path.parent.parent.iterdir():
+            with contextlib.suppress(OSError):  # another run may be removing it too
+                if time.time() - folder.stat().st_mtime > UNUSED_SECONDS and folder != self.path.parent:
+                    discard(folder)
+
+    def remembered(self, name: str, compute: Callable[[], dict[str, str]]) -> dict[str, str]:
+        """What follows from the items, and takes a pass over all of them."""
+        path = self.path.with_name(f"{name}.json")
+        with contextlib.suppress(OSError, ValueError):
+            return json.loads(path.read_bytes())
+        value = compute()
+        with contextlib.suppress(SystemExit):  # the cache may be gone by now
+            write_json(path, value)
+        return value

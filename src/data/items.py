@@ -1,0 +1,128 @@
+"""Tokenized examples, held in a database so that memory doesn't grow with the data."""
+
+import pickle
+import sqlite3
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+
+from src.data.messages import Conversation
+from src.sequences import Example, Tokens
+
+
+class Item(NamedTuple):
+    """What a batch is made of."""
+
+    example: Example
+    conversation: Conversation | None  # where it is needed later
+    ranks: tuple[float, ...] = ()
+    taught: np.ndarray = np.zeros(0, bool)  # which tokens of a demonstration are the assistant's
+    key: int = 0  # equal for the same question, whatever its system message, case or spacing
+    prompt_key: int = 0  # equal only if the system message is the same too
+    margin: float = 0.0  # by which a reward model should prefer the chosen answer
+
+    def token_arrays(self) -> tuple[Tokens, ...]:
+        return (self.example.prompt, *self.example.answers)
+
+
+# What is known of every item without loading it.
+FACTS = np.dtype(
+    [
+        ("key", np.uint64),
+        ("prompt_key", np.uint64),
+        ("prompt_tokens", np.int32),
+        ("answers", np.int32),
+        ("answer_tokens", np.int32),
+        ("longest_answer", np.int32),
+        ("largest_id", np.int32),
+    ]
+)
+
+
+class PackedItem(NamedTuple):
+    pickled: bytes
+    facts: bytes
+
+    @staticmethod
+    def of(item: Item) -> "PackedItem":
+        lengths = [len(answer) for answer in item.example.answers]
+        largest_id = max(ids.max() for ids in item.token_arrays())
+        facts = (
+            item.key,
+            item.prompt_key,
+            len(item.example.prompt),
+            len(lengths),
+            sum(lengths),
+            max(lengths, default=0),
+            largest_id,
+        )
+        return PackedItem(pickle.dumps(item), np.array(facts, FACTS).tobytes())
+
+
+class ItemTable:
+    """Items by their row, and a few named values about them."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self.database = database
+        self.fact_bytes = bytearray()
+
+    @staticmethod
+    def create(location: str = ":memory:") -> "ItemTable":
+        database = sqlite3.connect(location)
+        database.executescript(
+            "PRAGMA journal_mode = OFF;"
+            "CREATE TABLE items (row INTEGER PRIMARY KEY, pickled BLOB);"
+            "CREATE TABLE named (name TEXT PRIMARY KEY, pickled BLOB);"
+        )
+        return ItemTable(database)
+
+    def __len__(self) -> int:
+        return len(self.fact_bytes) // FACTS.itemsize
+
+    def append(self, packed: PackedItem) -> None:
+        self.database.execute("INSERT INTO items VALUES (?, ?)", (len(self), packed.pickled))
+        self.fact_bytes += packed.facts
+
+    def item(self, row: int) -> Item:
+        (pickled,) = self.database.execute("SELECT pickled FROM items WHERE row = ?", (row,)).fetchone()
+        return pickle.loads(pickled)
+
+    def put(self, name: str, value: Any) -> None:
+        self.database.execute("INSERT INTO named VALUES (?, ?)", (name, pickle.dumps(value)))
+
+    def get(self, name: str) -> Any:
+        (pickled,) = self.database.execute("SELECT pickled FROM named WHERE name = ?", (name,)).fetchone()
+        return pickle.loads(pickled)
+
+
+class Items(Sequence[Item]):
+    """Some rows of a table. An item is loaded when it is asked for."""
+
+    def __init__(self, table: ItemTable, rows: np.ndarray) -> None:
+        self.table = table
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[Item]:
+        return (self.table.item(int(row)) for row in self.rows)
+
+    @overload
+    def __getitem__(self, index: int) -> Item: ...
+
+    @overload
+    def __getitem__(self, index: slice | np.ndarray) -> "Items": ...
+
+    def __getitem__(self, index: int | slice | np.ndarray) -> "Item | Items":
+        if isinstance(index, slice | np.ndarray):
+            return Items(self.table, self.rows[index])
+        return self.table.item(int(self.rows[index]))
+
+    def __add__(self, other: "Items") -> "Items":
+        return Items(self.table, np.concatenate([self.rows, other.rows]))
+
+    def fact(self, name: str) -> np.ndarray:
+        """One of FACTS, for each item."""
+        return np.frombuffer(self.table.fact_bytes, FACTS)[name][self.rows]

@@ -1,0 +1,47 @@
+"""Finding what a chat template has left out of a conversation, so that it is counted."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from src.data.messages import Conversation, Message
+
+WORD = re.compile(r"(?<![</\w])[A-Za-z0-9]+")  # not a tag's name
+
+
+def is_shown(part: str, text: str) -> bool:
+    """Templates trim, escape and retag what they show, so the part's words are enough."""
+    return part.strip() in text or all(word in text for word in WORD.findall(part))
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from strings_in(part)
+
+
+def omitted_from_turn(turn: Message, text: str, *, with_thoughts: bool) -> Iterator[str]:
+    inline_thought, _, content = turn["content"].rpartition("</think>")
+    if not is_shown(content, text):
+        yield "the text beside a tool call" if "tool_calls" in turn else f"a turn of the {turn['role']}"
+    if with_thoughts and not is_shown(inline_thought + " " + turn.get("reasoning_content", ""), text):
+        yield "a thought"
+    for call in turn.get("tool_calls", []):
+        if not all(is_shown(part, text) for part in strings_in(call["function"])):
+            yield "a tool call"
+
+
+def omitted_from(conversation: Conversation, prompt_text: str, answer_texts: list[str]) -> set[str]:
+    """An earlier turn that is trained on has its thoughts in an example of its own."""
+    omitted: set[str] = set()
+    for turn in conversation.prompt:
+        is_trained = conversation.earlier > 0 and turn.get("weight") != 0
+        omitted.update(omitted_from_turn(turn, prompt_text, with_thoughts=not is_trained))
+    for answer, text in zip(conversation.answers, answer_texts, strict=False):
+        omitted.update(omitted_from_turn(answer, text, with_thoughts=True))
+    for tool in conversation.tools or []:
+        if not is_shown(str(tool.get("function", tool).get("name", "")), prompt_text):
+            omitted.add("a tool")
+    return omitted

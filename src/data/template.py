@@ -1,0 +1,160 @@
+"""The chat template: the one place where messages become text, in training and in serving."""
+
+import datetime
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import transformers
+
+from src.data.extensions import (
+    CALL_ARGUMENTS_AS_TEXT,
+    CALLS_IN_CONTENT,
+    RESULTS_IN_USER_TURN,
+    SYSTEM_IN_NEXT_TURN,
+    THOUGHTS_IN_CONTENT,
+    TOOLS_IN_SYSTEM_MESSAGE,
+)
+from src.data.messages import Message, Unusable, as_tool_call, message
+from src.errors import UserError, blame, first_line
+from src.options import DataOptions
+
+# What a conversation may hold, and a template may lack a place for.
+SYSTEM, TOOLS, THOUGHTS = "a system message", "tools", "thoughts"
+
+TRIAL_FIELDS = {"type": "object", "properties": {"key": {"type": "string", "description": "?"}}, "required": ["key"]}
+TRIAL_TOOL = {"type": "function", "function": {"name": "trial_tool", "description": "?", "parameters": TRIAL_FIELDS}}
+TRIAL_CALL = as_tool_call({"name": "trial_tool", "arguments": {"key": "trial_value"}}) | {"id": "call00001"}
+ASKING = message("user", "?")
+CALLING = message("assistant", "") | {"tool_calls": [TRIAL_CALL]}
+RESULT = message("tool", "trial_result") | {"tool_call_id": TRIAL_CALL["id"], "name": "trial_tool"}
+THINKING = message("assistant", "!") | {"reasoning_content": "trial_thought"}
+
+
+class Place(NamedTuple):
+    """A template has this place if it shows the `text` of a trial. Else it gets the first extension that does."""
+
+    needed_for: tuple[str, ...]
+    messages: list[Message]
+    tools: list[Any] | None
+    text: str
+    extensions: tuple[str, ...]
+
+
+# From the inside out: a later extension runs earlier, and may rely on those above it.
+PLACES = (
+    Place((SYSTEM, TOOLS), [message("system", "trial_system"), ASKING], None, "trial_system", (SYSTEM_IN_NEXT_TURN,)),
+    Place((TOOLS,), [ASKING], [TRIAL_TOOL], "trial_tool", (TOOLS_IN_SYSTEM_MESSAGE,)),
+    Place((TOOLS,), [ASKING, CALLING], [TRIAL_TOOL], "trial_value", (CALL_ARGUMENTS_AS_TEXT, CALLS_IN_CONTENT)),
+    Place((TOOLS,), [ASKING, CALLING, RESULT], [TRIAL_TOOL], "trial_result", (RESULTS_IN_USER_TURN,)),
+    Place((THOUGHTS,), [ASKING, THINKING], None, "trial_thought", (THOUGHTS_IN_CONTENT,)),
+)
+
+
+def parts_of(messages: Sequence[Message], tools: list[Any] | None) -> frozenset[str]:
+    """What they hold beside the user's and the assistant's text."""
+    parts = {TOOLS} if tools else set()
+    for turn in messages:
+        if turn["role"] == "system":
+            parts.add(SYSTEM)
+        if turn["role"] == "tool" or "tool_calls" in turn:
+            parts.add(TOOLS)
+        if "reasoning_content" in turn:
+            parts.add(THOUGHTS)
+    return frozenset(parts)
+
+
+def with_thinking_key(turn: Message) -> Message:
+    """As in apply_chat_template, since templates differ in the name that they read."""
+    return turn | {"thinking": turn["reasoning_content"]} if "reasoning_content" in turn else turn
+
+
+class Template:
+    """A tokenizer's chat template, or its named ones, extended for what each conversation holds."""
+
+    def __init__(self, tokenizer: Any, now: datetime.datetime) -> None:
+        self.original: str | dict[str, str] = tokenizer.chat_template
+        self.text: str = tokenizer.get_chat_template()
+        self.text_for_tools: str = tokenizer.get_chat_template(tools=[TRIAL_TOOL])
+        self.variables = tokenizer.special_tokens_map | {"documents": None, "strftime_now": now.strftime}
+        self.extended_texts: dict[tuple[str, frozenset[str]], str] = {}
+
+    def render(
+        self, messages: list[Message], tools: list[Any] | None, *, open_answer: bool, options: Mapping[str, Any]
+    ) -> str:
+        text = self.extended(self.text_for_tools if tools else self.text, parts_of(messages, tools))
+        return self.run(text, messages, tools, {**options, "add_generation_prompt": open_answer})
+
+    def run(self, text: str, messages: list[Message], tools: list[Any] | None, options: Mapping[str, Any]) -> str:
+        """As apply_chat_template does, without its checks, which take longer than the rendering."""
+        variables = {**self.variables, **options, "messages": list(map(with_thinking_key, messages)), "tools": tools}
+        try:
+            return transformers.utils.chat_template_utils._compile_jinja_template(text).render(variables)
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise Unusable(f"the chat template fails: {first_line(error)[:100]}") from error
+
+    def has_place(self, text: str, place: Place) -> bool:
+        open_answer = place.messages[-1]["role"] != "assistant"
+        try:
+            return place.text in self.run(text, place.messages, place.tools, {"add_generation_prompt": open_answer})
+        except Unusable:
+            return False
+
+    def extended(self, original: str, parts: frozenset[str]) -> str:
+        if (original, parts) not in self.extended_texts:
+            text = original
+            for place in PLACES:
+                if parts.intersection(place.needed_for):
+                    candidates = (extension + text for extension in ("", *place.extensions))
+                    text = next((candidate for candidate in candidates if self.has_place(candidate, place)), text)
+            self.extended_texts[original, parts] = text
+        return self.extended_texts[original, parts]
+
+    def to_save(self, parts: Collection[str]) -> str | dict[str, str]:
+        """The tokenizer's `chat_template` for data that holds these parts."""
+        if isinstance(self.original, str):
+            return self.extended(self.original, frozenset(parts))
+        used = (self.text, self.text_for_tools)
+        return {
+            name: self.extended(text, frozenset(parts)) if text in used else text
+            for name, text in self.original.items()
+        }
+
+    def has_option(self, name: str) -> bool:
+        return names_option(self.original, name)
+
+
+def names_option(template: str | dict[str, str], name: str) -> bool:
+    return name.isidentifier() and bool(re.search(rf"\b{name}\b", str(template)))
+
+
+def with_template_options(template: str, options: Mapping[str, Any]) -> str:
+    """A template whose defaults are these, so that a server that gets it shows the model what it was trained on."""
+    lines = (
+        f"{{%- if {name} is not defined %}}{{%- set {name} = {value!r} %}}{{%- endif %}}"
+        for name, value in options.items()
+    )
+    return "".join(lines) + template
+
+
+def set_template(tokenizer: Any, options: DataOptions) -> None:
+    if options.chat_template:
+        with blame(f"--chat-template {options.chat_template}"):
+            tokenizer.chat_template = Path(options.chat_template).read_text(encoding="utf-8-sig")
+            if not tokenizer.chat_template:
+                raise ValueError("the file is empty.")
+    if not options.template_options:
+        return
+    with blame("--template-options", """Write them as '{"enable_thinking": false}'."""):
+        chosen = dict(json.loads(options.template_options).items())
+    known = tokenizer.chat_template or ""
+    for name in chosen:
+        if not names_option(known, name):
+            raise UserError(f"--template-options: the chat template has no option {name!r}.")
+    if isinstance(known, str):
+        tokenizer.chat_template = with_template_options(known, chosen)
+    else:
+        tokenizer.chat_template = {name: with_template_options(text, chosen) for name, text in known.items()}

@@ -1,0 +1,86 @@
+"""From a source's records to a table of items, on all cores."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from src.data.encoding import EncodedChunk, Encoder
+from src.data.items import Items, ItemTable
+from src.data.messages import Conversation
+from src.data.notes import DROPPED
+from src.data.reader import REPEATED, Reader
+from src.errors import UserError
+from src.libraries import replaced
+from src.sequences import chunked
+
+CHUNK_RECORDS = 512
+MOST_WORKERS = 16  # more would wait for the one process that reads
+
+
+class Tokenized(NamedTuple):
+    items: Items
+    parts: set[str]  # what the conversations hold beside text
+    columns: set[str]  # of the records
+
+
+class ChunkEncoder(torch.utils.data.Dataset):
+    """DataLoader is our pool: it keeps the order, bounds what is under way, and its workers end with their parent."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self.encoder = encoder
+
+    def __getitem__(self, chunk: list[Conversation]) -> EncodedChunk | UserError:
+        try:
+            return self.encoder.encode(chunk)
+        except UserError as error:  # DataLoader would put a traceback into its message
+            return error
+
+
+def encoded_chunks(encoder: Encoder, chunks: Iterable[list[Conversation]], workers: int) -> Iterator[EncodedChunk]:
+    if not workers:
+        yield from map(encoder.encode, chunks)
+        return
+    pool = torch.utils.data.DataLoader(
+        ChunkEncoder(encoder),
+        sampler=chunks,
+        batch_size=None,
+        collate_fn=lambda encoded: encoded,
+        num_workers=workers,
+        multiprocessing_context="fork",
+    )
+    with replaced(os.environ, TOKENIZERS_PARALLELISM="false"):
+        for encoded in pool:
+            if isinstance(encoded, UserError):
+                raise encoded
+            yield encoded
+
+
+def worker_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0  # forking is safe only on Linux
+    return min(cores, MOST_WORKERS)
+
+
+def tokenize(reader: Reader, encoder: Encoder, table: ItemTable, workers: int = 0) -> Tokenized:
+    """Append the reader's items to the table, and say what was kept."""
+    first_row, kept = len(table), 0
+    parts: set[str] = set()
+    columns: set[str] = set()
+    tasks: set[bytes] = set()
+    for chunk in encoded_chunks(encoder, chunked(reader, CHUNK_RECORDS), workers):
+        reader.notes.include(chunk.notes)
+        parts |= chunk.parts
+        columns |= chunk.columns
+        for record in chunk.records:
+            if record.task in tasks:
+                reader.notes.add(f"{DROPPED}{REPEATED}", record.number)
+                continue
+            if record.task:
+                tasks.add(record.task)
+            for packed in record.items:
+                table.append(packed)
+            kept += 1
+    reader.report(kept)
+    return Tokenized(Items(table, np.arange(first_row, len(table))), parts, columns)

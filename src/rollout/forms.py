@@ -1,0 +1,159 @@
+"""The forms in which people write reward functions, told apart by the names of their parameters."""
+
+import enum
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+from src.data.chat import Chat
+from src.data.layouts import PROMPT_COLUMNS, column_name
+from src.data.messages import Conversation, message, unpack_messages
+from src.data.reader import cell_at
+from src.data.records import Record
+from src.errors import UserError
+from src.sequences import Tokens
+
+Arguments = dict[str, Any]
+
+
+class Sample(NamedTuple):
+    """A response, as rewards get it."""
+
+    conversation: Conversation
+    prompt_ids: Tokens
+    ids: Tokens
+    text: str
+    answer: str  # the prefill and the text, without thoughts
+
+    def __str__(self) -> str:
+        prompt = Chat.plain(self.conversation.prompt)
+        return f"record {self.conversation.number}.\nPrompt: {prompt[-1000:]!r}\nResponse: {self.text!r}"
+
+
+class Form(enum.Enum):
+    OURS = "NAME(prompts, responses, records)"
+    TRL = "TRL's NAME(completions, **kwargs)"
+    OPENRLHF = "OpenRLHF's NAME(queries, prompts, labels)"
+    VERL = "verl's NAME(data_source, solution_str, ground_truth, extra_info)"
+    VERL_BATCH = "verl's NAME(data_sources, solution_strs, ground_truths, extra_infos)"
+
+
+TRL_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+FINAL_ANSWERS = "final_answers"  # beyond TRL's keywords, for a function that names it
+VERL_RESPONSE_NAMES = ("solution_str", "predict_str", "model_output")
+# For a function that wants the right answer under a name of its library's, the first of these that a record has.
+TRUTH_COLUMNS = ("ground_truth", "reward_model.ground_truth", "labels", "label", "answer", "solution")
+# Our form goes by position, so it must not take a function whose names put other things in those places.
+MISPLACED = (
+    {"response", "responses", "completion", "outputs", "predictions", "answers", "generations", "samples", "prompt"},
+    {"prompt", "prompts", "questions", "labels", "answer", "references", "targets", "ground_truth", "ground_truths"},
+    {"prompts", "responses", "outputs", "labels", "answer", "answers", "references", "ground_truth", "ground_truths"},
+)
+
+
+class Signature:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.whole = inspect.signature(function)
+        parameters = self.whole.parameters.values()
+        kinds = {parameter.kind for parameter in parameters}
+        self.names = list(self.whole.parameters)
+        self.positional = [each.name for each in parameters if each.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
+        self.takes_any_position = inspect.Parameter.VAR_POSITIONAL in kinds
+        self.takes_any_name = inspect.Parameter.VAR_KEYWORD in kinds
+
+    def form(self, columns: Collection[str]) -> Form:
+        names = set(self.names)
+        if "solution_strs" in names:
+            return Form.VERL_BATCH
+        if names.intersection(VERL_RESPONSE_NAMES):
+            return Form.VERL
+        if "queries" in names and names & {"prompts", "labels"}:
+            return Form.OPENRLHF
+        # TRL's form starts with its responses, or names them and takes any keyword.
+        telling = self.names if self.takes_any_name and "records" not in names else self.names[:1]
+        if {"completions", "completion_ids"}.intersection(telling):
+            return Form.TRL
+        first_three = self.positional[:3]
+        trl_gives_them = {*TRL_KEYWORDS, FINAL_ANSWERS, *columns}.issuperset(first_three)
+        if self.takes_any_position or (len(first_three) == 3 and not trl_gives_them):
+            return Form.OURS
+        return Form.TRL
+
+    def taken(self, offered: Arguments) -> Arguments:
+        return {name: value for name, value in offered.items() if self.takes_any_name or name in self.names}
+
+    def check(self, label: str, columns: Collection[str]) -> None:
+        """Refuses a function that would get other things than its names say, or no response at all."""
+        form = self.form(columns)
+        try:
+            if form == Form.OURS:
+                self.whole.bind("prompts", "responses", "records")
+                for name, misplaced in zip(self.positional, MISPLACED, strict=False):
+                    if name in misplaced:
+                        raise TypeError(f"it would get something else as {name!r}")
+            elif form == Form.TRL:
+                self.whole.bind(**self.taken(dict.fromkeys([*TRL_KEYWORDS, FINAL_ANSWERS, *columns])))
+                if not self.taken(dict.fromkeys(["completions", "completion_ids", FINAL_ANSWERS])):
+                    raise TypeError("none of them takes the responses")
+        except TypeError as error:
+            forms = "".join(f"\n  {each.value}" for each in Form)
+            raise UserError(
+                f"{label}: its parameters ({', '.join(self.names)}) fit no form: {error}. To give a column the name of "
+                f"a parameter, pass --columns NAME=COLUMN. The forms are:{forms}"
+            ) from error
+
+
+def truth_of(record: Record) -> Any:
+    cells = (cell_at(record, name) for name in TRUTH_COLUMNS)
+    return next((cell for cell in cells if cell is not None), None)
+
+
+def has_message_prompts(record: Record) -> bool:
+    cells = {column_name(name): cell for name, cell in record.items() if cell is not None}
+    prompt = next((cells[name] for name in PROMPT_COLUMNS if name in cells), "")
+    return isinstance(unpack_messages(prompt), list)
+
+
+def plain_prompt(conversation: Conversation) -> str:
+    return Chat.plain(conversation.prompt) + conversation.prefill
+
+
+def trl_arguments(samples: Sequence[Sample], progress: Any, *, as_messages: bool) -> Arguments:
+    conversations = [sample.conversation for sample in samples]
+    records = [conversation.record for conversation in conversations]
+    arguments: Arguments = {
+        name: [record.get(name) for record in records] for name in set().union(*records) - {"prompt"}
+    }
+    if as_messages:
+        arguments["prompts"] = [conversation.prompt_with_prefill() for conversation in conversations]
+        arguments["completions"] = [[message("assistant", sample.text)] for sample in samples]
+    else:
+        arguments["prompts"] = list(map(plain_prompt, conversations))
+        arguments["completions"] = [sample.text for sample in samples]
+    return arguments | {
+        "completion_ids": [sample.ids.tolist() for sample in samples],
+        "trainer_state": progress,
+        "log_extra": lambda *_, **__: None,
+        "log_metric": lambda *_, **__: None,
+    }
+
+
+def openrlhf_arguments(samples: Sequence[Sample], chat: Chat) -> Arguments:
+    """Its prompts are rendered, and a query is a prompt with its response. Both keep their special tokens."""
+    decode = chat.tokenizer.decode
+    truths = [truth_of(sample.conversation.record) for sample in samples]
+    return {
+        "queries": [decode([*sample.prompt_ids, *sample.ids]) for sample in samples],
+        "prompts": [decode(sample.prompt_ids) for sample in samples],
+        "labels": ["" if truth is None else truth for truth in truths],
+    }
+
+
+def verl_arguments(sample: Sample) -> Arguments:
+    record = sample.conversation.record
+    return {
+        "data_source": cell_at(record, "data_source"),
+        "solution_str": sample.text,
+        "ground_truth": truth_of(record),
+        "extra_info": cell_at(record, "extra_info") or {},
+    }

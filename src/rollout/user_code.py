@@ -1,0 +1,117 @@
+"""Loading and running a user's Python, which must not disturb the run whatever it does."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import os
+import re
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from src.libraries import replaced
+
+OWN_MODULE = "common"
+LOADED = contextlib.ExitStack()  # undoes what loading the latest run's code did to sys.modules and sys.path
+
+
+class UserCode:
+    """A file, or a module that can be imported. It has a working directory and a module `common` of its own."""
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self.file = Path(location).resolve() if Path(location).is_file() else None
+        self.directory = os.getcwd()
+        self.their_common: Any = None
+        self.module: types.ModuleType | None = None
+
+    @property
+    def exists(self) -> bool:
+        if self.file:
+            return True
+        names = self.location.split(".")
+        is_module_name = all(name.isidentifier() for name in names) and names[-1] != "py"
+        return is_module_name and (bool(importlib.util.find_spec(names[0])) or bool(beside(Path(), names[0])))
+
+    @functools.cached_property
+    def has_own_common(self) -> bool:
+        theirs = beside(self.file.parent, OWN_MODULE) if self.file else []
+        return any(not path.samefile(__file__) for path in theirs)
+
+    def load(self) -> types.ModuleType:
+        """As a real module, so that other processes can find its functions by name. Call it while `running`."""
+        if self.module:
+            return self.module
+        folder = str(self.file.parent) if self.file else os.getcwd()
+        sys.path.append(folder)  # it may import the files beside it
+        LOADED.callback(leave_search_path, folder)
+        importlib.invalidate_caches()
+        if not self.file:
+            self.module = importlib.import_module(self.location)
+            return self.module
+
+        name = module_name(self.file)
+        self.module = types.ModuleType(name)
+        self.module.__file__ = str(self.file)
+        LOADED.enter_context(replaced(sys.modules, **{name: self.module}))
+        # From the source, since cached bytecode misses an edit within the same second.
+        exec(compile(self.file.read_bytes(), self.file, "exec", dont_inherit=True), vars(self.module))
+        return self.module
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with contextlib.chdir(self.directory), self.with_their_common():
+            try:
+                yield
+            finally:
+                with contextlib.suppress(FileNotFoundError):  # it has gone into a folder and removed that
+                    self.directory = os.getcwd()
+
+    @contextlib.contextmanager
+    def with_their_common(self) -> Iterator[None]:
+        if not self.file or not self.has_own_common:
+            yield
+            return
+        ours, folder = sys.modules.pop(OWN_MODULE), str(self.file.parent)
+        if self.their_common:
+            sys.modules[OWN_MODULE] = self.their_common
+        sys.path.insert(0, folder)
+        try:
+            yield
+        finally:
+            self.their_common = sys.modules.get(OWN_MODULE)
+            sys.modules[OWN_MODULE] = ours
+            sys.path.remove(folder)
+
+
+def user_code_at(locations: Iterable[str]) -> dict[str, UserCode]:
+    """For a new run, which forgets the files of an earlier one in this process, as in a notebook."""
+    LOADED.close()
+    return {location: UserCode(location) for location in locations}
+
+
+def leave_search_path(folder: str) -> None:
+    """Its last entry. An earlier one is not ours."""
+    places = [place for place, entry in enumerate(sys.path) if entry == folder]
+    if places:
+        del sys.path[places[-1]]
+
+
+def beside(folder: Path, name: str) -> list[Path]:
+    """The module or package of that name in the folder."""
+    return [path for path in (folder / f"{name}.py", folder / name) if path.exists()]
+
+
+def module_name(file: Path) -> str:
+    """The file's own name, unless that would hide another module."""
+    name = file.stem
+    if name in sys.modules:
+        origin = getattr(sys.modules[name], "__file__", None)
+    else:
+        origin = getattr(importlib.util.find_spec(name), "origin", None) if name.isidentifier() else None
+    if origin and Path(origin).resolve() == file:
+        return name
+    return "reward" + re.sub(r"\W", "_", str(file))

@@ -1,0 +1,100 @@
+"""Signals that ask a run to stop, and a user's code that doesn't come back."""
+
+import contextlib
+import functools
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from src.errors import Stopped
+
+STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGINT", "SIGHUP")]
+GRACE_SECONDS = 5  # that a signal waits for the user's code
+LONG_SECONDS = 60
+LONG_FACTOR = 5  # a call is very long only if it also takes this many times the longest before it
+
+
+@functools.cache
+def give_children_default_handlers() -> None:
+    """A forked child, as in a reward's multiprocessing.Pool, must die of SIGTERM. Python drops a signal that reaches
+    it while it is being forked, so signals wait until then."""
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+    def in_child() -> None:
+        for number in STOP_SIGNALS:
+            if isinstance(getattr(signal.getsignal(number), "__self__", None), StopRequests):
+                signal.signal(number, signal.SIG_DFL)
+        unblock()
+
+    block = functools.partial(signal.pthread_sigmask, signal.SIG_BLOCK, STOP_SIGNALS)
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=in_child)
+
+
+class StopRequests:
+    """A signal is noted, for the run to act on at a step's end. In a long call of the user's, it acts at once."""
+
+    def __init__(self, save: Callable[[], bool]) -> None:
+        """`save` saves the finished steps without the other processes, and says whether it could."""
+        self.save = save
+        self.saving = threading.Lock()
+        self.number = 0  # of the signal that has come
+        self.call_started: float | None = None
+        self.longest_call = 0.0
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        give_children_default_handlers()
+        with contextlib.ExitStack() as handlers:
+            for number in STOP_SIGNALS:
+                if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                    handlers.callback(signal.signal, number, signal.signal(number, self.handle))
+            yield
+
+    def handle(self, number: int, _: Any) -> None:
+        is_second_interrupt = self.number == number == signal.SIGINT
+        self.number = number
+        started = self.call_started
+        if started and (is_second_interrupt or time.monotonic() - started > GRACE_SECONDS):
+            self.call_started = None  # for a further signal while this one saves
+            is_saved = self.save_once()
+            self.call_started = started
+            if is_saved:
+                print("Stopped inside a reward function. The steps before are saved, and the same command resumes.")
+                raise Stopped(128 + number)
+        if is_second_interrupt:
+            raise KeyboardInterrupt
+
+    def save_once(self) -> bool:
+        with self.saving:
+            return self.save()
+
+    @contextlib.contextmanager
+    def watching(self, label: str) -> Iterator[None]:
+        """Around a call of the user's. It stays in the main thread, where checkers can set their own alarms."""
+        started, has_returned = time.monotonic(), threading.Event()
+        watchdog = threading.Thread(target=self.watch, args=(label, started, has_returned), daemon=True)
+        self.call_started = started
+        watchdog.start()
+        try:
+            yield
+        finally:
+            self.call_started = None
+            has_returned.set()
+            watchdog.join()  # it may be saving, and the weights must stay as they are until then
+            self.longest_call = max(self.longest_call, time.monotonic() - started)
+
+    def watch(self, label: str, started: float, has_returned: threading.Event) -> None:
+        patience = max(LONG_SECONDS, LONG_FACTOR * self.longest_call)
+        while not has_returned.wait(GRACE_SECONDS):
+            seconds = time.monotonic() - started
+            if self.number and self.call_started:
+                signal.pthread_kill(threading.main_thread().ident or 0, self.number)
+            elif seconds > patience:
+                patience *= LONG_FACTOR
+                saved = " The steps before are saved." if self.save_once() else ""
+                print(f"{label} has been running for {seconds:.0f} seconds, and may hang.{saved}", flush=True)
