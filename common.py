@@ -542,6 +542,7 @@ class DataOptions:
     dry_run: bool = flag(False, "show what would be trained on and what it takes, and stop", free=True)
     export_data: str | None = flag(None, "write the cleaned records as JSONL, and stop", metavar="FILE", free=True)
     date: str | None = None  # that a template prints: the day on which the run began
+    exact_prompts: bool = False  # in a run that began by 0.3.0, only equal prompts are held out together
 
 
 @dataclass(frozen=True)
@@ -1421,7 +1422,8 @@ class TokenCache:
 # Jinja that gives a chat template a place for what it would refuse or leave out.
 #
 # Each extension goes before the template and rewrites `messages` into turns that the template does show. It leaves a
-# conversation that doesn't need it as it is. The Jinja keeps to what llama.cpp's engine has too.
+# conversation that doesn't need it as it is. The Jinja keeps to what llama.cpp's engine has too. It ends with a
+# whole line and no `-%}`, so that whitespace at the template's start is treated as it was.
 
 # Some servers give a turn's content as a list of parts, and that of a bare tool call as none.
 EACH_TURN = """{#- alignkit: NAME #}
@@ -1433,7 +1435,7 @@ EACH_TURN = """{#- alignkit: NAME #}
     {%- set text = turn.content if turn.content is string else (turn.content or []) | map(attribute="text") | join %}
 BODY
 {%- endfor %}
-{%- set messages = rewritten.turns -%}
+{%- set messages = rewritten.turns %}
 """
 
 
@@ -1470,7 +1472,7 @@ TOOLS_IN_SYSTEM_MESSAGE = r"""{#- alignkit: tools are listed in the system messa
         {%- set messages = [{"role": "system", "content": listed.text}] + messages %}
     {%- endif %}
     {%- set tools = none %}
-{%- endif -%}
+{%- endif %}
 """
 
 CALL_ARGUMENTS_AS_TEXT = for_each_turn(
@@ -2746,14 +2748,14 @@ class Texts(NamedTuple):
     lead: str = ""  # the end of `prompt` that comes from the assistant's turn
 
 
+def key_of(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:KEY_BYTES])
+
+
 def text_key(turns: Iterable[Message]) -> int:
+    """The same in any case or spacing."""
     text = unicodedata.normalize("NFKC", "\0".join(turn["content"] for turn in turns))
-    return int.from_bytes(hashlib.sha256("".join(text.casefold().split()).encode()).digest()[:KEY_BYTES])
-
-
-def keys_of(prompt: list[Message]) -> tuple[int, int]:
-    """An item's `key` and `prompt_key`."""
-    return text_key(turn for turn in prompt if turn["role"] != "system"), text_key(prompt)
+    return key_of("".join(text.casefold().split()).encode())
 
 
 def opening_of(conversation: Conversation) -> list[Message]:
@@ -2898,16 +2900,26 @@ class Encoder:
             self.notes.add(cut, conversation.number)
         return [example]
 
+    def keys(self, prompt: list[Message], example: Example) -> tuple[int, int]:
+        """An item's `key` and `prompt_key`."""
+        if not self.options.exact_prompts:
+            return text_key(turn for turn in prompt if turn["role"] != "system"), text_key(prompt)
+        if self.need in (Need.SCORED, Need.DEMONSTRATIONS):
+            key = key_of(json.dumps(prompt, default=str).encode())
+        else:
+            key = key_of(example.prompt.tobytes())
+        return key, key
+
     def items(self, conversation: Conversation, examples: list[Example], keep: bool) -> list[Item]:
         kept = conversation if keep else None
         if self.need != Need.DEMONSTRATIONS:
-            key, prompt_key = keys_of(conversation.prompt)
+            key, prompt_key = self.keys(conversation.prompt, examples[0])
             return [
                 Item(examples[0], kept, conversation.ranks, key=key, prompt_key=prompt_key, margin=conversation.margin)
             ]
         if not examples:
             raise Unusable("no turn to train on")
-        keys = keys_of(opening_of(conversation) or conversation.answers)
+        keys = self.keys(opening_of(conversation) or conversation.answers, examples[0])
         return [
             Item(example, kept, (), taught, *keys)
             for example, taught in joined_turns(examples, self.options.max_length)
@@ -3242,7 +3254,7 @@ class Reader:
                 if not layout.answers:  # the answer is the conversation's last turn
                     shared[0] = as_messages(unpack_messages(shared[0]))[:-1]
                 groups[number if stands_alone else str(shared)].append((number, record, layout))
-        for (number, record, layout), *others in groups.values():
+        for (number, record, layout), *others in with_progress(iter(groups.values())):
             with self.notes.dropping(number):
                 if layout.name != ROWS:
                     ranking = judge.ranking(number, record, layout)
@@ -3508,12 +3520,11 @@ class Dataset:
 
 
 def telling_keys(items: Items, data_rows: int) -> np.ndarray:
-    """Each item's question. Where most of the data has one, such as "Go on", the system messages are the real ones."""
+    """Each item's question. Where many share one, such as "Sum it up", their system messages are the real ones."""
     keys = items.fact("key")
     distinct, counts = np.unique(keys[:data_rows], return_counts=True)
-    if counts.max() <= max(data_rows / 2, COMMON_PROMPT):
-        return keys
-    return np.where(keys == distinct[counts.argmax()], items.fact("prompt_key"), keys)
+    common = distinct[counts > max(HELD_OUT_SHARE * data_rows, COMMON_PROMPT)]
+    return np.where(np.isin(keys, common), items.fact("prompt_key"), keys)
 
 
 def choose_held_out(keys: np.ndarray, fraction: float) -> np.ndarray:
@@ -5142,12 +5153,14 @@ def load_policy(
 
 History = Sequence[Mapping[str, float]]
 
-MOVED_NATS = 1.0  # from the start. Rounding in bf16 gives up to a third of that
+# From the start. Rounding in bf16 gives up to 0.7. RL changes fewer tokens, so there less counts as having moved.
+MOVED_NATS = {"loss": 2.0, "reward": 1.0}
 LARGE_FALL = 0.2  # of the held-out loss, which shows that the model moved wherever the few probed examples are
 ENOUGH_HELD_OUT = 10  # examples
 OVERFITTED = 0.7  # a training loss below this share of the held-out loss comes from learning by heart
 LEAST_FALL = 0.1  # of the training loss, where nothing is held out
 RATE_CHANGE = 4  # what the advice multiplies or divides the rate by
+HARM_RATE_CHANGE = 10  # where no evaluation beat the start
 LOWER_RATE = "a lower rate"  # as advice; the verdict puts the flag in its place
 
 
@@ -5202,7 +5215,7 @@ class Verdict(NamedTuple):
 
     def headline(self) -> str:
         evidence = self.evidence()
-        if self.held_out and (self.is_the_start or self.held_out.has_worsened):
+        if self.has_done_harm:
             return f"The run did harm: {evidence}. Train again with {self.advice_after_a_fall()}."
         if self.damage:
             findings = ", and ".join(finding.text for finding in self.damage)
@@ -5256,6 +5269,10 @@ class Verdict(NamedTuple):
         return self.result_step == 0 < self.last_step
 
     @property
+    def has_done_harm(self) -> bool:
+        return self.is_the_start or bool(self.held_out and self.held_out.has_worsened)
+
+    @property
     def trend(self) -> Trend:
         return Trend.of(self.history, self.metric)
 
@@ -5266,7 +5283,7 @@ class Verdict(NamedTuple):
             return True
         if self.metric == "reward" and self.has_learned:  # a few tokens that decide may be all that had to move
             return True
-        return self.distance > MOVED_NATS
+        return self.distance > MOVED_NATS[self.metric]
 
     @property
     def has_learned(self) -> bool:
@@ -5295,10 +5312,10 @@ class Verdict(NamedTuple):
             return "fewer --epochs or more data"
         if not self.has_moved:
             return "data that agrees with the held-out data"
-        return self.lower_rate()
+        return self.lower_rate(HARM_RATE_CHANGE if self.has_done_harm else RATE_CHANGE)
 
-    def lower_rate(self) -> str:
-        return f"--lr {self.rate / RATE_CHANGE:.2g}" if self.rate else "a lower --lr"
+    def lower_rate(self, change: float = RATE_CHANGE) -> str:
+        return f"--lr {self.rate / change:.2g}" if self.rate else "a lower --lr"
 
     def higher_rate(self) -> str:
         if not self.rate:
@@ -5495,13 +5512,16 @@ class ParserFlags(NamedTuple):
     llama_cpp: str = ""
 
 
-def parser_flags(template: str) -> ParserFlags:
+def parser_flags(chat: Chat) -> ParserFlags:
+    template = chat.tokenizer.get_chat_template(tools=[TRIAL_TOOL]) if chat.templated else ""
     vllm = sglang = ""
     if CALLS_IN_CONTENT in template:
         vllm += " --enable-auto-tool-choice --tool-call-parser hermes"
         sglang += " --tool-call-parser hermes"
     if THOUGHTS_IN_CONTENT in template:
-        vllm += " --reasoning-parser qwen3"
+        # vLLM's qwen3 parser takes an answer without a thought for a thought. Its olmo3 parser needs these tokens.
+        has_tokens = {"\u0120</", "</", "think", ">"} <= chat.tokenizer.get_vocab().keys()
+        vllm += " --reasoning-parser olmo3" if has_tokens else " --reasoning-parser qwen3"
         sglang += " --reasoning-parser qwen3"
     return ParserFlags(vllm, sglang, " --jinja" if vllm else "")
 
@@ -5515,10 +5535,9 @@ def whole_model_commands(folder: str, parsers: ParserFlags) -> list[str]:
     ]
 
 
-def serving_section(output: Path, base: str, repository: str | None) -> str:
+def serving_section(output: Path, base: str, repository: str | None, parsers: ParserFlags) -> str:
     """The card's commands for vLLM, SGLang and llama.cpp."""
     template_file = output / "chat_template.jinja"
-    parsers = parser_flags(template_file.read_text(encoding="utf-8") if template_file.exists() else "")
     name = Path(repository or output.resolve()).name
     folder, base = shlex.quote(name), shlex.quote(base)
     commands = [f"hf download {shlex.quote(repository)} --local-dir {folder}"] if repository else []
@@ -5565,7 +5584,7 @@ def model_card(
     )
     text = f"---\n{header.to_yaml()}\n---\n\n# Trained with alignkit ({options.recipe})\n\n"
     text += loading_code(options, base, chat, (name, repository or output.resolve().name), scores=scores)
-    text += "" if scores else serving_section(output, name, repository)
+    text += "" if scores else serving_section(output, name, repository, parser_flags(chat))
     data = {"data": [source if is_hub_name(source) else Path(source).name for source in options.data.data]}
     versions = {library: importlib.metadata.version(library) for library in ("torch", "transformers", "peft")}
     for title, values in {"Data": data, **sections, "Versions": versions}.items():
@@ -6024,6 +6043,14 @@ class RunFolder:
                 remove_whole(self.path / "merged")
                 say(f"{self.path / 'merged'} was the earlier result's, and is removed. --merge writes the new one.")
 
+    def set_best_aside(self, step: int) -> None:
+        """For a best model whose scores are not known, and that may be better than all that follow."""
+        best, aside = self.path / "best", self.path / f"best-until-{step}"
+        if best.exists():
+            with writing(aside):
+                put_in_place(best, aside)
+            say(f"{best} can't be compared with later evaluations. It is kept as {aside.name}.")
+
     def set_damaged_aside(self) -> None:
         for folder in reversed(self.checkpoints()):
             with writing(folder):
@@ -6087,7 +6114,7 @@ def save_on_host(state: dict[str, Any], path: Path) -> None:
 #
 # run.json holds every flag that bears on the weights, hashes of the inputs, and under NOTES what is not compared.
 
-NOTES = ("alignkit_format", "defaults", "date", "commits", *RESULT_NOTES)
+NOTES = ("alignkit_format", "defaults", "date", "commits", "exact_prompts", *RESULT_NOTES)
 DATA_INPUTS = ("the data", "the records", "the labels")
 
 
@@ -6106,7 +6133,8 @@ def settings_of(options: Options, inputs: Mapping[str, Any]) -> Settings:
     values, names = options.values(), bearing_flags(options)
     flags = {spelled(name): as_setting(values[name]) for name in names}
     defaults = [spelled(name) for name in names if name not in options.given]
-    notes = {"defaults": defaults, "date": options.data.date, "commits": dict(options.model.commits)}
+    notes: Settings = {"defaults": defaults, "date": options.data.date, "commits": dict(options.model.commits)}
+    notes["exact_prompts"] = options.data.exact_prompts
     return {"recipe": options.recipe, **flags, **inputs, **notes}
 
 
@@ -6136,14 +6164,17 @@ def former_defaults(options: Options) -> Settings:
 
 
 def adopt(options: Options, saved: Settings) -> Options:
-    """The options as that run had them: its defaults, its date and its commits."""
+    """The options as that run had them: its defaults, its date, its commits and its split."""
     values = options.values()
     kept = {
         name: saved[spelled(name)]
         for name in bearing_flags(options)
         if spelled(name) in saved["defaults"] and name not in options.given and not isinstance(values[name], tuple)
     }
-    return options.replace(**kept, date=saved.get("date"), commits=tuple(saved.get("commits", {}).items()))
+    commits = tuple(saved.get("commits", {}).items())
+    return options.replace(
+        **kept, date=saved.get("date"), commits=commits, exact_prompts=saved.get("exact_prompts", True)
+    )
 
 
 def may_be(options: Options, saved: Settings, but: Collection[str] = ()) -> bool:
@@ -6237,8 +6268,19 @@ class Candidates:
         self.scores: dict[int, list[float]] = {}
         self.best = 0
         self.best_weights = start_weights
+        self.start_weights = start_weights  # for `forget`, until the first evaluation
+
+    def forget(self) -> None:
+        """For scores that later ones can't be compared with."""
+        self.scores = {}
+        self.best = 0
+        self.best_weights = self.start_weights
+
+    def is_comparable_with(self, start_scores: list[float]) -> bool:
+        return 0 not in self.scores or not Gain.between(self.scores[0], start_scores).is_clear
 
     def add(self, step: int, evaluation: Evaluation, copy_weights: Callable[[], Weights]) -> None:
+        self.start_weights = {}
         self.scores |= {0: evaluation.start_scores, step: evaluation.scores}
         if self.gain(self.best, step).mean >= 0:
             self.best = step
@@ -6254,14 +6296,16 @@ class Candidates:
             return self.best
         return last
 
-    def state(self) -> dict[str, Any]:
-        """The start's weights follow from the run's flags."""
-        return {"scores": self.scores, "best": self.best, "best_weights": self.best_weights if self.best else None}
+    def state(self, step: int) -> dict[str, Any]:
+        """The start's weights follow from the run's flags, and a checkpoint has those of its own step."""
+        best_weights = None if self.best in (0, step) else self.best_weights
+        return {"scores": self.scores, "best": self.best, "best_weights": best_weights}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: dict[str, Any], copy_weights: Callable[[], Weights]) -> None:
         self.scores = state["scores"]
         self.best = state["best"]
-        self.best_weights = state["best_weights"] or self.best_weights
+        if self.best:
+            self.best_weights = state["best_weights"] or copy_weights()
 
 
 # ---- src/training/step_size.py ---------------------------------------------------------------------------------------
@@ -6281,8 +6325,10 @@ FEWEST_UPDATES, MOST_UPDATES = 8, 512
 TRIAL_NATS = 1.5
 TRIAL_OVER_NOISE = 3
 NOISE_TRIAL = 1e-3  # a trial this much smaller than the real one shows nothing but rounding
+MOST_NOISE = 5.0  # nats. More is an overshoot even of the smaller trial
 SATURATED = 3  # a trial this many times above its aim no longer grows with the rate, and is repeated smaller
 MOST_TRIALS = 3
+OVERFLOW_NATS = 100.0  # what a prediction that is no longer finite counts as
 FIRST_GUESS = 0.1  # of the highest rate
 START = 0.5  # of the rate that the first trial allows
 LAST_TRIAL = 0.9  # of the updates: a later one would have too few left to act on
@@ -6299,7 +6345,10 @@ class StepLimit(NamedTuple):
 
 def nats_between(before: Predictions, after: Predictions) -> float:
     """The root mean square, over the answers of all processes, of each one's largest change."""
-    changes = [(new - old).abs().max().item() for old, new in zip(before, after, strict=True)]
+    changes = [
+        (new - old).abs().max().nan_to_num(OVERFLOW_NATS, OVERFLOW_NATS).item()
+        for old, new in zip(before, after, strict=True)
+    ]
     changes = gather(changes)
     return math.hypot(*changes) / math.sqrt(max(len(changes), 1))
 
@@ -6355,7 +6404,7 @@ class StepSize:
         rate = now.peak * aim / self.ceiling
         nats = trial(rate)
         if nats > aim or now.updates == 1:  # rounding must never be taken for an overshoot
-            now.noise = trial(NOISE_TRIAL * rate)
+            now.noise = min(trial(NOISE_TRIAL * rate), MOST_NOISE)
         for _ in range(MOST_TRIALS - 1):
             aim = max(aim, TRIAL_OVER_NOISE * now.noise)
             if nats <= SATURATED * aim:
@@ -6795,7 +6844,8 @@ WEIGHTS_OF = "the weights of"
 
 
 def refusal(folder: RunFolder, changes: Mapping[str, str]) -> UserError:
-    advice = ", or go on with the data as it is now with --allow-other-data" * (changes.keys() <= set(DATA_INPUTS))
+    could_go_on = changes.keys() <= set(DATA_INPUTS) and folder.has_unfinished_steps
+    advice = ", or go on with the data as it is now with --allow-other-data" if could_go_on else ""
     return UserError(f"{folder} holds another run ({'; '.join(changes.values())}). Name a new folder{advice}.")
 
 
@@ -6979,6 +7029,7 @@ class StopRequests:
         self.save = save
         self.saving = threading.Lock()
         self.number = 0  # of the signal that has come
+        self.is_reminder = False  # whether the next signal is the watchdog's, which repeats that one
         self.call_started: float | None = None
         self.longest_call = 0.0
 
@@ -6992,7 +7043,8 @@ class StopRequests:
             yield
 
     def handle(self, number: int, _: Any) -> None:
-        is_second_interrupt = self.number == number == signal.SIGINT
+        is_second_interrupt = self.number == number == signal.SIGINT and not self.is_reminder
+        self.is_reminder = False
         self.number = number
         started = self.call_started
         if started and (is_second_interrupt or time.monotonic() - started > GRACE_SECONDS):
@@ -7029,6 +7081,7 @@ class StopRequests:
         while not has_returned.wait(GRACE_SECONDS):
             seconds = time.monotonic() - started
             if self.number and self.call_started:
+                self.is_reminder = True
                 signal.pthread_kill(threading.main_thread().ident or 0, self.number)
             elif seconds > patience:
                 patience *= LONG_FACTOR
@@ -7057,8 +7110,16 @@ class Run:
     """With --eval-only there is no folder, and the only step is an evaluation."""
 
     def __init__(
-        self, folder: RunFolder | None, settings: Settings, options: Options, steps: int, stack: contextlib.ExitStack
+        self,
+        folder: RunFolder | None,
+        settings: Settings,
+        options: Options,
+        steps: int,
+        stack: contextlib.ExitStack,
+        *,
+        has_held_out: bool,
     ) -> None:
+        self.has_held_out = has_held_out
         self.folder, self.settings, self.total_steps, self.stack = folder, settings, steps, stack
         self.training, self.output = options.training, options.output
         self.step = 0  # how many have finished
@@ -7078,7 +7139,8 @@ class Run:
         self.optimizer, self.export = optimizer, export
         if not self.folder:
             return
-        self.candidates = Candidates(optimizer.copy_weights())
+        if self.has_held_out:
+            self.candidates = Candidates(optimizer.copy_weights())
         for newest in self.folder.checkpoints()[-1:]:
             self.resume(self.folder, newest, rewards)
         self.state["functions"] = rewards
@@ -7096,15 +7158,17 @@ class Run:
 
         has_other_data = differences(read_settings(checkpoint) or {}, self.settings).keys() & DATA_INPUTS
         self.state |= {key: value for key, value in state["recipe"].items() if not has_other_data or key in OF_ANY_DATA}
-        has_other_rewards = self.state.get("functions", rewards) != rewards
-        if has_other_rewards:
-            say(
-                "The reward function has changed since the checkpoint. "
-                "Going on: the gain is measured with it as it is now."
-            )
-            self.state["judged_from"] = self.step
-        if not has_other_data and not has_other_rewards:
-            self.candidates.restore(state["candidates"])
+        if not has_other_data:
+            self.candidates.restore(state["candidates"], self.optimizer.copy_weights)
+        if self.state.get("functions", rewards) != rewards:
+            self.note_changed_rewards()
+
+    def note_changed_rewards(self) -> None:
+        say(
+            "The reward function has changed since the checkpoint. Going on: the gain is measured with it as it is now."
+        )
+        self.state["judged_from"] = self.step
+        self.candidates.forget()
 
     @property
     def rate(self) -> float:
@@ -7142,6 +7206,8 @@ class Run:
         with contextlib.ExitStack() as loop:
             self.stack.enter_context(loop)  # a failing step leaves this generator suspended
             loop.enter_context(self.stops.listening())
+            if self.history and not self.candidates.scores:
+                on_main(lambda: folder.set_best_aside(self.step))
             if self.history and self.evaluation_is_due() and self.step not in self.candidates.scores:
                 self.evaluate()  # it failed before
             elif self.history:
@@ -7202,7 +7268,7 @@ class Run:
         """A LoRA is also there as PEFT loads it. A whole model would double the checkpoint."""
         state = {"step": self.step, "history": self.history, "recipe": self.state, **self.optimizer.state()}
         write = None if self.settings["--full-finetune"] else self.export()
-        state |= {"memory": self.optimizer.memory.state(), "candidates": self.candidates.state()}
+        state |= {"memory": self.optimizer.memory.state(), "candidates": self.candidates.state(self.step)}
         return state, self.settings, write
 
     def save_checkpoint(self) -> None:
@@ -7334,7 +7400,7 @@ def open_run(job: Job) -> Iterator[Run]:
                 raise NothingToTrain
             on_main(functools.partial(folder.start, job.settings))
         with contextlib.ExitStack() as training:
-            yield Run(folder, job.settings, job.options, job.steps, training)
+            yield Run(folder, job.settings, job.options, job.steps, training, has_held_out=bool(job.held_out))
         deliver(job, folder) if folder else leave_processes()
 
 
@@ -7628,11 +7694,21 @@ VERL_RESPONSE_NAMES = ("solution_str", "predict_str", "model_output")
 # For a function that wants the right answer under a name of its library's, the first of these that a record has.
 TRUTH_COLUMNS = ("ground_truth", "reward_model.ground_truth", "labels", "label", "answer", "solution")
 # Our form goes by position, so it must not take a function whose names put other things in those places.
+PROMPT_NAMES = {"prompt", "prompts", "questions"}
+RESPONSE_NAMES = {"response", "responses", "completion", "completions", "outputs", "predictions", "generations"}
+TRUTH_NAMES = {"labels", "answer", "solution", "solutions", "references", "targets", "ground_truth", "ground_truths"}
 MISPLACED = (
-    {"response", "responses", "completion", "outputs", "predictions", "answers", "generations", "samples", "prompt"},
-    {"prompt", "prompts", "questions", "labels", "answer", "references", "targets", "ground_truth", "ground_truths"},
-    {"prompts", "responses", "outputs", "labels", "answer", "answers", "references", "ground_truth", "ground_truths"},
+    RESPONSE_NAMES | TRUTH_NAMES | {"answers", "samples"},
+    PROMPT_NAMES | TRUTH_NAMES,
+    PROMPT_NAMES | RESPONSE_NAMES | TRUTH_NAMES | {"answers"},
 )
+VERL_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
+KEYWORDS = {
+    Form.TRL: (*TRL_KEYWORDS, FINAL_ANSWERS),
+    Form.OPENRLHF: ("queries", "prompts", "labels"),
+    Form.VERL: VERL_NAMES,
+    Form.VERL_BATCH: tuple(f"{name}s" for name in VERL_NAMES),
+}
 
 
 class Signature:
@@ -7676,9 +7752,12 @@ class Signature:
                     if name in misplaced:
                         raise TypeError(f"it would get something else as {name!r}")
             elif form == Form.TRL:
-                self.whole.bind(**self.taken(dict.fromkeys([*TRL_KEYWORDS, FINAL_ANSWERS, *columns])))
+                self.whole.bind(**self.taken(dict.fromkeys([*KEYWORDS[form], *columns])))
                 if not self.taken(dict.fromkeys(["completions", "completion_ids", FINAL_ANSWERS])):
                     raise TypeError("none of them takes the responses")
+            else:
+                own_names = set(self.names).intersection(VERL_RESPONSE_NAMES)
+                self.whole.bind(**self.taken(dict.fromkeys([*KEYWORDS[form], *own_names])))
         except TypeError as error:
             forms = "".join(f"\n  {each.value}" for each in Form)
             raise UserError(
@@ -7853,6 +7932,7 @@ def module_name(file: Path) -> str:
 # Calling a user's reward function, and checking what it gives.
 
 LARGEST_REWARD = 1e12  # its square, summed over a batch, is still finite in fp32
+WANTED_MESSAGES = "string indices must be|string index out of range|'str' object has no attribute 'get'"
 
 
 @functools.cache
@@ -7882,9 +7962,11 @@ class RewardFunction:
         self.signature.check(self.label, columns)
         self.form = self.signature.form(columns)
         self.wants_messages = False
-        needs_truth = self.form in (Form.VERL, Form.VERL_BATCH) and "ground_truth" in " ".join(self.signature.names)
-        if needs_truth and truth_of(first.conversation.record) is None:
-            raise UserError(f"{self.label} needs a ground truth. Name its column with --columns ground_truth=NAME.")
+        if truth_of(first.conversation.record) is None:
+            if {"ground_truth", "ground_truths"}.intersection(self.signature.names) and self.form != Form.TRL:
+                raise UserError(f"{self.label} needs a ground truth. Name its column with --columns ground_truth=NAME.")
+            if self.form == Form.OPENRLHF:
+                say(f"{self.label} gets empty labels. If it needs some, name their column with --columns labels=NAME.")
 
     def source(self) -> bytes:
         return self.file.read_bytes() if self.file else b""
@@ -7923,8 +8005,8 @@ class RewardFunction:
             arguments[FINAL_ANSWERS] = [sample.answer for sample in samples]
         try:
             return self.call(**arguments)
-        except TypeError as error:
-            if as_messages or "string indices must be integers" not in str(error):
+        except (TypeError, IndexError, AttributeError) as error:
+            if as_messages or not re.search(WANTED_MESSAGES, str(error)):
                 raise
         self.wants_messages = True
         return self.call_as_trl(samples, progress)
@@ -8928,6 +9010,8 @@ def watch_rewards(job: Job, run: Run, rollouts: Rollouts, roles: tuple[Role, Rol
         return Watch(shown, None, distance)
     held_out = HeldOutRewards(rollouts, job.held_out, policy, reference if kl else None, run.state)
     held_out.measure_start(reference if run.step or job.options.training.eval_only else policy)
+    if not run.candidates.is_comparable_with(run.state["first_scores"]):  # as after an edit to a file that it imports
+        run.note_changed_rewards()
     return Watch(shown, held_out.evaluate, distance)
 
 

@@ -43,6 +43,7 @@ class DataOptions:
     dry_run: bool = flag(False, "show what would be trained on and what it takes, and stop", free=True)
     export_data: str | None = flag(None, "write the cleaned records as JSONL, and stop", metavar="FILE", free=True)
     date: str | None = None  # that a template prints: the day on which the run began
+    exact_prompts: bool = False  # in a run that began by 0.3.0, only equal prompts are held out together
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,14 @@ def released(isolated):
     shutil.copytree(tiny.ROOT / "tests/released", ".", dirs_exist_ok=True)
 
 
+@pytest.mark.parametrize("name", ["train_sft", "train_dpo"])
+def test_a_run_keeps_its_split_of_prompts_that_differ_only_in_case(name, capsys):
+    """Its hash is that of the data in the order of 0.3.0's split."""
+    tiny.copy_checkpoint(f"0.3.0/{name}-cases", 2, "out")
+    tiny.train(script_of(name), **(DEFAULT_RATE | {"data": "cases.jsonl", "eval_fraction": 0.3}))
+    assert "resuming" in capsys.readouterr().out
+
+
 def test_a_steered_ppo_run_resumes_whole_at_the_rate_that_it_began_with():
     tiny.copy_checkpoint("0.3.0/train_ppo", 2, "out")
     lines = tiny.train(script_of("0.3.0/train_ppo"), **RUNS["0.3.0/train_ppo"])

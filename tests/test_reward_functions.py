@@ -161,7 +161,18 @@ def test_other_libraries_forms_run_as_they_are(grpo, form):
 
 
 @pytest.mark.parametrize(
-    "parameters", ["responses, prompts, records", "prompts, responses, labels", "text", "a, b, c, d", "prompts", ""]
+    "parameters",
+    [
+        "responses, prompts, records",
+        "prompts, responses, labels",
+        "text",
+        "a, b, c, d",
+        "prompts, completions, solution",
+        "queries, responses, labels",
+        "solution_str, answer",
+        "prompts",
+        "",
+    ],
 )
 def test_a_signature_that_fits_no_form_is_refused_before_the_weights_load(grpo, parameters, monkeypatch, capsys):
     monkeypatch.delattr(common, "load_model")
@@ -182,6 +193,21 @@ def test_a_module_gets_a_nested_column_under_the_name_that_it_asks_for(grpo, rec
     options = {"reward_function": "checks.maths:f", "columns": "gold=reward_model.ground_truth"}
     rollouts = rewards_of("", grpo, data=tiny.write_jsonl("a.jsonl", [record]), **options)
     assert {each["reward"] for each in rollouts} == {17}
+
+
+def test_an_empty_first_response_does_not_hide_that_a_function_wants_messages(grpo, monkeypatch):
+    monkeypatch.setattr(common.Chat, "decode_after", lambda *_: "")
+    code = "def f(completions): return [len(turns[0]['role']) for turns in completions]"
+    assert rewards_of(code, grpo, data=tiny.write_jsonl("a.jsonl", [{"prompt": "Q"}]))[0]["reward"] == len("assistant")
+
+
+def test_one_ctrl_c_waits_for_a_slow_reward_where_a_process_cannot_save_alone(monkeypatch):
+    monkeypatch.setattr(common, "GRACE_SECONDS", 0.05)
+    requests = common.StopRequests(save=lambda: False)
+    with requests.listening(), requests.watching("f"):
+        signal.raise_signal(signal.SIGINT)
+        time.sleep(0.3)
+    assert requests.number == signal.SIGINT
 
 
 def test_one_of_trls_own_rewards_runs_by_its_module_name(grpo):

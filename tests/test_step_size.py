@@ -83,6 +83,18 @@ def test_a_trial_leaves_the_update_that_adam_makes_at_the_logged_rate(base, pair
     tiny.assert_close(tiny.weights(), tiny.weights("expected"), 1e-3)
 
 
+def test_a_trial_that_overflows_lowers_the_rate_and_leaves_the_weights_finite(base, pairs, monkeypatch):
+    predict, calls = train_sft.taught_log_probs, []
+
+    def overflowing(*inputs):
+        calls.append(None)
+        return [tokens * (math.nan if len(calls) == 2 else 1) for tokens in predict(*inputs)]
+
+    monkeypatch.setattr(train_sft, "taught_log_probs", overflowing)
+    assert all(0 < line["lr"] < 1 for line in tiny.train(train_sft, base=base, data=pairs, max_steps=2))
+    assert all(weight.isfinite().all() for weight in tiny.weights().values())
+
+
 def test_an_explicit_rate_is_obeyed_and_never_measured(ppo, monkeypatch):
     monkeypatch.delattr(common.StepSize, "allowed_rate")
     options = ppo | {"reward_function": f"{REWARDS}:letter_a", "max_steps": 4, "lr": 0.1, "lr_schedule": "constant"}

@@ -129,6 +129,15 @@ def test_plain_data_leaves_the_template_as_it_is(base, pairs):
     assert "parser" not in Path("out/README.md").read_text()
 
 
+@pytest.mark.parametrize("start", ["\n", "  ", "  {% set a = 1 %}\n", ""])
+def test_an_extension_changes_nothing_for_a_conversation_that_does_not_need_it(start):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = start + tokenizer.chat_template
+    before = tokenizer.apply_chat_template([Q, A], tokenize=False)
+    common.Chat(tokenizer).extend_template([common.TOOLS, common.THOUGHTS])
+    assert tokenizer.apply_chat_template([Q, A], tokenize=False) == before
+
+
 def test_an_extension_takes_content_as_servers_give_it():
     tokenizer = with_template("gemma3")
     items_of([{"messages": [turn("system", "S"), Q, A], "tools": [TOOL]}], tokenizer, common.Need.DEMONSTRATIONS)

@@ -46,13 +46,13 @@ def verdict(metric="loss", start=0.693, end=0.69, error=0.02, examples=50, train
         ({}, "Moved and gained nothing", "--lr 2.5e-05"),
         ({"examples": 4, "end": 0.5, "error": 0.08}, "Moved, to unknown effect", "Too few examples are held out"),
         ({"examples": 2, "end": 0.5, "error": 0}, "Moved, to unknown effect", "Too few examples are held out"),
-        ({"end": 1.5}, "The run did harm", "--lr 2.5e-05"),
+        ({"end": 1.5}, "The run did harm", "--lr 1e-05"),
         ({"end": 1.5, "trained": 0.1}, "The run did harm", "fewer --epochs"),
         ({"end": 0.5, "last": 0.9, "trained": 0.1, "result_step": 2}, "Learned", "It overfitted"),
         ({"end": 0.4, "damage": [common.Finding("it loops")]}, "Damaged", "--lr 2.5e-05"),
         ({"metric": "reward", "start": 0.8, "end": 0.9, "distance": 0.3}, "Learned", "to 0.900."),
         ({"metric": "reward", "start": 3.5, "end": 3.5}, "Moved and gained nothing", "--lr 2.5e-05"),
-        ({"metric": "reward", "start": 3.5, "end": 1.3}, "The run did harm", "--lr 2.5e-05"),
+        ({"metric": "reward", "start": 3.5, "end": 1.3}, "The run did harm", "--lr 1e-05"),
         ({"metric": "reward", "start": 0, "end": 0.3, "error": 0.4, "trained": 1}, "Learned", "to 1.000."),
         ({"metric": "reward", "start": 0, "end": 0.01, "error": 0.1, "trained": 1}, "Moved and gained", "data"),
     ],
@@ -112,6 +112,19 @@ def test_a_continued_run_keeps_its_best(base, pairs):
     tiny.assert_close(tiny.weights(), first, 0)
 
 
+def test_a_reward_that_is_mended_in_another_file_never_makes_an_old_step_the_result(base, pairs, capsys):
+    Path("r.py").write_text("def f(completions): return [float(open('offset').read())] * len(completions)")
+    options = {"base": base, "data": pairs, "reward_function": "r.py:f", "eval_fraction": 0.3, "eval_steps": 1}
+    options |= {"max_steps": 3, "max_new_tokens": 2, "batch_size": 8}
+    Path("offset").write_text("10")
+    tiny.interrupted(train_grpo, 2, **options)
+    Path("offset").write_text("0")
+    tiny.train(train_grpo, **options)
+    assert "The reward function has changed" in capsys.readouterr().out
+    assert "Results at step 3" in Path("out/README.md").read_text()
+    assert Path("out/best-until-2/adapter_model.safetensors").exists()
+
+
 def test_sampled_answers_that_loop_never_end_or_are_all_one():
     def findings(trained, taught=()):
         reference = common.Answers([np.array([10 + n, 2]) for n in range(8)], [2], [])
@@ -161,10 +174,14 @@ def test_a_held_out_question_is_unseen_in_any_case_spacing_or_system_message(nee
     assert sorted(map(numbers.count, set(numbers))) == [3, 3]
 
 
-def test_where_only_the_system_messages_differ_they_are_held_out(base, capsys):
-    records = [{"system": f"You are number {number}.", "prompt": "Go on", "completion": "A"} for number in range(40)]
+@pytest.mark.parametrize("questions", [["Go on"], ["Sum it up", "Translate it"]])
+def test_where_only_the_system_messages_differ_they_are_held_out(base, questions, capsys):
+    records = [
+        {"system": f"You are number {number}.", "prompt": questions[number % len(questions)], "completion": "A"}
+        for number in range(60)
+    ]
     train_sft.main(tiny.flags(base=base, data=tiny.write_jsonl("a.jsonl", records), dry_run=True))
-    assert "38 examples to train on, 2 held out" in capsys.readouterr().out
+    assert "57 examples to train on, 3 held out" in capsys.readouterr().out
 
 
 def test_figures_come_with_their_errors_a_few_times_a_run(base, pairs):

@@ -108,12 +108,11 @@ class Dataset:
 
 
 def telling_keys(items: Items, data_rows: int) -> np.ndarray:
-    """Each item's question. Where most of the data has one, such as "Go on", the system messages are the real ones."""
+    """Each item's question. Where many share one, such as "Sum it up", their system messages are the real ones."""
     keys = items.fact("key")
     distinct, counts = np.unique(keys[:data_rows], return_counts=True)
-    if counts.max() <= max(data_rows / 2, COMMON_PROMPT):
-        return keys
-    return np.where(keys == distinct[counts.argmax()], items.fact("prompt_key"), keys)
+    common = distinct[counts > max(HELD_OUT_SHARE * data_rows, COMMON_PROMPT)]
+    return np.where(np.isin(keys, common), items.fact("prompt_key"), keys)
 
 
 def choose_held_out(keys: np.ndarray, fraction: float) -> np.ndarray:

@@ -46,14 +46,14 @@ class Texts(NamedTuple):
     lead: str = ""  # the end of `prompt` that comes from the assistant's turn
 
 
+def key_of(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:KEY_BYTES])
+
+
 def text_key(turns: Iterable[Message]) -> int:
+    """The same in any case or spacing."""
     text = unicodedata.normalize("NFKC", "\0".join(turn["content"] for turn in turns))
-    return int.from_bytes(hashlib.sha256("".join(text.casefold().split()).encode()).digest()[:KEY_BYTES])
-
-
-def keys_of(prompt: list[Message]) -> tuple[int, int]:
-    """An item's `key` and `prompt_key`."""
-    return text_key(turn for turn in prompt if turn["role"] != "system"), text_key(prompt)
+    return key_of("".join(text.casefold().split()).encode())
 
 
 def opening_of(conversation: Conversation) -> list[Message]:
@@ -198,16 +198,26 @@ class Encoder:
             self.notes.add(cut, conversation.number)
         return [example]
 
+    def keys(self, prompt: list[Message], example: Example) -> tuple[int, int]:
+        """An item's `key` and `prompt_key`."""
+        if not self.options.exact_prompts:
+            return text_key(turn for turn in prompt if turn["role"] != "system"), text_key(prompt)
+        if self.need in (Need.SCORED, Need.DEMONSTRATIONS):
+            key = key_of(json.dumps(prompt, default=str).encode())
+        else:
+            key = key_of(example.prompt.tobytes())
+        return key, key
+
     def items(self, conversation: Conversation, examples: list[Example], keep: bool) -> list[Item]:
         kept = conversation if keep else None
         if self.need != Need.DEMONSTRATIONS:
-            key, prompt_key = keys_of(conversation.prompt)
+            key, prompt_key = self.keys(conversation.prompt, examples[0])
             return [
                 Item(examples[0], kept, conversation.ranks, key=key, prompt_key=prompt_key, margin=conversation.margin)
             ]
         if not examples:
             raise Unusable("no turn to train on")
-        keys = keys_of(opening_of(conversation) or conversation.answers)
+        keys = self.keys(opening_of(conversation) or conversation.answers, examples[0])
         return [
             Item(example, kept, (), taught, *keys)
             for example, taught in joined_turns(examples, self.options.max_length)

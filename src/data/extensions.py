@@ -1,7 +1,8 @@
 """Jinja that gives a chat template a place for what it would refuse or leave out.
 
 Each extension goes before the template and rewrites `messages` into turns that the template does show. It leaves a
-conversation that doesn't need it as it is. The Jinja keeps to what llama.cpp's engine has too.
+conversation that doesn't need it as it is. The Jinja keeps to what llama.cpp's engine has too. It ends with a
+whole line and no `-%}`, so that whitespace at the template's start is treated as it was.
 """
 
 # Some servers give a turn's content as a list of parts, and that of a bare tool call as none.
@@ -14,7 +15,7 @@ EACH_TURN = """{#- alignkit: NAME #}
     {%- set text = turn.content if turn.content is string else (turn.content or []) | map(attribute="text") | join %}
 BODY
 {%- endfor %}
-{%- set messages = rewritten.turns -%}
+{%- set messages = rewritten.turns %}
 """
 
 
@@ -51,7 +52,7 @@ TOOLS_IN_SYSTEM_MESSAGE = r"""{#- alignkit: tools are listed in the system messa
         {%- set messages = [{"role": "system", "content": listed.text}] + messages %}
     {%- endif %}
     {%- set tools = none %}
-{%- endif -%}
+{%- endif %}
 """
 
 CALL_ARGUMENTS_AS_TEXT = for_each_turn(

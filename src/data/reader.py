@@ -274,7 +274,7 @@ class Reader:
                 if not layout.answers:  # the answer is the conversation's last turn
                     shared[0] = as_messages(unpack_messages(shared[0]))[:-1]
                 groups[number if stands_alone else str(shared)].append((number, record, layout))
-        for (number, record, layout), *others in groups.values():
+        for (number, record, layout), *others in with_progress(iter(groups.values())):
             with self.notes.dropping(number):
                 if layout.name != ROWS:
                     ranking = judge.ranking(number, record, layout)

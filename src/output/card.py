@@ -14,6 +14,7 @@ from src.data.chat import Chat
 from src.data.extensions import CALLS_IN_CONTENT, THOUGHTS_IN_CONTENT
 from src.data.messages import message
 from src.data.records import is_hub_name
+from src.data.template import TRIAL_TOOL
 from src.files import public_name
 from src.model.loading import DEQUANTIZED, empty_model, is_expert_stack, model_class, quantization_method
 from src.model.sources import Source
@@ -74,13 +75,16 @@ class ParserFlags(NamedTuple):
     llama_cpp: str = ""
 
 
-def parser_flags(template: str) -> ParserFlags:
+def parser_flags(chat: Chat) -> ParserFlags:
+    template = chat.tokenizer.get_chat_template(tools=[TRIAL_TOOL]) if chat.templated else ""
     vllm = sglang = ""
     if CALLS_IN_CONTENT in template:
         vllm += " --enable-auto-tool-choice --tool-call-parser hermes"
         sglang += " --tool-call-parser hermes"
     if THOUGHTS_IN_CONTENT in template:
-        vllm += " --reasoning-parser qwen3"
+        # vLLM's qwen3 parser takes an answer without a thought for a thought. Its olmo3 parser needs these tokens.
+        has_tokens = {"\u0120</", "</", "think", ">"} <= chat.tokenizer.get_vocab().keys()
+        vllm += " --reasoning-parser olmo3" if has_tokens else " --reasoning-parser qwen3"
         sglang += " --reasoning-parser qwen3"
     return ParserFlags(vllm, sglang, " --jinja" if vllm else "")
 
@@ -94,10 +98,9 @@ def whole_model_commands(folder: str, parsers: ParserFlags) -> list[str]:
     ]
 
 
-def serving_section(output: Path, base: str, repository: str | None) -> str:
+def serving_section(output: Path, base: str, repository: str | None, parsers: ParserFlags) -> str:
     """The card's commands for vLLM, SGLang and llama.cpp."""
     template_file = output / "chat_template.jinja"
-    parsers = parser_flags(template_file.read_text(encoding="utf-8") if template_file.exists() else "")
     name = Path(repository or output.resolve()).name
     folder, base = shlex.quote(name), shlex.quote(base)
     commands = [f"hf download {shlex.quote(repository)} --local-dir {folder}"] if repository else []
@@ -144,7 +147,7 @@ def model_card(
     )
     text = f"---\n{header.to_yaml()}\n---\n\n# Trained with alignkit ({options.recipe})\n\n"
     text += loading_code(options, base, chat, (name, repository or output.resolve().name), scores=scores)
-    text += "" if scores else serving_section(output, name, repository)
+    text += "" if scores else serving_section(output, name, repository, parser_flags(chat))
     data = {"data": [source if is_hub_name(source) else Path(source).name for source in options.data.data]}
     versions = {library: importlib.metadata.version(library) for library in ("torch", "transformers", "peft")}
     for title, values in {"Data": data, **sections, "Versions": versions}.items():

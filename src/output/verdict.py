@@ -8,12 +8,14 @@ import numpy as np
 
 History = Sequence[Mapping[str, float]]
 
-MOVED_NATS = 1.0  # from the start. Rounding in bf16 gives up to a third of that
+# From the start. Rounding in bf16 gives up to 0.7. RL changes fewer tokens, so there less counts as having moved.
+MOVED_NATS = {"loss": 2.0, "reward": 1.0}
 LARGE_FALL = 0.2  # of the held-out loss, which shows that the model moved wherever the few probed examples are
 ENOUGH_HELD_OUT = 10  # examples
 OVERFITTED = 0.7  # a training loss below this share of the held-out loss comes from learning by heart
 LEAST_FALL = 0.1  # of the training loss, where nothing is held out
 RATE_CHANGE = 4  # what the advice multiplies or divides the rate by
+HARM_RATE_CHANGE = 10  # where no evaluation beat the start
 LOWER_RATE = "a lower rate"  # as advice; the verdict puts the flag in its place
 
 
@@ -68,7 +70,7 @@ class Verdict(NamedTuple):
 
     def headline(self) -> str:
         evidence = self.evidence()
-        if self.held_out and (self.is_the_start or self.held_out.has_worsened):
+        if self.has_done_harm:
             return f"The run did harm: {evidence}. Train again with {self.advice_after_a_fall()}."
         if self.damage:
             findings = ", and ".join(finding.text for finding in self.damage)
@@ -122,6 +124,10 @@ class Verdict(NamedTuple):
         return self.result_step == 0 < self.last_step
 
     @property
+    def has_done_harm(self) -> bool:
+        return self.is_the_start or bool(self.held_out and self.held_out.has_worsened)
+
+    @property
     def trend(self) -> Trend:
         return Trend.of(self.history, self.metric)
 
@@ -132,7 +138,7 @@ class Verdict(NamedTuple):
             return True
         if self.metric == "reward" and self.has_learned:  # a few tokens that decide may be all that had to move
             return True
-        return self.distance > MOVED_NATS
+        return self.distance > MOVED_NATS[self.metric]
 
     @property
     def has_learned(self) -> bool:
@@ -161,10 +167,10 @@ class Verdict(NamedTuple):
             return "fewer --epochs or more data"
         if not self.has_moved:
             return "data that agrees with the held-out data"
-        return self.lower_rate()
+        return self.lower_rate(HARM_RATE_CHANGE if self.has_done_harm else RATE_CHANGE)
 
-    def lower_rate(self) -> str:
-        return f"--lr {self.rate / RATE_CHANGE:.2g}" if self.rate else "a lower --lr"
+    def lower_rate(self, change: float = RATE_CHANGE) -> str:
+        return f"--lr {self.rate / change:.2g}" if self.rate else "a lower --lr"
 
     def higher_rate(self) -> str:
         if not self.rate:

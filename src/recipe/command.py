@@ -131,7 +131,7 @@ def open_run(job: Job) -> Iterator[Run]:
                 raise NothingToTrain
             on_main(functools.partial(folder.start, job.settings))
         with contextlib.ExitStack() as training:
-            yield Run(folder, job.settings, job.options, job.steps, training)
+            yield Run(folder, job.settings, job.options, job.steps, training, has_held_out=bool(job.held_out))
         deliver(job, folder) if folder else leave_processes()
 
 

@@ -198,7 +198,8 @@ WEIGHTS_OF = "the weights of"
 
 
 def refusal(folder: RunFolder, changes: Mapping[str, str]) -> UserError:
-    advice = ", or go on with the data as it is now with --allow-other-data" * (changes.keys() <= set(DATA_INPUTS))
+    could_go_on = changes.keys() <= set(DATA_INPUTS) and folder.has_unfinished_steps
+    advice = ", or go on with the data as it is now with --allow-other-data" if could_go_on else ""
     return UserError(f"{folder} holds another run ({'; '.join(changes.values())}). Name a new folder{advice}.")
 
 

@@ -177,6 +177,8 @@ def watch_rewards(job: Job, run: Run, rollouts: Rollouts, roles: tuple[Role, Rol
         return Watch(shown, None, distance)
     held_out = HeldOutRewards(rollouts, job.held_out, policy, reference if kl else None, run.state)
     held_out.measure_start(reference if run.step or job.options.training.eval_only else policy)
+    if not run.candidates.is_comparable_with(run.state["first_scores"]):  # as after an edit to a file that it imports
+        run.note_changed_rewards()
     return Watch(shown, held_out.evaluate, distance)
 
 

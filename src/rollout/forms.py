@@ -44,11 +44,21 @@ VERL_RESPONSE_NAMES = ("solution_str", "predict_str", "model_output")
 # For a function that wants the right answer under a name of its library's, the first of these that a record has.
 TRUTH_COLUMNS = ("ground_truth", "reward_model.ground_truth", "labels", "label", "answer", "solution")
 # Our form goes by position, so it must not take a function whose names put other things in those places.
+PROMPT_NAMES = {"prompt", "prompts", "questions"}
+RESPONSE_NAMES = {"response", "responses", "completion", "completions", "outputs", "predictions", "generations"}
+TRUTH_NAMES = {"labels", "answer", "solution", "solutions", "references", "targets", "ground_truth", "ground_truths"}
 MISPLACED = (
-    {"response", "responses", "completion", "outputs", "predictions", "answers", "generations", "samples", "prompt"},
-    {"prompt", "prompts", "questions", "labels", "answer", "references", "targets", "ground_truth", "ground_truths"},
-    {"prompts", "responses", "outputs", "labels", "answer", "answers", "references", "ground_truth", "ground_truths"},
+    RESPONSE_NAMES | TRUTH_NAMES | {"answers", "samples"},
+    PROMPT_NAMES | TRUTH_NAMES,
+    PROMPT_NAMES | RESPONSE_NAMES | TRUTH_NAMES | {"answers"},
 )
+VERL_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
+KEYWORDS = {
+    Form.TRL: (*TRL_KEYWORDS, FINAL_ANSWERS),
+    Form.OPENRLHF: ("queries", "prompts", "labels"),
+    Form.VERL: VERL_NAMES,
+    Form.VERL_BATCH: tuple(f"{name}s" for name in VERL_NAMES),
+}
 
 
 class Signature:
@@ -92,9 +102,12 @@ class Signature:
                     if name in misplaced:
                         raise TypeError(f"it would get something else as {name!r}")
             elif form == Form.TRL:
-                self.whole.bind(**self.taken(dict.fromkeys([*TRL_KEYWORDS, FINAL_ANSWERS, *columns])))
+                self.whole.bind(**self.taken(dict.fromkeys([*KEYWORDS[form], *columns])))
                 if not self.taken(dict.fromkeys(["completions", "completion_ids", FINAL_ANSWERS])):
                     raise TypeError("none of them takes the responses")
+            else:
+                own_names = set(self.names).intersection(VERL_RESPONSE_NAMES)
+                self.whole.bind(**self.taken(dict.fromkeys([*KEYWORDS[form], *own_names])))
         except TypeError as error:
             forms = "".join(f"\n  {each.value}" for each in Form)
             raise UserError(

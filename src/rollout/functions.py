@@ -6,6 +6,7 @@ import copy
 import functools
 import inspect
 import math
+import re
 import traceback
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 
 from src.data.chat import Chat
-from src.errors import Stopped, UserError
+from src.errors import Stopped, UserError, say
 from src.rollout.forms import (
     FINAL_ANSWERS,
     VERL_RESPONSE_NAMES,
@@ -33,6 +34,7 @@ from src.rollout.forms import (
 from src.rollout.user_code import UserCode
 
 LARGEST_REWARD = 1e12  # its square, summed over a batch, is still finite in fp32
+WANTED_MESSAGES = "string indices must be|string index out of range|'str' object has no attribute 'get'"
 
 
 @functools.cache
@@ -62,9 +64,11 @@ class RewardFunction:
         self.signature.check(self.label, columns)
         self.form = self.signature.form(columns)
         self.wants_messages = False
-        needs_truth = self.form in (Form.VERL, Form.VERL_BATCH) and "ground_truth" in " ".join(self.signature.names)
-        if needs_truth and truth_of(first.conversation.record) is None:
-            raise UserError(f"{self.label} needs a ground truth. Name its column with --columns ground_truth=NAME.")
+        if truth_of(first.conversation.record) is None:
+            if {"ground_truth", "ground_truths"}.intersection(self.signature.names) and self.form != Form.TRL:
+                raise UserError(f"{self.label} needs a ground truth. Name its column with --columns ground_truth=NAME.")
+            if self.form == Form.OPENRLHF:
+                say(f"{self.label} gets empty labels. If it needs some, name their column with --columns labels=NAME.")
 
     def source(self) -> bytes:
         return self.file.read_bytes() if self.file else b""
@@ -103,8 +107,8 @@ class RewardFunction:
             arguments[FINAL_ANSWERS] = [sample.answer for sample in samples]
         try:
             return self.call(**arguments)
-        except TypeError as error:
-            if as_messages or "string indices must be integers" not in str(error):
+        except (TypeError, IndexError, AttributeError) as error:
+            if as_messages or not re.search(WANTED_MESSAGES, str(error)):
                 raise
         self.wants_messages = True
         return self.call_as_trl(samples, progress)

@@ -157,6 +157,14 @@ class RunFolder:
                 remove_whole(self.path / "merged")
                 say(f"{self.path / 'merged'} was the earlier result's, and is removed. --merge writes the new one.")
 
+    def set_best_aside(self, step: int) -> None:
+        """For a best model whose scores are not known, and that may be better than all that follow."""
+        best, aside = self.path / "best", self.path / f"best-until-{step}"
+        if best.exists():
+            with writing(aside):
+                put_in_place(best, aside)
+            say(f"{best} can't be compared with later evaluations. It is kept as {aside.name}.")
+
     def set_damaged_aside(self) -> None:
         for folder in reversed(self.checkpoints()):
             with writing(folder):

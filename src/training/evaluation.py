@@ -66,8 +66,19 @@ class Candidates:
         self.scores: dict[int, list[float]] = {}
         self.best = 0
         self.best_weights = start_weights
+        self.start_weights = start_weights  # for `forget`, until the first evaluation
+
+    def forget(self) -> None:
+        """For scores that later ones can't be compared with."""
+        self.scores = {}
+        self.best = 0
+        self.best_weights = self.start_weights
+
+    def is_comparable_with(self, start_scores: list[float]) -> bool:
+        return 0 not in self.scores or not Gain.between(self.scores[0], start_scores).is_clear
 
     def add(self, step: int, evaluation: Evaluation, copy_weights: Callable[[], Weights]) -> None:
+        self.start_weights = {}
         self.scores |= {0: evaluation.start_scores, step: evaluation.scores}
         if self.gain(self.best, step).mean >= 0:
             self.best = step
@@ -83,11 +94,13 @@ class Candidates:
             return self.best
         return last
 
-    def state(self) -> dict[str, Any]:
-        """The start's weights follow from the run's flags."""
-        return {"scores": self.scores, "best": self.best, "best_weights": self.best_weights if self.best else None}
+    def state(self, step: int) -> dict[str, Any]:
+        """The start's weights follow from the run's flags, and a checkpoint has those of its own step."""
+        best_weights = None if self.best in (0, step) else self.best_weights
+        return {"scores": self.scores, "best": self.best, "best_weights": best_weights}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: dict[str, Any], copy_weights: Callable[[], Weights]) -> None:
         self.scores = state["scores"]
         self.best = state["best"]
-        self.best_weights = state["best_weights"] or self.best_weights
+        if self.best:
+            self.best_weights = state["best_weights"] or copy_weights()

@@ -16,7 +16,7 @@ from src.model.sources import Source, context_length
 from src.options import Options
 from src.training.checkpoints import RESULT_NOTES, RunFolder, Settings
 
-NOTES = ("alignkit_format", "defaults", "date", "commits", *RESULT_NOTES)
+NOTES = ("alignkit_format", "defaults", "date", "commits", "exact_prompts", *RESULT_NOTES)
 DATA_INPUTS = ("the data", "the records", "the labels")
 
 
@@ -35,7 +35,8 @@ def settings_of(options: Options, inputs: Mapping[str, Any]) -> Settings:
     values, names = options.values(), bearing_flags(options)
     flags = {spelled(name): as_setting(values[name]) for name in names}
     defaults = [spelled(name) for name in names if name not in options.given]
-    notes = {"defaults": defaults, "date": options.data.date, "commits": dict(options.model.commits)}
+    notes: Settings = {"defaults": defaults, "date": options.data.date, "commits": dict(options.model.commits)}
+    notes["exact_prompts"] = options.data.exact_prompts
     return {"recipe": options.recipe, **flags, **inputs, **notes}
 
 
@@ -65,14 +66,17 @@ def former_defaults(options: Options) -> Settings:
 
 
 def adopt(options: Options, saved: Settings) -> Options:
-    """The options as that run had them: its defaults, its date and its commits."""
+    """The options as that run had them: its defaults, its date, its commits and its split."""
     values = options.values()
     kept = {
         name: saved[spelled(name)]
         for name in bearing_flags(options)
         if spelled(name) in saved["defaults"] and name not in options.given and not isinstance(values[name], tuple)
     }
-    return options.replace(**kept, date=saved.get("date"), commits=tuple(saved.get("commits", {}).items()))
+    commits = tuple(saved.get("commits", {}).items())
+    return options.replace(
+        **kept, date=saved.get("date"), commits=commits, exact_prompts=saved.get("exact_prompts", True)
+    )
 
 
 def may_be(options: Options, saved: Settings, but: Collection[str] = ()) -> bool:

@@ -41,8 +41,16 @@ class Run:
     """With --eval-only there is no folder, and the only step is an evaluation."""
 
     def __init__(
-        self, folder: RunFolder | None, settings: Settings, options: Options, steps: int, stack: contextlib.ExitStack
+        self,
+        folder: RunFolder | None,
+        settings: Settings,
+        options: Options,
+        steps: int,
+        stack: contextlib.ExitStack,
+        *,
+        has_held_out: bool,
     ) -> None:
+        self.has_held_out = has_held_out
         self.folder, self.settings, self.total_steps, self.stack = folder, settings, steps, stack
         self.training, self.output = options.training, options.output
         self.step = 0  # how many have finished
@@ -62,7 +70,8 @@ class Run:
         self.optimizer, self.export = optimizer, export
         if not self.folder:
             return
-        self.candidates = Candidates(optimizer.copy_weights())
+        if self.has_held_out:
+            self.candidates = Candidates(optimizer.copy_weights())
         for newest in self.folder.checkpoints()[-1:]:
             self.resume(self.folder, newest, rewards)
         self.state["functions"] = rewards
@@ -80,15 +89,17 @@ class Run:
 
         has_other_data = differences(read_settings(checkpoint) or {}, self.settings).keys() & DATA_INPUTS
         self.state |= {key: value for key, value in state["recipe"].items() if not has_other_data or key in OF_ANY_DATA}
-        has_other_rewards = self.state.get("functions", rewards) != rewards
-        if has_other_rewards:
-            say(
-                "The reward function has changed since the checkpoint. "
-                "Going on: the gain is measured with it as it is now."
-            )
-            self.state["judged_from"] = self.step
-        if not has_other_data and not has_other_rewards:
-            self.candidates.restore(state["candidates"])
+        if not has_other_data:
+            self.candidates.restore(state["candidates"], self.optimizer.copy_weights)
+        if self.state.get("functions", rewards) != rewards:
+            self.note_changed_rewards()
+
+    def note_changed_rewards(self) -> None:
+        say(
+            "The reward function has changed since the checkpoint. Going on: the gain is measured with it as it is now."
+        )
+        self.state["judged_from"] = self.step
+        self.candidates.forget()
 
     @property
     def rate(self) -> float:
@@ -126,6 +137,8 @@ class Run:
         with contextlib.ExitStack() as loop:
             self.stack.enter_context(loop)  # a failing step leaves this generator suspended
             loop.enter_context(self.stops.listening())
+            if self.history and not self.candidates.scores:
+                on_main(lambda: folder.set_best_aside(self.step))
             if self.history and self.evaluation_is_due() and self.step not in self.candidates.scores:
                 self.evaluate()  # it failed before
             elif self.history:
@@ -186,7 +199,7 @@ class Run:
         """A LoRA is also there as PEFT loads it. A whole model would double the checkpoint."""
         state = {"step": self.step, "history": self.history, "recipe": self.state, **self.optimizer.state()}
         write = None if self.settings["--full-finetune"] else self.export()
-        state |= {"memory": self.optimizer.memory.state(), "candidates": self.candidates.state()}
+        state |= {"memory": self.optimizer.memory.state(), "candidates": self.candidates.state(self.step)}
         return state, self.settings, write
 
     def save_checkpoint(self) -> None:

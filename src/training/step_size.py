@@ -26,8 +26,10 @@ FEWEST_UPDATES, MOST_UPDATES = 8, 512
 TRIAL_NATS = 1.5
 TRIAL_OVER_NOISE = 3
 NOISE_TRIAL = 1e-3  # a trial this much smaller than the real one shows nothing but rounding
+MOST_NOISE = 5.0  # nats. More is an overshoot even of the smaller trial
 SATURATED = 3  # a trial this many times above its aim no longer grows with the rate, and is repeated smaller
 MOST_TRIALS = 3
+OVERFLOW_NATS = 100.0  # what a prediction that is no longer finite counts as
 FIRST_GUESS = 0.1  # of the highest rate
 START = 0.5  # of the rate that the first trial allows
 LAST_TRIAL = 0.9  # of the updates: a later one would have too few left to act on
@@ -44,7 +46,10 @@ class StepLimit(NamedTuple):
 
 def nats_between(before: Predictions, after: Predictions) -> float:
     """The root mean square, over the answers of all processes, of each one's largest change."""
-    changes = [(new - old).abs().max().item() for old, new in zip(before, after, strict=True)]
+    changes = [
+        (new - old).abs().max().nan_to_num(OVERFLOW_NATS, OVERFLOW_NATS).item()
+        for old, new in zip(before, after, strict=True)
+    ]
     changes = gather(changes)
     return math.hypot(*changes) / math.sqrt(max(len(changes), 1))
 
@@ -100,7 +105,7 @@ class StepSize:
         rate = now.peak * aim / self.ceiling
         nats = trial(rate)
         if nats > aim or now.updates == 1:  # rounding must never be taken for an overshoot
-            now.noise = trial(NOISE_TRIAL * rate)
+            now.noise = min(trial(NOISE_TRIAL * rate), MOST_NOISE)
         for _ in range(MOST_TRIALS - 1):
             aim = max(aim, TRIAL_OVER_NOISE * now.noise)
             if nats <= SATURATED * aim:

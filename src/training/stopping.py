@@ -43,6 +43,7 @@ class StopRequests:
         self.save = save
         self.saving = threading.Lock()
         self.number = 0  # of the signal that has come
+        self.is_reminder = False  # whether the next signal is the watchdog's, which repeats that one
         self.call_started: float | None = None
         self.longest_call = 0.0
 
@@ -56,7 +57,8 @@ class StopRequests:
             yield
 
     def handle(self, number: int, _: Any) -> None:
-        is_second_interrupt = self.number == number == signal.SIGINT
+        is_second_interrupt = self.number == number == signal.SIGINT and not self.is_reminder
+        self.is_reminder = False
         self.number = number
         started = self.call_started
         if started and (is_second_interrupt or time.monotonic() - started > GRACE_SECONDS):
@@ -93,6 +95,7 @@ class StopRequests:
         while not has_returned.wait(GRACE_SECONDS):
             seconds = time.monotonic() - started
             if self.number and self.call_started:
+                self.is_reminder = True
                 signal.pthread_kill(threading.main_thread().ident or 0, self.number)
             elif seconds > patience:
                 patience *= LONG_FACTOR
