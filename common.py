@@ -2163,11 +2163,15 @@ GOOD = r"true|good|(thumbs?_?)?up|yes|positive|like|liked|correct|accepted|chose
 BAD_THUMB = r"false|bad|(thumbs?_?)?down|no|negative|disliked?|incorrect|wrong|rejected|undesirable|👎"
 UNSCORED = "the list has no scores, so its best comes first"
 TIE = "a tie"
+TIE_WORDS = re.compile(r"(?<![a-z])(tied?|both|neither|equal|draw|same|none)|=")
+SIDE_NOUNS = ("response", "output", "answer", "model")
+NEGATIONS = {"worse", "loses", "not"}
+DECIMAL_COMMA = re.compile(r"^(\s*-?\d+),(\d\d?\s*)$")  # as in 4,5. With three digits it may separate thousands
 
 
 def as_number(value: Any) -> float | None:
     with contextlib.suppress(ValueError, TypeError, OverflowError):
-        number = float(re.sub(r"^(\s*-?\d+),(\d\d?\s*)$", r"\1.\2", value) if isinstance(value, str) else value)
+        number = float(DECIMAL_COMMA.sub(r"\1.\2", value) if isinstance(value, str) else value)
         return number if math.isfinite(number) else None
     return {"true": 1.0, "false": 0.0}.get(str(value).strip().lower())
 
@@ -2191,6 +2195,15 @@ def as_answer_list(value: Any) -> list[Any] | None:
     return None if not is_rivals and any(part.keys() & {"role", "from", "type"} for part in parts) else value
 
 
+def words_for_winner(label: str) -> list[str]:
+    """Those of a label that are about the better answer: of "a>b" and of "b<a" alike, "a"."""
+    better = label.rpartition("<")[2].partition(">")[0]
+    for noun in SIDE_NOUNS:
+        better = better.replace(noun, f"{noun}_")  # "responseb" is "response b"
+    better = better.replace("_is_a_", "_is_")  # in "b is a better answer", "a" is no side
+    return re.findall(r"[a-z0-9]+", better)
+
+
 def named_side(label: Any, layout: Layout, record: Record, values: list[Any]) -> int:
     """The answer that a label names: by its column, its model, its text, its letter or its place."""
     text = column_name(str(label))
@@ -2199,15 +2212,16 @@ def named_side(label: Any, layout: Layout, record: Record, values: list[Any]) ->
     for names, name in ((sides, text), (layout.answers if sides else (), text), (models, text), (values, label)):
         if list(names).count(name) == 1:
             return list(names).index(name)
-    if re.search(r"(?<![a-z])(tied?|both|neither|equal|draw|same|none)|=", text):
+    if TIE_WORDS.search(text):
         raise Unusable(TIE)
-    better = re.sub(r"(.*)<+(.*)", r"\2", text).partition(">")[0]
-    words = re.findall(
-        r"[a-z0-9]+", re.sub(r"(?<=response|..output|..answer|...model)(?=\w)|(?<=_is)_a(?=_)", "_", f"___{better}")
-    )
+    words = words_for_winner(text)
     places = (sides, list("abcdefgh"), ["left", "right"], ["first", "second"])
-    found = {next((names.index(word) for names in places if word in names), -1) for word in words} - {-1}
-    if len(found) != 1 or min(found) >= len(values) or {"worse", "loses", "not"} & set(words):
+    found = set()
+    for word in words:
+        naming = next((names for names in places if word in names), None)
+        if naming:
+            found.add(naming.index(word))
+    if len(found) != 1 or min(found) >= len(values) or NEGATIONS.intersection(words):
         raise Unusable("a label that names no answer")
     return found.pop()
 
@@ -2469,28 +2483,11 @@ def complete_prompt(
     return prompt
 
 
-def as_texts(cell: Any) -> list[str]:
-    parts = as_answer_list(cell) or []
-    return parts if all(isinstance(part, str) for part in parts) else []
-
-
-def interleaved(questions: list[str], replies: list[str]) -> list[Message]:
-    return [
-        message(*turn)
-        for pair in zip(questions, replies, strict=False)
-        for turn in zip(("user", "assistant"), pair, strict=True)
-    ]
-
-
 def parse_ranked(
     value: Any, ranking: Ranking, layout: Layout, chat: Chat, all_pairs: bool
 ) -> tuple[list[Message], list[Message], tuple[float, ...]]:
     """The prompt, and the best and the worst answer or all of them, with their ranks."""
     entries = [(rank, unpack_messages(cell)) for rank, cell in zip(ranking.ranks, ranking.values, strict=True)]
-    if layout.name == JUDGED and (questions := as_texts(value)) and all(as_texts(cell) for _, cell in entries):
-        # Chatbot Arena has a list of questions, and a list of replies for each side.
-        value = None
-        entries = [(rank, interleaved(questions, as_texts(cell))) for rank, cell in entries]
     if len(entries) > 2:
         entries = [(rank, cell) for rank, cell in entries if cell and str(cell).strip()]
     if len(entries) < 2:
@@ -3044,12 +3041,133 @@ def export_data(path: Path, items: Sequence[Item], need: Need) -> None:
         say(f"wrote {len(lines)} records to {path}")
 
 
+# ---- src/data/parsers.py ---------------------------------------------------------------------------------------------
+# One small parser for each kind of record, and the table that picks it.
+
+BAD = "an answer that is labelled bad"
+ALL_TURNS = sys.maxsize
+
+
+class Cells(NamedTuple):
+    """A record, with its prompt and its answers picked out but not yet read."""
+
+    record: Record
+    layout: Layout
+    prompt: Any
+    ranking: Ranking
+
+
+class Parsed(NamedTuple):
+    prompt: list[Message]
+    answers: list[Message]
+    ranks: tuple[float, ...] = ()
+    earlier: int = 0  # how many of the prompt's last turns are trained on too
+    prefill: str = ""
+
+
+class Parser:
+    def __init__(self, chat: Chat, need: Need, all_pairs: bool) -> None:
+        self.chat = chat
+        self.need = need
+        self.all_pairs = all_pairs
+
+    def for_layout(self, layout: Layout) -> Callable[[Cells], Parsed]:
+        is_demonstration = self.need == Need.DEMONSTRATIONS
+        table = (  # the first that applies
+            (is_demonstration and layout == Layout(ALONE, "text"), self.plain_text),
+            (is_demonstration and layout.name != PAIR, self.best_answer),
+            (self.need == Need.LABELLED and has_thumb(layout), self.best_answer),
+            (self.need.is_prompts and layout.name == ALONE, self.prompt_alone),
+            (self.need.is_prompts and layout.prompt, self.prompt_with_any_pair),
+        )
+        return next((parse for applies, parse in table if applies), self.compared_answers)
+
+    def plain_text(self, cells: Cells) -> Parsed:
+        return Parsed([], [message(LITERAL, as_text(cells.prompt))])
+
+    def best_answer(self, cells: Cells) -> Parsed:
+        """A whole conversation, or a prompt with its one or its best answer."""
+        ranked = zip(cells.ranking.ranks, cells.ranking.values, strict=True)
+        rank, answer_cell = max(ranked, key=lambda entry: entry[0], default=(1, None))
+        if self.need == Need.DEMONSTRATIONS and has_thumb(cells.layout) and not rank:
+            raise Unusable(BAD)
+
+        prompt_cell = cells.prompt
+        if not cells.layout.answers:
+            prompt_cell, answer_cell = unpack_messages(answer_cell) or prompt_cell, None
+        elif cells.layout.prompt in CHAT_COLUMNS and ends_in_answer(parse_prompt(prompt_cell, self.chat)):
+            answer_cell = None  # that column only sums the conversation up
+        prompt, answer, given_turns = parse_single(prompt_cell, answer_cell, self.chat)
+
+        has_untrained_turns = given_turns and not cells.record.get("history")
+        earlier = len(prompt) - given_turns if has_untrained_turns else ALL_TURNS
+        return Parsed(prompt, [answer], (rank,), earlier)
+
+    def compared_answers(self, cells: Cells) -> Parsed:
+        prompt_cell = cells.prompt if cells.layout.answers else None
+        return Parsed(*parse_ranked(prompt_cell, cells.ranking, cells.layout, self.chat, self.all_pairs))
+
+    def prompt_alone(self, cells: Cells) -> Parsed:
+        """A last turn of the assistant's is a prefill in `prompt`, as in TRL. Elsewhere the policy writes that turn."""
+        prompt, prefill = parse_prompt(cells.prompt, self.chat), ""
+        if cells.layout == Layout(ALONE, "prompt") and ends_in_answer(prompt):
+            prefill = prompt[-1]["content"]
+        while ends_in_answer(prompt):
+            prompt.pop()
+        return Parsed(prompt, [], prefill=prefill)
+
+    def prompt_with_any_pair(self, cells: Cells) -> Parsed:
+        try:
+            return self.compared_answers(cells)
+        except Unusable:
+            return self.prompt_alone(cells)
+
+
+def has_thumb(layout: Layout) -> bool:
+    return layout.name == ROWS and not set(layout.judgement).isdisjoint(THUMB_COLUMNS)
+
+
+def ends_in_answer(turns: list[Message]) -> bool:
+    return bool(turns) and turns[-1]["role"] == "assistant"
+
+
+def without_tag_as_prompt(cells: Cells) -> Cells:
+    """Beside answers that hold their own question, a column such as `context` is only a tag."""
+    layout = cells.layout
+    if layout.name == PAIR and layout.prompt in DOUBTFUL_PROMPTS and holds_question(cells.ranking.values[0]):
+        return cells._replace(prompt=None, layout=layout._replace(prompt=None))
+    return cells
+
+
+def as_texts(cell: Any) -> list[str]:
+    parts = as_answer_list(cell) or []
+    return parts if all(isinstance(part, str) for part in parts) else []
+
+
+def with_arena_turns(cells: Cells) -> Cells:
+    """Chatbot Arena has a list of questions, and a list of replies for each side. Each side becomes a conversation."""
+    sides = (cell for name, cell in cells.record.items() if SIDE_COLUMN.fullmatch(name))
+    questions = as_texts(cells.prompt) if any(map(as_texts, sides)) else []
+    if not questions:
+        return cells
+    if cells.layout.name != JUDGED:
+        return cells._replace(prompt=questions[0])
+
+    def conversation(replies: Any) -> list[Message]:
+        turns = []
+        for question, reply in zip(questions, as_texts(replies), strict=False):
+            turns += [message("user", question), message("assistant", reply)]
+        return turns
+
+    ranking = cells.ranking._replace(values=list(map(conversation, cells.ranking.values)))
+    return cells._replace(prompt=None, ranking=ranking)
+
+
 # ---- src/data/reader.py ----------------------------------------------------------------------------------------------
 # The conversations of a data source, and the account of what was dropped or cut.
 
 JOINED = "joined to an earlier record with the same prompt"
 REPEATED = "a repeated prompt"
-BAD = "an answer that is labelled bad"
 PROGRESS_SECONDS = 10
 
 
@@ -3096,6 +3214,7 @@ def with_progress(records: Iterator[Any]) -> Iterator[Any]:
 class Reader:
     def __init__(self, options: DataOptions, flag: str, chat: Chat, need: Need) -> None:
         self.options, self.chat, self.need = options, chat, need
+        self.parser = Parser(chat, need, options.all_pairs)
         self.renames = read_renames(options.columns, need)
         split = (
             ("--split", options.split, "train") if flag == "--data" else ("--eval-split", options.eval_split, "test")
@@ -3247,8 +3366,9 @@ class Reader:
         judge = Judge(entries, self.options.labels)
         groups: dict[Any, list[tuple[int, Record, Layout]]] = defaultdict(list)
         for number, record, layout in entries:
-            is_thumb = layout.name == ROWS and layout.judgement[0] in THUMB_COLUMNS
-            stands_alone = layout.name != ROWS or (is_thumb and self.need in (Need.LABELLED, Need.DEMONSTRATIONS))
+            stands_alone = layout.name != ROWS or (
+                has_thumb(layout) and self.need in (Need.LABELLED, Need.DEMONSTRATIONS)
+            )
             shared: list[Any] = [record.get(name) for name in (layout.prompt or "", *CONTEXT_COLUMNS)]
             with self.notes.dropping(number):
                 if not layout.answers:  # the answer is the conversation's last turn
@@ -3274,69 +3394,43 @@ class Reader:
             say(f"--labels has no effect on {self.name}.")
 
     def conversation(self, number: int, record: Record, layout: Layout, ranking: Ranking) -> Conversation:
-        chat, need, system = self.chat, self.need, self.options.system_prompt
-        value, tools = prompt_cell(record, layout)
-        is_thumb = layout.name == ROWS and bool(set(layout.judgement) & set(THUMB_COLUMNS))
-        ranks: tuple[float, ...] = ()
-        prefill = ""
-        earlier, questions = 0, as_texts(value) if as_texts(record.get("response_a")) else []  # as in Chatbot Arena
-        if questions and need.is_prompts:
-            value = questions[0]
-        if need == Need.DEMONSTRATIONS and layout == Layout(ALONE, "text"):
-            return Conversation(number, [], [message(LITERAL, as_text(value))], None, record)
-        if (need == Need.DEMONSTRATIONS and layout.name != PAIR) or (need == Need.LABELLED and is_thumb):
-            rank, cell = max(zip(ranking.ranks, ranking.values, strict=True), key=lambda e: e[0], default=(1, None))
-            if need == Need.DEMONSTRATIONS and is_thumb and not rank:
-                raise Unusable(BAD)
-            if ranking.why == UNSCORED:
-                self.notes.add("of a list of answers, the first is taken", number)
-            if questions:
-                value, cell = interleaved(questions, as_texts(cell)), None
-            elif not layout.answers:
-                value, cell = unpack_messages(cell) or value, None
-            elif layout.prompt in CHAT_COLUMNS and [t["role"] for t in parse_prompt(value, chat)[-1:]] == ["assistant"]:
-                cell = None  # a whole conversation, beside a column that only sums it up
-            prompt, answer, given = parse_single(value, cell, chat)
-            answers, ranks = [answer], (rank,)
-            earlier = len(prompt) - given if given and not record.get("history") else sys.maxsize
-        else:
-            if layout.name == PAIR and layout.prompt in DOUBTFUL_PROMPTS and holds_question(ranking.values[0]):
-                value, layout = None, layout._replace(prompt=None)
-            try:
-                own = value if layout.answers else None
-                prompt, answers, ranks = parse_ranked(own, ranking, layout, chat, self.options.all_pairs)
-            except Unusable:
-                if not (need.is_prompts and layout.prompt):
-                    raise
-                prompt, answers = parse_prompt(value, chat), []
-                if layout == Layout(ALONE, "prompt") and prompt and prompt[-1]["role"] == "assistant":
-                    prefill = prompt[-1]["content"]  # as in TRL. In other columns, that turn is an answer
-                while prompt and prompt[-1]["role"] == "assistant":  # the policy writes that turn itself
-                    prompt.pop()
-        if not layout.prompt and chat.templated and prompt and prompt[-1]["role"] == LITERAL:
-            # Answers often begin alike, so beside another column of text that is no proof of a prompt.
-            others = [
-                c for name, c in record.items() if name not in layout.answers and isinstance(c, str | list | dict)
-            ]
-            if (any(others) or self.has_prompt_column) and not chat.is_rendered(prompt[-1]["content"]):
-                raise Unusable("no prompt")
-        prompt = complete_prompt(prompt, record, layout, chat, system, at_start=earlier > 0)
+        prompt, tools = prompt_cell(record, layout)
+        cells = with_arena_turns(without_tag_as_prompt(Cells(record, layout, prompt, ranking)))
+        parse = self.parser.for_layout(cells.layout)
+        parsed = parse(cells)
+        if parse == self.parser.plain_text:
+            return Conversation(number, [], parsed.answers, None, record)
+        if parse == self.parser.best_answer and ranking.why == UNSCORED:
+            self.notes.add("of a list of answers, the first is taken", number)
+        if not cells.layout.prompt:
+            self.check_shared_beginning(parsed.prompt, cells)
+
+        system = self.options.system_prompt
         conversation = Conversation(
-            number,
-            prompt,
-            answers,
-            as_objects(tools, "tools") or None,
-            record,
-            ranks,
-            ranking.why,
-            earlier,
+            number=number,
+            prompt=complete_prompt(parsed.prompt, record, cells.layout, self.chat, system, at_start=parsed.earlier > 0),
+            answers=parsed.answers,
+            tools=as_objects(tools, "tools") or None,
+            record=record,
+            ranks=parsed.ranks,
+            why=ranking.why,
+            earlier=parsed.earlier,
             template_options=template_options_of(record),
-            prefill=prefill,
+            prefill=parsed.prefill,
             margin=margin_of(record) if self.reads_margin(layout) else 0.0,
-            instruction=instruction_of(record, layout),
+            instruction=instruction_of(record, cells.layout),
         )
         self.note_unread(conversation, layout)
         return without_table_padding(conversation)
+
+    def check_shared_beginning(self, prompt: list[Message], cells: Cells) -> None:
+        """Answers often begin alike, so beside another column of text that is no proof of a prompt."""
+        if not (self.chat.templated and prompt and prompt[-1]["role"] == LITERAL):
+            return
+        others = (cell for name, cell in cells.record.items() if name not in cells.layout.answers)
+        has_other_text = any(cell for cell in others if isinstance(cell, str | list | dict))
+        if (has_other_text or self.has_prompt_column) and not self.chat.is_rendered(prompt[-1]["content"]):
+            raise Unusable("no prompt")
 
     def note_unread(self, conversation: Conversation, layout: Layout) -> None:
         cells = (conversation.record.get(column) for column in (*layout.columns, "history"))
@@ -6587,7 +6681,7 @@ class Optimizer:
         self.scaler.unscale_(self.adam)
         total = torch.tensor(norm).to(self.memory.first.device, non_blocking=True)
         nn.utils.clip_grads_with_norm_(self.parameters.values(), self.options.max_grad_norm, total)
-        overflow = self.scaler.is_enabled() and self.scaler.get_scale() > 1  # the scaler skips that step and adapts
+        overflow = not math.isfinite(norm) and self.scaler.get_scale() > 1  # fp16's scaler skips that step and adapts
         if not math.isfinite(loss) or not (math.isfinite(norm) or overflow):
             raise SystemExit(
                 f"error: an update has a loss of {loss} and a gradient norm of {norm}. The checkpoints are sound. "
@@ -6982,14 +7076,23 @@ class Progress:
 # ---- src/training/migration.py ---------------------------------------------------------------------------------------
 # What earlier releases wrote, in today's form.
 
+RECIPE_STATE_NAMES = {
+    "kl_coef": "kl_coef",
+    "functions": "rewards_hash",
+    "reference": "reference_log_probs",
+    "first_scores": "start_scores",
+    "first_responses": "start_responses",
+}
+
 
 def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint's state.pt. Up to 0.3.0 it held no measured rate, and no scores of single examples."""
     if "step_size" in state:
         return state
-    recipe = dict(state["recipe"])
-    recipe.pop("start", None)  # SFT's starting loss, as a mean
-    lowered_rate = {"peak": recipe.pop("peak_rate")} if "peak_rate" in recipe else {}
+    former = state["recipe"]
+    recipe = {name: former[key] for key, name in RECIPE_STATE_NAMES.items() if key in former}
+    recipe["judged_from"] = int(former.get("judged_from", 0))
+    lowered_rate = {"peak": former["peak_rate"]} if "peak_rate" in former else {}
     no_candidates: dict[str, Any] = {"scores": {}, "best": 0, "best_weights": None}
     return state | {"recipe": recipe, "step_size": lowered_rate, "candidates": no_candidates}
 
@@ -7094,8 +7197,25 @@ class StopRequests:
 
 SAVE_SECONDS = 600
 ROLLOUT_LOG = "rollouts.jsonl"
-OF_ANY_DATA = ("kl_coef", "functions", "judged_from")  # the part of a recipe's state that outlasts a change of data
 Export = Callable[[], Callable[[Path], None]]  # all processes gather the result, and one then writes it to a folder
+
+
+@dataclasses.dataclass
+class RecipeState:
+    """What recipes keep in a checkpoint, beside the weights and the optimizer."""
+
+    kl_coef: float = 0.0
+    rewards_hash: str | None = None  # of the reward functions' code
+    judged_from: int = 0  # the step at which that last changed
+    # These are known by example, so they end with a change of data.
+    reference_log_probs: Tensor | None = None  # [examples, answers]
+    start_scores: list[float] | None = None  # of the held-out examples
+    start_responses: list[list[list[int]]] | None = None  # to each held-out prompt, a group of token ids
+
+    def restore(self, saved: dict[str, Any], *, is_same_data: bool) -> None:
+        for name, value in saved.items():
+            if is_same_data or name not in ("reference_log_probs", "start_scores", "start_responses"):
+                setattr(self, name, value)
 
 
 def plan_batches(items: Sequence[T], steps: int, options: TrainingOptions, *, full: bool = False) -> Iterator[list[T]]:
@@ -7124,7 +7244,7 @@ class Run:
         self.training, self.output = options.training, options.output
         self.step = 0  # how many have finished
         self.history: list[Metrics] = []
-        self.state: dict[str, Any] = {}  # the recipe's own part of a checkpoint
+        self.state = RecipeState()
         self.metrics: Metrics = {}  # of the step under way
         self.stops = StopRequests(self.save_alone)
         self.directory = Path.cwd()  # a reward may be in another when the run is saved
@@ -7143,7 +7263,7 @@ class Run:
             self.candidates = Candidates(optimizer.copy_weights())
         for newest in self.folder.checkpoints()[-1:]:
             self.resume(self.folder, newest, rewards)
-        self.state["functions"] = rewards
+        self.state.rewards_hash = rewards
         if len(set(gather([self.step]))) > 1:
             raise UserError(f"{self.folder}: the machines see different checkpoints. Use a shared folder.")
         say(f"{optimizer.size:,} weights train; {optimizer.memory}; writing to {self.folder.path}")
@@ -7157,17 +7277,17 @@ class Run:
         say(f"resuming from {checkpoint}")
 
         has_other_data = differences(read_settings(checkpoint) or {}, self.settings).keys() & DATA_INPUTS
-        self.state |= {key: value for key, value in state["recipe"].items() if not has_other_data or key in OF_ANY_DATA}
+        self.state.restore(state["recipe"], is_same_data=not has_other_data)
         if not has_other_data:
             self.candidates.restore(state["candidates"], self.optimizer.copy_weights)
-        if self.state.get("functions", rewards) != rewards:
+        if self.state.rewards_hash not in (None, rewards):
             self.note_changed_rewards()
 
     def note_changed_rewards(self) -> None:
         say(
             "The reward function has changed since the checkpoint. Going on: the gain is measured with it as it is now."
         )
-        self.state["judged_from"] = self.step
+        self.state.judged_from = self.step
         self.candidates.forget()
 
     @property
@@ -7242,7 +7362,7 @@ class Run:
 
     def judged(self) -> list[Metrics]:
         """The steps whose figures can be compared: those since a reward last changed."""
-        return self.history[min(int(self.state.get("judged_from", 0)), len(self.history) - 1) :]
+        return self.history[min(self.state.judged_from, len(self.history) - 1) :]
 
     def until_result(self) -> list[Metrics]:
         return self.history[: self.result_step]
@@ -7266,7 +7386,7 @@ class Run:
 
     def checkpoint(self) -> tuple[dict[str, Any], Settings, Callable[[Path], None] | None]:
         """A LoRA is also there as PEFT loads it. A whole model would double the checkpoint."""
-        state = {"step": self.step, "history": self.history, "recipe": self.state, **self.optimizer.state()}
+        state = {"step": self.step, "history": self.history, "recipe": vars(self.state), **self.optimizer.state()}
         write = None if self.settings["--full-finetune"] else self.export()
         state |= {"memory": self.optimizer.memory.state(), "candidates": self.candidates.state(self.step)}
         return state, self.settings, write
@@ -8211,20 +8331,8 @@ class Rewards:
         return each, np.where(np.isnan(each).all(1), np.nan, np.nansum(each * self.weights, 1))
 
 
-# ---- src/rollout/decoders.py -----------------------------------------------------------------------------------------
-# From the tokens so far to the state that predicts the next, for a batch of sequences.
-
-
-class Decoder(Protocol):
-    hidden: Tensor  # [sequences, width]
-
-    def logits(self) -> Tensor: ...
-
-    def step(self, tokens: Tensor) -> None: ...
-
-    def worth_shrinking(self, alive: int) -> bool: ...
-
-    def keep(self, sequences: list[int]) -> None: ...
+# ---- src/rollout/graphs.py -------------------------------------------------------------------------------------------
+# Replaying a decoding step as a CUDA graph: launching its kernels one by one takes longer than running them.
 
 
 def try_without_waiting(work: Callable[[], Tensor]) -> tuple[Tensor, bool]:
@@ -8254,6 +8362,55 @@ def record_graph(work: Callable[[], Tensor]) -> tuple[Any, Tensor]:
         return graph, work()
 
 
+class GraphRunner:
+    """Runs a step from tokens to hidden states: the first time as it is, and from then on as a graph."""
+
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
+        self.graph: Any = None
+        self.tokens = torch.empty(0)  # the graph reads its input here
+        self.hidden = torch.empty(0)  # and writes its output here
+
+    @property
+    def is_recorded(self) -> bool:
+        return self.graph is not None
+
+    def forget(self) -> None:
+        """For when the step's shapes or tensors have changed."""
+        self.graph = None
+
+    def run(self, step: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
+        if self.is_recorded:
+            self.tokens.copy_(tokens)
+            self.graph.replay()
+            return self.hidden
+        if not self.enabled:
+            return step(tokens)
+
+        self.tokens = tokens.clone()
+        hidden, self.enabled = try_without_waiting(lambda: step(self.tokens))
+        if not self.enabled:
+            return hidden
+        self.graph, self.hidden = record_graph(lambda: step(self.tokens))
+        return self.hidden.copy_(hidden)
+
+
+# ---- src/rollout/decoders.py -----------------------------------------------------------------------------------------
+# From the tokens so far to the state that predicts the next, for a batch of sequences.
+
+
+class Decoder(Protocol):
+    hidden: Tensor  # [sequences, width]
+
+    def logits(self) -> Tensor: ...
+
+    def step(self, tokens: Tensor) -> None: ...
+
+    def worth_shrinking(self, alive: int) -> bool: ...
+
+    def keep(self, sequences: list[int]) -> None: ...
+
+
 class Prefill(NamedTuple):
     row: Row
     rows: Tensor  # of each prompt in the cache
@@ -8263,14 +8420,226 @@ class Prefill(NamedTuple):
 
 PROMPT, FREE, NOBODY = -1, -2, -3  # owners of a slot in the cache, beside the sequences' numbers
 HEADROOM = 128  # tokens that each sequence is at least given room for at a time
+SLOT_MULTIPLE = 16  # which attention kernels want of a mask's width
+LIVE_ROWS = 0.7  # the cache is rebuilt when no more than this share of its rows has a sequence left
+LARGE_BATCH = 64  # sequences, from which on a GPU gains by recording a graph for half as many
+
+
+class Seating(NamedTuple):
+    """Where the live sequences are, on the device. A graph advances `slot` and `lengths` in place."""
+
+    table: Tensor  # [prompts, seats]: the sequence in each seat among a row's queries, or NOBODY
+    seat: Tensor  # [sequences]: its place in the flattened table
+    row: Tensor  # [sequences]
+    number: Tensor  # [sequences]
+    slot: Tensor  # [sequences]: where its next key and value go
+    stride: Tensor  # [sequences]: from one of its slots to the next
+    lengths: Tensor  # [prompts]: a row's sequences are equally long
+
+
+class GroupCache:
+    """Keys and values with one row for each prompt: the prompt's once, then its sequences' in the order of arrival.
+
+        row 0:  P P P P 0 1 2 0 1 2 0 2 . . .     sequences 0 to 2, of which 1 ended after two tokens
+        row 1:  P P 3 4 3 4 3 4 . . . . . . .     P is the prompt's slot, and . is free
+
+    A mask shows each sequence the prompt and its own slots. When a row is full, or enough rows have no sequence left,
+    the cache is built anew from what is alive. The model's layers call `attend` and `mix`.
+    """
+
+    def __init__(
+        self, device: torch.device, prompt_lengths: np.ndarray, rows: np.ndarray, new_tokens: int, graph: GraphRunner
+    ) -> None:
+        self.device = device
+        self.graph = graph
+        self.prompt_lengths = prompt_lengths
+        self.rows = rows  # of each live sequence
+        self.numbers = np.arange(len(rows))  # of each live sequence
+        self.used = prompt_lengths  # slots of each row
+        self.generated = 0
+        self.remaining = new_tokens
+
+        self.keys_and_values: dict[int, list[Tensor]] = {}  # by layer, [prompts, heads, slots, size]
+        self.states: dict[int, list[Tensor]] = {}  # by linear-attention layer, [sequences, ...]
+        slots = np.arange(self.capacity())
+        self.owner = self.put(np.where(slots < self.used[:, None], PROMPT, FREE))  # [prompts, slots]
+        self.position = self.put(np.tile(slots, (len(prompt_lengths), 1)))  # [prompts, slots]
+        self.seating = self.new_seating()
+
+        # Of the pass under way.
+        self.depths = itertools.count()  # of its layers, since some models run one module several times
+        self.prefill: Prefill | None = None
+        self.masks: dict[Any, Tensor] = {}
+
+    def put(self, array: np.ndarray) -> Tensor:
+        return to_device([array], self.device)
+
+    def counts(self) -> np.ndarray:
+        """The live sequences of each row."""
+        return np.bincount(self.rows, minlength=len(self.prompt_lengths))
+
+    def capacity(self) -> int:
+        room = min(max(HEADROOM, self.generated // 2), self.remaining)
+        return math.ceil((self.used + self.counts() * room).max() / SLOT_MULTIPLE) * SLOT_MULTIPLE
+
+    def is_full(self) -> bool:
+        return (self.used + self.counts()).max() > self.owner.shape[1]
+
+    def new_seating(self) -> Seating:
+        counts = self.counts()
+        first_of_row = counts.cumsum() - counts
+        seat = np.arange(len(self.rows)) - first_of_row[self.rows]
+        table = np.full((len(counts), counts.max()), NOBODY)
+        table[self.rows, seat] = self.numbers
+        self.graph.forget()
+        return Seating(
+            table=self.put(table),
+            seat=self.put(self.rows * counts.max() + seat),
+            row=self.put(self.rows),
+            number=self.put(self.numbers),
+            slot=self.put(self.used[self.rows] + seat),
+            stride=self.put(counts[self.rows]),
+            lengths=self.put(self.prompt_lengths + self.generated),
+        )
+
+    def select_states(self, sequences: np.ndarray) -> None:
+        for parts in self.states.values():
+            parts[:] = [part[self.put(sequences).to(part.device)] for part in parts]
+
+    def keep(self, sequences: list[int]) -> None:
+        self.rows = self.rows[sequences]
+        self.numbers = self.numbers[sequences]
+        self.select_states(np.array(sequences))
+        if np.count_nonzero(self.counts()) <= LIVE_ROWS * len(self.used):
+            self.rebuild()
+        else:
+            self.seating = self.new_seating()
+
+    def rebuild(self) -> None:
+        """Drop the rows and slots of ended sequences, and make room for more tokens."""
+        live_rows, self.rows = np.unique(self.rows, return_inverse=True)
+        self.prompt_lengths = self.prompt_lengths[live_rows]
+        self.used = self.prompt_lengths + self.counts() * self.generated
+        size = self.capacity()
+
+        rows = self.put(live_rows)[:, None]  # [prompts, 1]
+        owner = self.owner[rows[:, 0]]
+        is_dead = (owner != PROMPT) & ~torch.isin(owner, self.put(self.numbers))
+        live_first = is_dead.int().argsort(dim=1, stable=True)
+        slots = F.pad(live_first, (0, size))[:, :size]  # [prompts, size]: the old slot of each new one
+        is_used = self.put(np.arange(size) < self.used[:, None]).bool()
+        self.owner = self.owner[rows, slots].where(is_used, FREE)
+        self.position = self.position[rows, slots]
+        for parts in self.keys_and_values.values():
+            own_rows, own_slots = rows.to(parts[0].device), slots.to(parts[0].device)
+            parts[:] = [part[own_rows, :, own_slots].transpose(1, 2).contiguous() for part in parts]
+        self.seating = self.new_seating()
+
+    def reserve_slots(self) -> None:
+        """The host's part of a step: one more slot for each sequence."""
+        if self.is_full():
+            self.rebuild()
+        self.used = self.used + self.counts()
+        self.generated += 1
+        self.remaining -= 1
+
+    def begin_pass(self, prefill: Prefill | None = None) -> None:
+        self.depths = itertools.count()
+        self.prefill = prefill
+        self.masks = {}
+
+    def claim_slots(self) -> Tensor:
+        """The device's part of a step. Returns the position of each sequence's new token."""
+        seating = self.seating
+        positions = seating.lengths[seating.row]
+        self.owner[seating.row, seating.slot] = seating.number
+        self.position[seating.row, seating.slot] = positions
+        return positions
+
+    def advance(self) -> None:
+        self.seating.lengths.add_(1)
+        self.seating.slot.add_(self.seating.stride)
+
+    def mask(self, window: int | None, heads: int, like: Tensor) -> Tensor:
+        """[prompts, 1, heads x seats, slots]. A graph has one shape, so it looks at the free slots too."""
+        key = (window, heads, like.device)
+        if key not in self.masks:
+            span = self.owner.shape[1] if self.graph.enabled else int(self.used.max())
+            owner = self.owner[:, None, :span]  # [prompts, 1, slots]
+            is_visible = (owner == PROMPT) | (owner == self.seating.table[:, :, None])  # [prompts, seats, slots]
+            distance = self.seating.lengths[:, None, None] - self.position[:, None, :span]
+            mask = causal_mask(distance.where(is_visible, -1), window, like.dtype)[:, None].to(like.device)
+            self.masks[key] = mask if mask.shape[2] == 1 else mask.repeat(1, 1, heads, 1)
+        return self.masks[key]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, look: Look) -> Tensor:
+        """In a prefill, [1, heads, tokens, size] each. In a step, [sequences, heads, 1, size]."""
+        layer = next(self.depths)
+        if layer not in self.keys_and_values:
+            prompts, slots = self.owner.shape
+            empty = [new.new_zeros(prompts, new.shape[1], slots, new.shape[3]) for new in (key, value)]
+            self.keys_and_values[layer] = empty
+        stored_and_new = zip(self.keys_and_values[layer], (key, value), strict=True)
+
+        if self.prefill:
+            row = self.prefill.row
+            places, owners = self.prefill.places.to(key.device), self.prefill.owners.to(key.device)
+            positions = row.positions[0, self.prefill.places].to(key.device)
+            for stored, new in stored_and_new:
+                stored[owners, :, positions] = new[0].transpose(0, 1)[places]
+            return row.attend(query, key, value, look)
+
+        for stored, new in stored_and_new:
+            stored[self.seating.row.to(new.device), :, self.seating.slot.to(new.device)] = new[:, :, 0]
+        return self.attend_to_cache(query, *self.keys_and_values[layer], look=look)
+
+    def attend_to_cache(self, query: Tensor, keys: Tensor, values: Tensor, *, look: Look) -> Tensor:
+        """A row's sequences, and the query heads that share a key head, act as tokens: the cache is read once."""
+        prompts, seats = self.seating.table.shape
+        _, heads, _, size = query.shape
+        key_heads = keys.shape[1]
+        mask = self.mask(look.window, heads // key_heads, keys)
+        span = mask.shape[3]
+
+        taken = self.seating.seat.to(query.device)
+        has_empty_seats = len(query) < prompts * seats
+        if has_empty_seats:
+            query = query.new_zeros(prompts * seats, *query.shape[1:]).index_copy_(0, taken, query)
+        query = query.view(prompts, seats, heads, size).transpose(1, 2).reshape(prompts, key_heads, -1, size)
+        if look.sinks is not None:
+            look = look._replace(sinks=look.sinks[:, None].expand(-1, seats).flatten())
+
+        # A GPU's fused kernel works in parallel over rows and heads only, of which groups leave too few.
+        method = explicit_attention if seats > 1 and is_gpu(keys.device) else attention
+        output = method(query, keys[:, :, :span], values[:, :, :span], mask, look)
+        output = (
+            output.reshape(prompts, heads, seats, -1).transpose(1, 2).flatten(0, 1)
+        )  # [prompts x seats, heads, size]
+        return output.index_select(0, taken) if has_empty_seats else output
+
+    def mix(self, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
+        """A linear-attention layer. Until the prefill ends, its states are one for each prompt."""
+        layer = next(self.depths)
+        if self.prefill:
+            state = RecurrentState()
+            output = self.prefill.row.mix(forward, hidden, state)
+        else:
+            state = RecurrentState(*self.states[layer])
+            output = forward(hidden, cache=state)
+
+        parts = (state.inputs, state.memory)
+        if layer not in self.states:
+            self.states[layer] = [new.new_zeros(len(self.used), *new.shape[1:]) for new in parts]
+        for stored, new in zip(self.states[layer], parts, strict=True):
+            if self.prefill:
+                stored[self.prefill.rows.to(new.device)] = new
+            else:
+                stored[:] = new
+        return output
 
 
 class GroupDecoder:
-    """Decoding for models that pack. The cache has one row for each prompt: its keys and values once, then those of
-    its sequences in the order of their arrival. A mask shows each sequence the prompt and its own.
-
-    When a row is full, or enough rows have no sequence left, the cache is built anew from what is alive.
-    """
+    """Decoding for models that pack. Sequences with one prompt share its computation and its cache."""
 
     def __init__(
         self,
@@ -8282,171 +8651,47 @@ class GroupDecoder:
         use_graph: bool,
     ) -> None:
         """`rows` gives each sequence's prompt, in order, and `groups` the prompts that are prefilled together."""
-        self.network, self.use_graph, self.left = network, use_graph, new_tokens
-        self.rows, self.numbers, self.made = rows, np.arange(len(rows)), 0
-        self.prompt_lengths = self.used = np.array([len(prompt) for prompt in prompts])
-        self.depths = itertools.count()  # of a pass's layers, since some models run one module several times
-        self.cache: dict[int, list[Tensor]] = {}  # keys and values, [prompts, heads, slots, size]
-        self.states: dict[int, list[Tensor]] = {}  # of the linear-attention layers, [sequences, ...]
-        self.tokens = torch.empty(0)  # the graph's input
-        slots = np.arange(self.capacity())
-        self.owner = self.put(np.where(slots < self.used[:, None], PROMPT, FREE))  # [prompts, slots]
-        self.position = self.put(np.tile(slots, (len(prompts), 1)))
-        hidden = torch.cat([self.prefill(group, [Example(prompts[i], NO_ANSWER) for i in group]) for group in groups])
-        self.hidden = hidden[self.put(np.argsort(np.concatenate(groups))[rows])]
-        self.select_states(rows)
-        self.arrange()
+        self.network = network
+        self.graph = GraphRunner(use_graph)
+        prompt_lengths = np.array([len(prompt) for prompt in prompts])
+        self.cache = GroupCache(network.device, prompt_lengths, rows, new_tokens, self.graph)
 
-    def put(self, array: np.ndarray) -> Tensor:
-        return to_device([array], self.network.device)
+        hidden = torch.cat([self.prefill(group, [prompts[index] for index in group]) for group in groups])
+        place_of_prompt = np.argsort(np.concatenate(groups))
+        self.hidden = hidden[self.cache.put(place_of_prompt[rows])]
+        self.cache.select_states(rows)
 
-    def counts(self) -> np.ndarray:
-        """The live sequences of each row."""
-        return np.bincount(self.rows, minlength=len(self.prompt_lengths))
-
-    def capacity(self) -> int:
-        room = min(max(HEADROOM, self.made // 2), self.left)
-        return math.ceil((self.used + self.counts() * room).max() / 16) * 16
-
-    def select_states(self, sequences: np.ndarray) -> None:
-        for parts in self.states.values():
-            parts[:] = [part[self.put(sequences).to(part.device)] for part in parts]
-
-    def arrange(self) -> None:
-        """Give each live sequence a seat among its row's queries, and the slots that it will write to."""
-        counts = self.counts()
-        seat = np.arange(len(self.rows)) - (counts.cumsum() - counts)[self.rows]
-        seated = np.full((len(counts), counts.max()), NOBODY)
-        seated[self.rows, seat] = self.numbers
-        self.seated, self.seats = self.put(seated), self.put(self.rows * counts.max() + seat)
-        self.row_of, self.number_of = self.put(self.rows), self.put(self.numbers)
-        self.slot, self.stride = self.put(self.used[self.rows] + seat), self.put(counts[self.rows])
-        self.lengths = self.put(self.prompt_lengths + self.made)  # by row: its sequences are equally long
-        self.graph: Any = None
-
-    def rebuild(self) -> None:
-        live, self.rows = np.unique(self.rows, return_inverse=True)
-        self.prompt_lengths = self.prompt_lengths[live]
-        self.used = self.prompt_lengths + self.counts() * self.made
-        rows, size = self.put(live)[:, None], self.capacity()
-        owner = self.owner[rows[:, 0]]
-        is_dead = (owner != PROMPT) & ~torch.isin(owner, self.put(self.numbers))
-        slots = F.pad(is_dead.int().argsort(dim=1, stable=True), (0, size))[:, :size]  # the live ones first
-        is_used = self.put(np.arange(size) < self.used[:, None]).bool()
-        self.owner, self.position = self.owner[rows, slots].where(is_used, FREE), self.position[rows, slots]
-        for parts in self.cache.values():
-            at = rows.to(parts[0].device), slots.to(parts[0].device)
-            parts[:] = [part[at[0], :, at[1]].transpose(1, 2).contiguous() for part in parts]
-        self.arrange()
-
-    def run(self, ids: Tensor, positions: Tensor) -> Tensor:
-        self.depths = itertools.count()
-        return self.network.run(ids, positions, row=self)
-
-    def prefill(self, group: list[int], examples: list[Example]) -> Tensor:
-        row = Row(examples, self.network.device, self.network.flash)
+    def prefill(self, group: list[int], prompts: list[Tokens]) -> Tensor:
+        row = Row([Example(prompt, NO_ANSWER) for prompt in prompts], self.network.device, self.network.flash)
         owners = np.repeat(group, [len(places) for places in row.places])
-        self.prefilling: Prefill | None = Prefill(
-            row, *map(self.put, (np.array(group), np.concatenate(row.places), owners))
-        )
-        hidden = self.run(row.ids, row.positions)[0, row.predictors]
-        self.prefilling = None
-        return hidden
-
-    def mask(self, window: int | None, heads: int, like: Tensor) -> Tensor:
-        """[prompts, 1, heads x seats, slots]. A graph has one shape, so it looks at the free slots too."""
-        if (key := (window, heads, like.device)) not in self.masks:
-            span = self.owner.shape[1] if self.use_graph else int(self.used.max())
-            owner, distance = self.owner[:, None, :span], self.lengths[:, None, None] - self.position[:, None, :span]
-            distance = distance.where((owner == PROMPT) | (owner == self.seated[:, :, None]), -1)
-            mask = causal_mask(distance, window, like.dtype)[:, None].to(like.device)
-            self.masks[key] = mask if mask.shape[2] == 1 else mask.repeat(1, 1, heads, 1)
-        return self.masks[key]
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, look: Look) -> Tensor:
-        if (layer := next(self.depths)) not in self.cache:
-            count, size = self.owner.shape
-            self.cache[layer] = [new.new_zeros(count, new.shape[1], size, new.shape[3]) for new in (key, value)]
-        if self.prefilling:
-            row, _, places, owners = self.prefilling
-            places, owners, positions = (index.to(key.device) for index in (places, owners, row.positions[0, places]))
-            for stored, new in zip(self.cache[layer], (key, value), strict=True):
-                stored[owners, :, positions] = new[0].transpose(0, 1)[places]
-            return row.attend(query, key, value, look)
-
-        for stored, new in zip(self.cache[layer], (key, value), strict=True):
-            stored[self.row_of.to(new.device), :, self.slot.to(new.device)] = new[:, :, 0]
-        (prompts, seats), heads, size = self.seated.shape, query.shape[1], query.shape[3]
-        mask = self.mask(look.window, heads // key.shape[1], key)
-        keys, values = (stored[:, :, : mask.shape[3]] for stored in self.cache[layer])
-        taken = self.seats.to(query.device) if len(query) < prompts * seats else None
-        if taken is not None:
-            query = query.new_zeros(prompts * seats, *query.shape[1:]).index_copy_(0, taken, query)
-        # A row's sequences, and the query heads that share a key head, act as tokens: the cache is read once.
-        query = query.view(prompts, seats, heads, size).transpose(1, 2).reshape(prompts, key.shape[1], -1, size)
-        look = look if look.sinks is None else look._replace(sinks=look.sinks[:, None].expand(-1, seats).flatten())
-        # A GPU's fused kernel works in parallel over rows and heads only, of which groups leave too few.
-        method = explicit_attention if seats > 1 and is_gpu(key.device) else attention
-        output = (
-            method(query, keys, values, mask, look).reshape(prompts, heads, seats, -1).transpose(1, 2).flatten(0, 1)
-        )
-        return output if taken is None else output.index_select(0, taken)
-
-    def mix(self, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
-        layer = next(self.depths)
-        state = RecurrentState() if self.prefilling else RecurrentState(*self.states[layer])
-        output = self.prefilling.row.mix(forward, hidden, state) if self.prefilling else forward(hidden, cache=state)
-        parts = (state.inputs, state.memory)
-        if layer not in self.states:
-            self.states[layer] = [new.new_zeros(len(self.used), *new.shape[1:]) for new in parts]
-        for stored, new in zip(self.states[layer], parts, strict=True):
-            stored[self.prefilling.rows.to(new.device) if self.prefilling else slice(None)] = new
-        return output
+        put = self.cache.put
+        self.cache.begin_pass(Prefill(row, put(np.array(group)), put(np.concatenate(row.places)), put(owners)))
+        return self.network.run(row.ids, row.positions, row=self.cache)[0, row.predictors]
 
     def forward(self, tokens: Tensor) -> Tensor:
-        self.masks: dict[Any, Tensor] = {}
-        positions = self.lengths[self.row_of]
-        self.owner[self.row_of, self.slot], self.position[self.row_of, self.slot] = self.number_of, positions
+        self.cache.begin_pass()
         # In a graph, a sequence that has ended runs on for a while, perhaps to the end of the context.
-        hidden = self.run(tokens[:, None], positions.clamp(max=context_length(self.network.config) - 1)[:, None])
-        self.lengths += 1
-        self.slot += self.stride
+        positions = self.cache.claim_slots().clamp(max=context_length(self.network.config) - 1)
+        hidden = self.network.run(tokens[:, None], positions[:, None], row=self.cache)
+        self.cache.advance()
         return hidden[:, 0]
-
-    def is_full(self) -> bool:
-        return (self.used + self.counts()).max() > self.owner.shape[1]
 
     def logits(self) -> Tensor:
         return self.network.logits(self.hidden)
 
     def step(self, tokens: Tensor) -> None:
-        """On a GPU, steps replay a CUDA graph: launching their kernels one by one takes longer than running them."""
-        if self.is_full():
-            self.rebuild()
-        self.used, self.made, self.left = self.used + self.counts(), self.made + 1, self.left - 1
-        if self.graph is not None:
-            self.tokens.copy_(tokens)
-            self.graph.replay()
-        elif not self.use_graph:
-            self.hidden = self.forward(tokens)
-        else:
-            self.tokens = tokens.clone()
-            hidden, self.use_graph = try_without_waiting(lambda: self.forward(self.tokens))
-            if self.use_graph:
-                self.graph, self.hidden = record_graph(lambda: self.forward(self.tokens))
-            self.hidden = self.hidden.copy_(hidden) if self.use_graph else hidden
+        self.cache.reserve_slots()
+        self.hidden = self.graph.run(self.forward, tokens)
 
     def worth_shrinking(self, alive: int) -> bool:
         """A graph has one batch size. Recording another pays only for a batch large enough to load the GPU."""
-        return self.graph is None or self.is_full() or (len(self.rows) >= 64 and alive <= len(self.rows) // 2)
+        if not self.graph.is_recorded or self.cache.is_full():
+            return True
+        batch_size = len(self.cache.rows)
+        return batch_size >= LARGE_BATCH and alive <= batch_size // 2
 
     def keep(self, sequences: list[int]) -> None:
-        self.rows, self.numbers = self.rows[sequences], self.numbers[sequences]
-        self.select_states(np.array(sequences))
-        if np.count_nonzero(self.counts()) <= 0.7 * len(self.used):
-            self.rebuild()
-        else:
-            self.arrange()
+        self.cache.keep(sequences)
 
 
 class LibraryDecoder:
@@ -8703,7 +8948,6 @@ def likely_length(options: SamplingOptions) -> int:
 # ---- src/rollout/episodes.py -----------------------------------------------------------------------------------------
 # Sampled and scored responses, and what they say about a policy.
 
-MAX_SAMPLER_GAP = 0.5  # nats a token; rounding in bf16 gives a few hundredths
 CHECKED_PAIRS, SEARCHED_FOR_PAIRS = 64, 1000
 
 
@@ -8714,14 +8958,6 @@ class Episode(NamedTuple):
     ended: bool
     rewards: list[float]
     reward: float  # NaN where no reward applies
-
-
-def check_sampler_gap(gap: float) -> None:
-    if gap > MAX_SAMPLER_GAP:
-        raise SystemExit(
-            f"error: the sampler and the training pass differ by {gap:.2f} nats a token, so the run would learn from "
-            "another policy's samples. Try a wider --dtype or a higher --temperature."
-        )
 
 
 class Rollouts:
@@ -8850,13 +9086,6 @@ class Rollouts:
                 say(f"--reward-{name} prefers the chosen answer in {sum(wins)} of {len(wins)} pairs")
 
 
-def policy_loss(log_ratios: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    """The clipped objective (Schulman et al., arXiv 1707.06347, eq. 7), negated, and where it clipped."""
-    ratios = log_ratios.exp()
-    plain, clipped = -advantages * ratios, -advantages * ratios.clamp(1 - low, 1 + high)
-    return torch.maximum(plain, clipped), clipped > plain
-
-
 # ---- src/recipe/reinforcement.py -------------------------------------------------------------------------------------
 # What PPO and GRPO share around their loops.
 
@@ -8939,7 +9168,7 @@ class HeldOutRewards:
     """The reward on held-out prompts, always with the same random numbers, so that a difference is the policy's."""
 
     def __init__(
-        self, rollouts: Rollouts, items: Sequence[Item], policy: Role, reference: Role | None, state: dict[str, Any]
+        self, rollouts: Rollouts, items: Sequence[Item], policy: Role, reference: Role | None, state: RecipeState
     ) -> None:
         self.rollouts = rollouts
         self.items = share(items)
@@ -8953,17 +9182,18 @@ class HeldOutRewards:
     def scores(self, episodes: Sequence[Episode]) -> list[float]:
         return gather_shares(self.rollouts.by_prompt(episode.reward for episode in episodes))
 
-    def measure_start(self, start: Role) -> None:
+    def measure_start(self, start: Role) -> list[float]:
         """Once a run. On a resume, functions score those responses again, since people mend them on the way."""
-        state, has_functions = self.state, bool(self.rollouts.rewards.functions)
-        if "first_scores" not in state or (has_functions and "first_responses" not in state):
+        state, rollouts = self.state, self.rollouts
+        if rollouts.rewards.functions and state.start_responses is not None:
+            rollouts.seeded(0)
+            state.start_scores = gather_shares(rollouts.rescore(self.items, share(state.start_responses)))
+        elif rollouts.rewards.functions or state.start_scores is None:
             episodes = self.sample(start)
             responses = (episode.response.ids.tolist() for episode in episodes)
-            state["first_scores"] = self.scores(episodes)
-            state["first_responses"] = gather_shares(list(chunked(responses, self.rollouts.rewards.group)))
-        elif has_functions:
-            self.rollouts.seeded(0)
-            state["first_scores"] = gather_shares(self.rollouts.rescore(self.items, share(state["first_responses"])))
+            state.start_scores = self.scores(episodes)
+            state.start_responses = gather_shares(list(chunked(responses, rollouts.rewards.group)))
+        return state.start_scores
 
     def summarize(self, episodes: Sequence[Episode]) -> dict[str, float]:
         if not self.reference:
@@ -8976,7 +9206,7 @@ class HeldOutRewards:
 
     def evaluate(self) -> Evaluation:
         episodes = self.sample(self.policy)
-        scores, start_scores = self.scores(episodes), self.state["first_scores"]
+        scores, start_scores = self.scores(episodes), self.state.start_scores or []
         gain = Gain.between(start_scores, scores)
         metrics = self.summarize(episodes) | {
             "reward_start": mean_of_known(start_scores),
@@ -9009,8 +9239,8 @@ def watch_rewards(job: Job, run: Run, rollouts: Rollouts, roles: tuple[Role, Rol
     if not job.held_out:
         return Watch(shown, None, distance)
     held_out = HeldOutRewards(rollouts, job.held_out, policy, reference if kl else None, run.state)
-    held_out.measure_start(reference if run.step or job.options.training.eval_only else policy)
-    if not run.candidates.is_comparable_with(run.state["first_scores"]):  # as after an edit to a file that it imports
+    start_scores = held_out.measure_start(reference if run.step or job.options.training.eval_only else policy)
+    if not run.candidates.is_comparable_with(start_scores):  # as after an edit to a file that it imports
         run.note_changed_rewards()
     return Watch(shown, held_out.evaluate, distance)
 
@@ -9168,3 +9398,138 @@ def pair_table(
         margins=table[:, 9],
         constants=table[:, 10:],
     )
+
+
+# ---- src/recipe/update.py --------------------------------------------------------------------------------------------
+# From advantages to optimizer steps: the one update that PPO and GRPO share. A recipe brings its loss.
+
+MAX_SAMPLER_GAP = 0.5  # nats a token; rounding in bf16 gives a few hundredths
+
+
+class Targets(NamedTuple):
+    """What a loss knows of each sampled token, [tokens]. A recipe fills the fields that its loss reads."""
+
+    sampled_log_probs: Tensor  # as the sampler gave them
+    advantages: Tensor
+    old_log_probs: Tensor | None = None  # of the policy before this step. By default, those of the first update
+    reference_log_probs: Tensor | None = None
+    weights: Tensor | None = None  # in the loss
+    old_values: Tensor | None = None
+    returns: Tensor | None = None
+
+    @staticmethod
+    def joined(parts: Sequence["Targets"], device: torch.device) -> "Targets":
+        """One after another, moved to the device in one transfer."""
+        names = [name for name in Targets._fields if getattr(parts[0], name) is not None]
+        table = torch.stack([torch.cat([getattr(part, name) for part in parts]) for name in names])
+        return Targets(**dict(zip(names, table.to(device, non_blocking=True), strict=True)))
+
+
+@dataclass
+class TrainingSample:
+    """An episode that an update can learn from."""
+
+    example: Example
+    targets: Targets
+    first_log_probs: Tensor | None = None  # from the step's first pass over it, on the device
+
+    @property
+    def length(self) -> int:
+        return len(self.targets.advantages)
+
+
+class MicroBatch(NamedTuple):
+    samples: list[TrainingSample]
+    examples: list[Example]  # with each prompt once
+    targets: Targets
+    token_weight: float  # makes a sum over the mini-batch's tokens, in all processes, their mean
+
+    @property
+    def lengths(self) -> list[int]:
+        return [sample.length for sample in self.samples]
+
+    def log_ratios(self, log_probs: Tensor) -> Tensor:
+        """Of the policy now to the policy before this step."""
+        if self.targets.old_log_probs is not None:
+            return log_probs - self.targets.old_log_probs
+        first = []
+        for sample, own in zip(self.samples, log_probs.detach().split(self.lengths), strict=True):
+            if sample.first_log_probs is None:
+                sample.first_log_probs = own
+            first.append(sample.first_log_probs)
+        return log_probs - torch.cat(first)
+
+
+class Critic(NamedTuple):
+    """A value that needs a pass of its own."""
+
+    role: Role
+    loss: Callable[[MicroBatch, Tensor, Tally], Tensor]  # given the tokens' values
+
+
+def policy_loss(log_ratios: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
+    """The clipped objective (Schulman et al., arXiv 1707.06347, eq. 7), negated, and where it clipped."""
+    ratios = log_ratios.exp()
+    plain = -advantages * ratios
+    clipped = -advantages * ratios.clamp(1 - low, 1 + high)
+    return torch.maximum(plain, clipped), clipped > plain
+
+
+def check_sampler_gap(gap: float) -> None:
+    if gap > MAX_SAMPLER_GAP:
+        raise SystemExit(
+            f"error: the sampler and the training pass differ by {gap:.2f} nats a token, so the run would learn from "
+            "another policy's samples. Try a wider --dtype or a higher --temperature."
+        )
+
+
+@dataclass(frozen=True)
+class PolicyUpdate:
+    optimizer: Optimizer
+    policy: Role
+    temperature: float
+    loss: Callable[[MicroBatch, Scores, Tally], Tensor]  # which adds `policy_loss` and its other metrics to the tally
+    critic: Critic | None = None
+    has_moved_enough: Callable[[Metrics], bool] | None = None  # ends a step's updates early
+
+    def step(self, mini_batches: Sequence[list[TrainingSample]], probe: Probe, signal: float | None = None) -> Metrics:
+        """An optimizer step on each of this process's mini-batches. Returns the means of their metrics."""
+        updates: list[Metrics] = []
+        for samples in mini_batches:
+            tokens = sum(gather([sample.length for sample in samples]))
+            if not tokens:
+                return {"policy_loss": 0.0, "grad_norm": 0.0, "updates": 0}
+            if not updates and len(mini_batches) > 1:
+                self.optimizer.allow_rewind()
+
+            metrics = self.optimizer.accumulate(functools.partial(self.backward, samples, 1 / tokens))
+            if not updates:  # the policy is still the one that sampled
+                check_sampler_gap(metrics["sampler_gap"])
+            elif self.has_moved_enough and self.has_moved_enough(metrics):
+                break
+            loss = metrics["policy_loss"] + metrics.get("value_loss", 0.0)
+            updates.append(metrics | self.optimizer.update(loss, probe, signal))
+
+        means = {name: sum(each[name] for each in updates) / len(updates) for name in updates[0]}
+        return means | {"sampler_gap": updates[0]["sampler_gap"], "updates": len(updates)}
+
+    def backward(self, samples: list[TrainingSample], token_weight: float) -> Tally:
+        """This process's part of a mini-batch's gradients and metrics."""
+        tally = Tally()
+        for batch in self.micro_batches(self.policy, samples, token_weight):
+            scores = self.policy.network.score_sampled(batch.examples, self.temperature)
+            tally.add("sampler_gap", (scores.log_probs.detach() - batch.targets.sampled_log_probs).abs(), token_weight)
+            self.optimizer.backward(self.loss(batch, scores, tally))
+        # Each backward pass ends before the adapters switch: checkpointed layers would rerun with the wrong ones.
+        if self.critic:
+            for batch in self.micro_batches(self.critic.role, samples, token_weight):
+                values = self.critic.role.numbers(batch.examples)
+                self.optimizer.backward(self.critic.loss(batch, values, tally))
+        return tally
+
+    def micro_batches(self, role: Role, samples: list[TrainingSample], token_weight: float) -> Iterator[MicroBatch]:
+        network = role.activate()
+        for indices, examples in self.optimizer.memory.sequence_batches(network, [each.example for each in samples]):
+            chosen = [samples[index] for index in indices]
+            targets = Targets.joined([sample.targets for sample in chosen], network.device)
+            yield MicroBatch(chosen, examples, targets, token_weight)

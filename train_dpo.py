@@ -155,11 +155,17 @@ class Preferences:
         self.items, self.max_length = job.items + job.held_out, job.options.data.max_length
         self.held_out = list(range(len(job.items), len(self.items)))
         width = max(2, int(self.items.fact("answers").max()))
-        run.state["reference"] = torch.full((len(self.items), width), torch.nan)  # log-probabilities, once known
+        run.state.reference_log_probs = torch.full((len(self.items), width), torch.nan)
+
+    @property
+    def reference_log_probs(self) -> Tensor:
+        """[items, answers], NaN until known. A resume replaces the table."""
+        assert self.run.state.reference_log_probs is not None
+        return self.run.state.reference_log_probs
 
     def ensure_reference(self, needed: list[int], upcoming: Iterable[list[int]] = ()) -> None:
         """Once for each item."""
-        known = self.run.state["reference"]
+        known = self.reference_log_probs
         if known[needed, 0].isnan().any():
             missing = [index for index in dict.fromkeys(itertools.chain(needed, *upcoming)) if known[index, 0].isnan()]
             results = answer_log_probs(self.scorer, self.reference, [self.items[index].example for index in missing])
@@ -194,7 +200,7 @@ class Preferences:
         per_token = self.per_token(batch)
         for group in self.scorer.micro_batches(self.policy, [self.items[index].example for index in own]):
             indices = [own[place] for place in group]
-            items, known = [self.items[index] for index in indices], self.run.state["reference"][indices]
+            items, known = [self.items[index] for index in indices], self.reference_log_probs[indices]
             pairs = pair_table(items, len(batch), self.scorer.put, known, (per_token, kl))
 
             log_probs = self.scorer.log_probs(self.policy, [item.example for item in items])[pairs.places]
@@ -218,7 +224,7 @@ class Preferences:
         """Each held-out item's loss under the reference, negated."""
         scores, per_token = [], self.per_token(self.held_out)
         for index in self.held_out:
-            known = self.run.state["reference"][[index]]
+            known = self.reference_log_probs[[index]]
             pairs = pair_table([self.items[index]], 1, torch.clone, known, (per_token, 0.0))
             scores.append(-float(self.losses(pairs.reference, pairs, 0.0) @ pairs.weights))
         return scores

@@ -6,7 +6,7 @@ python train_ppo.py --base HuggingFaceTB/SmolLM2-360M-Instruct --data prompts.js
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -24,26 +24,29 @@ from common import (
     SWITCH,
     WEIGHTS_OF,
     Classifier,
+    Critic,
     Episode,
-    Example,
     Job,
     MemoryPlan,
+    MicroBatch,
     Network,
     Optimizer,
     Options,
-    Probe,
+    PolicyUpdate,
     Recipe,
     RewardOptions,
     Rewards,
     Role,
     SamplingOptions,
+    Scores,
     Source,
     StepLimit,
     Tally,
+    Targets,
+    TrainingSample,
     UserError,
     blame,
     bounded,
-    check_sampler_gap,
     context_length,
     episode_probe,
     execute,
@@ -74,6 +77,8 @@ from common import (
 VALUE_HEAD_FILE = "value_head.safetensors"
 STEP_LIMIT = StepLimit(nats=2.5, interval=32, growth=1.5)
 RATE_OVER_BUDGET = 0.05  # what is left of the learning rate above --kl-budget
+EARLY_STOP_FACTOR = 1.5  # times --early-stop-kl, as in TRL
+DEVIATION_FLOOR = 1e-8
 
 
 @dataclass(frozen=True)
@@ -232,15 +237,6 @@ def adapt_kl_coef(coefficient: float, kl: float, target: float, episodes: int, h
 # ---- Training ------------------------------------------------------------------------------------------------------
 
 
-class Targets(NamedTuple):
-    """For each token of an episode."""
-
-    log_probs: Tensor
-    values: Tensor
-    advantages: Tensor
-    returns: Tensor
-
-
 @torch.no_grad()
 def old_values(roles: Roles, memory: MemoryPlan, episodes: list[Episode]) -> list[Tensor]:
     if roles.value_shares_policy:
@@ -273,49 +269,50 @@ def make_targets(
             gather([score - float(value[-1]) for score, value in zip(scores, values, strict=True)])
         )
     targets = []
-    for score, own, distance, value in zip(scores, log_probs, kl, values, strict=True):
+    for episode, score, old, distance, value in zip(episodes, scores, log_probs, kl, values, strict=True):
         rewards = -kl_coef * distance
         rewards[-1] += score - baseline
         advantages = estimate_advantages(rewards, value, ppo.gamma, ppo.gae_lambda)
-        targets.append(Targets(own, value, advantages, advantages + value))
-    if not ppo.whiten:
-        return targets
-    everyone = np.concatenate(gather([target.advantages.numpy() for target in targets]))
-    mean, deviation = float(everyone.mean()), float(everyone.std()) + 1e-8
+        sampled = episode.response.log_probs
+        targets.append(Targets(sampled, advantages, old_log_probs=old, old_values=value, returns=advantages + value))
+    return whitened(targets) if ppo.whiten else targets
+
+
+def whitened(targets: list[Targets]) -> list[Targets]:
+    """With advantages of mean 0 and deviation 1, over all processes."""
+    advantages = np.concatenate(gather([target.advantages.numpy() for target in targets]))
+    mean = float(advantages.mean())
+    deviation = float(advantages.std()) + DEVIATION_FLOOR
     return [target._replace(advantages=(target.advantages - mean) / deviation) for target in targets]
 
 
-def backward(
-    roles: Roles, optimizer: Optimizer, options: Options, episodes: list[Episode], targets: list[Targets], tokens: int
-) -> Tally:
-    """This process's part of a mini-batch's gradients and metrics, as means over its `tokens`."""
-    ppo, tally = options[PpoOptions], Tally()
+def weighted_value_loss(ppo: PpoOptions, batch: MicroBatch, values: Tensor, tally: Tally) -> Tensor:
+    old_values, returns = batch.targets.old_values, batch.targets.returns
+    assert old_values is not None and returns is not None
+    losses = value_loss(values, old_values, returns, ppo.value_clip)
+    return ppo.value_weight * tally.add("value_loss", losses, batch.token_weight)
 
-    def micro_batches(role: Role) -> Iterator[tuple[list[Example], Targets, Tensor]]:
-        for indices, part in optimizer.memory.sequence_batches(role.activate(), [e.example for e in episodes]):
-            columns = zip(*((*targets[index], episodes[index].response.log_probs) for index in indices), strict=True)
-            *old, sampled = (torch.cat(column).to(role.network.device, non_blocking=True) for column in columns)
-            yield part, Targets(*old), sampled
 
-    def weighted_value_loss(values: Tensor, old: Targets) -> Tensor:
-        losses = value_loss(values, old.values, old.returns, ppo.value_clip)
-        return ppo.value_weight * tally.add("value_loss", losses, 1 / tokens)
+def ppo_loss(ppo: PpoOptions, roles: Roles, batch: MicroBatch, scores: Scores, tally: Tally) -> Tensor:
+    log_ratios = batch.log_ratios(scores.log_probs)
+    losses, clipped = policy_loss(log_ratios, batch.targets.advantages, ppo.clip, ppo.clip)
+    loss = tally.add("policy_loss", losses, batch.token_weight)
+    tally.add("clip_fraction", clipped, batch.token_weight)
+    tally.add("update_kl", log_ratios.expm1() - log_ratios, batch.token_weight)
+    if roles.value_shares_policy:
+        loss = loss + weighted_value_loss(ppo, batch, roles.value.apply_head(scores.hidden), tally)
+    return loss
 
-    for part, old, sampled in micro_batches(roles.policy):
-        hidden, log_probs = roles.policy.network.score_sampled(part, options[SamplingOptions].temperature)
-        log_ratios = log_probs - old.log_probs
-        losses, clipped = policy_loss(log_ratios, old.advantages, ppo.clip, ppo.clip)
-        loss = tally.add("policy_loss", losses, 1 / tokens)
-        tally.add("clip_fraction", clipped, 1 / tokens)
-        tally.add("update_kl", log_ratios.expm1() - log_ratios, 1 / tokens)
-        tally.add("sampler_gap", (log_probs - sampled).abs(), 1 / tokens)
-        if roles.value_shares_policy:
-            loss = loss + weighted_value_loss(roles.value.apply_head(hidden), old)
-        optimizer.backward(loss)
-    # Each backward pass ends before the adapters switch: checkpointed layers would rerun with the wrong ones.
-    for part, old, _ in () if roles.value_shares_policy else micro_batches(roles.value):
-        optimizer.backward(weighted_value_loss(roles.value.numbers(part), old))
-    return tally
+
+def make_update(options: Options, roles: Roles, optimizer: Optimizer) -> PolicyUpdate:
+    ppo = options[PpoOptions]
+
+    def has_moved_enough(metrics: dict[str, float]) -> bool:
+        return bool(ppo.early_stop_kl) and metrics["update_kl"] > EARLY_STOP_FACTOR * ppo.early_stop_kl
+
+    critic = None if roles.value_shares_policy else Critic(roles.value, functools.partial(weighted_value_loss, ppo))
+    loss = functools.partial(ppo_loss, ppo, roles)
+    return PolicyUpdate(optimizer, roles.policy, options[SamplingOptions].temperature, loss, critic, has_moved_enough)
 
 
 def mini_batch_count(options: Options) -> int:
@@ -323,33 +320,15 @@ def mini_batch_count(options: Options) -> int:
     return min(math.ceil(size / options[PpoOptions].mini_batch_size), math.ceil(size / process_count()))
 
 
-def update(
-    roles: Roles,
-    optimizer: Optimizer,
-    options: Options,
-    episodes: list[Episode],
-    targets: list[Targets],
-    generator: np.random.Generator,
-    probe: Probe,
-) -> dict[str, float]:
-    """--ppo-epochs passes over the episodes, in mini-batches."""
-    ppo, count = options[PpoOptions], mini_batch_count(options)
-    # Whitening gives the gradient its usual size even where the rewards have nothing left to say.
-    signal = float(np.std(gather(final_scores(episodes, ppo))))
-    epochs = (np.array_split(generator.permutation(len(episodes)), count) for _ in range(ppo.ppo_epochs))
-    updates: list[dict[str, float]] = []
-    optimizer.allow_rewind()
-    for indices in itertools.chain.from_iterable(epochs):
-        chosen, wanted = [episodes[index] for index in indices], [targets[index] for index in indices]
-        tokens = sum(gather([len(target.returns) for target in wanted]))
-        metrics = optimizer.accumulate(functools.partial(backward, roles, optimizer, options, chosen, wanted, tokens))
-        if not updates:  # the policy is still the one that sampled
-            check_sampler_gap(metrics["sampler_gap"])
-        elif ppo.early_stop_kl and metrics["update_kl"] > 1.5 * ppo.early_stop_kl:
-            break
-        updates.append(metrics | optimizer.update(metrics["policy_loss"] + metrics["value_loss"], probe, signal))
-    means = {name: sum(each[name] for each in updates) / len(updates) for name in updates[0]}
-    return means | {"sampler_gap": updates[0]["sampler_gap"], "updates": len(updates)}
+def mini_batches(
+    samples: list[TrainingSample], options: Options, generator: np.random.Generator
+) -> list[list[TrainingSample]]:
+    """--ppo-epochs passes over the samples, each in a new order."""
+    batches = []
+    for _ in range(options[PpoOptions].ppo_epochs):
+        for indices in np.array_split(generator.permutation(len(samples)), mini_batch_count(options)):
+            batches.append([samples[index] for index in indices])
+    return batches
 
 
 def train(job: Job) -> None:
@@ -360,9 +339,11 @@ def train(job: Job) -> None:
         policy, reference, value, _ = roles = files.load(job, rewards)
         rollouts = make_rollouts(job, run, [policy, value, reference], rewards)
         trained = {"policy": policy.network.model, "value_head": value.head}
-        trained |= {} if value.network is policy.network else {"value": value.network.model}
+        if value.network is not policy.network:
+            trained["value"] = value.network.model
         optimizer = job.optimizer(trained, rollouts.memory, STEP_LIMIT, ppo.ppo_epochs * mini_batch_count(options))
-        run.state["kl_coef"] = ppo.kl_coef
+        update = make_update(options, roles, optimizer)
+        run.state.kl_coef = ppo.kl_coef
         run.begin(optimizer, exporter(job, policy), rewards.fingerprint())
 
         watch = watch_rewards(job, run, rollouts, (policy, reference), kl=True)
@@ -371,17 +352,22 @@ def train(job: Job) -> None:
             # Later steps take the sampler's word. The first takes a pass, so that its KL is exactly 0.
             log_probs = [e.response.log_probs for e in episodes] if run.step else rollouts.log_probs(policy, episodes)
             kl = [own - theirs for own, theirs in zip(log_probs, rollouts.log_probs(reference, episodes), strict=True)]
-            metrics, kl_coef = rollouts.summarize(episodes, kl), run.state["kl_coef"]
-            targets = make_targets(episodes, log_probs, kl, old_values(roles, rollouts.memory, episodes), kl_coef, ppo)
-            run.log(metrics | {"kl_coef": kl_coef})
+            metrics = rollouts.summarize(episodes, kl)
+            run.log(metrics | {"kl_coef": run.state.kl_coef})
             first_kl = (run.history or [metrics])[0]["kl"]  # a --ref-adapter starts at a distance
             if ppo.kl_budget and metrics["kl"] - first_kl > ppo.kl_budget:
                 optimizer.rate_factor *= RATE_OVER_BUDGET
+
+            values = old_values(roles, rollouts.memory, episodes)
+            targets = make_targets(episodes, log_probs, kl, values, run.state.kl_coef, ppo)
+            samples = [TrainingSample(episode.example, own) for episode, own in zip(episodes, targets, strict=True)]
+            # Whitening gives the gradient its usual size even where the rewards have nothing left to say.
+            signal = float(np.std(gather(final_scores(episodes, ppo))))
             probe = episode_probe(job, rollouts, policy, episodes)
-            run.log(update(roles, optimizer, options, episodes, targets, generator, probe))
+            run.log(update.step(mini_batches(samples, options, generator), probe, signal))
             if ppo.adaptive_kl:
                 size = options.training.batch_size
-                run.state["kl_coef"] = adapt_kl_coef(kl_coef, metrics["kl"], ppo.kl_target, size, ppo.kl_horizon)
+                run.state.kl_coef = adapt_kl_coef(run.state.kl_coef, metrics["kl"], ppo.kl_target, size, ppo.kl_horizon)
 
         if folder := job.folder:
             on_main(lambda: write_atomically(folder.path / "value", functools.partial(save_value, job, roles)))

@@ -95,9 +95,9 @@ def train(job: Job) -> None:
             return memory.retrying(lambda: measure(role, memory, job.held_out))
 
         def evaluate() -> Evaluation:
-            if "start_scores" not in run.state:
-                run.state["start_scores"] = held_out(reference).scores(count)
-            evaluation = held_out(policy).evaluation(run.state["start_scores"])
+            if run.state.start_scores is None:
+                run.state.start_scores = held_out(reference).scores(count)
+            evaluation = held_out(policy).evaluation(run.state.start_scores)
             metrics = evaluation.metrics
             say(f"held out: loss {metrics['loss_start']:.4f} -> {figure(metrics, 'loss', 4)}, of {count} examples")
             return evaluation

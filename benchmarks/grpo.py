@@ -44,7 +44,7 @@ def run_ours(args: argparse.Namespace, base: str, data: Path) -> harness.Result:
     flags += ["--base", base, "--data", str(data), "--reward-function", args.curve or f"{__file__}:by_place"]
     with contextlib.ExitStack() as stack, mock.patch.object(train_grpo, "finish", wraps=common.finish) as finish:
         batches = ppo.recorded_rollouts(args, clock := harness.Clock(stack))
-        clock.watch(train_grpo, "update", "update")
+        clock.watch(common.PolicyUpdate, "step", "update")
         harness.run_script(train_grpo, args, flags, clock)
     curve = quarters(args, [line["reward"] for line in finish.call_args.args[1].history])
     return clock.result("episodes", args.batch_size) | curve | {"GFLOP": harness.needed_gflop(base, batches[1:], 3, 3)}

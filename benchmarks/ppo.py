@@ -74,7 +74,7 @@ def run_ours(args: argparse.Namespace, base: str, data: Path, reward: Path) -> h
 
     with contextlib.ExitStack() as stack, mock.patch.object(common, "load_model", recorded_load):
         batches = recorded_rollouts(args, clock := harness.Clock(stack))
-        clock.watch(train_ppo, "update", "update")
+        clock.watch(common.PolicyUpdate, "step", "update")
         harness.run_script(script, args, [*paths, *flags.split()], clock)
     bases, adapters = weight_gigabytes(*models)
     # Sampling, the reference and 2 epochs in both directions pass the head. Reward and value add 6 without it.

@@ -66,7 +66,9 @@ def recording(graph, **_):
 def gpu(monkeypatch):
     state = types.SimpleNamespace(calls=collections.Counter(), free=80 * 2**30, count=1, gradient_scale=1)
 
-    def forward(query, key, value, query_starts, key_starts, *_, scale=None, window_size_left=None, **__):
+    def forward(query, key, value, query_starts, key_starts, *options, scale=None, window_size_left=None, **_):
+        _longest_query, _longest_key, dropout, is_causal, _debugs = options
+        assert is_causal and not dropout, "the stand-in computes only that"
         state.calls["forward"] += 1
         output = plain_attention(query, key, value, query_starts, key_starts, scale, window_size_left)
         return output, *(torch.zeros(1) for _ in range(4))

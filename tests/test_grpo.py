@@ -160,8 +160,13 @@ def test_rloo_has_the_kl_in_its_reward():
 
     own = train_grpo.GroupOptions(2, "rloo", scale_rewards=False, average="sums", kl_coef=0.5)
     episodes = [episode(3.0, [-1.0, -1.0]), episode(1.0, [-2.0])]
-    lessons, _ = train_grpo.make_lessons(episodes, [torch.tensor([-2.0, -3.0]), torch.tensor([-2.0])], own)
-    assert [lesson[1:] for lesson in lessons] == [(0.5, 0.5, None), (-0.5, 0.5, None)]  # 3 - 0.5 x 3, against 1
+    reference = [torch.tensor([-2.0, -3.0]), torch.tensor([-2.0])]
+    advantages = train_grpo.episode_advantages(episodes, reference, own)
+    assert advantages.tolist() == [[0.5, -0.5]]  # 3 - 0.5 x 3, against 1
+    samples = train_grpo.training_samples(episodes, advantages, reference, own)
+    assert [(sample.targets.weights.sum(), sample.targets.reference_log_probs) for sample in samples] == [
+        (0.5, None)
+    ] * 2
 
 
 def test_the_numeric_answer_check():

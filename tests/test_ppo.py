@@ -51,7 +51,8 @@ def test_the_kl_controller_by_hand():
 def test_the_score_goes_on_the_last_token_with_baseline_and_eos_penalty(build):
     ppo = build(reward_baseline=1, gae_lambda=1).ppo
     zeros, kl, values = torch.zeros(2), tensor([2.0, 4]), tensor([0.5, 1])
-    episodes = [common.Episode(None, None, None, ended, [], 10.0) for ended in (True, False)]
+    response = common.Response(np.zeros(2), torch.zeros(2, 3))
+    episodes = [common.Episode(None, None, response, ended, [], 10.0) for ended in (True, False)]
     targets = train_ppo.make_targets(episodes, [zeros] * 2, [kl] * 2, [values] * 2, 0.5, ppo)
     # Rewards: -1 and -2 + 10 - 1, less 1 without an EOS. Advantages: 5.5, 6, 4.5, 5, of mean 5.25 and variance 5/16.
     assert [target.returns.tolist() for target in targets] == [[6, 7], [5, 6]]

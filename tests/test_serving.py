@@ -1,7 +1,6 @@
 """What a server gets: the adapter's scale, merged/ and the stop tokens."""
 
 import json
-import re
 from pathlib import Path
 
 import families
@@ -119,8 +118,7 @@ def test_other_kinds_of_layer_merge(pairs, kind, options):
 def test_the_trained_end_of_turn_stops_the_result(base, pairs, capsys):
     Path("t.jinja").write_text("{% for m in messages %}{{ m.content }}<|im_start|>{% endfor %}")
     tiny.train(train_dpo, base=base, data=pairs, chat_template="t.jinja", max_steps=1, merge=True)
-    names = {}
-    exec("\n".join(re.findall(r"^    (.*)", capsys.readouterr().out.partition("To load it")[2], re.M)), names)
+    names = tiny.run_loading_code(capsys)
     assert names["output"].shape[1] > names["inputs"]["input_ids"].shape[1]
     for model in (names["model"], tiny.load("out/merged")):
         assert model.generation_config.eos_token_id == [2, 1]

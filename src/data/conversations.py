@@ -5,8 +5,8 @@ import json
 from typing import Any
 
 from src.data.chat import Chat
-from src.data.judgements import TIE, Ranking, as_answer_list, as_number
-from src.data.layouts import JUDGED, OPTIONS_COLUMN, Layout
+from src.data.judgements import TIE, Ranking, as_number
+from src.data.layouts import OPTIONS_COLUMN, Layout
 from src.data.messages import (
     LITERAL,
     Message,
@@ -189,28 +189,11 @@ def complete_prompt(
     return prompt
 
 
-def as_texts(cell: Any) -> list[str]:
-    parts = as_answer_list(cell) or []
-    return parts if all(isinstance(part, str) for part in parts) else []
-
-
-def interleaved(questions: list[str], replies: list[str]) -> list[Message]:
-    return [
-        message(*turn)
-        for pair in zip(questions, replies, strict=False)
-        for turn in zip(("user", "assistant"), pair, strict=True)
-    ]
-
-
 def parse_ranked(
     value: Any, ranking: Ranking, layout: Layout, chat: Chat, all_pairs: bool
 ) -> tuple[list[Message], list[Message], tuple[float, ...]]:
     """The prompt, and the best and the worst answer or all of them, with their ranks."""
     entries = [(rank, unpack_messages(cell)) for rank, cell in zip(ranking.ranks, ranking.values, strict=True)]
-    if layout.name == JUDGED and (questions := as_texts(value)) and all(as_texts(cell) for _, cell in entries):
-        # Chatbot Arena has a list of questions, and a list of replies for each side.
-        value = None
-        entries = [(rank, interleaved(questions, as_texts(cell))) for rank, cell in entries]
     if len(entries) > 2:
         entries = [(rank, cell) for rank, cell in entries if cell and str(cell).strip()]
     if len(entries) < 2:

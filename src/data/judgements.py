@@ -33,11 +33,15 @@ GOOD = r"true|good|(thumbs?_?)?up|yes|positive|like|liked|correct|accepted|chose
 BAD_THUMB = r"false|bad|(thumbs?_?)?down|no|negative|disliked?|incorrect|wrong|rejected|undesirable|👎"
 UNSCORED = "the list has no scores, so its best comes first"
 TIE = "a tie"
+TIE_WORDS = re.compile(r"(?<![a-z])(tied?|both|neither|equal|draw|same|none)|=")
+SIDE_NOUNS = ("response", "output", "answer", "model")
+NEGATIONS = {"worse", "loses", "not"}
+DECIMAL_COMMA = re.compile(r"^(\s*-?\d+),(\d\d?\s*)$")  # as in 4,5. With three digits it may separate thousands
 
 
 def as_number(value: Any) -> float | None:
     with contextlib.suppress(ValueError, TypeError, OverflowError):
-        number = float(re.sub(r"^(\s*-?\d+),(\d\d?\s*)$", r"\1.\2", value) if isinstance(value, str) else value)
+        number = float(DECIMAL_COMMA.sub(r"\1.\2", value) if isinstance(value, str) else value)
         return number if math.isfinite(number) else None
     return {"true": 1.0, "false": 0.0}.get(str(value).strip().lower())
 
@@ -61,6 +65,15 @@ def as_answer_list(value: Any) -> list[Any] | None:
     return None if not is_rivals and any(part.keys() & {"role", "from", "type"} for part in parts) else value
 
 
+def words_for_winner(label: str) -> list[str]:
+    """Those of a label that are about the better answer: of "a>b" and of "b<a" alike, "a"."""
+    better = label.rpartition("<")[2].partition(">")[0]
+    for noun in SIDE_NOUNS:
+        better = better.replace(noun, f"{noun}_")  # "responseb" is "response b"
+    better = better.replace("_is_a_", "_is_")  # in "b is a better answer", "a" is no side
+    return re.findall(r"[a-z0-9]+", better)
+
+
 def named_side(label: Any, layout: Layout, record: Record, values: list[Any]) -> int:
     """The answer that a label names: by its column, its model, its text, its letter or its place."""
     text = column_name(str(label))
@@ -69,15 +82,16 @@ def named_side(label: Any, layout: Layout, record: Record, values: list[Any]) ->
     for names, name in ((sides, text), (layout.answers if sides else (), text), (models, text), (values, label)):
         if list(names).count(name) == 1:
             return list(names).index(name)
-    if re.search(r"(?<![a-z])(tied?|both|neither|equal|draw|same|none)|=", text):
+    if TIE_WORDS.search(text):
         raise Unusable(TIE)
-    better = re.sub(r"(.*)<+(.*)", r"\2", text).partition(">")[0]
-    words = re.findall(
-        r"[a-z0-9]+", re.sub(r"(?<=response|..output|..answer|...model)(?=\w)|(?<=_is)_a(?=_)", "_", f"___{better}")
-    )
+    words = words_for_winner(text)
     places = (sides, list("abcdefgh"), ["left", "right"], ["first", "second"])
-    found = {next((names.index(word) for names in places if word in names), -1) for word in words} - {-1}
-    if len(found) != 1 or min(found) >= len(values) or {"worse", "loses", "not"} & set(words):
+    found = set()
+    for word in words:
+        naming = next((names for names in places if word in names), None)
+        if naming:
+            found.add(naming.index(word))
+    if len(found) != 1 or min(found) >= len(values) or NEGATIONS.intersection(words):
         raise Unusable("a label that names no answer")
     return found.pop()
 

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import re
-import sys
 import time
 import zlib
 from collections import defaultdict
@@ -15,24 +14,15 @@ from tqdm.auto import tqdm
 
 from src.data.chat import Chat
 from src.data.conversations import (
-    as_texts,
     complete_prompt,
-    holds_question,
     instruction_of,
-    interleaved,
     margin_of,
-    parse_prompt,
-    parse_ranked,
-    parse_single,
     prompt_cell,
     template_options_of,
 )
 from src.data.judgements import TIE, UNSCORED, Judge, Ranking, as_answer_list, as_thumb
 from src.data.layouts import (
-    ALONE,
-    CHAT_COLUMNS,
     CONTEXT_COLUMNS,
-    DOUBTFUL_PROMPTS,
     JUDGED,
     LIST_COLUMNS,
     OPTIONS_COLUMN,
@@ -42,7 +32,6 @@ from src.data.layouts import (
     ROWS,
     SCORE_COLUMNS,
     SIDE,
-    THUMB_COLUMNS,
     Layout,
     Need,
     column_name,
@@ -52,24 +41,23 @@ from src.data.layouts import (
 from src.data.messages import (
     LITERAL,
     Conversation,
+    Message,
     Unusable,
     as_messages,
     as_objects,
-    as_text,
-    message,
     unpack,
     unpack_messages,
     unread_keys,
     without_table_padding,
 )
 from src.data.notes import Notes
+from src.data.parsers import BAD, Cells, Parser, has_thumb, with_arena_turns, without_tag_as_prompt
 from src.data.records import MAX_RECORD_CHARACTERS, TOO_LARGE, Record, Selection, read_records, source_files
 from src.errors import UserError, first_line, say, shows_bars
 from src.options import DataOptions
 
 JOINED = "joined to an earlier record with the same prompt"
 REPEATED = "a repeated prompt"
-BAD = "an answer that is labelled bad"
 PROGRESS_SECONDS = 10
 
 
@@ -116,6 +104,7 @@ def with_progress(records: Iterator[Any]) -> Iterator[Any]:
 class Reader:
     def __init__(self, options: DataOptions, flag: str, chat: Chat, need: Need) -> None:
         self.options, self.chat, self.need = options, chat, need
+        self.parser = Parser(chat, need, options.all_pairs)
         self.renames = read_renames(options.columns, need)
         split = (
             ("--split", options.split, "train") if flag == "--data" else ("--eval-split", options.eval_split, "test")
@@ -267,8 +256,9 @@ class Reader:
         judge = Judge(entries, self.options.labels)
         groups: dict[Any, list[tuple[int, Record, Layout]]] = defaultdict(list)
         for number, record, layout in entries:
-            is_thumb = layout.name == ROWS and layout.judgement[0] in THUMB_COLUMNS
-            stands_alone = layout.name != ROWS or (is_thumb and self.need in (Need.LABELLED, Need.DEMONSTRATIONS))
+            stands_alone = layout.name != ROWS or (
+                has_thumb(layout) and self.need in (Need.LABELLED, Need.DEMONSTRATIONS)
+            )
             shared: list[Any] = [record.get(name) for name in (layout.prompt or "", *CONTEXT_COLUMNS)]
             with self.notes.dropping(number):
                 if not layout.answers:  # the answer is the conversation's last turn
@@ -294,69 +284,43 @@ class Reader:
             say(f"--labels has no effect on {self.name}.")
 
     def conversation(self, number: int, record: Record, layout: Layout, ranking: Ranking) -> Conversation:
-        chat, need, system = self.chat, self.need, self.options.system_prompt
-        value, tools = prompt_cell(record, layout)
-        is_thumb = layout.name == ROWS and bool(set(layout.judgement) & set(THUMB_COLUMNS))
-        ranks: tuple[float, ...] = ()
-        prefill = ""
-        earlier, questions = 0, as_texts(value) if as_texts(record.get("response_a")) else []  # as in Chatbot Arena
-        if questions and need.is_prompts:
-            value = questions[0]
-        if need == Need.DEMONSTRATIONS and layout == Layout(ALONE, "text"):
-            return Conversation(number, [], [message(LITERAL, as_text(value))], None, record)
-        if (need == Need.DEMONSTRATIONS and layout.name != PAIR) or (need == Need.LABELLED and is_thumb):
-            rank, cell = max(zip(ranking.ranks, ranking.values, strict=True), key=lambda e: e[0], default=(1, None))
-            if need == Need.DEMONSTRATIONS and is_thumb and not rank:
-                raise Unusable(BAD)
-            if ranking.why == UNSCORED:
-                self.notes.add("of a list of answers, the first is taken", number)
-            if questions:
-                value, cell = interleaved(questions, as_texts(cell)), None
-            elif not layout.answers:
-                value, cell = unpack_messages(cell) or value, None
-            elif layout.prompt in CHAT_COLUMNS and [t["role"] for t in parse_prompt(value, chat)[-1:]] == ["assistant"]:
-                cell = None  # a whole conversation, beside a column that only sums it up
-            prompt, answer, given = parse_single(value, cell, chat)
-            answers, ranks = [answer], (rank,)
-            earlier = len(prompt) - given if given and not record.get("history") else sys.maxsize
-        else:
-            if layout.name == PAIR and layout.prompt in DOUBTFUL_PROMPTS and holds_question(ranking.values[0]):
-                value, layout = None, layout._replace(prompt=None)
-            try:
-                own = value if layout.answers else None
-                prompt, answers, ranks = parse_ranked(own, ranking, layout, chat, self.options.all_pairs)
-            except Unusable:
-                if not (need.is_prompts and layout.prompt):
-                    raise
-                prompt, answers = parse_prompt(value, chat), []
-                if layout == Layout(ALONE, "prompt") and prompt and prompt[-1]["role"] == "assistant":
-                    prefill = prompt[-1]["content"]  # as in TRL. In other columns, that turn is an answer
-                while prompt and prompt[-1]["role"] == "assistant":  # the policy writes that turn itself
-                    prompt.pop()
-        if not layout.prompt and chat.templated and prompt and prompt[-1]["role"] == LITERAL:
-            # Answers often begin alike, so beside another column of text that is no proof of a prompt.
-            others = [
-                c for name, c in record.items() if name not in layout.answers and isinstance(c, str | list | dict)
-            ]
-            if (any(others) or self.has_prompt_column) and not chat.is_rendered(prompt[-1]["content"]):
-                raise Unusable("no prompt")
-        prompt = complete_prompt(prompt, record, layout, chat, system, at_start=earlier > 0)
+        prompt, tools = prompt_cell(record, layout)
+        cells = with_arena_turns(without_tag_as_prompt(Cells(record, layout, prompt, ranking)))
+        parse = self.parser.for_layout(cells.layout)
+        parsed = parse(cells)
+        if parse == self.parser.plain_text:
+            return Conversation(number, [], parsed.answers, None, record)
+        if parse == self.parser.best_answer and ranking.why == UNSCORED:
+            self.notes.add("of a list of answers, the first is taken", number)
+        if not cells.layout.prompt:
+            self.check_shared_beginning(parsed.prompt, cells)
+
+        system = self.options.system_prompt
         conversation = Conversation(
-            number,
-            prompt,
-            answers,
-            as_objects(tools, "tools") or None,
-            record,
-            ranks,
-            ranking.why,
-            earlier,
+            number=number,
+            prompt=complete_prompt(parsed.prompt, record, cells.layout, self.chat, system, at_start=parsed.earlier > 0),
+            answers=parsed.answers,
+            tools=as_objects(tools, "tools") or None,
+            record=record,
+            ranks=parsed.ranks,
+            why=ranking.why,
+            earlier=parsed.earlier,
             template_options=template_options_of(record),
-            prefill=prefill,
+            prefill=parsed.prefill,
             margin=margin_of(record) if self.reads_margin(layout) else 0.0,
-            instruction=instruction_of(record, layout),
+            instruction=instruction_of(record, cells.layout),
         )
         self.note_unread(conversation, layout)
         return without_table_padding(conversation)
+
+    def check_shared_beginning(self, prompt: list[Message], cells: Cells) -> None:
+        """Answers often begin alike, so beside another column of text that is no proof of a prompt."""
+        if not (self.chat.templated and prompt and prompt[-1]["role"] == LITERAL):
+            return
+        others = (cell for name, cell in cells.record.items() if name not in cells.layout.answers)
+        has_other_text = any(cell for cell in others if isinstance(cell, str | list | dict))
+        if (has_other_text or self.has_prompt_column) and not self.chat.is_rendered(prompt[-1]["content"]):
+            raise Unusable("no prompt")
 
     def note_unread(self, conversation: Conversation, layout: Layout) -> None:
         cells = (conversation.record.get(column) for column in (*layout.columns, "history"))

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -24,7 +23,7 @@ from src.rollout.rewards import RewardFiles, RewardOptions, Rewards
 from src.rollout.sampling import Sampler, SamplingOptions, likely_length
 from src.sequences import Example, chunked, hash_arrays, mean_of_known
 from src.training.evaluation import Evaluation, Gain, Watch
-from src.training.run import ROLLOUT_LOG, Run
+from src.training.run import ROLLOUT_LOG, RecipeState, Run
 from src.training.step_size import Probe, nats_between
 
 LEAST_RL_STEPS = 40  # one pass over a few hundred prompts is too short to learn from
@@ -106,7 +105,7 @@ class HeldOutRewards:
     """The reward on held-out prompts, always with the same random numbers, so that a difference is the policy's."""
 
     def __init__(
-        self, rollouts: Rollouts, items: Sequence[Item], policy: Role, reference: Role | None, state: dict[str, Any]
+        self, rollouts: Rollouts, items: Sequence[Item], policy: Role, reference: Role | None, state: RecipeState
     ) -> None:
         self.rollouts = rollouts
         self.items = share(items)
@@ -120,17 +119,18 @@ class HeldOutRewards:
     def scores(self, episodes: Sequence[Episode]) -> list[float]:
         return gather_shares(self.rollouts.by_prompt(episode.reward for episode in episodes))
 
-    def measure_start(self, start: Role) -> None:
+    def measure_start(self, start: Role) -> list[float]:
         """Once a run. On a resume, functions score those responses again, since people mend them on the way."""
-        state, has_functions = self.state, bool(self.rollouts.rewards.functions)
-        if "first_scores" not in state or (has_functions and "first_responses" not in state):
+        state, rollouts = self.state, self.rollouts
+        if rollouts.rewards.functions and state.start_responses is not None:
+            rollouts.seeded(0)
+            state.start_scores = gather_shares(rollouts.rescore(self.items, share(state.start_responses)))
+        elif rollouts.rewards.functions or state.start_scores is None:
             episodes = self.sample(start)
             responses = (episode.response.ids.tolist() for episode in episodes)
-            state["first_scores"] = self.scores(episodes)
-            state["first_responses"] = gather_shares(list(chunked(responses, self.rollouts.rewards.group)))
-        elif has_functions:
-            self.rollouts.seeded(0)
-            state["first_scores"] = gather_shares(self.rollouts.rescore(self.items, share(state["first_responses"])))
+            state.start_scores = self.scores(episodes)
+            state.start_responses = gather_shares(list(chunked(responses, rollouts.rewards.group)))
+        return state.start_scores
 
     def summarize(self, episodes: Sequence[Episode]) -> dict[str, float]:
         if not self.reference:
@@ -143,7 +143,7 @@ class HeldOutRewards:
 
     def evaluate(self) -> Evaluation:
         episodes = self.sample(self.policy)
-        scores, start_scores = self.scores(episodes), self.state["first_scores"]
+        scores, start_scores = self.scores(episodes), self.state.start_scores or []
         gain = Gain.between(start_scores, scores)
         metrics = self.summarize(episodes) | {
             "reward_start": mean_of_known(start_scores),
@@ -176,8 +176,8 @@ def watch_rewards(job: Job, run: Run, rollouts: Rollouts, roles: tuple[Role, Rol
     if not job.held_out:
         return Watch(shown, None, distance)
     held_out = HeldOutRewards(rollouts, job.held_out, policy, reference if kl else None, run.state)
-    held_out.measure_start(reference if run.step or job.options.training.eval_only else policy)
-    if not run.candidates.is_comparable_with(run.state["first_scores"]):  # as after an edit to a file that it imports
+    start_scores = held_out.measure_start(reference if run.step or job.options.training.eval_only else policy)
+    if not run.candidates.is_comparable_with(start_scores):  # as after an edit to a file that it imports
         run.note_changed_rewards()
     return Watch(shown, held_out.evaluate, distance)
 

@@ -23,7 +23,6 @@ from src.rollout.rewards import Rewards
 from src.rollout.sampling import Response, Sampler
 from src.sequences import NO_ANSWER, Example, T, Tokens, chunked, mean_of_known
 
-MAX_SAMPLER_GAP = 0.5  # nats a token; rounding in bf16 gives a few hundredths
 CHECKED_PAIRS, SEARCHED_FOR_PAIRS = 64, 1000
 
 
@@ -34,14 +33,6 @@ class Episode(NamedTuple):
     ended: bool
     rewards: list[float]
     reward: float  # NaN where no reward applies
-
-
-def check_sampler_gap(gap: float) -> None:
-    if gap > MAX_SAMPLER_GAP:
-        raise SystemExit(
-            f"error: the sampler and the training pass differ by {gap:.2f} nats a token, so the run would learn from "
-            "another policy's samples. Try a wider --dtype or a higher --temperature."
-        )
 
 
 class Rollouts:
@@ -168,10 +159,3 @@ class Rollouts:
         for name, scores in zip(self.rewards.inputs, self.rewards.model_scores(samples, self.memory), strict=True):
             if wins := gather([chosen > rejected for chosen, rejected in chunked(scores, 2)]):
                 say(f"--reward-{name} prefers the chosen answer in {sum(wins)} of {len(wins)} pairs")
-
-
-def policy_loss(log_ratios: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    """The clipped objective (Schulman et al., arXiv 1707.06347, eq. 7), negated, and where it clipped."""
-    ratios = log_ratios.exp()
-    plain, clipped = -advantages * ratios, -advantages * ratios.clamp(1 - low, 1 + high)
-    return torch.maximum(plain, clipped), clipped > plain

@@ -179,7 +179,7 @@ class Optimizer:
         self.scaler.unscale_(self.adam)
         total = torch.tensor(norm).to(self.memory.first.device, non_blocking=True)
         nn.utils.clip_grads_with_norm_(self.parameters.values(), self.options.max_grad_norm, total)
-        overflow = self.scaler.is_enabled() and self.scaler.get_scale() > 1  # the scaler skips that step and adapts
+        overflow = not math.isfinite(norm) and self.scaler.get_scale() > 1  # fp16's scaler skips that step and adapts
         if not math.isfinite(loss) or not (math.isfinite(norm) or overflow):
             raise SystemExit(
                 f"error: an update has a loss of {loss} and a gradient norm of {norm}. The checkpoints are sound. "

@@ -1,6 +1,7 @@
 """What surrounds a recipe's loop: steps, metrics, evaluations and checkpoints."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import time
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from src.devices import gather, leave_processes, on_main, process_rank
 from src.errors import Stopped, UserError, is_main_process, say
@@ -25,8 +27,25 @@ from src.training.stopping import StopRequests
 
 SAVE_SECONDS = 600
 ROLLOUT_LOG = "rollouts.jsonl"
-OF_ANY_DATA = ("kl_coef", "functions", "judged_from")  # the part of a recipe's state that outlasts a change of data
 Export = Callable[[], Callable[[Path], None]]  # all processes gather the result, and one then writes it to a folder
+
+
+@dataclasses.dataclass
+class RecipeState:
+    """What recipes keep in a checkpoint, beside the weights and the optimizer."""
+
+    kl_coef: float = 0.0
+    rewards_hash: str | None = None  # of the reward functions' code
+    judged_from: int = 0  # the step at which that last changed
+    # These are known by example, so they end with a change of data.
+    reference_log_probs: Tensor | None = None  # [examples, answers]
+    start_scores: list[float] | None = None  # of the held-out examples
+    start_responses: list[list[list[int]]] | None = None  # to each held-out prompt, a group of token ids
+
+    def restore(self, saved: dict[str, Any], *, is_same_data: bool) -> None:
+        for name, value in saved.items():
+            if is_same_data or name not in ("reference_log_probs", "start_scores", "start_responses"):
+                setattr(self, name, value)
 
 
 def plan_batches(items: Sequence[T], steps: int, options: TrainingOptions, *, full: bool = False) -> Iterator[list[T]]:
@@ -55,7 +74,7 @@ class Run:
         self.training, self.output = options.training, options.output
         self.step = 0  # how many have finished
         self.history: list[Metrics] = []
-        self.state: dict[str, Any] = {}  # the recipe's own part of a checkpoint
+        self.state = RecipeState()
         self.metrics: Metrics = {}  # of the step under way
         self.stops = StopRequests(self.save_alone)
         self.directory = Path.cwd()  # a reward may be in another when the run is saved
@@ -74,7 +93,7 @@ class Run:
             self.candidates = Candidates(optimizer.copy_weights())
         for newest in self.folder.checkpoints()[-1:]:
             self.resume(self.folder, newest, rewards)
-        self.state["functions"] = rewards
+        self.state.rewards_hash = rewards
         if len(set(gather([self.step]))) > 1:
             raise UserError(f"{self.folder}: the machines see different checkpoints. Use a shared folder.")
         say(f"{optimizer.size:,} weights train; {optimizer.memory}; writing to {self.folder.path}")
@@ -88,17 +107,17 @@ class Run:
         say(f"resuming from {checkpoint}")
 
         has_other_data = differences(read_settings(checkpoint) or {}, self.settings).keys() & DATA_INPUTS
-        self.state |= {key: value for key, value in state["recipe"].items() if not has_other_data or key in OF_ANY_DATA}
+        self.state.restore(state["recipe"], is_same_data=not has_other_data)
         if not has_other_data:
             self.candidates.restore(state["candidates"], self.optimizer.copy_weights)
-        if self.state.get("functions", rewards) != rewards:
+        if self.state.rewards_hash not in (None, rewards):
             self.note_changed_rewards()
 
     def note_changed_rewards(self) -> None:
         say(
             "The reward function has changed since the checkpoint. Going on: the gain is measured with it as it is now."
         )
-        self.state["judged_from"] = self.step
+        self.state.judged_from = self.step
         self.candidates.forget()
 
     @property
@@ -173,7 +192,7 @@ class Run:
 
     def judged(self) -> list[Metrics]:
         """The steps whose figures can be compared: those since a reward last changed."""
-        return self.history[min(int(self.state.get("judged_from", 0)), len(self.history) - 1) :]
+        return self.history[min(self.state.judged_from, len(self.history) - 1) :]
 
     def until_result(self) -> list[Metrics]:
         return self.history[: self.result_step]
@@ -197,7 +216,7 @@ class Run:
 
     def checkpoint(self) -> tuple[dict[str, Any], Settings, Callable[[Path], None] | None]:
         """A LoRA is also there as PEFT loads it. A whole model would double the checkpoint."""
-        state = {"step": self.step, "history": self.history, "recipe": self.state, **self.optimizer.state()}
+        state = {"step": self.step, "history": self.history, "recipe": vars(self.state), **self.optimizer.state()}
         write = None if self.settings["--full-finetune"] else self.export()
         state |= {"memory": self.optimizer.memory.state(), "candidates": self.candidates.state(self.step)}
         return state, self.settings, write

@@ -1,0 +1,141 @@
+"""One small parser for each kind of record, and the table that picks it."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from src.data.chat import Chat
+from src.data.conversations import holds_question, parse_prompt, parse_ranked, parse_single
+from src.data.judgements import Ranking, as_answer_list
+from src.data.layouts import (
+    ALONE,
+    CHAT_COLUMNS,
+    DOUBTFUL_PROMPTS,
+    JUDGED,
+    PAIR,
+    ROWS,
+    SIDE_COLUMN,
+    THUMB_COLUMNS,
+    Layout,
+    Need,
+)
+from src.data.messages import LITERAL, Message, Unusable, as_text, message, unpack_messages
+from src.data.records import Record
+
+BAD = "an answer that is labelled bad"
+ALL_TURNS = sys.maxsize
+
+
+class Cells(NamedTuple):
+    """A record, with its prompt and its answers picked out but not yet read."""
+
+    record: Record
+    layout: Layout
+    prompt: Any
+    ranking: Ranking
+
+
+class Parsed(NamedTuple):
+    prompt: list[Message]
+    answers: list[Message]
+    ranks: tuple[float, ...] = ()
+    earlier: int = 0  # how many of the prompt's last turns are trained on too
+    prefill: str = ""
+
+
+class Parser:
+    def __init__(self, chat: Chat, need: Need, all_pairs: bool) -> None:
+        self.chat = chat
+        self.need = need
+        self.all_pairs = all_pairs
+
+    def for_layout(self, layout: Layout) -> Callable[[Cells], Parsed]:
+        is_demonstration = self.need == Need.DEMONSTRATIONS
+        table = (  # the first that applies
+            (is_demonstration and layout == Layout(ALONE, "text"), self.plain_text),
+            (is_demonstration and layout.name != PAIR, self.best_answer),
+            (self.need == Need.LABELLED and has_thumb(layout), self.best_answer),
+            (self.need.is_prompts and layout.name == ALONE, self.prompt_alone),
+            (self.need.is_prompts and layout.prompt, self.prompt_with_any_pair),
+        )
+        return next((parse for applies, parse in table if applies), self.compared_answers)
+
+    def plain_text(self, cells: Cells) -> Parsed:
+        return Parsed([], [message(LITERAL, as_text(cells.prompt))])
+
+    def best_answer(self, cells: Cells) -> Parsed:
+        """A whole conversation, or a prompt with its one or its best answer."""
+        ranked = zip(cells.ranking.ranks, cells.ranking.values, strict=True)
+        rank, answer_cell = max(ranked, key=lambda entry: entry[0], default=(1, None))
+        if self.need == Need.DEMONSTRATIONS and has_thumb(cells.layout) and not rank:
+            raise Unusable(BAD)
+
+        prompt_cell = cells.prompt
+        if not cells.layout.answers:
+            prompt_cell, answer_cell = unpack_messages(answer_cell) or prompt_cell, None
+        elif cells.layout.prompt in CHAT_COLUMNS and ends_in_answer(parse_prompt(prompt_cell, self.chat)):
+            answer_cell = None  # that column only sums the conversation up
+        prompt, answer, given_turns = parse_single(prompt_cell, answer_cell, self.chat)
+
+        has_untrained_turns = given_turns and not cells.record.get("history")
+        earlier = len(prompt) - given_turns if has_untrained_turns else ALL_TURNS
+        return Parsed(prompt, [answer], (rank,), earlier)
+
+    def compared_answers(self, cells: Cells) -> Parsed:
+        prompt_cell = cells.prompt if cells.layout.answers else None
+        return Parsed(*parse_ranked(prompt_cell, cells.ranking, cells.layout, self.chat, self.all_pairs))
+
+    def prompt_alone(self, cells: Cells) -> Parsed:
+        """A last turn of the assistant's is a prefill in `prompt`, as in TRL. Elsewhere the policy writes that turn."""
+        prompt, prefill = parse_prompt(cells.prompt, self.chat), ""
+        if cells.layout == Layout(ALONE, "prompt") and ends_in_answer(prompt):
+            prefill = prompt[-1]["content"]
+        while ends_in_answer(prompt):
+            prompt.pop()
+        return Parsed(prompt, [], prefill=prefill)
+
+    def prompt_with_any_pair(self, cells: Cells) -> Parsed:
+        try:
+            return self.compared_answers(cells)
+        except Unusable:
+            return self.prompt_alone(cells)
+
+
+def has_thumb(layout: Layout) -> bool:
+    return layout.name == ROWS and not set(layout.judgement).isdisjoint(THUMB_COLUMNS)
+
+
+def ends_in_answer(turns: list[Message]) -> bool:
+    return bool(turns) and turns[-1]["role"] == "assistant"
+
+
+def without_tag_as_prompt(cells: Cells) -> Cells:
+    """Beside answers that hold their own question, a column such as `context` is only a tag."""
+    layout = cells.layout
+    if layout.name == PAIR and layout.prompt in DOUBTFUL_PROMPTS and holds_question(cells.ranking.values[0]):
+        return cells._replace(prompt=None, layout=layout._replace(prompt=None))
+    return cells
+
+
+def as_texts(cell: Any) -> list[str]:
+    parts = as_answer_list(cell) or []
+    return parts if all(isinstance(part, str) for part in parts) else []
+
+
+def with_arena_turns(cells: Cells) -> Cells:
+    """Chatbot Arena has a list of questions, and a list of replies for each side. Each side becomes a conversation."""
+    sides = (cell for name, cell in cells.record.items() if SIDE_COLUMN.fullmatch(name))
+    questions = as_texts(cells.prompt) if any(map(as_texts, sides)) else []
+    if not questions:
+        return cells
+    if cells.layout.name != JUDGED:
+        return cells._replace(prompt=questions[0])
+
+    def conversation(replies: Any) -> list[Message]:
+        turns = []
+        for question, reply in zip(questions, as_texts(replies), strict=False):
+            turns += [message("user", question), message("assistant", reply)]
+        return turns
+
+    ranking = cells.ranking._replace(values=list(map(conversation, cells.ranking.values)))
+    return cells._replace(prompt=None, ranking=ranking)

@@ -1,0 +1,147 @@
+"""From advantages to optimizer steps: the one update that PPO and GRPO share. A recipe brings its loss."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from src.devices import gather
+from src.model.network import Role, Scores
+from src.sequences import Example
+from src.training.evaluation import Metrics
+from src.training.optimizer import Optimizer, Tally
+from src.training.step_size import Probe
+
+MAX_SAMPLER_GAP = 0.5  # nats a token; rounding in bf16 gives a few hundredths
+
+
+class Targets(NamedTuple):
+    """What a loss knows of each sampled token, [tokens]. A recipe fills the fields that its loss reads."""
+
+    sampled_log_probs: Tensor  # as the sampler gave them
+    advantages: Tensor
+    old_log_probs: Tensor | None = None  # of the policy before this step. By default, those of the first update
+    reference_log_probs: Tensor | None = None
+    weights: Tensor | None = None  # in the loss
+    old_values: Tensor | None = None
+    returns: Tensor | None = None
+
+    @staticmethod
+    def joined(parts: Sequence["Targets"], device: torch.device) -> "Targets":
+        """One after another, moved to the device in one transfer."""
+        names = [name for name in Targets._fields if getattr(parts[0], name) is not None]
+        table = torch.stack([torch.cat([getattr(part, name) for part in parts]) for name in names])
+        return Targets(**dict(zip(names, table.to(device, non_blocking=True), strict=True)))
+
+
+@dataclass
+class TrainingSample:
+    """An episode that an update can learn from."""
+
+    example: Example
+    targets: Targets
+    first_log_probs: Tensor | None = None  # from the step's first pass over it, on the device
+
+    @property
+    def length(self) -> int:
+        return len(self.targets.advantages)
+
+
+class MicroBatch(NamedTuple):
+    samples: list[TrainingSample]
+    examples: list[Example]  # with each prompt once
+    targets: Targets
+    token_weight: float  # makes a sum over the mini-batch's tokens, in all processes, their mean
+
+    @property
+    def lengths(self) -> list[int]:
+        return [sample.length for sample in self.samples]
+
+    def log_ratios(self, log_probs: Tensor) -> Tensor:
+        """Of the policy now to the policy before this step."""
+        if self.targets.old_log_probs is not None:
+            return log_probs - self.targets.old_log_probs
+        first = []
+        for sample, own in zip(self.samples, log_probs.detach().split(self.lengths), strict=True):
+            if sample.first_log_probs is None:
+                sample.first_log_probs = own
+            first.append(sample.first_log_probs)
+        return log_probs - torch.cat(first)
+
+
+class Critic(NamedTuple):
+    """A value that needs a pass of its own."""
+
+    role: Role
+    loss: Callable[[MicroBatch, Tensor, Tally], Tensor]  # given the tokens' values
+
+
+def policy_loss(log_ratios: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
+    """The clipped objective (Schulman et al., arXiv 1707.06347, eq. 7), negated, and where it clipped."""
+    ratios = log_ratios.exp()
+    plain = -advantages * ratios
+    clipped = -advantages * ratios.clamp(1 - low, 1 + high)
+    return torch.maximum(plain, clipped), clipped > plain
+
+
+def check_sampler_gap(gap: float) -> None:
+    if gap > MAX_SAMPLER_GAP:
+        raise SystemExit(
+            f"error: the sampler and the training pass differ by {gap:.2f} nats a token, so the run would learn from "
+            "another policy's samples. Try a wider --dtype or a higher --temperature."
+        )
+
+
+@dataclass(frozen=True)
+class PolicyUpdate:
+    optimizer: Optimizer
+    policy: Role
+    temperature: float
+    loss: Callable[[MicroBatch, Scores, Tally], Tensor]  # which adds `policy_loss` and its other metrics to the tally
+    critic: Critic | None = None
+    has_moved_enough: Callable[[Metrics], bool] | None = None  # ends a step's updates early
+
+    def step(self, mini_batches: Sequence[list[TrainingSample]], probe: Probe, signal: float | None = None) -> Metrics:
+        """An optimizer step on each of this process's mini-batches. Returns the means of their metrics."""
+        updates: list[Metrics] = []
+        for samples in mini_batches:
+            tokens = sum(gather([sample.length for sample in samples]))
+            if not tokens:
+                return {"policy_loss": 0.0, "grad_norm": 0.0, "updates": 0}
+            if not updates and len(mini_batches) > 1:
+                self.optimizer.allow_rewind()
+
+            metrics = self.optimizer.accumulate(functools.partial(self.backward, samples, 1 / tokens))
+            if not updates:  # the policy is still the one that sampled
+                check_sampler_gap(metrics["sampler_gap"])
+            elif self.has_moved_enough and self.has_moved_enough(metrics):
+                break
+            loss = metrics["policy_loss"] + metrics.get("value_loss", 0.0)
+            updates.append(metrics | self.optimizer.update(loss, probe, signal))
+
+        means = {name: sum(each[name] for each in updates) / len(updates) for name in updates[0]}
+        return means | {"sampler_gap": updates[0]["sampler_gap"], "updates": len(updates)}
+
+    def backward(self, samples: list[TrainingSample], token_weight: float) -> Tally:
+        """This process's part of a mini-batch's gradients and metrics."""
+        tally = Tally()
+        for batch in self.micro_batches(self.policy, samples, token_weight):
+            scores = self.policy.network.score_sampled(batch.examples, self.temperature)
+            tally.add("sampler_gap", (scores.log_probs.detach() - batch.targets.sampled_log_probs).abs(), token_weight)
+            self.optimizer.backward(self.loss(batch, scores, tally))
+        # Each backward pass ends before the adapters switch: checkpointed layers would rerun with the wrong ones.
+        if self.critic:
+            for batch in self.micro_batches(self.critic.role, samples, token_weight):
+                values = self.critic.role.numbers(batch.examples)
+                self.optimizer.backward(self.critic.loss(batch, values, tally))
+        return tally
+
+    def micro_batches(self, role: Role, samples: list[TrainingSample], token_weight: float) -> Iterator[MicroBatch]:
+        network = role.activate()
+        for indices, examples in self.optimizer.memory.sequence_batches(network, [each.example for each in samples]):
+            chosen = [samples[index] for index in indices]
+            targets = Targets.joined([sample.targets for sample in chosen], network.device)
+            yield MicroBatch(chosen, examples, targets, token_weight)
