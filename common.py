@@ -249,7 +249,7 @@ def process_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def share(items: Sequence[T]) -> list[T]:
+def own_shard(items: Sequence[T]) -> list[T]:
     """This process's part."""
     return list(items[process_rank() :: process_count()])
 
@@ -259,8 +259,8 @@ def gather(values: list[T]) -> list[T]:
     return accelerate.utils.gather_object(values) if dist.is_initialized() else values
 
 
-def gather_shares(own: list[T]) -> list[T]:
-    """What all processes made of their `share`, in the order of the items."""
+def gather_shards(own: list[T]) -> list[T]:
+    """What all processes made of their `own_shard`, in the order of the items."""
     places = itertools.count(process_rank(), process_count())
     return [item for _, item in sorted(gather(list(zip(places, own, strict=False))), key=lambda entry: entry[0])]
 
@@ -541,6 +541,7 @@ class DataOptions:
     max_prompt_length: int = flag(None, "tokens that a long prompt is cut to", type=COUNT)
     dry_run: bool = flag(False, "show what would be trained on and what it takes, and stop", free=True)
     export_data: str | None = flag(None, "write the cleaned records as JSONL, and stop", metavar="FILE", free=True)
+    sample: Path | None = None  # the script's data where --data is not given
     date: str | None = None  # that a template prints: the day on which the run began
     exact_prompts: bool = False  # in a run that began by 0.3.0, only equal prompts are held out together
 
@@ -1002,12 +1003,12 @@ def unpack(value: Any) -> Any:
     """Structure that a table or an API holds as text: JSON or, from pandas, Python's notation."""
     if not isinstance(value, str):
         return None if value != value else value
-    for parse in (json.loads, ast.literal_eval) if value.strip() else ():
+    if not value.strip():
+        return None
+    for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(value)
-    if value.strip():
-        raise Unusable("a cell holds a list that is neither JSON nor Python")
-    return None
+    raise Unusable("a cell holds a list that is neither JSON nor Python")
 
 
 def unpack_messages(value: Any) -> Any:
@@ -1176,8 +1177,10 @@ def unread_keys(cell: Any) -> set[str]:
     """Those of a cell's messages that have no effect. A weight is read only as 0 or 1."""
     cell = unpack_messages(cell)
     cell = cell.get("messages", [cell]) if isinstance(cell, dict) else cell
+    if not isinstance(cell, list):
+        return set()
     unread = set()
-    for turn in cell if isinstance(cell, list) else []:
+    for turn in cell:
         if not isinstance(turn, dict) or turn.keys() <= MESSAGE_KEYS or turn.keys().isdisjoint(("role", "from")):
             continue
         fields = fields_of(turn)
@@ -1211,7 +1214,7 @@ class Item(NamedTuple):
     example: Example
     conversation: Conversation | None  # where it is needed later
     ranks: tuple[float, ...] = ()
-    taught: np.ndarray = np.zeros(0, bool)  # which tokens of a demonstration are the assistant's
+    loss_mask: np.ndarray = np.zeros(0, bool)  # which tokens of a demonstration are the assistant's
     key: int = 0  # equal for the same question, whatever its system message, case or spacing
     prompt_key: int = 0  # equal only if the system message is the same too
     margin: float = 0.0  # by which a reward model should prefer the chosen answer
@@ -1937,8 +1940,10 @@ class Chat:
         answer = {key: value for key, value in answer.items() if key != "reasoning_content"}
         opening = render(message("assistant", self.MARK)).partition(self.MARK)[0]
         alone, after_content = (render(answer | {"content": content}) for content in ("", self.MARK))
-        texts = [alone[len(opening) :] * alone.startswith(opening), after_content.partition(self.MARK)[2]]
-        for text in reversed(texts) if answer["content"] else texts:
+        texts = [after_content.partition(self.MARK)[2]]
+        if alone.startswith(opening):  # some templates write a call differently where no text comes before it
+            texts.insert(1 if answer["content"] else 0, alone[len(opening) :])
+        for text in texts:
             if str(answer["tool_calls"][0]["function"].get("name")) in text:
                 return text
         raise Unusable("the chat template renders a tool call unlike its prompt")
@@ -1991,7 +1996,7 @@ def without_thoughts(prompt: str, response: str) -> str:
 # Which of a record's columns hold the prompt, the answers and the judgement.
 
 
-class Need(enum.Enum):
+class DataKind(enum.Enum):
     """What a recipe takes from its data."""
 
     PROMPTS = enum.auto()
@@ -2003,7 +2008,7 @@ class Need(enum.Enum):
 
     @property
     def is_prompts(self) -> bool:
-        return self in (Need.PROMPTS, Need.TASKS)
+        return self in (DataKind.PROMPTS, DataKind.TASKS)
 
 
 class Layout(NamedTuple):
@@ -2111,7 +2116,9 @@ def judged_columns(columns: Collection[str], named: Collection[str]) -> tuple[tu
 
 
 @functools.lru_cache
-def find_layout(columns: frozenset[str], lists: frozenset[str], named: frozenset[str], need: Need) -> Layout | None:
+def find_layout(
+    columns: frozenset[str], lists: frozenset[str], named: frozenset[str], data_kind: DataKind
+) -> Layout | None:
     """`lists` are the columns that hold several answers or scores, and `named` those of --columns, which come first."""
 
     named -= {"input", "context"}  # which are added to a prompt, and don't displace it
@@ -2125,14 +2132,14 @@ def find_layout(columns: frozenset[str], lists: frozenset[str], named: frozenset
         return next(iter(first("query", "problem") or found if found == ("input",) else found), None)
 
     pairs = sorted((pair for pair in PAIR_COLUMNS if columns.issuperset(pair)), key=named.isdisjoint)
-    answer, is_taught = first(*ANSWER_WORDS), need == Need.DEMONSTRATIONS
+    answer, is_taught = first(*ANSWER_WORDS), data_kind == DataKind.DEMONSTRATIONS
     prompt = prompt_among(*BESIDE_ANSWERS, *DOUBTFUL_PROMPTS, *named & {"text"})
     if pairs and not (is_taught and named.intersection(answer)):
         return Layout(PAIR, prompt, pairs[0])
     is_text = "text" in columns and "role" not in columns  # and not one message of a conversation
-    may_ask = "text" in named or (is_text and need.is_prompts)
+    may_ask = "text" in named or (is_text and data_kind.is_prompts)
     prompt = prompt_among(*(name for name in PROMPT_COLUMNS if name != "text" or may_ask))
-    if need.is_prompts:
+    if data_kind.is_prompts:
         return Layout(ALONE, prompt) if prompt else None
     answers, judgement = judged_columns(columns, named)
     if answers and (prompt or answers[0].startswith("conversation")):
@@ -2140,7 +2147,7 @@ def find_layout(columns: frozenset[str], lists: frozenset[str], named: frozenset
     if (answers := first(*(name for name in ("output", *LIST_COLUMNS) if name in lists))) and prompt:
         winners = WINNER_COLUMNS[:-1] if answers == ("output",) and "label" not in named else WINNER_COLUMNS
         return Layout(RANKED, prompt, answers, first(*(name for name in SCORE_COLUMNS if name in lists), *winners))
-    takes_thumbs = need in (Need.LABELLED, Need.DEMONSTRATIONS)
+    takes_thumbs = data_kind in (DataKind.LABELLED, DataKind.DEMONSTRATIONS)
     judgement = first(*THUMB_COLUMNS, *SCORE_COLUMNS) if takes_thumbs else first(*SCORE_COLUMNS, *THUMB_COLUMNS)
     if answer and prompt and (judgement or is_taught):
         return Layout(ROWS, prompt, answer, judgement)
@@ -2497,7 +2504,9 @@ def parse_ranked(
         raise Unusable(TIE)
     prompt, answers = parse_pair(value, entries[0][1], entries[-1][1], chat, bool(layout.prompt))
     ranks = [entries[0][0], entries[-1][0]]
-    for rank, cell in entries[1:-1] if all_pairs else ():
+    if not all_pairs:
+        return prompt, answers, tuple(ranks)
+    for rank, cell in entries[1:-1]:
         with contextlib.suppress(Unusable):
             same, (answer, _) = parse_pair(value, cell, entries[-1][1], chat, bool(layout.prompt))
             if same == prompt and answer not in answers:
@@ -2688,8 +2697,10 @@ def is_shown(part: str, text: str) -> bool:
 def strings_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list):
-        for part in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        yield from strings_in(list(value.values()))
+    elif isinstance(value, list):
+        for part in value:
             yield from strings_in(part)
 
 
@@ -2761,7 +2772,8 @@ def opening_of(conversation: Conversation) -> list[Message]:
     for index, turn in enumerate(turns):
         if turn["role"] == "assistant" and index >= len(turns) - conversation.earlier and said > GREETING:
             return turns[:index]
-        said += len(turn["content"]) * (turn["role"] == "user")
+        if turn["role"] == "user":
+            said += len(turn["content"])
     return turns
 
 
@@ -2798,20 +2810,20 @@ def joined_turns(examples: list[Example], limit: int) -> list[tuple[Example, np.
     joined: list[tuple[Example, np.ndarray]] = []
     for prompt, (answer,) in examples:
         if joined and len(prompt) + len(answer) <= limit:
-            (first, (so_far,)), taught = joined[-1]
+            (first, (so_far,)), loss_mask = joined[-1]
             if np.array_equal(prompt[: len(first) + len(so_far)], np.concatenate([first, so_far])):
                 between = np.zeros(len(prompt) - len(first) - len(so_far), bool)
                 longer = Example(first, (np.concatenate([prompt[len(first) :], answer]),))
-                joined[-1] = longer, np.concatenate([taught, between, np.ones(len(answer), bool)])
+                joined[-1] = longer, np.concatenate([loss_mask, between, np.ones(len(answer), bool)])
                 continue
         joined.append((Example(prompt, (answer,)), np.ones(len(answer), bool)))
     return joined
 
 
 class Encoder:
-    def __init__(self, options: DataOptions, chat: Chat, need: Need, pad: int | None = None) -> None:
+    def __init__(self, options: DataOptions, chat: Chat, data_kind: DataKind, pad: int | None = None) -> None:
         """A reward model with the pad token `pad` scores the last token that is another."""
-        self.options, self.chat, self.need, self.pad = options, chat, need, pad
+        self.options, self.chat, self.data_kind, self.pad = options, chat, data_kind, pad
         self.notes = Notes()  # of the chunk under way
 
     def texts(self, conversation: Conversation) -> Texts:
@@ -2823,7 +2835,7 @@ class Encoder:
             return Texts(conversation, "", [text if text.rstrip().endswith(chat.endings) else text + eos])
         if chat.is_plain(conversation.prompt) and TOOLS in parts_in(conversation):
             raise Unusable("tools, which need a chat template (--chat-template FILE gives one)")
-        if self.need == Need.SCORED:
+        if self.data_kind == DataKind.SCORED:
             answers = [
                 message("assistant", without_thoughts("", chat.bare_content(conversation, answer)))
                 | {key: answer[key] for key in answer.keys() & {"tool_calls"}}
@@ -2833,7 +2845,7 @@ class Encoder:
             self.note_omissions(conversation._replace(answers=answers), wholes[0], wholes)
             return Texts(conversation, "", wholes)
         prompt = chat.render(conversation)
-        if self.need.is_prompts:
+        if self.data_kind.is_prompts:
             self.note_omissions(conversation, prompt, [])
             prefill = chat.prefill_text(conversation, prompt) if conversation.prefill else ""
             return Texts(conversation, prompt + prefill, [], prefill)
@@ -2883,12 +2895,12 @@ class Encoder:
         if not conversation.prompt:  # in windows that overlap by the token that the first prediction needs
             ids, step = np.array(chat.with_bos(answers[0], conversation.answers), np.int32), self.options.max_length - 1
             return [Example(ids[at : at + 1], (ids[at + 1 : at + 1 + step],)) for at in range(0, len(ids) - 1, step)]
-        if self.need == Need.DEMONSTRATIONS:  # what a template writes after the end of turn is not the model's
+        if self.data_kind == DataKind.DEMONSTRATIONS:  # what a template writes after the end of turn is not the model's
             end = max(
                 (index for index, token in enumerate(answers[0]) if token in chat.ending_ids), default=sys.maxsize
             )
             answers = [answers[0][: end + 1]]
-        if self.need == Need.SCORED:
+        if self.data_kind == DataKind.SCORED:
             example, cuts = self.scored_example(texts, answers)
         else:
             cut_prompt = functools.partial(shorten, chat, conversation, prompt, lead=texts.lead)
@@ -2901,7 +2913,7 @@ class Encoder:
         """An item's `key` and `prompt_key`."""
         if not self.options.exact_prompts:
             return text_key(turn for turn in prompt if turn["role"] != "system"), text_key(prompt)
-        if self.need in (Need.SCORED, Need.DEMONSTRATIONS):
+        if self.data_kind in (DataKind.SCORED, DataKind.DEMONSTRATIONS):
             key = key_of(json.dumps(prompt, default=str).encode())
         else:
             key = key_of(example.prompt.tobytes())
@@ -2909,7 +2921,7 @@ class Encoder:
 
     def items(self, conversation: Conversation, examples: list[Example], keep: bool) -> list[Item]:
         kept = conversation if keep else None
-        if self.need != Need.DEMONSTRATIONS:
+        if self.data_kind != DataKind.DEMONSTRATIONS:
             key, prompt_key = self.keys(conversation.prompt, examples[0])
             return [
                 Item(examples[0], kept, conversation.ranks, key=key, prompt_key=prompt_key, margin=conversation.margin)
@@ -2918,14 +2930,14 @@ class Encoder:
             raise Unusable("no turn to train on")
         keys = self.keys(opening_of(conversation) or conversation.answers, examples[0])
         return [
-            Item(example, kept, (), taught, *keys)
-            for example, taught in joined_turns(examples, self.options.max_length)
+            Item(example, kept, (), loss_mask, *keys)
+            for example, loss_mask in joined_turns(examples, self.options.max_length)
         ]
 
     def task_of(self, conversation: Conversation, examples: list[Example]) -> bytes:
-        if not self.need.is_prompts:
+        if not self.data_kind.is_prompts:
             return b""
-        record = json.dumps(conversation.record, default=str) if self.need == Need.TASKS else ""
+        record = json.dumps(conversation.record, default=str) if self.data_kind == DataKind.TASKS else ""
         return hashlib.sha256(examples[0].prompt.tobytes() + record.encode()).digest()
 
     def encode(self, conversations: list[Conversation]) -> EncodedChunk:
@@ -2935,7 +2947,7 @@ class Encoder:
         for conversation in conversations:
             with self.notes.dropping(conversation.number):
                 turns: Iterable[Conversation] = [conversation]
-                if self.need == Need.DEMONSTRATIONS and conversation.prompt:
+                if self.data_kind == DataKind.DEMONSTRATIONS and conversation.prompt:
                     turns = turns_of(conversation, self.chat, self.options.max_length, self.notes)
                 rendered.append((conversation, list(map(self.texts, turns))))
 
@@ -2944,7 +2956,7 @@ class Encoder:
             pieces = list(zip(own, itertools.islice(tokens, len(own)), strict=True))
             with self.notes.dropping(conversation.number):
                 examples = [example for texts, ids in pieces for example in self.examples(texts, *ids)]
-                is_needed = self.need.is_prompts or not chunk.records or bool(self.options.export_data)
+                is_needed = self.data_kind.is_prompts or not chunk.records or bool(self.options.export_data)
                 items = list(map(PackedItem.of, self.items(conversation, examples, is_needed)))
                 chunk.records.append(EncodedRecord(conversation.number, items, self.task_of(conversation, examples)))
                 chunk.parts.update(parts_in(conversation))
@@ -2968,15 +2980,15 @@ def without_padding(ids: list[int], pad: int | None) -> list[int]:
 
 def show_first(items: Items, chat: Chat) -> None:
     """The lengths, and one item as the model sees it."""
-    (prompt, answers), conversation, ranks, taught, *_ = items[0]
+    (prompt, answers), conversation, ranks, loss_mask, *_ = items[0]
     lengths, counts = items.fact("prompt_tokens"), items.fact("answers")
     say(f"prompt tokens: median {int(np.median(lengths))}, longest {lengths.max()}")
     if answers:
         median = int(np.median(items.fact("answer_tokens") / counts))
         say(f"answer tokens: median {median}, longest {items.fact('longest_answer').max()}")
     decode = chat.tokenizer.decode
-    if len(taught):
-        runs = itertools.groupby(zip(taught, answers[0], strict=True), key=lambda entry: entry[0])
+    if len(loss_mask):
+        runs = itertools.groupby(zip(loss_mask, answers[0], strict=True), key=lambda entry: entry[0])
         shown = "".join(
             ("[[{}]]" if is_taught else "{}").format(decode([i for _, i in run])) for is_taught, run in runs
         )
@@ -2994,7 +3006,7 @@ def show_first(items: Items, chat: Chat) -> None:
         say(f"In record {conversation.number}, {conversation.why}.")
 
 
-def exported(conversation: Conversation, need: Need) -> Record:
+def exported(conversation: Conversation, data_kind: DataKind) -> Record:
     prompt, answers, ranks = conversation.prompt, conversation.answers, conversation.ranks
     if not prompt:
         return {"text": answers[0]["content"]}
@@ -3002,12 +3014,12 @@ def exported(conversation: Conversation, need: Need) -> Record:
     cells: list[Any] = [[answer | {"content": without_gap(answer["content"].strip("\n"))}] for answer in answers]
     if prompt[-1]["role"] == LITERAL:
         record, cells = {"prompt": Chat.plain(prompt)}, [answer["content"] for answer in answers]
-    elif need == Need.DEMONSTRATIONS and conversation.earlier:
+    elif data_kind == DataKind.DEMONSTRATIONS and conversation.earlier:
         cut = max(len(prompt) - conversation.earlier, 0)
         record, cells = (
             ({"prompt": prompt[:cut]}, [prompt[cut:] + cells[0]]) if cut else ({"messages": prompt + cells[0]}, [])
         )
-    if need == Need.DEMONSTRATIONS:
+    if data_kind == DataKind.DEMONSTRATIONS:
         record |= {"completion": cells[0]} if cells else {}
     elif len(cells) == 1:
         record |= {"completion": cells[0], "label": bool(ranks[0])}
@@ -3017,7 +3029,7 @@ def exported(conversation: Conversation, need: Need) -> Record:
             if len(cells) > 2
             else zip(("chosen", "rejected"), cells, strict=False)
         )
-    if need == Need.TASKS:
+    if data_kind == DataKind.TASKS:
         record |= {
             name: cell
             for name, cell in conversation.record.items()
@@ -3027,10 +3039,10 @@ def exported(conversation: Conversation, need: Need) -> Record:
     return record | {name: value for name, value in extras.items() if value}
 
 
-def export_data(path: Path, items: Sequence[Item], need: Need) -> None:
+def export_data(path: Path, items: Sequence[Item], data_kind: DataKind) -> None:
     conversations = {item.conversation.number: item.conversation for item in items if item.conversation}
     lines = [
-        json.dumps(exported(each, need), ensure_ascii=False, default=str) + "\n" for each in conversations.values()
+        json.dumps(exported(each, data_kind), ensure_ascii=False, default=str) + "\n" for each in conversations.values()
     ]
     if is_main_process():
         with blame(f"--export-data {path}", "Name a new file."):
@@ -3066,19 +3078,19 @@ class Parsed(NamedTuple):
 
 
 class Parser:
-    def __init__(self, chat: Chat, need: Need, all_pairs: bool) -> None:
+    def __init__(self, chat: Chat, data_kind: DataKind, all_pairs: bool) -> None:
         self.chat = chat
-        self.need = need
+        self.data_kind = data_kind
         self.all_pairs = all_pairs
 
     def for_layout(self, layout: Layout) -> Callable[[Cells], Parsed]:
-        is_demonstration = self.need == Need.DEMONSTRATIONS
+        is_demonstration = self.data_kind == DataKind.DEMONSTRATIONS
         table = (  # the first that applies
             (is_demonstration and layout == Layout(ALONE, "text"), self.plain_text),
             (is_demonstration and layout.name != PAIR, self.best_answer),
-            (self.need == Need.LABELLED and has_thumb(layout), self.best_answer),
-            (self.need.is_prompts and layout.name == ALONE, self.prompt_alone),
-            (self.need.is_prompts and layout.prompt, self.prompt_with_any_pair),
+            (self.data_kind == DataKind.LABELLED and has_thumb(layout), self.best_answer),
+            (self.data_kind.is_prompts and layout.name == ALONE, self.prompt_alone),
+            (self.data_kind.is_prompts and layout.prompt, self.prompt_with_any_pair),
         )
         return next((parse for applies, parse in table if applies), self.compared_answers)
 
@@ -3089,7 +3101,7 @@ class Parser:
         """A whole conversation, or a prompt with its one or its best answer."""
         ranked = zip(cells.ranking.ranks, cells.ranking.values, strict=True)
         rank, answer_cell = max(ranked, key=lambda entry: entry[0], default=(1, None))
-        if self.need == Need.DEMONSTRATIONS and has_thumb(cells.layout) and not rank:
+        if self.data_kind == DataKind.DEMONSTRATIONS and has_thumb(cells.layout) and not rank:
             raise Unusable(BAD)
 
         prompt_cell = cells.prompt
@@ -3171,12 +3183,14 @@ REPEATED = "a repeated prompt"
 PROGRESS_SECONDS = 10
 
 
-def read_renames(columns: str | None, need: Need) -> dict[str, str]:
+def read_renames(columns: str | None, data_kind: DataKind) -> dict[str, str]:
     """From our name, or one that a reward asks for, to the file's. An empty one leaves the column out."""
+    if not columns:
+        return {}
     renames = {}
-    for item in columns.split(",") if columns else []:
+    for item in columns.split(","):
         ours, is_named, theirs = map(column_name, item.partition("="))
-        if not (is_named and (is_known_column(ours) or (need == Need.TASKS and ours.isidentifier()))):
+        if not (is_named and (is_known_column(ours) or (data_kind == DataKind.TASKS and ours.isidentifier()))):
             raise UserError(f"--columns: can't read {item!r}. Write it as prompt=text,chosen=a,rejected=b.")
         renames[ours] = theirs
     return renames
@@ -3212,10 +3226,10 @@ def with_progress(records: Iterator[Any]) -> Iterator[Any]:
 
 
 class Reader:
-    def __init__(self, options: DataOptions, flag: str, chat: Chat, need: Need) -> None:
-        self.options, self.chat, self.need = options, chat, need
-        self.parser = Parser(chat, need, options.all_pairs)
-        self.renames = read_renames(options.columns, need)
+    def __init__(self, options: DataOptions, flag: str, chat: Chat, data_kind: DataKind) -> None:
+        self.options, self.chat, self.data_kind = options, chat, data_kind
+        self.parser = Parser(chat, data_kind, options.all_pairs)
+        self.renames = read_renames(options.columns, data_kind)
         split = (
             ("--split", options.split, "train") if flag == "--data" else ("--eval-split", options.eval_split, "test")
         )
@@ -3243,7 +3257,8 @@ class Reader:
             try:
                 yield from read_records(source, self.selection)
             except (UserError, OSError, ValueError, EOFError, zlib.error) as error:
-                raise UserError(f"{source}: " * (len(self.sources) > 1) + first_line(error)) from error
+                place = f"{source}: " if len(self.sources) > 1 else ""
+                raise UserError(place + first_line(error)) from error
 
     def normalize(self, number: int, record: Any) -> Record:
         if not isinstance(record, dict):
@@ -3266,7 +3281,7 @@ class Reader:
 
     def for_rewards(self, record: Record) -> Record:
         """As the file has it, and with the columns that --columns adds for a reward."""
-        if self.need != Need.TASKS or not self.renames:
+        if self.data_kind != DataKind.TASKS or not self.renames:
             return record
         is_ours = {*PROMPT_COLUMNS, *CONTEXT_COLUMNS}
         return record | {name: cell for name, cell in self.renamed(record).items() if name not in is_ours}
@@ -3280,31 +3295,33 @@ class Reader:
         )
         filled = frozenset(name for name, cell in record.items() if cell is not None and cell != "" and cell == cell)
         named = frozenset(ours for ours, theirs in self.renames.items() if theirs)
-        layout = find_layout(filled, lists, named, self.need)
+        layout = find_layout(filled, lists, named, self.data_kind)
         if not (layout and layout.prompt):
-            layout = find_layout(frozenset(record), lists, named, self.need)
+            layout = find_layout(frozenset(record), lists, named, self.data_kind)
         if layout and layout.answers == ("chosen", "rejected") and re.fullmatch(SIDE, str(record["chosen"]).lower()):
-            judged = find_layout(filled - {"rejected"}, lists, named, self.need)  # they may name the sides
+            judged = find_layout(filled - {"rejected"}, lists, named, self.data_kind)  # they may name the sides
             layout = judged if judged and judged.name == JUDGED else layout
         if layout and layout not in self.layouts:
             self.layouts.add(layout)
             read = record.keys() & {*layout.columns, *CONTEXT_COLUMNS, OPTIONS_COLUMN}
             if self.reads_margin(layout):
                 read |= record.keys() & {"margin"}
-            fate = "for the reward" if self.need == Need.TASKS else "not read"
+            fate = "for the reward" if self.data_kind == DataKind.TASKS else "not read"
             unread = f"; {fate}: {', '.join(sorted(record.keys() - read))}" if record.keys() - read else ""
             say(f"layout: {layout.name} (columns {', '.join(sorted(read))}{unread})")
             unused = named - read
-            if unused and self.need != Need.TASKS:
+            if unused and self.data_kind != DataKind.TASKS:
                 say(f"--columns has no effect on {', '.join(sorted(unused))} in this layout.")
         return layout
 
     def reads_margin(self, layout: Layout) -> bool:
-        return self.need == Need.SCORED and layout.name in (PAIR, JUDGED)
+        return self.data_kind == DataKind.SCORED and layout.name in (PAIR, JUDGED)
 
     def holds_answers(self, record: Record, name: str) -> bool:
         """To a demonstration, an `output` without scores is one answer, even if it looks like a list."""
-        is_one = name == "output" and self.need == Need.DEMONSTRATIONS and record.keys().isdisjoint(SCORE_COLUMNS)
+        is_one = (
+            name == "output" and self.data_kind == DataKind.DEMONSTRATIONS and record.keys().isdisjoint(SCORE_COLUMNS)
+        )
         return not (is_one and isinstance(record[name], str)) and bool(as_answer_list(record[name]))
 
     def check_head(self, head: list[Any]) -> None:
@@ -3318,8 +3335,11 @@ class Reader:
             raise UserError(f"--columns names {', '.join(sorted(missing))}, which the data lacks. {found}")
         layouts = list(filter(None, map(self.layout_of, records)))
         if not layouts:
-            answers = ",completion=NAME" if self.need == Need.DEMONSTRATIONS else ",chosen=NAME,rejected=NAME"
-            example = "prompt=NAME" + answers * (not self.need.is_prompts)
+            example = "prompt=NAME"
+            if self.data_kind == DataKind.DEMONSTRATIONS:
+                example += ",completion=NAME"
+            elif not self.data_kind.is_prompts:
+                example += ",chosen=NAME,rejected=NAME"
             raise UserError(f"unknown layout. {found} Name yours with --columns {example}.")
         self.has_prompt_column = any(layout.prompt for layout in layouts)
 
@@ -3367,7 +3387,7 @@ class Reader:
         groups: dict[Any, list[tuple[int, Record, Layout]]] = defaultdict(list)
         for number, record, layout in entries:
             stands_alone = layout.name != ROWS or (
-                has_thumb(layout) and self.need in (Need.LABELLED, Need.DEMONSTRATIONS)
+                has_thumb(layout) and self.data_kind in (DataKind.LABELLED, DataKind.DEMONSTRATIONS)
             )
             shared: list[Any] = [record.get(name) for name in (layout.prompt or "", *CONTEXT_COLUMNS)]
             with self.notes.dropping(number):
@@ -3383,7 +3403,9 @@ class Reader:
                     for other, _, _ in others:
                         self.notes.add(JOINED, other)
                     cells = [row.get(layout.answers[0] if layout.answers else layout.prompt or "") for row in rows]
-                    is_unjudged = self.need == Need.DEMONSTRATIONS and not others and as_thumb(record[column]) != 0
+                    is_unjudged = (
+                        self.data_kind == DataKind.DEMONSTRATIONS and not others and as_thumb(record[column]) != 0
+                    )
                     ranking = (
                         Ranking(cells, [1], "")
                         if is_unjudged
@@ -3547,20 +3569,20 @@ class Contents(NamedTuple):
 
 
 class Dataset:
-    def __init__(self, options: DataOptions, chat: Chat, need: Need, pad: int | None) -> None:
+    def __init__(self, options: DataOptions, chat: Chat, data_kind: DataKind, pad: int | None) -> None:
         """A reward model with the pad token `pad` scores the last token that is another."""
-        self.options, self.chat, self.need = options, chat, need
-        self.encoder = Encoder(options, chat, need, pad)
-        self.readers = [Reader(options, "--data", chat, need)]
+        self.options, self.chat, self.data_kind = options, chat, data_kind
+        self.encoder = Encoder(options, chat, data_kind, pad)
+        self.readers = [Reader(options, "--data", chat, data_kind)]
         if options.eval_data:
-            self.readers.append(Reader(options, "--eval-data", chat, need))
+            self.readers.append(Reader(options, "--eval-data", chat, data_kind))
 
         files = [path for reader in self.readers for path in reader.files()]
         self.is_large = sum(path.stat().st_size for path in files) > LARGE_DATA_BYTES
         self.cache: TokenCache | None = None
         if self.is_large and not options.export_data:
             bearing = dataclasses.replace(options, eval_fraction=0.0, dry_run=False, date=chat.date)
-            self.cache = TokenCache(functools.partial(cache_key, files, chat.tokenizer, (bearing, need, pad)))
+            self.cache = TokenCache(functools.partial(cache_key, files, chat.tokenizer, (bearing, data_kind, pad)))
             table = self.cache.table(self.fill)
         else:
             table = ItemTable.create()
@@ -3578,7 +3600,7 @@ class Dataset:
         workers = worker_count() if self.is_large else 0
         data = tokenize(self.readers[0], self.encoder, table, workers)
         if self.options.export_data:
-            export_data(Path(self.options.export_data), data.items, self.need)
+            export_data(Path(self.options.export_data), data.items, self.data_kind)
             raise NothingToTrain
         if self.options.all_pairs and data.items.fact("answers").max() <= 2:
             say("--all-pairs has no effect: no prompt has more than two answers.")
@@ -3609,7 +3631,7 @@ class Dataset:
     def hashes(self, fraction: float) -> dict[str, str]:
         """By which a resume knows its data."""
         items, held_out = self.split(fraction)
-        compute = functools.partial(data_hashes, items + held_out, self.need)
+        compute = functools.partial(data_hashes, items + held_out, self.data_kind)
         return self.cache.remembered(f"hashes-{fraction}", compute) if self.cache else compute()
 
 
@@ -3635,9 +3657,9 @@ def choose_held_out(keys: np.ndarray, fraction: float) -> np.ndarray:
     return np.isin(keys, candidates[chosen])
 
 
-def data_hashes(items: Items, need: Need) -> dict[str, str]:
+def data_hashes(items: Items, data_kind: DataKind) -> dict[str, str]:
     hashes = {"the data": hash_arrays(ids for item in items for ids in item.token_arrays())}
-    if need.is_prompts:
+    if data_kind.is_prompts:
         return hashes | {"the records": records_hash(items)}  # a reward may read them
     return hashes | {"the labels": hash_arrays(label_arrays(items))}
 
@@ -3646,7 +3668,7 @@ def label_arrays(items: Items) -> Iterator[np.ndarray]:
     """What the tokens don't say. Of a pair, they say which answer is the better."""
     for item in items:
         if len(item.ranks) != 2:
-            yield np.append(item.taught, item.ranks)
+            yield np.append(item.loss_mask, item.ranks)
         if item.margin:
             yield np.append(item.example.prompt, item.margin)
 
@@ -3814,8 +3836,8 @@ def lora_scale(config: Any) -> float:
     return config.lora_alpha / config.r ** (0.5 if config.use_rslora else 1)
 
 
-def read_adapter(path: str, flag: str, options: ModelOptions, *, own_base: bool = False) -> Adapter:
-    """It must have been made for --base, unless it brings its `own_base`."""
+def read_any_adapter(path: str, flag: str, options: ModelOptions) -> Adapter:
+    """One that leaves its base intact, whichever base that is."""
     name = Source.find(path, flag, options, "adapter_config.json")
     file = name.file("adapter_model.safetensors") or name.file("adapter_model.bin")
     if file is None:
@@ -3829,15 +3851,28 @@ def read_adapter(path: str, flag: str, options: ModelOptions, *, own_base: bool 
         raise UserError(f"{name}: its {config.init_lora_weights} start changes the base. Merge it into a new --base.")
     if config.alora_invocation_tokens:
         raise UserError(f"{name}: an activated LoRA applies to some tokens only, which a packed row can't honour.")
-    reaches_other_roles = config.layer_replication or config.trainable_token_indices or config.ensure_weight_tying
-    if reaches_other_roles and flag != "--sft-adapter":
-        raise UserError(f"{name} replicates layers, or ties or trains embeddings. It works only as --sft-adapter.")
-    made_for = config.base_model_name_or_path
-    if made_for and not (own_base or options.allow_other_base or is_same_base(made_for, options.base)):
-        raise UserError(
-            f"{name} was made for {made_for}, not {options.base}. Change --base, or pass --allow-other-base."
-        )
     return Adapter(config, weights, name)
+
+
+def read_adapter(path: str, flag: str, options: ModelOptions, *, own_base: bool = False) -> Adapter:
+    """One that only some of a model's roles use. It must have been made for --base, unless it has its `own_base`."""
+    adapter = read_any_adapter(path, flag, options)
+    config = adapter.config
+    if config.layer_replication or config.trainable_token_indices or config.ensure_weight_tying:
+        raise UserError(
+            f"{adapter.source} replicates layers, or ties or trains embeddings. It works only as --sft-adapter."
+        )
+    if not own_base:
+        check_base(adapter, options)
+    return adapter
+
+
+def check_base(adapter: Adapter, options: ModelOptions) -> None:
+    made_for = adapter.config.base_model_name_or_path
+    if made_for and not options.allow_other_base and not is_same_base(made_for, options.base):
+        raise UserError(
+            f"{adapter.source} was made for {made_for}, not {options.base}. Change --base, or pass --allow-other-base."
+        )
 
 
 def is_same_base(recorded: str, given: str) -> bool:
@@ -3851,7 +3886,8 @@ def is_same_base(recorded: str, given: str) -> bool:
 
 
 def read_sft_adapter(path: str, options: ModelOptions) -> Adapter:
-    adapter = read_adapter(path, "--sft-adapter", options)
+    adapter = read_any_adapter(path, "--sft-adapter", options)
+    check_base(adapter, options)
     config = adapter.config
     if config.use_dora or config.lora_bias or any("experts" in name for name in config.target_parameters or []):
         raise UserError(
@@ -3899,6 +3935,9 @@ def named_for(model: Any, adapter: Adapter) -> Adapter:
 
 # Formats without a backward pass, or with one only in kernels from the Hub.
 DEQUANTIZED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
+NF4_BYTES = 0.56  # a weight, with its share of the scales
+UNQUANTIZED_SHARE = 0.6  # of a GPU's free memory, above which the weights leave too little room to work in
+ONE_GPU_SHARE = 0.8  # above which they are spread over several
 
 
 def model_class(config: Any) -> Any:
@@ -3936,15 +3975,19 @@ def weight_bytes(source: Source, dtype: str, quantize: str) -> float:
     """About what the weights take once they are loaded. Embeddings are never quantized."""
     stored, size = quantization_method(source.config), getattr(torch, dtype).itemsize
     is_quantized = stored not in DEQUANTIZED if stored else quantize == "nf4"
-    weights = empty_model(source).named_parameters()
-    return sum(w.numel() * (0.56 if is_quantized and re.search(r"\.\d+\.", name) else size) for name, w in weights)
+    total = 0.0
+    for name, weight in empty_model(source).named_parameters():
+        is_in_a_layer = re.search(r"\.\d+\.", name)
+        total += weight.numel() * (NF4_BYTES if is_quantized and is_in_a_layer else size)
+    return total
 
 
 def default_quantize(source: Source, options: ModelOptions, device: torch.device) -> str:
     """NF4 is slower and less exact, so it is for a model that would leave a GPU too little room to work in."""
     if not is_gpu(device) or options.shard or options.full_finetune:
         return "none"
-    return "nf4" if weight_bytes(source, options.dtype, "none") > 0.6 * min(gather([free_memory(device)])) else "none"
+    room = UNQUANTIZED_SHARE * min(gather([free_memory(device)]))
+    return "nf4" if weight_bytes(source, options.dtype, "none") > room else "none"
 
 
 def nf4_config(dtype: torch.dtype) -> Any:
@@ -4003,7 +4046,7 @@ def placement(source: Source, options: ModelOptions, device: torch.device) -> di
     """A lone process spreads a model that one GPU can't hold over the visible ones, and never to the host."""
     if is_gpu(device) and process_count() == 1 and (count := torch.cuda.device_count()) > 1:
         with contextlib.suppress(UserError):  # the size of a model without a language head is unknown
-            if weight_bytes(source, options.dtype, options.quantize) > 0.8 * free_memory(device):
+            if weight_bytes(source, options.dtype, options.quantize) > ONE_GPU_SHARE * free_memory(device):
                 room = {index: free_memory(torch.device("cuda", index)) for index in range(count)}
                 return {"device_map": "balanced", "max_memory": room}
     return {"device_map": {"": device}}
@@ -4103,10 +4146,10 @@ def lora_forward(layer: Any, x: Tensor) -> Tensor:
     """PEFT's LoRA layer in fewer steps: the small matrices are cast, never the activations, and the sum is fused."""
     flat = x.reshape(-1, x.shape[-1])
     result = layer.base_layer(flat)
-    for down, up, scale in layer.active_factors:
-        low_rank = F.linear(flat, down.weight.to(x.dtype))
+    for lora_a, lora_b, scale in layer.active_factors:
+        low_rank = F.linear(flat, lora_a.weight.to(x.dtype))
         add = result.addmm if result._is_view() else result.addmm_
-        result = add(low_rank if scale == 1 else low_rank * scale, up.weight.to(x.dtype).T)
+        result = add(low_rank if scale == 1 else low_rank * scale, lora_b.weight.to(x.dtype).T)
     return result.view(*x.shape[:-1], -1)
 
 
@@ -4222,10 +4265,10 @@ class Adapters:
         for name in names:
             for key, weight in self.weights(name).items():
                 path, _, factor = key.partition(".lora_")
-                is_down = factor.startswith(("A", "embedding_A"))
+                is_lora_a = factor.startswith(("A", "embedding_A"))
                 layer = self.peft.get_submodule(path) if factor else None
-                ranks[path] += layer.r[name] if layer and is_down else 0
-                own_scale = layer.scaling[name] if layer and (is_down or factor == "B.bias") else scale
+                ranks[path] += layer.r[name] if layer and is_lora_a else 0
+                own_scale = layer.scaling[name] if layer and (is_lora_a or factor == "B.bias") else scale
                 parts[key].append(whole(weight).cpu() * (own_scale / scale))
         rank, weights = max(ranks.values()), {}
         for key, part in parts.items():
@@ -4234,8 +4277,8 @@ class Adapters:
                 stack = torch.cat(part).unflatten(0, (-1, ranks[path]))
                 weights[key] = F.pad(stack.movedim(1, -1), (0, rank - ranks[path])).movedim(-1, 1).flatten(0, 1)
             elif factor in ("B.weight", "embedding_B"):
-                up = torch.cat(part, 1).movedim(1, -1)
-                weights[key] = F.pad(up, (0, up.shape[-1] // ranks[path] * (rank - ranks[path]))).movedim(-1, 1)
+                lora_b = torch.cat(part, 1).movedim(1, -1)
+                weights[key] = F.pad(lora_b, (0, lora_b.shape[-1] // ranks[path] * (rank - ranks[path]))).movedim(-1, 1)
             else:
                 (weights[key],) = part
 
@@ -4263,14 +4306,16 @@ class Adapters:
             parts = itertools.chain(self.model.named_modules(), self.model.named_parameters())  # experts are parameters
             named = {path for path, _ in parts if path.rpartition(".")[2] in last}
             return sorted(last if named == set(paths) else paths)
-        return sorted(paths) + [TEXT_CLASS_GUARD] * ("lm_head" in paths)
+        if "lm_head" in paths:
+            return [*sorted(paths), TEXT_CLASS_GUARD]
+        return sorted(paths)
 
 
 # ---- src/model/attention.py ------------------------------------------------------------------------------------------
 # Attention over given queries and keys, by the fastest way that a device and a layer allow.
 
 
-class Look(NamedTuple):
+class AttentionSpec(NamedTuple):
     """How a layer attends."""
 
     scale: float
@@ -4290,27 +4335,27 @@ def has_flash_attention(query: Tensor, value: Tensor) -> bool:
     return fits and not torch.version.hip and torch.cuda.get_device_capability(query.device)[0] >= 8
 
 
-def attend_segment(query: Tensor, key: Tensor, value: Tensor, look: Look) -> Tensor:
+def attend_segment(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
     """Causal attention over [tokens, heads, size], where the queries are the last of the keys' positions."""
     count, prefix = len(query), len(key) - len(query)
     query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
-    if not look.is_plain or (query.is_cpu and query.dtype == torch.bfloat16):  # the fused kernel is slower there
-        output = blockwise_attention(query, key, value, look)
-    elif prefix > count or (look.window and prefix + count > look.window):
-        output = attention(query, key, value, segment_mask(count, prefix, look.window, key.dtype, key.device), look)
+    if not spec.is_plain or (query.is_cpu and query.dtype == torch.bfloat16):  # the fused kernel is slower there
+        output = blockwise_attention(query, key, value, spec)
+    elif prefix > count or (spec.window and prefix + count > spec.window):
+        output = attention(query, key, value, segment_mask(count, prefix, spec.window, key.dtype, key.device), spec)
     else:  # blank queries for a short prefix cost less than a mask, which skips no blocks
-        output = attention(F.pad(query, (0, 0, prefix, 0)), key, value, None, look)[:, :, prefix:]
+        output = attention(F.pad(query, (0, 0, prefix, 0)), key, value, None, spec)[:, :, prefix:]
     return output.squeeze(0).transpose(0, 1)
 
 
-def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, look: Look) -> Tensor:
+def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
     """A block of queries at a time, against the keys up to its end. Long blocks' weights are recomputed, not kept."""
 
     def attend(block: Tensor, end: int) -> Tensor:
-        mask = segment_mask(block.shape[2], end - block.shape[2], look.window, key.dtype, key.device)
-        return explicit_attention(block, key[:, :, :end], value[:, :, :end], mask, look, wide=not look.is_plain)
+        mask = segment_mask(block.shape[2], end - block.shape[2], spec.window, key.dtype, key.device)
+        return explicit_attention(block, key[:, :, :end], value[:, :, :end], mask, spec, wide=not spec.is_plain)
 
-    if look.is_plain:  # what all keys have in common cancels in the softmax. Without it, bf16 can hold the scores
+    if spec.is_plain:  # what all keys have in common cancels in the softmax. Without it, bf16 can hold the scores
         key = key - key[:, :, :1].detach()
     outputs, end = [], key.shape[2] - query.shape[2]
     for block in query.split(256, 2):
@@ -4332,19 +4377,21 @@ def causal_mask(distance: Tensor, window: int | None, dtype: torch.dtype) -> Ten
     return torch.where(visible, 0.0, -math.inf).to(dtype)
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, look: Look) -> Tensor:
+def attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, spec: AttentionSpec) -> Tensor:
     """Over [batch, heads, tokens, size]; causal without a mask. A soft cap and sinks need a mask."""
-    if not look.is_plain:
-        return explicit_attention(query, key, value, mask, look)
+    if not spec.is_plain:
+        return explicit_attention(query, key, value, mask, spec)
     if not query.is_cpu:  # there, only the slowest kernel takes grouped heads with a mask
         key, value = (repeat_kv(states, query.shape[1] // states.shape[1]) for states in (key, value))
     grouped = query.shape[1] != key.shape[1]
     return F.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=mask is None, scale=look.scale, enable_gqa=grouped
+        query, key, value, mask, is_causal=mask is None, scale=spec.scale, enable_gqa=grouped
     )
 
 
-def explicit_attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, look: Look, wide: bool = True) -> Tensor:
+def explicit_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, spec: AttentionSpec, wide: bool = True
+) -> Tensor:
     """As two matrix products, in which the query heads that share a key head count as one longer sequence.
 
     The scores are `wide`, in fp32, as in the fused kernels: some models' run to thousands, and differ by ones.
@@ -4352,14 +4399,14 @@ def explicit_attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, loo
     query, key = (states.float() if wide else states for states in (query, key))
     with torch.autocast("cuda" if key.is_cuda else "cpu", enabled=False):
         scores = (query.reshape(*key.shape[:2], -1, key.shape[3]) @ key.mT).view(*query.shape[:3], -1)
-    if look.cap:
-        scores = torch.tanh(scores * (look.scale / look.cap)) * look.cap + mask
+    if spec.cap:
+        scores = torch.tanh(scores * (spec.scale / spec.cap)) * spec.cap + mask
     else:
-        scores = mask.add(scores, alpha=look.scale)
-    if look.sinks is None:
+        scores = mask.add(scores, alpha=spec.scale)
+    if spec.sinks is None:
         weights = scores.softmax(-1).to(value.dtype)
     else:  # in decoding, a key head's query heads lie along the tokens
-        sinks = look.sinks.view(1, query.shape[1], -1, 1).expand(*scores.shape[:3], 1)
+        sinks = spec.sinks.view(1, query.shape[1], -1, 1).expand(*scores.shape[:3], 1)
         weights = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1].to(value.dtype)
     return (weights.reshape(*key.shape[:2], -1, key.shape[2]) @ value).view(*query.shape[:3], -1)
 
@@ -4449,7 +4496,7 @@ class RecurrentState:
 
 
 class Seen(NamedTuple):
-    look: Look
+    spec: AttentionSpec
     shapes: list[tuple[int, int]]  # the heads and their size, of the queries, keys and values
 
 
@@ -4488,26 +4535,26 @@ class Row:
         self.examples, self.flash = examples, flash
         self.seen: list[Seen | None] = []  # for each layer that ran; None for linear attention
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, look: Look) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         """In: [1, heads, tokens, size]. Out: [tokens, heads, size]."""
-        self.seen.append(Seen(look, [(states.shape[1], states.shape[3]) for states in (query, key, value)]))
-        window = look.window
+        self.seen.append(Seen(spec, [(states.shape[1], states.shape[3]) for states in (query, key, value)]))
+        window = spec.window
         query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
         if self.key_lengths != self.query_lengths:
             key, value = (states.index_select(0, self.keys.to(states.device)) for states in (key, value))
-        if self.flash and has_flash_attention(query, value) and look.is_plain:
+        if self.flash and has_flash_attention(query, value) and spec.is_plain:
             # The kernel behind torch.nn.attention.varlen. Its causal mask ends at each segment's last key.
             return torch.ops.aten._flash_attention_forward(
                 *(query, key, value, self.query_starts.to(key.device), self.key_starts.to(key.device)),
                 *(max(self.query_lengths), max(self.key_lengths), 0.0, True, False),
-                scale=look.scale,
+                scale=spec.scale,
                 window_size_left=window - 1 if window else None,
                 window_size_right=0 if window else None,
             )[0]
         segments = zip(
             query.split(self.query_lengths), key.split(self.key_lengths), value.split(self.key_lengths), strict=True
         )
-        return torch.cat([attend_segment(*segment, look) for segment in segments])
+        return torch.cat([attend_segment(*segment, spec) for segment in segments])
 
     @functools.cached_property
     def rectangles(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -4548,9 +4595,9 @@ def packed_attention(
     if "row" not in options or mask is not None or options.get("position_bias") is not None:
         raise NotImplementedError("this attention can't be packed")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    look = Look(scale, *map(options.get, ("sliding_window", "softcap", "s_aux")))
+    spec = AttentionSpec(scale, *map(options.get, ("sliding_window", "softcap", "s_aux")))
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary embeddings leave fp32
-    output = options["row"].attend(query, key, value, look)
+    output = options["row"].attend(query, key, value, spec)
     return output.reshape(len(query), query.shape[2], query.shape[1], -1), None
 
 
@@ -4619,11 +4666,11 @@ def random_states(shape: Sequence[int], dtype: torch.dtype, device: torch.device
 def flash_agrees(layers: Sequence[Seen], probe: list[Example], dtype: torch.dtype, device: torch.device) -> bool:
     """On each kind of layer that the model has, with a window that is short enough to matter."""
     rows = [Row(probe, device, flash) for flash in (True, False)]
-    for look, shapes in {(layer.look.window, *layer.shapes): layer for layer in layers if layer.look.is_plain}.values():
+    for spec, shapes in {(layer.spec.window, *layer.shapes): layer for layer in layers if layer.spec.is_plain}.values():
         sizes = [(1, heads, rows[0].ids.shape[1], size) for heads, size in shapes]
         inputs = [random_states(size, dtype, device, seed) for seed, size in enumerate(sizes)]
-        short = Look(shapes[0][1] ** -0.5, look.window and 4)
-        fast, plain = (functools.partial(row.attend, look=short) for row in rows)
+        short = AttentionSpec(shapes[0][1] ** -0.5, spec.window and 4)
+        fast, plain = (functools.partial(row.attend, spec=short) for row in rows)
         if not same_with_gradients(fast, plain, inputs):
             return False
     return True
@@ -4786,7 +4833,7 @@ class Network:
         window = getattr(self.config, "sliding_window", None)
         kinds = getattr(self.config, "layer_types", None)
         kinds = kinds or ["sliding_attention" if window else "full_attention"] * self.config.num_hidden_layers
-        windows = [layer.look.window if layer else "linear_attention" for layer in row.seen]
+        windows = [layer.spec.window if layer else "linear_attention" for layer in row.seen]
         return windows == [{"full_attention": None, "sliding_attention": window}.get(kind, kind) for kind in kinds]
 
     @property
@@ -4894,7 +4941,8 @@ class Network:
                 continue
             for answer in answers:
                 pieces.append(Example(prompt, (answer[:cut],)))
-                pieces += [Example(np.concatenate([prompt, answer[:cut]]), (answer[cut:],))] * (len(answer) > cut)
+                if len(answer) > cut:
+                    pieces.append(Example(np.concatenate([prompt, answer[:cut]]), (answer[cut:],)))
         return self.score(pieces, temperature)
 
     def tokens(self, examples: Sequence[Example]) -> int:
@@ -5225,8 +5273,9 @@ def load_policy(
         # Only matrix products run in the compute type, so a copy that keeps their weights in it equals the policy.
         twin = copy.deepcopy(model)
         for layer in twin.modules():
-            for weight in () if isinstance(layer, nn.Linear) else layer.parameters(recurse=False):
-                weight.data = weight.data.float()
+            if not isinstance(layer, nn.Linear):
+                for weight in layer.parameters(recurse=False):
+                    weight.data = weight.data.float()
         reference = Network(Adapters(twin), options.model, shard_to)
         for weight in text_weights(model).values():
             weight.data = weight.data.float()
@@ -5558,8 +5607,11 @@ def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, s
     model, (base_name, result) = options.model, names
     classifies = scores and type(base.whole_config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     kind = "AutoModelForSequenceClassification" if classifies else model_class(base.whole_config).__name__
-    arguments = f'dtype="{model.dtype}", device_map="auto"' + ", num_labels=1" * classifies
-    arguments += ", trust_remote_code=True" * model.trust_remote_code
+    arguments = f'dtype="{model.dtype}", device_map="auto"'
+    if classifies:
+        arguments += ", num_labels=1"
+    if model.trust_remote_code:
+        arguments += ", trust_remote_code=True"
     lines, stored = ["import peft, torch, transformers"], quantization_method(base.config)
     if stored in DEQUANTIZED:
         arguments += f", quantization_config=transformers.{DEQUANTIZED[stored]}(dequantize=True)"
@@ -5585,7 +5637,9 @@ def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, s
             lines.append(f"base.score = {head}")
         lines.append(f"model = peft.PeftModel.from_pretrained(base, {result!r})")
     lines.append(f"tokenizer = transformers.AutoTokenizer.from_pretrained({result!r})")
-    turns = [message("user", "Hello!"), *[message("assistant", "Hi!")] * scores]
+    turns = [message("user", "Hello!")]
+    if scores:
+        turns.append(message("assistant", "Hi!"))
     call = f".apply_chat_template({turns}, add_generation_prompt={not scores}" if chat.templated else '("Hello!"'
     lines.append(f'inputs = tokenizer{call}, return_tensors="pt").to(model.device)')
     if classifies:
@@ -5950,8 +6004,10 @@ def merge(adapter: Adapter, folder: Path, base: Source, chat: Chat, seed: int) -
     for path, layer in model.named_modules():
         path = re.sub(r"\.(base_layer|token_adapter)", "", path)
         if isinstance(layer, BaseTunerLayer):
-            has_bias = getattr(layer, "lora_bias", {}).get("result")
-            for attribute in (getattr(layer, "parameter_name", "weight"), *["bias"] * bool(has_bias)):
+            attributes = [getattr(layer, "parameter_name", "weight")]
+            if getattr(layer, "lora_bias", {}).get("result"):
+                attributes.append("bias")
+            for attribute in attributes:
                 changes[f"{path}.{attribute}"] = functools.partial(merged_weight, layer, attribute)
         elif isinstance(layer, peft.utils.ModulesToSaveWrapper):
             changes |= replacing(dict(layer.modules_to_save["result"].named_parameters(path)))
@@ -6028,6 +6084,10 @@ def state_file(rank: int) -> str:
     return f"state-{rank}.pt" if rank else "state.pt"
 
 
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("checkpoint-"))
+
+
 def damage_in(checkpoint: Path) -> str | None:
     """What is wrong with a checkpoint, by the checksums that torch.save writes."""
     if (settings := read_settings(checkpoint)) is None:
@@ -6051,8 +6111,8 @@ class RunFolder:
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
-        found = [path for path in self.path.glob("checkpoint-*") if path.name[11:].isdigit()]
-        return sorted(found, key=lambda path: int(path.name[11:]))
+        found = [path for path in self.path.glob("checkpoint-*") if path.name.partition("-")[2].isdigit()]
+        return sorted(found, key=step_of)
 
     @property
     def is_finished(self) -> bool:
@@ -6060,7 +6120,7 @@ class RunFolder:
 
     @property
     def saved_steps(self) -> int:
-        return max((int(path.name[11:]) for path in self.checkpoints()), default=0)
+        return max(map(step_of, self.checkpoints()), default=0)
 
     @property
     def result_steps(self) -> int:
@@ -6088,7 +6148,8 @@ class RunFolder:
     def check_is_ours(self) -> None:
         has_files = any(not path.name.startswith(".") for path in self.path.glob("*"))
         if has_files and not any(map(read_settings, [self.path, *self.checkpoints()])):
-            cut = f" ({self.path / 'run.json'} is not a run's, or is cut)" * (self.path / "run.json").exists()
+            file = self.path / "run.json"
+            cut = f" ({file} is not a run's, or is cut)" if file.exists() else ""
             raise UserError(f"{self} holds other files{cut}. Name a new or empty folder.")
 
     def lock(self, stack: contextlib.ExitStack) -> None:
@@ -6787,7 +6848,7 @@ class Job:
     start: Start
     hardware: Hardware
     chat: Chat
-    need: Need
+    data_kind: DataKind
     items: Items
     held_out: Items
     columns: Sequence[str]  # of the data's records
@@ -6857,17 +6918,17 @@ def chat_source(start: Start) -> Source:
 
 
 @functools.cache  # several earlier runs may be tried on the same data
-def read_data(options: DataOptions, source: Source, base: Source, need: Need) -> Dataset:
+def read_data(options: DataOptions, source: Source, base: Source, data_kind: DataKind) -> Dataset:
     chat = load_chat(source, base, options)
     if not options.data:
-        sample = Path(__file__).parent / "examples" / ("prompts.jsonl" if need.is_prompts else "pairs.jsonl")
-        if not sample.exists():
+        sample = options.sample
+        if not sample or not sample.exists():
             raise UserError("--data is needed: files, a folder or a Hub data set.")
         options = dataclasses.replace(options, data=(str(sample),))
         say(f"No --data given: using the small, model-written sample examples/{sample.name}.")
     if options.data_config and not any(map(is_hub_name, options.data + options.eval_data)):
         say("--data-config has no effect on files.")
-    dataset = Dataset(options, chat, need, getattr(base.config, "pad_token_id", None))
+    dataset = Dataset(options, chat, data_kind, getattr(base.config, "pad_token_id", None))
     largest_id, size = dataset.everything.fact("largest_id").max(), base.config.vocab_size
     if largest_id >= size:
         raise UserError(f"--base has {size} embeddings, but the tokenizer turns the data into id {largest_id}.")
@@ -6894,7 +6955,7 @@ def evaluation_count(trained: int, held_out: int, epochs: int) -> int:
 
 
 def read_job(
-    options: Options, start: Start, need: Need, hardware: Hardware, *, samples: int = 1, least_steps: int = 1
+    options: Options, start: Start, data_kind: DataKind, hardware: Hardware, *, samples: int = 1, least_steps: int = 1
 ) -> Job:
     """A step takes --batch-size over `samples` items. Without --epochs or --max-steps there are `least_steps`."""
     options = with_precision(options, start.base, hardware)
@@ -6909,25 +6970,25 @@ def read_job(
         raise UserError("--shard needs several processes from torchrun, --quantize none, and bfloat16 or float32.")
 
     reading = dataclasses.replace(options.data, eval_fraction=0.0)
-    dataset = read_data(reading, chat_source(start), start.base, need)
+    dataset = read_data(reading, chat_source(start), start.base, data_kind)
     options = options.replace(date=dataset.chat.date).fill(eval_fraction=dataset.default_eval_fraction())
     items, held_out = dataset.split(options.data.eval_fraction)
     if training.eval_only and not held_out:
         raise UserError("--eval-only needs held-out data: pass --eval-data, or an --eval-fraction above 0.")
 
     per_step = training.batch_size // samples
-    batches = len(items) / per_step if need.is_prompts else math.ceil(len(items) / per_step)
+    batches = len(items) / per_step if data_kind.is_prompts else math.ceil(len(items) / per_step)
     steps = training.max_steps or max(
         math.ceil((training.epochs or 1) * batches), 1 if training.epochs else least_steps
     )
-    epochs = 1 if need.is_prompts else round(steps / batches)
+    epochs = 1 if data_kind.is_prompts else round(steps / batches)
     evaluations = evaluation_count(steps * per_step, max(len(held_out), per_step), epochs)
     options = options.fill(eval_steps=math.ceil(steps / evaluations))
 
     inputs: dict[str, Any] = dict(dataset.hashes(options.data.eval_fraction))
     inputs[f"{WEIGHTS_OF} --base"] = start.base.fingerprint()
     inputs["the starting adapter"] = start.adapter.fingerprint() if start.adapter else None
-    job = Job(options, start, hardware, dataset.chat, need, items, held_out, dataset.columns, steps, inputs)
+    job = Job(options, start, hardware, dataset.chat, data_kind, items, held_out, dataset.columns, steps, inputs)
     return job.using(
         [start.base, start.adapter.source if start.adapter else None], {SHARDS: process_count()} if model.shard else {}
     )
@@ -7012,13 +7073,9 @@ def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The flags, with local paths cut to their last part."""
 
     def public(value: Any) -> Any:
-        return (
-            list(map(public, value))
-            if isinstance(value, list)
-            else public_name(value)
-            if isinstance(value, str)
-            else value
-        )
+        if isinstance(value, list):
+            return list(map(public, value))
+        return public_name(value) if isinstance(value, str) else value
 
     return {name: public(value) for name, value in settings.items() if name.startswith("--") and value is not None}
 
@@ -7483,17 +7540,20 @@ def answer_prompt(options: Options, text: str) -> None:
 
 def announce(job: Job) -> None:
     model, training = job.options.model, job.options.training
-    say(
-        f"{len(job.items)} {'prompts' if job.need.is_prompts else 'examples'} to train on, {len(job.held_out)} held out"
-    )
-    precision = model.dtype + ", NF4 base" * (model.quantize == "nf4") + ", sharded" * model.shard
+    unit = "prompts" if job.data_kind.is_prompts else "examples"
+    say(f"{len(job.items)} {unit} to train on, {len(job.held_out)} held out")
+    precision = model.dtype
+    if model.quantize == "nf4":
+        precision += ", NF4 base"
+    if model.shard:
+        precision += ", sharded"
     if not training.eval_only:
         rate = f"--lr {training.lr:g}" if training.lr else "a measured learning rate"
         say(f"{job.steps} steps of {training.batch_size} at {rate} on {job.hardware.name}; {precision}")
     if job.options.data.dry_run:
         tokens = job.items.fact("prompt_tokens").sum() + job.items.fact("answer_tokens").sum()
         size = weight_bytes(job.start.base, model.dtype, model.quantize) / 1e9
-        further = "; training them all takes about 9 times that" * model.full_finetune
+        further = "; training them all takes about 9 times that" if model.full_finetune else ""
         say(f"{tokens:,} tokens of data an epoch. The weights need {size:.2f} GB of memory{further}.")
 
 
@@ -7521,7 +7581,10 @@ def open_run(job: Job) -> Iterator[Run]:
             on_main(functools.partial(folder.start, job.settings))
         with contextlib.ExitStack() as training:
             yield Run(folder, job.settings, job.options, job.steps, training, has_held_out=bool(job.held_out))
-        deliver(job, folder) if folder else leave_processes()
+        if folder:
+            deliver(job, folder)
+        else:
+            leave_processes()
 
 
 def deliver(job: Job, folder: RunFolder) -> None:
@@ -7531,7 +7594,7 @@ def deliver(job: Job, folder: RunFolder) -> None:
     if is_main_process() and options.output.hub_repo:
         upload(folder.path, (read_settings(folder.path) or {}).get("files"), options)
     if is_main_process() and options.output.merge and not merged.exists():
-        adapter = read_adapter(str(folder.path), "--sft-adapter", options.model, own_base=True)
+        adapter = read_any_adapter(str(folder.path), "--output", options.model)
         write_atomically(merged, lambda path: merge(adapter, path, job.start.base, job.chat, options.training.seed))
         say(f"Merged model saved to {merged}.")
 
@@ -7649,10 +7712,24 @@ DISTANCE_EXAMPLES = 6
 Predict = Callable[[Role, Sequence[Item]], Predictions]
 
 
+def token_predictions(memory: MemoryPlan, role: Role, items: Sequence[Item]) -> Predictions:
+    """The log-probabilities of each answer's tokens or, in a demonstration, of the trained ones."""
+    owners = [item for item in items for _ in item.example.answers]
+    examples = [Example(prompt, (answer,)) for prompt, answer in sequences_of([item.example for item in items])]
+
+    def log_probs(part: list[Example]) -> Tensor:
+        return role.network.score(part).log_probs
+
+    answers = memory.retrying(lambda: memory.per_token(role, examples, log_probs))
+    return [
+        tokens[item.loss_mask] if len(item.loss_mask) else tokens for tokens, item in zip(answers, owners, strict=True)
+    ]
+
+
 def drawn_items(job: Job, count: int, seed: int) -> list[Item]:
     """This process's part of some training items."""
     places = random.Random(seed).sample(range(len(job.items)), min(count, len(job.items)))
-    return [job.items[place] for place in share(places)]
+    return [job.items[place] for place in own_shard(places)]
 
 
 def step_probe(job: Job, step: int, policy: Role, predict: Predict) -> Probe:
@@ -7945,7 +8022,7 @@ def verl_arguments(sample: Sample) -> Arguments:
 # ---- src/rollout/user_code.py ----------------------------------------------------------------------------------------
 # Loading and running a user's Python, which must not disturb the run whatever it does.
 
-OWN_MODULE = "common"
+OWN_MODULE = __name__  # `common`, once generated. Users' code often has a module of that name too
 LOADED = contextlib.ExitStack()  # undoes what loading the latest run's code did to sys.modules and sys.path
 
 
@@ -8572,7 +8649,7 @@ class GroupCache:
             self.masks[key] = mask if mask.shape[2] == 1 else mask.repeat(1, 1, heads, 1)
         return self.masks[key]
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, look: Look) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         """In a prefill, [1, heads, tokens, size] each. In a step, [sequences, heads, 1, size]."""
         layer = next(self.depths)
         if layer not in self.keys_and_values:
@@ -8587,18 +8664,18 @@ class GroupCache:
             positions = row.positions[0, self.prefill.places].to(key.device)
             for stored, new in stored_and_new:
                 stored[owners, :, positions] = new[0].transpose(0, 1)[places]
-            return row.attend(query, key, value, look)
+            return row.attend(query, key, value, spec)
 
         for stored, new in stored_and_new:
             stored[self.seating.row.to(new.device), :, self.seating.slot.to(new.device)] = new[:, :, 0]
-        return self.attend_to_cache(query, *self.keys_and_values[layer], look=look)
+        return self.attend_to_cache(query, *self.keys_and_values[layer], spec=spec)
 
-    def attend_to_cache(self, query: Tensor, keys: Tensor, values: Tensor, *, look: Look) -> Tensor:
+    def attend_to_cache(self, query: Tensor, keys: Tensor, values: Tensor, *, spec: AttentionSpec) -> Tensor:
         """A row's sequences, and the query heads that share a key head, act as tokens: the cache is read once."""
         prompts, seats = self.seating.table.shape
         _, heads, _, size = query.shape
         key_heads = keys.shape[1]
-        mask = self.mask(look.window, heads // key_heads, keys)
+        mask = self.mask(spec.window, heads // key_heads, keys)
         span = mask.shape[3]
 
         taken = self.seating.seat.to(query.device)
@@ -8606,12 +8683,12 @@ class GroupCache:
         if has_empty_seats:
             query = query.new_zeros(prompts * seats, *query.shape[1:]).index_copy_(0, taken, query)
         query = query.view(prompts, seats, heads, size).transpose(1, 2).reshape(prompts, key_heads, -1, size)
-        if look.sinks is not None:
-            look = look._replace(sinks=look.sinks[:, None].expand(-1, seats).flatten())
+        if spec.sinks is not None:
+            spec = spec._replace(sinks=spec.sinks[:, None].expand(-1, seats).flatten())
 
         # A GPU's fused kernel works in parallel over rows and heads only, of which groups leave too few.
         method = explicit_attention if seats > 1 and is_gpu(keys.device) else attention
-        output = method(query, keys[:, :, :span], values[:, :, :span], mask, look)
+        output = method(query, keys[:, :, :span], values[:, :, :span], mask, spec)
         output = (
             output.reshape(prompts, heads, seats, -1).transpose(1, 2).flatten(0, 1)
         )  # [prompts x seats, heads, size]
@@ -8793,9 +8870,9 @@ def prepared_for_decoding(network: Network) -> Iterator[None]:
                 dense[module] = weight.to(network.dtype)
         for layer in filter(is_plain_lora, network.adapters.layers):
             base = layer.base_layer
-            factors = [(down.weight, scale * up.weight) for down, up, scale in layer.active_factors]
+            factors = [(lora_a.weight, scale * lora_b.weight) for lora_a, lora_b, scale in layer.active_factors]
             if has_room and network.dtype == torch.float32 and isinstance(base, nn.Linear):
-                dense[base] = sum((up @ down for down, up in factors), dense.get(base, base.weight))
+                dense[base] = sum((lora_b @ lora_a for lora_a, lora_b in factors), dense.get(base, base.weight))
                 factors = []
             layer.active_factors = [(*(Factor(part.to(network.dtype)) for part in pair), 1) for pair in factors]
         if has_room and packs_weights(network):
@@ -8949,6 +9026,7 @@ def likely_length(options: SamplingOptions) -> int:
 # Sampled and scored responses, and what they say about a policy.
 
 CHECKED_PAIRS, SEARCHED_FOR_PAIRS = 64, 1000
+SHOWN_QUESTION, SHOWN_RESPONSE = 200, 1000  # characters
 
 
 class Episode(NamedTuple):
@@ -8999,8 +9077,8 @@ class Rollouts:
             )
         samples = [self.sample_of(item, response.ids) for item, response in zip(items, responses, strict=True)]
         each, totals = self.rewards.score(samples, self.memory, self.progress)
-        for sample, total in list(zip(samples, totals, strict=True))[:: self.rewards.group][: self.shown * show]:
-            say(f"reward {total:.3f}: {sample.conversation.prompt[-1]['content'][-200:]!r} -> {sample.text[:1000]!r}")
+        if show:
+            self.show(samples, totals.tolist())
         self.latest = [
             Episode(
                 sample,
@@ -9015,6 +9093,12 @@ class Rollouts:
             )
         ]
         return self.latest
+
+    def show(self, samples: Sequence[Sample], rewards: Sequence[float]) -> None:
+        """The first response to each of the first prompts."""
+        for index in range(0, len(samples), self.rewards.group)[: self.shown]:
+            question = samples[index].conversation.prompt[-1]["content"][-SHOWN_QUESTION:]
+            say(f"reward {rewards[index]:.3f}: {question!r} -> {samples[index].text[:SHOWN_RESPONSE]!r}")
 
     @torch.no_grad()
     def log_probs(self, role: Role, episodes: Sequence[Episode]) -> list[Tensor]:
@@ -9079,7 +9163,7 @@ class Rollouts:
         """A reward model that is used otherwise than it was trained may be no better than chance."""
         conversations = (item.conversation for item in items[:SEARCHED_FOR_PAIRS])
         pairs = [each for each in conversations if each and len(each.answers) > 1][:CHECKED_PAIRS]
-        answers = [(pair, pair.answers[side]["content"]) for pair in share(pairs) for side in (0, -1)]
+        answers = [(pair, pair.answers[side]["content"]) for pair in own_shard(pairs) for side in (0, -1)]
         samples = [Sample(pair, NO_ANSWER[0], NO_ANSWER[0], text, without_thoughts("", text)) for pair, text in answers]
         for name, scores in zip(self.rewards.inputs, self.rewards.model_scores(samples, self.memory), strict=True):
             if wins := gather([chosen > rejected for chosen, rejected in chunked(scores, 2)]):
@@ -9111,8 +9195,8 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, samp
         say(f"--reward-adapter was trained with --quantize {trained_on}, and scores less well on another base.")
 
     has_models_only = any(rewards) and not options[RewardOptions].reward_function
-    need = Need.PROMPTS if has_models_only else Need.TASKS
-    job = read_job(options, start, need, pick_hardware(), samples=samples, least_steps=LEAST_RL_STEPS)
+    data_kind = DataKind.PROMPTS if has_models_only else DataKind.TASKS
+    job = read_job(options, start, data_kind, pick_hardware(), samples=samples, least_steps=LEAST_RL_STEPS)
     if model := rewards.model:
         lora = model.adapter.fingerprint() if model.adapter else None
         head = None if model.head is None else hash_arrays([model.head.float().numpy()])
@@ -9171,7 +9255,7 @@ class HeldOutRewards:
         self, rollouts: Rollouts, items: Sequence[Item], policy: Role, reference: Role | None, state: RecipeState
     ) -> None:
         self.rollouts = rollouts
-        self.items = share(items)
+        self.items = own_shard(items)
         self.policy = policy
         self.reference = reference
         self.state = state
@@ -9180,19 +9264,19 @@ class HeldOutRewards:
         return self.rollouts.collect(role, self.items, self.rollouts.seeded(0), show=True)
 
     def scores(self, episodes: Sequence[Episode]) -> list[float]:
-        return gather_shares(self.rollouts.by_prompt(episode.reward for episode in episodes))
+        return gather_shards(self.rollouts.by_prompt(episode.reward for episode in episodes))
 
     def measure_start(self, start: Role) -> list[float]:
         """Once a run. On a resume, functions score those responses again, since people mend them on the way."""
         state, rollouts = self.state, self.rollouts
         if rollouts.rewards.functions and state.start_responses is not None:
             rollouts.seeded(0)
-            state.start_scores = gather_shares(rollouts.rescore(self.items, share(state.start_responses)))
+            state.start_scores = gather_shards(rollouts.rescore(self.items, own_shard(state.start_responses)))
         elif rollouts.rewards.functions or state.start_scores is None:
             episodes = self.sample(start)
             responses = (episode.response.ids.tolist() for episode in episodes)
             state.start_scores = self.scores(episodes)
-            state.start_responses = gather_shares(list(chunked(responses, rollouts.rewards.group)))
+            state.start_responses = gather_shards(list(chunked(responses, rollouts.rewards.group)))
         return state.start_scores
 
     def summarize(self, episodes: Sequence[Episode]) -> dict[str, float]:
@@ -9312,7 +9396,7 @@ class PackedScorer:
 @torch.no_grad()
 def answer_log_probs(scorer: Scorer, role: Role, examples: Sequence[Example]) -> list[list[float]]:
     """For each example, those of its answers. The processes share the work, and all get the result."""
-    own = share(examples)
+    own = own_shard(examples)
 
     def compute() -> list[list[float]]:
         outputs = [
@@ -9324,7 +9408,7 @@ def answer_log_probs(scorer: Scorer, role: Role, examples: Sequence[Example]) ->
             results |= {index: list(itertools.islice(values, len(own[index].answers))) for index in group}
         return [results[index] for index in range(len(own))]
 
-    return gather_shares(scorer.memory.retrying(compute))
+    return gather_shards(scorer.memory.retrying(compute))
 
 
 @torch.no_grad()
@@ -9356,8 +9440,9 @@ def pair_owners(items: Sequence[Item], places: Sequence[int]) -> list[int]:
 
 
 def mean_chosen_length(item: Item) -> float:
-    lengths = [len(item.example.answers[sides[0]]) * present[0] for sides, present in comparisons(item.ranks)]
-    return sum(lengths) / len(lengths)
+    """Over the item's comparisons, of which a lone bad answer's has no chosen side."""
+    compared = comparisons(item.ranks)
+    return sum(len(item.example.answers[sides[0]]) for sides, present in compared if present[0]) / len(compared)
 
 
 class Pairs(NamedTuple):
@@ -9380,23 +9465,35 @@ def pair_table(
     constants: Sequence[float] = (),
 ) -> Pairs:
     """Built on the host and moved in one piece. `reference` has a row for each item."""
-    rows, before = [], 0
+    rows: list[dict[str, Sequence[float]]] = []
+    answers_before = 0
     for index, item in enumerate(items):
         compared = comparisons(item.ranks)
         for sides, present in compared:
-            known = [0, 0] if reference is None else reference[index, sides].nan_to_num().tolist()
-            places, lengths = [before + side for side in sides], [len(item.example.answers[side]) for side in sides]
-            rows.append([*places, *present, *lengths, *known, 1 / batch_size / len(compared), item.margin, *constants])
-        before += len(item.ranks)
-    table = put(torch.tensor(rows))
+            row: dict[str, Sequence[float]] = {
+                "places": [answers_before + side for side in sides],
+                "present": present,
+                "lengths": [len(item.example.answers[side]) for side in sides],
+                "reference": [0, 0] if reference is None else reference[index, sides].nan_to_num().tolist(),
+                "weights": [1 / batch_size / len(compared)],
+                "margins": [item.margin],
+                "constants": constants,
+            }
+            rows.append(row)
+        answers_before += len(item.ranks)
+
+    table = put(torch.tensor([list(itertools.chain(*row.values())) for row in rows]))
+    widths = [len(cells) for cells in rows[0].values()]
+    ends = itertools.accumulate(widths)
+    fields = {name: table[:, end - width : end] for name, width, end in zip(rows[0], widths, ends, strict=True)}
     return Pairs(
-        places=table[:, :2].long(),
-        present=table[:, 2:4],
-        lengths=table[:, 4:6].clamp(min=1),
-        reference=table[:, 6:8],
-        weights=table[:, 8],
-        margins=table[:, 9],
-        constants=table[:, 10:],
+        places=fields["places"].long(),
+        present=fields["present"],
+        lengths=fields["lengths"].clamp(min=1),  # filler has none
+        reference=fields["reference"],
+        weights=fields["weights"][:, 0],
+        margins=fields["margins"][:, 0],
+        constants=fields["constants"],
     )
 
 

@@ -7,6 +7,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,12 +17,12 @@ from torch import Tensor
 from common import (
     NON_NEGATIVE,
     POSITIVE,
+    DataKind,
     Evaluation,
     Example,
     Finding,
     Hardware,
     Job,
-    Need,
     Optimizer,
     Options,
     PackedScorer,
@@ -47,13 +48,13 @@ from common import (
     flag,
     mean_chosen_length,
     open_run,
+    own_shard,
     pair_owners,
     pair_table,
     pick_hardware,
     plan_batches,
     read_job,
     say,
-    share,
     spelled,
     step_probe,
     with_lengths,
@@ -86,7 +87,8 @@ class DpoOptions:
     bad_weight: float = flag(1.0, "for kto: the weight of a bad answer, against 1 for a good one", type=POSITIVE)
 
 
-DEFAULTS = {"lora_r": 32, "lora_alpha": 64, "rslora": True, "batch_size": 4, "epochs": 1.0}
+DEFAULTS: dict[str, object] = {"lora_r": 32, "lora_alpha": 64, "rslora": True, "batch_size": 4, "epochs": 1.0}
+DEFAULTS |= {"sample": Path(__file__).parent / "examples/pairs.jsonl"}
 RECIPE = Recipe("dpo", __doc__, (DpoOptions,), DEFAULTS | {"lr_schedule": "cosine", "warmup": 0.05})
 
 
@@ -98,7 +100,9 @@ def prepare(options: Options, hardware: Hardware | None = None, lengths: tuple[i
     if dpo.hold_weight and dpo.loss in WITHOUT_REFERENCE:
         raise UserError(f"--hold-weight needs a reference, which --loss {dpo.loss} lacks. Use --sft-weight.")
     options = with_lengths(options, context_length(start.base.config), *lengths)
-    job = read_job(options, start, Need.LABELLED if dpo.loss == "kto" else Need.PAIRS, hardware or pick_hardware())
+    job = read_job(
+        options, start, DataKind.LABELLED if dpo.loss == "kto" else DataKind.PAIRS, hardware or pick_hardware()
+    )
     return job.fill(
         beta=2.0 if dpo.loss == "simpo" else 0.1,
         sft_weight=1.0 if dpo.loss == "orpo" else 0.0,
@@ -196,7 +200,7 @@ class Preferences:
 
     def measure(self, batch: list[int], kl: float, optimizer: Optimizer | None) -> Tally:
         """This process's part of a batch's metrics and, with an optimizer, of its gradients."""
-        tally, own = Tally(errors=not optimizer), share(batch)
+        tally, own = Tally(errors=not optimizer), own_shard(batch)
         per_token = self.per_token(batch)
         for group in self.scorer.micro_batches(self.policy, [self.items[index].example for index in own]):
             indices = [own[place] for place in group]

@@ -39,7 +39,7 @@ class TpuOptions:
 
 DEFAULTS = {"base": "HuggingFaceTB/SmolLM2-360M-Instruct", "dtype": "bfloat16", "quantize": "none", "batch_size": 8}
 DEFAULTS |= {"lora_targets": "q_proj,k_proj,v_proj,o_proj", "epochs": 1.0, "eval_fraction": 0.0}
-DEFAULTS |= {"gradient_checkpointing": "off", "cuda_kernels": False}
+DEFAULTS |= {"gradient_checkpointing": "off", "cuda_kernels": False, "sample": train_dpo.DEFAULTS["sample"]}
 WITHOUT = ("quantize", "gradient_checkpointing", "cuda_kernels", "shard", "full_finetune")
 RECIPE = Recipe("dpo-tpu", __doc__, (train_dpo.DpoOptions, TpuOptions), DEFAULTS, WITHOUT)
 
@@ -67,7 +67,8 @@ def find_hardware(allow_cpu: bool) -> Hardware:
     chips = torch_xla.runtime.global_runtime_device_count()
     if chips > 1:
         torch_xla.runtime.use_spmd()
-    return Hardware(torch_xla.device(), f"{kind} (torch_xla, {chips} device{'s' * (chips > 1)})", chips, torch_xla.sync)
+    devices = f"{chips} devices" if chips > 1 else "1 device"
+    return Hardware(torch_xla.device(), f"{kind} (torch_xla, {devices})", chips, torch_xla.sync)
 
 
 def prepare(options: Options) -> Job:
@@ -118,10 +119,10 @@ class FixedRows:
         self.ids, self.positions, self.predictors, self.targets, self.answer_of, self.distance = moved
         self.masks: dict[int | None, Tensor] = {}
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, look: common.Look) -> Tensor:
-        if (window := look.window) not in self.masks:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: common.AttentionSpec) -> Tensor:
+        if (window := spec.window) not in self.masks:
             self.masks[window] = common.causal_mask(self.distance, window, query.dtype)
-        return common.attention(query, key, value, self.masks[window], look).transpose(1, 2)
+        return common.attention(query, key, value, self.masks[window], spec).transpose(1, 2)
 
 
 class FixedScorer:
@@ -140,7 +141,7 @@ class FixedScorer:
                 f"--base: {network.config.model_type} can't run in fixed shapes. Use train_dpo.py on a GPU."
             )
         longest = max(sizes)
-        if job.need == common.Need.LABELLED:  # KTO puts answers after other prompts
+        if job.data_kind == common.DataKind.LABELLED:  # KTO puts answers after other prompts
             longest = max(len(item.example.prompt) for item in items) + max(
                 sum(map(len, item.example.answers)) for item in items
             )

@@ -9,6 +9,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -42,6 +43,7 @@ from common import (
     gather,
     make_rollouts,
     open_run,
+    own_shard,
     plan_batches,
     policy_loss,
     read_rewards,
@@ -49,7 +51,6 @@ from common import (
     roll_out,
     rollout_damage,
     say,
-    share,
     spelled,
     watch_rewards,
 )
@@ -77,7 +78,8 @@ class GroupOptions:
 
 
 GROUPS = (SamplingOptions, RewardOptions, GroupOptions)
-DEFAULTS = {"temperature": 1.0, "save_steps": 50}
+DEFAULTS: dict[str, object] = {"temperature": 1.0, "save_steps": 50}
+DEFAULTS |= {"sample": Path(__file__).parent / "examples/prompts.jsonl"}
 RECIPE = Recipe("grpo", __doc__, GROUPS, DEFAULTS, without=("max_length", "all_pairs", "labels"))
 STEP_LIMIT = StepLimit(nats=5, interval=8, growth=1.5)
 PROMPTS_A_STEP = 4
@@ -199,7 +201,7 @@ def train(job: Job) -> None:
             options.training, batch_size=options.training.batch_size // own.samples_per_prompt
         )
         for batch in run.steps(plan_batches(job.items, job.steps, by_prompt, full=True), watch):
-            episodes, _ = roll_out(run, rollouts, policy, share(batch))
+            episodes, _ = roll_out(run, rollouts, policy, own_shard(batch))
             theirs, kl = None, None
             if own.kl_coef:
                 theirs = rollouts.log_probs(reference, episodes)

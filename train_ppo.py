@@ -61,6 +61,7 @@ from common import (
     new_lora_config,
     on_main,
     open_run,
+    own_shard,
     plan_batches,
     policy_loss,
     process_count,
@@ -69,7 +70,6 @@ from common import (
     read_rl_job,
     roll_out,
     rollout_damage,
-    share,
     watch_rewards,
     write_atomically,
 )
@@ -117,7 +117,8 @@ class ValueOptions:
 
 
 GROUPS = (SamplingOptions, RewardOptions, PpoOptions, ValueOptions)
-DEFAULTS = {"batch_size": 16, "save_steps": 50}
+DEFAULTS: dict[str, object] = {"batch_size": 16, "save_steps": 50}
+DEFAULTS |= {"sample": Path(__file__).parent / "examples/prompts.jsonl"}
 RECIPE = Recipe("ppo", __doc__, GROUPS, DEFAULTS, without=("max_length", "all_pairs", "labels"))
 
 
@@ -348,7 +349,9 @@ def train(job: Job) -> None:
 
         watch = watch_rewards(job, run, rollouts, (policy, reference), kl=True)
         for batch in run.steps(plan_batches(job.items, job.steps, options.training, full=True), watch):
-            episodes, generator = roll_out(run, rollouts, value if roles.value_shares_policy else policy, share(batch))
+            episodes, generator = roll_out(
+                run, rollouts, value if roles.value_shares_policy else policy, own_shard(batch)
+            )
             # Later steps take the sampler's word. The first takes a pass, so that its KL is exactly 0.
             log_probs = [e.response.log_probs for e in episodes] if run.step else rollouts.log_probs(policy, episodes)
             kl = [own - theirs for own, theirs in zip(log_probs, rollouts.log_probs(reference, episodes), strict=True)]

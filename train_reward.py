@@ -7,6 +7,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -15,11 +16,11 @@ from torch import Tensor
 from common import (
     NON_NEGATIVE,
     REWARD_NOTES,
+    DataKind,
     Evaluation,
     Item,
     Job,
     MemoryPlan,
-    Need,
     Optimizer,
     Options,
     Predictions,
@@ -30,23 +31,23 @@ from common import (
     Tally,
     Watch,
     context_length,
-    distance_items,
+    distance_between,
     execute,
     exporter,
     figure,
     finish,
     flag,
     make_head,
-    nats_between,
     open_run,
+    own_shard,
     pair_owners,
     pair_table,
     pick_hardware,
     plan_batches,
     read_job,
     say,
-    share,
     step_probe,
+    token_predictions,
     with_lengths,
 )
 
@@ -58,7 +59,8 @@ class ScoreOptions:
     center_weight: float = flag(0.01, "weight of a loss that keeps the scores around zero", type=NON_NEGATIVE)
 
 
-DEFAULTS = {"batch_size": 4, "epochs": 1.0, "lr_schedule": "cosine", "warmup": 0.05}
+DEFAULTS: dict[str, object] = {"batch_size": 4, "epochs": 1.0, "lr_schedule": "cosine", "warmup": 0.05}
+DEFAULTS |= {"sample": Path(__file__).parent / "examples/pairs.jsonl"}
 RECIPE = Recipe(
     "reward", __doc__, (ScoreOptions,), DEFAULTS, without=("full_finetune", "merge", "show_samples", "prompt")
 )
@@ -68,21 +70,21 @@ STEP_LIMIT = StepLimit(nats=6, interval=32, growth=2)  # scores are log-odds, so
 def prepare(options: Options) -> Job:
     start = Start.read(options.model)
     options = with_lengths(options, context_length(start.base.config), 3072, 0.75)
-    return read_job(options, start, Need.SCORED, pick_hardware())
+    return read_job(options, start, DataKind.SCORED, pick_hardware())
 
 
-def load_scorer(job: Job) -> Role:
-    """An --adapter keeps its head. A new head starts at zero."""
+def load_scorer(job: Job) -> tuple[Role, Role]:
+    """With the reference. An --adapter keeps its head. A new head starts at zero."""
     lora, head = job.start.trained.without_head() if job.start.trained else (None, None)
-    role, _ = dataclasses.replace(job, start=job.start._replace(trained=lora)).load_policy()
-    return role._replace(head=make_head(role.network, head, "--adapter", train=True))
+    role, reference = dataclasses.replace(job, start=job.start._replace(trained=lora)).load_policy()
+    return role._replace(head=make_head(role.network, head, "--adapter", train=True)), reference
 
 
 def measure(
     role: Role, memory: MemoryPlan, batch: Sequence[Item], centering: float, optimizer: Optimizer | None
 ) -> Tally:
     """This process's part of a batch's Bradley-Terry loss and metrics and, with an optimizer, of its gradients."""
-    tally, network, own = Tally(errors=not optimizer), role.activate(), share(range(len(batch)))
+    tally, network, own = Tally(errors=not optimizer), role.activate(), own_shard(range(len(batch)))
     for group in memory.micro_batches(network, [batch[place].example for place in own]):
         places = [own[index] for index in group]
         items = [batch[place] for place in places]
@@ -117,14 +119,14 @@ def answer_scores(memory: MemoryPlan, role: Role, items: Sequence[Item]) -> Pred
 def train(job: Job) -> None:
     training, centering = job.options.training, job.options[ScoreOptions].center_weight
     with open_run(job) as run:
-        scorer = load_scorer(job)
+        scorer, reference = load_scorer(job)
         memory = MemoryPlan([scorer], job.longest(scorer.network), training)
         optimizer = job.optimizer({"model": scorer.network.model, "head": scorer.head}, memory, STEP_LIMIT)
         notes = {"quantize": job.options.model.quantize, "raw": job.options.data.raw}
         notes["skipped_token"] = getattr(job.start.base.config, "pad_token_id", None)
 
         predict = functools.partial(answer_scores, memory)
-        count, probed = len(job.held_out), distance_items(job)
+        count = len(job.held_out)
 
         @torch.no_grad()
         def held_out() -> Tally:
@@ -132,10 +134,9 @@ def train(job: Job) -> None:
 
         # Before a checkpoint replaces the weights. A new head, and the base that --eval-only compares with, score 0.
         if job.start.trained and not training.eval_only:
-            start_scores, start_predictions = held_out().scores(count), predict(scorer, probed)
+            start_scores = held_out().scores(count)
         else:
             start_scores = [F.logsigmoid(torch.tensor(-item.margin)).item() for item in job.held_out]
-            start_predictions = [torch.zeros(()) for item in probed for _ in item.ranks]
         run.begin(optimizer, exporter(job, scorer, {REWARD_NOTES: notes}))
 
         def evaluate() -> Evaluation:
@@ -148,7 +149,8 @@ def train(job: Job) -> None:
             return evaluation
 
         def distance() -> float:
-            return nats_between(start_predictions, predict(scorer, probed))
+            """Of the language model underneath: one that a high rate has ruined scores all alike, as a new one does."""
+            return distance_between(job, scorer, reference, functools.partial(token_predictions, memory))
 
         watch = Watch(("loss", "accuracy", "margin"), evaluate if job.held_out else None, distance)
         for batch in run.steps(plan_batches(job.items, job.steps, training), watch):

@@ -5,19 +5,19 @@ python train_sft.py --base HuggingFaceTB/SmolLM2-360M-Instruct --data conversati
 
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from common import (
+    DataKind,
     Evaluation,
     Item,
     Job,
     MemoryPlan,
-    Need,
     Optimizer,
     Options,
-    Predictions,
     Recipe,
     Role,
     Start,
@@ -31,17 +31,25 @@ from common import (
     figure,
     finish,
     open_run,
+    own_shard,
     pick_hardware,
     plan_batches,
     read_job,
     say,
-    share,
     step_probe,
     to_device,
+    token_predictions,
     with_lengths,
 )
 
-DEFAULTS = {"batch_size": 8, "epochs": 1.0, "lr_schedule": "cosine", "warmup": 0.05, "lora_targets": None}
+DEFAULTS: dict[str, object] = {
+    "batch_size": 8,
+    "epochs": 1.0,
+    "lr_schedule": "cosine",
+    "warmup": 0.05,
+    "lora_targets": None,
+}
+DEFAULTS |= {"sample": Path(__file__).parent / "examples/pairs.jsonl"}
 RECIPE = Recipe("sft", __doc__, (), DEFAULTS, without=("all_pairs",))
 STEP_LIMIT = StepLimit(nats=24, interval=32, growth=2)  # an answer's tokens are meant to move far
 
@@ -49,7 +57,7 @@ STEP_LIMIT = StepLimit(nats=24, interval=32, growth=2)  # an answer's tokens are
 def prepare(options: Options) -> Job:
     start = Start.read(options.model)
     options = with_lengths(options, context_length(start.base.config), 4096, 0.5)
-    job = read_job(options, start, Need.DEMONSTRATIONS, pick_hardware())
+    job = read_job(options, start, DataKind.DEMONSTRATIONS, pick_hardware())
     # A base may never have seen a new end of turn. Only the head can then tell it from other untrained tokens.
     has_new_ending = options.data.chat_template or not job.chat.ending_ids <= set(start.base.stop_ids())
     return job.fill(lora_targets="all-linear,lm_head" if has_new_ending else "all-linear")
@@ -57,26 +65,21 @@ def prepare(options: Options) -> Job:
 
 def measure(role: Role, memory: MemoryPlan, batch: Sequence[Item], optimizer: Optimizer | None = None) -> Tally:
     """This process's part of the mean loss over a batch's taught tokens and, with an optimizer, of its gradients."""
-    tally, network, own = Tally(errors=not optimizer), role.activate(), share(range(len(batch)))
-    tokens = sum(int(item.taught.sum()) for item in batch)
+    tally, network, own = Tally(errors=not optimizer), role.activate(), own_shard(range(len(batch)))
+    tokens = sum(int(item.loss_mask.sum()) for item in batch)
     for group in memory.micro_batches(network, [batch[place].example for place in own]):
         places = [own[index] for index in group]
         items = [batch[place] for place in places]
-        taught, counts = np.concatenate([item.taught for item in items]), [int(item.taught.sum()) for item in items]
-        log_probs = network.score([item.example for item in items], picked=taught).log_probs
+        loss_mask, counts = (
+            np.concatenate([item.loss_mask for item in items]),
+            [int(item.loss_mask.sum()) for item in items],
+        )
+        log_probs = network.score([item.example for item in items], picked=loss_mask).log_probs
         losses = torch.stack([-part.mean() for part in log_probs.split(counts)])
         loss = tally.add_loss(losses, to_device([np.array(counts)], network.device) / tokens, places)
         if optimizer:
             optimizer.backward(loss)
     return tally
-
-
-def taught_log_probs(memory: MemoryPlan, role: Role, items: Sequence[Item]) -> Predictions:
-    examples = [item.example for item in items]
-    log_probs = memory.retrying(
-        lambda: memory.per_token(role, examples, lambda part: role.network.score(part).log_probs)
-    )
-    return [tokens[item.taught] for tokens, item in zip(log_probs, items, strict=True)]
 
 
 def train(job: Job) -> None:
@@ -88,7 +91,7 @@ def train(job: Job) -> None:
         memory = MemoryPlan([policy], job.longest(policy.network), training)
         optimizer = job.optimizer({"model": policy.network.model}, memory, STEP_LIMIT)
         run.begin(optimizer, exporter(job, policy))
-        predict = functools.partial(taught_log_probs, memory)
+        predict = functools.partial(token_predictions, memory)
         count = len(job.held_out)
 
         def held_out(role: Role) -> Tally:

@@ -98,7 +98,9 @@ def main() -> None:
         # Side by side, since tiny models leave the GPU idle.
         pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", "--disable-warnings"]
         until = min(time.monotonic() + 120, deadline)
-        for name, process in [(name, start([*pytest, f"tests/test_{name}.py"])) for name in TESTS]:
+        files = {name: next(Path("tests").rglob(f"test_{name}.py")) for name in TESTS}
+        processes = {name: start([*pytest, str(file)]) for name, file in files.items()}
+        for name, process in processes.items():
             record(f"tests of {name}", process, until)
         for name, command in commands(args, args.workspace or temporary).items():
             if time.monotonic() < deadline:

@@ -70,7 +70,7 @@ def process_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def share(items: Sequence[T]) -> list[T]:
+def own_shard(items: Sequence[T]) -> list[T]:
     """This process's part."""
     return list(items[process_rank() :: process_count()])
 
@@ -80,8 +80,8 @@ def gather(values: list[T]) -> list[T]:
     return accelerate.utils.gather_object(values) if dist.is_initialized() else values
 
 
-def gather_shares(own: list[T]) -> list[T]:
-    """What all processes made of their `share`, in the order of the items."""
+def gather_shards(own: list[T]) -> list[T]:
+    """What all processes made of their `own_shard`, in the order of the items."""
     places = itertools.count(process_rank(), process_count())
     return [item for _, item in sorted(gather(list(zip(places, own, strict=False))), key=lambda entry: entry[0])]
 

@@ -5,6 +5,7 @@ import dataclasses
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from src.errors import UserError, say
@@ -42,6 +43,7 @@ class DataOptions:
     max_prompt_length: int = flag(None, "tokens that a long prompt is cut to", type=COUNT)
     dry_run: bool = flag(False, "show what would be trained on and what it takes, and stop", free=True)
     export_data: str | None = flag(None, "write the cleaned records as JSONL, and stop", metavar="FILE", free=True)
+    sample: Path | None = None  # the script's data where --data is not given
     date: str | None = None  # that a template prints: the day on which the run began
     exact_prompts: bool = False  # in a run that began by 0.3.0, only equal prompts are held out together
 

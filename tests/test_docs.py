@@ -9,8 +9,6 @@ from pathlib import Path
 import pytest
 import tiny
 
-import common
-
 PAGES = {
     path.name: path.read_text(encoding="utf-8") for path in [tiny.ROOT / "README.md", *tiny.ROOT.glob("docs/*.md")]
 }
@@ -37,13 +35,16 @@ def test_commands_run(page, base):
 
 def test_flags_have_help_and_a_use_and_the_docs_name_no_others():
     source = "".join(Path(tiny.ROOT, f"{name}.py").read_text(encoding="utf-8") for name in ("common", *SCRIPTS))
+    # Only what is read from a group of options counts: `.split` and `.dtype` are also a string's and a tensor's.
+    groups = r"(?:options|\.data|\bdata|\.?model|training|output|dpo|ppo|own|Options\])"
+    read = set(re.findall(rf"{groups}\.(?=(\w+)\b(?!\())", source))
     flags = set()
     for script in SCRIPTS:
         parser = importlib.import_module(script).RECIPE.parser()
         assert "default: 42" in " ".join(parser.format_help().split())
         for action in parser._actions[1:]:
             assert action.help
-            assert re.search(rf"\w\]?\.{action.dest}\b", source), action.dest
+            assert action.dest in read, action.dest
             flags |= set(action.option_strings)
     pages = "".join(text for name, text in PAGES.items() if name not in ("performance.md", "serving.md"))
     assert set(re.findall(r"`(--[a-z-]+)[ `]", pages)) - flags == {"--help", "--shutdown-timeout"}
@@ -58,5 +59,5 @@ def test_links_lead_somewhere():
 
 
 def test_without_the_examples_missing_data_is_an_error(base, monkeypatch, capsys):
-    monkeypatch.setattr(common, "__file__", "common.py")
+    monkeypatch.setitem(importlib.import_module("train_dpo").RECIPE.defaults, "sample", Path("examples/pairs.jsonl"))
     assert "--data is needed" in tiny.refusal(importlib.import_module("train_dpo"), capsys, base=base)

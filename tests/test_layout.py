@@ -47,6 +47,11 @@ def test_imports_go_one_way_and_are_declared():
                 assert top in declared | sys.stdlib_module_names - {"unittest"}, path
 
 
+def test_no_test_file_imports_another():
+    for path in (tiny.ROOT / "tests").rglob("test_*.py"):
+        assert not [name for name in imports_of(path) if name.startswith("test_")], path
+
+
 def run_all(commands, base, pairs, **options):
     """In one process, since the imports take most of the time."""
     Path("reward.py").write_text("def f(prompts, responses, records): return list(map(len, responses))")

@@ -253,8 +253,10 @@ class Chat:
         answer = {key: value for key, value in answer.items() if key != "reasoning_content"}
         opening = render(message("assistant", self.MARK)).partition(self.MARK)[0]
         alone, after_content = (render(answer | {"content": content}) for content in ("", self.MARK))
-        texts = [alone[len(opening) :] * alone.startswith(opening), after_content.partition(self.MARK)[2]]
-        for text in reversed(texts) if answer["content"] else texts:
+        texts = [after_content.partition(self.MARK)[2]]
+        if alone.startswith(opening):  # some templates write a call differently where no text comes before it
+            texts.insert(1 if answer["content"] else 0, alone[len(opening) :])
+        for text in texts:
             if str(answer["tool_calls"][0]["function"].get("name")) in text:
                 return text
         raise Unusable("the chat template renders a tool call unlike its prompt")

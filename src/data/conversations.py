@@ -203,7 +203,9 @@ def parse_ranked(
         raise Unusable(TIE)
     prompt, answers = parse_pair(value, entries[0][1], entries[-1][1], chat, bool(layout.prompt))
     ranks = [entries[0][0], entries[-1][0]]
-    for rank, cell in entries[1:-1] if all_pairs else ():
+    if not all_pairs:
+        return prompt, answers, tuple(ranks)
+    for rank, cell in entries[1:-1]:
         with contextlib.suppress(Unusable):
             same, (answer, _) = parse_pair(value, cell, entries[-1][1], chat, bool(layout.prompt))
             if same == prompt and answer not in answers:

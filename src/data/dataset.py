@@ -17,7 +17,7 @@ from src.data.chat import Chat
 from src.data.encoding import Encoder
 from src.data.exporting import export_data, show_first
 from src.data.items import Items, ItemTable
-from src.data.layouts import Need
+from src.data.layouts import DataKind
 from src.data.reader import Reader
 from src.data.tokenizing import tokenize, worker_count
 from src.errors import NothingToTrain, say
@@ -41,20 +41,20 @@ class Contents(NamedTuple):
 
 
 class Dataset:
-    def __init__(self, options: DataOptions, chat: Chat, need: Need, pad: int | None) -> None:
+    def __init__(self, options: DataOptions, chat: Chat, data_kind: DataKind, pad: int | None) -> None:
         """A reward model with the pad token `pad` scores the last token that is another."""
-        self.options, self.chat, self.need = options, chat, need
-        self.encoder = Encoder(options, chat, need, pad)
-        self.readers = [Reader(options, "--data", chat, need)]
+        self.options, self.chat, self.data_kind = options, chat, data_kind
+        self.encoder = Encoder(options, chat, data_kind, pad)
+        self.readers = [Reader(options, "--data", chat, data_kind)]
         if options.eval_data:
-            self.readers.append(Reader(options, "--eval-data", chat, need))
+            self.readers.append(Reader(options, "--eval-data", chat, data_kind))
 
         files = [path for reader in self.readers for path in reader.files()]
         self.is_large = sum(path.stat().st_size for path in files) > LARGE_DATA_BYTES
         self.cache: TokenCache | None = None
         if self.is_large and not options.export_data:
             bearing = dataclasses.replace(options, eval_fraction=0.0, dry_run=False, date=chat.date)
-            self.cache = TokenCache(functools.partial(cache_key, files, chat.tokenizer, (bearing, need, pad)))
+            self.cache = TokenCache(functools.partial(cache_key, files, chat.tokenizer, (bearing, data_kind, pad)))
             table = self.cache.table(self.fill)
         else:
             table = ItemTable.create()
@@ -72,7 +72,7 @@ class Dataset:
         workers = worker_count() if self.is_large else 0
         data = tokenize(self.readers[0], self.encoder, table, workers)
         if self.options.export_data:
-            export_data(Path(self.options.export_data), data.items, self.need)
+            export_data(Path(self.options.export_data), data.items, self.data_kind)
             raise NothingToTrain
         if self.options.all_pairs and data.items.fact("answers").max() <= 2:
             say("--all-pairs has no effect: no prompt has more than two answers.")
@@ -103,7 +103,7 @@ class Dataset:
     def hashes(self, fraction: float) -> dict[str, str]:
         """By which a resume knows its data."""
         items, held_out = self.split(fraction)
-        compute = functools.partial(data_hashes, items + held_out, self.need)
+        compute = functools.partial(data_hashes, items + held_out, self.data_kind)
         return self.cache.remembered(f"hashes-{fraction}", compute) if self.cache else compute()
 
 
@@ -129,9 +129,9 @@ def choose_held_out(keys: np.ndarray, fraction: float) -> np.ndarray:
     return np.isin(keys, candidates[chosen])
 
 
-def data_hashes(items: Items, need: Need) -> dict[str, str]:
+def data_hashes(items: Items, data_kind: DataKind) -> dict[str, str]:
     hashes = {"the data": hash_arrays(ids for item in items for ids in item.token_arrays())}
-    if need.is_prompts:
+    if data_kind.is_prompts:
         return hashes | {"the records": records_hash(items)}  # a reward may read them
     return hashes | {"the labels": hash_arrays(label_arrays(items))}
 
@@ -140,7 +140,7 @@ def label_arrays(items: Items) -> Iterator[np.ndarray]:
     """What the tokens don't say. Of a pair, they say which answer is the better."""
     for item in items:
         if len(item.ranks) != 2:
-            yield np.append(item.taught, item.ranks)
+            yield np.append(item.loss_mask, item.ranks)
         if item.margin:
             yield np.append(item.example.prompt, item.margin)
 

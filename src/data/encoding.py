@@ -14,7 +14,7 @@ import numpy as np
 from src.data.chat import EMPTY_THOUGHT, ESCAPE, Chat, without_thoughts
 from src.data.cutting import fit_example, shorten
 from src.data.items import Item, PackedItem
-from src.data.layouts import Need
+from src.data.layouts import DataKind
 from src.data.messages import Conversation, Message, Unusable, message
 from src.data.notes import Notes
 from src.data.omissions import omitted_from
@@ -62,7 +62,8 @@ def opening_of(conversation: Conversation) -> list[Message]:
     for index, turn in enumerate(turns):
         if turn["role"] == "assistant" and index >= len(turns) - conversation.earlier and said > GREETING:
             return turns[:index]
-        said += len(turn["content"]) * (turn["role"] == "user")
+        if turn["role"] == "user":
+            said += len(turn["content"])
     return turns
 
 
@@ -99,20 +100,20 @@ def joined_turns(examples: list[Example], limit: int) -> list[tuple[Example, np.
     joined: list[tuple[Example, np.ndarray]] = []
     for prompt, (answer,) in examples:
         if joined and len(prompt) + len(answer) <= limit:
-            (first, (so_far,)), taught = joined[-1]
+            (first, (so_far,)), loss_mask = joined[-1]
             if np.array_equal(prompt[: len(first) + len(so_far)], np.concatenate([first, so_far])):
                 between = np.zeros(len(prompt) - len(first) - len(so_far), bool)
                 longer = Example(first, (np.concatenate([prompt[len(first) :], answer]),))
-                joined[-1] = longer, np.concatenate([taught, between, np.ones(len(answer), bool)])
+                joined[-1] = longer, np.concatenate([loss_mask, between, np.ones(len(answer), bool)])
                 continue
         joined.append((Example(prompt, (answer,)), np.ones(len(answer), bool)))
     return joined
 
 
 class Encoder:
-    def __init__(self, options: DataOptions, chat: Chat, need: Need, pad: int | None = None) -> None:
+    def __init__(self, options: DataOptions, chat: Chat, data_kind: DataKind, pad: int | None = None) -> None:
         """A reward model with the pad token `pad` scores the last token that is another."""
-        self.options, self.chat, self.need, self.pad = options, chat, need, pad
+        self.options, self.chat, self.data_kind, self.pad = options, chat, data_kind, pad
         self.notes = Notes()  # of the chunk under way
 
     def texts(self, conversation: Conversation) -> Texts:
@@ -124,7 +125,7 @@ class Encoder:
             return Texts(conversation, "", [text if text.rstrip().endswith(chat.endings) else text + eos])
         if chat.is_plain(conversation.prompt) and TOOLS in parts_in(conversation):
             raise Unusable("tools, which need a chat template (--chat-template FILE gives one)")
-        if self.need == Need.SCORED:
+        if self.data_kind == DataKind.SCORED:
             answers = [
                 message("assistant", without_thoughts("", chat.bare_content(conversation, answer)))
                 | {key: answer[key] for key in answer.keys() & {"tool_calls"}}
@@ -134,7 +135,7 @@ class Encoder:
             self.note_omissions(conversation._replace(answers=answers), wholes[0], wholes)
             return Texts(conversation, "", wholes)
         prompt = chat.render(conversation)
-        if self.need.is_prompts:
+        if self.data_kind.is_prompts:
             self.note_omissions(conversation, prompt, [])
             prefill = chat.prefill_text(conversation, prompt) if conversation.prefill else ""
             return Texts(conversation, prompt + prefill, [], prefill)
@@ -184,12 +185,12 @@ class Encoder:
         if not conversation.prompt:  # in windows that overlap by the token that the first prediction needs
             ids, step = np.array(chat.with_bos(answers[0], conversation.answers), np.int32), self.options.max_length - 1
             return [Example(ids[at : at + 1], (ids[at + 1 : at + 1 + step],)) for at in range(0, len(ids) - 1, step)]
-        if self.need == Need.DEMONSTRATIONS:  # what a template writes after the end of turn is not the model's
+        if self.data_kind == DataKind.DEMONSTRATIONS:  # what a template writes after the end of turn is not the model's
             end = max(
                 (index for index, token in enumerate(answers[0]) if token in chat.ending_ids), default=sys.maxsize
             )
             answers = [answers[0][: end + 1]]
-        if self.need == Need.SCORED:
+        if self.data_kind == DataKind.SCORED:
             example, cuts = self.scored_example(texts, answers)
         else:
             cut_prompt = functools.partial(shorten, chat, conversation, prompt, lead=texts.lead)
@@ -202,7 +203,7 @@ class Encoder:
         """An item's `key` and `prompt_key`."""
         if not self.options.exact_prompts:
             return text_key(turn for turn in prompt if turn["role"] != "system"), text_key(prompt)
-        if self.need in (Need.SCORED, Need.DEMONSTRATIONS):
+        if self.data_kind in (DataKind.SCORED, DataKind.DEMONSTRATIONS):
             key = key_of(json.dumps(prompt, default=str).encode())
         else:
             key = key_of(example.prompt.tobytes())
@@ -210,7 +211,7 @@ class Encoder:
 
     def items(self, conversation: Conversation, examples: list[Example], keep: bool) -> list[Item]:
         kept = conversation if keep else None
-        if self.need != Need.DEMONSTRATIONS:
+        if self.data_kind != DataKind.DEMONSTRATIONS:
             key, prompt_key = self.keys(conversation.prompt, examples[0])
             return [
                 Item(examples[0], kept, conversation.ranks, key=key, prompt_key=prompt_key, margin=conversation.margin)
@@ -219,14 +220,14 @@ class Encoder:
             raise Unusable("no turn to train on")
         keys = self.keys(opening_of(conversation) or conversation.answers, examples[0])
         return [
-            Item(example, kept, (), taught, *keys)
-            for example, taught in joined_turns(examples, self.options.max_length)
+            Item(example, kept, (), loss_mask, *keys)
+            for example, loss_mask in joined_turns(examples, self.options.max_length)
         ]
 
     def task_of(self, conversation: Conversation, examples: list[Example]) -> bytes:
-        if not self.need.is_prompts:
+        if not self.data_kind.is_prompts:
             return b""
-        record = json.dumps(conversation.record, default=str) if self.need == Need.TASKS else ""
+        record = json.dumps(conversation.record, default=str) if self.data_kind == DataKind.TASKS else ""
         return hashlib.sha256(examples[0].prompt.tobytes() + record.encode()).digest()
 
     def encode(self, conversations: list[Conversation]) -> EncodedChunk:
@@ -236,7 +237,7 @@ class Encoder:
         for conversation in conversations:
             with self.notes.dropping(conversation.number):
                 turns: Iterable[Conversation] = [conversation]
-                if self.need == Need.DEMONSTRATIONS and conversation.prompt:
+                if self.data_kind == DataKind.DEMONSTRATIONS and conversation.prompt:
                     turns = turns_of(conversation, self.chat, self.options.max_length, self.notes)
                 rendered.append((conversation, list(map(self.texts, turns))))
 
@@ -245,7 +246,7 @@ class Encoder:
             pieces = list(zip(own, itertools.islice(tokens, len(own)), strict=True))
             with self.notes.dropping(conversation.number):
                 examples = [example for texts, ids in pieces for example in self.examples(texts, *ids)]
-                is_needed = self.need.is_prompts or not chunk.records or bool(self.options.export_data)
+                is_needed = self.data_kind.is_prompts or not chunk.records or bool(self.options.export_data)
                 items = list(map(PackedItem.of, self.items(conversation, examples, is_needed)))
                 chunk.records.append(EncodedRecord(conversation.number, items, self.task_of(conversation, examples)))
                 chunk.parts.update(parts_in(conversation))

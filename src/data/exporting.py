@@ -10,7 +10,7 @@ import numpy as np
 
 from src.data.chat import Chat, without_gap
 from src.data.items import Item, Items
-from src.data.layouts import CONTEXT_COLUMNS, OPTIONS_COLUMN, PAIR_COLUMNS, PROMPT_COLUMNS, Need, column_name
+from src.data.layouts import CONTEXT_COLUMNS, OPTIONS_COLUMN, PAIR_COLUMNS, PROMPT_COLUMNS, DataKind, column_name
 from src.data.messages import LITERAL, Conversation
 from src.data.records import Record
 from src.errors import blame, is_main_process, say
@@ -19,15 +19,15 @@ from src.files import write_text
 
 def show_first(items: Items, chat: Chat) -> None:
     """The lengths, and one item as the model sees it."""
-    (prompt, answers), conversation, ranks, taught, *_ = items[0]
+    (prompt, answers), conversation, ranks, loss_mask, *_ = items[0]
     lengths, counts = items.fact("prompt_tokens"), items.fact("answers")
     say(f"prompt tokens: median {int(np.median(lengths))}, longest {lengths.max()}")
     if answers:
         median = int(np.median(items.fact("answer_tokens") / counts))
         say(f"answer tokens: median {median}, longest {items.fact('longest_answer').max()}")
     decode = chat.tokenizer.decode
-    if len(taught):
-        runs = itertools.groupby(zip(taught, answers[0], strict=True), key=lambda entry: entry[0])
+    if len(loss_mask):
+        runs = itertools.groupby(zip(loss_mask, answers[0], strict=True), key=lambda entry: entry[0])
         shown = "".join(
             ("[[{}]]" if is_taught else "{}").format(decode([i for _, i in run])) for is_taught, run in runs
         )
@@ -45,7 +45,7 @@ def show_first(items: Items, chat: Chat) -> None:
         say(f"In record {conversation.number}, {conversation.why}.")
 
 
-def exported(conversation: Conversation, need: Need) -> Record:
+def exported(conversation: Conversation, data_kind: DataKind) -> Record:
     prompt, answers, ranks = conversation.prompt, conversation.answers, conversation.ranks
     if not prompt:
         return {"text": answers[0]["content"]}
@@ -53,12 +53,12 @@ def exported(conversation: Conversation, need: Need) -> Record:
     cells: list[Any] = [[answer | {"content": without_gap(answer["content"].strip("\n"))}] for answer in answers]
     if prompt[-1]["role"] == LITERAL:
         record, cells = {"prompt": Chat.plain(prompt)}, [answer["content"] for answer in answers]
-    elif need == Need.DEMONSTRATIONS and conversation.earlier:
+    elif data_kind == DataKind.DEMONSTRATIONS and conversation.earlier:
         cut = max(len(prompt) - conversation.earlier, 0)
         record, cells = (
             ({"prompt": prompt[:cut]}, [prompt[cut:] + cells[0]]) if cut else ({"messages": prompt + cells[0]}, [])
         )
-    if need == Need.DEMONSTRATIONS:
+    if data_kind == DataKind.DEMONSTRATIONS:
         record |= {"completion": cells[0]} if cells else {}
     elif len(cells) == 1:
         record |= {"completion": cells[0], "label": bool(ranks[0])}
@@ -68,7 +68,7 @@ def exported(conversation: Conversation, need: Need) -> Record:
             if len(cells) > 2
             else zip(("chosen", "rejected"), cells, strict=False)
         )
-    if need == Need.TASKS:
+    if data_kind == DataKind.TASKS:
         record |= {
             name: cell
             for name, cell in conversation.record.items()
@@ -78,10 +78,10 @@ def exported(conversation: Conversation, need: Need) -> Record:
     return record | {name: value for name, value in extras.items() if value}
 
 
-def export_data(path: Path, items: Sequence[Item], need: Need) -> None:
+def export_data(path: Path, items: Sequence[Item], data_kind: DataKind) -> None:
     conversations = {item.conversation.number: item.conversation for item in items if item.conversation}
     lines = [
-        json.dumps(exported(each, need), ensure_ascii=False, default=str) + "\n" for each in conversations.values()
+        json.dumps(exported(each, data_kind), ensure_ascii=False, default=str) + "\n" for each in conversations.values()
     ]
     if is_main_process():
         with blame(f"--export-data {path}", "Name a new file."):

@@ -17,7 +17,7 @@ class Item(NamedTuple):
     example: Example
     conversation: Conversation | None  # where it is needed later
     ranks: tuple[float, ...] = ()
-    taught: np.ndarray = np.zeros(0, bool)  # which tokens of a demonstration are the assistant's
+    loss_mask: np.ndarray = np.zeros(0, bool)  # which tokens of a demonstration are the assistant's
     key: int = 0  # equal for the same question, whatever its system message, case or spacing
     prompt_key: int = 0  # equal only if the system message is the same too
     margin: float = 0.0  # by which a reward model should prefer the chosen answer

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 
-class Need(enum.Enum):
+class DataKind(enum.Enum):
     """What a recipe takes from its data."""
 
     PROMPTS = enum.auto()
@@ -21,7 +21,7 @@ class Need(enum.Enum):
 
     @property
     def is_prompts(self) -> bool:
-        return self in (Need.PROMPTS, Need.TASKS)
+        return self in (DataKind.PROMPTS, DataKind.TASKS)
 
 
 class Layout(NamedTuple):
@@ -129,7 +129,9 @@ def judged_columns(columns: Collection[str], named: Collection[str]) -> tuple[tu
 
 
 @functools.lru_cache
-def find_layout(columns: frozenset[str], lists: frozenset[str], named: frozenset[str], need: Need) -> Layout | None:
+def find_layout(
+    columns: frozenset[str], lists: frozenset[str], named: frozenset[str], data_kind: DataKind
+) -> Layout | None:
     """`lists` are the columns that hold several answers or scores, and `named` those of --columns, which come first."""
 
     named -= {"input", "context"}  # which are added to a prompt, and don't displace it
@@ -143,14 +145,14 @@ def find_layout(columns: frozenset[str], lists: frozenset[str], named: frozenset
         return next(iter(first("query", "problem") or found if found == ("input",) else found), None)
 
     pairs = sorted((pair for pair in PAIR_COLUMNS if columns.issuperset(pair)), key=named.isdisjoint)
-    answer, is_taught = first(*ANSWER_WORDS), need == Need.DEMONSTRATIONS
+    answer, is_taught = first(*ANSWER_WORDS), data_kind == DataKind.DEMONSTRATIONS
     prompt = prompt_among(*BESIDE_ANSWERS, *DOUBTFUL_PROMPTS, *named & {"text"})
     if pairs and not (is_taught and named.intersection(answer)):
         return Layout(PAIR, prompt, pairs[0])
     is_text = "text" in columns and "role" not in columns  # and not one message of a conversation
-    may_ask = "text" in named or (is_text and need.is_prompts)
+    may_ask = "text" in named or (is_text and data_kind.is_prompts)
     prompt = prompt_among(*(name for name in PROMPT_COLUMNS if name != "text" or may_ask))
-    if need.is_prompts:
+    if data_kind.is_prompts:
         return Layout(ALONE, prompt) if prompt else None
     answers, judgement = judged_columns(columns, named)
     if answers and (prompt or answers[0].startswith("conversation")):
@@ -158,7 +160,7 @@ def find_layout(columns: frozenset[str], lists: frozenset[str], named: frozenset
     if (answers := first(*(name for name in ("output", *LIST_COLUMNS) if name in lists))) and prompt:
         winners = WINNER_COLUMNS[:-1] if answers == ("output",) and "label" not in named else WINNER_COLUMNS
         return Layout(RANKED, prompt, answers, first(*(name for name in SCORE_COLUMNS if name in lists), *winners))
-    takes_thumbs = need in (Need.LABELLED, Need.DEMONSTRATIONS)
+    takes_thumbs = data_kind in (DataKind.LABELLED, DataKind.DEMONSTRATIONS)
     judgement = first(*THUMB_COLUMNS, *SCORE_COLUMNS) if takes_thumbs else first(*SCORE_COLUMNS, *THUMB_COLUMNS)
     if answer and prompt and (judgement or is_taught):
         return Layout(ROWS, prompt, answer, judgement)

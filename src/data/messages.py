@@ -53,12 +53,12 @@ def unpack(value: Any) -> Any:
     """Structure that a table or an API holds as text: JSON or, from pandas, Python's notation."""
     if not isinstance(value, str):
         return None if value != value else value
-    for parse in (json.loads, ast.literal_eval) if value.strip() else ():
+    if not value.strip():
+        return None
+    for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(value)
-    if value.strip():
-        raise Unusable("a cell holds a list that is neither JSON nor Python")
-    return None
+    raise Unusable("a cell holds a list that is neither JSON nor Python")
 
 
 def unpack_messages(value: Any) -> Any:
@@ -227,8 +227,10 @@ def unread_keys(cell: Any) -> set[str]:
     """Those of a cell's messages that have no effect. A weight is read only as 0 or 1."""
     cell = unpack_messages(cell)
     cell = cell.get("messages", [cell]) if isinstance(cell, dict) else cell
+    if not isinstance(cell, list):
+        return set()
     unread = set()
-    for turn in cell if isinstance(cell, list) else []:
+    for turn in cell:
         if not isinstance(turn, dict) or turn.keys() <= MESSAGE_KEYS or turn.keys().isdisjoint(("role", "from")):
             continue
         fields = fields_of(turn)

@@ -17,8 +17,10 @@ def is_shown(part: str, text: str) -> bool:
 def strings_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list):
-        for part in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        yield from strings_in(list(value.values()))
+    elif isinstance(value, list):
+        for part in value:
             yield from strings_in(part)
 
 

@@ -16,8 +16,8 @@ from src.data.layouts import (
     ROWS,
     SIDE_COLUMN,
     THUMB_COLUMNS,
+    DataKind,
     Layout,
-    Need,
 )
 from src.data.messages import LITERAL, Message, Unusable, as_text, message, unpack_messages
 from src.data.records import Record
@@ -44,19 +44,19 @@ class Parsed(NamedTuple):
 
 
 class Parser:
-    def __init__(self, chat: Chat, need: Need, all_pairs: bool) -> None:
+    def __init__(self, chat: Chat, data_kind: DataKind, all_pairs: bool) -> None:
         self.chat = chat
-        self.need = need
+        self.data_kind = data_kind
         self.all_pairs = all_pairs
 
     def for_layout(self, layout: Layout) -> Callable[[Cells], Parsed]:
-        is_demonstration = self.need == Need.DEMONSTRATIONS
+        is_demonstration = self.data_kind == DataKind.DEMONSTRATIONS
         table = (  # the first that applies
             (is_demonstration and layout == Layout(ALONE, "text"), self.plain_text),
             (is_demonstration and layout.name != PAIR, self.best_answer),
-            (self.need == Need.LABELLED and has_thumb(layout), self.best_answer),
-            (self.need.is_prompts and layout.name == ALONE, self.prompt_alone),
-            (self.need.is_prompts and layout.prompt, self.prompt_with_any_pair),
+            (self.data_kind == DataKind.LABELLED and has_thumb(layout), self.best_answer),
+            (self.data_kind.is_prompts and layout.name == ALONE, self.prompt_alone),
+            (self.data_kind.is_prompts and layout.prompt, self.prompt_with_any_pair),
         )
         return next((parse for applies, parse in table if applies), self.compared_answers)
 
@@ -67,7 +67,7 @@ class Parser:
         """A whole conversation, or a prompt with its one or its best answer."""
         ranked = zip(cells.ranking.ranks, cells.ranking.values, strict=True)
         rank, answer_cell = max(ranked, key=lambda entry: entry[0], default=(1, None))
-        if self.need == Need.DEMONSTRATIONS and has_thumb(cells.layout) and not rank:
+        if self.data_kind == DataKind.DEMONSTRATIONS and has_thumb(cells.layout) and not rank:
             raise Unusable(BAD)
 
         prompt_cell = cells.prompt

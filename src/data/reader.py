@@ -32,8 +32,8 @@ from src.data.layouts import (
     ROWS,
     SCORE_COLUMNS,
     SIDE,
+    DataKind,
     Layout,
-    Need,
     column_name,
     find_layout,
     is_known_column,
@@ -61,12 +61,14 @@ REPEATED = "a repeated prompt"
 PROGRESS_SECONDS = 10
 
 
-def read_renames(columns: str | None, need: Need) -> dict[str, str]:
+def read_renames(columns: str | None, data_kind: DataKind) -> dict[str, str]:
     """From our name, or one that a reward asks for, to the file's. An empty one leaves the column out."""
+    if not columns:
+        return {}
     renames = {}
-    for item in columns.split(",") if columns else []:
+    for item in columns.split(","):
         ours, is_named, theirs = map(column_name, item.partition("="))
-        if not (is_named and (is_known_column(ours) or (need == Need.TASKS and ours.isidentifier()))):
+        if not (is_named and (is_known_column(ours) or (data_kind == DataKind.TASKS and ours.isidentifier()))):
             raise UserError(f"--columns: can't read {item!r}. Write it as prompt=text,chosen=a,rejected=b.")
         renames[ours] = theirs
     return renames
@@ -102,10 +104,10 @@ def with_progress(records: Iterator[Any]) -> Iterator[Any]:
 
 
 class Reader:
-    def __init__(self, options: DataOptions, flag: str, chat: Chat, need: Need) -> None:
-        self.options, self.chat, self.need = options, chat, need
-        self.parser = Parser(chat, need, options.all_pairs)
-        self.renames = read_renames(options.columns, need)
+    def __init__(self, options: DataOptions, flag: str, chat: Chat, data_kind: DataKind) -> None:
+        self.options, self.chat, self.data_kind = options, chat, data_kind
+        self.parser = Parser(chat, data_kind, options.all_pairs)
+        self.renames = read_renames(options.columns, data_kind)
         split = (
             ("--split", options.split, "train") if flag == "--data" else ("--eval-split", options.eval_split, "test")
         )
@@ -133,7 +135,8 @@ class Reader:
             try:
                 yield from read_records(source, self.selection)
             except (UserError, OSError, ValueError, EOFError, zlib.error) as error:
-                raise UserError(f"{source}: " * (len(self.sources) > 1) + first_line(error)) from error
+                place = f"{source}: " if len(self.sources) > 1 else ""
+                raise UserError(place + first_line(error)) from error
 
     def normalize(self, number: int, record: Any) -> Record:
         if not isinstance(record, dict):
@@ -156,7 +159,7 @@ class Reader:
 
     def for_rewards(self, record: Record) -> Record:
         """As the file has it, and with the columns that --columns adds for a reward."""
-        if self.need != Need.TASKS or not self.renames:
+        if self.data_kind != DataKind.TASKS or not self.renames:
             return record
         is_ours = {*PROMPT_COLUMNS, *CONTEXT_COLUMNS}
         return record | {name: cell for name, cell in self.renamed(record).items() if name not in is_ours}
@@ -170,31 +173,33 @@ class Reader:
         )
         filled = frozenset(name for name, cell in record.items() if cell is not None and cell != "" and cell == cell)
         named = frozenset(ours for ours, theirs in self.renames.items() if theirs)
-        layout = find_layout(filled, lists, named, self.need)
+        layout = find_layout(filled, lists, named, self.data_kind)
         if not (layout and layout.prompt):
-            layout = find_layout(frozenset(record), lists, named, self.need)
+            layout = find_layout(frozenset(record), lists, named, self.data_kind)
         if layout and layout.answers == ("chosen", "rejected") and re.fullmatch(SIDE, str(record["chosen"]).lower()):
-            judged = find_layout(filled - {"rejected"}, lists, named, self.need)  # they may name the sides
+            judged = find_layout(filled - {"rejected"}, lists, named, self.data_kind)  # they may name the sides
             layout = judged if judged and judged.name == JUDGED else layout
         if layout and layout not in self.layouts:
             self.layouts.add(layout)
             read = record.keys() & {*layout.columns, *CONTEXT_COLUMNS, OPTIONS_COLUMN}
             if self.reads_margin(layout):
                 read |= record.keys() & {"margin"}
-            fate = "for the reward" if self.need == Need.TASKS else "not read"
+            fate = "for the reward" if self.data_kind == DataKind.TASKS else "not read"
             unread = f"; {fate}: {', '.join(sorted(record.keys() - read))}" if record.keys() - read else ""
             say(f"layout: {layout.name} (columns {', '.join(sorted(read))}{unread})")
             unused = named - read
-            if unused and self.need != Need.TASKS:
+            if unused and self.data_kind != DataKind.TASKS:
                 say(f"--columns has no effect on {', '.join(sorted(unused))} in this layout.")
         return layout
 
     def reads_margin(self, layout: Layout) -> bool:
-        return self.need == Need.SCORED and layout.name in (PAIR, JUDGED)
+        return self.data_kind == DataKind.SCORED and layout.name in (PAIR, JUDGED)
 
     def holds_answers(self, record: Record, name: str) -> bool:
         """To a demonstration, an `output` without scores is one answer, even if it looks like a list."""
-        is_one = name == "output" and self.need == Need.DEMONSTRATIONS and record.keys().isdisjoint(SCORE_COLUMNS)
+        is_one = (
+            name == "output" and self.data_kind == DataKind.DEMONSTRATIONS and record.keys().isdisjoint(SCORE_COLUMNS)
+        )
         return not (is_one and isinstance(record[name], str)) and bool(as_answer_list(record[name]))
 
     def check_head(self, head: list[Any]) -> None:
@@ -208,8 +213,11 @@ class Reader:
             raise UserError(f"--columns names {', '.join(sorted(missing))}, which the data lacks. {found}")
         layouts = list(filter(None, map(self.layout_of, records)))
         if not layouts:
-            answers = ",completion=NAME" if self.need == Need.DEMONSTRATIONS else ",chosen=NAME,rejected=NAME"
-            example = "prompt=NAME" + answers * (not self.need.is_prompts)
+            example = "prompt=NAME"
+            if self.data_kind == DataKind.DEMONSTRATIONS:
+                example += ",completion=NAME"
+            elif not self.data_kind.is_prompts:
+                example += ",chosen=NAME,rejected=NAME"
             raise UserError(f"unknown layout. {found} Name yours with --columns {example}.")
         self.has_prompt_column = any(layout.prompt for layout in layouts)
 
@@ -257,7 +265,7 @@ class Reader:
         groups: dict[Any, list[tuple[int, Record, Layout]]] = defaultdict(list)
         for number, record, layout in entries:
             stands_alone = layout.name != ROWS or (
-                has_thumb(layout) and self.need in (Need.LABELLED, Need.DEMONSTRATIONS)
+                has_thumb(layout) and self.data_kind in (DataKind.LABELLED, DataKind.DEMONSTRATIONS)
             )
             shared: list[Any] = [record.get(name) for name in (layout.prompt or "", *CONTEXT_COLUMNS)]
             with self.notes.dropping(number):
@@ -273,7 +281,9 @@ class Reader:
                     for other, _, _ in others:
                         self.notes.add(JOINED, other)
                     cells = [row.get(layout.answers[0] if layout.answers else layout.prompt or "") for row in rows]
-                    is_unjudged = self.need == Need.DEMONSTRATIONS and not others and as_thumb(record[column]) != 0
+                    is_unjudged = (
+                        self.data_kind == DataKind.DEMONSTRATIONS and not others and as_thumb(record[column]) != 0
+                    )
                     ranking = (
                         Ranking(cells, [1], "")
                         if is_unjudged

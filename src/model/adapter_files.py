@@ -60,8 +60,8 @@ def lora_scale(config: Any) -> float:
     return config.lora_alpha / config.r ** (0.5 if config.use_rslora else 1)
 
 
-def read_adapter(path: str, flag: str, options: ModelOptions, *, own_base: bool = False) -> Adapter:
-    """It must have been made for --base, unless it brings its `own_base`."""
+def read_any_adapter(path: str, flag: str, options: ModelOptions) -> Adapter:
+    """One that leaves its base intact, whichever base that is."""
     name = Source.find(path, flag, options, "adapter_config.json")
     file = name.file("adapter_model.safetensors") or name.file("adapter_model.bin")
     if file is None:
@@ -75,15 +75,28 @@ def read_adapter(path: str, flag: str, options: ModelOptions, *, own_base: bool 
         raise UserError(f"{name}: its {config.init_lora_weights} start changes the base. Merge it into a new --base.")
     if config.alora_invocation_tokens:
         raise UserError(f"{name}: an activated LoRA applies to some tokens only, which a packed row can't honour.")
-    reaches_other_roles = config.layer_replication or config.trainable_token_indices or config.ensure_weight_tying
-    if reaches_other_roles and flag != "--sft-adapter":
-        raise UserError(f"{name} replicates layers, or ties or trains embeddings. It works only as --sft-adapter.")
-    made_for = config.base_model_name_or_path
-    if made_for and not (own_base or options.allow_other_base or is_same_base(made_for, options.base)):
-        raise UserError(
-            f"{name} was made for {made_for}, not {options.base}. Change --base, or pass --allow-other-base."
-        )
     return Adapter(config, weights, name)
+
+
+def read_adapter(path: str, flag: str, options: ModelOptions, *, own_base: bool = False) -> Adapter:
+    """One that only some of a model's roles use. It must have been made for --base, unless it has its `own_base`."""
+    adapter = read_any_adapter(path, flag, options)
+    config = adapter.config
+    if config.layer_replication or config.trainable_token_indices or config.ensure_weight_tying:
+        raise UserError(
+            f"{adapter.source} replicates layers, or ties or trains embeddings. It works only as --sft-adapter."
+        )
+    if not own_base:
+        check_base(adapter, options)
+    return adapter
+
+
+def check_base(adapter: Adapter, options: ModelOptions) -> None:
+    made_for = adapter.config.base_model_name_or_path
+    if made_for and not options.allow_other_base and not is_same_base(made_for, options.base):
+        raise UserError(
+            f"{adapter.source} was made for {made_for}, not {options.base}. Change --base, or pass --allow-other-base."
+        )
 
 
 def is_same_base(recorded: str, given: str) -> bool:
@@ -97,7 +110,8 @@ def is_same_base(recorded: str, given: str) -> bool:
 
 
 def read_sft_adapter(path: str, options: ModelOptions) -> Adapter:
-    adapter = read_adapter(path, "--sft-adapter", options)
+    adapter = read_any_adapter(path, "--sft-adapter", options)
+    check_base(adapter, options)
     config = adapter.config
     if config.use_dora or config.lora_bias or any("experts" in name for name in config.target_parameters or []):
         raise UserError(

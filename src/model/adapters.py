@@ -73,10 +73,10 @@ def lora_forward(layer: Any, x: Tensor) -> Tensor:
     """PEFT's LoRA layer in fewer steps: the small matrices are cast, never the activations, and the sum is fused."""
     flat = x.reshape(-1, x.shape[-1])
     result = layer.base_layer(flat)
-    for down, up, scale in layer.active_factors:
-        low_rank = F.linear(flat, down.weight.to(x.dtype))
+    for lora_a, lora_b, scale in layer.active_factors:
+        low_rank = F.linear(flat, lora_a.weight.to(x.dtype))
         add = result.addmm if result._is_view() else result.addmm_
-        result = add(low_rank if scale == 1 else low_rank * scale, up.weight.to(x.dtype).T)
+        result = add(low_rank if scale == 1 else low_rank * scale, lora_b.weight.to(x.dtype).T)
     return result.view(*x.shape[:-1], -1)
 
 
@@ -192,10 +192,10 @@ class Adapters:
         for name in names:
             for key, weight in self.weights(name).items():
                 path, _, factor = key.partition(".lora_")
-                is_down = factor.startswith(("A", "embedding_A"))
+                is_lora_a = factor.startswith(("A", "embedding_A"))
                 layer = self.peft.get_submodule(path) if factor else None
-                ranks[path] += layer.r[name] if layer and is_down else 0
-                own_scale = layer.scaling[name] if layer and (is_down or factor == "B.bias") else scale
+                ranks[path] += layer.r[name] if layer and is_lora_a else 0
+                own_scale = layer.scaling[name] if layer and (is_lora_a or factor == "B.bias") else scale
                 parts[key].append(whole(weight).cpu() * (own_scale / scale))
         rank, weights = max(ranks.values()), {}
         for key, part in parts.items():
@@ -204,8 +204,8 @@ class Adapters:
                 stack = torch.cat(part).unflatten(0, (-1, ranks[path]))
                 weights[key] = F.pad(stack.movedim(1, -1), (0, rank - ranks[path])).movedim(-1, 1).flatten(0, 1)
             elif factor in ("B.weight", "embedding_B"):
-                up = torch.cat(part, 1).movedim(1, -1)
-                weights[key] = F.pad(up, (0, up.shape[-1] // ranks[path] * (rank - ranks[path]))).movedim(-1, 1)
+                lora_b = torch.cat(part, 1).movedim(1, -1)
+                weights[key] = F.pad(lora_b, (0, lora_b.shape[-1] // ranks[path] * (rank - ranks[path]))).movedim(-1, 1)
             else:
                 (weights[key],) = part
 
@@ -233,4 +233,6 @@ class Adapters:
             parts = itertools.chain(self.model.named_modules(), self.model.named_parameters())  # experts are parameters
             named = {path for path, _ in parts if path.rpartition(".")[2] in last}
             return sorted(last if named == set(paths) else paths)
-        return sorted(paths) + [TEXT_CLASS_GUARD] * ("lm_head" in paths)
+        if "lm_head" in paths:
+            return [*sorted(paths), TEXT_CLASS_GUARD]
+        return sorted(paths)

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.integrations.sdpa_attention import repeat_kv
 
 
-class Look(NamedTuple):
+class AttentionSpec(NamedTuple):
     """How a layer attends."""
 
     scale: float
@@ -30,27 +30,27 @@ def has_flash_attention(query: Tensor, value: Tensor) -> bool:
     return fits and not torch.version.hip and torch.cuda.get_device_capability(query.device)[0] >= 8
 
 
-def attend_segment(query: Tensor, key: Tensor, value: Tensor, look: Look) -> Tensor:
+def attend_segment(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
     """Causal attention over [tokens, heads, size], where the queries are the last of the keys' positions."""
     count, prefix = len(query), len(key) - len(query)
     query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
-    if not look.is_plain or (query.is_cpu and query.dtype == torch.bfloat16):  # the fused kernel is slower there
-        output = blockwise_attention(query, key, value, look)
-    elif prefix > count or (look.window and prefix + count > look.window):
-        output = attention(query, key, value, segment_mask(count, prefix, look.window, key.dtype, key.device), look)
+    if not spec.is_plain or (query.is_cpu and query.dtype == torch.bfloat16):  # the fused kernel is slower there
+        output = blockwise_attention(query, key, value, spec)
+    elif prefix > count or (spec.window and prefix + count > spec.window):
+        output = attention(query, key, value, segment_mask(count, prefix, spec.window, key.dtype, key.device), spec)
     else:  # blank queries for a short prefix cost less than a mask, which skips no blocks
-        output = attention(F.pad(query, (0, 0, prefix, 0)), key, value, None, look)[:, :, prefix:]
+        output = attention(F.pad(query, (0, 0, prefix, 0)), key, value, None, spec)[:, :, prefix:]
     return output.squeeze(0).transpose(0, 1)
 
 
-def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, look: Look) -> Tensor:
+def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
     """A block of queries at a time, against the keys up to its end. Long blocks' weights are recomputed, not kept."""
 
     def attend(block: Tensor, end: int) -> Tensor:
-        mask = segment_mask(block.shape[2], end - block.shape[2], look.window, key.dtype, key.device)
-        return explicit_attention(block, key[:, :, :end], value[:, :, :end], mask, look, wide=not look.is_plain)
+        mask = segment_mask(block.shape[2], end - block.shape[2], spec.window, key.dtype, key.device)
+        return explicit_attention(block, key[:, :, :end], value[:, :, :end], mask, spec, wide=not spec.is_plain)
 
-    if look.is_plain:  # what all keys have in common cancels in the softmax. Without it, bf16 can hold the scores
+    if spec.is_plain:  # what all keys have in common cancels in the softmax. Without it, bf16 can hold the scores
         key = key - key[:, :, :1].detach()
     outputs, end = [], key.shape[2] - query.shape[2]
     for block in query.split(256, 2):
@@ -72,19 +72,21 @@ def causal_mask(distance: Tensor, window: int | None, dtype: torch.dtype) -> Ten
     return torch.where(visible, 0.0, -math.inf).to(dtype)
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, look: Look) -> Tensor:
+def attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, spec: AttentionSpec) -> Tensor:
     """Over [batch, heads, tokens, size]; causal without a mask. A soft cap and sinks need a mask."""
-    if not look.is_plain:
-        return explicit_attention(query, key, value, mask, look)
+    if not spec.is_plain:
+        return explicit_attention(query, key, value, mask, spec)
     if not query.is_cpu:  # there, only the slowest kernel takes grouped heads with a mask
         key, value = (repeat_kv(states, query.shape[1] // states.shape[1]) for states in (key, value))
     grouped = query.shape[1] != key.shape[1]
     return F.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=mask is None, scale=look.scale, enable_gqa=grouped
+        query, key, value, mask, is_causal=mask is None, scale=spec.scale, enable_gqa=grouped
     )
 
 
-def explicit_attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, look: Look, wide: bool = True) -> Tensor:
+def explicit_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, spec: AttentionSpec, wide: bool = True
+) -> Tensor:
     """As two matrix products, in which the query heads that share a key head count as one longer sequence.
 
     The scores are `wide`, in fp32, as in the fused kernels: some models' run to thousands, and differ by ones.
@@ -92,13 +94,13 @@ def explicit_attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, loo
     query, key = (states.float() if wide else states for states in (query, key))
     with torch.autocast("cuda" if key.is_cuda else "cpu", enabled=False):
         scores = (query.reshape(*key.shape[:2], -1, key.shape[3]) @ key.mT).view(*query.shape[:3], -1)
-    if look.cap:
-        scores = torch.tanh(scores * (look.scale / look.cap)) * look.cap + mask
+    if spec.cap:
+        scores = torch.tanh(scores * (spec.scale / spec.cap)) * spec.cap + mask
     else:
-        scores = mask.add(scores, alpha=look.scale)
-    if look.sinks is None:
+        scores = mask.add(scores, alpha=spec.scale)
+    if spec.sinks is None:
         weights = scores.softmax(-1).to(value.dtype)
     else:  # in decoding, a key head's query heads lie along the tokens
-        sinks = look.sinks.view(1, query.shape[1], -1, 1).expand(*scores.shape[:3], 1)
+        sinks = spec.sinks.view(1, query.shape[1], -1, 1).expand(*scores.shape[:3], 1)
         weights = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1].to(value.dtype)
     return (weights.reshape(*key.shape[:2], -1, key.shape[2]) @ value).view(*query.shape[:3], -1)

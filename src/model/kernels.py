@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from src.errors import first_line, say
 from src.libraries import forward_name
-from src.model.attention import Look
+from src.model.attention import AttentionSpec
 from src.model.packing import Row, Seen
 from src.sequences import Example
 
@@ -45,11 +45,11 @@ def random_states(shape: Sequence[int], dtype: torch.dtype, device: torch.device
 def flash_agrees(layers: Sequence[Seen], probe: list[Example], dtype: torch.dtype, device: torch.device) -> bool:
     """On each kind of layer that the model has, with a window that is short enough to matter."""
     rows = [Row(probe, device, flash) for flash in (True, False)]
-    for look, shapes in {(layer.look.window, *layer.shapes): layer for layer in layers if layer.look.is_plain}.values():
+    for spec, shapes in {(layer.spec.window, *layer.shapes): layer for layer in layers if layer.spec.is_plain}.values():
         sizes = [(1, heads, rows[0].ids.shape[1], size) for heads, size in shapes]
         inputs = [random_states(size, dtype, device, seed) for seed, size in enumerate(sizes)]
-        short = Look(shapes[0][1] ** -0.5, look.window and 4)
-        fast, plain = (functools.partial(row.attend, look=short) for row in rows)
+        short = AttentionSpec(shapes[0][1] ** -0.5, spec.window and 4)
+        fast, plain = (functools.partial(row.attend, spec=short) for row in rows)
         if not same_with_gradients(fast, plain, inputs):
             return False
     return True

@@ -18,6 +18,9 @@ from src.options import ModelOptions
 
 # Formats without a backward pass, or with one only in kernels from the Hub.
 DEQUANTIZED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
+NF4_BYTES = 0.56  # a weight, with its share of the scales
+UNQUANTIZED_SHARE = 0.6  # of a GPU's free memory, above which the weights leave too little room to work in
+ONE_GPU_SHARE = 0.8  # above which they are spread over several
 
 
 def model_class(config: Any) -> Any:
@@ -55,15 +58,19 @@ def weight_bytes(source: Source, dtype: str, quantize: str) -> float:
     """About what the weights take once they are loaded. Embeddings are never quantized."""
     stored, size = quantization_method(source.config), getattr(torch, dtype).itemsize
     is_quantized = stored not in DEQUANTIZED if stored else quantize == "nf4"
-    weights = empty_model(source).named_parameters()
-    return sum(w.numel() * (0.56 if is_quantized and re.search(r"\.\d+\.", name) else size) for name, w in weights)
+    total = 0.0
+    for name, weight in empty_model(source).named_parameters():
+        is_in_a_layer = re.search(r"\.\d+\.", name)
+        total += weight.numel() * (NF4_BYTES if is_quantized and is_in_a_layer else size)
+    return total
 
 
 def default_quantize(source: Source, options: ModelOptions, device: torch.device) -> str:
     """NF4 is slower and less exact, so it is for a model that would leave a GPU too little room to work in."""
     if not is_gpu(device) or options.shard or options.full_finetune:
         return "none"
-    return "nf4" if weight_bytes(source, options.dtype, "none") > 0.6 * min(gather([free_memory(device)])) else "none"
+    room = UNQUANTIZED_SHARE * min(gather([free_memory(device)]))
+    return "nf4" if weight_bytes(source, options.dtype, "none") > room else "none"
 
 
 def nf4_config(dtype: torch.dtype) -> Any:
@@ -122,7 +129,7 @@ def placement(source: Source, options: ModelOptions, device: torch.device) -> di
     """A lone process spreads a model that one GPU can't hold over the visible ones, and never to the host."""
     if is_gpu(device) and process_count() == 1 and (count := torch.cuda.device_count()) > 1:
         with contextlib.suppress(UserError):  # the size of a model without a language head is unknown
-            if weight_bytes(source, options.dtype, options.quantize) > 0.8 * free_memory(device):
+            if weight_bytes(source, options.dtype, options.quantize) > ONE_GPU_SHARE * free_memory(device):
                 room = {index: free_memory(torch.device("cuda", index)) for index in range(count)}
                 return {"device_map": "balanced", "max_memory": room}
     return {"device_map": {"": device}}

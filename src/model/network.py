@@ -143,7 +143,7 @@ class Network:
         window = getattr(self.config, "sliding_window", None)
         kinds = getattr(self.config, "layer_types", None)
         kinds = kinds or ["sliding_attention" if window else "full_attention"] * self.config.num_hidden_layers
-        windows = [layer.look.window if layer else "linear_attention" for layer in row.seen]
+        windows = [layer.spec.window if layer else "linear_attention" for layer in row.seen]
         return windows == [{"full_attention": None, "sliding_attention": window}.get(kind, kind) for kind in kinds]
 
     @property
@@ -251,7 +251,8 @@ class Network:
                 continue
             for answer in answers:
                 pieces.append(Example(prompt, (answer[:cut],)))
-                pieces += [Example(np.concatenate([prompt, answer[:cut]]), (answer[cut:],))] * (len(answer) > cut)
+                if len(answer) > cut:
+                    pieces.append(Example(np.concatenate([prompt, answer[:cut]]), (answer[cut:],)))
         return self.score(pieces, temperature)
 
     def tokens(self, examples: Sequence[Example]) -> int:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from src.devices import is_gpu, to_device
 from src.libraries import replaced
-from src.model.attention import Look, attend_segment, has_flash_attention
+from src.model.attention import AttentionSpec, attend_segment, has_flash_attention
 from src.model.delta_rule import gated_delta_rule
 from src.sequences import Example, sequences_of, shared_length
 
@@ -47,7 +47,7 @@ class RecurrentState:
 
 
 class Seen(NamedTuple):
-    look: Look
+    spec: AttentionSpec
     shapes: list[tuple[int, int]]  # the heads and their size, of the queries, keys and values
 
 
@@ -86,26 +86,26 @@ class Row:
         self.examples, self.flash = examples, flash
         self.seen: list[Seen | None] = []  # for each layer that ran; None for linear attention
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, look: Look) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         """In: [1, heads, tokens, size]. Out: [tokens, heads, size]."""
-        self.seen.append(Seen(look, [(states.shape[1], states.shape[3]) for states in (query, key, value)]))
-        window = look.window
+        self.seen.append(Seen(spec, [(states.shape[1], states.shape[3]) for states in (query, key, value)]))
+        window = spec.window
         query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
         if self.key_lengths != self.query_lengths:
             key, value = (states.index_select(0, self.keys.to(states.device)) for states in (key, value))
-        if self.flash and has_flash_attention(query, value) and look.is_plain:
+        if self.flash and has_flash_attention(query, value) and spec.is_plain:
             # The kernel behind torch.nn.attention.varlen. Its causal mask ends at each segment's last key.
             return torch.ops.aten._flash_attention_forward(
                 *(query, key, value, self.query_starts.to(key.device), self.key_starts.to(key.device)),
                 *(max(self.query_lengths), max(self.key_lengths), 0.0, True, False),
-                scale=look.scale,
+                scale=spec.scale,
                 window_size_left=window - 1 if window else None,
                 window_size_right=0 if window else None,
             )[0]
         segments = zip(
             query.split(self.query_lengths), key.split(self.key_lengths), value.split(self.key_lengths), strict=True
         )
-        return torch.cat([attend_segment(*segment, look) for segment in segments])
+        return torch.cat([attend_segment(*segment, spec) for segment in segments])
 
     @functools.cached_property
     def rectangles(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -146,9 +146,9 @@ def packed_attention(
     if "row" not in options or mask is not None or options.get("position_bias") is not None:
         raise NotImplementedError("this attention can't be packed")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    look = Look(scale, *map(options.get, ("sliding_window", "softcap", "s_aux")))
+    spec = AttentionSpec(scale, *map(options.get, ("sliding_window", "softcap", "s_aux")))
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary embeddings leave fp32
-    output = options["row"].attend(query, key, value, look)
+    output = options["row"].attend(query, key, value, spec)
     return output.reshape(len(query), query.shape[2], query.shape[1], -1), None
 
 

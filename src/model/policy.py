@@ -100,8 +100,9 @@ def load_policy(
         # Only matrix products run in the compute type, so a copy that keeps their weights in it equals the policy.
         twin = copy.deepcopy(model)
         for layer in twin.modules():
-            for weight in () if isinstance(layer, nn.Linear) else layer.parameters(recurse=False):
-                weight.data = weight.data.float()
+            if not isinstance(layer, nn.Linear):
+                for weight in layer.parameters(recurse=False):
+                    weight.data = weight.data.float()
         reference = Network(Adapters(twin), options.model, shard_to)
         for weight in text_weights(model).values():
             weight.data = weight.data.float()

@@ -27,8 +27,11 @@ def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, s
     model, (base_name, result) = options.model, names
     classifies = scores and type(base.whole_config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     kind = "AutoModelForSequenceClassification" if classifies else model_class(base.whole_config).__name__
-    arguments = f'dtype="{model.dtype}", device_map="auto"' + ", num_labels=1" * classifies
-    arguments += ", trust_remote_code=True" * model.trust_remote_code
+    arguments = f'dtype="{model.dtype}", device_map="auto"'
+    if classifies:
+        arguments += ", num_labels=1"
+    if model.trust_remote_code:
+        arguments += ", trust_remote_code=True"
     lines, stored = ["import peft, torch, transformers"], quantization_method(base.config)
     if stored in DEQUANTIZED:
         arguments += f", quantization_config=transformers.{DEQUANTIZED[stored]}(dequantize=True)"
@@ -54,7 +57,9 @@ def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, s
             lines.append(f"base.score = {head}")
         lines.append(f"model = peft.PeftModel.from_pretrained(base, {result!r})")
     lines.append(f"tokenizer = transformers.AutoTokenizer.from_pretrained({result!r})")
-    turns = [message("user", "Hello!"), *[message("assistant", "Hi!")] * scores]
+    turns = [message("user", "Hello!")]
+    if scores:
+        turns.append(message("assistant", "Hi!"))
     call = f".apply_chat_template({turns}, add_generation_prompt={not scores}" if chat.templated else '("Hello!"'
     lines.append(f'inputs = tokenizer{call}, return_tensors="pt").to(model.device)')
     if classifies:

@@ -114,8 +114,10 @@ def merge(adapter: Adapter, folder: Path, base: Source, chat: Chat, seed: int) -
     for path, layer in model.named_modules():
         path = re.sub(r"\.(base_layer|token_adapter)", "", path)
         if isinstance(layer, BaseTunerLayer):
-            has_bias = getattr(layer, "lora_bias", {}).get("result")
-            for attribute in (getattr(layer, "parameter_name", "weight"), *["bias"] * bool(has_bias)):
+            attributes = [getattr(layer, "parameter_name", "weight")]
+            if getattr(layer, "lora_bias", {}).get("result"):
+                attributes.append("bias")
+            for attribute in attributes:
                 changes[f"{path}.{attribute}"] = functools.partial(merged_weight, layer, attribute)
         elif isinstance(layer, peft.utils.ModulesToSaveWrapper):
             changes |= replacing(dict(layer.modules_to_save["result"].named_parameters(path)))

@@ -18,7 +18,7 @@ from src.devices import gather, leave_processes, on_main, pick_hardware
 from src.errors import NothingToTrain, UserError, is_main_process, printable, say
 from src.files import write_atomically, write_text
 from src.libraries import set_up_libraries
-from src.model.adapter_files import read_adapter
+from src.model.adapter_files import read_any_adapter
 from src.model.loading import weight_bytes
 from src.model.network import Role
 from src.model.policy import Start, load_policy
@@ -94,17 +94,20 @@ def answer_prompt(options: Options, text: str) -> None:
 
 def announce(job: Job) -> None:
     model, training = job.options.model, job.options.training
-    say(
-        f"{len(job.items)} {'prompts' if job.need.is_prompts else 'examples'} to train on, {len(job.held_out)} held out"
-    )
-    precision = model.dtype + ", NF4 base" * (model.quantize == "nf4") + ", sharded" * model.shard
+    unit = "prompts" if job.data_kind.is_prompts else "examples"
+    say(f"{len(job.items)} {unit} to train on, {len(job.held_out)} held out")
+    precision = model.dtype
+    if model.quantize == "nf4":
+        precision += ", NF4 base"
+    if model.shard:
+        precision += ", sharded"
     if not training.eval_only:
         rate = f"--lr {training.lr:g}" if training.lr else "a measured learning rate"
         say(f"{job.steps} steps of {training.batch_size} at {rate} on {job.hardware.name}; {precision}")
     if job.options.data.dry_run:
         tokens = job.items.fact("prompt_tokens").sum() + job.items.fact("answer_tokens").sum()
         size = weight_bytes(job.start.base, model.dtype, model.quantize) / 1e9
-        further = "; training them all takes about 9 times that" * model.full_finetune
+        further = "; training them all takes about 9 times that" if model.full_finetune else ""
         say(f"{tokens:,} tokens of data an epoch. The weights need {size:.2f} GB of memory{further}.")
 
 
@@ -132,7 +135,10 @@ def open_run(job: Job) -> Iterator[Run]:
             on_main(functools.partial(folder.start, job.settings))
         with contextlib.ExitStack() as training:
             yield Run(folder, job.settings, job.options, job.steps, training, has_held_out=bool(job.held_out))
-        deliver(job, folder) if folder else leave_processes()
+        if folder:
+            deliver(job, folder)
+        else:
+            leave_processes()
 
 
 def deliver(job: Job, folder: RunFolder) -> None:
@@ -142,7 +148,7 @@ def deliver(job: Job, folder: RunFolder) -> None:
     if is_main_process() and options.output.hub_repo:
         upload(folder.path, (read_settings(folder.path) or {}).get("files"), options)
     if is_main_process() and options.output.merge and not merged.exists():
-        adapter = read_adapter(str(folder.path), "--sft-adapter", options.model, own_base=True)
+        adapter = read_any_adapter(str(folder.path), "--output", options.model)
         write_atomically(merged, lambda path: merge(adapter, path, job.start.base, job.chat, options.training.seed))
         say(f"Merged model saved to {merged}.")
 

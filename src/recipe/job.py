@@ -14,7 +14,7 @@ from torch import nn
 from src.data.chat import Chat
 from src.data.dataset import Dataset
 from src.data.items import Items
-from src.data.layouts import Need
+from src.data.layouts import DataKind
 from src.data.records import is_hub_name
 from src.data.template import set_template
 from src.devices import Hardware, default_dtype, process_count
@@ -47,7 +47,7 @@ class Job:
     start: Start
     hardware: Hardware
     chat: Chat
-    need: Need
+    data_kind: DataKind
     items: Items
     held_out: Items
     columns: Sequence[str]  # of the data's records
@@ -117,17 +117,17 @@ def chat_source(start: Start) -> Source:
 
 
 @functools.cache  # several earlier runs may be tried on the same data
-def read_data(options: DataOptions, source: Source, base: Source, need: Need) -> Dataset:
+def read_data(options: DataOptions, source: Source, base: Source, data_kind: DataKind) -> Dataset:
     chat = load_chat(source, base, options)
     if not options.data:
-        sample = Path(__file__).parent / "examples" / ("prompts.jsonl" if need.is_prompts else "pairs.jsonl")
-        if not sample.exists():
+        sample = options.sample
+        if not sample or not sample.exists():
             raise UserError("--data is needed: files, a folder or a Hub data set.")
         options = dataclasses.replace(options, data=(str(sample),))
         say(f"No --data given: using the small, model-written sample examples/{sample.name}.")
     if options.data_config and not any(map(is_hub_name, options.data + options.eval_data)):
         say("--data-config has no effect on files.")
-    dataset = Dataset(options, chat, need, getattr(base.config, "pad_token_id", None))
+    dataset = Dataset(options, chat, data_kind, getattr(base.config, "pad_token_id", None))
     largest_id, size = dataset.everything.fact("largest_id").max(), base.config.vocab_size
     if largest_id >= size:
         raise UserError(f"--base has {size} embeddings, but the tokenizer turns the data into id {largest_id}.")
@@ -154,7 +154,7 @@ def evaluation_count(trained: int, held_out: int, epochs: int) -> int:
 
 
 def read_job(
-    options: Options, start: Start, need: Need, hardware: Hardware, *, samples: int = 1, least_steps: int = 1
+    options: Options, start: Start, data_kind: DataKind, hardware: Hardware, *, samples: int = 1, least_steps: int = 1
 ) -> Job:
     """A step takes --batch-size over `samples` items. Without --epochs or --max-steps there are `least_steps`."""
     options = with_precision(options, start.base, hardware)
@@ -169,25 +169,25 @@ def read_job(
         raise UserError("--shard needs several processes from torchrun, --quantize none, and bfloat16 or float32.")
 
     reading = dataclasses.replace(options.data, eval_fraction=0.0)
-    dataset = read_data(reading, chat_source(start), start.base, need)
+    dataset = read_data(reading, chat_source(start), start.base, data_kind)
     options = options.replace(date=dataset.chat.date).fill(eval_fraction=dataset.default_eval_fraction())
     items, held_out = dataset.split(options.data.eval_fraction)
     if training.eval_only and not held_out:
         raise UserError("--eval-only needs held-out data: pass --eval-data, or an --eval-fraction above 0.")
 
     per_step = training.batch_size // samples
-    batches = len(items) / per_step if need.is_prompts else math.ceil(len(items) / per_step)
+    batches = len(items) / per_step if data_kind.is_prompts else math.ceil(len(items) / per_step)
     steps = training.max_steps or max(
         math.ceil((training.epochs or 1) * batches), 1 if training.epochs else least_steps
     )
-    epochs = 1 if need.is_prompts else round(steps / batches)
+    epochs = 1 if data_kind.is_prompts else round(steps / batches)
     evaluations = evaluation_count(steps * per_step, max(len(held_out), per_step), epochs)
     options = options.fill(eval_steps=math.ceil(steps / evaluations))
 
     inputs: dict[str, Any] = dict(dataset.hashes(options.data.eval_fraction))
     inputs[f"{WEIGHTS_OF} --base"] = start.base.fingerprint()
     inputs["the starting adapter"] = start.adapter.fingerprint() if start.adapter else None
-    job = Job(options, start, hardware, dataset.chat, need, items, held_out, dataset.columns, steps, inputs)
+    job = Job(options, start, hardware, dataset.chat, data_kind, items, held_out, dataset.columns, steps, inputs)
     return job.using(
         [start.base, start.adapter.source if start.adapter else None], {SHARDS: process_count()} if model.shard else {}
     )

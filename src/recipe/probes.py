@@ -5,11 +5,14 @@ import random
 from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
 from src.data.items import Item
-from src.devices import share
+from src.devices import own_shard
+from src.model.memory import MemoryPlan
 from src.model.network import Role
 from src.recipe.job import Job
+from src.sequences import Example, sequences_of
 from src.training.step_size import Predictions, Probe, nats_between
 
 PROBE_SHARE = 0.125  # of a batch
@@ -18,10 +21,24 @@ DISTANCE_EXAMPLES = 6
 Predict = Callable[[Role, Sequence[Item]], Predictions]
 
 
+def token_predictions(memory: MemoryPlan, role: Role, items: Sequence[Item]) -> Predictions:
+    """The log-probabilities of each answer's tokens or, in a demonstration, of the trained ones."""
+    owners = [item for item in items for _ in item.example.answers]
+    examples = [Example(prompt, (answer,)) for prompt, answer in sequences_of([item.example for item in items])]
+
+    def log_probs(part: list[Example]) -> Tensor:
+        return role.network.score(part).log_probs
+
+    answers = memory.retrying(lambda: memory.per_token(role, examples, log_probs))
+    return [
+        tokens[item.loss_mask] if len(item.loss_mask) else tokens for tokens, item in zip(answers, owners, strict=True)
+    ]
+
+
 def drawn_items(job: Job, count: int, seed: int) -> list[Item]:
     """This process's part of some training items."""
     places = random.Random(seed).sample(range(len(job.items)), min(count, len(job.items)))
-    return [job.items[place] for place in share(places)]
+    return [job.items[place] for place in own_shard(places)]
 
 
 def step_probe(job: Job, step: int, policy: Role, predict: Predict) -> Probe:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from src.data.items import Item
-from src.data.layouts import Need
-from src.devices import gather, gather_shares, pick_hardware, process_count, share
+from src.data.layouts import DataKind
+from src.devices import gather, gather_shards, own_shard, pick_hardware, process_count
 from src.errors import UserError, is_main_process, say
 from src.model.memory import MemoryPlan
 from src.model.network import Role
@@ -48,8 +48,8 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, samp
         say(f"--reward-adapter was trained with --quantize {trained_on}, and scores less well on another base.")
 
     has_models_only = any(rewards) and not options[RewardOptions].reward_function
-    need = Need.PROMPTS if has_models_only else Need.TASKS
-    job = read_job(options, start, need, pick_hardware(), samples=samples, least_steps=LEAST_RL_STEPS)
+    data_kind = DataKind.PROMPTS if has_models_only else DataKind.TASKS
+    job = read_job(options, start, data_kind, pick_hardware(), samples=samples, least_steps=LEAST_RL_STEPS)
     if model := rewards.model:
         lora = model.adapter.fingerprint() if model.adapter else None
         head = None if model.head is None else hash_arrays([model.head.float().numpy()])
@@ -108,7 +108,7 @@ class HeldOutRewards:
         self, rollouts: Rollouts, items: Sequence[Item], policy: Role, reference: Role | None, state: RecipeState
     ) -> None:
         self.rollouts = rollouts
-        self.items = share(items)
+        self.items = own_shard(items)
         self.policy = policy
         self.reference = reference
         self.state = state
@@ -117,19 +117,19 @@ class HeldOutRewards:
         return self.rollouts.collect(role, self.items, self.rollouts.seeded(0), show=True)
 
     def scores(self, episodes: Sequence[Episode]) -> list[float]:
-        return gather_shares(self.rollouts.by_prompt(episode.reward for episode in episodes))
+        return gather_shards(self.rollouts.by_prompt(episode.reward for episode in episodes))
 
     def measure_start(self, start: Role) -> list[float]:
         """Once a run. On a resume, functions score those responses again, since people mend them on the way."""
         state, rollouts = self.state, self.rollouts
         if rollouts.rewards.functions and state.start_responses is not None:
             rollouts.seeded(0)
-            state.start_scores = gather_shares(rollouts.rescore(self.items, share(state.start_responses)))
+            state.start_scores = gather_shards(rollouts.rescore(self.items, own_shard(state.start_responses)))
         elif rollouts.rewards.functions or state.start_scores is None:
             episodes = self.sample(start)
             responses = (episode.response.ids.tolist() for episode in episodes)
             state.start_scores = self.scores(episodes)
-            state.start_responses = gather_shares(list(chunked(responses, rollouts.rewards.group)))
+            state.start_responses = gather_shards(list(chunked(responses, rollouts.rewards.group)))
         return state.start_scores
 
     def summarize(self, episodes: Sequence[Episode]) -> dict[str, float]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from src.data.items import Item
-from src.devices import gather_shares, share
+from src.devices import gather_shards, own_shard
 from src.model.memory import MemoryPlan
 from src.model.network import Role
 from src.recipe.job import Job
@@ -60,7 +60,7 @@ class PackedScorer:
 @torch.no_grad()
 def answer_log_probs(scorer: Scorer, role: Role, examples: Sequence[Example]) -> list[list[float]]:
     """For each example, those of its answers. The processes share the work, and all get the result."""
-    own = share(examples)
+    own = own_shard(examples)
 
     def compute() -> list[list[float]]:
         outputs = [
@@ -72,7 +72,7 @@ def answer_log_probs(scorer: Scorer, role: Role, examples: Sequence[Example]) ->
             results |= {index: list(itertools.islice(values, len(own[index].answers))) for index in group}
         return [results[index] for index in range(len(own))]
 
-    return gather_shares(scorer.memory.retrying(compute))
+    return gather_shards(scorer.memory.retrying(compute))
 
 
 @torch.no_grad()
@@ -104,8 +104,9 @@ def pair_owners(items: Sequence[Item], places: Sequence[int]) -> list[int]:
 
 
 def mean_chosen_length(item: Item) -> float:
-    lengths = [len(item.example.answers[sides[0]]) * present[0] for sides, present in comparisons(item.ranks)]
-    return sum(lengths) / len(lengths)
+    """Over the item's comparisons, of which a lone bad answer's has no chosen side."""
+    compared = comparisons(item.ranks)
+    return sum(len(item.example.answers[sides[0]]) for sides, present in compared if present[0]) / len(compared)
 
 
 class Pairs(NamedTuple):
@@ -128,21 +129,33 @@ def pair_table(
     constants: Sequence[float] = (),
 ) -> Pairs:
     """Built on the host and moved in one piece. `reference` has a row for each item."""
-    rows, before = [], 0
+    rows: list[dict[str, Sequence[float]]] = []
+    answers_before = 0
     for index, item in enumerate(items):
         compared = comparisons(item.ranks)
         for sides, present in compared:
-            known = [0, 0] if reference is None else reference[index, sides].nan_to_num().tolist()
-            places, lengths = [before + side for side in sides], [len(item.example.answers[side]) for side in sides]
-            rows.append([*places, *present, *lengths, *known, 1 / batch_size / len(compared), item.margin, *constants])
-        before += len(item.ranks)
-    table = put(torch.tensor(rows))
+            row: dict[str, Sequence[float]] = {
+                "places": [answers_before + side for side in sides],
+                "present": present,
+                "lengths": [len(item.example.answers[side]) for side in sides],
+                "reference": [0, 0] if reference is None else reference[index, sides].nan_to_num().tolist(),
+                "weights": [1 / batch_size / len(compared)],
+                "margins": [item.margin],
+                "constants": constants,
+            }
+            rows.append(row)
+        answers_before += len(item.ranks)
+
+    table = put(torch.tensor([list(itertools.chain(*row.values())) for row in rows]))
+    widths = [len(cells) for cells in rows[0].values()]
+    ends = itertools.accumulate(widths)
+    fields = {name: table[:, end - width : end] for name, width, end in zip(rows[0], widths, ends, strict=True)}
     return Pairs(
-        places=table[:, :2].long(),
-        present=table[:, 2:4],
-        lengths=table[:, 4:6].clamp(min=1),
-        reference=table[:, 6:8],
-        weights=table[:, 8],
-        margins=table[:, 9],
-        constants=table[:, 10:],
+        places=fields["places"].long(),
+        present=fields["present"],
+        lengths=fields["lengths"].clamp(min=1),  # filler has none
+        reference=fields["reference"],
+        weights=fields["weights"][:, 0],
+        margins=fields["margins"][:, 0],
+        constants=fields["constants"],
     )

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from src.devices import is_gpu, pad_left, to_device
-from src.model.attention import Look, attention, causal_mask, explicit_attention
+from src.model.attention import AttentionSpec, attention, causal_mask, explicit_attention
 from src.model.network import Network
 from src.model.packing import RecurrentState, Row
 from src.model.sources import context_length
@@ -192,7 +192,7 @@ class GroupCache:
             self.masks[key] = mask if mask.shape[2] == 1 else mask.repeat(1, 1, heads, 1)
         return self.masks[key]
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, look: Look) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         """In a prefill, [1, heads, tokens, size] each. In a step, [sequences, heads, 1, size]."""
         layer = next(self.depths)
         if layer not in self.keys_and_values:
@@ -207,18 +207,18 @@ class GroupCache:
             positions = row.positions[0, self.prefill.places].to(key.device)
             for stored, new in stored_and_new:
                 stored[owners, :, positions] = new[0].transpose(0, 1)[places]
-            return row.attend(query, key, value, look)
+            return row.attend(query, key, value, spec)
 
         for stored, new in stored_and_new:
             stored[self.seating.row.to(new.device), :, self.seating.slot.to(new.device)] = new[:, :, 0]
-        return self.attend_to_cache(query, *self.keys_and_values[layer], look=look)
+        return self.attend_to_cache(query, *self.keys_and_values[layer], spec=spec)
 
-    def attend_to_cache(self, query: Tensor, keys: Tensor, values: Tensor, *, look: Look) -> Tensor:
+    def attend_to_cache(self, query: Tensor, keys: Tensor, values: Tensor, *, spec: AttentionSpec) -> Tensor:
         """A row's sequences, and the query heads that share a key head, act as tokens: the cache is read once."""
         prompts, seats = self.seating.table.shape
         _, heads, _, size = query.shape
         key_heads = keys.shape[1]
-        mask = self.mask(look.window, heads // key_heads, keys)
+        mask = self.mask(spec.window, heads // key_heads, keys)
         span = mask.shape[3]
 
         taken = self.seating.seat.to(query.device)
@@ -226,12 +226,12 @@ class GroupCache:
         if has_empty_seats:
             query = query.new_zeros(prompts * seats, *query.shape[1:]).index_copy_(0, taken, query)
         query = query.view(prompts, seats, heads, size).transpose(1, 2).reshape(prompts, key_heads, -1, size)
-        if look.sinks is not None:
-            look = look._replace(sinks=look.sinks[:, None].expand(-1, seats).flatten())
+        if spec.sinks is not None:
+            spec = spec._replace(sinks=spec.sinks[:, None].expand(-1, seats).flatten())
 
         # A GPU's fused kernel works in parallel over rows and heads only, of which groups leave too few.
         method = explicit_attention if seats > 1 and is_gpu(keys.device) else attention
-        output = method(query, keys[:, :, :span], values[:, :, :span], mask, look)
+        output = method(query, keys[:, :, :span], values[:, :, :span], mask, spec)
         output = (
             output.reshape(prompts, heads, seats, -1).transpose(1, 2).flatten(0, 1)
         )  # [prompts x seats, heads, size]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from src.data.chat import Chat, without_thoughts
 from src.data.items import Item
-from src.devices import gather, process_rank, share
+from src.devices import gather, own_shard, process_rank
 from src.errors import say
 from src.model.network import Role
 from src.options import Options
@@ -24,6 +24,7 @@ from src.rollout.sampling import Response, Sampler
 from src.sequences import NO_ANSWER, Example, T, Tokens, chunked, mean_of_known
 
 CHECKED_PAIRS, SEARCHED_FOR_PAIRS = 64, 1000
+SHOWN_QUESTION, SHOWN_RESPONSE = 200, 1000  # characters
 
 
 class Episode(NamedTuple):
@@ -74,8 +75,8 @@ class Rollouts:
             )
         samples = [self.sample_of(item, response.ids) for item, response in zip(items, responses, strict=True)]
         each, totals = self.rewards.score(samples, self.memory, self.progress)
-        for sample, total in list(zip(samples, totals, strict=True))[:: self.rewards.group][: self.shown * show]:
-            say(f"reward {total:.3f}: {sample.conversation.prompt[-1]['content'][-200:]!r} -> {sample.text[:1000]!r}")
+        if show:
+            self.show(samples, totals.tolist())
         self.latest = [
             Episode(
                 sample,
@@ -90,6 +91,12 @@ class Rollouts:
             )
         ]
         return self.latest
+
+    def show(self, samples: Sequence[Sample], rewards: Sequence[float]) -> None:
+        """The first response to each of the first prompts."""
+        for index in range(0, len(samples), self.rewards.group)[: self.shown]:
+            question = samples[index].conversation.prompt[-1]["content"][-SHOWN_QUESTION:]
+            say(f"reward {rewards[index]:.3f}: {question!r} -> {samples[index].text[:SHOWN_RESPONSE]!r}")
 
     @torch.no_grad()
     def log_probs(self, role: Role, episodes: Sequence[Episode]) -> list[Tensor]:
@@ -154,7 +161,7 @@ class Rollouts:
         """A reward model that is used otherwise than it was trained may be no better than chance."""
         conversations = (item.conversation for item in items[:SEARCHED_FOR_PAIRS])
         pairs = [each for each in conversations if each and len(each.answers) > 1][:CHECKED_PAIRS]
-        answers = [(pair, pair.answers[side]["content"]) for pair in share(pairs) for side in (0, -1)]
+        answers = [(pair, pair.answers[side]["content"]) for pair in own_shard(pairs) for side in (0, -1)]
         samples = [Sample(pair, NO_ANSWER[0], NO_ANSWER[0], text, without_thoughts("", text)) for pair, text in answers]
         for name, scores in zip(self.rewards.inputs, self.rewards.model_scores(samples, self.memory), strict=True):
             if wins := gather([chosen > rejected for chosen, rejected in chunked(scores, 2)]):

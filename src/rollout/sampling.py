@@ -86,9 +86,9 @@ def prepared_for_decoding(network: Network) -> Iterator[None]:
                 dense[module] = weight.to(network.dtype)
         for layer in filter(is_plain_lora, network.adapters.layers):
             base = layer.base_layer
-            factors = [(down.weight, scale * up.weight) for down, up, scale in layer.active_factors]
+            factors = [(lora_a.weight, scale * lora_b.weight) for lora_a, lora_b, scale in layer.active_factors]
             if has_room and network.dtype == torch.float32 and isinstance(base, nn.Linear):
-                dense[base] = sum((up @ down for down, up in factors), dense.get(base, base.weight))
+                dense[base] = sum((lora_b @ lora_a for lora_a, lora_b in factors), dense.get(base, base.weight))
                 factors = []
             layer.active_factors = [(*(Factor(part.to(network.dtype)) for part in pair), 1) for pair in factors]
         if has_room and packs_weights(network):

@@ -14,7 +14,7 @@ from typing import Any
 
 from src.libraries import replaced
 
-OWN_MODULE = "common"
+OWN_MODULE = __name__  # `common`, once generated. Users' code often has a module of that name too
 LOADED = contextlib.ExitStack()  # undoes what loading the latest run's code did to sys.modules and sys.path
 
 

@@ -48,6 +48,10 @@ def state_file(rank: int) -> str:
     return f"state-{rank}.pt" if rank else "state.pt"
 
 
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("checkpoint-"))
+
+
 def damage_in(checkpoint: Path) -> str | None:
     """What is wrong with a checkpoint, by the checksums that torch.save writes."""
     if (settings := read_settings(checkpoint)) is None:
@@ -71,8 +75,8 @@ class RunFolder:
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
-        found = [path for path in self.path.glob("checkpoint-*") if path.name[11:].isdigit()]
-        return sorted(found, key=lambda path: int(path.name[11:]))
+        found = [path for path in self.path.glob("checkpoint-*") if path.name.partition("-")[2].isdigit()]
+        return sorted(found, key=step_of)
 
     @property
     def is_finished(self) -> bool:
@@ -80,7 +84,7 @@ class RunFolder:
 
     @property
     def saved_steps(self) -> int:
-        return max((int(path.name[11:]) for path in self.checkpoints()), default=0)
+        return max(map(step_of, self.checkpoints()), default=0)
 
     @property
     def result_steps(self) -> int:
@@ -108,7 +112,8 @@ class RunFolder:
     def check_is_ours(self) -> None:
         has_files = any(not path.name.startswith(".") for path in self.path.glob("*"))
         if has_files and not any(map(read_settings, [self.path, *self.checkpoints()])):
-            cut = f" ({self.path / 'run.json'} is not a run's, or is cut)" * (self.path / "run.json").exists()
+            file = self.path / "run.json"
+            cut = f" ({file} is not a run's, or is cut)" if file.exists() else ""
             raise UserError(f"{self} holds other files{cut}. Name a new or empty folder.")
 
     def lock(self, stack: contextlib.ExitStack) -> None:

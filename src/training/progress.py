@@ -20,13 +20,9 @@ def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The flags, with local paths cut to their last part."""
 
     def public(value: Any) -> Any:
-        return (
-            list(map(public, value))
-            if isinstance(value, list)
-            else public_name(value)
-            if isinstance(value, str)
-            else value
-        )
+        if isinstance(value, list):
+            return list(map(public, value))
+        return public_name(value) if isinstance(value, str) else value
 
     return {name: public(value) for name, value in settings.items() if name.startswith("--") and value is not None}
 

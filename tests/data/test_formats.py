@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from test_data import ANSWERS, END, ONE, A, B, Q, chatml, items_of, read, turn, with_template
+from chats import ANSWERS, END, ONE, A, B, Q, chatml, items_of, read, turn, with_template
 
 import common
 import train_dpo
@@ -278,7 +278,7 @@ def test_a_folders_held_out_file_is_not_trained_on(names):
 def test_a_reward_is_trained_without_thoughts_and_keeps_its_system_message_when_cut():
     tokenizer, prompt = with_template("qwen3"), [turn("system", "S"), turn("user", "the cat " * 200)]
     record = {"prompt": prompt, "chosen": [A | {"reasoning_content": "why"}], "rejected": "B<|im_end|>"}
-    (item,) = items_of([record], tokenizer, common.Need.SCORED, max_length=100)
+    (item,) = items_of([record], tokenizer, common.DataKind.SCORED, max_length=100)
     for answer, letter in zip(item.example.answers, "AB", strict=True):
         text = tokenizer.decode([*item.example.prompt, *answer])
         assert text.startswith(f"<|im_start|>system\nS{END}<|im_start|>user\n")

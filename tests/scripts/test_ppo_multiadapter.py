@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from test_ppo import own_score, scores_of
+from references import own_score, scores_of
 from tiny import CLASSIFIER
 
 import common

@@ -6,8 +6,7 @@ import stand_ins
 import tiny
 import torch
 import transformers
-from test_packed_pass import compare, network_of, own_log_probs
-from test_ppo_sampling import prompts_and_draws, sampler_of
+from references import compare, network_of, own_log_probs, prompts_and_draws, sampler_of
 
 import common
 import train_dpo
@@ -15,7 +14,7 @@ import train_grpo
 import train_ppo
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests take these branches themselves")
-NOISY = f"{tiny.ROOT}/tests/rewards.py:noisy"
+NOISY = f"{tiny.ROOT}/tests/helpers/rewards.py:noisy"
 
 
 @pytest.fixture

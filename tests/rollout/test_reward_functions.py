@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from test_data import ONE, Q
+from chats import ONE, Q
 
 import common
 import train_grpo

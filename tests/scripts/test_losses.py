@@ -7,8 +7,8 @@ import pytest
 import tiny
 import torch
 import trl
-from test_data import encode
-from test_packed_pass import own_log_probs
+from chats import encode
+from references import own_log_probs
 
 import train_dpo
 

@@ -57,7 +57,7 @@ def test_rounding_keeps_an_update_below_half_a_step(dtype):
 @pytest.mark.parametrize("whole", [False, True])
 def test_a_small_update_survives_in_a_bf16_checkpoint(ppo, whole):
     base = families.save("base", "qwen2", torch.bfloat16)
-    options = ppo | {"base": base, "reward_function": f"{tiny.ROOT}/tests/rewards.py:noisy", "lr": 2e-5}
+    options = ppo | {"base": base, "reward_function": f"{tiny.ROOT}/tests/helpers/rewards.py:noisy", "lr": 2e-5}
     tiny.train(train_ppo, **options, **{"full_finetune" if whole else "merge": True})
     if whole:
         saved = torch.load("out/checkpoint-2/state.pt")["parameters"]

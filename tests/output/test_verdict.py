@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from test_data import encode, hold_out, items_of, turn
-from test_families import own_margin
-from test_packed_pass import own_log_probs
+from chats import encode, hold_out, items_of, turn
+from references import own_log_probs, own_margin
 
 import common
 import train_dpo
 import train_grpo
 import train_ppo
+import train_reward
 import train_sft
 
 
@@ -81,13 +81,22 @@ def test_the_distance_tells_a_rate_that_is_too_low_from_data_that_teaches_nothin
         assert f"\n{headline}: " in capsys.readouterr().out
 
 
+def test_a_reward_model_that_scores_all_alike_after_large_steps_has_moved(base, pairs, monkeypatch, capsys):
+    tiny.during_step(monkeypatch, 4, lambda run: run.optimizer.parameters["head.weight"].data.zero_())
+    options = {"eval_fraction": 0.5, "max_steps": 4, "eval_steps": 4, "show_samples": None}
+    monkeypatch.setattr(common, "rate_factor", lambda step, *_: 1 if step < 3 else 1e-9)
+    tiny.train(train_reward, base=base, data=pairs, lr=0.1, **options)
+    assert tiny.metrics()[-1]["eval_loss"] == pytest.approx(math.log(2), abs=1e-4)
+    assert "--lr 0.4" not in capsys.readouterr().out
+
+
 def test_an_overfitted_runs_result_is_its_best_step(base, pairs, capsys):
     options = {"base": base, "data": pairs, "eval_fraction": 0.4, "epochs": 30, "lr": 1e-2, "merge": True}
     tiny.train(train_sft, output="expected", **options)
     best = min((line for line in tiny.metrics("expected") if "eval_loss" in line), key=lambda line: line["eval_loss"])
     assert "It overfitted" in (printed := capsys.readouterr().out)
     assert f"The result is step {best['step']}," in printed
-    held_out = [item.example for item in hold_out(items_of(pairs, need=common.Need.DEMONSTRATIONS), 0.4)[1]]
+    held_out = [item.example for item in hold_out(items_of(pairs, data_kind=common.DataKind.DEMONSTRATIONS), 0.4)[1]]
     for model in (tiny.load(base, "expected"), tiny.load("expected/merged")):
         assert -own_log_probs(model, held_out).mean().item() == pytest.approx(best["eval_loss"], rel=1e-3)
 
@@ -162,14 +171,16 @@ def test_equal_rewards_at_their_best_are_no_cause_for_a_warning(base, pairs, sco
     assert ("Nothing can be learned" in capsys.readouterr().out) == warns
 
 
-@pytest.mark.parametrize("need", [common.Need.DEMONSTRATIONS, common.Need.PAIRS, common.Need.SCORED, common.Need.TASKS])
-def test_a_held_out_question_is_unseen_in_any_case_spacing_or_system_message(need):
+@pytest.mark.parametrize(
+    "data_kind", [common.DataKind.DEMONSTRATIONS, common.DataKind.PAIRS, common.DataKind.SCORED, common.DataKind.TASKS]
+)
+def test_a_held_out_question_is_unseen_in_any_case_spacing_or_system_message(data_kind):
     records = [
         {"prompt": [turn("system", system), turn("user", form.format(number))], "chosen": f"{number}", "rejected": "B"}
         for number in range(10)
         for system, form in (("S", "Code {}?"), ("T", "code {}?"), ("U", " Code  {} ?\n"))
     ]
-    _, held_out = hold_out(items_of(records, None, need), 0.2)
+    _, held_out = hold_out(items_of(records, None, data_kind), 0.2)
     numbers = [re.search(r"\d", tiny.tokenizer().decode(item.example.prompt))[0] for item in held_out]
     assert sorted(map(numbers.count, set(numbers))) == [3, 3]
 
@@ -214,7 +225,7 @@ def test_the_best_and_the_checkpoints_load_and_eval_only_repeats_their_figures(b
 
 def test_eval_only_measures_a_policy_against_the_base(ppo, capsys):
     options = ppo | {
-        "reward_function": f"{tiny.ROOT}/tests/rewards.py:letter_a",
+        "reward_function": f"{tiny.ROOT}/tests/helpers/rewards.py:letter_a",
         "eval_fraction": 0.4,
         "show_samples": 1,
     }

@@ -9,8 +9,7 @@ import pytest
 import tiny
 import transformers
 import trl
-from test_data import END, ONE, A, Q, items_of, turn, with_template
-from test_sft import taught
+from chats import END, ONE, A, Q, items_of, taught, turn, with_template
 
 import common
 import train_sft
@@ -60,8 +59,8 @@ def test_prompts_are_those_of_the_saved_tokenizer_and_nothing_is_lost_uncounted(
         return
     options = {"max_length": 16384, "max_prompt_length": 16000}
     options = common.DataOptions(data=(tiny.write_jsonl("a.jsonl", records),), export_data=None, **options)
-    reader = common.Reader(options, "--data", chat, common.Need.DEMONSTRATIONS)
-    encoder = common.Encoder(options, chat, common.Need.DEMONSTRATIONS)
+    reader = common.Reader(options, "--data", chat, common.DataKind.DEMONSTRATIONS)
+    encoder = common.Encoder(options, chat, common.DataKind.DEMONSTRATIONS)
     chunk = encoder.encode(list(reader))
     chat.extend_template(chunk.parts)
     tokenizer.save_pretrained("saved")
@@ -92,7 +91,7 @@ def words_in(text):
 def stretches_of(item):
     """The ids of each trained stretch, with all that come before it."""
     ids = [*item.example.prompt.tolist(), *item.example.answers[0].tolist()]
-    mask = [0] * len(item.example.prompt) + [*item.taught, 0]
+    mask = [0] * len(item.example.prompt) + [*item.loss_mask, 0]
     edges = [at for at in range(1, len(mask)) if mask[at] != mask[at - 1]]
     return [(ids[:start], ids[start:end]) for start, end in common.chunked(edges, 2)]
 
@@ -140,7 +139,7 @@ def test_an_extension_changes_nothing_for_a_conversation_that_does_not_need_it(s
 
 def test_an_extension_takes_content_as_servers_give_it():
     tokenizer = with_template("gemma3")
-    items_of([{"messages": [turn("system", "S"), Q, A], "tools": [TOOL]}], tokenizer, common.Need.DEMONSTRATIONS)
+    items_of([{"messages": [turn("system", "S"), Q, A], "tools": [TOOL]}], tokenizer, common.DataKind.DEMONSTRATIONS)
     turns = [turn("system", "S"), Q, turn("assistant", "", tool_calls=[call("Oslo")]), turn("tool", "sunny")]
     as_parts = [
         each | {"content": [{"type": "text", "text": each["content"]}] if each["content"] else None} for each in turns
@@ -177,7 +176,7 @@ def test_a_token_that_the_user_added_is_trained_and_reaches_rewards():
     tokenizer = tiny.tokenizer()
     tokenizer.add_special_tokens({"extra_special_tokens": ["<answer>", "<|box|>"]}, False)
     (item,) = items_of(
-        [{"prompt": "In <answer>", "completion": "<answer>7<|box|>"}], tokenizer, common.Need.DEMONSTRATIONS
+        [{"prompt": "In <answer>", "completion": "<answer>7<|box|>"}], tokenizer, common.DataKind.DEMONSTRATIONS
     )
     prompt, (answer,) = item.example
     assert tokenizer.convert_ids_to_tokens(answer.tolist()) == ["<answer>", "7", "<|box|>", "<|im_end|>"]

@@ -8,24 +8,11 @@ import pytest
 import tiny
 import torch
 import trl
-from test_data import ANSWERS, EARLIER, END, ONE, TWO, A, Q, hold_out, items_of, turn, with_template
-from test_packed_pass import own_log_probs
+from chats import ANSWERS, EARLIER, END, ONE, STOP, TWO, A, Q, hold_out, items_of, taught, turn, with_template
+from references import own_log_probs
 
 import common
 import train_sft
-
-STOP = "<|im_end|>"
-
-
-def taught(records, tokenizer=None, **options):
-    """Each taught stretch, with all that comes before it."""
-    tokenizer, stretches = tokenizer or tiny.tokenizer(), []
-    for item in items_of(records, tokenizer, common.Need.DEMONSTRATIONS, **options):
-        ids, mask = [*item.example.prompt, *item.example.answers[0]], [0] * len(item.example.prompt) + [*item.taught, 0]
-        edges = [at for at in range(1, len(mask)) if mask[at] != mask[at - 1]]
-        stretches += [(tokenizer.decode(ids[:a]), tokenizer.decode(ids[a:b])) for a, b in common.chunked(edges, 2)]
-    return stretches
-
 
 BOTH = [(ONE.replace("Q", "q"), "a" + STOP), (TWO, "A" + STOP)]
 SHAREGPT = [{"from": {"user": "human"}.get(t["role"], "gpt"), "value": t["content"]} for t in [*EARLIER, Q, A]]
@@ -58,7 +45,7 @@ def test_only_the_assistants_turns_are_taught(base, layout):
 
 def test_turns_share_a_sequence_unless_the_template_rewrites_them():
     turns = [Q, turn("assistant", "<think>\nwhy\n</think>\n\na"), Q, turn("assistant", "<think>\nso\n</think>\n\nA")]
-    assert len(items_of([{"messages": turns}], need=common.Need.DEMONSTRATIONS)) == 1
+    assert len(items_of([{"messages": turns}], data_kind=common.DataKind.DEMONSTRATIONS)) == 1
     tokenizer = with_template("qwen3")
     prompts = [tokenizer.apply_chat_template(turns[:n], add_generation_prompt=True, tokenize=False) for n in (1, 3)]
     assert "why" not in prompts[1]
@@ -118,7 +105,7 @@ def test_an_untrained_end_of_turn_is_learned():
 
 def test_a_full_finetune_is_the_trained_model(base, pairs):
     last = tiny.train(train_sft, base=base, data=pairs, full_finetune=True, lr=1e-3, eval_fraction=0.2)[-1]
-    held_out = hold_out(items_of(pairs, need=common.Need.DEMONSTRATIONS), 0.2)[1]
+    held_out = hold_out(items_of(pairs, data_kind=common.DataKind.DEMONSTRATIONS), 0.2)[1]
     for name, folder in (("eval_loss_start", base), ("eval_loss", "out")):
         expected = -own_log_probs(tiny.load(folder), [item.example for item in held_out]).mean().item()
         assert last[name] == pytest.approx(expected, rel=1e-4)
@@ -175,7 +162,7 @@ def test_chats_that_open_with_a_greeting_are_held_out_one_by_one():
 
     long = [f"What do you know of the number {n}?" for n in range(50)]
     records = [chat("Hi", question) for question in long] + [chat(q, *["Why?"] * n) for q in long for n in (0, 1)]
-    items = items_of(records, None, common.Need.DEMONSTRATIONS)
+    items = items_of(records, None, common.DataKind.DEMONSTRATIONS)
     assert len({item.key for item in items[:50]}) == len({item.key for item in items[50:]}) == 50
     assert items[50].key == items[51].key
 
@@ -195,21 +182,21 @@ def test_lists_of_questions_and_replies_are_turns():
     replies = {"response_a": '["x", "y"]', "response_b": '["a", "A"]', "winner_model_a": 0, "winner_model_b": 1}
     records = [{"prompt": '["q", "Q"]', **replies}]
     assert taught(records) == BOTH
-    (item,) = items_of(records, None, common.Need.TASKS)
+    (item,) = items_of(records, None, common.DataKind.TASKS)
     assert tiny.tokenizer().decode(item.example.prompt) == BOTH[0][0]
 
 
 @pytest.mark.parametrize(
-    ("record", "need"),
+    ("record", "data_kind"),
     [
-        ({"text": "A", "role": "assistant"}, common.Need.DEMONSTRATIONS),
-        ({"text": "A", "role": "assistant"}, common.Need.PROMPTS),
-        ({"prompt": "Q", "text": "A"}, common.Need.DEMONSTRATIONS),
+        ({"text": "A", "role": "assistant"}, common.DataKind.DEMONSTRATIONS),
+        ({"text": "A", "role": "assistant"}, common.DataKind.PROMPTS),
+        ({"prompt": "Q", "text": "A"}, common.DataKind.DEMONSTRATIONS),
     ],
 )
-def test_text_that_is_part_of_an_exchange_is_not_taken_alone(record, need):
+def test_text_that_is_part_of_an_exchange_is_not_taken_alone(record, data_kind):
     with pytest.raises(common.UserError, match="Name yours with --columns"):
-        items_of([record], None, need)
+        items_of([record], None, data_kind)
 
 
 def test_a_question_beside_one_instruction_is_not_left_unread():

@@ -9,13 +9,13 @@ import pytest
 import tiny
 import torch
 import transformers
-from tiny import CLASSIFIER, DEVICE
+from references import own_score, scores_of, tensor
+from tiny import CLASSIFIER
 
 import common
 import train_ppo
 
-REWARDS = f"{tiny.ROOT}/tests/rewards.py"
-tensor = torch.tensor
+REWARDS = f"{tiny.ROOT}/tests/helpers/rewards.py"
 
 
 @pytest.fixture
@@ -87,19 +87,6 @@ def test_every_stop_token_ends_a_response_and_is_trained_on(build):
     for episode, log_probs in zip(episodes, scene.rollouts.log_probs(scene.policy, episodes), strict=True):
         assert (episode.example.answers[0][-1] in stops) == episode.ended
         assert len(log_probs) == len(episode.example.answers[0])
-
-
-def scores_of(scene, responses):
-    prompts = [item.conversation for item in (scene.job.items + scene.job.held_out)[: len(responses)]]
-    samples = [common.Sample(prompt, None, None, text, text) for prompt, text in zip(prompts, responses, strict=True)]
-    with torch.no_grad():
-        scores = scene.rewards.score(samples, scene.rollouts.memory, None)[1]
-    return [prompt.prompt[0]["content"] for prompt in prompts], scores.tolist()
-
-
-def own_score(model, ids, label=0):
-    with torch.no_grad():
-        return model(tensor([ids], device=DEVICE)).logits[0, label].item()
 
 
 @pytest.mark.parametrize("pad_is_eos", [False, True])

@@ -13,54 +13,33 @@ import pytest
 import tiny
 import tokenizers
 import transformers
-import trl
+from chats import (
+    ANSWERS,
+    EARLIER,
+    END,
+    ONE,
+    OPEN,
+    SYSTEM,
+    TWO,
+    A,
+    B,
+    Q,
+    chatml,
+    encode,
+    hold_out,
+    items_of,
+    read,
+    turn,
+    with_template,
+)
 
 import common
 import train_dpo
 import train_ppo
 
-END = "<|im_end|>\n"
 DEEPSEEK_END = "<\uff5cend\u2581of\u2581sentence\uff5c>"
-OPEN = "<|im_start|>assistant\n"
 
 
-def turn(role, content, **extras):
-    return {"role": role, "content": content, **extras}
-
-
-def chatml(*turns):
-    return "".join(f"<|im_start|>{role}\n{content}{END}" for role, content in turns) + OPEN
-
-
-def items_of(source, tokenizer=None, need=common.Need.PAIRS, **options):
-    if isinstance(source, list) and isinstance(source[0], dict):
-        source = tiny.write_jsonl("data.jsonl", source)
-    data = common.with_lengths(train_dpo.RECIPE.parse(tiny.flags(data=source, **options)), 4096, 3072, 0.75).data
-    common.set_template(tokenizer := tokenizer or tiny.tokenizer(), data)
-    return common.Dataset(data, common.Chat(tokenizer, raw=data.raw), need, None).items
-
-
-def hold_out(items, fraction):
-    is_held = common.choose_held_out(items.fact("key"), fraction)
-    return items[~is_held], items[is_held]
-
-
-def encode(source, tokenizer=None, **options):
-    return [item.example for item in items_of(source, tokenizer, **options)]
-
-
-def read(source, tokenizer=None, **options):
-    tokenizer = tokenizer or tiny.tokenizer()
-    return [
-        [tokenizer.decode(ids) for ids in (pair.prompt, *pair.answers)] for pair in encode(source, tokenizer, **options)
-    ]
-
-
-Q, A, B = turn("user", "Q"), turn("assistant", "A"), turn("assistant", "B")
-EARLIER = [turn("user", "q"), turn("assistant", "a")]
-ANSWERS = {"chosen": "A", "rejected": "B"}
-ONE, SYSTEM = chatml(("user", "Q")), chatml(("system", "S"), ("user", "Q"))
-TWO = chatml(("user", "q"), ("assistant", "a"), ("user", "Q"))
 TRANSCRIPT = "\n\nHuman: q\n\nAssistant: a\n\nHuman: Q\n\nAssistant:"
 LAYOUTS = {
     "strings": ({"prompt": "Q", **ANSWERS}, ONE),
@@ -260,10 +239,10 @@ def test_a_prompt_that_most_records_share_is_not_held_out():
     assert len(hold_out(items_of(records), 0.1)[1]) == 30  # there is no other
 
 
-@pytest.mark.parametrize("need", [common.Need.PAIRS, common.Need.TASKS, common.Need.DEMONSTRATIONS])
+@pytest.mark.parametrize("data_kind", [common.DataKind.PAIRS, common.DataKind.TASKS, common.DataKind.DEMONSTRATIONS])
 @pytest.mark.parametrize("column", ["problem", "query"])
-def test_an_input_follows_its_question(column, need):
-    (item,) = items_of([{column: "Sort this", "input": "3 1 0", **ANSWERS}], None, need)
+def test_an_input_follows_its_question(column, data_kind):
+    (item,) = items_of([{column: "Sort this", "input": "3 1 0", **ANSWERS}], None, data_kind)
     assert tiny.tokenizer().decode(item.example.prompt) == chatml(("user", "Sort this\n\n3 1 0"))
 
 
@@ -284,15 +263,6 @@ def test_held_out_prompts_are_not_trained_on():
     trained, held_out = hold_out(items_of(records), 0.1)
     assert (len(trained), len(held_out)) == (54, 6)
     assert {item.key for item in trained}.isdisjoint(item.key for item in held_out)
-
-
-def with_template(name, *specials):
-    """A tokenizer that adds a BOS and has no pad token, with one of the real templates that TRL ships."""
-    tokenizer = tiny.tokenizer()
-    tokenizer.add_special_tokens({"bos_token": "<bos>", "extra_special_tokens": list(specials)})
-    tokenizer.add_bos_token, tokenizer.pad_token = True, None
-    tokenizer.chat_template = Path(trl.__file__).with_name("chat_templates").joinpath(f"{name}.jinja").read_text()
-    return tokenizer
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import trl
 import common
 import train_grpo
 
-REWARDS = f"{tiny.ROOT}/tests/rewards.py"
+REWARDS = f"{tiny.ROOT}/tests/helpers/rewards.py"
 
 
 @pytest.fixture

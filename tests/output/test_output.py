@@ -83,7 +83,7 @@ def test_only_the_result_goes_up_privately_and_without_secrets(hub, dpo, ppo, sf
         tiny.train(train_dpo, sft_adapter=sft, merge=True, **options)
         model = {"adapter_config.json", "adapter_model.safetensors", "generation_config.json"}
     else:
-        reward = f"{tiny.ROOT}/tests/rewards.py:noisy"
+        reward = f"{tiny.ROOT}/tests/helpers/rewards.py:noisy"
         options["base"] = tiny.save_model("base")
         Path("base/wandb_config.json").write_text("mine")
         tiny.train(train_ppo, full_finetune=True, reward_function=reward, **(ppo | options))

@@ -1,36 +1,18 @@
 """The decoding loop against each model's own forward."""
 
-import functools
-
 import numpy as np
 import pytest
 import tiny
 import torch
-from test_packed_pass import TARGETS, network_of, own_log_probs, plan, role_of
+from references import STOPS, TARGETS, network_of, own_log_probs, prompts_and_draws, sampler_of
 
 import common
 from common import Example
-
-STOPS = set(range(2, 14))
-
-
-def sampler_of(network, **options):
-    sampler = common.Sampler(role_of(network), plan(network, **options), common.SamplingOptions(24, 1.0), STOPS)
-    return functools.partial(sampler.sample, role_of(network))
 
 
 @pytest.fixture(autouse=True)
 def small_cache(monkeypatch):
     monkeypatch.setattr(common, "HEADROOM", 4)
-
-
-def prompts_and_draws(count):
-    generator = np.random.default_rng(0)
-    prompts = [generator.integers(tiny.VOCABULARY, size=generator.integers(1, 30)) for _ in range(count)]
-    prompts[0] = np.array([2, 0, 2, 9, 2])  # a prompt's own EOS and pad tokens don't count
-    prompts[1:4] = [np.array([2, 0, 2]), prompts[0], np.array([2, 0, 7, 7])]  # they share their beginning
-    prompts[5:8] = [prompts[4]] * 3  # a group
-    return prompts, list(torch.from_numpy(generator.random((count, 24), np.float32)))
 
 
 @pytest.mark.parametrize(
@@ -105,7 +87,7 @@ def test_the_cache_holds_a_prompt_once_and_follows_the_live_tokens(base, sft, mo
 
     def measured(decoder, tokens):
         step(decoder, tokens)
-        sizes.append(decoder.cache[0][0].shape[0] * decoder.cache[0][0].shape[2])
+        sizes.append(decoder.cache.keys_and_values[0][0].shape[0] * decoder.cache[0][0].shape[2])
 
     monkeypatch.setattr(common.GroupDecoder, "step", measured)
     draws = list(torch.rand(16, 8192, generator=torch.Generator().manual_seed(0)))

@@ -7,8 +7,7 @@ import datasets
 import pytest
 import tiny
 import trl
-from test_data import ANSWERS, END, ONE, A, Q, chatml, items_of, read, turn, with_template
-from test_sft import STOP, taught
+from chats import ANSWERS, END, ONE, STOP, A, Q, chatml, items_of, read, taught, turn, with_template
 
 import common
 import train_grpo
@@ -95,7 +94,7 @@ def test_a_pairs_margin_enters_the_reward_loss_as_in_trl(base, reward_adapter):
 @pytest.mark.parametrize("name", ["smollm2", "qwen3", "gemma3"])
 def test_a_response_goes_on_from_a_prefill(name):
     tokenizer, prompt = with_template(name), [Q, turn("assistant", "Step 1:")]
-    (item,) = items_of([{"prompt": prompt}], tokenizer, common.Need.TASKS)
+    (item,) = items_of([{"prompt": prompt}], tokenizer, common.DataKind.TASKS)
     expected = tokenizer.apply_chat_template(prompt, continue_final_message=True, tokenize=False)
     assert tokenizer.decode(item.example.prompt) == expected
 
@@ -109,10 +108,10 @@ def test_a_reward_gets_the_prefill_in_its_prompt_as_in_trl(base):
 
 
 @pytest.mark.parametrize("column", ["instruction", "question"])
-@pytest.mark.parametrize("need", [common.Need.DEMONSTRATIONS, common.Need.PROMPTS, common.Need.SCORED])
-def test_a_long_input_is_cut_and_its_instruction_stays(column, need):
+@pytest.mark.parametrize("data_kind", [common.DataKind.DEMONSTRATIONS, common.DataKind.PROMPTS, common.DataKind.SCORED])
+def test_a_long_input_is_cut_and_its_instruction_stays(column, data_kind):
     record = {column: "Name the last word.", "input": "the cat sat " * 200 + "hill", **ANSWERS}
-    (item,) = items_of([record], None, need, max_length=80, max_prompt_length=60)
+    (item,) = items_of([record], None, data_kind, max_length=80, max_prompt_length=60)
     prompt = tiny.tokenizer().decode(item.example.prompt)
     assert prompt.startswith("<|im_start|>user\nName the last word.\n\n")
     assert f"the cat sat hill{END}" in prompt

@@ -66,6 +66,16 @@ def test_nothing_compiles_after_the_second_step(base, pairs, devices, monkeypatc
     assert_equals_train_dpo(options)
 
 
+@needs_xla
+def test_measuring_the_rate_compiles_only_in_the_first_steps(base, pairs):
+    options = RECIPE | {"base": base, "data": pairs, "lr": None}
+    tiny.finish(tiny.launch("train_dpo_tpu.py", tiny.flags(**options, **ON_CPU)))
+    compiles = tiny.column("compiles")
+    assert compiles[1] == compiles[-1]
+    tiny.train(train_dpo, output="expected", **options)
+    assert tiny.column("lr") == pytest.approx(tiny.column("lr", "expected"), rel=1e-2)
+
+
 def test_a_resume_may_take_shorter_rows(base, pairs, capsys):
     options = ON_CPU | {"base": base, "data": pairs, "max_steps": 3, "save_steps": 1, "keep_checkpoints": 3, "lr": 1e-3}
     tiny.train(train_dpo_tpu, output="expected", **(options | {"micro_batch_tokens": 1024, "batch_size": 8}))

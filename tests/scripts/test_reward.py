@@ -5,7 +5,7 @@ import families
 import pytest
 import tiny
 import trl
-from test_ppo import own_score, scores_of
+from references import own_score, scores_of
 from tiny import CLASSIFIER
 
 import common

@@ -15,7 +15,7 @@ import train_ppo
 import train_reward
 import train_sft
 
-REWARDS = f"{tiny.ROOT}/tests/rewards.py"
+REWARDS = f"{tiny.ROOT}/tests/helpers/rewards.py"
 # Runs a script, then writes down what each process holds.
 WITNESS = """
 import importlib, os, sys, torch, common

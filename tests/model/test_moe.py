@@ -9,7 +9,7 @@ import safetensors.torch
 import tiny
 import torch
 import transformers
-from test_packed_pass import gradients, network_of, own_log_probs, plan, random_examples
+from references import gradients, network_of, own_log_probs, plan, random_examples
 
 import common
 import train_dpo

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from test_data import encode
-from test_packed_pass import own_log_probs
+from chats import encode
+from references import own_log_probs
 
 import common
 import train_dpo
@@ -17,7 +17,7 @@ import train_ppo
 import train_reward
 import train_sft
 
-REWARDS = f"{tiny.ROOT}/tests/rewards.py"
+REWARDS = f"{tiny.ROOT}/tests/helpers/rewards.py"
 LIMIT = common.StepLimit(nats=2, interval=4, growth=2)  # over 100 updates, a ceiling of 0.2
 
 
@@ -84,13 +84,13 @@ def test_a_trial_leaves_the_update_that_adam_makes_at_the_logged_rate(base, pair
 
 
 def test_a_trial_that_overflows_lowers_the_rate_and_leaves_the_weights_finite(base, pairs, monkeypatch):
-    predict, calls = train_sft.taught_log_probs, []
+    predict, calls = train_sft.token_predictions, []
 
     def overflowing(*inputs):
         calls.append(None)
         return [tokens * (math.nan if len(calls) == 2 else 1) for tokens in predict(*inputs)]
 
-    monkeypatch.setattr(train_sft, "taught_log_probs", overflowing)
+    monkeypatch.setattr(train_sft, "token_predictions", overflowing)
     assert all(0 < line["lr"] < 1 for line in tiny.train(train_sft, base=base, data=pairs, max_steps=2))
     assert all(weight.isfinite().all() for weight in tiny.weights().values())
 

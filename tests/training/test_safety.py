@@ -52,7 +52,7 @@ def run_slowly(script, argv, folder, step, reached):
     ],
 )
 def test_a_run_killed_at_any_moment_ends_in_the_same_weights(dpo, ppo, sft, script, start, monkeypatch):
-    module, noisy = importlib.import_module(script), {"reward_function": f"{tiny.ROOT}/tests/rewards.py:noisy"}
+    module, noisy = importlib.import_module(script), {"reward_function": f"{tiny.ROOT}/tests/helpers/rewards.py:noisy"}
     groups = {"max_new_tokens": 6, "batch_size": 8, "samples_per_prompt": 4}
     options = {"train_ppo": ppo | noisy, "train_grpo": groups | noisy}.get(script, {})
     options |= dpo | {start: sft, "max_steps": 8, "save_steps": 1}

@@ -8,24 +8,17 @@ import safetensors.torch
 import tiny
 import torch
 import transformers
-from test_packed_pass import own_log_probs
+from references import own_margin
 
 import train_dpo
 import train_ppo
 
-REWARD = f"{tiny.ROOT}/tests/rewards.py:noisy"
-
-
-def own_margin(policy, reference, pairs):
-    with torch.no_grad():
-        ratios = [own_log_probs(policy, [pair]) - own_log_probs(reference, [pair]) for pair in pairs]
-    lengths = [len(pair.answers[0]) for pair in pairs]
-    return sum(0.1 * float(r[:n].sum() - r[n:].sum()) for r, n in zip(ratios, lengths, strict=True)) / len(pairs)
+REWARD = f"{tiny.ROOT}/tests/helpers/rewards.py:noisy"
 
 
 @pytest.mark.parametrize("kind", families.ALL)
 def test_a_family_trains_and_its_saved_result_is_the_trained_model(kind, capsys):
-    from test_data import encode
+    from chats import encode
 
     base, auto = families.save("base", kind), families.auto_class(kind)
     records = tiny.random_pairs(8)
@@ -52,7 +45,7 @@ def test_a_family_trains_and_its_saved_result_is_the_trained_model(kind, capsys)
 
 
 def test_gradients_pass_through_sinks_shared_keys_and_both_ropes():
-    from test_packed_pass import compare, network_of, plan
+    from references import compare, network_of, plan
 
     for kind in ("gpt_oss", "gemma4_text", "phi3"):
         base = families.save(kind, kind)

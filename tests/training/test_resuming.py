@@ -15,7 +15,7 @@ import huggingface_hub
 import pytest
 import tiny
 import torch
-from test_released import RUNS
+from released_runs import RUNS
 
 import common
 import train_dpo
@@ -24,7 +24,7 @@ import train_ppo
 import train_reward
 import train_sft
 
-REWARDS = f"{tiny.ROOT}/tests/rewards.py"
+REWARDS = f"{tiny.ROOT}/tests/helpers/rewards.py"
 
 
 @pytest.fixture

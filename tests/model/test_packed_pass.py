@@ -5,73 +5,13 @@ import pytest
 import tiny
 import torch
 import transformers
+from references import TARGETS, compare, network_of, plan, random_examples
 from tiny import DEVICE
 
 import common
 from common import Example
 
 UNPACKED = {"mamba", "lfm2"}
-TARGETS = {"mamba": ["in_proj", "x_proj"]}
-
-
-def random_examples(seed):
-    generator = np.random.default_rng(seed)
-    examples = [
-        [generator.integers(tiny.VOCABULARY, size=generator.integers(1, 50)) for _ in range(3)] for _ in range(4)
-    ]
-    examples.append([np.array([5]), np.array([6]), np.array([7])])
-    examples.append([np.array([0, 2, 0]), np.array([2]), np.array([0, 0, 2])])  # pad and EOS ids are ordinary tokens
-    # From two tokens, sequences share beginnings of every kind: within a prompt, across its end, or all of it.
-    examples += [[generator.integers(8, 10, size=generator.integers(1, 5)) for _ in range(3)] for _ in range(8)]
-    system = generator.integers(tiny.VOCABULARY, size=20)
-    examples += [[np.concatenate([system, prompt]), *answers] for prompt, *answers in examples[-4:] + examples[-1:]]
-    return [Example(prompt, tuple(answers)) for prompt, *answers in examples]
-
-
-def own_log_probs(model, examples):
-    results = []
-    for prompt, answers in examples:
-        for answer in answers:
-            ids = torch.tensor([*prompt, *answer], device=DEVICE)
-            log_probs = model(ids[None, :-1]).logits[0, len(prompt) - 1 :].float().log_softmax(-1)
-            results.append(log_probs.gather(1, ids[len(prompt) :, None])[:, 0])
-    return torch.cat(results)
-
-
-def gradients(model, log_probs):
-    (log_probs * torch.linspace(-1, 2, len(log_probs), device=DEVICE)).sum().backward()
-    return {
-        name.removeprefix("base_model.model."): parameter.grad
-        for name, parameter in model.named_parameters()
-        if parameter.requires_grad
-    }
-
-
-def network_of(base, adapter, dtype="float32", quantize="none"):
-    options = common.ModelOptions(base=base, dtype=dtype, quantize=quantize)
-    adapters = common.Adapters(common.load_model(common.Source.find(base, "--base", options), options, DEVICE))
-    adapters.load("default", common.read_adapter(adapter, "--adapter", options), train=True)
-    adapters.use(("default",))
-    return common.Network(adapters, options)
-
-
-def role_of(network):
-    return common.Role(network, ("default",))
-
-
-def plan(network, longest=None, **options):
-    longest = longest or network.random_example(2, 2)
-    return common.MemoryPlan([role_of(network)], longest, common.TrainingOptions(**options))
-
-
-def compare(network, base, adapter, tolerance, seed=0, **options):
-    expected_model = tiny.load(base, adapter, attn_implementation="eager", **options)
-    expected_model.set_requires_grad("default")
-    examples = random_examples(seed)
-    network.model.zero_grad()
-    actual, expected = network.score(examples).log_probs, own_log_probs(expected_model, examples)
-    tiny.assert_close(actual, expected, tolerance)
-    tiny.assert_close(gradients(network.model, actual), gradients(expected_model, expected), tolerance)
 
 
 @pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
@@ -117,7 +57,7 @@ def test_attention_in_blocks_equals_the_formula(window, cap):
         (distance >= 0) & (distance < (window or 1300)), -1e9
     )
     expected = scores.softmax(-1) @ value.repeat_interleave(2, 1)
-    actual = common.blockwise_attention(query, key, value, common.Look(0.5, window, cap))
+    actual = common.blockwise_attention(query, key, value, common.AttentionSpec(0.5, window, cap))
     tiny.assert_close(actual, expected)
     for pair in zip(*(torch.autograd.grad(side.square().sum(), inputs) for side in (actual, expected)), strict=True):
         tiny.assert_close(*pair)
@@ -129,11 +69,11 @@ def test_large_scores_keep_their_differences_in_half_precision(dtype):
     torch.manual_seed(0)
     query, key, value = (torch.randn(1, heads, 40, 8).to(dtype) for heads in (4, 2, 2))
     query[..., 0] = key[..., 0] = 400
-    look, mask = common.Look(0.5), common.segment_mask(40, 0, None, dtype, key.device)
-    expected = common.attention(query.double(), key.double(), value.double(), None, look)
+    spec, mask = common.AttentionSpec(0.5), common.segment_mask(40, 0, None, dtype, key.device)
+    expected = common.attention(query.double(), key.double(), value.double(), None, spec)
     with torch.autocast("cpu", dtype):
-        tiny.assert_close(common.explicit_attention(query, key, value, mask, look), expected, 0.02)
-    tiny.assert_close(common.blockwise_attention(query, key, value, look), expected, 0.04)
+        tiny.assert_close(common.explicit_attention(query, key, value, mask, spec), expected, 0.02)
+    tiny.assert_close(common.blockwise_attention(query, key, value, spec), expected, 0.04)
 
 
 def test_only_the_last_mlp_skips_the_prompt(base, sft):

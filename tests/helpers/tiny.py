@@ -21,7 +21,7 @@ import transformers
 import common
 from benchmarks.harness import DEVICE, make_tokenizer
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "by", "mat", "hill", "red", "old", "good", "bad"]
 VOCABULARY = 320
 CLASSIFIER = transformers.AutoModelForSequenceClassification
