@@ -5601,6 +5601,8 @@ def draw_curves(history: list[dict[str, float]], names: Sequence[str], path: Pat
 # ---- src/output/card.py ----------------------------------------------------------------------------------------------
 # The model card, with the code that loads the result and the commands that serve it.
 
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")  # as configs name it
+
 
 def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, str], *, scores: bool) -> str:
     """From the imports to an answer, or to a reward model's score. `names` are the base's and the result's."""
@@ -5616,7 +5618,7 @@ def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, s
     if stored in DEQUANTIZED:
         arguments += f", quantization_config=transformers.{DEQUANTIZED[stored]}(dequantize=True)"
     elif model.quantize == "nf4" and not stored:
-        if any(map(is_expert_stack, empty_model(base).state_dict())):
+        if any(getattr(base.config, name, None) for name in EXPERT_COUNTS):
             lines.append(
                 "# The experts were in NF4 too. transformers holds them unquantized, which takes far more memory."
             )
@@ -8064,7 +8066,8 @@ class UserCode:
         name = module_name(self.file)
         self.module = types.ModuleType(name)
         self.module.__file__ = str(self.file)
-        LOADED.enter_context(replaced(sys.modules, **{name: self.module}))
+        sys.modules[name] = self.module
+        LOADED.callback(sys.modules.pop, name, None)
         # From the source, since cached bytecode misses an edit within the same second.
         exec(compile(self.file.read_bytes(), self.file, "exec", dont_inherit=True), vars(self.module))
         return self.module

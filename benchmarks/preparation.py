@@ -21,9 +21,11 @@ from benchmarks import harness
 
 
 def run_ours(base: str, data: Path, rows: int) -> harness.Result:
-    start = time.monotonic()
-    train_dpo.main(["--base", base, "--data", str(data), "--dry-run"])
-    return {"pairs/s": rows / (time.monotonic() - start)}
+    """With an empty cache, as TRL has."""
+    with tempfile.TemporaryDirectory() as cache, mock.patch("huggingface_hub.constants.HF_ASSETS_CACHE", cache):
+        start = time.monotonic()
+        train_dpo.main(["--base", base, "--data", str(data), "--dry-run"])
+        return {"pairs/s": rows / (time.monotonic() - start)}
 
 
 def run_trl(base: str, data: Path, rows: int) -> harness.Result:

@@ -16,10 +16,12 @@ from src.data.messages import message
 from src.data.records import is_hub_name
 from src.data.template import TRIAL_TOOL
 from src.files import public_name
-from src.model.loading import DEQUANTIZED, empty_model, is_expert_stack, model_class, quantization_method
+from src.model.loading import DEQUANTIZED, model_class, quantization_method
 from src.model.sources import Source
 from src.options import Options
 from src.output.report import indented
+
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")  # as configs name it
 
 
 def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, str], *, scores: bool) -> str:
@@ -36,7 +38,7 @@ def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, s
     if stored in DEQUANTIZED:
         arguments += f", quantization_config=transformers.{DEQUANTIZED[stored]}(dequantize=True)"
     elif model.quantize == "nf4" and not stored:
-        if any(map(is_expert_stack, empty_model(base).state_dict())):
+        if any(getattr(base.config, name, None) for name in EXPERT_COUNTS):
             lines.append(
                 "# The experts were in NF4 too. transformers holds them unquantized, which takes far more memory."
             )

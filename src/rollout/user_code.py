@@ -12,8 +12,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from src.libraries import replaced
-
 OWN_MODULE = __name__  # `common`, once generated. Users' code often has a module of that name too
 LOADED = contextlib.ExitStack()  # undoes what loading the latest run's code did to sys.modules and sys.path
 
@@ -56,7 +54,8 @@ class UserCode:
         name = module_name(self.file)
         self.module = types.ModuleType(name)
         self.module.__file__ = str(self.file)
-        LOADED.enter_context(replaced(sys.modules, **{name: self.module}))
+        sys.modules[name] = self.module
+        LOADED.callback(sys.modules.pop, name, None)
         # From the source, since cached bytecode misses an edit within the same second.
         exec(compile(self.file.read_bytes(), self.file, "exec", dont_inherit=True), vars(self.module))
         return self.module

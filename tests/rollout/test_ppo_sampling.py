@@ -87,7 +87,7 @@ def test_the_cache_holds_a_prompt_once_and_follows_the_live_tokens(base, sft, mo
 
     def measured(decoder, tokens):
         step(decoder, tokens)
-        sizes.append(decoder.cache.keys_and_values[0][0].shape[0] * decoder.cache[0][0].shape[2])
+        sizes.append(decoder.cache.keys_and_values[0][0].shape[0] * decoder.cache.keys_and_values[0][0].shape[2])
 
     monkeypatch.setattr(common.GroupDecoder, "step", measured)
     draws = list(torch.rand(16, 8192, generator=torch.Generator().manual_seed(0)))
