@@ -5745,12 +5745,6 @@ def model_card(
 # ---- src/output/hub.py -----------------------------------------------------------------------------------------------
 # Uploading the result.
 
-# What 0.2.0 wrote, whose run.json lists no files.
-FORMER_FILES = (
-    *("adapter_config.json", "adapter_model.safetensors", "config.json", "generation_config.json"),
-    *("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors", "tokenizer.json"),
-    *("tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
-)
 # A whole model is written with all side files of its base, whose folder may hold the user's own.
 MODEL_FILES = (
     r"(adapter_|generation_|reward_|\w*processor_)?config\.json|.*\.(safetensors|index\.json|jinja|model|tiktoken)"
@@ -5775,13 +5769,9 @@ def create_repository(options: OutputOptions) -> str:
     return name
 
 
-def upload(output: Path, names: Sequence[str] | None, options: Options) -> None:
+def upload(output: Path, names: Sequence[str], options: Options) -> None:
     """The model, the tokenizer and the card, in one commit. Checkpoints, metrics, rollouts and samples stay here."""
-    paths = (
-        [output / name for name in names if re.fullmatch(MODEL_FILES, name)]
-        if names
-        else [path for name in FORMER_FILES for path in output.glob(name)]
-    )
+    paths = [output / name for name in names if re.fullmatch(MODEL_FILES, name)]
     operations = []
     try:
         for path in (*paths, output / "README.md"):
@@ -6266,6 +6256,63 @@ def save_on_host(state: dict[str, Any], path: Path) -> None:
     torch.save(torch.utils._pytree.tree_map_only(Tensor, Tensor.cpu, state), path)
 
 
+# ---- src/training/migration.py ---------------------------------------------------------------------------------------
+# What earlier releases wrote, in today's form.
+
+# What 0.2.0 wrote as its result.
+FORMER_FILES = (
+    *("adapter_config.json", "adapter_model.safetensors", "config.json", "generation_config.json"),
+    *("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors", "tokenizer.json"),
+    *("tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
+RECIPE_STATE_NAMES = {
+    "kl_coef": "kl_coef",
+    "functions": "rewards_hash",
+    "reference": "reference_log_probs",
+    "first_scores": "start_scores",
+    "first_responses": "start_responses",
+}
+
+
+def unlisted_files(folder: Path) -> list[str]:
+    """The result's, in a folder whose run.json doesn't name them."""
+    return [path.relative_to(folder).as_posix() for pattern in FORMER_FILES for path in folder.glob(pattern)]
+
+
+def upgraded_settings(saved: Settings, options: Options, folder: Path) -> Settings:
+    """A run.json. Up to 0.3.0, only equal prompts were held out together. Up to 0.2.0, it had no notes."""
+    saved = {"exact_prompts": True} | saved
+    if "defaults" in saved:
+        return saved
+    written = max(path.stat().st_mtime for path in folder.rglob("run.json"))
+    defaults = [name for name, value in former_defaults(options).items() if saved.get(name) == value]
+    return saved | {"date": datetime.date.fromtimestamp(written).isoformat(), "defaults": defaults}
+
+
+def former_defaults(options: Options) -> Settings:
+    """Those of 0.2.0 that have changed since."""
+    if options.recipe == "dpo":
+        return {"--lr": 5e-6, "--eval-fraction": 0.05, "--quantize": "nf4"}
+    if options.recipe == "dpo-tpu":
+        return {"--lr": 5e-5}
+    config = Source.find(options.model.base, "--base", options.model).config
+    rate = 3e-6 if options.model.full_finetune else 0.25 / config.hidden_size
+    room = context_length(config) - options.values()["max_new_tokens"]
+    return {"--lr": rate, "--eval-fraction": 0.05, "--max-prompt-length": room, "--reward-baseline": 0.0}
+
+
+def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's state.pt. Up to 0.3.0 it held no measured rate, and no scores of single examples."""
+    if "step_size" in state:
+        return state
+    former = state["recipe"]
+    recipe = {name: former[key] for key, name in RECIPE_STATE_NAMES.items() if key in former}
+    recipe["judged_from"] = int(former.get("judged_from", 0))
+    lowered_rate = {"peak": former["peak_rate"]} if "peak_rate" in former else {}
+    no_candidates: dict[str, Any] = {"scores": {}, "best": 0, "best_weights": None}
+    return state | {"recipe": recipe, "step_size": lowered_rate, "candidates": no_candidates}
+
+
 # ---- src/training/identity.py ----------------------------------------------------------------------------------------
 # What makes a run the same run, also after flags were added or defaults changed.
 #
@@ -6296,28 +6343,14 @@ def settings_of(options: Options, inputs: Mapping[str, Any]) -> Settings:
 
 
 def completed(saved: Settings, options: Options, folder: RunFolder) -> Settings:
-    """With the flags that were added since at their neutral values, and with the notes that 0.2.0 didn't write."""
-    fields = bearing_flags(options)
+    """With the flags that were added since at their neutral values."""
+    saved = upgraded_settings(saved, options, folder.path)
     added = {
-        spelled(n): as_setting(field.metadata["neutral"]) for n, field in fields.items() if spelled(n) not in saved
+        spelled(name): as_setting(field.metadata["neutral"])
+        for name, field in bearing_flags(options).items()
+        if spelled(name) not in saved
     }
-    if "defaults" not in saved:
-        written = max(path.stat().st_mtime for path in folder.path.rglob("run.json"))
-        saved = saved | {"date": datetime.date.fromtimestamp(written).isoformat()}
-        saved["defaults"] = [name for name, value in former_defaults(options).items() if saved.get(name) == value]
     return saved | added | {"defaults": [*saved["defaults"], *added]}
-
-
-def former_defaults(options: Options) -> Settings:
-    """Those of 0.2.0 that have changed since."""
-    if options.recipe == "dpo":
-        return {"--lr": 5e-6, "--eval-fraction": 0.05, "--quantize": "nf4"}
-    if options.recipe == "dpo-tpu":
-        return {"--lr": 5e-5}
-    config = Source.find(options.model.base, "--base", options.model).config
-    rate = 3e-6 if options.model.full_finetune else 0.25 / config.hidden_size
-    room = context_length(config) - options.values()["max_new_tokens"]
-    return {"--lr": rate, "--eval-fraction": 0.05, "--max-prompt-length": room, "--reward-baseline": 0.0}
 
 
 def adopt(options: Options, saved: Settings) -> Options:
@@ -6329,9 +6362,7 @@ def adopt(options: Options, saved: Settings) -> Options:
         if spelled(name) in saved["defaults"] and name not in options.given and not isinstance(values[name], tuple)
     }
     commits = tuple(saved.get("commits", {}).items())
-    return options.replace(
-        **kept, date=saved.get("date"), commits=commits, exact_prompts=saved.get("exact_prompts", True)
-    )
+    return options.replace(**kept, date=saved.get("date"), commits=commits, exact_prompts=saved["exact_prompts"])
 
 
 def may_be(options: Options, saved: Settings, but: Collection[str] = ()) -> bool:
@@ -7132,30 +7163,6 @@ class Progress:
             say(f"step {step}/{self.steps}: {summary}; {left} left")
 
 
-# ---- src/training/migration.py ---------------------------------------------------------------------------------------
-# What earlier releases wrote, in today's form.
-
-RECIPE_STATE_NAMES = {
-    "kl_coef": "kl_coef",
-    "functions": "rewards_hash",
-    "reference": "reference_log_probs",
-    "first_scores": "start_scores",
-    "first_responses": "start_responses",
-}
-
-
-def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint's state.pt. Up to 0.3.0 it held no measured rate, and no scores of single examples."""
-    if "step_size" in state:
-        return state
-    former = state["recipe"]
-    recipe = {name: former[key] for key, name in RECIPE_STATE_NAMES.items() if key in former}
-    recipe["judged_from"] = int(former.get("judged_from", 0))
-    lowered_rate = {"peak": former["peak_rate"]} if "peak_rate" in former else {}
-    no_candidates: dict[str, Any] = {"scores": {}, "best": 0, "best_weights": None}
-    return state | {"recipe": recipe, "step_size": lowered_rate, "candidates": no_candidates}
-
-
 # ---- src/training/stopping.py ----------------------------------------------------------------------------------------
 # Signals that ask a run to stop, and a user's code that doesn't come back.
 
@@ -7594,7 +7601,7 @@ def deliver(job: Job, folder: RunFolder) -> None:
     leave_processes()
     options, merged = job.options, folder.path / "merged"
     if is_main_process() and options.output.hub_repo:
-        upload(folder.path, (read_settings(folder.path) or {}).get("files"), options)
+        upload(folder.path, (read_settings(folder.path) or {}).get("files") or unlisted_files(folder.path), options)
     if is_main_process() and options.output.merge and not merged.exists():
         adapter = read_any_adapter(str(folder.path), "--output", options.model)
         write_atomically(merged, lambda path: merge(adapter, path, job.start.base, job.chat, options.training.seed))
@@ -7666,6 +7673,9 @@ def finish(
     """
     folder, base, page = job.folder, job.start.base, ""
     write = run.export() if folder else None  # before the samples, for which a TPU's model leaves its device
+    files: list[str] = []
+    if folder and write and not folder.is_finished:  # at once, where there is no earlier result to keep until the end
+        on_main(lambda: files.extend(write_files(folder.path, write)))
     if roles and job.options.output.show_samples:
         page, of_samples = sample_answers(job, {"Reference": roles[1], "Trained": roles[0]}, score)
         damage = [*of_samples, *damage]
@@ -7676,7 +7686,8 @@ def finish(
     def write_reports() -> None:
         path = folder.path
         folder.retire_result()
-        files = write_files(path, write)
+        if not files:
+            files.extend(write_files(path, write))
         if page:
             write_text(path / "samples.md", page)
             say(f"Answers of the reference and of the trained model: {path / 'samples.md'}")

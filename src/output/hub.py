@@ -12,12 +12,6 @@ from src.errors import UserError, first_line, say
 from src.files import public_name
 from src.options import Options, OutputOptions
 
-# What 0.2.0 wrote, whose run.json lists no files.
-FORMER_FILES = (
-    *("adapter_config.json", "adapter_model.safetensors", "config.json", "generation_config.json"),
-    *("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors", "tokenizer.json"),
-    *("tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
-)
 # A whole model is written with all side files of its base, whose folder may hold the user's own.
 MODEL_FILES = (
     r"(adapter_|generation_|reward_|\w*processor_)?config\.json|.*\.(safetensors|index\.json|jinja|model|tiktoken)"
@@ -42,13 +36,9 @@ def create_repository(options: OutputOptions) -> str:
     return name
 
 
-def upload(output: Path, names: Sequence[str] | None, options: Options) -> None:
+def upload(output: Path, names: Sequence[str], options: Options) -> None:
     """The model, the tokenizer and the card, in one commit. Checkpoints, metrics, rollouts and samples stay here."""
-    paths = (
-        [output / name for name in names if re.fullmatch(MODEL_FILES, name)]
-        if names
-        else [path for name in FORMER_FILES for path in output.glob(name)]
-    )
+    paths = [output / name for name in names if re.fullmatch(MODEL_FILES, name)]
     operations = []
     try:
         for path in (*paths, output / "README.md"):

@@ -42,6 +42,7 @@ from src.output.verdict import Finding, HeldOut, Verdict
 from src.recipe.job import Job, Prepare, chat_source, find_job, load_chat, read_data, with_precision
 from src.sequences import mean_of_known
 from src.training.checkpoints import RunFolder, read_settings, write_settings
+from src.training.migration import unlisted_files
 from src.training.progress import public_settings
 from src.training.run import Export, Run
 
@@ -146,7 +147,7 @@ def deliver(job: Job, folder: RunFolder) -> None:
     leave_processes()
     options, merged = job.options, folder.path / "merged"
     if is_main_process() and options.output.hub_repo:
-        upload(folder.path, (read_settings(folder.path) or {}).get("files"), options)
+        upload(folder.path, (read_settings(folder.path) or {}).get("files") or unlisted_files(folder.path), options)
     if is_main_process() and options.output.merge and not merged.exists():
         adapter = read_any_adapter(str(folder.path), "--output", options.model)
         write_atomically(merged, lambda path: merge(adapter, path, job.start.base, job.chat, options.training.seed))
@@ -218,6 +219,9 @@ def finish(
     """
     folder, base, page = job.folder, job.start.base, ""
     write = run.export() if folder else None  # before the samples, for which a TPU's model leaves its device
+    files: list[str] = []
+    if folder and write and not folder.is_finished:  # at once, where there is no earlier result to keep until the end
+        on_main(lambda: files.extend(write_files(folder.path, write)))
     if roles and job.options.output.show_samples:
         page, of_samples = sample_answers(job, {"Reference": roles[1], "Trained": roles[0]}, score)
         damage = [*of_samples, *damage]
@@ -228,7 +232,8 @@ def finish(
     def write_reports() -> None:
         path = folder.path
         folder.retire_result()
-        files = write_files(path, write)
+        if not files:
+            files.extend(write_files(path, write))
         if page:
             write_text(path / "samples.md", page)
             say(f"Answers of the reference and of the trained model: {path / 'samples.md'}")

@@ -4,7 +4,6 @@ run.json holds every flag that bears on the weights, hashes of the inputs, and u
 """
 
 import dataclasses
-import datetime
 import hashlib
 import json
 from collections.abc import Collection, Mapping
@@ -12,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from src.flags import flags_of, spelled
-from src.model.sources import Source, context_length
 from src.options import Options
 from src.training.checkpoints import RESULT_NOTES, RunFolder, Settings
+from src.training.migration import upgraded_settings
 
 NOTES = ("alignkit_format", "defaults", "date", "commits", "exact_prompts", *RESULT_NOTES)
 DATA_INPUTS = ("the data", "the records", "the labels")
@@ -41,28 +40,14 @@ def settings_of(options: Options, inputs: Mapping[str, Any]) -> Settings:
 
 
 def completed(saved: Settings, options: Options, folder: RunFolder) -> Settings:
-    """With the flags that were added since at their neutral values, and with the notes that 0.2.0 didn't write."""
-    fields = bearing_flags(options)
+    """With the flags that were added since at their neutral values."""
+    saved = upgraded_settings(saved, options, folder.path)
     added = {
-        spelled(n): as_setting(field.metadata["neutral"]) for n, field in fields.items() if spelled(n) not in saved
+        spelled(name): as_setting(field.metadata["neutral"])
+        for name, field in bearing_flags(options).items()
+        if spelled(name) not in saved
     }
-    if "defaults" not in saved:
-        written = max(path.stat().st_mtime for path in folder.path.rglob("run.json"))
-        saved = saved | {"date": datetime.date.fromtimestamp(written).isoformat()}
-        saved["defaults"] = [name for name, value in former_defaults(options).items() if saved.get(name) == value]
     return saved | added | {"defaults": [*saved["defaults"], *added]}
-
-
-def former_defaults(options: Options) -> Settings:
-    """Those of 0.2.0 that have changed since."""
-    if options.recipe == "dpo":
-        return {"--lr": 5e-6, "--eval-fraction": 0.05, "--quantize": "nf4"}
-    if options.recipe == "dpo-tpu":
-        return {"--lr": 5e-5}
-    config = Source.find(options.model.base, "--base", options.model).config
-    rate = 3e-6 if options.model.full_finetune else 0.25 / config.hidden_size
-    room = context_length(config) - options.values()["max_new_tokens"]
-    return {"--lr": rate, "--eval-fraction": 0.05, "--max-prompt-length": room, "--reward-baseline": 0.0}
 
 
 def adopt(options: Options, saved: Settings) -> Options:
@@ -74,9 +59,7 @@ def adopt(options: Options, saved: Settings) -> Options:
         if spelled(name) in saved["defaults"] and name not in options.given and not isinstance(values[name], tuple)
     }
     commits = tuple(saved.get("commits", {}).items())
-    return options.replace(
-        **kept, date=saved.get("date"), commits=commits, exact_prompts=saved.get("exact_prompts", True)
-    )
+    return options.replace(**kept, date=saved.get("date"), commits=commits, exact_prompts=saved["exact_prompts"])
 
 
 def may_be(options: Options, saved: Settings, but: Collection[str] = ()) -> bool:

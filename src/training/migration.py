@@ -1,7 +1,19 @@
 """What earlier releases wrote, in today's form."""
 
+import datetime
+from pathlib import Path
 from typing import Any
 
+from src.model.sources import Source, context_length
+from src.options import Options
+from src.training.checkpoints import Settings
+
+# What 0.2.0 wrote as its result.
+FORMER_FILES = (
+    *("adapter_config.json", "adapter_model.safetensors", "config.json", "generation_config.json"),
+    *("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors", "tokenizer.json"),
+    *("tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
 RECIPE_STATE_NAMES = {
     "kl_coef": "kl_coef",
     "functions": "rewards_hash",
@@ -9,6 +21,33 @@ RECIPE_STATE_NAMES = {
     "first_scores": "start_scores",
     "first_responses": "start_responses",
 }
+
+
+def unlisted_files(folder: Path) -> list[str]:
+    """The result's, in a folder whose run.json doesn't name them."""
+    return [path.relative_to(folder).as_posix() for pattern in FORMER_FILES for path in folder.glob(pattern)]
+
+
+def upgraded_settings(saved: Settings, options: Options, folder: Path) -> Settings:
+    """A run.json. Up to 0.3.0, only equal prompts were held out together. Up to 0.2.0, it had no notes."""
+    saved = {"exact_prompts": True} | saved
+    if "defaults" in saved:
+        return saved
+    written = max(path.stat().st_mtime for path in folder.rglob("run.json"))
+    defaults = [name for name, value in former_defaults(options).items() if saved.get(name) == value]
+    return saved | {"date": datetime.date.fromtimestamp(written).isoformat(), "defaults": defaults}
+
+
+def former_defaults(options: Options) -> Settings:
+    """Those of 0.2.0 that have changed since."""
+    if options.recipe == "dpo":
+        return {"--lr": 5e-6, "--eval-fraction": 0.05, "--quantize": "nf4"}
+    if options.recipe == "dpo-tpu":
+        return {"--lr": 5e-5}
+    config = Source.find(options.model.base, "--base", options.model).config
+    rate = 3e-6 if options.model.full_finetune else 0.25 / config.hidden_size
+    room = context_length(config) - options.values()["max_new_tokens"]
+    return {"--lr": rate, "--eval-fraction": 0.05, "--max-prompt-length": room, "--reward-baseline": 0.0}
 
 
 def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:

@@ -112,6 +112,13 @@ def test_a_run_that_only_does_harm_leaves_the_model_as_it_started(base, pairs, s
     assert not torch.equal(tiny.logits(tiny.load(base, "out/checkpoint-6")), tiny.logits(tiny.load(base, sft)))
 
 
+def test_a_failure_in_the_closing_samples_leaves_the_result(base, pairs, monkeypatch):
+    monkeypatch.setattr(common, "greedy_answers", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        tiny.train(train_sft, base=base, data=pairs, max_steps=1, show_samples=1)
+    tiny.assert_close(tiny.weights(), tiny.weights("out/checkpoint-1"), 0)
+
+
 def test_a_continued_run_keeps_its_best(base, pairs):
     options = {"base": base, "data": pairs, "eval_fraction": 0.4, "lr": 1e-2, "eval_steps": 100}
     tiny.train(train_sft, max_steps=8, **options)
