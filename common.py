@@ -8820,8 +8820,122 @@ class LibraryDecoder:
         self.mask = self.mask[sequences]
 
 
+# ---- src/rollout/trajectories.py -------------------------------------------------------------------------------------
+# The parts of learning from a model's own samples: an engine samples turns, and an environment answers them.
+
+
+class Response(NamedTuple):
+    """One sampled turn. The tensors have a number for each token."""
+
+    ids: Tokens
+    log_probs: Tensor
+    entropy: Tensor
+    values: Tensor  # from the role's head, and zeros without one
+
+    @staticmethod
+    def empty() -> "Response":
+        return Response(np.zeros(0, np.int32), torch.zeros(0), torch.zeros(0), torch.zeros(0))
+
+    def followed_by(self, later: "Response") -> "Response":
+        return Response(
+            ids=np.concatenate([self.ids, later.ids]),
+            log_probs=torch.cat([self.log_probs, later.log_probs]),
+            entropy=torch.cat([self.entropy, later.entropy]),
+            values=torch.cat([self.values, later.values]),
+        )
+
+
+class Trajectory(NamedTuple):
+    """A prompt and all that has followed it. Tokens are only ever appended, never tokenized again."""
+
+    prompt: Tokens
+    ids: Tokens  # after the prompt
+    is_sampled: np.ndarray  # for each of `ids`. The others are the environment's
+    sampled: Response  # the policy's turns, one after another
+
+    @staticmethod
+    def starting_with(prompt: Tokens) -> "Trajectory":
+        return Trajectory(prompt, np.zeros(0, np.int32), np.zeros(0, bool), Response.empty())
+
+    @property
+    def example(self) -> Example:
+        """As a forward pass takes it."""
+        return Example(self.prompt, (self.ids,))
+
+    @property
+    def length(self) -> int:
+        """Its sampled tokens, which are those that are trained on."""
+        return len(self.sampled.ids)
+
+    def with_turn(self, given: Tokens, response: Response) -> "Trajectory":
+        """With the environment's tokens, and the policy's response to them."""
+        is_sampled = np.repeat([False, True], [len(given), len(response.ids)])
+        return Trajectory(
+            prompt=self.prompt,
+            ids=np.concatenate([self.ids, given, response.ids]),
+            is_sampled=np.concatenate([self.is_sampled, is_sampled]),
+            sampled=self.sampled.followed_by(response),
+        )
+
+
+class Engine(Protocol):
+    """Token ids in, token ids and their log-probabilities out."""
+
+    stop_ids: set[int]
+
+    def sample(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
+        """A response ends at a stop token, at the context's end, or with its `draws`: one uniform number a token."""
+
+    def sync(self, policy: Role) -> None:
+        """Sample from these weights from now on."""
+
+
+class Environment(Protocol):
+    """One episode's other side."""
+
+    def respond(self, trajectory: Trajectory) -> Tokens | None:
+        """After a turn of the policy: the tokens that come before its next turn, or None for the end."""
+
+
+class SingleTurn:
+    """The environment of a plain prompt."""
+
+    def respond(self, trajectory: Trajectory) -> Tokens | None:
+        return None
+
+
+def play(
+    engine: Engine, role: Role, prompts: Sequence[Tokens], environments: Sequence[Environment], draws: Sequence[Tensor]
+) -> list[Trajectory]:
+    """Take turns until each environment ends its episode, or the policy has used up that episode's draws."""
+    trajectories = [Trajectory.starting_with(prompt) for prompt in prompts]
+    waiting = {index: np.zeros(0, np.int32) for index in range(len(prompts))}  # what each gets before its next turn
+    while True:  # also once without prompts, since sharded processes gather their weights together
+        contexts = [
+            np.concatenate([prompts[index], trajectories[index].ids, given]) for index, given in waiting.items()
+        ]
+        unused_draws = [draws[index][trajectories[index].length :] for index in waiting]
+        responses = engine.sample(role, contexts, unused_draws)
+
+        answered, waiting = waiting, {}
+        for (index, given), response in zip(answered.items(), responses, strict=True):
+            if not len(response.ids):  # the context is full
+                continue
+            trajectory = trajectories[index] = trajectories[index].with_turn(given, response)
+            can_go_on = response.ids[-1] in engine.stop_ids and trajectory.length < len(draws[index])
+            reply = environments[index].respond(trajectory) if can_go_on else None
+            if reply is not None:
+                waiting[index] = reply
+        if not waiting:
+            return trajectories
+
+
 # ---- src/rollout/sampling.py -----------------------------------------------------------------------------------------
 # Drawing responses from a policy.
+
+CACHE_SHARE = 0.5  # of free memory; the rest is for the prefill, and for rebuilding the cache
+LOGIT_BYTES = 32  # for each entry of the vocabulary, in the fp32 tensors that drawing a token makes
+LIKELY_LENGTH = 1024  # tokens
 
 
 @dataclass(frozen=True)
@@ -8907,21 +9021,16 @@ def prepared_for_decoding(network: Network) -> Iterator[None]:
         network.adapters.use(active or ())
 
 
-class Response(NamedTuple):
-    ids: Tokens
-    figures: Tensor  # for each token: its log-probability, the entropy, and the number that the role's head gives
+class SampledToken(NamedTuple):
+    id: float  # it comes to the host with the others, as a float
+    log_prob: float
+    entropy: float
+    value: float
 
-    @property
-    def log_probs(self) -> Tensor:
-        return self.figures[:, 0]
 
-    @property
-    def entropy(self) -> Tensor:
-        return self.figures[:, 1]
-
-    @property
-    def values(self) -> Tensor:
-        return self.figures[:, 2]
+def response_of(tokens: list[SampledToken]) -> Response:
+    ids, log_probs, entropy, values = torch.tensor(tokens).unbind(1)
+    return Response(ids.int().numpy(), log_probs, entropy, values)
 
 
 def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -8940,6 +9049,8 @@ def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: floa
 
 
 class Sampler:
+    """The built-in engine."""
+
     def __init__(self, policy: Role, memory: MemoryPlan, options: SamplingOptions, stop_ids: Collection[int]) -> None:
         self.memory, self.options, self.stop_ids = memory, options, set(stop_ids)
         network = policy.activate()
@@ -8962,6 +9073,9 @@ class Sampler:
                 with unsharded(network), network.autocast():
                     self.decode(policy, prompts, [torch.full((2,), 0.5)] * 3)
 
+    def sync(self, policy: Role) -> None:
+        """It samples from the policy's own weights, so there is nothing to copy."""
+
     def decoder(self, network: Network, prompts: list[Tokens], new_tokens: int) -> Decoder:
         if network.path != "packed":
             return LibraryDecoder(network, prompts)
@@ -8976,40 +9090,54 @@ class Sampler:
         decoder = self.decoder(role.network, prompts, len(uniform))
         episodes = list(range(len(prompts)))  # the episode of each of the decoder's sequences
         running = set(episodes)
-        sampled: list[list[list[float]]] = [[] for _ in prompts]
+        sampled: list[list[SampledToken]] = [[] for _ in prompts]
         for position in itertools.count():
-            tokens, *figures = draw_tokens(
-                decoder.logits(), uniform[position], self.options.temperature, self.options.top_p
-            )
-            figures += [role.apply_head(decoder.hidden)] if role.head else []
-            for episode, entry in zip(episodes, torch.stack([tokens, *figures], 1).tolist(), strict=True):
+            drawn = draw_tokens(decoder.logits(), uniform[position], self.options.temperature, self.options.top_p)
+            tokens, log_probs, entropy = drawn
+            values = role.apply_head(decoder.hidden) if role.head else torch.zeros_like(entropy)
+            rows = torch.stack([tokens, log_probs, entropy, values], 1).tolist()  # the step's one wait for the device
+            for episode, token in zip(episodes, map(SampledToken._make, rows), strict=True):
                 if episode in running:
-                    sampled[episode].append(entry)
-                    if entry[0] in self.stop_ids or position + 1 == len(draws[episode]):
+                    sampled[episode].append(token)
+                    if token.id in self.stop_ids or position + 1 == len(draws[episode]):
                         running.remove(episode)
             if not running:
                 break
             if len(running) < len(episodes) and decoder.worth_shrinking(len(running)):
-                decoder.keep(kept := [place for place, episode in enumerate(episodes) if episode in running])
-                episodes, tokens, uniform = [episodes[place] for place in kept], tokens[kept], uniform[:, kept]
+                kept = [place for place, episode in enumerate(episodes) if episode in running]
+                decoder.keep(kept)
+                episodes = [episodes[place] for place in kept]
+                tokens, uniform = tokens[kept], uniform[:, kept]
             decoder.step(tokens)
-        return [Response(table[:, 0].int().numpy(), table[:, 1:]) for table in map(torch.tensor, sampled)]
+        return list(map(response_of, sampled))
 
     def decode_around_switch(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
         """First up to the rope's switch, where a model has one. What goes past it starts again, with a new cache."""
-        responses = [Response(np.zeros(0, np.int32), torch.zeros(0))] * len(prompts)
-        for limit in (role.network.rope_switch + 1, context_length(role.network.config)):
-            limit, todo = min(limit, context_length(role.network.config)), {}
-            for index, (prompt, (ids, _)) in enumerate(zip(prompts, responses, strict=True)):
-                if len(left := draws[index][len(ids) : max(limit - len(prompt), 0)]) and self.stop_ids.isdisjoint(
-                    ids[-1:]
-                ):
-                    todo[index] = left
-            starts = [np.concatenate([prompts[index], responses[index].ids]) for index in todo]
-            for index, new in zip(todo, self.decode(role, starts, list(todo.values())) if todo else [], strict=True):
-                old = responses[index]
-                responses[index] = Response(np.concatenate([old.ids, new.ids]), torch.cat([old.figures, new.figures]))
+        context = context_length(role.network.config)
+        responses = [Response.empty()] * len(prompts)
+        for limit in (min(role.network.rope_switch + 1, context), context):
+            unused_draws = {}
+            for index, (prompt, response) in enumerate(zip(prompts, responses, strict=True)):
+                room = max(limit - len(prompt), 0)
+                unused = draws[index][len(response.ids) : room]
+                has_ended = not self.stop_ids.isdisjoint(response.ids[-1:])
+                if len(unused) and not has_ended:
+                    unused_draws[index] = unused
+            if not unused_draws:
+                continue
+            starts = [np.concatenate([prompts[index], responses[index].ids]) for index in unused_draws]
+            for index, rest in zip(unused_draws, self.decode(role, starts, list(unused_draws.values())), strict=True):
+                responses[index] = responses[index].followed_by(rest)
         return responses
+
+    def fitting_sequences(self, network: Network, prompts: list[Tokens]) -> int:
+        if not prompts:
+            return 1
+        group_size = len(prompts) / len({prompt.tobytes() for prompt in prompts})
+        slots = max(map(len, prompts)) / group_size + likely_length(self.options)
+        cache_bytes = network.cache_width * slots * network.dtype.itemsize
+        sequence_bytes = cache_bytes + LOGIT_BYTES * network.config.vocab_size
+        return max(int(CACHE_SHARE * free_memory(network.device) / sequence_bytes), 1)
 
     @torch.no_grad()
     def sample(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
@@ -9017,23 +9145,21 @@ class Sampler:
         network = role.activate()
         responses: list[Response] = []
         with unsharded(network), prepared_for_decoding(network):
-            sharing = len(prompts) / len({prompt.tobytes() for prompt in prompts}) if prompts else 1
-            length = max(map(len, prompts), default=0) / sharing + likely_length(self.options)
-            per_sequence = network.cache_width * length * network.dtype.itemsize + 32 * network.config.vocab_size
-            size = max(int(free_memory(network.device) / 2 / per_sequence), 1)
+            size = self.fitting_sequences(network, prompts)
             while len(responses) < len(prompts):
                 part = slice(len(responses), len(responses) + size)
                 try:
                     responses += self.decode_around_switch(role, prompts[part], draws[part])
                 except torch.OutOfMemoryError:
-                    if not (size := len(prompts[part]) // 2):
+                    size = len(prompts[part]) // 2
+                    if not size:
                         raise
         return responses
 
 
 def likely_length(options: SamplingOptions) -> int:
     """What memory is planned for. Longer responses are rare, and a pass that runs out of memory is tried again."""
-    return min(options.max_new_tokens, 1024)
+    return min(options.max_new_tokens, LIKELY_LENGTH)
 
 
 # ---- src/rollout/episodes.py -----------------------------------------------------------------------------------------
@@ -9045,17 +9171,29 @@ SHOWN_QUESTION, SHOWN_RESPONSE = 200, 1000  # characters
 
 class Episode(NamedTuple):
     sample: Sample
-    example: Example
-    response: Response
-    ended: bool
+    trajectory: Trajectory
+    ended: bool  # at a stop token
     rewards: list[float]
-    reward: float  # NaN where no reward applies
+    reward: float  # their weighted sum, NaN where none applies
+
+    @property
+    def response(self) -> Response:
+        """All that the policy sampled."""
+        return self.trajectory.sampled
 
 
 class Rollouts:
-    def __init__(self, sampler: Sampler, rewards: Rewards, chat: Chat, options: Options, steps: int) -> None:
-        self.sampler, self.rewards, self.chat, self.memory = sampler, rewards, chat, sampler.memory
-        self.seed, self.shown = options.training.seed, options.output.show_samples
+    def __init__(
+        self, engine: Engine, memory: MemoryPlan, rewards: Rewards, chat: Chat, options: Options, steps: int
+    ) -> None:
+        self.engine = engine
+        self.memory = memory
+        self.rewards = rewards
+        self.chat = chat
+        self.make_environment: Callable[[Item], Environment] = lambda _: SingleTurn()
+        self.sampling = options[SamplingOptions]
+        self.seed = options.training.seed
+        self.shown = options.output.show_samples
         self.progress = types.SimpleNamespace(global_step=0, max_steps=steps)  # as TRL's functions know it
         self.latest: list[Episode] | None = None  # what `collect` last gave
 
@@ -9071,7 +9209,7 @@ class Rollouts:
     def sample_of(self, item: Item, ids: Tokens) -> Sample:
         assert item.conversation
         prompt = item.example.prompt
-        text = self.chat.decode_after(prompt, ids[:-1] if ids[-1] in self.sampler.stop_ids else ids)
+        text = self.chat.decode_after(prompt, ids[:-1] if ids[-1] in self.engine.stop_ids else ids)
         prefill = item.conversation.prefill
         prompt_end = "" if prefill else self.chat.tokenizer.decode(prompt[-8:])  # which may open a thought
         return Sample(item.conversation, prompt, ids, text, without_thoughts(prompt_end, prefill + text))
@@ -9083,29 +9221,27 @@ class Rollouts:
         """A group of responses to each item. It stays whole in one process, and reaches a reward in order."""
         items = self.in_groups(items)
         prompts = [item.example.prompt for item in items]
-        draws = list(torch.from_numpy(generator.random((len(items), self.sampler.options.max_new_tokens), np.float32)))
-        responses = self.memory.retrying(lambda: self.sampler.sample(role, prompts, draws))
-        if not all(response.log_probs.isfinite().all() for response in responses):
+        draws = list(torch.from_numpy(generator.random((len(items), self.sampling.max_new_tokens), np.float32)))
+
+        def play_all() -> list[Trajectory]:
+            return play(self.engine, role, prompts, list(map(self.make_environment, items)), draws)
+
+        trajectories = self.memory.retrying(play_all)
+        if not all(trajectory.sampled.log_probs.isfinite().all() for trajectory in trajectories):
             raise SystemExit(
                 "error: the model's probabilities are not finite. Try a wider --dtype, with a new --output."
             )
-        samples = [self.sample_of(item, response.ids) for item, response in zip(items, responses, strict=True)]
-        each, totals = self.rewards.score(samples, self.memory, self.progress)
+        samples = [self.sample_of(item, each.sampled.ids) for item, each in zip(items, trajectories, strict=True)]
+        rewards, totals = self.rewards.score(samples, self.memory, self.progress)
         if show:
             self.show(samples, totals.tolist())
-        self.latest = [
-            Episode(
-                sample,
-                Example(prompt, (response.ids,)),
-                response,
-                response.ids[-1] in self.sampler.stop_ids,
-                own,
-                total,
+
+        self.latest = []
+        for index, trajectory in enumerate(trajectories):
+            ended = trajectory.ids[-1] in self.engine.stop_ids
+            self.latest.append(
+                Episode(samples[index], trajectory, ended, rewards[index].tolist(), float(totals[index]))
             )
-            for sample, prompt, response, own, total in zip(
-                samples, prompts, responses, each.tolist(), totals.tolist(), strict=True
-            )
-        ]
         return self.latest
 
     def show(self, samples: Sequence[Sample], rewards: Sequence[float]) -> None:
@@ -9115,46 +9251,55 @@ class Rollouts:
             say(f"reward {rewards[index]:.3f}: {question!r} -> {samples[index].text[:SHOWN_RESPONSE]!r}")
 
     @torch.no_grad()
+    def per_sampled_token(
+        self, role: Role, episodes: Sequence[Episode], compute: Callable[[list[Example]], Tensor]
+    ) -> list[Tensor]:
+        """`compute` gives a number for each token after a prompt. Each episode gets those of its sampled tokens."""
+        examples = [episode.trajectory.example for episode in episodes]
+        numbers = self.memory.retrying(lambda: self.memory.per_token(role, examples, compute))
+        return [own[episode.trajectory.is_sampled] for own, episode in zip(numbers, episodes, strict=True)]
+
     def log_probs(self, role: Role, episodes: Sequence[Episode]) -> list[Tensor]:
-        """Of each episode's tokens, from the training pass."""
+        """From the training pass."""
 
         def compute(examples: list[Example]) -> Tensor:
-            return role.network.score_sampled(examples, self.sampler.options.temperature).log_probs
+            return role.network.score_sampled(examples, self.sampling.temperature).log_probs
 
-        examples = [episode.example for episode in episodes]
-        return self.memory.retrying(lambda: self.memory.per_token(role, examples, compute))
+        return self.per_sampled_token(role, episodes, compute)
+
+    def episode_metrics(self, episode: Episode) -> dict[str, float]:
+        metrics = {f"reward_{name}": reward for name, reward in zip(self.rewards.names, episode.rewards, strict=True)}
+        return metrics | {
+            "reward": episode.reward,
+            "response_length": episode.trajectory.length,
+            "eos_share": float(episode.ended),
+            "cut_off": float(not episode.ended),
+            "entropy": float(episode.response.entropy.sum()),
+        }
 
     def summarize(self, episodes: Sequence[Episode], kl: Sequence[Tensor] | None) -> dict[str, float]:
         """Means over the episodes of all processes."""
-        rows = [[e.reward, len(e.response.ids), e.ended, float(e.response.entropy.sum()), *e.rewards] for e in episodes]
-        reward, length, ended, entropy, *each = map(mean_of_known, zip(*gather(rows), strict=True))
-        metrics = {"reward": reward, "response_length": length, "eos_share": ended, "cut_off": 1 - ended}
-        metrics |= {} if kl is None else {"kl": mean_of_known(gather([float(tokens.sum()) for tokens in kl]))}
-        named = {f"reward_{name}": mean for name, mean in zip(self.rewards.names, each, strict=True)}
-        rewards = gather([episode.reward for episode in episodes if not math.isnan(episode.reward)])
-        metrics["highest_reward"] = max(rewards, default=0.0)
+        rows = gather(list(map(self.episode_metrics, episodes)))
+        metrics = {name: mean_of_known(row[name] for row in rows) for name in rows[0]}
+        metrics["entropy"] /= metrics["response_length"]
+        metrics["highest_reward"] = max((row["reward"] for row in rows if not math.isnan(row["reward"])), default=0.0)
         responses = Counter(gather([episode.response.ids.tobytes() for episode in episodes]))
         metrics["commonest_share"] = max(responses.values()) / responses.total()
-        return named | metrics | {"entropy": entropy / length}
+        if kl is not None:
+            metrics["kl"] = mean_of_known(gather([float(tokens.sum()) for tokens in kl]))
+        return metrics
 
-    def log_lines(self, episodes: Sequence[Episode], step: int) -> list[dict[str, Any]]:
+    def log_line(self, episode: Episode, step: int) -> dict[str, Any]:
         def known(value: float) -> float | None:
             return None if math.isnan(value) else value
 
-        return gather(
-            [
-                {
-                    "step": step,
-                    "prompt": Chat.plain(episode.sample.conversation.prompt),
-                    "response": episode.sample.text,
-                }
-                | {
-                    "reward": known(episode.reward),
-                    "rewards": dict(zip(self.rewards.names, map(known, episode.rewards), strict=True)),
-                }
-                for episode in episodes
-            ]
-        )
+        return {
+            "step": step,
+            "prompt": Chat.plain(episode.sample.conversation.prompt),
+            "response": episode.sample.text,
+            "reward": known(episode.reward),
+            "rewards": dict(zip(self.rewards.names, map(known, episode.rewards), strict=True)),
+        }
 
     @torch.no_grad()
     def rescore(self, items: Sequence[Item], groups: Sequence[Sequence[Any]]) -> list[float]:
@@ -9180,7 +9325,8 @@ class Rollouts:
         answers = [(pair, pair.answers[side]["content"]) for pair in own_shard(pairs) for side in (0, -1)]
         samples = [Sample(pair, NO_ANSWER[0], NO_ANSWER[0], text, without_thoughts("", text)) for pair, text in answers]
         for name, scores in zip(self.rewards.inputs, self.rewards.model_scores(samples, self.memory), strict=True):
-            if wins := gather([chosen > rejected for chosen, rejected in chunked(scores, 2)]):
+            wins = gather([chosen > rejected for chosen, rejected in chunked(scores, 2)])
+            if wins:
                 say(f"--reward-{name} prefers the chosen answer in {sum(wins)} of {len(wins)} pairs")
 
 
@@ -9233,7 +9379,7 @@ def make_rollouts(job: Job, run: Run, roles: Sequence[Role], rewards: Rewards) -
     longest = items[int(items.fact("prompt_tokens").argmax())].example.prompt
     memory = MemoryPlan(roles, Example(longest, (np.zeros(likely_length(options)),)), job.options.training)
     sampler = Sampler(policy, memory, options, stop_ids(job.start.base, job.chat))
-    return Rollouts(sampler, rewards, job.chat, job.options, job.steps)
+    return Rollouts(sampler, memory, rewards, job.chat, job.options, job.steps)
 
 
 def spread_over(episodes: Sequence[Episode], count: int) -> list[Episode]:
@@ -9247,8 +9393,8 @@ def spread_over(episodes: Sequence[Episode], count: int) -> list[Episode]:
 
 
 def token_count(episodes: Sequence[Episode]) -> int:
-    prompts = {episode.example.prompt.tobytes(): len(episode.example.prompt) for episode in episodes}
-    return sum(prompts.values()) + sum(len(episode.response.ids) for episode in episodes)
+    prompts = {episode.trajectory.prompt.tobytes(): len(episode.trajectory.prompt) for episode in episodes}
+    return sum(prompts.values()) + sum(len(episode.trajectory.ids) for episode in episodes)
 
 
 def episode_probe(job: Job, rollouts: Rollouts, policy: Role, episodes: Sequence[Episode]) -> Probe:
@@ -9350,7 +9496,7 @@ def roll_out(
     rollouts.progress.global_step, generator = run.step, rollouts.seeded(run.step + 1)
     episodes = rollouts.collect(policy, items, generator, show=run.step % 10 == 0)
     run.stop_if_asked()  # nothing has changed yet, and a dying machine may not wait for the update
-    lines = rollouts.log_lines(episodes, run.step + 1)
+    lines = gather([rollouts.log_line(episode, run.step + 1) for episode in episodes])
     if run.folder and is_main_process():
         run.folder.append(ROLLOUT_LOG, lines, durable=True)
     if run.step == 0 and rollouts.chat.templated and (ended := np.mean(gather([e.ended for e in episodes]))) <= 0.1:
@@ -9540,7 +9686,7 @@ class Targets(NamedTuple):
 class TrainingSample:
     """An episode that an update can learn from."""
 
-    example: Example
+    trajectory: Trajectory
     targets: Targets
     first_log_probs: Tensor | None = None  # from the step's first pass over it, on the device
 
@@ -9558,6 +9704,13 @@ class MicroBatch(NamedTuple):
     @property
     def lengths(self) -> list[int]:
         return [sample.length for sample in self.samples]
+
+    def sampled(self, numbers: Tensor) -> Tensor:
+        """Of a row for each token after a prompt, those of the sampled tokens."""
+        is_sampled = np.concatenate([sample.trajectory.is_sampled for sample in self.samples])
+        if is_sampled.all():
+            return numbers
+        return numbers.index_select(0, to_device([np.flatnonzero(is_sampled)], numbers.device))
 
     def log_ratios(self, log_probs: Tensor) -> Tensor:
         """Of the policy now to the policy before this step."""
@@ -9629,18 +9782,20 @@ class PolicyUpdate:
         tally = Tally()
         for batch in self.micro_batches(self.policy, samples, token_weight):
             scores = self.policy.network.score_sampled(batch.examples, self.temperature)
+            scores = Scores(batch.sampled(scores.hidden), batch.sampled(scores.log_probs))
             tally.add("sampler_gap", (scores.log_probs.detach() - batch.targets.sampled_log_probs).abs(), token_weight)
             self.optimizer.backward(self.loss(batch, scores, tally))
         # Each backward pass ends before the adapters switch: checkpointed layers would rerun with the wrong ones.
         if self.critic:
             for batch in self.micro_batches(self.critic.role, samples, token_weight):
-                values = self.critic.role.numbers(batch.examples)
+                values = batch.sampled(self.critic.role.numbers(batch.examples))
                 self.optimizer.backward(self.critic.loss(batch, values, tally))
         return tally
 
     def micro_batches(self, role: Role, samples: list[TrainingSample], token_weight: float) -> Iterator[MicroBatch]:
         network = role.activate()
-        for indices, examples in self.optimizer.memory.sequence_batches(network, [each.example for each in samples]):
+        sequences = [sample.trajectory.example for sample in samples]
+        for indices, examples in self.optimizer.memory.sequence_batches(network, sequences):
             chosen = [samples[index] for index in indices]
             targets = Targets.joined([sample.targets for sample in chosen], network.device)
             yield MicroBatch(chosen, examples, targets, token_weight)

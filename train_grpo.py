@@ -130,7 +130,7 @@ def training_samples(
     """Without a KL in the loss, an episode with no advantage is left out, and costs no pass."""
     if own.advantage == "rloo":
         reference = None
-    lengths = [len(episode.response.ids) if episode.ended or not own.mask_cut_off else 0 for episode in episodes]
+    lengths = [episode.trajectory.length if episode.ended or not own.mask_cut_off else 0 for episode in episodes]
     all_lengths = gather(lengths)
     all_tokens = sum(all_lengths)
 
@@ -145,7 +145,7 @@ def training_samples(
             reference_log_probs=reference[index] if reference else None,
             weights=torch.full((length,), 1 / divisor),
         )
-        samples.append(TrainingSample(episode.example, targets))
+        samples.append(TrainingSample(episode.trajectory, targets))
     return samples
 
 
@@ -212,6 +212,7 @@ def train(job: Job) -> None:
 
             samples = training_samples(episodes, advantages, theirs, own)
             run.log(update.step([samples] * own.ppo_epochs, episode_probe(job, rollouts, policy, episodes)))
+            rollouts.engine.sync(policy)
             reason = idle_reason([run.metrics])
             if reason and reason != idle_reason(run.history[-1:]) and not is_at_its_best(run.metrics, run.history):
                 say(f"Nothing can be learned from this step. It needs {reason}.")

@@ -27,7 +27,6 @@ from common import (
     Critic,
     Episode,
     Job,
-    MemoryPlan,
     MicroBatch,
     Network,
     Optimizer,
@@ -37,6 +36,7 @@ from common import (
     RewardOptions,
     Rewards,
     Role,
+    Rollouts,
     SamplingOptions,
     Scores,
     Source,
@@ -238,11 +238,10 @@ def adapt_kl_coef(coefficient: float, kl: float, target: float, episodes: int, h
 # ---- Training ------------------------------------------------------------------------------------------------------
 
 
-@torch.no_grad()
-def old_values(roles: Roles, memory: MemoryPlan, episodes: list[Episode]) -> list[Tensor]:
+def old_values(roles: Roles, rollouts: Rollouts, episodes: list[Episode]) -> list[Tensor]:
     if roles.value_shares_policy:
         return [episode.response.values for episode in episodes]
-    return memory.retrying(lambda: memory.per_token(roles.value, [e.example for e in episodes], roles.value.numbers))
+    return rollouts.per_sampled_token(roles.value, episodes, roles.value.numbers)
 
 
 def final_scores(episodes: list[Episode], ppo: PpoOptions) -> list[float]:
@@ -361,13 +360,14 @@ def train(job: Job) -> None:
             if ppo.kl_budget and metrics["kl"] - first_kl > ppo.kl_budget:
                 optimizer.rate_factor *= RATE_OVER_BUDGET
 
-            values = old_values(roles, rollouts.memory, episodes)
+            values = old_values(roles, rollouts, episodes)
             targets = make_targets(episodes, log_probs, kl, values, run.state.kl_coef, ppo)
-            samples = [TrainingSample(episode.example, own) for episode, own in zip(episodes, targets, strict=True)]
+            samples = [TrainingSample(episode.trajectory, own) for episode, own in zip(episodes, targets, strict=True)]
             # Whitening gives the gradient its usual size even where the rewards have nothing left to say.
             signal = float(np.std(gather(final_scores(episodes, ppo))))
             probe = episode_probe(job, rollouts, policy, episodes)
             run.log(update.step(mini_batches(samples, options, generator), probe, signal))
+            rollouts.engine.sync(policy)
             if ppo.adaptive_kl:
                 size = options.training.batch_size
                 run.state.kl_coef = adapt_kl_coef(run.state.kl_coef, metrics["kl"], ppo.kl_target, size, ppo.kl_horizon)

@@ -72,7 +72,7 @@ def make_rollouts(job: Job, run: Run, roles: Sequence[Role], rewards: Rewards) -
     longest = items[int(items.fact("prompt_tokens").argmax())].example.prompt
     memory = MemoryPlan(roles, Example(longest, (np.zeros(likely_length(options)),)), job.options.training)
     sampler = Sampler(policy, memory, options, stop_ids(job.start.base, job.chat))
-    return Rollouts(sampler, rewards, job.chat, job.options, job.steps)
+    return Rollouts(sampler, memory, rewards, job.chat, job.options, job.steps)
 
 
 def spread_over(episodes: Sequence[Episode], count: int) -> list[Episode]:
@@ -86,8 +86,8 @@ def spread_over(episodes: Sequence[Episode], count: int) -> list[Episode]:
 
 
 def token_count(episodes: Sequence[Episode]) -> int:
-    prompts = {episode.example.prompt.tobytes(): len(episode.example.prompt) for episode in episodes}
-    return sum(prompts.values()) + sum(len(episode.response.ids) for episode in episodes)
+    prompts = {episode.trajectory.prompt.tobytes(): len(episode.trajectory.prompt) for episode in episodes}
+    return sum(prompts.values()) + sum(len(episode.trajectory.ids) for episode in episodes)
 
 
 def episode_probe(job: Job, rollouts: Rollouts, policy: Role, episodes: Sequence[Episode]) -> Probe:
@@ -189,7 +189,7 @@ def roll_out(
     rollouts.progress.global_step, generator = run.step, rollouts.seeded(run.step + 1)
     episodes = rollouts.collect(policy, items, generator, show=run.step % 10 == 0)
     run.stop_if_asked()  # nothing has changed yet, and a dying machine may not wait for the update
-    lines = rollouts.log_lines(episodes, run.step + 1)
+    lines = gather([rollouts.log_line(episode, run.step + 1) for episode in episodes])
     if run.folder and is_main_process():
         run.folder.append(ROLLOUT_LOG, lines, durable=True)
     if run.step == 0 and rollouts.chat.templated and (ended := np.mean(gather([e.ended for e in episodes]))) <= 0.1:

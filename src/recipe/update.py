@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from src.devices import gather
+from src.devices import gather, to_device
 from src.model.network import Role, Scores
+from src.rollout.trajectories import Trajectory
 from src.sequences import Example
 from src.training.evaluation import Metrics
 from src.training.optimizer import Optimizer, Tally
@@ -41,7 +43,7 @@ class Targets(NamedTuple):
 class TrainingSample:
     """An episode that an update can learn from."""
 
-    example: Example
+    trajectory: Trajectory
     targets: Targets
     first_log_probs: Tensor | None = None  # from the step's first pass over it, on the device
 
@@ -59,6 +61,13 @@ class MicroBatch(NamedTuple):
     @property
     def lengths(self) -> list[int]:
         return [sample.length for sample in self.samples]
+
+    def sampled(self, numbers: Tensor) -> Tensor:
+        """Of a row for each token after a prompt, those of the sampled tokens."""
+        is_sampled = np.concatenate([sample.trajectory.is_sampled for sample in self.samples])
+        if is_sampled.all():
+            return numbers
+        return numbers.index_select(0, to_device([np.flatnonzero(is_sampled)], numbers.device))
 
     def log_ratios(self, log_probs: Tensor) -> Tensor:
         """Of the policy now to the policy before this step."""
@@ -130,18 +139,20 @@ class PolicyUpdate:
         tally = Tally()
         for batch in self.micro_batches(self.policy, samples, token_weight):
             scores = self.policy.network.score_sampled(batch.examples, self.temperature)
+            scores = Scores(batch.sampled(scores.hidden), batch.sampled(scores.log_probs))
             tally.add("sampler_gap", (scores.log_probs.detach() - batch.targets.sampled_log_probs).abs(), token_weight)
             self.optimizer.backward(self.loss(batch, scores, tally))
         # Each backward pass ends before the adapters switch: checkpointed layers would rerun with the wrong ones.
         if self.critic:
             for batch in self.micro_batches(self.critic.role, samples, token_weight):
-                values = self.critic.role.numbers(batch.examples)
+                values = batch.sampled(self.critic.role.numbers(batch.examples))
                 self.optimizer.backward(self.critic.loss(batch, values, tally))
         return tally
 
     def micro_batches(self, role: Role, samples: list[TrainingSample], token_weight: float) -> Iterator[MicroBatch]:
         network = role.activate()
-        for indices, examples in self.optimizer.memory.sequence_batches(network, [each.example for each in samples]):
+        sequences = [sample.trajectory.example for sample in samples]
+        for indices, examples in self.optimizer.memory.sequence_batches(network, sequences):
             chosen = [samples[index] for index in indices]
             targets = Targets.joined([sample.targets for sample in chosen], network.device)
             yield MicroBatch(chosen, examples, targets, token_weight)

@@ -4,7 +4,7 @@ import itertools
 import math
 import types
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +16,13 @@ from src.data.chat import Chat, without_thoughts
 from src.data.items import Item
 from src.devices import gather, own_shard, process_rank
 from src.errors import say
+from src.model.memory import MemoryPlan
 from src.model.network import Role
 from src.options import Options
 from src.rollout.forms import Sample
 from src.rollout.rewards import Rewards
-from src.rollout.sampling import Response, Sampler
+from src.rollout.sampling import SamplingOptions
+from src.rollout.trajectories import Engine, Environment, Response, SingleTurn, Trajectory, play
 from src.sequences import NO_ANSWER, Example, T, Tokens, chunked, mean_of_known
 
 CHECKED_PAIRS, SEARCHED_FOR_PAIRS = 64, 1000
@@ -29,17 +31,29 @@ SHOWN_QUESTION, SHOWN_RESPONSE = 200, 1000  # characters
 
 class Episode(NamedTuple):
     sample: Sample
-    example: Example
-    response: Response
-    ended: bool
+    trajectory: Trajectory
+    ended: bool  # at a stop token
     rewards: list[float]
-    reward: float  # NaN where no reward applies
+    reward: float  # their weighted sum, NaN where none applies
+
+    @property
+    def response(self) -> Response:
+        """All that the policy sampled."""
+        return self.trajectory.sampled
 
 
 class Rollouts:
-    def __init__(self, sampler: Sampler, rewards: Rewards, chat: Chat, options: Options, steps: int) -> None:
-        self.sampler, self.rewards, self.chat, self.memory = sampler, rewards, chat, sampler.memory
-        self.seed, self.shown = options.training.seed, options.output.show_samples
+    def __init__(
+        self, engine: Engine, memory: MemoryPlan, rewards: Rewards, chat: Chat, options: Options, steps: int
+    ) -> None:
+        self.engine = engine
+        self.memory = memory
+        self.rewards = rewards
+        self.chat = chat
+        self.make_environment: Callable[[Item], Environment] = lambda _: SingleTurn()
+        self.sampling = options[SamplingOptions]
+        self.seed = options.training.seed
+        self.shown = options.output.show_samples
         self.progress = types.SimpleNamespace(global_step=0, max_steps=steps)  # as TRL's functions know it
         self.latest: list[Episode] | None = None  # what `collect` last gave
 
@@ -55,7 +69,7 @@ class Rollouts:
     def sample_of(self, item: Item, ids: Tokens) -> Sample:
         assert item.conversation
         prompt = item.example.prompt
-        text = self.chat.decode_after(prompt, ids[:-1] if ids[-1] in self.sampler.stop_ids else ids)
+        text = self.chat.decode_after(prompt, ids[:-1] if ids[-1] in self.engine.stop_ids else ids)
         prefill = item.conversation.prefill
         prompt_end = "" if prefill else self.chat.tokenizer.decode(prompt[-8:])  # which may open a thought
         return Sample(item.conversation, prompt, ids, text, without_thoughts(prompt_end, prefill + text))
@@ -67,29 +81,27 @@ class Rollouts:
         """A group of responses to each item. It stays whole in one process, and reaches a reward in order."""
         items = self.in_groups(items)
         prompts = [item.example.prompt for item in items]
-        draws = list(torch.from_numpy(generator.random((len(items), self.sampler.options.max_new_tokens), np.float32)))
-        responses = self.memory.retrying(lambda: self.sampler.sample(role, prompts, draws))
-        if not all(response.log_probs.isfinite().all() for response in responses):
+        draws = list(torch.from_numpy(generator.random((len(items), self.sampling.max_new_tokens), np.float32)))
+
+        def play_all() -> list[Trajectory]:
+            return play(self.engine, role, prompts, list(map(self.make_environment, items)), draws)
+
+        trajectories = self.memory.retrying(play_all)
+        if not all(trajectory.sampled.log_probs.isfinite().all() for trajectory in trajectories):
             raise SystemExit(
                 "error: the model's probabilities are not finite. Try a wider --dtype, with a new --output."
             )
-        samples = [self.sample_of(item, response.ids) for item, response in zip(items, responses, strict=True)]
-        each, totals = self.rewards.score(samples, self.memory, self.progress)
+        samples = [self.sample_of(item, each.sampled.ids) for item, each in zip(items, trajectories, strict=True)]
+        rewards, totals = self.rewards.score(samples, self.memory, self.progress)
         if show:
             self.show(samples, totals.tolist())
-        self.latest = [
-            Episode(
-                sample,
-                Example(prompt, (response.ids,)),
-                response,
-                response.ids[-1] in self.sampler.stop_ids,
-                own,
-                total,
+
+        self.latest = []
+        for index, trajectory in enumerate(trajectories):
+            ended = trajectory.ids[-1] in self.engine.stop_ids
+            self.latest.append(
+                Episode(samples[index], trajectory, ended, rewards[index].tolist(), float(totals[index]))
             )
-            for sample, prompt, response, own, total in zip(
-                samples, prompts, responses, each.tolist(), totals.tolist(), strict=True
-            )
-        ]
         return self.latest
 
     def show(self, samples: Sequence[Sample], rewards: Sequence[float]) -> None:
@@ -99,46 +111,55 @@ class Rollouts:
             say(f"reward {rewards[index]:.3f}: {question!r} -> {samples[index].text[:SHOWN_RESPONSE]!r}")
 
     @torch.no_grad()
+    def per_sampled_token(
+        self, role: Role, episodes: Sequence[Episode], compute: Callable[[list[Example]], Tensor]
+    ) -> list[Tensor]:
+        """`compute` gives a number for each token after a prompt. Each episode gets those of its sampled tokens."""
+        examples = [episode.trajectory.example for episode in episodes]
+        numbers = self.memory.retrying(lambda: self.memory.per_token(role, examples, compute))
+        return [own[episode.trajectory.is_sampled] for own, episode in zip(numbers, episodes, strict=True)]
+
     def log_probs(self, role: Role, episodes: Sequence[Episode]) -> list[Tensor]:
-        """Of each episode's tokens, from the training pass."""
+        """From the training pass."""
 
         def compute(examples: list[Example]) -> Tensor:
-            return role.network.score_sampled(examples, self.sampler.options.temperature).log_probs
+            return role.network.score_sampled(examples, self.sampling.temperature).log_probs
 
-        examples = [episode.example for episode in episodes]
-        return self.memory.retrying(lambda: self.memory.per_token(role, examples, compute))
+        return self.per_sampled_token(role, episodes, compute)
+
+    def episode_metrics(self, episode: Episode) -> dict[str, float]:
+        metrics = {f"reward_{name}": reward for name, reward in zip(self.rewards.names, episode.rewards, strict=True)}
+        return metrics | {
+            "reward": episode.reward,
+            "response_length": episode.trajectory.length,
+            "eos_share": float(episode.ended),
+            "cut_off": float(not episode.ended),
+            "entropy": float(episode.response.entropy.sum()),
+        }
 
     def summarize(self, episodes: Sequence[Episode], kl: Sequence[Tensor] | None) -> dict[str, float]:
         """Means over the episodes of all processes."""
-        rows = [[e.reward, len(e.response.ids), e.ended, float(e.response.entropy.sum()), *e.rewards] for e in episodes]
-        reward, length, ended, entropy, *each = map(mean_of_known, zip(*gather(rows), strict=True))
-        metrics = {"reward": reward, "response_length": length, "eos_share": ended, "cut_off": 1 - ended}
-        metrics |= {} if kl is None else {"kl": mean_of_known(gather([float(tokens.sum()) for tokens in kl]))}
-        named = {f"reward_{name}": mean for name, mean in zip(self.rewards.names, each, strict=True)}
-        rewards = gather([episode.reward for episode in episodes if not math.isnan(episode.reward)])
-        metrics["highest_reward"] = max(rewards, default=0.0)
+        rows = gather(list(map(self.episode_metrics, episodes)))
+        metrics = {name: mean_of_known(row[name] for row in rows) for name in rows[0]}
+        metrics["entropy"] /= metrics["response_length"]
+        metrics["highest_reward"] = max((row["reward"] for row in rows if not math.isnan(row["reward"])), default=0.0)
         responses = Counter(gather([episode.response.ids.tobytes() for episode in episodes]))
         metrics["commonest_share"] = max(responses.values()) / responses.total()
-        return named | metrics | {"entropy": entropy / length}
+        if kl is not None:
+            metrics["kl"] = mean_of_known(gather([float(tokens.sum()) for tokens in kl]))
+        return metrics
 
-    def log_lines(self, episodes: Sequence[Episode], step: int) -> list[dict[str, Any]]:
+    def log_line(self, episode: Episode, step: int) -> dict[str, Any]:
         def known(value: float) -> float | None:
             return None if math.isnan(value) else value
 
-        return gather(
-            [
-                {
-                    "step": step,
-                    "prompt": Chat.plain(episode.sample.conversation.prompt),
-                    "response": episode.sample.text,
-                }
-                | {
-                    "reward": known(episode.reward),
-                    "rewards": dict(zip(self.rewards.names, map(known, episode.rewards), strict=True)),
-                }
-                for episode in episodes
-            ]
-        )
+        return {
+            "step": step,
+            "prompt": Chat.plain(episode.sample.conversation.prompt),
+            "response": episode.sample.text,
+            "reward": known(episode.reward),
+            "rewards": dict(zip(self.rewards.names, map(known, episode.rewards), strict=True)),
+        }
 
     @torch.no_grad()
     def rescore(self, items: Sequence[Item], groups: Sequence[Sequence[Any]]) -> list[float]:
@@ -164,5 +185,6 @@ class Rollouts:
         answers = [(pair, pair.answers[side]["content"]) for pair in own_shard(pairs) for side in (0, -1)]
         samples = [Sample(pair, NO_ANSWER[0], NO_ANSWER[0], text, without_thoughts("", text)) for pair, text in answers]
         for name, scores in zip(self.rewards.inputs, self.rewards.model_scores(samples, self.memory), strict=True):
-            if wins := gather([chosen > rejected for chosen, rejected in chunked(scores, 2)]):
+            wins = gather([chosen > rejected for chosen, rejected in chunked(scores, 2)])
+            if wins:
                 say(f"--reward-{name} prefers the chosen answer in {sum(wins)} of {len(wins)} pairs")

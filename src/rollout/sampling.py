@@ -23,7 +23,12 @@ from src.model.memory import MemoryPlan
 from src.model.network import Network, Role
 from src.model.sources import context_length
 from src.rollout.decoders import Decoder, GroupDecoder, LibraryDecoder
+from src.rollout.trajectories import Response
 from src.sequences import NO_ANSWER, Example, Tokens
+
+CACHE_SHARE = 0.5  # of free memory; the rest is for the prefill, and for rebuilding the cache
+LOGIT_BYTES = 32  # for each entry of the vocabulary, in the fp32 tensors that drawing a token makes
+LIKELY_LENGTH = 1024  # tokens
 
 
 @dataclass(frozen=True)
@@ -109,21 +114,16 @@ def prepared_for_decoding(network: Network) -> Iterator[None]:
         network.adapters.use(active or ())
 
 
-class Response(NamedTuple):
-    ids: Tokens
-    figures: Tensor  # for each token: its log-probability, the entropy, and the number that the role's head gives
+class SampledToken(NamedTuple):
+    id: float  # it comes to the host with the others, as a float
+    log_prob: float
+    entropy: float
+    value: float
 
-    @property
-    def log_probs(self) -> Tensor:
-        return self.figures[:, 0]
 
-    @property
-    def entropy(self) -> Tensor:
-        return self.figures[:, 1]
-
-    @property
-    def values(self) -> Tensor:
-        return self.figures[:, 2]
+def response_of(tokens: list[SampledToken]) -> Response:
+    ids, log_probs, entropy, values = torch.tensor(tokens).unbind(1)
+    return Response(ids.int().numpy(), log_probs, entropy, values)
 
 
 def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -142,6 +142,8 @@ def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: floa
 
 
 class Sampler:
+    """The built-in engine."""
+
     def __init__(self, policy: Role, memory: MemoryPlan, options: SamplingOptions, stop_ids: Collection[int]) -> None:
         self.memory, self.options, self.stop_ids = memory, options, set(stop_ids)
         network = policy.activate()
@@ -164,6 +166,9 @@ class Sampler:
                 with unsharded(network), network.autocast():
                     self.decode(policy, prompts, [torch.full((2,), 0.5)] * 3)
 
+    def sync(self, policy: Role) -> None:
+        """It samples from the policy's own weights, so there is nothing to copy."""
+
     def decoder(self, network: Network, prompts: list[Tokens], new_tokens: int) -> Decoder:
         if network.path != "packed":
             return LibraryDecoder(network, prompts)
@@ -178,40 +183,54 @@ class Sampler:
         decoder = self.decoder(role.network, prompts, len(uniform))
         episodes = list(range(len(prompts)))  # the episode of each of the decoder's sequences
         running = set(episodes)
-        sampled: list[list[list[float]]] = [[] for _ in prompts]
+        sampled: list[list[SampledToken]] = [[] for _ in prompts]
         for position in itertools.count():
-            tokens, *figures = draw_tokens(
-                decoder.logits(), uniform[position], self.options.temperature, self.options.top_p
-            )
-            figures += [role.apply_head(decoder.hidden)] if role.head else []
-            for episode, entry in zip(episodes, torch.stack([tokens, *figures], 1).tolist(), strict=True):
+            drawn = draw_tokens(decoder.logits(), uniform[position], self.options.temperature, self.options.top_p)
+            tokens, log_probs, entropy = drawn
+            values = role.apply_head(decoder.hidden) if role.head else torch.zeros_like(entropy)
+            rows = torch.stack([tokens, log_probs, entropy, values], 1).tolist()  # the step's one wait for the device
+            for episode, token in zip(episodes, map(SampledToken._make, rows), strict=True):
                 if episode in running:
-                    sampled[episode].append(entry)
-                    if entry[0] in self.stop_ids or position + 1 == len(draws[episode]):
+                    sampled[episode].append(token)
+                    if token.id in self.stop_ids or position + 1 == len(draws[episode]):
                         running.remove(episode)
             if not running:
                 break
             if len(running) < len(episodes) and decoder.worth_shrinking(len(running)):
-                decoder.keep(kept := [place for place, episode in enumerate(episodes) if episode in running])
-                episodes, tokens, uniform = [episodes[place] for place in kept], tokens[kept], uniform[:, kept]
+                kept = [place for place, episode in enumerate(episodes) if episode in running]
+                decoder.keep(kept)
+                episodes = [episodes[place] for place in kept]
+                tokens, uniform = tokens[kept], uniform[:, kept]
             decoder.step(tokens)
-        return [Response(table[:, 0].int().numpy(), table[:, 1:]) for table in map(torch.tensor, sampled)]
+        return list(map(response_of, sampled))
 
     def decode_around_switch(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
         """First up to the rope's switch, where a model has one. What goes past it starts again, with a new cache."""
-        responses = [Response(np.zeros(0, np.int32), torch.zeros(0))] * len(prompts)
-        for limit in (role.network.rope_switch + 1, context_length(role.network.config)):
-            limit, todo = min(limit, context_length(role.network.config)), {}
-            for index, (prompt, (ids, _)) in enumerate(zip(prompts, responses, strict=True)):
-                if len(left := draws[index][len(ids) : max(limit - len(prompt), 0)]) and self.stop_ids.isdisjoint(
-                    ids[-1:]
-                ):
-                    todo[index] = left
-            starts = [np.concatenate([prompts[index], responses[index].ids]) for index in todo]
-            for index, new in zip(todo, self.decode(role, starts, list(todo.values())) if todo else [], strict=True):
-                old = responses[index]
-                responses[index] = Response(np.concatenate([old.ids, new.ids]), torch.cat([old.figures, new.figures]))
+        context = context_length(role.network.config)
+        responses = [Response.empty()] * len(prompts)
+        for limit in (min(role.network.rope_switch + 1, context), context):
+            unused_draws = {}
+            for index, (prompt, response) in enumerate(zip(prompts, responses, strict=True)):
+                room = max(limit - len(prompt), 0)
+                unused = draws[index][len(response.ids) : room]
+                has_ended = not self.stop_ids.isdisjoint(response.ids[-1:])
+                if len(unused) and not has_ended:
+                    unused_draws[index] = unused
+            if not unused_draws:
+                continue
+            starts = [np.concatenate([prompts[index], responses[index].ids]) for index in unused_draws]
+            for index, rest in zip(unused_draws, self.decode(role, starts, list(unused_draws.values())), strict=True):
+                responses[index] = responses[index].followed_by(rest)
         return responses
+
+    def fitting_sequences(self, network: Network, prompts: list[Tokens]) -> int:
+        if not prompts:
+            return 1
+        group_size = len(prompts) / len({prompt.tobytes() for prompt in prompts})
+        slots = max(map(len, prompts)) / group_size + likely_length(self.options)
+        cache_bytes = network.cache_width * slots * network.dtype.itemsize
+        sequence_bytes = cache_bytes + LOGIT_BYTES * network.config.vocab_size
+        return max(int(CACHE_SHARE * free_memory(network.device) / sequence_bytes), 1)
 
     @torch.no_grad()
     def sample(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
@@ -219,20 +238,18 @@ class Sampler:
         network = role.activate()
         responses: list[Response] = []
         with unsharded(network), prepared_for_decoding(network):
-            sharing = len(prompts) / len({prompt.tobytes() for prompt in prompts}) if prompts else 1
-            length = max(map(len, prompts), default=0) / sharing + likely_length(self.options)
-            per_sequence = network.cache_width * length * network.dtype.itemsize + 32 * network.config.vocab_size
-            size = max(int(free_memory(network.device) / 2 / per_sequence), 1)
+            size = self.fitting_sequences(network, prompts)
             while len(responses) < len(prompts):
                 part = slice(len(responses), len(responses) + size)
                 try:
                     responses += self.decode_around_switch(role, prompts[part], draws[part])
                 except torch.OutOfMemoryError:
-                    if not (size := len(prompts[part]) // 2):
+                    size = len(prompts[part]) // 2
+                    if not size:
                         raise
         return responses
 
 
 def likely_length(options: SamplingOptions) -> int:
     """What memory is planned for. Longer responses are rare, and a pass that runs out of memory is tried again."""
-    return min(options.max_new_tokens, 1024)
+    return min(options.max_new_tokens, LIKELY_LENGTH)

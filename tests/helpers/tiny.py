@@ -12,6 +12,7 @@ import sys
 import types
 from pathlib import Path
 
+import numpy as np
 import peft
 import pytest
 import safetensors.torch
@@ -199,6 +200,15 @@ def scene(script, *, trained=True, **options):
         patch.setattr(common.Run, "steps", watching)
         script.main(flags(**options))
     return types.SimpleNamespace(**seen)
+
+
+def episode(log_probs, reward, ended=True):
+    """Of one turn."""
+    log_probs, nothing = torch.tensor(log_probs), np.zeros(0, np.int32)
+    response = common.Response(np.zeros(len(log_probs), np.int32), log_probs, 0 * log_probs, 0 * log_probs)
+    return common.Episode(
+        None, common.Trajectory.starting_with(nothing).with_turn(nothing, response), ended, [], reward
+    )
 
 
 def during_step(monkeypatch, number, action):

@@ -155,8 +155,7 @@ def test_a_function_gets_the_responses_whatever_else_it_takes(base, parameters, 
 
 def test_rloo_has_the_kl_in_its_reward():
     def episode(reward, log_probs):
-        response = common.Response(np.zeros(len(log_probs)), torch.tensor(log_probs)[:, None])
-        return common.Episode(None, None, response, True, [], reward)
+        return tiny.episode(log_probs, reward)
 
     own = train_grpo.GroupOptions(2, "rloo", scale_rewards=False, average="sums", kl_coef=0.5)
     episodes = [episode(3.0, [-1.0, -1.0]), episode(1.0, [-2.0])]

@@ -51,8 +51,7 @@ def test_the_kl_controller_by_hand():
 def test_the_score_goes_on_the_last_token_with_baseline_and_eos_penalty(build):
     ppo = build(reward_baseline=1, gae_lambda=1).ppo
     zeros, kl, values = torch.zeros(2), tensor([2.0, 4]), tensor([0.5, 1])
-    response = common.Response(np.zeros(2), torch.zeros(2, 3))
-    episodes = [common.Episode(None, None, response, ended, [], 10.0) for ended in (True, False)]
+    episodes = [tiny.episode([0.0, 0.0], 10.0, ended) for ended in (True, False)]
     targets = train_ppo.make_targets(episodes, [zeros] * 2, [kl] * 2, [values] * 2, 0.5, ppo)
     # Rewards: -1 and -2 + 10 - 1, less 1 without an EOS. Advantages: 5.5, 6, 4.5, 5, of mean 5.25 and variance 5/16.
     assert [target.returns.tolist() for target in targets] == [[6, 7], [5, 6]]
@@ -80,13 +79,13 @@ def test_every_stop_token_ends_a_response_and_is_trained_on(build):
     base = tiny.save_model("base")
     transformers.GenerationConfig(eos_token_id=list(range(100, 160))).save_pretrained(base)
     scene = build(base=base)
-    stops = scene.rollouts.sampler.stop_ids
+    stops = scene.rollouts.engine.stop_ids
     assert stops == {2, *range(100, 160)}
     episodes = scene.rollouts.collect(scene.policy, scene.job.items[:6], scene.rollouts.seeded(1), show=False)
     assert any(episode.ended for episode in episodes)
     for episode, log_probs in zip(episodes, scene.rollouts.log_probs(scene.policy, episodes), strict=True):
-        assert (episode.example.answers[0][-1] in stops) == episode.ended
-        assert len(log_probs) == len(episode.example.answers[0])
+        assert (episode.trajectory.ids[-1] in stops) == episode.ended
+        assert len(log_probs) == len(episode.trajectory.ids)
 
 
 @pytest.mark.parametrize("pad_is_eos", [False, True])

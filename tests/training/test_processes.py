@@ -94,6 +94,7 @@ def test_ppo_samples_differ_and_statistics_span_the_processes(ppo):
 
 def test_sharded_ppo_equals_unsharded_ppo(ppo):
     options = ppo | {"reward_function": f"{REWARDS}:noisy", "full_finetune": True, "batch_size": 5}
+    options["eval_fraction"] = 0.01  # one prompt, so that a process has none
     in_two_processes("train_ppo", output="whole", **options)
     in_two_processes("train_ppo", shard=True, micro_batch_tokens=40, show_samples=1, **options)
     for name in ("reward", "kl", "value_loss", "grad_norm", "eval_reward"):
