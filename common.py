@@ -5194,6 +5194,16 @@ def check_half_precision(model: Any, texts: Sequence[Tokens]) -> None:
 # ---- src/model/policy.py ---------------------------------------------------------------------------------------------
 # Building the policy and its reference on the base model.
 
+FULL_FINETUNE_GAIN = 1000.0  # so that its highest rate is about a thirtieth of a usual LoRA's
+
+
+class SideAdapter(NamedTuple):
+    """Of another role on the policy's base."""
+
+    name: str
+    adapter: Adapter
+    trains: bool
+
 
 class Start(NamedTuple):
     """What a run starts from."""
@@ -5217,7 +5227,7 @@ class Start(NamedTuple):
     def gain(self, options: ModelOptions) -> float:
         """How far a step of Adam moves a layer's output, for each unit of the learning rate: scale times rank."""
         if options.full_finetune:
-            return 1000.0  # so that it gets about a thirtieth of a usual LoRA's rate
+            return FULL_FINETUNE_GAIN
         if not self.trained:
             return options.lora_alpha * (math.sqrt(options.lora_r) if options.rslora else 1)
         config, weights = self.trained.config, self.trained.weights
@@ -5253,10 +5263,10 @@ def load_policy(
     start: Start,
     options: Options,
     device: torch.device,
-    others: Sequence[tuple[str, Adapter, bool]] = (),
+    others: Sequence[SideAdapter] = (),
     trial_texts: Sequence[Tokens] = (),
 ) -> tuple[Role, Role]:
-    """The policy and the reference. `others` are further adapters on the same base: their names, and if they train.
+    """The policy and the reference.
 
     With `trial_texts`, a model that half precision harms raises NeedsFloat32.
     """
@@ -5269,7 +5279,9 @@ def load_policy(
     names: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
     if options.model.full_finetune:
         if others:
-            raise UserError(f"{others[0][1].source} needs a base that stays as it is, unlike that of --full-finetune.")
+            raise UserError(
+                f"{others[0].adapter.source} needs a base that stays as it is, unlike that of --full-finetune."
+            )
         # Only matrix products run in the compute type, so a copy that keeps their weights in it equals the policy.
         twin = copy.deepcopy(model)
         for layer in twin.modules():
@@ -5282,8 +5294,8 @@ def load_policy(
             weight.requires_grad_(True)
     else:
         names = add_policy_adapters(adapters, start, options)
-    for name, adapter, train in others:
-        adapters.load(name, adapter, train=train)
+    for other in others:
+        adapters.load(other.name, other.adapter, train=other.trains)
     adapters.use(names[0])
     network = Network(adapters, options.model, shard_to)
     if network.is_hybrid and is_gpu(device) and not importlib.util.find_spec("fla"):
@@ -6867,6 +6879,7 @@ class Optimizer:
 # ---- src/recipe/job.py -----------------------------------------------------------------------------------------------
 # Everything that is settled before weights load: the options, the data, and the run that they belong to.
 
+WEIGHTS_OF = "the weights of"  # begins the name of an input that is a model
 HIGHEST_RATE = 1.2  # over the LoRA's gain and the root of the width: 1.6e-3 for an alpha of 32 and a width of 576
 TRIAL_TEXTS, TRIAL_TOKENS = 4, 33  # on which half precision is compared with float32
 EVALUATION_COST = 1 / 3  # of training on as many examples
@@ -6902,7 +6915,7 @@ class Job:
         options = self.options.replace(commits=tuple(commits.items()))
         return dataclasses.replace(self, options=options, inputs={**self.inputs, **inputs})
 
-    def load_policy(self, others: Sequence[tuple[str, Adapter, bool]] = ()) -> tuple[Role, Role]:
+    def load_policy(self, others: Sequence[SideAdapter] = ()) -> tuple[Role, Role]:
         """The policy and the reference."""
         return load_policy(self.start, self.options, self.hardware.device, others, self.precision_trial())
 
@@ -6977,6 +6990,14 @@ def with_precision(options: Options, base: Source, hardware: Hardware) -> Option
     )
 
 
+def step_count(training: TrainingOptions, batches_an_epoch: float, least_steps: int) -> int:
+    if training.max_steps:
+        return training.max_steps
+    if training.epochs:
+        return math.ceil(training.epochs * batches_an_epoch)
+    return max(math.ceil(batches_an_epoch), least_steps)
+
+
 def evaluation_count(trained: int, held_out: int, epochs: int) -> int:
     """For a run that trains on so many examples in all."""
     if epochs > USUAL_EVALUATIONS:
@@ -7011,9 +7032,7 @@ def read_job(
 
     per_step = training.batch_size // samples
     batches = len(items) / per_step if data_kind.is_prompts else math.ceil(len(items) / per_step)
-    steps = training.max_steps or max(
-        math.ceil((training.epochs or 1) * batches), 1 if training.epochs else least_steps
-    )
+    steps = step_count(training, batches, least_steps)
     epochs = 1 if data_kind.is_prompts else round(steps / batches)
     evaluations = evaluation_count(steps * per_step, max(len(held_out), per_step), epochs)
     options = options.fill(eval_steps=math.ceil(steps / evaluations))
@@ -7021,20 +7040,32 @@ def read_job(
     inputs: dict[str, Any] = dict(dataset.hashes(options.data.eval_fraction))
     inputs[f"{WEIGHTS_OF} --base"] = start.base.fingerprint()
     inputs["the starting adapter"] = start.adapter.fingerprint() if start.adapter else None
+    if model.shard:
+        inputs[SHARDS] = process_count()
     job = Job(options, start, hardware, dataset.chat, data_kind, items, held_out, dataset.columns, steps, inputs)
-    return job.using(
-        [start.base, start.adapter.source if start.adapter else None], {SHARDS: process_count()} if model.shard else {}
-    )
+    return job.using([start.base, start.adapter.source if start.adapter else None], {})
 
+
+# ---- src/recipe/resuming.py ------------------------------------------------------------------------------------------
+# Which earlier run, if any, a command continues.
 
 Prepare = Callable[[Options], Job]
-WEIGHTS_OF = "the weights of"
+DEFAULT_FOLDERS = "outputs/{recipe}-????????"
 
 
 def refusal(folder: RunFolder, changes: Mapping[str, str]) -> UserError:
     could_go_on = changes.keys() <= set(DATA_INPUTS) and folder.has_unfinished_steps
     advice = ", or go on with the data as it is now with --allow-other-data" if could_go_on else ""
     return UserError(f"{folder} holds another run ({'; '.join(changes.values())}). Name a new folder{advice}.")
+
+
+def allowed_changes(folder: RunFolder, job: Job) -> list[str]:
+    allowed: list[str] = []
+    if job.options.output.allow_other_data and folder.has_unfinished_steps:
+        allowed += DATA_INPUTS
+    if folder.is_exceeded_by(job.steps) or job.steps == folder.result_steps:
+        allowed += LENGTH_FLAGS
+    return allowed
 
 
 def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
@@ -7046,20 +7077,56 @@ def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
         return prepare(options)
     if saved["recipe"] != options.recipe:
         raise refusal(folder, {"recipe": f"its recipe is {saved['recipe']}"})
-    job = prepare(adopt(options, saved := completed(saved, options, folder)))
-    allowed: list[str] = []
-    if options.output.allow_other_data and folder.has_unfinished_steps:
-        allowed += DATA_INPUTS
-    if folder.is_exceeded_by(job.steps) or job.steps == folder.result_steps:
-        allowed += LENGTH_FLAGS
+
+    saved = completed(saved, options, folder)
+    job = prepare(adopt(options, saved))
     if folder.is_exceeded_by(job.steps) and job.steps < folder.saved_steps:
         raise UserError(
             f"{folder} has a result of {folder.result_steps} steps, and has gone on to step {folder.saved_steps}. "
             f"Give it at least --max-steps {folder.saved_steps}, or name a new folder."
         )
-    if changes := {name: text for name, text in differences(saved, job.settings).items() if name not in allowed}:
+    allowed = allowed_changes(folder, job)
+    changes = {name: text for name, text in differences(saved, job.settings).items() if name not in allowed}
+    if changes:
         raise refusal(folder, changes)
     return job
+
+
+def earlier_runs(options: Options) -> Iterator[tuple[RunFolder, Settings]]:
+    """Those of this recipe and base that had no --output, the unfinished ones first."""
+    folders = map(RunFolder, Path().glob(DEFAULT_FOLDERS.format(recipe=options.recipe)))
+    for folder in sorted(folders, key=lambda folder: folder.is_finished):
+        saved = folder.saved_settings()
+        if saved and saved["--base"] == options.model.base:
+            yield folder, completed(saved, options, folder)
+
+
+def continued_job(folder: RunFolder, saved: Settings, options: Options, prepare: Prepare) -> Job | None:
+    """None if the folder's run is another."""
+    adopted = adopt(options, saved)
+    if not may_be(adopted, saved):
+        return None
+    job = prepare(adopted)
+    changes = differences(saved, job.settings)
+    if not changes:
+        return dataclasses.replace(job, folder=folder)
+    if folder.is_finished:
+        return None
+    if all(name.startswith(WEIGHTS_OF) for name in changes):
+        raise refusal(folder, changes)
+    if changes.keys() <= set(DATA_INPUTS):
+        say(
+            f"{folder.path} holds an unfinished run with these flags and other tokens, so this is a new run. "
+            f"To go on with that one, add {folder} --allow-other-data."
+        )
+    return None
+
+
+def name_shorter_runs(options: Options, job: Job) -> None:
+    for folder, saved in earlier_runs(options):
+        has_these_flags = may_be(adopt(options, saved), saved, but=LENGTH_FLAGS)
+        if has_these_flags and folder.is_exceeded_by(job.steps) and saved.get("the data") == job.inputs["the data"]:
+            say(f"This is a new run. To go on from the shorter one in {folder.path} instead, add {folder}.")
 
 
 def find_job(options: Options, prepare: Prepare) -> Job:
@@ -7069,32 +7136,13 @@ def find_job(options: Options, prepare: Prepare) -> Job:
     if options.output.output:
         folder = RunFolder(Path(options.output.output))
         return dataclasses.replace(job_in(folder, options, prepare), folder=folder)
-    finished: dict[RunFolder, Settings] = {}  # with these flags, but for their length
-    for folder in sorted(
-        map(RunFolder, Path("outputs").glob(f"{options.recipe}-{'?' * 8}")), key=lambda f: f.is_finished
-    ):
-        saved = folder.saved_settings()
-        if not saved or saved["--base"] != options.model.base:
-            continue
-        adopted = adopt(options, saved := completed(saved, options, folder))
-        if folder.is_finished and may_be(adopted, saved, but=LENGTH_FLAGS):
-            finished[folder] = saved
-        if not may_be(adopted, saved):
-            continue
-        job = prepare(adopted)
-        if not (changes := differences(saved, job.settings)):
-            return dataclasses.replace(job, folder=folder)
-        if not folder.is_finished and all(name.startswith(WEIGHTS_OF) for name in changes):
-            raise refusal(folder, changes)
-        if not folder.is_finished and changes.keys() <= set(DATA_INPUTS):
-            say(
-                f"{folder.path} holds an unfinished run with these flags and other tokens, so this is a new run. "
-                f"To go on with that one, add {folder} --allow-other-data."
-            )
+
+    for folder, saved in earlier_runs(options):
+        continued = continued_job(folder, saved, options, prepare)
+        if continued:
+            return continued
     job = prepare(options)
-    for folder, saved in finished.items():
-        if folder.is_exceeded_by(job.steps) and saved.get("the data") == job.inputs["the data"]:
-            say(f"This is a new run. To go on from the shorter one in {folder.path} instead, add {folder}.")
+    name_shorter_runs(options, job)
     return dataclasses.replace(job, folder=default_folder(job.options, job.inputs))
 
 
@@ -8351,7 +8399,7 @@ class Rewards:
         self.model, adapter = RewardFiles.read(own, options.model)
         self.inputs: dict[str, RewardInput] = {}
         self.scorers: dict[str, Callable[[MemoryPlan, list[Tokens]], list[float]]] = {}
-        self.adapters: list[tuple[str, Adapter, bool]] = []  # to be put on the policy's base
+        self.adapters: list[SideAdapter] = []  # to be put on the policy's base
         if model := self.model:
             if not model.has_head:
                 raise UserError(f"{model.name}: its files hold no classifier head. Pass a trained reward model.")
@@ -8364,7 +8412,7 @@ class Rewards:
             # Never the policy's tokenizer, whose template --chat-template may have replaced.
             tokenizer = tokenizer_source(base, adapter.source).tokenizer()
             self.inputs["adapter"] = RewardInput(tokenizer, base.config, adapter, items, date)
-            self.adapters.append(("reward", lora, False))
+            self.adapters.append(SideAdapter("reward", lora, trains=False))
         names = [*(function.name for function in self.functions), *self.inputs]
         self.names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names, 1)]
         self.weights = np.array(own.reward_weights or [1.0] * len(names))
@@ -9614,7 +9662,7 @@ class Pairs(NamedTuple):
     reference: Tensor  # log-probabilities
     weights: Tensor  # in the mean over a batch's items
     margins: Tensor  # that the data asks for
-    constants: Tensor  # of the step. As data, they cost a TPU no compilation
+    constants: dict[str, Tensor]  # of the step. As data, they cost a TPU no compilation
 
 
 def pair_table(
@@ -9622,7 +9670,7 @@ def pair_table(
     batch_size: int,
     put: Callable[[Tensor], Tensor],
     reference: Tensor | None = None,
-    constants: Sequence[float] = (),
+    **constants: float,
 ) -> Pairs:
     """Built on the host and moved in one piece. `reference` has a row for each item."""
     rows: list[dict[str, Sequence[float]]] = []
@@ -9637,9 +9685,8 @@ def pair_table(
                 "reference": [0, 0] if reference is None else reference[index, sides].nan_to_num().tolist(),
                 "weights": [1 / batch_size / len(compared)],
                 "margins": [item.margin],
-                "constants": constants,
             }
-            rows.append(row)
+            rows.append(row | {name: [value] for name, value in constants.items()})
         answers_before += len(item.ranks)
 
     table = put(torch.tensor([list(itertools.chain(*row.values())) for row in rows]))
@@ -9653,7 +9700,7 @@ def pair_table(
         reference=fields["reference"],
         weights=fields["weights"][:, 0],
         margins=fields["margins"][:, 0],
-        constants=fields["constants"],
+        constants={name: fields[name][:, 0] for name in constants},
     )
 
 

@@ -190,9 +190,9 @@ class Preferences:
         )
         return max(float((policy - reference).mean()), 0.0)
 
-    def losses(self, log_probs: Tensor, pairs: Pairs, kl: Tensor | float) -> Tensor:
-        chosen = log_probs[:, 0] * pairs.present[:, 0] * pairs.constants[:, 0]
-        return preference_loss(log_probs, pairs, kl, self.dpo) - self.dpo.sft_weight * chosen
+    def losses(self, log_probs: Tensor, pairs: Pairs) -> Tensor:
+        chosen = log_probs[:, 0] * pairs.present[:, 0] * pairs.constants["per_token"]
+        return preference_loss(log_probs, pairs, pairs.constants["kl"], self.dpo) - self.dpo.sft_weight * chosen
 
     def per_token(self, batch: list[int]) -> float:
         """One over the mean length of the batch's chosen answers."""
@@ -200,16 +200,18 @@ class Preferences:
 
     def measure(self, batch: list[int], kl: float, optimizer: Optimizer | None) -> Tally:
         """This process's part of a batch's metrics and, with an optimizer, of its gradients."""
-        tally, own = Tally(errors=not optimizer), own_shard(batch)
+        tally = Tally(errors=not optimizer)
         per_token = self.per_token(batch)
-        for group in self.scorer.micro_batches(self.policy, [self.items[index].example for index in own]):
-            indices = [own[place] for place in group]
-            items, known = [self.items[index] for index in indices], self.reference_log_probs[indices]
-            pairs = pair_table(items, len(batch), self.scorer.put, known, (per_token, kl))
+        own_places = own_shard(range(len(batch)))
+        own_items = [self.items[batch[place]] for place in own_places]
+        for group in self.scorer.micro_batches(self.policy, [item.example for item in own_items]):
+            places = [own_places[index] for index in group]
+            items = [own_items[index] for index in group]
+            reference = self.reference_log_probs[[batch[place] for place in places]]
+            pairs = pair_table(items, len(batch), self.scorer.put, reference, per_token=per_token, kl=kl)
 
             log_probs = self.scorer.log_probs(self.policy, [item.example for item in items])[pairs.places]
-            owners = pair_owners(items, [index - batch[0] for index in indices])  # read only of the held-out items
-            loss = tally.add_loss(self.losses(log_probs, pairs, pairs.constants[:, 1]), pairs.weights, owners)
+            loss = tally.add_loss(self.losses(log_probs, pairs), pairs.weights, pair_owners(items, places))
             if optimizer:
                 if self.dpo.hold_weight:
                     held = tally.add("hold_loss", hold_loss(log_probs, pairs, self.dpo), pairs.weights)
@@ -218,10 +220,12 @@ class Preferences:
             else:
                 tally.add("drift", (log_probs - pairs.reference)[:, 0] * pairs.present[:, 0], pairs.weights)
                 tally.add("chosen_start", pairs.reference[:, 0] * pairs.present[:, 0], pairs.weights)
+
             chosen, rejected = rewards_of(log_probs.detach(), pairs, self.dpo).unbind(1)
-            figures = {"accuracy": (chosen > rejected).float(), "margin": chosen - rejected}
-            for name, values in (figures | {"chosen_reward": chosen, "rejected_reward": rejected}).items():
-                tally.add(name, values, pairs.weights)
+            tally.add("accuracy", (chosen > rejected).float(), pairs.weights)
+            tally.add("margin", chosen - rejected, pairs.weights)
+            tally.add("chosen_reward", chosen, pairs.weights)
+            tally.add("rejected_reward", rejected, pairs.weights)
         return tally
 
     def start_scores(self) -> list[float]:
@@ -229,8 +233,8 @@ class Preferences:
         scores, per_token = [], self.per_token(self.held_out)
         for index in self.held_out:
             known = self.reference_log_probs[[index]]
-            pairs = pair_table([self.items[index]], 1, torch.clone, known, (per_token, 0.0))
-            scores.append(-float(self.losses(pairs.reference, pairs, 0.0) @ pairs.weights))
+            pairs = pair_table([self.items[index]], 1, torch.clone, known, per_token=per_token, kl=0.0)
+            scores.append(-float(self.losses(pairs.reference, pairs) @ pairs.weights))
         return scores
 
     def evaluate(self) -> Evaluation:

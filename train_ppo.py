@@ -23,6 +23,7 @@ from common import (
     POSITIVE,
     SWITCH,
     WEIGHTS_OF,
+    Adapter,
     Classifier,
     Critic,
     Episode,
@@ -39,6 +40,7 @@ from common import (
     Rollouts,
     SamplingOptions,
     Scores,
+    SideAdapter,
     Source,
     StepLimit,
     Tally,
@@ -133,7 +135,7 @@ class Roles(NamedTuple):
 
     @property
     def value_shares_policy(self) -> bool:
-        return self.value[:2] == self.policy[:2]
+        return self.value.network is self.policy.network and self.value.adapters == self.policy.adapters
 
 
 class RoleFiles:
@@ -143,10 +145,12 @@ class RoleFiles:
         own, model = options[ValueOptions], options.model
         if own.value_model and own.value_adapter:
             raise UserError("--value-model and --value-adapter exclude each other.")
-        self.flag, name = (
-            ("--value-model", own.value_model) if own.value_model else ("--value-adapter", own.value_adapter)
-        )
-        self.model, self.adapter, self.head = None, None, None
+        name = own.value_model or own.value_adapter
+        self.flag = "--value-model" if own.value_model else "--value-adapter"
+        self.reward_label = options[RewardOptions].reward_label
+        self.model: Classifier | None = None
+        self.adapter: Adapter | None = None
+        self.head: Tensor | None = None
         if name and Path(name, VALUE_HEAD_FILE).exists():
             with blame(f"{self.flag} {name}"):
                 self.head = safetensors.torch.load_file(Path(name, VALUE_HEAD_FILE))["weight"]
@@ -166,22 +170,27 @@ class RoleFiles:
         theirs = self.model.tokenizer().get_vocab()
         if any(theirs.get(token) != index for token, index in job.chat.tokenizer.get_vocab().items()):
             raise UserError(f"{self.model.name} has other tokens than the policy, whose tokens it must value.")
-        has_choice = self.model.labels > 1 and self.model.has_head
-        self.label = self.model.label_index(job.options[RewardOptions].reward_label) if has_choice else 0
+        self.label(self.model)
+
+    def label(self, model: Classifier) -> int:
+        """Whose logit the value starts from."""
+        return model.label_index(self.reward_label) if model.labels > 1 and model.has_head else 0
 
     def load(self, job: Job, rewards: Rewards) -> Roles:
-        others = [("reference", self.reference, False)] if self.reference else []
-        others += [("critic", self.adapter, True)] if self.adapter else []
+        others = []
+        if self.reference:
+            others.append(SideAdapter("reference", self.reference, trains=False))
+        if self.adapter:
+            others.append(SideAdapter("critic", self.adapter, trains=True))
         policy, reference = job.load_policy(others + rewards.adapters)
         network = policy.network
-        reference = Role(network, ("reference",)) if self.reference else reference
+        if self.reference:
+            reference = Role(network, ("reference",))
+
         if self.model:
             return Roles(policy, reference, self.load_model(self.model, job, network.device), self.model.base)
-        value = Role(
-            network,
-            ("critic",) if self.adapter else policy.adapters,
-            make_head(network, self.head, self.flag, train=True),
-        )
+        adapters = ("critic",) if self.adapter else policy.adapters
+        value = Role(network, adapters, make_head(network, self.head, self.flag, train=True))
         return Roles(policy, reference, value, job.start.base)
 
     def load_model(self, source: Classifier, job: Job, device: torch.device) -> Role:
@@ -194,7 +203,9 @@ class RoleFiles:
         else:
             adapters.add("critic", new_lora_config(adapters.model, job.options.model), train=True)
         adapters.use(("critic",))
-        network, weight = Network(adapters, job.options.model), None if weight is None else weight[self.label, None]
+        network = Network(adapters, job.options.model)
+        if weight is not None:
+            weight = weight[self.label(source), None]
         return Role(network, ("critic",), make_head(network, weight, source.name, train=True))
 
 

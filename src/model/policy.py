@@ -21,6 +21,16 @@ from src.model.sources import Source
 from src.options import ModelOptions, Options
 from src.sequences import Tokens
 
+FULL_FINETUNE_GAIN = 1000.0  # so that its highest rate is about a thirtieth of a usual LoRA's
+
+
+class SideAdapter(NamedTuple):
+    """Of another role on the policy's base."""
+
+    name: str
+    adapter: Adapter
+    trains: bool
+
 
 class Start(NamedTuple):
     """What a run starts from."""
@@ -44,7 +54,7 @@ class Start(NamedTuple):
     def gain(self, options: ModelOptions) -> float:
         """How far a step of Adam moves a layer's output, for each unit of the learning rate: scale times rank."""
         if options.full_finetune:
-            return 1000.0  # so that it gets about a thirtieth of a usual LoRA's rate
+            return FULL_FINETUNE_GAIN
         if not self.trained:
             return options.lora_alpha * (math.sqrt(options.lora_r) if options.rslora else 1)
         config, weights = self.trained.config, self.trained.weights
@@ -80,10 +90,10 @@ def load_policy(
     start: Start,
     options: Options,
     device: torch.device,
-    others: Sequence[tuple[str, Adapter, bool]] = (),
+    others: Sequence[SideAdapter] = (),
     trial_texts: Sequence[Tokens] = (),
 ) -> tuple[Role, Role]:
-    """The policy and the reference. `others` are further adapters on the same base: their names, and if they train.
+    """The policy and the reference.
 
     With `trial_texts`, a model that half precision harms raises NeedsFloat32.
     """
@@ -96,7 +106,9 @@ def load_policy(
     names: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
     if options.model.full_finetune:
         if others:
-            raise UserError(f"{others[0][1].source} needs a base that stays as it is, unlike that of --full-finetune.")
+            raise UserError(
+                f"{others[0].adapter.source} needs a base that stays as it is, unlike that of --full-finetune."
+            )
         # Only matrix products run in the compute type, so a copy that keeps their weights in it equals the policy.
         twin = copy.deepcopy(model)
         for layer in twin.modules():
@@ -109,8 +121,8 @@ def load_policy(
             weight.requires_grad_(True)
     else:
         names = add_policy_adapters(adapters, start, options)
-    for name, adapter, train in others:
-        adapters.load(name, adapter, train=train)
+    for other in others:
+        adapters.load(other.name, other.adapter, train=other.trains)
     adapters.use(names[0])
     network = Network(adapters, options.model, shard_to)
     if network.is_hybrid and is_gpu(device) and not importlib.util.find_spec("fla"):

@@ -39,7 +39,8 @@ from src.output.report import (
 )
 from src.output.result import export_result, write_files
 from src.output.verdict import Finding, HeldOut, Verdict
-from src.recipe.job import Job, Prepare, chat_source, find_job, load_chat, read_data, with_precision
+from src.recipe.job import Job, chat_source, load_chat, read_data, with_precision
+from src.recipe.resuming import Prepare, find_job
 from src.sequences import mean_of_known
 from src.training.checkpoints import RunFolder, read_settings, write_settings
 from src.training.migration import unlisted_files

@@ -3,9 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,21 +17,21 @@ from src.data.layouts import DataKind
 from src.data.records import is_hub_name
 from src.data.template import set_template
 from src.devices import Hardware, default_dtype, process_count
-from src.errors import UserError, blame, say
-from src.model.adapter_files import Adapter
+from src.errors import UserError, say
 from src.model.loading import default_quantize
 from src.model.memory import MemoryPlan
 from src.model.network import Network, Role
-from src.model.policy import Start, load_policy
+from src.model.policy import SideAdapter, Start, load_policy
 from src.model.sources import Source, tokenizer_source
-from src.options import DataOptions, Options
+from src.options import DataOptions, Options, TrainingOptions
 from src.output.merge import check_mergeable
 from src.sequences import Example, Tokens
-from src.training.checkpoints import LENGTH_FLAGS, SHARDS, RunFolder, Settings
-from src.training.identity import DATA_INPUTS, adopt, completed, default_folder, differences, may_be, settings_of
+from src.training.checkpoints import SHARDS, RunFolder, Settings
+from src.training.identity import settings_of
 from src.training.optimizer import Optimizer
 from src.training.step_size import StepLimit, StepSize
 
+WEIGHTS_OF = "the weights of"  # begins the name of an input that is a model
 HIGHEST_RATE = 1.2  # over the LoRA's gain and the root of the width: 1.6e-3 for an alpha of 32 and a width of 576
 TRIAL_TEXTS, TRIAL_TOKENS = 4, 33  # on which half precision is compared with float32
 EVALUATION_COST = 1 / 3  # of training on as many examples
@@ -68,7 +67,7 @@ class Job:
         options = self.options.replace(commits=tuple(commits.items()))
         return dataclasses.replace(self, options=options, inputs={**self.inputs, **inputs})
 
-    def load_policy(self, others: Sequence[tuple[str, Adapter, bool]] = ()) -> tuple[Role, Role]:
+    def load_policy(self, others: Sequence[SideAdapter] = ()) -> tuple[Role, Role]:
         """The policy and the reference."""
         return load_policy(self.start, self.options, self.hardware.device, others, self.precision_trial())
 
@@ -143,6 +142,14 @@ def with_precision(options: Options, base: Source, hardware: Hardware) -> Option
     )
 
 
+def step_count(training: TrainingOptions, batches_an_epoch: float, least_steps: int) -> int:
+    if training.max_steps:
+        return training.max_steps
+    if training.epochs:
+        return math.ceil(training.epochs * batches_an_epoch)
+    return max(math.ceil(batches_an_epoch), least_steps)
+
+
 def evaluation_count(trained: int, held_out: int, epochs: int) -> int:
     """For a run that trains on so many examples in all."""
     if epochs > USUAL_EVALUATIONS:
@@ -177,9 +184,7 @@ def read_job(
 
     per_step = training.batch_size // samples
     batches = len(items) / per_step if data_kind.is_prompts else math.ceil(len(items) / per_step)
-    steps = training.max_steps or max(
-        math.ceil((training.epochs or 1) * batches), 1 if training.epochs else least_steps
-    )
+    steps = step_count(training, batches, least_steps)
     epochs = 1 if data_kind.is_prompts else round(steps / batches)
     evaluations = evaluation_count(steps * per_step, max(len(held_out), per_step), epochs)
     options = options.fill(eval_steps=math.ceil(steps / evaluations))
@@ -187,78 +192,7 @@ def read_job(
     inputs: dict[str, Any] = dict(dataset.hashes(options.data.eval_fraction))
     inputs[f"{WEIGHTS_OF} --base"] = start.base.fingerprint()
     inputs["the starting adapter"] = start.adapter.fingerprint() if start.adapter else None
+    if model.shard:
+        inputs[SHARDS] = process_count()
     job = Job(options, start, hardware, dataset.chat, data_kind, items, held_out, dataset.columns, steps, inputs)
-    return job.using(
-        [start.base, start.adapter.source if start.adapter else None], {SHARDS: process_count()} if model.shard else {}
-    )
-
-
-Prepare = Callable[[Options], Job]
-WEIGHTS_OF = "the weights of"
-
-
-def refusal(folder: RunFolder, changes: Mapping[str, str]) -> UserError:
-    could_go_on = changes.keys() <= set(DATA_INPUTS) and folder.has_unfinished_steps
-    advice = ", or go on with the data as it is now with --allow-other-data" if could_go_on else ""
-    return UserError(f"{folder} holds another run ({'; '.join(changes.values())}). Name a new folder{advice}.")
-
-
-def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
-    """Refuses a folder in which this run would destroy or continue something else."""
-    with blame(str(folder)):
-        folder.check_is_ours()
-        saved = folder.saved_settings()
-    if not saved:
-        return prepare(options)
-    if saved["recipe"] != options.recipe:
-        raise refusal(folder, {"recipe": f"its recipe is {saved['recipe']}"})
-    job = prepare(adopt(options, saved := completed(saved, options, folder)))
-    allowed: list[str] = []
-    if options.output.allow_other_data and folder.has_unfinished_steps:
-        allowed += DATA_INPUTS
-    if folder.is_exceeded_by(job.steps) or job.steps == folder.result_steps:
-        allowed += LENGTH_FLAGS
-    if folder.is_exceeded_by(job.steps) and job.steps < folder.saved_steps:
-        raise UserError(
-            f"{folder} has a result of {folder.result_steps} steps, and has gone on to step {folder.saved_steps}. "
-            f"Give it at least --max-steps {folder.saved_steps}, or name a new folder."
-        )
-    if changes := {name: text for name, text in differences(saved, job.settings).items() if name not in allowed}:
-        raise refusal(folder, changes)
-    return job
-
-
-def find_job(options: Options, prepare: Prepare) -> Job:
-    """The job of an earlier run that this command continues, with that run's defaults, or a new one."""
-    if options.data.dry_run or options.data.export_data or options.training.eval_only:
-        return prepare(options)
-    if options.output.output:
-        folder = RunFolder(Path(options.output.output))
-        return dataclasses.replace(job_in(folder, options, prepare), folder=folder)
-    finished: dict[RunFolder, Settings] = {}  # with these flags, but for their length
-    for folder in sorted(
-        map(RunFolder, Path("outputs").glob(f"{options.recipe}-{'?' * 8}")), key=lambda f: f.is_finished
-    ):
-        saved = folder.saved_settings()
-        if not saved or saved["--base"] != options.model.base:
-            continue
-        adopted = adopt(options, saved := completed(saved, options, folder))
-        if folder.is_finished and may_be(adopted, saved, but=LENGTH_FLAGS):
-            finished[folder] = saved
-        if not may_be(adopted, saved):
-            continue
-        job = prepare(adopted)
-        if not (changes := differences(saved, job.settings)):
-            return dataclasses.replace(job, folder=folder)
-        if not folder.is_finished and all(name.startswith(WEIGHTS_OF) for name in changes):
-            raise refusal(folder, changes)
-        if not folder.is_finished and changes.keys() <= set(DATA_INPUTS):
-            say(
-                f"{folder.path} holds an unfinished run with these flags and other tokens, so this is a new run. "
-                f"To go on with that one, add {folder} --allow-other-data."
-            )
-    job = prepare(options)
-    for folder, saved in finished.items():
-        if folder.is_exceeded_by(job.steps) and saved.get("the data") == job.inputs["the data"]:
-            say(f"This is a new run. To go on from the shorter one in {folder.path} instead, add {folder}.")
-    return dataclasses.replace(job, folder=default_folder(job.options, job.inputs))
+    return job.using([start.base, start.adapter.source if start.adapter else None], {})

@@ -118,7 +118,7 @@ class Pairs(NamedTuple):
     reference: Tensor  # log-probabilities
     weights: Tensor  # in the mean over a batch's items
     margins: Tensor  # that the data asks for
-    constants: Tensor  # of the step. As data, they cost a TPU no compilation
+    constants: dict[str, Tensor]  # of the step. As data, they cost a TPU no compilation
 
 
 def pair_table(
@@ -126,7 +126,7 @@ def pair_table(
     batch_size: int,
     put: Callable[[Tensor], Tensor],
     reference: Tensor | None = None,
-    constants: Sequence[float] = (),
+    **constants: float,
 ) -> Pairs:
     """Built on the host and moved in one piece. `reference` has a row for each item."""
     rows: list[dict[str, Sequence[float]]] = []
@@ -141,9 +141,8 @@ def pair_table(
                 "reference": [0, 0] if reference is None else reference[index, sides].nan_to_num().tolist(),
                 "weights": [1 / batch_size / len(compared)],
                 "margins": [item.margin],
-                "constants": constants,
             }
-            rows.append(row)
+            rows.append(row | {name: [value] for name, value in constants.items()})
         answers_before += len(item.ranks)
 
     table = put(torch.tensor([list(itertools.chain(*row.values())) for row in rows]))
@@ -157,5 +156,5 @@ def pair_table(
         reference=fields["reference"],
         weights=fields["weights"][:, 0],
         margins=fields["margins"][:, 0],
-        constants=fields["constants"],
+        constants={name: fields[name][:, 0] for name in constants},
     )

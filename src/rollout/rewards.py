@@ -17,6 +17,7 @@ from src.flags import bounded, flag
 from src.model.adapter_files import Adapter, read_adapter
 from src.model.memory import MemoryPlan
 from src.model.network import Network, Role, make_head
+from src.model.policy import SideAdapter
 from src.model.sources import Source, tokenizer_source
 from src.options import ModelOptions, Options
 from src.rollout.classifiers import Classifier, RewardInput, last_token_scores, padded_scores, reward_notes
@@ -87,7 +88,7 @@ class Rewards:
         self.model, adapter = RewardFiles.read(own, options.model)
         self.inputs: dict[str, RewardInput] = {}
         self.scorers: dict[str, Callable[[MemoryPlan, list[Tokens]], list[float]]] = {}
-        self.adapters: list[tuple[str, Adapter, bool]] = []  # to be put on the policy's base
+        self.adapters: list[SideAdapter] = []  # to be put on the policy's base
         if model := self.model:
             if not model.has_head:
                 raise UserError(f"{model.name}: its files hold no classifier head. Pass a trained reward model.")
@@ -100,7 +101,7 @@ class Rewards:
             # Never the policy's tokenizer, whose template --chat-template may have replaced.
             tokenizer = tokenizer_source(base, adapter.source).tokenizer()
             self.inputs["adapter"] = RewardInput(tokenizer, base.config, adapter, items, date)
-            self.adapters.append(("reward", lora, False))
+            self.adapters.append(SideAdapter("reward", lora, trains=False))
         names = [*(function.name for function in self.functions), *self.inputs]
         self.names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names, 1)]
         self.weights = np.array(own.reward_weights or [1.0] * len(names))

@@ -1,0 +1,107 @@
+"""Which earlier run, if any, a command continues."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from src.errors import UserError, blame, say
+from src.options import Options
+from src.recipe.job import WEIGHTS_OF, Job
+from src.training.checkpoints import LENGTH_FLAGS, RunFolder, Settings
+from src.training.identity import DATA_INPUTS, adopt, completed, default_folder, differences, may_be
+
+Prepare = Callable[[Options], Job]
+DEFAULT_FOLDERS = "outputs/{recipe}-????????"
+
+
+def refusal(folder: RunFolder, changes: Mapping[str, str]) -> UserError:
+    could_go_on = changes.keys() <= set(DATA_INPUTS) and folder.has_unfinished_steps
+    advice = ", or go on with the data as it is now with --allow-other-data" if could_go_on else ""
+    return UserError(f"{folder} holds another run ({'; '.join(changes.values())}). Name a new folder{advice}.")
+
+
+def allowed_changes(folder: RunFolder, job: Job) -> list[str]:
+    allowed: list[str] = []
+    if job.options.output.allow_other_data and folder.has_unfinished_steps:
+        allowed += DATA_INPUTS
+    if folder.is_exceeded_by(job.steps) or job.steps == folder.result_steps:
+        allowed += LENGTH_FLAGS
+    return allowed
+
+
+def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
+    """Refuses a folder in which this run would destroy or continue something else."""
+    with blame(str(folder)):
+        folder.check_is_ours()
+        saved = folder.saved_settings()
+    if not saved:
+        return prepare(options)
+    if saved["recipe"] != options.recipe:
+        raise refusal(folder, {"recipe": f"its recipe is {saved['recipe']}"})
+
+    saved = completed(saved, options, folder)
+    job = prepare(adopt(options, saved))
+    if folder.is_exceeded_by(job.steps) and job.steps < folder.saved_steps:
+        raise UserError(
+            f"{folder} has a result of {folder.result_steps} steps, and has gone on to step {folder.saved_steps}. "
+            f"Give it at least --max-steps {folder.saved_steps}, or name a new folder."
+        )
+    allowed = allowed_changes(folder, job)
+    changes = {name: text for name, text in differences(saved, job.settings).items() if name not in allowed}
+    if changes:
+        raise refusal(folder, changes)
+    return job
+
+
+def earlier_runs(options: Options) -> Iterator[tuple[RunFolder, Settings]]:
+    """Those of this recipe and base that had no --output, the unfinished ones first."""
+    folders = map(RunFolder, Path().glob(DEFAULT_FOLDERS.format(recipe=options.recipe)))
+    for folder in sorted(folders, key=lambda folder: folder.is_finished):
+        saved = folder.saved_settings()
+        if saved and saved["--base"] == options.model.base:
+            yield folder, completed(saved, options, folder)
+
+
+def continued_job(folder: RunFolder, saved: Settings, options: Options, prepare: Prepare) -> Job | None:
+    """None if the folder's run is another."""
+    adopted = adopt(options, saved)
+    if not may_be(adopted, saved):
+        return None
+    job = prepare(adopted)
+    changes = differences(saved, job.settings)
+    if not changes:
+        return dataclasses.replace(job, folder=folder)
+    if folder.is_finished:
+        return None
+    if all(name.startswith(WEIGHTS_OF) for name in changes):
+        raise refusal(folder, changes)
+    if changes.keys() <= set(DATA_INPUTS):
+        say(
+            f"{folder.path} holds an unfinished run with these flags and other tokens, so this is a new run. "
+            f"To go on with that one, add {folder} --allow-other-data."
+        )
+    return None
+
+
+def name_shorter_runs(options: Options, job: Job) -> None:
+    for folder, saved in earlier_runs(options):
+        has_these_flags = may_be(adopt(options, saved), saved, but=LENGTH_FLAGS)
+        if has_these_flags and folder.is_exceeded_by(job.steps) and saved.get("the data") == job.inputs["the data"]:
+            say(f"This is a new run. To go on from the shorter one in {folder.path} instead, add {folder}.")
+
+
+def find_job(options: Options, prepare: Prepare) -> Job:
+    """The job of an earlier run that this command continues, with that run's defaults, or a new one."""
+    if options.data.dry_run or options.data.export_data or options.training.eval_only:
+        return prepare(options)
+    if options.output.output:
+        folder = RunFolder(Path(options.output.output))
+        return dataclasses.replace(job_in(folder, options, prepare), folder=folder)
+
+    for folder, saved in earlier_runs(options):
+        continued = continued_job(folder, saved, options, prepare)
+        if continued:
+            return continued
+    job = prepare(options)
+    name_shorter_runs(options, job)
+    return dataclasses.replace(job, folder=default_folder(job.options, job.inputs))
