@@ -63,7 +63,7 @@ from common import (
 LOSSES = ["sigmoid", "ipo", "hinge", "robust", "apo_zero", "kto", "simpo", "orpo"]
 WITHOUT_REFERENCE = ("simpo", "orpo")
 REFERENCE_LOOKAHEAD = 16  # steps whose reference passes run together, in full rows
-STEP_LIMIT = StepLimit(nats=2, interval=32, growth=3)
+STEP_LIMIT = StepLimit(nats=5, interval=32, growth=3)
 FREE_FALL = 2  # nats that a chosen answer may lose before --hold-weight acts
 DAMAGING_FALL = 10  # nats, and also this share of the chosen answers' log-probability, since long ones drift further:
 DAMAGING_SHARE = 0.25

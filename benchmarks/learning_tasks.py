@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MIDDLE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -63,8 +64,11 @@ TASKS = {
         f"--base {CHAT} --data {EXAMPLES}/sums.jsonl --eval-fraction 0.1 --max-new-tokens 32 "
         f"--reward-function {EXAMPLES}/rewards.py:numeric_answer",
     ),
-    # The rule for the rate was settled before these two were first run.
+    "sample": Task("dpo", f"--base {CHAT}"),
     "larger": Task("dpo", f"--base {LARGER} --data few-pairs.jsonl --eval-data few-pairs-held.jsonl"),
+    # The rule for the rate was settled before these were first run.
+    "middle": Task("dpo", f"--base {MIDDLE} --data {EXAMPLES}/pairs.jsonl --eval-fraction 0.25"),
+    "helpful": Task("dpo", "--base distilbert/distilgpt2 --data helpful.jsonl --eval-fraction 0.3 --max-length 256"),
     "asking": Task(
         "grpo",
         f"--base openai-community/gpt2 --data {EXAMPLES}/prompts.jsonl --eval-fraction 0.25 --max-new-tokens 16 "
@@ -139,6 +143,7 @@ def write_data(folder: Path, politeness: Path, turns: Path, openings: Path) -> N
         "politeness-held": polite[-100:],
         "few-pairs": polite[256:384],
         "few-pairs-held": polite[-48:],
+        "helpful": read_lines(turns),
         "turns": short_turns[:24],
         "turns-held": short_turns[24:48],
         "openings": read_lines(openings),

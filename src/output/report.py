@@ -19,6 +19,7 @@ from src.sequences import Tokens
 SAMPLE_TOKENS = 48
 JUDGED_SAMPLES = 8  # at least so many answers are looked at, however few are shown
 FEWEST_ALIKE = 4  # fewer answers may be the same by chance
+STILL_ENDING = 0.25  # of the answers that ended before. A few cross the length limit by chance
 
 
 def figure(metrics: Mapping[str, float], name: str, digits: int = 3) -> str:
@@ -77,8 +78,8 @@ def sample_damage(reference: Answers, trained: Answers, taught: Sequence[Tokens]
     if count >= FEWEST_ALIKE and are_alike(trained.ids) and not are_alike(reference.ids) and not are_alike(taught):
         advice = f"more answers that follow from their prompts, or {LOWER_RATE}" if taught else LOWER_RATE
         findings.append(Finding(f"it gives one answer to all {count} sampled prompts", advice))
-    should_end = sum(len(answer) <= SAMPLE_TOKENS / 2 for answer in taught)
-    if min(before["end"], should_end) - after["end"] >= clearly:
+    should_end = min(before["end"], sum(len(answer) <= SAMPLE_TOKENS / 2 for answer in taught))
+    if should_end >= count / 2 and count >= FEWEST_ALIKE and after["end"] <= should_end * STILL_ENDING:
         text = f"its answers no longer end: {after['end']} of {count} do, against {before['end']} before"
         findings.append(Finding(text))
     return findings

@@ -154,6 +154,7 @@ def test_sampled_answers_that_loop_never_end_or_are_all_one():
     assert findings(short[:1] * 8, short[:1] * 8) == []
     assert findings(varied, short) == ["its answers no longer end: 0 of 8 do, against 8 before"]
     assert findings(varied, varied) == []
+    assert findings(short[:4] + varied[4:], short) == []
 
 
 @pytest.mark.parametrize(
