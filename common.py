@@ -55,7 +55,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar, overload
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, overload
 import accelerate
 import filelock
 import huggingface_hub
@@ -73,13 +73,17 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper, transformers_weight_conversion
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.utils import parametrize
+from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 from tqdm.auto import tqdm
 from transformers import conversion_mapping, core_model_loading
+from transformers.activations import ACT2FN
+from transformers.integrations.moe import batched_mm_experts_forward
 from transformers.integrations.sdpa_attention import repeat_kv
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
-from transformers.quantizers import auto as quantizers
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING, Bnb4BitHfQuantizer
 gc.enable()
 
 
@@ -147,6 +151,219 @@ def blame(subject: str, advice: str = "") -> Iterator[None]:
         raise
     except Exception as error:
         raise UserError(f"{subject}: {first_line(error)} {advice}".strip()) from error
+
+
+# ---- src/libraries.py ------------------------------------------------------------------------------------------------
+# Settings of the libraries underneath.
+
+# Options of glibc's malloc, by their numbers in malloc.h, and the highest values that they take.
+MALLOC_OPTIONS = {-1: 2**31 - 1, -3: 2**25}  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
+
+
+def set_up_libraries() -> None:
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
+    transformers.logging.set_verbosity_error()  # what its loading warnings hint at is checked here, as errors
+    transformers.logging.set_tqdm_hook(lambda bar, inputs, options: bar(*inputs, **options | {"leave": False}))
+    if not shows_bars():
+        transformers.logging.disable_progress_bar()
+    warnings.filterwarnings("ignore", module="peft")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # samples may hold any character
+    if torch.cuda.is_available():
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+        torch.set_float32_matmul_precision("high")  # TF32
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each shape, and ours change all the time
+    elif platform.libc_ver()[0] == "glibc":
+        # Keep freed tensors' memory, as a GPU's allocator does. Each pass would otherwise fault its pages in again.
+        for option, size in MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, size)
+
+
+@contextlib.contextmanager
+def replaced(names: MutableMapping[str, Any], **values: Any) -> Iterator[None]:
+    """Other values in a table, or in the `vars` of an object, for a while."""
+    before = {name: names[name] for name in values if name in names}
+    names.update(values)
+    try:
+        yield
+    finally:
+        for name in values.keys() - before.keys():
+            del names[name]
+        names.update(before)
+
+
+# ---- src/patches.py --------------------------------------------------------------------------------------------------
+# Every place where the kit reaches into a library, for want of a supported hook that is as fast.
+#
+# tests/test_patches.py fails when a library changes what one of them relies on.
+
+Patch = contextlib.AbstractContextManager[Any]
+Forward = Callable[..., Any]
+
+# ---- transformers and accelerate
+
+
+def forward_name(module: nn.Module) -> str:
+    """On several GPUs, accelerate's `forward` moves the input and then calls the module's own under this name."""
+    return "_old_forward" if hasattr(module, "_old_forward") else "forward"
+
+
+def replace_forward(module: nn.Module, forward: Forward) -> None:
+    """A hook can change a module's inputs and outputs, but can't spare it its work."""
+    setattr(module, forward_name(module), forward)
+
+
+def forward_replaced(module: nn.Module, forward: Forward) -> Patch:
+    return replaced(vars(module), **{forward_name(module): forward})
+
+
+def wrapped_forward(module: nn.Module, wrapper: Forward) -> Forward:
+    """`wrapper` gets the module's present forward, and then its arguments."""
+    return functools.partial(wrapper, getattr(module, forward_name(module)))
+
+
+def model_functions(layer: nn.Module) -> dict[str, Any]:
+    """The names of the file that defines a layer. Only kernels from the Hub may officially replace its functions."""
+    return vars(sys.modules[type(layer).__module__])
+
+
+def nf4_quantizer_replaced(quantizer: type) -> Patch:
+    """`register_quantizer` refuses a name that is taken, and under another name PEFT would not know the layers."""
+    return replaced(AUTO_QUANTIZER_MAPPING, bitsandbytes_4bit=quantizer)
+
+
+# ---- PEFT
+
+
+@contextlib.contextmanager
+def loras_hidden(model: nn.Module) -> Iterator[None]:
+    children = [(owner, name, child) for owner in model.modules() for name, child in owner.named_children()]
+    with contextlib.ExitStack() as stack:
+        for owner, name, child in children:
+            if isinstance(child, BaseTunerLayer):
+                setattr(owner, name, child.get_base_layer())
+                stack.callback(setattr, owner, name, child)
+        yield
+
+
+@contextlib.contextmanager
+def adding_an_adapter() -> Iterator[None]:
+    convert_config = transformers_weight_conversion._convert_peft_config_moe
+
+    def convert_for_bare_model(config: Any, model: Any) -> None:
+        """PEFT takes a target that already has a LoRA for a stack of experts."""
+        with loras_hidden(model):
+            convert_config(config, model)
+
+    def is_in_use() -> bool:
+        """PEFT would import bitsandbytes, which is slow, only to find that no layer is one of its."""
+        return bool(sys.modules.get("bitsandbytes"))
+
+    with (
+        replaced(vars(peft.tuners.lora.model), is_bnb_available=is_in_use, is_bnb_4bit_available=is_in_use),
+        replaced(vars(transformers_weight_conversion), _convert_peft_config_moe=convert_for_bare_model),
+    ):
+        yield
+
+
+def set_active_adapters(layer: Any, names: Sequence[str]) -> None:
+    """PEFT's `set_adapter` would also unfreeze these, and freeze all others."""
+    layer._active_adapter = list(names)
+
+
+def saved_copies(wrapper: Any) -> set[str]:
+    """The adapters that hold their own copy of a layer."""
+    return wrapper._adapters
+
+
+# ---- bitsandbytes
+
+
+def import_bitsandbytes() -> None:
+    """On import it asks the Hub for an inference kernel, which stalls a host without network. Deny it that."""
+
+    def refuse(*_: object, **__: object) -> None:
+        raise ImportError
+
+    if "bitsandbytes" not in sys.modules and importlib.util.find_spec("bitsandbytes"):
+        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+        with replaced(vars(importlib.import_module("kernels")), get_kernel=refuse):
+            importlib.import_module("bitsandbytes")
+
+
+def keep_nf4_layout(model: nn.Module) -> None:
+    """On some CPUs, a pass without gradients would repack the weights, and later gradients would be wrong."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            setattr(module, "support_avx512bf16_for_cpu", False)  # noqa: B010
+
+
+# ---- torch
+
+
+class Segments(NamedTuple):
+    """Stretches of queries, each of which attends to one stretch of keys. The tensors are int32."""
+
+    query_starts: Tensor  # [segments + 1]
+    key_starts: Tensor  # [segments + 1]
+    longest_query: int
+    longest_key: int
+    key_counts: Tensor | None = None  # [segments]. By default a segment's keys reach to the next one's start
+
+
+def flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Segments,
+    scale: float,
+    *,
+    causal: bool = True,
+    window: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Over [tokens, heads, size]. Also gives the log-sum-exp of the scores, [heads, tokens].
+
+    This is the kernel behind `varlen_attn`, which takes neither a scale nor a window in torch 2.9. Its causal mask
+    ends at each segment's last key.
+    """
+    output, log_sum, *_ = torch.ops.aten._flash_attention_forward(
+        query,
+        key,
+        value,
+        segments.query_starts.to(key.device),
+        segments.key_starts.to(key.device),
+        segments.longest_query,
+        segments.longest_key,
+        dropout_p=0.0,
+        is_causal=causal,
+        return_debug_mask=False,
+        scale=scale,
+        window_size_left=window - 1 if window else None,
+        window_size_right=0 if window else None,
+        seqused_k=segments.key_counts,
+    )
+    return output, log_sum
+
+
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """The kernels behind `scaled_dot_product_attention`, which keeps the log-sum-exp of the scores to itself."""
+    if query.is_cpu:
+        attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        return attend(query, key, value, attn_mask=mask, scale=scale)
+    attend = torch.ops.aten._scaled_dot_product_efficient_attention
+    output, log_sum, *_ = attend(query, key, value, mask.expand(*query.shape[:3], -1), True, scale=scale)
+    return output, log_sum[:, :, : query.shape[2]]  # which the kernel pads
+
+
+def has_bf16_instructions() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def prepacked_linear(weight: Tensor, bias: Tensor | None, usual_rows: int) -> Callable[[Tensor], Tensor]:
+    """A CPU's bf16 product rearranges the weight in every call, which is half the time for a few rows."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, usual_rows)
+    return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
 
 
 # ---- src/sequences.py ------------------------------------------------------------------------------------------------
@@ -221,7 +438,7 @@ def pick_hardware() -> Hardware:
 def default_dtype(device: torch.device) -> str:
     if is_gpu(device):
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    return "float32" if device.type == "cpu" and not torch.cpu._is_avx512_bf16_supported() else "bfloat16"
+    return "float32" if device.type == "cpu" and not has_bf16_instructions() else "bfloat16"
 
 
 def free_memory(device: torch.device) -> int:
@@ -451,62 +668,6 @@ def ignored_flags(groups: Sequence[Any], values: Mapping[str, Any], argv: Sequen
             yield f"{spelled(name)} has no effect with {spelled(other)}."
 
 
-# ---- src/libraries.py ------------------------------------------------------------------------------------------------
-# Settings of the libraries underneath, and passing changes to them.
-
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
-
-
-def set_up_libraries() -> None:
-    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
-    os.environ.setdefault("USE_HUB_KERNELS", "0")
-    transformers.logging.set_verbosity_error()  # what its loading warnings hint at is checked here, as errors
-    transformers.logging.set_tqdm_hook(lambda bar, inputs, options: bar(*inputs, **options | {"leave": False}))
-    if not shows_bars():
-        transformers.logging.disable_progress_bar()
-    warnings.filterwarnings("ignore", module="peft")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # samples may hold any character
-    if torch.cuda.is_available():
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-        torch.set_float32_matmul_precision("high")  # TF32
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each shape, and ours change all the time
-    elif platform.libc_ver()[0] == "glibc":
-        # Keep freed tensors' memory, as a GPU's allocator does. Each pass would otherwise fault its pages in again.
-        for option, size in ((M_TRIM_THRESHOLD, 2**31 - 1), (M_MMAP_THRESHOLD, 2**25)):
-            ctypes.CDLL(None).mallopt(option, size)
-
-
-@contextlib.contextmanager
-def replaced(names: MutableMapping[str, Any], **values: Any) -> Iterator[None]:
-    """Other values in a table, or in the `vars` of an object, for a while."""
-    before = {name: names[name] for name in values if name in names}
-    names.update(values)
-    try:
-        yield
-    finally:
-        for name in values.keys() - before.keys():
-            del names[name]
-        names.update(before)
-
-
-def forward_name(module: nn.Module) -> str:
-    """The method to replace. On several GPUs, accelerate's `forward` moves the input and then calls the old one."""
-    return "_old_forward" if hasattr(module, "_old_forward") else "forward"
-
-
-def import_bitsandbytes() -> None:
-    """On import it asks the Hub for an inference kernel, which stalls a host without network. Deny it that."""
-
-    def refuse(*_: Any, **__: Any) -> None:
-        raise ImportError
-
-    if "bitsandbytes" not in sys.modules and importlib.util.find_spec("bitsandbytes"):
-        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
-        with replaced(vars(importlib.import_module("kernels")), get_kernel=refuse):
-            importlib.import_module("bitsandbytes")
-
-
 # ---- src/options.py --------------------------------------------------------------------------------------------------
 # The flags that all scripts share, in typed and frozen groups.
 
@@ -564,6 +725,7 @@ class ModelOptions:
     cuda_kernels: bool = flag(True, "flash attention, fused norms and CUDA graphs", action=SWITCH, free=True)
     shard: bool = flag(False, "under torchrun, split the model over the processes with FSDP2")
     trust_remote_code: bool = flag(False, "run code that comes with the model", free=True)
+    stays_on_device: bool = True  # a TPU's model moves there after loading, and its compiler joins operators itself
     commits: tuple[tuple[str, str], ...] = ()  # of the Hub repositories, as the run first found them
 
 
@@ -3930,6 +4092,120 @@ def named_for(model: Any, adapter: Adapter) -> Adapter:
     return Adapter(config, weights, adapter.source)
 
 
+# ---- src/model/experts.py --------------------------------------------------------------------------------------------
+# A mixture's experts in NF4: quantized as they load, and dequantized only for as long as they are needed.
+
+ROUTED_SHARE = 0.5  # of the experts. With more choices than that, dequantizing all of them moves fewer bytes
+
+
+def is_expert_stack(name: str) -> bool:
+    return bool(re.search(r"\.experts\.\w+_proj$", name))
+
+
+class ExpertQuantizer(Bnb4BitHfQuantizer):
+    """Also quantizes the experts, one stack at a time. transformers skips them, as they are 3D."""
+
+    def __init__(self, *inputs: Any, **options: Any) -> None:
+        super().__init__(*inputs, **options)
+        self.expert_states: dict[str, Any] = {}
+
+    def takes_stack(self, name: str) -> bool:
+        return not self.pre_quantized and is_expert_stack(name)
+
+    def param_needs_quantization(self, model: Any, name: str, **options: Any) -> bool:
+        return self.takes_stack(name) or super().param_needs_quantization(model, name, **options)
+
+    def get_quantize_ops(self) -> Any:
+        from bitsandbytes.functional import quantize_4bit
+
+        operation = super().get_quantize_ops()
+        convert_linear = operation.convert
+
+        def convert(weights: dict[str, Any], model: Any, **options: Any) -> dict[str, Tensor]:
+            ((name, stack),) = weights.items()
+            if not self.takes_stack(name):
+                return convert_linear(weights, model=model, **options)
+            if isinstance(stack, list):
+                (stack,) = stack
+            packed, self.expert_states[name] = quantize_4bit(stack, quant_type="nf4")
+            model.get_submodule(name.rpartition(".")[0])._is_hf_initialized = True
+            return {name: nn.Parameter(packed, requires_grad=False)}
+
+        operation.convert = convert
+        return operation
+
+    def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
+        from bitsandbytes.nn.parametrize import replace_parameter_4bit_prequantized
+
+        owners = set()
+        for name, state in self.expert_states.items():
+            owner, _, attribute = name.rpartition(".")
+            experts = model.get_submodule(owner)
+            replace_parameter_4bit_prequantized(experts, attribute, state.as_dict(packed=True), state.absmax.device)
+            owners.add(experts)
+        for experts in owners:
+            replace_forward(experts, wrapped_forward(experts, functools.partial(quantized_experts_forward, experts)))
+        self.expert_states.clear()
+        return super()._process_model_after_weight_loading(model, **options)
+
+
+class QuantizedStack:
+    """Indexed like the stack of matrices, [experts, rows, columns], it dequantizes only those that are asked for."""
+
+    def __init__(self, parametrization: Any) -> None:
+        self.packed = parametrization.original
+        self.state = parametrization[0].quant_state
+
+    def __getitem__(self, experts: Tensor) -> Tensor:
+        from bitsandbytes.functional import QuantState, dequantize_4bit
+
+        count, *matrix = self.state.shape
+        state = QuantState(
+            absmax=self.state.absmax.view(count, -1)[experts].flatten(),
+            shape=torch.Size([len(experts), *matrix]),
+            blocksize=self.state.blocksize,
+            quant_type=self.state.quant_type,
+            dtype=self.state.dtype,
+        )
+        return dequantize_4bit(self.packed.data.view(count, -1)[experts].view(-1, 1), state)
+
+
+class RoutedExperts:
+    """Stands for the experts' module, with stacks that dequantize on demand."""
+
+    def __init__(self, experts: Any) -> None:
+        self.experts = experts
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self.experts.parametrizations:
+            return QuantizedStack(self.experts.parametrizations[name])
+        return getattr(self.experts, name)
+
+
+def can_pick_experts(experts: Any) -> bool:
+    """It takes transformers' shared form, no LoRA on the stacks, and no block of scales across two experts."""
+    stacks = list(experts.parametrizations.values())
+    if not hasattr(experts, "has_gate") or any(len(stack) > 1 for stack in stacks):
+        return False
+    states = [stack[0].quant_state for stack in stacks]
+    return all(math.prod(state.shape[1:]) % state.blocksize == 0 for state in states)
+
+
+def quantized_experts_forward(experts: Any, forward: Forward, *inputs: Tensor, **options: object) -> Tensor:
+    """The usual inputs are the states, each token's chosen experts, and their weights."""
+
+    def with_whole_stacks(*inputs: Tensor) -> Tensor:
+        with parametrize.cached():
+            return forward(*inputs, **options)
+
+    has_lora = any(len(stack) > 1 for stack in experts.parametrizations.values())  # only during this call
+    if torch.is_grad_enabled() and not has_lora:  # the backward pass dequantizes again, so that no stack is kept
+        return checkpoint(with_whole_stacks, *inputs, use_reentrant=False, preserve_rng_state=False)
+    if len(inputs) == 3 and can_pick_experts(experts) and inputs[1].numel() <= ROUTED_SHARE * experts.num_experts:
+        return batched_mm_experts_forward(RoutedExperts(experts), *inputs)
+    return with_whole_stacks(*inputs)
+
+
 # ---- src/model/loading.py --------------------------------------------------------------------------------------------
 # From a checkpoint to a frozen model, quantized or spread over devices.
 
@@ -3996,52 +4272,6 @@ def nf4_config(dtype: torch.dtype) -> Any:
     )
 
 
-def is_expert_stack(name: str) -> bool:
-    return bool(re.search(r"\.experts\.\w+_proj$", name))
-
-
-class ExpertQuantizer(quantizers.Bnb4BitHfQuantizer):
-    """Also quantizes a MoE's experts, one stack at a time as they load. transformers skips them, as they are 3D."""
-
-    def __init__(self, *inputs: Any, **options: Any) -> None:
-        super().__init__(*inputs, **options)
-        self.expert_states: dict[str, Any] = {}
-
-    def takes_stack(self, name: str) -> bool:
-        return not self.pre_quantized and is_expert_stack(name)
-
-    def param_needs_quantization(self, model: Any, name: str, **options: Any) -> bool:
-        return self.takes_stack(name) or super().param_needs_quantization(model, name, **options)
-
-    def get_quantize_ops(self) -> Any:
-        from bitsandbytes.functional import quantize_4bit
-
-        operation = super().get_quantize_ops()
-        convert_linear = operation.convert
-
-        def convert(weights: dict[str, Any], model: Any, **options: Any) -> dict[str, Tensor]:
-            ((name, stack),) = weights.items()
-            if not self.takes_stack(name):
-                return convert_linear(weights, model=model, **options)
-            stack = stack[0] if isinstance(stack, list) else stack
-            packed, self.expert_states[name] = quantize_4bit(stack, quant_type="nf4")
-            model.get_submodule(name.rpartition(".")[0])._is_hf_initialized = True
-            return {name: nn.Parameter(packed, requires_grad=False)}
-
-        operation.convert = convert
-        return operation
-
-    def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
-        from bitsandbytes.nn.parametrize import replace_parameter_4bit_prequantized
-
-        for name, state in self.expert_states.items():
-            owner, _, attribute = name.rpartition(".")
-            experts = model.get_submodule(owner)
-            replace_parameter_4bit_prequantized(experts, attribute, state.as_dict(packed=True), state.absmax.device)
-        self.expert_states.clear()
-        return super()._process_model_after_weight_loading(model, **options)
-
-
 def placement(source: Source, options: ModelOptions, device: torch.device) -> dict[str, Any]:
     """A lone process spreads a model that one GPU can't hold over the visible ones, and never to the host."""
     if is_gpu(device) and process_count() == 1 and (count := torch.cuda.device_count()) > 1:
@@ -4079,7 +4309,7 @@ def load_model(
         extra["quantization_config"] = nf4_config(dtype)
     kind = kind or model_class(source.whole_config)
     extra |= source.loading | placement(source, options, device)
-    with blame(str(source)), replaced(quantizers.AUTO_QUANTIZER_MAPPING, bitsandbytes_4bit=ExpertQuantizer):
+    with blame(str(source)), nf4_quantizer_replaced(ExpertQuantizer):
         model, report = kind.from_pretrained(source.name, dtype=dtype, output_loading_info=True, **extra)
     if devices_of(model) & {"cpu", "disk"} and extra["device_map"] == "balanced":
         raise UserError(f"{source} doesn't fit on the GPUs. Use --quantize nf4, or take more or larger ones.")
@@ -4091,43 +4321,46 @@ def load_model(
             f"{source}: its files lack {', '.join(missing[:3])}, which would be random. "
             f"Pass a trained {type(model).__name__}."
         )
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False  # its repacked weights give wrong gradients
+    keep_nf4_layout(model)
     return model.requires_grad_(False).eval()
 
 
 # ---- src/model/adapters.py -------------------------------------------------------------------------------------------
-# The LoRAs on one model: adding, switching and exporting them.
+# The LoRAs on one model: adding them, and switching between them.
+
+INNER_PART = re.compile(r"\.(lora_\w+|base_layer|experts|modules_to_save|original_module)(\.|$)")
+ROUTER_NAME = re.compile(r"(mlp|moe|mixer|feed_forward)\.(gate|router)$|\d\.router")
+SHOWN_MISFIT = 300  # characters
 
 
-def new_lora_config(model: Any, options: ModelOptions, saved_whole: Sequence[str] = ()) -> Any:
+def takes_lora(model: Any, name: str, layer: nn.Module) -> bool:
+    """Not a router that also picks the experts, nor what a Mamba layer's kernels read as a bare weight."""
+    owner, _, last = name.rpartition(".")
+    is_bare = last == "out_proj" and hasattr(model.get_submodule(owner), "D")  # D is the state space's skip
+    return isinstance(layer, nn.Linear | Conv1D) and not is_bare and "Router" not in str(type(layer))
+
+
+def new_lora_config(model: Any, options: ModelOptions, saved_whole: Sequence[str] = ()) -> peft.LoraConfig:
     """Targets are resolved here, so that one that matches nothing is an error."""
     body = set(text_body(model).modules())
-    layers = {
-        name: getattr(module, "base_layer", module)
-        for name, module in model.named_modules()
-        if (module in body or module is model.get_output_embeddings())
-        and not re.search(r"\.(lora_\w+|base_layer|experts|modules_to_save|original_module)(\.|$)", name)
-    }
-    routers = [name for name in layers if re.search(r"(mlp|moe|mixer|feed_forward)\.(gate|router)$|\d\.router", name)]
-    routers = [name for name in routers if hasattr(layers[name], "weight")]
+    layers = {}
+    for name, module in model.named_modules():
+        if (module in body or module is model.get_output_embeddings()) and not INNER_PART.search(name):
+            layers[name] = getattr(module, "base_layer", module)
+    routers = [name for name, layer in layers.items() if ROUTER_NAME.search(name) and hasattr(layer, "weight")]
+    linear = [name for name, layer in layers.items() if takes_lora(model, name, layer)]
+    in_body = [name for name in linear if name not in routers and model.get_submodule(name) in body]
+    shorthands = {"all-linear": in_body, "router": routers}
 
-    def takes_lora(name: str) -> bool:
-        """Not a router that also picks the experts, nor what a Mamba layer's kernels read as a bare weight."""
-        owner, _, last = name.rpartition(".")
-        is_bare = last == "out_proj" and hasattr(model.get_submodule(owner), "D")  # D is the state space's skip
-        return isinstance(layers[name], nn.Linear | Conv1D) and not is_bare and "Router" not in str(type(layers[name]))
-
-    linear = list(filter(takes_lora, layers))
-    inner = [name for name in linear if name not in routers and model.get_submodule(name) in body]
     targets: set[str] = set()
-    for wanted in (target.strip() for target in options.lora_targets.split(",")):
-        found = {"all-linear": inner, "router": routers}.get(wanted)
-        if not (found := found or [name for name in linear if f".{name}".endswith(f".{wanted}")]):
+    for wanted in map(str.strip, options.lora_targets.split(",")):
+        found = shorthands.get(wanted)
+        if not found:
+            found = [name for name in linear if f".{name}".endswith(f".{wanted}")]
+        if not found:
             choices = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
             raise UserError(f"--lora-targets: this model has no {wanted!r}. Its linear layers are {choices}.")
-        targets |= {name for name in found if not name.endswith(tuple(saved_whole))}
+        targets.update(name for name in found if not name.endswith(tuple(saved_whole)))
     return peft.LoraConfig(
         r=options.lora_r,
         lora_alpha=options.lora_alpha,
@@ -4137,35 +4370,41 @@ def new_lora_config(model: Any, options: ModelOptions, saved_whole: Sequence[str
     )
 
 
+class Factor(NamedTuple):
+    """One adapter's part in one layer, whose weight it changes by `scale * lora_b @ lora_a`."""
+
+    lora_a: Tensor  # [rank, inputs]
+    lora_b: Tensor  # [outputs, rank]
+    scale: float
+
+
 def is_plain_lora(layer: Any) -> bool:
     is_linear = isinstance(layer, LoraLayer) and type(layer).__name__ in ("Linear", "Linear4bit")
     return is_linear and not layer.lora_variant and not any(layer.lora_bias.values())
+
+
+def active_factors(layer: Any) -> list[Factor]:
+    if not isinstance(layer, LoraLayer):
+        return []
+    names = (name for name in layer.active_adapters if name in layer.lora_A)
+    return [Factor(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]) for name in names]
 
 
 def lora_forward(layer: Any, x: Tensor) -> Tensor:
     """PEFT's LoRA layer in fewer steps: the small matrices are cast, never the activations, and the sum is fused."""
     flat = x.reshape(-1, x.shape[-1])
     result = layer.base_layer(flat)
-    for lora_a, lora_b, scale in layer.active_factors:
-        low_rank = F.linear(flat, lora_a.weight.to(x.dtype))
+    for lora_a, lora_b, scale in active_factors(layer):
+        low_rank = F.linear(flat, lora_a.to(x.dtype)) * scale
         add = result.addmm if result._is_view() else result.addmm_
-        result = add(low_rank if scale == 1 else low_rank * scale, lora_b.weight.to(x.dtype).T)
+        result = add(low_rank, lora_b.to(x.dtype).T)
     return result.view(*x.shape[:-1], -1)
 
 
-def without_loras(convert: Callable[[Any, Any], None], config: Any, model: Any) -> None:
-    """PEFT takes a target that already has a LoRA for a stack of experts, so it is shown the bare model."""
-    wrapped = [
-        (owner, name, layer)
-        for owner in model.modules()
-        for name, layer in owner.named_children()
-        if isinstance(layer, BaseTunerLayer)
-    ]
-    with contextlib.ExitStack() as stack:
-        for owner, name, layer in wrapped:
-            setattr(owner, name, layer.get_base_layer())
-            stack.callback(setattr, owner, name, layer)
-        convert(config, model)
+def saved_module_forward(wrapper: nn.Module, dtype: torch.dtype, *inputs: Tensor) -> Tensor:
+    """A layer that an adapter holds whole is trained in fp32, while the model around it may be in half."""
+    with torch.autocast(inputs[0].device.type, dtype, enabled=dtype != torch.float32):
+        return type(wrapper).forward(wrapper, *inputs).to(dtype)
 
 
 class Adapters:
@@ -4173,146 +4412,94 @@ class Adapters:
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        self.peft: Any = None
-        self.layers: list[Any] = []
+        self.peft: Any = None  # the PeftModel around it, once there is an adapter
+        self.layers: list[nn.Module] = []  # that hold some adapter's weights
         self.trained: set[str] = set()
-        self.active: tuple[str, ...] | None = ()
+        self.active: tuple[str, ...] = ()
 
-    def add(self, name: str, config: Any, *, train: bool) -> None:
+    def add(self, name: str, config: peft.LoraConfig, *, train: bool) -> None:
         config = copy.deepcopy(config)
-        config.task_type, config.inference_mode, config.lora_dropout = None, False, 0.0
-        # PEFT would import bitsandbytes, which is slow, only to find that no layer is one of its.
-        in_use = functools.partial(bool, sys.modules.get("bitsandbytes"))
-        convert = functools.partial(without_loras, transformers_weight_conversion._convert_peft_config_moe)
-        with (
-            replaced(vars(peft.tuners.lora.model), is_bnb_available=in_use, is_bnb_4bit_available=in_use),
-            replaced(vars(transformers_weight_conversion), _convert_peft_config_moe=convert),
-        ):
+        config.task_type = None
+        config.inference_mode = False
+        config.lora_dropout = 0.0
+        with adding_an_adapter():
             if self.peft is None:
                 self.peft = peft.PeftModel(self.model, config, name)
             else:
                 self.peft.add_adapter(name, config)
-        self.trained |= {name} if train else set()
+        if train:
+            self.trained.add(name)
+        self.prepare_weights(name)
+        self.prepare_layers()
+        self.model.eval()
+        self.switch_to(self.active)
+
+    def prepare_weights(self, added: str) -> None:
         for path, parameter in self.model.named_parameters():
-            if parameter.is_meta and name in path.split("."):  # on an empty model, only the adapter holds numbers
+            parts = path.split(".")
+            if parameter.is_meta and added in parts:  # on an empty model, only the adapter holds numbers
                 torch.utils.swap_tensors(parameter, nn.Parameter(torch.zeros_like(parameter, device="cpu")))
-            parameter.requires_grad_(not self.trained.isdisjoint(path.split(".")))
+            parameter.requires_grad_(not self.trained.isdisjoint(parts))
             if parameter.requires_grad or ".lora_" in path:
                 parameter.data = parameter.data.float()  # half precision rounds small updates away
-        self.layers = [m for m in self.model.modules() if isinstance(m, LoraLayer | AuxiliaryTrainingWrapper)]
-        for layer in self.layers:
-            layer.__dict__.pop("forward", None)
-            if isinstance(layer, AuxiliaryTrainingWrapper):
-                layer.forward = functools.partial(self.saved_module_forward, layer)
-            elif is_plain_lora(layer):
-                layer.forward = functools.partial(lora_forward, layer)
-        self.model.eval()
-        self.active = None
 
-    def saved_module_forward(self, wrapper: Any, *inputs: Tensor) -> Tensor:
-        """A layer that an adapter holds whole is trained in fp32, while the model around it may be in half."""
-        dtype = self.model.config.dtype
-        with torch.autocast(inputs[0].device.type, dtype, enabled=dtype != torch.float32):
-            return type(wrapper).forward(wrapper, *inputs).to(dtype)
+    def prepare_layers(self) -> None:
+        self.layers = [part for part in self.model.modules() if isinstance(part, LoraLayer | AuxiliaryTrainingWrapper)]
+        for layer in self.layers:
+            if isinstance(layer, AuxiliaryTrainingWrapper):
+                replace_forward(layer, functools.partial(saved_module_forward, layer, self.model.config.dtype))
+            elif is_plain_lora(layer):
+                replace_forward(layer, functools.partial(lora_forward, layer))
+            else:  # it may have been plain before this adapter
+                replace_forward(layer, functools.partial(type(layer).forward, layer))
 
     def load(self, name: str, adapter: Adapter, *, train: bool) -> None:
         """Add a saved adapter. Every weight in its file must find its place, and every place its weight."""
         adapter = named_for(self.model, adapter)
         try:
             self.add(name, adapter.config, train=train)
-            expected = self.weights(name)
-            weights = dict(adapter.weights)
-            for key in set(weights) - set(expected):  # PEFT stores the embeddings too, when a LoRA is on them
-                with contextlib.suppress(AttributeError):
-                    own = self.model.get_parameter(key.removeprefix(ADAPTER_PREFIX))
-                    if torch.equal(own.cpu(), weights[key].to(own.dtype)):
-                        del weights[key]
-            if odd := sorted(set(weights) ^ set(expected)):
-                raise ValueError(f"{'no place for' if odd[0] in weights else 'its file lacks'} {odd[0]}")
+            places = self.weights(name).keys()
+            weights = {key: w for key, w in adapter.weights.items() if key in places or not self.is_own_weight(key, w)}
+            for key in sorted(weights.keys() ^ places):
+                raise ValueError(f"no place for {key}" if key in weights else f"its file lacks {key}")
             peft.set_peft_model_state_dict(self.peft, weights, name)
         except (RuntimeError, ValueError) as error:
-            detail = " ".join(str(error).split())[:300]
+            detail = " ".join(str(error).split())[:SHOWN_MISFIT]
             raise UserError(f"{adapter.source} does not fit the base model ({detail}). Check --base.") from error
+
+    def is_own_weight(self, key: str, weight: Tensor) -> bool:
+        """PEFT stores the base's embeddings too, when a LoRA is on them."""
+        with contextlib.suppress(AttributeError):
+            own = self.model.get_parameter(key.removeprefix(ADAPTER_PREFIX))
+            return torch.equal(own.cpu(), weight.to(own.dtype))
+        return False
 
     def use(self, names: tuple[str, ...]) -> None:
         """With checkpointing, the same adapters must still be active in the backward pass."""
-        if names == self.active:
-            return
+        if names != self.active:
+            self.switch_to(names)
+
+    def switch_to(self, names: tuple[str, ...]) -> None:
         for layer in self.layers:
             if isinstance(layer, AuxiliaryTrainingWrapper):
-                layer._active_adapter = [name for name in names if name in layer._adapters] or ["none"]
-                continue
-            layer._active_adapter = list(names)
-            layer.active_factors = [
-                (layer.lora_A[name], layer.lora_B[name], layer.scaling[name]) for name in names if name in layer.lora_A
-            ]
+                holders = [name for name in names if name in saved_copies(layer)]
+                set_active_adapters(layer, holders or ["none"])  # an unknown name selects the base's layer
+            else:
+                set_active_adapters(layer, names)
         self.active = names
 
     def weights(self, name: str) -> dict[str, Tensor]:
         return peft.get_peft_model_state_dict(self.peft, adapter_name=name, save_embedding_layers=False)
 
-    def export(self, names: tuple[str, ...], base: str) -> Adapter:
-        """One adapter that does what `names` do together, exactly: B1 A1 + B2 A2 = [B1 B2] [A1; A2].
-
-        It has one rank and one scale, lora_alpha / r, which is all that some servers read.
-        """
-        configs = [self.peft.peft_config[name] for name in names]
-        config = copy.deepcopy(configs[0])
-        # A lone adapter keeps its scale, so that it trains further at the same pace.
-        scale = lora_scale(config) if len(names) == 1 else 1
-        parts: dict[str, list[Tensor]] = defaultdict(list)
-        ranks: dict[str, int] = defaultdict(int)
-        for name in names:
-            for key, weight in self.weights(name).items():
-                path, _, factor = key.partition(".lora_")
-                is_lora_a = factor.startswith(("A", "embedding_A"))
-                layer = self.peft.get_submodule(path) if factor else None
-                ranks[path] += layer.r[name] if layer and is_lora_a else 0
-                own_scale = layer.scaling[name] if layer and (is_lora_a or factor == "B.bias") else scale
-                parts[key].append(whole(weight).cpu() * (own_scale / scale))
-        rank, weights = max(ranks.values()), {}
-        for key, part in parts.items():
-            path, _, factor = key.partition(".lora_")
-            if factor in ("A.weight", "embedding_A"):  # a stack of experts has one A for each
-                stack = torch.cat(part).unflatten(0, (-1, ranks[path]))
-                weights[key] = F.pad(stack.movedim(1, -1), (0, rank - ranks[path])).movedim(-1, 1).flatten(0, 1)
-            elif factor in ("B.weight", "embedding_B"):
-                lora_b = torch.cat(part, 1).movedim(1, -1)
-                weights[key] = F.pad(lora_b, (0, lora_b.shape[-1] // ranks[path] * (rank - ranks[path]))).movedim(-1, 1)
-            else:
-                (weights[key],) = part
-
-        alpha = float(scale * rank)
-        config.r, config.lora_alpha, config.use_rslora = rank, int(alpha) if alpha.is_integer() else alpha, False
-        config.task_type, config.inference_mode, config.base_model_name_or_path = "CAUSAL_LM", True, base
-        config.rank_pattern, config.alpha_pattern, config.init_lora_weights = {}, {}, True
-        config.layers_to_transform = config.layers_pattern = config.exclude_modules = config.auto_mapping = None
-        adapted = {path.removeprefix(ADAPTER_PREFIX): self.peft.get_submodule(path) for path in ranks if ranks[path]}
-        config.target_parameters = (
-            sorted(
-                f"{path.replace('.base_layer', '')}.{layer.parameter_name}"
-                for path, layer in adapted.items()
-                if hasattr(layer, "parameter_name")
-            )
-            or None
-        )
-        config.target_modules = self.target_names([p for p in adapted if not hasattr(adapted[p], "parameter_name")])
-        return Adapter(config, weights)
-
-    def target_names(self, paths: list[str]) -> list[str]:
-        """Names under which PEFT finds these layers in this class, and fails on a class that names them otherwise."""
-        if model_class(self.model.config) is transformers.AutoModelForCausalLM:
-            last = {path.rpartition(".")[2] for path in paths}
-            parts = itertools.chain(self.model.named_modules(), self.model.named_parameters())  # experts are parameters
-            named = {path for path, _ in parts if path.rpartition(".")[2] in last}
-            return sorted(last if named == set(paths) else paths)
-        if "lm_head" in paths:
-            return [*sorted(paths), TEXT_CLASS_GUARD]
-        return sorted(paths)
-
 
 # ---- src/model/attention.py ------------------------------------------------------------------------------------------
 # Attention over given queries and keys, by the fastest way that a device and a layer allow.
+
+AMPERE = (8, 0)  # the first GPUs with flash attention
+FLASH_SIZE_MULTIPLE = 8  # of a head
+FLASH_LARGEST_SIZE = 256
+QUERY_BLOCK = 256  # tokens
+MOST_KEPT_KEYS = 1024  # a block that sees more has its weights recomputed in the backward pass
 
 
 class AttentionSpec(NamedTuple):
@@ -4331,13 +4518,19 @@ class AttentionSpec(NamedTuple):
 
 def has_flash_attention(query: Tensor, value: Tensor) -> bool:
     size = query.shape[-1]
-    fits = query.dtype != torch.float32 and size == value.shape[-1] and size % 8 == 0 and size <= 256
-    return fits and not torch.version.hip and torch.cuda.get_device_capability(query.device)[0] >= 8
+    fits = size == value.shape[-1] and size % FLASH_SIZE_MULTIPLE == 0 and size <= FLASH_LARGEST_SIZE
+    return fits and query.dtype != torch.float32 and can_run_flash(query.device)
+
+
+@functools.cache
+def can_run_flash(device: torch.device) -> bool:
+    return not torch.version.hip and torch.cuda.get_device_capability(device) >= AMPERE
 
 
 def attend_segment(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
     """Causal attention over [tokens, heads, size], where the queries are the last of the keys' positions."""
-    count, prefix = len(query), len(key) - len(query)
+    count = len(query)
+    prefix = len(key) - count
     query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
     if not spec.is_plain or (query.is_cpu and query.dtype == torch.bfloat16):  # the fused kernel is slower there
         output = blockwise_attention(query, key, value, spec)
@@ -4349,7 +4542,7 @@ def attend_segment(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpe
 
 
 def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-    """A block of queries at a time, against the keys up to its end. Long blocks' weights are recomputed, not kept."""
+    """A block of queries at a time, against the keys up to its end."""
 
     def attend(block: Tensor, end: int) -> Tensor:
         mask = segment_mask(block.shape[2], end - block.shape[2], spec.window, key.dtype, key.device)
@@ -4357,29 +4550,41 @@ def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, spec: Attenti
 
     if spec.is_plain:  # what all keys have in common cancels in the softmax. Without it, bf16 can hold the scores
         key = key - key[:, :, :1].detach()
-    outputs, end = [], key.shape[2] - query.shape[2]
-    for block in query.split(256, 2):
+    outputs = []
+    end = key.shape[2] - query.shape[2]
+    for block in query.split(QUERY_BLOCK, 2):
         end += block.shape[2]
-        recompute = end > 1024 and torch.is_grad_enabled()
-        outputs.append(checkpoint(attend, block, end, use_reentrant=False) if recompute else attend(block, end))
+        if end > MOST_KEPT_KEYS and torch.is_grad_enabled():
+            outputs.append(checkpoint(attend, block, end, use_reentrant=False))
+        else:
+            outputs.append(attend(block, end))
     return torch.cat(outputs, 2)
 
 
 def segment_mask(count: int, prefix: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
     """For `count` queries that follow `prefix` keys. Every layer builds it anew, so it avoids a table of distances."""
     hidden = torch.full((count, prefix + count), -math.inf, dtype=dtype, device=device)
-    return hidden.triu(prefix + 1) + hidden.tril(prefix - window) if window else hidden.triu_(prefix + 1)
+    if window:
+        return hidden.triu(prefix + 1) + hidden.tril(prefix - window)
+    return hidden.triu_(prefix + 1)
+
+
+def additive_mask(is_visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(is_visible, 0.0, -math.inf).to(dtype)
 
 
 def causal_mask(distance: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
     """What to add to the attention scores, given how far each key lies before its query."""
-    visible = (distance >= 0) & (distance < window) if window else distance >= 0
-    return torch.where(visible, 0.0, -math.inf).to(dtype)
+    is_visible = distance >= 0
+    if window:
+        is_visible = is_visible & (distance < window)
+    return additive_mask(is_visible, dtype)
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, spec: AttentionSpec) -> Tensor:
+def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, spec: AttentionSpec) -> Tensor:
     """Over [batch, heads, tokens, size]; causal without a mask. A soft cap and sinks need a mask."""
     if not spec.is_plain:
+        assert mask is not None
         return explicit_attention(query, key, value, mask, spec)
     if not query.is_cpu:  # there, only the slowest kernel takes grouped heads with a mask
         key, value = (repeat_kv(states, query.shape[1] // states.shape[1]) for states in (key, value))
@@ -4389,331 +4594,1090 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, spec: Attent
     )
 
 
-def explicit_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Any, spec: AttentionSpec, wide: bool = True
-) -> Tensor:
-    """As two matrix products, in which the query heads that share a key head count as one longer sequence.
+def masked_scores(query: Tensor, key: Tensor, mask: Tensor, spec: AttentionSpec, wide: bool = True) -> Tensor:
+    """The query heads that share a key head count as one longer sequence in the product.
 
     The scores are `wide`, in fp32, as in the fused kernels: some models' run to thousands, and differ by ones.
     """
-    query, key = (states.float() if wide else states for states in (query, key))
+    if wide:
+        query = query.float()
+        key = key.float()
     with torch.autocast("cuda" if key.is_cuda else "cpu", enabled=False):
         scores = (query.reshape(*key.shape[:2], -1, key.shape[3]) @ key.mT).view(*query.shape[:3], -1)
     if spec.cap:
-        scores = torch.tanh(scores * (spec.scale / spec.cap)) * spec.cap + mask
-    else:
-        scores = mask.add(scores, alpha=spec.scale)
-    if spec.sinks is None:
-        weights = scores.softmax(-1).to(value.dtype)
-    else:  # in decoding, a key head's query heads lie along the tokens
-        sinks = spec.sinks.view(1, query.shape[1], -1, 1).expand(*scores.shape[:3], 1)
-        weights = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1].to(value.dtype)
-    return (weights.reshape(*key.shape[:2], -1, key.shape[2]) @ value).view(*query.shape[:3], -1)
+        return torch.tanh(scores * (spec.scale / spec.cap)) * spec.cap + mask
+    return mask.add(scores, alpha=spec.scale)
 
 
-# ---- src/model/delta_rule.py -----------------------------------------------------------------------------------------
-# The gated delta rule of Qwen3.5's linear attention, where flash-linear-attention is not there to compute it.
-
-CHUNK = 64
-
-
-def gated_delta_rule(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    initial_state: Tensor | None = None,
-    **options: Any,
-) -> tuple[Tensor, Tensor]:
-    """Over [batch, tokens, heads, size], in chunks (Yang et al., arXiv 2412.06464). Also gives the last state.
-
-    Only the state is carried through a loop. transformers' version does all in it, on slices whose backward pass takes
-    time quadratic in the length.
-    """
-    dtype, (batch, length, heads, _) = value.dtype, value.shape
-
-    def in_chunks(x: Tensor) -> Tensor:
-        """[chunks, batch x heads, CHUNK, size]"""
-        x = F.pad(x, (0, 0, 0, 0, 0, -length % CHUNK)).unflatten(1, (-1, CHUNK)).permute(1, 0, 3, 2, 4)
-        x = x[:, :, :, None].expand(-1, -1, -1, heads // x.shape[2], -1, -1)
-        return x.to(torch.float32, memory_format=torch.contiguous_format).flatten(1, 3)
-
-    with torch.autocast(value.device.type, enabled=False):
-        query, key = query.float(), key.float()
-        if options.get("use_qk_l2norm_in_kernel"):
-            query, key = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (query, key))
-        query, key, value, beta, g = map(
-            in_chunks, (query * query.shape[-1] ** -0.5, key, value, beta[..., None], g[..., None])
-        )
-        decay = g.cumsum(2)  # in logarithms, from the chunk's start
-        between = (decay - decay.mT + segment_mask(CHUNK, 0, None, g.dtype, g.device)).exp()
-        identity = torch.eye(CHUNK, device=g.device)
-        solved = torch.linalg.solve_triangular(key @ key.mT * between * beta, identity, upper=False, unitriangular=True)
-        writes, reads = (solved * beta.mT) @ value, (solved * (beta * decay.exp()).mT) @ key
-        at_end = (key * (decay[:, :, -1:] - decay).exp()).mT
-
-        empty = value.new_zeros(batch * heads, key.shape[3], value.shape[3])
-        states, updates = [empty if initial_state is None else initial_state.float().flatten(0, 1)], []
-        for write, read, keys, kept in zip(writes, reads, at_end, decay[:, :, -1:].exp(), strict=True):
-            updates.append(torch.baddbmm(write, read, states[-1], alpha=-1))
-            states.append(torch.baddbmm(states[-1] * kept, keys, updates[-1]))
-        output = query @ torch.stack(states[:-1]) * decay.exp() + (query @ key.mT * between) @ torch.stack(updates)
-    output = output.to(dtype).unflatten(1, (batch, heads)).permute(1, 0, 3, 2, 4).flatten(1, 2)
-    return output[:, :length], states[-1].unflatten(0, (batch, heads))
+def weighted_values(weights: Tensor, value: Tensor) -> Tensor:
+    grouped = weights.to(value.dtype).reshape(*value.shape[:2], -1, value.shape[2])
+    return (grouped @ value).view(*weights.shape[:3], -1)
 
 
-# ---- src/model/packing.py --------------------------------------------------------------------------------------------
-# Sequences side by side in one row, and how a model's layers are made to keep them apart.
-
-
-class RecurrentState:
-    """The cache of one linear-attention layer. Unlike transformers' own it never writes in place, which keeps
-    gradients exact."""
-
-    def __init__(self, inputs: Any = None, memory: Any = None) -> None:
-        self.inputs, self.memory = inputs, memory  # the convolution's last inputs, and the delta rule's matrix
-
-    def select(self, rows: Tensor) -> "RecurrentState":
-        return RecurrentState(self.inputs.index_select(0, rows), self.memory.index_select(0, rows))
-
-    def update_conv_state(self, inputs: Tensor, *_: Any, conv_kernel_size: int, **__: Any) -> Tensor:
-        inputs = inputs if self.inputs is None else torch.cat([self.inputs, inputs], -1)
-        self.inputs = F.pad(inputs[..., -conv_kernel_size:], (conv_kernel_size, 0))[..., 1 - conv_kernel_size :]
-        return inputs
-
-    def update_recurrent_state(self, memory: Tensor, *_: Any, **__: Any) -> None:
-        self.memory = memory
-
-    def get_recurrent_state(self, *_: Any, **__: Any) -> Any:
-        return self.memory
-
-    def get_conv_state(self, *_: Any, **__: Any) -> None:
-        """Given one, the layer would update it in place."""
-
-    def get_recurrent_states_to_keep(self, *_: Any) -> int:
-        return 0
-
-
-class Seen(NamedTuple):
-    spec: AttentionSpec
-    shapes: list[tuple[int, int]]  # the heads and their size, of the queries, keys and values
-
-
-class Row:
-    """Sequences side by side, each a prompt with one answer, without the beginning that it shares with the one before.
-
-    So a pair's prompt is there once, and so is a system prompt. An answer's last token predicts nothing and is left
-    out. Each sequence is one segment of attention: its new tokens are the queries, and all its tokens are the keys.
-    """
-
-    def __init__(self, examples: Sequence[Example], device: torch.device, flash: bool = False) -> None:
-        ids, positions, predictors, keys = [], [], [], []
-        self.places: list[np.ndarray] = []  # for each sequence, where its tokens lie in the row
-        self.query_lengths: list[int] = []
-        previous = places = np.zeros(0, np.int64)
-        end = 0
-        for prompt, answer in sequences_of(examples):
-            sequence = np.concatenate([prompt, answer[:-1]])
-            shared = shared_length(sequence.tolist(), previous.tolist())
-            places = np.concatenate([places[:shared], np.arange(end, end := end + len(sequence) - shared)])
-            previous = sequence
-            self.places.append(places)
-            predictors.append(places[len(prompt) - 1 :])
-            if shared < len(sequence):
-                ids.append(sequence[shared:])
-                positions.append(np.arange(shared, len(sequence)))
-                keys.append(places)
-                self.query_lengths.append(len(sequence) - shared)
-        self.key_lengths = list(map(len, keys))
-        self.ids, self.positions = to_device(ids, device)[None], to_device(positions, device)[None]
-        self.predictors, self.keys = to_device(predictors, device), to_device(keys, device)
-        self.read = to_device([np.unique(np.concatenate(predictors))], device)  # whose last states are of use
-        self.query_starts, self.key_starts = (
-            to_device([np.cumsum([0, *lengths])], device).int() for lengths in (self.query_lengths, self.key_lengths)
-        )
-        self.examples, self.flash = examples, flash
-        self.seen: list[Seen | None] = []  # for each layer that ran; None for linear attention
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-        """In: [1, heads, tokens, size]. Out: [tokens, heads, size]."""
-        self.seen.append(Seen(spec, [(states.shape[1], states.shape[3]) for states in (query, key, value)]))
-        window = spec.window
-        query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-        if self.key_lengths != self.query_lengths:
-            key, value = (states.index_select(0, self.keys.to(states.device)) for states in (key, value))
-        if self.flash and has_flash_attention(query, value) and spec.is_plain:
-            # The kernel behind torch.nn.attention.varlen. Its causal mask ends at each segment's last key.
-            return torch.ops.aten._flash_attention_forward(
-                *(query, key, value, self.query_starts.to(key.device), self.key_starts.to(key.device)),
-                *(max(self.query_lengths), max(self.key_lengths), 0.0, True, False),
-                scale=spec.scale,
-                window_size_left=window - 1 if window else None,
-                window_size_right=0 if window else None,
-            )[0]
-        segments = zip(
-            query.split(self.query_lengths), key.split(self.key_lengths), value.split(self.key_lengths), strict=True
-        )
-        return torch.cat([attend_segment(*segment, spec) for segment in segments])
-
-    @functools.cached_property
-    def rectangles(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The places of the prompts padded on the left, and of the answers padded on the right, with -1 for padding;
-        each answer's prompt; and where each token of the row lies in the two."""
-        prompts, answers, owners, sequences = [], [], [], iter(self.places)
-        for index, example in enumerate(self.examples):
-            own = list(itertools.islice(sequences, len(example.answers)))
-            prompts.append(own[0][: len(example.prompt)])
-            answers += [places[len(example.prompt) :] for places in own]
-            owners += [index] * len(own)
-        # A width of 1 would select the decoding kernel, which has no backward pass.
-        left, right = max(map(len, prompts)), max(2, *map(len, answers))
-        prompts = [np.pad(places, (left - len(places), 0), constant_values=-1) for places in prompts]
-        answers = [np.pad(places, (0, right - len(places)), constant_values=-1) for places in answers]
-        order = np.unique(np.concatenate(prompts + answers), return_index=True)[1][-self.ids.shape[1] :]
-        put = functools.partial(to_device, device=self.ids.device)
-        return put(prompts).view(-1, left), put(answers).view(-1, right), put([np.array(owners)]), put([order])
-
-    def mix(self, forward: Callable[..., Tensor], hidden: Tensor, state: RecurrentState | None = None) -> Tensor:
-        """A linear-attention layer: the prompts once, then each answer from its prompt's state.
-
-        Zeros before a prompt leave the state at zero. `state` receives the prompts' states.
-        """
-        self.seen.append(None)
-        prompts, answers, owners, order = (index.to(hidden.device) for index in self.rectangles)
-        padded, state = F.pad(hidden.squeeze(0), (0, 0, 1, 0)), state or RecurrentState()
-        outputs = [forward(F.embedding(prompts + 1, padded), cache=state)]
-        if any(len(answer) > 1 for example in self.examples for answer in example.answers):
-            outputs.append(forward(F.embedding(answers + 1, padded), cache=state.select(owners)))
-        return torch.cat([output.flatten(0, 1) for output in outputs]).index_select(0, order)[None]
-
-
-def packed_attention(
-    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
-) -> tuple[Tensor, None]:
-    """transformers' attention interface. `row` comes through the model's keyword arguments and does the work."""
-    if "row" not in options or mask is not None or options.get("position_bias") is not None:
-        raise NotImplementedError("this attention can't be packed")
-    scale = options.get("scaling") or query.shape[-1] ** -0.5
-    spec = AttentionSpec(scale, *map(options.get, ("sliding_window", "softcap", "s_aux")))
-    query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary embeddings leave fp32
-    output = options["row"].attend(query, key, value, spec)
-    return output.reshape(len(query), query.shape[2], query.shape[1], -1), None
-
-
-def packed_mixer(
-    layer: nn.Module, forward: Callable[..., Tensor], hidden_states: Tensor, row: Any = None, **options: Any
+def explicit_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, spec: AttentionSpec, wide: bool = True
 ) -> Tensor:
-    if row is None:
-        return forward(hidden_states, **options)
-    own = (
-        {}
-        if is_gpu(hidden_states.device) and "fla" in sys.modules
-        else {"torch_chunk_gated_delta_rule": gated_delta_rule}
-    )
-    with replaced(vars(sys.modules[type(layer).__module__]), **own):
-        return row.mix(forward, hidden_states)
+    """As two matrix products."""
+    scores = masked_scores(query, key, mask, spec, wide)
+    if spec.sinks is None:
+        return weighted_values(scores.softmax(-1), value)
+    sinks = spec.sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)
+    return weighted_values(torch.cat([scores, sinks], -1).softmax(-1)[..., :-1], value)
 
 
-def last_layer_forward(mlp: nn.Module, forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
-    """Nothing attends to the last layer's output, so its MLP can skip the tokens that predict no answer."""
-    row, whole_mlp = options.get("row"), mlp.forward
-    if not isinstance(row, Row):
-        return forward(*inputs, **options)
-
-    def on_read_tokens(hidden_states: Tensor, *others: Any, **named: Any) -> Any:
-        if others or named:
-            return whole_mlp(hidden_states, *others, **named)
-        read = row.read.to(hidden_states.device)
-        output = whole_mlp(hidden_states.index_select(1, read))
-        states, *routing = output if isinstance(output, tuple) else (output,)
-        states = states.new_zeros(hidden_states.shape).index_copy(1, read, states.view(1, len(read), -1))
-        return (states, *routing) if routing else states
-
-    with replaced(vars(mlp), forward=on_read_tokens):
-        return forward(*inputs, **options)
+def attention_with_log_sum(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, spec: AttentionSpec
+) -> tuple[Tensor, Tensor]:
+    """Without sinks. By the log-sum-exp of their scores, results over different keys can be merged."""
+    size = key.shape[3]
+    if not spec.cap and size == value.shape[3] and size % FLASH_SIZE_MULTIPLE == 0:
+        return masked_attention(query, key, value, mask, spec.scale)
+    scores = masked_scores(query, key, mask, spec)
+    return weighted_values(scores.softmax(-1), value), scores.logsumexp(-1)
 
 
-# ---- src/model/kernels.py --------------------------------------------------------------------------------------------
-# A GPU's fast paths. Each is compared with the plain one at the start, and stays off if it fails or differs.
+# ---- src/model/checks.py ---------------------------------------------------------------------------------------------
+# Every faster path is compared with the model's own forward at the start, and stays off if it fails or differs.
+
+# On random tokens a model is so unsure that rounding alone moves it as much as a leak would.
+PROBE_TEXT = (
+    "The old lighthouse stands on a rock at the end of the bay. Every evening its keeper climbed the stairs, lit the "
+    "lamp and wrote the weather into a book. To make bread, mix flour, water, salt and yeast, and let the dough rise "
+    "for two hours. Then bake it in a hot oven until the crust is brown. A train leaves the station at nine and "
+    "travels sixty miles in an hour, so by noon it has gone one hundred and eighty miles."
+)
+PROBE_TOKENS = 72
+NOISE_FACTOR = 3  # a gap of more than this many times the rounding noise is a real difference
+LEAST_TOLERANCE = 1e-3  # in fp32, a sum in another order differs by more than the noise
+TF32_EPSILON = 2.0**-10
+KERNEL_TOLERANCE = 0.03  # of a result's norm, for one kernel on random inputs
+SHOWN_REASON = 200  # characters
 
 
-def passes_check(name: str, check: Callable[[], bool]) -> bool:
+class Mismatch(Exception):
+    """A faster path gives other results."""
+
+
+def failure_of(check: Callable[[], None]) -> str | None:
+    """Running out of memory says nothing about a path, so that is raised."""
     try:
-        if check():
-            return True
-        reason = "its results differ"
+        check()
+    except torch.OutOfMemoryError:
+        raise
+    except Mismatch as error:
+        return str(error)
     except Exception as error:
-        reason = first_line(error)[:200]
-    say(f"Going on without {name}: {reason}")
-    return False
+        return f"{type(error).__name__}: {first_line(error)[:SHOWN_REASON]}"
+    return None
 
 
-@torch.enable_grad()
-def same_with_gradients(fast: Callable[..., Tensor], plain: Callable[..., Tensor], inputs: list[Tensor]) -> bool:
-    results = []
-    for compute in (fast, plain):
-        output = compute(*(leaves := [part.detach().requires_grad_() for part in inputs]))
-        weights = torch.arange(output.numel(), device=output.device).view(output.shape).sin()
-        results.append([output, *torch.autograd.grad((output * weights).sum(), leaves)])
-    return all((a.float() - b.float()).norm() <= 0.03 * b.float().norm() for a, b in zip(*results, strict=True))
+def passes_check(name: str, check: Callable[[], None]) -> bool:
+    failure = failure_of(check)
+    if failure:
+        say(f"Going on without {name}: {failure}")
+    return not failure
+
+
+def probe_tokens(tokenizer: Any) -> Tokens:
+    return np.array(tokenizer(PROBE_TEXT, add_special_tokens=False)["input_ids"], np.int32)
+
+
+def probe_examples(text: Tokens) -> list[Example]:
+    """Two prompts with two answers each, the first of which continues its prompt."""
+    halves = np.split(np.resize(text, PROBE_TOKENS), 2)
+    thirds = (np.split(half, 3) for half in halves)
+    return [Example(prompt, (continuation, later[1:])) for prompt, continuation, later in thirds]
+
+
+class Yardstick:
+    """A model's own results on the probe, and how far rounding alone moves them."""
+
+    def __init__(self, own_results: Callable[[], Tensor], embeddings: nn.Module, dtype: torch.dtype) -> None:
+        self.expected = own_results()
+        uses_tf32 = dtype == torch.float32 and is_gpu(self.expected.device)
+        epsilon = TF32_EPSILON if uses_tf32 else torch.finfo(dtype).eps
+
+        def change_last_bits(_: nn.Module, __: object, states: Tensor) -> Tensor:
+            """Every later rounding then falls otherwise too."""
+            return states * (1 + epsilon * random_states(states.shape, torch.float32, states.device)).to(states.dtype)
+
+        with embeddings.register_forward_hook(change_last_bits):
+            self.noise = mean_gap(own_results(), self.expected)
+
+    def check(self, results: Tensor) -> None:
+        self.check_gap(mean_gap(results, self.expected))
+
+    def check_gap(self, gap: float) -> None:
+        if not gap <= NOISE_FACTOR * self.noise + LEAST_TOLERANCE:
+            raise Mismatch(f"its results differ by {gap:.2g} a token, where rounding explains {self.noise:.2g}.")
+
+
+def mean_gap(first: Tensor, second: Tensor) -> float:
+    return (first.float() - second.float()).abs().mean().item()
 
 
 def random_states(shape: Sequence[int], dtype: torch.dtype, device: torch.device, seed: int = 0) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device, dtype)
 
 
-def flash_agrees(layers: Sequence[Seen], probe: list[Example], dtype: torch.dtype, device: torch.device) -> bool:
-    """On each kind of layer that the model has, with a window that is short enough to matter."""
-    rows = [Row(probe, device, flash) for flash in (True, False)]
-    for spec, shapes in {(layer.spec.window, *layer.shapes): layer for layer in layers if layer.spec.is_plain}.values():
-        sizes = [(1, heads, rows[0].ids.shape[1], size) for heads, size in shapes]
-        inputs = [random_states(size, dtype, device, seed) for seed, size in enumerate(sizes)]
-        short = AttentionSpec(shapes[0][1] ** -0.5, spec.window and 4)
-        fast, plain = (functools.partial(row.attend, spec=short) for row in rows)
-        if not same_with_gradients(fast, plain, inputs):
-            return False
-    return True
+@torch.enable_grad()
+def check_with_gradients(fast: Callable[..., Tensor], plain: Callable[..., Tensor], inputs: Sequence[Tensor]) -> None:
+    def output_and_gradients(compute: Callable[..., Tensor]) -> list[Tensor]:
+        leaves = [part.detach().requires_grad_() for part in inputs]
+        output = compute(*leaves)
+        weights = random_states(output.shape, output.dtype, output.device)
+        return [output, *torch.autograd.grad(output, leaves, weights)]
+
+    for actual, expected in zip(output_and_gradients(fast), output_and_gradients(plain), strict=True):
+        error = (actual.float() - expected.float()).norm().item()
+        size = expected.float().norm().item()
+        if math.isnan(error) or error > KERNEL_TOLERANCE * size:
+            raise Mismatch(f"its results or gradients are off by {error:.2g} in {size:.2g}.")
 
 
-def fused_norm(norm: Any, offset: int, x: Tensor) -> Tensor:
-    """RMSNorm in one kernel, which keeps no fp32 copy for the backward pass. Some models store the weight less 1."""
-    epsilon = getattr(norm, "variance_epsilon", None) or norm.eps
-    if offset:  # half precision would round the sum
-        return F.rms_norm(x.float(), x.shape[-1:], 1 + norm.weight.float(), epsilon).to(x.dtype)
-    return F.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), epsilon)
+# ---- src/model/delta_rule.py -----------------------------------------------------------------------------------------
+# The gated delta rule of Qwen3.5's linear attention (Yang et al., arXiv 2412.06464), over a packed row.
+
+CHUNK = 64  # tokens
+UNIT_EPSILON = 1e-6  # as in transformers and flash-linear-attention
+
+
+class DeltaInputs(NamedTuple):
+    query: Tensor  # [tokens, key heads, key size]
+    key: Tensor
+    value: Tensor  # [tokens, value heads, value size]
+    decay: Tensor  # [tokens, value heads], in logarithms
+    beta: Tensor  # [tokens, value heads]
+
+
+class Stretch(NamedTuple):
+    """Neighbouring places of a row, which follow each other in every sequence that has them."""
+
+    start: int
+    end: int
+    parent: int  # which stretch of the level above comes before it
+
+
+class Levels:
+    """A row's stretches by their depth. Those of one level start from the states in which the level above ended."""
+
+    def __init__(self, levels: list[list[Stretch]], last_places: Sequence[int], device: torch.device) -> None:
+        self.levels = levels
+        self.device = device
+        self.stretches = list(itertools.chain(*levels))
+        self.counts = [len(level) for level in levels]
+        self.parents: list[Tensor | None] = [None]  # None where each stretch continues the one right above it
+        for above, level in itertools.pairwise(levels):
+            parents = [stretch.parent for stretch in level]
+            is_straight = parents == list(range(len(above)))
+            self.parents.append(None if is_straight else to_device([np.array(parents)], device))
+
+        ending_at = {}
+        for depth, level in enumerate(levels):
+            ending_at |= {stretch.end - 1: (depth, index) for index, stretch in enumerate(level)}
+        self.ends = [ending_at[place] for place in last_places]  # each sequence's last stretch: its depth and index
+
+    def starting_states(self, depth: int, above: Tensor) -> Tensor:
+        parents = self.parents[depth]
+        return above if parents is None else above.index_select(0, parents.to(above.device))
+
+    def last_states(self, by_level: Sequence[Tensor]) -> list[Tensor]:
+        return [by_level[depth][index] for depth, index in self.ends]
+
+
+class ChunkLayout(NamedTuple):
+    levels: Levels
+    places: Tensor  # [chunks x CHUNK]: in the row. A short chunk is filled up with its last token
+    is_token: Tensor  # [chunks, 1, CHUNK, 1]
+    order: Tensor  # [tokens]: where each of the row's tokens lies in `places`
+
+
+class SequenceTree:
+    """Sequences that share their beginnings form a tree, along which a recurrent state flows."""
+
+    def __init__(self, places: Sequence[np.ndarray], device: torch.device) -> None:
+        self.device = device
+        self.last_places = [int(own[-1]) for own in places]
+        self.previous = np.full(max(self.last_places) + 1, -1)  # for each place, the one before it in its sequences
+        for own in places:
+            self.previous[own[1:]] = own[:-1]
+
+    def levels(self, longest: int) -> Levels:
+        branches = np.flatnonzero(self.previous != np.arange(len(self.previous)) - 1)
+        cuts = {0, *branches.tolist(), *(self.previous[branches] + 1).tolist()}
+        cuts.update(place + 1 for place in self.last_places)
+
+        levels: list[list[Stretch]] = []
+        ending_at = {-1: (-1, 0)}  # by a stretch's last place: its depth, and its index in that level
+        for first, cut in itertools.pairwise(sorted(cuts)):
+            for start in range(first, cut, longest):
+                parent_depth, parent = ending_at[int(self.previous[start])]
+                depth = parent_depth + 1
+                if depth == len(levels):
+                    levels.append([])
+                stretch = Stretch(start, min(start + longest, cut), parent)
+                ending_at[stretch.end - 1] = (depth, len(levels[depth]))
+                levels[depth].append(stretch)
+        return Levels(levels, self.last_places, self.device)
+
+    @functools.cached_property
+    def chunks(self) -> ChunkLayout:
+        levels = self.levels(CHUNK)
+        starts = np.array([[stretch.start] for stretch in levels.stretches])
+        ends = np.array([[stretch.end] for stretch in levels.stretches])
+        places = starts + np.arange(CHUNK)  # [chunks, CHUNK]
+        is_token = places < ends
+        order = np.flatnonzero(is_token)[places[is_token].argsort()]
+        return ChunkLayout(
+            levels=levels,
+            places=to_device([np.minimum(places, ends - 1).flatten()], self.device),
+            is_token=to_device([is_token], self.device)[:, None, :, None],
+            order=to_device([order], self.device),
+        )
+
+    @functools.cached_property
+    def branches(self) -> tuple[Levels, Tensor, list[Tensor]]:
+        """Uncut stretches, their places one after another, and for each level where its stretches start."""
+        levels = self.levels(sys.maxsize)
+        places = to_device([np.arange(stretch.start, stretch.end) for stretch in levels.stretches], self.device)
+        lengths = ([stretch.end - stretch.start for stretch in level] for level in levels.levels)
+        return levels, places, [to_device([np.cumsum([0, *own])], self.device) for own in lengths]
+
+
+def unit_length(states: Tensor, scale: float = 1.0) -> Tensor:
+    size = states.shape[-1]
+    return F.rms_norm(states, (size,), eps=UNIT_EPSILON / size) * (scale * size**-0.5)
+
+
+def delta_rule_in_chunks(inputs: DeltaInputs, tree: SequenceTree, *, keep_states: bool) -> tuple[Tensor, list[Tensor]]:
+    """The outputs, [tokens, value heads, size], and if wanted each sequence's last state.
+
+    Only the state is carried through a loop. transformers' version does all in it, on slices whose backward pass takes
+    time quadratic in the length.
+    """
+    levels, *indices = tree.chunks
+    places, is_token, order = (index.to(inputs.value.device) for index in indices)
+    heads = inputs.value.shape[1]
+
+    def in_chunks(states: Tensor) -> Tensor:
+        """[chunks, heads, CHUNK, size]"""
+        chunks = states.index_select(0, places).unflatten(0, (-1, CHUNK)).transpose(1, 2)
+        return chunks.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
+
+    def for_value_heads(states: Tensor) -> Tensor:
+        return states[:, :, None].expand(-1, -1, heads // states.shape[1], -1, -1).flatten(1, 2)
+
+    with torch.autocast(inputs.value.device.type, enabled=False):
+        key = unit_length(in_chunks(inputs.key))
+        query = unit_length(in_chunks(inputs.query), scale=key.shape[3] ** -0.5)
+        value = in_chunks(inputs.value)
+        # Filler neither writes to the state nor decays it.
+        beta = in_chunks(inputs.beta[..., None]) * is_token
+        decay = (in_chunks(inputs.decay[..., None]) * is_token).cumsum(2)  # from the chunk's start
+
+        # Within each chunk, [chunks, heads, CHUNK, CHUNK].
+        between = (decay - decay.mT + segment_mask(CHUNK, 0, None, decay.dtype, decay.device)).exp()
+        overlaps = for_value_heads(key @ key.mT) * between * beta
+        scores = for_value_heads(query @ key.mT) * between
+        identity = torch.eye(CHUNK, device=decay.device)
+        solved = torch.linalg.solve_triangular(overlaps, identity, upper=False, unitriangular=True)
+
+        key = for_value_heads(key)
+        last_decay = decay[:, :, -1:]
+        writes = (solved * beta.mT) @ value
+        reads = (solved * (beta * decay.exp()).mT) @ key
+        keys_at_end = (key * (last_decay - decay).exp()).mT
+
+        # From chunk to chunk. A state is [chunks of a level, heads, key size, value size].
+        state = value.new_zeros(levels.counts[0], heads, key.shape[3], value.shape[3])
+        first_states, last_states, updates = [], [], []
+        by_level = (part.split(levels.counts) for part in (writes, reads, keys_at_end, last_decay.exp()))
+        for depth, (write, read, keys, kept) in enumerate(zip(*by_level, strict=True)):
+            state = levels.starting_states(depth, state)
+            first_states.append(state)
+            updates.append(add_product(write, read, state, -1))
+            state = add_product(state * kept, keys, updates[-1], 1)
+            last_states.append(state)
+
+        from_states = (for_value_heads(query) * decay.exp()) @ torch.cat(first_states)
+        outputs = add_product(from_states, scores, torch.cat(updates), 1)
+    outputs = outputs.transpose(1, 2).to(inputs.value.dtype, memory_format=torch.contiguous_format)
+    return outputs.flatten(0, 1).index_select(0, order), levels.last_states(last_states) if keep_states else []
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, sign: int) -> Tensor:
+    """`total + sign * left @ right` in one operator."""
+    return torch.baddbmm(total.flatten(0, 1), left.flatten(0, 1), right.flatten(0, 1), alpha=sign).view(total.shape)
+
+
+def delta_rule_by_fla(inputs: DeltaInputs, tree: SequenceTree, *, keep_states: bool) -> tuple[Tensor, list[Tensor]]:
+    """The same through flash-linear-attention, a level at a time."""
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    levels, places, starts = tree.branches
+    places = places.to(inputs.value.device)
+    level_tokens = [sum(stretch.end - stretch.start for stretch in level) for level in levels.levels]
+    by_level = (part.index_select(0, places)[None].split(level_tokens, 1) for part in inputs)
+    outputs: list[Tensor] = []
+    states: list[Tensor] = []
+    for depth, (query, key, value, decay, beta) in enumerate(zip(*by_level, strict=True)):
+        output, state = chunk_gated_delta_rule(
+            query,
+            key,
+            value,
+            g=decay,
+            beta=beta,
+            initial_state=levels.starting_states(depth, states[-1]) if depth else None,
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+            cu_seqlens=starts[depth].to(places.device),
+        )
+        outputs.append(output[0])
+        states.append(state)
+    return torch.cat(outputs).index_select(0, places.argsort()), levels.last_states(states) if keep_states else []
+
+
+def delta_rule_step(inputs: DeltaInputs, state: Tensor) -> Tensor:
+    """One token of each sequence. Changes the states, [sequences, heads, key size, value size], in place."""
+    copies = inputs.value.shape[1] // inputs.key.shape[1]
+    with torch.autocast(state.device.type, enabled=False):
+        key = unit_length(inputs.key.float()).repeat_interleave(copies, 1)[:, :, None]
+        query = unit_length(inputs.query.float(), key.shape[3] ** -0.5).repeat_interleave(copies, 1)[:, :, None]
+        state.mul_(inputs.decay.float().exp()[..., None, None])
+        update = (inputs.value[:, :, None] - key @ state) * inputs.beta[..., None, None]
+        state.addcmul_(key.mT, update)
+        return (query @ state)[:, :, 0].to(inputs.value.dtype)
+
+
+# ---- src/model/head.py -----------------------------------------------------------------------------------------------
+# From hidden states to log-probabilities, without ever holding all tokens' logits.
+
+Logits = Callable[[Tensor], Tensor]  # from [tokens, width] to [tokens, vocabulary]
+
+CPU_CHUNK_LOGITS = 2**23  # which stay in the processor's cache
+GPU_CHUNK_LOGITS = 2**26
+CHUNK_MULTIPLE = 32  # tokens, as matrix kernels like them
+SMALLEST_CHUNK = 64
+
+
+def picked_log_probs(logits_of: Logits, hidden: Tensor, targets: Tensor) -> Tensor:
+    log_probs = F.log_softmax(logits_of(hidden), -1, dtype=torch.float32)
+    return log_probs.gather(1, targets[:, None]).squeeze(1)
+
+
+def picked_log_probs_with_gradient(logits_of: Logits, hidden: Tensor, targets: Tensor) -> Tensor:
+    """Under a frozen head each token's gradient is known now, while its logits are at hand."""
+    detached = hidden.detach().requires_grad_()
+    logits = logits_of(detached)
+    all_log_probs = F.log_softmax(logits.detach(), -1, dtype=torch.float32)
+    log_probs = all_log_probs.gather(1, targets[:, None])
+    errors = all_log_probs.exp_().scatter_(1, targets[:, None], log_probs.expm1())  # probabilities less the target
+    (slope,) = torch.autograd.grad(logits, detached, errors.to(logits.dtype))
+
+    zeros_with_gradient = hidden - hidden.detach()
+    return log_probs.squeeze(1) - (zeros_with_gradient.float() * slope).sum(-1)
+
+
+def chunked_log_probs(logits_of: Logits, hidden: Tensor, targets: Tensor, vocabulary: int, *, trains: bool) -> Tensor:
+    """`trains` says whether the head has weights that need a gradient."""
+    compute: Callable[[Logits, Tensor, Tensor], Tensor] = picked_log_probs
+    if trains and torch.is_grad_enabled():
+        compute = functools.partial(checkpoint, picked_log_probs, use_reentrant=False)
+    elif hidden.requires_grad:
+        compute = picked_log_probs_with_gradient
+
+    tokens = (CPU_CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS) // vocabulary
+    size = max(tokens - tokens % CHUNK_MULTIPLE, SMALLEST_CHUNK)
+    chunks = zip(hidden.split(size), targets.split(size), strict=True)
+    return torch.cat([compute(logits_of, states, ids) for states, ids in chunks])
+
+
+# ---- src/model/joining.py --------------------------------------------------------------------------------------------
+# Several of a model's LoRAs as one adapter that does the same, exactly: B1 A1 + B2 A2 = [B1 B2] [A1; A2].
+
+A_FACTORS = ("A.weight", "embedding_A")  # what follows ".lora_" in a weight's name
+B_FACTORS = ("B.weight", "embedding_B")
+
+
+def joined_adapter(adapters: Adapters, names: tuple[str, ...], base: str) -> Adapter:
+    """It has one rank and one scale, lora_alpha / r, which is all that some servers read."""
+    config = copy.deepcopy(adapters.peft.peft_config[names[0]])
+    # A lone adapter keeps its scale, so that it trains further at the same pace.
+    scale = lora_scale(config) if len(names) == 1 else 1
+    parts: dict[str, list[Tensor]] = defaultdict(list)
+    ranks: Counter[str] = Counter()  # of each adapted layer, over all adapters
+    for name in names:
+        for key, weight in adapters.weights(name).items():
+            path, _, factor = key.partition(".lora_")
+            own_scale = scale
+            if factor in (*A_FACTORS, "B.bias"):
+                own_scale = adapters.peft.get_submodule(path).scaling[name]
+            if factor in A_FACTORS:
+                ranks[path] += adapters.peft.get_submodule(path).r[name]
+            parts[key].append(whole(weight).cpu() * (own_scale / scale))
+
+    rank = max(ranks.values())
+    weights = {}
+    for key, own_parts in parts.items():
+        path, _, factor = key.partition(".lora_")
+        if factor in A_FACTORS:
+            weights[key] = padded_lora_a(torch.cat(own_parts), ranks[path], rank)
+        elif factor in B_FACTORS:
+            weights[key] = padded_lora_b(torch.cat(own_parts, 1), ranks[path], rank)
+        else:
+            (weights[key],) = own_parts
+
+    describe_plain_lora(config, rank, scale, base)
+    layers = {path.removeprefix(ADAPTER_PREFIX): adapters.peft.get_submodule(path) for path in ranks}
+    name_targets(config, adapters.model, layers)
+    return Adapter(config, weights)
+
+
+def padded_lora_a(lora_a: Tensor, own_rank: int, rank: int) -> Tensor:
+    """With rows of zeros. A stack of experts has one A for each."""
+    by_expert = lora_a.unflatten(0, (-1, own_rank)).movedim(1, -1)
+    return F.pad(by_expert, (0, rank - own_rank)).movedim(-1, 1).flatten(0, 1)
+
+
+def padded_lora_b(lora_b: Tensor, own_rank: int, rank: int) -> Tensor:
+    experts = lora_b.shape[1] // own_rank
+    return F.pad(lora_b.movedim(1, -1), (0, experts * (rank - own_rank))).movedim(-1, 1)
+
+
+def describe_plain_lora(config: Any, rank: int, scale: float, base: str) -> None:
+    alpha = float(scale * rank)
+    config.r = rank
+    config.lora_alpha = int(alpha) if alpha.is_integer() else alpha
+    config.use_rslora = False
+    config.rank_pattern = {}
+    config.alpha_pattern = {}
+    config.init_lora_weights = True
+    config.task_type = "CAUSAL_LM"
+    config.inference_mode = True
+    config.base_model_name_or_path = base
+    config.auto_mapping = None
+
+
+def name_targets(config: Any, model: Any, layers: dict[str, nn.Module]) -> None:
+    modules, parameters = [], []
+    for path, layer in layers.items():
+        if hasattr(layer, "parameter_name"):
+            parameters.append(f"{path.replace('.base_layer', '')}.{layer.parameter_name}")
+        else:
+            modules.append(path)
+    config.target_modules = target_names(model, modules)
+    config.target_parameters = sorted(parameters) or None
+    config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
+
+
+def target_names(model: Any, paths: list[str]) -> list[str]:
+    """Names under which PEFT finds these layers in this class, and fails on a class that names them otherwise."""
+    if model_class(model.config) is transformers.AutoModelForCausalLM:
+        short_names = {path.rpartition(".")[2] for path in paths}
+        parts = itertools.chain(model.named_modules(), model.named_parameters())  # experts are parameters
+        matched = {path for path, _ in parts if path.rpartition(".")[2] in short_names}
+        return sorted(short_names if matched == set(paths) else paths)
+    if "lm_head" in paths:
+        return [*sorted(paths), TEXT_CLASS_GUARD]
+    return sorted(paths)
+
+
+# ---- src/model/row.py ------------------------------------------------------------------------------------------------
+# Sequences side by side in one row, and the parts of a layer that must keep them apart.
+
+NOTHING = -1  # the place of what comes before a sequence's first token
+
+
+class Kernels(NamedTuple):
+    """Those of a GPU that have passed their checks."""
+
+    flash: bool = False
+    fla: bool = False  # flash-linear-attention
+
+
+class Heads(NamedTuple):
+    count: int
+    size: int
+
+
+class AttentionLayer(NamedTuple):
+    spec: AttentionSpec
+    query: Heads
+    key: Heads
+    value: Heads
+
+
+class DeltaLayer(NamedTuple):
+    key: Heads
+    value: Heads
+
+
+def heads_of(states: Tensor) -> Heads:
+    return Heads(*states.shape[-2:])
+
+
+def shared_tokens(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+class Row:
+    """Each sequence is a prompt with one answer, without the beginning that it shares with the one before.
+
+        sequences   a b c d     a b c e     a f g
+        row         a b c d           e       f g
+        places      0 1 2 3     0 1 2 4     0 5 6
+
+    So a pair's prompt is there once, and so is a system prompt. An answer's last token predicts nothing and is left
+    out. Each sequence is one segment of attention: its new tokens are the queries, and all its tokens are the keys.
+    """
+
+    def __init__(self, examples: Sequence[Example], device: torch.device, kernels: Kernels | None = None) -> None:
+        self.device = device
+        self.kernels = kernels or Kernels()
+        self.seen: list[AttentionLayer | DeltaLayer] = []  # the layers that have run
+        self.places: list[np.ndarray] = []  # for each sequence, where its tokens lie in the row
+        self.segments: list[np.ndarray] = []  # those of the sequences that add tokens
+        self.query_lengths: list[int] = []
+
+        ids, positions, predictors = [], [], []
+        previous = places = np.zeros(0, np.int64)
+        length = 0
+        for prompt, answer in sequences_of(examples):
+            sequence = np.concatenate([prompt, answer[:-1]])
+            shared = shared_tokens(sequence, previous)
+            added = len(sequence) - shared
+            places = np.concatenate([places[:shared], np.arange(length, length + added)])
+            self.places.append(places)
+            predictors.append(places[len(prompt) - 1 :])
+            if added:
+                ids.append(sequence[shared:])
+                positions.append(np.arange(shared, len(sequence)))
+                self.segments.append(places)
+                self.query_lengths.append(added)
+            previous = sequence
+            length += added
+
+        self.key_lengths = [len(segment) for segment in self.segments]
+        self.ids = self.put(*ids)[None]
+        self.positions = self.put(*positions)[None]
+        self.keys = self.put(*self.segments)
+        self.predictors = self.put(*predictors)  # for each answer token, the place whose state predicts it
+        self.distinct_predictors = self.put(np.unique(np.concatenate(predictors)))
+
+    def put(self, *arrays: np.ndarray) -> Tensor:
+        return to_device(arrays, self.device)
+
+    @functools.cached_property
+    def flash_segments(self) -> Segments:
+        query_starts = self.put(np.cumsum([0, *self.query_lengths])).int()
+        key_starts = self.put(np.cumsum([0, *self.key_lengths])).int()
+        return Segments(query_starts, key_starts, max(self.query_lengths), max(self.key_lengths))
+
+    @functools.cached_property
+    def tree(self) -> SequenceTree:
+        return SequenceTree(self.places, self.device)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        """In: [1, heads, tokens, size]. Out: [tokens, heads, size]."""
+        query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+        self.seen.append(AttentionLayer(spec, heads_of(query), heads_of(key), heads_of(value)))
+        if self.key_lengths != self.query_lengths:
+            places = self.keys.to(key.device)
+            key = key.index_select(0, places)
+            value = value.index_select(0, places)
+        if self.kernels.flash and spec.is_plain and has_flash_attention(query, value):
+            output, _ = flash_attention(query, key, value, self.flash_segments, spec.scale, window=spec.window)
+            return output
+
+        parts = (query.split(self.query_lengths), key.split(self.key_lengths), value.split(self.key_lengths))
+        return torch.cat([attend_segment(*segment, spec) for segment in zip(*parts, strict=True)])
+
+    def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
+        """A causal convolution over [tokens, channels]. Each segment gets the inputs before it as a run-up."""
+        run_up = convolution.kernel_size[0] - 1
+        widths = [run_up + added for added in self.query_lengths]
+        with_run_up = gather_or_zeros(inputs, self.put(*map(last_places, self.segments, widths)))
+        outputs = depthwise_convolution(convolution, with_run_up[None])[0]
+
+        starts = np.cumsum([0, *widths[:-1]])
+        wanted = [np.arange(start, start + added) for start, added in zip(starts, self.query_lengths, strict=True)]
+        return outputs.index_select(0, self.put(*wanted).to(inputs.device))
+
+    def delta_rule(self, inputs: DeltaInputs) -> Tensor:
+        return self.delta_rule_and_states(inputs, keep_states=False)[0]
+
+    def delta_rule_and_states(self, inputs: DeltaInputs, *, keep_states: bool) -> tuple[Tensor, list[Tensor]]:
+        self.seen.append(DeltaLayer(heads_of(inputs.key), heads_of(inputs.value)))
+        rule = delta_rule_by_fla if self.kernels.fla else delta_rule_in_chunks
+        return rule(inputs, self.tree, keep_states=keep_states)
+
+
+def last_places(places: np.ndarray, count: int) -> np.ndarray:
+    return np.concatenate([np.full(count, NOTHING), places])[-count:]
+
+
+def gather_or_zeros(states: Tensor, places: Tensor) -> Tensor:
+    return F.pad(states, (0, 0, 1, 0)).index_select(0, places.to(states.device) - NOTHING)
+
+
+def depthwise_convolution(convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
+    """Over [batch, tokens, channels], without padding."""
+    channels_first = inputs.mT.to(convolution.weight.dtype)
+    outputs = F.conv1d(channels_first, convolution.weight, convolution.bias, groups=inputs.shape[2])
+    return outputs.mT.to(inputs.dtype)
+
+
+# ---- src/model/kernels.py --------------------------------------------------------------------------------------------
+# A GPU's fused kernels, and their checks.
+
+SHORT_WINDOW = 4  # tokens, so that it matters on the probe
+NORM_TOLERANCE = 1e-5  # in fp32
+
+
+def check_flash(
+    layers: Sequence[AttentionLayer], probe: list[Example], dtype: torch.dtype, device: torch.device
+) -> None:
+    """On each kind of layer that the model has."""
+    fast, plain = Row(probe, device, Kernels(flash=True)), Row(probe, device)
+    tokens = plain.ids.shape[1]
+    kinds = {(layer.spec.window, layer.query, layer.key, layer.value) for layer in layers if layer.spec.is_plain}
+    for window, query, key, value in kinds:
+        shapes = [(1, heads.count, tokens, heads.size) for heads in (query, key, value)]
+        inputs = [random_states(shape, dtype, device, seed) for seed, shape in enumerate(shapes)]
+        spec = AttentionSpec(query.size**-0.5, SHORT_WINDOW if window else None)
+        check_with_gradients(
+            functools.partial(fast.attend, spec=spec), functools.partial(plain.attend, spec=spec), inputs
+        )
+
+
+def check_fla(layer: DeltaLayer, probe: list[Example], dtype: torch.dtype, device: torch.device) -> None:
+    """Its backward pass fails, or is wrong, with some versions of Triton."""
+    fast, plain = Row(probe, device, Kernels(fla=True)), Row(probe, device)
+    tokens = plain.ids.shape[1]
+    shapes = [layer.key, layer.key, layer.value, (layer.value.count,), (layer.value.count,)]
+    query, key, value, decay, beta = (
+        random_states((tokens, *shape), dtype, device, seed) for seed, shape in enumerate(shapes)
+    )
+    check_with_gradients(
+        lambda *inputs: fast.delta_rule(DeltaInputs(*inputs)),
+        lambda *inputs: plain.delta_rule(DeltaInputs(*inputs)),
+        [query, key, value, F.logsigmoid(decay.float()), beta.sigmoid()],
+    )
+
+
+def epsilon_of(norm: Any) -> float:
+    return getattr(norm, "variance_epsilon", None) or norm.eps
+
+
+def plain_norm(norm: Any, x: Tensor) -> Tensor:
+    """RMSNorm in one kernel, which keeps no fp32 copy for the backward pass."""
+    return F.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), epsilon_of(norm))
+
+
+def offset_norm(norm: Any, x: Tensor) -> Tensor:
+    """The weight is stored less 1. Half precision would round that sum, so it is never formed."""
+    normed = F.rms_norm(x, x.shape[-1:], eps=epsilon_of(norm))
+    return torch.addcmul(normed, normed, norm.weight.to(x.dtype))
+
+
+def gated_norm(norm: Any, x: Tensor, gate: Tensor) -> Tensor:
+    return plain_norm(norm, x) * F.silu(gate)
+
+
+def fused_form(norm: Any, dtype: torch.dtype) -> Forward | None:
+    """The one of those three that gives this norm's numbers."""
+    twin = copy.deepcopy(norm).float()
+    shape = (3, len(norm.weight))
+    twin.weight.copy_(random_states(shape[1:], torch.float32, norm.weight.device))
+    x, gate = (random_states(shape, torch.float32, norm.weight.device, seed) + 1 for seed in (1, 2))
+    candidates: list[tuple[Forward, list[Tensor]]] = [(plain_norm, [x]), (offset_norm, [x]), (gated_norm, [x, gate])]
+    for form, inputs in candidates:
+        try:
+            is_same = torch.allclose(form(twin, *inputs), twin(*inputs), atol=NORM_TOLERANCE)
+        except (AttributeError, TypeError, ValueError):  # it takes other inputs, or has no epsilon
+            continue
+        if is_same:
+            check_with_gradients(functools.partial(form, twin), twin, [part.to(dtype) for part in inputs])
+            return form
+    return None
+
+
+def is_rms_norm(module: nn.Module) -> bool:
+    weight = getattr(module, "weight", None) if "RMSNorm" in type(module).__name__ else None
+    return isinstance(weight, Tensor) and weight.ndim == 1
 
 
 @torch.no_grad()
 def fuse_norms(model: nn.Module, dtype: torch.dtype) -> None:
-    """Replace each kind of RMSNorm for which that gives the same numbers."""
+    norms = list(filter(is_rms_norm, model.modules()))
+    one_of_each_kind = {type(norm): norm for norm in norms}
+    forms = {kind: fused_form(norm, dtype) for kind, norm in one_of_each_kind.items()}
+    for norm in norms:
+        form = forms[type(norm)]
+        if form:
+            replace_forward(norm, functools.partial(form, norm))
 
-    def offset_of(norm: Any) -> int | None:
-        probe, shape = copy.deepcopy(norm).float(), (1, 3, len(norm.weight))
-        x = random_states(shape, torch.float32, norm.weight.device) + 1
-        for offset in (0, 1):
-            with contextlib.suppress(AttributeError, TypeError):  # it takes other inputs, or has no epsilon
-                fused = functools.partial(fused_norm, probe, offset)
-                if torch.allclose(fused(x), probe(x), atol=1e-5):
-                    if not same_with_gradients(fused, probe, [x.to(dtype)]):
-                        raise ValueError("their gradients differ")
-                    return offset
-        return None
 
-    def fuse() -> bool:
-        norms: list[Any] = [module for module in model.modules() if type(module).__name__.endswith("RMSNorm")]
-        norms = [norm for norm in norms if isinstance(getattr(norm, "weight", None), Tensor) and norm.weight.ndim == 1]
-        offsets = {kind: offset_of(norm) for kind, norm in {type(norm): norm for norm in norms}.items()}
-        for norm in norms:
-            if (offset := offsets[type(norm)]) is not None:
-                setattr(norm, forward_name(norm), functools.partial(fused_norm, norm, offset))
-        return True
+# ---- src/model/packing.py --------------------------------------------------------------------------------------------
+# How a model's layers hand a row, or a cache, the parts in which tokens meet.
 
-    passes_check("fused norms", fuse)
+
+class Mixer(Protocol):
+    """It comes to the layers as `row`, among the model's keyword arguments."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor: ...
+
+    def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor: ...
+
+    def delta_rule(self, inputs: DeltaInputs) -> Tensor: ...
+
+
+def packed_attention(
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """transformers' attention interface, over [batch, heads, tokens, size]."""
+    if "row" not in options or mask is not None or options.get("position_bias") is not None:
+        raise NotImplementedError("its attention has a mask or a bias of its own")
+    batch, heads, tokens, size = query.shape
+    spec = AttentionSpec(
+        scale=options.get("scaling") or size**-0.5,
+        window=options.get("sliding_window"),
+        cap=options.get("softcap"),
+        sinks=options.get("s_aux"),
+    )
+    # Under autocast, rotary embeddings leave fp32.
+    output = options["row"].attend(query.to(value.dtype), key.to(value.dtype), value, spec)
+    return output.reshape(batch, tokens, heads, -1), None
+
+
+def packed_delta_net(
+    layer: nn.Module, forward: Forward, hidden_states: Tensor, row: Mixer | None = None, **options: Any
+) -> Tensor:
+    """A linear-attention layer, whose convolution and recurrence are the row's."""
+    if row is None:
+        return forward(hidden_states, **options)
+    batch_and_tokens = hidden_states.shape[:2]
+
+    def convolve(convolution: nn.Conv1d, channels_first: Tensor, *_: object, activation: str) -> Tensor:
+        outputs = row.convolve(convolution, channels_first.mT.flatten(0, 1))
+        return ACT2FN[activation](outputs).unflatten(0, batch_and_tokens).mT
+
+    def delta_rule(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **_: object) -> tuple:
+        inputs = DeltaInputs(*(part.flatten(0, 1) for part in (query, key, value, g, beta)))
+        return row.delta_rule(inputs).unflatten(0, batch_and_tokens), None
+
+    with replaced(model_functions(layer), causal_conv1d_forward=convolve, torch_chunk_gated_delta_rule=delta_rule):
+        return forward(hidden_states)
+
+
+def last_layer_forward(mlp: nn.Module, forward: Forward, *inputs: Any, **options: Any) -> Any:
+    """Nothing attends to the last layer's output, so its MLP can skip the tokens that predict no answer."""
+    row = options.get("row")
+    if not isinstance(row, Row):
+        return forward(*inputs, **options)
+
+    def on_predictors(mlp_forward: Forward, hidden_states: Tensor, *others: Any, **named: Any) -> Any:
+        if others or named:
+            return mlp_forward(hidden_states, *others, **named)
+        places = row.distinct_predictors.to(hidden_states.device)
+        output = mlp_forward(hidden_states.index_select(1, places))
+        states, *routing = output if isinstance(output, tuple) else (output,)
+        states = states.new_zeros(hidden_states.shape).index_copy(1, places, states.view(1, len(places), -1))
+        return (states, *routing) if routing else states
+
+    with forward_replaced(mlp, wrapped_forward(mlp, on_predictors)):
+        return forward(*inputs, **options)
+
+
+# ---- src/model/projections.py ----------------------------------------------------------------------------------------
+# Linear layers that read the same input, computed together with their LoRAs.
+#
+# Below a few thousand tokens a GPU waits for Python, so what counts here is the number of operators.
+
+Outputs = Callable[[Tensor], Sequence[Tensor]]  # from an input, [tokens, width], to each sibling's output
+
+
+def base_layer(layer: nn.Module) -> Any:
+    return getattr(layer, "base_layer", layer)
+
+
+def is_projection(layer: Any) -> bool:
+    """A plain or an NF4 matrix, with a plain LoRA or none."""
+    base = layer.base_layer if is_plain_lora(layer) else layer
+    return type(base) in (nn.Linear, Conv1D) or type(base).__name__ == "Linear4bit"
+
+
+def dense_weight(base: Any, dtype: torch.dtype) -> Tensor:
+    """[outputs, inputs]"""
+    weight = base.weight
+    if isinstance(base, Conv1D):
+        weight = weight.T
+    elif hasattr(weight, "quant_state"):
+        import bitsandbytes
+
+        weight = bitsandbytes.functional.dequantize_4bit(weight.data, weight.quant_state)
+    return weight.to(dtype)
+
+
+def find_siblings(layers: Sequence[nn.Module], run_pass: Callable[[], object]) -> list[list[nn.Module]]:
+    """The layers' projections, in groups that one module gives the very same tensor during a pass."""
+    inputs: dict[nn.Module, Tensor] = {}
+    owners: dict[nn.Module, nn.Module] = {}
+
+    def note_input(projection: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        inputs.setdefault(projection, arguments[0])
+
+    def watch(owner: nn.Module) -> None:
+        for child in owner.children():
+            if is_projection(child):
+                owners[child] = owner
+                hooks.enter_context(child.register_forward_pre_hook(note_input))
+            elif not hasattr(child, "base_layer"):
+                watch(child)
+
+    with contextlib.ExitStack() as hooks:
+        for layer in layers:
+            watch(layer)
+        run_pass()
+
+    groups = defaultdict(list)
+    for projection, tensor in inputs.items():
+        groups[owners[projection], id(tensor)].append(projection)
+    return list(groups.values())
+
+
+@contextlib.contextmanager
+def computed_together(siblings: Sequence[nn.Module], compute: Outputs) -> Iterator[None]:
+    """The first sibling to get an input computes the outputs of all, and the others pick theirs up."""
+    waiting: dict[int, tuple[Tensor, Tensor]] = {}  # by sibling: the input, and its output
+
+    def forward(place: int, x: Tensor) -> Tensor:
+        if place not in waiting or waiting[place][0] is not x:
+            for other, output in enumerate(compute(x.flatten(0, -2))):
+                waiting[other] = (x, output)
+        _, output = waiting.pop(place)
+        return output.view(*x.shape[:-1], output.shape[1])
+
+    with contextlib.ExitStack() as patches:
+        for place, sibling in enumerate(siblings):
+            patches.enter_context(forward_replaced(sibling, functools.partial(forward, place)))
+        yield
+
+
+class StackedLoras:
+    """Copies, in the compute type, of the LoRAs that are now active on some siblings.
+
+    All A's are stacked, each times its scale, so that one product gives every low-rank state. A sibling's B's lie side
+    by side: B1 A1 + B2 A2 = [B1 B2] [A1; A2].
+    """
+
+    def __init__(self, siblings: Sequence[nn.Module], dtype: torch.dtype) -> None:
+        by_sibling = [active_factors(sibling) for sibling in siblings]
+        self.factors: list[Factor] = [factor for own in by_sibling for factor in own]
+        self.owners = [place for place, own in enumerate(by_sibling) for _ in own]  # of each factor
+        self.adapted = sorted(set(self.owners))  # the siblings that have a LoRA
+        self.ranks = [len(factor.lora_a) for factor in self.factors]
+        self.joint_ranks = [sum(len(factor.lora_a) for factor in by_sibling[place]) for place in self.adapted]
+
+        self.lora_a = torch.empty(0)  # [all ranks, inputs]
+        self.scales = torch.empty(0)  # [all ranks, 1]
+        self.lora_bs: list[Tensor] = []  # for each adapted sibling, [outputs, its ranks]
+        self.copies_of_a: list[Tensor] = []  # for each factor, its part of those
+        self.copies_of_b: list[Tensor] = []
+        if self.factors:
+            self.allocate(by_sibling, dtype)
+
+    @torch.no_grad()
+    def allocate(self, by_sibling: list[list[Factor]], dtype: torch.dtype) -> None:
+        self.lora_a = torch.cat([factor.lora_a for factor in self.factors]).to(dtype)
+        self.copies_of_a = list(self.lora_a.split(self.ranks))
+        scales = [factor.scale for factor in self.factors for _ in factor.lora_a]
+        self.scales = torch.tensor(scales, dtype=torch.float32, device=self.lora_a.device)[:, None]
+        for own in filter(None, by_sibling):
+            lora_b = torch.cat([factor.lora_b for factor in own], 1).to(dtype)
+            self.lora_bs.append(lora_b)
+            self.copies_of_b += lora_b.split([len(factor.lora_a) for factor in own], 1)
+
+
+@torch.no_grad()
+def refresh_copies(stacks: Sequence[StackedLoras]) -> None:
+    """A whole model's, in three operators."""
+    factors = [factor for stack in stacks for factor in stack.factors]
+    if not factors:
+        return
+    scaled = torch._foreach_mul([factor.lora_a for factor in factors], [factor.scale for factor in factors])
+    torch._foreach_copy_([copy for stack in stacks for copy in stack.copies_of_a], scaled)
+    torch._foreach_copy_([copy for stack in stacks for copy in stack.copies_of_b], [each.lora_b for each in factors])
+
+
+def project(x: Tensor, bases: Sequence[nn.Module], loras: StackedLoras) -> tuple[list[Tensor], Tensor | None]:
+    """Each sibling's output, and the low-rank states.
+
+    The base products stay apart: on slices of one output, what follows would take the slow, strided kernels.
+    """
+    outputs = [base.forward(x) for base in bases]
+    if not loras.factors:
+        return outputs, None
+    low_rank = x @ loras.lora_a.T
+    for place, states, lora_b in zip(loras.adapted, low_rank.split(loras.joint_ranks, 1), loras.lora_bs, strict=True):
+        outputs[place].addmm_(states, lora_b.T)
+    return outputs, low_rank
+
+
+class Projecting(torch.autograd.Function):
+    """`project`, whose input gradient adds up in one tensor, and whose LoRA gradients go to the fp32 weights."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bases: Sequence[nn.Module], loras: StackedLoras, *_: Tensor) -> tuple[Tensor, ...]:
+        """The further arguments are the A's, and then the B's, of `loras`."""
+        outputs, low_rank = project(x, bases, loras)
+        ctx.bases = bases
+        ctx.loras = loras
+        ctx.save_for_backward(x, low_rank)
+        return tuple(output.detach() for output in outputs)  # a view could not be changed in place later
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        x, low_rank = ctx.saved_tensors
+        loras: StackedLoras = ctx.loras
+        parts = [gradients[place] @ lora_b for place, lora_b in zip(loras.adapted, loras.lora_bs, strict=True)]
+        low_rank_gradient = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+        x_gradient = None
+        if ctx.needs_input_grad[0]:
+            x_gradient = low_rank_gradient @ loras.lora_a
+            for gradient, base in zip(gradients, ctx.bases, strict=True):
+                x_gradient.addmm_(gradient, dense_weight(base, x.dtype))
+
+        a_gradients = (low_rank_gradient.T @ x * loras.scales).split(loras.ranks)
+        b_gradients = [
+            gradients[place].T @ states if factor.lora_b.requires_grad else None
+            for factor, place, states in zip(loras.factors, loras.owners, low_rank.split(loras.ranks, 1), strict=True)
+        ]
+        return x_gradient, None, None, *a_gradients, *b_gradients
+
+
+class JoinedLoras:
+    """Computes siblings that have LoRAs, with whichever adapters `select` last found active."""
+
+    def __init__(self, siblings: Sequence[nn.Module], dtype: torch.dtype) -> None:
+        self.siblings = siblings
+        self.bases = [base_layer(sibling) for sibling in siblings]
+        self.dtype = dtype
+        self.by_adapters: dict[tuple[str, ...], StackedLoras] = {}
+        self.loras = StackedLoras([], dtype)
+
+    def select(self, adapters: tuple[str, ...]) -> StackedLoras:
+        if adapters not in self.by_adapters:
+            self.by_adapters[adapters] = StackedLoras(self.siblings, self.dtype)
+        self.loras = self.by_adapters[adapters]
+        return self.loras
+
+    def __call__(self, x: Tensor) -> Sequence[Tensor]:
+        factors = self.loras.factors
+        if not factors or not torch.is_grad_enabled():
+            return project(x, self.bases, self.loras)[0]
+        weights = [factor.lora_a for factor in factors] + [factor.lora_b for factor in factors]
+        return Projecting.apply(x, self.bases, self.loras, *weights)
+
+
+# ---- src/model/rotary.py ---------------------------------------------------------------------------------------------
+# Rotary position embeddings for queries and keys together, in a third of transformers' operators.
+
+ROTATION_NAME = "apply_rotary_pos_emb"
+
+
+def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: int) -> tuple[Tensor, Tensor]:
+    """Queries and keys are [batch, heads, tokens, size], and angles [batch, tokens, rotated size].
+
+    The first half of a head's rotated part pairs with its second half. A direction of -1 gives the transpose.
+    """
+    both = torch.cat([query.transpose(1, 2), key.transpose(1, 2)], 2)  # [batch, tokens, heads, size]
+    rotated_size = cos.shape[2]
+    half = rotated_size // 2
+    if rotated_size < both.shape[3]:
+        cos = F.pad(cos, (0, both.shape[3] - rotated_size), value=1.0)
+    first_sin, second_sin = sin[:, :, None].chunk(2, 3)[::direction]
+
+    result = both * cos[:, :, None]
+    result[..., :half].addcmul_(both[..., half:rotated_size], first_sin, value=-direction)
+    result[..., half:rotated_size].addcmul_(both[..., :half], second_sin, value=direction)
+    query, key = result.transpose(1, 2).split([query.shape[1], key.shape[1]], 1)
+    return query, key
+
+
+class Rotating(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(cos, sin)
+        return rotate(query, key, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        query_gradient, key_gradient = gradients
+        cos, sin = ctx.saved_tensors
+        return *rotate(query_gradient, key_gradient, cos, sin, -1), None, None
+
+
+def rotate_or(theirs: Forward, *inputs: Tensor, **options: object) -> Any:
+    """A call of any other form stays the model's."""
+    if options or [part.ndim for part in inputs if isinstance(part, Tensor)] != [4, 4, 3, 3] or len(inputs) != 4:
+        return theirs(*inputs, **options)
+    return Rotating.apply(*inputs)
+
+
+def rotates_alike(theirs: Forward) -> bool:
+    """Some models pair neighbours, and some functions take other arguments."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(shape, generator=generator) for shape in ((1, 4, 3, 8), (1, 2, 3, 8), (1, 3, 8), (1, 3, 8))]
+    with contextlib.suppress(TypeError, ValueError, RuntimeError, IndexError):
+        return torch.allclose(torch.cat(theirs(*inputs), 1), torch.cat(Rotating.apply(*inputs), 1), atol=1e-5)
+    return False
+
+
+@contextlib.contextmanager
+def joint_rotation(layers: Sequence[nn.Module]) -> Iterator[None]:
+    """Only while one of these layers runs, since other models of the process use the same function."""
+    names = model_functions(layers[0]) if layers else {}
+    if ROTATION_NAME not in names or not rotates_alike(names[ROTATION_NAME]):
+        yield
+        return
+    ours = {ROTATION_NAME: functools.partial(rotate_or, names[ROTATION_NAME])}
+
+    def with_our_rotation(forward: Forward, *inputs: object, **options: object) -> Any:
+        with replaced(names, **ours):
+            return forward(*inputs, **options)
+
+    with contextlib.ExitStack() as patches:
+        for layer in layers:
+            patches.enter_context(forward_replaced(layer, wrapped_forward(layer, with_our_rotation)))
+        yield
+
+
+# ---- src/model/sharding.py -------------------------------------------------------------------------------------------
+# A model split among the processes by FSDP2.
+
+
+def shard(model: Any, layers: Sequence[nn.Module], device: torch.device, dtype: torch.dtype) -> None:
+    """Move the model from the host to the processes' devices, a layer at a time."""
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
+    for layer in layers:
+        fully_shard(layer, mesh=mesh)
+    # The embeddings stay whole, since the head may share them and runs outside the model's forward.
+    rest = {parameter for parameter in model.parameters() if not is_sharded(parameter)}
+    for tensor in (*rest, *model.buffers()):
+        tensor.data = tensor.data.to(device)
+    fully_shard(text_body(model), mesh=mesh, ignored_params=rest)
 
 
 # ---- src/model/network.py --------------------------------------------------------------------------------------------
 # The one forward pass: from examples to hidden states and log-probabilities.
+
+LOOKAHEAD_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.05, torch.float16: 0.05}  # of a state's norm
 
 
 class Scores(NamedTuple):
@@ -4723,213 +5687,313 @@ class Scores(NamedTuple):
     log_probs: Tensor  # [tokens]
 
 
+class ForwardPath(enum.StrEnum):
+    PACKED = "packed"
+    ROWS = "rows"  # one padded sequence a row
+    OWN = "own"  # one sequence at a time, and the model computes its logits too
+
+
+def rope_switch_of(config: Any) -> int:
+    """The length past which longrope gives every token of a pass other frequencies."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else sys.maxsize
+
+
+def expected_windows(config: Any) -> list[int | str | None]:
+    """For each layer, the window of its attention, or its kind where it has no attention."""
+    window = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None)
+    if not kinds:
+        return [window or None] * config.num_hidden_layers
+    windows = {"full_attention": None, "sliding_attention": window}
+    return [windows.get(kind, kind) for kind in kinds]
+
+
 class Network:
     """A language model with its adapters, and the fastest forward pass that gives the model's own results.
 
-    `path` is "packed"; "rows", for one padded sequence a row; or "own", where the model computes its logits too.
-    Nothing here changes after the constructor, but for which adapters are active.
+    The constructor finds that pass, on the tokens of a `text`. Afterwards only the active adapters change.
     """
 
-    def __init__(self, adapters: Adapters, options: ModelOptions, shard_to: torch.device | None = None) -> None:
-        self.adapters, self.model, self.dtype = adapters, adapters.model, getattr(torch, options.dtype)
-        self.config, self.body = self.model.config.get_text_config(), text_body(self.model)
+    def __init__(
+        self, adapters: Adapters, options: ModelOptions, text: Tokens, shard_to: torch.device | None = None
+    ) -> None:
+        self.adapters = adapters
+        self.model = adapters.model
+        self.config = self.model.config.get_text_config()
+        self.body = text_body(self.model)
         self.layers: list[Any] = [part for part in self.body.modules() if isinstance(part, GradientCheckpointingLayer)]
-        self.own_attention = self.config._attn_implementation
+        self.own_attention: str = self.config._attn_implementation
+        self.rope_switch = rope_switch_of(self.config)
+        self.dtype: torch.dtype = getattr(torch, options.dtype)
         # Only in a full fine-tune are weights wider than the compute type.
         self.is_wide = next(self.model.get_input_embeddings().parameters()).dtype != self.dtype
-        self.is_hybrid = "linear_attention" in (getattr(self.config, "layer_types", None) or [])
-        rope = getattr(self.config, "rope_parameters", None) or {}
-        # Past this length, longrope gives every token of a pass other frequencies.
-        is_long = rope.get("rope_type") == "longrope"
-        self.rope_switch: int = rope["original_max_position_embeddings"] if is_long else sys.maxsize
         self.cuda_kernels = options.cuda_kernels and is_gpu(shard_to or self.device)
         self.sharded = shard_to is not None
+        self.probe = probe_examples(text)
+
+        self.path = ForwardPath.ROWS
+        self.seen: list[AttentionLayer | DeltaLayer] = []  # where tokens meet, if it packs
+        self.kernels = Kernels()
+        self.siblings: list[list[nn.Module]] = []
+        self.joined: list[JoinedLoras] = []
+        self.patches = contextlib.ExitStack()  # which hold for as long as the network exists
+        self.parked_from: torch.device | None = None
+
         self.prepare_layers()
         if shard_to is not None:
-            self.shard(shard_to)
-        self.path, self.flash = "rows", False
-        with self.checking():
-            seen = self.choose_path()
-        # Numbers in one token's keys and values, over all layers.
-        self.cache_width = sum(heads * size for layer in seen for heads, size in layer.shapes[1:])
-        self.cache_width = self.cache_width or 2 * len(self.layers) * self.config.hidden_size
-        check = functools.partial(flash_agrees, seen, self.probe(), self.dtype, self.device)
-        self.flash = self.cuda_kernels and passes_check("flash attention", check)
+            shard(self.model, self.layers, shard_to, self.dtype)
+        with self.checking(), torch.no_grad():
+            self.yardstick = Yardstick(self.own_results, self.model.get_input_embeddings(), self.dtype)
+            self.choose_path()
+            self.choose_kernels()
+            if options.stays_on_device and self.path != ForwardPath.OWN:
+                self.join_operators()
+
+    # ---- Finding the pass
 
     def prepare_layers(self) -> None:
         for module in self.model.modules():
             if type(module).__name__.endswith("GatedDeltaNet"):
-                module.forward = functools.partial(packed_mixer, module, module.forward)
+                replace_forward(module, wrapped_forward(module, functools.partial(packed_delta_net, module)))
         runs_once = len(self.layers) == getattr(self.config, "num_hidden_layers", None)  # some models loop over theirs
-        if runs_once and hasattr(last := self.layers[-1], "mlp"):
-            last.forward = functools.partial(last_layer_forward, last.mlp, last.forward)
+        if runs_once and hasattr(self.layers[-1], "mlp"):
+            last = self.layers[-1]
+            replace_forward(last, wrapped_forward(last, functools.partial(last_layer_forward, last.mlp)))
         if self.cuda_kernels:
-            fuse_norms(self.model, self.dtype)
+            passes_check("fused norms", lambda: fuse_norms(self.model, self.dtype))
 
-    def shard(self, device: torch.device) -> None:
-        """Move the model from the host to the processes' devices, each layer split among them by FSDP2."""
-        from torch.distributed.fsdp import fully_shard
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        """For a probe before training, in which any failure but one of memory is the model's."""
+        with blame(f"this kit can't train {self.config.model_type} models"):
+            try:
+                yield
+            except torch.OutOfMemoryError as error:
+                advice = "Use --quantize nf4, or take a larger GPU."
+                raise UserError(f"the weights leave no room for a pass. {advice} {first_line(error)}") from error
 
-        mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
-        for layer in self.layers:
-            fully_shard(layer, mesh=mesh)
-        # The embeddings stay whole, since the head may share them and runs outside the model's forward.
-        rest = {parameter for parameter in self.model.parameters() if not is_sharded(parameter)}
-        for tensor in (*rest, *self.model.buffers()):
-            tensor.data = tensor.data.to(device)
-        fully_shard(self.body, mesh=mesh, ignored_params=rest)
+    @property
+    def has_head(self) -> bool:
+        return self.model.get_output_embeddings() is not None
 
-    def checking(self) -> Any:
-        """For a probe before training, in which any failure is one of the model's."""
-        return blame(f"this kit can't train {self.config.model_type} models")
+    def own_results(self) -> Tensor:
+        return self.own_scores(self.probe).log_probs if self.has_head else self.hidden_states(self.probe)
 
-    def random_example(self, prompt_length: int, *answer_lengths: int) -> Example:
-        generator = np.random.default_rng(prompt_length)
-        prompt, *answers = (
-            generator.integers(self.config.vocab_size, size=n) for n in (prompt_length, *answer_lengths)
-        )
-        return Example(prompt, tuple(answers))
+    def check_states(self, hidden: Tensor) -> None:
+        self.yardstick.check(self.log_probs(hidden, self.targets(self.probe)) if self.has_head else hidden)
 
-    def probe(self) -> list[Example]:
-        return [self.random_example(7, 5, 4), self.random_example(3, 3, 6)]
+    def check_pass(self) -> None:
+        self.check_states(self.hidden_states(self.probe))
 
-    @torch.no_grad()
-    def choose_path(self) -> list[Seen]:
-        """Compare the faster paths with the model's own forward. Returns the attention layers, if it packs."""
-        probe, has_head = self.probe(), self.model.get_output_embeddings() is not None
-        expected = self.own_scores(probe).log_probs if has_head else self.hidden_states(probe).float()
-        tolerance = 0.2 if self.dtype != torch.float32 else 0.02 if is_gpu(self.device) else 1e-3
-
-        def agrees(hidden: Tensor) -> bool:
-            targets = to_device([answer for _, answer in sequences_of(probe)], self.device)
-            actual = self.log_probs(hidden, targets) if has_head else hidden.float()
-            return bool((actual - expected).abs().mean() < tolerance * (1 if has_head else expected.std()))
-
+    def check_packing(self) -> None:
         transformers.AttentionInterface.register("packed", packed_attention)
-        with contextlib.suppress(Exception):
-            self.model.set_attn_implementation("packed")
-            if agrees(self.packed_states(row := Row(probe, self.device))) and self.saw_every_layer(row):
-                self.path = "packed"
-                return [layer for layer in row.seen if layer]
+        self.model.set_attn_implementation("packed")
+        row = Row(self.probe, self.device)
+        hidden = self.packed_states(row)
+        # A short probe can't see a small leak or a lost window.
+        windows = [layer.spec.window if isinstance(layer, AttentionLayer) else "linear_attention" for layer in row.seen]
+        if windows != expected_windows(self.config):
+            raise Mismatch("some of its layers mix tokens in a way of their own.")
+        self.check_states(hidden)
+        self.seen = row.seen
+
+    def choose_path(self) -> None:
+        failure = failure_of(self.check_packing)
+        if not failure:
+            self.path = ForwardPath.PACKED
+            return
+        kind = self.config.model_type
         self.model.set_attn_implementation(self.own_attention)
-        if has_head and self.sees_ahead():
+        if self.has_head and self.sees_ahead():
             raise ValueError("their tokens see the ones that follow. Pass a causal language model.")
-        if not agrees(self.hidden_states(probe)):
-            self.path = "own"
+        if failure_of(self.check_pass):
+            self.path = ForwardPath.OWN
             if self.sharded:
-                raise UserError(
-                    f"--shard needs equal passes in all processes, which {self.config.model_type} prevents."
-                )
-        say(f"Packing would change the results of {self.config.model_type}: running one sequence a row.")
-        return []
+                raise UserError(f"--shard needs equal passes in all processes, which {kind} prevents.")
+        say(f"Running one sequence a row, since {kind} can't be packed: {failure}")
 
     def sees_ahead(self) -> bool:
         prompt, answers = self.random_example(2, 6, 6)
         first, second = (self.own_scores([Example(prompt, (answer,))]).hidden[0].float() for answer in answers)
-        return bool((first - second).norm() > (1e-3 if self.dtype == torch.float32 else 0.05) * first.norm())
+        return bool((first - second).norm() > LOOKAHEAD_TOLERANCES[self.dtype] * first.norm())
 
-    def saw_every_layer(self, row: Row) -> bool:
-        """Whether tokens met only where the Row decided. A short probe can't see a small leak or a lost window."""
-        window = getattr(self.config, "sliding_window", None)
-        kinds = getattr(self.config, "layer_types", None)
-        kinds = kinds or ["sliding_attention" if window else "full_attention"] * self.config.num_hidden_layers
-        windows = [layer.spec.window if layer else "linear_attention" for layer in row.seen]
-        return windows == [{"full_attention": None, "sliding_attention": window}.get(kind, kind) for kind in kinds]
+    def choose_kernels(self) -> None:
+        if not self.cuda_kernels:
+            return
+        on_probe = (self.probe, self.dtype, self.device)
+        flash = passes_check("flash attention", lambda: check_flash(self.attention_layers, *on_probe))
+        fla = False
+        if self.delta_layers and importlib.util.find_spec("fla"):
+            fla = passes_check("flash-linear-attention", lambda: check_fla(self.delta_layers[0], *on_probe))
+        self.kernels = Kernels(flash, fla)
+
+    def join_operators(self) -> None:
+        self.siblings = find_siblings(self.layers, lambda: self.hidden_states(self.probe[:1]))
+        patches = [joint_rotation(self.layers)]
+        if not self.sharded:  # FSDP gathers a LoRA's weights only while its layer runs
+            with_loras = (list(filter(is_plain_lora, siblings)) for siblings in self.siblings)
+            self.joined = [JoinedLoras(siblings, self.dtype) for siblings in with_loras if siblings]
+            patches += [computed_together(joined.siblings, joined) for joined in self.joined]
+        if not self.try_patches("joined projections and rotations", patches):
+            self.siblings = []
+            self.joined = []
+
+    def try_patches(self, name: str, patches: Sequence[Patch]) -> bool:
+        with contextlib.ExitStack() as trial:
+            for patch in patches:
+                trial.enter_context(patch)
+            has_passed = passes_check(name, self.check_pass)
+            if has_passed:
+                self.patches.enter_context(trial.pop_all())
+        return has_passed
+
+    # ---- What it is
 
     @property
     def device(self) -> torch.device:
         return self.model.device
 
-    def autocast(self) -> Any:
-        return torch.autocast(self.device.type, self.dtype) if self.is_wide else contextlib.nullcontext()
+    @property
+    def is_on_one_device(self) -> bool:
+        return not self.sharded and len(devices_of(self.model)) <= 1
+
+    @property
+    def attention_layers(self) -> list[AttentionLayer]:
+        return [layer for layer in self.seen if isinstance(layer, AttentionLayer)]
+
+    @property
+    def delta_layers(self) -> list[DeltaLayer]:
+        return [layer for layer in self.seen if isinstance(layer, DeltaLayer)]
+
+    def random_example(self, prompt_length: int, *answer_lengths: int) -> Example:
+        generator = np.random.default_rng(prompt_length)
+        prompt = generator.integers(self.config.vocab_size, size=prompt_length)
+        return Example(prompt, tuple(generator.integers(self.config.vocab_size, size=n) for n in answer_lengths))
+
+    def tokens(self, examples: Sequence[Example]) -> int:
+        """At most how many positions a layer computes in a pass over these examples."""
+        if self.path == ForwardPath.PACKED:
+            return sum(len(prompt) + sum(map(len, answers)) for prompt, answers in examples)
+        lengths = [len(prompt) + len(answer) for prompt, answer in sequences_of(examples)]
+        return len(lengths) * max(lengths)
+
+    # ---- Passes
+
+    def park(self) -> None:
+        """On the host, until a role next activates it."""
+        if self.is_on_one_device and not self.parked_from:
+            self.parked_from = self.device
+            self.model.cpu()
+
+    def activate(self, adapters: tuple[str, ...]) -> None:
+        if self.parked_from:
+            self.model.to(self.parked_from)
+            self.parked_from = None
+        self.adapters.use(adapters)
+
+    def cast_loras(self) -> None:
+        """Before passes that are to see the active adapters as they are now."""
+        refresh_copies([joined.select(self.adapters.active) for joined in self.joined])
+
+    def autocast(self) -> Patch:
+        if not self.is_wide:
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=False)  # the cache would hold every weight
 
     @contextlib.contextmanager
     def unpacked(self) -> Iterator[Any]:
         """The model as transformers' own methods need it."""
+        self.cast_loras()
         self.model.set_attn_implementation(self.own_attention)
         try:
             with self.autocast():
                 yield self.model
         finally:
-            self.model.set_attn_implementation("packed" if self.path == "packed" else self.own_attention)
+            if self.path == ForwardPath.PACKED:
+                self.model.set_attn_implementation("packed")
 
-    def run(self, ids: Tensor, positions: Tensor | None = None, **options: Any) -> Tensor:
+    def run(self, ids: Tensor, positions: Tensor | None = None, **options: object) -> Tensor:
         """The last hidden states, [rows, tokens, width]."""
-        options = {"use_cache": False} | options | ({} if positions is None else {"position_ids": positions})
+        if positions is not None:
+            options["position_ids"] = positions
         with self.autocast():
-            return self.body(input_ids=ids, **options).last_hidden_state.to(self.device)
+            return self.body(input_ids=ids, use_cache=False, **options).last_hidden_state.to(self.device)
 
     def packed_states(self, row: Row) -> Tensor:
         return self.run(row.ids, row.positions, row=row).squeeze(0).index_select(0, row.predictors)
 
+    def padded_states(self, examples: Sequence[Example]) -> Tensor:
+        """Padding on the right needs no mask: nothing before it can see it."""
+        sequences = sequences_of(examples)
+        length = max(len(prompt) + len(answer) - 1 for prompt, answer in sequences)
+        rows, predictors = [], []
+        for index, (prompt, answer) in enumerate(sequences):
+            ids = np.concatenate([prompt, answer[:-1]])
+            rows.append(np.pad(ids, (0, length - len(ids))))
+            predictors.append(index * length + np.arange(len(prompt) - 1, len(ids)))
+        hidden = self.run(to_device(rows, self.device).view(-1, length))
+        return hidden.flatten(0, 1).index_select(0, to_device(predictors, self.device))
+
+    def states_around_switch(self, examples: Sequence[Example], is_long: np.ndarray) -> Tensor:
+        """One pass for the sequences on each side of the rope's switch."""
+        alone = [Example(prompt, (answer,)) for prompt, answer in sequences_of(examples)]
+        sides = [self.hidden_states(list(itertools.compress(alone, side))) for side in (~is_long, is_long)]
+        token_is_long = np.repeat(is_long, [len(example.answers[0]) for example in alone])
+        places = token_is_long.argsort(kind="stable").argsort()
+        return torch.cat(sides).index_select(0, to_device([places], self.device))
+
     def hidden_states(self, examples: Sequence[Example]) -> Tensor:
         """The state that predicts each answer token, [tokens, width]."""
-        sequences = sequences_of(examples)
-        is_long = np.array([len(prompt) + len(answer) - 1 > self.rope_switch for prompt, answer in sequences])
+        lengths = np.array([len(prompt) + len(answer) - 1 for prompt, answer in sequences_of(examples)])
+        is_long = lengths > self.rope_switch
         if is_long.any() and not is_long.all():
-            alone = [Example(prompt, (answer,)) for prompt, answer in sequences]
-            sides = [self.hidden_states(list(itertools.compress(alone, side))) for side in (~is_long, is_long)]
-            order = np.repeat(is_long, [len(answer) for _, answer in sequences]).argsort(kind="stable").argsort()
-            return torch.cat(sides).index_select(0, to_device([order], self.device))
-        if self.path == "packed":
-            return self.packed_states(Row(examples, self.device, self.flash))
-        length = max(len(prompt) + len(answer) - 1 for prompt, answer in sequences)
-        # Padding on the right needs no mask: nothing before it can see it.
-        rows = [np.pad(np.concatenate([p, a[:-1]]), (0, length - len(p) - len(a) + 1)) for p, a in sequences]
-        places = [index * length + len(p) - 1 + np.arange(len(a)) for index, (p, a) in enumerate(sequences)]
-        hidden = self.run(to_device(rows, self.device).view(-1, length))
-        return hidden.flatten(0, 1).index_select(0, to_device(places, self.device))
+            return self.states_around_switch(examples, is_long)
+        self.cast_loras()
+        if self.path == ForwardPath.PACKED:
+            return self.packed_states(Row(examples, self.device, self.kernels))
+        return self.padded_states(examples)
+
+    def targets(self, examples: Sequence[Example]) -> Tensor:
+        return to_device([answer for _, answer in sequences_of(examples)], self.device)
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
         with self.autocast():
             logits = self.model.get_output_embeddings()(hidden).to(hidden.device)
-        scale = (getattr(self.config, "logit_scale", None) or 1) / (getattr(self.config, "logits_scaling", None) or 1)
-        if cap := getattr(self.config, "final_logit_softcapping", None):
+        multiplier = getattr(self.config, "logit_scale", None) or 1
+        divisor = getattr(self.config, "logits_scaling", None) or 1
+        cap = getattr(self.config, "final_logit_softcapping", None)
+        scale = multiplier / divisor
+        if cap:
             return torch.tanh(logits.float() * (scale / cap)) * (cap / temperature)
-        return logits if scale == temperature else logits.float() * (scale / temperature)
+        if scale == temperature:
+            return logits
+        return logits.float() * (scale / temperature)
 
     def log_probs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
-        """In chunks, and with no logits kept for the backward pass."""
-
-        def of_chunk(states: Tensor, ids: Tensor) -> Tensor:
-            log_probs = F.log_softmax(self.logits(states, temperature), -1, dtype=torch.float32)
-            return log_probs.gather(1, ids[:, None]).squeeze(1)
-
-        def with_gradient(states: Tensor, ids: Tensor) -> Tensor:
-            # The head is frozen, so each token's gradient is known now, while its logits are at hand.
-            logits = self.logits(detached := states.detach().requires_grad_(), temperature)
-            everything = F.log_softmax(logits.detach(), -1, dtype=torch.float32)
-            log_probs = everything.gather(1, ids[:, None])
-            errors = everything.exp_().scatter_(1, ids[:, None], log_probs.expm1())  # probabilities less the target
-            (slope,) = torch.autograd.grad(logits, detached, errors.to(logits.dtype))
-            return log_probs.squeeze(1) - ((states - states.detach()).float() * slope).sum(-1)
-
-        compute: Any = with_gradient if hidden.requires_grad else of_chunk
-        if torch.is_grad_enabled() and any(p.requires_grad for p in self.model.get_output_embeddings().parameters()):
-            compute = functools.partial(checkpoint, of_chunk, use_reentrant=False)
-        size = max((2**23 if hidden.is_cpu else 2**26) // self.config.vocab_size // 32 * 32, 64)
-        return torch.cat([compute(*chunk) for chunk in zip(hidden.split(size), targets.split(size), strict=True)])
+        logits_of = functools.partial(self.logits, temperature=temperature)
+        trains = any(weight.requires_grad for weight in self.model.get_output_embeddings().parameters())
+        return chunked_log_probs(logits_of, hidden, targets, self.config.vocab_size, trains=trains)
 
     def own_scores(self, examples: Sequence[Example], temperature: float = 1.0) -> Scores:
         """Through the model's own forward, a sequence at a time: what the faster paths must equal."""
         hidden, log_probs = [], []
-        with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: hidden.append(inputs[0])):
-            for prompt, answer in sequences_of(examples):
-                ids = to_device([prompt, answer], self.device)
-                with self.autocast():
-                    logits = self.model(input_ids=ids[None, :-1], use_cache=False).logits[0, -len(answer) :]
-                hidden[-1] = hidden[-1][0, -len(answer) :].to(self.device)
-                log_probs.append(-F.cross_entropy(logits.float() / temperature, ids[len(prompt) :], reduction="none"))
+        for prompt, answer in sequences_of(examples):
+            ids = to_device([prompt, answer], self.device)
+            with self.autocast(), head_inputs(self.model) as states:
+                logits = self.model(input_ids=ids[None, :-1], use_cache=False).logits[0, -len(answer) :]
+            hidden.append(states[-1][0, -len(answer) :].to(self.device))
+            log_probs.append(-F.cross_entropy(logits.float() / temperature, ids[len(prompt) :], reduction="none"))
         return Scores(torch.cat(hidden), torch.cat(log_probs))
 
     def score(self, examples: Sequence[Example], temperature: float = 1.0, picked: np.ndarray | None = None) -> Scores:
         """Of all answer tokens, or of those where `picked` is true."""
-        places: Any = slice(None) if picked is None else to_device([np.flatnonzero(picked)], self.device)
-        if self.path == "own":
-            return Scores(*(part[places] for part in self.own_scores(examples, temperature)))
+        places = slice(None) if picked is None else to_device([np.flatnonzero(picked)], self.device)
+        if self.path == ForwardPath.OWN:
+            scores = self.own_scores(examples, temperature)
+            return Scores(scores.hidden[places], scores.log_probs[places])
         hidden = self.hidden_states(examples)[places]
-        targets = to_device([answer for example in examples for answer in example.answers], self.device)
-        return Scores(hidden, self.log_probs(hidden, targets[places], temperature))
+        return Scores(hidden, self.log_probs(hidden, self.targets(examples)[places], temperature))
 
     def score_sampled(self, examples: Sequence[Example], temperature: float) -> Scores:
         """As the tokens were sampled: those before the rope's switch don't know that the answer goes past it."""
@@ -4945,15 +6009,13 @@ class Network:
                     pieces.append(Example(np.concatenate([prompt, answer[:cut]]), (answer[cut:],)))
         return self.score(pieces, temperature)
 
-    def tokens(self, examples: Sequence[Example]) -> int:
-        """At most how many positions a layer computes in a pass over these examples."""
-        if self.path == "packed" and self.is_hybrid:  # Row.mix pads
-            lengths = [len(answer) for _, answer in sequences_of(examples)]
-            return len(examples) * max(len(prompt) for prompt, _ in examples) + len(lengths) * max(lengths)
-        if self.path == "packed":
-            return sum(len(prompt) + sum(map(len, answers)) for prompt, answers in examples)
-        lengths = [len(prompt) + len(answer) for prompt, answer in sequences_of(examples)]
-        return len(lengths) * max(lengths)
+
+@contextlib.contextmanager
+def head_inputs(model: Any) -> Iterator[list[Tensor]]:
+    """The states that reach the language head meanwhile."""
+    states: list[Tensor] = []
+    with model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])):
+        yield states
 
 
 class Role(NamedTuple):
@@ -4961,13 +6023,14 @@ class Role(NamedTuple):
 
     network: Network
     adapters: tuple[str, ...] = ()
-    head: Any = None
+    head: nn.Linear | None = None
 
     def activate(self) -> Network:
-        self.network.adapters.use(self.adapters)
+        self.network.activate(self.adapters)
         return self.network
 
     def apply_head(self, hidden: Tensor) -> Tensor:
+        assert self.head
         return self.head(hidden.float()).squeeze(-1)
 
     def numbers(self, examples: Sequence[Example]) -> Tensor:
@@ -4975,9 +6038,11 @@ class Role(NamedTuple):
 
     def last_numbers(self, examples: Sequence[Example]) -> Tensor:
         """After each answer's last token. It is found by length: a search would stop early where pad is EOS."""
+        # A pass gives the state before each answer token, so each answer gets one more.
         longer = [Example(prompt, tuple(np.append(answer, 0) for answer in answers)) for prompt, answers in examples]
         ends = np.cumsum([len(answer) for _, answer in sequences_of(longer)]) - 1
-        return self.apply_head(self.activate().hidden_states(longer)[to_device([ends], self.network.device)])
+        hidden = self.activate().hidden_states(longer)
+        return self.apply_head(hidden[to_device([ends], self.network.device)])
 
 
 def make_head(network: Network, weight: Tensor | None, name: str, *, train: bool) -> nn.Linear:
@@ -4993,13 +6058,26 @@ def make_head(network: Network, weight: Tensor | None, name: str, *, train: bool
 # ---- src/model/memory.py ---------------------------------------------------------------------------------------------
 # The one owner of how much a forward pass takes on: its tokens, and the layers that are recomputed.
 
+PASS_SHARE = 0.75  # of the memory that the weights and the optimizer leave; the rest is lost to fragments
+OPTIMIZER_COPIES = 3  # of each trained weight: its gradient and Adam's two moments
+HEAD_BYTES = 2**30  # for a chunk of logits
+BACKWARD_LAYERS = 2  # the backward pass also holds a recomputed layer, and that layer's gradients
+PROBE_LENGTH = 32
+RECURRENT_PROBE_LENGTH = 64  # such layers pad to chunks of this many tokens, so a shorter probe would show no growth
+GPU_SATURATING_TOKENS = 16384  # longer rows cost memory and gain no speed
+CPU_SATURATING_TOKENS = 1024
+OVERHEAD_FACTOR = 2  # a worthwhile pass has this many times the tokens that its fixed cost equals
+SMALLEST_BUDGET = 256  # tokens, below which checkpoints come before shorter passes
+OPEN_GROUPS = 8  # in which an example looks for room
+
 
 def saved_bytes(network: Network, tokens: int) -> int:
     """What a forward pass over so many tokens keeps for the backward pass, weights aside."""
     kept = {}
 
     def keep(tensor: Tensor) -> None:
-        if not isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
+        origin = tensor if tensor._base is None else tensor._base
+        if not isinstance(origin, nn.Parameter):
             kept[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
@@ -5007,26 +6085,38 @@ def saved_bytes(network: Network, tokens: int) -> int:
     return sum(kept.values())
 
 
-def fitting_tokens(network: Network) -> tuple[list[int], int]:
-    """How many tokens a training pass has room for, with no layer checkpointed, with one, and so on. Also how many
-    tokens take as much memory as what a pass makes at any length, such as dequantized experts."""
-    # Recurrent layers pad to chunks of 64 tokens, so a shorter probe would show no growth.
-    length = 32 if network.path == "packed" and not network.is_hybrid else 64
-    layers, length = max(len(network.layers), 1), min(length, context_length(network.config) // 2)
-    trained = sum(local_part(weight).nbytes for weight in network.model.parameters() if weight.requires_grad)
-    room = 0.75 * free_memory(network.device) - 3 * trained - 2**30  # gradients, Adam's moments, the head's chunks
-    short, long = saved_bytes(network, length), saved_bytes(network, 2 * length)
-    per_token, fixed = max(long - short, 1) / length / layers, max(2 * short - long, 0) / layers
+class PassCost:
+    """The memory that a training pass takes, from two short ones."""
 
-    def fitting(checkpointed: int) -> int:
-        live = layers - checkpointed + 2  # the backward pass holds a recomputed layer and its gradients too
-        inputs = checkpointed * network.config.hidden_size * network.dtype.itemsize
-        return max(int((room - live * fixed) / (live * per_token + inputs)), 1)
+    def __init__(self, network: Network) -> None:
+        has_only_attention = network.path == ForwardPath.PACKED and not network.delta_layers
+        length = PROBE_LENGTH if has_only_attention else RECURRENT_PROBE_LENGTH
+        length = min(length, context_length(network.config) // 2)
+        trained = sum(local_part(weight).nbytes for weight in network.model.parameters() if weight.requires_grad)
+        self.room = PASS_SHARE * (free_memory(network.device) - OPTIMIZER_COPIES * trained) - HEAD_BYTES
+        self.layers = max(len(network.layers), 1)
+        self.input_bytes = network.config.hidden_size * network.dtype.itemsize  # that a checkpoint keeps of a token
 
-    return [fitting(count) for count in range(len(network.layers) + 1)], int(fixed / per_token)
+        short = saved_bytes(network, length)
+        long = saved_bytes(network, 2 * length)
+        self.token_bytes = max(long - short, 1) / length / self.layers  # in each layer
+        self.fixed_bytes = max(2 * short - long, 0) / self.layers  # at any length, such as a cast of the weights
+
+    @property
+    def overhead_tokens(self) -> int:
+        return int(self.fixed_bytes / self.token_bytes)
+
+    def fitting_tokens(self, checkpointed: int) -> int:
+        live = self.layers - checkpointed + BACKWARD_LAYERS
+        bytes_a_token = live * self.token_bytes + checkpointed * self.input_bytes
+        return max(int((self.room - live * self.fixed_bytes) / bytes_a_token), 1)
+
+    def fewest_checkpoints(self, tokens: int) -> int:
+        enough = (count for count in range(self.layers) if self.fitting_tokens(count) >= tokens)
+        return next(enough, self.layers)
 
 
-def recomputed(forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+def recomputed(forward: Forward, *inputs: object, **options: object) -> object:
     if not torch.is_grad_enabled():
         return forward(*inputs, **options)
     return checkpoint(functools.partial(forward, **options), *inputs, use_reentrant=False)
@@ -5037,29 +6127,38 @@ class MemoryPlan:
 
     def __init__(self, roles: Sequence[Role], longest: Example, options: TrainingOptions) -> None:
         self.options = options
-        self.checkpointed: dict[Network, int] = {}
-        self.limit = options.micro_batch_tokens or sys.maxsize  # the tokens that fit
-        saturating = 16384 if is_gpu(roles[0].network.device) else 1024  # longer rows cost memory and gain no speed
+        self.checkpointed: dict[Network, int] = {}  # how many of its first layers
+        self.first = roles[0].network
+        saturating = GPU_SATURATING_TOKENS if is_gpu(self.first.device) else CPU_SATURATING_TOKENS
+        fitting = []
         for role in roles:
-            if role.network in self.checkpointed:
-                continue
-            network, needed = role.activate(), role.network.tokens([longest])
-            if network.sharded and needed > (switch := network.rope_switch):
-                raise UserError(f"--shard needs equal passes, which this model has only up to {switch} tokens.")
-            (fitting, overhead), layers = fitting_tokens(network), len(network.layers)
-            # A pass holds the longest example, and enough tokens to outweigh what every pass costs.
-            needed = max(needed, options.micro_batch_tokens or min(2 * overhead, saturating))
-            count = next((count for count in range(layers) if fitting[count] >= needed), layers)
-            self.checkpoint_layers(network, {"on": layers, "off": 0, "auto": count}[options.gradient_checkpointing])
-            self.limit = options.micro_batch_tokens or min(self.limit, fitting[self.checkpointed[network]])
-        self.first = roles[0].activate()
-        self.budget = options.micro_batch_tokens or min(self.limit, saturating)
+            if role.network not in self.checkpointed:
+                fitting.append(self.plan_for(role.activate(), longest, saturating))
+        roles[0].activate()
+        self.limit = options.micro_batch_tokens or min(fitting)  # the tokens that fit
+        self.budget = options.micro_batch_tokens or min(self.limit, saturating)  # those that a pass is filled to
+
+    def plan_for(self, network: Network, longest: Example, saturating: int) -> int:
+        """Checkpoints its layers, and returns how many tokens then fit."""
+        if network.sharded and network.tokens([longest]) > network.rope_switch:
+            raise UserError(
+                f"--shard needs equal passes, which this model has only up to {network.rope_switch} tokens."
+            )
+        cost = PassCost(network)
+        worthwhile = self.options.micro_batch_tokens or min(OVERHEAD_FACTOR * cost.overhead_tokens, saturating)
+        needed = cost.fewest_checkpoints(max(network.tokens([longest]), worthwhile))
+        count = {"on": cost.layers, "off": 0, "auto": needed}[self.options.gradient_checkpointing]
+        self.checkpoint_layers(network, min(count, len(network.layers)))
+        return cost.fitting_tokens(self.checkpointed[network])
 
     def checkpoint_layers(self, network: Network, count: int) -> None:
-        """Recompute the first `count` layers in the backward pass. transformers' own switch needs training mode."""
+        """Recompute the first `count` layers in the backward pass.
+
+        transformers' own switch needs training mode, and torch's `checkpoint_wrapper` renames the weights.
+        """
         done = self.checkpointed.get(network, 0)
         for layer in network.layers[done:count]:
-            layer.forward = functools.partial(recomputed, layer.forward)
+            replace_forward(layer, wrapped_forward(layer, recomputed))
         self.checkpointed[network] = max(count, done)
 
     def state(self) -> list[tuple[int, int]]:
@@ -5067,18 +6166,23 @@ class MemoryPlan:
 
     def restore(self, state: list[tuple[int, int]]) -> None:
         """The same passes as before give the same rounding."""
-        self.budget = self.options.micro_batch_tokens or state[0][0]
-        for network, (_, count) in zip(list(self.checkpointed), state, strict=True):
-            self.checkpoint_layers(network, count if self.options.gradient_checkpointing == "auto" else 0)
+        budgets, counts = zip(*state, strict=True)
+        self.budget = self.options.micro_batch_tokens or budgets[0]
+        if self.options.gradient_checkpointing == "auto":
+            for network, count in zip(list(self.checkpointed), counts, strict=True):
+                self.checkpoint_layers(network, count)
 
     def group(self, network: Network, examples: Sequence[Example]) -> list[list[int]]:
         """Indices of the examples, in groups within the budget. A longer example goes alone."""
         groups: list[list[int]] = []
-        for index in sorted(range(len(examples)), key=lambda index: -network.tokens([examples[index]])):
-            roomy = (g for g in groups[-8:] if network.tokens([examples[i] for i in (*g, index)]) <= self.budget)
-            if (group := next(roomy, None)) is None:
-                groups.append(group := [])
-            group.append(index)
+        longest_first = sorted(range(len(examples)), key=lambda index: -network.tokens([examples[index]]))
+        for index in longest_first:
+            for group in groups[-OPEN_GROUPS:]:
+                if network.tokens([examples[member] for member in (*group, index)]) <= self.budget:
+                    group.append(index)
+                    break
+            else:
+                groups.append([index])
         # Prompts that begin alike become neighbours, so that a row shares their beginning.
         return [sorted(group, key=lambda index: examples[index].prompt.tobytes()) for group in groups]
 
@@ -5101,14 +6205,15 @@ class MemoryPlan:
         """
         joined: list[Example] = []
         members: list[list[int]] = []
-        for index, (prompt, answers) in enumerate(examples):
-            is_same = joined and np.array_equal(prompt, joined[-1].prompt)
-            if is_same and network.tokens([longer := Example(prompt, joined[-1].answers + answers)]) <= self.limit:
-                joined[-1] = longer
-                members[-1].append(index)
-            else:
-                joined.append(Example(prompt, answers))
-                members.append([index])
+        for index, example in enumerate(examples):
+            if joined and np.array_equal(example.prompt, joined[-1].prompt):
+                longer = Example(example.prompt, joined[-1].answers + example.answers)
+                if network.tokens([longer]) <= self.limit:
+                    joined[-1] = longer
+                    members[-1].append(index)
+                    continue
+            joined.append(example)
+            members.append([index])
         for group in self.micro_batches(network, joined):
             yield [index for place in group for index in members[place]], [joined[place] for place in group]
 
@@ -5119,7 +6224,8 @@ class MemoryPlan:
         outputs = [(indices, compute(part)) for indices, part in self.sequence_batches(role.activate(), examples)]
         results: dict[int, Tensor] = {}
         for indices, output in outputs:
-            results |= zip(indices, output.cpu().split([len(examples[i].answers[0]) for i in indices]), strict=True)
+            lengths = [len(examples[index].answers[0]) for index in indices]
+            results |= zip(indices, output.cpu().split(lengths), strict=True)
         return [results[index] for index in range(len(examples))]
 
     def retrying(self, work: Callable[[], T]) -> T:
@@ -5129,12 +6235,13 @@ class MemoryPlan:
             with contextlib.suppress(torch.OutOfMemoryError):
                 return work()
             unsaved = [network for network, count in self.checkpointed.items() if count < len(network.layers)]
-            if self.first.sharded or (self.budget <= 256 and not unsaved):  # other shards are in the middle of a pass
+            is_at_its_least = self.budget <= SMALLEST_BUDGET and not unsaved
+            if is_at_its_least or self.first.sharded:  # other shards are in the middle of a pass
                 raise UserError(
                     f"out of memory with {self}. Lower --micro-batch-tokens or the length limits, use --quantize nf4, "
                     "or take a larger GPU. Other lengths or weights need a new --output."
                 )
-            if self.budget > 256:
+            if self.budget > SMALLEST_BUDGET:
                 self.limit = self.budget = self.budget // 2
             else:
                 for network in unsaved:
@@ -5144,8 +6251,8 @@ class MemoryPlan:
             print(f"Out of memory: trying again with {self}.", flush=True)
 
     def __str__(self) -> str:
-        count, layers = self.checkpointed[self.first], len(self.first.layers)
-        return f"{self.budget} tokens a pass, {count} of {layers} layers checkpointed"
+        count = self.checkpointed[self.first]
+        return f"{self.budget} tokens a pass, {count} of {len(self.first.layers)} layers checkpointed"
 
 
 # ---- src/model/precision.py ------------------------------------------------------------------------------------------
@@ -5195,6 +6302,7 @@ def check_half_precision(model: Any, texts: Sequence[Tokens]) -> None:
 # Building the policy and its reference on the base model.
 
 FULL_FINETUNE_GAIN = 1000.0  # so that its highest rate is about a thirtieth of a usual LoRA's
+NEW_ROW_NORM = 3**-0.5  # of a new LoRA's A
 
 
 class SideAdapter(NamedTuple):
@@ -5218,7 +6326,8 @@ class Start(NamedTuple):
         if options.full_finetune and base.config.quantization_config:
             raise UserError(f"--full-finetune needs unquantized weights, and {base} is quantized.")
         frozen = read_sft_adapter(options.sft_adapter, options) if options.sft_adapter else None
-        return Start(base, frozen, read_adapter(options.adapter, "--adapter", options) if options.adapter else None)
+        trained = read_adapter(options.adapter, "--adapter", options) if options.adapter else None
+        return Start(base, frozen, trained)
 
     @property
     def adapter(self) -> Adapter | None:
@@ -5230,77 +6339,83 @@ class Start(NamedTuple):
             return FULL_FINETUNE_GAIN
         if not self.trained:
             return options.lora_alpha * (math.sqrt(options.lora_r) if options.rslora else 1)
-        config, weights = self.trained.config, self.trained.weights
-        # A new A has rows of norm 1 / sqrt(3). A joined adapter has its scale in them.
-        norms = [
-            3**0.5 * weight.float().norm(dim=-1).sum().item() for key, weight in weights.items() if "lora_A" in key
-        ]
-        return lora_scale(config) * (float(np.mean(norms or [0])) or config.r)
+        # A joined adapter has its scale in the rows of its A, so their norms stand in for its rank.
+        lora_as = [weight.float() for key, weight in self.trained.weights.items() if "lora_A" in key]
+        ranks = [lora_a.norm(dim=-1).sum().item() / NEW_ROW_NORM for lora_a in lora_as]
+        rank = float(np.mean(ranks)) if any(ranks) else self.trained.config.r
+        return lora_scale(self.trained.config) * rank
 
 
-def add_policy_adapters(adapters: Adapters, start: Start, options: Options) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The adapters that make the policy, and those that make the reference: the model as it is at step 0.
+class RoleAdapters(NamedTuple):
+    policy: tuple[str, ...]
+    reference: tuple[str, ...]  # the model as it is at step 0 or, with --eval-only, what the adapter was trained from
 
-    With --eval-only, the reference is what the adapter was trained from.
-    """
+
+def add_policy_adapters(adapters: Adapters, start: Start, options: Options) -> RoleAdapters:
     torch.manual_seed(options.training.seed)
     if start.trained:
         adapters.load("policy", start.trained, train=True)
         reference = start.frozen if options.training.eval_only else start.trained
-        if reference:
-            adapters.load("start", reference, train=False)
-        return ("policy",), ("start",) if reference else ()
-    saved_whole = (start.frozen.config.modules_to_save or []) if start.frozen else []
-    config = new_lora_config(adapters.model, options.model, saved_whole)
-    if start.frozen:
-        adapters.load("start", start.frozen, train=False)
+        if not reference:
+            return RoleAdapters(("policy",), ())
+        adapters.load("start", reference, train=False)
+        return RoleAdapters(("policy",), ("start",))
+
+    if not start.frozen:
+        adapters.add("policy", new_lora_config(adapters.model, options.model), train=True)
+        return RoleAdapters(("policy",), ())
+    config = new_lora_config(adapters.model, options.model, start.frozen.config.modules_to_save or [])
+    adapters.load("start", start.frozen, train=False)
     adapters.add("policy", config, train=True)
-    frozen = ("start",) if start.frozen else ()
-    return (*frozen, "policy"), frozen
+    return RoleAdapters(("start", "policy"), ("start",))
+
+
+def full_finetune_roles(
+    model: Any, options: ModelOptions, text: Tokens, shard_to: torch.device | None
+) -> tuple[Role, Role]:
+    # Only matrix products run in the compute type, so a copy that keeps their weights in it equals the policy.
+    twin = copy.deepcopy(model)
+    for layer in twin.modules():
+        if not isinstance(layer, nn.Linear):
+            for weight in layer.parameters(recurse=False):
+                weight.data = weight.data.float()
+    reference = Network(Adapters(twin), options, text, shard_to)
+    for weight in text_weights(model).values():
+        weight.data = weight.data.float()
+        weight.requires_grad_(True)
+    return Role(Network(Adapters(model), options, text, shard_to)), Role(reference)
 
 
 def load_policy(
     start: Start,
     options: Options,
     device: torch.device,
+    text: Tokens,
     others: Sequence[SideAdapter] = (),
     trial_texts: Sequence[Tokens] = (),
 ) -> tuple[Role, Role]:
-    """The policy and the reference.
+    """The policy and the reference. Their forward pass is checked on the `text`.
 
     With `trial_texts`, a model that half precision harms raises NeedsFloat32.
     """
+    if options.model.full_finetune and others:
+        raise UserError(f"{others[0].adapter.source} needs a base that stays as it is, unlike that of --full-finetune.")
     shard_to = device if options.model.shard else None
     # A model that will be sharded, or moved to a TPU, starts on the host.
-    model = load_model(start.base, options.model, device if is_gpu(device) and not shard_to else torch.device("cpu"))
+    first_device = device if is_gpu(device) and not shard_to else torch.device("cpu")
+    model = load_model(start.base, options.model, first_device)
     if trial_texts:
         check_half_precision(model, trial_texts)
-    adapters, reference = Adapters(model), None
-    names: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
     if options.model.full_finetune:
-        if others:
-            raise UserError(
-                f"{others[0].adapter.source} needs a base that stays as it is, unlike that of --full-finetune."
-            )
-        # Only matrix products run in the compute type, so a copy that keeps their weights in it equals the policy.
-        twin = copy.deepcopy(model)
-        for layer in twin.modules():
-            if not isinstance(layer, nn.Linear):
-                for weight in layer.parameters(recurse=False):
-                    weight.data = weight.data.float()
-        reference = Network(Adapters(twin), options.model, shard_to)
-        for weight in text_weights(model).values():
-            weight.data = weight.data.float()
-            weight.requires_grad_(True)
-    else:
-        names = add_policy_adapters(adapters, start, options)
+        return full_finetune_roles(model, options.model, text, shard_to)
+
+    adapters = Adapters(model)
+    names = add_policy_adapters(adapters, start, options)
     for other in others:
         adapters.load(other.name, other.adapter, train=other.trains)
-    adapters.use(names[0])
-    network = Network(adapters, options.model, shard_to)
-    if network.is_hybrid and is_gpu(device) and not importlib.util.find_spec("fla"):
-        say("This model's linear attention is faster after `pip install flash-linear-attention tilelang`.")
-    return Role(network, names[0]), Role(reference or network, names[1])
+    adapters.use(names.policy)
+    network = Network(adapters, options.model, text, shard_to)
+    return Role(network, names.policy), Role(network, names.reference)
 
 
 # ---- src/output/verdict.py -------------------------------------------------------------------------------------------
@@ -6025,7 +7140,7 @@ def merge(adapter: Adapter, folder: Path, base: Source, chat: Chat, seed: int) -
 
 def export_adapter(role: Role, base: Source, seed: int) -> Adapter:
     """With its head, if it has one. Whole layers are rounded here, before a loader does so with a bias."""
-    adapter, dtype = role.network.adapters.export(role.adapters, base.name), base.config.dtype
+    adapter, dtype = joined_adapter(role.network.adapters, role.adapters, base.name), base.config.dtype
     for key, weight in adapter.weights.items():
         if ".lora_" not in key and weight.dtype == torch.float32 and dtype in (torch.bfloat16, torch.float16):
             adapter.weights[key] = round_without_bias(weight, dtype, seed, key).float()
@@ -6918,7 +8033,8 @@ class Job:
 
     def load_policy(self, others: Sequence[SideAdapter] = ()) -> tuple[Role, Role]:
         """The policy and the reference."""
-        return load_policy(self.start, self.options, self.hardware.device, others, self.precision_trial())
+        text = probe_tokens(self.chat.tokenizer)
+        return load_policy(self.start, self.options, self.hardware.device, text, others, self.precision_trial())
 
     def precision_trial(self) -> list[Tokens]:
         """The ends of a few examples, if the run is still free to take float32."""
@@ -7590,7 +8706,8 @@ def answer_prompt(options: Options, text: str) -> None:
     prompt = np.array(
         chat.with_bos(chat.encode([chat.render(Conversation(1, turns, [], None, {}))])[0], turns), np.int32
     )
-    policy, reference = load_policy(start, with_precision(options, start.base, hardware), hardware.device)
+    options = with_precision(options, start.base, hardware)
+    policy, reference = load_policy(start, options, hardware.device, probe_tokens(chat.tokenizer))
     for name, role in (("Reference", reference), ("Adapter", policy)):
         (answer,) = greedy_answers(role, [prompt], generation_settings(start.base, chat), 256)
         say(f"{name}:\n{indented(chat.decode_after(prompt, answer))}")
@@ -8439,7 +9556,7 @@ class Rewards:
             if weight is None:
                 self.scorers["model"] = functools.partial(padded_scores, adapters.model, self.label)
             else:
-                network = Network(adapters, source.options)
+                network = Network(adapters, source.options, probe_tokens(self.inputs["model"].chat.tokenizer))
                 role = Role(network, names, make_head(network, weight[self.label, None], source.name, train=False))
                 self.scorers["model"] = functools.partial(last_token_scores, role)
         if self.adapters:
@@ -8471,6 +9588,270 @@ class Rewards:
         return each, np.where(np.isnan(each).all(1), np.nan, np.nansum(each * self.weights, 1))
 
 
+# ---- src/rollout/strips.py -------------------------------------------------------------------------------------------
+# The decoder's cache: a strip of slots for each prompt and for each response, and attention over strips.
+
+Array = TypeVar("Array", np.ndarray, Tensor)
+SLOT_MULTIPLE = 16  # which attention kernels want of a mask's width
+
+
+def whole_slots(count: int) -> int:
+    return count + -count % SLOT_MULTIPLE
+
+
+class Entry(NamedTuple):
+    """Names something that a layer keeps."""
+
+    kind: str
+    call: int  # the layer's place in a pass, since some models run one module several times
+
+
+class Readers(NamedTuple, Generic[Array]):
+    """Which strip each row of a step reads. Rows that read one strip are neighbours, and form a run."""
+
+    strip: Array  # [rows]
+    length: Array  # [rows]: the strip's filled slots
+    position: Array  # [rows]: of the row's token, counted from the strip's first slot
+    run_starts: Array  # [rows + 1], filled up with the number of rows
+    seating: Array  # [strips, seats]: each strip's rows, filled up with row 0
+    seat: Array  # [rows]: its place in the flattened seating
+
+
+class Strips:
+    """Equally long strips, each lent to one holder at a time. A kept tensor's first dimension is the strip.
+
+    strip 0:  k k k k k . . .      k is a token's key and value, and . is free
+    strip 1:  k k . . . . . .
+    spare:    k . . . . . . .      for the idle rows that fill a graph's batch
+    """
+
+    def __init__(self, count: int, capacity: int, holders: int, *, has_spare: bool = False) -> None:
+        self.count = count + has_spare
+        self.capacity = whole_slots(capacity)
+        self.free = list(reversed(range(count)))
+        self.strip_of = np.full(holders, -1)
+        self.tensors: dict[Entry, Tensor] = {}
+
+    def lend(self, holders: np.ndarray) -> None:
+        self.strip_of[holders] = [self.free.pop() for _ in holders]
+
+    def take_back(self, holders: np.ndarray) -> None:
+        self.free += self.strip_of[holders].tolist()
+        self.strip_of[holders] = -1
+
+    def drop_free(self) -> None:
+        holders = np.flatnonzero(self.strip_of >= 0)
+        for name, tensor in self.tensors.items():
+            self.tensors[name] = tensor.index_select(0, to_device([self.strip_of[holders]], tensor.device))
+        self.strip_of[holders] = np.arange(len(holders))
+        self.count = len(holders)
+        self.free = []
+
+    def tensor(self, name: Entry, like: Tensor, *, has_slots: bool = False) -> Tensor:
+        """[strips, ...], or [strips, slots, ...], for entries such as those along the first dimension of `like`."""
+        if name not in self.tensors:
+            leading = (self.count, self.capacity) if has_slots else (self.count,)
+            self.tensors[name] = like.new_zeros(*leading, *like.shape[1:])
+        return self.tensors[name]
+
+    def write(self, name: Entry, slots: Tensor, entries: Tensor) -> Tensor:
+        """`slots` count through all strips. Returns all that is kept under that name."""
+        stored = self.tensor(name, entries, has_slots=True)
+        stored.flatten(0, 1).index_copy_(0, slots.to(entries.device), entries)
+        return stored
+
+    def readers(
+        self, holders: np.ndarray, lengths: np.ndarray, positions: np.ndarray, rows: int, seats: int
+    ) -> Readers[np.ndarray]:
+        """The first rows read their holders' strips. The idle ones after them read one slot of the last strip."""
+        strips = self.strip_of[holders]
+        live = np.arange(len(strips))
+        starts_run = np.diff(strips, prepend=-1) != 0
+        live_starts = live[starts_run]
+        seat = strips * seats + live - live_starts[starts_run.cumsum() - 1]
+        seating = np.zeros(self.count * seats, np.int64)
+        seating[seat] = live
+
+        def filled_up(values: np.ndarray, filler: int, length: int = rows) -> np.ndarray:
+            return np.concatenate([values, np.full(length - len(values), filler)])
+
+        return Readers(
+            strip=filled_up(strips, self.count - 1),
+            length=filled_up(lengths, 1),
+            position=filled_up(positions, 0),
+            run_starts=filled_up(np.concatenate([live_starts, np.arange(len(live), rows)]), rows, rows + 1),
+            seating=seating.reshape(self.count, seats),
+            seat=filled_up(seat, 0),
+        )
+
+
+class PartialAttention(NamedTuple):
+    """Over some of the keys. The query heads that share a key head count as tokens, so its keys are read once."""
+
+    output: Tensor  # [rows, query heads of a key head, key heads, size]
+    log_sum: Tensor  # [rows, query heads of a key head, key heads], of the exponentials of the scores
+
+
+class StripReader:
+    """Attention over one kind of strips during one step. What all layers need alike is worked out once."""
+
+    def __init__(self, readers: Readers[Tensor], capacity: int, span: int) -> None:
+        """Without flash attention, the first `span` slots of every strip are read."""
+        self.readers = readers
+        self.capacity = capacity
+        self.span = span
+        self.first_visible = functools.cache(self.find_first_visible)
+        self.segments = functools.cache(self.make_segments)
+        self.mask = functools.cache(self.make_mask)
+
+    def find_first_visible(self, window: int | None) -> Tensor:
+        """[rows]. No kernel copes with a row that sees nothing, so each sees at least its strip's last token."""
+        if not window:
+            return torch.zeros_like(self.readers.length)
+        return torch.minimum(self.readers.position + 1 - window, self.readers.length - 1).clamp(min=0)
+
+    def is_out_of_sight(self, window: int) -> Tensor:
+        return self.readers.position + 1 - window >= self.readers.length
+
+    def make_segments(self, window: int | None, group: int, device: torch.device) -> Segments:
+        readers = self.readers
+        rows, seats = len(readers.strip), readers.seating.shape[1]
+        run_starts = readers.run_starts
+        if window:  # then each row sees other slots
+            run_starts = torch.arange(rows + 1, device=run_starts.device)
+        leaders = run_starts.clamp(max=rows - 1)
+        first = self.first_visible(window)
+        return Segments(
+            query_starts=(run_starts * group).to(device, torch.int32),
+            key_starts=(readers.strip * self.capacity + first)[leaders].to(device, torch.int32),
+            longest_query=group if window else group * seats,
+            longest_key=self.capacity,
+            key_counts=(readers.length - first)[leaders[:-1]].to(device, torch.int32),
+        )
+
+    def make_mask(self, window: int | None, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """[strips, 1, seats x group, span]"""
+        seating = self.readers.seating[:, :, None]
+        slots = torch.arange(self.span, device=seating.device)
+        is_visible = (slots >= self.first_visible(window)[seating]) & (slots < self.readers.length[seating])
+        return additive_mask(is_visible, dtype).repeat_interleave(group, 1)[:, None].to(device)
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec, flash: bool) -> PartialAttention:
+        """The query is laid out like the output. Keys and values are [strips, slots, key heads, size]."""
+        rows, group = query.shape[:2]
+        if flash:
+            segments = self.segments(spec.window, group, query.device)
+            flat = (part.flatten(0, 1) for part in (query, keys, values))
+            output, log_sum = flash_attention(*flat, segments, spec.scale, causal=False)
+            return PartialAttention(output.unflatten(0, (rows, group)), log_sum.T.unflatten(0, (rows, group)))
+
+        seated = query[self.readers.seating.to(query.device)].flatten(1, 2)  # [strips, seats x group, key heads, size]
+        heads_first = (part.transpose(1, 2) for part in (seated, keys[:, : self.span], values[:, : self.span]))
+        results = attention_with_log_sum(*heads_first, self.mask(spec.window, group, query.dtype, query.device), spec)
+        seat = self.readers.seat.to(query.device)
+        output, log_sum = (part.transpose(1, 2).unflatten(1, (-1, group)).flatten(0, 1)[seat] for part in results)
+        return PartialAttention(output, log_sum)
+
+
+def merged_attention(first: PartialAttention, second: PartialAttention, sinks: Tensor | None) -> Tensor:
+    """Attention over both parts' keys, [rows, key heads, query heads of a key head, size]."""
+    second_share = torch.sigmoid(second.log_sum - first.log_sum)
+    output = torch.lerp(first.output, second.output, second_share[..., None].to(first.output.dtype))
+    if sinks is not None:
+        log_sum = torch.logaddexp(first.log_sum, second.log_sum)
+        sinks = sinks.view(log_sum.shape[2], log_sum.shape[1]).T
+        output = output * F.sigmoid(log_sum - sinks)[..., None].to(output.dtype)
+    return output.transpose(1, 2)
+
+
+# ---- src/rollout/cached_passes.py ------------------------------------------------------------------------------------
+# The two passes that use the cache: a prefill writes prompts to it, and a step adds a token to each response.
+
+KEYS = "keys"
+VALUES = "values"
+RECURRENT = "recurrent"  # a convolution's last inputs, or the delta rule's state
+
+
+class Prefill:
+    """A row of prompts, whose layers also leave in the prompts' strips what later steps need."""
+
+    def __init__(self, row: Row, prompts: Strips, strips: np.ndarray) -> None:
+        self.row = row
+        self.prompts = prompts
+        self.strips = row.put(strips)
+        self.places = row.put(*row.places)  # prompts that begin alike share places in the row, but no slots
+        first_slots = strips * prompts.capacity
+        self.slots = row.put(*(first + np.arange(len(own)) for first, own in zip(first_slots, row.places, strict=True)))
+        self.calls = itertools.count()
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        call = next(self.calls)
+        for kind, states in ((KEYS, key), (VALUES, value)):
+            self.prompts.write(Entry(kind, call), self.slots, states[0].transpose(0, 1)[self.places.to(states.device)])
+        return self.row.attend(query, key, value, spec)
+
+    def keep(self, states: Tensor) -> None:
+        self.prompts.tensor(Entry(RECURRENT, next(self.calls)), states)[self.strips.to(states.device)] = states
+
+    def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
+        run_up = convolution.kernel_size[0] - 1
+        places = self.row.put(*(last_places(own, run_up) for own in self.row.places))
+        self.keep(gather_or_zeros(inputs, places).unflatten(0, (-1, run_up)))
+        return self.row.convolve(convolution, inputs)
+
+    def delta_rule(self, inputs: DeltaInputs) -> Tensor:
+        outputs, states = self.row.delta_rule_and_states(inputs, keep_states=True)
+        self.keep(torch.stack(states))
+        return outputs
+
+
+class DecodingStep:
+    """Each row has one new token, which attends to its prompt and to its own response."""
+
+    def __init__(
+        self, prompts: Strips, responses: Strips, of_prompts: StripReader, of_responses: StripReader, flash: bool
+    ) -> None:
+        self.prompts = prompts
+        self.responses = responses
+        self.of_prompts = of_prompts
+        self.of_responses = of_responses
+        self.flash = flash
+        self.strips = of_responses.readers.strip
+        self.slots = self.strips * responses.capacity + of_responses.readers.position
+        self.calls = itertools.count()
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        """In: [rows, heads, 1, size]."""
+        call = next(self.calls)
+        keys = self.responses.write(Entry(KEYS, call), self.slots, key[:, :, 0])
+        values = self.responses.write(Entry(VALUES, call), self.slots, value[:, :, 0])
+        query = query[:, :, 0].unflatten(1, (key.shape[1], -1)).transpose(1, 2).contiguous()
+        flash = self.flash and not spec.cap and has_flash_attention(query, value)
+
+        own = self.of_responses.attend(query, keys, values, spec, flash)
+        stored = self.prompts.tensors
+        shared = self.of_prompts.attend(query, stored[Entry(KEYS, call)], stored[Entry(VALUES, call)], spec, flash)
+        if spec.window:
+            is_out_of_sight = self.of_prompts.is_out_of_sight(spec.window).to(query.device)
+            shared = shared._replace(log_sum=shared.log_sum.masked_fill(is_out_of_sight[:, None, None], -math.inf))
+        return merged_attention(own, shared, spec.sinks)
+
+    def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
+        stored = self.responses.tensors[Entry(RECURRENT, next(self.calls))]
+        strips = self.strips.to(inputs.device)
+        recent = torch.cat([stored[strips], inputs[:, None]], 1)
+        stored[strips] = recent[:, 1:]
+        return depthwise_convolution(convolution, recent)[:, 0]
+
+    def delta_rule(self, inputs: DeltaInputs) -> Tensor:
+        stored = self.responses.tensors[Entry(RECURRENT, next(self.calls))]
+        strips = self.strips.to(stored.device)
+        states = stored[strips]
+        outputs = delta_rule_step(inputs, states)
+        stored[strips] = states
+        return outputs
+
+
 # ---- src/rollout/graphs.py -------------------------------------------------------------------------------------------
 # Replaying a decoding step as a CUDA graph: launching its kernels one by one takes longer than running them.
 
@@ -8488,11 +9869,11 @@ def try_without_waiting(work: Callable[[], Tensor]) -> tuple[Tensor, bool]:
 
 
 @functools.cache
-def recording_stream() -> Any:
+def recording_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()  # one for all graphs, since cuBLAS keeps a workspace for each stream
 
 
-def record_graph(work: Callable[[], Tensor]) -> tuple[Any, Tensor]:
+def record_graph(work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
     """A CUDA graph of `work`, which doesn't run, and the tensor into which each replay writes its result."""
     graph = torch.cuda.CUDAGraph()
     with (
@@ -8503,370 +9884,380 @@ def record_graph(work: Callable[[], Tensor]) -> tuple[Any, Tensor]:
 
 
 class GraphRunner:
-    """Runs a step from tokens to hidden states: the first time as it is, and from then on as a graph."""
+    """Runs a step whose inputs are arrays on the host: the first time as it is, and from then on as a graph."""
 
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
-        self.graph: Any = None
-        self.tokens = torch.empty(0)  # the graph reads its input here
-        self.hidden = torch.empty(0)  # and writes its output here
-
-    @property
-    def is_recorded(self) -> bool:
-        return self.graph is not None
+        self.graph: torch.cuda.CUDAGraph | None = None
+        self.input = torch.empty(0)  # the graph reads here
+        self.output = torch.empty(0)  # and writes here
 
     def forget(self) -> None:
         """For when the step's shapes or tensors have changed."""
         self.graph = None
+        self.output = torch.empty(0)
 
-    def run(self, step: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
-        if self.is_recorded:
-            self.tokens.copy_(tokens)
+    def run(self, step: Callable[..., Tensor], inputs: tuple, device: torch.device) -> Tensor:
+        """`step` gets the inputs with each array, of int64 or float64, as a tensor. They travel in one transfer."""
+        arrays, structure = tree_flatten(inputs)
+        packed = torch.from_numpy(np.concatenate([array.ravel().view(np.int64) for array in arrays]))
+        if self.graph:
+            self.input.copy_(packed, non_blocking=True)
             self.graph.replay()
-            return self.hidden
+            return self.output
+
+        def unpack_and_step() -> Tensor:
+            parts = self.input.split([array.size for array in arrays])
+            tensors = [
+                part.view(torch.from_numpy(array).dtype).view(array.shape)
+                for part, array in zip(parts, arrays, strict=True)
+            ]
+            return step(tree_unflatten(tensors, structure))
+
+        self.input = packed.to(device, non_blocking=True)
         if not self.enabled:
-            return step(tokens)
-
-        self.tokens = tokens.clone()
-        hidden, self.enabled = try_without_waiting(lambda: step(self.tokens))
-        if not self.enabled:
-            return hidden
-        self.graph, self.hidden = record_graph(lambda: step(self.tokens))
-        return self.hidden.copy_(hidden)
-
-
-# ---- src/rollout/decoders.py -----------------------------------------------------------------------------------------
-# From the tokens so far to the state that predicts the next, for a batch of sequences.
-
-
-class Decoder(Protocol):
-    hidden: Tensor  # [sequences, width]
-
-    def logits(self) -> Tensor: ...
-
-    def step(self, tokens: Tensor) -> None: ...
-
-    def worth_shrinking(self, alive: int) -> bool: ...
-
-    def keep(self, sequences: list[int]) -> None: ...
-
-
-class Prefill(NamedTuple):
-    row: Row
-    rows: Tensor  # of each prompt in the cache
-    places: Tensor  # of each prompt token in the packed row, where prompts may share it
-    owners: Tensor  # the cache row of each prompt token
-
-
-PROMPT, FREE, NOBODY = -1, -2, -3  # owners of a slot in the cache, beside the sequences' numbers
-HEADROOM = 128  # tokens that each sequence is at least given room for at a time
-SLOT_MULTIPLE = 16  # which attention kernels want of a mask's width
-LIVE_ROWS = 0.7  # the cache is rebuilt when no more than this share of its rows has a sequence left
-LARGE_BATCH = 64  # sequences, from which on a GPU gains by recording a graph for half as many
-
-
-class Seating(NamedTuple):
-    """Where the live sequences are, on the device. A graph advances `slot` and `lengths` in place."""
-
-    table: Tensor  # [prompts, seats]: the sequence in each seat among a row's queries, or NOBODY
-    seat: Tensor  # [sequences]: its place in the flattened table
-    row: Tensor  # [sequences]
-    number: Tensor  # [sequences]
-    slot: Tensor  # [sequences]: where its next key and value go
-    stride: Tensor  # [sequences]: from one of its slots to the next
-    lengths: Tensor  # [prompts]: a row's sequences are equally long
-
-
-class GroupCache:
-    """Keys and values with one row for each prompt: the prompt's once, then its sequences' in the order of arrival.
-
-        row 0:  P P P P 0 1 2 0 1 2 0 2 . . .     sequences 0 to 2, of which 1 ended after two tokens
-        row 1:  P P 3 4 3 4 3 4 . . . . . . .     P is the prompt's slot, and . is free
-
-    A mask shows each sequence the prompt and its own slots. When a row is full, or enough rows have no sequence left,
-    the cache is built anew from what is alive. The model's layers call `attend` and `mix`.
-    """
-
-    def __init__(
-        self, device: torch.device, prompt_lengths: np.ndarray, rows: np.ndarray, new_tokens: int, graph: GraphRunner
-    ) -> None:
-        self.device = device
-        self.graph = graph
-        self.prompt_lengths = prompt_lengths
-        self.rows = rows  # of each live sequence
-        self.numbers = np.arange(len(rows))  # of each live sequence
-        self.used = prompt_lengths  # slots of each row
-        self.generated = 0
-        self.remaining = new_tokens
-
-        self.keys_and_values: dict[int, list[Tensor]] = {}  # by layer, [prompts, heads, slots, size]
-        self.states: dict[int, list[Tensor]] = {}  # by linear-attention layer, [sequences, ...]
-        slots = np.arange(self.capacity())
-        self.owner = self.put(np.where(slots < self.used[:, None], PROMPT, FREE))  # [prompts, slots]
-        self.position = self.put(np.tile(slots, (len(prompt_lengths), 1)))  # [prompts, slots]
-        self.seating = self.new_seating()
-
-        # Of the pass under way.
-        self.depths = itertools.count()  # of its layers, since some models run one module several times
-        self.prefill: Prefill | None = None
-        self.masks: dict[Any, Tensor] = {}
-
-    def put(self, array: np.ndarray) -> Tensor:
-        return to_device([array], self.device)
-
-    def counts(self) -> np.ndarray:
-        """The live sequences of each row."""
-        return np.bincount(self.rows, minlength=len(self.prompt_lengths))
-
-    def capacity(self) -> int:
-        room = min(max(HEADROOM, self.generated // 2), self.remaining)
-        return math.ceil((self.used + self.counts() * room).max() / SLOT_MULTIPLE) * SLOT_MULTIPLE
-
-    def is_full(self) -> bool:
-        return (self.used + self.counts()).max() > self.owner.shape[1]
-
-    def new_seating(self) -> Seating:
-        counts = self.counts()
-        first_of_row = counts.cumsum() - counts
-        seat = np.arange(len(self.rows)) - first_of_row[self.rows]
-        table = np.full((len(counts), counts.max()), NOBODY)
-        table[self.rows, seat] = self.numbers
-        self.graph.forget()
-        return Seating(
-            table=self.put(table),
-            seat=self.put(self.rows * counts.max() + seat),
-            row=self.put(self.rows),
-            number=self.put(self.numbers),
-            slot=self.put(self.used[self.rows] + seat),
-            stride=self.put(counts[self.rows]),
-            lengths=self.put(self.prompt_lengths + self.generated),
-        )
-
-    def select_states(self, sequences: np.ndarray) -> None:
-        for parts in self.states.values():
-            parts[:] = [part[self.put(sequences).to(part.device)] for part in parts]
-
-    def keep(self, sequences: list[int]) -> None:
-        self.rows = self.rows[sequences]
-        self.numbers = self.numbers[sequences]
-        self.select_states(np.array(sequences))
-        if np.count_nonzero(self.counts()) <= LIVE_ROWS * len(self.used):
-            self.rebuild()
+            return unpack_and_step()
+        output, self.enabled = try_without_waiting(unpack_and_step)
+        if self.enabled:
+            self.graph, self.output = record_graph(unpack_and_step)
         else:
-            self.seating = self.new_seating()
-
-    def rebuild(self) -> None:
-        """Drop the rows and slots of ended sequences, and make room for more tokens."""
-        live_rows, self.rows = np.unique(self.rows, return_inverse=True)
-        self.prompt_lengths = self.prompt_lengths[live_rows]
-        self.used = self.prompt_lengths + self.counts() * self.generated
-        size = self.capacity()
-
-        rows = self.put(live_rows)[:, None]  # [prompts, 1]
-        owner = self.owner[rows[:, 0]]
-        is_dead = (owner != PROMPT) & ~torch.isin(owner, self.put(self.numbers))
-        live_first = is_dead.int().argsort(dim=1, stable=True)
-        slots = F.pad(live_first, (0, size))[:, :size]  # [prompts, size]: the old slot of each new one
-        is_used = self.put(np.arange(size) < self.used[:, None]).bool()
-        self.owner = self.owner[rows, slots].where(is_used, FREE)
-        self.position = self.position[rows, slots]
-        for parts in self.keys_and_values.values():
-            own_rows, own_slots = rows.to(parts[0].device), slots.to(parts[0].device)
-            parts[:] = [part[own_rows, :, own_slots].transpose(1, 2).contiguous() for part in parts]
-        self.seating = self.new_seating()
-
-    def reserve_slots(self) -> None:
-        """The host's part of a step: one more slot for each sequence."""
-        if self.is_full():
-            self.rebuild()
-        self.used = self.used + self.counts()
-        self.generated += 1
-        self.remaining -= 1
-
-    def begin_pass(self, prefill: Prefill | None = None) -> None:
-        self.depths = itertools.count()
-        self.prefill = prefill
-        self.masks = {}
-
-    def claim_slots(self) -> Tensor:
-        """The device's part of a step. Returns the position of each sequence's new token."""
-        seating = self.seating
-        positions = seating.lengths[seating.row]
-        self.owner[seating.row, seating.slot] = seating.number
-        self.position[seating.row, seating.slot] = positions
-        return positions
-
-    def advance(self) -> None:
-        self.seating.lengths.add_(1)
-        self.seating.slot.add_(self.seating.stride)
-
-    def mask(self, window: int | None, heads: int, like: Tensor) -> Tensor:
-        """[prompts, 1, heads x seats, slots]. A graph has one shape, so it looks at the free slots too."""
-        key = (window, heads, like.device)
-        if key not in self.masks:
-            span = self.owner.shape[1] if self.graph.enabled else int(self.used.max())
-            owner = self.owner[:, None, :span]  # [prompts, 1, slots]
-            is_visible = (owner == PROMPT) | (owner == self.seating.table[:, :, None])  # [prompts, seats, slots]
-            distance = self.seating.lengths[:, None, None] - self.position[:, None, :span]
-            mask = causal_mask(distance.where(is_visible, -1), window, like.dtype)[:, None].to(like.device)
-            self.masks[key] = mask if mask.shape[2] == 1 else mask.repeat(1, 1, heads, 1)
-        return self.masks[key]
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-        """In a prefill, [1, heads, tokens, size] each. In a step, [sequences, heads, 1, size]."""
-        layer = next(self.depths)
-        if layer not in self.keys_and_values:
-            prompts, slots = self.owner.shape
-            empty = [new.new_zeros(prompts, new.shape[1], slots, new.shape[3]) for new in (key, value)]
-            self.keys_and_values[layer] = empty
-        stored_and_new = zip(self.keys_and_values[layer], (key, value), strict=True)
-
-        if self.prefill:
-            row = self.prefill.row
-            places, owners = self.prefill.places.to(key.device), self.prefill.owners.to(key.device)
-            positions = row.positions[0, self.prefill.places].to(key.device)
-            for stored, new in stored_and_new:
-                stored[owners, :, positions] = new[0].transpose(0, 1)[places]
-            return row.attend(query, key, value, spec)
-
-        for stored, new in stored_and_new:
-            stored[self.seating.row.to(new.device), :, self.seating.slot.to(new.device)] = new[:, :, 0]
-        return self.attend_to_cache(query, *self.keys_and_values[layer], spec=spec)
-
-    def attend_to_cache(self, query: Tensor, keys: Tensor, values: Tensor, *, spec: AttentionSpec) -> Tensor:
-        """A row's sequences, and the query heads that share a key head, act as tokens: the cache is read once."""
-        prompts, seats = self.seating.table.shape
-        _, heads, _, size = query.shape
-        key_heads = keys.shape[1]
-        mask = self.mask(spec.window, heads // key_heads, keys)
-        span = mask.shape[3]
-
-        taken = self.seating.seat.to(query.device)
-        has_empty_seats = len(query) < prompts * seats
-        if has_empty_seats:
-            query = query.new_zeros(prompts * seats, *query.shape[1:]).index_copy_(0, taken, query)
-        query = query.view(prompts, seats, heads, size).transpose(1, 2).reshape(prompts, key_heads, -1, size)
-        if spec.sinks is not None:
-            spec = spec._replace(sinks=spec.sinks[:, None].expand(-1, seats).flatten())
-
-        # A GPU's fused kernel works in parallel over rows and heads only, of which groups leave too few.
-        method = explicit_attention if seats > 1 and is_gpu(keys.device) else attention
-        output = method(query, keys[:, :, :span], values[:, :, :span], mask, spec)
-        output = (
-            output.reshape(prompts, heads, seats, -1).transpose(1, 2).flatten(0, 1)
-        )  # [prompts x seats, heads, size]
-        return output.index_select(0, taken) if has_empty_seats else output
-
-    def mix(self, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
-        """A linear-attention layer. Until the prefill ends, its states are one for each prompt."""
-        layer = next(self.depths)
-        if self.prefill:
-            state = RecurrentState()
-            output = self.prefill.row.mix(forward, hidden, state)
-        else:
-            state = RecurrentState(*self.states[layer])
-            output = forward(hidden, cache=state)
-
-        parts = (state.inputs, state.memory)
-        if layer not in self.states:
-            self.states[layer] = [new.new_zeros(len(self.used), *new.shape[1:]) for new in parts]
-        for stored, new in zip(self.states[layer], parts, strict=True):
-            if self.prefill:
-                stored[self.prefill.rows.to(new.device)] = new
-            else:
-                stored[:] = new
+            say("Going on without CUDA graphs: a step waits for the host, as experts do on most GPUs. That is slower.")
         return output
 
 
+# ---- src/rollout/decoders.py -----------------------------------------------------------------------------------------
+# From the tokens so far to the next one, for episodes that start and end at different times.
+
+Episodes = np.ndarray  # their numbers, in rising order
+Draw = Callable[[Tensor, Tensor, Tensor], Tensor]  # from states, logits and uniform numbers to a row for each
+
+LENT_SHARE = 0.7  # without flash attention free strips are read too, so they go when no more than this share is lent
+SMALLEST_GRAPH = 32  # rows. Fewer take a GPU as long
+GRAPH_SHRINKING = 4  # recording takes several steps' time, so a graph is kept until one this much smaller would do
+
+
+class Decoder(Protocol):
+    def start(self, waiting: Episodes, uniform: np.ndarray) -> np.ndarray:
+        """Draws a first token for as many of the first episodes as there is room for, which may be none."""
+
+    def step(self, running: Episodes, lengths: np.ndarray, tokens: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+        """Draws the next token of responses that are so long, and end in these tokens."""
+
+    def release(self, ended: Episodes) -> None: ...
+
+
+class CacheSize(NamedTuple):
+    prompts: int  # at a time
+    responses: int  # at a time
+    new_tokens: int  # of a response
+
+
+class StepInputs(NamedTuple, Generic[Array]):
+    tokens: Array
+    uniform: Array
+    of_prompts: Readers[Array]
+    of_responses: Readers[Array]
+
+
 class GroupDecoder:
-    """Decoding for models that pack. Sequences with one prompt share its computation and its cache."""
+    """For models that pack. Neighbours with one prompt share its computation and its strip."""
 
     def __init__(
         self,
         network: Network,
+        memory: MemoryPlan,
         prompts: list[Tokens],
-        rows: np.ndarray,
-        new_tokens: int,
-        groups: list[list[int]],
-        use_graph: bool,
+        size: CacheSize,
+        draw: Draw,
+        graph: GraphRunner,
+        flash: bool,
     ) -> None:
-        """`rows` gives each sequence's prompt, in order, and `groups` the prompts that are prefilled together."""
         self.network = network
-        self.graph = GraphRunner(use_graph)
-        prompt_lengths = np.array([len(prompt) for prompt in prompts])
-        self.cache = GroupCache(network.device, prompt_lengths, rows, new_tokens, self.graph)
+        self.memory = memory
+        self.draw = draw
+        self.graph = graph
+        self.flash = flash
+        self.distinct, self.prompt_of = distinct_neighbours(prompts)
+        self.prompt_lengths = np.array([len(prompt) for prompt in self.distinct])
+        self.unended = np.bincount(self.prompt_of)  # episodes of each prompt
+        self.largest_group = int(self.unended.max())
+        self.prefilled = 0  # prompts
+        self.waiting = len(prompts)  # episodes
+        self.graph_rows = size.responses
 
-        hidden = torch.cat([self.prefill(group, [prompts[index] for index in group]) for group in groups])
-        place_of_prompt = np.argsort(np.concatenate(groups))
-        self.hidden = hidden[self.cache.put(place_of_prompt[rows])]
-        self.cache.select_states(rows)
+        self.prompts = Strips(size.prompts, int(self.prompt_lengths.max()), len(self.distinct))
+        self.responses = Strips(size.responses, size.new_tokens, len(prompts), has_spare=graph.enabled)
+        self.last_states: dict[int, Tensor] = {}  # of each prefilled prompt
 
-    def prefill(self, group: list[int], prompts: list[Tokens]) -> Tensor:
-        row = Row([Example(prompt, NO_ANSWER) for prompt in prompts], self.network.device, self.network.flash)
-        owners = np.repeat(group, [len(places) for places in row.places])
-        put = self.cache.put
-        self.cache.begin_pass(Prefill(row, put(np.array(group)), put(np.concatenate(row.places)), put(owners)))
-        return self.network.run(row.ids, row.positions, row=self.cache)[0, row.predictors]
+    def prefill(self) -> None:
+        """As many further prompts as there are free strips for, since a pass costs much the same for one."""
+        first = self.prefilled
+        self.prefilled = min(first + len(self.prompts.free), len(self.distinct))
+        self.prompts.lend(np.arange(first, self.prefilled))
+        examples = [Example(prompt, NO_ANSWER) for prompt in self.distinct[first : self.prefilled]]
+        for group in self.memory.group(self.network, examples):
+            prompts = first + np.array(group)
+            row = Row([examples[index] for index in group], self.network.device, self.network.kernels)
+            prefill = Prefill(row, self.prompts, self.prompts.strip_of[prompts])
+            hidden = self.network.run(row.ids, row.positions, row=prefill)[0, row.predictors]
+            self.last_states |= zip(prompts.tolist(), hidden, strict=True)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        self.cache.begin_pass()
-        # In a graph, a sequence that has ended runs on for a while, perhaps to the end of the context.
-        positions = self.cache.claim_slots().clamp(max=context_length(self.network.config) - 1)
-        hidden = self.network.run(tokens[:, None], positions[:, None], row=self.cache)
-        self.cache.advance()
-        return hidden[:, 0]
+    def start(self, waiting: Episodes, uniform: np.ndarray) -> np.ndarray:
+        episodes = waiting[: len(self.responses.free)]
+        if len(episodes) and self.prompt_of[episodes[-1]] >= self.prefilled:
+            self.prefill()
+        episodes = episodes[self.prompt_of[episodes] < self.prefilled]
+        if not len(episodes):
+            return np.zeros(0)
+        self.responses.lend(episodes)
+        self.waiting -= len(episodes)
+        self.copy_recurrent_states(episodes)
 
-    def logits(self) -> Tensor:
-        return self.network.logits(self.hidden)
+        hidden = torch.stack([self.last_states[prompt] for prompt in self.prompt_of[episodes]])
+        own_uniform = torch.from_numpy(uniform[: len(episodes)]).to(hidden.device)
+        return self.draw(hidden, self.network.logits(hidden), own_uniform).cpu().numpy()
 
-    def step(self, tokens: Tensor) -> None:
-        self.cache.reserve_slots()
-        self.hidden = self.graph.run(self.forward, tokens)
+    def copy_recurrent_states(self, episodes: Episodes) -> None:
+        """A response goes on from where its prompt has left each linear-attention layer."""
+        sources = to_device([self.prompts.strip_of[self.prompt_of[episodes]]], self.network.device)
+        targets = to_device([self.responses.strip_of[episodes]], self.network.device)
+        for name, states in self.prompts.tensors.items():
+            if name.kind == RECURRENT:
+                self.responses.tensor(name, states)[targets.to(states.device)] = states[sources.to(states.device)]
 
-    def worth_shrinking(self, alive: int) -> bool:
-        """A graph has one batch size. Recording another pays only for a batch large enough to load the GPU."""
-        if not self.graph.is_recorded or self.cache.is_full():
-            return True
-        batch_size = len(self.cache.rows)
-        return batch_size >= LARGE_BATCH and alive <= batch_size // 2
+    def release(self, ended: Episodes) -> None:
+        self.responses.take_back(ended)
+        np.subtract.at(self.unended, self.prompt_of[ended], 1)
+        prompts = np.unique(self.prompt_of[ended])
+        self.prompts.take_back(prompts[self.unended[prompts] == 0])
+        if self.waiting or self.flash or self.graph.enabled:
+            return
+        for strips in (self.prompts, self.responses):
+            if strips.count - len(strips.free) <= LENT_SHARE * strips.count:
+                strips.drop_free()
 
-    def keep(self, sequences: list[int]) -> None:
-        self.cache.keep(sequences)
+    def batch_rows(self, live: int) -> int:
+        """A graph has one batch size, which idle rows fill up."""
+        if not self.graph.enabled:
+            return live
+        smaller = self.graph_rows // GRAPH_SHRINKING
+        if not self.waiting and max(live, SMALLEST_GRAPH) <= smaller:
+            self.graph_rows = smaller
+            self.graph.forget()
+        return self.graph_rows
+
+    def step(self, running: Episodes, lengths: np.ndarray, tokens: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+        rows = self.batch_rows(len(running))
+        prompts = self.prompt_of[running]
+        prompt_lengths = self.prompt_lengths[prompts]
+        if self.graph.enabled:  # it has one shape for all steps
+            seats = self.largest_group
+            prompt_span, response_span = self.prompts.capacity, self.responses.capacity
+        else:
+            seats = int(np.bincount(prompts).max())
+            prompt_span, response_span = whole_slots(prompt_lengths.max()), whole_slots(lengths.max())
+
+        def forward(inputs: StepInputs[Tensor]) -> Tensor:
+            of_prompts = StripReader(inputs.of_prompts, self.prompts.capacity, prompt_span)
+            of_responses = StripReader(inputs.of_responses, self.responses.capacity, response_span)
+            step = DecodingStep(self.prompts, self.responses, of_prompts, of_responses, self.flash)
+            hidden = self.network.run(inputs.tokens[:, None], inputs.of_prompts.position[:, None], row=step)[:, 0]
+            return self.draw(hidden, self.network.logits(hidden), inputs.uniform.float())
+
+        idle = np.zeros(rows - len(running), np.int64)
+        inputs = StepInputs(
+            tokens=np.concatenate([tokens, idle]),
+            uniform=np.concatenate([uniform, idle], dtype=np.float64),
+            of_prompts=self.prompts.readers(prompts, prompt_lengths, prompt_lengths + lengths - 1, rows, seats),
+            of_responses=self.responses.readers(running, lengths, lengths - 1, rows, seats=1),
+        )
+        drawn = self.graph.run(forward, inputs, self.network.device)
+        return drawn.cpu().numpy()[: len(running)]  # the step's one wait for the device
+
+
+def distinct_neighbours(prompts: list[Tokens]) -> tuple[list[Tokens], np.ndarray]:
+    """The prompts without those that repeat the one before, and each prompt's place among them."""
+    distinct: list[Tokens] = []
+    places = []
+    for prompt in prompts:
+        if not distinct or not np.array_equal(prompt, distinct[-1]):
+            distinct.append(prompt)
+        places.append(len(distinct) - 1)
+    return distinct, np.array(places)
 
 
 class LibraryDecoder:
-    """Decoding for every other model, through its own forward and cache, with the prompts padded on the left."""
+    """For every other model, through its own forward and cache: one batch after another, padded on the left."""
 
-    def __init__(self, network: Network, prompts: list[Tokens]) -> None:
-        self.network, self.cache = network, None
-        ids, self.mask = pad_left(prompts, network.device)
-        self.forward(ids)
+    def __init__(self, network: Network, prompts: list[Tokens], batch_size: int, draw: Draw) -> None:
+        self.network = network
+        self.prompts = prompts
+        self.batch_size = batch_size
+        self.draw = draw
+        self.running = np.zeros(0, np.int64)
+        self.cache: Any = None
+        self.mask = torch.empty(0)  # [running, tokens so far]
 
-    def forward(self, ids: Tensor) -> None:
-        positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        # A purely recurrent model takes a mask of the new tokens alone.
-        mask = self.mask if hasattr(self.network.config, "num_attention_heads") else self.mask[:, -ids.shape[1] :]
-        options = {"attention_mask": mask, "position_ids": positions, "cache": self.cache, "logits_to_keep": 1}
-        model, states = self.network.model, []
-        with model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])):
-            output = model(input_ids=ids, use_cache=True, **options)
-        self.cache, self.own_logits = output.cache, output.logits[:, -1]
-        self.hidden = states[-1][:, -1].to(self.network.device)
+    def start(self, waiting: Episodes, uniform: np.ndarray) -> np.ndarray:
+        if len(self.running):
+            return np.zeros(0)
+        self.running = waiting[: self.batch_size]
+        self.cache = None
+        ids, self.mask = pad_left([self.prompts[episode] for episode in self.running], self.network.device)
+        return self.forward(ids, uniform[: self.batch_size])
 
-    def logits(self) -> Tensor:
-        return self.own_logits
-
-    def step(self, tokens: Tensor) -> None:
+    def step(self, running: Episodes, lengths: np.ndarray, tokens: np.ndarray, uniform: np.ndarray) -> np.ndarray:
         self.mask = F.pad(self.mask, (0, 1), value=1)
-        self.forward(tokens[:, None])
+        return self.forward(to_device([tokens], self.network.device)[:, None], uniform)
 
-    def worth_shrinking(self, alive: int) -> bool:
-        return True
+    def release(self, ended: Episodes) -> None:
+        kept = np.flatnonzero(~np.isin(self.running, ended))
+        self.running = self.running[kept]
+        self.mask = self.mask[kept]
+        if len(kept):
+            self.cache.reorder_cache(torch.from_numpy(kept))
 
-    def keep(self, sequences: list[int]) -> None:
-        assert self.cache is not None
-        self.cache.reorder_cache(torch.tensor(sequences))
-        self.mask = self.mask[sequences]
+    def forward(self, ids: Tensor, uniform: np.ndarray) -> np.ndarray:
+        model, new = self.network.model, ids.shape[1]
+        positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -new:]
+        # A purely recurrent model takes a mask of the new tokens alone.
+        mask = self.mask if hasattr(self.network.config, "num_attention_heads") else self.mask[:, -new:]
+        with head_inputs(model) as states:
+            output = model(
+                ids, attention_mask=mask, position_ids=positions, cache=self.cache, use_cache=True, logits_to_keep=1
+            )
+        self.cache = output.cache
+        hidden = states[-1][:, -1].to(ids.device)
+        return self.draw(hidden, output.logits[:, -1], torch.from_numpy(uniform).to(ids.device)).cpu().numpy()
+
+
+# ---- src/rollout/decoding_weights.py ---------------------------------------------------------------------------------
+# Weights as decoding wants them: what each of its steps would repeat is done once.
+
+COPY_SHARE = 0.25  # of free memory, that a second copy of the weights may take
+USUAL_ROWS = 32
+
+
+def linear_function(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    if weight.is_cpu and weight.dtype == torch.bfloat16 and has_bf16_instructions():
+        return prepacked_linear(weight, bias, USUAL_ROWS)
+    return functools.partial(F.linear, weight=weight, bias=bias)
+
+
+def one_matrix(siblings: Sequence[nn.Module], dtype: torch.dtype) -> Outputs:
+    """One product gives the siblings' outputs and their LoRAs' low-rank states, and a second adds those.
+
+    Only fp32 weights are merged. Half precision would round a young adapter away, and sample from another policy.
+    """
+    weights, biases, lora_as, lora_bs = [], [], [], []
+    for sibling in siblings:
+        base = base_layer(sibling)
+        weight = dense_weight(base, dtype)
+        lora_b = weight.new_zeros(len(weight), 0)
+        for factor in active_factors(sibling):
+            if dtype == torch.float32:
+                weight = weight.addmm(factor.lora_b, factor.lora_a, alpha=factor.scale)
+            else:
+                lora_as.append((factor.scale * factor.lora_a).to(dtype))
+                lora_b = torch.cat([lora_b, factor.lora_b.to(dtype)], 1)
+        weights.append(weight)
+        biases.append(base.bias)
+        lora_bs.append(lora_b)
+
+    widths = [len(weight) for weight in weights]
+    all_ranks = sum(map(len, lora_as))
+    bias = None
+    if any(own is not None for own in biases):
+        filled = [
+            weight.new_zeros(len(weight)) if own is None else own for weight, own in zip(weights, biases, strict=True)
+        ]
+        bias = F.pad(torch.cat(filled), (0, all_ranks)).to(dtype)
+    rows = weights + lora_as
+    linear = linear_function(torch.cat(rows) if len(rows) > 1 else rows[0].contiguous(), bias)
+    all_lora_b = torch.block_diag(*lora_bs).T if all_ranks else None
+
+    def compute(x: Tensor) -> Sequence[Tensor]:
+        outputs, low_rank = linear(x.to(dtype)).split([sum(widths), all_ranks], 1)
+        if all_lora_b is not None:
+            outputs = torch.addmm(outputs, low_rank, all_lora_b)
+        return outputs.split(widths, 1)
+
+    return compute
+
+
+@contextlib.contextmanager
+def unsharded(network: Network) -> Iterator[None]:
+    """Processes decode for different numbers of steps, so each holds the layers whole for that time."""
+    layers = network.layers if network.sharded else []
+    for layer in layers:
+        layer.set_reshard_after_forward(False)
+        layer.unshard()
+    yield
+    for layer in layers:
+        layer.set_reshard_after_forward(True)
+        layer.reshard()
+
+
+def weight_count(layer: nn.Module) -> int:
+    base = base_layer(layer)
+    return base.in_features * base.out_features if isinstance(base, nn.Linear) else base.weight.numel()
+
+
+@contextlib.contextmanager
+def weights_for_decoding(network: Network) -> Iterator[None]:
+    """Where memory allows."""
+    groups = list(network.siblings)
+    head = network.model.get_output_embeddings()
+    if is_projection(head):
+        groups.append([head])
+    copy_bytes = sum(weight_count(layer) for siblings in groups for layer in siblings) * network.dtype.itemsize
+    with contextlib.ExitStack() as patches:
+        if copy_bytes < COPY_SHARE * free_memory(network.device):
+            for siblings in groups:
+                patches.enter_context(computed_together(siblings, one_matrix(siblings, network.dtype)))
+        yield
+
+
+# ---- src/rollout/drawing.py ------------------------------------------------------------------------------------------
+# From logits and uniform numbers to tokens.
+
+LONGEST_BLOCK = 256  # entries of the vocabulary
+
+
+def crossing(masses: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """In each row, the first place at which the running sum reaches the target, and the share of it that this takes."""
+    totals = masses.cumsum(1)
+    target = target * totals[:, -1:]
+    place = torch.searchsorted(totals, target).clamp(max=masses.shape[1] - 1)
+    mass = masses.gather(1, place)
+    share = 1 - (totals.gather(1, place) - target) / mass
+    return place, share.nan_to_num(1.0).clamp(torch.finfo(share.dtype).eps, 1)
+
+
+def quantile_places(probs: Tensor, quantiles: Tensor) -> Tensor:
+    """First the block and then the place in it, since a running sum over a whole vocabulary is slow."""
+    blocks = probs.unflatten(1, (-1, math.gcd(probs.shape[1], LONGEST_BLOCK)))
+    block, share = crossing(blocks.sum(2), quantiles)
+    within = blocks.gather(1, block[:, :, None].expand(-1, -1, blocks.shape[2]))[:, 0]
+    place, _ = crossing(within, share)
+    return block * blocks.shape[2] + place
+
+
+def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor, Tensor]:
+    """A token for each row, its log-probability over the whole vocabulary, and the row's entropy."""
+    if temperature != 1:
+        logits = logits.float() / temperature
+    log_probs = F.log_softmax(logits, -1, dtype=torch.float32)
+    probs = log_probs.exp()
+    entropy = -torch.linalg.vecdot(probs, log_probs)
+    quantiles = 1 - uniform[:, None]  # above 0, so that a token without probability is never drawn
+    if top_p < 1:
+        probs, order = probs.sort(-1, descending=True)
+        nucleus = probs * (probs.cumsum(-1) - probs < top_p)
+        tokens = order.gather(1, quantile_places(nucleus, quantiles))
+    else:
+        tokens = quantile_places(probs, quantiles)
+    return tokens[:, 0], log_probs.gather(1, tokens)[:, 0], entropy
 
 
 # ---- src/rollout/trajectories.py -------------------------------------------------------------------------------------
@@ -8980,11 +10371,14 @@ def play(
 
 
 # ---- src/rollout/sampling.py -----------------------------------------------------------------------------------------
-# Drawing responses from a policy.
+# The built-in engine: drawing responses from a policy, as many at a time as memory allows.
 
-CACHE_SHARE = 0.5  # of free memory; the rest is for the prefill, and for rebuilding the cache
+CACHE_SHARE = 0.8  # of free memory; the rest is for the prefill
 LOGIT_BYTES = 32  # for each entry of the vocabulary, in the fp32 tensors that drawing a token makes
-LIKELY_LENGTH = 1024  # tokens
+LIKELY_LENGTH = 1024  # tokens. Longer responses are rare, and go on in a further round
+PROMPT_SURPLUS = 2  # when episodes wait, each prompt is kept until the last of its group has ended
+CHECKED_TOKENS = 12  # of each response in the check at the start
+DRAWN_FIELDS = 4  # a token's id, and its numbers in a Response
 
 
 @dataclass(frozen=True)
@@ -8996,219 +10390,166 @@ class SamplingOptions:
     top_p: float = flag(1.0, "probability mass that is sampled", type=bounded(float, 0, 1, ends="(]"))
 
 
-class Factor(NamedTuple):
-    weight: Tensor
+def likely_length(options: SamplingOptions) -> int:
+    """What memory is planned for. A pass that runs out of it is tried again."""
+    return min(options.max_new_tokens, LIKELY_LENGTH)
 
 
-@contextlib.contextmanager
-def unsharded(network: Network) -> Iterator[None]:
-    """Processes decode for different numbers of steps, so each holds the layers whole for that time."""
-    layers: list[Any] = network.layers if network.sharded else []
-    for layer in layers:
-        layer.set_reshard_after_forward(False)
-        layer.unshard()
-    yield
-    for layer in layers:
-        layer.set_reshard_after_forward(True)
-        layer.reshard()
+def token_bytes(network: Network) -> int:
+    """Of one token's keys and values, over all layers."""
+    if network.path != ForwardPath.PACKED:
+        return 2 * len(network.layers) * network.config.hidden_size * network.dtype.itemsize
+    numbers = sum(math.prod(layer.key) + math.prod(layer.value) for layer in network.attention_layers)
+    return numbers * network.dtype.itemsize
 
 
-def packs_weights(network: Network) -> bool:
-    """A CPU's bf16 product rearranges the weight in every call, which is half the time for a few rows."""
-    is_bf16_cpu = (
-        network.device.type == "cpu" and network.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
-    )
-    return is_bf16_cpu and torch.backends.mkldnn.is_available() and not network.sharded
+def recurrent_bytes(network: Network) -> int:
+    """Of one sequence's linear-attention states."""
+    return sum(layer.key.size * math.prod(layer.value) for layer in network.delta_layers) * torch.float32.itemsize
 
 
-def packed_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x.to(weight.dtype), weight, bias, "none", [], "")
+def plan_cache(network: Network, prompts: list[Tokens], new_tokens: int, most_responses: int) -> CacheSize:
+    distinct = len(distinct_neighbours(prompts)[0]) if network.path == ForwardPath.PACKED else len(prompts)
+    prompt_bytes = max(map(len, prompts)) * token_bytes(network) + recurrent_bytes(network)
+    response_bytes = new_tokens * token_bytes(network) + recurrent_bytes(network)
+    response_bytes += LOGIT_BYTES * network.config.vocab_size
+    room = CACHE_SHARE * free_memory(network.device)
+    if distinct * prompt_bytes + len(prompts) * response_bytes <= room and len(prompts) <= most_responses:
+        return CacheSize(distinct, len(prompts), new_tokens)
+
+    prompts_a_response = min(PROMPT_SURPLUS * distinct / len(prompts), 1)
+    fitting = int(room / (response_bytes + prompts_a_response * prompt_bytes))
+    responses = max(min(fitting, most_responses, len(prompts)), 1)
+    return CacheSize(min(math.ceil(prompts_a_response * responses), distinct), responses, new_tokens)
 
 
-@contextlib.contextmanager
-def prepared_for_decoding(network: Network) -> Iterator[None]:
-    """Do once what each decoding step would repeat: cast the LoRAs and, where memory allows, dequantize and merge.
+def decode(decoder: Decoder, draws: list[Tensor], stop_ids: Collection[int]) -> list[Response]:
+    """Until each response has a stop token or has used up its `draws`. A waiting episode starts when there is room."""
+    uniform = nn.utils.rnn.pad_sequence(draws, batch_first=True).numpy()  # [episodes, tokens]
+    limits = np.array([len(own) for own in draws])
+    drawn = np.zeros((*uniform.shape, DRAWN_FIELDS), np.float32)
+    lengths = np.zeros(len(draws), np.int64)
+    waiting = np.arange(len(draws))
+    running = waiting[:0]
 
-    Only fp32 weights are merged. Half precision would round a young adapter away, and sample from another policy.
-    """
-    modules = list(network.model.modules())
-    linear_bytes = (
-        sum(m.in_features * m.out_features for m in modules if isinstance(m, nn.Linear)) * network.dtype.itemsize
-    )
-    has_room = linear_bytes < free_memory(network.device) / 4
-    dense: dict[Any, Tensor] = {}
-    active, restore = network.adapters.active, contextlib.ExitStack()
-    try:
-        for module in modules:
-            if has_room and isinstance(module, nn.Linear) and hasattr(module.weight, "quant_state"):
-                import bitsandbytes
+    def record(episodes: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Returns the episodes that go on."""
+        drawn[episodes, lengths[episodes]] = rows
+        lengths[episodes] += 1
+        has_ended = np.isin(rows[:, 0], list(stop_ids)) | (lengths[episodes] == limits[episodes])
+        if has_ended.any():
+            decoder.release(episodes[has_ended])
+        return episodes[~has_ended]
 
-                weight = bitsandbytes.functional.dequantize_4bit(module.weight.data, module.weight.quant_state)
-                dense[module] = weight.to(network.dtype)
-        for layer in filter(is_plain_lora, network.adapters.layers):
-            base = layer.base_layer
-            factors = [(lora_a.weight, scale * lora_b.weight) for lora_a, lora_b, scale in layer.active_factors]
-            if has_room and network.dtype == torch.float32 and isinstance(base, nn.Linear):
-                dense[base] = sum((lora_b @ lora_a for lora_a, lora_b in factors), dense.get(base, base.weight))
-                factors = []
-            layer.active_factors = [(*(Factor(part.to(network.dtype)) for part in pair), 1) for pair in factors]
-        if has_room and packs_weights(network):
-            plain = (m for name, m in network.model.named_modules() if type(m) is nn.Linear and ".lora_" not in name)
-            dense = {module: module.weight for module in plain} | dense
-        for module, weight in dense.items():
-            bias = None if module.bias is None else module.bias.to(network.dtype)
-            forward = functools.partial(F.linear, weight=weight, bias=bias)
-            if packs_weights(network):
-                packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(network.dtype), 32)
-                forward, dense[module] = functools.partial(packed_linear, packed, bias), packed
-            restore.enter_context(replaced(vars(module), **{forward_name(module): forward}))
-        with network.autocast():
-            yield
-    finally:
-        restore.close()
-        network.adapters.active = None
-        network.adapters.use(active or ())
+    while len(waiting) or len(running):
+        if len(waiting):
+            first_rows = decoder.start(waiting, uniform[waiting, 0])
+            started, waiting = np.split(waiting, [len(first_rows)])
+            if len(started):
+                running = np.concatenate([running, record(started, first_rows)])
+        if len(running):
+            so_far = lengths[running]
+            last_tokens = drawn[running, so_far - 1, 0].astype(np.int64)
+            running = record(running, decoder.step(running, so_far, last_tokens, uniform[running, so_far]))
 
-
-class SampledToken(NamedTuple):
-    id: float  # it comes to the host with the others, as a float
-    log_prob: float
-    entropy: float
-    value: float
-
-
-def response_of(tokens: list[SampledToken]) -> Response:
-    ids, log_probs, entropy, values = torch.tensor(tokens).unbind(1)
-    return Response(ids.int().numpy(), log_probs, entropy, values)
-
-
-def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor, Tensor]:
-    """A token for each row, its log-probability over the whole vocabulary, and the row's entropy."""
-    log_probs = F.log_softmax(logits.float() / temperature, -1)
-    probs = log_probs.exp()
-    entropy = -torch.linalg.vecdot(probs, log_probs)
-    order = None
-    if top_p < 1:
-        probs, order = probs.sort(-1, descending=True)
-        probs = probs * (probs.cumsum(-1) - probs < top_p)
-    cumulative = probs.cumsum(-1)
-    tokens = torch.searchsorted(cumulative, (1 - uniform[:, None]) * cumulative[:, -1:]).clamp(max=probs.shape[1] - 1)
-    tokens = tokens if order is None else order.gather(1, tokens)
-    return tokens[:, 0], log_probs.gather(1, tokens)[:, 0], entropy
+    responses = []
+    for rows, length in zip(drawn, lengths, strict=True):
+        ids, log_probs, entropy, values = torch.from_numpy(rows[:length].T.copy())
+        responses.append(Response(ids.int().numpy(), log_probs, entropy, values))
+    return responses
 
 
 class Sampler:
-    """The built-in engine."""
-
     def __init__(self, policy: Role, memory: MemoryPlan, options: SamplingOptions, stop_ids: Collection[int]) -> None:
-        self.memory, self.options, self.stop_ids = memory, options, set(stop_ids)
+        self.memory = memory
+        self.options = options
+        self.stop_ids = set(stop_ids)
+        self.most_responses = sys.maxsize  # at a time. It falls when memory runs out
         network = policy.activate()
-        prompts = [network.random_example(length, 1).prompt for length in (2, 2, 3)]
+        self.flash = network.kernels.flash
+        self.graph = GraphRunner(
+            network.cuda_kernels and network.is_on_one_device and network.path == ForwardPath.PACKED
+        )
 
-        def graph_agrees() -> bool:
-            self.use_graph = True
-            responses = self.sample(policy, prompts, [torch.full((4,), 0.5)] * 3)
-            examples = [Example(prompt, (response.ids,)) for prompt, response in zip(prompts, responses, strict=True)]
-            expected = network.score(examples, options.temperature).log_probs.cpu()
-            gap = (torch.cat([response.log_probs for response in responses]) - expected).abs().mean()
-            return bool(gap < (0.02 if network.dtype == torch.float32 else 0.2) / options.temperature)
-
-        can_record = network.cuda_kernels and network.path == "packed" and not network.sharded
-        # With a rope's switch, ended sequences would run on past it.
-        can_record &= len(devices_of(network.model)) <= 1 and network.rope_switch == sys.maxsize
+        check = functools.partial(self.check, policy)
         with network.checking(), torch.no_grad():
-            self.use_graph = can_record and passes_check("CUDA graphs", graph_agrees)
-            if not self.use_graph:  # a model that can't decode is refused now. Its weights need no preparing for that
-                with unsharded(network), network.autocast():
-                    self.decode(policy, prompts, [torch.full((2,), 0.5)] * 3)
+            if self.graph.enabled and passes_check("CUDA graphs", check):
+                return
+            self.graph.enabled = False
+            if self.flash and passes_check("flash attention in decoding", check):
+                return
+            self.flash = False
+            # A model that can't decode is refused now. Its weights need no preparing for that.
+            with unsharded(network), network.autocast():
+                self.decode_round(policy, [network.probe[0].prompt], [torch.zeros(2)])
+
+    def check(self, policy: Role) -> None:
+        network, temperature = policy.network, self.options.temperature
+        prompts = [prompt for prompt, answers in network.probe for _ in answers]
+        draws = torch.rand(len(prompts), CHECKED_TOKENS, generator=torch.Generator().manual_seed(0))
+        responses = self.sample(policy, prompts, list(draws))
+        examples = [Example(prompt, (response.ids,)) for prompt, response in zip(prompts, responses, strict=True)]
+        expected = network.score_sampled(examples, temperature).log_probs.cpu()
+        gap = mean_gap(torch.cat([response.log_probs for response in responses]), expected)
+        network.yardstick.check_gap(gap * min(temperature, 1))
 
     def sync(self, policy: Role) -> None:
         """It samples from the policy's own weights, so there is nothing to copy."""
 
-    def decoder(self, network: Network, prompts: list[Tokens], new_tokens: int) -> Decoder:
-        if network.path != "packed":
-            return LibraryDecoder(network, prompts)
-        is_new = [not index or not np.array_equal(prompt, prompts[index - 1]) for index, prompt in enumerate(prompts)]
-        distinct = list(itertools.compress(prompts, is_new))
-        groups = self.memory.group(network, [Example(prompt, NO_ANSWER) for prompt in distinct])
-        return GroupDecoder(network, distinct, np.cumsum(is_new) - 1, new_tokens, groups, self.use_graph)
+    def draw(self, role: Role, hidden: Tensor, logits: Tensor, uniform: Tensor) -> Tensor:
+        """[rows, DRAWN_FIELDS], in one tensor for one transfer. Its fp32 holds an id exactly."""
+        tokens, log_probs, entropy = draw_tokens(logits, uniform, self.options.temperature, self.options.top_p)
+        values = role.apply_head(hidden).float() if role.head else torch.zeros_like(entropy)
+        return torch.stack([tokens, log_probs, entropy, values], 1)
 
-    def decode(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        """Sample until each response has a stop token or has used up its `draws`, one uniform number a token."""
-        uniform = nn.utils.rnn.pad_sequence(draws).to(role.network.device)  # [tokens, episodes]
-        decoder = self.decoder(role.network, prompts, len(uniform))
-        episodes = list(range(len(prompts)))  # the episode of each of the decoder's sequences
-        running = set(episodes)
-        sampled: list[list[SampledToken]] = [[] for _ in prompts]
-        for position in itertools.count():
-            drawn = draw_tokens(decoder.logits(), uniform[position], self.options.temperature, self.options.top_p)
-            tokens, log_probs, entropy = drawn
-            values = role.apply_head(decoder.hidden) if role.head else torch.zeros_like(entropy)
-            rows = torch.stack([tokens, log_probs, entropy, values], 1).tolist()  # the step's one wait for the device
-            for episode, token in zip(episodes, map(SampledToken._make, rows), strict=True):
-                if episode in running:
-                    sampled[episode].append(token)
-                    if token.id in self.stop_ids or position + 1 == len(draws[episode]):
-                        running.remove(episode)
-            if not running:
-                break
-            if len(running) < len(episodes) and decoder.worth_shrinking(len(running)):
-                kept = [place for place, episode in enumerate(episodes) if episode in running]
-                decoder.keep(kept)
-                episodes = [episodes[place] for place in kept]
-                tokens, uniform = tokens[kept], uniform[:, kept]
-            decoder.step(tokens)
-        return list(map(response_of, sampled))
+    def decoder(self, role: Role, prompts: list[Tokens], size: CacheSize) -> Decoder:
+        draw = functools.partial(self.draw, role)
+        if role.network.path != ForwardPath.PACKED:
+            return LibraryDecoder(role.network, prompts, size.responses, draw)
+        return GroupDecoder(role.network, self.memory, prompts, size, draw, self.graph, self.flash)
 
-    def decode_around_switch(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        """First up to the rope's switch, where a model has one. What goes past it starts again, with a new cache."""
-        context = context_length(role.network.config)
+    def decode_round(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
+        """Again with half as many at a time, for as long as memory runs out."""
+        while True:
+            size = plan_cache(role.network, prompts, max(map(len, draws)), self.most_responses)
+            try:
+                return decode(self.decoder(role, prompts, size), draws, self.stop_ids)
+            except torch.OutOfMemoryError:
+                if size.responses == 1:
+                    raise
+                self.most_responses = size.responses // 2
+            finally:
+                self.graph.forget()
+
+    def decode_in_rounds(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
+        """A response that has filled its strip, or reached the rope's switch, goes on as a prompt of the next round."""
+        network = role.network
+        context = context_length(network.config)
         responses = [Response.empty()] * len(prompts)
-        for limit in (min(role.network.rope_switch + 1, context), context):
-            unused_draws = {}
-            for index, (prompt, response) in enumerate(zip(prompts, responses, strict=True)):
-                room = max(limit - len(prompt), 0)
-                unused = draws[index][len(response.ids) : room]
-                has_ended = not self.stop_ids.isdisjoint(response.ids[-1:])
-                if len(unused) and not has_ended:
-                    unused_draws[index] = unused
-            if not unused_draws:
-                continue
-            starts = [np.concatenate([prompts[index], responses[index].ids]) for index in unused_draws]
-            for index, rest in zip(unused_draws, self.decode(role, starts, list(unused_draws.values())), strict=True):
-                responses[index] = responses[index].followed_by(rest)
+        for limit in (min(network.rope_switch + 1, context), context):
+            while True:
+                unused_draws = {}
+                for index, response in enumerate(responses):
+                    length = len(response.ids)
+                    end = min(limit - len(prompts[index]), length + max(length, LIKELY_LENGTH), len(draws[index]))
+                    if length < end and self.stop_ids.isdisjoint(response.ids[-1:]):
+                        unused_draws[index] = draws[index][length:end]
+                if not unused_draws:
+                    break
+                starts = [np.concatenate([prompts[index], responses[index].ids]) for index in unused_draws]
+                rests = self.decode_round(role, starts, list(unused_draws.values()))
+                for index, rest in zip(unused_draws, rests, strict=True):
+                    responses[index] = responses[index].followed_by(rest)
         return responses
-
-    def fitting_sequences(self, network: Network, prompts: list[Tokens]) -> int:
-        if not prompts:
-            return 1
-        group_size = len(prompts) / len({prompt.tobytes() for prompt in prompts})
-        slots = max(map(len, prompts)) / group_size + likely_length(self.options)
-        cache_bytes = network.cache_width * slots * network.dtype.itemsize
-        sequence_bytes = cache_bytes + LOGIT_BYTES * network.config.vocab_size
-        return max(int(CACHE_SHARE * free_memory(network.device) / sequence_bytes), 1)
 
     @torch.no_grad()
     def sample(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        """Equal prompts that are neighbours share their cache. As many at a time as memory is likely to allow."""
+        """Equal prompts that are neighbours share their cache."""
         network = role.activate()
-        responses: list[Response] = []
-        with unsharded(network), prepared_for_decoding(network):
-            size = self.fitting_sequences(network, prompts)
-            while len(responses) < len(prompts):
-                part = slice(len(responses), len(responses) + size)
-                try:
-                    responses += self.decode_around_switch(role, prompts[part], draws[part])
-                except torch.OutOfMemoryError:
-                    size = len(prompts[part]) // 2
-                    if not size:
-                        raise
-        return responses
-
-
-def likely_length(options: SamplingOptions) -> int:
-    """What memory is planned for. Longer responses are rare, and a pass that runs out of memory is tried again."""
-    return min(options.max_new_tokens, LIKELY_LENGTH)
+        self.most_responses = sys.maxsize
+        with unsharded(network), weights_for_decoding(network), network.autocast():
+            network.cast_loras()
+            return self.decode_in_rounds(role, prompts, draws)
 
 
 # ---- src/rollout/episodes.py -----------------------------------------------------------------------------------------

@@ -66,6 +66,7 @@ from common import (
     own_shard,
     plan_batches,
     policy_loss,
+    probe_tokens,
     process_count,
     read_adapter,
     read_rewards,
@@ -203,7 +204,7 @@ class RoleFiles:
         else:
             adapters.add("critic", new_lora_config(adapters.model, job.options.model), train=True)
         adapters.use(("critic",))
-        network = Network(adapters, job.options.model)
+        network = Network(adapters, job.options.model, probe_tokens(job.chat.tokenizer))
         if weight is not None:
             weight = weight[self.label(source), None]
         return Role(network, ("critic",), make_head(network, weight, source.name, train=True))

@@ -39,6 +39,7 @@ SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention
 SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "tiny": ("llama", (64, 128, 2, 4, 2), {"vocab_size": 2048}),
     "0.5b": ("qwen2", (896, 4864, 24, 14, 2), {"vocab_size": 151936, "tie_word_embeddings": True}),  # Qwen2.5-0.5B
+    "4b": ("qwen3", (2560, 9728, 36, 32, 8), {"vocab_size": 151936, "tie_word_embeddings": True}),  # Qwen3-4B
     "8b": ("llama", (4096, 14336, 32, 32, 8), {"vocab_size": 128256}),  # Llama-3.1-8B
     # Qwen3.6-35B-A3B is the default configuration. The others keep its proportions or its widths.
     "35b-moe": ("qwen3_5_moe_text", (), {}),

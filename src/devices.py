@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from src.errors import UserError
+from src.patches import has_bf16_instructions
 from src.sequences import T, Tokens
 
 
@@ -42,7 +43,7 @@ def pick_hardware() -> Hardware:
 def default_dtype(device: torch.device) -> str:
     if is_gpu(device):
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    return "float32" if device.type == "cpu" and not torch.cpu._is_avx512_bf16_supported() else "bfloat16"
+    return "float32" if device.type == "cpu" and not has_bf16_instructions() else "bfloat16"
 
 
 def free_memory(device: torch.device) -> int:

@@ -1,10 +1,8 @@
-"""Settings of the libraries underneath, and passing changes to them."""
+"""Settings of the libraries underneath."""
 
 import contextlib
 import ctypes
-import importlib.util
 import io
-import logging
 import os
 import platform
 import sys
@@ -14,11 +12,11 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
 
 from src.errors import shows_bars
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+# Options of glibc's malloc, by their numbers in malloc.h, and the highest values that they take.
+MALLOC_OPTIONS = {-1: 2**31 - 1, -3: 2**25}  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
 
 
 def set_up_libraries() -> None:
@@ -37,7 +35,7 @@ def set_up_libraries() -> None:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each shape, and ours change all the time
     elif platform.libc_ver()[0] == "glibc":
         # Keep freed tensors' memory, as a GPU's allocator does. Each pass would otherwise fault its pages in again.
-        for option, size in ((M_TRIM_THRESHOLD, 2**31 - 1), (M_MMAP_THRESHOLD, 2**25)):
+        for option, size in MALLOC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(option, size)
 
 
@@ -52,20 +50,3 @@ def replaced(names: MutableMapping[str, Any], **values: Any) -> Iterator[None]:
         for name in values.keys() - before.keys():
             del names[name]
         names.update(before)
-
-
-def forward_name(module: nn.Module) -> str:
-    """The method to replace. On several GPUs, accelerate's `forward` moves the input and then calls the old one."""
-    return "_old_forward" if hasattr(module, "_old_forward") else "forward"
-
-
-def import_bitsandbytes() -> None:
-    """On import it asks the Hub for an inference kernel, which stalls a host without network. Deny it that."""
-
-    def refuse(*_: Any, **__: Any) -> None:
-        raise ImportError
-
-    if "bitsandbytes" not in sys.modules and importlib.util.find_spec("bitsandbytes"):
-        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
-        with replaced(vars(importlib.import_module("kernels")), get_kernel=refuse):
-            importlib.import_module("bitsandbytes")

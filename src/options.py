@@ -66,6 +66,7 @@ class ModelOptions:
     cuda_kernels: bool = flag(True, "flash attention, fused norms and CUDA graphs", action=SWITCH, free=True)
     shard: bool = flag(False, "under torchrun, split the model over the processes with FSDP2")
     trust_remote_code: bool = flag(False, "run code that comes with the model", free=True)
+    stays_on_device: bool = True  # a TPU's model moves there after loading, and its compiler joins operators itself
     commits: tuple[tuple[str, str], ...] = ()  # of the Hub repositories, as the run first found them
 
 

@@ -1,13 +1,22 @@
 """Attention over given queries and keys, by the fastest way that a device and a layer allow."""
 
+import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.integrations.sdpa_attention import repeat_kv
+
+from src.patches import masked_attention
+
+AMPERE = (8, 0)  # the first GPUs with flash attention
+FLASH_SIZE_MULTIPLE = 8  # of a head
+FLASH_LARGEST_SIZE = 256
+QUERY_BLOCK = 256  # tokens
+MOST_KEPT_KEYS = 1024  # a block that sees more has its weights recomputed in the backward pass
 
 
 class AttentionSpec(NamedTuple):
@@ -26,13 +35,19 @@ class AttentionSpec(NamedTuple):
 
 def has_flash_attention(query: Tensor, value: Tensor) -> bool:
     size = query.shape[-1]
-    fits = query.dtype != torch.float32 and size == value.shape[-1] and size % 8 == 0 and size <= 256
-    return fits and not torch.version.hip and torch.cuda.get_device_capability(query.device)[0] >= 8
+    fits = size == value.shape[-1] and size % FLASH_SIZE_MULTIPLE == 0 and size <= FLASH_LARGEST_SIZE
+    return fits and query.dtype != torch.float32 and can_run_flash(query.device)
+
+
+@functools.cache
+def can_run_flash(device: torch.device) -> bool:
+    return not torch.version.hip and torch.cuda.get_device_capability(device) >= AMPERE
 
 
 def attend_segment(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
     """Causal attention over [tokens, heads, size], where the queries are the last of the keys' positions."""
-    count, prefix = len(query), len(key) - len(query)
+    count = len(query)
+    prefix = len(key) - count
     query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
     if not spec.is_plain or (query.is_cpu and query.dtype == torch.bfloat16):  # the fused kernel is slower there
         output = blockwise_attention(query, key, value, spec)
@@ -44,7 +59,7 @@ def attend_segment(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpe
 
 
 def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-    """A block of queries at a time, against the keys up to its end. Long blocks' weights are recomputed, not kept."""
+    """A block of queries at a time, against the keys up to its end."""
 
     def attend(block: Tensor, end: int) -> Tensor:
         mask = segment_mask(block.shape[2], end - block.shape[2], spec.window, key.dtype, key.device)
@@ -52,29 +67,41 @@ def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, spec: Attenti
 
     if spec.is_plain:  # what all keys have in common cancels in the softmax. Without it, bf16 can hold the scores
         key = key - key[:, :, :1].detach()
-    outputs, end = [], key.shape[2] - query.shape[2]
-    for block in query.split(256, 2):
+    outputs = []
+    end = key.shape[2] - query.shape[2]
+    for block in query.split(QUERY_BLOCK, 2):
         end += block.shape[2]
-        recompute = end > 1024 and torch.is_grad_enabled()
-        outputs.append(checkpoint(attend, block, end, use_reentrant=False) if recompute else attend(block, end))
+        if end > MOST_KEPT_KEYS and torch.is_grad_enabled():
+            outputs.append(checkpoint(attend, block, end, use_reentrant=False))
+        else:
+            outputs.append(attend(block, end))
     return torch.cat(outputs, 2)
 
 
 def segment_mask(count: int, prefix: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
     """For `count` queries that follow `prefix` keys. Every layer builds it anew, so it avoids a table of distances."""
     hidden = torch.full((count, prefix + count), -math.inf, dtype=dtype, device=device)
-    return hidden.triu(prefix + 1) + hidden.tril(prefix - window) if window else hidden.triu_(prefix + 1)
+    if window:
+        return hidden.triu(prefix + 1) + hidden.tril(prefix - window)
+    return hidden.triu_(prefix + 1)
+
+
+def additive_mask(is_visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(is_visible, 0.0, -math.inf).to(dtype)
 
 
 def causal_mask(distance: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
     """What to add to the attention scores, given how far each key lies before its query."""
-    visible = (distance >= 0) & (distance < window) if window else distance >= 0
-    return torch.where(visible, 0.0, -math.inf).to(dtype)
+    is_visible = distance >= 0
+    if window:
+        is_visible = is_visible & (distance < window)
+    return additive_mask(is_visible, dtype)
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, spec: AttentionSpec) -> Tensor:
+def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, spec: AttentionSpec) -> Tensor:
     """Over [batch, heads, tokens, size]; causal without a mask. A soft cap and sinks need a mask."""
     if not spec.is_plain:
+        assert mask is not None
         return explicit_attention(query, key, value, mask, spec)
     if not query.is_cpu:  # there, only the slowest kernel takes grouped heads with a mask
         key, value = (repeat_kv(states, query.shape[1] // states.shape[1]) for states in (key, value))
@@ -84,23 +111,43 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, spec: Attent
     )
 
 
-def explicit_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Any, spec: AttentionSpec, wide: bool = True
-) -> Tensor:
-    """As two matrix products, in which the query heads that share a key head count as one longer sequence.
+def masked_scores(query: Tensor, key: Tensor, mask: Tensor, spec: AttentionSpec, wide: bool = True) -> Tensor:
+    """The query heads that share a key head count as one longer sequence in the product.
 
     The scores are `wide`, in fp32, as in the fused kernels: some models' run to thousands, and differ by ones.
     """
-    query, key = (states.float() if wide else states for states in (query, key))
+    if wide:
+        query = query.float()
+        key = key.float()
     with torch.autocast("cuda" if key.is_cuda else "cpu", enabled=False):
         scores = (query.reshape(*key.shape[:2], -1, key.shape[3]) @ key.mT).view(*query.shape[:3], -1)
     if spec.cap:
-        scores = torch.tanh(scores * (spec.scale / spec.cap)) * spec.cap + mask
-    else:
-        scores = mask.add(scores, alpha=spec.scale)
+        return torch.tanh(scores * (spec.scale / spec.cap)) * spec.cap + mask
+    return mask.add(scores, alpha=spec.scale)
+
+
+def weighted_values(weights: Tensor, value: Tensor) -> Tensor:
+    grouped = weights.to(value.dtype).reshape(*value.shape[:2], -1, value.shape[2])
+    return (grouped @ value).view(*weights.shape[:3], -1)
+
+
+def explicit_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, spec: AttentionSpec, wide: bool = True
+) -> Tensor:
+    """As two matrix products."""
+    scores = masked_scores(query, key, mask, spec, wide)
     if spec.sinks is None:
-        weights = scores.softmax(-1).to(value.dtype)
-    else:  # in decoding, a key head's query heads lie along the tokens
-        sinks = spec.sinks.view(1, query.shape[1], -1, 1).expand(*scores.shape[:3], 1)
-        weights = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1].to(value.dtype)
-    return (weights.reshape(*key.shape[:2], -1, key.shape[2]) @ value).view(*query.shape[:3], -1)
+        return weighted_values(scores.softmax(-1), value)
+    sinks = spec.sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)
+    return weighted_values(torch.cat([scores, sinks], -1).softmax(-1)[..., :-1], value)
+
+
+def attention_with_log_sum(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, spec: AttentionSpec
+) -> tuple[Tensor, Tensor]:
+    """Without sinks. By the log-sum-exp of their scores, results over different keys can be merged."""
+    size = key.shape[3]
+    if not spec.cap and size == value.shape[3] and size % FLASH_SIZE_MULTIPLE == 0:
+        return masked_attention(query, key, value, mask, spec.scale)
+    scores = masked_scores(query, key, mask, spec)
+    return weighted_values(scores.softmax(-1), value), scores.logsumexp(-1)

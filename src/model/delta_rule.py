@@ -1,57 +1,225 @@
-"""The gated delta rule of Qwen3.5's linear attention, where flash-linear-attention is not there to compute it."""
+"""The gated delta rule of Qwen3.5's linear attention (Yang et al., arXiv 2412.06464), over a packed row."""
 
-from typing import Any
+import functools
+import itertools
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from src.devices import to_device
 from src.model.attention import segment_mask
 
-CHUNK = 64
+CHUNK = 64  # tokens
+UNIT_EPSILON = 1e-6  # as in transformers and flash-linear-attention
 
 
-def gated_delta_rule(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    initial_state: Tensor | None = None,
-    **options: Any,
-) -> tuple[Tensor, Tensor]:
-    """Over [batch, tokens, heads, size], in chunks (Yang et al., arXiv 2412.06464). Also gives the last state.
+class DeltaInputs(NamedTuple):
+    query: Tensor  # [tokens, key heads, key size]
+    key: Tensor
+    value: Tensor  # [tokens, value heads, value size]
+    decay: Tensor  # [tokens, value heads], in logarithms
+    beta: Tensor  # [tokens, value heads]
+
+
+class Stretch(NamedTuple):
+    """Neighbouring places of a row, which follow each other in every sequence that has them."""
+
+    start: int
+    end: int
+    parent: int  # which stretch of the level above comes before it
+
+
+class Levels:
+    """A row's stretches by their depth. Those of one level start from the states in which the level above ended."""
+
+    def __init__(self, levels: list[list[Stretch]], last_places: Sequence[int], device: torch.device) -> None:
+        self.levels = levels
+        self.device = device
+        self.stretches = list(itertools.chain(*levels))
+        self.counts = [len(level) for level in levels]
+        self.parents: list[Tensor | None] = [None]  # None where each stretch continues the one right above it
+        for above, level in itertools.pairwise(levels):
+            parents = [stretch.parent for stretch in level]
+            is_straight = parents == list(range(len(above)))
+            self.parents.append(None if is_straight else to_device([np.array(parents)], device))
+
+        ending_at = {}
+        for depth, level in enumerate(levels):
+            ending_at |= {stretch.end - 1: (depth, index) for index, stretch in enumerate(level)}
+        self.ends = [ending_at[place] for place in last_places]  # each sequence's last stretch: its depth and index
+
+    def starting_states(self, depth: int, above: Tensor) -> Tensor:
+        parents = self.parents[depth]
+        return above if parents is None else above.index_select(0, parents.to(above.device))
+
+    def last_states(self, by_level: Sequence[Tensor]) -> list[Tensor]:
+        return [by_level[depth][index] for depth, index in self.ends]
+
+
+class ChunkLayout(NamedTuple):
+    levels: Levels
+    places: Tensor  # [chunks x CHUNK]: in the row. A short chunk is filled up with its last token
+    is_token: Tensor  # [chunks, 1, CHUNK, 1]
+    order: Tensor  # [tokens]: where each of the row's tokens lies in `places`
+
+
+class SequenceTree:
+    """Sequences that share their beginnings form a tree, along which a recurrent state flows."""
+
+    def __init__(self, places: Sequence[np.ndarray], device: torch.device) -> None:
+        self.device = device
+        self.last_places = [int(own[-1]) for own in places]
+        self.previous = np.full(max(self.last_places) + 1, -1)  # for each place, the one before it in its sequences
+        for own in places:
+            self.previous[own[1:]] = own[:-1]
+
+    def levels(self, longest: int) -> Levels:
+        branches = np.flatnonzero(self.previous != np.arange(len(self.previous)) - 1)
+        cuts = {0, *branches.tolist(), *(self.previous[branches] + 1).tolist()}
+        cuts.update(place + 1 for place in self.last_places)
+
+        levels: list[list[Stretch]] = []
+        ending_at = {-1: (-1, 0)}  # by a stretch's last place: its depth, and its index in that level
+        for first, cut in itertools.pairwise(sorted(cuts)):
+            for start in range(first, cut, longest):
+                parent_depth, parent = ending_at[int(self.previous[start])]
+                depth = parent_depth + 1
+                if depth == len(levels):
+                    levels.append([])
+                stretch = Stretch(start, min(start + longest, cut), parent)
+                ending_at[stretch.end - 1] = (depth, len(levels[depth]))
+                levels[depth].append(stretch)
+        return Levels(levels, self.last_places, self.device)
+
+    @functools.cached_property
+    def chunks(self) -> ChunkLayout:
+        levels = self.levels(CHUNK)
+        starts = np.array([[stretch.start] for stretch in levels.stretches])
+        ends = np.array([[stretch.end] for stretch in levels.stretches])
+        places = starts + np.arange(CHUNK)  # [chunks, CHUNK]
+        is_token = places < ends
+        order = np.flatnonzero(is_token)[places[is_token].argsort()]
+        return ChunkLayout(
+            levels=levels,
+            places=to_device([np.minimum(places, ends - 1).flatten()], self.device),
+            is_token=to_device([is_token], self.device)[:, None, :, None],
+            order=to_device([order], self.device),
+        )
+
+    @functools.cached_property
+    def branches(self) -> tuple[Levels, Tensor, list[Tensor]]:
+        """Uncut stretches, their places one after another, and for each level where its stretches start."""
+        levels = self.levels(sys.maxsize)
+        places = to_device([np.arange(stretch.start, stretch.end) for stretch in levels.stretches], self.device)
+        lengths = ([stretch.end - stretch.start for stretch in level] for level in levels.levels)
+        return levels, places, [to_device([np.cumsum([0, *own])], self.device) for own in lengths]
+
+
+def unit_length(states: Tensor, scale: float = 1.0) -> Tensor:
+    size = states.shape[-1]
+    return F.rms_norm(states, (size,), eps=UNIT_EPSILON / size) * (scale * size**-0.5)
+
+
+def delta_rule_in_chunks(inputs: DeltaInputs, tree: SequenceTree, *, keep_states: bool) -> tuple[Tensor, list[Tensor]]:
+    """The outputs, [tokens, value heads, size], and if wanted each sequence's last state.
 
     Only the state is carried through a loop. transformers' version does all in it, on slices whose backward pass takes
     time quadratic in the length.
     """
-    dtype, (batch, length, heads, _) = value.dtype, value.shape
+    levels, *indices = tree.chunks
+    places, is_token, order = (index.to(inputs.value.device) for index in indices)
+    heads = inputs.value.shape[1]
 
-    def in_chunks(x: Tensor) -> Tensor:
-        """[chunks, batch x heads, CHUNK, size]"""
-        x = F.pad(x, (0, 0, 0, 0, 0, -length % CHUNK)).unflatten(1, (-1, CHUNK)).permute(1, 0, 3, 2, 4)
-        x = x[:, :, :, None].expand(-1, -1, -1, heads // x.shape[2], -1, -1)
-        return x.to(torch.float32, memory_format=torch.contiguous_format).flatten(1, 3)
+    def in_chunks(states: Tensor) -> Tensor:
+        """[chunks, heads, CHUNK, size]"""
+        chunks = states.index_select(0, places).unflatten(0, (-1, CHUNK)).transpose(1, 2)
+        return chunks.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
 
-    with torch.autocast(value.device.type, enabled=False):
-        query, key = query.float(), key.float()
-        if options.get("use_qk_l2norm_in_kernel"):
-            query, key = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (query, key))
-        query, key, value, beta, g = map(
-            in_chunks, (query * query.shape[-1] ** -0.5, key, value, beta[..., None], g[..., None])
+    def for_value_heads(states: Tensor) -> Tensor:
+        return states[:, :, None].expand(-1, -1, heads // states.shape[1], -1, -1).flatten(1, 2)
+
+    with torch.autocast(inputs.value.device.type, enabled=False):
+        key = unit_length(in_chunks(inputs.key))
+        query = unit_length(in_chunks(inputs.query), scale=key.shape[3] ** -0.5)
+        value = in_chunks(inputs.value)
+        # Filler neither writes to the state nor decays it.
+        beta = in_chunks(inputs.beta[..., None]) * is_token
+        decay = (in_chunks(inputs.decay[..., None]) * is_token).cumsum(2)  # from the chunk's start
+
+        # Within each chunk, [chunks, heads, CHUNK, CHUNK].
+        between = (decay - decay.mT + segment_mask(CHUNK, 0, None, decay.dtype, decay.device)).exp()
+        overlaps = for_value_heads(key @ key.mT) * between * beta
+        scores = for_value_heads(query @ key.mT) * between
+        identity = torch.eye(CHUNK, device=decay.device)
+        solved = torch.linalg.solve_triangular(overlaps, identity, upper=False, unitriangular=True)
+
+        key = for_value_heads(key)
+        last_decay = decay[:, :, -1:]
+        writes = (solved * beta.mT) @ value
+        reads = (solved * (beta * decay.exp()).mT) @ key
+        keys_at_end = (key * (last_decay - decay).exp()).mT
+
+        # From chunk to chunk. A state is [chunks of a level, heads, key size, value size].
+        state = value.new_zeros(levels.counts[0], heads, key.shape[3], value.shape[3])
+        first_states, last_states, updates = [], [], []
+        by_level = (part.split(levels.counts) for part in (writes, reads, keys_at_end, last_decay.exp()))
+        for depth, (write, read, keys, kept) in enumerate(zip(*by_level, strict=True)):
+            state = levels.starting_states(depth, state)
+            first_states.append(state)
+            updates.append(add_product(write, read, state, -1))
+            state = add_product(state * kept, keys, updates[-1], 1)
+            last_states.append(state)
+
+        from_states = (for_value_heads(query) * decay.exp()) @ torch.cat(first_states)
+        outputs = add_product(from_states, scores, torch.cat(updates), 1)
+    outputs = outputs.transpose(1, 2).to(inputs.value.dtype, memory_format=torch.contiguous_format)
+    return outputs.flatten(0, 1).index_select(0, order), levels.last_states(last_states) if keep_states else []
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, sign: int) -> Tensor:
+    """`total + sign * left @ right` in one operator."""
+    return torch.baddbmm(total.flatten(0, 1), left.flatten(0, 1), right.flatten(0, 1), alpha=sign).view(total.shape)
+
+
+def delta_rule_by_fla(inputs: DeltaInputs, tree: SequenceTree, *, keep_states: bool) -> tuple[Tensor, list[Tensor]]:
+    """The same through flash-linear-attention, a level at a time."""
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    levels, places, starts = tree.branches
+    places = places.to(inputs.value.device)
+    level_tokens = [sum(stretch.end - stretch.start for stretch in level) for level in levels.levels]
+    by_level = (part.index_select(0, places)[None].split(level_tokens, 1) for part in inputs)
+    outputs: list[Tensor] = []
+    states: list[Tensor] = []
+    for depth, (query, key, value, decay, beta) in enumerate(zip(*by_level, strict=True)):
+        output, state = chunk_gated_delta_rule(
+            query,
+            key,
+            value,
+            g=decay,
+            beta=beta,
+            initial_state=levels.starting_states(depth, states[-1]) if depth else None,
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+            cu_seqlens=starts[depth].to(places.device),
         )
-        decay = g.cumsum(2)  # in logarithms, from the chunk's start
-        between = (decay - decay.mT + segment_mask(CHUNK, 0, None, g.dtype, g.device)).exp()
-        identity = torch.eye(CHUNK, device=g.device)
-        solved = torch.linalg.solve_triangular(key @ key.mT * between * beta, identity, upper=False, unitriangular=True)
-        writes, reads = (solved * beta.mT) @ value, (solved * (beta * decay.exp()).mT) @ key
-        at_end = (key * (decay[:, :, -1:] - decay).exp()).mT
+        outputs.append(output[0])
+        states.append(state)
+    return torch.cat(outputs).index_select(0, places.argsort()), levels.last_states(states) if keep_states else []
 
-        empty = value.new_zeros(batch * heads, key.shape[3], value.shape[3])
-        states, updates = [empty if initial_state is None else initial_state.float().flatten(0, 1)], []
-        for write, read, keys, kept in zip(writes, reads, at_end, decay[:, :, -1:].exp(), strict=True):
-            updates.append(torch.baddbmm(write, read, states[-1], alpha=-1))
-            states.append(torch.baddbmm(states[-1] * kept, keys, updates[-1]))
-        output = query @ torch.stack(states[:-1]) * decay.exp() + (query @ key.mT * between) @ torch.stack(updates)
-    output = output.to(dtype).unflatten(1, (batch, heads)).permute(1, 0, 3, 2, 4).flatten(1, 2)
-    return output[:, :length], states[-1].unflatten(0, (batch, heads))
+
+def delta_rule_step(inputs: DeltaInputs, state: Tensor) -> Tensor:
+    """One token of each sequence. Changes the states, [sequences, heads, key size, value size], in place."""
+    copies = inputs.value.shape[1] // inputs.key.shape[1]
+    with torch.autocast(state.device.type, enabled=False):
+        key = unit_length(inputs.key.float()).repeat_interleave(copies, 1)[:, :, None]
+        query = unit_length(inputs.query.float(), key.shape[3] ** -0.5).repeat_interleave(copies, 1)[:, :, None]
+        state.mul_(inputs.decay.float().exp()[..., None, None])
+        update = (inputs.value[:, :, None] - key @ state) * inputs.beta[..., None, None]
+        state.addcmul_(key.mT, update)
+        return (query @ state)[:, :, 0].to(inputs.value.dtype)

@@ -1,91 +1,104 @@
-"""A GPU's fast paths. Each is compared with the plain one at the start, and stays off if it fails or differs."""
+"""A GPU's fused kernels, and their checks."""
 
-import contextlib
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from src.errors import first_line, say
-from src.libraries import forward_name
 from src.model.attention import AttentionSpec
-from src.model.packing import Row, Seen
+from src.model.checks import check_with_gradients, random_states
+from src.model.delta_rule import DeltaInputs
+from src.model.row import AttentionLayer, DeltaLayer, Kernels, Row
+from src.patches import Forward, replace_forward
 from src.sequences import Example
 
-
-def passes_check(name: str, check: Callable[[], bool]) -> bool:
-    try:
-        if check():
-            return True
-        reason = "its results differ"
-    except Exception as error:
-        reason = first_line(error)[:200]
-    say(f"Going on without {name}: {reason}")
-    return False
+SHORT_WINDOW = 4  # tokens, so that it matters on the probe
+NORM_TOLERANCE = 1e-5  # in fp32
 
 
-@torch.enable_grad()
-def same_with_gradients(fast: Callable[..., Tensor], plain: Callable[..., Tensor], inputs: list[Tensor]) -> bool:
-    results = []
-    for compute in (fast, plain):
-        output = compute(*(leaves := [part.detach().requires_grad_() for part in inputs]))
-        weights = torch.arange(output.numel(), device=output.device).view(output.shape).sin()
-        results.append([output, *torch.autograd.grad((output * weights).sum(), leaves)])
-    return all((a.float() - b.float()).norm() <= 0.03 * b.float().norm() for a, b in zip(*results, strict=True))
+def check_flash(
+    layers: Sequence[AttentionLayer], probe: list[Example], dtype: torch.dtype, device: torch.device
+) -> None:
+    """On each kind of layer that the model has."""
+    fast, plain = Row(probe, device, Kernels(flash=True)), Row(probe, device)
+    tokens = plain.ids.shape[1]
+    kinds = {(layer.spec.window, layer.query, layer.key, layer.value) for layer in layers if layer.spec.is_plain}
+    for window, query, key, value in kinds:
+        shapes = [(1, heads.count, tokens, heads.size) for heads in (query, key, value)]
+        inputs = [random_states(shape, dtype, device, seed) for seed, shape in enumerate(shapes)]
+        spec = AttentionSpec(query.size**-0.5, SHORT_WINDOW if window else None)
+        check_with_gradients(
+            functools.partial(fast.attend, spec=spec), functools.partial(plain.attend, spec=spec), inputs
+        )
 
 
-def random_states(shape: Sequence[int], dtype: torch.dtype, device: torch.device, seed: int = 0) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device, dtype)
+def check_fla(layer: DeltaLayer, probe: list[Example], dtype: torch.dtype, device: torch.device) -> None:
+    """Its backward pass fails, or is wrong, with some versions of Triton."""
+    fast, plain = Row(probe, device, Kernels(fla=True)), Row(probe, device)
+    tokens = plain.ids.shape[1]
+    shapes = [layer.key, layer.key, layer.value, (layer.value.count,), (layer.value.count,)]
+    query, key, value, decay, beta = (
+        random_states((tokens, *shape), dtype, device, seed) for seed, shape in enumerate(shapes)
+    )
+    check_with_gradients(
+        lambda *inputs: fast.delta_rule(DeltaInputs(*inputs)),
+        lambda *inputs: plain.delta_rule(DeltaInputs(*inputs)),
+        [query, key, value, F.logsigmoid(decay.float()), beta.sigmoid()],
+    )
 
 
-def flash_agrees(layers: Sequence[Seen], probe: list[Example], dtype: torch.dtype, device: torch.device) -> bool:
-    """On each kind of layer that the model has, with a window that is short enough to matter."""
-    rows = [Row(probe, device, flash) for flash in (True, False)]
-    for spec, shapes in {(layer.spec.window, *layer.shapes): layer for layer in layers if layer.spec.is_plain}.values():
-        sizes = [(1, heads, rows[0].ids.shape[1], size) for heads, size in shapes]
-        inputs = [random_states(size, dtype, device, seed) for seed, size in enumerate(sizes)]
-        short = AttentionSpec(shapes[0][1] ** -0.5, spec.window and 4)
-        fast, plain = (functools.partial(row.attend, spec=short) for row in rows)
-        if not same_with_gradients(fast, plain, inputs):
-            return False
-    return True
+def epsilon_of(norm: Any) -> float:
+    return getattr(norm, "variance_epsilon", None) or norm.eps
 
 
-def fused_norm(norm: Any, offset: int, x: Tensor) -> Tensor:
-    """RMSNorm in one kernel, which keeps no fp32 copy for the backward pass. Some models store the weight less 1."""
-    epsilon = getattr(norm, "variance_epsilon", None) or norm.eps
-    if offset:  # half precision would round the sum
-        return F.rms_norm(x.float(), x.shape[-1:], 1 + norm.weight.float(), epsilon).to(x.dtype)
-    return F.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), epsilon)
+def plain_norm(norm: Any, x: Tensor) -> Tensor:
+    """RMSNorm in one kernel, which keeps no fp32 copy for the backward pass."""
+    return F.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), epsilon_of(norm))
+
+
+def offset_norm(norm: Any, x: Tensor) -> Tensor:
+    """The weight is stored less 1. Half precision would round that sum, so it is never formed."""
+    normed = F.rms_norm(x, x.shape[-1:], eps=epsilon_of(norm))
+    return torch.addcmul(normed, normed, norm.weight.to(x.dtype))
+
+
+def gated_norm(norm: Any, x: Tensor, gate: Tensor) -> Tensor:
+    return plain_norm(norm, x) * F.silu(gate)
+
+
+def fused_form(norm: Any, dtype: torch.dtype) -> Forward | None:
+    """The one of those three that gives this norm's numbers."""
+    twin = copy.deepcopy(norm).float()
+    shape = (3, len(norm.weight))
+    twin.weight.copy_(random_states(shape[1:], torch.float32, norm.weight.device))
+    x, gate = (random_states(shape, torch.float32, norm.weight.device, seed) + 1 for seed in (1, 2))
+    candidates: list[tuple[Forward, list[Tensor]]] = [(plain_norm, [x]), (offset_norm, [x]), (gated_norm, [x, gate])]
+    for form, inputs in candidates:
+        try:
+            is_same = torch.allclose(form(twin, *inputs), twin(*inputs), atol=NORM_TOLERANCE)
+        except (AttributeError, TypeError, ValueError):  # it takes other inputs, or has no epsilon
+            continue
+        if is_same:
+            check_with_gradients(functools.partial(form, twin), twin, [part.to(dtype) for part in inputs])
+            return form
+    return None
+
+
+def is_rms_norm(module: nn.Module) -> bool:
+    weight = getattr(module, "weight", None) if "RMSNorm" in type(module).__name__ else None
+    return isinstance(weight, Tensor) and weight.ndim == 1
 
 
 @torch.no_grad()
 def fuse_norms(model: nn.Module, dtype: torch.dtype) -> None:
-    """Replace each kind of RMSNorm for which that gives the same numbers."""
-
-    def offset_of(norm: Any) -> int | None:
-        probe, shape = copy.deepcopy(norm).float(), (1, 3, len(norm.weight))
-        x = random_states(shape, torch.float32, norm.weight.device) + 1
-        for offset in (0, 1):
-            with contextlib.suppress(AttributeError, TypeError):  # it takes other inputs, or has no epsilon
-                fused = functools.partial(fused_norm, probe, offset)
-                if torch.allclose(fused(x), probe(x), atol=1e-5):
-                    if not same_with_gradients(fused, probe, [x.to(dtype)]):
-                        raise ValueError("their gradients differ")
-                    return offset
-        return None
-
-    def fuse() -> bool:
-        norms: list[Any] = [module for module in model.modules() if type(module).__name__.endswith("RMSNorm")]
-        norms = [norm for norm in norms if isinstance(getattr(norm, "weight", None), Tensor) and norm.weight.ndim == 1]
-        offsets = {kind: offset_of(norm) for kind, norm in {type(norm): norm for norm in norms}.items()}
-        for norm in norms:
-            if (offset := offsets[type(norm)]) is not None:
-                setattr(norm, forward_name(norm), functools.partial(fused_norm, norm, offset))
-        return True
-
-    passes_check("fused norms", fuse)
+    norms = list(filter(is_rms_norm, model.modules()))
+    one_of_each_kind = {type(norm): norm for norm in norms}
+    forms = {kind: fused_form(norm, dtype) for kind, norm in one_of_each_kind.items()}
+    for norm in norms:
+        form = forms[type(norm)]
+        if form:
+            replace_forward(norm, functools.partial(form, norm))

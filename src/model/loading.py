@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
-from transformers.quantizers import auto as quantizers
+from torch import nn
 
 from src.devices import free_memory, gather, is_gpu, process_count
 from src.errors import UserError, blame, say
-from src.libraries import import_bitsandbytes, replaced
+from src.model.experts import ExpertQuantizer
 from src.model.sources import Source
 from src.options import ModelOptions
+from src.patches import import_bitsandbytes, keep_nf4_layout, nf4_quantizer_replaced
 
 # Formats without a backward pass, or with one only in kernels from the Hub.
 DEQUANTIZED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
@@ -79,52 +79,6 @@ def nf4_config(dtype: torch.dtype) -> Any:
     )
 
 
-def is_expert_stack(name: str) -> bool:
-    return bool(re.search(r"\.experts\.\w+_proj$", name))
-
-
-class ExpertQuantizer(quantizers.Bnb4BitHfQuantizer):
-    """Also quantizes a MoE's experts, one stack at a time as they load. transformers skips them, as they are 3D."""
-
-    def __init__(self, *inputs: Any, **options: Any) -> None:
-        super().__init__(*inputs, **options)
-        self.expert_states: dict[str, Any] = {}
-
-    def takes_stack(self, name: str) -> bool:
-        return not self.pre_quantized and is_expert_stack(name)
-
-    def param_needs_quantization(self, model: Any, name: str, **options: Any) -> bool:
-        return self.takes_stack(name) or super().param_needs_quantization(model, name, **options)
-
-    def get_quantize_ops(self) -> Any:
-        from bitsandbytes.functional import quantize_4bit
-
-        operation = super().get_quantize_ops()
-        convert_linear = operation.convert
-
-        def convert(weights: dict[str, Any], model: Any, **options: Any) -> dict[str, Tensor]:
-            ((name, stack),) = weights.items()
-            if not self.takes_stack(name):
-                return convert_linear(weights, model=model, **options)
-            stack = stack[0] if isinstance(stack, list) else stack
-            packed, self.expert_states[name] = quantize_4bit(stack, quant_type="nf4")
-            model.get_submodule(name.rpartition(".")[0])._is_hf_initialized = True
-            return {name: nn.Parameter(packed, requires_grad=False)}
-
-        operation.convert = convert
-        return operation
-
-    def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
-        from bitsandbytes.nn.parametrize import replace_parameter_4bit_prequantized
-
-        for name, state in self.expert_states.items():
-            owner, _, attribute = name.rpartition(".")
-            experts = model.get_submodule(owner)
-            replace_parameter_4bit_prequantized(experts, attribute, state.as_dict(packed=True), state.absmax.device)
-        self.expert_states.clear()
-        return super()._process_model_after_weight_loading(model, **options)
-
-
 def placement(source: Source, options: ModelOptions, device: torch.device) -> dict[str, Any]:
     """A lone process spreads a model that one GPU can't hold over the visible ones, and never to the host."""
     if is_gpu(device) and process_count() == 1 and (count := torch.cuda.device_count()) > 1:
@@ -162,7 +116,7 @@ def load_model(
         extra["quantization_config"] = nf4_config(dtype)
     kind = kind or model_class(source.whole_config)
     extra |= source.loading | placement(source, options, device)
-    with blame(str(source)), replaced(quantizers.AUTO_QUANTIZER_MAPPING, bitsandbytes_4bit=ExpertQuantizer):
+    with blame(str(source)), nf4_quantizer_replaced(ExpertQuantizer):
         model, report = kind.from_pretrained(source.name, dtype=dtype, output_loading_info=True, **extra)
     if devices_of(model) & {"cpu", "disk"} and extra["device_map"] == "balanced":
         raise UserError(f"{source} doesn't fit on the GPUs. Use --quantize nf4, or take more or larger ones.")
@@ -174,7 +128,5 @@ def load_model(
             f"{source}: its files lack {', '.join(missing[:3])}, which would be random. "
             f"Pass a trained {type(model).__name__}."
         )
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False  # its repacked weights give wrong gradients
+    keep_nf4_layout(model)
     return model.requires_grad_(False).eval()

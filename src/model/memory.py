@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,10 +12,23 @@ from torch.utils.checkpoint import checkpoint
 
 from src.devices import free_memory, gather, is_gpu, local_part
 from src.errors import UserError
-from src.model.network import Network, Role
+from src.model.network import ForwardPath, Network, Role
 from src.model.sources import context_length
 from src.options import TrainingOptions
+from src.patches import Forward, replace_forward, wrapped_forward
 from src.sequences import Example, T
+
+PASS_SHARE = 0.75  # of the memory that the weights and the optimizer leave; the rest is lost to fragments
+OPTIMIZER_COPIES = 3  # of each trained weight: its gradient and Adam's two moments
+HEAD_BYTES = 2**30  # for a chunk of logits
+BACKWARD_LAYERS = 2  # the backward pass also holds a recomputed layer, and that layer's gradients
+PROBE_LENGTH = 32
+RECURRENT_PROBE_LENGTH = 64  # such layers pad to chunks of this many tokens, so a shorter probe would show no growth
+GPU_SATURATING_TOKENS = 16384  # longer rows cost memory and gain no speed
+CPU_SATURATING_TOKENS = 1024
+OVERHEAD_FACTOR = 2  # a worthwhile pass has this many times the tokens that its fixed cost equals
+SMALLEST_BUDGET = 256  # tokens, below which checkpoints come before shorter passes
+OPEN_GROUPS = 8  # in which an example looks for room
 
 
 def saved_bytes(network: Network, tokens: int) -> int:
@@ -25,7 +36,8 @@ def saved_bytes(network: Network, tokens: int) -> int:
     kept = {}
 
     def keep(tensor: Tensor) -> None:
-        if not isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
+        origin = tensor if tensor._base is None else tensor._base
+        if not isinstance(origin, nn.Parameter):
             kept[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
@@ -33,26 +45,38 @@ def saved_bytes(network: Network, tokens: int) -> int:
     return sum(kept.values())
 
 
-def fitting_tokens(network: Network) -> tuple[list[int], int]:
-    """How many tokens a training pass has room for, with no layer checkpointed, with one, and so on. Also how many
-    tokens take as much memory as what a pass makes at any length, such as dequantized experts."""
-    # Recurrent layers pad to chunks of 64 tokens, so a shorter probe would show no growth.
-    length = 32 if network.path == "packed" and not network.is_hybrid else 64
-    layers, length = max(len(network.layers), 1), min(length, context_length(network.config) // 2)
-    trained = sum(local_part(weight).nbytes for weight in network.model.parameters() if weight.requires_grad)
-    room = 0.75 * free_memory(network.device) - 3 * trained - 2**30  # gradients, Adam's moments, the head's chunks
-    short, long = saved_bytes(network, length), saved_bytes(network, 2 * length)
-    per_token, fixed = max(long - short, 1) / length / layers, max(2 * short - long, 0) / layers
+class PassCost:
+    """The memory that a training pass takes, from two short ones."""
 
-    def fitting(checkpointed: int) -> int:
-        live = layers - checkpointed + 2  # the backward pass holds a recomputed layer and its gradients too
-        inputs = checkpointed * network.config.hidden_size * network.dtype.itemsize
-        return max(int((room - live * fixed) / (live * per_token + inputs)), 1)
+    def __init__(self, network: Network) -> None:
+        has_only_attention = network.path == ForwardPath.PACKED and not network.delta_layers
+        length = PROBE_LENGTH if has_only_attention else RECURRENT_PROBE_LENGTH
+        length = min(length, context_length(network.config) // 2)
+        trained = sum(local_part(weight).nbytes for weight in network.model.parameters() if weight.requires_grad)
+        self.room = PASS_SHARE * (free_memory(network.device) - OPTIMIZER_COPIES * trained) - HEAD_BYTES
+        self.layers = max(len(network.layers), 1)
+        self.input_bytes = network.config.hidden_size * network.dtype.itemsize  # that a checkpoint keeps of a token
 
-    return [fitting(count) for count in range(len(network.layers) + 1)], int(fixed / per_token)
+        short = saved_bytes(network, length)
+        long = saved_bytes(network, 2 * length)
+        self.token_bytes = max(long - short, 1) / length / self.layers  # in each layer
+        self.fixed_bytes = max(2 * short - long, 0) / self.layers  # at any length, such as a cast of the weights
+
+    @property
+    def overhead_tokens(self) -> int:
+        return int(self.fixed_bytes / self.token_bytes)
+
+    def fitting_tokens(self, checkpointed: int) -> int:
+        live = self.layers - checkpointed + BACKWARD_LAYERS
+        bytes_a_token = live * self.token_bytes + checkpointed * self.input_bytes
+        return max(int((self.room - live * self.fixed_bytes) / bytes_a_token), 1)
+
+    def fewest_checkpoints(self, tokens: int) -> int:
+        enough = (count for count in range(self.layers) if self.fitting_tokens(count) >= tokens)
+        return next(enough, self.layers)
 
 
-def recomputed(forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+def recomputed(forward: Forward, *inputs: object, **options: object) -> object:
     if not torch.is_grad_enabled():
         return forward(*inputs, **options)
     return checkpoint(functools.partial(forward, **options), *inputs, use_reentrant=False)
@@ -63,29 +87,38 @@ class MemoryPlan:
 
     def __init__(self, roles: Sequence[Role], longest: Example, options: TrainingOptions) -> None:
         self.options = options
-        self.checkpointed: dict[Network, int] = {}
-        self.limit = options.micro_batch_tokens or sys.maxsize  # the tokens that fit
-        saturating = 16384 if is_gpu(roles[0].network.device) else 1024  # longer rows cost memory and gain no speed
+        self.checkpointed: dict[Network, int] = {}  # how many of its first layers
+        self.first = roles[0].network
+        saturating = GPU_SATURATING_TOKENS if is_gpu(self.first.device) else CPU_SATURATING_TOKENS
+        fitting = []
         for role in roles:
-            if role.network in self.checkpointed:
-                continue
-            network, needed = role.activate(), role.network.tokens([longest])
-            if network.sharded and needed > (switch := network.rope_switch):
-                raise UserError(f"--shard needs equal passes, which this model has only up to {switch} tokens.")
-            (fitting, overhead), layers = fitting_tokens(network), len(network.layers)
-            # A pass holds the longest example, and enough tokens to outweigh what every pass costs.
-            needed = max(needed, options.micro_batch_tokens or min(2 * overhead, saturating))
-            count = next((count for count in range(layers) if fitting[count] >= needed), layers)
-            self.checkpoint_layers(network, {"on": layers, "off": 0, "auto": count}[options.gradient_checkpointing])
-            self.limit = options.micro_batch_tokens or min(self.limit, fitting[self.checkpointed[network]])
-        self.first = roles[0].activate()
-        self.budget = options.micro_batch_tokens or min(self.limit, saturating)
+            if role.network not in self.checkpointed:
+                fitting.append(self.plan_for(role.activate(), longest, saturating))
+        roles[0].activate()
+        self.limit = options.micro_batch_tokens or min(fitting)  # the tokens that fit
+        self.budget = options.micro_batch_tokens or min(self.limit, saturating)  # those that a pass is filled to
+
+    def plan_for(self, network: Network, longest: Example, saturating: int) -> int:
+        """Checkpoints its layers, and returns how many tokens then fit."""
+        if network.sharded and network.tokens([longest]) > network.rope_switch:
+            raise UserError(
+                f"--shard needs equal passes, which this model has only up to {network.rope_switch} tokens."
+            )
+        cost = PassCost(network)
+        worthwhile = self.options.micro_batch_tokens or min(OVERHEAD_FACTOR * cost.overhead_tokens, saturating)
+        needed = cost.fewest_checkpoints(max(network.tokens([longest]), worthwhile))
+        count = {"on": cost.layers, "off": 0, "auto": needed}[self.options.gradient_checkpointing]
+        self.checkpoint_layers(network, min(count, len(network.layers)))
+        return cost.fitting_tokens(self.checkpointed[network])
 
     def checkpoint_layers(self, network: Network, count: int) -> None:
-        """Recompute the first `count` layers in the backward pass. transformers' own switch needs training mode."""
+        """Recompute the first `count` layers in the backward pass.
+
+        transformers' own switch needs training mode, and torch's `checkpoint_wrapper` renames the weights.
+        """
         done = self.checkpointed.get(network, 0)
         for layer in network.layers[done:count]:
-            layer.forward = functools.partial(recomputed, layer.forward)
+            replace_forward(layer, wrapped_forward(layer, recomputed))
         self.checkpointed[network] = max(count, done)
 
     def state(self) -> list[tuple[int, int]]:
@@ -93,18 +126,23 @@ class MemoryPlan:
 
     def restore(self, state: list[tuple[int, int]]) -> None:
         """The same passes as before give the same rounding."""
-        self.budget = self.options.micro_batch_tokens or state[0][0]
-        for network, (_, count) in zip(list(self.checkpointed), state, strict=True):
-            self.checkpoint_layers(network, count if self.options.gradient_checkpointing == "auto" else 0)
+        budgets, counts = zip(*state, strict=True)
+        self.budget = self.options.micro_batch_tokens or budgets[0]
+        if self.options.gradient_checkpointing == "auto":
+            for network, count in zip(list(self.checkpointed), counts, strict=True):
+                self.checkpoint_layers(network, count)
 
     def group(self, network: Network, examples: Sequence[Example]) -> list[list[int]]:
         """Indices of the examples, in groups within the budget. A longer example goes alone."""
         groups: list[list[int]] = []
-        for index in sorted(range(len(examples)), key=lambda index: -network.tokens([examples[index]])):
-            roomy = (g for g in groups[-8:] if network.tokens([examples[i] for i in (*g, index)]) <= self.budget)
-            if (group := next(roomy, None)) is None:
-                groups.append(group := [])
-            group.append(index)
+        longest_first = sorted(range(len(examples)), key=lambda index: -network.tokens([examples[index]]))
+        for index in longest_first:
+            for group in groups[-OPEN_GROUPS:]:
+                if network.tokens([examples[member] for member in (*group, index)]) <= self.budget:
+                    group.append(index)
+                    break
+            else:
+                groups.append([index])
         # Prompts that begin alike become neighbours, so that a row shares their beginning.
         return [sorted(group, key=lambda index: examples[index].prompt.tobytes()) for group in groups]
 
@@ -127,14 +165,15 @@ class MemoryPlan:
         """
         joined: list[Example] = []
         members: list[list[int]] = []
-        for index, (prompt, answers) in enumerate(examples):
-            is_same = joined and np.array_equal(prompt, joined[-1].prompt)
-            if is_same and network.tokens([longer := Example(prompt, joined[-1].answers + answers)]) <= self.limit:
-                joined[-1] = longer
-                members[-1].append(index)
-            else:
-                joined.append(Example(prompt, answers))
-                members.append([index])
+        for index, example in enumerate(examples):
+            if joined and np.array_equal(example.prompt, joined[-1].prompt):
+                longer = Example(example.prompt, joined[-1].answers + example.answers)
+                if network.tokens([longer]) <= self.limit:
+                    joined[-1] = longer
+                    members[-1].append(index)
+                    continue
+            joined.append(example)
+            members.append([index])
         for group in self.micro_batches(network, joined):
             yield [index for place in group for index in members[place]], [joined[place] for place in group]
 
@@ -145,7 +184,8 @@ class MemoryPlan:
         outputs = [(indices, compute(part)) for indices, part in self.sequence_batches(role.activate(), examples)]
         results: dict[int, Tensor] = {}
         for indices, output in outputs:
-            results |= zip(indices, output.cpu().split([len(examples[i].answers[0]) for i in indices]), strict=True)
+            lengths = [len(examples[index].answers[0]) for index in indices]
+            results |= zip(indices, output.cpu().split(lengths), strict=True)
         return [results[index] for index in range(len(examples))]
 
     def retrying(self, work: Callable[[], T]) -> T:
@@ -155,12 +195,13 @@ class MemoryPlan:
             with contextlib.suppress(torch.OutOfMemoryError):
                 return work()
             unsaved = [network for network, count in self.checkpointed.items() if count < len(network.layers)]
-            if self.first.sharded or (self.budget <= 256 and not unsaved):  # other shards are in the middle of a pass
+            is_at_its_least = self.budget <= SMALLEST_BUDGET and not unsaved
+            if is_at_its_least or self.first.sharded:  # other shards are in the middle of a pass
                 raise UserError(
                     f"out of memory with {self}. Lower --micro-batch-tokens or the length limits, use --quantize nf4, "
                     "or take a larger GPU. Other lengths or weights need a new --output."
                 )
-            if self.budget > 256:
+            if self.budget > SMALLEST_BUDGET:
                 self.limit = self.budget = self.budget // 2
             else:
                 for network in unsaved:
@@ -170,5 +211,5 @@ class MemoryPlan:
             print(f"Out of memory: trying again with {self}.", flush=True)
 
     def __str__(self) -> str:
-        count, layers = self.checkpointed[self.first], len(self.first.layers)
-        return f"{self.budget} tokens a pass, {count} of {layers} layers checkpointed"
+        count = self.checkpointed[self.first]
+        return f"{self.budget} tokens a pass, {count} of {len(self.first.layers)} layers checkpointed"

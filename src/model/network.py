@@ -1,7 +1,9 @@
 """The one forward pass: from examples to hidden states and log-probabilities."""
 
 import contextlib
+import enum
 import functools
+import importlib.util
 import itertools
 import sys
 from collections.abc import Iterator, Sequence
@@ -9,21 +11,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from src.devices import is_gpu, is_sharded, to_device
-from src.errors import UserError, blame, say
-from src.model.adapters import Adapters
-from src.model.kernels import flash_agrees, fuse_norms, passes_check
-from src.model.loading import text_body
-from src.model.packing import Row, Seen, last_layer_forward, packed_attention, packed_mixer
+from src.devices import is_gpu, to_device
+from src.errors import UserError, blame, first_line, say
+from src.model.adapters import Adapters, is_plain_lora
+from src.model.checks import Mismatch, Yardstick, failure_of, passes_check, probe_examples
+from src.model.head import chunked_log_probs
+from src.model.kernels import check_fla, check_flash, fuse_norms
+from src.model.loading import devices_of, text_body
+from src.model.packing import last_layer_forward, packed_attention, packed_delta_net
+from src.model.projections import JoinedLoras, computed_together, find_siblings, refresh_copies
+from src.model.rotary import joint_rotation
+from src.model.row import AttentionLayer, DeltaLayer, Kernels, Row
+from src.model.sharding import shard
 from src.options import ModelOptions
-from src.sequences import Example, sequences_of
+from src.patches import Patch, replace_forward, wrapped_forward
+from src.sequences import Example, Tokens, sequences_of
+
+LOOKAHEAD_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.05, torch.float16: 0.05}  # of a state's norm
 
 
 class Scores(NamedTuple):
@@ -33,213 +42,313 @@ class Scores(NamedTuple):
     log_probs: Tensor  # [tokens]
 
 
+class ForwardPath(enum.StrEnum):
+    PACKED = "packed"
+    ROWS = "rows"  # one padded sequence a row
+    OWN = "own"  # one sequence at a time, and the model computes its logits too
+
+
+def rope_switch_of(config: Any) -> int:
+    """The length past which longrope gives every token of a pass other frequencies."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else sys.maxsize
+
+
+def expected_windows(config: Any) -> list[int | str | None]:
+    """For each layer, the window of its attention, or its kind where it has no attention."""
+    window = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None)
+    if not kinds:
+        return [window or None] * config.num_hidden_layers
+    windows = {"full_attention": None, "sliding_attention": window}
+    return [windows.get(kind, kind) for kind in kinds]
+
+
 class Network:
     """A language model with its adapters, and the fastest forward pass that gives the model's own results.
 
-    `path` is "packed"; "rows", for one padded sequence a row; or "own", where the model computes its logits too.
-    Nothing here changes after the constructor, but for which adapters are active.
+    The constructor finds that pass, on the tokens of a `text`. Afterwards only the active adapters change.
     """
 
-    def __init__(self, adapters: Adapters, options: ModelOptions, shard_to: torch.device | None = None) -> None:
-        self.adapters, self.model, self.dtype = adapters, adapters.model, getattr(torch, options.dtype)
-        self.config, self.body = self.model.config.get_text_config(), text_body(self.model)
+    def __init__(
+        self, adapters: Adapters, options: ModelOptions, text: Tokens, shard_to: torch.device | None = None
+    ) -> None:
+        self.adapters = adapters
+        self.model = adapters.model
+        self.config = self.model.config.get_text_config()
+        self.body = text_body(self.model)
         self.layers: list[Any] = [part for part in self.body.modules() if isinstance(part, GradientCheckpointingLayer)]
-        self.own_attention = self.config._attn_implementation
+        self.own_attention: str = self.config._attn_implementation
+        self.rope_switch = rope_switch_of(self.config)
+        self.dtype: torch.dtype = getattr(torch, options.dtype)
         # Only in a full fine-tune are weights wider than the compute type.
         self.is_wide = next(self.model.get_input_embeddings().parameters()).dtype != self.dtype
-        self.is_hybrid = "linear_attention" in (getattr(self.config, "layer_types", None) or [])
-        rope = getattr(self.config, "rope_parameters", None) or {}
-        # Past this length, longrope gives every token of a pass other frequencies.
-        is_long = rope.get("rope_type") == "longrope"
-        self.rope_switch: int = rope["original_max_position_embeddings"] if is_long else sys.maxsize
         self.cuda_kernels = options.cuda_kernels and is_gpu(shard_to or self.device)
         self.sharded = shard_to is not None
+        self.probe = probe_examples(text)
+
+        self.path = ForwardPath.ROWS
+        self.seen: list[AttentionLayer | DeltaLayer] = []  # where tokens meet, if it packs
+        self.kernels = Kernels()
+        self.siblings: list[list[nn.Module]] = []
+        self.joined: list[JoinedLoras] = []
+        self.patches = contextlib.ExitStack()  # which hold for as long as the network exists
+        self.parked_from: torch.device | None = None
+
         self.prepare_layers()
         if shard_to is not None:
-            self.shard(shard_to)
-        self.path, self.flash = "rows", False
-        with self.checking():
-            seen = self.choose_path()
-        # Numbers in one token's keys and values, over all layers.
-        self.cache_width = sum(heads * size for layer in seen for heads, size in layer.shapes[1:])
-        self.cache_width = self.cache_width or 2 * len(self.layers) * self.config.hidden_size
-        check = functools.partial(flash_agrees, seen, self.probe(), self.dtype, self.device)
-        self.flash = self.cuda_kernels and passes_check("flash attention", check)
+            shard(self.model, self.layers, shard_to, self.dtype)
+        with self.checking(), torch.no_grad():
+            self.yardstick = Yardstick(self.own_results, self.model.get_input_embeddings(), self.dtype)
+            self.choose_path()
+            self.choose_kernels()
+            if options.stays_on_device and self.path != ForwardPath.OWN:
+                self.join_operators()
+
+    # ---- Finding the pass
 
     def prepare_layers(self) -> None:
         for module in self.model.modules():
             if type(module).__name__.endswith("GatedDeltaNet"):
-                module.forward = functools.partial(packed_mixer, module, module.forward)
+                replace_forward(module, wrapped_forward(module, functools.partial(packed_delta_net, module)))
         runs_once = len(self.layers) == getattr(self.config, "num_hidden_layers", None)  # some models loop over theirs
-        if runs_once and hasattr(last := self.layers[-1], "mlp"):
-            last.forward = functools.partial(last_layer_forward, last.mlp, last.forward)
+        if runs_once and hasattr(self.layers[-1], "mlp"):
+            last = self.layers[-1]
+            replace_forward(last, wrapped_forward(last, functools.partial(last_layer_forward, last.mlp)))
         if self.cuda_kernels:
-            fuse_norms(self.model, self.dtype)
+            passes_check("fused norms", lambda: fuse_norms(self.model, self.dtype))
 
-    def shard(self, device: torch.device) -> None:
-        """Move the model from the host to the processes' devices, each layer split among them by FSDP2."""
-        from torch.distributed.fsdp import fully_shard
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        """For a probe before training, in which any failure but one of memory is the model's."""
+        with blame(f"this kit can't train {self.config.model_type} models"):
+            try:
+                yield
+            except torch.OutOfMemoryError as error:
+                advice = "Use --quantize nf4, or take a larger GPU."
+                raise UserError(f"the weights leave no room for a pass. {advice} {first_line(error)}") from error
 
-        mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
-        for layer in self.layers:
-            fully_shard(layer, mesh=mesh)
-        # The embeddings stay whole, since the head may share them and runs outside the model's forward.
-        rest = {parameter for parameter in self.model.parameters() if not is_sharded(parameter)}
-        for tensor in (*rest, *self.model.buffers()):
-            tensor.data = tensor.data.to(device)
-        fully_shard(self.body, mesh=mesh, ignored_params=rest)
+    @property
+    def has_head(self) -> bool:
+        return self.model.get_output_embeddings() is not None
 
-    def checking(self) -> Any:
-        """For a probe before training, in which any failure is one of the model's."""
-        return blame(f"this kit can't train {self.config.model_type} models")
+    def own_results(self) -> Tensor:
+        return self.own_scores(self.probe).log_probs if self.has_head else self.hidden_states(self.probe)
 
-    def random_example(self, prompt_length: int, *answer_lengths: int) -> Example:
-        generator = np.random.default_rng(prompt_length)
-        prompt, *answers = (
-            generator.integers(self.config.vocab_size, size=n) for n in (prompt_length, *answer_lengths)
-        )
-        return Example(prompt, tuple(answers))
+    def check_states(self, hidden: Tensor) -> None:
+        self.yardstick.check(self.log_probs(hidden, self.targets(self.probe)) if self.has_head else hidden)
 
-    def probe(self) -> list[Example]:
-        return [self.random_example(7, 5, 4), self.random_example(3, 3, 6)]
+    def check_pass(self) -> None:
+        self.check_states(self.hidden_states(self.probe))
 
-    @torch.no_grad()
-    def choose_path(self) -> list[Seen]:
-        """Compare the faster paths with the model's own forward. Returns the attention layers, if it packs."""
-        probe, has_head = self.probe(), self.model.get_output_embeddings() is not None
-        expected = self.own_scores(probe).log_probs if has_head else self.hidden_states(probe).float()
-        tolerance = 0.2 if self.dtype != torch.float32 else 0.02 if is_gpu(self.device) else 1e-3
-
-        def agrees(hidden: Tensor) -> bool:
-            targets = to_device([answer for _, answer in sequences_of(probe)], self.device)
-            actual = self.log_probs(hidden, targets) if has_head else hidden.float()
-            return bool((actual - expected).abs().mean() < tolerance * (1 if has_head else expected.std()))
-
+    def check_packing(self) -> None:
         transformers.AttentionInterface.register("packed", packed_attention)
-        with contextlib.suppress(Exception):
-            self.model.set_attn_implementation("packed")
-            if agrees(self.packed_states(row := Row(probe, self.device))) and self.saw_every_layer(row):
-                self.path = "packed"
-                return [layer for layer in row.seen if layer]
+        self.model.set_attn_implementation("packed")
+        row = Row(self.probe, self.device)
+        hidden = self.packed_states(row)
+        # A short probe can't see a small leak or a lost window.
+        windows = [layer.spec.window if isinstance(layer, AttentionLayer) else "linear_attention" for layer in row.seen]
+        if windows != expected_windows(self.config):
+            raise Mismatch("some of its layers mix tokens in a way of their own.")
+        self.check_states(hidden)
+        self.seen = row.seen
+
+    def choose_path(self) -> None:
+        failure = failure_of(self.check_packing)
+        if not failure:
+            self.path = ForwardPath.PACKED
+            return
+        kind = self.config.model_type
         self.model.set_attn_implementation(self.own_attention)
-        if has_head and self.sees_ahead():
+        if self.has_head and self.sees_ahead():
             raise ValueError("their tokens see the ones that follow. Pass a causal language model.")
-        if not agrees(self.hidden_states(probe)):
-            self.path = "own"
+        if failure_of(self.check_pass):
+            self.path = ForwardPath.OWN
             if self.sharded:
-                raise UserError(
-                    f"--shard needs equal passes in all processes, which {self.config.model_type} prevents."
-                )
-        say(f"Packing would change the results of {self.config.model_type}: running one sequence a row.")
-        return []
+                raise UserError(f"--shard needs equal passes in all processes, which {kind} prevents.")
+        say(f"Running one sequence a row, since {kind} can't be packed: {failure}")
 
     def sees_ahead(self) -> bool:
         prompt, answers = self.random_example(2, 6, 6)
         first, second = (self.own_scores([Example(prompt, (answer,))]).hidden[0].float() for answer in answers)
-        return bool((first - second).norm() > (1e-3 if self.dtype == torch.float32 else 0.05) * first.norm())
+        return bool((first - second).norm() > LOOKAHEAD_TOLERANCES[self.dtype] * first.norm())
 
-    def saw_every_layer(self, row: Row) -> bool:
-        """Whether tokens met only where the Row decided. A short probe can't see a small leak or a lost window."""
-        window = getattr(self.config, "sliding_window", None)
-        kinds = getattr(self.config, "layer_types", None)
-        kinds = kinds or ["sliding_attention" if window else "full_attention"] * self.config.num_hidden_layers
-        windows = [layer.spec.window if layer else "linear_attention" for layer in row.seen]
-        return windows == [{"full_attention": None, "sliding_attention": window}.get(kind, kind) for kind in kinds]
+    def choose_kernels(self) -> None:
+        if not self.cuda_kernels:
+            return
+        on_probe = (self.probe, self.dtype, self.device)
+        flash = passes_check("flash attention", lambda: check_flash(self.attention_layers, *on_probe))
+        fla = False
+        if self.delta_layers and importlib.util.find_spec("fla"):
+            fla = passes_check("flash-linear-attention", lambda: check_fla(self.delta_layers[0], *on_probe))
+        self.kernels = Kernels(flash, fla)
+
+    def join_operators(self) -> None:
+        self.siblings = find_siblings(self.layers, lambda: self.hidden_states(self.probe[:1]))
+        patches = [joint_rotation(self.layers)]
+        if not self.sharded:  # FSDP gathers a LoRA's weights only while its layer runs
+            with_loras = (list(filter(is_plain_lora, siblings)) for siblings in self.siblings)
+            self.joined = [JoinedLoras(siblings, self.dtype) for siblings in with_loras if siblings]
+            patches += [computed_together(joined.siblings, joined) for joined in self.joined]
+        if not self.try_patches("joined projections and rotations", patches):
+            self.siblings = []
+            self.joined = []
+
+    def try_patches(self, name: str, patches: Sequence[Patch]) -> bool:
+        with contextlib.ExitStack() as trial:
+            for patch in patches:
+                trial.enter_context(patch)
+            has_passed = passes_check(name, self.check_pass)
+            if has_passed:
+                self.patches.enter_context(trial.pop_all())
+        return has_passed
+
+    # ---- What it is
 
     @property
     def device(self) -> torch.device:
         return self.model.device
 
-    def autocast(self) -> Any:
-        return torch.autocast(self.device.type, self.dtype) if self.is_wide else contextlib.nullcontext()
+    @property
+    def is_on_one_device(self) -> bool:
+        return not self.sharded and len(devices_of(self.model)) <= 1
+
+    @property
+    def attention_layers(self) -> list[AttentionLayer]:
+        return [layer for layer in self.seen if isinstance(layer, AttentionLayer)]
+
+    @property
+    def delta_layers(self) -> list[DeltaLayer]:
+        return [layer for layer in self.seen if isinstance(layer, DeltaLayer)]
+
+    def random_example(self, prompt_length: int, *answer_lengths: int) -> Example:
+        generator = np.random.default_rng(prompt_length)
+        prompt = generator.integers(self.config.vocab_size, size=prompt_length)
+        return Example(prompt, tuple(generator.integers(self.config.vocab_size, size=n) for n in answer_lengths))
+
+    def tokens(self, examples: Sequence[Example]) -> int:
+        """At most how many positions a layer computes in a pass over these examples."""
+        if self.path == ForwardPath.PACKED:
+            return sum(len(prompt) + sum(map(len, answers)) for prompt, answers in examples)
+        lengths = [len(prompt) + len(answer) for prompt, answer in sequences_of(examples)]
+        return len(lengths) * max(lengths)
+
+    # ---- Passes
+
+    def park(self) -> None:
+        """On the host, until a role next activates it."""
+        if self.is_on_one_device and not self.parked_from:
+            self.parked_from = self.device
+            self.model.cpu()
+
+    def activate(self, adapters: tuple[str, ...]) -> None:
+        if self.parked_from:
+            self.model.to(self.parked_from)
+            self.parked_from = None
+        self.adapters.use(adapters)
+
+    def cast_loras(self) -> None:
+        """Before passes that are to see the active adapters as they are now."""
+        refresh_copies([joined.select(self.adapters.active) for joined in self.joined])
+
+    def autocast(self) -> Patch:
+        if not self.is_wide:
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=False)  # the cache would hold every weight
 
     @contextlib.contextmanager
     def unpacked(self) -> Iterator[Any]:
         """The model as transformers' own methods need it."""
+        self.cast_loras()
         self.model.set_attn_implementation(self.own_attention)
         try:
             with self.autocast():
                 yield self.model
         finally:
-            self.model.set_attn_implementation("packed" if self.path == "packed" else self.own_attention)
+            if self.path == ForwardPath.PACKED:
+                self.model.set_attn_implementation("packed")
 
-    def run(self, ids: Tensor, positions: Tensor | None = None, **options: Any) -> Tensor:
+    def run(self, ids: Tensor, positions: Tensor | None = None, **options: object) -> Tensor:
         """The last hidden states, [rows, tokens, width]."""
-        options = {"use_cache": False} | options | ({} if positions is None else {"position_ids": positions})
+        if positions is not None:
+            options["position_ids"] = positions
         with self.autocast():
-            return self.body(input_ids=ids, **options).last_hidden_state.to(self.device)
+            return self.body(input_ids=ids, use_cache=False, **options).last_hidden_state.to(self.device)
 
     def packed_states(self, row: Row) -> Tensor:
         return self.run(row.ids, row.positions, row=row).squeeze(0).index_select(0, row.predictors)
 
+    def padded_states(self, examples: Sequence[Example]) -> Tensor:
+        """Padding on the right needs no mask: nothing before it can see it."""
+        sequences = sequences_of(examples)
+        length = max(len(prompt) + len(answer) - 1 for prompt, answer in sequences)
+        rows, predictors = [], []
+        for index, (prompt, answer) in enumerate(sequences):
+            ids = np.concatenate([prompt, answer[:-1]])
+            rows.append(np.pad(ids, (0, length - len(ids))))
+            predictors.append(index * length + np.arange(len(prompt) - 1, len(ids)))
+        hidden = self.run(to_device(rows, self.device).view(-1, length))
+        return hidden.flatten(0, 1).index_select(0, to_device(predictors, self.device))
+
+    def states_around_switch(self, examples: Sequence[Example], is_long: np.ndarray) -> Tensor:
+        """One pass for the sequences on each side of the rope's switch."""
+        alone = [Example(prompt, (answer,)) for prompt, answer in sequences_of(examples)]
+        sides = [self.hidden_states(list(itertools.compress(alone, side))) for side in (~is_long, is_long)]
+        token_is_long = np.repeat(is_long, [len(example.answers[0]) for example in alone])
+        places = token_is_long.argsort(kind="stable").argsort()
+        return torch.cat(sides).index_select(0, to_device([places], self.device))
+
     def hidden_states(self, examples: Sequence[Example]) -> Tensor:
         """The state that predicts each answer token, [tokens, width]."""
-        sequences = sequences_of(examples)
-        is_long = np.array([len(prompt) + len(answer) - 1 > self.rope_switch for prompt, answer in sequences])
+        lengths = np.array([len(prompt) + len(answer) - 1 for prompt, answer in sequences_of(examples)])
+        is_long = lengths > self.rope_switch
         if is_long.any() and not is_long.all():
-            alone = [Example(prompt, (answer,)) for prompt, answer in sequences]
-            sides = [self.hidden_states(list(itertools.compress(alone, side))) for side in (~is_long, is_long)]
-            order = np.repeat(is_long, [len(answer) for _, answer in sequences]).argsort(kind="stable").argsort()
-            return torch.cat(sides).index_select(0, to_device([order], self.device))
-        if self.path == "packed":
-            return self.packed_states(Row(examples, self.device, self.flash))
-        length = max(len(prompt) + len(answer) - 1 for prompt, answer in sequences)
-        # Padding on the right needs no mask: nothing before it can see it.
-        rows = [np.pad(np.concatenate([p, a[:-1]]), (0, length - len(p) - len(a) + 1)) for p, a in sequences]
-        places = [index * length + len(p) - 1 + np.arange(len(a)) for index, (p, a) in enumerate(sequences)]
-        hidden = self.run(to_device(rows, self.device).view(-1, length))
-        return hidden.flatten(0, 1).index_select(0, to_device(places, self.device))
+            return self.states_around_switch(examples, is_long)
+        self.cast_loras()
+        if self.path == ForwardPath.PACKED:
+            return self.packed_states(Row(examples, self.device, self.kernels))
+        return self.padded_states(examples)
+
+    def targets(self, examples: Sequence[Example]) -> Tensor:
+        return to_device([answer for _, answer in sequences_of(examples)], self.device)
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
         with self.autocast():
             logits = self.model.get_output_embeddings()(hidden).to(hidden.device)
-        scale = (getattr(self.config, "logit_scale", None) or 1) / (getattr(self.config, "logits_scaling", None) or 1)
-        if cap := getattr(self.config, "final_logit_softcapping", None):
+        multiplier = getattr(self.config, "logit_scale", None) or 1
+        divisor = getattr(self.config, "logits_scaling", None) or 1
+        cap = getattr(self.config, "final_logit_softcapping", None)
+        scale = multiplier / divisor
+        if cap:
             return torch.tanh(logits.float() * (scale / cap)) * (cap / temperature)
-        return logits if scale == temperature else logits.float() * (scale / temperature)
+        if scale == temperature:
+            return logits
+        return logits.float() * (scale / temperature)
 
     def log_probs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
-        """In chunks, and with no logits kept for the backward pass."""
-
-        def of_chunk(states: Tensor, ids: Tensor) -> Tensor:
-            log_probs = F.log_softmax(self.logits(states, temperature), -1, dtype=torch.float32)
-            return log_probs.gather(1, ids[:, None]).squeeze(1)
-
-        def with_gradient(states: Tensor, ids: Tensor) -> Tensor:
-            # The head is frozen, so each token's gradient is known now, while its logits are at hand.
-            logits = self.logits(detached := states.detach().requires_grad_(), temperature)
-            everything = F.log_softmax(logits.detach(), -1, dtype=torch.float32)
-            log_probs = everything.gather(1, ids[:, None])
-            errors = everything.exp_().scatter_(1, ids[:, None], log_probs.expm1())  # probabilities less the target
-            (slope,) = torch.autograd.grad(logits, detached, errors.to(logits.dtype))
-            return log_probs.squeeze(1) - ((states - states.detach()).float() * slope).sum(-1)
-
-        compute: Any = with_gradient if hidden.requires_grad else of_chunk
-        if torch.is_grad_enabled() and any(p.requires_grad for p in self.model.get_output_embeddings().parameters()):
-            compute = functools.partial(checkpoint, of_chunk, use_reentrant=False)
-        size = max((2**23 if hidden.is_cpu else 2**26) // self.config.vocab_size // 32 * 32, 64)
-        return torch.cat([compute(*chunk) for chunk in zip(hidden.split(size), targets.split(size), strict=True)])
+        logits_of = functools.partial(self.logits, temperature=temperature)
+        trains = any(weight.requires_grad for weight in self.model.get_output_embeddings().parameters())
+        return chunked_log_probs(logits_of, hidden, targets, self.config.vocab_size, trains=trains)
 
     def own_scores(self, examples: Sequence[Example], temperature: float = 1.0) -> Scores:
         """Through the model's own forward, a sequence at a time: what the faster paths must equal."""
         hidden, log_probs = [], []
-        with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: hidden.append(inputs[0])):
-            for prompt, answer in sequences_of(examples):
-                ids = to_device([prompt, answer], self.device)
-                with self.autocast():
-                    logits = self.model(input_ids=ids[None, :-1], use_cache=False).logits[0, -len(answer) :]
-                hidden[-1] = hidden[-1][0, -len(answer) :].to(self.device)
-                log_probs.append(-F.cross_entropy(logits.float() / temperature, ids[len(prompt) :], reduction="none"))
+        for prompt, answer in sequences_of(examples):
+            ids = to_device([prompt, answer], self.device)
+            with self.autocast(), head_inputs(self.model) as states:
+                logits = self.model(input_ids=ids[None, :-1], use_cache=False).logits[0, -len(answer) :]
+            hidden.append(states[-1][0, -len(answer) :].to(self.device))
+            log_probs.append(-F.cross_entropy(logits.float() / temperature, ids[len(prompt) :], reduction="none"))
         return Scores(torch.cat(hidden), torch.cat(log_probs))
 
     def score(self, examples: Sequence[Example], temperature: float = 1.0, picked: np.ndarray | None = None) -> Scores:
         """Of all answer tokens, or of those where `picked` is true."""
-        places: Any = slice(None) if picked is None else to_device([np.flatnonzero(picked)], self.device)
-        if self.path == "own":
-            return Scores(*(part[places] for part in self.own_scores(examples, temperature)))
+        places = slice(None) if picked is None else to_device([np.flatnonzero(picked)], self.device)
+        if self.path == ForwardPath.OWN:
+            scores = self.own_scores(examples, temperature)
+            return Scores(scores.hidden[places], scores.log_probs[places])
         hidden = self.hidden_states(examples)[places]
-        targets = to_device([answer for example in examples for answer in example.answers], self.device)
-        return Scores(hidden, self.log_probs(hidden, targets[places], temperature))
+        return Scores(hidden, self.log_probs(hidden, self.targets(examples)[places], temperature))
 
     def score_sampled(self, examples: Sequence[Example], temperature: float) -> Scores:
         """As the tokens were sampled: those before the rope's switch don't know that the answer goes past it."""
@@ -255,15 +364,13 @@ class Network:
                     pieces.append(Example(np.concatenate([prompt, answer[:cut]]), (answer[cut:],)))
         return self.score(pieces, temperature)
 
-    def tokens(self, examples: Sequence[Example]) -> int:
-        """At most how many positions a layer computes in a pass over these examples."""
-        if self.path == "packed" and self.is_hybrid:  # Row.mix pads
-            lengths = [len(answer) for _, answer in sequences_of(examples)]
-            return len(examples) * max(len(prompt) for prompt, _ in examples) + len(lengths) * max(lengths)
-        if self.path == "packed":
-            return sum(len(prompt) + sum(map(len, answers)) for prompt, answers in examples)
-        lengths = [len(prompt) + len(answer) for prompt, answer in sequences_of(examples)]
-        return len(lengths) * max(lengths)
+
+@contextlib.contextmanager
+def head_inputs(model: Any) -> Iterator[list[Tensor]]:
+    """The states that reach the language head meanwhile."""
+    states: list[Tensor] = []
+    with model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])):
+        yield states
 
 
 class Role(NamedTuple):
@@ -271,13 +378,14 @@ class Role(NamedTuple):
 
     network: Network
     adapters: tuple[str, ...] = ()
-    head: Any = None
+    head: nn.Linear | None = None
 
     def activate(self) -> Network:
-        self.network.adapters.use(self.adapters)
+        self.network.activate(self.adapters)
         return self.network
 
     def apply_head(self, hidden: Tensor) -> Tensor:
+        assert self.head
         return self.head(hidden.float()).squeeze(-1)
 
     def numbers(self, examples: Sequence[Example]) -> Tensor:
@@ -285,9 +393,11 @@ class Role(NamedTuple):
 
     def last_numbers(self, examples: Sequence[Example]) -> Tensor:
         """After each answer's last token. It is found by length: a search would stop early where pad is EOS."""
+        # A pass gives the state before each answer token, so each answer gets one more.
         longer = [Example(prompt, tuple(np.append(answer, 0) for answer in answers)) for prompt, answers in examples]
         ends = np.cumsum([len(answer) for _, answer in sequences_of(longer)]) - 1
-        return self.apply_head(self.activate().hidden_states(longer)[to_device([ends], self.network.device)])
+        hidden = self.activate().hidden_states(longer)
+        return self.apply_head(hidden[to_device([ends], self.network.device)])
 
 
 def make_head(network: Network, weight: Tensor | None, name: str, *, train: bool) -> nn.Linear:

@@ -11,6 +11,7 @@ from src.devices import whole
 from src.errors import is_main_process
 from src.files import put_in_place, staged, write_json
 from src.model.adapter_files import Adapter
+from src.model.joining import joined_adapter
 from src.model.loading import text_weights
 from src.model.network import Role
 from src.model.sources import Source
@@ -20,7 +21,7 @@ from src.output.weights import round_without_bias
 
 def export_adapter(role: Role, base: Source, seed: int) -> Adapter:
     """With its head, if it has one. Whole layers are rounded here, before a loader does so with a bias."""
-    adapter, dtype = role.network.adapters.export(role.adapters, base.name), base.config.dtype
+    adapter, dtype = joined_adapter(role.network.adapters, role.adapters, base.name), base.config.dtype
     for key, weight in adapter.weights.items():
         if ".lora_" not in key and weight.dtype == torch.float32 and dtype in (torch.bfloat16, torch.float16):
             adapter.weights[key] = round_without_bias(weight, dtype, seed, key).float()

@@ -19,6 +19,7 @@ from src.errors import NothingToTrain, UserError, is_main_process, printable, sa
 from src.files import write_atomically, write_text
 from src.libraries import set_up_libraries
 from src.model.adapter_files import read_any_adapter
+from src.model.checks import probe_tokens
 from src.model.loading import weight_bytes
 from src.model.network import Role
 from src.model.policy import Start, load_policy
@@ -88,7 +89,8 @@ def answer_prompt(options: Options, text: str) -> None:
     prompt = np.array(
         chat.with_bos(chat.encode([chat.render(Conversation(1, turns, [], None, {}))])[0], turns), np.int32
     )
-    policy, reference = load_policy(start, with_precision(options, start.base, hardware), hardware.device)
+    options = with_precision(options, start.base, hardware)
+    policy, reference = load_policy(start, options, hardware.device, probe_tokens(chat.tokenizer))
     for name, role in (("Reference", reference), ("Adapter", policy)):
         (answer,) = greedy_answers(role, [prompt], generation_settings(start.base, chat), 256)
         say(f"{name}:\n{indented(chat.decode_after(prompt, answer))}")

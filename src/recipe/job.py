@@ -18,6 +18,7 @@ from src.data.records import is_hub_name
 from src.data.template import set_template
 from src.devices import Hardware, default_dtype, process_count
 from src.errors import UserError, say
+from src.model.checks import probe_tokens
 from src.model.loading import default_quantize
 from src.model.memory import MemoryPlan
 from src.model.network import Network, Role
@@ -69,7 +70,8 @@ class Job:
 
     def load_policy(self, others: Sequence[SideAdapter] = ()) -> tuple[Role, Role]:
         """The policy and the reference."""
-        return load_policy(self.start, self.options, self.hardware.device, others, self.precision_trial())
+        text = probe_tokens(self.chat.tokenizer)
+        return load_policy(self.start, self.options, self.hardware.device, text, others, self.precision_trial())
 
     def precision_trial(self) -> list[Tokens]:
         """The ends of a few examples, if the run is still free to take float32."""

@@ -3,10 +3,13 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from src.errors import say
 
 
 def try_without_waiting(work: Callable[[], Tensor]) -> tuple[Tensor, bool]:
@@ -22,11 +25,11 @@ def try_without_waiting(work: Callable[[], Tensor]) -> tuple[Tensor, bool]:
 
 
 @functools.cache
-def recording_stream() -> Any:
+def recording_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()  # one for all graphs, since cuBLAS keeps a workspace for each stream
 
 
-def record_graph(work: Callable[[], Tensor]) -> tuple[Any, Tensor]:
+def record_graph(work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
     """A CUDA graph of `work`, which doesn't run, and the tensor into which each replay writes its result."""
     graph = torch.cuda.CUDAGraph()
     with (
@@ -37,33 +40,42 @@ def record_graph(work: Callable[[], Tensor]) -> tuple[Any, Tensor]:
 
 
 class GraphRunner:
-    """Runs a step from tokens to hidden states: the first time as it is, and from then on as a graph."""
+    """Runs a step whose inputs are arrays on the host: the first time as it is, and from then on as a graph."""
 
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
-        self.graph: Any = None
-        self.tokens = torch.empty(0)  # the graph reads its input here
-        self.hidden = torch.empty(0)  # and writes its output here
-
-    @property
-    def is_recorded(self) -> bool:
-        return self.graph is not None
+        self.graph: torch.cuda.CUDAGraph | None = None
+        self.input = torch.empty(0)  # the graph reads here
+        self.output = torch.empty(0)  # and writes here
 
     def forget(self) -> None:
         """For when the step's shapes or tensors have changed."""
         self.graph = None
+        self.output = torch.empty(0)
 
-    def run(self, step: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
-        if self.is_recorded:
-            self.tokens.copy_(tokens)
+    def run(self, step: Callable[..., Tensor], inputs: tuple, device: torch.device) -> Tensor:
+        """`step` gets the inputs with each array, of int64 or float64, as a tensor. They travel in one transfer."""
+        arrays, structure = tree_flatten(inputs)
+        packed = torch.from_numpy(np.concatenate([array.ravel().view(np.int64) for array in arrays]))
+        if self.graph:
+            self.input.copy_(packed, non_blocking=True)
             self.graph.replay()
-            return self.hidden
-        if not self.enabled:
-            return step(tokens)
+            return self.output
 
-        self.tokens = tokens.clone()
-        hidden, self.enabled = try_without_waiting(lambda: step(self.tokens))
+        def unpack_and_step() -> Tensor:
+            parts = self.input.split([array.size for array in arrays])
+            tensors = [
+                part.view(torch.from_numpy(array).dtype).view(array.shape)
+                for part, array in zip(parts, arrays, strict=True)
+            ]
+            return step(tree_unflatten(tensors, structure))
+
+        self.input = packed.to(device, non_blocking=True)
         if not self.enabled:
-            return hidden
-        self.graph, self.hidden = record_graph(lambda: step(self.tokens))
-        return self.hidden.copy_(hidden)
+            return unpack_and_step()
+        output, self.enabled = try_without_waiting(unpack_and_step)
+        if self.enabled:
+            self.graph, self.output = record_graph(unpack_and_step)
+        else:
+            say("Going on without CUDA graphs: a step waits for the host, as experts do on most GPUs. That is slower.")
+        return output

@@ -15,6 +15,7 @@ from src.data.items import Item
 from src.errors import UserError, say
 from src.flags import bounded, flag
 from src.model.adapter_files import Adapter, read_adapter
+from src.model.checks import probe_tokens
 from src.model.memory import MemoryPlan
 from src.model.network import Network, Role, make_head
 from src.model.policy import SideAdapter
@@ -127,7 +128,7 @@ class Rewards:
             if weight is None:
                 self.scorers["model"] = functools.partial(padded_scores, adapters.model, self.label)
             else:
-                network = Network(adapters, source.options)
+                network = Network(adapters, source.options, probe_tokens(self.inputs["model"].chat.tokenizer))
                 role = Role(network, names, make_head(network, weight[self.label, None], source.name, train=False))
                 self.scorers["model"] = functools.partial(last_token_scores, role)
         if self.adapters:

@@ -1,34 +1,34 @@
-"""Drawing responses from a policy."""
+"""The built-in engine: drawing responses from a policy, as many at a time as memory allows."""
 
-import contextlib
 import functools
-import itertools
+import math
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from src.devices import free_memory
 from src.flags import COUNT, POSITIVE, bounded, flag
-from src.libraries import forward_name, replaced
-from src.model.adapters import is_plain_lora
-from src.model.kernels import passes_check
-from src.model.loading import devices_of
+from src.model.checks import mean_gap, passes_check
 from src.model.memory import MemoryPlan
-from src.model.network import Network, Role
+from src.model.network import ForwardPath, Network, Role
 from src.model.sources import context_length
-from src.rollout.decoders import Decoder, GroupDecoder, LibraryDecoder
+from src.rollout.decoders import CacheSize, Decoder, GroupDecoder, LibraryDecoder, distinct_neighbours
+from src.rollout.decoding_weights import unsharded, weights_for_decoding
+from src.rollout.drawing import draw_tokens
+from src.rollout.graphs import GraphRunner
 from src.rollout.trajectories import Response
-from src.sequences import NO_ANSWER, Example, Tokens
+from src.sequences import Example, Tokens
 
-CACHE_SHARE = 0.5  # of free memory; the rest is for the prefill, and for rebuilding the cache
+CACHE_SHARE = 0.8  # of free memory; the rest is for the prefill
 LOGIT_BYTES = 32  # for each entry of the vocabulary, in the fp32 tensors that drawing a token makes
-LIKELY_LENGTH = 1024  # tokens
+LIKELY_LENGTH = 1024  # tokens. Longer responses are rare, and go on in a further round
+PROMPT_SURPLUS = 2  # when episodes wait, each prompt is kept until the last of its group has ended
+CHECKED_TOKENS = 12  # of each response in the check at the start
+DRAWN_FIELDS = 4  # a token's id, and its numbers in a Response
 
 
 @dataclass(frozen=True)
@@ -40,216 +40,163 @@ class SamplingOptions:
     top_p: float = flag(1.0, "probability mass that is sampled", type=bounded(float, 0, 1, ends="(]"))
 
 
-class Factor(NamedTuple):
-    weight: Tensor
+def likely_length(options: SamplingOptions) -> int:
+    """What memory is planned for. A pass that runs out of it is tried again."""
+    return min(options.max_new_tokens, LIKELY_LENGTH)
 
 
-@contextlib.contextmanager
-def unsharded(network: Network) -> Iterator[None]:
-    """Processes decode for different numbers of steps, so each holds the layers whole for that time."""
-    layers: list[Any] = network.layers if network.sharded else []
-    for layer in layers:
-        layer.set_reshard_after_forward(False)
-        layer.unshard()
-    yield
-    for layer in layers:
-        layer.set_reshard_after_forward(True)
-        layer.reshard()
+def token_bytes(network: Network) -> int:
+    """Of one token's keys and values, over all layers."""
+    if network.path != ForwardPath.PACKED:
+        return 2 * len(network.layers) * network.config.hidden_size * network.dtype.itemsize
+    numbers = sum(math.prod(layer.key) + math.prod(layer.value) for layer in network.attention_layers)
+    return numbers * network.dtype.itemsize
 
 
-def packs_weights(network: Network) -> bool:
-    """A CPU's bf16 product rearranges the weight in every call, which is half the time for a few rows."""
-    is_bf16_cpu = (
-        network.device.type == "cpu" and network.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
-    )
-    return is_bf16_cpu and torch.backends.mkldnn.is_available() and not network.sharded
+def recurrent_bytes(network: Network) -> int:
+    """Of one sequence's linear-attention states."""
+    return sum(layer.key.size * math.prod(layer.value) for layer in network.delta_layers) * torch.float32.itemsize
 
 
-def packed_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x.to(weight.dtype), weight, bias, "none", [], "")
+def plan_cache(network: Network, prompts: list[Tokens], new_tokens: int, most_responses: int) -> CacheSize:
+    distinct = len(distinct_neighbours(prompts)[0]) if network.path == ForwardPath.PACKED else len(prompts)
+    prompt_bytes = max(map(len, prompts)) * token_bytes(network) + recurrent_bytes(network)
+    response_bytes = new_tokens * token_bytes(network) + recurrent_bytes(network)
+    response_bytes += LOGIT_BYTES * network.config.vocab_size
+    room = CACHE_SHARE * free_memory(network.device)
+    if distinct * prompt_bytes + len(prompts) * response_bytes <= room and len(prompts) <= most_responses:
+        return CacheSize(distinct, len(prompts), new_tokens)
+
+    prompts_a_response = min(PROMPT_SURPLUS * distinct / len(prompts), 1)
+    fitting = int(room / (response_bytes + prompts_a_response * prompt_bytes))
+    responses = max(min(fitting, most_responses, len(prompts)), 1)
+    return CacheSize(min(math.ceil(prompts_a_response * responses), distinct), responses, new_tokens)
 
 
-@contextlib.contextmanager
-def prepared_for_decoding(network: Network) -> Iterator[None]:
-    """Do once what each decoding step would repeat: cast the LoRAs and, where memory allows, dequantize and merge.
+def decode(decoder: Decoder, draws: list[Tensor], stop_ids: Collection[int]) -> list[Response]:
+    """Until each response has a stop token or has used up its `draws`. A waiting episode starts when there is room."""
+    uniform = nn.utils.rnn.pad_sequence(draws, batch_first=True).numpy()  # [episodes, tokens]
+    limits = np.array([len(own) for own in draws])
+    drawn = np.zeros((*uniform.shape, DRAWN_FIELDS), np.float32)
+    lengths = np.zeros(len(draws), np.int64)
+    waiting = np.arange(len(draws))
+    running = waiting[:0]
 
-    Only fp32 weights are merged. Half precision would round a young adapter away, and sample from another policy.
-    """
-    modules = list(network.model.modules())
-    linear_bytes = (
-        sum(m.in_features * m.out_features for m in modules if isinstance(m, nn.Linear)) * network.dtype.itemsize
-    )
-    has_room = linear_bytes < free_memory(network.device) / 4
-    dense: dict[Any, Tensor] = {}
-    active, restore = network.adapters.active, contextlib.ExitStack()
-    try:
-        for module in modules:
-            if has_room and isinstance(module, nn.Linear) and hasattr(module.weight, "quant_state"):
-                import bitsandbytes
+    def record(episodes: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Returns the episodes that go on."""
+        drawn[episodes, lengths[episodes]] = rows
+        lengths[episodes] += 1
+        has_ended = np.isin(rows[:, 0], list(stop_ids)) | (lengths[episodes] == limits[episodes])
+        if has_ended.any():
+            decoder.release(episodes[has_ended])
+        return episodes[~has_ended]
 
-                weight = bitsandbytes.functional.dequantize_4bit(module.weight.data, module.weight.quant_state)
-                dense[module] = weight.to(network.dtype)
-        for layer in filter(is_plain_lora, network.adapters.layers):
-            base = layer.base_layer
-            factors = [(lora_a.weight, scale * lora_b.weight) for lora_a, lora_b, scale in layer.active_factors]
-            if has_room and network.dtype == torch.float32 and isinstance(base, nn.Linear):
-                dense[base] = sum((lora_b @ lora_a for lora_a, lora_b in factors), dense.get(base, base.weight))
-                factors = []
-            layer.active_factors = [(*(Factor(part.to(network.dtype)) for part in pair), 1) for pair in factors]
-        if has_room and packs_weights(network):
-            plain = (m for name, m in network.model.named_modules() if type(m) is nn.Linear and ".lora_" not in name)
-            dense = {module: module.weight for module in plain} | dense
-        for module, weight in dense.items():
-            bias = None if module.bias is None else module.bias.to(network.dtype)
-            forward = functools.partial(F.linear, weight=weight, bias=bias)
-            if packs_weights(network):
-                packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(network.dtype), 32)
-                forward, dense[module] = functools.partial(packed_linear, packed, bias), packed
-            restore.enter_context(replaced(vars(module), **{forward_name(module): forward}))
-        with network.autocast():
-            yield
-    finally:
-        restore.close()
-        network.adapters.active = None
-        network.adapters.use(active or ())
+    while len(waiting) or len(running):
+        if len(waiting):
+            first_rows = decoder.start(waiting, uniform[waiting, 0])
+            started, waiting = np.split(waiting, [len(first_rows)])
+            if len(started):
+                running = np.concatenate([running, record(started, first_rows)])
+        if len(running):
+            so_far = lengths[running]
+            last_tokens = drawn[running, so_far - 1, 0].astype(np.int64)
+            running = record(running, decoder.step(running, so_far, last_tokens, uniform[running, so_far]))
 
-
-class SampledToken(NamedTuple):
-    id: float  # it comes to the host with the others, as a float
-    log_prob: float
-    entropy: float
-    value: float
-
-
-def response_of(tokens: list[SampledToken]) -> Response:
-    ids, log_probs, entropy, values = torch.tensor(tokens).unbind(1)
-    return Response(ids.int().numpy(), log_probs, entropy, values)
-
-
-def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor, Tensor]:
-    """A token for each row, its log-probability over the whole vocabulary, and the row's entropy."""
-    log_probs = F.log_softmax(logits.float() / temperature, -1)
-    probs = log_probs.exp()
-    entropy = -torch.linalg.vecdot(probs, log_probs)
-    order = None
-    if top_p < 1:
-        probs, order = probs.sort(-1, descending=True)
-        probs = probs * (probs.cumsum(-1) - probs < top_p)
-    cumulative = probs.cumsum(-1)
-    tokens = torch.searchsorted(cumulative, (1 - uniform[:, None]) * cumulative[:, -1:]).clamp(max=probs.shape[1] - 1)
-    tokens = tokens if order is None else order.gather(1, tokens)
-    return tokens[:, 0], log_probs.gather(1, tokens)[:, 0], entropy
+    responses = []
+    for rows, length in zip(drawn, lengths, strict=True):
+        ids, log_probs, entropy, values = torch.from_numpy(rows[:length].T.copy())
+        responses.append(Response(ids.int().numpy(), log_probs, entropy, values))
+    return responses
 
 
 class Sampler:
-    """The built-in engine."""
-
     def __init__(self, policy: Role, memory: MemoryPlan, options: SamplingOptions, stop_ids: Collection[int]) -> None:
-        self.memory, self.options, self.stop_ids = memory, options, set(stop_ids)
+        self.memory = memory
+        self.options = options
+        self.stop_ids = set(stop_ids)
+        self.most_responses = sys.maxsize  # at a time. It falls when memory runs out
         network = policy.activate()
-        prompts = [network.random_example(length, 1).prompt for length in (2, 2, 3)]
+        self.flash = network.kernels.flash
+        self.graph = GraphRunner(
+            network.cuda_kernels and network.is_on_one_device and network.path == ForwardPath.PACKED
+        )
 
-        def graph_agrees() -> bool:
-            self.use_graph = True
-            responses = self.sample(policy, prompts, [torch.full((4,), 0.5)] * 3)
-            examples = [Example(prompt, (response.ids,)) for prompt, response in zip(prompts, responses, strict=True)]
-            expected = network.score(examples, options.temperature).log_probs.cpu()
-            gap = (torch.cat([response.log_probs for response in responses]) - expected).abs().mean()
-            return bool(gap < (0.02 if network.dtype == torch.float32 else 0.2) / options.temperature)
-
-        can_record = network.cuda_kernels and network.path == "packed" and not network.sharded
-        # With a rope's switch, ended sequences would run on past it.
-        can_record &= len(devices_of(network.model)) <= 1 and network.rope_switch == sys.maxsize
+        check = functools.partial(self.check, policy)
         with network.checking(), torch.no_grad():
-            self.use_graph = can_record and passes_check("CUDA graphs", graph_agrees)
-            if not self.use_graph:  # a model that can't decode is refused now. Its weights need no preparing for that
-                with unsharded(network), network.autocast():
-                    self.decode(policy, prompts, [torch.full((2,), 0.5)] * 3)
+            if self.graph.enabled and passes_check("CUDA graphs", check):
+                return
+            self.graph.enabled = False
+            if self.flash and passes_check("flash attention in decoding", check):
+                return
+            self.flash = False
+            # A model that can't decode is refused now. Its weights need no preparing for that.
+            with unsharded(network), network.autocast():
+                self.decode_round(policy, [network.probe[0].prompt], [torch.zeros(2)])
+
+    def check(self, policy: Role) -> None:
+        network, temperature = policy.network, self.options.temperature
+        prompts = [prompt for prompt, answers in network.probe for _ in answers]
+        draws = torch.rand(len(prompts), CHECKED_TOKENS, generator=torch.Generator().manual_seed(0))
+        responses = self.sample(policy, prompts, list(draws))
+        examples = [Example(prompt, (response.ids,)) for prompt, response in zip(prompts, responses, strict=True)]
+        expected = network.score_sampled(examples, temperature).log_probs.cpu()
+        gap = mean_gap(torch.cat([response.log_probs for response in responses]), expected)
+        network.yardstick.check_gap(gap * min(temperature, 1))
 
     def sync(self, policy: Role) -> None:
         """It samples from the policy's own weights, so there is nothing to copy."""
 
-    def decoder(self, network: Network, prompts: list[Tokens], new_tokens: int) -> Decoder:
-        if network.path != "packed":
-            return LibraryDecoder(network, prompts)
-        is_new = [not index or not np.array_equal(prompt, prompts[index - 1]) for index, prompt in enumerate(prompts)]
-        distinct = list(itertools.compress(prompts, is_new))
-        groups = self.memory.group(network, [Example(prompt, NO_ANSWER) for prompt in distinct])
-        return GroupDecoder(network, distinct, np.cumsum(is_new) - 1, new_tokens, groups, self.use_graph)
+    def draw(self, role: Role, hidden: Tensor, logits: Tensor, uniform: Tensor) -> Tensor:
+        """[rows, DRAWN_FIELDS], in one tensor for one transfer. Its fp32 holds an id exactly."""
+        tokens, log_probs, entropy = draw_tokens(logits, uniform, self.options.temperature, self.options.top_p)
+        values = role.apply_head(hidden).float() if role.head else torch.zeros_like(entropy)
+        return torch.stack([tokens, log_probs, entropy, values], 1)
 
-    def decode(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        """Sample until each response has a stop token or has used up its `draws`, one uniform number a token."""
-        uniform = nn.utils.rnn.pad_sequence(draws).to(role.network.device)  # [tokens, episodes]
-        decoder = self.decoder(role.network, prompts, len(uniform))
-        episodes = list(range(len(prompts)))  # the episode of each of the decoder's sequences
-        running = set(episodes)
-        sampled: list[list[SampledToken]] = [[] for _ in prompts]
-        for position in itertools.count():
-            drawn = draw_tokens(decoder.logits(), uniform[position], self.options.temperature, self.options.top_p)
-            tokens, log_probs, entropy = drawn
-            values = role.apply_head(decoder.hidden) if role.head else torch.zeros_like(entropy)
-            rows = torch.stack([tokens, log_probs, entropy, values], 1).tolist()  # the step's one wait for the device
-            for episode, token in zip(episodes, map(SampledToken._make, rows), strict=True):
-                if episode in running:
-                    sampled[episode].append(token)
-                    if token.id in self.stop_ids or position + 1 == len(draws[episode]):
-                        running.remove(episode)
-            if not running:
-                break
-            if len(running) < len(episodes) and decoder.worth_shrinking(len(running)):
-                kept = [place for place, episode in enumerate(episodes) if episode in running]
-                decoder.keep(kept)
-                episodes = [episodes[place] for place in kept]
-                tokens, uniform = tokens[kept], uniform[:, kept]
-            decoder.step(tokens)
-        return list(map(response_of, sampled))
+    def decoder(self, role: Role, prompts: list[Tokens], size: CacheSize) -> Decoder:
+        draw = functools.partial(self.draw, role)
+        if role.network.path != ForwardPath.PACKED:
+            return LibraryDecoder(role.network, prompts, size.responses, draw)
+        return GroupDecoder(role.network, self.memory, prompts, size, draw, self.graph, self.flash)
 
-    def decode_around_switch(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        """First up to the rope's switch, where a model has one. What goes past it starts again, with a new cache."""
-        context = context_length(role.network.config)
+    def decode_round(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
+        """Again with half as many at a time, for as long as memory runs out."""
+        while True:
+            size = plan_cache(role.network, prompts, max(map(len, draws)), self.most_responses)
+            try:
+                return decode(self.decoder(role, prompts, size), draws, self.stop_ids)
+            except torch.OutOfMemoryError:
+                if size.responses == 1:
+                    raise
+                self.most_responses = size.responses // 2
+            finally:
+                self.graph.forget()
+
+    def decode_in_rounds(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
+        """A response that has filled its strip, or reached the rope's switch, goes on as a prompt of the next round."""
+        network = role.network
+        context = context_length(network.config)
         responses = [Response.empty()] * len(prompts)
-        for limit in (min(role.network.rope_switch + 1, context), context):
-            unused_draws = {}
-            for index, (prompt, response) in enumerate(zip(prompts, responses, strict=True)):
-                room = max(limit - len(prompt), 0)
-                unused = draws[index][len(response.ids) : room]
-                has_ended = not self.stop_ids.isdisjoint(response.ids[-1:])
-                if len(unused) and not has_ended:
-                    unused_draws[index] = unused
-            if not unused_draws:
-                continue
-            starts = [np.concatenate([prompts[index], responses[index].ids]) for index in unused_draws]
-            for index, rest in zip(unused_draws, self.decode(role, starts, list(unused_draws.values())), strict=True):
-                responses[index] = responses[index].followed_by(rest)
+        for limit in (min(network.rope_switch + 1, context), context):
+            while True:
+                unused_draws = {}
+                for index, response in enumerate(responses):
+                    length = len(response.ids)
+                    end = min(limit - len(prompts[index]), length + max(length, LIKELY_LENGTH), len(draws[index]))
+                    if length < end and self.stop_ids.isdisjoint(response.ids[-1:]):
+                        unused_draws[index] = draws[index][length:end]
+                if not unused_draws:
+                    break
+                starts = [np.concatenate([prompts[index], responses[index].ids]) for index in unused_draws]
+                rests = self.decode_round(role, starts, list(unused_draws.values()))
+                for index, rest in zip(unused_draws, rests, strict=True):
+                    responses[index] = responses[index].followed_by(rest)
         return responses
-
-    def fitting_sequences(self, network: Network, prompts: list[Tokens]) -> int:
-        if not prompts:
-            return 1
-        group_size = len(prompts) / len({prompt.tobytes() for prompt in prompts})
-        slots = max(map(len, prompts)) / group_size + likely_length(self.options)
-        cache_bytes = network.cache_width * slots * network.dtype.itemsize
-        sequence_bytes = cache_bytes + LOGIT_BYTES * network.config.vocab_size
-        return max(int(CACHE_SHARE * free_memory(network.device) / sequence_bytes), 1)
 
     @torch.no_grad()
     def sample(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        """Equal prompts that are neighbours share their cache. As many at a time as memory is likely to allow."""
+        """Equal prompts that are neighbours share their cache."""
         network = role.activate()
-        responses: list[Response] = []
-        with unsharded(network), prepared_for_decoding(network):
-            size = self.fitting_sequences(network, prompts)
-            while len(responses) < len(prompts):
-                part = slice(len(responses), len(responses) + size)
-                try:
-                    responses += self.decode_around_switch(role, prompts[part], draws[part])
-                except torch.OutOfMemoryError:
-                    size = len(prompts[part]) // 2
-                    if not size:
-                        raise
-        return responses
-
-
-def likely_length(options: SamplingOptions) -> int:
-    """What memory is planned for. Longer responses are rare, and a pass that runs out of memory is tried again."""
-    return min(options.max_new_tokens, LIKELY_LENGTH)
+        self.most_responses = sys.maxsize
+        with unsharded(network), weights_for_decoding(network), network.autocast():
+            network.cast_loras()
+            return self.decode_in_rounds(role, prompts, draws)

@@ -13,16 +13,21 @@ from torch.utils._pytree import tree_leaves
 import common
 
 
-def plain_attention(query, key, value, query_starts, key_starts, scale, window):
+def plain_attention(query, key, value, query_starts, key_starts, scale, window, causal=True, key_counts=None):
     """Over [tokens, heads, size], a segment at a time, with the causal mask ending at each one's last key."""
-    outputs, copies = [], query.shape[1] // key.shape[1]
-    for own, seen in zip(*(itertools.pairwise(starts.tolist()) for starts in (query_starts, key_starts)), strict=True):
-        keys, values = (part[slice(*seen)].float().repeat_interleave(copies, 1) for part in (key, value))
-        distance = torch.arange(len(keys))[own[0] - own[1] :, None] - torch.arange(len(keys))
-        scores = scale * torch.einsum("qhd,khd->hqk", query[slice(*own)].float(), keys)
-        visible = (distance >= 0) & (distance <= (len(keys) if window is None else window))
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.where(visible, -1e9).softmax(-1), values))
-    return torch.cat(outputs).to(query.dtype)
+    outputs, log_sums, copies = [], [], query.shape[1] // key.shape[1]
+    key_counts = key_starts.diff() if key_counts is None else key_counts
+    bounds = itertools.pairwise(query_starts.tolist())
+    for (start, end), first, count in zip(bounds, key_starts.tolist(), key_counts.tolist(), strict=False):
+        assert count > 0
+        keys, values = (part[first : first + count].float().repeat_interleave(copies, 1) for part in (key, value))
+        scores = scale * torch.einsum("qhd,khd->hqk", query[start:end].float(), keys)
+        if causal:
+            distance = torch.arange(count)[start - end :, None] - torch.arange(count)
+            scores = scores.where((distance >= 0) & (distance <= (count if window is None else window)), -1e9)
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
+        log_sums.append(scores.logsumexp(-1))
+    return torch.cat(outputs).to(query.dtype), torch.cat(log_sums, 1)
 
 
 class Waits(TorchDispatchMode):
@@ -66,12 +71,13 @@ def recording(graph, **_):
 def gpu(monkeypatch):
     state = types.SimpleNamespace(calls=collections.Counter(), free=80 * 2**30, count=1, gradient_scale=1)
 
-    def forward(query, key, value, query_starts, key_starts, *options, scale=None, window_size_left=None, **_):
-        _longest_query, _longest_key, dropout, is_causal, _debugs = options
-        assert is_causal and not dropout, "the stand-in computes only that"
+    def forward(query, key, value, *options, scale=None, window_size_left=None, seqused_k=None, **_):
+        query_starts, key_starts, longest_query, _longest_key, dropout, is_causal, _debugs = options
+        assert not dropout and query_starts.diff().max() <= longest_query and query_starts[-1] == len(query)
+        assert query_starts.dtype == key_starts.dtype == torch.int32 and len(query_starts) == len(key_starts)
         state.calls["forward"] += 1
-        output = plain_attention(query, key, value, query_starts, key_starts, scale, window_size_left)
-        return output, *(torch.zeros(1) for _ in range(4))
+        inputs = (query, key, value, query_starts, key_starts, scale, window_size_left, is_causal, seqused_k)
+        return *plain_attention(*inputs), *(torch.zeros(1) for _ in range(3))
 
     def backward(
         gradient, query, key, value, _, __, query_starts, key_starts, *___, scale=None, window_size_left=None, **____
@@ -83,13 +89,12 @@ def gpu(monkeypatch):
             torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
         ):
             leaves = [part.detach().requires_grad_() for part in (query, key, value)]
-            output = plain_attention(*leaves, query_starts, key_starts, scale, window_size_left)
+            output, _ = plain_attention(*leaves, query_starts, key_starts, scale, window_size_left)
             return torch.autograd.grad(output, leaves, gradient * state.gradient_scale)
 
     waits = contextlib.ExitStack()
     queries = {
         "get_device_name": lambda _: "stand-in",
-        "get_device_capability": lambda _: (9, 0),
         "is_bf16_supported": lambda **_: True,
         "device_count": lambda: state.count,
         "mem_get_info": lambda _: (state.free, state.free),
@@ -103,6 +108,7 @@ def gpu(monkeypatch):
     for name, value in queries.items():
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr(Graph, "calls", state.calls, raising=False)
+    monkeypatch.setattr(common, "can_run_flash", lambda _: True)
     monkeypatch.setattr(common, "is_gpu", lambda _: True)
     monkeypatch.setattr(common, "recording_stream", lambda: None)
     with torch.library._scoped_library("aten", "IMPL") as library:

@@ -32,7 +32,7 @@ def model_with_lora(kind):
 def test_flash_attention_and_fused_norms_give_the_models_gradients(gpu, kind, capsys):
     network = network_of(*(files := model_with_lora(kind)), "float16")
     assert "Going on without" not in capsys.readouterr().out
-    assert network.layers[0].input_layernorm.forward.func is common.fused_norm
+    assert network.layers[0].input_layernorm.forward.func is common.plain_norm
     gpu.calls.clear()
     compare(network, *files, 0.02)
     assert gpu.calls["forward"] == gpu.calls["backward"] > 0
@@ -48,20 +48,28 @@ def test_a_backward_pass_that_is_wrong_or_fails_is_turned_off(gpu, base, sft, sc
     assert not gpu.calls
 
 
-def assert_samples_are_the_models(base, adapter, count):
+def assert_samples_are_the_models(base, adapter, count, dtype="float32"):
     prompts, draws = prompts_and_draws(count)
-    responses = sampler_of(network_of(base, adapter))(prompts, draws)
+    responses = sampler_of(network_of(base, adapter, dtype))(prompts, draws)
     examples = [(prompt, [response.ids]) for prompt, response in zip(prompts, responses, strict=True)]
     expected = own_log_probs(tiny.load(base, adapter, attn_implementation="eager"), examples)
-    tiny.assert_close(torch.cat([response.log_probs for response in responses]), expected)
+    tiny.assert_close(
+        torch.cat([response.log_probs for response in responses]), expected, 1e-4 if dtype == "float32" else 0.02
+    )
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2"])
-def test_a_replayed_graph_samples_from_the_model(gpu, kind, monkeypatch, capsys):
-    monkeypatch.setattr(common, "HEADROOM", 8)
-    assert_samples_are_the_models(*model_with_lora(kind), 70)
-    assert "Going on without" not in capsys.readouterr().out
-    assert gpu.calls["replay"] > 15 if kind != "gpt2" else not gpu.calls["replay"]  # its forward waits for the device
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [(kind, "float32") for kind in ("llama", "gemma2", "gpt2", "qwen3_5_moe_text")]
+    + [(kind, "float16") for kind in ("llama", "mistral")],
+)
+def test_a_replayed_graph_samples_from_the_model(gpu, kind, dtype, monkeypatch, capsys):
+    monkeypatch.setattr(common, "SMALLEST_GRAPH", 2)
+    assert_samples_are_the_models(*model_with_lora(kind), 70, dtype)
+    waits = kind == "gpt2"  # its forward does
+    printed = capsys.readouterr().out
+    assert printed.count("Going on without") == printed.count("a step waits for the host") == waits
+    assert gpu.calls["replay"] == 0 if waits else gpu.calls["replay"] > 15
 
 
 @pytest.mark.parametrize("replay", [lambda _: None, None])
@@ -137,6 +145,6 @@ def test_a_large_model_is_spread_over_the_gpus_and_never_to_the_host(gpu, base, 
         assert "doesn't fit on the GPUs" in tiny.refusal(train_ppo, capsys, **options)
     else:
         norm = tiny.scene(train_ppo, **options).policy.network.body.norm
-        assert norm._old_forward.func is common.fused_norm
+        assert norm._old_forward.func is common.plain_norm
         assert len(moved) > 10
         assert not gpu.calls["replay"]

@@ -98,10 +98,30 @@ def test_a_quantized_multimodal_checkpoint_is_known_as_quantized(moe, pairs, cap
     assert "--merge needs an unquantized" in tiny.refusal(train_dpo, capsys, base="quantized", data=pairs, merge=True)
 
 
-def test_micro_batches_count_the_padding_of_linear_attention(moe):
-    network = network_of(moe, tiny.save_adapter(moe, "lora", target_modules=["q_proj"]))
-    examples = [network.random_example(length, 2) for length in (70, 30, 5, 5)]
-    assert [sorted(group) for group in plan(network, micro_batch_tokens=100).group(network, examples)] == [
-        [0],
-        [1, 2, 3],
-    ]
+def test_linear_attention_computes_no_padding(moe):
+    network, tokens = network_of(moe, tiny.save_adapter(moe, "lora", target_modules=["q_proj"])), []
+    network.layers[0].linear_attn.in_proj_qkv.register_forward_pre_hook(lambda _, x: tokens.append(x[0].shape[:2]))
+    network.score([network.random_example(70, 2, 40), network.random_example(5, 3, 2)])
+    assert tokens == [(1, 70 + 1 + 39 + 5 + 2 + 1)]
+
+
+def test_dequantized_experts_are_not_kept_for_the_backward_pass(moe):
+    network = network_of(moe, tiny.save_adapter(moe, "lora", target_modules=["in_proj_qkv"]), quantize="nf4")
+    shapes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: shapes.append(sorted(saved.shape)), lambda _: None):
+        network.hidden_states([network.random_example(9, 2)])
+    assert shapes
+    assert [4, 64, 128] not in shapes
+
+
+@torch.no_grad()
+def test_a_few_tokens_dequantize_only_their_own_experts(moe, monkeypatch):
+    network = network_of(moe, tiny.save_adapter(moe, "lora", target_modules=["q_proj"]), quantize="nf4")
+    experts, stacks, dequantize = network.layers[0].mlp.experts, [], bitsandbytes.functional.dequantize_4bit
+    monkeypatch.setattr(
+        bitsandbytes.functional, "dequantize_4bit", lambda *x: stacks.append(x[1].shape[0]) or dequantize(*x)
+    )
+    inputs = torch.randn(2, 64), torch.tensor([[3, 1], [0, 2]]), torch.rand(2, 2)
+    expected = experts(*(part.to(tiny.DEVICE) for part in inputs))
+    tiny.assert_close(experts(*(part[:1].to(tiny.DEVICE) for part in inputs)), expected[:1])
+    assert stacks == [4, 4, 2, 2]

@@ -153,19 +153,28 @@ def test_checkpointed_layers_keep_less(base, sft):
     assert common.saved_bytes(network, 100) < before / 4
 
 
-def test_the_delta_rule_in_chunks_equals_its_recurrence():
+def test_the_delta_rule_over_a_row_equals_each_sequences_recurrence():
     torch.manual_seed(0)
-    shapes = [(2, 150, 2, 8), (2, 150, 2, 8), (2, 150, 4, 6), (2, 150, 4), (2, 150, 4), (2, 4, 8, 6)]
-    inputs = [(torch.rand(shape) - 0.3).requires_grad_() for shape in shapes]
-    query, key, value, decay, beta, state = inputs
-    actual = common.gated_delta_rule(query, key, value, -decay.abs(), beta, state, use_qk_l2norm_in_kernel=True)
-    query, key = (torch.nn.functional.normalize(x, dim=-1).repeat_interleave(2, 2)[..., None] for x in (query, key))
-    outputs = []
-    for at in range(150):
-        state = state * (-decay[:, at, :, None, None].abs()).exp()
-        state = state + key[:, at] * beta[:, at, :, None, None] * (value[:, at, :, None] - key[:, at].mT @ state)
-        outputs.append((query[:, at].mT @ state)[:, :, 0] / 8**0.5)
-    sides = [torch.cat([part.flatten() for part in side]) for side in (actual, (torch.stack(outputs, 1), state))]
+    prompt = np.arange(150)
+    examples = [Example(prompt, (np.arange(70), np.arange(5, 9))), Example(prompt[:80], (np.arange(3), np.arange(1)))]
+    row = common.Row(examples, torch.device("cpu"))
+    tokens = row.ids.shape[1]
+    inputs = [(torch.rand(tokens, *shape) - 0.3).requires_grad_() for shape in [(2, 8), (2, 8), (4, 6), (4,), (4,)]]
+    query, key, value, decay, beta = inputs
+    decay = -decay.abs()
+    outputs, states = row.delta_rule_and_states(common.DeltaInputs(query, key, value, decay, beta), keep_states=True)
+
+    query, key = (torch.nn.functional.normalize(x, dim=-1).repeat_interleave(2, 1)[..., None] for x in (query, key))
+    actual, expected = [], []
+    for places, last_state in zip(row.places, states, strict=True):
+        state = torch.zeros(4, 8, 6)
+        for at in places:
+            state = state * decay[at, :, None, None].exp()
+            state = state + key[at] * beta[at, :, None, None] * (value[at, :, None] - key[at].mT @ state)
+            expected.append((query[at].mT @ state)[:, 0] / 8**0.5)
+        actual += [outputs[places], last_state]
+        expected.append(state)
+    sides = [torch.cat([part.flatten() for part in side]) for side in (actual, expected)]
     tiny.assert_close(*sides)
-    for pair in zip(*(torch.autograd.grad(side.square().sum(), inputs) for side in sides), strict=True):
+    for pair in zip(*(torch.autograd.grad(s.square().sum(), inputs, retain_graph=True) for s in sides), strict=True):
         tiny.assert_close(*pair, 1e-3)

@@ -4,15 +4,10 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from references import STOPS, TARGETS, network_of, own_log_probs, prompts_and_draws, sampler_of
+from references import STOPS, TARGETS, network_of, own_log_probs, plan, prompts_and_draws, role_of, sampler_of
 
 import common
 from common import Example
-
-
-@pytest.fixture(autouse=True)
-def small_cache(monkeypatch):
-    monkeypatch.setattr(common, "HEADROOM", 4)
 
 
 @pytest.mark.parametrize(
@@ -66,33 +61,47 @@ def test_tokens_follow_the_tempered_nucleus_but_are_scored_over_the_whole_vocabu
     assert entropy[0].item() == pytest.approx(1.27985, abs=1e-4)
 
 
-@torch.no_grad()
-def test_running_out_of_memory_samples_the_same_in_smaller_batches(base, sft, monkeypatch):
-    network, (prompts, draws), decode = network_of(base, sft), prompts_and_draws(8), common.Sampler.decode
-    sample = sampler_of(network)
-    expected = sample(prompts, draws)
+def ids_of(responses):
+    return [response.ids.tolist() for response in responses]
 
-    def hungry(sampler, role, prompts, *rest):
-        if len(prompts) > 3:
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen3_5_moe_text", "lfm2"])
+def test_few_places_short_strips_and_failures_of_memory_change_no_sample(kind, monkeypatch):
+    base = tiny.save_model("base", kind)
+    sample = sampler_of(network_of(base, tiny.save_adapter(base, "lora", target_modules="all-linear")))
+    prompts, draws = prompts_and_draws(12)
+    expected, decoder, sizes = sample(prompts, draws), common.Sampler.decoder, []
+
+    def hungry(sampler, role, prompts, size):
+        if size.responses > 3:
             raise torch.OutOfMemoryError
-        return decode(sampler, role, prompts, *rest)
+        sizes.append(size)
+        return decoder(sampler, role, prompts, size)
 
-    monkeypatch.setattr(common.Sampler, "decode", hungry)
+    monkeypatch.setattr(common.Sampler, "decoder", hungry)
+    monkeypatch.setattr(common, "LIKELY_LENGTH", 7)
     responses = sample(prompts, draws)
-    assert [response.ids.tolist() for response in responses] == [response.ids.tolist() for response in expected]
+    assert [size.new_tokens for size in sizes] == [7, 7, 10]
+    assert ids_of(responses) == ids_of(expected)
+    tiny.assert_close(*(torch.cat([each.log_probs for each in side]) for side in (responses, expected)))
 
 
-def test_the_cache_holds_a_prompt_once_and_follows_the_live_tokens(base, sft, monkeypatch):
-    sample, sizes, step = sampler_of(network_of(base, sft)), [], common.GroupDecoder.step
+def test_a_waiting_episode_takes_the_place_of_one_that_has_ended(base, sft, monkeypatch):
+    network, steps, step = network_of(base, sft), [], common.GroupDecoder.step
+    sampler = common.Sampler(role_of(network), plan(network), common.SamplingOptions(24, 1.0), stop_ids=[])
+    monkeypatch.setattr(common, "plan_cache", lambda *_: common.CacheSize(prompts=2, responses=2, new_tokens=9))
+    monkeypatch.setattr(common.GroupDecoder, "step", lambda *inputs: steps.append(inputs[1].tolist()) or step(*inputs))
+    prompts = [np.arange(5, 9)] * 2 + [np.arange(9, 12)] * 2
+    sampler.sample(role_of(network), prompts, [torch.rand(length) for length in (6, 2, 3, 3)])
+    assert steps == [[0, 1], [0, 2], [0, 2], [0, 3], [0, 3]]
 
-    def measured(decoder, tokens):
-        step(decoder, tokens)
-        sizes.append(decoder.cache.keys_and_values[0][0].shape[0] * decoder.cache.keys_and_values[0][0].shape[2])
 
-    monkeypatch.setattr(common.GroupDecoder, "step", measured)
-    draws = list(torch.rand(16, 8192, generator=torch.Generator().manual_seed(0)))
-    responses = sample([np.arange(20, 220)] * 8 + [np.arange(30, 230)] * 8, draws)
-    for made, size in enumerate(sizes, 1):
-        alive = max(sum(len(response.ids) > made / 2 - 16 for response in responses[at : at + 8]) for at in (0, 8))
-        assert size <= 2 * (200 + 16 + alive * (1.5 * made + 4))
-    assert sizes[0] <= 2 * 240
+def test_the_plan_counts_each_prompt_once_and_a_hybrids_recurrent_state(monkeypatch):
+    base = tiny.save_model("base", "qwen3_5_moe_text")
+    network = network_of(base, tiny.save_adapter(base, "lora", target_modules=["q_proj"]))
+    token, state, logits = 2 * 2 * 16 * 4, 4 * 16 * 16 * 4, 32 * tiny.VOCABULARY
+    needed = 2 * (200 * token + state) + 16 * (10 * token + state + logits)
+    prompts = [np.arange(20, 220)] * 8 + [np.arange(30, 230)] * 8
+    for free, fits in ((needed + 1, True), (needed - 1, False)):
+        monkeypatch.setattr(common, "free_memory", lambda _, free=free: free / common.CACHE_SHARE)
+        assert (common.plan_cache(network, prompts, 10, 100) == (2, 16, 10)) == fits

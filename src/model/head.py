@@ -1,0 +1,48 @@
+"""From hidden states to log-probabilities, without ever holding all tokens' logits."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+Logits = Callable[[Tensor], Tensor]  # from [tokens, width] to [tokens, vocabulary]
+
+CPU_CHUNK_LOGITS = 2**23  # which stay in the processor's cache
+GPU_CHUNK_LOGITS = 2**26
+CHUNK_MULTIPLE = 32  # tokens, as matrix kernels like them
+SMALLEST_CHUNK = 64
+
+
+def picked_log_probs(logits_of: Logits, hidden: Tensor, targets: Tensor) -> Tensor:
+    log_probs = F.log_softmax(logits_of(hidden), -1, dtype=torch.float32)
+    return log_probs.gather(1, targets[:, None]).squeeze(1)
+
+
+def picked_log_probs_with_gradient(logits_of: Logits, hidden: Tensor, targets: Tensor) -> Tensor:
+    """Under a frozen head each token's gradient is known now, while its logits are at hand."""
+    detached = hidden.detach().requires_grad_()
+    logits = logits_of(detached)
+    all_log_probs = F.log_softmax(logits.detach(), -1, dtype=torch.float32)
+    log_probs = all_log_probs.gather(1, targets[:, None])
+    errors = all_log_probs.exp_().scatter_(1, targets[:, None], log_probs.expm1())  # probabilities less the target
+    (slope,) = torch.autograd.grad(logits, detached, errors.to(logits.dtype))
+
+    zeros_with_gradient = hidden - hidden.detach()
+    return log_probs.squeeze(1) - (zeros_with_gradient.float() * slope).sum(-1)
+
+
+def chunked_log_probs(logits_of: Logits, hidden: Tensor, targets: Tensor, vocabulary: int, *, trains: bool) -> Tensor:
+    """`trains` says whether the head has weights that need a gradient."""
+    compute: Callable[[Logits, Tensor, Tensor], Tensor] = picked_log_probs
+    if trains and torch.is_grad_enabled():
+        compute = functools.partial(checkpoint, picked_log_probs, use_reentrant=False)
+    elif hidden.requires_grad:
+        compute = picked_log_probs_with_gradient
+
+    tokens = (CPU_CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS) // vocabulary
+    size = max(tokens - tokens % CHUNK_MULTIPLE, SMALLEST_CHUNK)
+    chunks = zip(hidden.split(size), targets.split(size), strict=True)
+    return torch.cat([compute(logits_of, states, ids) for states, ids in chunks])

@@ -1,0 +1,102 @@
+"""Several of a model's LoRAs as one adapter that does the same, exactly: B1 A1 + B2 A2 = [B1 B2] [A1; A2]."""
+
+import copy
+import itertools
+from collections import Counter, defaultdict
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+from src.devices import whole
+from src.model.adapter_files import ADAPTER_PREFIX, TEXT_CLASS_GUARD, Adapter, lora_scale
+from src.model.adapters import Adapters
+from src.model.loading import model_class
+
+A_FACTORS = ("A.weight", "embedding_A")  # what follows ".lora_" in a weight's name
+B_FACTORS = ("B.weight", "embedding_B")
+
+
+def joined_adapter(adapters: Adapters, names: tuple[str, ...], base: str) -> Adapter:
+    """It has one rank and one scale, lora_alpha / r, which is all that some servers read."""
+    config = copy.deepcopy(adapters.peft.peft_config[names[0]])
+    # A lone adapter keeps its scale, so that it trains further at the same pace.
+    scale = lora_scale(config) if len(names) == 1 else 1
+    parts: dict[str, list[Tensor]] = defaultdict(list)
+    ranks: Counter[str] = Counter()  # of each adapted layer, over all adapters
+    for name in names:
+        for key, weight in adapters.weights(name).items():
+            path, _, factor = key.partition(".lora_")
+            own_scale = scale
+            if factor in (*A_FACTORS, "B.bias"):
+                own_scale = adapters.peft.get_submodule(path).scaling[name]
+            if factor in A_FACTORS:
+                ranks[path] += adapters.peft.get_submodule(path).r[name]
+            parts[key].append(whole(weight).cpu() * (own_scale / scale))
+
+    rank = max(ranks.values())
+    weights = {}
+    for key, own_parts in parts.items():
+        path, _, factor = key.partition(".lora_")
+        if factor in A_FACTORS:
+            weights[key] = padded_lora_a(torch.cat(own_parts), ranks[path], rank)
+        elif factor in B_FACTORS:
+            weights[key] = padded_lora_b(torch.cat(own_parts, 1), ranks[path], rank)
+        else:
+            (weights[key],) = own_parts
+
+    describe_plain_lora(config, rank, scale, base)
+    layers = {path.removeprefix(ADAPTER_PREFIX): adapters.peft.get_submodule(path) for path in ranks}
+    name_targets(config, adapters.model, layers)
+    return Adapter(config, weights)
+
+
+def padded_lora_a(lora_a: Tensor, own_rank: int, rank: int) -> Tensor:
+    """With rows of zeros. A stack of experts has one A for each."""
+    by_expert = lora_a.unflatten(0, (-1, own_rank)).movedim(1, -1)
+    return F.pad(by_expert, (0, rank - own_rank)).movedim(-1, 1).flatten(0, 1)
+
+
+def padded_lora_b(lora_b: Tensor, own_rank: int, rank: int) -> Tensor:
+    experts = lora_b.shape[1] // own_rank
+    return F.pad(lora_b.movedim(1, -1), (0, experts * (rank - own_rank))).movedim(-1, 1)
+
+
+def describe_plain_lora(config: Any, rank: int, scale: float, base: str) -> None:
+    alpha = float(scale * rank)
+    config.r = rank
+    config.lora_alpha = int(alpha) if alpha.is_integer() else alpha
+    config.use_rslora = False
+    config.rank_pattern = {}
+    config.alpha_pattern = {}
+    config.init_lora_weights = True
+    config.task_type = "CAUSAL_LM"
+    config.inference_mode = True
+    config.base_model_name_or_path = base
+    config.auto_mapping = None
+
+
+def name_targets(config: Any, model: Any, layers: dict[str, nn.Module]) -> None:
+    modules, parameters = [], []
+    for path, layer in layers.items():
+        if hasattr(layer, "parameter_name"):
+            parameters.append(f"{path.replace('.base_layer', '')}.{layer.parameter_name}")
+        else:
+            modules.append(path)
+    config.target_modules = target_names(model, modules)
+    config.target_parameters = sorted(parameters) or None
+    config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
+
+
+def target_names(model: Any, paths: list[str]) -> list[str]:
+    """Names under which PEFT finds these layers in this class, and fails on a class that names them otherwise."""
+    if model_class(model.config) is transformers.AutoModelForCausalLM:
+        short_names = {path.rpartition(".")[2] for path in paths}
+        parts = itertools.chain(model.named_modules(), model.named_parameters())  # experts are parameters
+        matched = {path for path, _ in parts if path.rpartition(".")[2] in short_names}
+        return sorted(short_names if matched == set(paths) else paths)
+    if "lm_head" in paths:
+        return [*sorted(paths), TEXT_CLASS_GUARD]
+    return sorted(paths)

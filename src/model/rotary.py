@@ -1,0 +1,82 @@
+"""Rotary position embeddings for queries and keys together, in a third of transformers' operators."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from src.libraries import replaced
+from src.patches import Forward, forward_replaced, model_functions, wrapped_forward
+
+ROTATION_NAME = "apply_rotary_pos_emb"
+
+
+def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: int) -> tuple[Tensor, Tensor]:
+    """Queries and keys are [batch, heads, tokens, size], and angles [batch, tokens, rotated size].
+
+    The first half of a head's rotated part pairs with its second half. A direction of -1 gives the transpose.
+    """
+    both = torch.cat([query.transpose(1, 2), key.transpose(1, 2)], 2)  # [batch, tokens, heads, size]
+    rotated_size = cos.shape[2]
+    half = rotated_size // 2
+    if rotated_size < both.shape[3]:
+        cos = F.pad(cos, (0, both.shape[3] - rotated_size), value=1.0)
+    first_sin, second_sin = sin[:, :, None].chunk(2, 3)[::direction]
+
+    result = both * cos[:, :, None]
+    result[..., :half].addcmul_(both[..., half:rotated_size], first_sin, value=-direction)
+    result[..., half:rotated_size].addcmul_(both[..., :half], second_sin, value=direction)
+    query, key = result.transpose(1, 2).split([query.shape[1], key.shape[1]], 1)
+    return query, key
+
+
+class Rotating(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(cos, sin)
+        return rotate(query, key, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        query_gradient, key_gradient = gradients
+        cos, sin = ctx.saved_tensors
+        return *rotate(query_gradient, key_gradient, cos, sin, -1), None, None
+
+
+def rotate_or(theirs: Forward, *inputs: Tensor, **options: object) -> Any:
+    """A call of any other form stays the model's."""
+    if options or [part.ndim for part in inputs if isinstance(part, Tensor)] != [4, 4, 3, 3] or len(inputs) != 4:
+        return theirs(*inputs, **options)
+    return Rotating.apply(*inputs)
+
+
+def rotates_alike(theirs: Forward) -> bool:
+    """Some models pair neighbours, and some functions take other arguments."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(shape, generator=generator) for shape in ((1, 4, 3, 8), (1, 2, 3, 8), (1, 3, 8), (1, 3, 8))]
+    with contextlib.suppress(TypeError, ValueError, RuntimeError, IndexError):
+        return torch.allclose(torch.cat(theirs(*inputs), 1), torch.cat(Rotating.apply(*inputs), 1), atol=1e-5)
+    return False
+
+
+@contextlib.contextmanager
+def joint_rotation(layers: Sequence[nn.Module]) -> Iterator[None]:
+    """Only while one of these layers runs, since other models of the process use the same function."""
+    names = model_functions(layers[0]) if layers else {}
+    if ROTATION_NAME not in names or not rotates_alike(names[ROTATION_NAME]):
+        yield
+        return
+    ours = {ROTATION_NAME: functools.partial(rotate_or, names[ROTATION_NAME])}
+
+    def with_our_rotation(forward: Forward, *inputs: object, **options: object) -> Any:
+        with replaced(names, **ours):
+            return forward(*inputs, **options)
+
+    with contextlib.ExitStack() as patches:
+        for layer in layers:
+            patches.enter_context(forward_replaced(layer, wrapped_forward(layer, with_our_rotation)))
+        yield

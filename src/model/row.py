@@ -1,0 +1,159 @@
+"""Sequences side by side in one row, and the parts of a layer that must keep them apart."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from src.devices import to_device
+from src.model.attention import AttentionSpec, attend_segment, has_flash_attention
+from src.model.delta_rule import DeltaInputs, SequenceTree, delta_rule_by_fla, delta_rule_in_chunks
+from src.patches import Segments, flash_attention
+from src.sequences import Example, sequences_of
+
+NOTHING = -1  # the place of what comes before a sequence's first token
+
+
+class Kernels(NamedTuple):
+    """Those of a GPU that have passed their checks."""
+
+    flash: bool = False
+    fla: bool = False  # flash-linear-attention
+
+
+class Heads(NamedTuple):
+    count: int
+    size: int
+
+
+class AttentionLayer(NamedTuple):
+    spec: AttentionSpec
+    query: Heads
+    key: Heads
+    value: Heads
+
+
+class DeltaLayer(NamedTuple):
+    key: Heads
+    value: Heads
+
+
+def heads_of(states: Tensor) -> Heads:
+    return Heads(*states.shape[-2:])
+
+
+def shared_tokens(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+class Row:
+    """Each sequence is a prompt with one answer, without the beginning that it shares with the one before.
+
+        sequences   a b c d     a b c e     a f g
+        row         a b c d           e       f g
+        places      0 1 2 3     0 1 2 4     0 5 6
+
+    So a pair's prompt is there once, and so is a system prompt. An answer's last token predicts nothing and is left
+    out. Each sequence is one segment of attention: its new tokens are the queries, and all its tokens are the keys.
+    """
+
+    def __init__(self, examples: Sequence[Example], device: torch.device, kernels: Kernels | None = None) -> None:
+        self.device = device
+        self.kernels = kernels or Kernels()
+        self.seen: list[AttentionLayer | DeltaLayer] = []  # the layers that have run
+        self.places: list[np.ndarray] = []  # for each sequence, where its tokens lie in the row
+        self.segments: list[np.ndarray] = []  # those of the sequences that add tokens
+        self.query_lengths: list[int] = []
+
+        ids, positions, predictors = [], [], []
+        previous = places = np.zeros(0, np.int64)
+        length = 0
+        for prompt, answer in sequences_of(examples):
+            sequence = np.concatenate([prompt, answer[:-1]])
+            shared = shared_tokens(sequence, previous)
+            added = len(sequence) - shared
+            places = np.concatenate([places[:shared], np.arange(length, length + added)])
+            self.places.append(places)
+            predictors.append(places[len(prompt) - 1 :])
+            if added:
+                ids.append(sequence[shared:])
+                positions.append(np.arange(shared, len(sequence)))
+                self.segments.append(places)
+                self.query_lengths.append(added)
+            previous = sequence
+            length += added
+
+        self.key_lengths = [len(segment) for segment in self.segments]
+        self.ids = self.put(*ids)[None]
+        self.positions = self.put(*positions)[None]
+        self.keys = self.put(*self.segments)
+        self.predictors = self.put(*predictors)  # for each answer token, the place whose state predicts it
+        self.distinct_predictors = self.put(np.unique(np.concatenate(predictors)))
+
+    def put(self, *arrays: np.ndarray) -> Tensor:
+        return to_device(arrays, self.device)
+
+    @functools.cached_property
+    def flash_segments(self) -> Segments:
+        query_starts = self.put(np.cumsum([0, *self.query_lengths])).int()
+        key_starts = self.put(np.cumsum([0, *self.key_lengths])).int()
+        return Segments(query_starts, key_starts, max(self.query_lengths), max(self.key_lengths))
+
+    @functools.cached_property
+    def tree(self) -> SequenceTree:
+        return SequenceTree(self.places, self.device)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        """In: [1, heads, tokens, size]. Out: [tokens, heads, size]."""
+        query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+        self.seen.append(AttentionLayer(spec, heads_of(query), heads_of(key), heads_of(value)))
+        if self.key_lengths != self.query_lengths:
+            places = self.keys.to(key.device)
+            key = key.index_select(0, places)
+            value = value.index_select(0, places)
+        if self.kernels.flash and spec.is_plain and has_flash_attention(query, value):
+            output, _ = flash_attention(query, key, value, self.flash_segments, spec.scale, window=spec.window)
+            return output
+
+        parts = (query.split(self.query_lengths), key.split(self.key_lengths), value.split(self.key_lengths))
+        return torch.cat([attend_segment(*segment, spec) for segment in zip(*parts, strict=True)])
+
+    def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
+        """A causal convolution over [tokens, channels]. Each segment gets the inputs before it as a run-up."""
+        run_up = convolution.kernel_size[0] - 1
+        widths = [run_up + added for added in self.query_lengths]
+        with_run_up = gather_or_zeros(inputs, self.put(*map(last_places, self.segments, widths)))
+        outputs = depthwise_convolution(convolution, with_run_up[None])[0]
+
+        starts = np.cumsum([0, *widths[:-1]])
+        wanted = [np.arange(start, start + added) for start, added in zip(starts, self.query_lengths, strict=True)]
+        return outputs.index_select(0, self.put(*wanted).to(inputs.device))
+
+    def delta_rule(self, inputs: DeltaInputs) -> Tensor:
+        return self.delta_rule_and_states(inputs, keep_states=False)[0]
+
+    def delta_rule_and_states(self, inputs: DeltaInputs, *, keep_states: bool) -> tuple[Tensor, list[Tensor]]:
+        self.seen.append(DeltaLayer(heads_of(inputs.key), heads_of(inputs.value)))
+        rule = delta_rule_by_fla if self.kernels.fla else delta_rule_in_chunks
+        return rule(inputs, self.tree, keep_states=keep_states)
+
+
+def last_places(places: np.ndarray, count: int) -> np.ndarray:
+    return np.concatenate([np.full(count, NOTHING), places])[-count:]
+
+
+def gather_or_zeros(states: Tensor, places: Tensor) -> Tensor:
+    return F.pad(states, (0, 0, 1, 0)).index_select(0, places.to(states.device) - NOTHING)
+
+
+def depthwise_convolution(convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
+    """Over [batch, tokens, channels], without padding."""
+    channels_first = inputs.mT.to(convolution.weight.dtype)
+    outputs = F.conv1d(channels_first, convolution.weight, convolution.bias, groups=inputs.shape[2])
+    return outputs.mT.to(inputs.dtype)

@@ -1,0 +1,45 @@
+"""From logits and uniform numbers to tokens."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+LONGEST_BLOCK = 256  # entries of the vocabulary
+
+
+def crossing(masses: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """In each row, the first place at which the running sum reaches the target, and the share of it that this takes."""
+    totals = masses.cumsum(1)
+    target = target * totals[:, -1:]
+    place = torch.searchsorted(totals, target).clamp(max=masses.shape[1] - 1)
+    mass = masses.gather(1, place)
+    share = 1 - (totals.gather(1, place) - target) / mass
+    return place, share.nan_to_num(1.0).clamp(torch.finfo(share.dtype).eps, 1)
+
+
+def quantile_places(probs: Tensor, quantiles: Tensor) -> Tensor:
+    """First the block and then the place in it, since a running sum over a whole vocabulary is slow."""
+    blocks = probs.unflatten(1, (-1, math.gcd(probs.shape[1], LONGEST_BLOCK)))
+    block, share = crossing(blocks.sum(2), quantiles)
+    within = blocks.gather(1, block[:, :, None].expand(-1, -1, blocks.shape[2]))[:, 0]
+    place, _ = crossing(within, share)
+    return block * blocks.shape[2] + place
+
+
+def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor, Tensor]:
+    """A token for each row, its log-probability over the whole vocabulary, and the row's entropy."""
+    if temperature != 1:
+        logits = logits.float() / temperature
+    log_probs = F.log_softmax(logits, -1, dtype=torch.float32)
+    probs = log_probs.exp()
+    entropy = -torch.linalg.vecdot(probs, log_probs)
+    quantiles = 1 - uniform[:, None]  # above 0, so that a token without probability is never drawn
+    if top_p < 1:
+        probs, order = probs.sort(-1, descending=True)
+        nucleus = probs * (probs.cumsum(-1) - probs < top_p)
+        tokens = order.gather(1, quantile_places(nucleus, quantiles))
+    else:
+        tokens = quantile_places(probs, quantiles)
+    return tokens[:, 0], log_probs.gather(1, tokens)[:, 0], entropy

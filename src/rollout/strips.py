@@ -1,0 +1,185 @@
+"""The decoder's cache: a strip of slots for each prompt and for each response, and attention over strips."""
+
+import functools
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from src.devices import to_device
+from src.model.attention import AttentionSpec, additive_mask, attention_with_log_sum
+from src.patches import Segments, flash_attention
+
+Array = TypeVar("Array", np.ndarray, Tensor)
+SLOT_MULTIPLE = 16  # which attention kernels want of a mask's width
+
+
+def whole_slots(count: int) -> int:
+    return count + -count % SLOT_MULTIPLE
+
+
+class Entry(NamedTuple):
+    """Names something that a layer keeps."""
+
+    kind: str
+    call: int  # the layer's place in a pass, since some models run one module several times
+
+
+class Readers(NamedTuple, Generic[Array]):
+    """Which strip each row of a step reads. Rows that read one strip are neighbours, and form a run."""
+
+    strip: Array  # [rows]
+    length: Array  # [rows]: the strip's filled slots
+    position: Array  # [rows]: of the row's token, counted from the strip's first slot
+    run_starts: Array  # [rows + 1], filled up with the number of rows
+    seating: Array  # [strips, seats]: each strip's rows, filled up with row 0
+    seat: Array  # [rows]: its place in the flattened seating
+
+
+class Strips:
+    """Equally long strips, each lent to one holder at a time. A kept tensor's first dimension is the strip.
+
+    strip 0:  k k k k k . . .      k is a token's key and value, and . is free
+    strip 1:  k k . . . . . .
+    spare:    k . . . . . . .      for the idle rows that fill a graph's batch
+    """
+
+    def __init__(self, count: int, capacity: int, holders: int, *, has_spare: bool = False) -> None:
+        self.count = count + has_spare
+        self.capacity = whole_slots(capacity)
+        self.free = list(reversed(range(count)))
+        self.strip_of = np.full(holders, -1)
+        self.tensors: dict[Entry, Tensor] = {}
+
+    def lend(self, holders: np.ndarray) -> None:
+        self.strip_of[holders] = [self.free.pop() for _ in holders]
+
+    def take_back(self, holders: np.ndarray) -> None:
+        self.free += self.strip_of[holders].tolist()
+        self.strip_of[holders] = -1
+
+    def drop_free(self) -> None:
+        holders = np.flatnonzero(self.strip_of >= 0)
+        for name, tensor in self.tensors.items():
+            self.tensors[name] = tensor.index_select(0, to_device([self.strip_of[holders]], tensor.device))
+        self.strip_of[holders] = np.arange(len(holders))
+        self.count = len(holders)
+        self.free = []
+
+    def tensor(self, name: Entry, like: Tensor, *, has_slots: bool = False) -> Tensor:
+        """[strips, ...], or [strips, slots, ...], for entries such as those along the first dimension of `like`."""
+        if name not in self.tensors:
+            leading = (self.count, self.capacity) if has_slots else (self.count,)
+            self.tensors[name] = like.new_zeros(*leading, *like.shape[1:])
+        return self.tensors[name]
+
+    def write(self, name: Entry, slots: Tensor, entries: Tensor) -> Tensor:
+        """`slots` count through all strips. Returns all that is kept under that name."""
+        stored = self.tensor(name, entries, has_slots=True)
+        stored.flatten(0, 1).index_copy_(0, slots.to(entries.device), entries)
+        return stored
+
+    def readers(
+        self, holders: np.ndarray, lengths: np.ndarray, positions: np.ndarray, rows: int, seats: int
+    ) -> Readers[np.ndarray]:
+        """The first rows read their holders' strips. The idle ones after them read one slot of the last strip."""
+        strips = self.strip_of[holders]
+        live = np.arange(len(strips))
+        starts_run = np.diff(strips, prepend=-1) != 0
+        live_starts = live[starts_run]
+        seat = strips * seats + live - live_starts[starts_run.cumsum() - 1]
+        seating = np.zeros(self.count * seats, np.int64)
+        seating[seat] = live
+
+        def filled_up(values: np.ndarray, filler: int, length: int = rows) -> np.ndarray:
+            return np.concatenate([values, np.full(length - len(values), filler)])
+
+        return Readers(
+            strip=filled_up(strips, self.count - 1),
+            length=filled_up(lengths, 1),
+            position=filled_up(positions, 0),
+            run_starts=filled_up(np.concatenate([live_starts, np.arange(len(live), rows)]), rows, rows + 1),
+            seating=seating.reshape(self.count, seats),
+            seat=filled_up(seat, 0),
+        )
+
+
+class PartialAttention(NamedTuple):
+    """Over some of the keys. The query heads that share a key head count as tokens, so its keys are read once."""
+
+    output: Tensor  # [rows, query heads of a key head, key heads, size]
+    log_sum: Tensor  # [rows, query heads of a key head, key heads], of the exponentials of the scores
+
+
+class StripReader:
+    """Attention over one kind of strips during one step. What all layers need alike is worked out once."""
+
+    def __init__(self, readers: Readers[Tensor], capacity: int, span: int) -> None:
+        """Without flash attention, the first `span` slots of every strip are read."""
+        self.readers = readers
+        self.capacity = capacity
+        self.span = span
+        self.first_visible = functools.cache(self.find_first_visible)
+        self.segments = functools.cache(self.make_segments)
+        self.mask = functools.cache(self.make_mask)
+
+    def find_first_visible(self, window: int | None) -> Tensor:
+        """[rows]. No kernel copes with a row that sees nothing, so each sees at least its strip's last token."""
+        if not window:
+            return torch.zeros_like(self.readers.length)
+        return torch.minimum(self.readers.position + 1 - window, self.readers.length - 1).clamp(min=0)
+
+    def is_out_of_sight(self, window: int) -> Tensor:
+        return self.readers.position + 1 - window >= self.readers.length
+
+    def make_segments(self, window: int | None, group: int, device: torch.device) -> Segments:
+        readers = self.readers
+        rows, seats = len(readers.strip), readers.seating.shape[1]
+        run_starts = readers.run_starts
+        if window:  # then each row sees other slots
+            run_starts = torch.arange(rows + 1, device=run_starts.device)
+        leaders = run_starts.clamp(max=rows - 1)
+        first = self.first_visible(window)
+        return Segments(
+            query_starts=(run_starts * group).to(device, torch.int32),
+            key_starts=(readers.strip * self.capacity + first)[leaders].to(device, torch.int32),
+            longest_query=group if window else group * seats,
+            longest_key=self.capacity,
+            key_counts=(readers.length - first)[leaders[:-1]].to(device, torch.int32),
+        )
+
+    def make_mask(self, window: int | None, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """[strips, 1, seats x group, span]"""
+        seating = self.readers.seating[:, :, None]
+        slots = torch.arange(self.span, device=seating.device)
+        is_visible = (slots >= self.first_visible(window)[seating]) & (slots < self.readers.length[seating])
+        return additive_mask(is_visible, dtype).repeat_interleave(group, 1)[:, None].to(device)
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec, flash: bool) -> PartialAttention:
+        """The query is laid out like the output. Keys and values are [strips, slots, key heads, size]."""
+        rows, group = query.shape[:2]
+        if flash:
+            segments = self.segments(spec.window, group, query.device)
+            flat = (part.flatten(0, 1) for part in (query, keys, values))
+            output, log_sum = flash_attention(*flat, segments, spec.scale, causal=False)
+            return PartialAttention(output.unflatten(0, (rows, group)), log_sum.T.unflatten(0, (rows, group)))
+
+        seated = query[self.readers.seating.to(query.device)].flatten(1, 2)  # [strips, seats x group, key heads, size]
+        heads_first = (part.transpose(1, 2) for part in (seated, keys[:, : self.span], values[:, : self.span]))
+        results = attention_with_log_sum(*heads_first, self.mask(spec.window, group, query.dtype, query.device), spec)
+        seat = self.readers.seat.to(query.device)
+        output, log_sum = (part.transpose(1, 2).unflatten(1, (-1, group)).flatten(0, 1)[seat] for part in results)
+        return PartialAttention(output, log_sum)
+
+
+def merged_attention(first: PartialAttention, second: PartialAttention, sinks: Tensor | None) -> Tensor:
+    """Attention over both parts' keys, [rows, key heads, query heads of a key head, size]."""
+    second_share = torch.sigmoid(second.log_sum - first.log_sum)
+    output = torch.lerp(first.output, second.output, second_share[..., None].to(first.output.dtype))
+    if sinks is not None:
+        log_sum = torch.logaddexp(first.log_sum, second.log_sum)
+        sinks = sinks.view(log_sum.shape[2], log_sum.shape[1]).T
+        output = output * F.sigmoid(log_sum - sinks)[..., None].to(output.dtype)
+    return output.transpose(1, 2)
