@@ -90,6 +90,8 @@ gc.enable()
 # ---- src/errors.py ---------------------------------------------------------------------------------------------------
 # What the user is told: mistakes in the input, and progress.
 
+CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the line break
+
 
 class UserError(Exception):
     """A mistake in the input. Its message names the cause and what to do."""
@@ -113,7 +115,7 @@ def shows_bars() -> bool:
 
 def printable(text: str) -> str:
     """With control characters spelled out, so that data can't steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
+    return CONTROL_CHARACTER.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
 RECORDINGS: list[list[str]] = []
@@ -521,6 +523,7 @@ def local_part(tensor: Any) -> Tensor:
 # Writing files that are whole once they have their names, whenever the machine dies.
 
 PARTIAL = ".partial-"
+DISK_FULL = re.compile("No space|quota|file write failed|unexpected pos")  # the last two are torch's words for it
 
 
 def discard(path: Path) -> None:
@@ -534,8 +537,7 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:
-        is_full = re.search("No space|quota|file write failed|unexpected pos", str(error))  # the last two are torch's
-        advice = "Free space" if is_full else "Mend that"
+        advice = "Free space" if DISK_FULL.search(str(error)) else "Mend that"
         raise SystemExit(f"error: can't write {path}: {first_line(error)}. {advice}, then run again.") from error
 
 
@@ -562,10 +564,12 @@ def put_in_place(partial: Path, path: Path) -> None:
 def remove_whole(path: Path) -> None:
     """Under another name, so that a kill leaves no half of it."""
     if path.exists():
-        discard(path.rename(path.with_name(f"{PARTIAL}old-{path.name}")))
+        hidden = path.with_name(f"{PARTIAL}old-{path.name}")
+        path.rename(hidden)
+        discard(hidden)
 
 
-def write_atomically(path: Path, write: Callable[[Path], Any]) -> None:
+def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
     with staged(path) as partial:
         write(partial)
         put_in_place(partial, path)
@@ -575,12 +579,14 @@ def write_text(path: Path, text: str) -> None:
     write_atomically(path, lambda partial: partial.write_text(text, encoding="utf-8"))
 
 
-def write_json(path: Path, content: Any) -> None:
+def write_json(path: Path, content: object) -> None:
     write_text(path, json.dumps(content, indent=2) + "\n")
 
 
 def public_name(name: str) -> str:
-    is_local = os.path.exists(name.rpartition(":")[0] or name) or name.startswith(("/", ".", "~"))
+    """A local path is cut to its last part, since its folders are nobody else's business."""
+    path = name.rpartition(":")[0] or name  # a reward function is named as FILE:NAME
+    is_local = os.path.exists(path) or name.startswith(("/", ".", "~"))
     return Path(name).name if is_local else name
 
 
@@ -588,16 +594,19 @@ def public_name(name: str) -> str:
 # From the fields of frozen dataclasses to a command line.
 
 
-def bounded(kind: type, low: float, high: float = math.inf, *, ends: str = "[]") -> Callable[[str], Any]:
+def bounded(kind: type, low: float, high: float = math.inf, *, ends: str = "[]") -> Callable[[str], float]:
     """An argparse type for a finite number in an interval. In `ends`, a round bracket excludes that end."""
+    excludes_low = ends[0] == "("
+    excludes_high = ends[1] == ")"
+    limits = f"above {low}" if excludes_low else f"at least {low}"
+    if high < math.inf:
+        limits += f" and below {high}" if excludes_high else f" and at most {high}"
 
-    def number(text: str) -> Any:
+    def number(text: str) -> float:
         value = kind(text)
-        on_open_end = (value == low and ends[0] == "(") or (value == high and ends[1] == ")")
-        if not (math.isfinite(value) and low <= value <= high) or on_open_end:
-            limits = f"{'above' if ends[0] == '(' else 'at least'} {low}"
-            if high < math.inf:
-                limits += f" and {'below' if ends[1] == ')' else 'at most'} {high}"
+        is_within = math.isfinite(value) and low <= value <= high
+        is_excluded = (excludes_low and value == low) or (excludes_high and value == high)
+        if not is_within or is_excluded:
             raise argparse.ArgumentTypeError(f"must be {limits}, not {text}")
         return value
 
@@ -618,13 +627,20 @@ def flag(default: Any, text: str, *, free: bool = False, needs: str = "", unless
     `neutral`: the value that a run from before this flag had, where that is not the default.
     `needs`, `unless`: other flags, of which it has an effect only with one, or with none.
     """
-    details = {"help": text, "free": free, "needs": needs.split(), "unless": unless.split()}
-    details["neutral"] = parsing.pop("neutral", default)
+    neutral = parsing.pop("neutral", default)
     if default is False:
         parsing.setdefault("action", "store_true")
     if default == ():
         parsing |= {"action": "extend", "nargs": "+"}
-    return dataclasses.field(default=default, metadata=details | {"parsing": parsing})
+    metadata = {
+        "help": text,
+        "free": free,
+        "needs": needs.split(),
+        "unless": unless.split(),
+        "neutral": neutral,
+        "parsing": parsing,
+    }
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def spelled(name: str) -> str:
@@ -632,25 +648,31 @@ def spelled(name: str) -> str:
 
 
 def flags_of(groups: Iterable[Any]) -> dict[str, dataclasses.Field]:
-    return {field.name: field for group in groups for field in dataclasses.fields(group) if field.metadata}
+    """The fields of these dataclasses, or of their instances, that were declared with `flag`."""
+    flags = {}
+    for group in groups:
+        for field in dataclasses.fields(group):
+            if field.metadata:
+                flags[field.name] = field
+    return flags
 
 
-def add_flags(parser: argparse.ArgumentParser, group: Any, defaults: Mapping[str, Any], without: Sequence[str]) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser, group: type, defaults: Mapping[str, object], without: Sequence[str]
+) -> None:
     """The parser returns only what was given."""
-    add = parser.add_argument_group(group.__doc__).add_argument
+    section = parser.add_argument_group(group.__doc__)
     for name, field in flags_of([group]).items():
-        if name not in without:
-            default = defaults.get(name, field.default)
-            shown = "" if default in (None, ()) or default is False else f" (default: {default})"
-            add(
-                spelled(name),
-                default=argparse.SUPPRESS,
-                help=field.metadata["help"] + shown,
-                **field.metadata["parsing"],
-            )
+        if name in without:
+            continue
+        text = field.metadata["help"]
+        default = defaults.get(name, field.default)
+        if default not in (None, ()) and default is not False:
+            text += f" (default: {default})"
+        section.add_argument(spelled(name), default=argparse.SUPPRESS, help=text, **field.metadata["parsing"])
 
 
-def ignored_flags(groups: Sequence[Any], values: Mapping[str, Any], argv: Sequence[str]) -> Iterator[str]:
+def ignored_flags(groups: Sequence[object], values: Mapping[str, object], argv: Sequence[str]) -> Iterator[str]:
     """A sentence for each flag that was given and has no effect."""
 
     def is_on(name: str) -> bool:
@@ -658,11 +680,14 @@ def ignored_flags(groups: Sequence[Any], values: Mapping[str, Any], argv: Sequen
 
     counts = Counter(word.partition("=")[0].replace("--no-", "--", 1) for word in argv)
     for name, field in flags_of(groups).items():
-        if not counts[spelled(name)]:
+        times_given = counts[spelled(name)]
+        if not times_given:
             continue
-        if counts[spelled(name)] > 1 and field.default != ():
+        may_repeat = field.default == ()
+        if times_given > 1 and not may_repeat:
             yield f"{spelled(name)} is given more than once: {values[name]} counts."
-        if (needs := field.metadata["needs"]) and not any(map(is_on, needs)):
+        needs = field.metadata["needs"]
+        if needs and not any(map(is_on, needs)):
             yield f"{spelled(name)} has no effect without {spelled(needs[0])}."
         for other in filter(is_on, field.metadata["unless"]):
             yield f"{spelled(name)} has no effect with {spelled(other)}."
@@ -852,16 +877,14 @@ def check_combinations(options: Options) -> None:
         raise UserError("--prompt needs --eval-only. To train, give --data.")
 
 
-# ---- src/data/records.py ---------------------------------------------------------------------------------------------
-# From any container to dictionaries.
+# ---- src/data/selection.py -------------------------------------------------------------------------------------------
+# Which part of a source is wanted: its split, and the files that hold it.
 
-Record = dict[str, Any]
-MAX_RECORD_CHARACTERS = 4_000_000
-TOO_LARGE = f"larger than the limit of {MAX_RECORD_CHARACTERS:,} characters a record. Shorten or remove it."
 FILE_KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
-TOOL_FIELDS = ("tools", "functions", "tool_calls", "function_call")
-WRAPPERS = ("data", "records", "rows", "examples", "items", "samples", "pairs", "dataset", "instances")
+NOT_DATA = re.compile(r"(^|/)(\.|__macosx|dataset_info)")  # hidden files, and what macOS and `datasets` add
+NAMED_FILES = 10  # in a message
+NUMBER_WIDTH = 20  # digits, more than any number in a file's name has
 
 
 class Selection(NamedTuple):
@@ -873,8 +896,13 @@ class Selection(NamedTuple):
     config: str | None
     header_score: Callable[[list[str]], int]  # how many of a row's cells are known column names
 
+    @property
+    def split_name(self) -> str:
+        return self.split or self.default_split
+
     def pick(self, names: Collection[str]) -> str:
-        if (split := self.split or self.default_split) not in names:
+        split = self.split_name
+        if split not in names:
             raise UserError(f"no split {split!r}. Pick one of {', '.join(map(str, names))} with {self.flag}.")
         return split
 
@@ -889,14 +917,275 @@ def kind_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def glob_files(pattern: Path) -> list[Path]:
+    return [Path(name) for name in glob.glob(str(pattern), recursive=True) if os.path.isfile(name)]
+
+
+def find_files(path: Path, wanted: Selection) -> list[Path]:
+    """What a glob matches, or a folder's data files."""
+    if path.is_dir():
+        files = files_of_split(path, wanted)
+    else:
+        wanted.refuse_split()
+        files = glob_files(path)
+    if not files:
+        raise UserError("no such file, and no folder of data files.")
+    return sorted(files, key=natural_order)
+
+
+def natural_order(file: Path) -> list[str]:
+    """A key that puts part-2 before part-10."""
+    return [part.zfill(NUMBER_WIDTH) for part in re.split(r"(\d+)", str(file))]
+
+
+def split_named(name: str, splits: Collection[str] = SPLITS) -> str | None:
+    """The split that is a word of a file's name, as "train" is of "training_set.csv" but not of "restrain.csv"."""
+    any_split = "|".join(map(re.escape, splits))
+    found = re.search(rf"(?<![a-z])({any_split})(ing)?(?![a-z])", name)
+    return found[1] if found else None
+
+
+def data_files_in(folder: Path) -> dict[Path, str]:
+    """Each with its name below the folder, in lower case."""
+    names = {}
+    for file in folder.rglob("*"):
+        name = file.relative_to(folder).as_posix().lower()
+        if file.is_file() and kind_of(file) in FILE_KINDS and not NOT_DATA.search(name):
+            names[file] = name
+    return names
+
+
+def files_of_split(folder: Path, wanted: Selection) -> list[Path]:
+    """Where the files' names tell splits apart, only one is taken. A file that names none is training data."""
+    names = data_files_in(folder)
+    split = wanted.split_name
+    chosen = [file for file, name in names.items() if split_named(name, [split.lower()])]
+    if split == "train":
+        chosen += [file for file, name in names.items() if not split_named(name)]
+
+    if not chosen:
+        found_splits = set(filter(None, map(split_named, names.values())))
+        if wanted.split and not found_splits:
+            wanted.refuse_split()
+        elif wanted.split or len(found_splits) > 1:
+            wanted.pick(sorted(found_splits))
+        return list(names)
+
+    left_out = sorted(names[file] for file in names.keys() - chosen)
+    if left_out:
+        say(f"left out, as not of the split {split}: {', '.join(left_out[:NAMED_FILES])}")
+    return chosen
+
+
+# ---- src/data/json_files.py ------------------------------------------------------------------------------------------
+# The records of a JSON file: one a line, in an array, or in one object.
+
+WRAPPERS = ("data", "records", "rows", "examples", "items", "samples", "pairs", "dataset", "instances")
+VALUE_START = re.compile(r"[^\s,]")
+
+
+def read_json(file: TextIO, wanted: Selection) -> Iterator[Any]:
+    values = json_values(file)
+    head = list(itertools.islice(values, 2))  # enough to tell whether the file is one value
+    is_one_object = len(head) == 1 and isinstance(head[0], dict)
+    whole_file = head[0] if is_one_object else {}
+    if holds_splits(whole_file):
+        yield from whole_file[wanted.pick(whole_file)]
+        return
+    wanted.refuse_split()
+    if whole_file:
+        yield from unwrap(whole_file)
+        return
+    for value in itertools.chain(head, values):
+        if isinstance(value, list):
+            yield from value
+        else:
+            yield value
+
+
+def json_values(file: TextIO) -> Iterator[Any]:
+    """A line at a time for as long as that works, and then from the rest of the file."""
+    lines_before = 0
+    try:
+        for line in file:
+            try:
+                if line.strip():
+                    yield json.loads(line)
+            except json.JSONDecodeError:
+                yield from values_in_text((line + file.read()).rstrip())
+            lines_before += 1
+    except json.JSONDecodeError as error:
+        where = f"line {lines_before + error.lineno}, column {error.colno}"
+        raise UserError(f"{where}: {error.msg}. Expected JSON objects, in an array or one after another.") from error
+    except RecursionError as error:
+        raise UserError(f"line {lines_before + 1}: nested too deeply to be a record.") from error
+
+
+def values_in_text(text: str) -> Iterator[Any]:
+    """With spaces or commas between them."""
+    decoder = json.JSONDecoder()
+    end = 0
+    while found := VALUE_START.search(text, end):
+        value, end = decoder.raw_decode(text, found.start())
+        yield value
+
+
+def is_message(value: object) -> bool:
+    return isinstance(value, dict) and ("role" in value or "from" in value)
+
+
+def holds_splits(value: dict[str, Any]) -> bool:
+    return not value.keys().isdisjoint(SPLITS) and all(isinstance(part, list) for part in value.values())
+
+
+def is_column(value: object) -> bool:
+    """A list with something for each record, and not the messages of one."""
+    return isinstance(value, list) and not (value and is_message(value[0]))
+
+
+def unwrap(value: dict[str, Any]) -> list[Any]:
+    """The records of a file that is one object: a wrapper, one of pandas' layouts, or itself the only record."""
+    # {"columns": ["prompt"], "data": [["Hi"]]}
+    if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
+        return [dict(zip(value["columns"], row, strict=True)) for row in value["data"]]
+
+    # {"data": [{"prompt": "Hi"}]}
+    for name, part in value.items():
+        is_records = is_column(part) and all(isinstance(record, dict) for record in part)
+        if is_records and (name.lower() in WRAPPERS or len(value) == 1):
+            return part
+
+    parts = list(value.values())
+    if all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):
+        # {"prompt": {"0": "Hi"}}
+        if all(key.isdigit() for key in parts[0]):
+            return [{name: column[row] for name, column in value.items()} for row in parts[0]]
+        # {"first": {"prompt": "Hi"}}
+        if is_column(parts):
+            return parts
+
+    # {"prompt": ["Hi"]}
+    if all(is_column(part) and len(part) == len(parts[0]) for part in parts):
+        return [dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True)]
+    return [value]
+
+
+# ---- src/data/tables.py ----------------------------------------------------------------------------------------------
+# The records of a CSV or TSV file, as people and spreadsheets save it.
+
+CELL_SEPARATORS = ",;\t|"
+# The header is looked for in the beginnings of the first lines.
+HEADER_LINES = 30
+HEADER_CHARACTERS = 10_000
+
+
+class TableHeader(NamedTuple):
+    lines_before: int
+    separator: str
+    # A space may begin an answer. It belongs to the separator where the header has one after each.
+    is_spaced: bool
+
+
+def find_header(file: TextIO, wanted: Selection) -> TableHeader:
+    """The line that names the columns, below any title."""
+    lines = [line[:HEADER_CHARACTERS] for line in itertools.islice(file, HEADER_LINES)]
+    if not lines:
+        return TableHeader(0, ",", is_spaced=False)
+
+    def fitness(candidate: tuple[int, str]) -> tuple[int, int, int]:
+        """The most known names win, then the earliest line, and then the most cells."""
+        index, separator = candidate
+        cells = next(csv.reader([lines[index]], delimiter=separator))
+        return wanted.header_score(cells), -index, len(cells)
+
+    indices = [index for index, line in enumerate(lines) if may_be_header(line)]
+    index, separator = max(itertools.product(indices, CELL_SEPARATORS), key=fitness, default=(0, ","))
+    later_names = lines[index].rstrip(f"{separator} \r\n").split(separator)[1:]
+    is_spaced = bool(later_names) and all(name.startswith(" ") for name in later_names)
+    return TableHeader(index, separator, is_spaced)
+
+
+def may_be_header(line: str) -> bool:
+    is_empty = not line.strip(f"{CELL_SEPARATORS} \n")
+    is_hint_for_excel = line.lower().startswith(("sep=", '"sep='))
+    return not (is_empty or is_hint_for_excel)
+
+
+def csv_reader(file: TextIO, header: TableHeader, *, has_quoting: bool) -> Any:
+    """From the header's line on."""
+    file.seek(0)
+    return csv.reader(
+        itertools.islice(file, header.lines_before, None),
+        delimiter=header.separator,
+        skipinitialspace=header.is_spaced,
+        quoting=csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE,
+        strict=True,
+    )
+
+
+def has_bare_quotes(rows: Iterable[list[str]]) -> bool:
+    """Whether text follows a cell's closing quote, which no program that quotes cells writes."""
+    try:
+        for _ in rows:
+            pass
+    except csv.Error as error:
+        return "expected after" in str(error)
+    return False
+
+
+def read_table(file: TextIO, wanted: Selection, longest_cell: int) -> Iterator[dict[str, str]]:
+    wanted.refuse_split()
+    csv.field_size_limit(longest_cell)
+    header = find_header(file, wanted)
+    # With tabs, some programs quote cells, as in CSV, and others never do.
+    is_unquoted = header.separator == "\t" and has_bare_quotes(csv_reader(file, header, has_quoting=True))
+    if is_unquoted:
+        say("This table doesn't quote its cells, so quotes in it are text.")
+    reader = csv_reader(file, header, has_quoting=not is_unquoted)
+    rows = (row for row in reader if any(cell.strip() for cell in row))
+    try:
+        names: list[str] = next(rows, [])
+        repeated = {name for name in names if name.strip() and names.count(name) > 1}
+        if repeated:
+            raise UserError(f"the header must name each column once, but repeats {', '.join(sorted(repeated))}.")
+        for row in rows:
+            unmatched = names[len(row) :] + row[len(names) :]
+            if "".join(unmatched).strip():
+                raise UserError(
+                    f"line {header.lines_before + reader.line_num} has {len(row)} cells, but line "
+                    f"{header.lines_before + 1} names {len(names)} columns. A cell with {header.separator!r} or a line "
+                    "break in it must be in quotes."
+                )
+            if row != names:  # tables that were pasted together repeat their header
+                yield dict(zip(names, row, strict=False))
+    except csv.Error as error:
+        line = header.lines_before + reader.line_num
+        raise UserError(f"line {line}: {error}. Check the quotes and the size of that row.") from error
+
+
+# ---- src/data/records.py ---------------------------------------------------------------------------------------------
+# From any container to dictionaries.
+
+Record = dict[str, Any]
+MAX_RECORD_CHARACTERS = 4_000_000
+TOO_LARGE = f"larger than the limit of {MAX_RECORD_CHARACTERS:,} characters a record. Shorten or remove it."
+TOOL_FIELDS = ("tools", "functions", "tool_calls", "function_call")
+PATH_OR_GLOB = re.compile(r"^[./~]|[*?[]")
+
+
 def is_hub_name(source: str) -> bool:
     path = Path(source).expanduser()
-    return not (path.exists() or kind_of(path) in FILE_KINDS or re.search(r"^[./~]|[*?[]", source))
+    return not (path.exists() or kind_of(path) in FILE_KINDS or PATH_OR_GLOB.search(source))
+
+
+def is_saved_dataset(path: Path) -> bool:
+    """Whether `datasets` wrote this folder with `save_to_disk`."""
+    return (path / "state.json").exists() or (path / "dataset_dict.json").exists()
 
 
 def read_records(source: str, wanted: Selection) -> Iterator[Any]:
     path = Path(source).expanduser()
-    if is_hub_name(source) or (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+    if is_hub_name(source) or is_saved_dataset(path):
         yield from read_dataset(source, wanted)
     elif path.is_file():
         yield from read_file(path, wanted)
@@ -917,36 +1206,7 @@ def source_files(source: str, wanted: Selection) -> list[Path]:
         return sorted(file for file in path.rglob("*") if file.is_file() and kind_of(file) in (*FILE_KINDS, ".arrow"))
     if path.is_file():
         return [path]
-    return sorted(Path(name) for name in glob.glob(str(path), recursive=True) if os.path.isfile(name))
-
-
-def split_named(name: str) -> str | None:
-    found = re.search(rf"(?<![a-z])({'|'.join(SPLITS)})(ing)?(?![a-z])", name)
-    return found[1] if found else None
-
-
-def find_files(path: Path, wanted: Selection) -> list[Path]:
-    """What a glob matches, or a folder's data files. Where a folder's names tell splits apart, only one is taken."""
-    if not path.is_dir():
-        wanted.refuse_split()
-        files = [Path(name) for name in glob.glob(str(path), recursive=True) if os.path.isfile(name)]
-    else:
-        names = {file: file.relative_to(path).as_posix().lower() for file in path.rglob("*") if file.is_file()}
-        aside = r"(^|/)(\.|__macosx|dataset_info)"
-        files = [file for file, name in names.items() if kind_of(file) in FILE_KINDS and not re.search(aside, name)]
-        splits = {file: split_named(names[file]) for file in files}
-        split, found = wanted.split or wanted.default_split, set(splits.values()) - {None}
-        pattern = rf"(?<![a-z]){re.escape(split.lower())}(ing)?(?![a-z])"
-        chosen = [file for file in files if re.search(pattern, names[file])]
-        chosen += [file for file in files if split == "train" and not splits[file]]
-        if not chosen and (wanted.split or len(found) > 1):
-            wanted.pick(sorted(map(str, found))) if found else wanted.refuse_split()
-        if left := sorted(names[file] for file in set(files) - set(chosen or files)):
-            say(f"left out, as not of the split {split}: {', '.join(left[:10])}")
-        files = chosen or files
-    if not files:
-        raise UserError("no such file, and no folder of data files.")
-    return sorted(files, key=lambda file: [part.zfill(20) for part in re.split(r"(\d+)", str(file))])
+    return sorted(glob_files(path))
 
 
 def read_file(path: Path, wanted: Selection) -> Iterator[Any]:
@@ -960,124 +1220,12 @@ def read_file(path: Path, wanted: Selection) -> Iterator[Any]:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rt", encoding="utf-8-sig") as file:
-            yield from read_table(file, wanted) if kind in (".csv", ".tsv") else read_json(file, wanted)
+            if kind in (".csv", ".tsv"):
+                yield from read_table(file, wanted, MAX_RECORD_CHARACTERS)
+            else:
+                yield from read_json(file, wanted)
     except UnicodeDecodeError as error:
         raise UserError('the file is not UTF-8 text. Save it as UTF-8, which in Excel is "CSV UTF-8".') from error
-
-
-def json_values(file: Any) -> Iterator[Any]:
-    """A line at a time for as long as that works, and then from the rest of the file."""
-    before, decoder = 0, json.JSONDecoder()
-    try:
-        for before, line in enumerate(file):  # noqa: B007
-            try:
-                yield from [json.loads(line)] if line.strip() else []
-            except json.JSONDecodeError:
-                text, end = (line + file.read()).rstrip(), 0
-                while found := re.compile(r"[^\s,]").search(text, end):
-                    value, end = decoder.raw_decode(text, found.start())
-                    yield value
-    except json.JSONDecodeError as error:
-        where = f"line {before + error.lineno}, column {error.colno}"
-        raise UserError(f"{where}: {error.msg}. Expected JSON objects, in an array or one after another.") from error
-    except RecursionError as error:
-        raise UserError(f"line {before + 1}: nested too deeply to be a record.") from error
-
-
-def read_json(file: Any, wanted: Selection) -> Iterator[Any]:
-    values = json_values(file)
-    head = list(itertools.islice(values, 2))
-    whole_file = head[0] if len(head) == 1 and isinstance(head[0], dict) else {}
-    if whole_file.keys() & SPLITS and all(isinstance(part, list) for part in whole_file.values()):
-        head = [whole_file[wanted.pick(whole_file)]]
-    else:
-        wanted.refuse_split()
-        head = [unwrap(whole_file)] if whole_file else head
-    for value in itertools.chain(head, values):
-        yield from value if isinstance(value, list) else [value]
-
-
-def unwrap(value: dict[str, Any]) -> list[Any]:
-    """The records of a file that is one object: a wrapper, one of pandas' layouts, or itself the only record."""
-
-    def is_column(cells: Any) -> bool:
-        is_messages = any(isinstance(cell, dict) and cell.keys() & {"role", "from"} for cell in cells[:1])
-        return not is_messages
-
-    parts = list(value.values())
-    if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
-        return [dict(zip(value["columns"], row, strict=True)) for row in value["data"]]
-    for name, part in value.items():
-        is_records = isinstance(part, list) and all(isinstance(record, dict) for record in part) and is_column(part)
-        if is_records and (name.lower() in WRAPPERS or len(value) == 1):
-            return part
-    if all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):
-        if all(key.isdigit() for key in parts[0]):
-            return [{name: column[row] for name, column in value.items()} for row in parts[0]]
-        if is_column(parts):
-            return parts
-    if all(isinstance(part, list) and len(part) == len(parts[0]) and is_column(part) for part in parts):
-        return [dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True)]
-    return [value]
-
-
-def find_header(lines: list[str], wanted: Selection) -> tuple[int, str]:
-    """The line that names the columns, below any title, and its separator."""
-    candidates = [
-        (wanted.header_score(cells := next(csv.reader([line], delimiter=separator))), -index, len(cells), separator)
-        for index, line in enumerate(lines)
-        for separator in ",;\t|"
-        if line.strip(",;\t| \n") and not line.lower().startswith(("sep=", '"sep='))
-    ]
-    _, index, _, separator = max(candidates, key=lambda entry: entry[:3], default=(0, 0, 0, ","))
-    return -index, separator
-
-
-def has_bare_quotes(rows: Iterable[list[str]]) -> bool:
-    """Whether text follows a cell's closing quote, which no program that quotes cells writes."""
-    try:
-        for _ in rows:
-            pass
-    except csv.Error as error:
-        return "expected after" in str(error)
-    return False
-
-
-def read_table(file: Any, wanted: Selection) -> Iterator[Record]:
-    wanted.refuse_split()
-    csv.field_size_limit(MAX_RECORD_CHARACTERS)
-    head = [line[:10_000] for line in itertools.islice(file, 30)]
-    skipped, separator = find_header(head, wanted)
-    # A space may begin an answer. It belongs to the separator where the header has one after each.
-    names = head[skipped].rstrip(f"{separator} \r\n").split(separator)[1:] if head else []
-    is_spaced = bool(names) and all(name.startswith(" ") for name in names)
-
-    def parse(**options: Any) -> Any:
-        file.seek(0)
-        lines = itertools.islice(file, skipped, None)
-        return csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True, **options)
-
-    # With tabs, some programs quote cells, as in CSV, and others never do.
-    if is_unquoted := separator == "\t" and has_bare_quotes(parse()):
-        say("This table doesn't quote its cells, so quotes in it are text.")
-    reader = parse(quoting=csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL)
-    rows = (row for row in reader if any(cell.strip() for cell in row))
-    try:
-        header: list[str] = next(rows, [])
-        if repeated := {name for name in header if name.strip() and header.count(name) > 1}:
-            raise UserError(f"the header must name each column once, but repeats {', '.join(sorted(repeated))}.")
-        for row in rows:
-            if "".join(header[len(row) :] + row[len(header) :]).strip():
-                raise UserError(
-                    f"line {skipped + reader.line_num} has {len(row)} cells, but line {skipped + 1} names "
-                    f"{len(header)} columns. A cell with {separator!r} or a line break in it must be in quotes."
-                )
-            if row != header:
-                yield dict(zip(header, row, strict=False))
-    except csv.Error as error:
-        raise UserError(
-            f"line {skipped + reader.line_num}: {error}. Check the quotes and the size of that row."
-        ) from error
 
 
 def open_dataset(source: str, wanted: Selection) -> Any:
@@ -1087,7 +1235,7 @@ def open_dataset(source: str, wanted: Selection) -> Any:
         datasets.disable_progress_bars()
     path = Path(source).expanduser()
     if not path.exists():
-        return datasets.load_dataset(source, wanted.config, split=wanted.split or wanted.default_split)
+        return datasets.load_dataset(source, wanted.config, split=wanted.split_name)
     dataset = datasets.Dataset.from_parquet(str(path)) if path.is_file() else datasets.load_from_disk(path)
     if isinstance(dataset, datasets.DatasetDict):
         return dataset[wanted.pick(dataset)]
@@ -1098,11 +1246,12 @@ def open_dataset(source: str, wanted: Selection) -> Any:
 def without_padding_fields(value: Any, feature: Any, in_tools: bool = False) -> Any:
     """In Arrow, each tool and call has the fields of all the others, as nulls. JSON text keeps its own nulls."""
     if isinstance(feature, dict) and isinstance(value, dict):
-        return {
-            name: without_padding_fields(part, feature[name], in_tools or name in TOOL_FIELDS)
-            for name, part in value.items()
-            if part is not None or not in_tools
-        }
+        fields = {}
+        for name, part in value.items():
+            is_padding = in_tools and part is None
+            if not is_padding:
+                fields[name] = without_padding_fields(part, feature[name], in_tools or name in TOOL_FIELDS)
+        return fields
     if hasattr(feature, "feature") and isinstance(value, list):
         return [without_padding_fields(part, feature.feature, in_tools) for part in value]
     return value
@@ -1130,13 +1279,18 @@ ROLES = {
     "tool": ("tool", "observation", "function"),
 }
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
-TRAINING_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable")  # 0 or false: not
+# A turn that has 0 or false under one of these is not trained on.
+TRAINING_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable")
 MESSAGE_KEYS = {"role", "from", "content", "value", "tool_calls", "function_call", "tool_call_id", *THOUGHT_KEYS}
 SPEAKER = r"(System|Human|User|Assistant):[ \t]*"
+OBJECT_START = re.compile(r"""\s*\[?\s*\{\s*["']""")  # as {" or [{'
+MESSAGE_LIST_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")  # as [{"role"
+SURROGATE = re.compile("[\ud800-\udfff]")
+SHOWN_ROLE = 20  # characters, in a message
 
 
 class Unusable(Exception):
-    """A record that can't teach. The message is the reason under which it is counted."""
+    """A record that can't be trained on. The message is the reason under which it is counted."""
 
 
 class Conversation(NamedTuple):
@@ -1146,25 +1300,45 @@ class Conversation(NamedTuple):
     tools: list[Any] | None
     record: Record
     ranks: tuple[float, ...] = ()  # of the answers, higher for better. A lone answer is good with 1 and bad with 0
-    why: str = ""  # the answers have this order
-    earlier: int = 0  # how many of the prompt's last turns a demonstration teaches too, where they are answers
+    why: str = ""  # the reason for the answers' order, as the user is told it
+    earlier: int = 0  # how many of the prompt's last turns a demonstration trains on too, where they are answers
     template_options: dict[str, Any] | None = None
     prefill: str = ""  # the start of the assistant's turn, from which a sampled response goes on
     margin: float = 0.0
     instruction: str = ""  # the part of the question that an `input` follows, and that is cut last
 
     def prompt_with_prefill(self) -> list[Message]:
-        return [*self.prompt, message("assistant", self.prefill)] if self.prefill else self.prompt
+        if not self.prefill:
+            return self.prompt
+        return [*self.prompt, message("assistant", self.prefill)]
 
 
 def message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
+def ends_in_answer(turns: list[Message]) -> bool:
+    return bool(turns) and turns[-1]["role"] == "assistant"
+
+
+def leading_system(turns: list[Message]) -> list[Message]:
+    """The system message that the turns begin with, as a list of one or none."""
+    return turns[:1] if turns and turns[0]["role"] == "system" else []
+
+
+def has_substance(turn: Message) -> bool:
+    return bool(turn["content"].strip()) or "tool_calls" in turn
+
+
+def is_missing(value: object) -> bool:
+    """pandas writes a missing value as NaN, the one value that differs from itself."""
+    return value is None or value != value
+
+
 def unpack(value: Any) -> Any:
     """Structure that a table or an API holds as text: JSON or, from pandas, Python's notation."""
     if not isinstance(value, str):
-        return None if value != value else value
+        return None if is_missing(value) else value
     if not value.strip():
         return None
     for parse in (json.loads, ast.literal_eval):
@@ -1175,22 +1349,24 @@ def unpack(value: Any) -> Any:
 
 def unpack_messages(value: Any) -> Any:
     """Messages that are held as text. Other JSON, which may well be an answer, stays text."""
-    if not (isinstance(value, str) and re.match(r"""\s*\[?\s*\{\s*["']""", value)):
+    if not (isinstance(value, str) and OBJECT_START.match(value)):
         return value
     try:
         unpacked = unpack(value)
     except Unusable:
-        if re.match(r"""\s*\[\s*\{\s*["'](role|content|from)["']""", value):
+        if MESSAGE_LIST_START.match(value):
             raise
         return value
     first = unpacked[0] if isinstance(unpacked, list) else unpacked
     keys = set(first) if isinstance(first, dict) else set()
-    return unpacked if "messages" in keys or keys >= {"role", "content"} or keys >= {"from", "value"} else value
+    holds_messages = "messages" in keys or keys >= {"role", "content"} or keys >= {"from", "value"}
+    return unpacked if holds_messages else value
 
 
 def as_objects(value: Any, name: str) -> list[dict[str, Any]]:
     objects = unpack(value) or []
-    objects = objects if isinstance(objects, list) else [objects]
+    if not isinstance(objects, list):
+        objects = [objects]
     if not all(isinstance(item, dict) for item in objects):
         raise Unusable(f"{name} that are not a list of objects")
     return [without_null_fields(item) for item in objects]
@@ -1203,7 +1379,9 @@ def without_null_fields(fields: dict[str, Any]) -> dict[str, Any]:
 def without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: without_nulls(part) for name, part in without_null_fields(value).items()}
-    return list(map(without_nulls, value)) if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [without_nulls(part) for part in value]
+    return value
 
 
 def has_null_property(value: Any) -> bool:
@@ -1213,25 +1391,33 @@ def has_null_property(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     properties = value.get("properties")
-    return (isinstance(properties, dict) and None in properties.values()) or has_null_property(list(value.values()))
+    if isinstance(properties, dict) and None in properties.values():
+        return True
+    return any(map(has_null_property, value.values()))
 
 
 def without_table_padding(conversation: Conversation) -> Conversation:
     """For JSON that was exported from a table, in which a real null can't be told from padding."""
     if not has_null_property(conversation.tools):
         return conversation
-    prompt, answers, tools = without_nulls([conversation.prompt, conversation.answers, conversation.tools])
-    return conversation._replace(prompt=prompt, answers=answers, tools=tools)
+    return conversation._replace(
+        prompt=without_nulls(conversation.prompt),
+        answers=without_nulls(conversation.answers),
+        tools=without_nulls(conversation.tools),
+    )
 
 
 def as_tool_call(call: dict[str, Any]) -> dict[str, Any]:
     """Templates want the arguments as an object, where OpenAI's files hold JSON text."""
-    call = call if isinstance(call.get("function"), dict) else {"type": "function", "function": call}
-    return call | {"function": call["function"] | {"arguments": unpack(call["function"].get("arguments")) or {}}}
+    if not isinstance(call.get("function"), dict):
+        call = {"type": "function", "function": call}
+    function = call["function"]
+    arguments = unpack(function.get("arguments")) or {}
+    return call | {"function": function | {"arguments": arguments}}
 
 
 def as_text(value: Any) -> str:
-    if value is None or value != value:  # pandas writes a missing value as NaN
+    if is_missing(value):
         return ""
     if isinstance(value, list):  # content parts
         if not all(isinstance(part, dict) and str(part.get("type")).endswith("text") for part in value):
@@ -1240,7 +1426,7 @@ def as_text(value: Any) -> str:
     if type(value) not in (str, int):
         raise Unusable(f"a {type(value).__name__} where text belongs")
     text = str(value)
-    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+    if not text.isascii() and SURROGATE.search(text):
         raise Unusable("broken Unicode (half of a surrogate pair)")
     return text
 
@@ -1278,6 +1464,10 @@ def is_off(value: Any) -> bool:
     return value == 0 or str(value).strip().lower() in ("false", "0", "0.0")
 
 
+def is_switch(value: object) -> bool:
+    return is_off(value) or str(value).lower() in ("true", "1", "1.0")
+
+
 def fields_of(turn: dict[str, Any]) -> dict[str, Any]:
     return {key.strip().lower(): item for key, item in turn.items() if item is not None}
 
@@ -1286,11 +1476,16 @@ def speaker_of(fields: dict[str, Any]) -> str:
     return str(fields.get("role", fields.get("from"))).strip().lower()
 
 
+def role_of(speaker: str) -> str:
+    for role, speakers in ROLES.items():
+        if speaker in speakers:
+            return role
+    raise Unusable(f"unknown role {speaker[:SHOWN_ROLE]!r}")
+
+
 def as_message(fields: dict[str, Any]) -> Message:
     speaker = speaker_of(fields)
-    role = next((role for role, speakers in ROLES.items() if speaker in speakers), None)
-    if role is None:
-        raise Unusable(f"unknown role {speaker[:20]!r}")
+    role = role_of(speaker)
     content = split_content(fields.get("content", fields.get("value")))
     result = message(role, as_text(content.text))
 
@@ -1298,11 +1493,15 @@ def as_message(fields: dict[str, Any]) -> Message:
     thought = own_thought or "\n\n".join(content.thoughts)
     if thought.strip():
         result["reasoning_content"] = thought
-    calls = as_objects(fields.get("tool_calls") or fields.get("function_call"), "tool calls") or content.calls
-    if speaker == "function_call":
-        calls, result["content"] = as_objects(result["content"], "tool calls"), ""
+
+    own_calls = as_objects(fields.get("tool_calls") or fields.get("function_call"), "tool calls")
+    calls = own_calls or content.calls
+    if speaker == "function_call":  # ShareGPT's turn whose text is the call
+        calls = as_objects(result["content"], "tool calls")
+        result["content"] = ""
     if calls:
         result["tool_calls"] = [as_tool_call(call) for call in calls]
+
     if role == "tool":
         result |= {key: fields[key] for key in ("tool_call_id", "name") if fields.get(key)}
     if role == "assistant" and any(is_off(fields[key]) for key in TRAINING_KEYS if key in fields):
@@ -1332,25 +1531,36 @@ def as_messages(value: Any) -> list[Message]:
     turns = value if isinstance(value, list) else [value]
     if not all(isinstance(turn, dict) for turn in turns):
         raise Unusable("a list that does not hold messages")
-    return [as_message(fields) for turn in turns for fields in split_results(fields_of(turn))]
+    messages = []
+    for turn in turns:
+        for fields in split_results(fields_of(turn)):
+            messages.append(as_message(fields))
+    return messages
+
+
+def as_answer_turns(cell: Any) -> list[Message]:
+    """A cell's messages, or its text as the assistant's turn."""
+    if isinstance(cell, list | dict):
+        return as_messages(cell)
+    return [message("assistant", as_text(cell))]
 
 
 def unread_keys(cell: Any) -> set[str]:
     """Those of a cell's messages that have no effect. A weight is read only as 0 or 1."""
-    cell = unpack_messages(cell)
-    cell = cell.get("messages", [cell]) if isinstance(cell, dict) else cell
-    if not isinstance(cell, list):
+    turns = unpack_messages(cell)
+    if isinstance(turns, dict):
+        turns = turns.get("messages", [turns])
+    if not isinstance(turns, list):
         return set()
     unread = set()
-    for turn in cell:
-        if not isinstance(turn, dict) or turn.keys() <= MESSAGE_KEYS or turn.keys().isdisjoint(("role", "from")):
+    for turn in turns:
+        if not is_message(turn) or turn.keys() <= MESSAGE_KEYS:
             continue
         fields = fields_of(turn)
         for key in fields.keys() - MESSAGE_KEYS:
-            is_switch = key in TRAINING_KEYS and (
-                is_off(fields[key]) or str(fields[key]).lower() in ("true", "1", "1.0")
-            )
-            if not is_switch and not (key == "name" and speaker_of(fields) in ROLES["tool"]):
+            is_weight = key in TRAINING_KEYS and is_switch(fields[key])
+            is_tool_name = key == "name" and speaker_of(fields) in ROLES["tool"]
+            if not (is_weight or is_tool_name):
                 unread.add(key)
     return unread
 
@@ -1360,10 +1570,9 @@ def parse_transcript(text: str) -> list[Message] | None:
     if not re.match(r"\s*" + SPEAKER, text) or "\nAssistant:" not in text:
         return None
     gap = "\n\n" if "\n\nAssistant:" in text else "\n"
-    parts = re.split(gap + SPEAKER, gap + text.lstrip())[1:]
-    return as_messages(
-        [message(speaker, said.strip()) for speaker, said in zip(parts[::2], parts[1::2], strict=True)],
-    )
+    parts = re.split(gap + SPEAKER, gap + text.lstrip())[1:]  # each speaker, and then what they said
+    turns = [message(speaker, said.strip()) for speaker, said in zip(parts[::2], parts[1::2], strict=True)]
+    return as_messages(turns)
 
 
 # ---- src/data/items.py -----------------------------------------------------------------------------------------------
@@ -2183,8 +2392,17 @@ class Layout(NamedTuple):
     def columns(self) -> list[str]:
         return [column for column in (self.prompt, *self.answers, *self.judgement) if column]
 
+    def prompt_in(self, record: Record) -> Any:
+        return record.get(self.prompt) if self.prompt else None
 
-PAIR, JUDGED, RANKED, ROWS, ALONE = "pair", "judged answers", "list of answers", "one answer a row", "no answers"
+
+# The layouts' names, as the user is told them.
+PAIR = "pair"
+JUDGED = "judged answers"
+RANKED = "list of answers"
+ROWS = "one answer a row"
+ALONE = "no answers"
+
 # In each of these, the first that a record has is taken.
 PROMPT_COLUMNS = (
     "prompt",
@@ -2199,39 +2417,33 @@ PROMPT_COLUMNS = (
     "conversation",
     "context",
 )
-# Beside answers, `text` may as well be the whole conversation, and the last four may be tags.
+# Beside answers, `text` may as well be the whole conversation, and the doubtful ones may be tags.
 BESIDE_ANSWERS = ("prompt", "conversations", "instruction", "question", "input", "messages")
 DOUBTFUL_PROMPTS = ("query", "problem", "conversation", "context")
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 ANSWER_WORDS = ("completion", "response", "solution", "answer", "output", "candidate", "generation", "summary")
-PAIR_COLUMNS = (
-    ("chosen", "rejected"),
-    ("preferred_output", "non_preferred_output"),
-    *(
-        (form.format("chosen", word), form.format("rejected", word))
-        for word in (*ANSWER_WORDS, "messages")
-        for form in ("{0}_{1}", "{1}_{0}")
-    ),
-)
+
+
+def pair_names() -> Iterator[tuple[str, str]]:
+    yield "chosen", "rejected"
+    yield "preferred_output", "non_preferred_output"
+    for word in (*ANSWER_WORDS, "messages"):
+        yield f"chosen_{word}", f"rejected_{word}"
+        yield f"{word}_chosen", f"{word}_rejected"
+
+
+PAIR_COLUMNS = tuple(pair_names())
 LIST_COLUMNS = ("completions", "responses", "answers", "outputs", "candidates", "generations")
 SCORE_WORDS = ("score", "rating", "reward", "overall_score", "rank", "ranking")
-SCORE_COLUMNS = tuple(word + ending for word in SCORE_WORDS for ending in ("", "s"))
-WINNER_COLUMNS = (
-    "winner",
-    "preferred",
-    "preference",
-    "choice",
-    "better",
-    "best",
-    "better_response_id",
-    "chosen",
-    "label",
-)
+SCORE_COLUMNS = tuple(word + ending for word, ending in itertools.product(SCORE_WORDS, ("", "s")))
+SURE_WINNER_COLUMNS = ("winner", "preferred", "preference", "choice", "better", "best", "better_response_id", "chosen")
+WINNER_COLUMNS = (*SURE_WINNER_COLUMNS, "label")  # a label may be about something else
 THUMB_COLUMNS = ("label", "thumbs_up", "thumbs", "feedback")
 CONTEXT_COLUMNS = ("system", "system_prompt", "history", "tools", "context", "input")
 OPTIONS_COLUMN = "chat_template_kwargs"
 SIDE = r"[a-h]|\d|left|right"
-SIDE_COLUMN = re.compile(rf"({'|'.join(ANSWER_WORDS)}|conversation|option)_?({SIDE})")
+SIDE_COLUMN = re.compile(rf"(?P<stem>{'|'.join(ANSWER_WORDS)}|conversation|option)_?({SIDE})")  # as response_a
+SIDE_SCORE_COLUMN = re.compile(rf"({'|'.join(SCORE_WORDS)})_?({SIDE})")  # as score_a
 KNOWN_COLUMNS = {
     *PROMPT_COLUMNS,
     *ANSWER_WORDS,
@@ -2252,70 +2464,140 @@ def column_name(name: str) -> str:
 
 
 def is_known_column(name: str) -> bool:
-    return bool(
-        name in KNOWN_COLUMNS
-        or SIDE_COLUMN.fullmatch(name)
-        or re.fullmatch(rf"({'|'.join(SCORE_WORDS)})_?({SIDE})", name)
-    )
+    return bool(name in KNOWN_COLUMNS or SIDE_COLUMN.fullmatch(name) or SIDE_SCORE_COLUMN.fullmatch(name))
 
 
 def side_of(column: str) -> str:
     return re.findall(rf"({SIDE})$", column)[0]
 
 
-def judged_columns(columns: Collection[str], named: Collection[str]) -> tuple[tuple[str, ...], ...]:
-    """Columns such as response_a and response_b, and those that judge between them."""
-    stems = Counter(found[1] for name in sorted(columns) if (found := SIDE_COLUMN.fullmatch(name)))
-    stem = max(stems, key=stems.__getitem__, default="")
-    answers = tuple(sorted(name for name in columns if SIDE_COLUMN.fullmatch(name) and name.startswith(stem)))
-    if len(answers) < 2:
-        return (), ()
-    found_kinds: list[tuple[str, ...]] = [(name,) for name in WINNER_COLUMNS[:-1] if name in columns]
-    for word, form in itertools.product((*SCORE_WORDS, "winner_model", "winner"), ("{0}_{1}", "{0}{1}", "{2}_{0}")):
-        found_kinds.append(tuple(form.format(word, side_of(answer), answer) for answer in answers))
-    kinds = [kind for kind in (*found_kinds, ("label",)) if all(name in columns for name in kind)]
-    return (answers, min(kinds, key=lambda kind: kind[0] not in named)) if kinds else ((), ())
+class Columns(NamedTuple):
+    """The names of a record's columns."""
+
+    names: frozenset[str]
+    lists: frozenset[str]  # those that hold several answers or scores
+    named: frozenset[str]  # those that --columns names, which come before all others
+
+    def first(self, *candidates: str) -> str | None:
+        present = [name for name in candidates if name in self.names]
+        return min(present, key=lambda name: name not in self.named, default=None)
+
+    def lists_among(self, *candidates: str) -> list[str]:
+        return [name for name in candidates if name in self.lists]
+
+    def prompt_among(self, *candidates: str) -> str | None:
+        prompt = self.first(*candidates)
+        if prompt == "input":  # beside a question, it is what that is about
+            return self.first("query", "problem") or prompt
+        return prompt
+
+    @property
+    def has_text(self) -> bool:
+        """With a `role`, the record is one message of a conversation."""
+        return "text" in self.names and "role" not in self.names
 
 
 @functools.lru_cache
-def find_layout(
-    columns: frozenset[str], lists: frozenset[str], named: frozenset[str], data_kind: DataKind
-) -> Layout | None:
-    """`lists` are the columns that hold several answers or scores, and `named` those of --columns, which come first."""
-
-    named -= {"input", "context"}  # which are added to a prompt, and don't displace it
-
-    def first(*names: str) -> tuple[str, ...]:
-        return tuple(sorted((name for name in names if name in columns), key=lambda name: name not in named)[:1])
-
-    def prompt_among(*names: str) -> str | None:
-        """Beside a question, `input` is what that is about."""
-        found = first(*names)
-        return next(iter(first("query", "problem") or found if found == ("input",) else found), None)
-
-    pairs = sorted((pair for pair in PAIR_COLUMNS if columns.issuperset(pair)), key=named.isdisjoint)
-    answer, is_taught = first(*ANSWER_WORDS), data_kind == DataKind.DEMONSTRATIONS
-    prompt = prompt_among(*BESIDE_ANSWERS, *DOUBTFUL_PROMPTS, *named & {"text"})
-    if pairs and not (is_taught and named.intersection(answer)):
-        return Layout(PAIR, prompt, pairs[0])
-    is_text = "text" in columns and "role" not in columns  # and not one message of a conversation
-    may_ask = "text" in named or (is_text and data_kind.is_prompts)
-    prompt = prompt_among(*(name for name in PROMPT_COLUMNS if name != "text" or may_ask))
+def find_layout(columns: Columns, data_kind: DataKind) -> Layout | None:
+    """The first that fits."""
+    # These two are added to a prompt, and don't displace it.
+    columns = columns._replace(named=columns.named - {"input", "context"})
+    pair = pair_layout(columns, data_kind)
+    if pair:
+        return pair
+    prompt = prompt_column(columns, data_kind)
     if data_kind.is_prompts:
         return Layout(ALONE, prompt) if prompt else None
-    answers, judgement = judged_columns(columns, named)
-    if answers and (prompt or answers[0].startswith("conversation")):
-        return Layout(JUDGED, prompt, answers, judgement)
-    if (answers := first(*(name for name in ("output", *LIST_COLUMNS) if name in lists))) and prompt:
-        winners = WINNER_COLUMNS[:-1] if answers == ("output",) and "label" not in named else WINNER_COLUMNS
-        return Layout(RANKED, prompt, answers, first(*(name for name in SCORE_COLUMNS if name in lists), *winners))
-    takes_thumbs = data_kind in (DataKind.LABELLED, DataKind.DEMONSTRATIONS)
-    judgement = first(*THUMB_COLUMNS, *SCORE_COLUMNS) if takes_thumbs else first(*SCORE_COLUMNS, *THUMB_COLUMNS)
-    if answer and prompt and (judgement or is_taught):
-        return Layout(ROWS, prompt, answer, judgement)
-    if (chat := first(*CHAT_COLUMNS)) and (judgement or is_taught):
-        return Layout(ROWS if judgement else ALONE, chat[0], (), judgement)
-    return Layout(ALONE, "text") if is_taught and is_text and not answer and prompt in (None, "text") else None
+    layouts = (
+        judged_layout(columns, prompt),
+        ranked_layout(columns, prompt),
+        single_answer_layout(columns, prompt, data_kind),
+    )
+    return next(filter(None, layouts), None)
+
+
+def prompt_column(columns: Columns, data_kind: DataKind) -> str | None:
+    text_may_be_prompt = "text" in columns.named or (columns.has_text and data_kind.is_prompts)
+    candidates = [name for name in PROMPT_COLUMNS if name != "text" or text_may_be_prompt]
+    return columns.prompt_among(*candidates)
+
+
+def pair_layout(columns: Columns, data_kind: DataKind) -> Layout | None:
+    """Columns such as chosen and rejected."""
+    pairs = [pair for pair in PAIR_COLUMNS if columns.names.issuperset(pair)]
+    if not pairs:
+        return None
+    if data_kind == DataKind.DEMONSTRATIONS and columns.first(*ANSWER_WORDS) in columns.named:
+        return None  # the user has picked another answer to train on
+    candidates = [*BESIDE_ANSWERS, *DOUBTFUL_PROMPTS]
+    if "text" in columns.named:
+        candidates.append("text")
+    return Layout(PAIR, columns.prompt_among(*candidates), min(pairs, key=columns.named.isdisjoint))
+
+
+def judged_layout(columns: Columns, prompt: str | None) -> Layout | None:
+    """Columns such as response_a and response_b, and those that judge between them."""
+    answers = side_columns(columns)
+    if len(answers) < 2:
+        return None
+    if not prompt and not answers[0].startswith("conversation"):
+        return None
+    judgements = [names for names in possible_judgements(answers) if columns.names.issuperset(names)]
+    if not judgements:
+        return None
+    return Layout(JUDGED, prompt, answers, min(judgements, key=lambda names: names[0] not in columns.named))
+
+
+def side_columns(columns: Columns) -> tuple[str, ...]:
+    """Those of the commonest stem, where a record has answer_1 beside response_a and response_b."""
+    matches = list(filter(None, map(SIDE_COLUMN.fullmatch, sorted(columns.names))))
+    stems = Counter(found["stem"] for found in matches)
+    stem = max(stems, key=stems.__getitem__, default="")
+    return tuple(found.string for found in matches if found.string.startswith(stem))
+
+
+def possible_judgements(answers: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    """One column that names the winner, or one for each answer. The likeliest come first."""
+    for name in SURE_WINNER_COLUMNS:
+        yield (name,)
+    for word in (*SCORE_WORDS, "winner_model", "winner"):
+        yield tuple(f"{word}_{side_of(answer)}" for answer in answers)
+        yield tuple(f"{word}{side_of(answer)}" for answer in answers)
+        yield tuple(f"{answer}_{word}" for answer in answers)
+    yield ("label",)
+
+
+def ranked_layout(columns: Columns, prompt: str | None) -> Layout | None:
+    """One column with a list of answers."""
+    answers = columns.first(*columns.lists_among("output", *LIST_COLUMNS))
+    if not (answers and prompt):
+        return None
+    label_may_judge = answers != "output" or "label" in columns.named
+    winners = WINNER_COLUMNS if label_may_judge else SURE_WINNER_COLUMNS
+    judgement = columns.first(*columns.lists_among(*SCORE_COLUMNS), *winners)
+    return Layout(RANKED, prompt, (answers,), (judgement,) if judgement else ())
+
+
+def single_answer_layout(columns: Columns, prompt: str | None, data_kind: DataKind) -> Layout | None:
+    """An answer, a whole conversation or a text. Only a demonstration can do without a score or a thumb."""
+    if data_kind in (DataKind.LABELLED, DataKind.DEMONSTRATIONS):
+        judge = columns.first(*THUMB_COLUMNS, *SCORE_COLUMNS)
+    else:
+        judge = columns.first(*SCORE_COLUMNS, *THUMB_COLUMNS)
+    is_demonstration = data_kind == DataKind.DEMONSTRATIONS
+    if not (judge or is_demonstration):
+        return None
+    judgement = (judge,) if judge else ()
+
+    answer = columns.first(*ANSWER_WORDS)
+    if answer and prompt:
+        return Layout(ROWS, prompt, (answer,), judgement)
+    chat = columns.first(*CHAT_COLUMNS)
+    if chat:
+        return Layout(ROWS if judge else ALONE, chat, (), judgement)
+    if is_demonstration and columns.has_text and not answer and prompt in (None, "text"):
+        return Layout(ALONE, "text")
+    return None
 
 
 # ---- src/data/judgements.py ------------------------------------------------------------------------------------------
@@ -2325,10 +2607,24 @@ def find_layout(
 class Ranking(NamedTuple):
     values: list[Any]  # the answers, as the record holds them
     ranks: list[float]  # higher is better
-    why: str
+    why: str  # the reason for the ranks, as the user is told it
+
+    @staticmethod
+    def in_order(values: list[Any], why: str = "") -> "Ranking":
+        """The first answer beats the second. Any others are left out."""
+        pair = values[:2]
+        return Ranking(pair, [1.0, 0.0][: len(pair)], why)
 
 
-GOOD = r"true|good|(thumbs?_?)?up|yes|positive|like|liked|correct|accepted|chosen|desirable|👍"
+class Entry(NamedTuple):
+    """A record whose layout is known."""
+
+    number: int
+    record: Record
+    layout: Layout
+
+
+GOOD_THUMB = r"true|good|(thumbs?_?)?up|yes|positive|like|liked|correct|accepted|chosen|desirable|👍"
 BAD_THUMB = r"false|bad|(thumbs?_?)?down|no|negative|disliked?|incorrect|wrong|rejected|undesirable|👎"
 UNSCORED = "the list has no scores, so its best comes first"
 TIE = "a tie"
@@ -2336,20 +2632,43 @@ TIE_WORDS = re.compile(r"(?<![a-z])(tied?|both|neither|equal|draw|same|none)|=")
 SIDE_NOUNS = ("response", "output", "answer", "model")
 NEGATIONS = {"worse", "loses", "not"}
 DECIMAL_COMMA = re.compile(r"^(\s*-?\d+),(\d\d?\s*)$")  # as in 4,5. With three digits it may separate thousands
+PLACE_NAMES = (list("abcdefgh"), ["left", "right"], ["first", "second"])
+UNREAD_JUDGEMENTS = ("labels", "votes", "order", "preferences")  # beside which a list's best need not come first
+
+# The values of --labels, and what each means.
+WINNER_MEANINGS = {
+    "from-0": "0 is the first answer",
+    "from-1": "1 is the first answer and 2 the second",
+    "first-won": "1 or true means that the first answer won, and 0 or false the second",
+}
+SCORE_MEANINGS = {"low-wins": "the lowest number is the best", "high-wins": "the highest is"}
+
+# How much of a record a message shows.
+SHOWN_ANSWERS = 4
+SHOWN_ANSWER_CHARACTERS = 80
+SHOWN_SCORES = 8
 
 
 def as_number(value: Any) -> float | None:
-    with contextlib.suppress(ValueError, TypeError, OverflowError):
-        number = float(DECIMAL_COMMA.sub(r"\1.\2", value) if isinstance(value, str) else value)
-        return number if math.isfinite(number) else None
-    return {"true": 1.0, "false": 0.0}.get(str(value).strip().lower())
+    plain = DECIMAL_COMMA.sub(r"\1.\2", value) if isinstance(value, str) else value
+    try:
+        number = float(plain)
+    except (ValueError, TypeError, OverflowError):
+        return {"true": 1.0, "false": 0.0}.get(str(value).strip().lower())
+    return number if math.isfinite(number) else None
 
 
 def as_thumb(value: Any) -> float | None:
-    if (number := as_number(value)) is not None:
+    """1 for good, 0 for bad, and None for anything else."""
+    number = as_number(value)
+    if number is not None:
         return max(number, 0.0) if number in (-1, 0, 1) else None
     text = column_name(str(value))
-    return 1.0 if re.fullmatch(GOOD, text) else 0.0 if re.fullmatch(BAD_THUMB, text) else None
+    if re.fullmatch(GOOD_THUMB, text):
+        return 1.0
+    if re.fullmatch(BAD_THUMB, text):
+        return 0.0
+    return None
 
 
 def as_answer_list(value: Any) -> list[Any] | None:
@@ -2359,9 +2678,27 @@ def as_answer_list(value: Any) -> list[Any] | None:
             value = unpack(value)
     if not (isinstance(value, list) and value):
         return None
-    parts = [part for part in value if isinstance(part, dict) and not part.keys() & SCORE_WORDS]
-    is_rivals = len(parts) > 1 and all(part.get("role") == "assistant" for part in parts)
-    return None if not is_rivals and any(part.keys() & {"role", "from", "type"} for part in parts) else value
+    unscored = [part for part in value if isinstance(part, dict) and not part.keys() & SCORE_WORDS]
+    are_rivals = len(unscored) > 1 and all(part.get("role") == "assistant" for part in unscored)
+    are_turns_or_content = any(part.keys() & {"role", "from", "type"} for part in unscored)
+    if are_turns_or_content and not are_rivals:
+        return None
+    return value
+
+
+def text_of_answer(answer: dict[str, Any]) -> Any:
+    """Of an answer that is an object, such as {"response": "Hi", "score": 3}."""
+    for key in (*ANSWER_WORDS, "text", "content"):
+        if key in answer:
+            return answer[key]
+    return None
+
+
+def score_key(answers: list[dict[str, Any]]) -> str | None:
+    for key in SCORE_WORDS:
+        if any(key in answer for answer in answers):
+            return key
+    return None
 
 
 def words_for_winner(label: str) -> list[str]:
@@ -2376,114 +2713,172 @@ def words_for_winner(label: str) -> list[str]:
 def named_side(label: Any, layout: Layout, record: Record, values: list[Any]) -> int:
     """The answer that a label names: by its column, its model, its text, its letter or its place."""
     text = column_name(str(label))
-    sides = list(map(side_of, layout.answers)) if layout.name == JUDGED else []
+    columns = list(layout.answers) if layout.name == JUDGED else []
+    sides = [side_of(column) for column in columns]
     models = [column_name(str(record.get(f"model_{side}"))) for side in sides]
-    for names, name in ((sides, text), (layout.answers if sides else (), text), (models, text), (values, label)):
-        if list(names).count(name) == 1:
-            return list(names).index(name)
+    for names in (sides, columns, models):
+        if names.count(text) == 1:
+            return names.index(text)
+    if values.count(label) == 1:
+        return values.index(label)
     if TIE_WORDS.search(text):
         raise Unusable(TIE)
+
     words = words_for_winner(text)
-    places = (sides, list("abcdefgh"), ["left", "right"], ["first", "second"])
-    found = set()
+    places = set()
     for word in words:
-        naming = next((names for names in places if word in names), None)
-        if naming:
-            found.add(naming.index(word))
-    if len(found) != 1 or min(found) >= len(values) or NEGATIONS.intersection(words):
+        for names in (sides, *PLACE_NAMES):
+            if word in names:
+                places.add(names.index(word))
+                break
+    if len(places) != 1 or min(places) >= len(values) or NEGATIONS.intersection(words):
         raise Unusable("a label that names no answer")
-    return found.pop()
+    return places.pop()
+
+
+def has_winner(layout: Layout) -> bool:
+    return layout.name != ROWS and len(layout.judgement) == 1 and layout.judgement[0] in WINNER_COLUMNS
 
 
 class Judge:
     """Reads the judgements of one source. It first sees them all, since one record rarely shows how numbers count."""
 
-    def __init__(self, entries: Sequence[tuple[int, Record, Layout]], meaning: str | None) -> None:
-        self.meaning, self.was_needed = meaning, False
-        labels = (record[layout.judgement[0]] for _, record, layout in entries if self.has_winner(layout))
-        self.numbers = {number for number in map(as_number, labels) if number is not None}
+    def __init__(self, entries: Sequence[Entry], meaning: str | None) -> None:
+        """`meaning` is the value of --labels."""
+        self.meaning = meaning
+        self.has_used_meaning = False
+        labels = (entry.record[entry.layout.judgement[0]] for entry in entries if has_winner(entry.layout))
+        self.numeric_labels = {label for label in map(as_number, labels) if label is not None}
 
-    @staticmethod
-    def has_winner(layout: Layout) -> bool:
-        return layout.name != ROWS and len(layout.judgement) == 1 and layout.judgement[0] in WINNER_COLUMNS
+    def ranking(self, entry: Entry) -> Ranking:
+        if entry.layout.name == RANKED:
+            return self.ranking_of_list(entry)
+        number, record, layout = entry
+        values = [record.get(column) for column in layout.answers]
+        if has_winner(layout):
+            return self.by_winner(entry, values)
+        scores = [record.get(column) for column in layout.judgement]
+        return self.by_scores(layout.judgement[0], scores, number, values)
 
-    def given(self, choices: Mapping[str, str], number: int, doubt: str, values: list[Any]) -> str:
+    def ranking_of_list(self, entry: Entry) -> Ranking:
+        number, record, layout = entry
+        values = as_answer_list(record.get(layout.answers[0])) or []
+        if all(isinstance(value, dict) for value in values):
+            objects = values
+            values = [text_of_answer(answer) for answer in objects]
+            key = score_key(objects)
+            if key:
+                return self.by_scores(key, [answer.get(key) for answer in objects], number, values)
+        if has_winner(layout):
+            return self.by_winner(entry, values)
+        if layout.judgement:
+            column = layout.judgement[0]
+            scores = as_answer_list(record.get(column)) or []
+            return self.by_scores(column, scores, number, values)
+        if layout.answers != ("output",) or record.keys() & UNREAD_JUDGEMENTS:
+            raise Unusable("a list of answers without scores, ranks or a winner")
+        return Ranking.in_order(values, UNSCORED)
+
+    def by_winner(self, entry: Entry, values: list[Any]) -> Ranking:
+        number, record, layout = entry
+        column = layout.judgement[0]
+        label = record.get(column)
+        if is_missing(label) or not str(label).strip():
+            raise Unusable("no label")
+        numeric_label = as_number(label)
+        side: float
+        if numeric_label is None:
+            side = named_side(label, layout, record, values)
+        else:
+            side = self.numbered_side(numeric_label, layout, number, values)
+        if side not in range(len(values)):
+            raise Unusable(TIE)
+        winner = f"`{layout.answers[int(side)]}`" if layout.name == JUDGED else f"answer {side + 1:g} of the list"
+        ranks = [float(index == side) for index in range(len(values))]
+        return Ranking(values, ranks, f"`{column}` is {label}, which names {winner}")
+
+    def numbered_side(self, label: float, layout: Layout, number: int, values: list[Any]) -> float:
+        column = layout.judgement[0]
+        count = len(values)
+        labels = self.numeric_labels
+        # Beside the answers' numbers there may be one for a tie, just below or above them.
+        if len(labels) > count + 1 or not labels <= set(range(-1, count + 2)):
+            raise UserError(
+                f"`{column}` goes from {min(labels):g} to {max(labels):g}, which is a scale and not an "
+                "answer's number. Add a column `winner` that says A, B or tie."
+            )
+        meaning = None if self.meaning else self.evident_meaning(layout, count)
+        if not meaning:
+            meaning = self.given_meaning(WINNER_MEANINGS, number, f"`{column}` {label:g}", values)
+        return {"from-0": label, "from-1": label - 1, "first-won": 1 - label}[meaning]
+
+    def evident_meaning(self, layout: Layout, count: int) -> str | None:
+        """How a winner's number counts among `count` answers, where the source leaves no doubt."""
+        labels = self.numeric_labels
+        columns_count_from_zero = layout.answers[0].endswith("0")
+        if {1, count} <= labels <= set(range(1, count + 1)) and not columns_count_from_zero:
+            return "from-1"
+        if layout.judgement[0].endswith("_id") and columns_count_from_zero:
+            return "from-0"
+        if count > 2 and 0 in labels and count not in labels:
+            return "from-0"
+        return None
+
+    def given_meaning(self, choices: Mapping[str, str], number: int, doubt: str, values: list[Any]) -> str:
+        """That of --labels, which must be one of the choices."""
         if self.meaning not in choices:
-            answers = "".join(f"\n  {str(value)[:80]!r}" for value in values[:4])
+            answers = "".join(f"\n  {str(value)[:SHOWN_ANSWER_CHARACTERS]!r}" for value in values[:SHOWN_ANSWERS])
             flags = "".join(f"\n  --labels {name}, if {meaning}" for name, meaning in choices.items())
             raise UserError(
                 f"record {number} has {doubt}, for the answers{answers}\nThe file doesn't settle that. Pass{flags}"
             )
-        self.was_needed = True
+        self.has_used_meaning = True
         return str(self.meaning)
 
-    def numbered_side(self, label: float, layout: Layout, number: int, values: list[Any]) -> float:
-        column, count = layout.judgement[0], len(values)
-        starts_at_zero = layout.answers[0].endswith("0")
-        if len(self.numbers) > count + 1 or not self.numbers <= set(range(-1, count + 2)):
-            raise UserError(
-                f"`{column}` goes from {min(self.numbers):g} to {max(self.numbers):g}, which is a scale and not an "
-                "answer's number. Add a column `winner` that says A, B or tie."
-            )
-        if not self.meaning and {1, count} <= self.numbers <= set(range(1, count + 1)) and not starts_at_zero:
-            return label - 1
-        is_index = column.endswith("_id") and starts_at_zero
-        if not self.meaning and (is_index or (count > 2 and 0 in self.numbers and count not in self.numbers)):
-            return label
-        choices = {"from-0": "0 is the first answer", "from-1": "1 is the first answer and 2 the second"}
-        choices["first-won"] = "1 or true means that the first answer won, and 0 or false the second"
-        meaning = self.given(choices, number, f"`{column}` {label:g}", values)
-        return {"from-0": label, "from-1": label - 1, "first-won": 1 - label}[meaning]
-
-    def scores(self, column: str, cells: Sequence[Any], number: int, values: list[Any]) -> Ranking:
-        numbers = [as_thumb(cell) if column in THUMB_COLUMNS else as_number(cell) for cell in cells]
-        if len(numbers) != len(values):
+    def by_scores(self, column: str, cells: Sequence[Any], number: int, values: list[Any]) -> Ranking:
+        """`cells` are the answers' scores, as `column` holds them. An answer without one is left out."""
+        as_score = as_thumb if column in THUMB_COLUMNS else as_number
+        if len(cells) != len(values):
             raise Unusable("more or fewer scores than answers")
-        scored = [(value, score) for value, score in zip(values, numbers, strict=True) if score is not None]
-        if not scored:
+        scored_values = []
+        scores = []
+        for value, score in zip(values, map(as_score, cells), strict=True):
+            if score is not None:
+                scored_values.append(value)
+                scores.append(score)
+        if not scores:
             raise Unusable(f"no usable `{column}`")
-        sign, shown = 1, f"`{column}` {', '.join(str(cell) for cell in cells[:8])}"
-        if "rank" in column or self.meaning in ("low-wins", "high-wins"):
-            choices = {"low-wins": "the lowest number is the best", "high-wins": "the highest is"}
-            sign = -1 if self.given(choices, number, shown, values) == "low-wins" else 1
-        why = f"{shown}, of which the {'lowest' if sign < 0 else 'highest'} wins"
-        return Ranking([value for value, _ in scored], [sign * score for _, score in scored], why)
 
-    def ranking(self, number: int, record: Record, layout: Layout) -> Ranking:
-        cells = [record.get(column) for column in layout.judgement]
-        values: list[Any] = [record.get(column) for column in layout.answers]
-        if layout.name == RANKED:
-            values = as_answer_list(values[0]) or []
-            if all(isinstance(value, dict) for value in values):
-                objects = values
-                texts = (*ANSWER_WORDS, "text", "content")
-                values = [next((item[key] for key in texts if key in item), None) for item in objects]
-                if column := next((key for key in SCORE_WORDS if any(key in item for item in objects)), None):
-                    return self.scores(column, [item.get(column) for item in objects], number, values)
-            if not cells:
-                if layout.answers != ("output",) or record.keys() & {"labels", "votes", "order", "preferences"}:
-                    raise Unusable("a list of answers without scores, ranks or a winner")
-                return Ranking(values[:2], [1.0, 0.0][: len(values)], UNSCORED)
-        if not self.has_winner(layout):
-            cells = cells if layout.name == JUDGED else as_answer_list(cells[0]) or []
-            return self.scores(layout.judgement[0], cells, number, values)
-        if cells[0] is None or cells[0] != cells[0] or not str(cells[0]).strip():
-            raise Unusable("no label")
-        label = as_number(cells[0])
-        side = (
-            named_side(cells[0], layout, record, values)
-            if label is None
-            else self.numbered_side(label, layout, number, values)
-        )
-        if side not in range(len(values)):
-            raise Unusable(TIE)
-        winner = f"`{layout.answers[int(side)]}`" if layout.name == JUDGED else f"answer {side + 1:g} of the list"
-        why = f"`{layout.judgement[0]}` is {cells[0]}, which names {winner}"
-        return Ranking(values, [float(index == side) for index in range(len(values))], why)
+        shown = f"`{column}` {', '.join(map(str, cells[:SHOWN_SCORES]))}"
+        is_in_doubt = "rank" in column or self.meaning in SCORE_MEANINGS
+        if is_in_doubt and self.given_meaning(SCORE_MEANINGS, number, shown, values) == "low-wins":
+            return Ranking(scored_values, [-score for score in scores], f"{shown}, of which the lowest wins")
+        return Ranking(scored_values, scores, f"{shown}, of which the highest wins")
 
 
 # ---- src/data/conversations.py ---------------------------------------------------------------------------------------
 # From a record's prompt and answers to one conversation, wherever the record draws the line between them.
+
+CHANCE_CHARACTERS = 40  # a text up to this long may turn up in another by chance
+
+
+class Parsed(NamedTuple):
+    prompt: list[Message]
+    answers: list[Message]
+    ranks: tuple[float, ...] = ()
+    earlier: int = 0  # how many of the prompt's last turns are trained on too
+    prefill: str = ""
+
+
+class RankedCell(NamedTuple):
+    rank: float
+    cell: Any
+
+
+class SingleAnswer(NamedTuple):
+    prompt: list[Message]
+    answer: Message
+    given_turns: int  # how many of the prompt's turns the record gave as its prompt, and not as part of the answer
 
 
 def parse_prompt(value: Any, chat: Chat) -> list[Message]:
@@ -2495,209 +2890,162 @@ def parse_prompt(value: Any, chat: Chat) -> list[Message]:
     if chat.is_rendered(text):
         return [message(LITERAL, text)]
     turns = parse_transcript(text)
-    if turns and (turns[-1] == message("assistant", "") or text.startswith("\n\nHuman:")):
-        if not chat.templated:
-            return [message(LITERAL, text)]
-        return turns[:-1] if turns[-1] == message("assistant", "") else turns
+    if turns:
+        is_open = turns[-1] == message("assistant", "")
+        if is_open or text.startswith("\n\nHuman:"):
+            if not chat.templated:
+                return [message(LITERAL, text)]
+            return turns[:-1] if is_open else turns
     return [message("user", text)]
+
+
+def holds_question(answer: Any) -> bool:
+    value = unpack_messages(answer)
+    turns = as_messages(value) if isinstance(value, list) else parse_transcript(str(value))
+    return any(turn["role"] == "user" for turn in turns or [])
+
+
+def parse_ranked(prompt_cell: Any, ranking: Ranking, layout: Layout, chat: Chat, all_pairs: bool) -> Parsed:
+    """The prompt, and the best and the worst answer or all of them, with their ranks."""
+    best, *between, worst = best_first(ranking)
+    if best.rank == worst.rank:
+        raise Unusable(TIE)
+    has_prompt_column = bool(layout.prompt)
+    pair = parse_pair(prompt_cell, best.cell, worst.cell, chat, has_prompt_column)
+    answers = list(pair.answers)
+    ranks = [best.rank, worst.rank]
+    if all_pairs:
+        for middling in between:
+            with contextlib.suppress(Unusable):
+                other = parse_pair(prompt_cell, middling.cell, worst.cell, chat, has_prompt_column)
+                if other.prompt == pair.prompt and other.answers[0] not in answers:
+                    answers.insert(-1, other.answers[0])
+                    ranks.insert(-1, middling.rank)
+    return Parsed(pair.prompt, answers, tuple(ranks))
+
+
+def best_first(ranking: Ranking) -> list[RankedCell]:
+    """At least two answers. Of more, the empty ones are left out."""
+    cells = map(unpack_messages, ranking.values)
+    answers = [RankedCell(rank, cell) for rank, cell in zip(ranking.ranks, cells, strict=True)]
+    if len(answers) > 2:
+        answers = [answer for answer in answers if answer.cell and str(answer.cell).strip()]
+    if len(answers) < 2:
+        raise Unusable("fewer than two answers")
+    return sorted(answers, key=lambda answer: -answer.rank)
+
+
+def parse_pair(prompt_cell: Any, chosen: Any, rejected: Any, chat: Chat, has_prompt_column: bool) -> Parsed:
+    """The prompt and the two answers. Each answer's side may begin with some of the prompt, or with all of it."""
+    prompt = parse_prompt(prompt_cell, chat)
+    sides = [as_answer_turns(chosen), as_answer_turns(rejected)]
+    if not all(side and has_substance(side[-1]) for side in sides):
+        raise Unusable("an empty answer")
+    if sides[0] == sides[1]:
+        raise Unusable("identical answers")
+
+    if isinstance(chosen, str) and isinstance(rejected, str):
+        text = prompt_cell if isinstance(prompt_cell, str) else ""
+        is_plain = prompt == [message("user", text)]
+        is_repeated = bool(text) and chosen.startswith(text) and rejected.startswith(text)
+        may_be_chance = is_plain and len(text) <= CHANCE_CHARACTERS  # "Hello" may well be how an answer begins
+        if not has_prompt_column:
+            sides = split_texts(chosen, rejected, chat)
+        elif is_repeated and not may_be_chance:
+            sides = [[message("assistant", whole.removeprefix(text))] for whole in (chosen, rejected)]
+        elif is_plain and parse_transcript(chosen) and parse_transcript(rejected):
+            sides = split_texts(chosen, rejected, chat)
+
+    shared = sides[0][: shared_length(sides[0][:-1], sides[1][:-1])]
+    if not all(len(side) == len(shared) + 1 and ends_in_answer(side) for side in sides):
+        raise Unusable("the answers are not one assistant turn after a shared beginning")
+    answers = [side[-1] for side in sides]
+    if prompt and prompt[-1] in answers:  # the column holds the whole chosen conversation
+        prompt = prompt[:-1]
+    return Parsed(joined_prompt(prompt, shared), answers)
 
 
 def split_texts(chosen: str, rejected: str, chat: Chat) -> list[list[Message]]:
     """Two texts that hold their prompt, as two conversations."""
-    transcripts = [turns for text in (chosen, rejected) if chat.templated and (turns := parse_transcript(text))]
-    if len(transcripts) == 2:
-        return transcripts
-    shared = chosen[: shared_length(chosen, rejected)]
-    header = next((header for header in (chat.header, "\nAssistant:") if header and header in shared), None)
-    end = shared.rindex(header) + len(header) if header else max(shared.rfind(" "), shared.rfind("\n"), 0)
-    prompt = [message(LITERAL, shared[:end])] if shared[:end].strip() else []
+    if chat.templated:
+        chosen_turns = parse_transcript(chosen)
+        rejected_turns = parse_transcript(rejected)
+        if chosen_turns and rejected_turns:
+            return [chosen_turns, rejected_turns]
+    end = end_of_prompt(chosen[: shared_length(chosen, rejected)], chat)
+    prompt = [message(LITERAL, chosen[:end])] if chosen[:end].strip() else []
     return [[*prompt, message("assistant", text[end:])] for text in (chosen, rejected)]
 
 
-def parse_pair(
-    prompt_value: Any, chosen: Any, rejected: Any, chat: Chat, has_prompt_column: bool
-) -> tuple[list[Message], list[Message]]:
-    """The prompt and the two answers, wherever the record draws the line between them."""
-    prompt = parse_prompt(prompt_value, chat)
-    sides = [
-        as_messages(value) if isinstance(value, list | dict) else [message("assistant", as_text(value))]
-        for value in (chosen, rejected)
-    ]
-    if not all(side and (side[-1]["content"].strip() or "tool_calls" in side[-1]) for side in sides):
-        raise Unusable("an empty answer")
-    if sides[0] == sides[1]:
-        raise Unusable("identical answers")
-    if isinstance(chosen, str) and isinstance(rejected, str):
-        text = prompt_value if isinstance(prompt_value, str) else ""
-        is_plain = prompt == [message("user", text)]
-        if not has_prompt_column:
-            sides = split_texts(chosen, rejected, chat)
-        elif text and chosen.startswith(text) and rejected.startswith(text) and (not is_plain or len(text) > 40):
-            # Both repeat the prompt. A short plain one, such as "Hello", may well be how an answer begins.
-            sides = [[message("assistant", whole[len(text) :])] for whole in (chosen, rejected)]
-        elif is_plain and parse_transcript(chosen) and parse_transcript(rejected):
-            sides = split_texts(chosen, rejected, chat)
-
-    length = shared_length(sides[0][:-1], sides[1][:-1])
-    shared = sides[0][:length]
-    if any(len(side) != length + 1 or side[-1]["role"] != "assistant" for side in sides):
-        raise Unusable("the answers are not one assistant turn after a shared beginning")
-    if prompt and prompt[-1] in (side[-1] for side in sides):  # the column holds the whole chosen conversation
-        prompt = prompt[:-1]
-    asked = [turn["content"].strip() for turn in prompt if turn["role"] == "user"]
-    opening = next((turn["role"] for turn in shared if turn["role"] != "system"), None)
-    if prompt[len(prompt) - length :] == shared:  # the answers repeat the prompt's end, or nothing
-        shared = []
-    elif asked and opening in ("user", LITERAL) and prompt[-1]["role"] == "user":  # the answers repeat the prompt
-        if not all(any(question in turn["content"] for turn in shared) for question in asked):
-            raise Unusable("the prompt is not part of the answers' conversation")
-        prompt = prompt[:1] if prompt[0]["role"] == "system" != shared[0]["role"] else []
-    elif shared[: len(prompt)] == prompt:
-        prompt = []
-    return prompt + shared, [side[-1] for side in sides]
+def end_of_prompt(shared: str, chat: Chat) -> int:
+    """In what two texts begin with alike: after the assistant's last header, or else after the last whole word."""
+    for header in (chat.header, "\nAssistant:"):
+        if header and header in shared:
+            return shared.rindex(header) + len(header)
+    return max(shared.rfind(" "), shared.rfind("\n"), 0)
 
 
-def prompt_cell(record: Record, layout: Layout) -> tuple[Any, Any]:
-    """The prompt's value and the tools."""
-    value, tools = unpack_messages(record.get(layout.prompt or "")), record.get("tools") or record.get("functions")
-    if isinstance(value, dict) and "messages" in value:  # OpenAI
-        value, tools = value["messages"], value.get("tools")
-    if layout.prompt == "instruction":
-        value = "\n\n".join(text for text in (as_text(value), as_text(record.get("input"))) if text.strip())
-    return value, tools
+def joined_prompt(prompt: list[Message], shared: list[Message]) -> list[Message]:
+    """The prompt's column and the turns that both answers begin with, so that nothing is said twice."""
+    if prompt[len(prompt) - len(shared) :] == shared:  # the answers repeat the prompt's end, or nothing
+        return list(prompt)
+    opener = next((turn["role"] for turn in shared if turn["role"] != "system"), None)
+    if opener in ("user", LITERAL) and prompt and prompt[-1]["role"] == "user":  # the answers repeat the prompt
+        questions = [turn["content"].strip() for turn in prompt if turn["role"] == "user"]
+        for question in questions:
+            if not any(question in turn["content"] for turn in shared):
+                raise Unusable("the prompt is not part of the answers' conversation")
+        return with_system_of(prompt, shared)
+    if shared[: len(prompt)] == prompt:
+        return shared
+    return prompt + shared
 
 
-def instruction_of(record: Record, layout: Layout) -> str:
-    """A question that is about the record's `input`."""
-    question = record.get(layout.prompt or "")
-    has_input = layout.prompt != "input" and bool(record.get("input"))
-    return f"{question}\n\n" if has_input and isinstance(question, str) and question.strip() else ""
+def with_system_of(prompt: list[Message], turns: list[Message]) -> list[Message]:
+    """Turns that take the prompt's place keep its system message, unless they have their own."""
+    if leading_system(turns):
+        return turns
+    return leading_system(prompt) + turns
 
 
-def template_options_of(record: Record) -> dict[str, Any] | None:
-    options = unpack(record.get(OPTIONS_COLUMN)) or {}
-    if not isinstance(options, dict):
-        raise Unusable(f"`{OPTIONS_COLUMN}` that are not an object")
-    return without_null_fields(options) or None
-
-
-def margin_of(record: Record) -> float:
-    cell = record.get("margin")
-    if str(cell).strip().lower() in ("", "none", "nan"):
-        return 0.0
-    margin = as_number(cell)
-    if margin is None:
-        raise Unusable("a `margin` that is not a number")
-    return margin
-
-
-def holds_question(answer: Any) -> bool:
-    turns = unpack_messages(answer)
-    turns = as_messages(turns) if isinstance(turns, list) else parse_transcript(str(turns)) or []
-    return any(turn["role"] == "user" for turn in turns)
-
-
-def with_context(prompt: list[Message], record: Record, layout: Layout, at_start: bool) -> list[Message]:
-    """`context` goes before the question, and `input` after it, unless the prompt has them already.
-
-    The question is the last one or, `at_start`, the first.
-    """
-    for column in ("context", "input"):
-        cell = record.get(column)
-        if cell in (None, "", [], {}) or column == layout.prompt or (column, layout.prompt) == ("input", "instruction"):
-            continue
-        parts = cell if isinstance(cell, list) else [cell]
-        if isinstance(parts[0], dict) and parts[0].keys() & {"role", "from"}:  # earlier turns
-            turns = as_messages(parts)
-            prompt = prompt if turns[0] in prompt else turns + prompt[turns[-1] == prompt[0] :]
-            continue
-        text = "\n\n".join(
-            json.dumps(part, ensure_ascii=False, default=str) if isinstance(part, dict | list) else as_text(part)
-            for part in parts
-        )
-        known = [turn["content"] if len(text) > 40 else turn["content"].split("\n") for turn in prompt]
-        if not text.strip() or any(text.strip() in part for part in known):  # a short one may be there by chance
-            continue
-        last = (min if at_start else max)(
-            (index for index, turn in enumerate(prompt) if turn["role"] == "user"), default=None
-        )
-        if last is None:
-            raise Unusable(f"rendered or plain text can't take a `{column}` (--columns {column}= leaves it out)")
-        joined = "\n\n".join([text, prompt[last]["content"]][:: 1 if column == "context" else -1])
-        prompt = [*prompt[:last], prompt[last] | {"content": joined}, *prompt[last + 1 :]]
-    return prompt
-
-
-def complete_prompt(
-    prompt: list[Message], record: Record, layout: Layout, chat: Chat, system_prompt: str | None, *, at_start: bool
-) -> list[Message]:
-    """With the record's context, history and system message."""
-    if not any(turn["content"].strip() for turn in prompt if turn["role"] != "system"):
-        raise Unusable("no prompt")
-    if prompt[-1]["role"] in ("assistant", "system"):
-        raise Unusable("the prompt does not end with a user's or tool's turn")
-    prompt = with_context(prompt, record, layout, at_start)
-    history = unpack(record.get("history")) or []
-    if not isinstance(history, list):
-        raise Unusable("a history that is not a list")
-    if all(isinstance(exchange, list | tuple) and len(exchange) == 2 for exchange in history):
-        history = [message(*turn) for exchange in history for turn in zip(("user", "assistant"), exchange, strict=True)]
-    system = as_text(record.get("system")).strip() or as_text(record.get("system_prompt")).strip() or system_prompt
-    if prompt[0]["role"] == "system":
-        prompt = prompt[:1] + as_messages(history) + prompt[1:]
-    else:
-        prompt = ([message("system", system)] if system else []) + as_messages(history) + prompt
-    if (chat.templated or history) and len(prompt) > 1 and any(turn["role"] == LITERAL for turn in prompt):
-        raise Unusable("rendered or plain text can't take a system message or history")
-    return prompt
-
-
-def parse_ranked(
-    value: Any, ranking: Ranking, layout: Layout, chat: Chat, all_pairs: bool
-) -> tuple[list[Message], list[Message], tuple[float, ...]]:
-    """The prompt, and the best and the worst answer or all of them, with their ranks."""
-    entries = [(rank, unpack_messages(cell)) for rank, cell in zip(ranking.ranks, ranking.values, strict=True)]
-    if len(entries) > 2:
-        entries = [(rank, cell) for rank, cell in entries if cell and str(cell).strip()]
-    if len(entries) < 2:
-        raise Unusable("fewer than two answers")
-    entries.sort(key=lambda entry: -entry[0])
-    if entries[0][0] == entries[-1][0]:
-        raise Unusable(TIE)
-    prompt, answers = parse_pair(value, entries[0][1], entries[-1][1], chat, bool(layout.prompt))
-    ranks = [entries[0][0], entries[-1][0]]
-    if not all_pairs:
-        return prompt, answers, tuple(ranks)
-    for rank, cell in entries[1:-1]:
-        with contextlib.suppress(Unusable):
-            same, (answer, _) = parse_pair(value, cell, entries[-1][1], chat, bool(layout.prompt))
-            if same == prompt and answer not in answers:
-                answers.insert(-1, answer)
-                ranks.insert(-1, rank)
-    return prompt, answers, tuple(ranks)
-
-
-def parse_single(value: Any, cell: Any, chat: Chat) -> tuple[list[Message], Message, int]:
-    """A conversation up to its last assistant turn, that turn, and how many turns before it came as the prompt."""
-    prompt, cell = parse_prompt(value, chat), unpack_messages(cell)
-    if isinstance(cell, float | dict) and not (isinstance(cell, dict) and cell.keys() & {"role", "from"}):
-        cell = json.dumps(cell, ensure_ascii=False) if cell == cell else None
-    answer = as_messages(cell) if isinstance(cell, list | dict) else [message("assistant", as_text(cell))]
-    if cell is None or (
-        prompt and prompt[-1]["role"] == "assistant" and len(prompt) > 1 and (cell == "" or prompt[-1] == answer[-1])
-    ):
-        turns, given = prompt, 0
-    elif prompt and prompt[-1]["role"] == "assistant":
+def parse_single(prompt_cell: Any, answer_cell: Any, chat: Chat) -> SingleAnswer:
+    """A conversation, split at its last assistant turn."""
+    prompt = parse_prompt(prompt_cell, chat)
+    cell = with_json_as_text(unpack_messages(answer_cell))
+    answer = as_answer_turns(cell)
+    if cell is None:
+        return split_at_last_answer(prompt, given_turns=0)
+    if ends_in_answer(prompt):
+        if len(prompt) > 1 and (cell == "" or prompt[-1] == answer[-1]):
+            return split_at_last_answer(prompt, given_turns=0)
         raise Unusable("both the prompt and the answer's column end in an answer")
-    else:  # the answer may repeat the prompt's end
-        overlap = next(n for n in range(len(answer), -1, -1) if not n or prompt[-n:] == answer[:n])
-        repeats = not overlap and answer[0]["role"] in ("system", "user")
-        system = prompt[:1] if prompt and prompt[0]["role"] == "system" != answer[0]["role"] else []
-        turns, given = (system + answer, 0) if repeats else (prompt + answer[overlap:], len(prompt))
-    last = max((index for index, turn in enumerate(turns) if turn["role"] == "assistant"), default=None)
-    if last is None:
-        raise Unusable("no answer")
-    return turns[:last], turns[last], given
+
+    repeated = repeated_turns(prompt, answer)
+    if not repeated and answer[0]["role"] in ("system", "user"):  # the answer's column holds a whole conversation
+        return split_at_last_answer(with_system_of(prompt, answer), given_turns=0)
+    return split_at_last_answer(prompt + answer[repeated:], given_turns=len(prompt))
+
+
+def with_json_as_text(cell: Any) -> Any:
+    """A fraction, or an object that is no message, is an answer as JSON writes it."""
+    if not isinstance(cell, float | dict) or is_message(cell):
+        return cell
+    return None if is_missing(cell) else json.dumps(cell, ensure_ascii=False)
+
+
+def repeated_turns(prompt: list[Message], answer: list[Message]) -> int:
+    """How many of the prompt's last turns the answer begins with."""
+    for count in range(len(answer), 0, -1):
+        if prompt[-count:] == answer[:count]:
+            return count
+    return 0
+
+
+def split_at_last_answer(turns: list[Message], given_turns: int) -> SingleAnswer:
+    for index in reversed(range(len(turns))):
+        if turns[index]["role"] == "assistant":
+            return SingleAnswer(turns[:index], turns[index], given_turns)
+    raise Unusable("no answer")
 
 
 # ---- src/data/cutting.py ---------------------------------------------------------------------------------------------
@@ -2813,8 +3161,9 @@ class Notes:
         self.records: dict[str, list[int]] = defaultdict(list)
 
     def add(self, note: str, number: int) -> None:
-        if number not in self.records[note][-1:]:
-            self.records[note].append(number)
+        numbers = self.records[note]
+        if not numbers or numbers[-1] != number:
+            numbers.append(number)
 
     def include(self, other: "Notes") -> None:
         for note, numbers in other.records.items():
@@ -2842,7 +3191,8 @@ class Notes:
             named = ", ".join(map(str, sorted(numbers)[:NAMED_RECORDS]))
             if len(numbers) > NAMED_RECORDS:
                 named += ", ..."
-            say(f"  {note}: {len(numbers)} ({'records' if len(numbers) > 1 else 'record'} {named})")
+            noun = "records" if len(numbers) > 1 else "record"
+            say(f"  {note}: {len(numbers)} ({noun} {named})")
 
 
 # ---- src/data/omissions.py -------------------------------------------------------------------------------------------
@@ -3216,7 +3566,7 @@ def export_data(path: Path, items: Sequence[Item], data_kind: DataKind) -> None:
 
 
 # ---- src/data/parsers.py ---------------------------------------------------------------------------------------------
-# One small parser for each kind of record, and the table that picks it.
+# One small parser for each kind of record, and the choice among them.
 
 BAD = "an answer that is labelled bad"
 ALL_TURNS = sys.maxsize
@@ -3231,14 +3581,6 @@ class Cells(NamedTuple):
     ranking: Ranking
 
 
-class Parsed(NamedTuple):
-    prompt: list[Message]
-    answers: list[Message]
-    ranks: tuple[float, ...] = ()
-    earlier: int = 0  # how many of the prompt's last turns are trained on too
-    prefill: str = ""
-
-
 class Parser:
     def __init__(self, chat: Chat, data_kind: DataKind, all_pairs: bool) -> None:
         self.chat = chat
@@ -3246,15 +3588,19 @@ class Parser:
         self.all_pairs = all_pairs
 
     def for_layout(self, layout: Layout) -> Callable[[Cells], Parsed]:
-        is_demonstration = self.data_kind == DataKind.DEMONSTRATIONS
-        table = (  # the first that applies
-            (is_demonstration and layout == Layout(ALONE, "text"), self.plain_text),
-            (is_demonstration and layout.name != PAIR, self.best_answer),
-            (self.data_kind == DataKind.LABELLED and has_thumb(layout), self.best_answer),
-            (self.data_kind.is_prompts and layout.name == ALONE, self.prompt_alone),
-            (self.data_kind.is_prompts and layout.prompt, self.prompt_with_any_pair),
-        )
-        return next((parse for applies, parse in table if applies), self.compared_answers)
+        if self.data_kind == DataKind.DEMONSTRATIONS:
+            if layout == Layout(ALONE, "text"):
+                return self.plain_text
+            if layout.name != PAIR:
+                return self.best_answer
+        elif self.data_kind == DataKind.LABELLED and has_thumb(layout):
+            return self.best_answer
+        elif self.data_kind.is_prompts:
+            if layout.name == ALONE:
+                return self.prompt_alone
+            if layout.prompt:
+                return self.prompt_with_any_pair
+        return self.compared_answers
 
     def plain_text(self, cells: Cells) -> Parsed:
         return Parsed([], [message(LITERAL, as_text(cells.prompt))])
@@ -3262,28 +3608,31 @@ class Parser:
     def best_answer(self, cells: Cells) -> Parsed:
         """A whole conversation, or a prompt with its one or its best answer."""
         ranked = zip(cells.ranking.ranks, cells.ranking.values, strict=True)
-        rank, answer_cell = max(ranked, key=lambda entry: entry[0], default=(1, None))
+        rank, answer_cell = max(ranked, key=lambda entry: entry[0], default=(1, None))  # a lone conversation is good
         if self.data_kind == DataKind.DEMONSTRATIONS and has_thumb(cells.layout) and not rank:
             raise Unusable(BAD)
 
         prompt_cell = cells.prompt
-        if not cells.layout.answers:
-            prompt_cell, answer_cell = unpack_messages(answer_cell) or prompt_cell, None
+        if not cells.layout.answers:  # what was ranked, if anything, is whole conversations
+            prompt_cell = unpack_messages(answer_cell) or prompt_cell
+            answer_cell = None
         elif cells.layout.prompt in CHAT_COLUMNS and ends_in_answer(parse_prompt(prompt_cell, self.chat)):
             answer_cell = None  # that column only sums the conversation up
-        prompt, answer, given_turns = parse_single(prompt_cell, answer_cell, self.chat)
+        single = parse_single(prompt_cell, answer_cell, self.chat)
 
-        has_untrained_turns = given_turns and not cells.record.get("history")
-        earlier = len(prompt) - given_turns if has_untrained_turns else ALL_TURNS
-        return Parsed(prompt, [answer], (rank,), earlier)
+        earlier = ALL_TURNS
+        if single.given_turns and not cells.record.get("history"):
+            earlier = len(single.prompt) - single.given_turns
+        return Parsed(single.prompt, [single.answer], (rank,), earlier)
 
     def compared_answers(self, cells: Cells) -> Parsed:
         prompt_cell = cells.prompt if cells.layout.answers else None
-        return Parsed(*parse_ranked(prompt_cell, cells.ranking, cells.layout, self.chat, self.all_pairs))
+        return parse_ranked(prompt_cell, cells.ranking, cells.layout, self.chat, self.all_pairs)
 
     def prompt_alone(self, cells: Cells) -> Parsed:
         """A last turn of the assistant's is a prefill in `prompt`, as in TRL. Elsewhere the policy writes that turn."""
-        prompt, prefill = parse_prompt(cells.prompt, self.chat), ""
+        prompt = parse_prompt(cells.prompt, self.chat)
+        prefill = ""
         if cells.layout == Layout(ALONE, "prompt") and ends_in_answer(prompt):
             prefill = prompt[-1]["content"]
         while ends_in_answer(prompt):
@@ -3299,10 +3648,6 @@ class Parser:
 
 def has_thumb(layout: Layout) -> bool:
     return layout.name == ROWS and not set(layout.judgement).isdisjoint(THUMB_COLUMNS)
-
-
-def ends_in_answer(turns: list[Message]) -> bool:
-    return bool(turns) and turns[-1]["role"] == "assistant"
 
 
 def without_tag_as_prompt(cells: Cells) -> Cells:
@@ -3321,7 +3666,9 @@ def as_texts(cell: Any) -> list[str]:
 def with_arena_turns(cells: Cells) -> Cells:
     """Chatbot Arena has a list of questions, and a list of replies for each side. Each side becomes a conversation."""
     sides = (cell for name, cell in cells.record.items() if SIDE_COLUMN.fullmatch(name))
-    questions = as_texts(cells.prompt) if any(map(as_texts, sides)) else []
+    if not any(map(as_texts, sides)):
+        return cells
+    questions = as_texts(cells.prompt)
     if not questions:
         return cells
     if cells.layout.name != JUDGED:
@@ -3337,12 +3684,8 @@ def with_arena_turns(cells: Cells) -> Cells:
     return cells._replace(prompt=None, ranking=ranking)
 
 
-# ---- src/data/reader.py ----------------------------------------------------------------------------------------------
-# The conversations of a data source, and the account of what was dropped or cut.
-
-JOINED = "joined to an earlier record with the same prompt"
-REPEATED = "a repeated prompt"
-PROGRESS_SECONDS = 10
+# ---- src/data/renaming.py --------------------------------------------------------------------------------------------
+# From a record as the file has it to the columns that layouts know, with --columns applied.
 
 
 def read_renames(columns: str | None, data_kind: DataKind) -> dict[str, str]:
@@ -3351,8 +3694,9 @@ def read_renames(columns: str | None, data_kind: DataKind) -> dict[str, str]:
         return {}
     renames = {}
     for item in columns.split(","):
-        ours, is_named, theirs = map(column_name, item.partition("="))
-        if not (is_named and (is_known_column(ours) or (data_kind == DataKind.TASKS and ours.isidentifier()))):
+        ours, equals_sign, theirs = map(column_name, item.partition("="))
+        is_for_reward = data_kind == DataKind.TASKS and ours.isidentifier()
+        if not equals_sign or not (is_known_column(ours) or is_for_reward):
             raise UserError(f"--columns: can't read {item!r}. Write it as prompt=text,chosen=a,rejected=b.")
         renames[ours] = theirs
     return renames
@@ -3374,10 +3718,215 @@ def cell_at(value: Any, path: str) -> Any:
     return cell_at(cells.get(outer), inner)
 
 
-def with_progress(records: Iterator[Any]) -> Iterator[Any]:
+class Renaming:
+    def __init__(self, columns: str | None, data_kind: DataKind) -> None:
+        """`columns` is the value of --columns."""
+        self.data_kind = data_kind
+        self.renames = read_renames(columns, data_kind)
+        self.named = frozenset(ours for ours, theirs in self.renames.items() if theirs)
+        # The file's columns that are no longer read under their own names.
+        self.replaced = {theirs or ours for ours, theirs in self.renames.items() if is_known_column(ours)}
+
+    def header_score(self, cells: list[str]) -> int:
+        names = set(map(column_name, cells)) - {""}
+        return sum(is_known_column(name) or name in self.renames.values() for name in names)
+
+    def normalize(self, number: int, record: object) -> Record:
+        if not isinstance(record, dict):
+            raise UserError(f"expected records with named columns, such as prompt, but record {number} has none.")
+        if sum(len(str(value)) for value in record.values()) > MAX_RECORD_CHARACTERS:
+            raise UserError(f"record {number} is {TOO_LARGE}")
+        names = [name for name in record if name.strip()]
+        columns = {column_name(name): record[name] for name in names}
+        if len(columns) < len(names):
+            raise UserError(f"record {number} has column names that differ only in case or spaces. Rename one.")
+        if not self.renames:
+            return columns
+        kept = {name: value for name, value in columns.items() if name not in self.replaced}
+        return kept | self.named_cells(columns)
+
+    def named_cells(self, record: Record) -> Record:
+        """The cells that --columns names, under our names."""
+        names = set(map(column_name, record))
+        cells = {}
+        for ours, theirs in self.renames.items():
+            if not theirs:
+                continue
+            cell = cell_at(record, theirs)
+            if cell is not None or theirs in names:
+                cells[ours] = cell
+        return cells
+
+    def absent_from(self, records: list[Record]) -> set[str]:
+        """The file's columns that --columns names, and that none of the records has."""
+        absent = {self.renames[ours] for ours in self.named}
+        for record in records:
+            absent -= {self.renames[ours] for ours in self.named_cells(record)}
+        return absent
+
+    def for_rewards(self, record: Record) -> Record:
+        """As the file has it, and with the columns that --columns adds for a reward."""
+        if self.data_kind != DataKind.TASKS or not self.renames:
+            return record
+        of_the_prompt = {*PROMPT_COLUMNS, *CONTEXT_COLUMNS}
+        added = {name: cell for name, cell in self.named_cells(record).items() if name not in of_the_prompt}
+        return record | added
+
+
+# ---- src/data/surroundings.py ----------------------------------------------------------------------------------------
+# What a record holds around its prompt and answers: context, history, a system message, tools and options.
+
+
+def prompt_and_tools(record: Record, layout: Layout) -> tuple[Any, Any]:
+    """Both as the record holds them."""
+    prompt = unpack_messages(layout.prompt_in(record))
+    tools = record.get("tools") or record.get("functions")
+    if isinstance(prompt, dict) and "messages" in prompt:  # OpenAI
+        tools = prompt.get("tools")
+        prompt = prompt["messages"]
+    if layout.prompt == "instruction":
+        texts = (as_text(prompt), as_text(record.get("input")))
+        prompt = "\n\n".join(text for text in texts if text.strip())
+    return prompt, tools
+
+
+def instruction_of(record: Record, layout: Layout) -> str:
+    """A question that is about the record's `input`."""
+    question = layout.prompt_in(record)
+    has_input = layout.prompt != "input" and bool(record.get("input"))
+    if has_input and isinstance(question, str) and question.strip():
+        return f"{question}\n\n"
+    return ""
+
+
+def template_options_of(record: Record) -> dict[str, Any] | None:
+    options = unpack(record.get(OPTIONS_COLUMN)) or {}
+    if not isinstance(options, dict):
+        raise Unusable(f"`{OPTIONS_COLUMN}` that are not an object")
+    return without_null_fields(options) or None
+
+
+def margin_of(record: Record) -> float:
+    cell = record.get("margin")
+    if str(cell).strip().lower() in ("", "none", "nan"):
+        return 0.0
+    margin = as_number(cell)
+    if margin is None:
+        raise Unusable("a `margin` that is not a number")
+    return margin
+
+
+def complete_prompt(
+    prompt: list[Message], record: Record, layout: Layout, chat: Chat, system_prompt: str | None, *, at_start: bool
+) -> list[Message]:
+    """With the record's context, history and system message."""
+    if not any(turn["content"].strip() for turn in prompt if turn["role"] != "system"):
+        raise Unusable("no prompt")
+    if prompt[-1]["role"] in ("assistant", "system"):
+        raise Unusable("the prompt does not end with a user's or tool's turn")
+    prompt = with_context(prompt, record, layout, at_start)
+    history = history_of(record)
+    system_text = system_text_of(record) or system_prompt
+
+    system = leading_system(prompt)
+    turns = prompt[len(system) :]
+    if system_text and not system:
+        system = [message("system", system_text)]
+    prompt = system + as_messages(history) + turns
+    if (chat.templated or history) and len(prompt) > 1 and any(turn["role"] == LITERAL for turn in prompt):
+        raise Unusable("rendered or plain text can't take a system message or history")
+    return prompt
+
+
+def system_text_of(record: Record) -> str:
+    return as_text(record.get("system")).strip() or as_text(record.get("system_prompt")).strip()
+
+
+def history_of(record: Record) -> list[Any]:
+    """Earlier turns, for `as_messages`. Alpaca's layout has them as pairs of a question and its answer."""
+    history = unpack(record.get("history")) or []
+    if not isinstance(history, list):
+        raise Unusable("a history that is not a list")
+    if not all(isinstance(exchange, list | tuple) and len(exchange) == 2 for exchange in history):
+        return history
+    turns = []
+    for question, answer in history:
+        turns += [message("user", question), message("assistant", answer)]
+    return turns
+
+
+def with_context(prompt: list[Message], record: Record, layout: Layout, at_start: bool) -> list[Message]:
+    """With the record's `context` and `input`, unless the prompt has them already."""
+    for column in ("context", "input"):
+        cell = record.get(column)
+        is_read = column == layout.prompt or (column == "input" and layout.prompt == "instruction")
+        if is_read or cell in (None, "", [], {}):
+            continue
+        parts = cell if isinstance(cell, list) else [cell]
+        if is_message(parts[0]):
+            prompt = with_earlier_turns(prompt, as_messages(parts))
+            continue
+        text = "\n\n".join(map(context_text, parts))
+        if text.strip() and not holds_text(prompt, text):
+            prompt = with_text_at_question(prompt, column, text, at_start)
+    return prompt
+
+
+def with_earlier_turns(prompt: list[Message], turns: list[Message]) -> list[Message]:
+    if turns[0] in prompt:
+        return prompt
+    if turns[-1] == prompt[0]:
+        return turns + prompt[1:]
+    return turns + prompt
+
+
+def context_text(part: Any) -> str:
+    if isinstance(part, dict | list):
+        return json.dumps(part, ensure_ascii=False, default=str)
+    return as_text(part)
+
+
+def holds_text(prompt: list[Message], text: str) -> bool:
+    """A short text may be there by chance, so it counts only as a whole line."""
+    if len(text) > CHANCE_CHARACTERS:
+        return any(text.strip() in turn["content"] for turn in prompt)
+    return any(text.strip() in turn["content"].split("\n") for turn in prompt)
+
+
+def with_text_at_question(prompt: list[Message], column: str, text: str, at_start: bool) -> list[Message]:
+    """A `context` goes before the question, and an `input` after it. That is the last one or, `at_start`, the first."""
+    questions = [index for index, turn in enumerate(prompt) if turn["role"] == "user"]
+    if not questions:
+        raise Unusable(f"rendered or plain text can't take a `{column}` (--columns {column}= leaves it out)")
+    index = questions[0] if at_start else questions[-1]
+    question = prompt[index]["content"]
+    content = f"{text}\n\n{question}" if column == "context" else f"{question}\n\n{text}"
+    return [*prompt[:index], prompt[index] | {"content": content}, *prompt[index + 1 :]]
+
+
+# ---- src/data/reader.py ----------------------------------------------------------------------------------------------
+# The conversations of a data source, and the account of what was dropped or cut.
+
+JOINED = "joined to an earlier record with the same prompt"
+REPEATED = "a repeated prompt"
+PROGRESS_SECONDS = 10  # between lines in a log
+BAR_DELAY_SECONDS = 2  # small data gets no bar
+HEAD_RECORDS = 100  # the first ones, which are checked together before any is read
+LIST_HOLDERS = frozenset({*LIST_COLUMNS, *SCORE_COLUMNS, "output"})
+# More records than this without a prompt show that its column was not found.
+PROMPTLESS_SHARE = 1 / 5
+# Faults in more records than both of these show that the data is misread.
+FAULTY_SHARE = 1 / 2
+FAULTY_RECORDS = 10
+# How many characters a message shows.
+SHOWN_COLUMNS = 300
+SHOWN_KEY = 40
+
+
+def with_progress(records: Iterator[T]) -> Iterator[T]:
     """A bar in a terminal, and now and then a line in a log."""
     if shows_bars():
-        yield from tqdm(records, "tokenizing", unit=" records", delay=2, leave=False)
+        yield from tqdm(records, "tokenizing", unit=" records", delay=BAR_DELAY_SECONDS, leave=False)
         return
     shown_at = time.monotonic()
     for count, record in enumerate(records):
@@ -3389,30 +3938,33 @@ def with_progress(records: Iterator[Any]) -> Iterator[Any]:
 
 class Reader:
     def __init__(self, options: DataOptions, flag: str, chat: Chat, data_kind: DataKind) -> None:
-        self.options, self.chat, self.data_kind = options, chat, data_kind
+        """`flag` is --data or --eval-data."""
+        self.options = options
+        self.chat = chat
+        self.data_kind = data_kind
         self.parser = Parser(chat, data_kind, options.all_pairs)
-        self.renames = read_renames(options.columns, data_kind)
-        split = (
-            ("--split", options.split, "train") if flag == "--data" else ("--eval-split", options.eval_split, "test")
-        )
-        self.selection = Selection(*split, options.data_config, self.header_score)
-        self.sources = options.data if flag == "--data" else options.eval_data
+        self.renaming = Renaming(options.columns, data_kind)
+        header_score = self.renaming.header_score
+        if flag == "--data":
+            self.sources = options.data
+            self.selection = Selection("--split", options.split, "train", options.data_config, header_score)
+        else:
+            self.sources = options.eval_data
+            self.selection = Selection("--eval-split", options.eval_split, "test", options.data_config, header_score)
         self.name = f"{flag} {' '.join(self.sources)}"
-        self.total = 0
+        self.total = 0  # records so far
         self.notes = Notes()
-        self.layouts: set[Layout] = set()
+        self.announced_layouts: set[Layout] = set()
         self.has_prompt_column = False
 
-    def header_score(self, cells: list[str]) -> int:
-        return sum(
-            is_known_column(name) or name in self.renames.values() for name in set(map(column_name, cells)) - {""}
-        )
-
     def files(self) -> list[Path]:
+        files = []
         try:
-            return [path for source in self.sources for path in source_files(source, self.selection)]
+            for source in self.sources:
+                files += source_files(source, self.selection)
         except (UserError, OSError, ValueError) as error:
             raise UserError(f"{self.name}: {first_line(error)}") from error
+        return files
 
     def records(self) -> Iterator[Any]:
         for source in self.sources:
@@ -3422,121 +3974,78 @@ class Reader:
                 place = f"{source}: " if len(self.sources) > 1 else ""
                 raise UserError(place + first_line(error)) from error
 
-    def normalize(self, number: int, record: Any) -> Record:
-        if not isinstance(record, dict):
-            raise UserError(f"expected records with named columns, such as prompt, but record {number} has none.")
-        if sum(len(str(value)) for value in record.values()) > MAX_RECORD_CHARACTERS:
-            raise UserError(f"record {number} is {TOO_LARGE}")
-        columns = {column_name(name): value for name, value in record.items() if name.strip()}
-        if len(columns) < sum(bool(name.strip()) for name in record):
-            raise UserError(f"record {number} has column names that differ only in case or spaces. Rename one.")
-        if not self.renames:
-            return columns
-        replaced_names = {theirs or ours for ours, theirs in self.renames.items() if is_known_column(ours)}
-        return {name: value for name, value in columns.items() if name not in replaced_names} | self.renamed(columns)
-
-    def renamed(self, record: Record) -> Record:
-        """The cells that --columns names."""
-        names = set(map(column_name, record))
-        cells = {ours: cell_at(record, theirs) for ours, theirs in self.renames.items() if theirs}
-        return {ours: cell for ours, cell in cells.items() if cell is not None or self.renames[ours] in names}
-
-    def for_rewards(self, record: Record) -> Record:
-        """As the file has it, and with the columns that --columns adds for a reward."""
-        if self.data_kind != DataKind.TASKS or not self.renames:
-            return record
-        is_ours = {*PROMPT_COLUMNS, *CONTEXT_COLUMNS}
-        return record | {name: cell for name, cell in self.renamed(record).items() if name not in is_ours}
-
     def layout_of(self, record: Record) -> Layout | None:
         """By the record's own columns. Where layouts share a table, those are the ones that it fills."""
-        lists = frozenset(
-            name
-            for name in record.keys() & {*LIST_COLUMNS, *SCORE_COLUMNS, "output"}
-            if self.holds_answers(record, name)
-        )
-        filled = frozenset(name for name, cell in record.items() if cell is not None and cell != "" and cell == cell)
-        named = frozenset(ours for ours, theirs in self.renames.items() if theirs)
-        layout = find_layout(filled, lists, named, self.data_kind)
+        lists = frozenset(name for name in record.keys() & LIST_HOLDERS if self.holds_answers(record, name))
+        filled = frozenset(name for name, cell in record.items() if cell != "" and not is_missing(cell))
+
+        def layout_by(names: frozenset[str]) -> Layout | None:
+            return find_layout(Columns(names, lists, self.renaming.named), self.data_kind)
+
+        layout = layout_by(filled)
         if not (layout and layout.prompt):
-            layout = find_layout(frozenset(record), lists, named, self.data_kind)
-        if layout and layout.answers == ("chosen", "rejected") and re.fullmatch(SIDE, str(record["chosen"]).lower()):
-            judged = find_layout(filled - {"rejected"}, lists, named, self.data_kind)  # they may name the sides
-            layout = judged if judged and judged.name == JUDGED else layout
-        if layout and layout not in self.layouts:
-            self.layouts.add(layout)
-            read = record.keys() & {*layout.columns, *CONTEXT_COLUMNS, OPTIONS_COLUMN}
-            if self.reads_margin(layout):
-                read |= record.keys() & {"margin"}
-            fate = "for the reward" if self.data_kind == DataKind.TASKS else "not read"
-            unread = f"; {fate}: {', '.join(sorted(record.keys() - read))}" if record.keys() - read else ""
-            say(f"layout: {layout.name} (columns {', '.join(sorted(read))}{unread})")
-            unused = named - read
-            if unused and self.data_kind != DataKind.TASKS:
-                say(f"--columns has no effect on {', '.join(sorted(unused))} in this layout.")
+            layout = layout_by(frozenset(record))
+        if layout is None:
+            return None
+        # `chosen` and `rejected` may only name the sides, as "a" and "b".
+        if layout.answers == ("chosen", "rejected") and re.fullmatch(SIDE, str(record["chosen"]).lower()):
+            judged = layout_by(filled - {"rejected"})
+            if judged and judged.name == JUDGED:
+                layout = judged
+        if layout not in self.announced_layouts:
+            self.announce_layout(layout, record)
         return layout
+
+    def announce_layout(self, layout: Layout, record: Record) -> None:
+        self.announced_layouts.add(layout)
+        is_for_reward = self.data_kind == DataKind.TASKS
+        readable = {*layout.columns, *CONTEXT_COLUMNS, OPTIONS_COLUMN}
+        if self.reads_margin(layout):
+            readable.add("margin")
+        read = record.keys() & readable
+        unread = record.keys() - readable
+
+        columns = ", ".join(sorted(read))
+        if unread:
+            fate = "for the reward" if is_for_reward else "not read"
+            columns += f"; {fate}: {', '.join(sorted(unread))}"
+        say(f"layout: {layout.name} (columns {columns})")
+        unused = self.renaming.named - read
+        if unused and not is_for_reward:
+            say(f"--columns has no effect on {', '.join(sorted(unused))} in this layout.")
 
     def reads_margin(self, layout: Layout) -> bool:
         return self.data_kind == DataKind.SCORED and layout.name in (PAIR, JUDGED)
 
     def holds_answers(self, record: Record, name: str) -> bool:
         """To a demonstration, an `output` without scores is one answer, even if it looks like a list."""
-        is_one = (
-            name == "output" and self.data_kind == DataKind.DEMONSTRATIONS and record.keys().isdisjoint(SCORE_COLUMNS)
-        )
-        return not (is_one and isinstance(record[name], str)) and bool(as_answer_list(record[name]))
+        is_text_output = name == "output" and isinstance(record[name], str)
+        if is_text_output and self.data_kind == DataKind.DEMONSTRATIONS and record.keys().isdisjoint(SCORE_COLUMNS):
+            return False
+        return bool(as_answer_list(record[name]))
 
     def check_head(self, head: list[Any]) -> None:
         if not head:
             raise UserError("expected records with named columns, such as prompt, chosen and rejected.")
-        records = [self.normalize(number, record) for number, record in enumerate(head, 1)]
-        columns = list(dict.fromkeys(column_name(name) for record in head for name in record))
-        found = f"Columns found: {', '.join(columns)[:300]}."
-        present = {self.renames[ours] for record in head for ours in self.renamed(record)}
-        if missing := set(self.renames.values()) - {"", *present}:
-            raise UserError(f"--columns names {', '.join(sorted(missing))}, which the data lacks. {found}")
-        layouts = list(filter(None, map(self.layout_of, records)))
+        records = [self.renaming.normalize(number, record) for number, record in enumerate(head, 1)]
+        columns = dict.fromkeys(map(column_name, itertools.chain(*head)))
+        found = f"Columns found: {', '.join(columns)[:SHOWN_COLUMNS]}."
+        absent = self.renaming.absent_from(head)
+        if absent:
+            raise UserError(f"--columns names {', '.join(sorted(absent))}, which the data lacks. {found}")
+        layouts = set(filter(None, map(self.layout_of, records)))
         if not layouts:
-            example = "prompt=NAME"
-            if self.data_kind == DataKind.DEMONSTRATIONS:
-                example += ",completion=NAME"
-            elif not self.data_kind.is_prompts:
-                example += ",chosen=NAME,rejected=NAME"
-            raise UserError(f"unknown layout. {found} Name yours with --columns {example}.")
+            raise UserError(f"unknown layout. {found} Name yours with --columns {columns_example(self.data_kind)}.")
         self.has_prompt_column = any(layout.prompt for layout in layouts)
-
-        def varies(name: str | None) -> bool:
-            return len({str(record.get(name or "")) for record in records}) > 1
-
-        if len(set(layouts)) == 1 and (prompt := layouts[0].prompt) and not varies(prompt):
-            for name in filter(varies, ("question", "query", "problem")):
-                raise UserError(
-                    f"`{prompt}` is the same in the first {len(records)} records, and `{name}` is not. Add that to the "
-                    f"prompt with --columns input={name}, or leave it out with --columns {name}=."
-                )
+        if len(layouts) == 1:
+            check_prompt_is_the_question(layouts.pop(), records)
 
     def __iter__(self) -> Iterator[Conversation]:
         say(self.name)
         try:
-            records = self.records()
-            self.check_head(head := list(itertools.islice(records, 100)))
-            records = itertools.chain(head, records)
-            judged = []
-            for self.total, record in enumerate(with_progress(records), 1):
-                with self.notes.dropping(self.total):
-                    layout = self.layout_of(columns := self.normalize(self.total, record))
-                    if layout is None:
-                        raise Unusable("columns of no known layout")
-                    if layout.judgement or layout.name == RANKED:
-                        judged.append((self.total, columns, layout))
-                    else:
-                        ranking = Ranking(
-                            [columns[name] for name in layout.answers], [1.0, 0.0][: len(layout.answers)], ""
-                        )
-                        conversation = self.conversation(self.total, columns, layout, ranking)
-                        yield conversation._replace(record=self.for_rewards(record))
-            yield from self.judged_conversations(judged)
-            if not self.has_prompt_column and self.notes.drops().get("no prompt", 0) > self.total / 5:
+            yield from self.conversations()
+            promptless = self.notes.drops().get("no prompt", 0)
+            if not self.has_prompt_column and promptless > PROMPTLESS_SHARE * self.total:
                 raise UserError(
                     "no prompt found. Name its column with --columns prompt=NAME or, if the answers are plain texts "
                     "that begin with it, pass --raw."
@@ -3544,41 +4053,72 @@ class Reader:
         except UserError as error:
             raise UserError(f"{self.name}: {error}") from error
 
-    def judged_conversations(self, entries: list[tuple[int, Record, Layout]]) -> Iterator[Conversation]:
+    def conversations(self) -> Iterator[Conversation]:
+        """Those of judged records come last, since a judgement is read in the light of all the others."""
+        records = self.records()
+        head = list(itertools.islice(records, HEAD_RECORDS))
+        self.check_head(head)
+        judged = []
+        for number, original in enumerate(with_progress(itertools.chain(head, records)), 1):
+            self.total = number
+            with self.notes.dropping(number):
+                record = self.renaming.normalize(number, original)
+                layout = self.layout_of(record)
+                if layout is None:
+                    raise Unusable("columns of no known layout")
+                entry = Entry(number, record, layout)
+                if layout.judgement or layout.name == RANKED:
+                    judged.append(entry)
+                    continue
+                ranking = Ranking.in_order([record[name] for name in layout.answers])
+                conversation = self.conversation(entry, ranking)
+                yield conversation._replace(record=self.renaming.for_rewards(original))
+        yield from self.judged_conversations(judged)
+
+    def judged_conversations(self, entries: list[Entry]) -> Iterator[Conversation]:
         judge = Judge(entries, self.options.labels)
-        groups: dict[Any, list[tuple[int, Record, Layout]]] = defaultdict(list)
-        for number, record, layout in entries:
-            stands_alone = layout.name != ROWS or (
-                has_thumb(layout) and self.data_kind in (DataKind.LABELLED, DataKind.DEMONSTRATIONS)
-            )
-            shared: list[Any] = [record.get(name) for name in (layout.prompt or "", *CONTEXT_COLUMNS)]
-            with self.notes.dropping(number):
-                if not layout.answers:  # the answer is the conversation's last turn
-                    shared[0] = as_messages(unpack_messages(shared[0]))[:-1]
-                groups[number if stands_alone else str(shared)].append((number, record, layout))
-        for (number, record, layout), *others in with_progress(iter(groups.values())):
-            with self.notes.dropping(number):
-                if layout.name != ROWS:
-                    ranking = judge.ranking(number, record, layout)
-                else:
-                    rows, column = [record, *(entry[1] for entry in others)], layout.judgement[0]
-                    for other, _, _ in others:
-                        self.notes.add(JOINED, other)
-                    cells = [row.get(layout.answers[0] if layout.answers else layout.prompt or "") for row in rows]
-                    is_unjudged = (
-                        self.data_kind == DataKind.DEMONSTRATIONS and not others and as_thumb(record[column]) != 0
-                    )
-                    ranking = (
-                        Ranking(cells, [1], "")
-                        if is_unjudged
-                        else judge.scores(column, [row.get(column) for row in rows], number, cells)
-                    )
-                yield self.conversation(number, record, layout, ranking)
-        if self.options.labels and not judge.was_needed:
+        for group in with_progress(self.grouped_by_prompt(entries)):
+            first = group[0]
+            with self.notes.dropping(first.number):
+                ranking = self.ranking_of_rows(group, judge) if first.layout.name == ROWS else judge.ranking(first)
+                yield self.conversation(first, ranking)
+        if self.options.labels and not judge.has_used_meaning:
             say(f"--labels has no effect on {self.name}.")
 
-    def conversation(self, number: int, record: Record, layout: Layout, ranking: Ranking) -> Conversation:
-        prompt, tools = prompt_cell(record, layout)
+    def grouped_by_prompt(self, entries: list[Entry]) -> Iterator[list[Entry]]:
+        """Rows with one answer each are compared within their group. Any other record is a group of its own."""
+        takes_thumbs = self.data_kind in (DataKind.LABELLED, DataKind.DEMONSTRATIONS)
+        groups: dict[int | str, list[Entry]] = defaultdict(list)
+        for entry in entries:
+            number, record, layout = entry
+            with self.notes.dropping(number):
+                prompt = layout.prompt_in(record)
+                if not layout.answers:  # the answer is the conversation's last turn
+                    prompt = as_messages(unpack_messages(prompt))[:-1]
+                if layout.name != ROWS or (takes_thumbs and has_thumb(layout)):
+                    groups[number].append(entry)
+                else:
+                    context = [record.get(name) for name in CONTEXT_COLUMNS]
+                    groups[str([prompt, *context])].append(entry)
+        return iter(groups.values())
+
+    def ranking_of_rows(self, rows: list[Entry], judge: Judge) -> Ranking:
+        for joined in rows[1:]:
+            self.notes.add(JOINED, joined.number)
+        number, _, layout = rows[0]
+        if layout.answers:
+            answers = [row.record.get(layout.answers[0]) for row in rows]
+        else:
+            answers = [layout.prompt_in(row.record) for row in rows]
+        column = layout.judgement[0]
+        scores = [row.record.get(column) for row in rows]
+        if self.data_kind == DataKind.DEMONSTRATIONS and len(rows) == 1 and as_thumb(scores[0]) != 0:
+            return Ranking(answers, [1], "")  # a lone demonstration is good unless its label says otherwise
+        return judge.by_scores(column, scores, number, answers)
+
+    def conversation(self, entry: Entry, ranking: Ranking) -> Conversation:
+        number, record, layout = entry
+        prompt, tools = prompt_and_tools(record, layout)
         cells = with_arena_turns(without_tag_as_prompt(Cells(record, layout, prompt, ranking)))
         parse = self.parser.for_layout(cells.layout)
         parsed = parse(cells)
@@ -3619,10 +4159,10 @@ class Reader:
     def note_unread(self, conversation: Conversation, layout: Layout) -> None:
         cells = (conversation.record.get(column) for column in (*layout.columns, "history"))
         for key in sorted(set().union(*map(unread_keys, cells))):
-            self.notes.add(f"a message's `{key[:40]}` is not read", conversation.number)
+            self.notes.add(f"a message's `{key[:SHOWN_KEY]}` is not read", conversation.number)
         for name in conversation.template_options or {}:
             if not self.chat.has_option(str(name)):
-                self.notes.add(f"the chat template has no option `{str(name)[:40]}`", conversation.number)
+                self.notes.add(f"the chat template has no option `{str(name)[:SHOWN_KEY]}`", conversation.number)
 
     def report(self, kept: int) -> None:
         say(f"kept {kept} of {self.total} records")
@@ -3631,10 +4171,35 @@ class Reader:
             notes = "; ".join(self.notes.records)
             raise UserError(f"{self.name}: no usable record ({notes}). Check the data and --columns.")
         faults = {reason: count for reason, count in self.notes.drops().items() if reason not in (TIE, REPEATED, BAD)}
-        if sum(faults.values()) > max(self.total / 2, 10) and not self.options.export_data:
+        if sum(faults.values()) > max(FAULTY_SHARE * self.total, FAULTY_RECORDS) and not self.options.export_data:
+            commonest = max(faults, key=faults.__getitem__)
             raise UserError(
-                f"{self.name}: most records are unusable (dropped, {max(faults, key=faults.__getitem__)}). Check the "
+                f"{self.name}: most records are unusable (dropped, {commonest}). Check the "
                 "data and --columns. To train on the rest, write it to a file with --export-data."
+            )
+
+
+def columns_example(data_kind: DataKind) -> str:
+    if data_kind.is_prompts:
+        return "prompt=NAME"
+    if data_kind == DataKind.DEMONSTRATIONS:
+        return "prompt=NAME,completion=NAME"
+    return "prompt=NAME,chosen=NAME,rejected=NAME"
+
+
+def check_prompt_is_the_question(layout: Layout, records: list[Record]) -> None:
+    """A prompt that never changes is an instruction, where another column has a question that does."""
+
+    def varies(name: str) -> bool:
+        return len({str(record.get(name)) for record in records}) > 1
+
+    if not layout.prompt or varies(layout.prompt):
+        return
+    for name in ("question", "query", "problem"):
+        if varies(name):
+            raise UserError(
+                f"`{layout.prompt}` is the same in the first {len(records)} records, and `{name}` is not. Add that to "
+                f"the prompt with --columns input={name}, or leave it out with --columns {name}=."
             )
 
 

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 from tqdm.auto import tqdm
 
+CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the line break
+
 
 class UserError(Exception):
     """A mistake in the input. Its message names the cause and what to do."""
@@ -31,7 +33,7 @@ def shows_bars() -> bool:
 
 def printable(text: str) -> str:
     """With control characters spelled out, so that data can't steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
+    return CONTROL_CHARACTER.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
 RECORDINGS: list[list[str]] = []

@@ -7,13 +7,13 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 
 from src.errors import first_line
 
 PARTIAL = ".partial-"
+DISK_FULL = re.compile("No space|quota|file write failed|unexpected pos")  # the last two are torch's words for it
 
 
 def discard(path: Path) -> None:
@@ -27,8 +27,7 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:
-        is_full = re.search("No space|quota|file write failed|unexpected pos", str(error))  # the last two are torch's
-        advice = "Free space" if is_full else "Mend that"
+        advice = "Free space" if DISK_FULL.search(str(error)) else "Mend that"
         raise SystemExit(f"error: can't write {path}: {first_line(error)}. {advice}, then run again.") from error
 
 
@@ -55,10 +54,12 @@ def put_in_place(partial: Path, path: Path) -> None:
 def remove_whole(path: Path) -> None:
     """Under another name, so that a kill leaves no half of it."""
     if path.exists():
-        discard(path.rename(path.with_name(f"{PARTIAL}old-{path.name}")))
+        hidden = path.with_name(f"{PARTIAL}old-{path.name}")
+        path.rename(hidden)
+        discard(hidden)
 
 
-def write_atomically(path: Path, write: Callable[[Path], Any]) -> None:
+def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
     with staged(path) as partial:
         write(partial)
         put_in_place(partial, path)
@@ -68,10 +69,12 @@ def write_text(path: Path, text: str) -> None:
     write_atomically(path, lambda partial: partial.write_text(text, encoding="utf-8"))
 
 
-def write_json(path: Path, content: Any) -> None:
+def write_json(path: Path, content: object) -> None:
     write_text(path, json.dumps(content, indent=2) + "\n")
 
 
 def public_name(name: str) -> str:
-    is_local = os.path.exists(name.rpartition(":")[0] or name) or name.startswith(("/", ".", "~"))
+    """A local path is cut to its last part, since its folders are nobody else's business."""
+    path = name.rpartition(":")[0] or name  # a reward function is named as FILE:NAME
+    is_local = os.path.exists(path) or name.startswith(("/", ".", "~"))
     return Path(name).name if is_local else name

@@ -8,16 +8,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 
-def bounded(kind: type, low: float, high: float = math.inf, *, ends: str = "[]") -> Callable[[str], Any]:
+def bounded(kind: type, low: float, high: float = math.inf, *, ends: str = "[]") -> Callable[[str], float]:
     """An argparse type for a finite number in an interval. In `ends`, a round bracket excludes that end."""
+    excludes_low = ends[0] == "("
+    excludes_high = ends[1] == ")"
+    limits = f"above {low}" if excludes_low else f"at least {low}"
+    if high < math.inf:
+        limits += f" and below {high}" if excludes_high else f" and at most {high}"
 
-    def number(text: str) -> Any:
+    def number(text: str) -> float:
         value = kind(text)
-        on_open_end = (value == low and ends[0] == "(") or (value == high and ends[1] == ")")
-        if not (math.isfinite(value) and low <= value <= high) or on_open_end:
-            limits = f"{'above' if ends[0] == '(' else 'at least'} {low}"
-            if high < math.inf:
-                limits += f" and {'below' if ends[1] == ')' else 'at most'} {high}"
+        is_within = math.isfinite(value) and low <= value <= high
+        is_excluded = (excludes_low and value == low) or (excludes_high and value == high)
+        if not is_within or is_excluded:
             raise argparse.ArgumentTypeError(f"must be {limits}, not {text}")
         return value
 
@@ -38,13 +41,20 @@ def flag(default: Any, text: str, *, free: bool = False, needs: str = "", unless
     `neutral`: the value that a run from before this flag had, where that is not the default.
     `needs`, `unless`: other flags, of which it has an effect only with one, or with none.
     """
-    details = {"help": text, "free": free, "needs": needs.split(), "unless": unless.split()}
-    details["neutral"] = parsing.pop("neutral", default)
+    neutral = parsing.pop("neutral", default)
     if default is False:
         parsing.setdefault("action", "store_true")
     if default == ():
         parsing |= {"action": "extend", "nargs": "+"}
-    return dataclasses.field(default=default, metadata=details | {"parsing": parsing})
+    metadata = {
+        "help": text,
+        "free": free,
+        "needs": needs.split(),
+        "unless": unless.split(),
+        "neutral": neutral,
+        "parsing": parsing,
+    }
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def spelled(name: str) -> str:
@@ -52,25 +62,31 @@ def spelled(name: str) -> str:
 
 
 def flags_of(groups: Iterable[Any]) -> dict[str, dataclasses.Field]:
-    return {field.name: field for group in groups for field in dataclasses.fields(group) if field.metadata}
+    """The fields of these dataclasses, or of their instances, that were declared with `flag`."""
+    flags = {}
+    for group in groups:
+        for field in dataclasses.fields(group):
+            if field.metadata:
+                flags[field.name] = field
+    return flags
 
 
-def add_flags(parser: argparse.ArgumentParser, group: Any, defaults: Mapping[str, Any], without: Sequence[str]) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser, group: type, defaults: Mapping[str, object], without: Sequence[str]
+) -> None:
     """The parser returns only what was given."""
-    add = parser.add_argument_group(group.__doc__).add_argument
+    section = parser.add_argument_group(group.__doc__)
     for name, field in flags_of([group]).items():
-        if name not in without:
-            default = defaults.get(name, field.default)
-            shown = "" if default in (None, ()) or default is False else f" (default: {default})"
-            add(
-                spelled(name),
-                default=argparse.SUPPRESS,
-                help=field.metadata["help"] + shown,
-                **field.metadata["parsing"],
-            )
+        if name in without:
+            continue
+        text = field.metadata["help"]
+        default = defaults.get(name, field.default)
+        if default not in (None, ()) and default is not False:
+            text += f" (default: {default})"
+        section.add_argument(spelled(name), default=argparse.SUPPRESS, help=text, **field.metadata["parsing"])
 
 
-def ignored_flags(groups: Sequence[Any], values: Mapping[str, Any], argv: Sequence[str]) -> Iterator[str]:
+def ignored_flags(groups: Sequence[object], values: Mapping[str, object], argv: Sequence[str]) -> Iterator[str]:
     """A sentence for each flag that was given and has no effect."""
 
     def is_on(name: str) -> bool:
@@ -78,11 +94,14 @@ def ignored_flags(groups: Sequence[Any], values: Mapping[str, Any], argv: Sequen
 
     counts = Counter(word.partition("=")[0].replace("--no-", "--", 1) for word in argv)
     for name, field in flags_of(groups).items():
-        if not counts[spelled(name)]:
+        times_given = counts[spelled(name)]
+        if not times_given:
             continue
-        if counts[spelled(name)] > 1 and field.default != ():
+        may_repeat = field.default == ()
+        if times_given > 1 and not may_repeat:
             yield f"{spelled(name)} is given more than once: {values[name]} counts."
-        if (needs := field.metadata["needs"]) and not any(map(is_on, needs)):
+        needs = field.metadata["needs"]
+        if needs and not any(map(is_on, needs)):
             yield f"{spelled(name)} has no effect without {spelled(needs[0])}."
         for other in filter(is_on, field.metadata["unless"]):
             yield f"{spelled(name)} has no effect with {spelled(other)}."

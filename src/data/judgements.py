@@ -18,7 +18,7 @@ from src.data.layouts import (
     column_name,
     side_of,
 )
-from src.data.messages import Unusable, unpack
+from src.data.messages import Unusable, is_missing, unpack
 from src.data.records import Record
 from src.errors import UserError
 
@@ -26,10 +26,24 @@ from src.errors import UserError
 class Ranking(NamedTuple):
     values: list[Any]  # the answers, as the record holds them
     ranks: list[float]  # higher is better
-    why: str
+    why: str  # the reason for the ranks, as the user is told it
+
+    @staticmethod
+    def in_order(values: list[Any], why: str = "") -> "Ranking":
+        """The first answer beats the second. Any others are left out."""
+        pair = values[:2]
+        return Ranking(pair, [1.0, 0.0][: len(pair)], why)
 
 
-GOOD = r"true|good|(thumbs?_?)?up|yes|positive|like|liked|correct|accepted|chosen|desirable|👍"
+class Entry(NamedTuple):
+    """A record whose layout is known."""
+
+    number: int
+    record: Record
+    layout: Layout
+
+
+GOOD_THUMB = r"true|good|(thumbs?_?)?up|yes|positive|like|liked|correct|accepted|chosen|desirable|👍"
 BAD_THUMB = r"false|bad|(thumbs?_?)?down|no|negative|disliked?|incorrect|wrong|rejected|undesirable|👎"
 UNSCORED = "the list has no scores, so its best comes first"
 TIE = "a tie"
@@ -37,20 +51,43 @@ TIE_WORDS = re.compile(r"(?<![a-z])(tied?|both|neither|equal|draw|same|none)|=")
 SIDE_NOUNS = ("response", "output", "answer", "model")
 NEGATIONS = {"worse", "loses", "not"}
 DECIMAL_COMMA = re.compile(r"^(\s*-?\d+),(\d\d?\s*)$")  # as in 4,5. With three digits it may separate thousands
+PLACE_NAMES = (list("abcdefgh"), ["left", "right"], ["first", "second"])
+UNREAD_JUDGEMENTS = ("labels", "votes", "order", "preferences")  # beside which a list's best need not come first
+
+# The values of --labels, and what each means.
+WINNER_MEANINGS = {
+    "from-0": "0 is the first answer",
+    "from-1": "1 is the first answer and 2 the second",
+    "first-won": "1 or true means that the first answer won, and 0 or false the second",
+}
+SCORE_MEANINGS = {"low-wins": "the lowest number is the best", "high-wins": "the highest is"}
+
+# How much of a record a message shows.
+SHOWN_ANSWERS = 4
+SHOWN_ANSWER_CHARACTERS = 80
+SHOWN_SCORES = 8
 
 
 def as_number(value: Any) -> float | None:
-    with contextlib.suppress(ValueError, TypeError, OverflowError):
-        number = float(DECIMAL_COMMA.sub(r"\1.\2", value) if isinstance(value, str) else value)
-        return number if math.isfinite(number) else None
-    return {"true": 1.0, "false": 0.0}.get(str(value).strip().lower())
+    plain = DECIMAL_COMMA.sub(r"\1.\2", value) if isinstance(value, str) else value
+    try:
+        number = float(plain)
+    except (ValueError, TypeError, OverflowError):
+        return {"true": 1.0, "false": 0.0}.get(str(value).strip().lower())
+    return number if math.isfinite(number) else None
 
 
 def as_thumb(value: Any) -> float | None:
-    if (number := as_number(value)) is not None:
+    """1 for good, 0 for bad, and None for anything else."""
+    number = as_number(value)
+    if number is not None:
         return max(number, 0.0) if number in (-1, 0, 1) else None
     text = column_name(str(value))
-    return 1.0 if re.fullmatch(GOOD, text) else 0.0 if re.fullmatch(BAD_THUMB, text) else None
+    if re.fullmatch(GOOD_THUMB, text):
+        return 1.0
+    if re.fullmatch(BAD_THUMB, text):
+        return 0.0
+    return None
 
 
 def as_answer_list(value: Any) -> list[Any] | None:
@@ -60,9 +97,27 @@ def as_answer_list(value: Any) -> list[Any] | None:
             value = unpack(value)
     if not (isinstance(value, list) and value):
         return None
-    parts = [part for part in value if isinstance(part, dict) and not part.keys() & SCORE_WORDS]
-    is_rivals = len(parts) > 1 and all(part.get("role") == "assistant" for part in parts)
-    return None if not is_rivals and any(part.keys() & {"role", "from", "type"} for part in parts) else value
+    unscored = [part for part in value if isinstance(part, dict) and not part.keys() & SCORE_WORDS]
+    are_rivals = len(unscored) > 1 and all(part.get("role") == "assistant" for part in unscored)
+    are_turns_or_content = any(part.keys() & {"role", "from", "type"} for part in unscored)
+    if are_turns_or_content and not are_rivals:
+        return None
+    return value
+
+
+def text_of_answer(answer: dict[str, Any]) -> Any:
+    """Of an answer that is an object, such as {"response": "Hi", "score": 3}."""
+    for key in (*ANSWER_WORDS, "text", "content"):
+        if key in answer:
+            return answer[key]
+    return None
+
+
+def score_key(answers: list[dict[str, Any]]) -> str | None:
+    for key in SCORE_WORDS:
+        if any(key in answer for answer in answers):
+            return key
+    return None
 
 
 def words_for_winner(label: str) -> list[str]:
@@ -77,107 +132,144 @@ def words_for_winner(label: str) -> list[str]:
 def named_side(label: Any, layout: Layout, record: Record, values: list[Any]) -> int:
     """The answer that a label names: by its column, its model, its text, its letter or its place."""
     text = column_name(str(label))
-    sides = list(map(side_of, layout.answers)) if layout.name == JUDGED else []
+    columns = list(layout.answers) if layout.name == JUDGED else []
+    sides = [side_of(column) for column in columns]
     models = [column_name(str(record.get(f"model_{side}"))) for side in sides]
-    for names, name in ((sides, text), (layout.answers if sides else (), text), (models, text), (values, label)):
-        if list(names).count(name) == 1:
-            return list(names).index(name)
+    for names in (sides, columns, models):
+        if names.count(text) == 1:
+            return names.index(text)
+    if values.count(label) == 1:
+        return values.index(label)
     if TIE_WORDS.search(text):
         raise Unusable(TIE)
+
     words = words_for_winner(text)
-    places = (sides, list("abcdefgh"), ["left", "right"], ["first", "second"])
-    found = set()
+    places = set()
     for word in words:
-        naming = next((names for names in places if word in names), None)
-        if naming:
-            found.add(naming.index(word))
-    if len(found) != 1 or min(found) >= len(values) or NEGATIONS.intersection(words):
+        for names in (sides, *PLACE_NAMES):
+            if word in names:
+                places.add(names.index(word))
+                break
+    if len(places) != 1 or min(places) >= len(values) or NEGATIONS.intersection(words):
         raise Unusable("a label that names no answer")
-    return found.pop()
+    return places.pop()
+
+
+def has_winner(layout: Layout) -> bool:
+    return layout.name != ROWS and len(layout.judgement) == 1 and layout.judgement[0] in WINNER_COLUMNS
 
 
 class Judge:
     """Reads the judgements of one source. It first sees them all, since one record rarely shows how numbers count."""
 
-    def __init__(self, entries: Sequence[tuple[int, Record, Layout]], meaning: str | None) -> None:
-        self.meaning, self.was_needed = meaning, False
-        labels = (record[layout.judgement[0]] for _, record, layout in entries if self.has_winner(layout))
-        self.numbers = {number for number in map(as_number, labels) if number is not None}
+    def __init__(self, entries: Sequence[Entry], meaning: str | None) -> None:
+        """`meaning` is the value of --labels."""
+        self.meaning = meaning
+        self.has_used_meaning = False
+        labels = (entry.record[entry.layout.judgement[0]] for entry in entries if has_winner(entry.layout))
+        self.numeric_labels = {label for label in map(as_number, labels) if label is not None}
 
-    @staticmethod
-    def has_winner(layout: Layout) -> bool:
-        return layout.name != ROWS and len(layout.judgement) == 1 and layout.judgement[0] in WINNER_COLUMNS
+    def ranking(self, entry: Entry) -> Ranking:
+        if entry.layout.name == RANKED:
+            return self.ranking_of_list(entry)
+        number, record, layout = entry
+        values = [record.get(column) for column in layout.answers]
+        if has_winner(layout):
+            return self.by_winner(entry, values)
+        scores = [record.get(column) for column in layout.judgement]
+        return self.by_scores(layout.judgement[0], scores, number, values)
 
-    def given(self, choices: Mapping[str, str], number: int, doubt: str, values: list[Any]) -> str:
+    def ranking_of_list(self, entry: Entry) -> Ranking:
+        number, record, layout = entry
+        values = as_answer_list(record.get(layout.answers[0])) or []
+        if all(isinstance(value, dict) for value in values):
+            objects = values
+            values = [text_of_answer(answer) for answer in objects]
+            key = score_key(objects)
+            if key:
+                return self.by_scores(key, [answer.get(key) for answer in objects], number, values)
+        if has_winner(layout):
+            return self.by_winner(entry, values)
+        if layout.judgement:
+            column = layout.judgement[0]
+            scores = as_answer_list(record.get(column)) or []
+            return self.by_scores(column, scores, number, values)
+        if layout.answers != ("output",) or record.keys() & UNREAD_JUDGEMENTS:
+            raise Unusable("a list of answers without scores, ranks or a winner")
+        return Ranking.in_order(values, UNSCORED)
+
+    def by_winner(self, entry: Entry, values: list[Any]) -> Ranking:
+        number, record, layout = entry
+        column = layout.judgement[0]
+        label = record.get(column)
+        if is_missing(label) or not str(label).strip():
+            raise Unusable("no label")
+        numeric_label = as_number(label)
+        side: float
+        if numeric_label is None:
+            side = named_side(label, layout, record, values)
+        else:
+            side = self.numbered_side(numeric_label, layout, number, values)
+        if side not in range(len(values)):
+            raise Unusable(TIE)
+        winner = f"`{layout.answers[int(side)]}`" if layout.name == JUDGED else f"answer {side + 1:g} of the list"
+        ranks = [float(index == side) for index in range(len(values))]
+        return Ranking(values, ranks, f"`{column}` is {label}, which names {winner}")
+
+    def numbered_side(self, label: float, layout: Layout, number: int, values: list[Any]) -> float:
+        column = layout.judgement[0]
+        count = len(values)
+        labels = self.numeric_labels
+        # Beside the answers' numbers there may be one for a tie, just below or above them.
+        if len(labels) > count + 1 or not labels <= set(range(-1, count + 2)):
+            raise UserError(
+                f"`{column}` goes from {min(labels):g} to {max(labels):g}, which is a scale and not an "
+                "answer's number. Add a column `winner` that says A, B or tie."
+            )
+        meaning = None if self.meaning else self.evident_meaning(layout, count)
+        if not meaning:
+            meaning = self.given_meaning(WINNER_MEANINGS, number, f"`{column}` {label:g}", values)
+        return {"from-0": label, "from-1": label - 1, "first-won": 1 - label}[meaning]
+
+    def evident_meaning(self, layout: Layout, count: int) -> str | None:
+        """How a winner's number counts among `count` answers, where the source leaves no doubt."""
+        labels = self.numeric_labels
+        columns_count_from_zero = layout.answers[0].endswith("0")
+        if {1, count} <= labels <= set(range(1, count + 1)) and not columns_count_from_zero:
+            return "from-1"
+        if layout.judgement[0].endswith("_id") and columns_count_from_zero:
+            return "from-0"
+        if count > 2 and 0 in labels and count not in labels:
+            return "from-0"
+        return None
+
+    def given_meaning(self, choices: Mapping[str, str], number: int, doubt: str, values: list[Any]) -> str:
+        """That of --labels, which must be one of the choices."""
         if self.meaning not in choices:
-            answers = "".join(f"\n  {str(value)[:80]!r}" for value in values[:4])
+            answers = "".join(f"\n  {str(value)[:SHOWN_ANSWER_CHARACTERS]!r}" for value in values[:SHOWN_ANSWERS])
             flags = "".join(f"\n  --labels {name}, if {meaning}" for name, meaning in choices.items())
             raise UserError(
                 f"record {number} has {doubt}, for the answers{answers}\nThe file doesn't settle that. Pass{flags}"
             )
-        self.was_needed = True
+        self.has_used_meaning = True
         return str(self.meaning)
 
-    def numbered_side(self, label: float, layout: Layout, number: int, values: list[Any]) -> float:
-        column, count = layout.judgement[0], len(values)
-        starts_at_zero = layout.answers[0].endswith("0")
-        if len(self.numbers) > count + 1 or not self.numbers <= set(range(-1, count + 2)):
-            raise UserError(
-                f"`{column}` goes from {min(self.numbers):g} to {max(self.numbers):g}, which is a scale and not an "
-                "answer's number. Add a column `winner` that says A, B or tie."
-            )
-        if not self.meaning and {1, count} <= self.numbers <= set(range(1, count + 1)) and not starts_at_zero:
-            return label - 1
-        is_index = column.endswith("_id") and starts_at_zero
-        if not self.meaning and (is_index or (count > 2 and 0 in self.numbers and count not in self.numbers)):
-            return label
-        choices = {"from-0": "0 is the first answer", "from-1": "1 is the first answer and 2 the second"}
-        choices["first-won"] = "1 or true means that the first answer won, and 0 or false the second"
-        meaning = self.given(choices, number, f"`{column}` {label:g}", values)
-        return {"from-0": label, "from-1": label - 1, "first-won": 1 - label}[meaning]
-
-    def scores(self, column: str, cells: Sequence[Any], number: int, values: list[Any]) -> Ranking:
-        numbers = [as_thumb(cell) if column in THUMB_COLUMNS else as_number(cell) for cell in cells]
-        if len(numbers) != len(values):
+    def by_scores(self, column: str, cells: Sequence[Any], number: int, values: list[Any]) -> Ranking:
+        """`cells` are the answers' scores, as `column` holds them. An answer without one is left out."""
+        as_score = as_thumb if column in THUMB_COLUMNS else as_number
+        if len(cells) != len(values):
             raise Unusable("more or fewer scores than answers")
-        scored = [(value, score) for value, score in zip(values, numbers, strict=True) if score is not None]
-        if not scored:
+        scored_values = []
+        scores = []
+        for value, score in zip(values, map(as_score, cells), strict=True):
+            if score is not None:
+                scored_values.append(value)
+                scores.append(score)
+        if not scores:
             raise Unusable(f"no usable `{column}`")
-        sign, shown = 1, f"`{column}` {', '.join(str(cell) for cell in cells[:8])}"
-        if "rank" in column or self.meaning in ("low-wins", "high-wins"):
-            choices = {"low-wins": "the lowest number is the best", "high-wins": "the highest is"}
-            sign = -1 if self.given(choices, number, shown, values) == "low-wins" else 1
-        why = f"{shown}, of which the {'lowest' if sign < 0 else 'highest'} wins"
-        return Ranking([value for value, _ in scored], [sign * score for _, score in scored], why)
 
-    def ranking(self, number: int, record: Record, layout: Layout) -> Ranking:
-        cells = [record.get(column) for column in layout.judgement]
-        values: list[Any] = [record.get(column) for column in layout.answers]
-        if layout.name == RANKED:
-            values = as_answer_list(values[0]) or []
-            if all(isinstance(value, dict) for value in values):
-                objects = values
-                texts = (*ANSWER_WORDS, "text", "content")
-                values = [next((item[key] for key in texts if key in item), None) for item in objects]
-                if column := next((key for key in SCORE_WORDS if any(key in item for item in objects)), None):
-                    return self.scores(column, [item.get(column) for item in objects], number, values)
-            if not cells:
-                if layout.answers != ("output",) or record.keys() & {"labels", "votes", "order", "preferences"}:
-                    raise Unusable("a list of answers without scores, ranks or a winner")
-                return Ranking(values[:2], [1.0, 0.0][: len(values)], UNSCORED)
-        if not self.has_winner(layout):
-            cells = cells if layout.name == JUDGED else as_answer_list(cells[0]) or []
-            return self.scores(layout.judgement[0], cells, number, values)
-        if cells[0] is None or cells[0] != cells[0] or not str(cells[0]).strip():
-            raise Unusable("no label")
-        label = as_number(cells[0])
-        side = (
-            named_side(cells[0], layout, record, values)
-            if label is None
-            else self.numbered_side(label, layout, number, values)
-        )
-        if side not in range(len(values)):
-            raise Unusable(TIE)
-        winner = f"`{layout.answers[int(side)]}`" if layout.name == JUDGED else f"answer {side + 1:g} of the list"
-        why = f"`{layout.judgement[0]}` is {cells[0]}, which names {winner}"
-        return Ranking(values, [float(index == side) for index in range(len(values))], why)
+        shown = f"`{column}` {', '.join(map(str, cells[:SHOWN_SCORES]))}"
+        is_in_doubt = "rank" in column or self.meaning in SCORE_MEANINGS
+        if is_in_doubt and self.given_meaning(SCORE_MEANINGS, number, shown, values) == "low-wins":
+            return Ranking(scored_values, [-score for score in scores], f"{shown}, of which the lowest wins")
+        return Ranking(scored_values, scores, f"{shown}, of which the highest wins")

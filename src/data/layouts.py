@@ -5,8 +5,10 @@ import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from src.data.records import Record
 
 
 class DataKind(enum.Enum):
@@ -34,8 +36,17 @@ class Layout(NamedTuple):
     def columns(self) -> list[str]:
         return [column for column in (self.prompt, *self.answers, *self.judgement) if column]
 
+    def prompt_in(self, record: Record) -> Any:
+        return record.get(self.prompt) if self.prompt else None
 
-PAIR, JUDGED, RANKED, ROWS, ALONE = "pair", "judged answers", "list of answers", "one answer a row", "no answers"
+
+# The layouts' names, as the user is told them.
+PAIR = "pair"
+JUDGED = "judged answers"
+RANKED = "list of answers"
+ROWS = "one answer a row"
+ALONE = "no answers"
+
 # In each of these, the first that a record has is taken.
 PROMPT_COLUMNS = (
     "prompt",
@@ -50,39 +61,33 @@ PROMPT_COLUMNS = (
     "conversation",
     "context",
 )
-# Beside answers, `text` may as well be the whole conversation, and the last four may be tags.
+# Beside answers, `text` may as well be the whole conversation, and the doubtful ones may be tags.
 BESIDE_ANSWERS = ("prompt", "conversations", "instruction", "question", "input", "messages")
 DOUBTFUL_PROMPTS = ("query", "problem", "conversation", "context")
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 ANSWER_WORDS = ("completion", "response", "solution", "answer", "output", "candidate", "generation", "summary")
-PAIR_COLUMNS = (
-    ("chosen", "rejected"),
-    ("preferred_output", "non_preferred_output"),
-    *(
-        (form.format("chosen", word), form.format("rejected", word))
-        for word in (*ANSWER_WORDS, "messages")
-        for form in ("{0}_{1}", "{1}_{0}")
-    ),
-)
+
+
+def pair_names() -> Iterator[tuple[str, str]]:
+    yield "chosen", "rejected"
+    yield "preferred_output", "non_preferred_output"
+    for word in (*ANSWER_WORDS, "messages"):
+        yield f"chosen_{word}", f"rejected_{word}"
+        yield f"{word}_chosen", f"{word}_rejected"
+
+
+PAIR_COLUMNS = tuple(pair_names())
 LIST_COLUMNS = ("completions", "responses", "answers", "outputs", "candidates", "generations")
 SCORE_WORDS = ("score", "rating", "reward", "overall_score", "rank", "ranking")
-SCORE_COLUMNS = tuple(word + ending for word in SCORE_WORDS for ending in ("", "s"))
-WINNER_COLUMNS = (
-    "winner",
-    "preferred",
-    "preference",
-    "choice",
-    "better",
-    "best",
-    "better_response_id",
-    "chosen",
-    "label",
-)
+SCORE_COLUMNS = tuple(word + ending for word, ending in itertools.product(SCORE_WORDS, ("", "s")))
+SURE_WINNER_COLUMNS = ("winner", "preferred", "preference", "choice", "better", "best", "better_response_id", "chosen")
+WINNER_COLUMNS = (*SURE_WINNER_COLUMNS, "label")  # a label may be about something else
 THUMB_COLUMNS = ("label", "thumbs_up", "thumbs", "feedback")
 CONTEXT_COLUMNS = ("system", "system_prompt", "history", "tools", "context", "input")
 OPTIONS_COLUMN = "chat_template_kwargs"
 SIDE = r"[a-h]|\d|left|right"
-SIDE_COLUMN = re.compile(rf"({'|'.join(ANSWER_WORDS)}|conversation|option)_?({SIDE})")
+SIDE_COLUMN = re.compile(rf"(?P<stem>{'|'.join(ANSWER_WORDS)}|conversation|option)_?({SIDE})")  # as response_a
+SIDE_SCORE_COLUMN = re.compile(rf"({'|'.join(SCORE_WORDS)})_?({SIDE})")  # as score_a
 KNOWN_COLUMNS = {
     *PROMPT_COLUMNS,
     *ANSWER_WORDS,
@@ -103,67 +108,137 @@ def column_name(name: str) -> str:
 
 
 def is_known_column(name: str) -> bool:
-    return bool(
-        name in KNOWN_COLUMNS
-        or SIDE_COLUMN.fullmatch(name)
-        or re.fullmatch(rf"({'|'.join(SCORE_WORDS)})_?({SIDE})", name)
-    )
+    return bool(name in KNOWN_COLUMNS or SIDE_COLUMN.fullmatch(name) or SIDE_SCORE_COLUMN.fullmatch(name))
 
 
 def side_of(column: str) -> str:
     return re.findall(rf"({SIDE})$", column)[0]
 
 
-def judged_columns(columns: Collection[str], named: Collection[str]) -> tuple[tuple[str, ...], ...]:
-    """Columns such as response_a and response_b, and those that judge between them."""
-    stems = Counter(found[1] for name in sorted(columns) if (found := SIDE_COLUMN.fullmatch(name)))
-    stem = max(stems, key=stems.__getitem__, default="")
-    answers = tuple(sorted(name for name in columns if SIDE_COLUMN.fullmatch(name) and name.startswith(stem)))
-    if len(answers) < 2:
-        return (), ()
-    found_kinds: list[tuple[str, ...]] = [(name,) for name in WINNER_COLUMNS[:-1] if name in columns]
-    for word, form in itertools.product((*SCORE_WORDS, "winner_model", "winner"), ("{0}_{1}", "{0}{1}", "{2}_{0}")):
-        found_kinds.append(tuple(form.format(word, side_of(answer), answer) for answer in answers))
-    kinds = [kind for kind in (*found_kinds, ("label",)) if all(name in columns for name in kind)]
-    return (answers, min(kinds, key=lambda kind: kind[0] not in named)) if kinds else ((), ())
+class Columns(NamedTuple):
+    """The names of a record's columns."""
+
+    names: frozenset[str]
+    lists: frozenset[str]  # those that hold several answers or scores
+    named: frozenset[str]  # those that --columns names, which come before all others
+
+    def first(self, *candidates: str) -> str | None:
+        present = [name for name in candidates if name in self.names]
+        return min(present, key=lambda name: name not in self.named, default=None)
+
+    def lists_among(self, *candidates: str) -> list[str]:
+        return [name for name in candidates if name in self.lists]
+
+    def prompt_among(self, *candidates: str) -> str | None:
+        prompt = self.first(*candidates)
+        if prompt == "input":  # beside a question, it is what that is about
+            return self.first("query", "problem") or prompt
+        return prompt
+
+    @property
+    def has_text(self) -> bool:
+        """With a `role`, the record is one message of a conversation."""
+        return "text" in self.names and "role" not in self.names
 
 
 @functools.lru_cache
-def find_layout(
-    columns: frozenset[str], lists: frozenset[str], named: frozenset[str], data_kind: DataKind
-) -> Layout | None:
-    """`lists` are the columns that hold several answers or scores, and `named` those of --columns, which come first."""
-
-    named -= {"input", "context"}  # which are added to a prompt, and don't displace it
-
-    def first(*names: str) -> tuple[str, ...]:
-        return tuple(sorted((name for name in names if name in columns), key=lambda name: name not in named)[:1])
-
-    def prompt_among(*names: str) -> str | None:
-        """Beside a question, `input` is what that is about."""
-        found = first(*names)
-        return next(iter(first("query", "problem") or found if found == ("input",) else found), None)
-
-    pairs = sorted((pair for pair in PAIR_COLUMNS if columns.issuperset(pair)), key=named.isdisjoint)
-    answer, is_taught = first(*ANSWER_WORDS), data_kind == DataKind.DEMONSTRATIONS
-    prompt = prompt_among(*BESIDE_ANSWERS, *DOUBTFUL_PROMPTS, *named & {"text"})
-    if pairs and not (is_taught and named.intersection(answer)):
-        return Layout(PAIR, prompt, pairs[0])
-    is_text = "text" in columns and "role" not in columns  # and not one message of a conversation
-    may_ask = "text" in named or (is_text and data_kind.is_prompts)
-    prompt = prompt_among(*(name for name in PROMPT_COLUMNS if name != "text" or may_ask))
+def find_layout(columns: Columns, data_kind: DataKind) -> Layout | None:
+    """The first that fits."""
+    # These two are added to a prompt, and don't displace it.
+    columns = columns._replace(named=columns.named - {"input", "context"})
+    pair = pair_layout(columns, data_kind)
+    if pair:
+        return pair
+    prompt = prompt_column(columns, data_kind)
     if data_kind.is_prompts:
         return Layout(ALONE, prompt) if prompt else None
-    answers, judgement = judged_columns(columns, named)
-    if answers and (prompt or answers[0].startswith("conversation")):
-        return Layout(JUDGED, prompt, answers, judgement)
-    if (answers := first(*(name for name in ("output", *LIST_COLUMNS) if name in lists))) and prompt:
-        winners = WINNER_COLUMNS[:-1] if answers == ("output",) and "label" not in named else WINNER_COLUMNS
-        return Layout(RANKED, prompt, answers, first(*(name for name in SCORE_COLUMNS if name in lists), *winners))
-    takes_thumbs = data_kind in (DataKind.LABELLED, DataKind.DEMONSTRATIONS)
-    judgement = first(*THUMB_COLUMNS, *SCORE_COLUMNS) if takes_thumbs else first(*SCORE_COLUMNS, *THUMB_COLUMNS)
-    if answer and prompt and (judgement or is_taught):
-        return Layout(ROWS, prompt, answer, judgement)
-    if (chat := first(*CHAT_COLUMNS)) and (judgement or is_taught):
-        return Layout(ROWS if judgement else ALONE, chat[0], (), judgement)
-    return Layout(ALONE, "text") if is_taught and is_text and not answer and prompt in (None, "text") else None
+    layouts = (
+        judged_layout(columns, prompt),
+        ranked_layout(columns, prompt),
+        single_answer_layout(columns, prompt, data_kind),
+    )
+    return next(filter(None, layouts), None)
+
+
+def prompt_column(columns: Columns, data_kind: DataKind) -> str | None:
+    text_may_be_prompt = "text" in columns.named or (columns.has_text and data_kind.is_prompts)
+    candidates = [name for name in PROMPT_COLUMNS if name != "text" or text_may_be_prompt]
+    return columns.prompt_among(*candidates)
+
+
+def pair_layout(columns: Columns, data_kind: DataKind) -> Layout | None:
+    """Columns such as chosen and rejected."""
+    pairs = [pair for pair in PAIR_COLUMNS if columns.names.issuperset(pair)]
+    if not pairs:
+        return None
+    if data_kind == DataKind.DEMONSTRATIONS and columns.first(*ANSWER_WORDS) in columns.named:
+        return None  # the user has picked another answer to train on
+    candidates = [*BESIDE_ANSWERS, *DOUBTFUL_PROMPTS]
+    if "text" in columns.named:
+        candidates.append("text")
+    return Layout(PAIR, columns.prompt_among(*candidates), min(pairs, key=columns.named.isdisjoint))
+
+
+def judged_layout(columns: Columns, prompt: str | None) -> Layout | None:
+    """Columns such as response_a and response_b, and those that judge between them."""
+    answers = side_columns(columns)
+    if len(answers) < 2:
+        return None
+    if not prompt and not answers[0].startswith("conversation"):
+        return None
+    judgements = [names for names in possible_judgements(answers) if columns.names.issuperset(names)]
+    if not judgements:
+        return None
+    return Layout(JUDGED, prompt, answers, min(judgements, key=lambda names: names[0] not in columns.named))
+
+
+def side_columns(columns: Columns) -> tuple[str, ...]:
+    """Those of the commonest stem, where a record has answer_1 beside response_a and response_b."""
+    matches = list(filter(None, map(SIDE_COLUMN.fullmatch, sorted(columns.names))))
+    stems = Counter(found["stem"] for found in matches)
+    stem = max(stems, key=stems.__getitem__, default="")
+    return tuple(found.string for found in matches if found.string.startswith(stem))
+
+
+def possible_judgements(answers: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    """One column that names the winner, or one for each answer. The likeliest come first."""
+    for name in SURE_WINNER_COLUMNS:
+        yield (name,)
+    for word in (*SCORE_WORDS, "winner_model", "winner"):
+        yield tuple(f"{word}_{side_of(answer)}" for answer in answers)
+        yield tuple(f"{word}{side_of(answer)}" for answer in answers)
+        yield tuple(f"{answer}_{word}" for answer in answers)
+    yield ("label",)
+
+
+def ranked_layout(columns: Columns, prompt: str | None) -> Layout | None:
+    """One column with a list of answers."""
+    answers = columns.first(*columns.lists_among("output", *LIST_COLUMNS))
+    if not (answers and prompt):
+        return None
+    label_may_judge = answers != "output" or "label" in columns.named
+    winners = WINNER_COLUMNS if label_may_judge else SURE_WINNER_COLUMNS
+    judgement = columns.first(*columns.lists_among(*SCORE_COLUMNS), *winners)
+    return Layout(RANKED, prompt, (answers,), (judgement,) if judgement else ())
+
+
+def single_answer_layout(columns: Columns, prompt: str | None, data_kind: DataKind) -> Layout | None:
+    """An answer, a whole conversation or a text. Only a demonstration can do without a score or a thumb."""
+    if data_kind in (DataKind.LABELLED, DataKind.DEMONSTRATIONS):
+        judge = columns.first(*THUMB_COLUMNS, *SCORE_COLUMNS)
+    else:
+        judge = columns.first(*SCORE_COLUMNS, *THUMB_COLUMNS)
+    is_demonstration = data_kind == DataKind.DEMONSTRATIONS
+    if not (judge or is_demonstration):
+        return None
+    judgement = (judge,) if judge else ()
+
+    answer = columns.first(*ANSWER_WORDS)
+    if answer and prompt:
+        return Layout(ROWS, prompt, (answer,), judgement)
+    chat = columns.first(*CHAT_COLUMNS)
+    if chat:
+        return Layout(ROWS if judge else ALONE, chat, (), judgement)
+    if is_demonstration and columns.has_text and not answer and prompt in (None, "text"):
+        return Layout(ALONE, "text")
+    return None

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from src.data.json_files import is_message
 from src.data.records import Record
 
 Message = dict[str, Any]
@@ -18,13 +19,18 @@ ROLES = {
     "tool": ("tool", "observation", "function"),
 }
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
-TRAINING_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable")  # 0 or false: not
+# A turn that has 0 or false under one of these is not trained on.
+TRAINING_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable")
 MESSAGE_KEYS = {"role", "from", "content", "value", "tool_calls", "function_call", "tool_call_id", *THOUGHT_KEYS}
 SPEAKER = r"(System|Human|User|Assistant):[ \t]*"
+OBJECT_START = re.compile(r"""\s*\[?\s*\{\s*["']""")  # as {" or [{'
+MESSAGE_LIST_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")  # as [{"role"
+SURROGATE = re.compile("[\ud800-\udfff]")
+SHOWN_ROLE = 20  # characters, in a message
 
 
 class Unusable(Exception):
-    """A record that can't teach. The message is the reason under which it is counted."""
+    """A record that can't be trained on. The message is the reason under which it is counted."""
 
 
 class Conversation(NamedTuple):
@@ -34,25 +40,45 @@ class Conversation(NamedTuple):
     tools: list[Any] | None
     record: Record
     ranks: tuple[float, ...] = ()  # of the answers, higher for better. A lone answer is good with 1 and bad with 0
-    why: str = ""  # the answers have this order
-    earlier: int = 0  # how many of the prompt's last turns a demonstration teaches too, where they are answers
+    why: str = ""  # the reason for the answers' order, as the user is told it
+    earlier: int = 0  # how many of the prompt's last turns a demonstration trains on too, where they are answers
     template_options: dict[str, Any] | None = None
     prefill: str = ""  # the start of the assistant's turn, from which a sampled response goes on
     margin: float = 0.0
     instruction: str = ""  # the part of the question that an `input` follows, and that is cut last
 
     def prompt_with_prefill(self) -> list[Message]:
-        return [*self.prompt, message("assistant", self.prefill)] if self.prefill else self.prompt
+        if not self.prefill:
+            return self.prompt
+        return [*self.prompt, message("assistant", self.prefill)]
 
 
 def message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
+def ends_in_answer(turns: list[Message]) -> bool:
+    return bool(turns) and turns[-1]["role"] == "assistant"
+
+
+def leading_system(turns: list[Message]) -> list[Message]:
+    """The system message that the turns begin with, as a list of one or none."""
+    return turns[:1] if turns and turns[0]["role"] == "system" else []
+
+
+def has_substance(turn: Message) -> bool:
+    return bool(turn["content"].strip()) or "tool_calls" in turn
+
+
+def is_missing(value: object) -> bool:
+    """pandas writes a missing value as NaN, the one value that differs from itself."""
+    return value is None or value != value
+
+
 def unpack(value: Any) -> Any:
     """Structure that a table or an API holds as text: JSON or, from pandas, Python's notation."""
     if not isinstance(value, str):
-        return None if value != value else value
+        return None if is_missing(value) else value
     if not value.strip():
         return None
     for parse in (json.loads, ast.literal_eval):
@@ -63,22 +89,24 @@ def unpack(value: Any) -> Any:
 
 def unpack_messages(value: Any) -> Any:
     """Messages that are held as text. Other JSON, which may well be an answer, stays text."""
-    if not (isinstance(value, str) and re.match(r"""\s*\[?\s*\{\s*["']""", value)):
+    if not (isinstance(value, str) and OBJECT_START.match(value)):
         return value
     try:
         unpacked = unpack(value)
     except Unusable:
-        if re.match(r"""\s*\[\s*\{\s*["'](role|content|from)["']""", value):
+        if MESSAGE_LIST_START.match(value):
             raise
         return value
     first = unpacked[0] if isinstance(unpacked, list) else unpacked
     keys = set(first) if isinstance(first, dict) else set()
-    return unpacked if "messages" in keys or keys >= {"role", "content"} or keys >= {"from", "value"} else value
+    holds_messages = "messages" in keys or keys >= {"role", "content"} or keys >= {"from", "value"}
+    return unpacked if holds_messages else value
 
 
 def as_objects(value: Any, name: str) -> list[dict[str, Any]]:
     objects = unpack(value) or []
-    objects = objects if isinstance(objects, list) else [objects]
+    if not isinstance(objects, list):
+        objects = [objects]
     if not all(isinstance(item, dict) for item in objects):
         raise Unusable(f"{name} that are not a list of objects")
     return [without_null_fields(item) for item in objects]
@@ -91,7 +119,9 @@ def without_null_fields(fields: dict[str, Any]) -> dict[str, Any]:
 def without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: without_nulls(part) for name, part in without_null_fields(value).items()}
-    return list(map(without_nulls, value)) if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [without_nulls(part) for part in value]
+    return value
 
 
 def has_null_property(value: Any) -> bool:
@@ -101,25 +131,33 @@ def has_null_property(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     properties = value.get("properties")
-    return (isinstance(properties, dict) and None in properties.values()) or has_null_property(list(value.values()))
+    if isinstance(properties, dict) and None in properties.values():
+        return True
+    return any(map(has_null_property, value.values()))
 
 
 def without_table_padding(conversation: Conversation) -> Conversation:
     """For JSON that was exported from a table, in which a real null can't be told from padding."""
     if not has_null_property(conversation.tools):
         return conversation
-    prompt, answers, tools = without_nulls([conversation.prompt, conversation.answers, conversation.tools])
-    return conversation._replace(prompt=prompt, answers=answers, tools=tools)
+    return conversation._replace(
+        prompt=without_nulls(conversation.prompt),
+        answers=without_nulls(conversation.answers),
+        tools=without_nulls(conversation.tools),
+    )
 
 
 def as_tool_call(call: dict[str, Any]) -> dict[str, Any]:
     """Templates want the arguments as an object, where OpenAI's files hold JSON text."""
-    call = call if isinstance(call.get("function"), dict) else {"type": "function", "function": call}
-    return call | {"function": call["function"] | {"arguments": unpack(call["function"].get("arguments")) or {}}}
+    if not isinstance(call.get("function"), dict):
+        call = {"type": "function", "function": call}
+    function = call["function"]
+    arguments = unpack(function.get("arguments")) or {}
+    return call | {"function": function | {"arguments": arguments}}
 
 
 def as_text(value: Any) -> str:
-    if value is None or value != value:  # pandas writes a missing value as NaN
+    if is_missing(value):
         return ""
     if isinstance(value, list):  # content parts
         if not all(isinstance(part, dict) and str(part.get("type")).endswith("text") for part in value):
@@ -128,7 +166,7 @@ def as_text(value: Any) -> str:
     if type(value) not in (str, int):
         raise Unusable(f"a {type(value).__name__} where text belongs")
     text = str(value)
-    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+    if not text.isascii() and SURROGATE.search(text):
         raise Unusable("broken Unicode (half of a surrogate pair)")
     return text
 
@@ -166,6 +204,10 @@ def is_off(value: Any) -> bool:
     return value == 0 or str(value).strip().lower() in ("false", "0", "0.0")
 
 
+def is_switch(value: object) -> bool:
+    return is_off(value) or str(value).lower() in ("true", "1", "1.0")
+
+
 def fields_of(turn: dict[str, Any]) -> dict[str, Any]:
     return {key.strip().lower(): item for key, item in turn.items() if item is not None}
 
@@ -174,11 +216,16 @@ def speaker_of(fields: dict[str, Any]) -> str:
     return str(fields.get("role", fields.get("from"))).strip().lower()
 
 
+def role_of(speaker: str) -> str:
+    for role, speakers in ROLES.items():
+        if speaker in speakers:
+            return role
+    raise Unusable(f"unknown role {speaker[:SHOWN_ROLE]!r}")
+
+
 def as_message(fields: dict[str, Any]) -> Message:
     speaker = speaker_of(fields)
-    role = next((role for role, speakers in ROLES.items() if speaker in speakers), None)
-    if role is None:
-        raise Unusable(f"unknown role {speaker[:20]!r}")
+    role = role_of(speaker)
     content = split_content(fields.get("content", fields.get("value")))
     result = message(role, as_text(content.text))
 
@@ -186,11 +233,15 @@ def as_message(fields: dict[str, Any]) -> Message:
     thought = own_thought or "\n\n".join(content.thoughts)
     if thought.strip():
         result["reasoning_content"] = thought
-    calls = as_objects(fields.get("tool_calls") or fields.get("function_call"), "tool calls") or content.calls
-    if speaker == "function_call":
-        calls, result["content"] = as_objects(result["content"], "tool calls"), ""
+
+    own_calls = as_objects(fields.get("tool_calls") or fields.get("function_call"), "tool calls")
+    calls = own_calls or content.calls
+    if speaker == "function_call":  # ShareGPT's turn whose text is the call
+        calls = as_objects(result["content"], "tool calls")
+        result["content"] = ""
     if calls:
         result["tool_calls"] = [as_tool_call(call) for call in calls]
+
     if role == "tool":
         result |= {key: fields[key] for key in ("tool_call_id", "name") if fields.get(key)}
     if role == "assistant" and any(is_off(fields[key]) for key in TRAINING_KEYS if key in fields):
@@ -220,25 +271,36 @@ def as_messages(value: Any) -> list[Message]:
     turns = value if isinstance(value, list) else [value]
     if not all(isinstance(turn, dict) for turn in turns):
         raise Unusable("a list that does not hold messages")
-    return [as_message(fields) for turn in turns for fields in split_results(fields_of(turn))]
+    messages = []
+    for turn in turns:
+        for fields in split_results(fields_of(turn)):
+            messages.append(as_message(fields))
+    return messages
+
+
+def as_answer_turns(cell: Any) -> list[Message]:
+    """A cell's messages, or its text as the assistant's turn."""
+    if isinstance(cell, list | dict):
+        return as_messages(cell)
+    return [message("assistant", as_text(cell))]
 
 
 def unread_keys(cell: Any) -> set[str]:
     """Those of a cell's messages that have no effect. A weight is read only as 0 or 1."""
-    cell = unpack_messages(cell)
-    cell = cell.get("messages", [cell]) if isinstance(cell, dict) else cell
-    if not isinstance(cell, list):
+    turns = unpack_messages(cell)
+    if isinstance(turns, dict):
+        turns = turns.get("messages", [turns])
+    if not isinstance(turns, list):
         return set()
     unread = set()
-    for turn in cell:
-        if not isinstance(turn, dict) or turn.keys() <= MESSAGE_KEYS or turn.keys().isdisjoint(("role", "from")):
+    for turn in turns:
+        if not is_message(turn) or turn.keys() <= MESSAGE_KEYS:
             continue
         fields = fields_of(turn)
         for key in fields.keys() - MESSAGE_KEYS:
-            is_switch = key in TRAINING_KEYS and (
-                is_off(fields[key]) or str(fields[key]).lower() in ("true", "1", "1.0")
-            )
-            if not is_switch and not (key == "name" and speaker_of(fields) in ROLES["tool"]):
+            is_weight = key in TRAINING_KEYS and is_switch(fields[key])
+            is_tool_name = key == "name" and speaker_of(fields) in ROLES["tool"]
+            if not (is_weight or is_tool_name):
                 unread.add(key)
     return unread
 
@@ -248,7 +310,6 @@ def parse_transcript(text: str) -> list[Message] | None:
     if not re.match(r"\s*" + SPEAKER, text) or "\nAssistant:" not in text:
         return None
     gap = "\n\n" if "\n\nAssistant:" in text else "\n"
-    parts = re.split(gap + SPEAKER, gap + text.lstrip())[1:]
-    return as_messages(
-        [message(speaker, said.strip()) for speaker, said in zip(parts[::2], parts[1::2], strict=True)],
-    )
+    parts = re.split(gap + SPEAKER, gap + text.lstrip())[1:]  # each speaker, and then what they said
+    turns = [message(speaker, said.strip()) for speaker, said in zip(parts[::2], parts[1::2], strict=True)]
+    return as_messages(turns)

@@ -16,8 +16,9 @@ class Notes:
         self.records: dict[str, list[int]] = defaultdict(list)
 
     def add(self, note: str, number: int) -> None:
-        if number not in self.records[note][-1:]:
-            self.records[note].append(number)
+        numbers = self.records[note]
+        if not numbers or numbers[-1] != number:
+            numbers.append(number)
 
     def include(self, other: "Notes") -> None:
         for note, numbers in other.records.items():
@@ -45,4 +46,5 @@ class Notes:
             named = ", ".join(map(str, sorted(numbers)[:NAMED_RECORDS]))
             if len(numbers) > NAMED_RECORDS:
                 named += ", ..."
-            say(f"  {note}: {len(numbers)} ({'records' if len(numbers) > 1 else 'record'} {named})")
+            noun = "records" if len(numbers) > 1 else "record"
+            say(f"  {note}: {len(numbers)} ({noun} {named})")

@@ -1,11 +1,11 @@
-"""One small parser for each kind of record, and the table that picks it."""
+"""One small parser for each kind of record, and the choice among them."""
 
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from src.data.chat import Chat
-from src.data.conversations import holds_question, parse_prompt, parse_ranked, parse_single
+from src.data.conversations import Parsed, holds_question, parse_prompt, parse_ranked, parse_single
 from src.data.judgements import Ranking, as_answer_list
 from src.data.layouts import (
     ALONE,
@@ -19,7 +19,7 @@ from src.data.layouts import (
     DataKind,
     Layout,
 )
-from src.data.messages import LITERAL, Message, Unusable, as_text, message, unpack_messages
+from src.data.messages import LITERAL, Message, Unusable, as_text, ends_in_answer, message, unpack_messages
 from src.data.records import Record
 
 BAD = "an answer that is labelled bad"
@@ -35,14 +35,6 @@ class Cells(NamedTuple):
     ranking: Ranking
 
 
-class Parsed(NamedTuple):
-    prompt: list[Message]
-    answers: list[Message]
-    ranks: tuple[float, ...] = ()
-    earlier: int = 0  # how many of the prompt's last turns are trained on too
-    prefill: str = ""
-
-
 class Parser:
     def __init__(self, chat: Chat, data_kind: DataKind, all_pairs: bool) -> None:
         self.chat = chat
@@ -50,15 +42,19 @@ class Parser:
         self.all_pairs = all_pairs
 
     def for_layout(self, layout: Layout) -> Callable[[Cells], Parsed]:
-        is_demonstration = self.data_kind == DataKind.DEMONSTRATIONS
-        table = (  # the first that applies
-            (is_demonstration and layout == Layout(ALONE, "text"), self.plain_text),
-            (is_demonstration and layout.name != PAIR, self.best_answer),
-            (self.data_kind == DataKind.LABELLED and has_thumb(layout), self.best_answer),
-            (self.data_kind.is_prompts and layout.name == ALONE, self.prompt_alone),
-            (self.data_kind.is_prompts and layout.prompt, self.prompt_with_any_pair),
-        )
-        return next((parse for applies, parse in table if applies), self.compared_answers)
+        if self.data_kind == DataKind.DEMONSTRATIONS:
+            if layout == Layout(ALONE, "text"):
+                return self.plain_text
+            if layout.name != PAIR:
+                return self.best_answer
+        elif self.data_kind == DataKind.LABELLED and has_thumb(layout):
+            return self.best_answer
+        elif self.data_kind.is_prompts:
+            if layout.name == ALONE:
+                return self.prompt_alone
+            if layout.prompt:
+                return self.prompt_with_any_pair
+        return self.compared_answers
 
     def plain_text(self, cells: Cells) -> Parsed:
         return Parsed([], [message(LITERAL, as_text(cells.prompt))])
@@ -66,28 +62,31 @@ class Parser:
     def best_answer(self, cells: Cells) -> Parsed:
         """A whole conversation, or a prompt with its one or its best answer."""
         ranked = zip(cells.ranking.ranks, cells.ranking.values, strict=True)
-        rank, answer_cell = max(ranked, key=lambda entry: entry[0], default=(1, None))
+        rank, answer_cell = max(ranked, key=lambda entry: entry[0], default=(1, None))  # a lone conversation is good
         if self.data_kind == DataKind.DEMONSTRATIONS and has_thumb(cells.layout) and not rank:
             raise Unusable(BAD)
 
         prompt_cell = cells.prompt
-        if not cells.layout.answers:
-            prompt_cell, answer_cell = unpack_messages(answer_cell) or prompt_cell, None
+        if not cells.layout.answers:  # what was ranked, if anything, is whole conversations
+            prompt_cell = unpack_messages(answer_cell) or prompt_cell
+            answer_cell = None
         elif cells.layout.prompt in CHAT_COLUMNS and ends_in_answer(parse_prompt(prompt_cell, self.chat)):
             answer_cell = None  # that column only sums the conversation up
-        prompt, answer, given_turns = parse_single(prompt_cell, answer_cell, self.chat)
+        single = parse_single(prompt_cell, answer_cell, self.chat)
 
-        has_untrained_turns = given_turns and not cells.record.get("history")
-        earlier = len(prompt) - given_turns if has_untrained_turns else ALL_TURNS
-        return Parsed(prompt, [answer], (rank,), earlier)
+        earlier = ALL_TURNS
+        if single.given_turns and not cells.record.get("history"):
+            earlier = len(single.prompt) - single.given_turns
+        return Parsed(single.prompt, [single.answer], (rank,), earlier)
 
     def compared_answers(self, cells: Cells) -> Parsed:
         prompt_cell = cells.prompt if cells.layout.answers else None
-        return Parsed(*parse_ranked(prompt_cell, cells.ranking, cells.layout, self.chat, self.all_pairs))
+        return parse_ranked(prompt_cell, cells.ranking, cells.layout, self.chat, self.all_pairs)
 
     def prompt_alone(self, cells: Cells) -> Parsed:
         """A last turn of the assistant's is a prefill in `prompt`, as in TRL. Elsewhere the policy writes that turn."""
-        prompt, prefill = parse_prompt(cells.prompt, self.chat), ""
+        prompt = parse_prompt(cells.prompt, self.chat)
+        prefill = ""
         if cells.layout == Layout(ALONE, "prompt") and ends_in_answer(prompt):
             prefill = prompt[-1]["content"]
         while ends_in_answer(prompt):
@@ -103,10 +102,6 @@ class Parser:
 
 def has_thumb(layout: Layout) -> bool:
     return layout.name == ROWS and not set(layout.judgement).isdisjoint(THUMB_COLUMNS)
-
-
-def ends_in_answer(turns: list[Message]) -> bool:
-    return bool(turns) and turns[-1]["role"] == "assistant"
 
 
 def without_tag_as_prompt(cells: Cells) -> Cells:
@@ -125,7 +120,9 @@ def as_texts(cell: Any) -> list[str]:
 def with_arena_turns(cells: Cells) -> Cells:
     """Chatbot Arena has a list of questions, and a list of replies for each side. Each side becomes a conversation."""
     sides = (cell for name, cell in cells.record.items() if SIDE_COLUMN.fullmatch(name))
-    questions = as_texts(cells.prompt) if any(map(as_texts, sides)) else []
+    if not any(map(as_texts, sides)):
+        return cells
+    questions = as_texts(cells.prompt)
     if not questions:
         return cells
     if cells.layout.name != JUDGED:

@@ -1,6 +1,5 @@
 """The conversations of a data source, and the account of what was dropped or cut."""
 
-import contextlib
 import itertools
 import re
 import time
@@ -13,30 +12,22 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from src.data.chat import Chat
-from src.data.conversations import (
-    complete_prompt,
-    instruction_of,
-    margin_of,
-    prompt_cell,
-    template_options_of,
-)
-from src.data.judgements import TIE, UNSCORED, Judge, Ranking, as_answer_list, as_thumb
+from src.data.judgements import TIE, UNSCORED, Entry, Judge, Ranking, as_answer_list, as_thumb
 from src.data.layouts import (
     CONTEXT_COLUMNS,
     JUDGED,
     LIST_COLUMNS,
     OPTIONS_COLUMN,
     PAIR,
-    PROMPT_COLUMNS,
     RANKED,
     ROWS,
     SCORE_COLUMNS,
     SIDE,
+    Columns,
     DataKind,
     Layout,
     column_name,
     find_layout,
-    is_known_column,
 )
 from src.data.messages import (
     LITERAL,
@@ -45,55 +36,41 @@ from src.data.messages import (
     Unusable,
     as_messages,
     as_objects,
-    unpack,
+    is_missing,
     unpack_messages,
     unread_keys,
     without_table_padding,
 )
 from src.data.notes import Notes
 from src.data.parsers import BAD, Cells, Parser, has_thumb, with_arena_turns, without_tag_as_prompt
-from src.data.records import MAX_RECORD_CHARACTERS, TOO_LARGE, Record, Selection, read_records, source_files
+from src.data.records import Record, read_records, source_files
+from src.data.renaming import Renaming
+from src.data.selection import Selection
+from src.data.surroundings import complete_prompt, instruction_of, margin_of, prompt_and_tools, template_options_of
 from src.errors import UserError, first_line, say, shows_bars
 from src.options import DataOptions
+from src.sequences import T
 
 JOINED = "joined to an earlier record with the same prompt"
 REPEATED = "a repeated prompt"
-PROGRESS_SECONDS = 10
+PROGRESS_SECONDS = 10  # between lines in a log
+BAR_DELAY_SECONDS = 2  # small data gets no bar
+HEAD_RECORDS = 100  # the first ones, which are checked together before any is read
+LIST_HOLDERS = frozenset({*LIST_COLUMNS, *SCORE_COLUMNS, "output"})
+# More records than this without a prompt show that its column was not found.
+PROMPTLESS_SHARE = 1 / 5
+# Faults in more records than both of these show that the data is misread.
+FAULTY_SHARE = 1 / 2
+FAULTY_RECORDS = 10
+# How many characters a message shows.
+SHOWN_COLUMNS = 300
+SHOWN_KEY = 40
 
 
-def read_renames(columns: str | None, data_kind: DataKind) -> dict[str, str]:
-    """From our name, or one that a reward asks for, to the file's. An empty one leaves the column out."""
-    if not columns:
-        return {}
-    renames = {}
-    for item in columns.split(","):
-        ours, is_named, theirs = map(column_name, item.partition("="))
-        if not (is_named and (is_known_column(ours) or (data_kind == DataKind.TASKS and ours.isidentifier()))):
-            raise UserError(f"--columns: can't read {item!r}. Write it as prompt=text,chosen=a,rejected=b.")
-        renames[ours] = theirs
-    return renames
-
-
-def cell_at(value: Any, path: str) -> Any:
-    """By a column's name, or by names and list indices with dots between them. None where there is none."""
-    if isinstance(value, str):
-        with contextlib.suppress(Unusable):
-            value = unpack(value)
-    if isinstance(value, list):
-        value = {str(index): part for index, part in enumerate(value)}
-    if not isinstance(value, dict):
-        return None
-    cells = {column_name(str(name)): cell for name, cell in value.items()}
-    outer, is_nested, inner = path.partition(".")
-    if path in cells or not is_nested:
-        return cells.get(path)
-    return cell_at(cells.get(outer), inner)
-
-
-def with_progress(records: Iterator[Any]) -> Iterator[Any]:
+def with_progress(records: Iterator[T]) -> Iterator[T]:
     """A bar in a terminal, and now and then a line in a log."""
     if shows_bars():
-        yield from tqdm(records, "tokenizing", unit=" records", delay=2, leave=False)
+        yield from tqdm(records, "tokenizing", unit=" records", delay=BAR_DELAY_SECONDS, leave=False)
         return
     shown_at = time.monotonic()
     for count, record in enumerate(records):
@@ -105,30 +82,33 @@ def with_progress(records: Iterator[Any]) -> Iterator[Any]:
 
 class Reader:
     def __init__(self, options: DataOptions, flag: str, chat: Chat, data_kind: DataKind) -> None:
-        self.options, self.chat, self.data_kind = options, chat, data_kind
+        """`flag` is --data or --eval-data."""
+        self.options = options
+        self.chat = chat
+        self.data_kind = data_kind
         self.parser = Parser(chat, data_kind, options.all_pairs)
-        self.renames = read_renames(options.columns, data_kind)
-        split = (
-            ("--split", options.split, "train") if flag == "--data" else ("--eval-split", options.eval_split, "test")
-        )
-        self.selection = Selection(*split, options.data_config, self.header_score)
-        self.sources = options.data if flag == "--data" else options.eval_data
+        self.renaming = Renaming(options.columns, data_kind)
+        header_score = self.renaming.header_score
+        if flag == "--data":
+            self.sources = options.data
+            self.selection = Selection("--split", options.split, "train", options.data_config, header_score)
+        else:
+            self.sources = options.eval_data
+            self.selection = Selection("--eval-split", options.eval_split, "test", options.data_config, header_score)
         self.name = f"{flag} {' '.join(self.sources)}"
-        self.total = 0
+        self.total = 0  # records so far
         self.notes = Notes()
-        self.layouts: set[Layout] = set()
+        self.announced_layouts: set[Layout] = set()
         self.has_prompt_column = False
 
-    def header_score(self, cells: list[str]) -> int:
-        return sum(
-            is_known_column(name) or name in self.renames.values() for name in set(map(column_name, cells)) - {""}
-        )
-
     def files(self) -> list[Path]:
+        files = []
         try:
-            return [path for source in self.sources for path in source_files(source, self.selection)]
+            for source in self.sources:
+                files += source_files(source, self.selection)
         except (UserError, OSError, ValueError) as error:
             raise UserError(f"{self.name}: {first_line(error)}") from error
+        return files
 
     def records(self) -> Iterator[Any]:
         for source in self.sources:
@@ -138,121 +118,78 @@ class Reader:
                 place = f"{source}: " if len(self.sources) > 1 else ""
                 raise UserError(place + first_line(error)) from error
 
-    def normalize(self, number: int, record: Any) -> Record:
-        if not isinstance(record, dict):
-            raise UserError(f"expected records with named columns, such as prompt, but record {number} has none.")
-        if sum(len(str(value)) for value in record.values()) > MAX_RECORD_CHARACTERS:
-            raise UserError(f"record {number} is {TOO_LARGE}")
-        columns = {column_name(name): value for name, value in record.items() if name.strip()}
-        if len(columns) < sum(bool(name.strip()) for name in record):
-            raise UserError(f"record {number} has column names that differ only in case or spaces. Rename one.")
-        if not self.renames:
-            return columns
-        replaced_names = {theirs or ours for ours, theirs in self.renames.items() if is_known_column(ours)}
-        return {name: value for name, value in columns.items() if name not in replaced_names} | self.renamed(columns)
-
-    def renamed(self, record: Record) -> Record:
-        """The cells that --columns names."""
-        names = set(map(column_name, record))
-        cells = {ours: cell_at(record, theirs) for ours, theirs in self.renames.items() if theirs}
-        return {ours: cell for ours, cell in cells.items() if cell is not None or self.renames[ours] in names}
-
-    def for_rewards(self, record: Record) -> Record:
-        """As the file has it, and with the columns that --columns adds for a reward."""
-        if self.data_kind != DataKind.TASKS or not self.renames:
-            return record
-        is_ours = {*PROMPT_COLUMNS, *CONTEXT_COLUMNS}
-        return record | {name: cell for name, cell in self.renamed(record).items() if name not in is_ours}
-
     def layout_of(self, record: Record) -> Layout | None:
         """By the record's own columns. Where layouts share a table, those are the ones that it fills."""
-        lists = frozenset(
-            name
-            for name in record.keys() & {*LIST_COLUMNS, *SCORE_COLUMNS, "output"}
-            if self.holds_answers(record, name)
-        )
-        filled = frozenset(name for name, cell in record.items() if cell is not None and cell != "" and cell == cell)
-        named = frozenset(ours for ours, theirs in self.renames.items() if theirs)
-        layout = find_layout(filled, lists, named, self.data_kind)
+        lists = frozenset(name for name in record.keys() & LIST_HOLDERS if self.holds_answers(record, name))
+        filled = frozenset(name for name, cell in record.items() if cell != "" and not is_missing(cell))
+
+        def layout_by(names: frozenset[str]) -> Layout | None:
+            return find_layout(Columns(names, lists, self.renaming.named), self.data_kind)
+
+        layout = layout_by(filled)
         if not (layout and layout.prompt):
-            layout = find_layout(frozenset(record), lists, named, self.data_kind)
-        if layout and layout.answers == ("chosen", "rejected") and re.fullmatch(SIDE, str(record["chosen"]).lower()):
-            judged = find_layout(filled - {"rejected"}, lists, named, self.data_kind)  # they may name the sides
-            layout = judged if judged and judged.name == JUDGED else layout
-        if layout and layout not in self.layouts:
-            self.layouts.add(layout)
-            read = record.keys() & {*layout.columns, *CONTEXT_COLUMNS, OPTIONS_COLUMN}
-            if self.reads_margin(layout):
-                read |= record.keys() & {"margin"}
-            fate = "for the reward" if self.data_kind == DataKind.TASKS else "not read"
-            unread = f"; {fate}: {', '.join(sorted(record.keys() - read))}" if record.keys() - read else ""
-            say(f"layout: {layout.name} (columns {', '.join(sorted(read))}{unread})")
-            unused = named - read
-            if unused and self.data_kind != DataKind.TASKS:
-                say(f"--columns has no effect on {', '.join(sorted(unused))} in this layout.")
+            layout = layout_by(frozenset(record))
+        if layout is None:
+            return None
+        # `chosen` and `rejected` may only name the sides, as "a" and "b".
+        if layout.answers == ("chosen", "rejected") and re.fullmatch(SIDE, str(record["chosen"]).lower()):
+            judged = layout_by(filled - {"rejected"})
+            if judged and judged.name == JUDGED:
+                layout = judged
+        if layout not in self.announced_layouts:
+            self.announce_layout(layout, record)
         return layout
+
+    def announce_layout(self, layout: Layout, record: Record) -> None:
+        self.announced_layouts.add(layout)
+        is_for_reward = self.data_kind == DataKind.TASKS
+        readable = {*layout.columns, *CONTEXT_COLUMNS, OPTIONS_COLUMN}
+        if self.reads_margin(layout):
+            readable.add("margin")
+        read = record.keys() & readable
+        unread = record.keys() - readable
+
+        columns = ", ".join(sorted(read))
+        if unread:
+            fate = "for the reward" if is_for_reward else "not read"
+            columns += f"; {fate}: {', '.join(sorted(unread))}"
+        say(f"layout: {layout.name} (columns {columns})")
+        unused = self.renaming.named - read
+        if unused and not is_for_reward:
+            say(f"--columns has no effect on {', '.join(sorted(unused))} in this layout.")
 
     def reads_margin(self, layout: Layout) -> bool:
         return self.data_kind == DataKind.SCORED and layout.name in (PAIR, JUDGED)
 
     def holds_answers(self, record: Record, name: str) -> bool:
         """To a demonstration, an `output` without scores is one answer, even if it looks like a list."""
-        is_one = (
-            name == "output" and self.data_kind == DataKind.DEMONSTRATIONS and record.keys().isdisjoint(SCORE_COLUMNS)
-        )
-        return not (is_one and isinstance(record[name], str)) and bool(as_answer_list(record[name]))
+        is_text_output = name == "output" and isinstance(record[name], str)
+        if is_text_output and self.data_kind == DataKind.DEMONSTRATIONS and record.keys().isdisjoint(SCORE_COLUMNS):
+            return False
+        return bool(as_answer_list(record[name]))
 
     def check_head(self, head: list[Any]) -> None:
         if not head:
             raise UserError("expected records with named columns, such as prompt, chosen and rejected.")
-        records = [self.normalize(number, record) for number, record in enumerate(head, 1)]
-        columns = list(dict.fromkeys(column_name(name) for record in head for name in record))
-        found = f"Columns found: {', '.join(columns)[:300]}."
-        present = {self.renames[ours] for record in head for ours in self.renamed(record)}
-        if missing := set(self.renames.values()) - {"", *present}:
-            raise UserError(f"--columns names {', '.join(sorted(missing))}, which the data lacks. {found}")
-        layouts = list(filter(None, map(self.layout_of, records)))
+        records = [self.renaming.normalize(number, record) for number, record in enumerate(head, 1)]
+        columns = dict.fromkeys(map(column_name, itertools.chain(*head)))
+        found = f"Columns found: {', '.join(columns)[:SHOWN_COLUMNS]}."
+        absent = self.renaming.absent_from(head)
+        if absent:
+            raise UserError(f"--columns names {', '.join(sorted(absent))}, which the data lacks. {found}")
+        layouts = set(filter(None, map(self.layout_of, records)))
         if not layouts:
-            example = "prompt=NAME"
-            if self.data_kind == DataKind.DEMONSTRATIONS:
-                example += ",completion=NAME"
-            elif not self.data_kind.is_prompts:
-                example += ",chosen=NAME,rejected=NAME"
-            raise UserError(f"unknown layout. {found} Name yours with --columns {example}.")
+            raise UserError(f"unknown layout. {found} Name yours with --columns {columns_example(self.data_kind)}.")
         self.has_prompt_column = any(layout.prompt for layout in layouts)
-
-        def varies(name: str | None) -> bool:
-            return len({str(record.get(name or "")) for record in records}) > 1
-
-        if len(set(layouts)) == 1 and (prompt := layouts[0].prompt) and not varies(prompt):
-            for name in filter(varies, ("question", "query", "problem")):
-                raise UserError(
-                    f"`{prompt}` is the same in the first {len(records)} records, and `{name}` is not. Add that to the "
-                    f"prompt with --columns input={name}, or leave it out with --columns {name}=."
-                )
+        if len(layouts) == 1:
+            check_prompt_is_the_question(layouts.pop(), records)
 
     def __iter__(self) -> Iterator[Conversation]:
         say(self.name)
         try:
-            records = self.records()
-            self.check_head(head := list(itertools.islice(records, 100)))
-            records = itertools.chain(head, records)
-            judged = []
-            for self.total, record in enumerate(with_progress(records), 1):
-                with self.notes.dropping(self.total):
-                    layout = self.layout_of(columns := self.normalize(self.total, record))
-                    if layout is None:
-                        raise Unusable("columns of no known layout")
-                    if layout.judgement or layout.name == RANKED:
-                        judged.append((self.total, columns, layout))
-                    else:
-                        ranking = Ranking(
-                            [columns[name] for name in layout.answers], [1.0, 0.0][: len(layout.answers)], ""
-                        )
-                        conversation = self.conversation(self.total, columns, layout, ranking)
-                        yield conversation._replace(record=self.for_rewards(record))
-            yield from self.judged_conversations(judged)
-            if not self.has_prompt_column and self.notes.drops().get("no prompt", 0) > self.total / 5:
+            yield from self.conversations()
+            promptless = self.notes.drops().get("no prompt", 0)
+            if not self.has_prompt_column and promptless > PROMPTLESS_SHARE * self.total:
                 raise UserError(
                     "no prompt found. Name its column with --columns prompt=NAME or, if the answers are plain texts "
                     "that begin with it, pass --raw."
@@ -260,41 +197,72 @@ class Reader:
         except UserError as error:
             raise UserError(f"{self.name}: {error}") from error
 
-    def judged_conversations(self, entries: list[tuple[int, Record, Layout]]) -> Iterator[Conversation]:
+    def conversations(self) -> Iterator[Conversation]:
+        """Those of judged records come last, since a judgement is read in the light of all the others."""
+        records = self.records()
+        head = list(itertools.islice(records, HEAD_RECORDS))
+        self.check_head(head)
+        judged = []
+        for number, original in enumerate(with_progress(itertools.chain(head, records)), 1):
+            self.total = number
+            with self.notes.dropping(number):
+                record = self.renaming.normalize(number, original)
+                layout = self.layout_of(record)
+                if layout is None:
+                    raise Unusable("columns of no known layout")
+                entry = Entry(number, record, layout)
+                if layout.judgement or layout.name == RANKED:
+                    judged.append(entry)
+                    continue
+                ranking = Ranking.in_order([record[name] for name in layout.answers])
+                conversation = self.conversation(entry, ranking)
+                yield conversation._replace(record=self.renaming.for_rewards(original))
+        yield from self.judged_conversations(judged)
+
+    def judged_conversations(self, entries: list[Entry]) -> Iterator[Conversation]:
         judge = Judge(entries, self.options.labels)
-        groups: dict[Any, list[tuple[int, Record, Layout]]] = defaultdict(list)
-        for number, record, layout in entries:
-            stands_alone = layout.name != ROWS or (
-                has_thumb(layout) and self.data_kind in (DataKind.LABELLED, DataKind.DEMONSTRATIONS)
-            )
-            shared: list[Any] = [record.get(name) for name in (layout.prompt or "", *CONTEXT_COLUMNS)]
-            with self.notes.dropping(number):
-                if not layout.answers:  # the answer is the conversation's last turn
-                    shared[0] = as_messages(unpack_messages(shared[0]))[:-1]
-                groups[number if stands_alone else str(shared)].append((number, record, layout))
-        for (number, record, layout), *others in with_progress(iter(groups.values())):
-            with self.notes.dropping(number):
-                if layout.name != ROWS:
-                    ranking = judge.ranking(number, record, layout)
-                else:
-                    rows, column = [record, *(entry[1] for entry in others)], layout.judgement[0]
-                    for other, _, _ in others:
-                        self.notes.add(JOINED, other)
-                    cells = [row.get(layout.answers[0] if layout.answers else layout.prompt or "") for row in rows]
-                    is_unjudged = (
-                        self.data_kind == DataKind.DEMONSTRATIONS and not others and as_thumb(record[column]) != 0
-                    )
-                    ranking = (
-                        Ranking(cells, [1], "")
-                        if is_unjudged
-                        else judge.scores(column, [row.get(column) for row in rows], number, cells)
-                    )
-                yield self.conversation(number, record, layout, ranking)
-        if self.options.labels and not judge.was_needed:
+        for group in with_progress(self.grouped_by_prompt(entries)):
+            first = group[0]
+            with self.notes.dropping(first.number):
+                ranking = self.ranking_of_rows(group, judge) if first.layout.name == ROWS else judge.ranking(first)
+                yield self.conversation(first, ranking)
+        if self.options.labels and not judge.has_used_meaning:
             say(f"--labels has no effect on {self.name}.")
 
-    def conversation(self, number: int, record: Record, layout: Layout, ranking: Ranking) -> Conversation:
-        prompt, tools = prompt_cell(record, layout)
+    def grouped_by_prompt(self, entries: list[Entry]) -> Iterator[list[Entry]]:
+        """Rows with one answer each are compared within their group. Any other record is a group of its own."""
+        takes_thumbs = self.data_kind in (DataKind.LABELLED, DataKind.DEMONSTRATIONS)
+        groups: dict[int | str, list[Entry]] = defaultdict(list)
+        for entry in entries:
+            number, record, layout = entry
+            with self.notes.dropping(number):
+                prompt = layout.prompt_in(record)
+                if not layout.answers:  # the answer is the conversation's last turn
+                    prompt = as_messages(unpack_messages(prompt))[:-1]
+                if layout.name != ROWS or (takes_thumbs and has_thumb(layout)):
+                    groups[number].append(entry)
+                else:
+                    context = [record.get(name) for name in CONTEXT_COLUMNS]
+                    groups[str([prompt, *context])].append(entry)
+        return iter(groups.values())
+
+    def ranking_of_rows(self, rows: list[Entry], judge: Judge) -> Ranking:
+        for joined in rows[1:]:
+            self.notes.add(JOINED, joined.number)
+        number, _, layout = rows[0]
+        if layout.answers:
+            answers = [row.record.get(layout.answers[0]) for row in rows]
+        else:
+            answers = [layout.prompt_in(row.record) for row in rows]
+        column = layout.judgement[0]
+        scores = [row.record.get(column) for row in rows]
+        if self.data_kind == DataKind.DEMONSTRATIONS and len(rows) == 1 and as_thumb(scores[0]) != 0:
+            return Ranking(answers, [1], "")  # a lone demonstration is good unless its label says otherwise
+        return judge.by_scores(column, scores, number, answers)
+
+    def conversation(self, entry: Entry, ranking: Ranking) -> Conversation:
+        number, record, layout = entry
+        prompt, tools = prompt_and_tools(record, layout)
         cells = with_arena_turns(without_tag_as_prompt(Cells(record, layout, prompt, ranking)))
         parse = self.parser.for_layout(cells.layout)
         parsed = parse(cells)
@@ -335,10 +303,10 @@ class Reader:
     def note_unread(self, conversation: Conversation, layout: Layout) -> None:
         cells = (conversation.record.get(column) for column in (*layout.columns, "history"))
         for key in sorted(set().union(*map(unread_keys, cells))):
-            self.notes.add(f"a message's `{key[:40]}` is not read", conversation.number)
+            self.notes.add(f"a message's `{key[:SHOWN_KEY]}` is not read", conversation.number)
         for name in conversation.template_options or {}:
             if not self.chat.has_option(str(name)):
-                self.notes.add(f"the chat template has no option `{str(name)[:40]}`", conversation.number)
+                self.notes.add(f"the chat template has no option `{str(name)[:SHOWN_KEY]}`", conversation.number)
 
     def report(self, kept: int) -> None:
         say(f"kept {kept} of {self.total} records")
@@ -347,8 +315,33 @@ class Reader:
             notes = "; ".join(self.notes.records)
             raise UserError(f"{self.name}: no usable record ({notes}). Check the data and --columns.")
         faults = {reason: count for reason, count in self.notes.drops().items() if reason not in (TIE, REPEATED, BAD)}
-        if sum(faults.values()) > max(self.total / 2, 10) and not self.options.export_data:
+        if sum(faults.values()) > max(FAULTY_SHARE * self.total, FAULTY_RECORDS) and not self.options.export_data:
+            commonest = max(faults, key=faults.__getitem__)
             raise UserError(
-                f"{self.name}: most records are unusable (dropped, {max(faults, key=faults.__getitem__)}). Check the "
+                f"{self.name}: most records are unusable (dropped, {commonest}). Check the "
                 "data and --columns. To train on the rest, write it to a file with --export-data."
+            )
+
+
+def columns_example(data_kind: DataKind) -> str:
+    if data_kind.is_prompts:
+        return "prompt=NAME"
+    if data_kind == DataKind.DEMONSTRATIONS:
+        return "prompt=NAME,completion=NAME"
+    return "prompt=NAME,chosen=NAME,rejected=NAME"
+
+
+def check_prompt_is_the_question(layout: Layout, records: list[Record]) -> None:
+    """A prompt that never changes is an instruction, where another column has a question that does."""
+
+    def varies(name: str) -> bool:
+        return len({str(record.get(name)) for record in records}) > 1
+
+    if not layout.prompt or varies(layout.prompt):
+        return
+    for name in ("question", "query", "problem"):
+        if varies(name):
+            raise UserError(
+                f"`{layout.prompt}` is the same in the first {len(records)} records, and `{name}` is not. Add that to "
+                f"the prompt with --columns input={name}, or leave it out with --columns {name}=."
             )

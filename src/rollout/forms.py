@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from src.data.chat import Chat
 from src.data.layouts import PROMPT_COLUMNS, column_name
 from src.data.messages import Conversation, message, unpack_messages
-from src.data.reader import cell_at
 from src.data.records import Record
+from src.data.renaming import cell_at
 from src.errors import UserError
 from src.sequences import Tokens
 

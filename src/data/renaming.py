@@ -1,0 +1,94 @@
+"""From a record as the file has it to the columns that layouts know, with --columns applied."""
+
+import contextlib
+from typing import Any
+
+from src.data.layouts import CONTEXT_COLUMNS, PROMPT_COLUMNS, DataKind, column_name, is_known_column
+from src.data.messages import Unusable, unpack
+from src.data.records import MAX_RECORD_CHARACTERS, TOO_LARGE, Record
+from src.errors import UserError
+
+
+def read_renames(columns: str | None, data_kind: DataKind) -> dict[str, str]:
+    """From our name, or one that a reward asks for, to the file's. An empty one leaves the column out."""
+    if not columns:
+        return {}
+    renames = {}
+    for item in columns.split(","):
+        ours, equals_sign, theirs = map(column_name, item.partition("="))
+        is_for_reward = data_kind == DataKind.TASKS and ours.isidentifier()
+        if not equals_sign or not (is_known_column(ours) or is_for_reward):
+            raise UserError(f"--columns: can't read {item!r}. Write it as prompt=text,chosen=a,rejected=b.")
+        renames[ours] = theirs
+    return renames
+
+
+def cell_at(value: Any, path: str) -> Any:
+    """By a column's name, or by names and list indices with dots between them. None where there is none."""
+    if isinstance(value, str):
+        with contextlib.suppress(Unusable):
+            value = unpack(value)
+    if isinstance(value, list):
+        value = {str(index): part for index, part in enumerate(value)}
+    if not isinstance(value, dict):
+        return None
+    cells = {column_name(str(name)): cell for name, cell in value.items()}
+    outer, is_nested, inner = path.partition(".")
+    if path in cells or not is_nested:
+        return cells.get(path)
+    return cell_at(cells.get(outer), inner)
+
+
+class Renaming:
+    def __init__(self, columns: str | None, data_kind: DataKind) -> None:
+        """`columns` is the value of --columns."""
+        self.data_kind = data_kind
+        self.renames = read_renames(columns, data_kind)
+        self.named = frozenset(ours for ours, theirs in self.renames.items() if theirs)
+        # The file's columns that are no longer read under their own names.
+        self.replaced = {theirs or ours for ours, theirs in self.renames.items() if is_known_column(ours)}
+
+    def header_score(self, cells: list[str]) -> int:
+        names = set(map(column_name, cells)) - {""}
+        return sum(is_known_column(name) or name in self.renames.values() for name in names)
+
+    def normalize(self, number: int, record: object) -> Record:
+        if not isinstance(record, dict):
+            raise UserError(f"expected records with named columns, such as prompt, but record {number} has none.")
+        if sum(len(str(value)) for value in record.values()) > MAX_RECORD_CHARACTERS:
+            raise UserError(f"record {number} is {TOO_LARGE}")
+        names = [name for name in record if name.strip()]
+        columns = {column_name(name): record[name] for name in names}
+        if len(columns) < len(names):
+            raise UserError(f"record {number} has column names that differ only in case or spaces. Rename one.")
+        if not self.renames:
+            return columns
+        kept = {name: value for name, value in columns.items() if name not in self.replaced}
+        return kept | self.named_cells(columns)
+
+    def named_cells(self, record: Record) -> Record:
+        """The cells that --columns names, under our names."""
+        names = set(map(column_name, record))
+        cells = {}
+        for ours, theirs in self.renames.items():
+            if not theirs:
+                continue
+            cell = cell_at(record, theirs)
+            if cell is not None or theirs in names:
+                cells[ours] = cell
+        return cells
+
+    def absent_from(self, records: list[Record]) -> set[str]:
+        """The file's columns that --columns names, and that none of the records has."""
+        absent = {self.renames[ours] for ours in self.named}
+        for record in records:
+            absent -= {self.renames[ours] for ours in self.named_cells(record)}
+        return absent
+
+    def for_rewards(self, record: Record) -> Record:
+        """As the file has it, and with the columns that --columns adds for a reward."""
+        if self.data_kind != DataKind.TASKS or not self.renames:
+            return record
+        of_the_prompt = {*PROMPT_COLUMNS, *CONTEXT_COLUMNS}
+        added = {name: cell for name, cell in self.named_cells(record).items() if name not in of_the_prompt}
+        return record | added

@@ -1,0 +1,106 @@
+"""Which part of a source is wanted: its split, and the files that hold it."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from src.errors import UserError, say
+
+FILE_KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
+NOT_DATA = re.compile(r"(^|/)(\.|__macosx|dataset_info)")  # hidden files, and what macOS and `datasets` add
+NAMED_FILES = 10  # in a message
+NUMBER_WIDTH = 20  # digits, more than any number in a file's name has
+
+
+class Selection(NamedTuple):
+    """Which part of a source is wanted."""
+
+    flag: str
+    split: str | None  # as given
+    default_split: str
+    config: str | None
+    header_score: Callable[[list[str]], int]  # how many of a row's cells are known column names
+
+    @property
+    def split_name(self) -> str:
+        return self.split or self.default_split
+
+    def pick(self, names: Collection[str]) -> str:
+        split = self.split_name
+        if split not in names:
+            raise UserError(f"no split {split!r}. Pick one of {', '.join(map(str, names))} with {self.flag}.")
+        return split
+
+    def refuse_split(self) -> None:
+        if self.split == self.default_split:
+            say(f"{self.flag} has no effect on data without splits.")
+        elif self.split:
+            raise UserError(f"this has no splits, so {self.flag} {self.split} can't apply. Name that split's file.")
+
+
+def kind_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def glob_files(pattern: Path) -> list[Path]:
+    return [Path(name) for name in glob.glob(str(pattern), recursive=True) if os.path.isfile(name)]
+
+
+def find_files(path: Path, wanted: Selection) -> list[Path]:
+    """What a glob matches, or a folder's data files."""
+    if path.is_dir():
+        files = files_of_split(path, wanted)
+    else:
+        wanted.refuse_split()
+        files = glob_files(path)
+    if not files:
+        raise UserError("no such file, and no folder of data files.")
+    return sorted(files, key=natural_order)
+
+
+def natural_order(file: Path) -> list[str]:
+    """A key that puts part-2 before part-10."""
+    return [part.zfill(NUMBER_WIDTH) for part in re.split(r"(\d+)", str(file))]
+
+
+def split_named(name: str, splits: Collection[str] = SPLITS) -> str | None:
+    """The split that is a word of a file's name, as "train" is of "training_set.csv" but not of "restrain.csv"."""
+    any_split = "|".join(map(re.escape, splits))
+    found = re.search(rf"(?<![a-z])({any_split})(ing)?(?![a-z])", name)
+    return found[1] if found else None
+
+
+def data_files_in(folder: Path) -> dict[Path, str]:
+    """Each with its name below the folder, in lower case."""
+    names = {}
+    for file in folder.rglob("*"):
+        name = file.relative_to(folder).as_posix().lower()
+        if file.is_file() and kind_of(file) in FILE_KINDS and not NOT_DATA.search(name):
+            names[file] = name
+    return names
+
+
+def files_of_split(folder: Path, wanted: Selection) -> list[Path]:
+    """Where the files' names tell splits apart, only one is taken. A file that names none is training data."""
+    names = data_files_in(folder)
+    split = wanted.split_name
+    chosen = [file for file, name in names.items() if split_named(name, [split.lower()])]
+    if split == "train":
+        chosen += [file for file, name in names.items() if not split_named(name)]
+
+    if not chosen:
+        found_splits = set(filter(None, map(split_named, names.values())))
+        if wanted.split and not found_splits:
+            wanted.refuse_split()
+        elif wanted.split or len(found_splits) > 1:
+            wanted.pick(sorted(found_splits))
+        return list(names)
+
+    left_out = sorted(names[file] for file in names.keys() - chosen)
+    if left_out:
+        say(f"left out, as not of the split {split}: {', '.join(left_out[:NAMED_FILES])}")
+    return chosen

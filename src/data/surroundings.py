@@ -1,0 +1,150 @@
+"""What a record holds around its prompt and answers: context, history, a system message, tools and options."""
+
+import json
+from typing import Any
+
+from src.data.chat import Chat
+from src.data.conversations import CHANCE_CHARACTERS
+from src.data.json_files import is_message
+from src.data.judgements import as_number
+from src.data.layouts import OPTIONS_COLUMN, Layout
+from src.data.messages import (
+    LITERAL,
+    Message,
+    Unusable,
+    as_messages,
+    as_text,
+    leading_system,
+    message,
+    unpack,
+    unpack_messages,
+    without_null_fields,
+)
+from src.data.records import Record
+
+
+def prompt_and_tools(record: Record, layout: Layout) -> tuple[Any, Any]:
+    """Both as the record holds them."""
+    prompt = unpack_messages(layout.prompt_in(record))
+    tools = record.get("tools") or record.get("functions")
+    if isinstance(prompt, dict) and "messages" in prompt:  # OpenAI
+        tools = prompt.get("tools")
+        prompt = prompt["messages"]
+    if layout.prompt == "instruction":
+        texts = (as_text(prompt), as_text(record.get("input")))
+        prompt = "\n\n".join(text for text in texts if text.strip())
+    return prompt, tools
+
+
+def instruction_of(record: Record, layout: Layout) -> str:
+    """A question that is about the record's `input`."""
+    question = layout.prompt_in(record)
+    has_input = layout.prompt != "input" and bool(record.get("input"))
+    if has_input and isinstance(question, str) and question.strip():
+        return f"{question}\n\n"
+    return ""
+
+
+def template_options_of(record: Record) -> dict[str, Any] | None:
+    options = unpack(record.get(OPTIONS_COLUMN)) or {}
+    if not isinstance(options, dict):
+        raise Unusable(f"`{OPTIONS_COLUMN}` that are not an object")
+    return without_null_fields(options) or None
+
+
+def margin_of(record: Record) -> float:
+    cell = record.get("margin")
+    if str(cell).strip().lower() in ("", "none", "nan"):
+        return 0.0
+    margin = as_number(cell)
+    if margin is None:
+        raise Unusable("a `margin` that is not a number")
+    return margin
+
+
+def complete_prompt(
+    prompt: list[Message], record: Record, layout: Layout, chat: Chat, system_prompt: str | None, *, at_start: bool
+) -> list[Message]:
+    """With the record's context, history and system message."""
+    if not any(turn["content"].strip() for turn in prompt if turn["role"] != "system"):
+        raise Unusable("no prompt")
+    if prompt[-1]["role"] in ("assistant", "system"):
+        raise Unusable("the prompt does not end with a user's or tool's turn")
+    prompt = with_context(prompt, record, layout, at_start)
+    history = history_of(record)
+    system_text = system_text_of(record) or system_prompt
+
+    system = leading_system(prompt)
+    turns = prompt[len(system) :]
+    if system_text and not system:
+        system = [message("system", system_text)]
+    prompt = system + as_messages(history) + turns
+    if (chat.templated or history) and len(prompt) > 1 and any(turn["role"] == LITERAL for turn in prompt):
+        raise Unusable("rendered or plain text can't take a system message or history")
+    return prompt
+
+
+def system_text_of(record: Record) -> str:
+    return as_text(record.get("system")).strip() or as_text(record.get("system_prompt")).strip()
+
+
+def history_of(record: Record) -> list[Any]:
+    """Earlier turns, for `as_messages`. Alpaca's layout has them as pairs of a question and its answer."""
+    history = unpack(record.get("history")) or []
+    if not isinstance(history, list):
+        raise Unusable("a history that is not a list")
+    if not all(isinstance(exchange, list | tuple) and len(exchange) == 2 for exchange in history):
+        return history
+    turns = []
+    for question, answer in history:
+        turns += [message("user", question), message("assistant", answer)]
+    return turns
+
+
+def with_context(prompt: list[Message], record: Record, layout: Layout, at_start: bool) -> list[Message]:
+    """With the record's `context` and `input`, unless the prompt has them already."""
+    for column in ("context", "input"):
+        cell = record.get(column)
+        is_read = column == layout.prompt or (column == "input" and layout.prompt == "instruction")
+        if is_read or cell in (None, "", [], {}):
+            continue
+        parts = cell if isinstance(cell, list) else [cell]
+        if is_message(parts[0]):
+            prompt = with_earlier_turns(prompt, as_messages(parts))
+            continue
+        text = "\n\n".join(map(context_text, parts))
+        if text.strip() and not holds_text(prompt, text):
+            prompt = with_text_at_question(prompt, column, text, at_start)
+    return prompt
+
+
+def with_earlier_turns(prompt: list[Message], turns: list[Message]) -> list[Message]:
+    if turns[0] in prompt:
+        return prompt
+    if turns[-1] == prompt[0]:
+        return turns + prompt[1:]
+    return turns + prompt
+
+
+def context_text(part: Any) -> str:
+    if isinstance(part, dict | list):
+        return json.dumps(part, ensure_ascii=False, default=str)
+    return as_text(part)
+
+
+def holds_text(prompt: list[Message], text: str) -> bool:
+    """A short text may be there by chance, so it counts only as a whole line."""
+    if len(text) > CHANCE_CHARACTERS:
+        return any(text.strip() in turn["content"] for turn in prompt)
+    return any(text.strip() in turn["content"].split("\n") for turn in prompt)
+
+
+def with_text_at_question(prompt: list[Message], column: str, text: str, at_start: bool) -> list[Message]:
+    """A `context` goes before the question, and an `input` after it. That is the last one or, `at_start`, the first."""
+    questions = [index for index, turn in enumerate(prompt) if turn["role"] == "user"]
+    if not questions:
+        raise Unusable(f"rendered or plain text can't take a `{column}` (--columns {column}= leaves it out)")
+    index = questions[0] if at_start else questions[-1]
+    question = prompt[index]["content"]
+    content = f"{text}\n\n{question}" if column == "context" else f"{question}\n\n{text}"
+    return [*prompt[:index], prompt[index] | {"content": content}, *prompt[index + 1 :]]

@@ -1,0 +1,98 @@
+"""The records of a CSV or TSV file, as people and spreadsheets save it."""
+
+import csv
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, TextIO
+
+from src.data.selection import Selection
+from src.errors import UserError, say
+
+CELL_SEPARATORS = ",;\t|"
+# The header is looked for in the beginnings of the first lines.
+HEADER_LINES = 30
+HEADER_CHARACTERS = 10_000
+
+
+class TableHeader(NamedTuple):
+    lines_before: int
+    separator: str
+    # A space may begin an answer. It belongs to the separator where the header has one after each.
+    is_spaced: bool
+
+
+def find_header(file: TextIO, wanted: Selection) -> TableHeader:
+    """The line that names the columns, below any title."""
+    lines = [line[:HEADER_CHARACTERS] for line in itertools.islice(file, HEADER_LINES)]
+    if not lines:
+        return TableHeader(0, ",", is_spaced=False)
+
+    def fitness(candidate: tuple[int, str]) -> tuple[int, int, int]:
+        """The most known names win, then the earliest line, and then the most cells."""
+        index, separator = candidate
+        cells = next(csv.reader([lines[index]], delimiter=separator))
+        return wanted.header_score(cells), -index, len(cells)
+
+    indices = [index for index, line in enumerate(lines) if may_be_header(line)]
+    index, separator = max(itertools.product(indices, CELL_SEPARATORS), key=fitness, default=(0, ","))
+    later_names = lines[index].rstrip(f"{separator} \r\n").split(separator)[1:]
+    is_spaced = bool(later_names) and all(name.startswith(" ") for name in later_names)
+    return TableHeader(index, separator, is_spaced)
+
+
+def may_be_header(line: str) -> bool:
+    is_empty = not line.strip(f"{CELL_SEPARATORS} \n")
+    is_hint_for_excel = line.lower().startswith(("sep=", '"sep='))
+    return not (is_empty or is_hint_for_excel)
+
+
+def csv_reader(file: TextIO, header: TableHeader, *, has_quoting: bool) -> Any:
+    """From the header's line on."""
+    file.seek(0)
+    return csv.reader(
+        itertools.islice(file, header.lines_before, None),
+        delimiter=header.separator,
+        skipinitialspace=header.is_spaced,
+        quoting=csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE,
+        strict=True,
+    )
+
+
+def has_bare_quotes(rows: Iterable[list[str]]) -> bool:
+    """Whether text follows a cell's closing quote, which no program that quotes cells writes."""
+    try:
+        for _ in rows:
+            pass
+    except csv.Error as error:
+        return "expected after" in str(error)
+    return False
+
+
+def read_table(file: TextIO, wanted: Selection, longest_cell: int) -> Iterator[dict[str, str]]:
+    wanted.refuse_split()
+    csv.field_size_limit(longest_cell)
+    header = find_header(file, wanted)
+    # With tabs, some programs quote cells, as in CSV, and others never do.
+    is_unquoted = header.separator == "\t" and has_bare_quotes(csv_reader(file, header, has_quoting=True))
+    if is_unquoted:
+        say("This table doesn't quote its cells, so quotes in it are text.")
+    reader = csv_reader(file, header, has_quoting=not is_unquoted)
+    rows = (row for row in reader if any(cell.strip() for cell in row))
+    try:
+        names: list[str] = next(rows, [])
+        repeated = {name for name in names if name.strip() and names.count(name) > 1}
+        if repeated:
+            raise UserError(f"the header must name each column once, but repeats {', '.join(sorted(repeated))}.")
+        for row in rows:
+            unmatched = names[len(row) :] + row[len(names) :]
+            if "".join(unmatched).strip():
+                raise UserError(
+                    f"line {header.lines_before + reader.line_num} has {len(row)} cells, but line "
+                    f"{header.lines_before + 1} names {len(names)} columns. A cell with {header.separator!r} or a line "
+                    "break in it must be in quotes."
+                )
+            if row != names:  # tables that were pasted together repeat their header
+                yield dict(zip(names, row, strict=False))
+    except csv.Error as error:
+        line = header.lines_before + reader.line_num
+        raise UserError(f"line {line}: {error}. Check the quotes and the size of that row.") from error
