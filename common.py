@@ -1633,7 +1633,7 @@ class ItemTable:
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self.database = database
-        self.fact_bytes = bytearray()
+        self.fact_bytes = bytearray()  # one element of FACTS for each item
 
     @staticmethod
     def create(location: str = ":memory:") -> "ItemTable":
@@ -1656,7 +1656,7 @@ class ItemTable:
         (pickled,) = self.database.execute("SELECT pickled FROM items WHERE row = ?", (row,)).fetchone()
         return pickle.loads(pickled)
 
-    def put(self, name: str, value: Any) -> None:
+    def put(self, name: str, value: object) -> None:
         self.database.execute("INSERT INTO named VALUES (?, ?)", (name, pickle.dumps(value)))
 
     def get(self, name: str) -> Any:
@@ -1701,11 +1701,19 @@ class Items(Sequence[Item]):
 
 UNUSED_SECONDS = 14 * 24 * 3600  # after which a cache file is removed
 TEXT_LIBRARIES = ("transformers", "tokenizers", "jinja2", "numpy", "datasets")
+CACHE_KEY_DIGITS = 32
 
 
 def file_hash(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def text_library_versions() -> list[tuple[str, str]]:
+    versions = []
+    for name in TEXT_LIBRARIES:
+        versions += [(each.name, each.version) for each in importlib.metadata.distributions(name=name)]
+    return versions
 
 
 def cache_key(files: Sequence[Path], tokenizer: Any, settings: object) -> str:
@@ -1717,9 +1725,9 @@ def cache_key(files: Sequence[Path], tokenizer: Any, settings: object) -> str:
         [type(tokenizer).__name__, tokenizer.chat_template, tokenizer.special_tokens_map],
         repr(settings),
         file_hash(Path(__file__)),
-        [(each.name, each.version) for name in TEXT_LIBRARIES for each in importlib.metadata.distributions(name=name)],
+        text_library_versions(),
     ]
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:CACHE_KEY_DIGITS]
 
 
 class TokenCache:
@@ -1747,7 +1755,7 @@ class TokenCache:
         table.fact_bytes = table.get("facts")
         said = table.get("said")
         with contextlib.suppress(OSError):
-            os.utime(self.path.parent)
+            os.utime(self.path.parent)  # `remove_unused` goes by this time
         for line in said:
             say(line)
         say(f"The tokens come from {self.path.parent}, which is safe to delete.")
@@ -1932,8 +1940,13 @@ THOUGHTS_IN_CONTENT = for_each_turn(
 # The chat template: the one place where messages become text, in training and in serving.
 
 # What a conversation may hold, and a template may lack a place for.
-SYSTEM, TOOLS, THOUGHTS = "a system message", "tools", "thoughts"
+SYSTEM = "a system message"
+TOOLS = "tools"
+THOUGHTS = "thoughts"
 
+SHOWN_TEMPLATE_ERROR = 100  # characters
+
+# Turns with which a template is tried out.
 TRIAL_FIELDS = {"type": "object", "properties": {"key": {"type": "string", "description": "?"}}, "required": ["key"]}
 TRIAL_TOOL = {"type": "function", "function": {"name": "trial_tool", "description": "?", "parameters": TRIAL_FIELDS}}
 TRIAL_CALL = as_tool_call({"name": "trial_tool", "arguments": {"key": "trial_value"}}) | {"id": "call00001"}
@@ -1978,7 +1991,9 @@ def parts_of(messages: Sequence[Message], tools: list[Any] | None) -> frozenset[
 
 def with_thinking_key(turn: Message) -> Message:
     """As in apply_chat_template, since templates differ in the name that they read."""
-    return turn | {"thinking": turn["reasoning_content"]} if "reasoning_content" in turn else turn
+    if "reasoning_content" not in turn:
+        return turn
+    return turn | {"thinking": turn["reasoning_content"]}
 
 
 class Template:
@@ -1994,7 +2009,8 @@ class Template:
     def render(
         self, messages: list[Message], tools: list[Any] | None, *, open_answer: bool, options: Mapping[str, Any]
     ) -> str:
-        text = self.extended(self.text_for_tools if tools else self.text, parts_of(messages, tools))
+        original = self.text_for_tools if tools else self.text
+        text = self.extended(original, parts_of(messages, tools))
         return self.run(text, messages, tools, {**options, "add_generation_prompt": open_answer})
 
     def run(self, text: str, messages: list[Message], tools: list[Any] | None, options: Mapping[str, Any]) -> str:
@@ -2003,7 +2019,7 @@ class Template:
         try:
             return transformers.utils.chat_template_utils._compile_jinja_template(text).render(variables)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise Unusable(f"the chat template fails: {first_line(error)[:100]}") from error
+            raise Unusable(f"the chat template fails: {first_line(error)[:SHOWN_TEMPLATE_ERROR]}") from error
 
     def has_place(self, text: str, place: Place) -> bool:
         open_answer = place.messages[-1]["role"] != "assistant"
@@ -2012,13 +2028,19 @@ class Template:
         except Unusable:
             return False
 
+    def with_place(self, text: str, place: Place) -> str:
+        """Unchanged if it has the place, or if no extension gives it one."""
+        for extension in ("", *place.extensions):
+            if self.has_place(extension + text, place):
+                return extension + text
+        return text
+
     def extended(self, original: str, parts: frozenset[str]) -> str:
         if (original, parts) not in self.extended_texts:
             text = original
             for place in PLACES:
                 if parts.intersection(place.needed_for):
-                    candidates = (extension + text for extension in ("", *place.extensions))
-                    text = next((candidate for candidate in candidates if self.has_place(candidate, place)), text)
+                    text = self.with_place(text, place)
             self.extended_texts[original, parts] = text
         return self.extended_texts[original, parts]
 
@@ -2026,11 +2048,11 @@ class Template:
         """The tokenizer's `chat_template` for data that holds these parts."""
         if isinstance(self.original, str):
             return self.extended(self.original, frozenset(parts))
-        used = (self.text, self.text_for_tools)
-        return {
-            name: self.extended(text, frozenset(parts)) if text in used else text
-            for name, text in self.original.items()
-        }
+        templates = dict(self.original)
+        for name, text in self.original.items():
+            if text in (self.text, self.text_for_tools):
+                templates[name] = self.extended(text, frozenset(parts))
+        return templates
 
     def has_option(self, name: str) -> bool:
         return names_option(self.original, name)
@@ -2076,6 +2098,17 @@ ESCAPE = "\ufdd0"  # a noncharacter. Inside a special token's text, it keeps the
 EMPTY_THOUGHT = re.compile(r"\s*(<think>\s*)?</think>\n*")
 CONTENT_TAGS = re.compile("think|thought|channel|tool", re.IGNORECASE)  # a model writes these itself
 CALL_ENDINGS = ("<|call|>", "<|tool_response>")  # with which some templates end a tool call
+MATCHES_NOTHING = "(?!)"
+TEMPLATE_TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")  # as <|im_start|> or [INST]
+KNOWN_OPENING = re.compile(r"(<s>|<bos>)?(<\|\w+\|>|<start_of_turn>|\[INST\])")  # of text in any common template
+OPENING_CHARACTERS = 100  # of a text, which are enough to tell whether it is rendered
+ONE_LEADING_SPACE = re.compile(r"^ (?! )")
+THOUGHT_STARTS = ("<think>", "[THINK]", "<|channel")
+THOUGHT_ENDS = ("</think>", "[/THINK]", "<channel|>", "<|channel|>final<|message|>", "<|channel|>final")
+THOUGHT_END = re.compile("|".join(map(re.escape, THOUGHT_ENDS)))
+# This much of a prompt's end decides how the text after it is tokenized, and decoded.
+BORDER_CHARACTERS = 24
+BORDER_TOKENS = 4
 
 
 class Chat:
@@ -2083,65 +2116,79 @@ class Chat:
 
     def __init__(self, tokenizer: Any, *, raw: bool = False, date: str | None = None) -> None:
         """`date` is the day that a template prints."""
-        self.tokenizer, self.raw = tokenizer, raw
-        now = datetime.datetime.fromisoformat(date or datetime.date.today().isoformat())
-        self.date = now.date().isoformat() if "strftime_now" in str(tokenizer.chat_template) and not raw else None
+        self.tokenizer = tokenizer
+        self.raw = raw
         self.templated = bool(tokenizer.chat_template) and not raw
+        now = datetime.datetime.fromisoformat(date or datetime.date.today().isoformat())
+        prints_date = self.templated and "strftime_now" in str(tokenizer.chat_template)
+        self.date = now.date().isoformat() if prints_date else None
         self.template = Template(tokenizer, now) if self.templated else None
-        with_specials = tokenizer("a")["input_ids"]
-        self.bos: list[int] = with_specials[:1] if with_specials[:1] == [tokenizer.bos_token_id] else []
+        first_id = tokenizer("a")["input_ids"][:1]
+        self.bos: list[int] = first_id if first_id == [tokenizer.bos_token_id] else []  # what the tokenizer adds
         self.added = {index: token for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
 
-        self.header, self.end_of_turn, self.answer_gap = "", "", ""
+        # What the template writes, as `study_template` finds it.
+        self.header = ""  # from the end of the user's text to the start of the assistant's
+        self.answer_gap = ""  # between the prompt and an answer
+        self.end_of_turn = ""
         self.end_of_call = ""  # where it is another than the end of turn
-        self.openings: tuple[str, ...] = ()
-        frame = self.study_template() if self.templated else ""
-        written_endings = self.end_of_turn + self.end_of_call
-        self.endings = (tokenizer.eos_token, *(t.content for t in self.added.values() if t.content in written_endings))
+        self.openings: tuple[str, ...] = ()  # the tags before the user's first text
+        exchange = self.study_template() if self.templated else ""
+
+        written = self.end_of_turn + self.end_of_call
+        written_endings = [token.content for token in self.added.values() if token.content in written]
+        self.endings = (tokenizer.eos_token, *written_endings)
         self.ending_ids = {tokenizer.convert_tokens_to_ids(token) for token in self.endings if token}
-        self.controls = self.find_controls(frame)
-        self.control_pattern = re.compile("|".join(map(re.escape, self.controls.values())) or "(?!)")
+        self.controls = self.find_controls(exchange)
+        self.control_pattern = re.compile("|".join(map(re.escape, self.controls.values())) or MATCHES_NOTHING)
 
     def study_template(self) -> str:
         """Find what it writes around a turn. Returns a rendered exchange."""
         answer = message("assistant", self.MARK)
         try:
-            before, shown, self.header = self.apply([message("user", self.MARK)], None, True).partition(self.MARK)
-            whole = self.apply([ASKING, answer], None, False)
+            prompt = self.apply([message("user", self.MARK)], None, open_answer=True)
+            before, shown, self.header = prompt.partition(self.MARK)
+            whole = self.apply([ASKING, answer], None, open_answer=False)
             if not shown:
                 raise Unusable("the chat template leaves out a message's `content`")
         except Unusable as error:
             raise UserError(f"{error}. Pass a working --chat-template, or --raw.") from error
         opening, _, self.end_of_turn = whole.partition(self.MARK)
-        gap = opening.removeprefix(self.apply([ASKING], None, True))
-        self.answer_gap = gap if gap.isspace() else ""  # between the prompt and an answer
-        self.openings = tuple(re.findall(r"<[^<>\s]+>|\[[A-Z_]+\]", before))
+        gap = opening.removeprefix(self.apply([ASKING], None, open_answer=True))
+        self.answer_gap = gap if gap.isspace() else ""
+        self.openings = tuple(TEMPLATE_TAG.findall(before))
         if not self.end_of_turn:  # as in GLM, whose turns end with the token that opens the next
             self.end_of_turn = self.token_between([ASKING, answer], ASKING)
-            self.end_of_call = self.end_of_turn and self.token_between([ASKING, CALLING], RESULT)
+            if self.end_of_turn:
+                self.end_of_call = self.token_between([ASKING, CALLING], RESULT)
         return whole
 
     def token_between(self, turns: list[Message], following: Message) -> str:
         """The special token, if any, with which the template goes on after the turns' last word."""
         with contextlib.suppress(Unusable):
-            last_line = self.apply(turns, [TRIAL_TOOL], False).splitlines()[-1][-len(self.MARK) :]
-            rest = self.apply([*turns, following], [TRIAL_TOOL], True).rpartition(last_line)[2]
-            return next((t.content for t in self.added.values() if t.special and rest.startswith(t.content)), "")
+            last_line = self.apply(turns, [TRIAL_TOOL], open_answer=False).splitlines()[-1]
+            last_word = last_line[-len(self.MARK) :]
+            _, _, rest = self.apply([*turns, following], [TRIAL_TOOL], open_answer=True).rpartition(last_word)
+            for token in self.added.values():
+                if token.special and rest.startswith(token.content):
+                    return token.content
         return ""
 
-    def find_controls(self, frame: str) -> dict[int, str]:
+    def find_controls(self, exchange: str) -> dict[int, str]:
         """The tokens that give a conversation its structure, which only the template may write.
 
         Any other added token, such as a user's own <answer>, is that token in a message too, as it is in a server.
         """
-        written = str(self.tokenizer.chat_template) + frame
-        with contextlib.suppress(Unusable):  # some templates build their role tokens from parts
-            if self.templated:
-                written += self.apply([message("system", "?"), ASKING, CALLING, RESULT], [TRIAL_TOOL], True)
+        written = str(self.tokenizer.chat_template) + exchange
+        if self.templated:  # some templates build their role tokens from parts
+            every_role = [message("system", "?"), ASKING, CALLING, RESULT]
+            with contextlib.suppress(Unusable):
+                written += self.apply(every_role, [TRIAL_TOOL], open_answer=True)
         named = {self.tokenizer.bos_token, self.tokenizer.eos_token, self.tokenizer.pad_token, self.tokenizer.unk_token}
         controls = {}
         for index, token in self.added.items():
-            is_structure = token.content in named or token.content in (written if token.special else frame)
+            evidence = written if token.special else exchange
+            is_structure = token.content in named or token.content in evidence
             if is_structure and len(token.content.strip()) > 1 and not CONTENT_TAGS.search(token.content):
                 controls[index] = token.content
         return controls
@@ -2161,17 +2208,22 @@ class Chat:
             )
 
     def is_rendered(self, text: str) -> bool:
-        text = text[:100].lstrip()
+        text = text[:OPENING_CHARACTERS].lstrip()
         if text.startswith(self.openings):
             return True
-        if self.templated and re.match(r"(<s>|<bos>)?(<\|\w+\|>|<start_of_turn>|\[INST\])", text):
+        if self.templated and KNOWN_OPENING.match(text):
             if text.startswith("<|system|>") and "<|system|>" in str(self.tokenizer.chat_template):
                 return True
             raise Unusable("text rendered with another model's template (--raw takes it as it is)")
         return False
 
     def apply(
-        self, messages: list[Message], tools: list[Any] | None, open_answer: bool, options: dict[str, Any] | None = None
+        self,
+        messages: list[Message],
+        tools: list[Any] | None,
+        *,
+        open_answer: bool,
+        options: dict[str, Any] | None = None,
     ) -> str:
         assert self.template
         return self.template.render(messages, tools, open_answer=open_answer, options=options or {})
@@ -2192,20 +2244,29 @@ class Chat:
             return self.control_pattern.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], value)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(part) for key, part in value.items()}
-        return list(map(self.escape, value)) if isinstance(value, list) else value
+        if isinstance(value, list):
+            return [self.escape(part) for part in value]
+        return value
+
+    def may_hold_controls(self, messages: list[Message]) -> bool:
+        """A quick look. A turn with more than a role and a content has fields that it doesn't search."""
+        return any(len(turn) > 2 or self.control_pattern.search(turn["content"]) for turn in messages)
 
     def render(self, conversation: Conversation, answer: Message | None = None) -> str:
         """The prompt up to the assistant's header or, with an answer, the whole conversation."""
-        prompt, tools = conversation.prompt, conversation.tools
+        prompt = conversation.prompt
+        tools = conversation.tools
         messages = [*prompt, answer] if answer else prompt
-        may_hold_controls = tools or any(
-            len(turn) > 2 or self.control_pattern.search(turn["content"]) for turn in messages
-        )
-        if may_hold_controls and not self.raw and prompt[-1]["role"] != LITERAL:
-            messages, tools = self.escape(messages), self.escape(tools)
+        is_verbatim = self.raw or prompt[-1]["role"] == LITERAL
+        if not is_verbatim and (tools or self.may_hold_controls(messages)):
+            messages = self.escape(messages)
+            tools = self.escape(tools)
         if not self.is_plain(prompt):
-            return self.apply(messages, tools, answer is None, self.escape(conversation.template_options))
-        return self.plain(messages[:-1]) + messages[-1]["content"] if answer else self.plain(messages)
+            options = self.escape(conversation.template_options)
+            return self.apply(messages, tools, open_answer=answer is None, options=options)
+        if answer:
+            return self.plain(messages[:-1]) + messages[-1]["content"]
+        return self.plain(messages)
 
     @functools.cached_property
     def unescaping_tokenizer(self) -> Any:
@@ -2213,9 +2274,13 @@ class Chat:
         tokenizer = copy.deepcopy(self.tokenizer)
         parts = json.loads(tokenizer.backend_tokenizer.to_str())
         removal = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}
-        parts["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, [removal, parts["normalizer"]]))}
+        normalizers = [removal]
+        if parts["normalizer"]:
+            normalizers.append(parts["normalizer"])
+        parts["normalizer"] = {"type": "Sequence", "normalizers": normalizers}
         for token in parts["added_tokens"]:
-            token["normalized"] &= token["id"] not in self.controls
+            if token["id"] in self.controls:
+                token["normalized"] = False
         tokenizer._tokenizer = type(tokenizer.backend_tokenizer).from_str(json.dumps(parts))
         return tokenizer
 
@@ -2226,21 +2291,31 @@ class Chat:
             backend.no_truncation()
             backend.no_padding()
             encoded = [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
+        elif texts:
+            encoded = self.tokenizer(texts, **options)["input_ids"]
         else:
-            encoded = self.tokenizer(texts, **options)["input_ids"] if texts else []
-        for index in (index for index, text in enumerate(texts) if ESCAPE in text):
-            encoded[index] = self.unescaping_tokenizer(texts[index], **options)["input_ids"]
+            encoded = []
+        for index, text in enumerate(texts):
+            if ESCAPE in text:
+                encoded[index] = self.unescaping_tokenizer(text, **options)["input_ids"]
         return encoded
+
+    def encode_one(self, text: str) -> list[int]:
+        return self.encode([text])[0]
 
     def decode_after(self, prompt: Tokens, response: Tokens) -> str:
         """Without control tokens. After the prompt's end, since some tokenizers drop a text's first space."""
 
-        def decode(*parts: Tokens) -> str:
-            ids = [index for part in parts for index in part.tolist() if index not in self.controls]
-            return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        def decode(ids: list[int]) -> str:
+            kept = [index for index in ids if index not in self.controls]
+            return self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)
 
-        lead, both = decode(prompt[-4:]), decode(prompt[-4:], response)
-        return both.removeprefix(lead) if both.startswith(lead) else decode(response)
+        lead_ids = prompt[-BORDER_TOKENS:].tolist()
+        lead = decode(lead_ids)
+        both = decode(lead_ids + response.tolist())
+        if both.startswith(lead):
+            return both.removeprefix(lead)
+        return decode(response.tolist())
 
     def scored_text(self, conversation: Conversation, answer: Message) -> str:
         """As a reward model sees it: the whole conversation."""
@@ -2250,13 +2325,18 @@ class Chat:
         return text + self.end_of_turn if is_rendered else text
 
     def scored_ids(self, conversation: Conversation, texts: list[str], **options: Any) -> list[list[int]]:
-        specials = self.is_plain(conversation.prompt) and not texts[0].startswith(self.tokenizer.bos_token or "\0")
-        return self.encode(texts, add_special_tokens=specials, **options)
+        has_bos = texts[0].startswith(self.tokenizer.bos_token or "\0")
+        lacks_specials = self.is_plain(conversation.prompt) and not has_bos
+        return self.encode(texts, add_special_tokens=lacks_specials, **options)
+
+    def ending_of(self, text: str) -> str | None:
+        text = text.rstrip()
+        return next((ending for ending in self.endings if text.endswith(ending)), None)
 
     def bare_content(self, conversation: Conversation, answer: Message) -> str:
         """Without an end of turn of its own."""
         content = answer["content"]
-        while ending := next((ending for ending in self.endings if content.rstrip().endswith(ending)), None):
+        while ending := self.ending_of(content):
             content = content.rstrip().removesuffix(ending)
         if not content.strip() and "tool_calls" not in answer:
             raise Unusable("an empty answer")
@@ -2264,32 +2344,37 @@ class Chat:
 
     def answer_text(self, conversation: Conversation, prompt_text: str, answer: Message) -> str:
         """What follows the prompt, with one end of turn."""
-        content, thought = self.bare_content(conversation, answer), answer.get("reasoning_content")
-        inline = f"<think>\n{thought.strip()}\n</think>\n\n{content}" if thought else content
+        content = self.bare_content(conversation, answer)
+        thought = answer.get("reasoning_content")
+        with_thought = content
+        if thought:
+            with_thought = f"<think>\n{thought.strip()}\n</think>\n\n{content}"
         if self.is_plain(conversation.prompt):
-            text = self.plain_answer_text(conversation, prompt_text, inline)
+            text = self.plain_answer_text(conversation, prompt_text, with_thought)
         else:
             whole = self.render(conversation, answer | {"content": content})
             text = whole[len(prompt_text) :]
-            if not whole.startswith(prompt_text) or self.loses_thought(
-                self.escape(content), self.escape(thought), text
-            ):
-                text = self.generated_text(conversation, prompt_text, answer | {"content": inline})
+            rewrites_prompt = not whole.startswith(prompt_text)
+            if rewrites_prompt or self.loses_thought(self.escape(content), self.escape(thought), text):
+                text = self.generated_text(conversation, prompt_text, answer | {"content": with_thought})
         return text + self.missing_ending(text, answer)
 
     def plain_answer_text(self, conversation: Conversation, prompt_text: str, content: str) -> str:
         text = self.render(conversation, message("assistant", content))[len(prompt_text) :]
         if prompt_text.endswith("Assistant:") and not text[0].isspace():
             text = " " + text
-        return text + self.end_of_turn if prompt_text.lstrip().startswith(self.openings) else text
+        is_rendered = prompt_text.lstrip().startswith(self.openings)
+        return text + self.end_of_turn if is_rendered else text
 
     def generated_text(self, conversation: Conversation, prompt_text: str, answer: Message) -> str:
         """For a template that rewrites finished turns, as some do with thoughts. Inference sees `prompt_text`."""
         content = answer["content"]
         rest = self.calls_text(conversation, answer) if "tool_calls" in answer else self.end_of_turn
-        if prompt_text.rstrip().endswith("<think>"):
-            thinks = content.lstrip().startswith("<think>") or "</think>" in content
-            content = content.lstrip().removeprefix("<think>").lstrip() if thinks else "\n</think>\n\n" + content
+        if prompt_text.rstrip().endswith("<think>"):  # the prompt has opened a thought, which the answer must close
+            if content.lstrip().startswith("<think>") or "</think>" in content:
+                content = content.lstrip().removeprefix("<think>").lstrip()
+            else:
+                content = "\n</think>\n\n" + content
         return self.answer_gap + self.escape(content) + rest
 
     def missing_ending(self, text: str, answer: Message) -> str:
@@ -2307,15 +2392,18 @@ class Chat:
 
     def calls_text(self, conversation: Conversation, answer: Message) -> str:
         """What the template writes for an answer's tool calls, up to the end of the turn."""
-        render = functools.partial(self.render, conversation)
         answer = {key: value for key, value in answer.items() if key != "reasoning_content"}
-        opening = render(message("assistant", self.MARK)).partition(self.MARK)[0]
-        alone, after_content = (render(answer | {"content": content}) for content in ("", self.MARK))
-        texts = [after_content.partition(self.MARK)[2]]
-        if alone.startswith(opening):  # some templates write a call differently where no text comes before it
-            texts.insert(1 if answer["content"] else 0, alone[len(opening) :])
-        for text in texts:
-            if str(answer["tool_calls"][0]["function"].get("name")) in text:
+        opening, _, _ = self.render(conversation, message("assistant", self.MARK)).partition(self.MARK)
+        without_text = self.render(conversation, answer | {"content": ""})
+        _, _, after_text = self.render(conversation, answer | {"content": self.MARK}).partition(self.MARK)
+
+        candidates = [after_text]
+        if without_text.startswith(opening):  # some templates write a call differently where no text comes before it
+            alone = without_text.removeprefix(opening)
+            candidates = [after_text, alone] if answer["content"] else [alone, after_text]
+        name = str(answer["tool_calls"][0]["function"].get("name"))
+        for text in candidates:
+            if name in text:
                 return text
         raise Unusable("the chat template renders a tool call unlike its prompt")
 
@@ -2335,7 +2423,8 @@ class Chat:
         tokenized after a line break, since at the start of a text some tokenizers add a space.
         """
         results: dict[int, list[int]] = {}
-        for leads in ([text[-24:] for text in prompt_texts], ["\n"] * len(answer_texts), [""] * len(answer_texts)):
+        prompt_ends = [text[-BORDER_CHARACTERS:] for text in prompt_texts]
+        for leads in (prompt_ends, ["\n"] * len(answer_texts), [""] * len(answer_texts)):
             todo = [index for index in range(len(answer_texts)) if index not in results]
             distinct = list({leads[index] for index in todo})
             lead_ids = dict(zip(distinct, self.encode(distinct), strict=True))
@@ -2348,19 +2437,23 @@ class Chat:
 
     def with_bos(self, ids: list[int], prompt: list[Message]) -> list[int]:
         """A template writes its own BOS. Other text gets the tokenizer's, once."""
-        return self.bos + ids if self.is_plain(prompt) and ids[:1] != self.bos else ids
+        if self.is_plain(prompt) and ids[:1] != self.bos:
+            return self.bos + ids
+        return ids
 
 
 def without_gap(content: str) -> str:
     """The space after "Assistant:" goes, but not an indentation."""
-    return re.sub(r"^ (?! )", "", content)
+    return ONE_LEADING_SPACE.sub("", content)
 
 
 def without_thoughts(prompt: str, response: str) -> str:
     """What is left of a response after its thinking block, which the prompt may have opened."""
-    *thoughts, answer = re.split(r"</think>|\[/THINK\]|<channel\|>|<\|channel\|>final(?:<\|message\|>)?", response)
-    is_open = prompt.rstrip().endswith("<think>") or response.lstrip().startswith(("<think>", "[THINK]", "<|channel"))
-    return answer.lstrip("\n") if thoughts else "" if is_open else response
+    *thoughts, answer = THOUGHT_END.split(response)
+    if thoughts:
+        return answer.lstrip("\n")
+    is_still_thinking = prompt.rstrip().endswith("<think>") or response.lstrip().startswith(THOUGHT_STARTS)
+    return "" if is_still_thinking else response
 
 
 # ---- src/data/layouts.py ---------------------------------------------------------------------------------------------
@@ -3051,38 +3144,69 @@ def split_at_last_answer(turns: list[Message], given_turns: int) -> SingleAnswer
 # ---- src/data/cutting.py ---------------------------------------------------------------------------------------------
 # Fitting a prompt and its answers into the length limits.
 
+QUESTION_SHARE = 1 / 4  # of a prompt's limit. A system message is left out if it leaves the question less
+MANY_TURNS = 8  # of more, the first to keep is found by halving, since each try renders all that is left
+
+
+class Fitted(NamedTuple):
+    example: Example
+    cuts: list[str]  # what was cut, as the user is told it
+
 
 def shorten(chat: Chat, conversation: Conversation, ids: list[int], limit: int, lead: str = "") -> list[int]:
     """Cut a prompt to `limit` tokens, oldest content first, so that every turn keeps its header.
 
     `lead` is the start of the assistant's turn that belongs to the prompt.
     """
+    if not chat.is_plain(conversation.prompt):
+        shortened = shorten_turns(chat, conversation, ids, limit, lead)
+        if shortened is not None:
+            return shortened
+    # Plain text keeps its end, whatever that is, and so does a prompt whose template alone is too long.
+    bos = ids[:1] if ids[0] == chat.tokenizer.bos_token_id else []
+    room = limit - len(bos)
+    if room <= len(chat.encode_one(chat.header)):
+        raise UserError(f"--max-prompt-length {limit} leaves no room before the assistant's header. Raise it.")
+    return bos + ids[-room:]
+
+
+def shorten_turns(chat: Chat, conversation: Conversation, ids: list[int], limit: int, lead: str) -> list[int] | None:
+    """None where the template's own text leaves no room for content."""
 
     def tokens(messages: list[Message]) -> list[int]:
-        return chat.encode([chat.render(conversation._replace(prompt=messages)) + lead])[0]
+        return chat.encode_one(chat.render(conversation._replace(prompt=messages)) + lead)
 
-    if not chat.is_plain(conversation.prompt):
-        turns, uncut = [dict(turn) for turn in conversation.prompt], ids
-        system = [turns.pop(0)] if turns[0]["role"] == "system" else []
-        frame = len(tokens([*system, message("user", "")]))
-        if system and frame + min(len(chat.encode([turns[-1]["content"]])[0]), limit // 4) > limit:
-            system = []  # it would leave no room for the question
-            frame, ids = len(tokens([message("user", "")])), tokens(turns)
-        if len(turns) > 8:  # by halving, since each try renders all that is left
-            starts = [index for index, turn in enumerate(turns) if not index or turn["role"] == "user"]
-            fitting = bisect.bisect_left(starts, True, key=lambda start: len(tokens(system + turns[start:])) <= limit)
-            turns = turns[starts[max(fitting - 1, 0)] :]
-            ids = tokens(system + turns)
-        while len(ids) > limit > frame and any(turn["content"] for turn in turns):
-            turns = remove_oldest(chat, turns, len(ids) - limit, conversation.instruction)
-            ids = tokens(system + turns)
-        if len(ids) <= limit and any(turn["content"] for turn in turns):
-            return ids
-        ids = uncut  # the template's own text is too long: keep the end, whatever it is
-    bos = ids[:1] if ids[0] == chat.tokenizer.bos_token_id else []
-    if limit <= len(bos) + len(chat.encode([chat.header])[0]):
-        raise UserError(f"--max-prompt-length {limit} leaves no room before the assistant's header. Raise it.")
-    return bos + ids[len(bos) - limit :]
+    system = leading_system(conversation.prompt)
+    turns = [dict(turn) for turn in conversation.prompt[len(system) :]]  # copies, since `remove_oldest` edits them
+    overhead = len(tokens([*system, message("user", "")]))
+    if system:
+        question = len(chat.encode_one(turns[-1]["content"]))
+        if overhead + min(question, int(QUESTION_SHARE * limit)) > limit:
+            system = []
+            overhead = len(tokens([message("user", "")]))
+            ids = tokens(turns)
+
+    if len(turns) > MANY_TURNS:
+        starts = exchange_starts(turns)
+        first_to_fit = bisect.bisect_left(starts, True, key=lambda start: len(tokens(system + turns[start:])) <= limit)
+        start = starts[max(first_to_fit - 1, 0)]  # a part of the exchange before it may fit too
+        turns = turns[start:]
+        ids = tokens(system + turns)
+    while len(ids) > limit > overhead and has_content(turns):
+        turns = remove_oldest(chat, turns, len(ids) - limit, conversation.instruction)
+        ids = tokens(system + turns)
+    if len(ids) <= limit and has_content(turns):
+        return ids
+    return None
+
+
+def has_content(turns: list[Message]) -> bool:
+    return any(turn["content"] for turn in turns)
+
+
+def exchange_starts(turns: list[Message]) -> list[int]:
+    """An exchange lasts until the user's next turn."""
+    return [index for index, turn in enumerate(turns) if index == 0 or turn["role"] == "user"]
 
 
 def without_first_tokens(chat: Chat, text: str, count: int) -> tuple[str, int]:
@@ -3090,7 +3214,10 @@ def without_first_tokens(chat: Chat, text: str, count: int) -> tuple[str, int]:
     offsets = chat.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
     if count >= len(offsets):
         return "", count - len(offsets)
-    return (text[max(offsets[count - 1][1], 1) :] if count else text), 0
+    if not count:
+        return text, 0
+    _, end = offsets[count - 1]
+    return text[max(end, 1) :], 0  # a token may cover no character, and the cut must get somewhere
 
 
 def remove_oldest(chat: Chat, turns: list[Message], count: int, instruction: str) -> list[Message]:
@@ -3098,16 +3225,23 @@ def remove_oldest(chat: Chat, turns: list[Message], count: int, instruction: str
 
     An instruction outlasts the context before it and the input after it.
     """
-    exchange = next((index for index, turn in enumerate(turns) if index and turn["role"] == "user"), len(turns))
-    for turn in turns[:exchange]:
-        before, kept, after = turn["content"].partition(instruction) if instruction else (turn["content"], "", "")
+    starts = exchange_starts(turns)
+    end = starts[1] if len(starts) > 1 else len(turns)
+    oldest, later = turns[:end], turns[end:]
+    for turn in oldest:
+        if instruction:
+            before, kept, after = turn["content"].partition(instruction)
+        else:
+            before, kept, after = turn["content"], "", ""
         before, count = without_first_tokens(chat, before, count)
         after, count = without_first_tokens(chat, after, count)
         kept, count = without_first_tokens(chat, kept, count)
         turn["content"] = before + kept + after
         if not count:
             break
-    return turns if any(turn["content"] for turn in turns[:exchange]) else turns[exchange:] or turns
+    if later and not has_content(oldest):
+        return later
+    return turns
 
 
 def fit_example(
@@ -3116,32 +3250,41 @@ def fit_example(
     prompt: list[int],
     answers: list[list[int]],
     options: DataOptions,
-) -> tuple[Example, list[str]]:
-    """Cut the prompt first, then the answers' ends. Also says what was cut."""
-    cuts, longest = [], max(map(len, answers), default=0)
-    limit = max(options.max_length - longest, options.max_prompt_length) if answers else options.max_prompt_length
+) -> Fitted:
+    """Cut the prompt first, then the answers' ends."""
+    cuts = []
+    longest = max(map(len, answers), default=0)
+    limit = options.max_prompt_length
+    if answers:  # the prompt may have what they don't need
+        limit = max(options.max_length - longest, limit)
     if len(prompt) > limit:
         prompt = cut_prompt(limit)
         cuts.append("prompt cut")
-    if answers and longest > (room := options.max_length - len(prompt)):
+    if answers and len(prompt) + longest > options.max_length:  # prompts alone have no --max-length
+        room = options.max_length - len(prompt)
+        answers = [cut_answer(chat, ids, room) for ids in answers]
         cuts.append("answer cut")
-        # A cut answer gets no EOS, even if only the line break after it was cut.
-        answers = [
-            ids if len(ids) <= room else list(itertools.takewhile(lambda i: i not in chat.ending_ids, ids[:room]))
-            for ids in answers
-        ]
     if not all(answers):
         raise Unusable("an empty answer after the cut")
     if len(answers) > 1 and answers[0] == answers[-1]:
         raise Unusable("identical answers after the cut" if cuts else "identical answers")
-    return Example(np.array(prompt, np.int32), tuple(np.array(answer, np.int32) for answer in answers)), cuts
+    example = Example(np.array(prompt, np.int32), tuple(np.array(answer, np.int32) for answer in answers))
+    return Fitted(example, cuts)
+
+
+def cut_answer(chat: Chat, ids: list[int], room: int) -> list[int]:
+    """A cut answer gets no EOS, even if only the line break after it was cut."""
+    if len(ids) <= room:
+        return ids
+    return list(itertools.takewhile(lambda token: token not in chat.ending_ids, ids[:room]))
 
 
 def with_lengths(options: Options, context: int, length: int, prompt_share: float) -> Options:
     """A recipe's limits shrink to fit a small model. Limits that the user gave are never changed."""
     options = options.fill(max_length=min(length, context))
     options = options.fill(max_prompt_length=max(int(prompt_share * options.data.max_length), 1))
-    length, prompt_length = options.data.max_length, options.data.max_prompt_length
+    length = options.data.max_length
+    prompt_length = options.data.max_prompt_length
     if length > context:
         raise UserError(f"--max-length {length} is above the model's context of {context} tokens. Lower it.")
     if prompt_length >= length:
@@ -3195,6 +3338,102 @@ class Notes:
             say(f"  {note}: {len(numbers)} ({noun} {named})")
 
 
+# ---- src/data/demonstrations.py --------------------------------------------------------------------------------------
+# From a conversation to its trained turns, each with the turns before it, and from those back to few sequences.
+
+GREETING = 24  # characters, up to which the user has only said something like "Hi"
+ONE_EXCHANGE = 3  # turns, with a system message
+# Estimates of the tokens that a template adds to a turn: all of them, and those beside its header and its end.
+TURN_OVERHEAD = 8
+TURN_SLACK = 2
+
+
+class MaskedExample(NamedTuple):
+    example: Example  # with one answer
+    loss_mask: np.ndarray  # which of that answer's tokens are trained on
+
+
+def opening_of(conversation: Conversation) -> list[Message]:
+    """The prompt of its first trained turn, or of a later one where the user has only greeted."""
+    turns = conversation.prompt
+    first_trained = len(turns) - conversation.earlier
+    said = 0
+    for index, turn in enumerate(turns):
+        if turn["role"] == "assistant" and index >= first_trained and said > GREETING:
+            return turns[:index]
+        if turn["role"] == "user":
+            said += len(turn["content"])
+    return turns
+
+
+def turn_offsets(turns: list[Message], chat: Chat, limit: int) -> list[int]:
+    """About how many tokens come before each turn, and before the end. All are 0 where no window is needed."""
+    most_tokens = sum(len(turn["content"]) + TURN_OVERHEAD for turn in turns)  # at one token a character
+    if len(turns) <= ONE_EXCHANGE or most_tokens <= limit:
+        return [0] * (len(turns) + 1)
+    # The header begins with the end of the user's turn, so these two hold what two turns are given.
+    overhead = len(chat.encode_one(chat.header + chat.end_of_turn)) // 2 + TURN_SLACK
+    lengths = [len(ids) + overhead for ids in chat.encode([turn["content"] for turn in turns])]
+    return [0, *itertools.accumulate(lengths)]
+
+
+def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: Notes) -> Iterator[Conversation]:
+    """A demonstration's trained turns, each with the turns before it.
+
+    In a long one those are a window. It leaps to where it is half empty, so that neighbours still share a pass.
+    """
+    turns = [*conversation.prompt, conversation.answers[0]]
+    system = leading_system(turns)
+    offsets = turn_offsets(turns, chat, limit)
+    room = limit - offsets[len(system)]
+    first_trained = len(conversation.prompt) - conversation.earlier
+    start = len(system)  # of the window
+    if turns[start]["role"] == "assistant" and first_trained <= start:
+        notes.add("an assistant's turn before the first of the user's is not trained on", conversation.number)
+
+    for index in range(max(first_trained, start + 1), len(turns)):
+        turn = turns[index]
+        if turn["role"] != "assistant" or turn.get("weight") == 0:
+            continue
+        if index < len(conversation.prompt) and not has_substance(turn):
+            continue
+        end = offsets[index + 1]
+        if end - offsets[start] > room:
+            questions = [at for at in range(start + 1, index) if turns[at]["role"] == "user"]
+            if questions:
+                if start == len(system):
+                    notes.add("late turns see only the turns before them that fit", conversation.number)
+                start = next((at for at in questions if end - offsets[at] <= room // 2), questions[-1])
+        yield conversation._replace(prompt=system + turns[start:index], answers=[turn])
+
+
+def joined_turns(examples: list[Example], limit: int) -> list[MaskedExample]:
+    """A turn whose prompt goes on from the turn before it joins its sequence, with a mask over what is between."""
+    joined: list[MaskedExample] = []
+    for example in examples:
+        (answer,) = example.answers
+        fits = len(example.prompt) + len(answer) <= limit
+        if joined and fits and goes_on_from(joined[-1].example, example):
+            joined[-1] = with_next_turn(joined[-1], example)
+        else:
+            joined.append(MaskedExample(example, np.ones(len(answer), bool)))
+    return joined
+
+
+def goes_on_from(earlier: Example, later: Example) -> bool:
+    so_far = np.concatenate([earlier.prompt, *earlier.answers])
+    return np.array_equal(later.prompt[: len(so_far)], so_far)
+
+
+def with_next_turn(earlier: MaskedExample, later: Example) -> MaskedExample:
+    prompt = earlier.example.prompt
+    (answer,) = later.answers
+    before_answer = later.prompt[len(prompt) :]
+    between = np.zeros(len(before_answer) - len(earlier.loss_mask), bool)
+    longer = Example(prompt, (np.concatenate([before_answer, answer]),))
+    return MaskedExample(longer, np.concatenate([earlier.loss_mask, between, np.ones(len(answer), bool)]))
+
+
 # ---- src/data/omissions.py -------------------------------------------------------------------------------------------
 # Finding what a chat template has left out of a conversation, so that it is counted.
 
@@ -3244,8 +3483,7 @@ def omitted_from(conversation: Conversation, prompt_text: str, answer_texts: lis
 # ---- src/data/encoding.py --------------------------------------------------------------------------------------------
 # From conversations to tokens: one loop for every recipe.
 
-GREETING = 24  # characters
-KEY_BYTES = 8
+KEY_BYTES = 8  # as many as FACTS holds
 
 
 class EncodedRecord(NamedTuple):
@@ -3268,6 +3506,19 @@ class Texts(NamedTuple):
     lead: str = ""  # the end of `prompt` that comes from the assistant's turn
 
 
+class TokenizedTexts(NamedTuple):
+    texts: Texts
+    prompt: list[int]
+    answers: list[list[int]]
+
+
+class ItemKeys(NamedTuple):
+    """As in `Item`."""
+
+    key: int
+    prompt_key: int
+
+
 def key_of(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:KEY_BYTES])
 
@@ -3278,172 +3529,201 @@ def text_key(turns: Iterable[Message]) -> int:
     return key_of("".join(text.casefold().split()).encode())
 
 
-def opening_of(conversation: Conversation) -> list[Message]:
-    """The prompt of its first taught turn, or of a later one where the user has only said something like "Hi"."""
-    turns, said = conversation.prompt, 0
-    for index, turn in enumerate(turns):
-        if turn["role"] == "assistant" and index >= len(turns) - conversation.earlier and said > GREETING:
-            return turns[:index]
-        if turn["role"] == "user":
-            said += len(turn["content"])
-    return turns
-
-
-def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: Notes) -> Iterator[Conversation]:
-    """A demonstration's taught turns, each with the turns before it. In a long one those are a window that moves in
-    leaps, so that neighbours still share a pass."""
-    turns = [*conversation.prompt, conversation.answers[0]]
-    system = turns[:1] if turns[0]["role"] == "system" else []
-    ends = [0] * (len(turns) + 1)
-    if len(turns) > 3 and sum(len(turn["content"]) + 8 for turn in turns) > limit:
-        frame = len(chat.encode([chat.header + chat.end_of_turn])[0]) // 2 + 2
-        ends = [0, *itertools.accumulate(len(ids) + frame for ids in chat.encode([turn["content"] for turn in turns]))]
-    start = len(system)
-    if turns[start]["role"] == "assistant" and len(conversation.prompt) - conversation.earlier <= start:
-        notes.add("an assistant's turn before the first of the user's is not trained on", conversation.number)
-    for index in range(max(len(conversation.prompt) - conversation.earlier, start + 1), len(turns)):
-        turn = turns[index]
-        if turn["role"] != "assistant" or turn.get("weight") == 0:
-            continue
-        if index < len(conversation.prompt) and not (turn["content"].strip() or "tool_calls" in turn):
-            continue
-        room = limit - ends[len(system)]
-        if ends[index + 1] - ends[start] > room and (
-            later := [i for i in range(start + 1, index) if turns[i]["role"] == "user"]
-        ):
-            if start == len(system):
-                notes.add("late turns see only the turns before them that fit", conversation.number)
-            start = next((i for i in later if ends[index + 1] - ends[i] <= room // 2), later[-1])
-        yield conversation._replace(prompt=system + turns[start:index], answers=[turn])
-
-
-def joined_turns(examples: list[Example], limit: int) -> list[tuple[Example, np.ndarray]]:
-    """A turn whose prompt goes on from the turn before it joins its sequence, with a mask over what is between."""
-    joined: list[tuple[Example, np.ndarray]] = []
-    for prompt, (answer,) in examples:
-        if joined and len(prompt) + len(answer) <= limit:
-            (first, (so_far,)), loss_mask = joined[-1]
-            if np.array_equal(prompt[: len(first) + len(so_far)], np.concatenate([first, so_far])):
-                between = np.zeros(len(prompt) - len(first) - len(so_far), bool)
-                longer = Example(first, (np.concatenate([prompt[len(first) :], answer]),))
-                joined[-1] = longer, np.concatenate([loss_mask, between, np.ones(len(answer), bool)])
-                continue
-        joined.append((Example(prompt, (answer,)), np.ones(len(answer), bool)))
-    return joined
+def empty_thought_before(answers: list[str]) -> str:
+    """The empty thinking block that they all begin with, if there is one."""
+    leads = set()
+    for answer in answers:
+        found = EMPTY_THOUGHT.match(answer)
+        leads.add(found[0] if found else "")
+    return leads.pop() if len(leads) == 1 else ""
 
 
 class Encoder:
     def __init__(self, options: DataOptions, chat: Chat, data_kind: DataKind, pad: int | None = None) -> None:
         """A reward model with the pad token `pad` scores the last token that is another."""
-        self.options, self.chat, self.data_kind, self.pad = options, chat, data_kind, pad
+        self.options = options
+        self.chat = chat
+        self.data_kind = data_kind
+        self.pad = pad
         self.notes = Notes()  # of the chunk under way
 
+    def encode(self, conversations: list[Conversation]) -> EncodedChunk:
+        """All are rendered first, so that the tokenizer gets them in one batch."""
+        self.notes = Notes()
+        chunk = EncodedChunk(records=[], notes=self.notes, parts=set(), columns=set())
+        rendered: list[tuple[Conversation, list[Texts]]] = []
+        batch: list[Texts] = []
+        for conversation in conversations:
+            with self.notes.dropping(conversation.number):
+                own_texts = self.render(conversation)
+                rendered.append((conversation, own_texts))
+                batch += own_texts
+
+        tokenized = self.tokenize(batch)
+        for conversation, own_texts in rendered:
+            pieces = list(itertools.islice(tokenized, len(own_texts)))
+            with self.notes.dropping(conversation.number):
+                examples = []
+                for piece in pieces:
+                    examples += self.examples(piece)
+                # Rewards read the conversation, as do --export-data and the display of the first example.
+                keep = self.data_kind.is_prompts or bool(self.options.export_data) or not chunk.records
+                items = list(map(PackedItem.of, self.items(conversation, examples, keep)))
+                chunk.records.append(EncodedRecord(conversation.number, items, self.task_of(conversation, examples)))
+                chunk.parts.update(parts_in(conversation))
+                chunk.columns.update(conversation.record)
+        return chunk
+
+    def render(self, conversation: Conversation) -> list[Texts]:
+        """One for each trained turn of a demonstration, and one for anything else."""
+        if self.data_kind == DataKind.DEMONSTRATIONS and conversation.prompt:
+            turns = turns_of(conversation, self.chat, self.options.max_length, self.notes)
+            return [self.texts(turn) for turn in turns]
+        return [self.texts(conversation)]
+
     def texts(self, conversation: Conversation) -> Texts:
-        chat = self.chat
-        if not conversation.prompt:  # plain text
-            text, eos = conversation.answers[0]["content"], chat.tokenizer.eos_token
-            if not text.strip():
-                raise Unusable("an empty text")
-            return Texts(conversation, "", [text if text.rstrip().endswith(chat.endings) else text + eos])
-        if chat.is_plain(conversation.prompt) and TOOLS in parts_in(conversation):
+        if not conversation.prompt:
+            return self.plain_texts(conversation)
+        if self.chat.is_plain(conversation.prompt) and TOOLS in parts_in(conversation):
             raise Unusable("tools, which need a chat template (--chat-template FILE gives one)")
         if self.data_kind == DataKind.SCORED:
-            answers = [
-                message("assistant", without_thoughts("", chat.bare_content(conversation, answer)))
-                | {key: answer[key] for key in answer.keys() & {"tool_calls"}}
-                for answer in conversation.answers
-            ]
-            wholes = [chat.scored_text(conversation, answer) for answer in answers]
-            self.note_omissions(conversation._replace(answers=answers), wholes[0], wholes)
-            return Texts(conversation, "", wholes)
-        prompt = chat.render(conversation)
+            return self.scored_texts(conversation)
         if self.data_kind.is_prompts:
-            self.note_omissions(conversation, prompt, [])
-            prefill = chat.prefill_text(conversation, prompt) if conversation.prefill else ""
-            return Texts(conversation, prompt + prefill, [], prefill)
-        texts = [chat.answer_text(conversation, prompt, answer) for answer in conversation.answers]
-        self.note_omissions(conversation, prompt, texts)
+            return self.prompt_texts(conversation)
+        return self.answered_texts(conversation)
+
+    def plain_texts(self, conversation: Conversation) -> Texts:
+        text = conversation.answers[0]["content"]
+        if not text.strip():
+            raise Unusable("an empty text")
+        if not text.rstrip().endswith(self.chat.endings):
+            text += self.chat.tokenizer.eos_token
+        return Texts(conversation, "", [text])
+
+    def scored_texts(self, conversation: Conversation) -> Texts:
+        """A whole conversation for each answer, without that answer's thoughts."""
+        answers = []
+        for answer in conversation.answers:
+            shown = message("assistant", without_thoughts("", self.chat.bare_content(conversation, answer)))
+            if "tool_calls" in answer:
+                shown["tool_calls"] = answer["tool_calls"]
+            answers.append(shown)
+        wholes = [self.chat.scored_text(conversation, answer) for answer in answers]
+        self.note_omissions(conversation._replace(answers=answers), wholes[0], wholes)
+        return Texts(conversation, "", wholes)
+
+    def prompt_texts(self, conversation: Conversation) -> Texts:
+        prompt = self.chat.render(conversation)
+        self.note_omissions(conversation, prompt, [])
+        prefill = self.chat.prefill_text(conversation, prompt) if conversation.prefill else ""
+        return Texts(conversation, prompt + prefill, [], lead=prefill)
+
+    def answered_texts(self, conversation: Conversation) -> Texts:
+        prompt = self.chat.render(conversation)
+        answers = [self.chat.answer_text(conversation, prompt, answer) for answer in conversation.answers]
+        self.note_omissions(conversation, prompt, answers)
         # Trained on, an empty thinking block would teach a model to stop thinking.
-        leads = {found[0] if (found := EMPTY_THOUGHT.match(text)) else "" for text in texts}
-        lead = leads.pop() if len(leads) == 1 else ""
-        return Texts(conversation, prompt + lead, [text[len(lead) :] for text in texts], lead)
+        lead = empty_thought_before(answers)
+        return Texts(conversation, prompt + lead, [answer.removeprefix(lead) for answer in answers], lead)
 
     def note_omissions(self, conversation: Conversation, prompt: str, answers: list[str]) -> None:
-        prompt, *answers = (text.replace(ESCAPE, "") for text in (prompt, *answers))
+        prompt = prompt.replace(ESCAPE, "")
+        answers = [answer.replace(ESCAPE, "") for answer in answers]
         for part in sorted(omitted_from(conversation, prompt, answers)):
             self.notes.add(f"the chat template leaves out {part}", conversation.number)
 
-    def tokenize(self, batch: list[Texts]) -> Iterator[tuple[list[int], list[list[int]]]]:
-        chat = self.chat
-        prompts = chat.encode([texts.prompt for texts in batch])
-        leads = [texts.prompt for texts in batch for _ in texts.answers]
-        answers = iter(chat.answer_ids(leads, [answer for texts in batch for answer in texts.answers]))
+    def tokenize(self, batch: list[Texts]) -> Iterator[TokenizedTexts]:
+        prompts = self.chat.encode([texts.prompt for texts in batch])
+        prompt_of_each_answer = []
+        all_answers = []
+        for texts in batch:
+            prompt_of_each_answer += [texts.prompt] * len(texts.answers)
+            all_answers += texts.answers
+        answer_ids = iter(self.chat.answer_ids(prompt_of_each_answer, all_answers))
         for texts, prompt in zip(batch, prompts, strict=True):
-            own = list(itertools.islice(answers, len(texts.answers)))
-            yield chat.with_bos(prompt, texts.conversation.prompt) if prompt else prompt, own
+            if prompt:
+                prompt = self.chat.with_bos(prompt, texts.conversation.prompt)
+            yield TokenizedTexts(texts, prompt, list(itertools.islice(answer_ids, len(texts.answers))))
 
-    def scored_example(self, texts: Texts, wholes: list[list[int]]) -> tuple[Example, list[str]]:
+    def examples(self, piece: TokenizedTexts) -> list[Example]:
+        texts, prompt, answers = piece
+        conversation = texts.conversation
+        if not conversation.prompt:
+            return self.text_windows(self.chat.with_bos(answers[0], conversation.answers))
+        if self.data_kind == DataKind.DEMONSTRATIONS:
+            answers = [self.up_to_end_of_turn(answers[0])]
+        if self.data_kind == DataKind.SCORED:
+            fitted = self.scored_example(texts, answers)
+        else:
+            cut_prompt = functools.partial(shorten, self.chat, conversation, prompt, lead=texts.lead)
+            fitted = fit_example(self.chat, cut_prompt, prompt, answers, self.options)
+        for cut in fitted.cuts:
+            self.notes.add(cut, conversation.number)
+        return [fitted.example]
+
+    def text_windows(self, tokens: list[int]) -> list[Example]:
+        """They overlap by the token that the first prediction needs, which is a window's prompt."""
+        ids = np.array(tokens, np.int32)
+        length = self.options.max_length
+        windows = (ids[at : at + length] for at in range(0, len(ids) - 1, length - 1))
+        return [Example(window[:1], (window[1:],)) for window in windows]
+
+    def up_to_end_of_turn(self, ids: list[int]) -> list[int]:
+        """What a template writes after it is not the model's."""
+        for index in reversed(range(len(ids))):
+            if ids[index] in self.chat.ending_ids:
+                return ids[: index + 1]
+        return ids
+
+    def scored_example(self, texts: Texts, wholes: list[list[int]]) -> Fitted:
         """Whole conversations, split where they part."""
         if self.chat.is_plain(texts.conversation.prompt):
             wholes = self.chat.scored_ids(texts.conversation, texts.answers)
         wholes = [without_padding(ids, self.pad) for ids in wholes]
-        shared = min(*(shared_length(wholes[0], ids) for ids in wholes), min(map(len, wholes)) - 1)
+        shared = min(shared_length(wholes[0], ids) for ids in wholes)
+        shared = min(shared, min(map(len, wholes)) - 1)  # each answer keeps a token to be scored at
         if shared < 1:
             raise Unusable("no prompt")
-        prompt, chat, conversation = wholes[0][:shared], self.chat, texts.conversation
+        prompt = wholes[0][:shared]
+        answers = [ids[shared:] for ids in wholes]
+        cut_prompt = functools.partial(self.shorten_shared, texts.conversation, prompt)
+        return fit_example(self.chat, cut_prompt, prompt, answers, self.options)
 
-        def cut_prompt(limit: int) -> list[int]:
-            own = chat.encode([chat.render(conversation)])[0]
-            rest = prompt[shared_length(own, prompt) :]  # what the answers begin with alike
-            if chat.is_plain(conversation.prompt) or len(rest) > limit // 2:
-                return prompt[:1] + prompt[1 - limit :]
-            cut = shorten(chat, conversation, own, limit - len(rest))
-            return cut[: len(cut) - len(own) + len(prompt) - len(rest)] + rest
+    def shorten_shared(self, conversation: Conversation, shared: list[int], limit: int) -> list[int]:
+        """What whole conversations share may stop short of the prompt's end, or go on into the answers."""
+        prompt = self.chat.encode_one(self.chat.render(conversation))
+        in_both = shared_length(prompt, shared)
+        answers_start = shared[in_both:]
+        if self.chat.is_plain(conversation.prompt) or len(answers_start) > limit // 2:
+            return shared[:1] + shared[1 - limit :]
+        cut = shorten(self.chat, conversation, prompt, limit - len(answers_start))
+        unshared_end = len(prompt) - in_both
+        return cut[: len(cut) - unshared_end] + answers_start
 
-        return fit_example(chat, cut_prompt, prompt, [ids[shared:] for ids in wholes], self.options)
-
-    def examples(self, texts: Texts, prompt: list[int], answers: list[list[int]]) -> list[Example]:
-        chat, conversation = self.chat, texts.conversation
-        if not conversation.prompt:  # in windows that overlap by the token that the first prediction needs
-            ids, step = np.array(chat.with_bos(answers[0], conversation.answers), np.int32), self.options.max_length - 1
-            return [Example(ids[at : at + 1], (ids[at + 1 : at + 1 + step],)) for at in range(0, len(ids) - 1, step)]
-        if self.data_kind == DataKind.DEMONSTRATIONS:  # what a template writes after the end of turn is not the model's
-            end = max(
-                (index for index, token in enumerate(answers[0]) if token in chat.ending_ids), default=sys.maxsize
-            )
-            answers = [answers[0][: end + 1]]
-        if self.data_kind == DataKind.SCORED:
-            example, cuts = self.scored_example(texts, answers)
-        else:
-            cut_prompt = functools.partial(shorten, chat, conversation, prompt, lead=texts.lead)
-            example, cuts = fit_example(chat, cut_prompt, prompt, answers, self.options)
-        for cut in cuts:
-            self.notes.add(cut, conversation.number)
-        return [example]
-
-    def keys(self, prompt: list[Message], example: Example) -> tuple[int, int]:
-        """An item's `key` and `prompt_key`."""
+    def keys(self, prompt: list[Message], example: Example) -> ItemKeys:
         if not self.options.exact_prompts:
-            return text_key(turn for turn in prompt if turn["role"] != "system"), text_key(prompt)
+            question = [turn for turn in prompt if turn["role"] != "system"]
+            return ItemKeys(text_key(question), text_key(prompt))
         if self.data_kind in (DataKind.SCORED, DataKind.DEMONSTRATIONS):
             key = key_of(json.dumps(prompt, default=str).encode())
         else:
             key = key_of(example.prompt.tobytes())
-        return key, key
+        return ItemKeys(key, key)
 
     def items(self, conversation: Conversation, examples: list[Example], keep: bool) -> list[Item]:
+        """With `keep`, they hold their conversation."""
         kept = conversation if keep else None
         if self.data_kind != DataKind.DEMONSTRATIONS:
-            key, prompt_key = self.keys(conversation.prompt, examples[0])
-            return [
-                Item(examples[0], kept, conversation.ranks, key=key, prompt_key=prompt_key, margin=conversation.margin)
-            ]
+            example = examples[0]
+            key, prompt_key = self.keys(conversation.prompt, example)
+            return [Item(example, kept, conversation.ranks, key=key, prompt_key=prompt_key, margin=conversation.margin)]
         if not examples:
             raise Unusable("no turn to train on")
-        keys = self.keys(opening_of(conversation) or conversation.answers, examples[0])
+        opening = opening_of(conversation) or conversation.answers  # a plain text has no prompt
+        key, prompt_key = self.keys(opening, examples[0])
         return [
-            Item(example, kept, (), loss_mask, *keys)
-            for example, loss_mask in joined_turns(examples, self.options.max_length)
+            Item(joined.example, kept, loss_mask=joined.loss_mask, key=key, prompt_key=prompt_key)
+            for joined in joined_turns(examples, self.options.max_length)
         ]
 
     def task_of(self, conversation: Conversation, examples: list[Example]) -> bytes:
@@ -3451,29 +3731,6 @@ class Encoder:
             return b""
         record = json.dumps(conversation.record, default=str) if self.data_kind == DataKind.TASKS else ""
         return hashlib.sha256(examples[0].prompt.tobytes() + record.encode()).digest()
-
-    def encode(self, conversations: list[Conversation]) -> EncodedChunk:
-        self.notes = Notes()
-        chunk = EncodedChunk([], self.notes, set(), set())
-        rendered: list[tuple[Conversation, list[Texts]]] = []
-        for conversation in conversations:
-            with self.notes.dropping(conversation.number):
-                turns: Iterable[Conversation] = [conversation]
-                if self.data_kind == DataKind.DEMONSTRATIONS and conversation.prompt:
-                    turns = turns_of(conversation, self.chat, self.options.max_length, self.notes)
-                rendered.append((conversation, list(map(self.texts, turns))))
-
-        tokens = self.tokenize([texts for _, own in rendered for texts in own])
-        for conversation, own in rendered:
-            pieces = list(zip(own, itertools.islice(tokens, len(own)), strict=True))
-            with self.notes.dropping(conversation.number):
-                examples = [example for texts, ids in pieces for example in self.examples(texts, *ids)]
-                is_needed = self.data_kind.is_prompts or not chunk.records or bool(self.options.export_data)
-                items = list(map(PackedItem.of, self.items(conversation, examples, is_needed)))
-                chunk.records.append(EncodedRecord(conversation.number, items, self.task_of(conversation, examples)))
-                chunk.parts.update(parts_in(conversation))
-                chunk.columns.update(conversation.record)
-        return chunk
 
 
 def parts_in(conversation: Conversation) -> frozenset[str]:
@@ -3489,73 +3746,103 @@ def without_padding(ids: list[int], pad: int | None) -> list[int]:
 # ---- src/data/exporting.py -------------------------------------------------------------------------------------------
 # Showing the data as the model sees it, and writing it out as clean records.
 
+# The columns that an exported record has in a form of its own.
+REWRITTEN_COLUMNS = {*PROMPT_COLUMNS, *CONTEXT_COLUMNS, *itertools.chain(*PAIR_COLUMNS)}
+
 
 def show_first(items: Items, chat: Chat) -> None:
     """The lengths, and one item as the model sees it."""
-    (prompt, answers), conversation, ranks, loss_mask, *_ = items[0]
-    lengths, counts = items.fact("prompt_tokens"), items.fact("answers")
+    first = items[0]
+    lengths = items.fact("prompt_tokens")
     say(f"prompt tokens: median {int(np.median(lengths))}, longest {lengths.max()}")
-    if answers:
-        median = int(np.median(items.fact("answer_tokens") / counts))
+    if first.example.answers:
+        median = int(np.median(items.fact("answer_tokens") / items.fact("answers")))
         say(f"answer tokens: median {median}, longest {items.fact('longest_answer').max()}")
-    decode = chat.tokenizer.decode
-    if len(loss_mask):
-        runs = itertools.groupby(zip(loss_mask, answers[0], strict=True), key=lambda entry: entry[0])
-        shown = "".join(
-            ("[[{}]]" if is_taught else "{}").format(decode([i for _, i in run])) for is_taught, run in runs
-        )
+
+    prompt = chat.tokenizer.decode(first.example.prompt)
+    if len(first.loss_mask):
+        answers = masked_text(first.example.answers[0], first.loss_mask, chat)
     else:
-        names = (
-            ["chosen", *["between"] * (len(ranks) - 2), "rejected"]
-            if len(ranks) > 1
-            else ["good" if r else "bad" for r in ranks]
-        )
-        shown = (
-            "".join(f"[[{name}: {decode(ids)}]]" for name, ids in zip(names, answers, strict=False)) or "[[response]]"
-        )
-    say(f"The first example. Only the text in [[ ]] is trained on.\n{decode(prompt)}{shown}")
-    if conversation and conversation.why:
-        say(f"In record {conversation.number}, {conversation.why}.")
+        answers = labelled_answers(first, chat)
+    say(f"The first example. Only the text in [[ ]] is trained on.\n{prompt}{answers}")
+    if first.conversation and first.conversation.why:
+        say(f"In record {first.conversation.number}, {first.conversation.why}.")
+
+
+def masked_text(ids: Tokens, loss_mask: np.ndarray, chat: Chat) -> str:
+    shown = ""
+    for is_trained, places in itertools.groupby(range(len(ids)), key=lambda place: loss_mask[place]):
+        text = chat.tokenizer.decode(ids[list(places)])
+        shown += f"[[{text}]]" if is_trained else text
+    return shown
+
+
+def labelled_answers(item: Item, chat: Chat) -> str:
+    if len(item.ranks) > 1:
+        labels = ["chosen", *["between"] * (len(item.ranks) - 2), "rejected"]
+    else:
+        labels = ["good" if rank else "bad" for rank in item.ranks]
+    shown = ""
+    for label, ids in zip(labels, item.example.answers, strict=False):
+        shown += f"[[{label}: {chat.tokenizer.decode(ids)}]]"
+    return shown or "[[response]]"
 
 
 def exported(conversation: Conversation, data_kind: DataKind) -> Record:
-    prompt, answers, ranks = conversation.prompt, conversation.answers, conversation.ranks
-    if not prompt:
-        return {"text": answers[0]["content"]}
-    record: Record = {"prompt": conversation.prompt_with_prefill()}
-    cells: list[Any] = [[answer | {"content": without_gap(answer["content"].strip("\n"))}] for answer in answers]
-    if prompt[-1]["role"] == LITERAL:
-        record, cells = {"prompt": Chat.plain(prompt)}, [answer["content"] for answer in answers]
-    elif data_kind == DataKind.DEMONSTRATIONS and conversation.earlier:
-        cut = max(len(prompt) - conversation.earlier, 0)
-        record, cells = (
-            ({"prompt": prompt[:cut]}, [prompt[cut:] + cells[0]]) if cut else ({"messages": prompt + cells[0]}, [])
-        )
-    if data_kind == DataKind.DEMONSTRATIONS:
-        record |= {"completion": cells[0]} if cells else {}
-    elif len(cells) == 1:
-        record |= {"completion": cells[0], "label": bool(ranks[0])}
+    if not conversation.prompt:
+        return {"text": conversation.answers[0]["content"]}
+    is_literal = conversation.prompt[-1]["role"] == LITERAL
+    prompt: str | list[Message]
+    answers: list[Any]  # as cells: each a text, or a list of one message
+    if is_literal:
+        prompt = Chat.plain(conversation.prompt)
+        answers = [answer["content"] for answer in conversation.answers]
     else:
-        record |= (
-            {"responses": cells, "scores": ranks}
-            if len(cells) > 2
-            else zip(("chosen", "rejected"), cells, strict=False)
-        )
+        prompt = conversation.prompt_with_prefill()
+        answers = [[trimmed_answer(answer)] for answer in conversation.answers]
+
+    if data_kind != DataKind.DEMONSTRATIONS:
+        record = {"prompt": prompt, **answer_columns(answers, conversation.ranks)}
+    elif conversation.earlier and not is_literal:
+        record = several_trained_turns(conversation, answers[0])
+    else:
+        record = {"prompt": prompt, "completion": answers[0]}
+
     if data_kind == DataKind.TASKS:
-        record |= {
-            name: cell
-            for name, cell in conversation.record.items()
-            if column_name(name) not in (*PROMPT_COLUMNS, *CONTEXT_COLUMNS, *itertools.chain(*PAIR_COLUMNS))
-        }
+        for name, cell in conversation.record.items():
+            if column_name(name) not in REWRITTEN_COLUMNS:
+                record[name] = cell
     extras = {"tools": conversation.tools, OPTIONS_COLUMN: conversation.template_options, "margin": conversation.margin}
     return record | {name: value for name, value in extras.items() if value}
 
 
+def trimmed_answer(answer: Message) -> Message:
+    return answer | {"content": without_gap(answer["content"].strip("\n"))}
+
+
+def answer_columns(answers: list[Any], ranks: tuple[float, ...]) -> Record:
+    if not answers:
+        return {}
+    if len(answers) == 1:
+        return {"completion": answers[0], "label": bool(ranks[0])}
+    if len(answers) == 2:
+        return {"chosen": answers[0], "rejected": answers[1]}
+    return {"responses": answers, "scores": ranks}
+
+
+def several_trained_turns(conversation: Conversation, answer: list[Message]) -> Record:
+    """Only the turns that are not trained on stay in `prompt`."""
+    turns = conversation.prompt
+    untrained = len(turns) - conversation.earlier
+    if untrained <= 0:
+        return {"messages": turns + answer}
+    return {"prompt": turns[:untrained], "completion": turns[untrained:] + answer}
+
+
 def export_data(path: Path, items: Sequence[Item], data_kind: DataKind) -> None:
     conversations = {item.conversation.number: item.conversation for item in items if item.conversation}
-    lines = [
-        json.dumps(exported(each, data_kind), ensure_ascii=False, default=str) + "\n" for each in conversations.values()
-    ]
+    records = (exported(conversation, data_kind) for conversation in conversations.values())
+    lines = [json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records]
     if is_main_process():
         with blame(f"--export-data {path}", "Name a new file."):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -4206,7 +4493,7 @@ def check_prompt_is_the_question(layout: Layout, records: list[Record]) -> None:
 # ---- src/data/tokenizing.py ------------------------------------------------------------------------------------------
 # From a source's records to a table of items, on all cores.
 
-CHUNK_RECORDS = 512
+CHUNK_RECORDS = 512  # that a worker is given at a time
 MOST_WORKERS = 16  # more would wait for the one process that reads
 
 
@@ -4249,13 +4536,15 @@ def encoded_chunks(encoder: Encoder, chunks: Iterable[list[Conversation]], worke
 
 
 def worker_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0  # forking is safe only on Linux
-    return min(cores, MOST_WORKERS)
+    if not hasattr(os, "sched_getaffinity"):  # forking is safe only on Linux
+        return 0
+    return min(len(os.sched_getaffinity(0)), MOST_WORKERS)
 
 
 def tokenize(reader: Reader, encoder: Encoder, table: ItemTable, workers: int = 0) -> Tokenized:
     """Append the reader's items to the table, and say what was kept."""
-    first_row, kept = len(table), 0
+    first_row = len(table)
+    kept = 0
     parts: set[str] = set()
     columns: set[str] = set()
     tasks: set[bytes] = set()
@@ -4281,8 +4570,9 @@ def tokenize(reader: Reader, encoder: Encoder, table: ItemTable, workers: int = 
 
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT = 500  # prompts, by default
-COMMON_PROMPT = 20  # records
-COMMON_SHARE = 0.2  # of the records
+# A question is common if more records than both of these share it.
+COMMON_PROMPT = 20
+COMMON_SHARE = 0.2
 SPLIT_SEED = 42  # fixed, so that runs can be compared
 LARGE_DATA_BYTES = 2**21  # less is tokenized in a few seconds, and leaves no copy on the disk
 
@@ -4298,18 +4588,23 @@ class Contents(NamedTuple):
 class Dataset:
     def __init__(self, options: DataOptions, chat: Chat, data_kind: DataKind, pad: int | None) -> None:
         """A reward model with the pad token `pad` scores the last token that is another."""
-        self.options, self.chat, self.data_kind = options, chat, data_kind
+        self.options = options
+        self.chat = chat
+        self.data_kind = data_kind
         self.encoder = Encoder(options, chat, data_kind, pad)
         self.readers = [Reader(options, "--data", chat, data_kind)]
         if options.eval_data:
             self.readers.append(Reader(options, "--eval-data", chat, data_kind))
 
-        files = [path for reader in self.readers for path in reader.files()]
+        files = []
+        for reader in self.readers:
+            files += reader.files()
         self.is_large = sum(path.stat().st_size for path in files) > LARGE_DATA_BYTES
         self.cache: TokenCache | None = None
         if self.is_large and not options.export_data:
-            bearing = dataclasses.replace(options, eval_fraction=0.0, dry_run=False, date=chat.date)
-            self.cache = TokenCache(functools.partial(cache_key, files, chat.tokenizer, (bearing, data_kind, pad)))
+            # The split, a dry run and a date that the template doesn't print leave the tokens as they are.
+            relevant = dataclasses.replace(options, eval_fraction=0.0, dry_run=False, date=chat.date)
+            self.cache = TokenCache(functools.partial(cache_key, files, chat.tokenizer, (relevant, data_kind, pad)))
             table = self.cache.table(self.fill)
         else:
             table = ItemTable.create()
@@ -4319,7 +4614,7 @@ class Dataset:
         self.columns = contents.columns
         self.everything = Items(table, np.arange(len(table)))
         self.items = self.everything[: contents.data_rows]
-        self.keys = telling_keys(self.everything, contents.data_rows)
+        self.keys = question_keys(self.everything, contents.data_rows)
         self.given_held_out = self.unseen_rows() if options.eval_data else None
         chat.extend_template(contents.parts)
 
@@ -4332,10 +4627,12 @@ class Dataset:
         if self.options.all_pairs and data.items.fact("answers").max() <= 2:
             say("--all-pairs has no effect: no prompt has more than two answers.")
         show_first(data.items, self.chat)
-        parts, columns = data.parts, data.columns
+        parts = set(data.parts)
+        columns = set(data.columns)
         for reader in self.readers[1:]:
             held_out = tokenize(reader, self.encoder, table, workers)
-            parts, columns = parts | held_out.parts, columns | held_out.columns
+            parts |= held_out.parts
+            columns |= held_out.columns
         table.put("contents", Contents(len(data.items), sorted(parts), sorted(columns)))
 
     def unseen_rows(self) -> Items:
@@ -4346,7 +4643,8 @@ class Dataset:
         return self.everything[count:][~is_seen]
 
     def default_eval_fraction(self) -> float:
-        return min(HELD_OUT_SHARE, MAX_HELD_OUT / len(np.unique(self.keys[: len(self.items)])))
+        questions = len(np.unique(self.keys[: len(self.items)]))
+        return min(HELD_OUT_SHARE, MAX_HELD_OUT / questions)
 
     def split(self, fraction: float) -> tuple[Items, Items]:
         """The items to train on, and the held-out ones."""
@@ -4359,10 +4657,12 @@ class Dataset:
         """By which a resume knows its data."""
         items, held_out = self.split(fraction)
         compute = functools.partial(data_hashes, items + held_out, self.data_kind)
-        return self.cache.remembered(f"hashes-{fraction}", compute) if self.cache else compute()
+        if self.cache:
+            return self.cache.remembered(f"hashes-{fraction}", compute)
+        return compute()
 
 
-def telling_keys(items: Items, data_rows: int) -> np.ndarray:
+def question_keys(items: Items, data_rows: int) -> np.ndarray:
     """Each item's question. Where many share one, such as "Sum it up", their system messages are the real ones."""
     keys = items.fact("key")
     distinct, counts = np.unique(keys[:data_rows], return_counts=True)
@@ -4377,15 +4677,19 @@ def choose_held_out(keys: np.ndarray, fraction: float) -> np.ndarray:
     """
     distinct, first_places, counts = np.unique(keys, return_index=True, return_counts=True)
     order = first_places.argsort()
-    is_rare = counts[order] <= max(len(keys) * max(fraction, COMMON_SHARE), COMMON_PROMPT)
-    candidates = distinct[order][is_rare] if is_rare.any() else distinct[order]
+    most_items = max(len(keys) * max(fraction, COMMON_SHARE), COMMON_PROMPT)
+    is_rare = counts[order] <= most_items
+    candidates = distinct[order]
+    if is_rare.any():
+        candidates = candidates[is_rare]
     wanted = min(math.ceil(fraction * len(distinct)), len(distinct) - 1, len(candidates))
     chosen = random.Random(SPLIT_SEED).sample(range(len(candidates)), wanted)
     return np.isin(keys, candidates[chosen])
 
 
 def data_hashes(items: Items, data_kind: DataKind) -> dict[str, str]:
-    hashes = {"the data": hash_arrays(ids for item in items for ids in item.token_arrays())}
+    token_arrays = itertools.chain.from_iterable(item.token_arrays() for item in items)
+    hashes = {"the data": hash_arrays(token_arrays)}
     if data_kind.is_prompts:
         return hashes | {"the records": records_hash(items)}  # a reward may read them
     return hashes | {"the labels": hash_arrays(label_arrays(items))}
@@ -4408,7 +4712,7 @@ def records_hash(items: Items) -> str:
         separator = ", " if index else ""
         digest.update((separator + json.dumps(item.conversation.record, default=str)).encode())
     digest.update(b"]end")
-    return digest.hexdigest()[:16]
+    return digest.hexdigest()[:16]  # as many digits as `hash_arrays` gives
 
 
 # ---- src/model/sources.py --------------------------------------------------------------------------------------------

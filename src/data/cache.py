@@ -20,11 +20,19 @@ from src.files import PARTIAL, discard, put_in_place, write_json
 
 UNUSED_SECONDS = 14 * 24 * 3600  # after which a cache file is removed
 TEXT_LIBRARIES = ("transformers", "tokenizers", "jinja2", "numpy", "datasets")
+CACHE_KEY_DIGITS = 32
 
 
 def file_hash(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def text_library_versions() -> list[tuple[str, str]]:
+    versions = []
+    for name in TEXT_LIBRARIES:
+        versions += [(each.name, each.version) for each in importlib.metadata.distributions(name=name)]
+    return versions
 
 
 def cache_key(files: Sequence[Path], tokenizer: Any, settings: object) -> str:
@@ -36,9 +44,9 @@ def cache_key(files: Sequence[Path], tokenizer: Any, settings: object) -> str:
         [type(tokenizer).__name__, tokenizer.chat_template, tokenizer.special_tokens_map],
         repr(settings),
         file_hash(Path(__file__)),
-        [(each.name, each.version) for name in TEXT_LIBRARIES for each in importlib.metadata.distributions(name=name)],
+        text_library_versions(),
     ]
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:CACHE_KEY_DIGITS]
 
 
 class TokenCache:
@@ -66,7 +74,7 @@ class TokenCache:
         table.fact_bytes = table.get("facts")
         said = table.get("said")
         with contextlib.suppress(OSError):
-            os.utime(self.path.parent)
+            os.utime(self.path.parent)  # `remove_unused` goes by this time
         for line in said:
             say(line)
         say(f"The tokens come from {self.path.parent}, which is safe to delete.")

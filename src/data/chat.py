@@ -18,6 +18,17 @@ ESCAPE = "\ufdd0"  # a noncharacter. Inside a special token's text, it keeps the
 EMPTY_THOUGHT = re.compile(r"\s*(<think>\s*)?</think>\n*")
 CONTENT_TAGS = re.compile("think|thought|channel|tool", re.IGNORECASE)  # a model writes these itself
 CALL_ENDINGS = ("<|call|>", "<|tool_response>")  # with which some templates end a tool call
+MATCHES_NOTHING = "(?!)"
+TEMPLATE_TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")  # as <|im_start|> or [INST]
+KNOWN_OPENING = re.compile(r"(<s>|<bos>)?(<\|\w+\|>|<start_of_turn>|\[INST\])")  # of text in any common template
+OPENING_CHARACTERS = 100  # of a text, which are enough to tell whether it is rendered
+ONE_LEADING_SPACE = re.compile(r"^ (?! )")
+THOUGHT_STARTS = ("<think>", "[THINK]", "<|channel")
+THOUGHT_ENDS = ("</think>", "[/THINK]", "<channel|>", "<|channel|>final<|message|>", "<|channel|>final")
+THOUGHT_END = re.compile("|".join(map(re.escape, THOUGHT_ENDS)))
+# This much of a prompt's end decides how the text after it is tokenized, and decoded.
+BORDER_CHARACTERS = 24
+BORDER_TOKENS = 4
 
 
 class Chat:
@@ -25,65 +36,79 @@ class Chat:
 
     def __init__(self, tokenizer: Any, *, raw: bool = False, date: str | None = None) -> None:
         """`date` is the day that a template prints."""
-        self.tokenizer, self.raw = tokenizer, raw
-        now = datetime.datetime.fromisoformat(date or datetime.date.today().isoformat())
-        self.date = now.date().isoformat() if "strftime_now" in str(tokenizer.chat_template) and not raw else None
+        self.tokenizer = tokenizer
+        self.raw = raw
         self.templated = bool(tokenizer.chat_template) and not raw
+        now = datetime.datetime.fromisoformat(date or datetime.date.today().isoformat())
+        prints_date = self.templated and "strftime_now" in str(tokenizer.chat_template)
+        self.date = now.date().isoformat() if prints_date else None
         self.template = Template(tokenizer, now) if self.templated else None
-        with_specials = tokenizer("a")["input_ids"]
-        self.bos: list[int] = with_specials[:1] if with_specials[:1] == [tokenizer.bos_token_id] else []
+        first_id = tokenizer("a")["input_ids"][:1]
+        self.bos: list[int] = first_id if first_id == [tokenizer.bos_token_id] else []  # what the tokenizer adds
         self.added = {index: token for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
 
-        self.header, self.end_of_turn, self.answer_gap = "", "", ""
+        # What the template writes, as `study_template` finds it.
+        self.header = ""  # from the end of the user's text to the start of the assistant's
+        self.answer_gap = ""  # between the prompt and an answer
+        self.end_of_turn = ""
         self.end_of_call = ""  # where it is another than the end of turn
-        self.openings: tuple[str, ...] = ()
-        frame = self.study_template() if self.templated else ""
-        written_endings = self.end_of_turn + self.end_of_call
-        self.endings = (tokenizer.eos_token, *(t.content for t in self.added.values() if t.content in written_endings))
+        self.openings: tuple[str, ...] = ()  # the tags before the user's first text
+        exchange = self.study_template() if self.templated else ""
+
+        written = self.end_of_turn + self.end_of_call
+        written_endings = [token.content for token in self.added.values() if token.content in written]
+        self.endings = (tokenizer.eos_token, *written_endings)
         self.ending_ids = {tokenizer.convert_tokens_to_ids(token) for token in self.endings if token}
-        self.controls = self.find_controls(frame)
-        self.control_pattern = re.compile("|".join(map(re.escape, self.controls.values())) or "(?!)")
+        self.controls = self.find_controls(exchange)
+        self.control_pattern = re.compile("|".join(map(re.escape, self.controls.values())) or MATCHES_NOTHING)
 
     def study_template(self) -> str:
         """Find what it writes around a turn. Returns a rendered exchange."""
         answer = message("assistant", self.MARK)
         try:
-            before, shown, self.header = self.apply([message("user", self.MARK)], None, True).partition(self.MARK)
-            whole = self.apply([ASKING, answer], None, False)
+            prompt = self.apply([message("user", self.MARK)], None, open_answer=True)
+            before, shown, self.header = prompt.partition(self.MARK)
+            whole = self.apply([ASKING, answer], None, open_answer=False)
             if not shown:
                 raise Unusable("the chat template leaves out a message's `content`")
         except Unusable as error:
             raise UserError(f"{error}. Pass a working --chat-template, or --raw.") from error
         opening, _, self.end_of_turn = whole.partition(self.MARK)
-        gap = opening.removeprefix(self.apply([ASKING], None, True))
-        self.answer_gap = gap if gap.isspace() else ""  # between the prompt and an answer
-        self.openings = tuple(re.findall(r"<[^<>\s]+>|\[[A-Z_]+\]", before))
+        gap = opening.removeprefix(self.apply([ASKING], None, open_answer=True))
+        self.answer_gap = gap if gap.isspace() else ""
+        self.openings = tuple(TEMPLATE_TAG.findall(before))
         if not self.end_of_turn:  # as in GLM, whose turns end with the token that opens the next
             self.end_of_turn = self.token_between([ASKING, answer], ASKING)
-            self.end_of_call = self.end_of_turn and self.token_between([ASKING, CALLING], RESULT)
+            if self.end_of_turn:
+                self.end_of_call = self.token_between([ASKING, CALLING], RESULT)
         return whole
 
     def token_between(self, turns: list[Message], following: Message) -> str:
         """The special token, if any, with which the template goes on after the turns' last word."""
         with contextlib.suppress(Unusable):
-            last_line = self.apply(turns, [TRIAL_TOOL], False).splitlines()[-1][-len(self.MARK) :]
-            rest = self.apply([*turns, following], [TRIAL_TOOL], True).rpartition(last_line)[2]
-            return next((t.content for t in self.added.values() if t.special and rest.startswith(t.content)), "")
+            last_line = self.apply(turns, [TRIAL_TOOL], open_answer=False).splitlines()[-1]
+            last_word = last_line[-len(self.MARK) :]
+            _, _, rest = self.apply([*turns, following], [TRIAL_TOOL], open_answer=True).rpartition(last_word)
+            for token in self.added.values():
+                if token.special and rest.startswith(token.content):
+                    return token.content
         return ""
 
-    def find_controls(self, frame: str) -> dict[int, str]:
+    def find_controls(self, exchange: str) -> dict[int, str]:
         """The tokens that give a conversation its structure, which only the template may write.
 
         Any other added token, such as a user's own <answer>, is that token in a message too, as it is in a server.
         """
-        written = str(self.tokenizer.chat_template) + frame
-        with contextlib.suppress(Unusable):  # some templates build their role tokens from parts
-            if self.templated:
-                written += self.apply([message("system", "?"), ASKING, CALLING, RESULT], [TRIAL_TOOL], True)
+        written = str(self.tokenizer.chat_template) + exchange
+        if self.templated:  # some templates build their role tokens from parts
+            every_role = [message("system", "?"), ASKING, CALLING, RESULT]
+            with contextlib.suppress(Unusable):
+                written += self.apply(every_role, [TRIAL_TOOL], open_answer=True)
         named = {self.tokenizer.bos_token, self.tokenizer.eos_token, self.tokenizer.pad_token, self.tokenizer.unk_token}
         controls = {}
         for index, token in self.added.items():
-            is_structure = token.content in named or token.content in (written if token.special else frame)
+            evidence = written if token.special else exchange
+            is_structure = token.content in named or token.content in evidence
             if is_structure and len(token.content.strip()) > 1 and not CONTENT_TAGS.search(token.content):
                 controls[index] = token.content
         return controls
@@ -103,17 +128,22 @@ class Chat:
             )
 
     def is_rendered(self, text: str) -> bool:
-        text = text[:100].lstrip()
+        text = text[:OPENING_CHARACTERS].lstrip()
         if text.startswith(self.openings):
             return True
-        if self.templated and re.match(r"(<s>|<bos>)?(<\|\w+\|>|<start_of_turn>|\[INST\])", text):
+        if self.templated and KNOWN_OPENING.match(text):
             if text.startswith("<|system|>") and "<|system|>" in str(self.tokenizer.chat_template):
                 return True
             raise Unusable("text rendered with another model's template (--raw takes it as it is)")
         return False
 
     def apply(
-        self, messages: list[Message], tools: list[Any] | None, open_answer: bool, options: dict[str, Any] | None = None
+        self,
+        messages: list[Message],
+        tools: list[Any] | None,
+        *,
+        open_answer: bool,
+        options: dict[str, Any] | None = None,
     ) -> str:
         assert self.template
         return self.template.render(messages, tools, open_answer=open_answer, options=options or {})
@@ -134,20 +164,29 @@ class Chat:
             return self.control_pattern.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], value)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(part) for key, part in value.items()}
-        return list(map(self.escape, value)) if isinstance(value, list) else value
+        if isinstance(value, list):
+            return [self.escape(part) for part in value]
+        return value
+
+    def may_hold_controls(self, messages: list[Message]) -> bool:
+        """A quick look. A turn with more than a role and a content has fields that it doesn't search."""
+        return any(len(turn) > 2 or self.control_pattern.search(turn["content"]) for turn in messages)
 
     def render(self, conversation: Conversation, answer: Message | None = None) -> str:
         """The prompt up to the assistant's header or, with an answer, the whole conversation."""
-        prompt, tools = conversation.prompt, conversation.tools
+        prompt = conversation.prompt
+        tools = conversation.tools
         messages = [*prompt, answer] if answer else prompt
-        may_hold_controls = tools or any(
-            len(turn) > 2 or self.control_pattern.search(turn["content"]) for turn in messages
-        )
-        if may_hold_controls and not self.raw and prompt[-1]["role"] != LITERAL:
-            messages, tools = self.escape(messages), self.escape(tools)
+        is_verbatim = self.raw or prompt[-1]["role"] == LITERAL
+        if not is_verbatim and (tools or self.may_hold_controls(messages)):
+            messages = self.escape(messages)
+            tools = self.escape(tools)
         if not self.is_plain(prompt):
-            return self.apply(messages, tools, answer is None, self.escape(conversation.template_options))
-        return self.plain(messages[:-1]) + messages[-1]["content"] if answer else self.plain(messages)
+            options = self.escape(conversation.template_options)
+            return self.apply(messages, tools, open_answer=answer is None, options=options)
+        if answer:
+            return self.plain(messages[:-1]) + messages[-1]["content"]
+        return self.plain(messages)
 
     @functools.cached_property
     def unescaping_tokenizer(self) -> Any:
@@ -155,9 +194,13 @@ class Chat:
         tokenizer = copy.deepcopy(self.tokenizer)
         parts = json.loads(tokenizer.backend_tokenizer.to_str())
         removal = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}
-        parts["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, [removal, parts["normalizer"]]))}
+        normalizers = [removal]
+        if parts["normalizer"]:
+            normalizers.append(parts["normalizer"])
+        parts["normalizer"] = {"type": "Sequence", "normalizers": normalizers}
         for token in parts["added_tokens"]:
-            token["normalized"] &= token["id"] not in self.controls
+            if token["id"] in self.controls:
+                token["normalized"] = False
         tokenizer._tokenizer = type(tokenizer.backend_tokenizer).from_str(json.dumps(parts))
         return tokenizer
 
@@ -168,21 +211,31 @@ class Chat:
             backend.no_truncation()
             backend.no_padding()
             encoded = [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
+        elif texts:
+            encoded = self.tokenizer(texts, **options)["input_ids"]
         else:
-            encoded = self.tokenizer(texts, **options)["input_ids"] if texts else []
-        for index in (index for index, text in enumerate(texts) if ESCAPE in text):
-            encoded[index] = self.unescaping_tokenizer(texts[index], **options)["input_ids"]
+            encoded = []
+        for index, text in enumerate(texts):
+            if ESCAPE in text:
+                encoded[index] = self.unescaping_tokenizer(text, **options)["input_ids"]
         return encoded
+
+    def encode_one(self, text: str) -> list[int]:
+        return self.encode([text])[0]
 
     def decode_after(self, prompt: Tokens, response: Tokens) -> str:
         """Without control tokens. After the prompt's end, since some tokenizers drop a text's first space."""
 
-        def decode(*parts: Tokens) -> str:
-            ids = [index for part in parts for index in part.tolist() if index not in self.controls]
-            return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        def decode(ids: list[int]) -> str:
+            kept = [index for index in ids if index not in self.controls]
+            return self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)
 
-        lead, both = decode(prompt[-4:]), decode(prompt[-4:], response)
-        return both.removeprefix(lead) if both.startswith(lead) else decode(response)
+        lead_ids = prompt[-BORDER_TOKENS:].tolist()
+        lead = decode(lead_ids)
+        both = decode(lead_ids + response.tolist())
+        if both.startswith(lead):
+            return both.removeprefix(lead)
+        return decode(response.tolist())
 
     def scored_text(self, conversation: Conversation, answer: Message) -> str:
         """As a reward model sees it: the whole conversation."""
@@ -192,13 +245,18 @@ class Chat:
         return text + self.end_of_turn if is_rendered else text
 
     def scored_ids(self, conversation: Conversation, texts: list[str], **options: Any) -> list[list[int]]:
-        specials = self.is_plain(conversation.prompt) and not texts[0].startswith(self.tokenizer.bos_token or "\0")
-        return self.encode(texts, add_special_tokens=specials, **options)
+        has_bos = texts[0].startswith(self.tokenizer.bos_token or "\0")
+        lacks_specials = self.is_plain(conversation.prompt) and not has_bos
+        return self.encode(texts, add_special_tokens=lacks_specials, **options)
+
+    def ending_of(self, text: str) -> str | None:
+        text = text.rstrip()
+        return next((ending for ending in self.endings if text.endswith(ending)), None)
 
     def bare_content(self, conversation: Conversation, answer: Message) -> str:
         """Without an end of turn of its own."""
         content = answer["content"]
-        while ending := next((ending for ending in self.endings if content.rstrip().endswith(ending)), None):
+        while ending := self.ending_of(content):
             content = content.rstrip().removesuffix(ending)
         if not content.strip() and "tool_calls" not in answer:
             raise Unusable("an empty answer")
@@ -206,32 +264,37 @@ class Chat:
 
     def answer_text(self, conversation: Conversation, prompt_text: str, answer: Message) -> str:
         """What follows the prompt, with one end of turn."""
-        content, thought = self.bare_content(conversation, answer), answer.get("reasoning_content")
-        inline = f"<think>\n{thought.strip()}\n</think>\n\n{content}" if thought else content
+        content = self.bare_content(conversation, answer)
+        thought = answer.get("reasoning_content")
+        with_thought = content
+        if thought:
+            with_thought = f"<think>\n{thought.strip()}\n</think>\n\n{content}"
         if self.is_plain(conversation.prompt):
-            text = self.plain_answer_text(conversation, prompt_text, inline)
+            text = self.plain_answer_text(conversation, prompt_text, with_thought)
         else:
             whole = self.render(conversation, answer | {"content": content})
             text = whole[len(prompt_text) :]
-            if not whole.startswith(prompt_text) or self.loses_thought(
-                self.escape(content), self.escape(thought), text
-            ):
-                text = self.generated_text(conversation, prompt_text, answer | {"content": inline})
+            rewrites_prompt = not whole.startswith(prompt_text)
+            if rewrites_prompt or self.loses_thought(self.escape(content), self.escape(thought), text):
+                text = self.generated_text(conversation, prompt_text, answer | {"content": with_thought})
         return text + self.missing_ending(text, answer)
 
     def plain_answer_text(self, conversation: Conversation, prompt_text: str, content: str) -> str:
         text = self.render(conversation, message("assistant", content))[len(prompt_text) :]
         if prompt_text.endswith("Assistant:") and not text[0].isspace():
             text = " " + text
-        return text + self.end_of_turn if prompt_text.lstrip().startswith(self.openings) else text
+        is_rendered = prompt_text.lstrip().startswith(self.openings)
+        return text + self.end_of_turn if is_rendered else text
 
     def generated_text(self, conversation: Conversation, prompt_text: str, answer: Message) -> str:
         """For a template that rewrites finished turns, as some do with thoughts. Inference sees `prompt_text`."""
         content = answer["content"]
         rest = self.calls_text(conversation, answer) if "tool_calls" in answer else self.end_of_turn
-        if prompt_text.rstrip().endswith("<think>"):
-            thinks = content.lstrip().startswith("<think>") or "</think>" in content
-            content = content.lstrip().removeprefix("<think>").lstrip() if thinks else "\n</think>\n\n" + content
+        if prompt_text.rstrip().endswith("<think>"):  # the prompt has opened a thought, which the answer must close
+            if content.lstrip().startswith("<think>") or "</think>" in content:
+                content = content.lstrip().removeprefix("<think>").lstrip()
+            else:
+                content = "\n</think>\n\n" + content
         return self.answer_gap + self.escape(content) + rest
 
     def missing_ending(self, text: str, answer: Message) -> str:
@@ -249,15 +312,18 @@ class Chat:
 
     def calls_text(self, conversation: Conversation, answer: Message) -> str:
         """What the template writes for an answer's tool calls, up to the end of the turn."""
-        render = functools.partial(self.render, conversation)
         answer = {key: value for key, value in answer.items() if key != "reasoning_content"}
-        opening = render(message("assistant", self.MARK)).partition(self.MARK)[0]
-        alone, after_content = (render(answer | {"content": content}) for content in ("", self.MARK))
-        texts = [after_content.partition(self.MARK)[2]]
-        if alone.startswith(opening):  # some templates write a call differently where no text comes before it
-            texts.insert(1 if answer["content"] else 0, alone[len(opening) :])
-        for text in texts:
-            if str(answer["tool_calls"][0]["function"].get("name")) in text:
+        opening, _, _ = self.render(conversation, message("assistant", self.MARK)).partition(self.MARK)
+        without_text = self.render(conversation, answer | {"content": ""})
+        _, _, after_text = self.render(conversation, answer | {"content": self.MARK}).partition(self.MARK)
+
+        candidates = [after_text]
+        if without_text.startswith(opening):  # some templates write a call differently where no text comes before it
+            alone = without_text.removeprefix(opening)
+            candidates = [after_text, alone] if answer["content"] else [alone, after_text]
+        name = str(answer["tool_calls"][0]["function"].get("name"))
+        for text in candidates:
+            if name in text:
                 return text
         raise Unusable("the chat template renders a tool call unlike its prompt")
 
@@ -277,7 +343,8 @@ class Chat:
         tokenized after a line break, since at the start of a text some tokenizers add a space.
         """
         results: dict[int, list[int]] = {}
-        for leads in ([text[-24:] for text in prompt_texts], ["\n"] * len(answer_texts), [""] * len(answer_texts)):
+        prompt_ends = [text[-BORDER_CHARACTERS:] for text in prompt_texts]
+        for leads in (prompt_ends, ["\n"] * len(answer_texts), [""] * len(answer_texts)):
             todo = [index for index in range(len(answer_texts)) if index not in results]
             distinct = list({leads[index] for index in todo})
             lead_ids = dict(zip(distinct, self.encode(distinct), strict=True))
@@ -290,16 +357,20 @@ class Chat:
 
     def with_bos(self, ids: list[int], prompt: list[Message]) -> list[int]:
         """A template writes its own BOS. Other text gets the tokenizer's, once."""
-        return self.bos + ids if self.is_plain(prompt) and ids[:1] != self.bos else ids
+        if self.is_plain(prompt) and ids[:1] != self.bos:
+            return self.bos + ids
+        return ids
 
 
 def without_gap(content: str) -> str:
     """The space after "Assistant:" goes, but not an indentation."""
-    return re.sub(r"^ (?! )", "", content)
+    return ONE_LEADING_SPACE.sub("", content)
 
 
 def without_thoughts(prompt: str, response: str) -> str:
     """What is left of a response after its thinking block, which the prompt may have opened."""
-    *thoughts, answer = re.split(r"</think>|\[/THINK\]|<channel\|>|<\|channel\|>final(?:<\|message\|>)?", response)
-    is_open = prompt.rstrip().endswith("<think>") or response.lstrip().startswith(("<think>", "[THINK]", "<|channel"))
-    return answer.lstrip("\n") if thoughts else "" if is_open else response
+    *thoughts, answer = THOUGHT_END.split(response)
+    if thoughts:
+        return answer.lstrip("\n")
+    is_still_thinking = prompt.rstrip().endswith("<think>") or response.lstrip().startswith(THOUGHT_STARTS)
+    return "" if is_still_thinking else response

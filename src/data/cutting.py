@@ -3,14 +3,23 @@
 import bisect
 import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from src.data.chat import Chat
-from src.data.messages import Conversation, Message, Unusable, message
+from src.data.messages import Conversation, Message, Unusable, leading_system, message
 from src.errors import UserError
 from src.options import DataOptions, Options
 from src.sequences import Example
+
+QUESTION_SHARE = 1 / 4  # of a prompt's limit. A system message is left out if it leaves the question less
+MANY_TURNS = 8  # of more, the first to keep is found by halving, since each try renders all that is left
+
+
+class Fitted(NamedTuple):
+    example: Example
+    cuts: list[str]  # what was cut, as the user is told it
 
 
 def shorten(chat: Chat, conversation: Conversation, ids: list[int], limit: int, lead: str = "") -> list[int]:
@@ -18,32 +27,55 @@ def shorten(chat: Chat, conversation: Conversation, ids: list[int], limit: int, 
 
     `lead` is the start of the assistant's turn that belongs to the prompt.
     """
+    if not chat.is_plain(conversation.prompt):
+        shortened = shorten_turns(chat, conversation, ids, limit, lead)
+        if shortened is not None:
+            return shortened
+    # Plain text keeps its end, whatever that is, and so does a prompt whose template alone is too long.
+    bos = ids[:1] if ids[0] == chat.tokenizer.bos_token_id else []
+    room = limit - len(bos)
+    if room <= len(chat.encode_one(chat.header)):
+        raise UserError(f"--max-prompt-length {limit} leaves no room before the assistant's header. Raise it.")
+    return bos + ids[-room:]
+
+
+def shorten_turns(chat: Chat, conversation: Conversation, ids: list[int], limit: int, lead: str) -> list[int] | None:
+    """None where the template's own text leaves no room for content."""
 
     def tokens(messages: list[Message]) -> list[int]:
-        return chat.encode([chat.render(conversation._replace(prompt=messages)) + lead])[0]
+        return chat.encode_one(chat.render(conversation._replace(prompt=messages)) + lead)
 
-    if not chat.is_plain(conversation.prompt):
-        turns, uncut = [dict(turn) for turn in conversation.prompt], ids
-        system = [turns.pop(0)] if turns[0]["role"] == "system" else []
-        frame = len(tokens([*system, message("user", "")]))
-        if system and frame + min(len(chat.encode([turns[-1]["content"]])[0]), limit // 4) > limit:
-            system = []  # it would leave no room for the question
-            frame, ids = len(tokens([message("user", "")])), tokens(turns)
-        if len(turns) > 8:  # by halving, since each try renders all that is left
-            starts = [index for index, turn in enumerate(turns) if not index or turn["role"] == "user"]
-            fitting = bisect.bisect_left(starts, True, key=lambda start: len(tokens(system + turns[start:])) <= limit)
-            turns = turns[starts[max(fitting - 1, 0)] :]
-            ids = tokens(system + turns)
-        while len(ids) > limit > frame and any(turn["content"] for turn in turns):
-            turns = remove_oldest(chat, turns, len(ids) - limit, conversation.instruction)
-            ids = tokens(system + turns)
-        if len(ids) <= limit and any(turn["content"] for turn in turns):
-            return ids
-        ids = uncut  # the template's own text is too long: keep the end, whatever it is
-    bos = ids[:1] if ids[0] == chat.tokenizer.bos_token_id else []
-    if limit <= len(bos) + len(chat.encode([chat.header])[0]):
-        raise UserError(f"--max-prompt-length {limit} leaves no room before the assistant's header. Raise it.")
-    return bos + ids[len(bos) - limit :]
+    system = leading_system(conversation.prompt)
+    turns = [dict(turn) for turn in conversation.prompt[len(system) :]]  # copies, since `remove_oldest` edits them
+    overhead = len(tokens([*system, message("user", "")]))
+    if system:
+        question = len(chat.encode_one(turns[-1]["content"]))
+        if overhead + min(question, int(QUESTION_SHARE * limit)) > limit:
+            system = []
+            overhead = len(tokens([message("user", "")]))
+            ids = tokens(turns)
+
+    if len(turns) > MANY_TURNS:
+        starts = exchange_starts(turns)
+        first_to_fit = bisect.bisect_left(starts, True, key=lambda start: len(tokens(system + turns[start:])) <= limit)
+        start = starts[max(first_to_fit - 1, 0)]  # a part of the exchange before it may fit too
+        turns = turns[start:]
+        ids = tokens(system + turns)
+    while len(ids) > limit > overhead and has_content(turns):
+        turns = remove_oldest(chat, turns, len(ids) - limit, conversation.instruction)
+        ids = tokens(system + turns)
+    if len(ids) <= limit and has_content(turns):
+        return ids
+    return None
+
+
+def has_content(turns: list[Message]) -> bool:
+    return any(turn["content"] for turn in turns)
+
+
+def exchange_starts(turns: list[Message]) -> list[int]:
+    """An exchange lasts until the user's next turn."""
+    return [index for index, turn in enumerate(turns) if index == 0 or turn["role"] == "user"]
 
 
 def without_first_tokens(chat: Chat, text: str, count: int) -> tuple[str, int]:
@@ -51,7 +83,10 @@ def without_first_tokens(chat: Chat, text: str, count: int) -> tuple[str, int]:
     offsets = chat.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
     if count >= len(offsets):
         return "", count - len(offsets)
-    return (text[max(offsets[count - 1][1], 1) :] if count else text), 0
+    if not count:
+        return text, 0
+    _, end = offsets[count - 1]
+    return text[max(end, 1) :], 0  # a token may cover no character, and the cut must get somewhere
 
 
 def remove_oldest(chat: Chat, turns: list[Message], count: int, instruction: str) -> list[Message]:
@@ -59,16 +94,23 @@ def remove_oldest(chat: Chat, turns: list[Message], count: int, instruction: str
 
     An instruction outlasts the context before it and the input after it.
     """
-    exchange = next((index for index, turn in enumerate(turns) if index and turn["role"] == "user"), len(turns))
-    for turn in turns[:exchange]:
-        before, kept, after = turn["content"].partition(instruction) if instruction else (turn["content"], "", "")
+    starts = exchange_starts(turns)
+    end = starts[1] if len(starts) > 1 else len(turns)
+    oldest, later = turns[:end], turns[end:]
+    for turn in oldest:
+        if instruction:
+            before, kept, after = turn["content"].partition(instruction)
+        else:
+            before, kept, after = turn["content"], "", ""
         before, count = without_first_tokens(chat, before, count)
         after, count = without_first_tokens(chat, after, count)
         kept, count = without_first_tokens(chat, kept, count)
         turn["content"] = before + kept + after
         if not count:
             break
-    return turns if any(turn["content"] for turn in turns[:exchange]) else turns[exchange:] or turns
+    if later and not has_content(oldest):
+        return later
+    return turns
 
 
 def fit_example(
@@ -77,32 +119,41 @@ def fit_example(
     prompt: list[int],
     answers: list[list[int]],
     options: DataOptions,
-) -> tuple[Example, list[str]]:
-    """Cut the prompt first, then the answers' ends. Also says what was cut."""
-    cuts, longest = [], max(map(len, answers), default=0)
-    limit = max(options.max_length - longest, options.max_prompt_length) if answers else options.max_prompt_length
+) -> Fitted:
+    """Cut the prompt first, then the answers' ends."""
+    cuts = []
+    longest = max(map(len, answers), default=0)
+    limit = options.max_prompt_length
+    if answers:  # the prompt may have what they don't need
+        limit = max(options.max_length - longest, limit)
     if len(prompt) > limit:
         prompt = cut_prompt(limit)
         cuts.append("prompt cut")
-    if answers and longest > (room := options.max_length - len(prompt)):
+    if answers and len(prompt) + longest > options.max_length:  # prompts alone have no --max-length
+        room = options.max_length - len(prompt)
+        answers = [cut_answer(chat, ids, room) for ids in answers]
         cuts.append("answer cut")
-        # A cut answer gets no EOS, even if only the line break after it was cut.
-        answers = [
-            ids if len(ids) <= room else list(itertools.takewhile(lambda i: i not in chat.ending_ids, ids[:room]))
-            for ids in answers
-        ]
     if not all(answers):
         raise Unusable("an empty answer after the cut")
     if len(answers) > 1 and answers[0] == answers[-1]:
         raise Unusable("identical answers after the cut" if cuts else "identical answers")
-    return Example(np.array(prompt, np.int32), tuple(np.array(answer, np.int32) for answer in answers)), cuts
+    example = Example(np.array(prompt, np.int32), tuple(np.array(answer, np.int32) for answer in answers))
+    return Fitted(example, cuts)
+
+
+def cut_answer(chat: Chat, ids: list[int], room: int) -> list[int]:
+    """A cut answer gets no EOS, even if only the line break after it was cut."""
+    if len(ids) <= room:
+        return ids
+    return list(itertools.takewhile(lambda token: token not in chat.ending_ids, ids[:room]))
 
 
 def with_lengths(options: Options, context: int, length: int, prompt_share: float) -> Options:
     """A recipe's limits shrink to fit a small model. Limits that the user gave are never changed."""
     options = options.fill(max_length=min(length, context))
     options = options.fill(max_prompt_length=max(int(prompt_share * options.data.max_length), 1))
-    length, prompt_length = options.data.max_length, options.data.max_prompt_length
+    length = options.data.max_length
+    prompt_length = options.data.max_prompt_length
     if length > context:
         raise UserError(f"--max-length {length} is above the model's context of {context} tokens. Lower it.")
     if prompt_length >= length:

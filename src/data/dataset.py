@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
 import math
 import random
@@ -26,8 +27,9 @@ from src.sequences import hash_arrays
 
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT = 500  # prompts, by default
-COMMON_PROMPT = 20  # records
-COMMON_SHARE = 0.2  # of the records
+# A question is common if more records than both of these share it.
+COMMON_PROMPT = 20
+COMMON_SHARE = 0.2
 SPLIT_SEED = 42  # fixed, so that runs can be compared
 LARGE_DATA_BYTES = 2**21  # less is tokenized in a few seconds, and leaves no copy on the disk
 
@@ -43,18 +45,23 @@ class Contents(NamedTuple):
 class Dataset:
     def __init__(self, options: DataOptions, chat: Chat, data_kind: DataKind, pad: int | None) -> None:
         """A reward model with the pad token `pad` scores the last token that is another."""
-        self.options, self.chat, self.data_kind = options, chat, data_kind
+        self.options = options
+        self.chat = chat
+        self.data_kind = data_kind
         self.encoder = Encoder(options, chat, data_kind, pad)
         self.readers = [Reader(options, "--data", chat, data_kind)]
         if options.eval_data:
             self.readers.append(Reader(options, "--eval-data", chat, data_kind))
 
-        files = [path for reader in self.readers for path in reader.files()]
+        files = []
+        for reader in self.readers:
+            files += reader.files()
         self.is_large = sum(path.stat().st_size for path in files) > LARGE_DATA_BYTES
         self.cache: TokenCache | None = None
         if self.is_large and not options.export_data:
-            bearing = dataclasses.replace(options, eval_fraction=0.0, dry_run=False, date=chat.date)
-            self.cache = TokenCache(functools.partial(cache_key, files, chat.tokenizer, (bearing, data_kind, pad)))
+            # The split, a dry run and a date that the template doesn't print leave the tokens as they are.
+            relevant = dataclasses.replace(options, eval_fraction=0.0, dry_run=False, date=chat.date)
+            self.cache = TokenCache(functools.partial(cache_key, files, chat.tokenizer, (relevant, data_kind, pad)))
             table = self.cache.table(self.fill)
         else:
             table = ItemTable.create()
@@ -64,7 +71,7 @@ class Dataset:
         self.columns = contents.columns
         self.everything = Items(table, np.arange(len(table)))
         self.items = self.everything[: contents.data_rows]
-        self.keys = telling_keys(self.everything, contents.data_rows)
+        self.keys = question_keys(self.everything, contents.data_rows)
         self.given_held_out = self.unseen_rows() if options.eval_data else None
         chat.extend_template(contents.parts)
 
@@ -77,10 +84,12 @@ class Dataset:
         if self.options.all_pairs and data.items.fact("answers").max() <= 2:
             say("--all-pairs has no effect: no prompt has more than two answers.")
         show_first(data.items, self.chat)
-        parts, columns = data.parts, data.columns
+        parts = set(data.parts)
+        columns = set(data.columns)
         for reader in self.readers[1:]:
             held_out = tokenize(reader, self.encoder, table, workers)
-            parts, columns = parts | held_out.parts, columns | held_out.columns
+            parts |= held_out.parts
+            columns |= held_out.columns
         table.put("contents", Contents(len(data.items), sorted(parts), sorted(columns)))
 
     def unseen_rows(self) -> Items:
@@ -91,7 +100,8 @@ class Dataset:
         return self.everything[count:][~is_seen]
 
     def default_eval_fraction(self) -> float:
-        return min(HELD_OUT_SHARE, MAX_HELD_OUT / len(np.unique(self.keys[: len(self.items)])))
+        questions = len(np.unique(self.keys[: len(self.items)]))
+        return min(HELD_OUT_SHARE, MAX_HELD_OUT / questions)
 
     def split(self, fraction: float) -> tuple[Items, Items]:
         """The items to train on, and the held-out ones."""
@@ -104,10 +114,12 @@ class Dataset:
         """By which a resume knows its data."""
         items, held_out = self.split(fraction)
         compute = functools.partial(data_hashes, items + held_out, self.data_kind)
-        return self.cache.remembered(f"hashes-{fraction}", compute) if self.cache else compute()
+        if self.cache:
+            return self.cache.remembered(f"hashes-{fraction}", compute)
+        return compute()
 
 
-def telling_keys(items: Items, data_rows: int) -> np.ndarray:
+def question_keys(items: Items, data_rows: int) -> np.ndarray:
     """Each item's question. Where many share one, such as "Sum it up", their system messages are the real ones."""
     keys = items.fact("key")
     distinct, counts = np.unique(keys[:data_rows], return_counts=True)
@@ -122,15 +134,19 @@ def choose_held_out(keys: np.ndarray, fraction: float) -> np.ndarray:
     """
     distinct, first_places, counts = np.unique(keys, return_index=True, return_counts=True)
     order = first_places.argsort()
-    is_rare = counts[order] <= max(len(keys) * max(fraction, COMMON_SHARE), COMMON_PROMPT)
-    candidates = distinct[order][is_rare] if is_rare.any() else distinct[order]
+    most_items = max(len(keys) * max(fraction, COMMON_SHARE), COMMON_PROMPT)
+    is_rare = counts[order] <= most_items
+    candidates = distinct[order]
+    if is_rare.any():
+        candidates = candidates[is_rare]
     wanted = min(math.ceil(fraction * len(distinct)), len(distinct) - 1, len(candidates))
     chosen = random.Random(SPLIT_SEED).sample(range(len(candidates)), wanted)
     return np.isin(keys, candidates[chosen])
 
 
 def data_hashes(items: Items, data_kind: DataKind) -> dict[str, str]:
-    hashes = {"the data": hash_arrays(ids for item in items for ids in item.token_arrays())}
+    token_arrays = itertools.chain.from_iterable(item.token_arrays() for item in items)
+    hashes = {"the data": hash_arrays(token_arrays)}
     if data_kind.is_prompts:
         return hashes | {"the records": records_hash(items)}  # a reward may read them
     return hashes | {"the labels": hash_arrays(label_arrays(items))}
@@ -153,4 +169,4 @@ def records_hash(items: Items) -> str:
         separator = ", " if index else ""
         digest.update((separator + json.dumps(item.conversation.record, default=str)).encode())
     digest.update(b"]end")
-    return digest.hexdigest()[:16]
+    return digest.hexdigest()[:16]  # as many digits as `hash_arrays` gives

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import itertools
 import json
-import sys
 import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -12,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from src.data.chat import EMPTY_THOUGHT, ESCAPE, Chat, without_thoughts
-from src.data.cutting import fit_example, shorten
+from src.data.cutting import Fitted, fit_example, shorten
+from src.data.demonstrations import joined_turns, opening_of, turns_of
 from src.data.items import Item, PackedItem
 from src.data.layouts import DataKind
 from src.data.messages import Conversation, Message, Unusable, message
@@ -22,8 +22,7 @@ from src.data.template import TOOLS, parts_of
 from src.options import DataOptions
 from src.sequences import Example, shared_length
 
-GREETING = 24  # characters
-KEY_BYTES = 8
+KEY_BYTES = 8  # as many as FACTS holds
 
 
 class EncodedRecord(NamedTuple):
@@ -46,6 +45,19 @@ class Texts(NamedTuple):
     lead: str = ""  # the end of `prompt` that comes from the assistant's turn
 
 
+class TokenizedTexts(NamedTuple):
+    texts: Texts
+    prompt: list[int]
+    answers: list[list[int]]
+
+
+class ItemKeys(NamedTuple):
+    """As in `Item`."""
+
+    key: int
+    prompt_key: int
+
+
 def key_of(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:KEY_BYTES])
 
@@ -56,172 +68,201 @@ def text_key(turns: Iterable[Message]) -> int:
     return key_of("".join(text.casefold().split()).encode())
 
 
-def opening_of(conversation: Conversation) -> list[Message]:
-    """The prompt of its first taught turn, or of a later one where the user has only said something like "Hi"."""
-    turns, said = conversation.prompt, 0
-    for index, turn in enumerate(turns):
-        if turn["role"] == "assistant" and index >= len(turns) - conversation.earlier and said > GREETING:
-            return turns[:index]
-        if turn["role"] == "user":
-            said += len(turn["content"])
-    return turns
-
-
-def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: Notes) -> Iterator[Conversation]:
-    """A demonstration's taught turns, each with the turns before it. In a long one those are a window that moves in
-    leaps, so that neighbours still share a pass."""
-    turns = [*conversation.prompt, conversation.answers[0]]
-    system = turns[:1] if turns[0]["role"] == "system" else []
-    ends = [0] * (len(turns) + 1)
-    if len(turns) > 3 and sum(len(turn["content"]) + 8 for turn in turns) > limit:
-        frame = len(chat.encode([chat.header + chat.end_of_turn])[0]) // 2 + 2
-        ends = [0, *itertools.accumulate(len(ids) + frame for ids in chat.encode([turn["content"] for turn in turns]))]
-    start = len(system)
-    if turns[start]["role"] == "assistant" and len(conversation.prompt) - conversation.earlier <= start:
-        notes.add("an assistant's turn before the first of the user's is not trained on", conversation.number)
-    for index in range(max(len(conversation.prompt) - conversation.earlier, start + 1), len(turns)):
-        turn = turns[index]
-        if turn["role"] != "assistant" or turn.get("weight") == 0:
-            continue
-        if index < len(conversation.prompt) and not (turn["content"].strip() or "tool_calls" in turn):
-            continue
-        room = limit - ends[len(system)]
-        if ends[index + 1] - ends[start] > room and (
-            later := [i for i in range(start + 1, index) if turns[i]["role"] == "user"]
-        ):
-            if start == len(system):
-                notes.add("late turns see only the turns before them that fit", conversation.number)
-            start = next((i for i in later if ends[index + 1] - ends[i] <= room // 2), later[-1])
-        yield conversation._replace(prompt=system + turns[start:index], answers=[turn])
-
-
-def joined_turns(examples: list[Example], limit: int) -> list[tuple[Example, np.ndarray]]:
-    """A turn whose prompt goes on from the turn before it joins its sequence, with a mask over what is between."""
-    joined: list[tuple[Example, np.ndarray]] = []
-    for prompt, (answer,) in examples:
-        if joined and len(prompt) + len(answer) <= limit:
-            (first, (so_far,)), loss_mask = joined[-1]
-            if np.array_equal(prompt[: len(first) + len(so_far)], np.concatenate([first, so_far])):
-                between = np.zeros(len(prompt) - len(first) - len(so_far), bool)
-                longer = Example(first, (np.concatenate([prompt[len(first) :], answer]),))
-                joined[-1] = longer, np.concatenate([loss_mask, between, np.ones(len(answer), bool)])
-                continue
-        joined.append((Example(prompt, (answer,)), np.ones(len(answer), bool)))
-    return joined
+def empty_thought_before(answers: list[str]) -> str:
+    """The empty thinking block that they all begin with, if there is one."""
+    leads = set()
+    for answer in answers:
+        found = EMPTY_THOUGHT.match(answer)
+        leads.add(found[0] if found else "")
+    return leads.pop() if len(leads) == 1 else ""
 
 
 class Encoder:
     def __init__(self, options: DataOptions, chat: Chat, data_kind: DataKind, pad: int | None = None) -> None:
         """A reward model with the pad token `pad` scores the last token that is another."""
-        self.options, self.chat, self.data_kind, self.pad = options, chat, data_kind, pad
+        self.options = options
+        self.chat = chat
+        self.data_kind = data_kind
+        self.pad = pad
         self.notes = Notes()  # of the chunk under way
 
+    def encode(self, conversations: list[Conversation]) -> EncodedChunk:
+        """All are rendered first, so that the tokenizer gets them in one batch."""
+        self.notes = Notes()
+        chunk = EncodedChunk(records=[], notes=self.notes, parts=set(), columns=set())
+        rendered: list[tuple[Conversation, list[Texts]]] = []
+        batch: list[Texts] = []
+        for conversation in conversations:
+            with self.notes.dropping(conversation.number):
+                own_texts = self.render(conversation)
+                rendered.append((conversation, own_texts))
+                batch += own_texts
+
+        tokenized = self.tokenize(batch)
+        for conversation, own_texts in rendered:
+            pieces = list(itertools.islice(tokenized, len(own_texts)))
+            with self.notes.dropping(conversation.number):
+                examples = []
+                for piece in pieces:
+                    examples += self.examples(piece)
+                # Rewards read the conversation, as do --export-data and the display of the first example.
+                keep = self.data_kind.is_prompts or bool(self.options.export_data) or not chunk.records
+                items = list(map(PackedItem.of, self.items(conversation, examples, keep)))
+                chunk.records.append(EncodedRecord(conversation.number, items, self.task_of(conversation, examples)))
+                chunk.parts.update(parts_in(conversation))
+                chunk.columns.update(conversation.record)
+        return chunk
+
+    def render(self, conversation: Conversation) -> list[Texts]:
+        """One for each trained turn of a demonstration, and one for anything else."""
+        if self.data_kind == DataKind.DEMONSTRATIONS and conversation.prompt:
+            turns = turns_of(conversation, self.chat, self.options.max_length, self.notes)
+            return [self.texts(turn) for turn in turns]
+        return [self.texts(conversation)]
+
     def texts(self, conversation: Conversation) -> Texts:
-        chat = self.chat
-        if not conversation.prompt:  # plain text
-            text, eos = conversation.answers[0]["content"], chat.tokenizer.eos_token
-            if not text.strip():
-                raise Unusable("an empty text")
-            return Texts(conversation, "", [text if text.rstrip().endswith(chat.endings) else text + eos])
-        if chat.is_plain(conversation.prompt) and TOOLS in parts_in(conversation):
+        if not conversation.prompt:
+            return self.plain_texts(conversation)
+        if self.chat.is_plain(conversation.prompt) and TOOLS in parts_in(conversation):
             raise Unusable("tools, which need a chat template (--chat-template FILE gives one)")
         if self.data_kind == DataKind.SCORED:
-            answers = [
-                message("assistant", without_thoughts("", chat.bare_content(conversation, answer)))
-                | {key: answer[key] for key in answer.keys() & {"tool_calls"}}
-                for answer in conversation.answers
-            ]
-            wholes = [chat.scored_text(conversation, answer) for answer in answers]
-            self.note_omissions(conversation._replace(answers=answers), wholes[0], wholes)
-            return Texts(conversation, "", wholes)
-        prompt = chat.render(conversation)
+            return self.scored_texts(conversation)
         if self.data_kind.is_prompts:
-            self.note_omissions(conversation, prompt, [])
-            prefill = chat.prefill_text(conversation, prompt) if conversation.prefill else ""
-            return Texts(conversation, prompt + prefill, [], prefill)
-        texts = [chat.answer_text(conversation, prompt, answer) for answer in conversation.answers]
-        self.note_omissions(conversation, prompt, texts)
+            return self.prompt_texts(conversation)
+        return self.answered_texts(conversation)
+
+    def plain_texts(self, conversation: Conversation) -> Texts:
+        text = conversation.answers[0]["content"]
+        if not text.strip():
+            raise Unusable("an empty text")
+        if not text.rstrip().endswith(self.chat.endings):
+            text += self.chat.tokenizer.eos_token
+        return Texts(conversation, "", [text])
+
+    def scored_texts(self, conversation: Conversation) -> Texts:
+        """A whole conversation for each answer, without that answer's thoughts."""
+        answers = []
+        for answer in conversation.answers:
+            shown = message("assistant", without_thoughts("", self.chat.bare_content(conversation, answer)))
+            if "tool_calls" in answer:
+                shown["tool_calls"] = answer["tool_calls"]
+            answers.append(shown)
+        wholes = [self.chat.scored_text(conversation, answer) for answer in answers]
+        self.note_omissions(conversation._replace(answers=answers), wholes[0], wholes)
+        return Texts(conversation, "", wholes)
+
+    def prompt_texts(self, conversation: Conversation) -> Texts:
+        prompt = self.chat.render(conversation)
+        self.note_omissions(conversation, prompt, [])
+        prefill = self.chat.prefill_text(conversation, prompt) if conversation.prefill else ""
+        return Texts(conversation, prompt + prefill, [], lead=prefill)
+
+    def answered_texts(self, conversation: Conversation) -> Texts:
+        prompt = self.chat.render(conversation)
+        answers = [self.chat.answer_text(conversation, prompt, answer) for answer in conversation.answers]
+        self.note_omissions(conversation, prompt, answers)
         # Trained on, an empty thinking block would teach a model to stop thinking.
-        leads = {found[0] if (found := EMPTY_THOUGHT.match(text)) else "" for text in texts}
-        lead = leads.pop() if len(leads) == 1 else ""
-        return Texts(conversation, prompt + lead, [text[len(lead) :] for text in texts], lead)
+        lead = empty_thought_before(answers)
+        return Texts(conversation, prompt + lead, [answer.removeprefix(lead) for answer in answers], lead)
 
     def note_omissions(self, conversation: Conversation, prompt: str, answers: list[str]) -> None:
-        prompt, *answers = (text.replace(ESCAPE, "") for text in (prompt, *answers))
+        prompt = prompt.replace(ESCAPE, "")
+        answers = [answer.replace(ESCAPE, "") for answer in answers]
         for part in sorted(omitted_from(conversation, prompt, answers)):
             self.notes.add(f"the chat template leaves out {part}", conversation.number)
 
-    def tokenize(self, batch: list[Texts]) -> Iterator[tuple[list[int], list[list[int]]]]:
-        chat = self.chat
-        prompts = chat.encode([texts.prompt for texts in batch])
-        leads = [texts.prompt for texts in batch for _ in texts.answers]
-        answers = iter(chat.answer_ids(leads, [answer for texts in batch for answer in texts.answers]))
+    def tokenize(self, batch: list[Texts]) -> Iterator[TokenizedTexts]:
+        prompts = self.chat.encode([texts.prompt for texts in batch])
+        prompt_of_each_answer = []
+        all_answers = []
+        for texts in batch:
+            prompt_of_each_answer += [texts.prompt] * len(texts.answers)
+            all_answers += texts.answers
+        answer_ids = iter(self.chat.answer_ids(prompt_of_each_answer, all_answers))
         for texts, prompt in zip(batch, prompts, strict=True):
-            own = list(itertools.islice(answers, len(texts.answers)))
-            yield chat.with_bos(prompt, texts.conversation.prompt) if prompt else prompt, own
+            if prompt:
+                prompt = self.chat.with_bos(prompt, texts.conversation.prompt)
+            yield TokenizedTexts(texts, prompt, list(itertools.islice(answer_ids, len(texts.answers))))
 
-    def scored_example(self, texts: Texts, wholes: list[list[int]]) -> tuple[Example, list[str]]:
+    def examples(self, piece: TokenizedTexts) -> list[Example]:
+        texts, prompt, answers = piece
+        conversation = texts.conversation
+        if not conversation.prompt:
+            return self.text_windows(self.chat.with_bos(answers[0], conversation.answers))
+        if self.data_kind == DataKind.DEMONSTRATIONS:
+            answers = [self.up_to_end_of_turn(answers[0])]
+        if self.data_kind == DataKind.SCORED:
+            fitted = self.scored_example(texts, answers)
+        else:
+            cut_prompt = functools.partial(shorten, self.chat, conversation, prompt, lead=texts.lead)
+            fitted = fit_example(self.chat, cut_prompt, prompt, answers, self.options)
+        for cut in fitted.cuts:
+            self.notes.add(cut, conversation.number)
+        return [fitted.example]
+
+    def text_windows(self, tokens: list[int]) -> list[Example]:
+        """They overlap by the token that the first prediction needs, which is a window's prompt."""
+        ids = np.array(tokens, np.int32)
+        length = self.options.max_length
+        windows = (ids[at : at + length] for at in range(0, len(ids) - 1, length - 1))
+        return [Example(window[:1], (window[1:],)) for window in windows]
+
+    def up_to_end_of_turn(self, ids: list[int]) -> list[int]:
+        """What a template writes after it is not the model's."""
+        for index in reversed(range(len(ids))):
+            if ids[index] in self.chat.ending_ids:
+                return ids[: index + 1]
+        return ids
+
+    def scored_example(self, texts: Texts, wholes: list[list[int]]) -> Fitted:
         """Whole conversations, split where they part."""
         if self.chat.is_plain(texts.conversation.prompt):
             wholes = self.chat.scored_ids(texts.conversation, texts.answers)
         wholes = [without_padding(ids, self.pad) for ids in wholes]
-        shared = min(*(shared_length(wholes[0], ids) for ids in wholes), min(map(len, wholes)) - 1)
+        shared = min(shared_length(wholes[0], ids) for ids in wholes)
+        shared = min(shared, min(map(len, wholes)) - 1)  # each answer keeps a token to be scored at
         if shared < 1:
             raise Unusable("no prompt")
-        prompt, chat, conversation = wholes[0][:shared], self.chat, texts.conversation
+        prompt = wholes[0][:shared]
+        answers = [ids[shared:] for ids in wholes]
+        cut_prompt = functools.partial(self.shorten_shared, texts.conversation, prompt)
+        return fit_example(self.chat, cut_prompt, prompt, answers, self.options)
 
-        def cut_prompt(limit: int) -> list[int]:
-            own = chat.encode([chat.render(conversation)])[0]
-            rest = prompt[shared_length(own, prompt) :]  # what the answers begin with alike
-            if chat.is_plain(conversation.prompt) or len(rest) > limit // 2:
-                return prompt[:1] + prompt[1 - limit :]
-            cut = shorten(chat, conversation, own, limit - len(rest))
-            return cut[: len(cut) - len(own) + len(prompt) - len(rest)] + rest
+    def shorten_shared(self, conversation: Conversation, shared: list[int], limit: int) -> list[int]:
+        """What whole conversations share may stop short of the prompt's end, or go on into the answers."""
+        prompt = self.chat.encode_one(self.chat.render(conversation))
+        in_both = shared_length(prompt, shared)
+        answers_start = shared[in_both:]
+        if self.chat.is_plain(conversation.prompt) or len(answers_start) > limit // 2:
+            return shared[:1] + shared[1 - limit :]
+        cut = shorten(self.chat, conversation, prompt, limit - len(answers_start))
+        unshared_end = len(prompt) - in_both
+        return cut[: len(cut) - unshared_end] + answers_start
 
-        return fit_example(chat, cut_prompt, prompt, [ids[shared:] for ids in wholes], self.options)
-
-    def examples(self, texts: Texts, prompt: list[int], answers: list[list[int]]) -> list[Example]:
-        chat, conversation = self.chat, texts.conversation
-        if not conversation.prompt:  # in windows that overlap by the token that the first prediction needs
-            ids, step = np.array(chat.with_bos(answers[0], conversation.answers), np.int32), self.options.max_length - 1
-            return [Example(ids[at : at + 1], (ids[at + 1 : at + 1 + step],)) for at in range(0, len(ids) - 1, step)]
-        if self.data_kind == DataKind.DEMONSTRATIONS:  # what a template writes after the end of turn is not the model's
-            end = max(
-                (index for index, token in enumerate(answers[0]) if token in chat.ending_ids), default=sys.maxsize
-            )
-            answers = [answers[0][: end + 1]]
-        if self.data_kind == DataKind.SCORED:
-            example, cuts = self.scored_example(texts, answers)
-        else:
-            cut_prompt = functools.partial(shorten, chat, conversation, prompt, lead=texts.lead)
-            example, cuts = fit_example(chat, cut_prompt, prompt, answers, self.options)
-        for cut in cuts:
-            self.notes.add(cut, conversation.number)
-        return [example]
-
-    def keys(self, prompt: list[Message], example: Example) -> tuple[int, int]:
-        """An item's `key` and `prompt_key`."""
+    def keys(self, prompt: list[Message], example: Example) -> ItemKeys:
         if not self.options.exact_prompts:
-            return text_key(turn for turn in prompt if turn["role"] != "system"), text_key(prompt)
+            question = [turn for turn in prompt if turn["role"] != "system"]
+            return ItemKeys(text_key(question), text_key(prompt))
         if self.data_kind in (DataKind.SCORED, DataKind.DEMONSTRATIONS):
             key = key_of(json.dumps(prompt, default=str).encode())
         else:
             key = key_of(example.prompt.tobytes())
-        return key, key
+        return ItemKeys(key, key)
 
     def items(self, conversation: Conversation, examples: list[Example], keep: bool) -> list[Item]:
+        """With `keep`, they hold their conversation."""
         kept = conversation if keep else None
         if self.data_kind != DataKind.DEMONSTRATIONS:
-            key, prompt_key = self.keys(conversation.prompt, examples[0])
-            return [
-                Item(examples[0], kept, conversation.ranks, key=key, prompt_key=prompt_key, margin=conversation.margin)
-            ]
+            example = examples[0]
+            key, prompt_key = self.keys(conversation.prompt, example)
+            return [Item(example, kept, conversation.ranks, key=key, prompt_key=prompt_key, margin=conversation.margin)]
         if not examples:
             raise Unusable("no turn to train on")
-        keys = self.keys(opening_of(conversation) or conversation.answers, examples[0])
+        opening = opening_of(conversation) or conversation.answers  # a plain text has no prompt
+        key, prompt_key = self.keys(opening, examples[0])
         return [
-            Item(example, kept, (), loss_mask, *keys)
-            for example, loss_mask in joined_turns(examples, self.options.max_length)
+            Item(joined.example, kept, loss_mask=joined.loss_mask, key=key, prompt_key=prompt_key)
+            for joined in joined_turns(examples, self.options.max_length)
         ]
 
     def task_of(self, conversation: Conversation, examples: list[Example]) -> bytes:
@@ -229,29 +270,6 @@ class Encoder:
             return b""
         record = json.dumps(conversation.record, default=str) if self.data_kind == DataKind.TASKS else ""
         return hashlib.sha256(examples[0].prompt.tobytes() + record.encode()).digest()
-
-    def encode(self, conversations: list[Conversation]) -> EncodedChunk:
-        self.notes = Notes()
-        chunk = EncodedChunk([], self.notes, set(), set())
-        rendered: list[tuple[Conversation, list[Texts]]] = []
-        for conversation in conversations:
-            with self.notes.dropping(conversation.number):
-                turns: Iterable[Conversation] = [conversation]
-                if self.data_kind == DataKind.DEMONSTRATIONS and conversation.prompt:
-                    turns = turns_of(conversation, self.chat, self.options.max_length, self.notes)
-                rendered.append((conversation, list(map(self.texts, turns))))
-
-        tokens = self.tokenize([texts for _, own in rendered for texts in own])
-        for conversation, own in rendered:
-            pieces = list(zip(own, itertools.islice(tokens, len(own)), strict=True))
-            with self.notes.dropping(conversation.number):
-                examples = [example for texts, ids in pieces for example in self.examples(texts, *ids)]
-                is_needed = self.data_kind.is_prompts or not chunk.records or bool(self.options.export_data)
-                items = list(map(PackedItem.of, self.items(conversation, examples, is_needed)))
-                chunk.records.append(EncodedRecord(conversation.number, items, self.task_of(conversation, examples)))
-                chunk.parts.update(parts_in(conversation))
-                chunk.columns.update(conversation.record)
-        return chunk
 
 
 def parts_in(conversation: Conversation) -> frozenset[str]:

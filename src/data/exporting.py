@@ -11,78 +11,109 @@ import numpy as np
 from src.data.chat import Chat, without_gap
 from src.data.items import Item, Items
 from src.data.layouts import CONTEXT_COLUMNS, OPTIONS_COLUMN, PAIR_COLUMNS, PROMPT_COLUMNS, DataKind, column_name
-from src.data.messages import LITERAL, Conversation
+from src.data.messages import LITERAL, Conversation, Message
 from src.data.records import Record
 from src.errors import blame, is_main_process, say
 from src.files import write_text
+from src.sequences import Tokens
+
+# The columns that an exported record has in a form of its own.
+REWRITTEN_COLUMNS = {*PROMPT_COLUMNS, *CONTEXT_COLUMNS, *itertools.chain(*PAIR_COLUMNS)}
 
 
 def show_first(items: Items, chat: Chat) -> None:
     """The lengths, and one item as the model sees it."""
-    (prompt, answers), conversation, ranks, loss_mask, *_ = items[0]
-    lengths, counts = items.fact("prompt_tokens"), items.fact("answers")
+    first = items[0]
+    lengths = items.fact("prompt_tokens")
     say(f"prompt tokens: median {int(np.median(lengths))}, longest {lengths.max()}")
-    if answers:
-        median = int(np.median(items.fact("answer_tokens") / counts))
+    if first.example.answers:
+        median = int(np.median(items.fact("answer_tokens") / items.fact("answers")))
         say(f"answer tokens: median {median}, longest {items.fact('longest_answer').max()}")
-    decode = chat.tokenizer.decode
-    if len(loss_mask):
-        runs = itertools.groupby(zip(loss_mask, answers[0], strict=True), key=lambda entry: entry[0])
-        shown = "".join(
-            ("[[{}]]" if is_taught else "{}").format(decode([i for _, i in run])) for is_taught, run in runs
-        )
+
+    prompt = chat.tokenizer.decode(first.example.prompt)
+    if len(first.loss_mask):
+        answers = masked_text(first.example.answers[0], first.loss_mask, chat)
     else:
-        names = (
-            ["chosen", *["between"] * (len(ranks) - 2), "rejected"]
-            if len(ranks) > 1
-            else ["good" if r else "bad" for r in ranks]
-        )
-        shown = (
-            "".join(f"[[{name}: {decode(ids)}]]" for name, ids in zip(names, answers, strict=False)) or "[[response]]"
-        )
-    say(f"The first example. Only the text in [[ ]] is trained on.\n{decode(prompt)}{shown}")
-    if conversation and conversation.why:
-        say(f"In record {conversation.number}, {conversation.why}.")
+        answers = labelled_answers(first, chat)
+    say(f"The first example. Only the text in [[ ]] is trained on.\n{prompt}{answers}")
+    if first.conversation and first.conversation.why:
+        say(f"In record {first.conversation.number}, {first.conversation.why}.")
+
+
+def masked_text(ids: Tokens, loss_mask: np.ndarray, chat: Chat) -> str:
+    shown = ""
+    for is_trained, places in itertools.groupby(range(len(ids)), key=lambda place: loss_mask[place]):
+        text = chat.tokenizer.decode(ids[list(places)])
+        shown += f"[[{text}]]" if is_trained else text
+    return shown
+
+
+def labelled_answers(item: Item, chat: Chat) -> str:
+    if len(item.ranks) > 1:
+        labels = ["chosen", *["between"] * (len(item.ranks) - 2), "rejected"]
+    else:
+        labels = ["good" if rank else "bad" for rank in item.ranks]
+    shown = ""
+    for label, ids in zip(labels, item.example.answers, strict=False):
+        shown += f"[[{label}: {chat.tokenizer.decode(ids)}]]"
+    return shown or "[[response]]"
 
 
 def exported(conversation: Conversation, data_kind: DataKind) -> Record:
-    prompt, answers, ranks = conversation.prompt, conversation.answers, conversation.ranks
-    if not prompt:
-        return {"text": answers[0]["content"]}
-    record: Record = {"prompt": conversation.prompt_with_prefill()}
-    cells: list[Any] = [[answer | {"content": without_gap(answer["content"].strip("\n"))}] for answer in answers]
-    if prompt[-1]["role"] == LITERAL:
-        record, cells = {"prompt": Chat.plain(prompt)}, [answer["content"] for answer in answers]
-    elif data_kind == DataKind.DEMONSTRATIONS and conversation.earlier:
-        cut = max(len(prompt) - conversation.earlier, 0)
-        record, cells = (
-            ({"prompt": prompt[:cut]}, [prompt[cut:] + cells[0]]) if cut else ({"messages": prompt + cells[0]}, [])
-        )
-    if data_kind == DataKind.DEMONSTRATIONS:
-        record |= {"completion": cells[0]} if cells else {}
-    elif len(cells) == 1:
-        record |= {"completion": cells[0], "label": bool(ranks[0])}
+    if not conversation.prompt:
+        return {"text": conversation.answers[0]["content"]}
+    is_literal = conversation.prompt[-1]["role"] == LITERAL
+    prompt: str | list[Message]
+    answers: list[Any]  # as cells: each a text, or a list of one message
+    if is_literal:
+        prompt = Chat.plain(conversation.prompt)
+        answers = [answer["content"] for answer in conversation.answers]
     else:
-        record |= (
-            {"responses": cells, "scores": ranks}
-            if len(cells) > 2
-            else zip(("chosen", "rejected"), cells, strict=False)
-        )
+        prompt = conversation.prompt_with_prefill()
+        answers = [[trimmed_answer(answer)] for answer in conversation.answers]
+
+    if data_kind != DataKind.DEMONSTRATIONS:
+        record = {"prompt": prompt, **answer_columns(answers, conversation.ranks)}
+    elif conversation.earlier and not is_literal:
+        record = several_trained_turns(conversation, answers[0])
+    else:
+        record = {"prompt": prompt, "completion": answers[0]}
+
     if data_kind == DataKind.TASKS:
-        record |= {
-            name: cell
-            for name, cell in conversation.record.items()
-            if column_name(name) not in (*PROMPT_COLUMNS, *CONTEXT_COLUMNS, *itertools.chain(*PAIR_COLUMNS))
-        }
+        for name, cell in conversation.record.items():
+            if column_name(name) not in REWRITTEN_COLUMNS:
+                record[name] = cell
     extras = {"tools": conversation.tools, OPTIONS_COLUMN: conversation.template_options, "margin": conversation.margin}
     return record | {name: value for name, value in extras.items() if value}
 
 
+def trimmed_answer(answer: Message) -> Message:
+    return answer | {"content": without_gap(answer["content"].strip("\n"))}
+
+
+def answer_columns(answers: list[Any], ranks: tuple[float, ...]) -> Record:
+    if not answers:
+        return {}
+    if len(answers) == 1:
+        return {"completion": answers[0], "label": bool(ranks[0])}
+    if len(answers) == 2:
+        return {"chosen": answers[0], "rejected": answers[1]}
+    return {"responses": answers, "scores": ranks}
+
+
+def several_trained_turns(conversation: Conversation, answer: list[Message]) -> Record:
+    """Only the turns that are not trained on stay in `prompt`."""
+    turns = conversation.prompt
+    untrained = len(turns) - conversation.earlier
+    if untrained <= 0:
+        return {"messages": turns + answer}
+    return {"prompt": turns[:untrained], "completion": turns[untrained:] + answer}
+
+
 def export_data(path: Path, items: Sequence[Item], data_kind: DataKind) -> None:
     conversations = {item.conversation.number: item.conversation for item in items if item.conversation}
-    lines = [
-        json.dumps(exported(each, data_kind), ensure_ascii=False, default=str) + "\n" for each in conversations.values()
-    ]
+    records = (exported(conversation, data_kind) for conversation in conversations.values())
+    lines = [json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records]
     if is_main_process():
         with blame(f"--export-data {path}", "Name a new file."):
             path.parent.mkdir(parents=True, exist_ok=True)

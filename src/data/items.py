@@ -65,7 +65,7 @@ class ItemTable:
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self.database = database
-        self.fact_bytes = bytearray()
+        self.fact_bytes = bytearray()  # one element of FACTS for each item
 
     @staticmethod
     def create(location: str = ":memory:") -> "ItemTable":
@@ -88,7 +88,7 @@ class ItemTable:
         (pickled,) = self.database.execute("SELECT pickled FROM items WHERE row = ?", (row,)).fetchone()
         return pickle.loads(pickled)
 
-    def put(self, name: str, value: Any) -> None:
+    def put(self, name: str, value: object) -> None:
         self.database.execute("INSERT INTO named VALUES (?, ?)", (name, pickle.dumps(value)))
 
     def get(self, name: str) -> Any:

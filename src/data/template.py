@@ -23,8 +23,13 @@ from src.errors import UserError, blame, first_line
 from src.options import DataOptions
 
 # What a conversation may hold, and a template may lack a place for.
-SYSTEM, TOOLS, THOUGHTS = "a system message", "tools", "thoughts"
+SYSTEM = "a system message"
+TOOLS = "tools"
+THOUGHTS = "thoughts"
 
+SHOWN_TEMPLATE_ERROR = 100  # characters
+
+# Turns with which a template is tried out.
 TRIAL_FIELDS = {"type": "object", "properties": {"key": {"type": "string", "description": "?"}}, "required": ["key"]}
 TRIAL_TOOL = {"type": "function", "function": {"name": "trial_tool", "description": "?", "parameters": TRIAL_FIELDS}}
 TRIAL_CALL = as_tool_call({"name": "trial_tool", "arguments": {"key": "trial_value"}}) | {"id": "call00001"}
@@ -69,7 +74,9 @@ def parts_of(messages: Sequence[Message], tools: list[Any] | None) -> frozenset[
 
 def with_thinking_key(turn: Message) -> Message:
     """As in apply_chat_template, since templates differ in the name that they read."""
-    return turn | {"thinking": turn["reasoning_content"]} if "reasoning_content" in turn else turn
+    if "reasoning_content" not in turn:
+        return turn
+    return turn | {"thinking": turn["reasoning_content"]}
 
 
 class Template:
@@ -85,7 +92,8 @@ class Template:
     def render(
         self, messages: list[Message], tools: list[Any] | None, *, open_answer: bool, options: Mapping[str, Any]
     ) -> str:
-        text = self.extended(self.text_for_tools if tools else self.text, parts_of(messages, tools))
+        original = self.text_for_tools if tools else self.text
+        text = self.extended(original, parts_of(messages, tools))
         return self.run(text, messages, tools, {**options, "add_generation_prompt": open_answer})
 
     def run(self, text: str, messages: list[Message], tools: list[Any] | None, options: Mapping[str, Any]) -> str:
@@ -94,7 +102,7 @@ class Template:
         try:
             return transformers.utils.chat_template_utils._compile_jinja_template(text).render(variables)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise Unusable(f"the chat template fails: {first_line(error)[:100]}") from error
+            raise Unusable(f"the chat template fails: {first_line(error)[:SHOWN_TEMPLATE_ERROR]}") from error
 
     def has_place(self, text: str, place: Place) -> bool:
         open_answer = place.messages[-1]["role"] != "assistant"
@@ -103,13 +111,19 @@ class Template:
         except Unusable:
             return False
 
+    def with_place(self, text: str, place: Place) -> str:
+        """Unchanged if it has the place, or if no extension gives it one."""
+        for extension in ("", *place.extensions):
+            if self.has_place(extension + text, place):
+                return extension + text
+        return text
+
     def extended(self, original: str, parts: frozenset[str]) -> str:
         if (original, parts) not in self.extended_texts:
             text = original
             for place in PLACES:
                 if parts.intersection(place.needed_for):
-                    candidates = (extension + text for extension in ("", *place.extensions))
-                    text = next((candidate for candidate in candidates if self.has_place(candidate, place)), text)
+                    text = self.with_place(text, place)
             self.extended_texts[original, parts] = text
         return self.extended_texts[original, parts]
 
@@ -117,11 +131,11 @@ class Template:
         """The tokenizer's `chat_template` for data that holds these parts."""
         if isinstance(self.original, str):
             return self.extended(self.original, frozenset(parts))
-        used = (self.text, self.text_for_tools)
-        return {
-            name: self.extended(text, frozenset(parts)) if text in used else text
-            for name, text in self.original.items()
-        }
+        templates = dict(self.original)
+        for name, text in self.original.items():
+            if text in (self.text, self.text_for_tools):
+                templates[name] = self.extended(text, frozenset(parts))
+        return templates
 
     def has_option(self, name: str) -> bool:
         return names_option(self.original, name)

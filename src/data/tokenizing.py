@@ -16,7 +16,7 @@ from src.errors import UserError
 from src.libraries import replaced
 from src.sequences import chunked
 
-CHUNK_RECORDS = 512
+CHUNK_RECORDS = 512  # that a worker is given at a time
 MOST_WORKERS = 16  # more would wait for the one process that reads
 
 
@@ -59,13 +59,15 @@ def encoded_chunks(encoder: Encoder, chunks: Iterable[list[Conversation]], worke
 
 
 def worker_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0  # forking is safe only on Linux
-    return min(cores, MOST_WORKERS)
+    if not hasattr(os, "sched_getaffinity"):  # forking is safe only on Linux
+        return 0
+    return min(len(os.sched_getaffinity(0)), MOST_WORKERS)
 
 
 def tokenize(reader: Reader, encoder: Encoder, table: ItemTable, workers: int = 0) -> Tokenized:
     """Append the reader's items to the table, and say what was kept."""
-    first_row, kept = len(table), 0
+    first_row = len(table)
+    kept = 0
     parts: set[str] = set()
     columns: set[str] = set()
     tasks: set[bytes] = set()

@@ -1,0 +1,104 @@
+"""From a conversation to its trained turns, each with the turns before it, and from those back to few sequences."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from src.data.chat import Chat
+from src.data.messages import Conversation, Message, has_substance, leading_system
+from src.data.notes import Notes
+from src.sequences import Example
+
+GREETING = 24  # characters, up to which the user has only said something like "Hi"
+ONE_EXCHANGE = 3  # turns, with a system message
+# Estimates of the tokens that a template adds to a turn: all of them, and those beside its header and its end.
+TURN_OVERHEAD = 8
+TURN_SLACK = 2
+
+
+class MaskedExample(NamedTuple):
+    example: Example  # with one answer
+    loss_mask: np.ndarray  # which of that answer's tokens are trained on
+
+
+def opening_of(conversation: Conversation) -> list[Message]:
+    """The prompt of its first trained turn, or of a later one where the user has only greeted."""
+    turns = conversation.prompt
+    first_trained = len(turns) - conversation.earlier
+    said = 0
+    for index, turn in enumerate(turns):
+        if turn["role"] == "assistant" and index >= first_trained and said > GREETING:
+            return turns[:index]
+        if turn["role"] == "user":
+            said += len(turn["content"])
+    return turns
+
+
+def turn_offsets(turns: list[Message], chat: Chat, limit: int) -> list[int]:
+    """About how many tokens come before each turn, and before the end. All are 0 where no window is needed."""
+    most_tokens = sum(len(turn["content"]) + TURN_OVERHEAD for turn in turns)  # at one token a character
+    if len(turns) <= ONE_EXCHANGE or most_tokens <= limit:
+        return [0] * (len(turns) + 1)
+    # The header begins with the end of the user's turn, so these two hold what two turns are given.
+    overhead = len(chat.encode_one(chat.header + chat.end_of_turn)) // 2 + TURN_SLACK
+    lengths = [len(ids) + overhead for ids in chat.encode([turn["content"] for turn in turns])]
+    return [0, *itertools.accumulate(lengths)]
+
+
+def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: Notes) -> Iterator[Conversation]:
+    """A demonstration's trained turns, each with the turns before it.
+
+    In a long one those are a window. It leaps to where it is half empty, so that neighbours still share a pass.
+    """
+    turns = [*conversation.prompt, conversation.answers[0]]
+    system = leading_system(turns)
+    offsets = turn_offsets(turns, chat, limit)
+    room = limit - offsets[len(system)]
+    first_trained = len(conversation.prompt) - conversation.earlier
+    start = len(system)  # of the window
+    if turns[start]["role"] == "assistant" and first_trained <= start:
+        notes.add("an assistant's turn before the first of the user's is not trained on", conversation.number)
+
+    for index in range(max(first_trained, start + 1), len(turns)):
+        turn = turns[index]
+        if turn["role"] != "assistant" or turn.get("weight") == 0:
+            continue
+        if index < len(conversation.prompt) and not has_substance(turn):
+            continue
+        end = offsets[index + 1]
+        if end - offsets[start] > room:
+            questions = [at for at in range(start + 1, index) if turns[at]["role"] == "user"]
+            if questions:
+                if start == len(system):
+                    notes.add("late turns see only the turns before them that fit", conversation.number)
+                start = next((at for at in questions if end - offsets[at] <= room // 2), questions[-1])
+        yield conversation._replace(prompt=system + turns[start:index], answers=[turn])
+
+
+def joined_turns(examples: list[Example], limit: int) -> list[MaskedExample]:
+    """A turn whose prompt goes on from the turn before it joins its sequence, with a mask over what is between."""
+    joined: list[MaskedExample] = []
+    for example in examples:
+        (answer,) = example.answers
+        fits = len(example.prompt) + len(answer) <= limit
+        if joined and fits and goes_on_from(joined[-1].example, example):
+            joined[-1] = with_next_turn(joined[-1], example)
+        else:
+            joined.append(MaskedExample(example, np.ones(len(answer), bool)))
+    return joined
+
+
+def goes_on_from(earlier: Example, later: Example) -> bool:
+    so_far = np.concatenate([earlier.prompt, *earlier.answers])
+    return np.array_equal(later.prompt[: len(so_far)], so_far)
+
+
+def with_next_turn(earlier: MaskedExample, later: Example) -> MaskedExample:
+    prompt = earlier.example.prompt
+    (answer,) = later.answers
+    before_answer = later.prompt[len(prompt) :]
+    between = np.zeros(len(before_answer) - len(earlier.loss_mask), bool)
+    longer = Example(prompt, (np.concatenate([before_answer, answer]),))
+    return MaskedExample(longer, np.concatenate([earlier.loss_mask, between, np.ones(len(answer), bool)]))
