@@ -54,6 +54,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, overload
 import accelerate
@@ -4718,6 +4719,10 @@ def records_hash(items: Items) -> str:
 # ---- src/model/sources.py --------------------------------------------------------------------------------------------
 # A model's or an adapter's files, in a folder or at one commit of a Hub repository.
 
+# A fingerprint takes samples of each shard, since reading all of it would take as long as loading the model.
+FINGERPRINT_BLOCKS = 256
+FINGERPRINT_BLOCK_BYTES = 4096
+
 
 @dataclass(frozen=True)
 class Source:
@@ -4730,8 +4735,11 @@ class Source:
     def find(name: str, flag: str, options: ModelOptions, marker: str = "config.json") -> "Source":
         """`marker` is a file that it must hold, from which the commit is read."""
         source = Source(name, dict(options.commits).get(name), flag, options.trust_remote_code)
-        if path := source.file(marker):
-            return source if Path(name).is_dir() else dataclasses.replace(source, commit=path.parent.name)
+        path = source.file(marker)
+        if path and Path(name).is_dir():
+            return source
+        if path:  # the Hub's cache has it in a folder that is named after the commit
+            return dataclasses.replace(source, commit=path.parent.name)
         if marker == "config.json" and source.file("adapter_config.json"):
             raise UserError(f"{source} is an adapter. Pass its base model here, and it as --sft-adapter.")
         raise UserError(f"{source}: no {marker} there. Check the path or the Hub name, the network and HF_TOKEN.")
@@ -4746,7 +4754,11 @@ class Source:
     def file(self, name: str) -> Path | None:
         """None only where the file is known not to exist. A Hub that fails is never taken for that."""
         if Path(self.name).exists() or self.name.startswith(("/", ".", "~")):
-            return path if (path := Path(self.name, name)).is_file() else None
+            path = Path(self.name, name)
+            return path if path.is_file() else None
+        return self.hub_file(name)
+
+    def hub_file(self, name: str) -> Path | None:
         errors = huggingface_hub.errors
         try:
             return Path(huggingface_hub.hf_hub_download(self.name, name, revision=self.commit))
@@ -4755,9 +4767,13 @@ class Source:
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
             return None
         except Exception as error:
-            cause = error if hasattr(error, "response") else error.__cause__ or error
+            cause: BaseException = error
+            if error.__cause__ and not hasattr(error, "response"):
+                cause = error.__cause__
             status = getattr(getattr(cause, "response", None), "status_code", None)
-            if status == 404 or huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.commit):
+            if status == HTTPStatus.NOT_FOUND:
+                return None
+            if huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.commit):
                 return None  # the cache remembers missing files too
             if status is None and isinstance(error, errors.LocalEntryNotFoundError):
                 if name == "tokenizer_config.json":
@@ -4775,7 +4791,8 @@ class Source:
         """Of the text model, with what a multimodal checkpoint says at its top."""
         text = copy.deepcopy(self.whole_config.get_text_config())
         for name in ("quantization_config", "dtype"):
-            setattr(text, name, getattr(self.whole_config, name, None) or getattr(text, name, None))
+            at_top = getattr(self.whole_config, name, None)
+            setattr(text, name, at_top or getattr(text, name, None))
         return text
 
     def tokenizer(self) -> Any:
@@ -4785,24 +4802,31 @@ class Source:
 
     def shards(self) -> list[Path]:
         for name in ("model.safetensors", "pytorch_model.bin"):
-            if path := self.file(name):
+            path = self.file(name)
+            if path:
                 return [path]
-            if index := self.file(f"{name}.index.json"):
+            index = self.file(f"{name}.index.json")
+            if index:
                 names = sorted(set(json.loads(index.read_text())["weight_map"].values()))
                 return [self.file(shard) or index.with_name(shard) for shard in names]
         return []
 
     def fingerprint(self) -> str | None:
-        """Of a folder's weights, from 256 blocks of each shard. A Hub model has its commit."""
+        """Of a folder's weights. A Hub model has its commit."""
         if self.commit:
             return None
         with blame(str(self)):
             shards = [np.memmap(shard, mode="r") for shard in self.shards()]
-        return hash_arrays(data[at : at + 4096] for data in shards for at in range(0, len(data), len(data) // 256 + 1))
+        blocks = []
+        for data in shards:
+            stride = len(data) // FINGERPRINT_BLOCKS + 1
+            blocks += [data[at : at + FINGERPRINT_BLOCK_BYTES] for at in range(0, len(data), stride)]
+        return hash_arrays(blocks)
 
     def stop_ids(self) -> list[int]:
-        listed = self.generation_config().eos_token_id
-        return [index for index in (listed if isinstance(listed, list) else [listed]) if index is not None]
+        eos = self.generation_config().eos_token_id
+        ids = eos if isinstance(eos, list) else [eos]
+        return [index for index in ids if index is not None]
 
     def generation_config(self) -> Any:
         if self.file("generation_config.json"):
@@ -4812,7 +4836,9 @@ class Source:
 
 def tokenizer_source(base: Source, adapter: Source | None) -> Source:
     """The adapter's where it has one, since SFT often adds the template, else the base's."""
-    return adapter if adapter and adapter.file("tokenizer_config.json") else base
+    if adapter and adapter.file("tokenizer_config.json"):
+        return adapter
+    return base
 
 
 def context_length(config: Any) -> int:
@@ -4826,11 +4852,21 @@ ADAPTER_PREFIX = "base_model.model."
 HEAD_KEY = ADAPTER_PREFIX + "score.weight"
 # The text class of a multimodal model has an lm_head too, and would load that part alone. It fails on this target.
 TEXT_CLASS_GUARD = "model.layers"
+SCORE_HEAD_NAMES = ("score", "scores", "classifier")
+# What names of the same weights differ by, as in Meta-Llama-3-8B and llama-3-8b-bnb-4bit.
+NAME_VARIANT = re.compile(r"^meta-|(-unsloth)?-bnb-4bit$")
+
+# The name may be a regular expression, with a ^ and escaped dots.
+LEVEL_START = r"(?<![^.^])"  # the name's start, or after a dot or a ^
+MODEL_LEVEL = r"(base_|language_)?model\\?\."
+MODEL_LEVELS = re.compile(f"{LEVEL_START}({MODEL_LEVEL})+")
+# In a weight's key, the module's path ends before what PEFT has added, or else before the last part.
+MODULE_END = re.compile(r"(?=\.(?:lora_|base_layer|token_adapter|\w+$))")
 
 
 @dataclass(frozen=True)
 class Adapter:
-    config: Any
+    config: peft.LoraConfig
     weights: dict[str, Tensor]
     source: Source | None = None  # where it was read from
 
@@ -4839,32 +4875,47 @@ class Adapter:
         weights = {key: weight.contiguous() for key, weight in self.weights.items()}
         safetensors.torch.save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
 
+    @property
+    def is_on_experts(self) -> bool:
+        return any("experts" in name for name in self.config.target_parameters or [])
+
     def fingerprint(self) -> str:
         return hash_arrays(self.weights[key].float().numpy() for key in sorted(self.weights))
 
     def without_head(self) -> tuple["Adapter", Tensor | None]:
         """The LoRA and its `score` head, whatever the configuration says: PEFT would drop the head silently."""
-        config, weights = copy.deepcopy(self.config), dict(self.weights)
-        saved = [name for name in config.modules_to_save or [] if name not in ("score", "scores", "classifier")]
-        config.modules_to_save = saved or None
-        return Adapter(config, weights, self.source), weights.pop(HEAD_KEY, None)
+        config = copy.deepcopy(self.config)
+        config.modules_to_save = saved_modules_but(config, SCORE_HEAD_NAMES)
+        weights = dict(self.weights)
+        head = weights.pop(HEAD_KEY, None)
+        return Adapter(config, weights, self.source), head
 
     def without_language_head(self) -> "Adapter":
         """For a model that scores, and has no place for what an SFT adapter did to lm_head."""
         config = copy.deepcopy(self.config)
         if not isinstance(config.target_modules, str | None):
             config.target_modules = sorted(set(config.target_modules) - {"lm_head", TEXT_CLASS_GUARD})
-        config.modules_to_save = [name for name in config.modules_to_save or [] if name != "lm_head"] or None
-        return Adapter(config, {key: w for key, w in self.weights.items() if ".lm_head." not in key}, self.source)
+        config.modules_to_save = saved_modules_but(config, ("lm_head",))
+        weights = {key: weight for key, weight in self.weights.items() if ".lm_head." not in key}
+        return Adapter(config, weights, self.source)
 
     def with_head(self, head: Tensor) -> "Adapter":
-        config = (body := self.without_language_head()).config
-        config.task_type, config.modules_to_save = "SEQ_CLS", [*(config.modules_to_save or []), "score"]
+        body = self.without_language_head()
+        config = body.config
+        config.task_type = "SEQ_CLS"
+        config.modules_to_save = [*(config.modules_to_save or []), "score"]
         return Adapter(config, body.weights | {HEAD_KEY: head})
 
 
-def lora_scale(config: Any) -> float:
-    return config.lora_alpha / config.r ** (0.5 if config.use_rslora else 1)
+def saved_modules_but(config: peft.LoraConfig, names: tuple[str, ...]) -> list[str] | None:
+    """PEFT writes None for an empty list."""
+    kept = [name for name in config.modules_to_save or [] if name not in names]
+    return kept or None
+
+
+def lora_scale(config: peft.LoraConfig) -> float:
+    power = 0.5 if config.use_rslora else 1
+    return config.lora_alpha / config.r**power
 
 
 def read_any_adapter(path: str, flag: str, options: ModelOptions) -> Adapter:
@@ -4912,15 +4963,17 @@ def is_same_base(recorded: str, given: str) -> bool:
         return Path(recorded).samefile(given)
     if Path(recorded).is_dir() or Path(given).is_dir() or recorded.startswith(("/", ".")):
         return True
-    names = {re.sub(r"^meta-|(-unsloth)?-bnb-4bit$", "", Path(name).name.lower()) for name in (recorded, given)}
-    return len(names) == 1
+    return bare_model_name(recorded) == bare_model_name(given)
+
+
+def bare_model_name(hub_name: str) -> str:
+    return NAME_VARIANT.sub("", Path(hub_name).name.lower())
 
 
 def read_sft_adapter(path: str, options: ModelOptions) -> Adapter:
     adapter = read_any_adapter(path, "--sft-adapter", options)
     check_base(adapter, options)
-    config = adapter.config
-    if config.use_dora or config.lora_bias or any("experts" in name for name in config.target_parameters or []):
+    if adapter.config.use_dora or adapter.config.lora_bias or adapter.is_on_experts:
         raise UserError(
             f"{adapter.source}: DoRA, LoRA biases and expert LoRAs can't be joined to a LoRA. Use --adapter."
         )
@@ -4929,36 +4982,56 @@ def read_sft_adapter(path: str, options: ModelOptions) -> Adapter:
 
 def class_neutral(path: str) -> str:
     """A name without the levels by which a model's text class and its multimodal class differ."""
-    return re.sub(r"(?<![^.^])((base_|language_)?model\\?\.)+", "", path)
+    return MODEL_LEVELS.sub("", path)
 
 
 def named_for(model: Any, adapter: Adapter) -> Adapter:
     """An adapter that was saved from another class of this model, under this class's names."""
     own = [path for path, _ in model.named_modules(remove_duplicate=False)]
     places = {class_neutral(path): path for path in own} | {path: path for path in own}
-    # A LoRA on a vision tower that training on text left at zero does nothing, so it needs no place.
-    idle = tuple(key.partition("lora_B")[0] for key, w in adapter.weights.items() if "lora_B" in key and not w.any())
-    weights, targets = {}, set()
+    idle = idle_prefixes(adapter)
+    weights = {}
+    targets = set()
     for key, weight in adapter.weights.items():
-        name = key.removeprefix(ADAPTER_PREFIX)
-        path, rest = re.split(r"(?=\.(?:lora_|base_layer|token_adapter|\w+$))", name, maxsplit=1)
+        path, rest = MODULE_END.split(key.removeprefix(ADAPTER_PREFIX), maxsplit=1)
         place = places.get(path) or places.get(class_neutral(path))
-        if place or not key.startswith(idle):
-            weights[ADAPTER_PREFIX + (place or path) + rest] = weight
-            targets |= {place or path} if ".lora_" in rest else set()
+        if not place:
+            if key.startswith(idle):  # it does nothing, so it needs no place
+                continue
+            place = path
+        weights[ADAPTER_PREFIX + place + rest] = weight
+        if ".lora_" in rest:
+            targets.add(place)
     if weights.keys() <= adapter.weights.keys():
         return adapter
-    config = copy.deepcopy(adapter.config)
-    config.target_parameters = [class_neutral(name) for name in config.target_parameters or []] or None
-    config.modules_to_save = [class_neutral(name) for name in config.modules_to_save or []] or None
-    owners = tuple(name.rpartition(".")[0] for name in config.target_parameters or [])
-    config.target_modules = {path for path in targets if not path.endswith(owners)}
-    config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
-    config.rank_pattern, config.alpha_pattern = (
-        {class_neutral(key).lstrip("^"): value for key, value in pattern.items()}
-        for pattern in (config.rank_pattern, config.alpha_pattern)
-    )
-    return Adapter(config, weights, adapter.source)
+    return Adapter(retargeted_config(adapter.config, targets), weights, adapter.source)
+
+
+def idle_prefixes(adapter: Adapter) -> tuple[str, ...]:
+    """How the keys of LoRAs begin that are still zero, as training on text leaves those of a vision tower."""
+    zero_keys = [key for key, weight in adapter.weights.items() if "lora_B" in key and not weight.any()]
+    return tuple(key.partition("lora_B")[0] for key in zero_keys)
+
+
+def retargeted_config(original: peft.LoraConfig, targets: set[str]) -> peft.LoraConfig:
+    """It names each target by its whole path, and all else so that it fits any class of the model."""
+
+    def neutral_pattern(pattern: dict[str, float]) -> dict[str, float]:
+        return {class_neutral(key).lstrip("^"): value for key, value in pattern.items()}
+
+    config = copy.deepcopy(original)
+    parameters = [class_neutral(name) for name in config.target_parameters or []]
+    saved_modules = [class_neutral(name) for name in config.modules_to_save or []]
+    parameter_owners = tuple(name.rpartition(".")[0] for name in parameters)
+    config.target_parameters = parameters or None
+    config.modules_to_save = saved_modules or None
+    config.target_modules = {path for path in targets if not path.endswith(parameter_owners)}
+    config.layers_to_transform = None
+    config.layers_pattern = None
+    config.exclude_modules = None
+    config.rank_pattern = neutral_pattern(config.rank_pattern)
+    config.alpha_pattern = neutral_pattern(config.alpha_pattern)
+    return config
 
 
 # ---- src/model/experts.py --------------------------------------------------------------------------------------------
@@ -7298,6 +7371,8 @@ LARGE_FALL = 0.2  # of the held-out loss, which shows that the model moved where
 ENOUGH_HELD_OUT = 10  # examples
 OVERFITTED = 0.7  # a training loss below this share of the held-out loss comes from learning by heart
 LEAST_FALL = 0.1  # of the training loss, where nothing is held out
+CLEAR_ERRORS = 2  # a change of more standard errors than this is unlikely to be chance
+AGREEING_GAIN = 0.5  # of the training reward's rise. A held-out gain that may be this large agrees with it
 RATE_CHANGE = 4  # what the advice multiplies or divides the rate by
 HARM_RATE_CHANGE = 10  # where no evaluation beat the start
 LOWER_RATE = "a lower rate"  # as advice; the verdict puts the flag in its place
@@ -7322,7 +7397,9 @@ class Trend(NamedTuple):
         values = [line[name] for line in history if name in line] or [0.0]
         quarter = math.ceil(len(values) / 4)
         first, last = values[:quarter], values[-quarter:]
-        error = math.sqrt((np.var(first) + np.var(last)) / (quarter - 1)) if quarter > 1 else math.inf
+        error = math.inf
+        if quarter > 1:
+            error = math.sqrt((np.var(first) + np.var(last)) / (quarter - 1))
         return Trend(float(np.mean(first)), float(np.mean(last)), error)
 
 
@@ -7345,7 +7422,7 @@ class Verdict(NamedTuple):
     held_out: HeldOut | None
     distance: float  # of the last step from the start, in nats
     rate: float | None  # None where nothing was trained
-    is_measured: bool = False  # the rate, which is then as high as is safe
+    is_measured: bool = False  # whether the rate came from trials, and so is as high as is safe
     damage: Sequence[Finding] = ()
     lacks: str = ""  # what the steps lacked, if they had nothing to learn from
 
@@ -7388,7 +7465,8 @@ class Verdict(NamedTuple):
         return remarks
 
     def evidence(self) -> str:
-        trend, held_out = self.trend, self.held_out
+        trend = self.trend
+        held_out = self.held_out
         training = f"the training {self.metric} went from {trend.first:.3f} to {trend.last:.3f}"
         if not held_out:
             return f"{training}, with nothing held out"
@@ -7405,7 +7483,7 @@ class Verdict(NamedTuple):
 
     @property
     def is_the_start(self) -> bool:
-        return self.result_step == 0 < self.last_step
+        return self.result_step == 0 and self.last_step > 0
 
     @property
     def has_done_harm(self) -> bool:
@@ -7426,17 +7504,20 @@ class Verdict(NamedTuple):
 
     @property
     def has_learned(self) -> bool:
-        trend, held_out = self.trend, self.held_out
+        trend = self.trend
+        held_out = self.held_out
         if held_out and held_out.has_improved:
             return True
         if self.metric == "loss":
             return not held_out and trend.last < (1 - LEAST_FALL) * trend.first
         # A few held-out prompts prove little alone, so a clear rise in training counts where they agree with it.
         rise = trend.last - trend.first
+        is_clear = rise > CLEAR_ERRORS * trend.error
         if not held_out:
-            return rise > 2 * trend.error
+            return is_clear
         gain = held_out.result - held_out.start
-        return rise > 2 * trend.error and gain > 0 and gain + 2 * held_out.error >= rise / 2
+        agrees = gain > 0 and gain + CLEAR_ERRORS * held_out.error >= AGREEING_GAIN * rise
+        return is_clear and agrees
 
     @property
     def has_overfitted(self) -> bool:
@@ -7468,6 +7549,7 @@ class Verdict(NamedTuple):
 LOST_VARIETY = 0.05  # of the entropy
 SHORT_RESPONSE = 16  # tokens. A short one may well be sure of itself
 ONE_RESPONSE = 0.9  # of the episodes
+COLLAPSE_FACTOR = 1.5  # an early share within this factor of ONE_RESPONSE was high before any training
 MORE_CUT_OFF = 0.4  # of the episodes
 
 
@@ -7478,7 +7560,8 @@ def rollout_damage(history: History) -> list[Finding]:
     commonest = Trend.of(history, "commonest_share")
     cut_off = Trend.of(history, "cut_off")
     findings = []
-    if commonest.last > ONE_RESPONSE > 1.5 * commonest.first:
+    began_varied = COLLAPSE_FACTOR * commonest.first < ONE_RESPONSE
+    if began_varied and commonest.last > ONE_RESPONSE:
         findings.append(Finding(f"{commonest.last:.0%} of the late episodes are one response, whatever the prompt"))
     elif entropy.last < LOST_VARIETY * entropy.first and length.last > SHORT_RESPONSE:
         findings.append(
@@ -7599,32 +7682,26 @@ def draw_curves(history: list[dict[str, float]], names: Sequence[str], path: Pat
 # The model card, with the code that loads the result and the commands that serve it.
 
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")  # as configs name it
+VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what its --max-lora-rank takes
+UNSERVED_SETTINGS = ("modules_to_save", "target_parameters", "trainable_token_indices", "use_dora")  # of an adapter
 
 
 def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, str], *, scores: bool) -> str:
     """From the imports to an answer, or to a reward model's score. `names` are the base's and the result's."""
-    model, (base_name, result) = options.model, names
+    base_name, result = names
     classifies = scores and type(base.whole_config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     kind = "AutoModelForSequenceClassification" if classifies else model_class(base.whole_config).__name__
-    arguments = f'dtype="{model.dtype}", device_map="auto"'
+    quantization = quantization_code(options.model, base)
+    arguments = f'dtype="{options.model.dtype}", device_map="auto"'
     if classifies:
         arguments += ", num_labels=1"
-    if model.trust_remote_code:
+    if options.model.trust_remote_code:
         arguments += ", trust_remote_code=True"
-    lines, stored = ["import peft, torch, transformers"], quantization_method(base.config)
-    if stored in DEQUANTIZED:
-        arguments += f", quantization_config=transformers.{DEQUANTIZED[stored]}(dequantize=True)"
-    elif model.quantize == "nf4" and not stored:
-        if any(getattr(base.config, name, None) for name in EXPERT_COUNTS):
-            lines.append(
-                "# The experts were in NF4 too. transformers holds them unquantized, which takes far more memory."
-            )
-        lines.append(
-            'nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", '
-            f'bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype="{model.dtype}")'
-        )
-        arguments += ", quantization_config=nf4"
-    if model.full_finetune:
+    if quantization.config:
+        arguments += f", quantization_config={quantization.config}"
+
+    lines = ["import peft, torch, transformers", *quantization.lines]
+    if options.model.full_finetune:
         lines.append(f"model = transformers.{kind}.from_pretrained({result!r}, {arguments})")
     else:
         revision = f", revision={base.commit!r}" if base.commit else ""
@@ -7636,11 +7713,41 @@ def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, s
             lines.append(f"base.score = {head}")
         lines.append(f"model = peft.PeftModel.from_pretrained(base, {result!r})")
     lines.append(f"tokenizer = transformers.AutoTokenizer.from_pretrained({result!r})")
+    lines += usage_lines(chat, scores=scores, classifies=classifies)
+    return indented("\n".join(lines))
+
+
+class QuantizationCode(NamedTuple):
+    lines: list[str]  # that come before the model is loaded
+    config: str  # the expression for its `quantization_config`, if it needs one
+
+
+def quantization_code(model: ModelOptions, base: Source) -> QuantizationCode:
+    """That which holds the base as training held it."""
+    stored = quantization_method(base.config)
+    if stored in DEQUANTIZED:
+        return QuantizationCode([], f"transformers.{DEQUANTIZED[stored]}(dequantize=True)")
+    if stored or model.quantize != "nf4":
+        return QuantizationCode([], "")
+    lines = []
+    if any(getattr(base.config, name, None) for name in EXPERT_COUNTS):
+        lines.append("# The experts were in NF4 too. transformers holds them unquantized, which takes far more memory.")
+    lines.append(
+        'nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", '
+        f'bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype="{model.dtype}")'
+    )
+    return QuantizationCode(lines, "nf4")
+
+
+def usage_lines(chat: Chat, *, scores: bool, classifies: bool) -> list[str]:
     turns = [message("user", "Hello!")]
     if scores:
         turns.append(message("assistant", "Hi!"))
-    call = f".apply_chat_template({turns}, add_generation_prompt={not scores}" if chat.templated else '("Hello!"'
-    lines.append(f'inputs = tokenizer{call}, return_tensors="pt").to(model.device)')
+    if chat.templated:
+        call = f'tokenizer.apply_chat_template({turns}, add_generation_prompt={not scores}, return_tensors="pt")'
+    else:
+        call = 'tokenizer("Hello!", return_tensors="pt")'
+    lines = [f"inputs = {call}.to(model.device)"]
     if classifies:
         lines.append("print(model(**inputs).logits.item())")
     elif scores:
@@ -7648,7 +7755,7 @@ def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, s
     else:
         lines.append("output = model.generate(**inputs, max_new_tokens=64)")
         lines.append('print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))')
-    return indented("\n".join(lines))
+    return lines
 
 
 class ParserFlags(NamedTuple):
@@ -7682,47 +7789,55 @@ def whole_model_commands(folder: str, parsers: ParserFlags) -> list[str]:
     ]
 
 
+def adapter_commands(output: Path, folder: str, base: str, rank: int, parsers: ParserFlags) -> list[str]:
+    """`folder` is the user's copy of `output`."""
+    max_rank = next((allowed for allowed in VLLM_LORA_RANKS if allowed >= rank), rank)
+    template = template_file = ""
+    if (output / "chat_template.jinja").exists():
+        template = f" --chat-template {folder}/chat_template.jinja"
+        template_file = f" --chat-template-file {folder}/chat_template.jinja"
+    return [
+        f"vllm serve {base} --enable-lora --lora-modules trained={folder} --max-lora-rank {max_rank} "
+        f"--generation-config {folder}{template}{parsers.vllm}",
+        f"python -m sglang.launch_server --model-path {base} --lora-paths trained={folder}{template}{parsers.sglang}",
+        "python convert_hf_to_gguf.py BASE_FOLDER --outtype bf16 --outfile base.gguf",
+        f"python convert_lora_to_gguf.py {folder} --base BASE_FOLDER --outtype f32 --outfile lora.gguf",
+        f"llama-server -m base.gguf --lora lora.gguf{parsers.llama_cpp}{template_file}",
+    ]
+
+
 def serving_section(output: Path, base: str, repository: str | None, parsers: ParserFlags) -> str:
     """The card's commands for vLLM, SGLang and llama.cpp."""
-    template_file = output / "chat_template.jinja"
-    name = Path(repository or output.resolve()).name
-    folder, base = shlex.quote(name), shlex.quote(base)
-    commands = [f"hf download {shlex.quote(repository)} --local-dir {folder}"] if repository else []
-    note = ""
-    if (output / "adapter_config.json").exists():
-        config = json.loads((output / "adapter_config.json").read_text())
-        rank = next((rank for rank in (8, 16, 32, 64, 128, 256, 320, 512) if rank >= config["r"]), config["r"])
-        template = f" --chat-template {folder}/chat_template.jinja" if template_file.exists() else ""
-        commands += [
-            f"vllm serve {base} --enable-lora --lora-modules trained={folder} --max-lora-rank {rank} "
-            f"--generation-config {folder}{template}{parsers.vllm}",
-            f"python -m sglang.launch_server --model-path {base} --lora-paths trained={folder}"
-            f"{template}{parsers.sglang}",
-            "python convert_hf_to_gguf.py BASE_FOLDER --outtype bf16 --outfile base.gguf",
-            f"python convert_lora_to_gguf.py {folder} --base BASE_FOLDER --outtype f32 --outfile lora.gguf",
-            f"llama-server -m base.gguf --lora lora.gguf{parsers.llama_cpp}"
-            + template.replace("-template ", "-template-file ", 1),
-        ]
-        stops = json.loads((output / "generation_config.json").read_text())["eos_token_id"]
-        note = (
-            "\nAsk vLLM for the model `trained`, and SGLang for the base's name followed by `:trained`, with "
-            f"`stop_token_ids` {stops}. Any other name gives the base.\n"
-        )
-        if "lm_head" in config["target_modules"] or any(
-            config[key] for key in ("modules_to_save", "target_parameters", "trainable_token_indices", "use_dora")
-        ):
-            commands = whole_model_commands(f"{folder}/merged", parsers)
-            note = "\nServers apply only part of such an adapter. Serve the folder that --merge writes.\n"
-    else:
-        commands += whole_model_commands(folder, parsers)
+    folder = shlex.quote(Path(repository or output.resolve()).name)
+    download = []
+    if repository:
+        download.append(f"hf download {shlex.quote(repository)} --local-dir {folder}")
+    if not (output / "adapter_config.json").exists():
+        return serving_text(download + whole_model_commands(folder, parsers))
+
+    config = json.loads((output / "adapter_config.json").read_text())
+    if "lm_head" in config["target_modules"] or any(config[key] for key in UNSERVED_SETTINGS):
+        note = "\nServers apply only part of such an adapter. Serve the folder that --merge writes.\n"
+        return serving_text(whole_model_commands(f"{folder}/merged", parsers)) + note
+    stops = json.loads((output / "generation_config.json").read_text())["eos_token_id"]
+    note = (
+        "\nAsk vLLM for the model `trained`, and SGLang for the base's name followed by `:trained`, with "
+        f"`stop_token_ids` {stops}. Any other name gives the base.\n"
+    )
+    return serving_text(download + adapter_commands(output, folder, shlex.quote(base), config["r"], parsers)) + note
+
+
+def serving_text(commands: list[str]) -> str:
     lines = "\n".join(commands).splitlines()
-    return "\n## Serving\n\n" + "".join(f"    {line}\n" for line in lines) + note
+    return "\n## Serving\n\n" + "".join(f"    {line}\n" for line in lines)
 
 
 def model_card(
     options: Options, base: Source, chat: Chat, output: Path, sections: Mapping[str, Mapping[str, Any]]
 ) -> str:
-    name, repository, scores = public_name(base.name), options.output.hub_repo, options.recipe == "reward"
+    name = public_name(base.name)
+    repository = options.output.hub_repo
+    scores = options.recipe == "reward"
     header = huggingface_hub.ModelCardData(
         base_model=name if base.commit else None,
         datasets=list(filter(is_hub_name, options.data.data)) or None,
@@ -7731,11 +7846,13 @@ def model_card(
     )
     text = f"---\n{header.to_yaml()}\n---\n\n# Trained with alignkit ({options.recipe})\n\n"
     text += loading_code(options, base, chat, (name, repository or output.resolve().name), scores=scores)
-    text += "" if scores else serving_section(output, name, repository, parser_flags(chat))
+    if not scores:
+        text += serving_section(output, name, repository, parser_flags(chat))
     data = {"data": [source if is_hub_name(source) else Path(source).name for source in options.data.data]}
     versions = {library: importlib.metadata.version(library) for library in ("torch", "transformers", "peft")}
     for title, values in {"Data": data, **sections, "Versions": versions}.items():
-        text += f"\n## {title}\n\n" + indented("\n".join(f"{key}: {json.dumps(item)}" for key, item in values.items()))
+        lines = [f"{key}: {json.dumps(value)}" for key, value in values.items()]
+        text += f"\n## {title}\n\n" + indented("\n".join(lines))
     return text
 
 
@@ -7743,11 +7860,13 @@ def model_card(
 # Uploading the result.
 
 # A whole model is written with all side files of its base, whose folder may hold the user's own.
-MODEL_FILES = (
-    r"(adapter_|generation_|reward_|\w*processor_)?config\.json|.*\.(safetensors|index\.json|jinja|model|tiktoken)"
-)
-MODEL_FILES += r"|(tokenizer|vocab|merges|added_tokens|special_tokens|tekken|chat_template|LICENSE|NOTICE).*"
-MODEL_FILES += r"|(modeling|configuration|tokenization|processing)_\w+\.py"
+CONFIG_FILES = r"(adapter_|generation_|reward_|\w*processor_)?config\.json"
+WEIGHT_FILES = r".*\.(safetensors|index\.json)"
+TOKENIZER_FILES = r"(tokenizer|vocab|merges|added_tokens|special_tokens|tekken).*|.*\.(model|tiktoken)"
+TEMPLATE_FILES = r"chat_template.*|.*\.jinja"
+LICENCE_FILES = r"(LICENSE|NOTICE).*"
+CODE_FILES = r"(modeling|configuration|tokenization|processing)_\w+\.py"
+MODEL_FILES = "|".join([CONFIG_FILES, WEIGHT_FILES, TOKENIZER_FILES, TEMPLATE_FILES, LICENCE_FILES, CODE_FILES])
 
 
 def create_repository(options: OutputOptions) -> str:
@@ -7766,19 +7885,25 @@ def create_repository(options: OutputOptions) -> str:
     return name
 
 
+def content_to_upload(path: Path, output: Path, options: Options) -> Path | bytes:
+    """A file that names a local folder names its counterpart on the Hub instead."""
+    if path.name == "adapter_config.json":
+        config = json.loads(path.read_text()) | {"base_model_name_or_path": public_name(options.model.base)}
+        return json.dumps(config, indent=2).encode()
+    if path.name == "README.md":  # of a run that finished without --hub-repo, it loads the folder
+        call = r"from_pretrained\((?:base, )?"
+        folder = re.escape(repr(output.resolve().name))
+        return re.sub(f"({call}){folder}", rf"\1{options.output.hub_repo!r}", path.read_text("utf-8")).encode()
+    return path
+
+
 def upload(output: Path, names: Sequence[str], options: Options) -> None:
     """The model, the tokenizer and the card, in one commit. Checkpoints, metrics, rollouts and samples stay here."""
     paths = [output / name for name in names if re.fullmatch(MODEL_FILES, name)]
     operations = []
     try:
         for path in (*paths, output / "README.md"):
-            content: Any = path
-            if path.name == "adapter_config.json":
-                config = json.loads(path.read_text()) | {"base_model_name_or_path": public_name(options.model.base)}
-                content = json.dumps(config, indent=2).encode()
-            elif path.name == "README.md":  # of a run that finished without --hub-repo, it loads the folder
-                loading = rf"(from_pretrained\((?:base, )?){re.escape(repr(output.resolve().name))}"
-                content = re.sub(loading, rf"\1{options.output.hub_repo!r}", path.read_text("utf-8")).encode()
+            content = content_to_upload(path, output, options)
             operations.append(huggingface_hub.CommitOperationAdd(path.relative_to(output).as_posix(), content))
         huggingface_hub.HfApi().create_commit(
             str(options.output.hub_repo), operations, commit_message="Add the trained model"
@@ -7795,6 +7920,8 @@ def upload(output: Path, names: Sequence[str], options: Options) -> None:
 # The base's own checkpoint with some weights changed, written one shard at a time.
 
 Change = Callable[[Tensor], Tensor]  # from a weight of the base to the trained one, in fp32
+ROUNDING_CHUNK = 2**22  # numbers at a time, which bounds the temporary tensors
+OPEN_SHARDS = 2  # a group's tensors may lie on both sides of a shard's end
 
 
 def round_without_bias(weight: Tensor, dtype: torch.dtype, seed: int, name: str) -> Tensor:
@@ -7802,39 +7929,61 @@ def round_without_bias(weight: Tensor, dtype: torch.dtype, seed: int, name: str)
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
     exact = weight.detach().cpu().contiguous()
     rounded = exact.to(dtype, copy=True)
-    for part, near in zip(exact.view(-1).split(2**22), rounded.view(-1).split(2**22), strict=True):
+    for part, near in zip(exact.view(-1).split(ROUNDING_CHUNK), rounded.view(-1).split(ROUNDING_CHUNK), strict=True):
         error = part - near
         far = torch.nextafter(near, torch.where(error > 0, math.inf, -math.inf).to(dtype))
-        take_far = torch.rand(part.shape, generator=generator) * (far.float() - near).abs() < error.abs()
+        gap = (far.float() - near).abs()
+        take_far = torch.rand(part.shape, generator=generator) * gap < error.abs()
         near.copy_(torch.where(take_far, far, near))
     return rounded
 
 
 class StoredWeights:
-    """The base's tensors under the names in its files, which transformers renames, joins and splits as it loads."""
+    """The base's tensors under the keys in its files, which transformers renames, joins and splits as it loads.
+
+    A group is the keys that are converted together. It goes by the model's name for the result.
+    """
 
     def __init__(self, base: Source) -> None:
-        self.model, self.shards = (model := empty_model(base)), base.shards()
-        self.read = functools.lru_cache(2)(transformers.modeling_utils.load_state_dict)
+        self.model = empty_model(base)
+        self.shards = base.shards()
+        self.read = functools.lru_cache(OPEN_SHARDS)(transformers.modeling_utils.load_state_dict)
         self.shard_of: dict[str, Path] = {}
-        self.empty: dict[str, Tensor] = {}
+        self.empty: dict[str, Tensor] = {}  # every tensor, on the meta device
         for shard in self.shards:
             tensors = transformers.modeling_utils.load_state_dict(shard, map_location="meta")
             self.empty |= tensors
             self.shard_of |= dict.fromkeys(tensors, shard)
-        transforms = conversion_mapping.get_model_conversion_mapping(model)
+
+        transforms = conversion_mapping.get_model_conversion_mapping(self.model)
         renamings = [each for each in transforms if isinstance(each, core_model_loading.WeightRenaming)]
         converters = [each for each in transforms if isinstance(each, core_model_loading.WeightConverter)]
-        self.converters = {pattern: each for each in converters for pattern in each.source_patterns}
-        self.groups: dict[str, dict[str, str | None]] = defaultdict(dict)  # the keys that are converted together
-        own = model.state_dict()
+        self.converters: dict[str, core_model_loading.WeightConverter] = {}  # by pattern
+        for converter in converters:
+            self.converters |= dict.fromkeys(converter.source_patterns, converter)
+
+        # A group's keys, each with its converter's pattern, or with None if it is at most renamed.
+        self.groups: dict[str, dict[str, str | None]] = defaultdict(dict)
+        own = self.model.state_dict()
+        prefix = self.model.base_model_prefix
         for key in sorted(self.empty, key=core_model_loading.dot_natural_key):
-            name, pattern = core_model_loading.rename_source_key(
-                key, renamings, converters, model.base_model_prefix, own
-            )
-            name, pattern = (key, None) if name not in own and key in own else (name, pattern)
+            name, pattern = core_model_loading.rename_source_key(key, renamings, converters, prefix, own)
             if name in own:
                 self.groups[name][key] = pattern
+            elif key in own:
+                self.groups[key][key] = None
+
+    @property
+    def tied(self) -> dict[str, str]:
+        """From the head's name to that of the embeddings."""
+        return self.model.all_tied_weights_keys
+
+    def rounding_name(self, group: str, key: str) -> str:
+        """What seeds a tensor's rounding. Tied weights draw the same numbers, and so stay equal."""
+        embeddings = self.tied.get(group)
+        if embeddings in self.groups:
+            return next(iter(self.groups[embeddings]))
+        return key
 
     def convert(self, group: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """A group's tensors as the model holds them."""
@@ -7867,39 +8016,65 @@ class StoredWeights:
 
 def write_weights(stored: StoredWeights, changes: dict[str, Change], folder: Path, seed: int) -> bool:
     """The base's shards with the changes, one at a time. True if the head had to be untied from the embeddings."""
-    held = {group: stored.convert(group, stored.empty).keys() for group in stored.groups}
-    tied = stored.model.all_tied_weights_keys  # from the head's name to that of the embeddings
-    if homeless := changes.keys() - {*tied, *tied.values(), *itertools.chain(*held.values())}:
+    names_in = {group: stored.convert(group, stored.empty).keys() for group in stored.groups}
+    homeless = changes.keys() - {*stored.tied, *stored.tied.values(), *itertools.chain(*names_in.values())}
+    if homeless:
         raise UserError(f"--base: its files have no place for the trained {min(homeless)}.")
+
     index: dict[str, str] = {}
-    untied, size = False, 0
+    size = 0
+    is_untied = False
     for shard in stored.shards:
         tensors = dict(stored.read(shard))
         for group, keys in stored.groups.items():
             if tensors.keys().isdisjoint(keys):
                 continue
-            updates = stored.changed(group, changes) if held[group] & changes.keys() else {}
-            for head in (name for name in tied if tied[name] == group and {name, group} & changes.keys()):
-                (key,) = keys
-                weight = changes.get(head, torch.clone)(tensors[key].to(torch.float32, copy=True))
-                if not torch.equal(weight, updates.get(key, tensors[key].float())):
-                    untied = True
-                    if head not in stored.groups:
-                        tensors[head] = round_without_bias(weight, tensors[key].dtype, seed, key)
+            updates = stored.changed(group, changes) if names_in[group] & changes.keys() else {}
+            for head, weight in untied_heads(stored, group, changes, tensors, updates):
+                is_untied = True
+                if head not in stored.groups:  # or it is stored too, and gets its change in its own group
+                    (key,) = keys
+                    tensors[head] = round_without_bias(weight, tensors[key].dtype, seed, key)
             for key in updates.keys() & tensors.keys():
-                # Tied weights draw the same numbers, and so stay equal.
-                name = next(iter(stored.groups.get(tied.get(group, ""), [key])))
+                name = stored.rounding_name(group, key)
                 tensors[key] = round_without_bias(updates[key], tensors[key].dtype, seed, name)
-        name = shard.name.replace("pytorch_model", "model").replace(".bin", ".safetensors")
-        if shard.suffix == ".bin":  # which may hold one tensor under two names
-            tensors = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
-        safetensors.torch.save_file(tensors, folder / name, {"format": "pt"})
-        index |= dict.fromkeys(tensors, name)
+        index |= dict.fromkeys(tensors, write_shard(tensors, shard, folder))
         size += sum(tensor.nbytes for tensor in tensors.values())
         stored.read.cache_clear()
     if set(index.values()) != {"model.safetensors"}:
         write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": index})
-    return untied
+    return is_untied
+
+
+def untied_heads(
+    stored: StoredWeights,
+    group: str,
+    changes: dict[str, Change],
+    tensors: dict[str, Tensor],
+    updates: dict[str, Tensor],
+) -> Iterator[tuple[str, Tensor]]:
+    """Each head that was tied to this group and now differs from it, with its weight in fp32.
+
+    `tensors` has the group as it was, and `updates` as it is now, if it has changed.
+    """
+    for head, embeddings in stored.tied.items():
+        if embeddings != group or changes.keys().isdisjoint((head, embeddings)):
+            continue
+        (key,) = stored.groups[group]
+        weight = tensors[key].to(torch.float32, copy=True)
+        if head in changes:
+            weight = changes[head](weight)
+        if not torch.equal(weight, updates.get(key, tensors[key].float())):
+            yield head, weight
+
+
+def write_shard(tensors: dict[str, Tensor], original: Path, folder: Path) -> str:
+    """As safetensors, whatever the base's shard was. Returns the file's name."""
+    name = original.name.replace("pytorch_model", "model").replace(".bin", ".safetensors")
+    if original.suffix == ".bin":  # which may hold one tensor under two names
+        tensors = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
+    safetensors.torch.save_file(tensors, folder / name, {"format": "pt"})
+    return name
 
 
 # ---- src/output/merge.py ---------------------------------------------------------------------------------------------
@@ -7913,8 +8088,9 @@ NOT_COPIED = (
 
 
 def check_mergeable(start: Start) -> None:
-    stored, adapter = quantization_method(start.base.config), start.adapter
-    on_experts = adapter and any("experts" in name for name in adapter.config.target_parameters or [])
+    stored = quantization_method(start.base.config)
+    adapter = start.adapter
+    on_experts = adapter is not None and adapter.is_on_experts
     if stored and (stored != "mxfp4" or on_experts):  # MXFP4 covers only the experts
         raise UserError(f"--merge needs an unquantized --base: merging into {stored} weights rounds an adapter away.")
     if adapter and adapter.config.layer_replication:
@@ -7938,7 +8114,8 @@ def copy_side_files(base: Source, source: Path, folder: Path) -> None:
             huggingface_hub.snapshot_download(base.name, revision=base.commit, ignore_patterns=[*NOT_COPIED, "*/*"])
     for path in (*source.iterdir(), *source.glob("additional_chat_templates/*")):
         if path.is_file() and not any(fnmatch.fnmatch(path.name, pattern) for pattern in NOT_COPIED):
-            (target := folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
+            target = folder / path.relative_to(source)
+            target.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, target)
 
 
@@ -7947,24 +8124,29 @@ def write_model(changes: dict[str, Change], folder: Path, base: Source, chat: Ch
     stored = StoredWeights(base)
     folder.mkdir(exist_ok=True)
     copy_side_files(base, stored.shards[0].parent, folder)
-    if write_weights(stored, changes, folder, seed):
+    is_untied = write_weights(stored, changes, folder, seed)
+    if is_untied:
         config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
         for part in (config, config.get("text_config", {})):
             part["tie_word_embeddings"] = False
         write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", generation_settings(base, chat))
 
-    ours, theirs = chat.tokenizer, base.tokenizer()
-    if any(getattr(ours, name) != getattr(theirs, name) for name in ("chat_template", "eos_token", "vocab")):
-        for stale in ("chat_template.json", "chat_template.jinja", "special_tokens_map.json"):
-            discard(folder / stale)
-        discard(folder / "additional_chat_templates")
-        ours = copy.deepcopy(ours)
-        if chat.templated and "eos_token" not in str(
-            ours.chat_template
-        ):  # llama.cpp takes its stop token from the tokenizer
-            ours.eos_token = min(chat.endings, key=f"{chat.end_of_turn}{ours.eos_token}{chat.end_of_call}".index)
-        ours.save_pretrained(folder)
+    of_base = base.tokenizer()
+    if any(getattr(chat.tokenizer, name) != getattr(of_base, name) for name in ("chat_template", "eos_token", "vocab")):
+        replace_tokenizer(folder, chat)
+
+
+def replace_tokenizer(folder: Path, chat: Chat) -> None:
+    for stale in ("chat_template.json", "chat_template.jinja", "special_tokens_map.json", "additional_chat_templates"):
+        discard(folder / stale)
+    tokenizer = copy.deepcopy(chat.tokenizer)
+    # llama.cpp takes its stop token from the tokenizer, so the end of turn becomes the EOS, unless the template
+    # would then write other text.
+    if chat.templated and "eos_token" not in str(tokenizer.chat_template):
+        by_preference = f"{chat.end_of_turn}{tokenizer.eos_token}{chat.end_of_call}"
+        tokenizer.eos_token = min(chat.endings, key=by_preference.index)
+    tokenizer.save_pretrained(folder)
 
 
 def merged_weight(layer: Any, attribute: str, weight: Tensor) -> Tensor:
@@ -7973,7 +8155,8 @@ def merged_weight(layer: Any, attribute: str, weight: Tensor) -> Tensor:
     empty = dict(parameters)
     for name, shaped in empty.items():
         if shaped is not None:
-            parameters[name] = nn.Parameter(weight if name == attribute else torch.zeros(shaped.shape), False)
+            lent = weight if name == attribute else torch.zeros(shaped.shape)
+            parameters[name] = nn.Parameter(lent, requires_grad=False)
     layer.merged_adapters = []
     with torch.no_grad():
         layer.merge(adapter_names=["result"])
@@ -7983,7 +8166,12 @@ def merged_weight(layer: Any, attribute: str, weight: Tensor) -> Tensor:
 
 
 def replacing(weights: dict[str, Tensor]) -> dict[str, Change]:
-    return {name: functools.partial(lambda new, _: new.detach().cpu().float(), new) for name, new in weights.items()}
+    """Changes that put these weights in the place of the base's."""
+
+    def replacement(new: Tensor) -> Change:
+        return lambda _old: new.detach().cpu().float()
+
+    return {name: replacement(new) for name, new in weights.items()}
 
 
 def merge(adapter: Adapter, folder: Path, base: Source, chat: Chat, seed: int) -> None:
@@ -7991,7 +8179,7 @@ def merge(adapter: Adapter, folder: Path, base: Source, chat: Chat, seed: int) -
     Adapters(model).load("result", adapter, train=False)
     changes: dict[str, Change] = {}
     for path, layer in model.named_modules():
-        path = re.sub(r"\.(base_layer|token_adapter)", "", path)
+        path = re.sub(r"\.(base_layer|token_adapter)", "", path)  # without the levels that PEFT has added
         if isinstance(layer, BaseTunerLayer):
             attributes = [getattr(layer, "parameter_name", "weight")]
             if getattr(layer, "lora_bias", {}).get("result"):
@@ -8013,14 +8201,19 @@ def export_adapter(role: Role, base: Source, seed: int) -> Adapter:
     for key, weight in adapter.weights.items():
         if ".lora_" not in key and weight.dtype == torch.float32 and dtype in (torch.bfloat16, torch.float16):
             adapter.weights[key] = round_without_bias(weight, dtype, seed, key).float()
-    return adapter.with_head(role.head.weight.detach().cpu()) if role.head else adapter
+    if role.head:
+        return adapter.with_head(role.head.weight.detach().cpu())
+    return adapter
 
 
 def export_result(role: Role, base: Source, chat: Chat, seed: int, files: Mapping[str, Any]) -> Callable[[Path], None]:
     """All processes take part in gathering the weights. Returns what writes them, and further JSON `files`."""
     if not role.adapters:
-        gathered = ((name, whole(weight)) for name, weight in text_weights(role.network.model).items())
-        weights = {name: weight for name, weight in gathered if is_main_process()}
+        weights = {}
+        for name, shard in text_weights(role.network.model).items():
+            weight = whole(shard)
+            if is_main_process():
+                weights[name] = weight
         return lambda folder: write_model(replacing(weights), folder, base, chat, seed)
     adapter = export_adapter(role, base, seed)
 

@@ -19,11 +19,21 @@ ADAPTER_PREFIX = "base_model.model."
 HEAD_KEY = ADAPTER_PREFIX + "score.weight"
 # The text class of a multimodal model has an lm_head too, and would load that part alone. It fails on this target.
 TEXT_CLASS_GUARD = "model.layers"
+SCORE_HEAD_NAMES = ("score", "scores", "classifier")
+# What names of the same weights differ by, as in Meta-Llama-3-8B and llama-3-8b-bnb-4bit.
+NAME_VARIANT = re.compile(r"^meta-|(-unsloth)?-bnb-4bit$")
+
+# The name may be a regular expression, with a ^ and escaped dots.
+LEVEL_START = r"(?<![^.^])"  # the name's start, or after a dot or a ^
+MODEL_LEVEL = r"(base_|language_)?model\\?\."
+MODEL_LEVELS = re.compile(f"{LEVEL_START}({MODEL_LEVEL})+")
+# In a weight's key, the module's path ends before what PEFT has added, or else before the last part.
+MODULE_END = re.compile(r"(?=\.(?:lora_|base_layer|token_adapter|\w+$))")
 
 
 @dataclass(frozen=True)
 class Adapter:
-    config: Any
+    config: peft.LoraConfig
     weights: dict[str, Tensor]
     source: Source | None = None  # where it was read from
 
@@ -32,32 +42,47 @@ class Adapter:
         weights = {key: weight.contiguous() for key, weight in self.weights.items()}
         safetensors.torch.save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
 
+    @property
+    def is_on_experts(self) -> bool:
+        return any("experts" in name for name in self.config.target_parameters or [])
+
     def fingerprint(self) -> str:
         return hash_arrays(self.weights[key].float().numpy() for key in sorted(self.weights))
 
     def without_head(self) -> tuple["Adapter", Tensor | None]:
         """The LoRA and its `score` head, whatever the configuration says: PEFT would drop the head silently."""
-        config, weights = copy.deepcopy(self.config), dict(self.weights)
-        saved = [name for name in config.modules_to_save or [] if name not in ("score", "scores", "classifier")]
-        config.modules_to_save = saved or None
-        return Adapter(config, weights, self.source), weights.pop(HEAD_KEY, None)
+        config = copy.deepcopy(self.config)
+        config.modules_to_save = saved_modules_but(config, SCORE_HEAD_NAMES)
+        weights = dict(self.weights)
+        head = weights.pop(HEAD_KEY, None)
+        return Adapter(config, weights, self.source), head
 
     def without_language_head(self) -> "Adapter":
         """For a model that scores, and has no place for what an SFT adapter did to lm_head."""
         config = copy.deepcopy(self.config)
         if not isinstance(config.target_modules, str | None):
             config.target_modules = sorted(set(config.target_modules) - {"lm_head", TEXT_CLASS_GUARD})
-        config.modules_to_save = [name for name in config.modules_to_save or [] if name != "lm_head"] or None
-        return Adapter(config, {key: w for key, w in self.weights.items() if ".lm_head." not in key}, self.source)
+        config.modules_to_save = saved_modules_but(config, ("lm_head",))
+        weights = {key: weight for key, weight in self.weights.items() if ".lm_head." not in key}
+        return Adapter(config, weights, self.source)
 
     def with_head(self, head: Tensor) -> "Adapter":
-        config = (body := self.without_language_head()).config
-        config.task_type, config.modules_to_save = "SEQ_CLS", [*(config.modules_to_save or []), "score"]
+        body = self.without_language_head()
+        config = body.config
+        config.task_type = "SEQ_CLS"
+        config.modules_to_save = [*(config.modules_to_save or []), "score"]
         return Adapter(config, body.weights | {HEAD_KEY: head})
 
 
-def lora_scale(config: Any) -> float:
-    return config.lora_alpha / config.r ** (0.5 if config.use_rslora else 1)
+def saved_modules_but(config: peft.LoraConfig, names: tuple[str, ...]) -> list[str] | None:
+    """PEFT writes None for an empty list."""
+    kept = [name for name in config.modules_to_save or [] if name not in names]
+    return kept or None
+
+
+def lora_scale(config: peft.LoraConfig) -> float:
+    power = 0.5 if config.use_rslora else 1
+    return config.lora_alpha / config.r**power
 
 
 def read_any_adapter(path: str, flag: str, options: ModelOptions) -> Adapter:
@@ -105,15 +130,17 @@ def is_same_base(recorded: str, given: str) -> bool:
         return Path(recorded).samefile(given)
     if Path(recorded).is_dir() or Path(given).is_dir() or recorded.startswith(("/", ".")):
         return True
-    names = {re.sub(r"^meta-|(-unsloth)?-bnb-4bit$", "", Path(name).name.lower()) for name in (recorded, given)}
-    return len(names) == 1
+    return bare_model_name(recorded) == bare_model_name(given)
+
+
+def bare_model_name(hub_name: str) -> str:
+    return NAME_VARIANT.sub("", Path(hub_name).name.lower())
 
 
 def read_sft_adapter(path: str, options: ModelOptions) -> Adapter:
     adapter = read_any_adapter(path, "--sft-adapter", options)
     check_base(adapter, options)
-    config = adapter.config
-    if config.use_dora or config.lora_bias or any("experts" in name for name in config.target_parameters or []):
+    if adapter.config.use_dora or adapter.config.lora_bias or adapter.is_on_experts:
         raise UserError(
             f"{adapter.source}: DoRA, LoRA biases and expert LoRAs can't be joined to a LoRA. Use --adapter."
         )
@@ -122,33 +149,53 @@ def read_sft_adapter(path: str, options: ModelOptions) -> Adapter:
 
 def class_neutral(path: str) -> str:
     """A name without the levels by which a model's text class and its multimodal class differ."""
-    return re.sub(r"(?<![^.^])((base_|language_)?model\\?\.)+", "", path)
+    return MODEL_LEVELS.sub("", path)
 
 
 def named_for(model: Any, adapter: Adapter) -> Adapter:
     """An adapter that was saved from another class of this model, under this class's names."""
     own = [path for path, _ in model.named_modules(remove_duplicate=False)]
     places = {class_neutral(path): path for path in own} | {path: path for path in own}
-    # A LoRA on a vision tower that training on text left at zero does nothing, so it needs no place.
-    idle = tuple(key.partition("lora_B")[0] for key, w in adapter.weights.items() if "lora_B" in key and not w.any())
-    weights, targets = {}, set()
+    idle = idle_prefixes(adapter)
+    weights = {}
+    targets = set()
     for key, weight in adapter.weights.items():
-        name = key.removeprefix(ADAPTER_PREFIX)
-        path, rest = re.split(r"(?=\.(?:lora_|base_layer|token_adapter|\w+$))", name, maxsplit=1)
+        path, rest = MODULE_END.split(key.removeprefix(ADAPTER_PREFIX), maxsplit=1)
         place = places.get(path) or places.get(class_neutral(path))
-        if place or not key.startswith(idle):
-            weights[ADAPTER_PREFIX + (place or path) + rest] = weight
-            targets |= {place or path} if ".lora_" in rest else set()
+        if not place:
+            if key.startswith(idle):  # it does nothing, so it needs no place
+                continue
+            place = path
+        weights[ADAPTER_PREFIX + place + rest] = weight
+        if ".lora_" in rest:
+            targets.add(place)
     if weights.keys() <= adapter.weights.keys():
         return adapter
-    config = copy.deepcopy(adapter.config)
-    config.target_parameters = [class_neutral(name) for name in config.target_parameters or []] or None
-    config.modules_to_save = [class_neutral(name) for name in config.modules_to_save or []] or None
-    owners = tuple(name.rpartition(".")[0] for name in config.target_parameters or [])
-    config.target_modules = {path for path in targets if not path.endswith(owners)}
-    config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
-    config.rank_pattern, config.alpha_pattern = (
-        {class_neutral(key).lstrip("^"): value for key, value in pattern.items()}
-        for pattern in (config.rank_pattern, config.alpha_pattern)
-    )
-    return Adapter(config, weights, adapter.source)
+    return Adapter(retargeted_config(adapter.config, targets), weights, adapter.source)
+
+
+def idle_prefixes(adapter: Adapter) -> tuple[str, ...]:
+    """How the keys of LoRAs begin that are still zero, as training on text leaves those of a vision tower."""
+    zero_keys = [key for key, weight in adapter.weights.items() if "lora_B" in key and not weight.any()]
+    return tuple(key.partition("lora_B")[0] for key in zero_keys)
+
+
+def retargeted_config(original: peft.LoraConfig, targets: set[str]) -> peft.LoraConfig:
+    """It names each target by its whole path, and all else so that it fits any class of the model."""
+
+    def neutral_pattern(pattern: dict[str, float]) -> dict[str, float]:
+        return {class_neutral(key).lstrip("^"): value for key, value in pattern.items()}
+
+    config = copy.deepcopy(original)
+    parameters = [class_neutral(name) for name in config.target_parameters or []]
+    saved_modules = [class_neutral(name) for name in config.modules_to_save or []]
+    parameter_owners = tuple(name.rpartition(".")[0] for name in parameters)
+    config.target_parameters = parameters or None
+    config.modules_to_save = saved_modules or None
+    config.target_modules = {path for path in targets if not path.endswith(parameter_owners)}
+    config.layers_to_transform = None
+    config.layers_pattern = None
+    config.exclude_modules = None
+    config.rank_pattern = neutral_pattern(config.rank_pattern)
+    config.alpha_pattern = neutral_pattern(config.alpha_pattern)
+    return config

@@ -6,6 +6,7 @@ import functools
 import json
 import sys
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,10 @@ import transformers
 from src.errors import UserError, blame, first_line, say
 from src.options import ModelOptions
 from src.sequences import hash_arrays
+
+# A fingerprint takes samples of each shard, since reading all of it would take as long as loading the model.
+FINGERPRINT_BLOCKS = 256
+FINGERPRINT_BLOCK_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -29,8 +34,11 @@ class Source:
     def find(name: str, flag: str, options: ModelOptions, marker: str = "config.json") -> "Source":
         """`marker` is a file that it must hold, from which the commit is read."""
         source = Source(name, dict(options.commits).get(name), flag, options.trust_remote_code)
-        if path := source.file(marker):
-            return source if Path(name).is_dir() else dataclasses.replace(source, commit=path.parent.name)
+        path = source.file(marker)
+        if path and Path(name).is_dir():
+            return source
+        if path:  # the Hub's cache has it in a folder that is named after the commit
+            return dataclasses.replace(source, commit=path.parent.name)
         if marker == "config.json" and source.file("adapter_config.json"):
             raise UserError(f"{source} is an adapter. Pass its base model here, and it as --sft-adapter.")
         raise UserError(f"{source}: no {marker} there. Check the path or the Hub name, the network and HF_TOKEN.")
@@ -45,7 +53,11 @@ class Source:
     def file(self, name: str) -> Path | None:
         """None only where the file is known not to exist. A Hub that fails is never taken for that."""
         if Path(self.name).exists() or self.name.startswith(("/", ".", "~")):
-            return path if (path := Path(self.name, name)).is_file() else None
+            path = Path(self.name, name)
+            return path if path.is_file() else None
+        return self.hub_file(name)
+
+    def hub_file(self, name: str) -> Path | None:
         errors = huggingface_hub.errors
         try:
             return Path(huggingface_hub.hf_hub_download(self.name, name, revision=self.commit))
@@ -54,9 +66,13 @@ class Source:
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
             return None
         except Exception as error:
-            cause = error if hasattr(error, "response") else error.__cause__ or error
+            cause: BaseException = error
+            if error.__cause__ and not hasattr(error, "response"):
+                cause = error.__cause__
             status = getattr(getattr(cause, "response", None), "status_code", None)
-            if status == 404 or huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.commit):
+            if status == HTTPStatus.NOT_FOUND:
+                return None
+            if huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.commit):
                 return None  # the cache remembers missing files too
             if status is None and isinstance(error, errors.LocalEntryNotFoundError):
                 if name == "tokenizer_config.json":
@@ -74,7 +90,8 @@ class Source:
         """Of the text model, with what a multimodal checkpoint says at its top."""
         text = copy.deepcopy(self.whole_config.get_text_config())
         for name in ("quantization_config", "dtype"):
-            setattr(text, name, getattr(self.whole_config, name, None) or getattr(text, name, None))
+            at_top = getattr(self.whole_config, name, None)
+            setattr(text, name, at_top or getattr(text, name, None))
         return text
 
     def tokenizer(self) -> Any:
@@ -84,24 +101,31 @@ class Source:
 
     def shards(self) -> list[Path]:
         for name in ("model.safetensors", "pytorch_model.bin"):
-            if path := self.file(name):
+            path = self.file(name)
+            if path:
                 return [path]
-            if index := self.file(f"{name}.index.json"):
+            index = self.file(f"{name}.index.json")
+            if index:
                 names = sorted(set(json.loads(index.read_text())["weight_map"].values()))
                 return [self.file(shard) or index.with_name(shard) for shard in names]
         return []
 
     def fingerprint(self) -> str | None:
-        """Of a folder's weights, from 256 blocks of each shard. A Hub model has its commit."""
+        """Of a folder's weights. A Hub model has its commit."""
         if self.commit:
             return None
         with blame(str(self)):
             shards = [np.memmap(shard, mode="r") for shard in self.shards()]
-        return hash_arrays(data[at : at + 4096] for data in shards for at in range(0, len(data), len(data) // 256 + 1))
+        blocks = []
+        for data in shards:
+            stride = len(data) // FINGERPRINT_BLOCKS + 1
+            blocks += [data[at : at + FINGERPRINT_BLOCK_BYTES] for at in range(0, len(data), stride)]
+        return hash_arrays(blocks)
 
     def stop_ids(self) -> list[int]:
-        listed = self.generation_config().eos_token_id
-        return [index for index in (listed if isinstance(listed, list) else [listed]) if index is not None]
+        eos = self.generation_config().eos_token_id
+        ids = eos if isinstance(eos, list) else [eos]
+        return [index for index in ids if index is not None]
 
     def generation_config(self) -> Any:
         if self.file("generation_config.json"):
@@ -111,7 +135,9 @@ class Source:
 
 def tokenizer_source(base: Source, adapter: Source | None) -> Source:
     """The adapter's where it has one, since SFT often adds the template, else the base's."""
-    return adapter if adapter and adapter.file("tokenizer_config.json") else base
+    if adapter and adapter.file("tokenizer_config.json"):
+        return adapter
+    return base
 
 
 def context_length(config: Any) -> int:

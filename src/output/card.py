@@ -18,36 +18,30 @@ from src.data.template import TRIAL_TOOL
 from src.files import public_name
 from src.model.loading import DEQUANTIZED, model_class, quantization_method
 from src.model.sources import Source
-from src.options import Options
+from src.options import ModelOptions, Options
 from src.output.report import indented
 
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")  # as configs name it
+VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what its --max-lora-rank takes
+UNSERVED_SETTINGS = ("modules_to_save", "target_parameters", "trainable_token_indices", "use_dora")  # of an adapter
 
 
 def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, str], *, scores: bool) -> str:
     """From the imports to an answer, or to a reward model's score. `names` are the base's and the result's."""
-    model, (base_name, result) = options.model, names
+    base_name, result = names
     classifies = scores and type(base.whole_config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     kind = "AutoModelForSequenceClassification" if classifies else model_class(base.whole_config).__name__
-    arguments = f'dtype="{model.dtype}", device_map="auto"'
+    quantization = quantization_code(options.model, base)
+    arguments = f'dtype="{options.model.dtype}", device_map="auto"'
     if classifies:
         arguments += ", num_labels=1"
-    if model.trust_remote_code:
+    if options.model.trust_remote_code:
         arguments += ", trust_remote_code=True"
-    lines, stored = ["import peft, torch, transformers"], quantization_method(base.config)
-    if stored in DEQUANTIZED:
-        arguments += f", quantization_config=transformers.{DEQUANTIZED[stored]}(dequantize=True)"
-    elif model.quantize == "nf4" and not stored:
-        if any(getattr(base.config, name, None) for name in EXPERT_COUNTS):
-            lines.append(
-                "# The experts were in NF4 too. transformers holds them unquantized, which takes far more memory."
-            )
-        lines.append(
-            'nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", '
-            f'bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype="{model.dtype}")'
-        )
-        arguments += ", quantization_config=nf4"
-    if model.full_finetune:
+    if quantization.config:
+        arguments += f", quantization_config={quantization.config}"
+
+    lines = ["import peft, torch, transformers", *quantization.lines]
+    if options.model.full_finetune:
         lines.append(f"model = transformers.{kind}.from_pretrained({result!r}, {arguments})")
     else:
         revision = f", revision={base.commit!r}" if base.commit else ""
@@ -59,11 +53,41 @@ def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, s
             lines.append(f"base.score = {head}")
         lines.append(f"model = peft.PeftModel.from_pretrained(base, {result!r})")
     lines.append(f"tokenizer = transformers.AutoTokenizer.from_pretrained({result!r})")
+    lines += usage_lines(chat, scores=scores, classifies=classifies)
+    return indented("\n".join(lines))
+
+
+class QuantizationCode(NamedTuple):
+    lines: list[str]  # that come before the model is loaded
+    config: str  # the expression for its `quantization_config`, if it needs one
+
+
+def quantization_code(model: ModelOptions, base: Source) -> QuantizationCode:
+    """That which holds the base as training held it."""
+    stored = quantization_method(base.config)
+    if stored in DEQUANTIZED:
+        return QuantizationCode([], f"transformers.{DEQUANTIZED[stored]}(dequantize=True)")
+    if stored or model.quantize != "nf4":
+        return QuantizationCode([], "")
+    lines = []
+    if any(getattr(base.config, name, None) for name in EXPERT_COUNTS):
+        lines.append("# The experts were in NF4 too. transformers holds them unquantized, which takes far more memory.")
+    lines.append(
+        'nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", '
+        f'bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype="{model.dtype}")'
+    )
+    return QuantizationCode(lines, "nf4")
+
+
+def usage_lines(chat: Chat, *, scores: bool, classifies: bool) -> list[str]:
     turns = [message("user", "Hello!")]
     if scores:
         turns.append(message("assistant", "Hi!"))
-    call = f".apply_chat_template({turns}, add_generation_prompt={not scores}" if chat.templated else '("Hello!"'
-    lines.append(f'inputs = tokenizer{call}, return_tensors="pt").to(model.device)')
+    if chat.templated:
+        call = f'tokenizer.apply_chat_template({turns}, add_generation_prompt={not scores}, return_tensors="pt")'
+    else:
+        call = 'tokenizer("Hello!", return_tensors="pt")'
+    lines = [f"inputs = {call}.to(model.device)"]
     if classifies:
         lines.append("print(model(**inputs).logits.item())")
     elif scores:
@@ -71,7 +95,7 @@ def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, s
     else:
         lines.append("output = model.generate(**inputs, max_new_tokens=64)")
         lines.append('print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))')
-    return indented("\n".join(lines))
+    return lines
 
 
 class ParserFlags(NamedTuple):
@@ -105,47 +129,55 @@ def whole_model_commands(folder: str, parsers: ParserFlags) -> list[str]:
     ]
 
 
+def adapter_commands(output: Path, folder: str, base: str, rank: int, parsers: ParserFlags) -> list[str]:
+    """`folder` is the user's copy of `output`."""
+    max_rank = next((allowed for allowed in VLLM_LORA_RANKS if allowed >= rank), rank)
+    template = template_file = ""
+    if (output / "chat_template.jinja").exists():
+        template = f" --chat-template {folder}/chat_template.jinja"
+        template_file = f" --chat-template-file {folder}/chat_template.jinja"
+    return [
+        f"vllm serve {base} --enable-lora --lora-modules trained={folder} --max-lora-rank {max_rank} "
+        f"--generation-config {folder}{template}{parsers.vllm}",
+        f"python -m sglang.launch_server --model-path {base} --lora-paths trained={folder}{template}{parsers.sglang}",
+        "python convert_hf_to_gguf.py BASE_FOLDER --outtype bf16 --outfile base.gguf",
+        f"python convert_lora_to_gguf.py {folder} --base BASE_FOLDER --outtype f32 --outfile lora.gguf",
+        f"llama-server -m base.gguf --lora lora.gguf{parsers.llama_cpp}{template_file}",
+    ]
+
+
 def serving_section(output: Path, base: str, repository: str | None, parsers: ParserFlags) -> str:
     """The card's commands for vLLM, SGLang and llama.cpp."""
-    template_file = output / "chat_template.jinja"
-    name = Path(repository or output.resolve()).name
-    folder, base = shlex.quote(name), shlex.quote(base)
-    commands = [f"hf download {shlex.quote(repository)} --local-dir {folder}"] if repository else []
-    note = ""
-    if (output / "adapter_config.json").exists():
-        config = json.loads((output / "adapter_config.json").read_text())
-        rank = next((rank for rank in (8, 16, 32, 64, 128, 256, 320, 512) if rank >= config["r"]), config["r"])
-        template = f" --chat-template {folder}/chat_template.jinja" if template_file.exists() else ""
-        commands += [
-            f"vllm serve {base} --enable-lora --lora-modules trained={folder} --max-lora-rank {rank} "
-            f"--generation-config {folder}{template}{parsers.vllm}",
-            f"python -m sglang.launch_server --model-path {base} --lora-paths trained={folder}"
-            f"{template}{parsers.sglang}",
-            "python convert_hf_to_gguf.py BASE_FOLDER --outtype bf16 --outfile base.gguf",
-            f"python convert_lora_to_gguf.py {folder} --base BASE_FOLDER --outtype f32 --outfile lora.gguf",
-            f"llama-server -m base.gguf --lora lora.gguf{parsers.llama_cpp}"
-            + template.replace("-template ", "-template-file ", 1),
-        ]
-        stops = json.loads((output / "generation_config.json").read_text())["eos_token_id"]
-        note = (
-            "\nAsk vLLM for the model `trained`, and SGLang for the base's name followed by `:trained`, with "
-            f"`stop_token_ids` {stops}. Any other name gives the base.\n"
-        )
-        if "lm_head" in config["target_modules"] or any(
-            config[key] for key in ("modules_to_save", "target_parameters", "trainable_token_indices", "use_dora")
-        ):
-            commands = whole_model_commands(f"{folder}/merged", parsers)
-            note = "\nServers apply only part of such an adapter. Serve the folder that --merge writes.\n"
-    else:
-        commands += whole_model_commands(folder, parsers)
+    folder = shlex.quote(Path(repository or output.resolve()).name)
+    download = []
+    if repository:
+        download.append(f"hf download {shlex.quote(repository)} --local-dir {folder}")
+    if not (output / "adapter_config.json").exists():
+        return serving_text(download + whole_model_commands(folder, parsers))
+
+    config = json.loads((output / "adapter_config.json").read_text())
+    if "lm_head" in config["target_modules"] or any(config[key] for key in UNSERVED_SETTINGS):
+        note = "\nServers apply only part of such an adapter. Serve the folder that --merge writes.\n"
+        return serving_text(whole_model_commands(f"{folder}/merged", parsers)) + note
+    stops = json.loads((output / "generation_config.json").read_text())["eos_token_id"]
+    note = (
+        "\nAsk vLLM for the model `trained`, and SGLang for the base's name followed by `:trained`, with "
+        f"`stop_token_ids` {stops}. Any other name gives the base.\n"
+    )
+    return serving_text(download + adapter_commands(output, folder, shlex.quote(base), config["r"], parsers)) + note
+
+
+def serving_text(commands: list[str]) -> str:
     lines = "\n".join(commands).splitlines()
-    return "\n## Serving\n\n" + "".join(f"    {line}\n" for line in lines) + note
+    return "\n## Serving\n\n" + "".join(f"    {line}\n" for line in lines)
 
 
 def model_card(
     options: Options, base: Source, chat: Chat, output: Path, sections: Mapping[str, Mapping[str, Any]]
 ) -> str:
-    name, repository, scores = public_name(base.name), options.output.hub_repo, options.recipe == "reward"
+    name = public_name(base.name)
+    repository = options.output.hub_repo
+    scores = options.recipe == "reward"
     header = huggingface_hub.ModelCardData(
         base_model=name if base.commit else None,
         datasets=list(filter(is_hub_name, options.data.data)) or None,
@@ -154,9 +186,11 @@ def model_card(
     )
     text = f"---\n{header.to_yaml()}\n---\n\n# Trained with alignkit ({options.recipe})\n\n"
     text += loading_code(options, base, chat, (name, repository or output.resolve().name), scores=scores)
-    text += "" if scores else serving_section(output, name, repository, parser_flags(chat))
+    if not scores:
+        text += serving_section(output, name, repository, parser_flags(chat))
     data = {"data": [source if is_hub_name(source) else Path(source).name for source in options.data.data]}
     versions = {library: importlib.metadata.version(library) for library in ("torch", "transformers", "peft")}
     for title, values in {"Data": data, **sections, "Versions": versions}.items():
-        text += f"\n## {title}\n\n" + indented("\n".join(f"{key}: {json.dumps(item)}" for key, item in values.items()))
+        lines = [f"{key}: {json.dumps(value)}" for key, value in values.items()]
+        text += f"\n## {title}\n\n" + indented("\n".join(lines))
     return text

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub
 
@@ -13,11 +12,13 @@ from src.files import public_name
 from src.options import Options, OutputOptions
 
 # A whole model is written with all side files of its base, whose folder may hold the user's own.
-MODEL_FILES = (
-    r"(adapter_|generation_|reward_|\w*processor_)?config\.json|.*\.(safetensors|index\.json|jinja|model|tiktoken)"
-)
-MODEL_FILES += r"|(tokenizer|vocab|merges|added_tokens|special_tokens|tekken|chat_template|LICENSE|NOTICE).*"
-MODEL_FILES += r"|(modeling|configuration|tokenization|processing)_\w+\.py"
+CONFIG_FILES = r"(adapter_|generation_|reward_|\w*processor_)?config\.json"
+WEIGHT_FILES = r".*\.(safetensors|index\.json)"
+TOKENIZER_FILES = r"(tokenizer|vocab|merges|added_tokens|special_tokens|tekken).*|.*\.(model|tiktoken)"
+TEMPLATE_FILES = r"chat_template.*|.*\.jinja"
+LICENCE_FILES = r"(LICENSE|NOTICE).*"
+CODE_FILES = r"(modeling|configuration|tokenization|processing)_\w+\.py"
+MODEL_FILES = "|".join([CONFIG_FILES, WEIGHT_FILES, TOKENIZER_FILES, TEMPLATE_FILES, LICENCE_FILES, CODE_FILES])
 
 
 def create_repository(options: OutputOptions) -> str:
@@ -36,19 +37,25 @@ def create_repository(options: OutputOptions) -> str:
     return name
 
 
+def content_to_upload(path: Path, output: Path, options: Options) -> Path | bytes:
+    """A file that names a local folder names its counterpart on the Hub instead."""
+    if path.name == "adapter_config.json":
+        config = json.loads(path.read_text()) | {"base_model_name_or_path": public_name(options.model.base)}
+        return json.dumps(config, indent=2).encode()
+    if path.name == "README.md":  # of a run that finished without --hub-repo, it loads the folder
+        call = r"from_pretrained\((?:base, )?"
+        folder = re.escape(repr(output.resolve().name))
+        return re.sub(f"({call}){folder}", rf"\1{options.output.hub_repo!r}", path.read_text("utf-8")).encode()
+    return path
+
+
 def upload(output: Path, names: Sequence[str], options: Options) -> None:
     """The model, the tokenizer and the card, in one commit. Checkpoints, metrics, rollouts and samples stay here."""
     paths = [output / name for name in names if re.fullmatch(MODEL_FILES, name)]
     operations = []
     try:
         for path in (*paths, output / "README.md"):
-            content: Any = path
-            if path.name == "adapter_config.json":
-                config = json.loads(path.read_text()) | {"base_model_name_or_path": public_name(options.model.base)}
-                content = json.dumps(config, indent=2).encode()
-            elif path.name == "README.md":  # of a run that finished without --hub-repo, it loads the folder
-                loading = rf"(from_pretrained\((?:base, )?){re.escape(repr(output.resolve().name))}"
-                content = re.sub(loading, rf"\1{options.output.hub_repo!r}", path.read_text("utf-8")).encode()
+            content = content_to_upload(path, output, options)
             operations.append(huggingface_hub.CommitOperationAdd(path.relative_to(output).as_posix(), content))
         huggingface_hub.HfApi().create_commit(
             str(options.output.hub_repo), operations, commit_message="Add the trained model"

@@ -34,8 +34,9 @@ NOT_COPIED = (
 
 
 def check_mergeable(start: Start) -> None:
-    stored, adapter = quantization_method(start.base.config), start.adapter
-    on_experts = adapter and any("experts" in name for name in adapter.config.target_parameters or [])
+    stored = quantization_method(start.base.config)
+    adapter = start.adapter
+    on_experts = adapter is not None and adapter.is_on_experts
     if stored and (stored != "mxfp4" or on_experts):  # MXFP4 covers only the experts
         raise UserError(f"--merge needs an unquantized --base: merging into {stored} weights rounds an adapter away.")
     if adapter and adapter.config.layer_replication:
@@ -59,7 +60,8 @@ def copy_side_files(base: Source, source: Path, folder: Path) -> None:
             huggingface_hub.snapshot_download(base.name, revision=base.commit, ignore_patterns=[*NOT_COPIED, "*/*"])
     for path in (*source.iterdir(), *source.glob("additional_chat_templates/*")):
         if path.is_file() and not any(fnmatch.fnmatch(path.name, pattern) for pattern in NOT_COPIED):
-            (target := folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
+            target = folder / path.relative_to(source)
+            target.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, target)
 
 
@@ -68,24 +70,29 @@ def write_model(changes: dict[str, Change], folder: Path, base: Source, chat: Ch
     stored = StoredWeights(base)
     folder.mkdir(exist_ok=True)
     copy_side_files(base, stored.shards[0].parent, folder)
-    if write_weights(stored, changes, folder, seed):
+    is_untied = write_weights(stored, changes, folder, seed)
+    if is_untied:
         config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
         for part in (config, config.get("text_config", {})):
             part["tie_word_embeddings"] = False
         write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", generation_settings(base, chat))
 
-    ours, theirs = chat.tokenizer, base.tokenizer()
-    if any(getattr(ours, name) != getattr(theirs, name) for name in ("chat_template", "eos_token", "vocab")):
-        for stale in ("chat_template.json", "chat_template.jinja", "special_tokens_map.json"):
-            discard(folder / stale)
-        discard(folder / "additional_chat_templates")
-        ours = copy.deepcopy(ours)
-        if chat.templated and "eos_token" not in str(
-            ours.chat_template
-        ):  # llama.cpp takes its stop token from the tokenizer
-            ours.eos_token = min(chat.endings, key=f"{chat.end_of_turn}{ours.eos_token}{chat.end_of_call}".index)
-        ours.save_pretrained(folder)
+    of_base = base.tokenizer()
+    if any(getattr(chat.tokenizer, name) != getattr(of_base, name) for name in ("chat_template", "eos_token", "vocab")):
+        replace_tokenizer(folder, chat)
+
+
+def replace_tokenizer(folder: Path, chat: Chat) -> None:
+    for stale in ("chat_template.json", "chat_template.jinja", "special_tokens_map.json", "additional_chat_templates"):
+        discard(folder / stale)
+    tokenizer = copy.deepcopy(chat.tokenizer)
+    # llama.cpp takes its stop token from the tokenizer, so the end of turn becomes the EOS, unless the template
+    # would then write other text.
+    if chat.templated and "eos_token" not in str(tokenizer.chat_template):
+        by_preference = f"{chat.end_of_turn}{tokenizer.eos_token}{chat.end_of_call}"
+        tokenizer.eos_token = min(chat.endings, key=by_preference.index)
+    tokenizer.save_pretrained(folder)
 
 
 def merged_weight(layer: Any, attribute: str, weight: Tensor) -> Tensor:
@@ -94,7 +101,8 @@ def merged_weight(layer: Any, attribute: str, weight: Tensor) -> Tensor:
     empty = dict(parameters)
     for name, shaped in empty.items():
         if shaped is not None:
-            parameters[name] = nn.Parameter(weight if name == attribute else torch.zeros(shaped.shape), False)
+            lent = weight if name == attribute else torch.zeros(shaped.shape)
+            parameters[name] = nn.Parameter(lent, requires_grad=False)
     layer.merged_adapters = []
     with torch.no_grad():
         layer.merge(adapter_names=["result"])
@@ -104,7 +112,12 @@ def merged_weight(layer: Any, attribute: str, weight: Tensor) -> Tensor:
 
 
 def replacing(weights: dict[str, Tensor]) -> dict[str, Change]:
-    return {name: functools.partial(lambda new, _: new.detach().cpu().float(), new) for name, new in weights.items()}
+    """Changes that put these weights in the place of the base's."""
+
+    def replacement(new: Tensor) -> Change:
+        return lambda _old: new.detach().cpu().float()
+
+    return {name: replacement(new) for name, new in weights.items()}
 
 
 def merge(adapter: Adapter, folder: Path, base: Source, chat: Chat, seed: int) -> None:
@@ -112,7 +125,7 @@ def merge(adapter: Adapter, folder: Path, base: Source, chat: Chat, seed: int) -
     Adapters(model).load("result", adapter, train=False)
     changes: dict[str, Change] = {}
     for path, layer in model.named_modules():
-        path = re.sub(r"\.(base_layer|token_adapter)", "", path)
+        path = re.sub(r"\.(base_layer|token_adapter)", "", path)  # without the levels that PEFT has added
         if isinstance(layer, BaseTunerLayer):
             attributes = [getattr(layer, "parameter_name", "weight")]
             if getattr(layer, "lora_bias", {}).get("result"):

@@ -25,14 +25,19 @@ def export_adapter(role: Role, base: Source, seed: int) -> Adapter:
     for key, weight in adapter.weights.items():
         if ".lora_" not in key and weight.dtype == torch.float32 and dtype in (torch.bfloat16, torch.float16):
             adapter.weights[key] = round_without_bias(weight, dtype, seed, key).float()
-    return adapter.with_head(role.head.weight.detach().cpu()) if role.head else adapter
+    if role.head:
+        return adapter.with_head(role.head.weight.detach().cpu())
+    return adapter
 
 
 def export_result(role: Role, base: Source, chat: Chat, seed: int, files: Mapping[str, Any]) -> Callable[[Path], None]:
     """All processes take part in gathering the weights. Returns what writes them, and further JSON `files`."""
     if not role.adapters:
-        gathered = ((name, whole(weight)) for name, weight in text_weights(role.network.model).items())
-        weights = {name: weight for name, weight in gathered if is_main_process()}
+        weights = {}
+        for name, shard in text_weights(role.network.model).items():
+            weight = whole(shard)
+            if is_main_process():
+                weights[name] = weight
         return lambda folder: write_model(replacing(weights), folder, base, chat, seed)
     adapter = export_adapter(role, base, seed)
 

@@ -14,6 +14,8 @@ LARGE_FALL = 0.2  # of the held-out loss, which shows that the model moved where
 ENOUGH_HELD_OUT = 10  # examples
 OVERFITTED = 0.7  # a training loss below this share of the held-out loss comes from learning by heart
 LEAST_FALL = 0.1  # of the training loss, where nothing is held out
+CLEAR_ERRORS = 2  # a change of more standard errors than this is unlikely to be chance
+AGREEING_GAIN = 0.5  # of the training reward's rise. A held-out gain that may be this large agrees with it
 RATE_CHANGE = 4  # what the advice multiplies or divides the rate by
 HARM_RATE_CHANGE = 10  # where no evaluation beat the start
 LOWER_RATE = "a lower rate"  # as advice; the verdict puts the flag in its place
@@ -38,7 +40,9 @@ class Trend(NamedTuple):
         values = [line[name] for line in history if name in line] or [0.0]
         quarter = math.ceil(len(values) / 4)
         first, last = values[:quarter], values[-quarter:]
-        error = math.sqrt((np.var(first) + np.var(last)) / (quarter - 1)) if quarter > 1 else math.inf
+        error = math.inf
+        if quarter > 1:
+            error = math.sqrt((np.var(first) + np.var(last)) / (quarter - 1))
         return Trend(float(np.mean(first)), float(np.mean(last)), error)
 
 
@@ -61,7 +65,7 @@ class Verdict(NamedTuple):
     held_out: HeldOut | None
     distance: float  # of the last step from the start, in nats
     rate: float | None  # None where nothing was trained
-    is_measured: bool = False  # the rate, which is then as high as is safe
+    is_measured: bool = False  # whether the rate came from trials, and so is as high as is safe
     damage: Sequence[Finding] = ()
     lacks: str = ""  # what the steps lacked, if they had nothing to learn from
 
@@ -104,7 +108,8 @@ class Verdict(NamedTuple):
         return remarks
 
     def evidence(self) -> str:
-        trend, held_out = self.trend, self.held_out
+        trend = self.trend
+        held_out = self.held_out
         training = f"the training {self.metric} went from {trend.first:.3f} to {trend.last:.3f}"
         if not held_out:
             return f"{training}, with nothing held out"
@@ -121,7 +126,7 @@ class Verdict(NamedTuple):
 
     @property
     def is_the_start(self) -> bool:
-        return self.result_step == 0 < self.last_step
+        return self.result_step == 0 and self.last_step > 0
 
     @property
     def has_done_harm(self) -> bool:
@@ -142,17 +147,20 @@ class Verdict(NamedTuple):
 
     @property
     def has_learned(self) -> bool:
-        trend, held_out = self.trend, self.held_out
+        trend = self.trend
+        held_out = self.held_out
         if held_out and held_out.has_improved:
             return True
         if self.metric == "loss":
             return not held_out and trend.last < (1 - LEAST_FALL) * trend.first
         # A few held-out prompts prove little alone, so a clear rise in training counts where they agree with it.
         rise = trend.last - trend.first
+        is_clear = rise > CLEAR_ERRORS * trend.error
         if not held_out:
-            return rise > 2 * trend.error
+            return is_clear
         gain = held_out.result - held_out.start
-        return rise > 2 * trend.error and gain > 0 and gain + 2 * held_out.error >= rise / 2
+        agrees = gain > 0 and gain + CLEAR_ERRORS * held_out.error >= AGREEING_GAIN * rise
+        return is_clear and agrees
 
     @property
     def has_overfitted(self) -> bool:
@@ -184,6 +192,7 @@ class Verdict(NamedTuple):
 LOST_VARIETY = 0.05  # of the entropy
 SHORT_RESPONSE = 16  # tokens. A short one may well be sure of itself
 ONE_RESPONSE = 0.9  # of the episodes
+COLLAPSE_FACTOR = 1.5  # an early share within this factor of ONE_RESPONSE was high before any training
 MORE_CUT_OFF = 0.4  # of the episodes
 
 
@@ -194,7 +203,8 @@ def rollout_damage(history: History) -> list[Finding]:
     commonest = Trend.of(history, "commonest_share")
     cut_off = Trend.of(history, "cut_off")
     findings = []
-    if commonest.last > ONE_RESPONSE > 1.5 * commonest.first:
+    began_varied = COLLAPSE_FACTOR * commonest.first < ONE_RESPONSE
+    if began_varied and commonest.last > ONE_RESPONSE:
         findings.append(Finding(f"{commonest.last:.0%} of the late episodes are one response, whatever the prompt"))
     elif entropy.last < LOST_VARIETY * entropy.first and length.last > SHORT_RESPONSE:
         findings.append(

@@ -6,7 +6,7 @@ import itertools
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import safetensors.torch
@@ -21,6 +21,8 @@ from src.model.loading import empty_model
 from src.model.sources import Source
 
 Change = Callable[[Tensor], Tensor]  # from a weight of the base to the trained one, in fp32
+ROUNDING_CHUNK = 2**22  # numbers at a time, which bounds the temporary tensors
+OPEN_SHARDS = 2  # a group's tensors may lie on both sides of a shard's end
 
 
 def round_without_bias(weight: Tensor, dtype: torch.dtype, seed: int, name: str) -> Tensor:
@@ -28,39 +30,61 @@ def round_without_bias(weight: Tensor, dtype: torch.dtype, seed: int, name: str)
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
     exact = weight.detach().cpu().contiguous()
     rounded = exact.to(dtype, copy=True)
-    for part, near in zip(exact.view(-1).split(2**22), rounded.view(-1).split(2**22), strict=True):
+    for part, near in zip(exact.view(-1).split(ROUNDING_CHUNK), rounded.view(-1).split(ROUNDING_CHUNK), strict=True):
         error = part - near
         far = torch.nextafter(near, torch.where(error > 0, math.inf, -math.inf).to(dtype))
-        take_far = torch.rand(part.shape, generator=generator) * (far.float() - near).abs() < error.abs()
+        gap = (far.float() - near).abs()
+        take_far = torch.rand(part.shape, generator=generator) * gap < error.abs()
         near.copy_(torch.where(take_far, far, near))
     return rounded
 
 
 class StoredWeights:
-    """The base's tensors under the names in its files, which transformers renames, joins and splits as it loads."""
+    """The base's tensors under the keys in its files, which transformers renames, joins and splits as it loads.
+
+    A group is the keys that are converted together. It goes by the model's name for the result.
+    """
 
     def __init__(self, base: Source) -> None:
-        self.model, self.shards = (model := empty_model(base)), base.shards()
-        self.read = functools.lru_cache(2)(transformers.modeling_utils.load_state_dict)
+        self.model = empty_model(base)
+        self.shards = base.shards()
+        self.read = functools.lru_cache(OPEN_SHARDS)(transformers.modeling_utils.load_state_dict)
         self.shard_of: dict[str, Path] = {}
-        self.empty: dict[str, Tensor] = {}
+        self.empty: dict[str, Tensor] = {}  # every tensor, on the meta device
         for shard in self.shards:
             tensors = transformers.modeling_utils.load_state_dict(shard, map_location="meta")
             self.empty |= tensors
             self.shard_of |= dict.fromkeys(tensors, shard)
-        transforms = conversion_mapping.get_model_conversion_mapping(model)
+
+        transforms = conversion_mapping.get_model_conversion_mapping(self.model)
         renamings = [each for each in transforms if isinstance(each, core_model_loading.WeightRenaming)]
         converters = [each for each in transforms if isinstance(each, core_model_loading.WeightConverter)]
-        self.converters = {pattern: each for each in converters for pattern in each.source_patterns}
-        self.groups: dict[str, dict[str, str | None]] = defaultdict(dict)  # the keys that are converted together
-        own = model.state_dict()
+        self.converters: dict[str, core_model_loading.WeightConverter] = {}  # by pattern
+        for converter in converters:
+            self.converters |= dict.fromkeys(converter.source_patterns, converter)
+
+        # A group's keys, each with its converter's pattern, or with None if it is at most renamed.
+        self.groups: dict[str, dict[str, str | None]] = defaultdict(dict)
+        own = self.model.state_dict()
+        prefix = self.model.base_model_prefix
         for key in sorted(self.empty, key=core_model_loading.dot_natural_key):
-            name, pattern = core_model_loading.rename_source_key(
-                key, renamings, converters, model.base_model_prefix, own
-            )
-            name, pattern = (key, None) if name not in own and key in own else (name, pattern)
+            name, pattern = core_model_loading.rename_source_key(key, renamings, converters, prefix, own)
             if name in own:
                 self.groups[name][key] = pattern
+            elif key in own:
+                self.groups[key][key] = None
+
+    @property
+    def tied(self) -> dict[str, str]:
+        """From the head's name to that of the embeddings."""
+        return self.model.all_tied_weights_keys
+
+    def rounding_name(self, group: str, key: str) -> str:
+        """What seeds a tensor's rounding. Tied weights draw the same numbers, and so stay equal."""
+        embeddings = self.tied.get(group)
+        if embeddings in self.groups:
+            return next(iter(self.groups[embeddings]))
+        return key
 
     def convert(self, group: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """A group's tensors as the model holds them."""
@@ -93,36 +117,62 @@ class StoredWeights:
 
 def write_weights(stored: StoredWeights, changes: dict[str, Change], folder: Path, seed: int) -> bool:
     """The base's shards with the changes, one at a time. True if the head had to be untied from the embeddings."""
-    held = {group: stored.convert(group, stored.empty).keys() for group in stored.groups}
-    tied = stored.model.all_tied_weights_keys  # from the head's name to that of the embeddings
-    if homeless := changes.keys() - {*tied, *tied.values(), *itertools.chain(*held.values())}:
+    names_in = {group: stored.convert(group, stored.empty).keys() for group in stored.groups}
+    homeless = changes.keys() - {*stored.tied, *stored.tied.values(), *itertools.chain(*names_in.values())}
+    if homeless:
         raise UserError(f"--base: its files have no place for the trained {min(homeless)}.")
+
     index: dict[str, str] = {}
-    untied, size = False, 0
+    size = 0
+    is_untied = False
     for shard in stored.shards:
         tensors = dict(stored.read(shard))
         for group, keys in stored.groups.items():
             if tensors.keys().isdisjoint(keys):
                 continue
-            updates = stored.changed(group, changes) if held[group] & changes.keys() else {}
-            for head in (name for name in tied if tied[name] == group and {name, group} & changes.keys()):
-                (key,) = keys
-                weight = changes.get(head, torch.clone)(tensors[key].to(torch.float32, copy=True))
-                if not torch.equal(weight, updates.get(key, tensors[key].float())):
-                    untied = True
-                    if head not in stored.groups:
-                        tensors[head] = round_without_bias(weight, tensors[key].dtype, seed, key)
+            updates = stored.changed(group, changes) if names_in[group] & changes.keys() else {}
+            for head, weight in untied_heads(stored, group, changes, tensors, updates):
+                is_untied = True
+                if head not in stored.groups:  # or it is stored too, and gets its change in its own group
+                    (key,) = keys
+                    tensors[head] = round_without_bias(weight, tensors[key].dtype, seed, key)
             for key in updates.keys() & tensors.keys():
-                # Tied weights draw the same numbers, and so stay equal.
-                name = next(iter(stored.groups.get(tied.get(group, ""), [key])))
+                name = stored.rounding_name(group, key)
                 tensors[key] = round_without_bias(updates[key], tensors[key].dtype, seed, name)
-        name = shard.name.replace("pytorch_model", "model").replace(".bin", ".safetensors")
-        if shard.suffix == ".bin":  # which may hold one tensor under two names
-            tensors = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
-        safetensors.torch.save_file(tensors, folder / name, {"format": "pt"})
-        index |= dict.fromkeys(tensors, name)
+        index |= dict.fromkeys(tensors, write_shard(tensors, shard, folder))
         size += sum(tensor.nbytes for tensor in tensors.values())
         stored.read.cache_clear()
     if set(index.values()) != {"model.safetensors"}:
         write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": index})
-    return untied
+    return is_untied
+
+
+def untied_heads(
+    stored: StoredWeights,
+    group: str,
+    changes: dict[str, Change],
+    tensors: dict[str, Tensor],
+    updates: dict[str, Tensor],
+) -> Iterator[tuple[str, Tensor]]:
+    """Each head that was tied to this group and now differs from it, with its weight in fp32.
+
+    `tensors` has the group as it was, and `updates` as it is now, if it has changed.
+    """
+    for head, embeddings in stored.tied.items():
+        if embeddings != group or changes.keys().isdisjoint((head, embeddings)):
+            continue
+        (key,) = stored.groups[group]
+        weight = tensors[key].to(torch.float32, copy=True)
+        if head in changes:
+            weight = changes[head](weight)
+        if not torch.equal(weight, updates.get(key, tensors[key].float())):
+            yield head, weight
+
+
+def write_shard(tensors: dict[str, Tensor], original: Path, folder: Path) -> str:
+    """As safetensors, whatever the base's shard was. Returns the file's name."""
+    name = original.name.replace("pytorch_model", "model").replace(".bin", ".safetensors")
+    if original.suffix == ".bin":  # which may hold one tensor under two names
+        tensors = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
+    safetensors.torch.save_file(tensors, folder / name, {"format": "pt"})
+    return name
