@@ -8245,7 +8245,10 @@ LENGTH_FLAGS = ("--epochs", "--max-steps")  # which a finished run may be given 
 SHARDS = "the number of shards"
 RESULT_NOTES = ("files", "steps", "result_step")  # what run.json says of the finished result
 SHARING_SECONDS = 20  # that a network file system may take to show a new file
-Settings = dict[str, Any]
+POLL_SECONDS = 0.1
+SHOWN_LOAD_ERROR = 100  # characters
+LOGGED_STEP = re.compile(rb'\{"step": (\d+)')  # with which a log's line begins
+Settings = dict[str, Any]  # the content of a run.json
 
 
 def read_settings(folder: Path) -> Settings | None:
@@ -8272,7 +8275,8 @@ def step_of(checkpoint: Path) -> int:
 
 def damage_in(checkpoint: Path) -> str | None:
     """What is wrong with a checkpoint, by the checksums that torch.save writes."""
-    if (settings := read_settings(checkpoint)) is None:
+    settings = read_settings(checkpoint)
+    if settings is None:
         return "run.json is missing or cut"
     for name in map(state_file, range(settings.get(SHARDS, 1))):
         try:
@@ -8309,7 +8313,8 @@ class RunFolder:
         """How many steps the finished run had, or 0 without one."""
         if not self.is_finished:
             return 0
-        return (read_settings(self.path) or {}).get("steps", self.saved_steps)
+        settings = read_settings(self.path) or {}
+        return settings.get("steps", self.saved_steps)
 
     @property
     def has_unfinished_steps(self) -> bool:
@@ -8322,10 +8327,19 @@ class RunFolder:
     def saved_settings(self) -> Settings | None:
         """Of the run that has got somewhere here, if one has."""
         own = read_settings(self.path)
-        newest = next(filter(None, map(read_settings, reversed(self.checkpoints()))), None)
-        if self.is_finished and own:
+        newest = self.newest_checkpoint_settings()
+        if own and self.is_finished:
             return own
-        return newest | {name: own.get(name) for name in LENGTH_FLAGS} if newest and own else newest
+        if own and newest:  # the run may have been given another length since that checkpoint
+            return newest | {name: own.get(name) for name in LENGTH_FLAGS}
+        return newest
+
+    def newest_checkpoint_settings(self) -> Settings | None:
+        for checkpoint in reversed(self.checkpoints()):
+            settings = read_settings(checkpoint)
+            if settings:
+                return settings
+        return None
 
     def check_is_ours(self) -> None:
         has_files = any(not path.name.startswith(".") for path in self.path.glob("*"))
@@ -8354,7 +8368,7 @@ class RunFolder:
         on_main(marker.touch)
         deadline = time.monotonic() + SHARING_SECONDS
         while not marker.exists() and time.monotonic() < deadline:
-            time.sleep(0.1)
+            time.sleep(POLL_SECONDS)
         is_shared = all(gather([marker.exists()]))
         on_main(marker.unlink)
         if not is_shared:
@@ -8382,7 +8396,8 @@ class RunFolder:
 
     def set_best_aside(self, step: int) -> None:
         """For a best model whose scores are not known, and that may be better than all that follow."""
-        best, aside = self.path / "best", self.path / f"best-until-{step}"
+        best = self.path / "best"
+        aside = self.path / f"best-until-{step}"
         if best.exists():
             with writing(aside):
                 put_in_place(best, aside)
@@ -8390,10 +8405,12 @@ class RunFolder:
 
     def set_damaged_aside(self) -> None:
         for folder in reversed(self.checkpoints()):
+            aside = folder.with_name(f"damaged-{folder.name}")
             with writing(folder):
-                if not (damage := damage_in(folder)):
+                damage = damage_in(folder)
+                if not damage:
                     return
-                put_in_place(folder, aside := folder.with_name(f"damaged-{folder.name}"))
+                put_in_place(folder, aside)
             say(f"{folder} is damaged: its {damage}. It is set aside as {aside.name}.")
 
     def load_state(self, checkpoint: Path, rank: int) -> dict[str, Any]:
@@ -8401,9 +8418,8 @@ class RunFolder:
             # With weights_only, a checkpoint can't run code.
             return torch.load(checkpoint / state_file(rank), map_location="cpu", weights_only=True)
         except Exception as error:
-            raise UserError(
-                f"{checkpoint} can't be read ({first_line(error)[:100]}). Remove it and run again."
-            ) from error
+            reason = first_line(error)[:SHOWN_LOAD_ERROR]
+            raise UserError(f"{checkpoint} can't be read ({reason}). Remove it and run again.") from error
 
     def save_shard(self, state: dict[str, Any], rank: int) -> None:
         write_atomically(self.path / f".{state_file(rank)}", functools.partial(save_on_host, state))
@@ -8424,14 +8440,19 @@ class RunFolder:
 
     def cut_log(self, name: str, step: int) -> None:
         """Remove the lines of later steps than `step`, which a resume will write again."""
-
-        def is_earlier(line: bytes) -> bool:
-            found = re.match(rb'\{"step": (\d+)', line)
-            return line.endswith(b"\n") and not (found and int(found[1]) > step)
-
-        if (path := self.path / name).exists():
-            with writing(path), path.open("rb+") as file:
-                file.truncate(sum(map(len, itertools.takewhile(is_earlier, file))))
+        path = self.path / name
+        if not path.exists():
+            return
+        with writing(path), path.open("rb+") as file:
+            kept_bytes = 0
+            for line in file:
+                found = LOGGED_STEP.match(line)
+                is_later = found is not None and int(found[1]) > step
+                is_cut_off = not line.endswith(b"\n")
+                if is_later or is_cut_off:
+                    break
+                kept_bytes += len(line)
+            file.truncate(kept_bytes)
 
     def append(self, name: str, lines: Iterable[dict[str, Any]], *, durable: bool = False) -> None:
         """`durable` is for a log that no checkpoint holds."""
@@ -8455,6 +8476,7 @@ FORMER_FILES = (
     *("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors", "tokenizer.json"),
     *("tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
+# From the names in a checkpoint of up to 0.3.0 to today's.
 RECIPE_STATE_NAMES = {
     "kl_coef": "kl_coef",
     "functions": "rewards_hash",
@@ -8466,7 +8488,10 @@ RECIPE_STATE_NAMES = {
 
 def unlisted_files(folder: Path) -> list[str]:
     """The result's, in a folder whose run.json doesn't name them."""
-    return [path.relative_to(folder).as_posix() for pattern in FORMER_FILES for path in folder.glob(pattern)]
+    names = []
+    for pattern in FORMER_FILES:
+        names += [path.relative_to(folder).as_posix() for path in folder.glob(pattern)]
+    return names
 
 
 def upgraded_settings(saved: Settings, options: Options, folder: Path) -> Settings:
@@ -8496,7 +8521,7 @@ def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
     if "step_size" in state:
         return state
     former = state["recipe"]
-    recipe = {name: former[key] for key, name in RECIPE_STATE_NAMES.items() if key in former}
+    recipe = {new: former[old] for old, new in RECIPE_STATE_NAMES.items() if old in former}
     recipe["judged_from"] = int(former.get("judged_from", 0))
     lowered_rate = {"peak": former["peak_rate"]} if "peak_rate" in former else {}
     no_candidates: dict[str, Any] = {"scores": {}, "best": 0, "best_weights": None}
@@ -8510,25 +8535,33 @@ def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
 
 NOTES = ("alignkit_format", "defaults", "date", "commits", "exact_prompts", *RESULT_NOTES)
 DATA_INPUTS = ("the data", "the records", "the labels")
+FOLDER_DIGITS = 8  # of the hash in a default folder's name
 
 
 def as_setting(value: Any) -> Any:
     """A flag that may repeat is its one value until it does."""
-    if isinstance(value, tuple):
-        return list(value) if len(value) > 1 else next(iter(value), None)
-    return value
+    if not isinstance(value, tuple):
+        return value
+    if len(value) > 1:
+        return list(value)
+    return value[0] if value else None
 
 
 def bearing_flags(options: Options) -> dict[str, dataclasses.Field]:
+    """Those that bear on the trained weights, and that a resume therefore can't change."""
     return {name: field for name, field in flags_of(options.groups).items() if not field.metadata["free"]}
 
 
 def settings_of(options: Options, inputs: Mapping[str, Any]) -> Settings:
-    values, names = options.values(), bearing_flags(options)
+    values = options.values()
+    names = bearing_flags(options)
     flags = {spelled(name): as_setting(values[name]) for name in names}
-    defaults = [spelled(name) for name in names if name not in options.given]
-    notes: Settings = {"defaults": defaults, "date": options.data.date, "commits": dict(options.model.commits)}
-    notes["exact_prompts"] = options.data.exact_prompts
+    notes: Settings = {
+        "defaults": [spelled(name) for name in names if name not in options.given],
+        "date": options.data.date,
+        "commits": dict(options.model.commits),
+        "exact_prompts": options.data.exact_prompts,
+    }
     return {"recipe": options.recipe, **flags, **inputs, **notes}
 
 
@@ -8546,11 +8579,12 @@ def completed(saved: Settings, options: Options, folder: RunFolder) -> Settings:
 def adopt(options: Options, saved: Settings) -> Options:
     """The options as that run had them: its defaults, its date, its commits and its split."""
     values = options.values()
-    kept = {
-        name: saved[spelled(name)]
-        for name in bearing_flags(options)
-        if spelled(name) in saved["defaults"] and name not in options.given and not isinstance(values[name], tuple)
-    }
+    kept = {}
+    for name in bearing_flags(options):
+        is_default_in_both = spelled(name) in saved["defaults"] and name not in options.given
+        may_repeat = isinstance(values[name], tuple)
+        if is_default_in_both and not may_repeat:
+            kept[name] = saved[spelled(name)]
     commits = tuple(saved.get("commits", {}).items())
     return options.replace(**kept, date=saved.get("date"), commits=commits, exact_prompts=saved["exact_prompts"])
 
@@ -8580,8 +8614,10 @@ def default_folder(options: Options, inputs: Mapping[str, Any]) -> RunFolder:
     }
     known = {name: value for name, value in inputs.items() if value is not None}
     digest = hashlib.sha256(json.dumps([chosen, known], sort_keys=True).encode()).hexdigest()
-    names = (f"outputs/{options.recipe}-{digest[start : start + 8]}" for start in range(56))
-    return next(folder for folder in map(RunFolder, map(Path, names)) if not folder.saved_settings())
+    # Where another run has the name, the next digits of the hash give a new one.
+    suffixes = (digest[start : start + FOLDER_DIGITS] for start in range(len(digest) - FOLDER_DIGITS))
+    folders = (RunFolder(Path(f"outputs/{options.recipe}-{suffix}")) for suffix in suffixes)
+    return next(folder for folder in folders if not folder.saved_settings())
 
 
 # ---- src/training/evaluation.py --------------------------------------------------------------------------------------
@@ -8590,6 +8626,7 @@ def default_folder(options: Options, inputs: Mapping[str, Any]) -> RunFolder:
 Metrics = dict[str, float]
 Weights = dict[str, Tensor]
 FEWEST_TO_COMPARE = 3  # two examples agree by chance too often
+CLEAR_GAIN_ERRORS = 2  # standard errors, which chance exceeds about one time in twenty
 
 
 class Evaluation(NamedTuple):
@@ -8621,14 +8658,16 @@ class Gain(NamedTuple):
         known = differences[~np.isnan(differences)]
         if len(known) < 2:
             return Gain(float(known.sum()), 0.0, len(known))
-        return Gain(float(known.mean()), float(known.std(ddof=1)) / math.sqrt(len(known)), len(known))
+        error = float(known.std(ddof=1)) / math.sqrt(len(known))
+        return Gain(float(known.mean()), error, len(known))
 
     @property
     def is_clear(self) -> bool:
         """Beyond two errors, and more for few examples, much as in Student's t-test."""
         if self.examples < FEWEST_TO_COMPARE:
             return False
-        return abs(self.mean) > (2 + 2 / (self.examples - 1)) * self.error
+        errors = CLEAR_GAIN_ERRORS + CLEAR_GAIN_ERRORS / (self.examples - 1)
+        return abs(self.mean) > errors * self.error
 
     @property
     def is_clear_rise(self) -> bool:
@@ -8655,7 +8694,9 @@ class Candidates:
         self.best_weights = self.start_weights
 
     def is_comparable_with(self, start_scores: list[float]) -> bool:
-        return 0 not in self.scores or not Gain.between(self.scores[0], start_scores).is_clear
+        if 0 not in self.scores:
+            return True
+        return not Gain.between(self.scores[0], start_scores).is_clear
 
     def add(self, step: int, evaluation: Evaluation, copy_weights: Callable[[], Weights]) -> None:
         self.start_weights = {}
@@ -8682,8 +8723,12 @@ class Candidates:
     def restore(self, state: dict[str, Any], copy_weights: Callable[[], Weights]) -> None:
         self.scores = state["scores"]
         self.best = state["best"]
-        if self.best:
-            self.best_weights = state["best_weights"] or copy_weights()
+        if not self.best:
+            return
+        if state["best_weights"]:
+            self.best_weights = state["best_weights"]
+        else:  # the best is the checkpoint's own step
+            self.best_weights = copy_weights()
 
 
 # ---- src/training/step_size.py ---------------------------------------------------------------------------------------
@@ -8698,14 +8743,17 @@ Trial = Callable[[float], float]  # from a learning rate to the nats by which th
 
 # Updates' noise adds up like a random walk, so a run of n updates gets a ceiling of 1 / sqrt(n) for each.
 # Beyond the upper end, the schedule's decay and the loss itself keep the noise from adding up.
-FEWEST_UPDATES, MOST_UPDATES = 8, 512
+FEWEST_UPDATES = 8
+MOST_UPDATES = 512
 # A usual update moves the predictions no more than rounding in bf16 does, so a trial magnifies it to at least this.
 TRIAL_NATS = 1.5
 TRIAL_OVER_NOISE = 3
 NOISE_TRIAL = 1e-3  # a trial this much smaller than the real one shows nothing but rounding
 MOST_NOISE = 5.0  # nats. More is an overshoot even of the smaller trial
 SATURATED = 3  # a trial this many times above its aim no longer grows with the rate, and is repeated smaller
+MOST_SHRINKING = SATURATED**2  # of the rate, from one trial to its repeat
 MOST_TRIALS = 3
+LEAST_EFFECT = 0.5  # of a trial's reading. It stands in for the effect where the noise covers that
 OVERFLOW_NATS = 100.0  # what a prediction that is no longer finite counts as
 FIRST_GUESS = 0.1  # of the highest rate
 START = 0.5  # of the rate that the first trial allows
@@ -8723,10 +8771,10 @@ class StepLimit(NamedTuple):
 
 def nats_between(before: Predictions, after: Predictions) -> float:
     """The root mean square, over the answers of all processes, of each one's largest change."""
-    changes = [
-        (new - old).abs().max().nan_to_num(OVERFLOW_NATS, OVERFLOW_NATS).item()
-        for old, new in zip(before, after, strict=True)
-    ]
+    changes = []
+    for old, new in zip(before, after, strict=True):
+        largest = (new - old).abs().max()
+        changes.append(largest.nan_to_num(nan=OVERFLOW_NATS, posinf=OVERFLOW_NATS).item())
     changes = gather(changes)
     return math.hypot(*changes) / math.sqrt(max(len(changes), 1))
 
@@ -8747,7 +8795,8 @@ class StepSize:
         self.highest = highest
         self.limit = limit
         self.planned_updates = updates
-        self.ceiling = limit.nats / math.sqrt(min(max(updates, FEWEST_UPDATES), MOST_UPDATES))
+        counted_updates = min(max(updates, FEWEST_UPDATES), MOST_UPDATES)
+        self.ceiling = limit.nats / math.sqrt(counted_updates)
         self.now = RateState(peak=fixed or FIRST_GUESS * highest)
 
     def after_update(self, signal: float, start_trials: Callable[[], Trial]) -> None:
@@ -8770,8 +8819,10 @@ class StepSize:
             now.peak = min(allowed, self.limit.growth * now.peak)
 
     def is_trial_due(self) -> bool:
-        updates, interval = self.now.updates, self.limit.interval
-        is_early = updates < interval and updates.bit_count() == 1
+        updates = self.now.updates
+        interval = self.limit.interval
+        is_power_of_two = updates.bit_count() == 1
+        is_early = updates < interval and is_power_of_two
         is_on_schedule = is_early or updates % interval == 0
         return updates == 1 or (is_on_schedule and updates <= LAST_TRIAL * self.planned_updates)
 
@@ -8787,12 +8838,13 @@ class StepSize:
             aim = max(aim, TRIAL_OVER_NOISE * now.noise)
             if nats <= SATURATED * aim:
                 break
-            rate /= min(nats / aim, SATURATED**2)
+            rate /= min(nats / aim, MOST_SHRINKING)
             nats = trial(rate)
 
-        # Where the noise covers the effect, half of the reading stands in for it.
-        effect = math.sqrt(max(nats**2 - now.noise**2, nats**2 / 4))
-        return min(rate * self.ceiling / effect, self.highest) if effect else self.highest
+        effect = math.sqrt(max(nats**2 - now.noise**2, LEAST_EFFECT**2 * nats**2))
+        if not effect:
+            return self.highest
+        return min(rate * self.ceiling / effect, self.highest)
 
     def state(self) -> dict[str, Any]:
         return dataclasses.asdict(self.now)
@@ -9337,7 +9389,8 @@ def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
             return list(map(public, value))
         return public_name(value) if isinstance(value, str) else value
 
-    return {name: public(value) for name, value in settings.items() if name.startswith("--") and value is not None}
+    flags = {name: value for name, value in settings.items() if name.startswith("--")}
+    return {name: public(value) for name, value in flags.items() if value is not None}
 
 
 def start_tracker(
@@ -9345,16 +9398,15 @@ def start_tracker(
 ) -> Any:
     accelerate.PartialState(cpu=not torch.cuda.is_available())
     name = options.run_name or folder.name
-    tracker: Any = (
-        accelerate.tracking.WandBTracker(os.environ.get("WANDB_PROJECT", "alignkit"), name=name)
-        if options.report_to == "wandb"
-        else accelerate.tracking.TensorBoardTracker(name, folder / "tensorboard")
-    )
+    if options.report_to == "wandb":
+        tracker = accelerate.tracking.WandBTracker(os.environ.get("WANDB_PROJECT", "alignkit"), name=name)
+    else:
+        tracker = accelerate.tracking.TensorBoardTracker(name, folder / "tensorboard")
     tracker.start()
     stack.callback(tracker.finish)
-    tracker.store_init_configuration(
-        {k: str(v) if isinstance(v, list) else v for k, v in public_settings(settings).items()}
-    )
+    config = public_settings(settings)
+    lists_as_text = {flag: str(value) for flag, value in config.items() if isinstance(value, list)}
+    tracker.store_init_configuration(config | lists_as_text)  # TensorBoard takes no lists
     return tracker
 
 
@@ -9371,7 +9423,9 @@ class Progress:
         is_tracked = options.report_to != "none" and is_main_process()
         self.tracker = start_tracker(options, folder, settings, stack) if is_tracked else None
         self.bar = stack.enter_context(tqdm(total=steps, initial=len(history), disable=not shows_bars()))
-        self.steps, self.started = steps, time.monotonic() - (history[-1]["seconds"] if history else 0)
+        self.steps = steps
+        seconds_before = history[-1]["seconds"] if history else 0
+        self.started = time.monotonic() - seconds_before
 
     def seconds(self) -> float:
         return round(time.monotonic() - self.started, 3)
@@ -9379,9 +9433,8 @@ class Progress:
     def show(self, line: dict[str, float], names: Sequence[str]) -> None:
         step = int(line["step"])
         if self.tracker:
-            self.tracker.log(
-                {name: value for name, value in line.items() if name not in ("step", "seconds")}, step=step
-            )
+            metrics = {name: value for name, value in line.items() if name not in ("step", "seconds")}
+            self.tracker.log(metrics, step=step)
         summary = ", ".join(f"{name} {line[name]:.3f}" for name in names if name in line)
         self.bar.set_postfix_str(summary, refresh=False)
         self.bar.update()
@@ -9395,7 +9448,8 @@ class Progress:
 
 STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGINT", "SIGHUP")]
 GRACE_SECONDS = 5  # that a signal waits for the user's code
-LONG_SECONDS = 60
+SIGNAL_STATUS = 128  # plus the signal's number is the exit status, as in a shell
+LONG_SECONDS = 60  # after which a call of the user's may be hanging
 LONG_FACTOR = 5  # a call is very long only if it also takes this many times the longest before it
 
 
@@ -9409,7 +9463,8 @@ def give_children_default_handlers() -> None:
 
     def in_child() -> None:
         for number in STOP_SIGNALS:
-            if isinstance(getattr(signal.getsignal(number), "__self__", None), StopRequests):
+            handler_owner = getattr(signal.getsignal(number), "__self__", None)
+            if isinstance(handler_owner, StopRequests):
                 signal.signal(number, signal.SIG_DFL)
         unblock()
 
@@ -9434,12 +9489,15 @@ class StopRequests:
         give_children_default_handlers()
         with contextlib.ExitStack() as handlers:
             for number in STOP_SIGNALS:
-                if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                    handlers.callback(signal.signal, number, signal.signal(number, self.handle))
+                is_under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+                if not is_under_nohup:
+                    previous = signal.signal(number, self.handle)
+                    handlers.callback(signal.signal, number, previous)
             yield
 
-    def handle(self, number: int, _: Any) -> None:
-        is_second_interrupt = self.number == number == signal.SIGINT and not self.is_reminder
+    def handle(self, number: int, _: FrameType | None) -> None:
+        is_repeated = number == self.number and not self.is_reminder
+        is_second_interrupt = is_repeated and number == signal.SIGINT
         self.is_reminder = False
         self.number = number
         started = self.call_started
@@ -9449,7 +9507,7 @@ class StopRequests:
             self.call_started = started
             if is_saved:
                 print("Stopped inside a reward function. The steps before are saved, and the same command resumes.")
-                raise Stopped(128 + number)
+                raise Stopped(SIGNAL_STATUS + number)
         if is_second_interrupt:
             raise KeyboardInterrupt
 
@@ -9460,7 +9518,8 @@ class StopRequests:
     @contextlib.contextmanager
     def watching(self, label: str) -> Iterator[None]:
         """Around a call of the user's. It stays in the main thread, where checkers can set their own alarms."""
-        started, has_returned = time.monotonic(), threading.Event()
+        started = time.monotonic()
+        has_returned = threading.Event()
         watchdog = threading.Thread(target=self.watch, args=(label, started, has_returned), daemon=True)
         self.call_started = started
         watchdog.start()
@@ -9993,34 +10052,48 @@ def distance_between(job: Job, policy: Role, reference: Role, predict: Predict) 
 # Reward and value models: sequence classifiers, or adapters of them.
 
 REWARD_NOTES = "reward_config.json"  # how train_reward.py held its base, and the pad token that its scores skip
+ENCODER_HEAD_KEYS = (".classifier.weight", ".classifier.out_proj.weight")  # as they end
+MOST_REWARD_TOKENS = 10**7  # a tokenizer without a limit reports one too large for its own truncation
 
 
 def reward_notes(adapter: Adapter | None) -> dict[str, Any]:
-    path = adapter and adapter.source and adapter.source.file(REWARD_NOTES)
+    if not (adapter and adapter.source):
+        return {}
+    path = adapter.source.file(REWARD_NOTES)
     return json.loads(path.read_text()) if path else {}
+
+
+def read_if_adapter(name: str, flag: str, options: ModelOptions) -> Adapter | None:
+    source = Source(name, dict(options.commits).get(name), flag, trust_remote_code=False)
+    if not source.file("adapter_config.json"):
+        return None
+    return read_adapter(name, flag, options, own_base=True).without_language_head()
 
 
 class Classifier:
     """Checked before any weights load."""
 
     def __init__(self, name: str, flag: str, options: ModelOptions) -> None:
-        self.name, self.options = f"{flag} {name}", options
-        is_adapter = Source(name, dict(options.commits).get(name), flag, False).file("adapter_config.json")
-        saved = read_adapter(name, flag, options, own_base=True) if is_adapter else None
-        self.base = Source.find(
-            (saved.config.base_model_name_or_path or options.base) if saved else name, flag, options
-        )
-        self.sources = [self.base, *([saved.source] if saved and saved.source else [])]
-        saved = saved and saved.without_language_head()
-        self.adapter: Adapter | None = saved
-        self.head: Tensor | None = None
-        if saved and HEAD_KEY in saved.weights:
-            self.adapter, self.head = saved.without_head()
-        weights = saved.weights if saved else {}
-        heads = [weights[key] for key in weights if key.endswith((".classifier.weight", ".classifier.out_proj.weight"))]
-        heads += [] if self.head is None else [self.head]
+        self.name = f"{flag} {name}"
+        self.options = options
+        self.adapter = read_if_adapter(name, flag, options)
+        base_name = name
+        if self.adapter:
+            base_name = self.adapter.config.base_model_name_or_path or options.base
+        self.base = Source.find(base_name, flag, options)
+        self.sources = [self.base]
+
+        self.head: Tensor | None = None  # a decoder's, from the adapter
+        heads = []  # the adapter's of any kind, each [labels, width]
+        if self.adapter:
+            if self.adapter.source:
+                self.sources.append(self.adapter.source)
+            heads = [weight for key, weight in self.adapter.weights.items() if key.endswith(ENCODER_HEAD_KEYS)]
+            if HEAD_KEY in self.adapter.weights:
+                heads.append(self.adapter.weights[HEAD_KEY])
+                self.adapter, self.head = self.adapter.without_head()
         classes = self.base.whole_config.architectures or []
-        self.has_head = bool(heads) or any("Classif" in name or "Reward" in name for name in classes)
+        self.has_head = bool(heads) or any("Classif" in each or "Reward" in each for each in classes)
         self.config = self.base.config
         self.labels = len(heads[0]) if heads else self.config.num_labels
 
@@ -10028,8 +10101,9 @@ class Classifier:
         return tokenizer_source(self.base, self.sources[-1]).tokenizer()
 
     def label_index(self, label: str | None) -> int:
-        names = [str(name) for name in self.config.id2label.values()] if self.labels == self.config.num_labels else []
-        choices = names or [str(index) for index in range(self.labels)]
+        choices = [str(index) for index in range(self.labels)]
+        if self.labels == self.config.num_labels and self.config.id2label:
+            choices = [str(name) for name in self.config.id2label.values()]
         if label is None and self.labels == 1:
             return 0
         if label in choices:
@@ -10045,11 +10119,14 @@ class Classifier:
             model = load(may_lack=("lm_head",))
             model.set_output_embeddings(None)
             return Adapters(model), self.head
-        saved = tuple(key.removeprefix(ADAPTER_PREFIX) for key in self.adapter.weights) if self.adapter else ()
+        adapter_keys = self.adapter.weights if self.adapter else {}
+        saved = tuple(key.removeprefix(ADAPTER_PREFIX) for key in adapter_keys)
         model = load(transformers.AutoModelForSequenceClassification, may_lack=saved, num_labels=self.labels)
         score: Any = getattr(model, "score", None)
         is_plain_decoder = type(score) is nn.Linear and type(model).__module__.startswith("transformers.models.")
-        return Adapters(model), score.weight.data if is_plain_decoder and score.bias is None else None
+        if is_plain_decoder and score.bias is None:
+            return Adapters(model), score.weight.data
+        return Adapters(model), None
 
 
 class RewardInput:
@@ -10061,9 +10138,9 @@ class RewardInput:
         """Tries every prompt now: a refusal in mid-run would end it for good."""
         tokenizer.truncation_side = "left"  # too long a text keeps its response
         notes = reward_notes(adapter)
-        self.chat, self.pad = Chat(tokenizer, raw=notes.get("raw", False), date=date), notes.get("skipped_token")
-        # A tokenizer without a limit reports one too large for its own truncation.
-        self.limit = min(context_length(config), tokenizer.model_max_length, 10**7)
+        self.chat = Chat(tokenizer, raw=notes.get("raw", False), date=date)
+        self.pad = notes.get("skipped_token")
+        self.limit = min(context_length(config), tokenizer.model_max_length, MOST_REWARD_TOKENS)
         for conversation in filter(None, (item.conversation for item in items)):
             try:
                 if Chat.MARK not in self.chat.scored_text(conversation, message("assistant", Chat.MARK)):
@@ -10087,14 +10164,19 @@ def padded_scores(model: Any, label: int, memory: MemoryPlan, sequences: list[To
     """For encoders and custom heads: the classifier's own forward, on batches of similar length."""
     order = sorted(range(len(sequences)), key=lambda index: len(sequences[index]))
     pad = model.config.pad_token_id
-    is_ambiguous = pad is None or any(pad in ids for ids in sequences)
+    if pad is None or any(pad in ids for ids in sequences):  # the model couldn't tell padding from text
+        batch_size = 1
+    else:
+        longest = max(map(len, sequences), default=1)
+        batch_size = max(memory.budget // longest, 1)
     scores: dict[int, float] = {}
-    for group in chunked(order, 1 if is_ambiguous else max(memory.budget // max(map(len, sequences), default=1), 1)):
+    for group in chunked(order, batch_size):
         rows = [torch.from_numpy(sequences[index]).long() for index in group]
         ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=pad or 0)
-        mask = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
+        lengths = torch.tensor([len(row) for row in rows])
+        mask = torch.arange(ids.shape[1]) < lengths[:, None]  # [rows, tokens]
         logits = model(input_ids=ids.to(model.device), attention_mask=mask.long().to(model.device)).logits
-        scores |= zip(group, logits[:, label].tolist(), strict=True)
+        scores.update(zip(group, logits[:, label].tolist(), strict=True))
     return [scores[index] for index in range(len(sequences))]
 
 
@@ -10102,6 +10184,7 @@ def padded_scores(model: Any, label: int, memory: MemoryPlan, sequences: list[To
 # The forms in which people write reward functions, told apart by the names of their parameters.
 
 Arguments = dict[str, Any]
+SHOWN_PROMPT_END = 1000  # characters, in a message
 
 
 class Sample(NamedTuple):
@@ -10115,7 +10198,7 @@ class Sample(NamedTuple):
 
     def __str__(self) -> str:
         prompt = Chat.plain(self.conversation.prompt)
-        return f"record {self.conversation.number}.\nPrompt: {prompt[-1000:]!r}\nResponse: {self.text!r}"
+        return f"record {self.conversation.number}.\nPrompt: {prompt[-SHOWN_PROMPT_END:]!r}\nResponse: {self.text!r}"
 
 
 class Form(enum.Enum):
@@ -10135,11 +10218,11 @@ TRUTH_COLUMNS = ("ground_truth", "reward_model.ground_truth", "labels", "label",
 PROMPT_NAMES = {"prompt", "prompts", "questions"}
 RESPONSE_NAMES = {"response", "responses", "completion", "completions", "outputs", "predictions", "generations"}
 TRUTH_NAMES = {"labels", "answer", "solution", "solutions", "references", "targets", "ground_truth", "ground_truths"}
-MISPLACED = (
-    RESPONSE_NAMES | TRUTH_NAMES | {"answers", "samples"},
-    PROMPT_NAMES | TRUTH_NAMES,
-    PROMPT_NAMES | RESPONSE_NAMES | TRUTH_NAMES | {"answers"},
-)
+MISPLACED = {
+    "prompts": RESPONSE_NAMES | TRUTH_NAMES | {"answers", "samples"},
+    "responses": PROMPT_NAMES | TRUTH_NAMES,
+    "records": PROMPT_NAMES | RESPONSE_NAMES | TRUTH_NAMES | {"answers"},
+}
 VERL_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
 KEYWORDS = {
     Form.TRL: (*TRL_KEYWORDS, FINAL_ANSWERS),
@@ -10168,7 +10251,8 @@ class Signature:
         if "queries" in names and names & {"prompts", "labels"}:
             return Form.OPENRLHF
         # TRL's form starts with its responses, or names them and takes any keyword.
-        telling = self.names if self.takes_any_name and "records" not in names else self.names[:1]
+        may_be_anywhere = self.takes_any_name and "records" not in names
+        telling = self.names if may_be_anywhere else self.names[:1]
         if {"completions", "completion_ids"}.intersection(telling):
             return Form.TRL
         first_three = self.positional[:3]
@@ -10182,26 +10266,28 @@ class Signature:
 
     def check(self, label: str, columns: Collection[str]) -> None:
         """Refuses a function that would get other things than its names say, or no response at all."""
-        form = self.form(columns)
         try:
-            if form == Form.OURS:
-                self.whole.bind("prompts", "responses", "records")
-                for name, misplaced in zip(self.positional, MISPLACED, strict=False):
-                    if name in misplaced:
-                        raise TypeError(f"it would get something else as {name!r}")
-            elif form == Form.TRL:
-                self.whole.bind(**self.taken(dict.fromkeys([*KEYWORDS[form], *columns])))
-                if not self.taken(dict.fromkeys(["completions", "completion_ids", FINAL_ANSWERS])):
-                    raise TypeError("none of them takes the responses")
-            else:
-                own_names = set(self.names).intersection(VERL_RESPONSE_NAMES)
-                self.whole.bind(**self.taken(dict.fromkeys([*KEYWORDS[form], *own_names])))
+            self.try_binding(self.form(columns), columns)
         except TypeError as error:
             forms = "".join(f"\n  {each.value}" for each in Form)
             raise UserError(
                 f"{label}: its parameters ({', '.join(self.names)}) fit no form: {error}. To give a column the name of "
                 f"a parameter, pass --columns NAME=COLUMN. The forms are:{forms}"
             ) from error
+
+    def try_binding(self, form: Form, columns: Collection[str]) -> None:
+        """Raises a TypeError that says what doesn't fit."""
+        if form == Form.OURS:
+            self.whole.bind("prompts", "responses", "records")
+            for name, misplaced in zip(self.positional, MISPLACED.values(), strict=False):
+                if name in misplaced:
+                    raise TypeError(f"it would get something else as {name!r}")
+            return
+        further = columns if form == Form.TRL else set(self.names).intersection(VERL_RESPONSE_NAMES)
+        taken = self.taken(dict.fromkeys([*KEYWORDS[form], *further]))
+        self.whole.bind(**taken)
+        if form == Form.TRL and taken.keys().isdisjoint(("completions", "completion_ids", FINAL_ANSWERS)):
+            raise TypeError("none of them takes the responses")
 
 
 def truth_of(record: Record) -> Any:
@@ -10219,12 +10305,12 @@ def plain_prompt(conversation: Conversation) -> str:
     return Chat.plain(conversation.prompt) + conversation.prefill
 
 
-def trl_arguments(samples: Sequence[Sample], progress: Any, *, as_messages: bool) -> Arguments:
+def trl_arguments(samples: Sequence[Sample], trainer_state: object, *, as_messages: bool) -> Arguments:
     conversations = [sample.conversation for sample in samples]
     records = [conversation.record for conversation in conversations]
-    arguments: Arguments = {
-        name: [record.get(name) for record in records] for name in set().union(*records) - {"prompt"}
-    }
+    arguments: Arguments = {}
+    for column in set().union(*records) - {"prompt"}:
+        arguments[column] = [record.get(column) for record in records]
     if as_messages:
         arguments["prompts"] = [conversation.prompt_with_prefill() for conversation in conversations]
         arguments["completions"] = [[message("assistant", sample.text)] for sample in samples]
@@ -10233,7 +10319,7 @@ def trl_arguments(samples: Sequence[Sample], progress: Any, *, as_messages: bool
         arguments["completions"] = [sample.text for sample in samples]
     return arguments | {
         "completion_ids": [sample.ids.tolist() for sample in samples],
-        "trainer_state": progress,
+        "trainer_state": trainer_state,
         "log_extra": lambda *_, **__: None,
         "log_metric": lambda *_, **__: None,
     }
@@ -10274,7 +10360,7 @@ class UserCode:
         self.location = location
         self.file = Path(location).resolve() if Path(location).is_file() else None
         self.directory = os.getcwd()
-        self.their_common: Any = None
+        self.their_common: types.ModuleType | None = None
         self.module: types.ModuleType | None = None
 
     @property
@@ -10283,7 +10369,9 @@ class UserCode:
             return True
         names = self.location.split(".")
         is_module_name = all(name.isidentifier() for name in names) and names[-1] != "py"
-        return is_module_name and (bool(importlib.util.find_spec(names[0])) or bool(beside(Path(), names[0])))
+        if not is_module_name:
+            return False
+        return bool(importlib.util.find_spec(names[0]) or beside(Path(), names[0]))
 
     @functools.cached_property
     def has_own_common(self) -> bool:
@@ -10325,7 +10413,8 @@ class UserCode:
         if not self.file or not self.has_own_common:
             yield
             return
-        ours, folder = sys.modules.pop(OWN_MODULE), str(self.file.parent)
+        folder = str(self.file.parent)
+        ours = sys.modules.pop(OWN_MODULE)
         if self.their_common:
             sys.modules[OWN_MODULE] = self.their_common
         sys.path.insert(0, folder)
@@ -10358,10 +10447,11 @@ def beside(folder: Path, name: str) -> list[Path]:
 def module_name(file: Path) -> str:
     """The file's own name, unless that would hide another module."""
     name = file.stem
+    origin = None
     if name in sys.modules:
         origin = getattr(sys.modules[name], "__file__", None)
-    else:
-        origin = getattr(importlib.util.find_spec(name), "origin", None) if name.isidentifier() else None
+    elif name.isidentifier():
+        origin = getattr(importlib.util.find_spec(name), "origin", None)
     if origin and Path(origin).resolve() == file:
         return name
     return "reward" + re.sub(r"\W", "_", str(file))
@@ -10371,7 +10461,9 @@ def module_name(file: Path) -> str:
 # Calling a user's reward function, and checking what it gives.
 
 LARGEST_REWARD = 1e12  # its square, summed over a batch, is still finite in fp32
+# The errors of a function that is given strings and takes them for messages.
 WANTED_MESSAGES = "string indices must be|string index out of range|'str' object has no attribute 'get'"
+SHOWN_RETURN_VALUE = 200  # characters, in a message
 
 
 @functools.cache
@@ -10387,7 +10479,7 @@ class RewardFunction:
         self.name = name
         self.label = f"--reward-function {code.location}:{name}" if code.location else f"--reward-function {name}"
         self.chat = chat
-        self.file = self.code.file
+        self.file = self.code.file  # for a failure while it loads
         if not self.code.exists:
             raise UserError(f"{self.label}: no such file or module. Write it as rewards.py:my_function.")
         with self.running([]):
@@ -10402,10 +10494,13 @@ class RewardFunction:
         self.form = self.signature.form(columns)
         self.wants_messages = False
         if truth_of(first.conversation.record) is None:
-            if {"ground_truth", "ground_truths"}.intersection(self.signature.names) and self.form != Form.TRL:
-                raise UserError(f"{self.label} needs a ground truth. Name its column with --columns ground_truth=NAME.")
-            if self.form == Form.OPENRLHF:
-                say(f"{self.label} gets empty labels. If it needs some, name their column with --columns labels=NAME.")
+            self.check_without_truth()
+
+    def check_without_truth(self) -> None:
+        if {"ground_truth", "ground_truths"}.intersection(self.signature.names) and self.form != Form.TRL:
+            raise UserError(f"{self.label} needs a ground truth. Name its column with --columns ground_truth=NAME.")
+        if self.form == Form.OPENRLHF:
+            say(f"{self.label} gets empty labels. If it needs some, name their column with --columns labels=NAME.")
 
     def source(self) -> bytes:
         return self.file.read_bytes() if self.file else b""
@@ -10430,13 +10525,16 @@ class RewardFunction:
         theirs = [line for line in lines if line.filename.startswith(folder) and line.filename != __file__]
         if not theirs:
             return ""
-        return f" at line {theirs[-1].lineno} of {Path(theirs[-1].filename).name}:\n    {theirs[-1].line}"
+        innermost = theirs[-1]
+        return f" at line {innermost.lineno} of {Path(innermost.filename).name}:\n    {innermost.line}"
 
     def call(self, *positional: Any, **offered: Any) -> Any:
         given = self.function(*positional, **self.signature.taken(offered))
-        return event_loop().run_until_complete(given) if inspect.iscoroutine(given) else given
+        if inspect.iscoroutine(given):
+            return event_loop().run_until_complete(given)
+        return given
 
-    def call_as_trl(self, samples: Sequence[Sample], progress: Any) -> Any:
+    def call_as_trl(self, samples: Sequence[Sample], progress: object) -> Any:
         """With messages where the data has messages, or where the function fails on strings for want of them."""
         as_messages = self.wants_messages or has_message_prompts(samples[0].conversation.record)
         arguments = trl_arguments(samples, progress, as_messages=as_messages)
@@ -10456,31 +10554,44 @@ class RewardFunction:
         arguments[name] = arguments.pop("solution_str")
         return self.call(**arguments)
 
-    def call_in_its_form(self, samples: Sequence[Sample], progress: Any) -> Any:
+    def call_as_verl_batch(self, samples: Sequence[Sample]) -> Any:
+        rows = [verl_arguments(sample) for sample in samples]
+        arguments = {}
+        for name in rows[0]:
+            arguments[f"{name}s"] = [row[name] for row in rows]
+        return self.call(**arguments)
+
+    def call_as_openrlhf(self, samples: Sequence[Sample]) -> Any:
+        given = self.call(**openrlhf_arguments(samples, self.chat))
+        if isinstance(given, dict):
+            return given.get("rewards", given)
+        return given
+
+    def call_in_its_form(self, samples: Sequence[Sample], progress: object) -> Any:
         if self.form == Form.TRL:
             return self.call_as_trl(samples, progress)
         if self.form == Form.VERL:
             return [self.call_as_verl(sample) for sample in samples]
         if self.form == Form.VERL_BATCH:
-            rows = list(map(verl_arguments, samples))
-            return self.call(**{f"{name}s": [row[name] for row in rows] for name in rows[0]})
+            return self.call_as_verl_batch(samples)
         if self.form == Form.OPENRLHF:
-            given = self.call(**openrlhf_arguments(samples, self.chat))
-            return given.get("rewards", given) if isinstance(given, dict) else given
+            return self.call_as_openrlhf(samples)
         prompts = [plain_prompt(sample.conversation) for sample in samples]
         records = [sample.conversation.record for sample in samples]
         return self.call(prompts, [sample.text for sample in samples], records)
 
-    def __call__(self, samples: Sequence[Sample], progress: Any) -> list[float]:
-        """NaN where a function in TRL's form says that it doesn't apply."""
+    def __call__(self, samples: Sequence[Sample], progress: object) -> list[float]:
+        """NaN where a function in TRL's form says that it doesn't apply. It gets `progress` as `trainer_state`."""
+        # The function may change what it is given.
         copies = [sample._replace(conversation=copy.deepcopy(sample.conversation)) for sample in samples]
         with self.running(copies):
             given = self.call_in_its_form(copies, copy.copy(progress))
-        given = given.tolist() if hasattr(given, "tolist") else given
+        if hasattr(given, "tolist"):
+            given = given.tolist()
         if not isinstance(given, list | tuple) or len(given) != len(samples):
             raise UserError(
                 f"{self.definition()} must give one number for each of {len(samples)} responses, but gave "
-                f"{str(given)[:200]}. The first is to {samples[0]}"
+                f"{str(given)[:SHOWN_RETURN_VALUE]}. The first is to {samples[0]}"
             )
         return [self.as_reward(score, sample) for score, sample in zip(given, samples, strict=True)]
 

@@ -26,34 +26,48 @@ from src.options import ModelOptions
 from src.sequences import NO_ANSWER, Example, Tokens, chunked
 
 REWARD_NOTES = "reward_config.json"  # how train_reward.py held its base, and the pad token that its scores skip
+ENCODER_HEAD_KEYS = (".classifier.weight", ".classifier.out_proj.weight")  # as they end
+MOST_REWARD_TOKENS = 10**7  # a tokenizer without a limit reports one too large for its own truncation
 
 
 def reward_notes(adapter: Adapter | None) -> dict[str, Any]:
-    path = adapter and adapter.source and adapter.source.file(REWARD_NOTES)
+    if not (adapter and adapter.source):
+        return {}
+    path = adapter.source.file(REWARD_NOTES)
     return json.loads(path.read_text()) if path else {}
+
+
+def read_if_adapter(name: str, flag: str, options: ModelOptions) -> Adapter | None:
+    source = Source(name, dict(options.commits).get(name), flag, trust_remote_code=False)
+    if not source.file("adapter_config.json"):
+        return None
+    return read_adapter(name, flag, options, own_base=True).without_language_head()
 
 
 class Classifier:
     """Checked before any weights load."""
 
     def __init__(self, name: str, flag: str, options: ModelOptions) -> None:
-        self.name, self.options = f"{flag} {name}", options
-        is_adapter = Source(name, dict(options.commits).get(name), flag, False).file("adapter_config.json")
-        saved = read_adapter(name, flag, options, own_base=True) if is_adapter else None
-        self.base = Source.find(
-            (saved.config.base_model_name_or_path or options.base) if saved else name, flag, options
-        )
-        self.sources = [self.base, *([saved.source] if saved and saved.source else [])]
-        saved = saved and saved.without_language_head()
-        self.adapter: Adapter | None = saved
-        self.head: Tensor | None = None
-        if saved and HEAD_KEY in saved.weights:
-            self.adapter, self.head = saved.without_head()
-        weights = saved.weights if saved else {}
-        heads = [weights[key] for key in weights if key.endswith((".classifier.weight", ".classifier.out_proj.weight"))]
-        heads += [] if self.head is None else [self.head]
+        self.name = f"{flag} {name}"
+        self.options = options
+        self.adapter = read_if_adapter(name, flag, options)
+        base_name = name
+        if self.adapter:
+            base_name = self.adapter.config.base_model_name_or_path or options.base
+        self.base = Source.find(base_name, flag, options)
+        self.sources = [self.base]
+
+        self.head: Tensor | None = None  # a decoder's, from the adapter
+        heads = []  # the adapter's of any kind, each [labels, width]
+        if self.adapter:
+            if self.adapter.source:
+                self.sources.append(self.adapter.source)
+            heads = [weight for key, weight in self.adapter.weights.items() if key.endswith(ENCODER_HEAD_KEYS)]
+            if HEAD_KEY in self.adapter.weights:
+                heads.append(self.adapter.weights[HEAD_KEY])
+                self.adapter, self.head = self.adapter.without_head()
         classes = self.base.whole_config.architectures or []
-        self.has_head = bool(heads) or any("Classif" in name or "Reward" in name for name in classes)
+        self.has_head = bool(heads) or any("Classif" in each or "Reward" in each for each in classes)
         self.config = self.base.config
         self.labels = len(heads[0]) if heads else self.config.num_labels
 
@@ -61,8 +75,9 @@ class Classifier:
         return tokenizer_source(self.base, self.sources[-1]).tokenizer()
 
     def label_index(self, label: str | None) -> int:
-        names = [str(name) for name in self.config.id2label.values()] if self.labels == self.config.num_labels else []
-        choices = names or [str(index) for index in range(self.labels)]
+        choices = [str(index) for index in range(self.labels)]
+        if self.labels == self.config.num_labels and self.config.id2label:
+            choices = [str(name) for name in self.config.id2label.values()]
         if label is None and self.labels == 1:
             return 0
         if label in choices:
@@ -78,11 +93,14 @@ class Classifier:
             model = load(may_lack=("lm_head",))
             model.set_output_embeddings(None)
             return Adapters(model), self.head
-        saved = tuple(key.removeprefix(ADAPTER_PREFIX) for key in self.adapter.weights) if self.adapter else ()
+        adapter_keys = self.adapter.weights if self.adapter else {}
+        saved = tuple(key.removeprefix(ADAPTER_PREFIX) for key in adapter_keys)
         model = load(transformers.AutoModelForSequenceClassification, may_lack=saved, num_labels=self.labels)
         score: Any = getattr(model, "score", None)
         is_plain_decoder = type(score) is nn.Linear and type(model).__module__.startswith("transformers.models.")
-        return Adapters(model), score.weight.data if is_plain_decoder and score.bias is None else None
+        if is_plain_decoder and score.bias is None:
+            return Adapters(model), score.weight.data
+        return Adapters(model), None
 
 
 class RewardInput:
@@ -94,9 +112,9 @@ class RewardInput:
         """Tries every prompt now: a refusal in mid-run would end it for good."""
         tokenizer.truncation_side = "left"  # too long a text keeps its response
         notes = reward_notes(adapter)
-        self.chat, self.pad = Chat(tokenizer, raw=notes.get("raw", False), date=date), notes.get("skipped_token")
-        # A tokenizer without a limit reports one too large for its own truncation.
-        self.limit = min(context_length(config), tokenizer.model_max_length, 10**7)
+        self.chat = Chat(tokenizer, raw=notes.get("raw", False), date=date)
+        self.pad = notes.get("skipped_token")
+        self.limit = min(context_length(config), tokenizer.model_max_length, MOST_REWARD_TOKENS)
         for conversation in filter(None, (item.conversation for item in items)):
             try:
                 if Chat.MARK not in self.chat.scored_text(conversation, message("assistant", Chat.MARK)):
@@ -120,12 +138,17 @@ def padded_scores(model: Any, label: int, memory: MemoryPlan, sequences: list[To
     """For encoders and custom heads: the classifier's own forward, on batches of similar length."""
     order = sorted(range(len(sequences)), key=lambda index: len(sequences[index]))
     pad = model.config.pad_token_id
-    is_ambiguous = pad is None or any(pad in ids for ids in sequences)
+    if pad is None or any(pad in ids for ids in sequences):  # the model couldn't tell padding from text
+        batch_size = 1
+    else:
+        longest = max(map(len, sequences), default=1)
+        batch_size = max(memory.budget // longest, 1)
     scores: dict[int, float] = {}
-    for group in chunked(order, 1 if is_ambiguous else max(memory.budget // max(map(len, sequences), default=1), 1)):
+    for group in chunked(order, batch_size):
         rows = [torch.from_numpy(sequences[index]).long() for index in group]
         ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=pad or 0)
-        mask = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
+        lengths = torch.tensor([len(row) for row in rows])
+        mask = torch.arange(ids.shape[1]) < lengths[:, None]  # [rows, tokens]
         logits = model(input_ids=ids.to(model.device), attention_mask=mask.long().to(model.device)).logits
-        scores |= zip(group, logits[:, label].tolist(), strict=True)
+        scores.update(zip(group, logits[:, label].tolist(), strict=True))
     return [scores[index] for index in range(len(sequences))]

@@ -14,6 +14,7 @@ from src.errors import UserError
 from src.sequences import Tokens
 
 Arguments = dict[str, Any]
+SHOWN_PROMPT_END = 1000  # characters, in a message
 
 
 class Sample(NamedTuple):
@@ -27,7 +28,7 @@ class Sample(NamedTuple):
 
     def __str__(self) -> str:
         prompt = Chat.plain(self.conversation.prompt)
-        return f"record {self.conversation.number}.\nPrompt: {prompt[-1000:]!r}\nResponse: {self.text!r}"
+        return f"record {self.conversation.number}.\nPrompt: {prompt[-SHOWN_PROMPT_END:]!r}\nResponse: {self.text!r}"
 
 
 class Form(enum.Enum):
@@ -47,11 +48,11 @@ TRUTH_COLUMNS = ("ground_truth", "reward_model.ground_truth", "labels", "label",
 PROMPT_NAMES = {"prompt", "prompts", "questions"}
 RESPONSE_NAMES = {"response", "responses", "completion", "completions", "outputs", "predictions", "generations"}
 TRUTH_NAMES = {"labels", "answer", "solution", "solutions", "references", "targets", "ground_truth", "ground_truths"}
-MISPLACED = (
-    RESPONSE_NAMES | TRUTH_NAMES | {"answers", "samples"},
-    PROMPT_NAMES | TRUTH_NAMES,
-    PROMPT_NAMES | RESPONSE_NAMES | TRUTH_NAMES | {"answers"},
-)
+MISPLACED = {
+    "prompts": RESPONSE_NAMES | TRUTH_NAMES | {"answers", "samples"},
+    "responses": PROMPT_NAMES | TRUTH_NAMES,
+    "records": PROMPT_NAMES | RESPONSE_NAMES | TRUTH_NAMES | {"answers"},
+}
 VERL_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
 KEYWORDS = {
     Form.TRL: (*TRL_KEYWORDS, FINAL_ANSWERS),
@@ -80,7 +81,8 @@ class Signature:
         if "queries" in names and names & {"prompts", "labels"}:
             return Form.OPENRLHF
         # TRL's form starts with its responses, or names them and takes any keyword.
-        telling = self.names if self.takes_any_name and "records" not in names else self.names[:1]
+        may_be_anywhere = self.takes_any_name and "records" not in names
+        telling = self.names if may_be_anywhere else self.names[:1]
         if {"completions", "completion_ids"}.intersection(telling):
             return Form.TRL
         first_three = self.positional[:3]
@@ -94,26 +96,28 @@ class Signature:
 
     def check(self, label: str, columns: Collection[str]) -> None:
         """Refuses a function that would get other things than its names say, or no response at all."""
-        form = self.form(columns)
         try:
-            if form == Form.OURS:
-                self.whole.bind("prompts", "responses", "records")
-                for name, misplaced in zip(self.positional, MISPLACED, strict=False):
-                    if name in misplaced:
-                        raise TypeError(f"it would get something else as {name!r}")
-            elif form == Form.TRL:
-                self.whole.bind(**self.taken(dict.fromkeys([*KEYWORDS[form], *columns])))
-                if not self.taken(dict.fromkeys(["completions", "completion_ids", FINAL_ANSWERS])):
-                    raise TypeError("none of them takes the responses")
-            else:
-                own_names = set(self.names).intersection(VERL_RESPONSE_NAMES)
-                self.whole.bind(**self.taken(dict.fromkeys([*KEYWORDS[form], *own_names])))
+            self.try_binding(self.form(columns), columns)
         except TypeError as error:
             forms = "".join(f"\n  {each.value}" for each in Form)
             raise UserError(
                 f"{label}: its parameters ({', '.join(self.names)}) fit no form: {error}. To give a column the name of "
                 f"a parameter, pass --columns NAME=COLUMN. The forms are:{forms}"
             ) from error
+
+    def try_binding(self, form: Form, columns: Collection[str]) -> None:
+        """Raises a TypeError that says what doesn't fit."""
+        if form == Form.OURS:
+            self.whole.bind("prompts", "responses", "records")
+            for name, misplaced in zip(self.positional, MISPLACED.values(), strict=False):
+                if name in misplaced:
+                    raise TypeError(f"it would get something else as {name!r}")
+            return
+        further = columns if form == Form.TRL else set(self.names).intersection(VERL_RESPONSE_NAMES)
+        taken = self.taken(dict.fromkeys([*KEYWORDS[form], *further]))
+        self.whole.bind(**taken)
+        if form == Form.TRL and taken.keys().isdisjoint(("completions", "completion_ids", FINAL_ANSWERS)):
+            raise TypeError("none of them takes the responses")
 
 
 def truth_of(record: Record) -> Any:
@@ -131,12 +135,12 @@ def plain_prompt(conversation: Conversation) -> str:
     return Chat.plain(conversation.prompt) + conversation.prefill
 
 
-def trl_arguments(samples: Sequence[Sample], progress: Any, *, as_messages: bool) -> Arguments:
+def trl_arguments(samples: Sequence[Sample], trainer_state: object, *, as_messages: bool) -> Arguments:
     conversations = [sample.conversation for sample in samples]
     records = [conversation.record for conversation in conversations]
-    arguments: Arguments = {
-        name: [record.get(name) for record in records] for name in set().union(*records) - {"prompt"}
-    }
+    arguments: Arguments = {}
+    for column in set().union(*records) - {"prompt"}:
+        arguments[column] = [record.get(column) for record in records]
     if as_messages:
         arguments["prompts"] = [conversation.prompt_with_prefill() for conversation in conversations]
         arguments["completions"] = [[message("assistant", sample.text)] for sample in samples]
@@ -145,7 +149,7 @@ def trl_arguments(samples: Sequence[Sample], progress: Any, *, as_messages: bool
         arguments["completions"] = [sample.text for sample in samples]
     return arguments | {
         "completion_ids": [sample.ids.tolist() for sample in samples],
-        "trainer_state": progress,
+        "trainer_state": trainer_state,
         "log_extra": lambda *_, **__: None,
         "log_metric": lambda *_, **__: None,
     }

@@ -34,7 +34,9 @@ from src.rollout.forms import (
 from src.rollout.user_code import UserCode
 
 LARGEST_REWARD = 1e12  # its square, summed over a batch, is still finite in fp32
+# The errors of a function that is given strings and takes them for messages.
 WANTED_MESSAGES = "string indices must be|string index out of range|'str' object has no attribute 'get'"
+SHOWN_RETURN_VALUE = 200  # characters, in a message
 
 
 @functools.cache
@@ -50,7 +52,7 @@ class RewardFunction:
         self.name = name
         self.label = f"--reward-function {code.location}:{name}" if code.location else f"--reward-function {name}"
         self.chat = chat
-        self.file = self.code.file
+        self.file = self.code.file  # for a failure while it loads
         if not self.code.exists:
             raise UserError(f"{self.label}: no such file or module. Write it as rewards.py:my_function.")
         with self.running([]):
@@ -65,10 +67,13 @@ class RewardFunction:
         self.form = self.signature.form(columns)
         self.wants_messages = False
         if truth_of(first.conversation.record) is None:
-            if {"ground_truth", "ground_truths"}.intersection(self.signature.names) and self.form != Form.TRL:
-                raise UserError(f"{self.label} needs a ground truth. Name its column with --columns ground_truth=NAME.")
-            if self.form == Form.OPENRLHF:
-                say(f"{self.label} gets empty labels. If it needs some, name their column with --columns labels=NAME.")
+            self.check_without_truth()
+
+    def check_without_truth(self) -> None:
+        if {"ground_truth", "ground_truths"}.intersection(self.signature.names) and self.form != Form.TRL:
+            raise UserError(f"{self.label} needs a ground truth. Name its column with --columns ground_truth=NAME.")
+        if self.form == Form.OPENRLHF:
+            say(f"{self.label} gets empty labels. If it needs some, name their column with --columns labels=NAME.")
 
     def source(self) -> bytes:
         return self.file.read_bytes() if self.file else b""
@@ -93,13 +98,16 @@ class RewardFunction:
         theirs = [line for line in lines if line.filename.startswith(folder) and line.filename != __file__]
         if not theirs:
             return ""
-        return f" at line {theirs[-1].lineno} of {Path(theirs[-1].filename).name}:\n    {theirs[-1].line}"
+        innermost = theirs[-1]
+        return f" at line {innermost.lineno} of {Path(innermost.filename).name}:\n    {innermost.line}"
 
     def call(self, *positional: Any, **offered: Any) -> Any:
         given = self.function(*positional, **self.signature.taken(offered))
-        return event_loop().run_until_complete(given) if inspect.iscoroutine(given) else given
+        if inspect.iscoroutine(given):
+            return event_loop().run_until_complete(given)
+        return given
 
-    def call_as_trl(self, samples: Sequence[Sample], progress: Any) -> Any:
+    def call_as_trl(self, samples: Sequence[Sample], progress: object) -> Any:
         """With messages where the data has messages, or where the function fails on strings for want of them."""
         as_messages = self.wants_messages or has_message_prompts(samples[0].conversation.record)
         arguments = trl_arguments(samples, progress, as_messages=as_messages)
@@ -119,31 +127,44 @@ class RewardFunction:
         arguments[name] = arguments.pop("solution_str")
         return self.call(**arguments)
 
-    def call_in_its_form(self, samples: Sequence[Sample], progress: Any) -> Any:
+    def call_as_verl_batch(self, samples: Sequence[Sample]) -> Any:
+        rows = [verl_arguments(sample) for sample in samples]
+        arguments = {}
+        for name in rows[0]:
+            arguments[f"{name}s"] = [row[name] for row in rows]
+        return self.call(**arguments)
+
+    def call_as_openrlhf(self, samples: Sequence[Sample]) -> Any:
+        given = self.call(**openrlhf_arguments(samples, self.chat))
+        if isinstance(given, dict):
+            return given.get("rewards", given)
+        return given
+
+    def call_in_its_form(self, samples: Sequence[Sample], progress: object) -> Any:
         if self.form == Form.TRL:
             return self.call_as_trl(samples, progress)
         if self.form == Form.VERL:
             return [self.call_as_verl(sample) for sample in samples]
         if self.form == Form.VERL_BATCH:
-            rows = list(map(verl_arguments, samples))
-            return self.call(**{f"{name}s": [row[name] for row in rows] for name in rows[0]})
+            return self.call_as_verl_batch(samples)
         if self.form == Form.OPENRLHF:
-            given = self.call(**openrlhf_arguments(samples, self.chat))
-            return given.get("rewards", given) if isinstance(given, dict) else given
+            return self.call_as_openrlhf(samples)
         prompts = [plain_prompt(sample.conversation) for sample in samples]
         records = [sample.conversation.record for sample in samples]
         return self.call(prompts, [sample.text for sample in samples], records)
 
-    def __call__(self, samples: Sequence[Sample], progress: Any) -> list[float]:
-        """NaN where a function in TRL's form says that it doesn't apply."""
+    def __call__(self, samples: Sequence[Sample], progress: object) -> list[float]:
+        """NaN where a function in TRL's form says that it doesn't apply. It gets `progress` as `trainer_state`."""
+        # The function may change what it is given.
         copies = [sample._replace(conversation=copy.deepcopy(sample.conversation)) for sample in samples]
         with self.running(copies):
             given = self.call_in_its_form(copies, copy.copy(progress))
-        given = given.tolist() if hasattr(given, "tolist") else given
+        if hasattr(given, "tolist"):
+            given = given.tolist()
         if not isinstance(given, list | tuple) or len(given) != len(samples):
             raise UserError(
                 f"{self.definition()} must give one number for each of {len(samples)} responses, but gave "
-                f"{str(given)[:200]}. The first is to {samples[0]}"
+                f"{str(given)[:SHOWN_RETURN_VALUE]}. The first is to {samples[0]}"
             )
         return [self.as_reward(score, sample) for score, sample in zip(given, samples, strict=True)]
 

@@ -10,7 +10,6 @@ import sys
 import types
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 OWN_MODULE = __name__  # `common`, once generated. Users' code often has a module of that name too
 LOADED = contextlib.ExitStack()  # undoes what loading the latest run's code did to sys.modules and sys.path
@@ -23,7 +22,7 @@ class UserCode:
         self.location = location
         self.file = Path(location).resolve() if Path(location).is_file() else None
         self.directory = os.getcwd()
-        self.their_common: Any = None
+        self.their_common: types.ModuleType | None = None
         self.module: types.ModuleType | None = None
 
     @property
@@ -32,7 +31,9 @@ class UserCode:
             return True
         names = self.location.split(".")
         is_module_name = all(name.isidentifier() for name in names) and names[-1] != "py"
-        return is_module_name and (bool(importlib.util.find_spec(names[0])) or bool(beside(Path(), names[0])))
+        if not is_module_name:
+            return False
+        return bool(importlib.util.find_spec(names[0]) or beside(Path(), names[0]))
 
     @functools.cached_property
     def has_own_common(self) -> bool:
@@ -74,7 +75,8 @@ class UserCode:
         if not self.file or not self.has_own_common:
             yield
             return
-        ours, folder = sys.modules.pop(OWN_MODULE), str(self.file.parent)
+        folder = str(self.file.parent)
+        ours = sys.modules.pop(OWN_MODULE)
         if self.their_common:
             sys.modules[OWN_MODULE] = self.their_common
         sys.path.insert(0, folder)
@@ -107,10 +109,11 @@ def beside(folder: Path, name: str) -> list[Path]:
 def module_name(file: Path) -> str:
     """The file's own name, unless that would hide another module."""
     name = file.stem
+    origin = None
     if name in sys.modules:
         origin = getattr(sys.modules[name], "__file__", None)
-    else:
-        origin = getattr(importlib.util.find_spec(name), "origin", None) if name.isidentifier() else None
+    elif name.isidentifier():
+        origin = getattr(importlib.util.find_spec(name), "origin", None)
     if origin and Path(origin).resolve() == file:
         return name
     return "reward" + re.sub(r"\W", "_", str(file))

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import json
 import os
 import re
@@ -27,7 +26,10 @@ LENGTH_FLAGS = ("--epochs", "--max-steps")  # which a finished run may be given 
 SHARDS = "the number of shards"
 RESULT_NOTES = ("files", "steps", "result_step")  # what run.json says of the finished result
 SHARING_SECONDS = 20  # that a network file system may take to show a new file
-Settings = dict[str, Any]
+POLL_SECONDS = 0.1
+SHOWN_LOAD_ERROR = 100  # characters
+LOGGED_STEP = re.compile(rb'\{"step": (\d+)')  # with which a log's line begins
+Settings = dict[str, Any]  # the content of a run.json
 
 
 def read_settings(folder: Path) -> Settings | None:
@@ -54,7 +56,8 @@ def step_of(checkpoint: Path) -> int:
 
 def damage_in(checkpoint: Path) -> str | None:
     """What is wrong with a checkpoint, by the checksums that torch.save writes."""
-    if (settings := read_settings(checkpoint)) is None:
+    settings = read_settings(checkpoint)
+    if settings is None:
         return "run.json is missing or cut"
     for name in map(state_file, range(settings.get(SHARDS, 1))):
         try:
@@ -91,7 +94,8 @@ class RunFolder:
         """How many steps the finished run had, or 0 without one."""
         if not self.is_finished:
             return 0
-        return (read_settings(self.path) or {}).get("steps", self.saved_steps)
+        settings = read_settings(self.path) or {}
+        return settings.get("steps", self.saved_steps)
 
     @property
     def has_unfinished_steps(self) -> bool:
@@ -104,10 +108,19 @@ class RunFolder:
     def saved_settings(self) -> Settings | None:
         """Of the run that has got somewhere here, if one has."""
         own = read_settings(self.path)
-        newest = next(filter(None, map(read_settings, reversed(self.checkpoints()))), None)
-        if self.is_finished and own:
+        newest = self.newest_checkpoint_settings()
+        if own and self.is_finished:
             return own
-        return newest | {name: own.get(name) for name in LENGTH_FLAGS} if newest and own else newest
+        if own and newest:  # the run may have been given another length since that checkpoint
+            return newest | {name: own.get(name) for name in LENGTH_FLAGS}
+        return newest
+
+    def newest_checkpoint_settings(self) -> Settings | None:
+        for checkpoint in reversed(self.checkpoints()):
+            settings = read_settings(checkpoint)
+            if settings:
+                return settings
+        return None
 
     def check_is_ours(self) -> None:
         has_files = any(not path.name.startswith(".") for path in self.path.glob("*"))
@@ -136,7 +149,7 @@ class RunFolder:
         on_main(marker.touch)
         deadline = time.monotonic() + SHARING_SECONDS
         while not marker.exists() and time.monotonic() < deadline:
-            time.sleep(0.1)
+            time.sleep(POLL_SECONDS)
         is_shared = all(gather([marker.exists()]))
         on_main(marker.unlink)
         if not is_shared:
@@ -164,7 +177,8 @@ class RunFolder:
 
     def set_best_aside(self, step: int) -> None:
         """For a best model whose scores are not known, and that may be better than all that follow."""
-        best, aside = self.path / "best", self.path / f"best-until-{step}"
+        best = self.path / "best"
+        aside = self.path / f"best-until-{step}"
         if best.exists():
             with writing(aside):
                 put_in_place(best, aside)
@@ -172,10 +186,12 @@ class RunFolder:
 
     def set_damaged_aside(self) -> None:
         for folder in reversed(self.checkpoints()):
+            aside = folder.with_name(f"damaged-{folder.name}")
             with writing(folder):
-                if not (damage := damage_in(folder)):
+                damage = damage_in(folder)
+                if not damage:
                     return
-                put_in_place(folder, aside := folder.with_name(f"damaged-{folder.name}"))
+                put_in_place(folder, aside)
             say(f"{folder} is damaged: its {damage}. It is set aside as {aside.name}.")
 
     def load_state(self, checkpoint: Path, rank: int) -> dict[str, Any]:
@@ -183,9 +199,8 @@ class RunFolder:
             # With weights_only, a checkpoint can't run code.
             return torch.load(checkpoint / state_file(rank), map_location="cpu", weights_only=True)
         except Exception as error:
-            raise UserError(
-                f"{checkpoint} can't be read ({first_line(error)[:100]}). Remove it and run again."
-            ) from error
+            reason = first_line(error)[:SHOWN_LOAD_ERROR]
+            raise UserError(f"{checkpoint} can't be read ({reason}). Remove it and run again.") from error
 
     def save_shard(self, state: dict[str, Any], rank: int) -> None:
         write_atomically(self.path / f".{state_file(rank)}", functools.partial(save_on_host, state))
@@ -206,14 +221,19 @@ class RunFolder:
 
     def cut_log(self, name: str, step: int) -> None:
         """Remove the lines of later steps than `step`, which a resume will write again."""
-
-        def is_earlier(line: bytes) -> bool:
-            found = re.match(rb'\{"step": (\d+)', line)
-            return line.endswith(b"\n") and not (found and int(found[1]) > step)
-
-        if (path := self.path / name).exists():
-            with writing(path), path.open("rb+") as file:
-                file.truncate(sum(map(len, itertools.takewhile(is_earlier, file))))
+        path = self.path / name
+        if not path.exists():
+            return
+        with writing(path), path.open("rb+") as file:
+            kept_bytes = 0
+            for line in file:
+                found = LOGGED_STEP.match(line)
+                is_later = found is not None and int(found[1]) > step
+                is_cut_off = not line.endswith(b"\n")
+                if is_later or is_cut_off:
+                    break
+                kept_bytes += len(line)
+            file.truncate(kept_bytes)
 
     def append(self, name: str, lines: Iterable[dict[str, Any]], *, durable: bool = False) -> None:
         """`durable` is for a log that no checkpoint holds."""

@@ -10,6 +10,7 @@ from torch import Tensor
 Metrics = dict[str, float]
 Weights = dict[str, Tensor]
 FEWEST_TO_COMPARE = 3  # two examples agree by chance too often
+CLEAR_GAIN_ERRORS = 2  # standard errors, which chance exceeds about one time in twenty
 
 
 class Evaluation(NamedTuple):
@@ -41,14 +42,16 @@ class Gain(NamedTuple):
         known = differences[~np.isnan(differences)]
         if len(known) < 2:
             return Gain(float(known.sum()), 0.0, len(known))
-        return Gain(float(known.mean()), float(known.std(ddof=1)) / math.sqrt(len(known)), len(known))
+        error = float(known.std(ddof=1)) / math.sqrt(len(known))
+        return Gain(float(known.mean()), error, len(known))
 
     @property
     def is_clear(self) -> bool:
         """Beyond two errors, and more for few examples, much as in Student's t-test."""
         if self.examples < FEWEST_TO_COMPARE:
             return False
-        return abs(self.mean) > (2 + 2 / (self.examples - 1)) * self.error
+        errors = CLEAR_GAIN_ERRORS + CLEAR_GAIN_ERRORS / (self.examples - 1)
+        return abs(self.mean) > errors * self.error
 
     @property
     def is_clear_rise(self) -> bool:
@@ -75,7 +78,9 @@ class Candidates:
         self.best_weights = self.start_weights
 
     def is_comparable_with(self, start_scores: list[float]) -> bool:
-        return 0 not in self.scores or not Gain.between(self.scores[0], start_scores).is_clear
+        if 0 not in self.scores:
+            return True
+        return not Gain.between(self.scores[0], start_scores).is_clear
 
     def add(self, step: int, evaluation: Evaluation, copy_weights: Callable[[], Weights]) -> None:
         self.start_weights = {}
@@ -102,5 +107,9 @@ class Candidates:
     def restore(self, state: dict[str, Any], copy_weights: Callable[[], Weights]) -> None:
         self.scores = state["scores"]
         self.best = state["best"]
-        if self.best:
-            self.best_weights = state["best_weights"] or copy_weights()
+        if not self.best:
+            return
+        if state["best_weights"]:
+            self.best_weights = state["best_weights"]
+        else:  # the best is the checkpoint's own step
+            self.best_weights = copy_weights()

@@ -17,25 +17,33 @@ from src.training.migration import upgraded_settings
 
 NOTES = ("alignkit_format", "defaults", "date", "commits", "exact_prompts", *RESULT_NOTES)
 DATA_INPUTS = ("the data", "the records", "the labels")
+FOLDER_DIGITS = 8  # of the hash in a default folder's name
 
 
 def as_setting(value: Any) -> Any:
     """A flag that may repeat is its one value until it does."""
-    if isinstance(value, tuple):
-        return list(value) if len(value) > 1 else next(iter(value), None)
-    return value
+    if not isinstance(value, tuple):
+        return value
+    if len(value) > 1:
+        return list(value)
+    return value[0] if value else None
 
 
 def bearing_flags(options: Options) -> dict[str, dataclasses.Field]:
+    """Those that bear on the trained weights, and that a resume therefore can't change."""
     return {name: field for name, field in flags_of(options.groups).items() if not field.metadata["free"]}
 
 
 def settings_of(options: Options, inputs: Mapping[str, Any]) -> Settings:
-    values, names = options.values(), bearing_flags(options)
+    values = options.values()
+    names = bearing_flags(options)
     flags = {spelled(name): as_setting(values[name]) for name in names}
-    defaults = [spelled(name) for name in names if name not in options.given]
-    notes: Settings = {"defaults": defaults, "date": options.data.date, "commits": dict(options.model.commits)}
-    notes["exact_prompts"] = options.data.exact_prompts
+    notes: Settings = {
+        "defaults": [spelled(name) for name in names if name not in options.given],
+        "date": options.data.date,
+        "commits": dict(options.model.commits),
+        "exact_prompts": options.data.exact_prompts,
+    }
     return {"recipe": options.recipe, **flags, **inputs, **notes}
 
 
@@ -53,11 +61,12 @@ def completed(saved: Settings, options: Options, folder: RunFolder) -> Settings:
 def adopt(options: Options, saved: Settings) -> Options:
     """The options as that run had them: its defaults, its date, its commits and its split."""
     values = options.values()
-    kept = {
-        name: saved[spelled(name)]
-        for name in bearing_flags(options)
-        if spelled(name) in saved["defaults"] and name not in options.given and not isinstance(values[name], tuple)
-    }
+    kept = {}
+    for name in bearing_flags(options):
+        is_default_in_both = spelled(name) in saved["defaults"] and name not in options.given
+        may_repeat = isinstance(values[name], tuple)
+        if is_default_in_both and not may_repeat:
+            kept[name] = saved[spelled(name)]
     commits = tuple(saved.get("commits", {}).items())
     return options.replace(**kept, date=saved.get("date"), commits=commits, exact_prompts=saved["exact_prompts"])
 
@@ -87,5 +96,7 @@ def default_folder(options: Options, inputs: Mapping[str, Any]) -> RunFolder:
     }
     known = {name: value for name, value in inputs.items() if value is not None}
     digest = hashlib.sha256(json.dumps([chosen, known], sort_keys=True).encode()).hexdigest()
-    names = (f"outputs/{options.recipe}-{digest[start : start + 8]}" for start in range(56))
-    return next(folder for folder in map(RunFolder, map(Path, names)) if not folder.saved_settings())
+    # Where another run has the name, the next digits of the hash give a new one.
+    suffixes = (digest[start : start + FOLDER_DIGITS] for start in range(len(digest) - FOLDER_DIGITS))
+    folders = (RunFolder(Path(f"outputs/{options.recipe}-{suffix}")) for suffix in suffixes)
+    return next(folder for folder in folders if not folder.saved_settings())

@@ -14,6 +14,7 @@ FORMER_FILES = (
     *("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors", "tokenizer.json"),
     *("tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
+# From the names in a checkpoint of up to 0.3.0 to today's.
 RECIPE_STATE_NAMES = {
     "kl_coef": "kl_coef",
     "functions": "rewards_hash",
@@ -25,7 +26,10 @@ RECIPE_STATE_NAMES = {
 
 def unlisted_files(folder: Path) -> list[str]:
     """The result's, in a folder whose run.json doesn't name them."""
-    return [path.relative_to(folder).as_posix() for pattern in FORMER_FILES for path in folder.glob(pattern)]
+    names = []
+    for pattern in FORMER_FILES:
+        names += [path.relative_to(folder).as_posix() for path in folder.glob(pattern)]
+    return names
 
 
 def upgraded_settings(saved: Settings, options: Options, folder: Path) -> Settings:
@@ -55,7 +59,7 @@ def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
     if "step_size" in state:
         return state
     former = state["recipe"]
-    recipe = {name: former[key] for key, name in RECIPE_STATE_NAMES.items() if key in former}
+    recipe = {new: former[old] for old, new in RECIPE_STATE_NAMES.items() if old in former}
     recipe["judged_from"] = int(former.get("judged_from", 0))
     lowered_rate = {"peak": former["peak_rate"]} if "peak_rate" in former else {}
     no_candidates: dict[str, Any] = {"scores": {}, "best": 0, "best_weights": None}

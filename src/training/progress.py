@@ -24,7 +24,8 @@ def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
             return list(map(public, value))
         return public_name(value) if isinstance(value, str) else value
 
-    return {name: public(value) for name, value in settings.items() if name.startswith("--") and value is not None}
+    flags = {name: value for name, value in settings.items() if name.startswith("--")}
+    return {name: public(value) for name, value in flags.items() if value is not None}
 
 
 def start_tracker(
@@ -32,16 +33,15 @@ def start_tracker(
 ) -> Any:
     accelerate.PartialState(cpu=not torch.cuda.is_available())
     name = options.run_name or folder.name
-    tracker: Any = (
-        accelerate.tracking.WandBTracker(os.environ.get("WANDB_PROJECT", "alignkit"), name=name)
-        if options.report_to == "wandb"
-        else accelerate.tracking.TensorBoardTracker(name, folder / "tensorboard")
-    )
+    if options.report_to == "wandb":
+        tracker = accelerate.tracking.WandBTracker(os.environ.get("WANDB_PROJECT", "alignkit"), name=name)
+    else:
+        tracker = accelerate.tracking.TensorBoardTracker(name, folder / "tensorboard")
     tracker.start()
     stack.callback(tracker.finish)
-    tracker.store_init_configuration(
-        {k: str(v) if isinstance(v, list) else v for k, v in public_settings(settings).items()}
-    )
+    config = public_settings(settings)
+    lists_as_text = {flag: str(value) for flag, value in config.items() if isinstance(value, list)}
+    tracker.store_init_configuration(config | lists_as_text)  # TensorBoard takes no lists
     return tracker
 
 
@@ -58,7 +58,9 @@ class Progress:
         is_tracked = options.report_to != "none" and is_main_process()
         self.tracker = start_tracker(options, folder, settings, stack) if is_tracked else None
         self.bar = stack.enter_context(tqdm(total=steps, initial=len(history), disable=not shows_bars()))
-        self.steps, self.started = steps, time.monotonic() - (history[-1]["seconds"] if history else 0)
+        self.steps = steps
+        seconds_before = history[-1]["seconds"] if history else 0
+        self.started = time.monotonic() - seconds_before
 
     def seconds(self) -> float:
         return round(time.monotonic() - self.started, 3)
@@ -66,9 +68,8 @@ class Progress:
     def show(self, line: dict[str, float], names: Sequence[str]) -> None:
         step = int(line["step"])
         if self.tracker:
-            self.tracker.log(
-                {name: value for name, value in line.items() if name not in ("step", "seconds")}, step=step
-            )
+            metrics = {name: value for name, value in line.items() if name not in ("step", "seconds")}
+            self.tracker.log(metrics, step=step)
         summary = ", ".join(f"{name} {line[name]:.3f}" for name in names if name in line)
         self.bar.set_postfix_str(summary, refresh=False)
         self.bar.update()

@@ -21,14 +21,17 @@ Trial = Callable[[float], float]  # from a learning rate to the nats by which th
 
 # Updates' noise adds up like a random walk, so a run of n updates gets a ceiling of 1 / sqrt(n) for each.
 # Beyond the upper end, the schedule's decay and the loss itself keep the noise from adding up.
-FEWEST_UPDATES, MOST_UPDATES = 8, 512
+FEWEST_UPDATES = 8
+MOST_UPDATES = 512
 # A usual update moves the predictions no more than rounding in bf16 does, so a trial magnifies it to at least this.
 TRIAL_NATS = 1.5
 TRIAL_OVER_NOISE = 3
 NOISE_TRIAL = 1e-3  # a trial this much smaller than the real one shows nothing but rounding
 MOST_NOISE = 5.0  # nats. More is an overshoot even of the smaller trial
 SATURATED = 3  # a trial this many times above its aim no longer grows with the rate, and is repeated smaller
+MOST_SHRINKING = SATURATED**2  # of the rate, from one trial to its repeat
 MOST_TRIALS = 3
+LEAST_EFFECT = 0.5  # of a trial's reading. It stands in for the effect where the noise covers that
 OVERFLOW_NATS = 100.0  # what a prediction that is no longer finite counts as
 FIRST_GUESS = 0.1  # of the highest rate
 START = 0.5  # of the rate that the first trial allows
@@ -46,10 +49,10 @@ class StepLimit(NamedTuple):
 
 def nats_between(before: Predictions, after: Predictions) -> float:
     """The root mean square, over the answers of all processes, of each one's largest change."""
-    changes = [
-        (new - old).abs().max().nan_to_num(OVERFLOW_NATS, OVERFLOW_NATS).item()
-        for old, new in zip(before, after, strict=True)
-    ]
+    changes = []
+    for old, new in zip(before, after, strict=True):
+        largest = (new - old).abs().max()
+        changes.append(largest.nan_to_num(nan=OVERFLOW_NATS, posinf=OVERFLOW_NATS).item())
     changes = gather(changes)
     return math.hypot(*changes) / math.sqrt(max(len(changes), 1))
 
@@ -70,7 +73,8 @@ class StepSize:
         self.highest = highest
         self.limit = limit
         self.planned_updates = updates
-        self.ceiling = limit.nats / math.sqrt(min(max(updates, FEWEST_UPDATES), MOST_UPDATES))
+        counted_updates = min(max(updates, FEWEST_UPDATES), MOST_UPDATES)
+        self.ceiling = limit.nats / math.sqrt(counted_updates)
         self.now = RateState(peak=fixed or FIRST_GUESS * highest)
 
     def after_update(self, signal: float, start_trials: Callable[[], Trial]) -> None:
@@ -93,8 +97,10 @@ class StepSize:
             now.peak = min(allowed, self.limit.growth * now.peak)
 
     def is_trial_due(self) -> bool:
-        updates, interval = self.now.updates, self.limit.interval
-        is_early = updates < interval and updates.bit_count() == 1
+        updates = self.now.updates
+        interval = self.limit.interval
+        is_power_of_two = updates.bit_count() == 1
+        is_early = updates < interval and is_power_of_two
         is_on_schedule = is_early or updates % interval == 0
         return updates == 1 or (is_on_schedule and updates <= LAST_TRIAL * self.planned_updates)
 
@@ -110,12 +116,13 @@ class StepSize:
             aim = max(aim, TRIAL_OVER_NOISE * now.noise)
             if nats <= SATURATED * aim:
                 break
-            rate /= min(nats / aim, SATURATED**2)
+            rate /= min(nats / aim, MOST_SHRINKING)
             nats = trial(rate)
 
-        # Where the noise covers the effect, half of the reading stands in for it.
-        effect = math.sqrt(max(nats**2 - now.noise**2, nats**2 / 4))
-        return min(rate * self.ceiling / effect, self.highest) if effect else self.highest
+        effect = math.sqrt(max(nats**2 - now.noise**2, LEAST_EFFECT**2 * nats**2))
+        if not effect:
+            return self.highest
+        return min(rate * self.ceiling / effect, self.highest)
 
     def state(self) -> dict[str, Any]:
         return dataclasses.asdict(self.now)

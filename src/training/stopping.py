@@ -7,13 +7,14 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import FrameType
 
 from src.errors import Stopped
 
 STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGINT", "SIGHUP")]
 GRACE_SECONDS = 5  # that a signal waits for the user's code
-LONG_SECONDS = 60
+SIGNAL_STATUS = 128  # plus the signal's number is the exit status, as in a shell
+LONG_SECONDS = 60  # after which a call of the user's may be hanging
 LONG_FACTOR = 5  # a call is very long only if it also takes this many times the longest before it
 
 
@@ -27,7 +28,8 @@ def give_children_default_handlers() -> None:
 
     def in_child() -> None:
         for number in STOP_SIGNALS:
-            if isinstance(getattr(signal.getsignal(number), "__self__", None), StopRequests):
+            handler_owner = getattr(signal.getsignal(number), "__self__", None)
+            if isinstance(handler_owner, StopRequests):
                 signal.signal(number, signal.SIG_DFL)
         unblock()
 
@@ -52,12 +54,15 @@ class StopRequests:
         give_children_default_handlers()
         with contextlib.ExitStack() as handlers:
             for number in STOP_SIGNALS:
-                if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                    handlers.callback(signal.signal, number, signal.signal(number, self.handle))
+                is_under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+                if not is_under_nohup:
+                    previous = signal.signal(number, self.handle)
+                    handlers.callback(signal.signal, number, previous)
             yield
 
-    def handle(self, number: int, _: Any) -> None:
-        is_second_interrupt = self.number == number == signal.SIGINT and not self.is_reminder
+    def handle(self, number: int, _: FrameType | None) -> None:
+        is_repeated = number == self.number and not self.is_reminder
+        is_second_interrupt = is_repeated and number == signal.SIGINT
         self.is_reminder = False
         self.number = number
         started = self.call_started
@@ -67,7 +72,7 @@ class StopRequests:
             self.call_started = started
             if is_saved:
                 print("Stopped inside a reward function. The steps before are saved, and the same command resumes.")
-                raise Stopped(128 + number)
+                raise Stopped(SIGNAL_STATUS + number)
         if is_second_interrupt:
             raise KeyboardInterrupt
 
@@ -78,7 +83,8 @@ class StopRequests:
     @contextlib.contextmanager
     def watching(self, label: str) -> Iterator[None]:
         """Around a call of the user's. It stays in the main thread, where checkers can set their own alarms."""
-        started, has_returned = time.monotonic(), threading.Event()
+        started = time.monotonic()
+        has_returned = threading.Event()
         watchdog = threading.Thread(target=self.watch, args=(label, started, has_returned), daemon=True)
         self.call_started = started
         watchdog.start()
