@@ -7,6 +7,7 @@ python train_dpo_tpu.py --base HuggingFaceTB/SmolLM2-360M-Instruct --data pairs.
 import dataclasses
 import functools
 import importlib.util
+import itertools
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -20,14 +21,20 @@ from torch import Tensor
 try:
     import torch_xla
 except Exception as error:  # beside another torch it installs well and fails here
-    torch_xla, XLA_FAILURE = None, error if importlib.util.find_spec("torch_xla") else None
+    torch_xla = None
+    XLA_FAILURE = error if importlib.util.find_spec("torch_xla") else None
     os.environ["USE_TORCH_XLA"] = "0"  # or the imports below would run into the same failure
 
 import common
 import train_dpo
 from common import Example, Hardware, Job, MemoryPlan, Options, Recipe, Role, UserError, flag, say
 
+TPU_MAX_LENGTH = 512  # tokens, by default
+TPU_PROMPT_SHARE = 0.5  # of those
 ROW_TOKENS = 1024  # the longest pair at the default lengths; attention over a longer row costs more than it saves
+ROW_MULTIPLE = 128  # a TPU pads a tensor's last axis to a multiple of this
+UNSEEN = -1  # as the distance from a query to a key
+FILLER = -1  # as the answer that a target belongs to
 
 
 @dataclass(frozen=True)
@@ -77,9 +84,11 @@ def prepare(options: Options) -> Job:
         raise UserError("--dtype float16 would need loss scaling, which a TPU lacks. Use bfloat16.")
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UserError("start this script with plain python: under torch_xla, one process drives all chips.")
-    only_reads = options.data.dry_run or options.data.export_data
-    hardware = Hardware(torch.device("cpu"), "a TPU") if only_reads else find_hardware(options[TpuOptions].allow_cpu)
-    return train_dpo.prepare(options, hardware, (512, 0.5))
+    if options.data.dry_run or options.data.export_data:  # these only read the data, and need no TPU
+        hardware = Hardware(torch.device("cpu"), "a TPU")
+    else:
+        hardware = find_hardware(options[TpuOptions].allow_cpu)
+    return train_dpo.prepare(options, hardware, (TPU_MAX_LENGTH, TPU_PROMPT_SHARE))
 
 
 def put_rows(array: np.ndarray, hardware: Hardware) -> Tensor:
@@ -89,7 +98,8 @@ def put_rows(array: np.ndarray, hardware: Hardware) -> Tensor:
         from torch_xla.distributed import spmd
 
         mesh = spmd.Mesh(np.arange(hardware.chips), (hardware.chips,), ("rows",))
-        spmd.mark_sharding(tensor, mesh, ("rows", *[None] * (tensor.ndim - 1)))
+        whole_axes = [None] * (tensor.ndim - 1)
+        spmd.mark_sharding(tensor, mesh, ("rows", *whole_axes))
     return tensor
 
 
@@ -98,72 +108,97 @@ class FixedRows:
 
     def __init__(self, rows: list[list[Example]], length: int, hardware: Hardware) -> None:
         shape = (hardware.chips, length)
-        ids, positions, predictors, targets = (np.zeros(shape, np.int64) for _ in range(4))
-        answer_of = np.full(shape, -1, np.int32)  # which answer of the micro-batch each target belongs to
-        distance = np.tile(
-            np.eye(length, dtype=np.int32) - 1, (hardware.chips, 1, 1)
-        )  # from query to key; -1 is unseen
+        ids = np.zeros(shape, np.int64)
+        positions = np.zeros(shape, np.int64)
+        predictors = np.zeros(shape, np.int64)  # the place of the token that predicts each target
+        targets = np.zeros(shape, np.int64)
+        answer_of = np.full(shape, FILLER, np.int32)  # which answer of the micro-batch each target belongs to
+        distance = np.full((*shape, length), UNSEEN, np.int32)  # [chips, queries, keys]
+        distance[:, range(length), range(length)] = 0
+
         answers_before = 0
-        for index, examples in enumerate(rows):
+        for chip, examples in enumerate(rows):
             row = common.Row(examples, torch.device("cpu"))
-            answers = [answer for example in examples for answer in example.answers]
-            tokens, scored = row.ids.shape[1], len(row.predictors)
-            ids[index, :tokens], positions[index, :tokens] = row.ids[0].numpy(), row.positions[0].numpy()
-            predictors[index, :scored], targets[index, :scored] = row.predictors.numpy(), np.concatenate(answers)
-            answer_of[index, :scored] = answers_before + np.repeat(range(len(answers)), list(map(len, answers)))
-            answers_before += len(answers)
+            tokens = row.ids.shape[1]
+            ids[chip, :tokens] = row.ids[0].numpy()
+            positions[chip, :tokens] = row.positions[0].numpy()
             for queries, keys in zip(row.query_lengths, row.keys.split(row.key_lengths), strict=True):
-                seen, seeing = keys.numpy(), keys.numpy()[-queries:, None]
-                distance[index, seeing, seen] = positions[index, seeing] - positions[index, seen]
-        arrays: tuple[np.ndarray, ...] = (ids, positions, predictors, targets, answer_of, distance[:, None])
-        moved = (put_rows(array, hardware) for array in arrays)
-        self.ids, self.positions, self.predictors, self.targets, self.answer_of, self.distance = moved
-        self.masks: dict[int | None, Tensor] = {}
+                seen = keys.numpy()
+                seeing = seen[-queries:, None]  # a segment's queries are the last of its keys
+                distance[chip, seeing, seen] = positions[chip, seeing] - positions[chip, seen]
+
+            answers = [answer for _, answer in common.sequences_of(examples)]
+            lengths = [len(answer) for answer in answers]
+            scored = len(row.predictors)
+            predictors[chip, :scored] = row.predictors.numpy()
+            targets[chip, :scored] = np.concatenate(answers)
+            answer_of[chip, :scored] = answers_before + np.repeat(range(len(answers)), lengths)
+            answers_before += len(answers)
+
+        self.ids = put_rows(ids, hardware)
+        self.positions = put_rows(positions, hardware)
+        self.predictors = put_rows(predictors, hardware)
+        self.targets = put_rows(targets, hardware)
+        self.answer_of = put_rows(answer_of, hardware)
+        self.distance = put_rows(distance[:, None], hardware)  # with an axis for the heads
+        self.masks: dict[int | None, Tensor] = {}  # by window
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: common.AttentionSpec) -> Tensor:
-        if (window := spec.window) not in self.masks:
+        window = spec.window
+        if window not in self.masks:
             self.masks[window] = common.causal_mask(self.distance, window, query.dtype)
         return common.attention(query, key, value, self.masks[window], spec).transpose(1, 2)
+
+
+def check_fixed_shapes(network: common.Network, longest_example: int) -> None:
+    """Experts and linear attention have shapes that depend on the data, and some RoPEs change with the length."""
+    kinds = {type(module).__name__ for module in network.model.modules()}
+    has_dynamic_layers = any("Experts" in kind or "Delta" in kind for kind in kinds)
+    if network.path != "packed" or has_dynamic_layers or longest_example > network.rope_switch:
+        raise UserError(f"--base: {network.config.model_type} can't run in fixed shapes. Use train_dpo.py on a GPU.")
+
+
+def fixed_row_length(job: Job, sizes: list[int]) -> int:
+    """`sizes` are the examples' tokens. A row holds the longest, or else a chip's part of a usual batch."""
+    training = job.options.training
+    longest = max(sizes)
+    if job.data_kind == common.DataKind.LABELLED:  # KTO puts answers after other prompts
+        items = job.items + job.held_out
+        longest = int(items.fact("prompt_tokens").max() + items.fact("answer_tokens").max())
+    chip_tokens = training.batch_size * np.mean(sizes) / job.hardware.chips
+    wanted = training.micro_batch_tokens or min(ROW_TOKENS, chip_tokens)
+    return ROW_MULTIPLE * math.ceil(max(longest, wanted) / ROW_MULTIPLE)
 
 
 class FixedScorer:
     def __init__(self, job: Job, policy: Role, _: Role) -> None:
         """Until here the model was on the host, where loading and the probe compile nothing."""
-        self.hardware, network, training = job.hardware, policy.network, job.options.training
-        items, self.batch_size = job.items + job.held_out, training.batch_size
-        kinds = {type(module).__name__ for module in network.model.modules()}
+        network = policy.network
+        items = job.items + job.held_out
         sizes = [network.tokens([item.example]) for item in items]
-        if (
-            network.path != "packed"
-            or any("Experts" in kind or "Delta" in kind for kind in kinds)
-            or max(sizes) > network.rope_switch
-        ):
-            raise UserError(
-                f"--base: {network.config.model_type} can't run in fixed shapes. Use train_dpo.py on a GPU."
-            )
-        longest = max(sizes)
-        if job.data_kind == common.DataKind.LABELLED:  # KTO puts answers after other prompts
-            longest = max(len(item.example.prompt) for item in items) + max(
-                sum(map(len, item.example.answers)) for item in items
-            )
-        wanted = training.micro_batch_tokens or min(ROW_TOKENS, self.batch_size * np.mean(sizes) / self.hardware.chips)
-        self.row_length = 128 * math.ceil(max(longest, wanted) / 128)
-        self.memory = MemoryPlan(
-            [policy], job.longest(network), dataclasses.replace(training, micro_batch_tokens=self.row_length)
-        )
-        most = self.batch_size * self.hardware.chips  # examples in a micro-batch
-        self.answer_slots = most * max(len(item.ranks) for item in items)
-        self.pair_slots = most * max(len(common.comparisons(item.ranks)) for item in items)
+        check_fixed_shapes(network, max(sizes))
+
+        self.hardware = job.hardware
+        self.batch_size = job.options.training.batch_size
+        self.row_length = fixed_row_length(job, sizes)
+        training = dataclasses.replace(job.options.training, micro_batch_tokens=self.row_length)
+        self.memory = MemoryPlan([policy], job.longest(network), training)
+        most_examples = self.batch_size * self.hardware.chips  # in a micro-batch
+        self.answer_slots = most_examples * max(len(item.ranks) for item in items)
+        self.pair_slots = most_examples * max(len(common.comparisons(item.ranks)) for item in items)
+        self.rows: list[list[Example]] = []  # of the micro-batch under way, one for each chip
         network.model.to(self.hardware.device)
         say(f"fixed shapes: {self.hardware.chips} x {self.row_length} tokens a pass")
 
     def micro_batches(self, role: Role, examples: Sequence[Example]) -> Iterator[list[int]]:
-        rows = (
-            row for full in self.memory.group(role.network, examples) for row in common.chunked(full, self.batch_size)
-        )
+        rows: list[list[int]] = []
+        for indices in self.memory.group(role.network, examples):
+            rows += common.chunked(indices, self.batch_size)  # there are slots for no more
         for group in common.chunked(rows, self.hardware.chips):
-            self.rows = [[examples[index] for index in row] for row in group]  # for log_probs
-            yield [index for row in group for index in row]
+            self.rows = []
+            for row in group:
+                self.rows.append([examples[index] for index in row])
+            yield list(itertools.chain(*group))
             if self.hardware.end_graph:
                 self.hardware.end_graph()
 
@@ -179,13 +214,15 @@ class FixedScorer:
         log_probs = self.row_log_probs(role, rows)
         if self.hardware.end_graph:
             self.hardware.end_graph()
-        return log_probs.cpu()[..., 0][rows.answer_of.cpu() >= 0]
+        is_answer = rows.answer_of.cpu() != FILLER
+        return log_probs.cpu()[..., 0][is_answer]
 
     def log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
         rows = FixedRows(self.rows, self.row_length, self.hardware)
         log_probs = self.row_log_probs(role, rows)
+        slots = torch.arange(self.answer_slots, dtype=torch.int32).to(log_probs.device)
+        belongs = rows.answer_of[..., None] == slots  # [chips, tokens, slots]
         # A sum, since a TPU's matrix product would round to bf16.
-        belongs = rows.answer_of[..., None] == torch.arange(self.answer_slots, dtype=torch.int32).to(log_probs.device)
         return (log_probs * belongs).sum((0, 1))
 
     def put(self, rows: Tensor) -> Tensor:
@@ -197,7 +234,8 @@ class FixedScorer:
             return {}
         from torch_xla.debug.metrics import metric_data
 
-        return {"compiles": (metric_data("CompileTime") or (0,))[0]}
+        compile_times = metric_data("CompileTime")  # their count comes first
+        return {"compiles": compile_times[0] if compile_times else 0}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
