@@ -2710,7 +2710,7 @@ class Ranking(NamedTuple):
         return Ranking(pair, [1.0, 0.0][: len(pair)], why)
 
 
-class Entry(NamedTuple):
+class RecordEntry(NamedTuple):
     """A record whose layout is known."""
 
     number: int
@@ -2837,14 +2837,14 @@ def has_winner(layout: Layout) -> bool:
 class Judge:
     """Reads the judgements of one source. It first sees them all, since one record rarely shows how numbers count."""
 
-    def __init__(self, entries: Sequence[Entry], meaning: str | None) -> None:
+    def __init__(self, entries: Sequence[RecordEntry], meaning: str | None) -> None:
         """`meaning` is the value of --labels."""
         self.meaning = meaning
         self.has_used_meaning = False
         labels = (entry.record[entry.layout.judgement[0]] for entry in entries if has_winner(entry.layout))
         self.numeric_labels = {label for label in map(as_number, labels) if label is not None}
 
-    def ranking(self, entry: Entry) -> Ranking:
+    def ranking(self, entry: RecordEntry) -> Ranking:
         if entry.layout.name == RANKED:
             return self.ranking_of_list(entry)
         number, record, layout = entry
@@ -2854,7 +2854,7 @@ class Judge:
         scores = [record.get(column) for column in layout.judgement]
         return self.by_scores(layout.judgement[0], scores, number, values)
 
-    def ranking_of_list(self, entry: Entry) -> Ranking:
+    def ranking_of_list(self, entry: RecordEntry) -> Ranking:
         number, record, layout = entry
         values = as_answer_list(record.get(layout.answers[0])) or []
         if all(isinstance(value, dict) for value in values):
@@ -2873,7 +2873,7 @@ class Judge:
             raise Unusable("a list of answers without scores, ranks or a winner")
         return Ranking.in_order(values, UNSCORED)
 
-    def by_winner(self, entry: Entry, values: list[Any]) -> Ranking:
+    def by_winner(self, entry: RecordEntry, values: list[Any]) -> Ranking:
         number, record, layout = entry
         column = layout.judgement[0]
         label = record.get(column)
@@ -4354,7 +4354,7 @@ class Reader:
                 layout = self.layout_of(record)
                 if layout is None:
                     raise Unusable("columns of no known layout")
-                entry = Entry(number, record, layout)
+                entry = RecordEntry(number, record, layout)
                 if layout.judgement or layout.name == RANKED:
                     judged.append(entry)
                     continue
@@ -4363,7 +4363,7 @@ class Reader:
                 yield conversation._replace(record=self.renaming.for_rewards(original))
         yield from self.judged_conversations(judged)
 
-    def judged_conversations(self, entries: list[Entry]) -> Iterator[Conversation]:
+    def judged_conversations(self, entries: list[RecordEntry]) -> Iterator[Conversation]:
         judge = Judge(entries, self.options.labels)
         for group in with_progress(self.grouped_by_prompt(entries)):
             first = group[0]
@@ -4373,10 +4373,10 @@ class Reader:
         if self.options.labels and not judge.has_used_meaning:
             say(f"--labels has no effect on {self.name}.")
 
-    def grouped_by_prompt(self, entries: list[Entry]) -> Iterator[list[Entry]]:
+    def grouped_by_prompt(self, entries: list[RecordEntry]) -> Iterator[list[RecordEntry]]:
         """Rows with one answer each are compared within their group. Any other record is a group of its own."""
         takes_thumbs = self.data_kind in (DataKind.LABELLED, DataKind.DEMONSTRATIONS)
-        groups: dict[int | str, list[Entry]] = defaultdict(list)
+        groups: dict[int | str, list[RecordEntry]] = defaultdict(list)
         for entry in entries:
             number, record, layout = entry
             with self.notes.dropping(number):
@@ -4390,7 +4390,7 @@ class Reader:
                     groups[str([prompt, *context])].append(entry)
         return iter(groups.values())
 
-    def ranking_of_rows(self, rows: list[Entry], judge: Judge) -> Ranking:
+    def ranking_of_rows(self, rows: list[RecordEntry], judge: Judge) -> Ranking:
         for joined in rows[1:]:
             self.notes.add(JOINED, joined.number)
         number, _, layout = rows[0]
@@ -4404,7 +4404,7 @@ class Reader:
             return Ranking(answers, [1], "")  # a lone demonstration is good unless its label says otherwise
         return judge.by_scores(column, scores, number, answers)
 
-    def conversation(self, entry: Entry, ranking: Ranking) -> Conversation:
+    def conversation(self, entry: RecordEntry, ranking: Ranking) -> Conversation:
         number, record, layout = entry
         prompt, tools = prompt_and_tools(record, layout)
         cells = with_arena_turns(without_tag_as_prompt(Cells(record, layout, prompt, ranking)))

@@ -35,7 +35,7 @@ class Ranking(NamedTuple):
         return Ranking(pair, [1.0, 0.0][: len(pair)], why)
 
 
-class Entry(NamedTuple):
+class RecordEntry(NamedTuple):
     """A record whose layout is known."""
 
     number: int
@@ -162,14 +162,14 @@ def has_winner(layout: Layout) -> bool:
 class Judge:
     """Reads the judgements of one source. It first sees them all, since one record rarely shows how numbers count."""
 
-    def __init__(self, entries: Sequence[Entry], meaning: str | None) -> None:
+    def __init__(self, entries: Sequence[RecordEntry], meaning: str | None) -> None:
         """`meaning` is the value of --labels."""
         self.meaning = meaning
         self.has_used_meaning = False
         labels = (entry.record[entry.layout.judgement[0]] for entry in entries if has_winner(entry.layout))
         self.numeric_labels = {label for label in map(as_number, labels) if label is not None}
 
-    def ranking(self, entry: Entry) -> Ranking:
+    def ranking(self, entry: RecordEntry) -> Ranking:
         if entry.layout.name == RANKED:
             return self.ranking_of_list(entry)
         number, record, layout = entry
@@ -179,7 +179,7 @@ class Judge:
         scores = [record.get(column) for column in layout.judgement]
         return self.by_scores(layout.judgement[0], scores, number, values)
 
-    def ranking_of_list(self, entry: Entry) -> Ranking:
+    def ranking_of_list(self, entry: RecordEntry) -> Ranking:
         number, record, layout = entry
         values = as_answer_list(record.get(layout.answers[0])) or []
         if all(isinstance(value, dict) for value in values):
@@ -198,7 +198,7 @@ class Judge:
             raise Unusable("a list of answers without scores, ranks or a winner")
         return Ranking.in_order(values, UNSCORED)
 
-    def by_winner(self, entry: Entry, values: list[Any]) -> Ranking:
+    def by_winner(self, entry: RecordEntry, values: list[Any]) -> Ranking:
         number, record, layout = entry
         column = layout.judgement[0]
         label = record.get(column)

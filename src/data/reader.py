@@ -12,7 +12,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from src.data.chat import Chat
-from src.data.judgements import TIE, UNSCORED, Entry, Judge, Ranking, as_answer_list, as_thumb
+from src.data.judgements import TIE, UNSCORED, Judge, Ranking, RecordEntry, as_answer_list, as_thumb
 from src.data.layouts import (
     CONTEXT_COLUMNS,
     JUDGED,
@@ -210,7 +210,7 @@ class Reader:
                 layout = self.layout_of(record)
                 if layout is None:
                     raise Unusable("columns of no known layout")
-                entry = Entry(number, record, layout)
+                entry = RecordEntry(number, record, layout)
                 if layout.judgement or layout.name == RANKED:
                     judged.append(entry)
                     continue
@@ -219,7 +219,7 @@ class Reader:
                 yield conversation._replace(record=self.renaming.for_rewards(original))
         yield from self.judged_conversations(judged)
 
-    def judged_conversations(self, entries: list[Entry]) -> Iterator[Conversation]:
+    def judged_conversations(self, entries: list[RecordEntry]) -> Iterator[Conversation]:
         judge = Judge(entries, self.options.labels)
         for group in with_progress(self.grouped_by_prompt(entries)):
             first = group[0]
@@ -229,10 +229,10 @@ class Reader:
         if self.options.labels and not judge.has_used_meaning:
             say(f"--labels has no effect on {self.name}.")
 
-    def grouped_by_prompt(self, entries: list[Entry]) -> Iterator[list[Entry]]:
+    def grouped_by_prompt(self, entries: list[RecordEntry]) -> Iterator[list[RecordEntry]]:
         """Rows with one answer each are compared within their group. Any other record is a group of its own."""
         takes_thumbs = self.data_kind in (DataKind.LABELLED, DataKind.DEMONSTRATIONS)
-        groups: dict[int | str, list[Entry]] = defaultdict(list)
+        groups: dict[int | str, list[RecordEntry]] = defaultdict(list)
         for entry in entries:
             number, record, layout = entry
             with self.notes.dropping(number):
@@ -246,7 +246,7 @@ class Reader:
                     groups[str([prompt, *context])].append(entry)
         return iter(groups.values())
 
-    def ranking_of_rows(self, rows: list[Entry], judge: Judge) -> Ranking:
+    def ranking_of_rows(self, rows: list[RecordEntry], judge: Judge) -> Ranking:
         for joined in rows[1:]:
             self.notes.add(JOINED, joined.number)
         number, _, layout = rows[0]
@@ -260,7 +260,7 @@ class Reader:
             return Ranking(answers, [1], "")  # a lone demonstration is good unless its label says otherwise
         return judge.by_scores(column, scores, number, answers)
 
-    def conversation(self, entry: Entry, ranking: Ranking) -> Conversation:
+    def conversation(self, entry: RecordEntry, ranking: Ranking) -> Conversation:
         number, record, layout = entry
         prompt, tools = prompt_and_tools(record, layout)
         cells = with_arena_turns(without_tag_as_prompt(Cells(record, layout, prompt, ranking)))
