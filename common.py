@@ -56,7 +56,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, M
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar, overload
+from types import FrameType
+from typing import Any, Generic, NamedTuple, Protocol, TextIO, TypeVar, overload
 import accelerate
 import filelock
 import huggingface_hub
@@ -8197,7 +8198,8 @@ def merge(adapter: Adapter, folder: Path, base: Source, chat: Chat, seed: int) -
 
 def export_adapter(role: Role, base: Source, seed: int) -> Adapter:
     """With its head, if it has one. Whole layers are rounded here, before a loader does so with a bias."""
-    adapter, dtype = joined_adapter(role.network.adapters, role.adapters, base.name), base.config.dtype
+    adapter = joined_adapter(role.network.adapters, role.adapters, base.name)
+    dtype = base.config.dtype
     for key, weight in adapter.weights.items():
         if ".lora_" not in key and weight.dtype == torch.float32 and dtype in (torch.bfloat16, torch.float16):
             adapter.weights[key] = round_without_bias(weight, dtype, seed, key).float()

@@ -44,10 +44,19 @@ class TpuOptions:
     allow_cpu: bool = flag(False, "without a TPU, run the same fixed shapes on the CPU", free=True)
 
 
-DEFAULTS = {"base": "HuggingFaceTB/SmolLM2-360M-Instruct", "dtype": "bfloat16", "quantize": "none", "batch_size": 8}
-DEFAULTS |= {"lora_targets": "q_proj,k_proj,v_proj,o_proj", "epochs": 1.0, "eval_fraction": 0.0}
-DEFAULTS |= {"gradient_checkpointing": "off", "cuda_kernels": False, "sample": train_dpo.DEFAULTS["sample"]}
-DEFAULTS |= {"stays_on_device": False}
+DEFAULTS = {
+    "base": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "dtype": "bfloat16",
+    "quantize": "none",
+    "batch_size": 8,
+    "lora_targets": "q_proj,k_proj,v_proj,o_proj",
+    "epochs": 1.0,
+    "eval_fraction": 0.0,
+    "gradient_checkpointing": "off",
+    "cuda_kernels": False,
+    "stays_on_device": False,
+    "sample": train_dpo.DEFAULTS["sample"],
+}
 WITHOUT = ("quantize", "gradient_checkpointing", "cuda_kernels", "shard", "full_finetune")
 RECIPE = Recipe("dpo-tpu", __doc__, (train_dpo.DpoOptions, TpuOptions), DEFAULTS, WITHOUT)
 

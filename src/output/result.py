@@ -21,7 +21,8 @@ from src.output.weights import round_without_bias
 
 def export_adapter(role: Role, base: Source, seed: int) -> Adapter:
     """With its head, if it has one. Whole layers are rounded here, before a loader does so with a bias."""
-    adapter, dtype = joined_adapter(role.network.adapters, role.adapters, base.name), base.config.dtype
+    adapter = joined_adapter(role.network.adapters, role.adapters, base.name)
+    dtype = base.config.dtype
     for key, weight in adapter.weights.items():
         if ".lora_" not in key and weight.dtype == torch.float32 and dtype in (torch.bfloat16, torch.float16):
             adapter.weights[key] = round_without_bias(weight, dtype, seed, key).float()
