@@ -41,8 +41,11 @@ import secrets
 import shlex
 import shutil
 import signal
+import socket
 import sqlite3
+import subprocess
 import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -55,11 +58,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
+from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
 from types import FrameType
 from typing import Any, Generic, NamedTuple, Protocol, TextIO, TypeVar, overload
 import accelerate
 import filelock
+import httpx2
 import huggingface_hub
 import jinja2
 import numpy as np
@@ -417,6 +422,11 @@ def hash_arrays(arrays: Iterable[np.ndarray]) -> str:
 # ---- src/devices.py --------------------------------------------------------------------------------------------------
 # The hardware, and the processes that share it.
 
+PATIENCE = datetime.timedelta(hours=2)  # for the other processes, one of which may be saving or downloading
+GLOO_SECONDS = 0.2  # that its threads get to end
+# By the CUDA version that a driver must have. A build for CUDA 12 runs on every driver for CUDA 12.
+TORCH_WHEELS = {(13, 0): "cu130", (12, 0): "cu126"}
+
 
 class Hardware(NamedTuple):
     device: torch.device
@@ -431,18 +441,40 @@ def is_gpu(device: torch.device) -> bool:
 
 def pick_hardware() -> Hardware:
     """This process's device. Under torchrun or accelerate launch, this also joins the other processes."""
+    check_gpu_is_usable()
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        patience = datetime.timedelta(hours=2)  # one process may be saving or downloading a large model
-        device = accelerate.PartialState(cpu=not torch.cuda.is_available(), timeout=patience).device
+        device = accelerate.PartialState(cpu=not torch.cuda.is_available(), timeout=PATIENCE).device
     name = torch.cuda.get_device_name(device) if is_gpu(device) else "CPU"
     return Hardware(device, name if process_count() == 1 else f"{process_count()} x {name}")
+
+
+def check_gpu_is_usable() -> None:
+    """torch falls back to the CPU in silence, and a paid GPU would stand idle."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
+    if torch.cuda.is_available() or is_hidden or not shutil.which("nvidia-smi"):
+        return
+    report = subprocess.run(["nvidia-smi"], capture_output=True, text=True, check=False)
+    found = re.search(r"CUDA Version: *(\d+)\.(\d+)", report.stdout)
+    if report.returncode or not found:
+        return
+    driver = (int(found[1]), int(found[2]))
+    wheel = next((name for needed, name in TORCH_WHEELS.items() if driver >= needed), None)
+    advice = "Take a machine with a newer driver"
+    if wheel:
+        advice = f"Run `pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/{wheel}`"
+    raise UserError(
+        f"this machine has an NVIDIA GPU whose driver runs CUDA {found[1]}.{found[2]}, and torch {torch.__version__} "
+        f"can't use it. {advice}, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+    )
 
 
 def default_dtype(device: torch.device) -> str:
     if is_gpu(device):
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    return "float32" if device.type == "cpu" and not has_bf16_instructions() else "bfloat16"
+    if device.type == "cpu" and not has_bf16_instructions():
+        return "float32"
+    return "bfloat16"
 
 
 def free_memory(device: torch.device) -> int:
@@ -458,7 +490,8 @@ def to_device(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:
 
 def pad_left(prompts: Sequence[Tokens], device: torch.device) -> tuple[Tensor, Tensor]:
     """Ids and attention mask, [prompts, tokens]."""
-    ids = nn.utils.rnn.pad_sequence([torch.from_numpy(prompt).long() for prompt in prompts], True, -1, "left")
+    rows = [torch.from_numpy(prompt).long() for prompt in prompts]
+    ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
     return ids.clamp(min=0).to(device), (ids >= 0).long().to(device)
 
 
@@ -468,6 +501,11 @@ def process_count() -> int:
 
 def process_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
+
+
+def for_all_processes(count: int) -> int:
+    """A default count of examples, raised to one for each process."""
+    return max(count, process_count())
 
 
 def own_shard(items: Sequence[T]) -> list[T]:
@@ -483,28 +521,40 @@ def gather(values: list[T]) -> list[T]:
 def gather_shards(own: list[T]) -> list[T]:
     """What all processes made of their `own_shard`, in the order of the items."""
     places = itertools.count(process_rank(), process_count())
-    return [item for _, item in sorted(gather(list(zip(places, own, strict=False))), key=lambda entry: entry[0])]
+    by_place = dict(gather(list(zip(places, own, strict=False))))
+    return [by_place[place] for place in sorted(by_place)]
 
 
-def on_main(action: Callable[[], Any]) -> None:
-    """Do something once. The other processes wait for it, and fail with it."""
+def from_main(work: Callable[[], T]) -> T:
+    """Do something once. The other processes wait for it, and get its result or fail with it."""
     gather([None])
-    failure: BaseException | None = None
+    results: list[T] = []
+    failures: list[BaseException] = []
     try:
         if process_rank() == 0:
-            action()
+            results.append(work())
     except (UserError, SystemExit) as error:
-        failure = error
-    if failure := gather([failure])[0]:
+        failures.append(error)
+    for failure in gather(failures):
         leave_processes()
         raise failure
+    return gather(results)[0]
+
+
+def on_main(action: Callable[[], object]) -> None:
+    """The same, for an action whose result stays where it is."""
+
+    def act() -> None:
+        action()
+
+    from_main(act)
 
 
 def leave_processes() -> None:
     """A process aborts if it exits before Gloo's threads let go of their tensors, and torchrun then kills the rest."""
     if dist.is_initialized():
         dist.destroy_process_group()
-        time.sleep(0.2)  # FSDP's mesh keeps those threads from being joined
+        time.sleep(GLOO_SECONDS)  # FSDP's mesh keeps those threads from being joined
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -799,6 +849,7 @@ class Options:
     groups: tuple[Any, ...]
     given: frozenset[str]
     command: str
+    datasets: dict[Any, Any] = dataclasses.field(default_factory=dict, compare=False)  # that this command has read
 
     def __getitem__(self, kind: type[T]) -> T:
         return next(group for group in self.groups if isinstance(group, kind))
@@ -823,7 +874,10 @@ class Options:
         return {name: value for group in self.groups for name, value in vars(group).items()}
 
     def replace(self, **values: Any) -> "Options":
-        groups = (type(group)(**{k: values.get(k, v) for k, v in vars(group).items()}) for group in self.groups)
+        groups = []
+        for group in self.groups:
+            own = {name: value for name, value in values.items() if name in vars(group)}
+            groups.append(dataclasses.replace(group, **own))
         return dataclasses.replace(self, groups=tuple(groups))
 
     def fill(self, **defaults: Any) -> "Options":
@@ -854,8 +908,10 @@ class Recipe:
 
     def parse(self, argv: Sequence[str]) -> Options:
         parser = self.parser()
-        given = {k: tuple(v) if isinstance(v, list) else v for k, v in vars(parser.parse_args(argv)).items()}
-        groups, command = tuple(group() for group in self.all_groups()), shlex.join(["python", parser.prog, *argv])
+        given = vars(parser.parse_args(argv))
+        given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
+        groups = tuple(group() for group in self.all_groups())
+        command = shlex.join(["python", parser.prog, *argv])
         options = Options(self.name, groups, frozenset(given), command).replace(**{**self.defaults, **given})
         check_combinations(options)
         for sentence in ignored_flags(groups, options.values(), argv):
@@ -3108,7 +3164,7 @@ def parse_single(prompt_cell: Any, answer_cell: Any, chat: Chat) -> SingleAnswer
     prompt = parse_prompt(prompt_cell, chat)
     cell = with_json_as_text(unpack_messages(answer_cell))
     answer = as_answer_turns(cell)
-    if cell is None:
+    if cell is None or cell == []:
         return split_at_last_answer(prompt, given_turns=0)
     if ends_in_answer(prompt):
         if len(prompt) > 1 and (cell == "" or prompt[-1] == answer[-1]):
@@ -5326,11 +5382,14 @@ def is_plain_lora(layer: Any) -> bool:
     return is_linear and not layer.lora_variant and not any(layer.lora_bias.values())
 
 
+def factor_of(layer: Any, name: str) -> Factor:
+    return Factor(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name])
+
+
 def active_factors(layer: Any) -> list[Factor]:
     if not isinstance(layer, LoraLayer):
         return []
-    names = (name for name in layer.active_adapters if name in layer.lora_A)
-    return [Factor(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]) for name in names]
+    return [factor_of(layer, name) for name in layer.active_adapters if name in layer.lora_A]
 
 
 def lora_forward(layer: Any, x: Tensor) -> Tensor:
@@ -5358,7 +5417,7 @@ class Adapters:
         self.peft: Any = None  # the PeftModel around it, once there is an adapter
         self.layers: list[nn.Module] = []  # that hold some adapter's weights
         self.trained: set[str] = set()
-        self.active: tuple[str, ...] = ()
+        self.active: tuple[str, ...] | None = ()  # None while it is PEFT's choice
 
     def add(self, name: str, config: peft.LoraConfig, *, train: bool) -> None:
         config = copy.deepcopy(config)
@@ -5375,7 +5434,7 @@ class Adapters:
         self.prepare_weights(name)
         self.prepare_layers()
         self.model.eval()
-        self.switch_to(self.active)
+        self.active = None
 
     def prepare_weights(self, added: str) -> None:
         for path, parameter in self.model.named_parameters():
@@ -5419,10 +5478,8 @@ class Adapters:
 
     def use(self, names: tuple[str, ...]) -> None:
         """With checkpointing, the same adapters must still be active in the backward pass."""
-        if names != self.active:
-            self.switch_to(names)
-
-    def switch_to(self, names: tuple[str, ...]) -> None:
+        if names == self.active:
+            return
         for layer in self.layers:
             if isinstance(layer, AuxiliaryTrainingWrapper):
                 holders = [name for name in names if name in saved_copies(layer)]
@@ -5715,7 +5772,7 @@ class Levels:
             is_straight = parents == list(range(len(above)))
             self.parents.append(None if is_straight else to_device([np.array(parents)], device))
 
-        ending_at = {}
+        ending_at: dict[int, tuple[int, int]] = {}
         for depth, level in enumerate(levels):
             ending_at |= {stretch.end - 1: (depth, index) for index, stretch in enumerate(level)}
         self.ends = [ending_at[place] for place in last_places]  # each sequence's last stretch: its depth and index
@@ -6039,7 +6096,7 @@ class Kernels(NamedTuple):
 
 
 class Heads(NamedTuple):
-    count: int
+    number: int
     size: int
 
 
@@ -6187,7 +6244,7 @@ def check_flash(
     tokens = plain.ids.shape[1]
     kinds = {(layer.spec.window, layer.query, layer.key, layer.value) for layer in layers if layer.spec.is_plain}
     for window, query, key, value in kinds:
-        shapes = [(1, heads.count, tokens, heads.size) for heads in (query, key, value)]
+        shapes = [(1, heads.number, tokens, heads.size) for heads in (query, key, value)]
         inputs = [random_states(shape, dtype, device, seed) for seed, shape in enumerate(shapes)]
         spec = AttentionSpec(query.size**-0.5, SHORT_WINDOW if window else None)
         check_with_gradients(
@@ -6199,7 +6256,7 @@ def check_fla(layer: DeltaLayer, probe: list[Example], dtype: torch.dtype, devic
     """Its backward pass fails, or is wrong, with some versions of Triton."""
     fast, plain = Row(probe, device, Kernels(fla=True)), Row(probe, device)
     tokens = plain.ids.shape[1]
-    shapes = [layer.key, layer.key, layer.value, (layer.value.count,), (layer.value.count,)]
+    shapes = [layer.key, layer.key, layer.value, (layer.value.number,), (layer.value.number,)]
     query, key, value, decay, beta = (
         random_states((tokens, *shape), dtype, device, seed) for seed, shape in enumerate(shapes)
     )
@@ -6409,121 +6466,119 @@ def computed_together(siblings: Sequence[nn.Module], compute: Outputs) -> Iterat
         yield
 
 
-class StackedLoras:
-    """Copies, in the compute type, of the LoRAs that are now active on some siblings.
+class StackedLora:
+    """One adapter's part in some siblings, as a copy in the compute type.
 
-    All A's are stacked, each times its scale, so that one product gives every low-rank state. A sibling's B's lie side
-    by side: B1 A1 + B2 A2 = [B1 B2] [A1; A2].
+    The A's are stacked, each times its scale, so that one product gives every sibling's low-rank states.
     """
 
-    def __init__(self, siblings: Sequence[nn.Module], dtype: torch.dtype) -> None:
-        by_sibling = [active_factors(sibling) for sibling in siblings]
-        self.factors: list[Factor] = [factor for own in by_sibling for factor in own]
-        self.owners = [place for place, own in enumerate(by_sibling) for _ in own]  # of each factor
-        self.adapted = sorted(set(self.owners))  # the siblings that have a LoRA
-        self.ranks = [len(factor.lora_a) for factor in self.factors]
-        self.joint_ranks = [sum(len(factor.lora_a) for factor in by_sibling[place]) for place in self.adapted]
-
-        self.lora_a = torch.empty(0)  # [all ranks, inputs]
-        self.scales = torch.empty(0)  # [all ranks, 1]
-        self.lora_bs: list[Tensor] = []  # for each adapted sibling, [outputs, its ranks]
-        self.copies_of_a: list[Tensor] = []  # for each factor, its part of those
-        self.copies_of_b: list[Tensor] = []
-        if self.factors:
-            self.allocate(by_sibling, dtype)
-
     @torch.no_grad()
-    def allocate(self, by_sibling: list[list[Factor]], dtype: torch.dtype) -> None:
-        self.lora_a = torch.cat([factor.lora_a for factor in self.factors]).to(dtype)
-        self.copies_of_a = list(self.lora_a.split(self.ranks))
-        scales = [factor.scale for factor in self.factors for _ in factor.lora_a]
-        self.scales = torch.tensor(scales, dtype=torch.float32, device=self.lora_a.device)[:, None]
-        for own in filter(None, by_sibling):
-            lora_b = torch.cat([factor.lora_b for factor in own], 1).to(dtype)
-            self.lora_bs.append(lora_b)
-            self.copies_of_b += lora_b.split([len(factor.lora_a) for factor in own], 1)
+    def __init__(self, siblings: Sequence[Any], name: str, dtype: torch.dtype) -> None:
+        self.places = [place for place, sibling in enumerate(siblings) if name in sibling.lora_A]
+        self.factors = [factor_of(siblings[place], name) for place in self.places]
+        self.weights = [factor.lora_a for factor in self.factors] + [factor.lora_b for factor in self.factors]
+        self.trains = self.weights[0].requires_grad
+        self.ranks = [len(factor.lora_a) for factor in self.factors]
+        self.lora_a = torch.cat([factor.lora_a for factor in self.factors]).to(dtype)  # [all ranks, inputs]
+        self.lora_as = self.lora_a.split(self.ranks)
+        self.lora_bs = [factor.lora_b.to(dtype, copy=True) for factor in self.factors]
+        scales = torch.tensor([float(factor.scale) for factor in self.factors])
+        self.scales = scales.repeat_interleave(torch.tensor(self.ranks))[:, None].to(self.lora_a.device)
+
+    def add_to(self, outputs: Sequence[Tensor], x: Tensor) -> Tensor:
+        """Returns the low-rank states."""
+        low_rank = F.linear(x, self.lora_a)
+        for place, states, lora_b in zip(self.places, low_rank.split(self.ranks, 1), self.lora_bs, strict=True):
+            outputs[place].addmm_(states, lora_b.T)
+        return low_rank
+
+    def low_rank_gradient(self, gradients: Sequence[Tensor]) -> Tensor:
+        parts = [gradients[place] @ lora_b for place, lora_b in zip(self.places, self.lora_bs, strict=True)]
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+    def weight_gradients(
+        self, gradients: Sequence[Tensor], x: Tensor, low_rank: Tensor, low_rank_gradient: Tensor
+    ) -> list[Tensor]:
+        """In the order of `weights`."""
+        of_as = (low_rank_gradient.T @ x * self.scales).split(self.ranks)
+        all_states = low_rank.split(self.ranks, 1)
+        of_bs = [gradients[place].T @ states for place, states in zip(self.places, all_states, strict=True)]
+        return [*of_as, *of_bs]
 
 
 @torch.no_grad()
-def refresh_copies(stacks: Sequence[StackedLoras]) -> None:
+def refresh_copies(loras: Sequence[StackedLora]) -> None:
     """A whole model's, in three operators."""
-    factors = [factor for stack in stacks for factor in stack.factors]
+    factors = [factor for lora in loras for factor in lora.factors]
     if not factors:
         return
     scaled = torch._foreach_mul([factor.lora_a for factor in factors], [factor.scale for factor in factors])
-    torch._foreach_copy_([copy for stack in stacks for copy in stack.copies_of_a], scaled)
-    torch._foreach_copy_([copy for stack in stacks for copy in stack.copies_of_b], [each.lora_b for each in factors])
+    torch._foreach_copy_([copy for lora in loras for copy in lora.lora_as], scaled)
+    torch._foreach_copy_([copy for lora in loras for copy in lora.lora_bs], [factor.lora_b for factor in factors])
 
 
-def project(x: Tensor, bases: Sequence[nn.Module], loras: StackedLoras) -> tuple[list[Tensor], Tensor | None]:
-    """Each sibling's output, and the low-rank states.
+def project(x: Tensor, bases: Sequence[nn.Module], loras: Sequence[StackedLora]) -> tuple[list[Tensor], list[Tensor]]:
+    """Each sibling's output, and each adapter's low-rank states.
 
-    The base products stay apart: on slices of one output, what follows would take the slow, strided kernels.
+    The base products stay apart. One joint output would need its gradients joined, and leave slices to what follows.
     """
     outputs = [base.forward(x) for base in bases]
-    if not loras.factors:
-        return outputs, None
-    low_rank = x @ loras.lora_a.T
-    for place, states, lora_b in zip(loras.adapted, low_rank.split(loras.joint_ranks, 1), loras.lora_bs, strict=True):
-        outputs[place].addmm_(states, lora_b.T)
-    return outputs, low_rank
+    return outputs, [lora.add_to(outputs, x) for lora in loras]
 
 
 class Projecting(torch.autograd.Function):
     """`project`, whose input gradient adds up in one tensor, and whose LoRA gradients go to the fp32 weights."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bases: Sequence[nn.Module], loras: StackedLoras, *_: Tensor) -> tuple[Tensor, ...]:
-        """The further arguments are the A's, and then the B's, of `loras`."""
-        outputs, low_rank = project(x, bases, loras)
+    def forward(
+        ctx: Any, x: Tensor, bases: Sequence[nn.Module], loras: Sequence[StackedLora], *_: Tensor
+    ) -> tuple[Tensor, ...]:
+        """The further arguments are the weights of those `loras` that train."""
+        outputs, low_ranks = project(x, bases, loras)
         ctx.bases = bases
         ctx.loras = loras
-        ctx.save_for_backward(x, low_rank)
+        ctx.save_for_backward(x, *low_ranks)
         return tuple(output.detach() for output in outputs)  # a view could not be changed in place later
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        x, low_rank = ctx.saved_tensors
-        loras: StackedLoras = ctx.loras
-        parts = [gradients[place] @ lora_b for place, lora_b in zip(loras.adapted, loras.lora_bs, strict=True)]
-        low_rank_gradient = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+        x, *low_ranks = ctx.saved_tensors
+        low_rank_gradients = [lora.low_rank_gradient(gradients) for lora in ctx.loras]
+        weight_gradients = []
+        for lora, low_rank, low_rank_gradient in zip(ctx.loras, low_ranks, low_rank_gradients, strict=True):
+            if lora.trains:
+                weight_gradients += lora.weight_gradients(gradients, x, low_rank, low_rank_gradient)
+        if not ctx.needs_input_grad[0]:
+            return None, None, None, *weight_gradients
 
-        x_gradient = None
-        if ctx.needs_input_grad[0]:
-            x_gradient = low_rank_gradient @ loras.lora_a
-            for gradient, base in zip(gradients, ctx.bases, strict=True):
-                x_gradient.addmm_(gradient, dense_weight(base, x.dtype))
-
-        a_gradients = (low_rank_gradient.T @ x * loras.scales).split(loras.ranks)
-        b_gradients = [
-            gradients[place].T @ states if factor.lora_b.requires_grad else None
-            for factor, place, states in zip(loras.factors, loras.owners, low_rank.split(loras.ranks, 1), strict=True)
-        ]
-        return x_gradient, None, None, *a_gradients, *b_gradients
+        x_gradient = low_rank_gradients[0] @ ctx.loras[0].lora_a
+        for lora, low_rank_gradient in zip(ctx.loras[1:], low_rank_gradients[1:], strict=True):
+            x_gradient.addmm_(low_rank_gradient, lora.lora_a)
+        for base, gradient in zip(ctx.bases, gradients, strict=True):
+            x_gradient.addmm_(gradient, dense_weight(base, x.dtype))
+        return x_gradient, None, None, *weight_gradients
 
 
 class JoinedLoras:
-    """Computes siblings that have LoRAs, with whichever adapters `select` last found active."""
+    """Computes siblings that have LoRAs, with the adapters that were last selected."""
 
-    def __init__(self, siblings: Sequence[nn.Module], dtype: torch.dtype) -> None:
+    def __init__(self, siblings: Sequence[Any], dtype: torch.dtype) -> None:
         self.siblings = siblings
-        self.bases = [base_layer(sibling) for sibling in siblings]
-        self.dtype = dtype
-        self.by_adapters: dict[tuple[str, ...], StackedLoras] = {}
-        self.loras = StackedLoras([], dtype)
+        self.bases = [sibling.base_layer for sibling in siblings]
+        names = {name for sibling in siblings for name in sibling.lora_A}
+        self.loras = {name: StackedLora(siblings, name, dtype) for name in names}
+        self.selected: list[StackedLora] = []
 
-    def select(self, adapters: tuple[str, ...]) -> StackedLoras:
-        if adapters not in self.by_adapters:
-            self.by_adapters[adapters] = StackedLoras(self.siblings, self.dtype)
-        self.loras = self.by_adapters[adapters]
-        return self.loras
+    def select(self, adapters: Sequence[str]) -> list[StackedLora]:
+        self.selected = [self.loras[name] for name in adapters if name in self.loras]
+        return self.selected
 
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
-        factors = self.loras.factors
-        if not factors or not torch.is_grad_enabled():
-            return project(x, self.bases, self.loras)[0]
-        weights = [factor.lora_a for factor in factors] + [factor.lora_b for factor in factors]
-        return Projecting.apply(x, self.bases, self.loras, *weights)
+        if not self.selected or not torch.is_grad_enabled():
+            outputs, _ = project(x, self.bases, self.selected)
+            return outputs
+        weights = [weight for lora in self.selected if lora.trains for weight in lora.weights]
+        return Projecting.apply(x, self.bases, self.selected, *weights)
 
 
 # ---- src/model/rotary.py ---------------------------------------------------------------------------------------------
@@ -6565,8 +6620,9 @@ class Rotating(torch.autograd.Function):
 
 
 def rotate_or(theirs: Forward, *inputs: Tensor, **options: object) -> Any:
-    """A call of any other form stays the model's."""
-    if options or [part.ndim for part in inputs if isinstance(part, Tensor)] != [4, 4, 3, 3] or len(inputs) != 4:
+    """A call of any other form, or in mixed types, stays the model's."""
+    forms = [(part.ndim, part.dtype) if isinstance(part, Tensor) else None for part in inputs]
+    if options or forms != [(dimensions, inputs[0].dtype) for dimensions in (4, 4, 3, 3)]:
         return theirs(*inputs, **options)
     return Rotating.apply(*inputs)
 
@@ -6837,7 +6893,8 @@ class Network:
 
     def cast_loras(self) -> None:
         """Before passes that are to see the active adapters as they are now."""
-        refresh_copies([joined.select(self.adapters.active) for joined in self.joined])
+        active = self.adapters.active or ()
+        refresh_copies([lora for joined in self.joined for lora in joined.select(active)])
 
     def autocast(self) -> Patch:
         if not self.is_wide:
@@ -6971,6 +7028,11 @@ class Role(NamedTuple):
     def activate(self) -> Network:
         self.network.activate(self.adapters)
         return self.network
+
+    def make_way_for(self, other: "Role") -> None:
+        """A network of its own, as a full fine-tune's reference has, waits on the host until it is next needed."""
+        if self.network is not other.network:
+            self.network.park()
 
     def apply_head(self, hidden: Tensor) -> Tensor:
         assert self.head
@@ -7580,11 +7642,15 @@ def rollout_damage(history: History) -> list[Finding]:
 SAMPLE_TOKENS = 48
 JUDGED_SAMPLES = 8  # at least so many answers are looked at, however few are shown
 FEWEST_ALIKE = 4  # fewer answers may be the same by chance
-STILL_ENDING = 0.25  # of the answers that ended before. A few cross the length limit by chance
-
-
-def figure(metrics: Mapping[str, float], name: str, digits: int = 3) -> str:
-    return f"{metrics[name]:.{digits}f} ± {metrics[f'{name}_error']:.{digits}f}"
+STILL_ENDING = 0.25  # of the answers that ended before
+LONG_ANSWER_TOKENS = 256  # an answer that ends within so many has only grown
+CLEAR_SHARE = 0.25  # of the answers, by which a fault must have become more common
+FEWEST_CLEAR = 2
+STRETCH = 4  # tokens. An answer repeats itself if few of its stretches are new
+FEWEST_STRETCHES = 8
+MOST_NEW_STRETCHES = 2 / 3
+PANEL_INCHES = (4, 3.2)
+CURVES_DPI = 110
 
 
 @torch.no_grad()
@@ -7592,20 +7658,25 @@ def greedy_answers(
     role: Role, prompts: list[Tokens], settings: dict[str, Any], length: int = SAMPLE_TOKENS
 ) -> list[Tokens]:
     """From transformers' own `generate` and the saved stop tokens, as a user of the result would get them."""
-    network, stops = role.activate(), settings["eos_token_id"]
+    network = role.activate()
+    stops = settings["eos_token_id"]
     ids, mask = pad_left(prompts, network.device)
     config = transformers.GenerationConfig.from_dict(settings)
-    room = max(min(length, context_length(network.config) - ids.shape[1]), 1)
-    config.update(max_new_tokens=room, do_sample=False, pad_token_id=stops[0])
+    room = context_length(network.config) - ids.shape[1]
+    config.update(max_new_tokens=max(min(length, room), 1), do_sample=False, pad_token_id=stops[0])
     with network.unpacked() as model:
-        output = model.generate(ids, config, attention_mask=mask)[:, ids.shape[1] :].cpu().numpy()
-    return [row[: next((at + 1 for at, token in enumerate(row) if token in stops), len(row))] for row in output]
+        output = model.generate(ids, config, attention_mask=mask)
+    return [up_to_first_stop(row, stops) for row in output[:, ids.shape[1] :].cpu().numpy()]
+
+
+def up_to_first_stop(ids: Tokens, stops: list[int]) -> Tokens:
+    places = np.flatnonzero(np.isin(ids, stops))
+    return ids[: places[0] + 1] if len(places) else ids
 
 
 def repeats_itself(ids: Tokens) -> bool:
-    """Whether a third of its four-token stretches have been there before."""
-    stretches = [tuple(ids[at : at + 4]) for at in range(len(ids) - 3)]
-    return len(stretches) >= 8 and len(set(stretches)) <= 2 / 3 * len(stretches)
+    stretches = [tuple(ids[at : at + STRETCH]) for at in range(len(ids) - STRETCH + 1)]
+    return len(stretches) >= FEWEST_STRETCHES and len(set(stretches)) <= MOST_NEW_STRETCHES * len(stretches)
 
 
 class Answers(NamedTuple):
@@ -7616,21 +7687,28 @@ class Answers(NamedTuple):
     rewards: list[float]
 
     def counts(self) -> dict[str, int]:
-        counts = {
+        return {
             "end": sum(ids[-1] in self.stops for ids in self.ids),
             "repeat themselves": sum(map(repeats_itself, self.ids)),
+            "are empty": sum(len(ids) == 1 and ids[0] in self.stops for ids in self.ids),
         }
-        return counts | {"are empty": sum(len(ids) == 1 and ids[0] in self.stops for ids in self.ids)}
 
     def __str__(self) -> str:
         counts = ", ".join(f"{count} {name}" for name, count in self.counts().items())
         return f"{np.mean(list(map(len, self.ids))):.0f} tokens on average; of {len(self.ids)}, {counts}"
 
 
-def sample_damage(reference: Answers, trained: Answers, taught: Sequence[Tokens]) -> list[Finding]:
-    """`taught` are the data's own answers to the prompts, if it has any: those may be long, or all alike."""
-    before, after, count = reference.counts(), trained.counts(), len(trained.ids)
-    clearly = max(2, count / 4)
+def sample_damage(
+    reference: Answers, trained: Answers, taught: Sequence[Tokens], long_answers: Callable[[], list[Tokens]]
+) -> list[Finding]:
+    """`taught` are the data's own answers to the prompts, if it has any: those may be long, or all alike.
+
+    `long_answers` are the trained model's with more room. They are asked for only if few of the others end.
+    """
+    before = reference.counts()
+    after = trained.counts()
+    count = len(trained.ids)
+    clearly = max(FEWEST_CLEAR, CLEAR_SHARE * count)
     findings = [
         Finding(f"{after[name]} of {count} sampled answers {name}, against {before[name]} before")
         for name in ("repeat themselves", "are empty")
@@ -7641,8 +7719,11 @@ def sample_damage(reference: Answers, trained: Answers, taught: Sequence[Tokens]
         findings.append(Finding(f"it gives one answer to all {count} sampled prompts", advice))
     should_end = min(before["end"], sum(len(answer) <= SAMPLE_TOKENS / 2 for answer in taught))
     if should_end >= count / 2 and count >= FEWEST_ALIKE and after["end"] <= should_end * STILL_ENDING:
-        text = f"its answers no longer end: {after['end']} of {count} do, against {before['end']} before"
-        findings.append(Finding(text))
+        ending = trained._replace(ids=long_answers()).counts()["end"]
+        if ending <= should_end * STILL_ENDING:
+            findings.append(
+                Finding(f"its answers no longer end: {ending} of {count} do, against {before['end']} before")
+            )
     return findings
 
 
@@ -7668,15 +7749,17 @@ def samples_page(prompts: list[Tokens], sides: Mapping[str, Answers], chat: Chat
 def draw_curves(history: list[dict[str, float]], names: Sequence[str], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    sheet = Figure((4 * len(names), 3.2), layout="constrained")
+    width, height = PANEL_INCHES
+    sheet = Figure((width * len(names), height), layout="constrained")
     for name, axes in zip(names, sheet.subplots(1, len(names), squeeze=False)[0], strict=True):
         for key, label, style in ((name, "training", "-"), (f"eval_{name}", "held out", "o-")):
-            if points := [(line["step"], line[key]) for line in history if key in line]:
+            points = [(line["step"], line[key]) for line in history if key in line]
+            if points:
                 axes.plot(*zip(*points, strict=True), style, label=label)
         axes.set(title=name.replace("_", " "), xlabel="step")
         axes.locator_params("x", integer=True)
         axes.legend()
-    sheet.savefig(path, format="png", dpi=110)
+    sheet.savefig(path, format="png", dpi=CURVES_DPI)
 
 
 # ---- src/output/card.py ----------------------------------------------------------------------------------------------
@@ -8858,12 +8941,17 @@ class StepSize:
 # ---- src/training/optimizer.py ---------------------------------------------------------------------------------------
 # From losses to updated weights: summing over processes, clipping and the learning rate.
 
+FIRST_LOSS_SCALE = 2.0**10  # in fp16
+MOST_COPIED_WEIGHTS = 2**28
+BUCKET_TENSORS = 64  # whose gradients are summed over the processes together
+FIRST_WARMUP_STEP = 0.5  # what step 0 counts as
+
 
 def rate_factor(step: int, steps: int, options: TrainingOptions) -> float:
     """The schedule, for a step that counts from 0. It is never 0, so that every step trains."""
     warmup = min(math.ceil(options.warmup * steps), steps - 1)
     if step < warmup:
-        return max(step, 0.5) / warmup
+        return max(step, FIRST_WARMUP_STEP) / warmup
     done = (step - warmup) / (steps - warmup)
     return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[options.lr_schedule]
 
@@ -8884,7 +8972,9 @@ class Tally:
 
     def scores(self, count: int) -> list[float]:
         """Each of the batch's `count` examples' part in the loss, negated and scaled so that they average to it."""
-        own = [entry for examples, terms in self.terms for entry in zip(examples, terms.tolist(), strict=False)]
+        own: list[tuple[int, float]] = []
+        for examples, terms in self.terms:
+            own += zip(examples, terms.tolist(), strict=False)
         scores = [0.0] * count
         for example, term in gather(own):
             scores[example] -= count * term
@@ -8900,7 +8990,9 @@ class Tally:
     def add(self, name: str, values: Tensor, weights: Tensor | float) -> Tensor:
         """Returns this part of the sum, with its gradient."""
         part = (values * weights).sum()
-        entries = {name: part} | ({f"{name} squared": (values * values * weights).sum()} if self.errors else {})
+        entries = {name: part}
+        if self.errors:
+            entries[f"{name} squared"] = (values * values * weights).sum()
         for key, entry in entries.items():
             # From a zero, so that the first micro-batch has the graph of the others on a device that compiles.
             before = self.sums[key] if key in self.sums else torch.zeros(()).to(entry.device, non_blocking=True)
@@ -8916,7 +9008,9 @@ class Tally:
         for name in [name for name in totals if f"{name} squared" in totals]:
             variance = max(totals.pop(f"{name} squared") - totals[name] ** 2, 0)
             totals[f"{name}_error"] = math.sqrt(variance / max(count - 1, 1))
-        return dict(totals) | ({"count": count} if count else {})
+        if count:
+            totals["count"] = count
+        return dict(totals)
 
 
 class Optimizer:
@@ -8935,13 +9029,12 @@ class Optimizer:
         step_size: StepSize,
     ) -> None:
         self.step_size = step_size
-        self.options, self.end_graph, self.memory = options, hardware.end_graph, memory
-        weights = {
-            f"{owner}.{name}": parameter
-            for owner, module in trained.items()
-            for name, parameter in module.named_parameters()
-            if parameter.requires_grad
-        }
+        self.options = options
+        self.end_graph = hardware.end_graph
+        self.memory = memory
+        weights: dict[str, Tensor] = {}
+        for owner, module in trained.items():
+            weights |= {f"{owner}.{name}": weight for name, weight in module.named_parameters() if weight.requires_grad}
         self.size = sum(weight.numel() for weight in weights.values())
         # The optimizer and the checkpoints see only this process's part of a sharded weight.
         self.parameters = {name: local_part(weight) for name, weight in weights.items()}
@@ -8949,10 +9042,9 @@ class Optimizer:
         fused = hardware.device.type in ("cpu", "cuda")
         self.adam = torch.optim.AdamW(self.parameters.values(), weight_decay=0.0, fused=fused)
         scaled = memory.first.dtype == torch.float16 and fused
-        self.scaler = torch.amp.GradScaler(hardware.device.type if scaled else "cpu", 2.0**10, enabled=scaled)
-        self.scaler.scale(
-            torch.zeros((), device=hardware.device if scaled else "cpu")
-        )  # it may get no loss to start on
+        scaler_device = hardware.device if scaled else torch.device("cpu")
+        self.scaler = torch.amp.GradScaler(scaler_device.type, FIRST_LOSS_SCALE, enabled=scaled)
+        self.scaler.scale(torch.zeros((), device=scaler_device))  # this process may get no loss to start it on
         self.rate_factor = 1.0  # of the step under way, from its schedule
         self.updates = 0  # in the step under way
         self.before: dict[str, Any] | None = None  # that step's first update
@@ -8966,9 +9058,15 @@ class Optimizer:
         self.updates = 0
         self.before = None
 
+    def end_step(self) -> None:
+        """Evaluations and sampling get the memory of the gradients."""
+        self.begin_step(self.rate_factor)
+        self.adam.zero_grad()
+
     def allow_rewind(self) -> None:
         """For a step of several updates. Only a LoRA is small enough to copy."""
-        self.before = copy.deepcopy(self.state()) if self.size < 2**28 and not self.sharded else None
+        if self.size < MOST_COPIED_WEIGHTS and not self.sharded:
+            self.before = copy.deepcopy(self.state())
 
     def rewind(self) -> bool:
         """Back to the start of the step under way. False where that is lost."""
@@ -8991,23 +9089,30 @@ class Optimizer:
             return passes()
 
         metrics = self.memory.retrying(attempt).totals()
-        for name, weight in self.sharded.items():  # FSDP has averaged these
-            self.parameters[name].grad, weight.grad = local_part(weight.grad) * process_count(), None
         if process_count() > 1:
-            for bucket in chunked((p for name, p in self.parameters.items() if name not in self.sharded), 64):
-                parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in bucket]
-                flat = torch.cat([part.flatten() for part in parts])
-                dist.all_reduce(flat)
-                for parameter, part in zip(bucket, flat.split([p.numel() for p in bucket]), strict=True):
-                    parameter.grad = part.view_as(parameter)
+            self.sum_gradients()
         return metrics
+
+    def sum_gradients(self) -> None:
+        for name, weight in self.sharded.items():  # FSDP has averaged these
+            self.parameters[name].grad = local_part(weight.grad) * process_count()
+            weight.grad = None
+        whole = [parameter for name, parameter in self.parameters.items() if name not in self.sharded]
+        for bucket in chunked(whole, BUCKET_TENSORS):
+            parts = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in bucket]
+            flat = torch.cat([part.flatten() for part in parts])
+            dist.all_reduce(flat)
+            for weight, part in zip(bucket, flat.split([weight.numel() for weight in bucket]), strict=True):
+                weight.grad = part.view_as(weight)
 
     def gradient_norm(self) -> float:
         """Over all processes, without fp16's loss scale."""
-        gradients = {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
-        total = nn.utils.get_total_norm([gradient for name, gradient in gradients.items() if name not in self.sharded])
-        own = [nn.utils.get_total_norm([gradients[name] for name in self.sharded]).item()] if self.sharded else []
-        return math.hypot(total.item(), *(own and gather(own))) / self.scaler.get_scale()
+        gradients = {name: weight.grad for name, weight in self.parameters.items() if weight.grad is not None}
+        whole = [gradient for name, gradient in gradients.items() if name not in self.sharded]
+        norms = [nn.utils.get_total_norm(whole).item()]
+        if self.sharded:
+            norms += gather([nn.utils.get_total_norm([gradients[name] for name in self.sharded]).item()])
+        return math.hypot(*norms) / self.scaler.get_scale()
 
     def update(self, loss: float, probe: Probe, signal: float | None = None) -> dict[str, float]:
         """Clip and apply the gradients. Nothing that isn't finite reaches the weights.
@@ -9092,16 +9197,15 @@ class Optimizer:
     @torch.no_grad()
     def restore(self, state: dict[str, Any]) -> None:
         """By name, since a run may have begun on another class of the model, or with an idle LoRA on its towers."""
-        places = {
-            class_neutral(name): entry
-            for name, entry in zip(state["parameters"], enumerate(state["parameters"].values()), strict=True)
-        }
+        places = {class_neutral(name): place for place, name in enumerate(state["parameters"])}
+        weights = list(state["parameters"].values())
         saved = state["optimizer"]
-        moments: dict[int, Any] = {}
+        moments = {}
         for index, (name, parameter) in enumerate(self.parameters.items()):
-            place, weight = places[class_neutral(name)]
-            parameter.copy_(weight)
-            moments |= {index: saved["state"][place]} if place in saved["state"] else {}
+            place = places[class_neutral(name)]
+            parameter.copy_(weights[place])
+            if place in saved["state"]:
+                moments[index] = saved["state"][place]
         groups = [saved["param_groups"][0] | {"params": list(range(len(self.parameters)))}]
         self.adam.load_state_dict({"state": moments, "param_groups": groups})
         self.scaler.load_state_dict(state["scaler"])
@@ -9113,7 +9217,8 @@ class Optimizer:
 
 WEIGHTS_OF = "the weights of"  # begins the name of an input that is a model
 HIGHEST_RATE = 1.2  # over the LoRA's gain and the root of the width: 1.6e-3 for an alpha of 32 and a width of 576
-TRIAL_TEXTS, TRIAL_TOKENS = 4, 33  # on which half precision is compared with float32
+TRIAL_TEXTS = 4  # on which half precision is compared with float32
+TRIAL_TEXT_TOKENS = 33
 EVALUATION_COST = 1 / 3  # of training on as many examples
 EVALUATION_SHARE = 0.1  # of the run
 OVERFITTING_SHARE = 0.35  # of a run of many epochs, whose best model comes early
@@ -9133,6 +9238,24 @@ class Job:
     steps: int
     inputs: Mapping[str, Any]  # hashes of what the flags point to
     folder: RunFolder | None = None
+    files: tuple[object, ...] = ()  # what a recipe has read beside the base. `job[Kind]` gives one
+
+    def __getitem__(self, kind: type[T]) -> T:
+        return next(files for files in self.files if isinstance(files, kind))
+
+    def holding(self, files: object) -> "Job":
+        return dataclasses.replace(self, files=(*self.files, files))
+
+    def batches(self, items: Sequence[T]) -> Iterator[list[T]]:
+        """The run's, of the training items or of what stands for them. An epoch's last one may be short."""
+        epochs = shuffled_epochs(len(items), self.options.training.seed)
+        batches = (batch for order in epochs for batch in chunked(order, self.options.training.batch_size))
+        return ([items[index] for index in batch] for batch in itertools.islice(batches, self.steps))
+
+    def full_batches(self, size: int) -> Iterator[list[Item]]:
+        """The run's, where a batch goes on into the next epoch."""
+        order = itertools.chain.from_iterable(shuffled_epochs(len(self.items), self.options.training.seed))
+        return ([self.items[index] for index in batch] for batch in itertools.islice(chunked(order, size), self.steps))
 
     @property
     def settings(self) -> Settings:
@@ -9143,7 +9266,8 @@ class Job:
 
     def using(self, sources: Iterable[Source | None], inputs: Mapping[str, Any]) -> "Job":
         """With more that a resume must find unchanged. Hub repositories are pinned."""
-        commits = dict(self.options.model.commits) | {s.name: s.commit for s in sources if s and s.commit}
+        commits = dict(self.options.model.commits)
+        commits |= {source.name: source.commit for source in sources if source and source.commit}
         options = self.options.replace(commits=tuple(commits.items()))
         return dataclasses.replace(self, options=options, inputs={**self.inputs, **inputs})
 
@@ -9160,25 +9284,24 @@ class Job:
         if model.dtype == "float32" or is_settled or is_quantized or model.shard or self.hardware.end_graph:
             return []
         examples = (item.example for item in self.items[:TRIAL_TEXTS])
-        texts = (np.concatenate([prompt, *answers[:1]])[-TRIAL_TOKENS:] for prompt, answers in examples)
+        texts = (np.concatenate([prompt, *answers[:1]])[-TRIAL_TEXT_TOKENS:] for prompt, answers in examples)
         return [text for text in texts if len(text) > 1]
 
     def optimizer(
         self, trained: Mapping[str, nn.Module], memory: MemoryPlan, limit: StepLimit, updates_a_step: int = 1
     ) -> Optimizer:
         training = self.options.training
-        highest_rate = (
-            HIGHEST_RATE / self.start.gain(self.options.model) / math.sqrt(self.start.base.config.hidden_size)
-        )
+        width = self.start.base.config.hidden_size
+        highest_rate = HIGHEST_RATE / self.start.gain(self.options.model) / math.sqrt(width)
         step_size = StepSize(training.lr, highest_rate, limit, self.steps * updates_a_step)
         return Optimizer(trained, training, self.hardware, memory, step_size)
 
     def longest(self, network: Network) -> Example:
         """The longest example in tokens, or the longest with the padding that some networks add."""
         items = self.items + self.held_out
-        prompts, counts, longest = map(items.fact, ("prompt_tokens", "answers", "longest_answer"))
-        sizes = (prompts + items.fact("answer_tokens"), prompts + counts * longest, counts * (prompts + longest))
-        candidates = (items[int(size.argmax())].example for size in sizes)
+        packed = items.fact("prompt_tokens") + items.fact("answer_tokens")
+        padded = items.fact("answers") * (items.fact("prompt_tokens") + items.fact("longest_answer"))
+        candidates = (items[int(sizes.argmax())].example for sizes in (packed, padded))
         return max(candidates, key=lambda example: network.tokens([example]))
 
 
@@ -9196,7 +9319,6 @@ def chat_source(start: Start) -> Source:
     return tokenizer_source(start.base, start.adapter.source if start.adapter else None)
 
 
-@functools.cache  # several earlier runs may be tried on the same data
 def read_data(options: DataOptions, source: Source, base: Source, data_kind: DataKind) -> Dataset:
     chat = load_chat(source, base, options)
     if not options.data:
@@ -9208,7 +9330,8 @@ def read_data(options: DataOptions, source: Source, base: Source, data_kind: Dat
     if options.data_config and not any(map(is_hub_name, options.data + options.eval_data)):
         say("--data-config has no effect on files.")
     dataset = Dataset(options, chat, data_kind, getattr(base.config, "pad_token_id", None))
-    largest_id, size = dataset.everything.fact("largest_id").max(), base.config.vocab_size
+    largest_id = dataset.everything.fact("largest_id").max()
+    size = base.config.vocab_size
     if largest_id >= size:
         raise UserError(f"--base has {size} embeddings, but the tokenizer turns the data into id {largest_id}.")
     return dataset
@@ -9216,11 +9339,17 @@ def read_data(options: DataOptions, source: Source, base: Source, data_kind: Dat
 
 def with_precision(options: Options, base: Source, hardware: Hardware) -> Options:
     options = options.fill(dtype=default_dtype(hardware.device))
-    return (
-        options
-        if options.model.quantize
-        else options.fill(quantize=default_quantize(base, options.model, hardware.device))
-    )
+    if options.model.quantize:
+        return options
+    return options.fill(quantize=default_quantize(base, options.model, hardware.device))
+
+
+def read_data_once(options: Options, start: Start, data_kind: DataKind) -> Dataset:
+    """A command may be tried against several earlier runs, whose splits differ."""
+    inputs = (dataclasses.replace(options.data, eval_fraction=0.0), chat_source(start), start.base, data_kind)
+    if inputs not in options.datasets:
+        options.datasets[inputs] = read_data(*inputs)
+    return options.datasets[inputs]
 
 
 def step_count(training: TrainingOptions, batches_an_epoch: float, least_steps: int) -> int:
@@ -9256,8 +9385,7 @@ def read_job(
     if model.shard and (process_count() == 1 or model.quantize == "nf4" or model.dtype == "float16"):
         raise UserError("--shard needs several processes from torchrun, --quantize none, and bfloat16 or float32.")
 
-    reading = dataclasses.replace(options.data, eval_fraction=0.0)
-    dataset = read_data(reading, chat_source(start), start.base, data_kind)
+    dataset = read_data_once(options, start, data_kind)
     options = options.replace(date=dataset.chat.date).fill(eval_fraction=dataset.default_eval_fraction())
     items, held_out = dataset.split(options.data.eval_fraction)
     if training.eval_only and not held_out:
@@ -9551,7 +9679,15 @@ class StopRequests:
 
 SAVE_SECONDS = 600
 ROLLOUT_LOG = "rollouts.jsonl"
-Export = Callable[[], Callable[[Path], None]]  # all processes gather the result, and one then writes it to a folder
+JsonFiles = Mapping[str, object]
+Write = Callable[[Path], None]
+ExportResult = Callable[[Role, JsonFiles], Write]  # all processes gather the result, and one then writes it
+
+
+class Trainee(NamedTuple):
+    optimizer: Optimizer
+    role: Role
+    files: JsonFiles
 
 
 @dataclasses.dataclass
@@ -9572,14 +9708,6 @@ class RecipeState:
                 setattr(self, name, value)
 
 
-def plan_batches(items: Sequence[T], steps: int, options: TrainingOptions, *, full: bool = False) -> Iterator[list[T]]:
-    """In a new order every epoch. An epoch's last batch may be short, unless all must be `full`."""
-    epochs = shuffled_epochs(len(items), options.seed)
-    stretches = [itertools.chain.from_iterable(epochs)] if full else epochs
-    batches = itertools.chain.from_iterable(chunked(order, options.batch_size) for order in stretches)
-    return ([items[index] for index in batch] for batch in itertools.islice(batches, steps))
-
-
 class Run:
     """With --eval-only there is no folder, and the only step is an evaluation."""
 
@@ -9591,11 +9719,19 @@ class Run:
         steps: int,
         stack: contextlib.ExitStack,
         *,
+        export_result: ExportResult,
         has_held_out: bool,
     ) -> None:
         self.has_held_out = has_held_out
-        self.folder, self.settings, self.total_steps, self.stack = folder, settings, steps, stack
-        self.training, self.output = options.training, options.output
+        self.export_result = export_result
+        self.folder = folder
+        self.settings = settings
+        self.total_steps = steps
+        self.stack = stack
+        self.training = options.training
+        self.output = options.output
+        self.trainee: Trainee | None = None  # from `begin` on
+        self.shown: tuple[str, ...] = ()  # metrics, from `steps` on
         self.step = 0  # how many have finished
         self.history: list[Metrics] = []
         self.state = RecipeState()
@@ -9605,12 +9741,22 @@ class Run:
         self.candidates = Candidates({})
         self.distance = 0.0  # of the last step from the start, in nats
 
-    def begin(self, optimizer: Optimizer, export: Export, rewards: str = "") -> None:
+    @property
+    def optimizer(self) -> Optimizer:
+        assert self.trainee
+        return self.trainee.optimizer
+
+    def export(self) -> Write:
+        assert self.trainee
+        return self.export_result(self.trainee.role, self.trainee.files)
+
+    def begin(self, optimizer: Optimizer, role: Role, *, files: JsonFiles | None = None, rewards: str = "") -> None:
         """Resume, if there is a checkpoint. `state` must have its starting values by now.
 
-        `rewards` is a hash of the reward functions' code, which people mend on the way.
+        The result is the `role`, with further `files`. `rewards` is a hash of the reward functions' code, which people
+        mend on the way.
         """
-        self.optimizer, self.export = optimizer, export
+        self.trainee = Trainee(optimizer, role, files or {})
         if not self.folder:
             return
         if self.has_held_out:
@@ -9626,7 +9772,8 @@ class Run:
         state = upgraded_state(folder.load_state(checkpoint, process_rank() if self.optimizer.sharded else 0))
         self.optimizer.restore(state)
         self.optimizer.memory.restore(state["memory"])
-        self.step, self.history = state["step"], state["history"]
+        self.step = state["step"]
+        self.history = state["history"]
         self.total_steps = max(self.total_steps, self.step)
         say(f"resuming from {checkpoint}")
 
@@ -9664,52 +9811,63 @@ class Run:
 
         Afterwards the model has the weights of the result.
         """
-        self.watch = watch
+        self.shown = watch.shown
         if self.folder:
-            yield from self.train(self.folder, batches)
+            yield from self.train(self.folder, batches, watch)
         else:
             self.history.append({"step": 1})
             self.step = 1
-            self.evaluate()
+            self.evaluate(watch)
         self.distance = watch.distance()
         if self.folder and self.result_step < self.step:
             self.optimizer.set_weights(self.candidates.best_weights)
 
-    def train(self, folder: RunFolder, batches: Iterable[T]) -> Iterator[T]:
+    def train(self, folder: RunFolder, batches: Iterable[T], watch: Watch) -> Iterator[T]:
         self.stack.push(self.save_after_failure)
         with contextlib.ExitStack() as loop:
             self.stack.enter_context(loop)  # a failing step leaves this generator suspended
             loop.enter_context(self.stops.listening())
-            if self.history and not self.candidates.scores:
-                on_main(lambda: folder.set_best_aside(self.step))
-            if self.history and self.evaluation_is_due() and self.step not in self.candidates.scores:
-                self.evaluate()  # it failed before
-            elif self.history:
-                self.keep_best()  # a finished run's result is about to be replaced
-            lines = "".join(json.dumps(line) + "\n" for line in self.history)
-            on_main(lambda: write_text(folder.path / "metrics.jsonl", lines))
-            on_main(lambda: folder.cut_log(ROLLOUT_LOG, self.step))
+            self.tidy_folder(folder, watch)
             progress = Progress(self.history, self.total_steps, self.output, folder.path, self.settings, loop)
             saved_at = time.monotonic()
             for batch in itertools.islice(batches, self.step, None):
+                started = time.monotonic()
                 self.optimizer.begin_step(rate_factor(self.step, self.total_steps, self.training))
-                self.metrics, started = {}, time.monotonic()
+                self.metrics = {}
                 yield batch
-                self.step += 1
-                self.history.append(
-                    {"step": self.step, "seconds": progress.seconds(), **self.metrics, "lr": self.optimizer.rate}
-                )
-                self.optimizer.begin_step(self.optimizer.rate_factor)
+                self.end_step(progress.seconds())
                 if self.evaluation_is_due():
-                    self.evaluate()
+                    self.evaluate(watch)
                 if is_main_process():
                     folder.append("metrics.jsonl", self.history[-1:])
-                    progress.show(self.history[-1], self.watch.shown)
-                is_late = 2 * time.monotonic() - started - saved_at > SAVE_SECONDS  # by the next step's end
-                if self.step % self.output.save_steps == 0 or self.step == self.total_steps or any(gather([is_late])):
+                    progress.show(self.history[-1], self.shown)
+
+                next_step_ends = time.monotonic() + (time.monotonic() - started)
+                if self.checkpoint_is_due(is_late=next_step_ends - saved_at > SAVE_SECONDS):
                     self.save_checkpoint()
                     saved_at = time.monotonic()
                 self.stop_if_asked()
+
+    def tidy_folder(self, folder: RunFolder, watch: Watch) -> None:
+        """Make it what it was right after the step that the run starts from."""
+        if self.history:
+            if not self.candidates.scores:
+                on_main(lambda: folder.set_best_aside(self.step))
+            if self.evaluation_is_due() and self.step not in self.candidates.scores:
+                self.evaluate(watch)  # it failed before
+            else:
+                self.keep_best()  # a finished run's result is about to be replaced
+        lines = "".join(json.dumps(line) + "\n" for line in self.history)
+        on_main(lambda: write_text(folder.path / "metrics.jsonl", lines))
+        on_main(lambda: folder.cut_log(ROLLOUT_LOG, self.step))
+
+    def end_step(self, seconds: float) -> None:
+        self.step += 1
+        self.history.append({"step": self.step, "seconds": seconds, **self.metrics, "lr": self.optimizer.rate})
+        self.optimizer.end_step()
+
+    def checkpoint_is_due(self, *, is_late: bool) -> bool:
+        return self.step % self.output.save_steps == 0 or self.step == self.total_steps or any(gather([is_late]))
 
     def evaluation_is_due(self) -> bool:
         return self.step == self.total_steps or self.step % (self.training.eval_steps or self.total_steps) == 0
@@ -9721,24 +9879,26 @@ class Run:
     def until_result(self) -> list[Metrics]:
         return self.history[: self.result_step]
 
-    def evaluate(self) -> None:
-        if not self.watch.evaluate:
+    def evaluate(self, watch: Watch) -> None:
+        if not watch.evaluate:
             return
         with torch.no_grad():
-            evaluation = self.watch.evaluate()
+            evaluation = watch.evaluate()
         self.history[-1] |= {f"eval_{name}": value for name, value in evaluation.metrics.items()}
         self.candidates.add(self.step, evaluation, self.optimizer.copy_weights if self.folder else dict)
         self.keep_best()
 
     def keep_best(self) -> None:
-        if (folder := self.folder) and self.candidates.best == self.step:
-            if self.step == self.total_steps:  # the result itself is the best
-                on_main(lambda: remove_whole(folder.path / "best"))
-            else:
-                write = self.export()
-                on_main(lambda: write_atomically(folder.path / "best", write))
+        if not self.folder or self.candidates.best != self.step:
+            return
+        best = self.folder.path / "best"
+        if self.step == self.total_steps:  # the result itself is the best
+            on_main(lambda: remove_whole(best))
+        else:
+            write = self.export()
+            on_main(lambda: write_atomically(best, write))
 
-    def checkpoint(self) -> tuple[dict[str, Any], Settings, Callable[[Path], None] | None]:
+    def checkpoint(self) -> tuple[dict[str, Any], Settings, Write | None]:
         """A LoRA is also there as PEFT loads it. A whole model would double the checkpoint."""
         state = {"step": self.step, "history": self.history, "recipe": vars(self.state), **self.optimizer.state()}
         write = None if self.settings["--full-finetune"] else self.export()
@@ -9777,7 +9937,8 @@ class Run:
 
     def stop_if_asked(self) -> None:
         """All processes call this at the same points, where the state is that of a finished step."""
-        if number := max(gather([self.stops.number])):
+        number = max(gather([self.stops.number]))
+        if number:
             if not all(gather([self.is_saved()])):
                 self.save_checkpoint()
             say(f"Stopped after step {self.step} and saved. The same command resumes.")
@@ -9788,13 +9949,17 @@ class Run:
 # ---- src/recipe/command.py -------------------------------------------------------------------------------------------
 # A script from its command line to its delivered result. The script's own loop goes in between.
 
+COLLECTION_THRESHOLD = 20_000  # new objects
+MISTAKE_STATUS = 2
+FULL_FINETUNE_FACTOR = 9  # fp32 weights, their gradients, Adam's moments and the reference, against bf16 weights
+
 
 def execute(recipe: Recipe, argv: Sequence[str] | None, prepare: Prepare, train: Callable[[Job], None]) -> None:
     """A mistake in the input ends in one message and exit status 2."""
     set_up_libraries()
     if argv is None:  # the process is ours, and collections that walk all imported objects are a tenth of its start
         gc.freeze()
-        gc.set_threshold(20_000)
+        gc.set_threshold(COLLECTION_THRESHOLD)
         atexit.register(gc.unfreeze)  # or extension modules report leaks
     try:
         options = recipe.parse(sys.argv[1:] if argv is None else argv)
@@ -9802,9 +9967,8 @@ def execute(recipe: Recipe, argv: Sequence[str] | None, prepare: Prepare, train:
             return answer_prompt(options, options.training.prompt)
         job = find_job(options, prepare)
         if options.output.hub_repo and job.folder:
-            names: list[str] = []
-            on_main(lambda: names.append(create_repository(options.output)))
-            job = dataclasses.replace(job, options=job.options.replace(hub_repo=gather(names)[0]))
+            name = from_main(lambda: create_repository(options.output))
+            job = dataclasses.replace(job, options=job.options.replace(hub_repo=name))
         try:
             train(job)
             return
@@ -9816,23 +9980,22 @@ def execute(recipe: Recipe, argv: Sequence[str] | None, prepare: Prepare, train:
         pass
     except UserError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
-        raise SystemExit(2) from error
-    finally:
-        read_data.cache_clear()
+        raise SystemExit(MISTAKE_STATUS) from error
 
 
 def answer_prompt(options: Options, text: str) -> None:
-    start, hardware = Start.read(options.model), pick_hardware()
+    start = Start.read(options.model)
+    hardware = pick_hardware()
     chat = load_chat(chat_source(start), start.base, options.data)
-    system = [message("system", options.data.system_prompt)] if options.data.system_prompt else []
-    turns = [*system, message("user", text)]
-    prompt = np.array(
-        chat.with_bos(chat.encode([chat.render(Conversation(1, turns, [], None, {}))])[0], turns), np.int32
-    )
+    turns = [message("user", text)]
+    if options.data.system_prompt:
+        turns.insert(0, message("system", options.data.system_prompt))
+    rendered = chat.render(Conversation(number=1, prompt=turns, answers=[], tools=None, record={}))
+    prompt = np.array(chat.with_bos(chat.encode_one(rendered), turns), np.int32)
     options = with_precision(options, start.base, hardware)
     policy, reference = load_policy(start, options, hardware.device, probe_tokens(chat.tokenizer))
     for name, role in (("Reference", reference), ("Adapter", policy)):
-        (answer,) = greedy_answers(role, [prompt], generation_settings(start.base, chat), 256)
+        (answer,) = greedy_answers(role, [prompt], generation_settings(start.base, chat), LONG_ANSWER_TOKENS)
         say(f"{name}:\n{indented(chat.decode_after(prompt, answer))}")
 
 
@@ -9851,7 +10014,7 @@ def announce(job: Job) -> None:
     if job.options.data.dry_run:
         tokens = job.items.fact("prompt_tokens").sum() + job.items.fact("answer_tokens").sum()
         size = weight_bytes(job.start.base, model.dtype, model.quantize) / 1e9
-        further = "; training them all takes about 9 times that" if model.full_finetune else ""
+        further = f"; training them all takes about {FULL_FINETUNE_FACTOR} times that" if model.full_finetune else ""
         say(f"{tokens:,} tokens of data an epoch. The weights need {size:.2f} GB of memory{further}.")
 
 
@@ -9867,7 +10030,8 @@ def open_run(job: Job) -> Iterator[Run]:
     with contextlib.ExitStack() as stack:
         if folder:
             is_done = folder.is_finished and not folder.is_exceeded_by(job.steps)
-            if is_done and not (output.hub_repo or (output.merge and not (folder.path / "merged").exists())):
+            needs_merging = output.merge and not (folder.path / "merged").exists()
+            if is_done and not output.hub_repo and not needs_merging:
                 raise UserError(
                     f"{folder} holds this run, finished. Give it more --epochs or --max-steps, or name a new folder."
                 )
@@ -9878,7 +10042,15 @@ def open_run(job: Job) -> Iterator[Run]:
                 raise NothingToTrain
             on_main(functools.partial(folder.start, job.settings))
         with contextlib.ExitStack() as training:
-            yield Run(folder, job.settings, job.options, job.steps, training, has_held_out=bool(job.held_out))
+            yield Run(
+                folder,
+                job.settings,
+                job.options,
+                job.steps,
+                training,
+                export_result=functools.partial(export_job_result, job),
+                has_held_out=bool(job.held_out),
+            )
         if folder:
             deliver(job, folder)
         else:
@@ -9888,166 +10060,21 @@ def open_run(job: Job) -> Iterator[Run]:
 def deliver(job: Job, folder: RunFolder) -> None:
     """The same command repeats both on a finished run, so a failure costs no training."""
     leave_processes()
-    options, merged = job.options, folder.path / "merged"
-    if is_main_process() and options.output.hub_repo:
-        upload(folder.path, (read_settings(folder.path) or {}).get("files") or unlisted_files(folder.path), options)
-    if is_main_process() and options.output.merge and not merged.exists():
+    if not is_main_process():
+        return
+    options = job.options
+    if options.output.hub_repo:
+        settings = read_settings(folder.path) or {}
+        upload(folder.path, settings.get("files") or unlisted_files(folder.path), options)
+    merged = folder.path / "merged"
+    if options.output.merge and not merged.exists():
         adapter = read_any_adapter(str(folder.path), "--output", options.model)
         write_atomically(merged, lambda path: merge(adapter, path, job.start.base, job.chat, options.training.seed))
         say(f"Merged model saved to {merged}.")
 
 
-def exporter(job: Job, role: Role, files: Mapping[str, Any] | None = None) -> Export:
-    return functools.partial(export_result, role, job.start.base, job.chat, job.options.training.seed, files or {})
-
-
-Rescore = Callable[[Sequence[Item], Sequence[Any]], list[float]]
-
-
-def sample_answers(job: Job, roles: Mapping[str, Role], score: Rescore | None) -> tuple[str, list[Finding]]:
-    """samples.md, and what is wrong with the trained model's answers."""
-    shown, settings = job.options.output.show_samples, generation_settings(job.start.base, job.chat)
-    items = list({item.key: item for item in (job.held_out + job.items[:100])[:200]}.values())[
-        : max(shown, JUDGED_SAMPLES)
-    ]
-    prompts, sides = [item.example.prompt for item in items], {}
-    for name, role in roles.items():
-        if job.hardware.end_graph:  # decoding would compile for every length, and every host is fast in fp32
-            role.network.model.cpu().float()
-        ids = greedy_answers(role, prompts, settings)
-        sides[name] = Answers(ids, settings["eos_token_id"], score(items, ids) if score else [])
-        say(f"{name} answers of up to {SAMPLE_TOKENS} tokens: {sides[name]}")
-    held = len({item.key for item in job.held_out})
-    page = samples_page(prompts[: min(shown, held or shown)], sides, job.chat, "held-out" if held else "training")
-    taught = [item.example.answers[0] for item in items if item.example.answers]
-    return page, sample_damage(sides["Reference"], sides["Trained"], taught)
-
-
-def held_out_figures(run: Run, metric: str) -> HeldOut | None:
-    scores = run.candidates.scores
-    if run.step not in scores:
-        return None
-    sign = -1 if metric == "loss" else 1
-    start, result, last = (sign * mean_of_known(scores[step]) for step in (0, run.result_step, run.step))
-    gain = run.candidates.gain(0, run.result_step or run.step)
-    return HeldOut(start, result, last, gain.error, gain.examples, gain.is_clear_rise, gain.is_clear_fall)
-
-
-def verdict_on(run: Run, damage: Sequence[Finding], lacks: str) -> Verdict:
-    metric = run.watch.shown[0]
-    return Verdict(
-        metric=metric,
-        history=run.judged(),
-        result_step=run.result_step,
-        held_out=held_out_figures(run, metric),
-        distance=run.distance,
-        rate=run.rate if run.folder else None,
-        is_measured=not run.optimizer.step_size.is_fixed,
-        damage=damage,
-        lacks=lacks,
-    )
-
-
-def finish(
-    job: Job,
-    run: Run,
-    roles: tuple[Role, Role] | None,
-    damage: Sequence[Finding] = (),
-    lacks: str = "",
-    score: Rescore | None = None,
-) -> None:
-    """Write the result and say what it is worth. `roles` are the policy and the reference, if they can answer.
-
-    `damage` and `lacks` are what the recipe has found. The card comes last and marks the run as finished.
-    """
-    folder, base, page = job.folder, job.start.base, ""
-    write = run.export() if folder else None  # before the samples, for which a TPU's model leaves its device
-    files: list[str] = []
-    if folder and write and not folder.is_finished:  # at once, where there is no earlier result to keep until the end
-        on_main(lambda: files.extend(write_files(folder.path, write)))
-    if roles and job.options.output.show_samples:
-        page, of_samples = sample_answers(job, {"Reference": roles[1], "Trained": roles[0]}, score)
-        damage = [*of_samples, *damage]
-    verdict = str(verdict_on(run, damage, lacks))
-    if not folder or not write:
-        return say(f"{page}\n{verdict}")
-
-    def write_reports() -> None:
-        path = folder.path
-        folder.retire_result()
-        if not files:
-            files.extend(write_files(path, write))
-        if page:
-            write_text(path / "samples.md", page)
-            say(f"Answers of the reference and of the trained model: {path / 'samples.md'}")
-        if importlib.util.find_spec("matplotlib"):
-            write_atomically(path / "curves.png", functools.partial(draw_curves, run.history, run.watch.shown))
-            say(f"Curves: {path / 'curves.png'}")
-        write_settings(path, job.settings | {"files": files, "steps": run.step, "result_step": run.result_step})
-        line = run.until_result()[-1] if run.result_step else {}
-        results = {name: float(f"{value:.6g}") if isinstance(value, float) else value for name, value in line.items()}
-        sections = {
-            f"Results at step {run.result_step}": results
-            | {"nats_from_the_start": round(run.distance, 2), "verdict": verdict},
-            "Settings": public_settings(job.settings | {"--lr": run.rate}),
-        }
-        write_text(path / "README.md", model_card(job.options, base, job.chat, path, sections))
-        code = loading_code(job.options, base, job.chat, (base.name, str(path)), scores=not roles)
-        say(f"Saved to {path}. To load it:\n{code}")
-        last = f"The last checkpoint is {folder.checkpoints()[-1]}"
-        if run.candidates.best == run.step:
-            last += ", also the best"
-        elif run.candidates.best:
-            last += f", and the best, of step {run.candidates.best}, is {path / 'best'}"
-        say(f"{last}.")
-        say(verdict)
-
-    on_main(write_reports)
-
-
-# ---- src/recipe/probes.py --------------------------------------------------------------------------------------------
-# The few examples on which a run measures how far its model moves.
-
-PROBE_SHARE = 0.125  # of a batch
-FEWEST_PROBED = 2
-DISTANCE_EXAMPLES = 6
-Predict = Callable[[Role, Sequence[Item]], Predictions]
-
-
-def token_predictions(memory: MemoryPlan, role: Role, items: Sequence[Item]) -> Predictions:
-    """The log-probabilities of each answer's tokens or, in a demonstration, of the trained ones."""
-    owners = [item for item in items for _ in item.example.answers]
-    examples = [Example(prompt, (answer,)) for prompt, answer in sequences_of([item.example for item in items])]
-
-    def log_probs(part: list[Example]) -> Tensor:
-        return role.network.score(part).log_probs
-
-    answers = memory.retrying(lambda: memory.per_token(role, examples, log_probs))
-    return [
-        tokens[item.loss_mask] if len(item.loss_mask) else tokens for tokens, item in zip(answers, owners, strict=True)
-    ]
-
-
-def drawn_items(job: Job, count: int, seed: int) -> list[Item]:
-    """This process's part of some training items."""
-    places = random.Random(seed).sample(range(len(job.items)), min(count, len(job.items)))
-    return [job.items[place] for place in own_shard(places)]
-
-
-def step_probe(job: Job, step: int, policy: Role, predict: Predict) -> Probe:
-    """Not the step's own batch, which an update moves far more than it moves the rest of the data."""
-    count = max(int(PROBE_SHARE * job.options.training.batch_size), FEWEST_PROBED)
-    return functools.partial(predict, policy, drawn_items(job, count, step))
-
-
-def distance_items(job: Job) -> list[Item]:
-    return drawn_items(job, min(DISTANCE_EXAMPLES, job.options.training.batch_size), seed=0)
-
-
-@torch.no_grad()
-def distance_between(job: Job, policy: Role, reference: Role, predict: Predict) -> float:
-    items = distance_items(job)
-    return nats_between(predict(reference, items), predict(policy, items))
+def export_job_result(job: Job, role: Role, files: JsonFiles) -> Write:
+    return export_result(role, job.start.base, job.chat, job.options.training.seed, files)
 
 
 # ---- src/rollout/classifiers.py --------------------------------------------------------------------------------------
@@ -10650,7 +10677,7 @@ class RewardOptions:
     )
 
 
-Watching = Callable[[str], contextlib.AbstractContextManager[Any]]  # goes around a function's call, given its label
+Watching = Callable[[str], contextlib.AbstractContextManager[object]]  # goes around a function's call, given its label
 TRIAL_RESPONSE = "A trial response."
 NO_REWARD = "--reward-adapter, --reward-model or --reward-function."
 
@@ -10667,12 +10694,26 @@ class RewardFiles(NamedTuple):
         )
 
 
+def trial_sample(item: Item, chat: Chat) -> Sample:
+    assert item.conversation
+    ids = np.array(chat.encode_one(TRIAL_RESPONSE), np.int32)
+    return Sample(item.conversation, item.example.prompt, ids, TRIAL_RESPONSE, TRIAL_RESPONSE)
+
+
+def load_functions(given: Sequence[str], columns: Collection[str], trial: Sample, chat: Chat) -> list[RewardFunction]:
+    """Each is `given` as FILE:NAME. A file is loaded once, so that its functions share their state."""
+    parts = [specification.rpartition(":") for specification in given]
+    code = user_code_at(location for location, _, _ in parts)
+    return [RewardFunction(code[location], name, columns, trial, chat) for location, _, name in parts]
+
+
 class Rewards:
     """The constructor checks what it can without weights, and `load` loads them."""
 
     def __init__(
         self,
         options: Options,
+        files: RewardFiles,
         base: Source,
         chat: Chat,
         items: Sequence[Item],
@@ -10680,63 +10721,77 @@ class Rewards:
         group: int = 1,
     ) -> None:
         """A function always gets whole groups of `group` responses to a prompt."""
-        own, date = options[RewardOptions], options.data.date
-        assert items[0].conversation
-        trial_ids = np.array(chat.encode([TRIAL_RESPONSE])[0], np.int32)
-        trial = Sample(items[0].conversation, items[0].example.prompt, trial_ids, TRIAL_RESPONSE, TRIAL_RESPONSE)
-        specified = [specification.rpartition(":") for specification in own.reward_function]
-        code = user_code_at(location for location, _, _ in specified)
-        self.functions = [RewardFunction(code[location], name, columns, trial, chat) for location, _, name in specified]
+        own = options[RewardOptions]
         self.group = group
         self.watching: Watching = contextlib.nullcontext
-        self.model, adapter = RewardFiles.read(own, options.model)
+        self.model = files.model
+        self.label = 0  # of the model
+        self.head: Tensor | None = None  # of the adapter
+        self.adapters: list[SideAdapter] = []  # to be put on the policy's base
         self.inputs: dict[str, RewardInput] = {}
         self.scorers: dict[str, Callable[[MemoryPlan, list[Tokens]], list[float]]] = {}
-        self.adapters: list[SideAdapter] = []  # to be put on the policy's base
-        if model := self.model:
-            if not model.has_head:
-                raise UserError(f"{model.name}: its files hold no classifier head. Pass a trained reward model.")
-            self.label = model.label_index(own.reward_label)
-            self.inputs["model"] = RewardInput(model.tokenizer(), model.config, model.adapter, items, date)
-        if adapter:
-            lora, self.head = adapter.without_head()
-            if self.head is None:
-                raise UserError(f"{adapter.source}: its file holds no `score` head. Train one with train_reward.py.")
-            # Never the policy's tokenizer, whose template --chat-template may have replaced.
-            tokenizer = tokenizer_source(base, adapter.source).tokenizer()
-            self.inputs["adapter"] = RewardInput(tokenizer, base.config, adapter, items, date)
-            self.adapters.append(SideAdapter("reward", lora, trains=False))
+
+        trial = trial_sample(items[0], chat)
+        self.functions = load_functions(own.reward_function, columns, trial, chat)
+        if files.model:
+            self.take_model(files.model, own.reward_label, items, options.data.date)
+        if files.adapter:
+            self.take_adapter(files.adapter, base, items, options.data.date)
+
         names = [*(function.name for function in self.functions), *self.inputs]
         self.names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names, 1)]
         self.weights = np.array(own.reward_weights or [1.0] * len(names))
         if len(self.weights) != len(names):
             raise UserError(f"--reward-weights has {len(self.weights)} numbers, for {len(names)} rewards.")
         if options.data.dry_run:
-            for function in self.functions:
-                progress = types.SimpleNamespace(global_step=0, max_steps=1)
-                say(f"{function.label} gives a trial response {function([trial] * max(group, 2), progress)[0]}")
-            if not names:
-                say(f"The run would be refused without a reward: {NO_REWARD}")
+            self.show_trial(trial)
         elif not names:
             raise UserError(f"give a reward: {NO_REWARD}")
 
+    def take_model(self, model: Classifier, label: str | None, items: Sequence[Item], date: str | None) -> None:
+        if not model.has_head:
+            raise UserError(f"{model.name}: its files hold no classifier head. Pass a trained reward model.")
+        self.label = model.label_index(label)
+        self.inputs["model"] = RewardInput(model.tokenizer(), model.config, model.adapter, items, date)
+
+    def take_adapter(self, adapter: Adapter, base: Source, items: Sequence[Item], date: str | None) -> None:
+        lora, self.head = adapter.without_head()
+        if self.head is None:
+            raise UserError(f"{adapter.source}: its file holds no `score` head. Train one with train_reward.py.")
+        # Never the policy's tokenizer, whose template --chat-template may have replaced.
+        tokenizer = tokenizer_source(base, adapter.source).tokenizer()
+        self.inputs["adapter"] = RewardInput(tokenizer, base.config, adapter, items, date)
+        self.adapters.append(SideAdapter("reward", lora, trains=False))
+
+    def show_trial(self, trial: Sample) -> None:
+        progress = types.SimpleNamespace(global_step=0, max_steps=1)
+        for function in self.functions:
+            scores = function([trial] * max(self.group, 2), progress)  # some compare responses with each other
+            say(f"{function.label} gives a trial response {scores[0]}")
+        if not self.names:
+            say(f"The run would be refused without a reward: {NO_REWARD}")
+
     def load(self, policy: Network, watching: Watching) -> None:
         self.watching = watching
-        if source := self.model:
-            adapters, weight = source.load(policy.device, reward_notes(source.adapter).get("quantize", "none"))
-            names = ("reward",) if source.adapter else ()
-            if source.adapter:
-                adapters.load("reward", source.adapter, train=False)
-            adapters.use(names)
-            if weight is None:
-                self.scorers["model"] = functools.partial(padded_scores, adapters.model, self.label)
-            else:
-                network = Network(adapters, source.options, probe_tokens(self.inputs["model"].chat.tokenizer))
-                role = Role(network, names, make_head(network, weight[self.label, None], source.name, train=False))
-                self.scorers["model"] = functools.partial(last_token_scores, role)
+        if self.model:
+            self.load_model(self.model, policy.device)
         if self.adapters:
             role = Role(policy, ("reward",), make_head(policy, self.head, "--reward-adapter", train=False))
             self.scorers["adapter"] = functools.partial(last_token_scores, role)
+
+    def load_model(self, source: Classifier, device: torch.device) -> None:
+        adapters, weight = source.load(device, reward_notes(source.adapter).get("quantize", "none"))
+        names: tuple[str, ...] = ()
+        if source.adapter:
+            names = ("reward",)
+            adapters.load("reward", source.adapter, train=False)
+        adapters.use(names)
+        if weight is None:
+            self.scorers["model"] = functools.partial(padded_scores, adapters.model, self.label)
+            return
+        network = Network(adapters, source.options, probe_tokens(self.inputs["model"].chat.tokenizer))
+        role = Role(network, names, make_head(network, weight[self.label, None], source.name, train=False))
+        self.scorers["model"] = functools.partial(last_token_scores, role)
 
     def fingerprint(self) -> str:
         return hash_arrays(np.frombuffer(function.source(), np.uint8) for function in self.functions)
@@ -10751,7 +10806,9 @@ class Rewards:
                     raise UserError(f"--reward-{name} may need a wider --dtype: the reward is {score} for {sample}")
         return columns
 
-    def score(self, samples: Sequence[Sample], memory: MemoryPlan, progress: Any) -> tuple[np.ndarray, np.ndarray]:
+    def score(
+        self, samples: Sequence[Sample], memory: MemoryPlan, progress: types.SimpleNamespace
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Each reward, [samples, rewards], and their weighted sum, which is NaN where none applies."""
         if not samples:
             return np.zeros((0, len(self.names))), np.zeros(0)
@@ -10760,7 +10817,9 @@ class Rewards:
             with self.watching(function.label):
                 columns.append(function(samples, progress))
         each = np.array(columns + self.model_scores(samples, memory), float).T
-        return each, np.where(np.isnan(each).all(1), np.nan, np.nansum(each * self.weights, 1))
+        totals = np.nansum(each * self.weights, 1)
+        totals[np.isnan(each).all(1)] = np.nan
+        return each, totals
 
 
 # ---- src/rollout/strips.py -------------------------------------------------------------------------------------------
@@ -10916,13 +10975,18 @@ class StripReader:
         rows, group = query.shape[:2]
         if flash:
             segments = self.segments(spec.window, group, query.device)
-            flat = (part.flatten(0, 1) for part in (query, keys, values))
-            output, log_sum = flash_attention(*flat, segments, spec.scale, causal=False)
+            query, keys, values = (part.flatten(0, 1) for part in (query, keys, values))
+            output, log_sum = flash_attention(query, keys, values, segments, spec.scale, causal=False)
             return PartialAttention(output.unflatten(0, (rows, group)), log_sum.T.unflatten(0, (rows, group)))
 
         seated = query[self.readers.seating.to(query.device)].flatten(1, 2)  # [strips, seats x group, key heads, size]
-        heads_first = (part.transpose(1, 2) for part in (seated, keys[:, : self.span], values[:, : self.span]))
-        results = attention_with_log_sum(*heads_first, self.mask(spec.window, group, query.dtype, query.device), spec)
+        results = attention_with_log_sum(
+            seated.transpose(1, 2),
+            keys[:, : self.span].transpose(1, 2),
+            values[:, : self.span].transpose(1, 2),
+            self.mask(spec.window, group, query.dtype, query.device),
+            spec,
+        )
         seat = self.readers.seat.to(query.device)
         output, log_sum = (part.transpose(1, 2).unflatten(1, (-1, group)).flatten(0, 1)[seat] for part in results)
         return PartialAttention(output, log_sum)
@@ -11497,9 +11561,13 @@ class Engine(Protocol):
     """Token ids in, token ids and their log-probabilities out."""
 
     stop_ids: set[int]
+    is_the_policy: bool  # whether its log-probabilities and values are those of the role itself, but for rounding
 
     def sample(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
         """A response ends at a stop token, at the context's end, or with its `draws`: one uniform number a token."""
+
+    def start_early(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> None:
+        """It may begin now, with today's weights, on what `sample` will later be asked for."""
 
     def sync(self, policy: Role) -> None:
         """Sample from these weights from now on."""
@@ -11634,7 +11702,15 @@ def decode(decoder: Decoder, draws: list[Tensor], stop_ids: Collection[int]) -> 
     return responses
 
 
+def probe_episodes(network: Network) -> tuple[list[Tokens], list[Tensor]]:
+    """Prompts and draws for a check at the start."""
+    prompts = [prompt for prompt, answers in network.probe for _ in answers]
+    return prompts, list(torch.rand(len(prompts), CHECKED_TOKENS, generator=torch.Generator().manual_seed(0)))
+
+
 class Sampler:
+    is_the_policy = True
+
     def __init__(self, policy: Role, memory: MemoryPlan, options: SamplingOptions, stop_ids: Collection[int]) -> None:
         self.memory = memory
         self.options = options
@@ -11660,13 +11736,15 @@ class Sampler:
 
     def check(self, policy: Role) -> None:
         network, temperature = policy.network, self.options.temperature
-        prompts = [prompt for prompt, answers in network.probe for _ in answers]
-        draws = torch.rand(len(prompts), CHECKED_TOKENS, generator=torch.Generator().manual_seed(0))
-        responses = self.sample(policy, prompts, list(draws))
+        prompts, draws = probe_episodes(network)
+        responses = self.sample(policy, prompts, draws)
         examples = [Example(prompt, (response.ids,)) for prompt, response in zip(prompts, responses, strict=True)]
         expected = network.score_sampled(examples, temperature).log_probs.cpu()
         gap = mean_gap(torch.cat([response.log_probs for response in responses]), expected)
         network.yardstick.check_gap(gap * min(temperature, 1))
+
+    def start_early(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> None:
+        """It shares its device with the training pass, so nothing would be gained."""
 
     def sync(self, policy: Role) -> None:
         """It samples from the policy's own weights, so there is nothing to copy."""
@@ -11727,11 +11805,301 @@ class Sampler:
             return self.decode_in_rounds(role, prompts, draws)
 
 
+# ---- src/recipe/critics.py -------------------------------------------------------------------------------------------
+# The roles of a recipe with a learned value: where they come from, and where the value goes.
+
+VALUE_HEAD_FILE = "value_head.safetensors"
+
+
+@dataclass(frozen=True)
+class ValueOptions:
+    """value"""
+
+    value_model: str | None = flag(None, "a model or adapter with the policy's tokenizer, or an earlier run's value/")
+    value_adapter: str | None = flag(None, "a LoRA on the policy's base, or an earlier run's value/")
+    ref_adapter: str | None = flag(None, "a LoRA that makes the reference; by default that is the policy at step 0")
+
+
+class Roles(NamedTuple):
+    policy: Role
+    reference: Role
+    value: Role
+    value_base: Source
+
+    @property
+    def value_shares_policy(self) -> bool:
+        return self.value.network is self.policy.network and self.value.adapters == self.policy.adapters
+
+    def trained_modules(self) -> dict[str, torch.nn.Module]:
+        assert self.value.head
+        modules = {"policy": self.policy.network.model, "value_head": self.value.head}
+        if self.value.network is not self.policy.network:
+            modules["value"] = self.value.network.model
+        return modules
+
+    def save_value(self, job: Job) -> None:
+        folder = job.folder
+        if folder:
+            on_main(lambda: write_atomically(folder.path / "value", functools.partial(self.write_value, job)))
+
+    def write_value(self, job: Job, folder: Path) -> None:
+        assert self.value.head
+        folder.mkdir()
+        if self.value_shares_policy:
+            safetensors.torch.save_file({"weight": self.value.head.weight.detach().cpu()}, folder / VALUE_HEAD_FILE)
+        else:
+            export_adapter(self.value, self.value_base, job.options.training.seed).save(folder)
+
+
+class RoleFiles:
+    """The value and the reference, as far as they can be checked without weights."""
+
+    def __init__(self, options: Options) -> None:
+        own = options[ValueOptions]
+        if own.value_model and own.value_adapter:
+            raise UserError("--value-model and --value-adapter exclude each other.")
+        name = own.value_model or own.value_adapter
+        self.flag = "--value-model" if own.value_model else "--value-adapter"
+        self.reward_label = options[RewardOptions].reward_label
+        self.model: Classifier | None = None
+        self.adapter: Adapter | None = None
+        self.head: Tensor | None = None
+        self.reference: Adapter | None = None
+        if name and Path(name, VALUE_HEAD_FILE).exists():
+            with blame(f"{self.flag} {name}"):
+                self.head = safetensors.torch.load_file(Path(name, VALUE_HEAD_FILE))["weight"]
+        elif own.value_model:
+            self.model = Classifier(own.value_model, self.flag, options.model)
+        elif own.value_adapter:
+            self.adapter, self.head = read_adapter(own.value_adapter, self.flag, options.model).without_head()
+        if own.ref_adapter:
+            self.reference = read_adapter(own.ref_adapter, "--ref-adapter", options.model)
+
+    def added_to(self, job: Job) -> Job:
+        if self.model:
+            job = job.using(self.model.sources, {f"{WEIGHTS_OF} --value-model": self.model.base.fingerprint()})
+        if self.reference:
+            job = job.using([self.reference.source], {"the reference adapter": self.reference.fingerprint()})
+        return job.holding(self)
+
+    def check(self, job: Job) -> None:
+        if not self.model:
+            return
+        longest_prompt = (job.items + job.held_out).fact("prompt_tokens").max()
+        longest = longest_prompt + job.options[SamplingOptions].max_new_tokens
+        if context_length(self.model.config) < min(longest, context_length(job.start.base.config)):
+            raise UserError(f"{self.model.name} has too short a context. Lower --max-prompt-length.")
+        theirs = self.model.tokenizer().get_vocab()
+        if any(theirs.get(token) != index for token, index in job.chat.tokenizer.get_vocab().items()):
+            raise UserError(f"{self.model.name} has other tokens than the policy, whose tokens it must value.")
+        self.label(self.model)
+
+    def label(self, model: Classifier) -> int:
+        """Whose logit the value starts from."""
+        has_several = model.has_head and model.labels > 1
+        return model.label_index(self.reward_label) if has_several else 0
+
+    def load(self, job: Job, rewards: Rewards) -> Roles:
+        others = []
+        if self.reference:
+            others.append(SideAdapter("reference", self.reference, trains=False))
+        if self.adapter:
+            others.append(SideAdapter("critic", self.adapter, trains=True))
+        policy, reference = job.load_policy(others + rewards.adapters)
+        network = policy.network
+        if self.reference:
+            reference = Role(network, ("reference",))
+
+        if self.model:
+            return Roles(policy, reference, self.load_model(self.model, job, network.device), self.model.base)
+        adapters = ("critic",) if self.adapter else policy.adapters
+        value = Role(network, adapters, make_head(network, self.head, self.flag, train=True))
+        return Roles(policy, reference, value, job.start.base)
+
+    def load_model(self, source: Classifier, job: Job, device: torch.device) -> Role:
+        adapters, weight = source.load(device, job.options.model.quantize)
+        if source.has_head and weight is None:
+            raise UserError(f"{source.name} can't value single tokens. Pass a decoder with a linear `score` head.")
+        torch.manual_seed(job.options.training.seed)
+        if source.adapter:
+            adapters.load("critic", source.adapter, train=True)
+        else:
+            adapters.add("critic", new_lora_config(adapters.model, job.options.model), train=True)
+        adapters.use(("critic",))
+        network = Network(adapters, job.options.model, probe_tokens(job.chat.tokenizer))
+        if weight is not None:
+            weight = weight[self.label(source), None]
+        return Role(network, ("critic",), make_head(network, weight, source.name, train=True))
+
+
+# ---- src/recipe/finishing.py -----------------------------------------------------------------------------------------
+# The end of a run: its sample answers, its verdict, and the files that it leaves.
+
+SEARCHED_ITEMS = 100  # of the held-out and of the training items, among which distinct prompts are looked for
+CARD_DIGITS = 6
+Rescore = Callable[[Sequence[Item], Sequence[Tokens]], list[float]]
+
+
+class Samples(NamedTuple):
+    page: str = ""  # samples.md
+    damage: Sequence[Finding] = ()
+
+
+def answers_within_memory(role: Role, prompts: list[Tokens], settings: dict[str, Any], length: int) -> list[Tokens]:
+    """All prompts together or, where that runs out of memory, one at a time."""
+    if role.network.sharded:  # other shards would be in the middle of a pass
+        return greedy_answers(role, prompts, settings, length)
+    with contextlib.suppress(torch.OutOfMemoryError):
+        return greedy_answers(role, prompts, settings, length)
+    return [greedy_answers(role, [prompt], settings, length)[0] for prompt in prompts]
+
+
+def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | None) -> Samples:
+    shown = job.options.output.show_samples
+    settings = generation_settings(job.start.base, job.chat)
+    distinct = {item.key: item for item in job.held_out[:SEARCHED_ITEMS] + job.items[:SEARCHED_ITEMS]}
+    items = list(distinct.values())[: max(shown, JUDGED_SAMPLES)]
+    prompts = [item.example.prompt for item in items]
+    if job.hardware.end_graph:  # decoding would compile for every length, and every host is fast in fp32
+        policy.network.model.cpu().float()
+
+    sides = {}
+    for name, role in (("Reference", reference), ("Trained", policy)):
+        ids = answers_within_memory(role, prompts, settings, SAMPLE_TOKENS)
+        sides[name] = Answers(ids, settings["eos_token_id"], score(items, ids) if score else [])
+        say(f"{name} answers of up to {SAMPLE_TOKENS} tokens: {sides[name]}")
+
+    held_out = len({item.key for item in job.held_out})
+    if held_out:
+        page = samples_page(prompts[: min(shown, held_out)], sides, job.chat, "held-out")
+    else:
+        page = samples_page(prompts[:shown], sides, job.chat, "training")
+    taught = [item.example.answers[0] for item in items if item.example.answers]
+    long_answers = functools.partial(answers_within_memory, policy, prompts, settings, LONG_ANSWER_TOKENS)
+    return Samples(page, sample_damage(sides["Reference"], sides["Trained"], taught, long_answers))
+
+
+def samples_if_possible(job: Job, policy: Role, reference: Role, score: Rescore | None) -> Samples:
+    """The result is worth more than its samples."""
+    try:
+        return sample_answers(job, policy, reference, score)
+    except torch.OutOfMemoryError:
+        if policy.network.sharded:
+            raise
+        say("There is no memory for sample answers, so the verdict has not read any.")
+        return Samples()
+
+
+def held_out_figures(run: Run, metric: str) -> HeldOut | None:
+    scores = run.candidates.scores
+    if run.step not in scores:
+        return None
+    sign = -1 if metric == "loss" else 1
+    start, result, last = (sign * mean_of_known(scores[step]) for step in (0, run.result_step, run.step))
+    gain = run.candidates.gain(0, run.result_step or run.step)
+    return HeldOut(start, result, last, gain.error, gain.examples, gain.is_clear_rise, gain.is_clear_fall)
+
+
+def verdict_on(run: Run, damage: Sequence[Finding], lacks: str) -> Verdict:
+    metric = run.shown[0]
+    return Verdict(
+        metric=metric,
+        history=run.judged(),
+        result_step=run.result_step,
+        held_out=held_out_figures(run, metric),
+        distance=run.distance,
+        rate=run.rate if run.folder else None,
+        is_measured=not run.optimizer.step_size.is_fixed,
+        damage=damage,
+        lacks=lacks,
+    )
+
+
+def card_of(job: Job, run: Run, folder: RunFolder, verdict: str) -> str:
+    line = run.until_result()[-1] if run.result_step else {}
+    results: dict[str, object] = {}
+    for name, value in line.items():
+        results[name] = float(f"{value:.{CARD_DIGITS}g}") if isinstance(value, float) else value
+    results |= {"nats_from_the_start": round(run.distance, 2), "verdict": verdict}
+    sections = {
+        f"Results at step {run.result_step}": results,
+        "Settings": public_settings(job.settings | {"--lr": run.rate}),
+    }
+    return model_card(job.options, job.start.base, job.chat, folder.path, sections)
+
+
+def write_reports(run: Run, folder: RunFolder, samples: Samples) -> None:
+    if samples.page:
+        path = folder.path / "samples.md"
+        write_text(path, samples.page)
+        say(f"Answers of the reference and of the trained model: {path}")
+    if importlib.util.find_spec("matplotlib"):
+        path = folder.path / "curves.png"
+        write_atomically(path, functools.partial(draw_curves, run.history, run.shown))
+        say(f"Curves: {path}")
+
+
+def checkpoint_note(run: Run, folder: RunFolder) -> str:
+    last = f"The last checkpoint is {folder.checkpoints()[-1]}"
+    if run.candidates.best == run.step:
+        return f"{last}, also the best."
+    if run.candidates.best:
+        return f"{last}, and the best, of step {run.candidates.best}, is {folder.path / 'best'}."
+    return f"{last}."
+
+
+def finish(
+    job: Job,
+    run: Run,
+    roles: tuple[Role, Role] | None,
+    damage: Sequence[Finding] = (),
+    lacks: str = "",
+    score: Rescore | None = None,
+) -> None:
+    """Write the result and say what it is worth. `roles` are the policy and the reference, if they can answer.
+
+    `damage` and `lacks` are what the recipe has found. The card comes last and marks the run as finished.
+    """
+    folder = job.folder
+    files: list[str] = []
+    write: Write | None = None
+    if folder:
+        write = run.export()  # before the samples, for which a TPU's model leaves its device
+        if not folder.is_finished:  # at once, where there is no earlier result to keep until the end
+            on_main(lambda: files.extend(write_files(folder.path, write)))
+
+    samples = Samples()
+    if roles and job.options.output.show_samples:
+        samples = samples_if_possible(job, *roles, score)
+    verdict = str(verdict_on(run, [*samples.damage, *damage], lacks))
+    if not folder or not write:
+        say(f"{samples.page}\n{verdict}")
+        return
+
+    def complete_folder() -> None:
+        folder.retire_result()
+        if not files:
+            files.extend(write_files(folder.path, write))
+        write_reports(run, folder, samples)
+        write_settings(folder.path, job.settings | {"files": files, "steps": run.step, "result_step": run.result_step})
+        write_text(folder.path / "README.md", card_of(job, run, folder, verdict))
+        base = job.start.base
+        code = loading_code(job.options, base, job.chat, (base.name, str(folder.path)), scores=not roles)
+        say(f"Saved to {folder.path}. To load it:\n{code}")
+        say(checkpoint_note(run, folder))
+        say(verdict)
+
+    on_main(complete_folder)
+
+
 # ---- src/rollout/episodes.py -----------------------------------------------------------------------------------------
 # Sampled and scored responses, and what they say about a policy.
 
-CHECKED_PAIRS, SEARCHED_FOR_PAIRS = 64, 1000
-SHOWN_QUESTION, SHOWN_RESPONSE = 200, 1000  # characters
+CHECKED_PAIRS = 64
+SEARCHED_FOR_PAIRS = 1000  # items
+SHOWN_QUESTION = 200  # characters
+SHOWN_RESPONSE = 1000
+THOUGHT_OPENING = 8  # tokens at a prompt's end, in which a template may have opened a thought
 
 
 class Episode(NamedTuple):
@@ -11768,25 +12136,39 @@ class Rollouts:
         transformers.set_seed(int(generator.integers(2**32)))  # for a reward function that draws numbers
         return generator
 
+    def draws(self, items: int, stream: int) -> list[Tensor]:
+        """For each episode of this process's items. They follow from its place in the batch, wherever it is sampled."""
+        group = self.rewards.group
+        draws = []
+        for item in itertools.islice(itertools.count(process_rank(), process_count()), items):
+            for place in range(item * group, (item + 1) * group):
+                generator = np.random.default_rng(np.random.SeedSequence([self.seed, stream], spawn_key=[place]))
+                draws.append(torch.from_numpy(generator.random(self.sampling.max_new_tokens, np.float32)))
+        return draws
+
+    def start_early(self, role: Role, items: Sequence[Item], stream: int) -> None:
+        prompts = self.in_groups(item.example.prompt for item in items)
+        self.engine.start_early(role, prompts, self.draws(len(items), stream))
+
     def in_groups(self, parts: Iterable[T]) -> list[T]:
         return [part for part in parts for _ in range(self.rewards.group)]
 
     def sample_of(self, item: Item, ids: Tokens) -> Sample:
         assert item.conversation
         prompt = item.example.prompt
-        text = self.chat.decode_after(prompt, ids[:-1] if ids[-1] in self.engine.stop_ids else ids)
+        has_ended = ids[-1] in self.engine.stop_ids
+        text = self.chat.decode_after(prompt, ids[:-1] if has_ended else ids)
         prefill = item.conversation.prefill
-        prompt_end = "" if prefill else self.chat.tokenizer.decode(prompt[-8:])  # which may open a thought
+        prompt_end = "" if prefill else self.chat.tokenizer.decode(prompt[-THOUGHT_OPENING:])
         return Sample(item.conversation, prompt, ids, text, without_thoughts(prompt_end, prefill + text))
 
     @torch.no_grad()
-    def collect(
-        self, role: Role, items: Sequence[Item], generator: np.random.Generator, *, show: bool
-    ) -> list[Episode]:
+    def collect(self, role: Role, items: Sequence[Item], stream: int, *, show: bool) -> list[Episode]:
         """A group of responses to each item. It stays whole in one process, and reaches a reward in order."""
+        self.seeded(stream)
+        draws = self.draws(len(items), stream)
         items = self.in_groups(items)
         prompts = [item.example.prompt for item in items]
-        draws = list(torch.from_numpy(generator.random((len(items), self.sampling.max_new_tokens), np.float32)))
 
         def play_all() -> list[Trajectory]:
             return play(self.engine, role, prompts, list(map(self.make_environment, items)), draws)
@@ -11847,7 +12229,8 @@ class Rollouts:
         rows = gather(list(map(self.episode_metrics, episodes)))
         metrics = {name: mean_of_known(row[name] for row in rows) for name in rows[0]}
         metrics["entropy"] /= metrics["response_length"]
-        metrics["highest_reward"] = max((row["reward"] for row in rows if not math.isnan(row["reward"])), default=0.0)
+        known_rewards = [row["reward"] for row in rows if not math.isnan(row["reward"])]
+        metrics["highest_reward"] = max(known_rewards, default=0.0)
         responses = Counter(gather([episode.response.ids.tobytes() for episode in episodes]))
         metrics["commonest_share"] = max(responses.values()) / responses.total()
         if kl is not None:
@@ -11867,114 +12250,44 @@ class Rollouts:
         }
 
     @torch.no_grad()
-    def rescore(self, items: Sequence[Item], groups: Sequence[Sequence[Any]]) -> list[float]:
+    def rescore(self, items: Sequence[Item], groups: Sequence[Sequence[Tokens | list[int]]]) -> list[float]:
         """The mean reward of each item's group of responses."""
         entries = zip(self.in_groups(items), itertools.chain(*groups), strict=True)
         samples = [self.sample_of(item, np.array(ids, np.int32)) for item, ids in entries]
-        return self.by_prompt(self.rewards.score(samples, self.memory, self.progress)[1].tolist())
+        _, totals = self.rewards.score(samples, self.memory, self.progress)
+        return self.by_prompt(totals.tolist())
 
     def score_answers(self, items: Sequence[Item], answers: Sequence[Tokens]) -> list[float]:
         return self.rescore(items, [self.in_groups([ids]) for ids in answers])
 
     def by_prompt(self, rewards: Iterable[float]) -> list[float]:
-        return [
-            math.nan if np.isnan(group).all() else mean_of_known(group)
-            for group in chunked(rewards, self.rewards.group)
-        ]
+        groups = chunked(rewards, self.rewards.group)
+        return [math.nan if np.isnan(group).all() else mean_of_known(group) for group in groups]
 
     @torch.no_grad()
     def check_on_pairs(self, items: Sequence[Item]) -> None:
         """A reward model that is used otherwise than it was trained may be no better than chance."""
         conversations = (item.conversation for item in items[:SEARCHED_FOR_PAIRS])
         pairs = [each for each in conversations if each and len(each.answers) > 1][:CHECKED_PAIRS]
-        answers = [(pair, pair.answers[side]["content"]) for pair in own_shard(pairs) for side in (0, -1)]
-        samples = [Sample(pair, NO_ANSWER[0], NO_ANSWER[0], text, without_thoughts("", text)) for pair, text in answers]
+        no_tokens = np.zeros(0, np.int32)
+        samples = []
+        for pair in own_shard(pairs):
+            for text in (pair.answers[0]["content"], pair.answers[-1]["content"]):  # the best and the worst
+                samples.append(Sample(pair, no_tokens, no_tokens, text, without_thoughts("", text)))
         for name, scores in zip(self.rewards.inputs, self.rewards.model_scores(samples, self.memory), strict=True):
             wins = gather([chosen > rejected for chosen, rejected in chunked(scores, 2)])
             if wins:
                 say(f"--reward-{name} prefers the chosen answer in {sum(wins)} of {len(wins)} pairs")
 
 
-# ---- src/recipe/reinforcement.py -------------------------------------------------------------------------------------
-# What PPO and GRPO share around their loops.
+# ---- src/recipe/held_out_rewards.py ----------------------------------------------------------------------------------
+# The reward on held-out prompts, always with the same random numbers, so that a difference is the policy's.
 
-LEAST_RL_STEPS = 40  # one pass over a few hundred prompts is too short to learn from
-FEWEST_PROBED_EPISODES = 4
-PROBED_TOKENS = 0.4  # of those that an update computes, at most
-DISTANCE_EPISODES = 16
-
-
-def read_rl_job(options: Options, prompt_length: int, quantize: str | None, samples: int = 1) -> Job:
-    """A response ends at the model's context, if --max-new-tokens doesn't end it sooner."""
-    start, rewards = Start.read(options.model), RewardFiles.read(options[RewardOptions], options.model)
-    context = context_length(start.base.config)
-    room = context - options[SamplingOptions].max_new_tokens
-    options = options.fill(max_prompt_length=min(prompt_length, max(room, context // 2)))
-    if options.data.max_prompt_length >= context:
-        raise UserError(f"--max-prompt-length leaves a response no room in the context of {context} tokens. Lower it.")
-    if options.model.shard and not options.model.full_finetune:
-        raise UserError("--shard is for --full-finetune. With a LoRA, each process samples from a whole model.")
-    trained_on = reward_notes(rewards.adapter).get("quantize")
-    options = options.fill(quantize=trained_on or quantize)
-    if trained_on not in (None, options.model.quantize):
-        say(f"--reward-adapter was trained with --quantize {trained_on}, and scores less well on another base.")
-
-    has_models_only = any(rewards) and not options[RewardOptions].reward_function
-    data_kind = DataKind.PROMPTS if has_models_only else DataKind.TASKS
-    job = read_job(options, start, data_kind, pick_hardware(), samples=samples, least_steps=LEAST_RL_STEPS)
-    if model := rewards.model:
-        lora = model.adapter.fingerprint() if model.adapter else None
-        head = None if model.head is None else hash_arrays([model.head.float().numpy()])
-        job = job.using(model.sources, {"the reward adapter": lora})
-        job = job.using([], {f"{WEIGHTS_OF} --reward-model": [model.base.fingerprint(), lora, head]})
-    if adapter := rewards.adapter:
-        job = job.using([adapter.source], {"the reward adapter": adapter.fingerprint()})
-    return job
-
-
-def read_rewards(job: Job, group: int = 1) -> Rewards:
-    return Rewards(job.options, job.start.base, job.chat, job.items + job.held_out, job.columns, group)
-
-
-def make_rollouts(job: Job, run: Run, roles: Sequence[Role], rewards: Rewards) -> Rollouts:
-    """`roles` are all that take passes, the policy first."""
-    options, policy = job.options[SamplingOptions], roles[0]
-    rewards.load(policy.network, run.stops.watching)
-    items = job.items + job.held_out
-    longest = items[int(items.fact("prompt_tokens").argmax())].example.prompt
-    memory = MemoryPlan(roles, Example(longest, (np.zeros(likely_length(options)),)), job.options.training)
-    sampler = Sampler(policy, memory, options, stop_ids(job.start.base, job.chat))
-    return Rollouts(sampler, memory, rewards, job.chat, job.options, job.steps)
-
-
-def spread_over(episodes: Sequence[Episode], count: int) -> list[Episode]:
-    """This process's part of about `count` episodes, from as many prompts as can be.
-
-    Of neighbours, it takes the one with the least likely token: that is where the policy is undecided.
-    """
-    own_count = max(count // process_count(), 1)
-    stretches = chunked(episodes, max(len(episodes) // own_count, 1))
-    return [min(stretch, key=lambda episode: float(episode.response.log_probs.min())) for stretch in stretches]
-
-
-def token_count(episodes: Sequence[Episode]) -> int:
-    prompts = {episode.trajectory.prompt.tobytes(): len(episode.trajectory.prompt) for episode in episodes}
-    return sum(prompts.values()) + sum(len(episode.trajectory.ids) for episode in episodes)
-
-
-def episode_probe(job: Job, rollouts: Rollouts, policy: Role, episodes: Sequence[Episode]) -> Probe:
-    """Also from prompts that had nothing to teach: an update may undo what the policy gets right."""
-    count = max(int(PROBE_SHARE * job.options.training.batch_size), FEWEST_PROBED_EPISODES)
-    probed = spread_over(episodes, count)
-    # A group shares its prompt in the update, so long prompts would make the probe cost as much as that.
-    affordable = PROBED_TOKENS * token_count(episodes)
-    while len(probed) > FEWEST_PROBED and token_count(probed) > affordable:
-        probed.pop()
-    return functools.partial(rollouts.log_probs, policy, probed)
+HELD_OUT_STREAM = 0  # of random numbers. Each step has the stream of its own number
 
 
 class HeldOutRewards:
-    """The reward on held-out prompts, always with the same random numbers, so that a difference is the policy's."""
+    """With a `reference`, the KL from it is measured too."""
 
     def __init__(
         self, rollouts: Rollouts, items: Sequence[Item], policy: Role, reference: Role | None, state: RecipeState
@@ -11986,7 +12299,7 @@ class HeldOutRewards:
         self.state = state
 
     def sample(self, role: Role) -> list[Episode]:
-        return self.rollouts.collect(role, self.items, self.rollouts.seeded(0), show=True)
+        return self.rollouts.collect(role, self.items, HELD_OUT_STREAM, show=True)
 
     def scores(self, episodes: Sequence[Episode]) -> list[float]:
         return gather_shards(self.rollouts.by_prompt(episode.reward for episode in episodes))
@@ -11995,7 +12308,7 @@ class HeldOutRewards:
         """Once a run. On a resume, functions score those responses again, since people mend them on the way."""
         state, rollouts = self.state, self.rollouts
         if rollouts.rewards.functions and state.start_responses is not None:
-            rollouts.seeded(0)
+            rollouts.seeded(HELD_OUT_STREAM)
             state.start_scores = gather_shards(rollouts.rescore(self.items, own_shard(state.start_responses)))
         elif rollouts.rewards.functions or state.start_scores is None:
             episodes = self.sample(start)
@@ -12007,15 +12320,19 @@ class HeldOutRewards:
     def summarize(self, episodes: Sequence[Episode]) -> dict[str, float]:
         if not self.reference:
             return self.rollouts.summarize(episodes, None)
-        own = self.rollouts.log_probs(self.policy, episodes)
-        theirs = self.rollouts.log_probs(self.reference, episodes)
-        metrics = self.rollouts.summarize(episodes, [a - b for a, b in zip(own, theirs, strict=True)])
-        gaps = [float((a - episode.response.log_probs).abs().sum()) for a, episode in zip(own, episodes, strict=True)]
+        policy_log_probs = self.rollouts.log_probs(self.policy, episodes)
+        reference_log_probs = self.rollouts.log_probs(self.reference, episodes)
+        kl, gaps = [], []
+        for episode, own, theirs in zip(episodes, policy_log_probs, reference_log_probs, strict=True):
+            kl.append(own - theirs)
+            gaps.append(float((own - episode.response.log_probs).abs().sum()))
+        metrics = self.rollouts.summarize(episodes, kl)
         return metrics | {"sampler_gap": mean_of_known(gather(gaps)) / metrics["response_length"]}
 
     def evaluate(self) -> Evaluation:
         episodes = self.sample(self.policy)
-        scores, start_scores = self.scores(episodes), self.state.start_scores or []
+        scores = self.scores(episodes)
+        start_scores = self.state.start_scores or []
         gain = Gain.between(start_scores, scores)
         metrics = self.summarize(episodes) | {
             "reward_start": mean_of_known(start_scores),
@@ -12031,200 +12348,65 @@ class HeldOutRewards:
         return Evaluation(metrics, scores, start_scores)
 
 
-def watch_rewards(job: Job, run: Run, rollouts: Rollouts, roles: tuple[Role, Role], *, kl: bool) -> Watch:
-    """After `run.begin`. `roles` are the policy and the reference."""
-    policy, reference = roles
+# ---- src/recipe/probes.py --------------------------------------------------------------------------------------------
+# The few examples on which a run measures how far its model moves.
 
-    def distance() -> float:
-        episodes = rollouts.latest
-        if episodes is None:  # the run was resumed after its last step
-            episodes = rollouts.collect(policy, distance_items(job), rollouts.seeded(0), show=False)
-        episodes = spread_over(episodes, DISTANCE_EPISODES)
-        return nats_between(rollouts.log_probs(reference, episodes), rollouts.log_probs(policy, episodes))
-
-    if run.step == 0:
-        rollouts.check_on_pairs(job.held_out + job.items)
-    shown = ("reward", "kl", "response_length", "cut_off") if kl else ("reward", "response_length", "cut_off")
-    if not job.held_out:
-        return Watch(shown, None, distance)
-    held_out = HeldOutRewards(rollouts, job.held_out, policy, reference if kl else None, run.state)
-    start_scores = held_out.measure_start(reference if run.step or job.options.training.eval_only else policy)
-    if not run.candidates.is_comparable_with(start_scores):  # as after an edit to a file that it imports
-        run.note_changed_rewards()
-    return Watch(shown, held_out.evaluate, distance)
+PROBE_SHARE = 0.125  # of a batch
+FEWEST_PROBED = 2
+DISTANCE_EXAMPLES = 6
+Predict = Callable[[Role, Sequence[Item]], Predictions]
 
 
-def roll_out(
-    run: Run, rollouts: Rollouts, policy: Role, items: Sequence[Item]
-) -> tuple[list[Episode], np.random.Generator]:
-    """This process's episodes of a step, which also go to the log, and the step's further random numbers."""
-    rollouts.progress.global_step, generator = run.step, rollouts.seeded(run.step + 1)
-    episodes = rollouts.collect(policy, items, generator, show=run.step % 10 == 0)
-    run.stop_if_asked()  # nothing has changed yet, and a dying machine may not wait for the update
-    lines = gather([rollouts.log_line(episode, run.step + 1) for episode in episodes])
-    if run.folder and is_main_process():
-        run.folder.append(ROLLOUT_LOG, lines, durable=True)
-    if run.step == 0 and rollouts.chat.templated and (ended := np.mean(gather([e.ended for e in episodes]))) <= 0.1:
-        say(
-            f"Nearly all responses ({1 - ended:.0%}) are cut off. Raise --max-new-tokens or, for a thinking model, "
-            """pass --template-options '{"enable_thinking": false}'."""
-        )
-    run.log({"episodes": (run.step + 1) * run.training.batch_size})
-    return episodes, generator
+def token_predictions(memory: MemoryPlan, role: Role, items: Sequence[Item]) -> Predictions:
+    """The log-probabilities of each answer's tokens or, in a demonstration, of the trained ones."""
+    examples, masks = [], []
+    for item in items:
+        for answer in item.example.answers:
+            examples.append(Example(item.example.prompt, (answer,)))
+            masks.append(item.loss_mask)
+
+    def log_probs(part: list[Example]) -> Tensor:
+        return role.network.score(part).log_probs
+
+    answers = memory.retrying(lambda: memory.per_token(role, examples, log_probs))
+    return [tokens[mask] if len(mask) else tokens for tokens, mask in zip(answers, masks, strict=True)]
 
 
-# ---- src/recipe/scoring.py -------------------------------------------------------------------------------------------
-# Summed log-probabilities of whole answers, and the comparisons between them.
+def drawn_items(job: Job, count: int, seed: int) -> list[Item]:
+    """This process's part of some training items."""
+    places = random.Random(seed).sample(range(len(job.items)), min(count, len(job.items)))
+    return [job.items[place] for place in own_shard(places)]
 
 
-class Scorer(Protocol):
-    """All that depends on the device and on shapes, which a TPU changes."""
-
-    memory: MemoryPlan
-
-    def micro_batches(self, role: Role, examples: Sequence[Example]) -> Iterable[list[int]]: ...
-
-    def log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
-        """One for each answer of the micro-batch under way, perhaps with filler after them."""
-
-    def token_log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
-        """One for each answer token of the micro-batch under way, on the host."""
-
-    def put(self, rows: Tensor) -> Tensor:
-        """A host table on the device, perhaps with rows of zeros after it."""
-
-    def figures(self) -> dict[str, float]: ...
+def distance_items(job: Job) -> list[Item]:
+    return drawn_items(job, min(DISTANCE_EXAMPLES, job.options.training.batch_size), seed=0)
 
 
-class PackedScorer:
-    def __init__(self, job: Job, policy: Role, reference: Role) -> None:
-        self.network = policy.network
-        self.memory = MemoryPlan([policy, reference], job.longest(policy.network), job.options.training)
+@dataclass(frozen=True)
+class Probes:
+    job: Job
+    policy: Role
+    reference: Role
+    predict: Predict
 
-    def micro_batches(self, role: Role, examples: Sequence[Example]) -> Iterable[list[int]]:
-        return self.memory.micro_batches(role.activate(), examples)
+    def for_step(self, step: int) -> Probe:
+        """Not the step's own batch, which an update moves far more than it moves the rest of the data."""
+        count = max(int(PROBE_SHARE * self.job.options.training.batch_size), FEWEST_PROBED)
+        return functools.partial(self.predict, self.policy, drawn_items(self.job, count, step))
 
-    def log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
-        lengths = [len(answer) for _, answer in sequences_of(examples)]
-        return torch.stack([answer.sum() for answer in role.activate().score(examples).log_probs.split(lengths)])
-
-    def token_log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
-        return role.activate().score(examples).log_probs.cpu()
-
-    def put(self, rows: Tensor) -> Tensor:
-        return rows.to(self.network.device, non_blocking=True)
-
-    def figures(self) -> dict[str, float]:
-        return {}
-
-
-@torch.no_grad()
-def answer_log_probs(scorer: Scorer, role: Role, examples: Sequence[Example]) -> list[list[float]]:
-    """For each example, those of its answers. The processes share the work, and all get the result."""
-    own = own_shard(examples)
-
-    def compute() -> list[list[float]]:
-        outputs = [
-            (group, scorer.log_probs(role, [own[i] for i in group])) for group in scorer.micro_batches(role, own)
-        ]
-        results: dict[int, list[float]] = {}
-        for group, output in outputs:
-            values = iter(output.tolist())
-            results |= {index: list(itertools.islice(values, len(own[index].answers))) for index in group}
-        return [results[index] for index in range(len(own))]
-
-    return gather_shards(scorer.memory.retrying(compute))
-
-
-@torch.no_grad()
-def answer_predictions(scorer: Scorer, role: Role, items: Sequence[Item]) -> Predictions:
-    examples = [item.example for item in items]
-
-    def compute() -> Predictions:
-        answers: dict[tuple[int, int], Tensor] = {}
-        for group in scorer.micro_batches(role, examples):
-            places = [(index, side) for index in group for side in range(len(examples[index].answers))]
-            lengths = [len(examples[index].answers[side]) for index, side in places]
-            log_probs = scorer.token_log_probs(role, [examples[index] for index in group])
-            answers |= zip(places, log_probs.split(lengths), strict=True)
-        return [answers[place] for place in sorted(answers)]
-
-    return scorer.memory.retrying(compute)
-
-
-def comparisons(ranks: Sequence[float]) -> list[tuple[list[int], list[bool]]]:
-    """The better and the worse answer of each pair, and which of the two is there."""
-    if len(ranks) == 1:
-        return [([0, 0], [bool(ranks[0]), not ranks[0]])]
-    return [([i, j], [True, True]) for i, j in itertools.combinations(range(len(ranks)), 2) if ranks[i] > ranks[j]]
-
-
-def pair_owners(items: Sequence[Item], places: Sequence[int]) -> list[int]:
-    """For each of the items' comparisons, its item's place."""
-    return [place for item, place in zip(items, places, strict=True) for _ in comparisons(item.ranks)]
-
-
-def mean_chosen_length(item: Item) -> float:
-    """Over the item's comparisons, of which a lone bad answer's has no chosen side."""
-    compared = comparisons(item.ranks)
-    return sum(len(item.example.answers[sides[0]]) for sides, present in compared if present[0]) / len(compared)
-
-
-class Pairs(NamedTuple):
-    """The comparisons of a micro-batch. The first four are [pairs, chosen and rejected]; a lone answer lacks a side."""
-
-    places: Tensor  # among the micro-batch's answers
-    present: Tensor
-    lengths: Tensor
-    reference: Tensor  # log-probabilities
-    weights: Tensor  # in the mean over a batch's items
-    margins: Tensor  # that the data asks for
-    constants: dict[str, Tensor]  # of the step. As data, they cost a TPU no compilation
-
-
-def pair_table(
-    items: Sequence[Item],
-    batch_size: int,
-    put: Callable[[Tensor], Tensor],
-    reference: Tensor | None = None,
-    **constants: float,
-) -> Pairs:
-    """Built on the host and moved in one piece. `reference` has a row for each item."""
-    rows: list[dict[str, Sequence[float]]] = []
-    answers_before = 0
-    for index, item in enumerate(items):
-        compared = comparisons(item.ranks)
-        for sides, present in compared:
-            row: dict[str, Sequence[float]] = {
-                "places": [answers_before + side for side in sides],
-                "present": present,
-                "lengths": [len(item.example.answers[side]) for side in sides],
-                "reference": [0, 0] if reference is None else reference[index, sides].nan_to_num().tolist(),
-                "weights": [1 / batch_size / len(compared)],
-                "margins": [item.margin],
-            }
-            rows.append(row | {name: [value] for name, value in constants.items()})
-        answers_before += len(item.ranks)
-
-    table = put(torch.tensor([list(itertools.chain(*row.values())) for row in rows]))
-    widths = [len(cells) for cells in rows[0].values()]
-    ends = itertools.accumulate(widths)
-    fields = {name: table[:, end - width : end] for name, width, end in zip(rows[0], widths, ends, strict=True)}
-    return Pairs(
-        places=fields["places"].long(),
-        present=fields["present"],
-        lengths=fields["lengths"].clamp(min=1),  # filler has none
-        reference=fields["reference"],
-        weights=fields["weights"][:, 0],
-        margins=fields["margins"][:, 0],
-        constants={name: fields[name][:, 0] for name in constants},
-    )
+    @torch.no_grad()
+    def distance(self) -> float:
+        items = distance_items(self.job)
+        return nats_between(self.predict(self.reference, items), self.predict(self.policy, items))
 
 
 # ---- src/recipe/update.py --------------------------------------------------------------------------------------------
 # From advantages to optimizer steps: the one update that PPO and GRPO share. A recipe brings its loss.
 
-MAX_SAMPLER_GAP = 0.5  # nats a token; rounding in bf16 gives a few hundredths
+GAP_NOISE_FACTOR = 10  # times the rounding noise on plain text. A policy's own samples may be far less plain
+LEAST_ALLOWED_GAP = 0.1  # nats a token
+GAP_OF_A_STEP = 0.5  # by which a step may move the policy from a sampler that is one behind
+IMPORTANCE_CAP = 3.0  # as in TRL
 
 
 class Targets(NamedTuple):
@@ -12303,12 +12485,38 @@ def policy_loss(log_ratios: Tensor, advantages: Tensor, low: float, high: float)
     return torch.maximum(plain, clipped), clipped > plain
 
 
-def check_sampler_gap(gap: float) -> None:
-    if gap > MAX_SAMPLER_GAP:
-        raise SystemExit(
-            f"error: the sampler and the training pass differ by {gap:.2f} nats a token, so the run would learn from "
-            "another policy's samples. Try a wider --dtype or a higher --temperature."
-        )
+class SamplerTrust(NamedTuple):
+    """How far the sampler's log-probabilities may be from those of the training pass."""
+
+    allowed_gap: float  # nats a token
+    needs_weights: bool  # whether it is so far that the difference is corrected
+
+    @staticmethod
+    def of(engine: Engine, network: Network, options: SamplingOptions, *, is_behind: bool) -> "SamplerTrust":
+        allowed = (LEAST_ALLOWED_GAP + GAP_NOISE_FACTOR * network.yardstick.noise) / min(options.temperature, 1)
+        if not engine.is_the_policy:
+            allowed -= math.log(options.top_p)  # a server's probabilities are those within the nucleus
+        if is_behind:
+            allowed += GAP_OF_A_STEP
+        return SamplerTrust(allowed, needs_weights=not engine.is_the_policy)
+
+    def check(self, gap: float) -> None:
+        if gap > self.allowed_gap:
+            raise SystemExit(
+                f"error: the sampler and the training pass differ by {gap:.2f} nats a token, where this model's "
+                f"rounding allows {self.allowed_gap:.2f}, so the run would learn from another policy's samples. "
+                "Try a wider --dtype or a higher --temperature."
+            )
+
+
+def with_importance_weights(batch: MicroBatch, log_probs: Tensor) -> MicroBatch:
+    """Truncated, for each token. The clipped loss scales with the advantage, so they go there."""
+    old_log_probs = log_probs - batch.log_ratios(log_probs)
+    weights = (old_log_probs - batch.targets.sampled_log_probs).exp().clamp(max=IMPORTANCE_CAP)
+    return batch._replace(targets=batch.targets._replace(advantages=batch.targets.advantages * weights))
+
+
+Loss = Callable[[MicroBatch, Scores, Tally], Tensor]  # it adds `policy_loss` and its other metrics to the tally
 
 
 @dataclass(frozen=True)
@@ -12316,12 +12524,21 @@ class PolicyUpdate:
     optimizer: Optimizer
     policy: Role
     temperature: float
-    loss: Callable[[MicroBatch, Scores, Tally], Tensor]  # which adds `policy_loss` and its other metrics to the tally
+    trust: SamplerTrust
+    loss: Loss
     critic: Critic | None = None
-    has_moved_enough: Callable[[Metrics], bool] | None = None  # ends a step's updates early
 
-    def step(self, mini_batches: Sequence[list[TrainingSample]], probe: Probe, signal: float | None = None) -> Metrics:
-        """An optimizer step on each of this process's mini-batches. Returns the means of their metrics."""
+    def step(
+        self,
+        mini_batches: Sequence[list[TrainingSample]],
+        probe: Probe,
+        signal: float | None = None,
+        most_kl: float = math.inf,
+    ) -> Metrics:
+        """An optimizer step on each of this process's mini-batches. Returns the means of their metrics.
+
+        It ends early once the loss reports an `update_kl` above `most_kl`.
+        """
         updates: list[Metrics] = []
         for samples in mini_batches:
             tokens = sum(gather([sample.length for sample in samples]))
@@ -12332,8 +12549,8 @@ class PolicyUpdate:
 
             metrics = self.optimizer.accumulate(functools.partial(self.backward, samples, 1 / tokens))
             if not updates:  # the policy is still the one that sampled
-                check_sampler_gap(metrics["sampler_gap"])
-            elif self.has_moved_enough and self.has_moved_enough(metrics):
+                self.trust.check(metrics["sampler_gap"])
+            elif metrics.get("update_kl", 0.0) > most_kl:
                 break
             loss = metrics["policy_loss"] + metrics.get("value_loss", 0.0)
             updates.append(metrics | self.optimizer.update(loss, probe, signal))
@@ -12348,6 +12565,8 @@ class PolicyUpdate:
             scores = self.policy.network.score_sampled(batch.examples, self.temperature)
             scores = Scores(batch.sampled(scores.hidden), batch.sampled(scores.log_probs))
             tally.add("sampler_gap", (scores.log_probs.detach() - batch.targets.sampled_log_probs).abs(), token_weight)
+            if self.trust.needs_weights:
+                batch = with_importance_weights(batch, scores.log_probs.detach())
             self.optimizer.backward(self.loss(batch, scores, tally))
         # Each backward pass ends before the adapters switch: checkpointed layers would rerun with the wrong ones.
         if self.critic:
@@ -12363,3 +12582,969 @@ class PolicyUpdate:
             chosen = [samples[index] for index in indices]
             targets = Targets.joined([sample.targets for sample in chosen], network.device)
             yield MicroBatch(chosen, examples, targets, token_weight)
+
+
+# ---- src/rollout/vllm_client.py --------------------------------------------------------------------------------------
+# Speaking to a vLLM server over HTTP: its adapters, and completions in token ids.
+
+Json = dict[str, Any]
+
+OPEN_REQUESTS = 256
+ANSWER_SECONDS = 120  # for anything but a completion
+PROGRESS_POLL_SECONDS = 2.0
+STALL_SECONDS = 300.0  # without a new token, after which the server counts as hung
+STALL_SECONDS_WHEN_STOPPING = 5.0
+SHOWN_REFUSAL = 300  # characters
+
+
+class ServerFailure(Exception):
+    """The server has died, hangs, or has answered with an error."""
+
+
+class VllmClient:
+    def __init__(self, url: str, key: str | None) -> None:
+        self.http = httpx2.Client(
+            base_url=url.rstrip("/").removesuffix("/v1"),
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
+            trust_env=False,  # a proxy must not get the prompts
+        )
+        self.threads = ThreadPool(OPEN_REQUESTS)  # which, unlike an executor's, let the process end while they wait
+
+    def close(self) -> None:
+        self.threads.terminate()
+        self.http.close()
+
+    def request(self, path: str, body: Json | None = None, seconds: float | None = ANSWER_SECONDS) -> httpx2.Response:
+        try:
+            answer = self.http.request("GET" if body is None else "POST", path, json=body, timeout=seconds)
+        except httpx2.TransportError as error:
+            raise ServerFailure(f"{path} got no answer ({first_line(error)})") from error
+        if not answer.is_success:
+            raise ServerFailure(f"{path} got the status {answer.status_code}: {answer.text[:SHOWN_REFUSAL]}")
+        return answer
+
+    def base_model(self) -> Json:
+        return next(model for model in self.request("/v1/models").json()["data"] if not model.get("parent"))
+
+    def load_adapter(self, folder: Path) -> None:
+        """Under the folder's name."""
+        self.request("/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
+
+    def unload_adapter(self, folder: Path) -> None:
+        self.request("/v1/unload_lora_adapter", {"lora_name": folder.name})
+
+    def submit(self, bodies: Sequence[Json]) -> list[AsyncResult]:
+        return [self.threads.apply_async(self.request, ("/v1/completions", body, None)) for body in bodies]
+
+    def generated_tokens(self) -> float:
+        """As far as the server tells."""
+        try:
+            metrics = self.request("/metrics", seconds=PROGRESS_POLL_SECONDS).text
+        except ServerFailure:
+            return 0.0
+        return sum(map(float, re.findall(r"^vllm:generation_tokens_total\S* (\S+)$", metrics, re.MULTILINE)))
+
+    def answers(self, submitted: Sequence[AsyncResult], is_stopping: Callable[[], bool]) -> list[Json]:
+        """Long responses take any time, so what is limited is the time without progress."""
+        answers = []
+        generated = 0.0
+        for request in submitted:
+            progress_at = time.monotonic()
+            request.wait(PROGRESS_POLL_SECONDS)
+            while not request.ready():
+                count = self.generated_tokens()
+                if count > generated:
+                    generated = count
+                    progress_at = time.monotonic()
+                patience = STALL_SECONDS_WHEN_STOPPING if is_stopping() else STALL_SECONDS
+                if time.monotonic() - progress_at > patience:
+                    raise ServerFailure(f"it has made no token for {patience:.0f} seconds")
+                request.wait(PROGRESS_POLL_SECONDS)
+            answers.append(request.get().json())
+        return answers
+
+
+# ---- src/rollout/vllm_process.py -------------------------------------------------------------------------------------
+# A vLLM server that this run starts, and that never outlives it.
+
+LOOPBACK = "127.0.0.1"
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM takes as its limit
+LORAS_AT_ONCE = 2  # with --overlap, an evaluation meets the next step's samples
+OWN_GPU_SHARE = 0.9  # of a GPU that no trainer uses
+SHARED_GPU_SHARE = 0.6  # of what our weights have left free
+SHOWN_LOG_LINES = 5
+# With these, vLLM would join our processes, or take our allocator's settings.
+TRAINER_VARIABLES = (
+    "RANK",
+    "LOCAL_",
+    "GROUP_",
+    "ROLE_",
+    "WORLD_SIZE",
+    "MASTER_",
+    "TORCHELASTIC_",
+    "PYTORCH_CUDA_ALLOC",
+)
+# Not even SIGKILL of the run leaves the server behind: this process then has another parent, and ends its whole group.
+SUPERVISOR = """
+import os, signal, subprocess, sys, time
+try:
+    server = subprocess.Popen(sys.argv[2:])
+    while server.poll() is None and os.getppid() == int(sys.argv[1]):
+        time.sleep(0.2)
+except OSError as error:
+    print(error, flush=True)
+os.killpg(0, signal.SIGKILL)
+"""
+
+
+class Placement(NamedTuple):
+    flags: list[str]
+    variables: dict[str, str]
+
+
+def server_placement(network: Network) -> Placement:
+    """On the GPUs that no trainer uses, or else beside this process."""
+    if not is_gpu(network.device):
+        return Placement([], {})
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    names = visible if any(visible) else [str(index) for index in range(torch.cuda.device_count())]
+    trainers = max(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), len(devices_of(network.model)))
+    spare = names[trainers:]
+    if spare:
+        count = 2 ** (len(spare).bit_length() - 1)
+        while network.config.num_attention_heads % count:
+            count //= 2
+        share, chosen = OWN_GPU_SHARE, spare[:count]
+    else:
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(network.device)
+        share, chosen = SHARED_GPU_SHARE * free / total, [names[network.device.index or 0]]
+    flags = ["--tensor-parallel-size", str(len(chosen)), "--gpu-memory-utilization", f"{share:.2f}"]
+    return Placement(flags, {"CUDA_VISIBLE_DEVICES": ",".join(chosen)})
+
+
+def model_flags(base: Source, dtype: str, longest: int, rank: int) -> list[str]:
+    lora_limit = next((limit for limit in LORA_RANKS if limit >= rank), rank)
+    flags = ["--dtype", dtype, "--max-model-len", str(longest)]
+    flags += ["--enable-lora", "--max-lora-rank", str(lora_limit), "--max-loras", str(LORAS_AT_ONCE)]
+    # Otherwise it samples with the checkpoint's settings, and gives log-probabilities without the temperature.
+    flags += ["--generation-config", "vllm", "--logprobs-mode", "processed_logprobs"]
+    if base.commit:
+        flags += ["--revision", base.commit, "--tokenizer-revision", base.commit]
+    if base.trust_remote_code:
+        flags.append("--trust-remote-code")
+    if "ImageText" in model_class(base.whole_config).__name__:
+        flags.append("--language-model-only")
+    return flags
+
+
+class ServerProcess:
+    def __init__(self, program: str, model: str, flags: list[str], variables: dict[str, str], log: Path) -> None:
+        with socket.create_server((LOOPBACK, 0)) as free:
+            port = free.getsockname()[1]
+        self.url = f"http://{LOOPBACK}:{port}"
+        self.key = secrets.token_urlsafe()
+        self.log = log
+        self.command = [program, "serve", model, *flags, "--host", LOOPBACK, "--port", str(port)]
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(TRAINER_VARIABLES)}
+        self.environment = inherited | variables
+        self.environment |= {
+            "VLLM_API_KEY": self.key,  # on the command line, every user of the machine could read it
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HOST_IP": LOOPBACK,
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
+        self.directory = Path.cwd()  # a reward may be in another at a restart
+        self.supervisor: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> None:
+        """In a session of its own, so that Ctrl-C leaves it running until the run has saved."""
+        with self.log.open("ab") as log:
+            self.supervisor = subprocess.Popen(
+                [sys.executable, "-I", "-c", SUPERVISOR, str(os.getpid()), *self.command],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                cwd=self.directory,
+                env=self.environment,
+                start_new_session=True,
+            )
+
+    @property
+    def is_running(self) -> bool:
+        return self.supervisor is not None and self.supervisor.poll() is None
+
+    def stop(self) -> None:
+        if self.supervisor:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.supervisor.pid, signal.SIGKILL)
+            self.supervisor.wait()
+            self.supervisor = None
+
+    def last_errors(self) -> str:
+        lines = self.log.read_text(encoding="utf-8", errors="replace").splitlines()
+        errors = [line for line in lines if "Error" in line] or lines
+        return "\n".join(errors[-SHOWN_LOG_LINES:])
+
+
+# ---- src/rollout/vllm_server.py --------------------------------------------------------------------------------------
+# A vLLM server with some of our adapters on it, from the one process that speaks to it.
+
+START_SECONDS = 1800  # a large model's weights and kernels take minutes
+START_POLL_SECONDS = 0.2
+
+
+class VllmServer:
+    """`process` is None for one that somebody else has started."""
+
+    def __init__(self, client: VllmClient, process: ServerProcess | None, adapters_folder: Path) -> None:
+        self.client = client
+        self.process = process
+        self.adapters_folder = adapters_folder
+        self.loaded: list[Path] = []
+        self.base_name = ""
+        self.starts = 0
+
+    def connect(self, longest: int) -> None:
+        try:
+            self.start()
+            model = self.client.base_model()
+        except ServerFailure as error:
+            advice = "" if self.process else " Check the URL, and VLLM_API_KEY if the server has a key."
+            raise UserError(f"--vllm: {self.described(error)}{advice}") from error
+        self.base_name = model["id"]
+        if model["max_model_len"] < longest:
+            raise UserError(
+                f"--vllm: the server takes {model['max_model_len']} tokens, and an episode may have {longest}. "
+                "Raise its --max-model-len, or lower --max-new-tokens."
+            )
+
+    def start(self) -> None:
+        if not self.process:
+            return
+        self.process.stop()
+        self.process.start()
+        self.starts += 1
+        deadline = time.monotonic() + START_SECONDS
+        while self.process.is_running and time.monotonic() < deadline:
+            with contextlib.suppress(ServerFailure):
+                self.client.base_model()
+                break
+            time.sleep(START_POLL_SECONDS)
+        else:
+            raise ServerFailure("the server did not start")
+        for folder in self.loaded:
+            self.client.load_adapter(folder)
+
+    def described(self, error: ServerFailure) -> str:
+        if not self.process:
+            return f"{error}."
+        return f"{error}. From {self.process.log}:\n{self.process.last_errors()}\n"
+
+    def surviving(self, work: Callable[[], T], is_stopping: Callable[[], bool]) -> T:
+        """Our own server gets one new start for each failure."""
+        try:
+            try:
+                return work()
+            except ServerFailure as error:
+                if not self.process or is_stopping():
+                    raise
+                say(f"vLLM has failed: {error}. Starting it again.")
+            self.start()
+            return work()
+        except ServerFailure as error:
+            raise SystemExit(f"error: vLLM has failed: {self.described(error)} The same command resumes.") from error
+
+    def load(self, adapter: Adapter) -> Path:
+        """Under a new name, since the server's caches would take a known one for the old weights."""
+        folder = self.adapters_folder / f"alignkit-{secrets.token_hex(8)}"
+        with writing(folder):
+            adapter.save(folder)
+        self.client.load_adapter(folder)
+        self.loaded.append(folder)
+        return folder
+
+    def unload(self, folder: Path) -> None:
+        self.loaded.remove(folder)
+        with contextlib.suppress(ServerFailure):  # the next request will find that out
+            self.client.unload_adapter(folder)
+        discard(folder)
+
+    def close(self) -> None:
+        if self.process:
+            self.process.stop()
+        else:
+            for folder in list(self.loaded):
+                self.unload(folder)
+        self.client.close()
+
+
+# ---- src/rollout/vllm_engine.py --------------------------------------------------------------------------------------
+# The engine that samples through a vLLM server. The first process speaks to it for all.
+
+VLLM_LOG = "vllm.log"
+SEEDS = 2**24  # as many as an fp32 draw tells apart
+TRIAL_NATS_A_TOKEN = 0.5  # by which the trial adapter moves the model, at least
+TRIAL_SCALES = [1e-3 * 2**doublings for doublings in range(12)]  # of the noise in its B's
+MISSED_SHARE = 0.1  # of the trial adapter's effect, that the server may be off by
+TRIAL_TOKENS = 64  # of a trial episode, with its prompt
+
+
+@dataclass(frozen=True)
+class VllmOptions:
+    """vLLM"""
+
+    vllm: str | None = flag(
+        None,
+        "sample through vLLM: start this program, or use the server at this URL. Alone, the `vllm` on the PATH",
+        free=True,
+        nargs="?",
+        const="vllm",
+        metavar="PROGRAM_OR_URL",
+    )
+    overlap: bool = flag(False, "sample the next batch while this one trains, one step behind", free=True, needs="vllm")
+
+
+def is_url(location: str) -> bool:
+    return location.startswith(("http://", "https://"))
+
+
+def check_vllm_options(options: Options, start: Start) -> None:
+    location = options[VllmOptions].vllm
+    if not location:
+        return
+    if options.model.full_finetune:
+        raise UserError("--vllm gives the server a LoRA after each step, so it can't go with --full-finetune.")
+    if options.model.quantize == "nf4" and not start.base.config.quantization_config:
+        raise UserError("--vllm samples from the base as its files have it. Pass --quantize none, or leave --vllm out.")
+    if not is_url(location):
+        on_main(functools.partial(check_program, location))
+
+
+def check_program(program: str) -> None:
+    if not shutil.which(program):
+        raise UserError(
+            f"--vllm: there is no program {program}. Install vLLM in an environment of its own, and pass "
+            "--vllm ENVIRONMENT/bin/vllm, or the http:// address of a running server."
+        )
+
+
+def connect_vllm(
+    options: Options, base: Source, policy: Role, longest_prompt: int, folder: Path | None, stack: contextlib.ExitStack
+) -> VllmServer | None:
+    """In the first process. The server and its adapters go when the `stack` closes."""
+    location = options[VllmOptions].vllm
+    assert location
+    longest = max(longest_prompt + options[SamplingOptions].max_new_tokens, TRIAL_TOKENS)
+    longest = min(longest, context_length(base.config))
+    servers: list[VllmServer] = []
+
+    def connect() -> None:
+        adapters_folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder))).resolve()
+        if is_url(location):
+            server = VllmServer(VllmClient(location, os.environ.get("VLLM_API_KEY")), None, adapters_folder)
+        else:
+            rank = joined_adapter(policy.network.adapters, policy.adapters, base.name).config.r
+            placement = server_placement(policy.network)
+            flags = model_flags(base, options.model.dtype, longest, rank) + placement.flags
+            log = (folder or adapters_folder).resolve() / VLLM_LOG
+            process = ServerProcess(location, base.name, flags, placement.variables, log)
+            server = VllmServer(VllmClient(process.url, process.key), process, adapters_folder)
+            say(f"Starting vLLM, which may take minutes. Its log is {log}.")
+        stack.callback(server.close)
+        server.connect(longest)
+        servers.append(server)
+
+    on_main(connect)
+    return servers[0] if servers else None
+
+
+class Request(NamedTuple):
+    """For a group of responses to one prompt."""
+
+    prompt: tuple[int, ...]
+    responses: int
+    max_tokens: int
+    seed: int
+
+
+class EarlyBatch(NamedTuple):
+    """Requests that the server already works on."""
+
+    requests: list[Request]
+    adapter: Path | None
+    submitted: list[AsyncResult]
+    server_start: int
+
+
+def response_from(choice: Json) -> Response:
+    """The server gives no entropy. A sampled token's surprise is an estimate of it, without bias."""
+    log_probs = torch.tensor(choice["logprobs"]["token_logprobs"], dtype=torch.float32)
+    return Response(np.array(choice["token_ids"], np.int32), log_probs, -log_probs, torch.zeros_like(log_probs))
+
+
+class VllmEngine:
+    is_the_policy = False
+
+    def __init__(
+        self,
+        server: VllmServer | None,
+        policy: Role,
+        options: SamplingOptions,
+        stop_ids: Collection[int],
+        is_stopping: Callable[[], bool],
+    ) -> None:
+        """Only the first process has the `server`."""
+        self.server = server
+        self.options = options
+        self.stop_ids = set(stop_ids)
+        self.is_stopping = is_stopping
+        self.context = context_length(policy.network.config)
+        self.served: dict[tuple[str, ...], Path] = {}  # for a role's adapters, the copy that the server has
+        self.early: EarlyBatch | None = None
+        on_main(functools.partial(self.check, policy))
+
+    @property
+    def own_server(self) -> VllmServer:
+        assert self.server
+        return self.server
+
+    def adapter_of(self, role: Role) -> Path | None:
+        if role.adapters and role.adapters not in self.served:
+            adapter = joined_adapter(role.network.adapters, role.adapters, self.own_server.base_name)
+            self.served[role.adapters] = self.own_server.load(adapter)
+        return self.served.get(role.adapters)
+
+    def sync(self, policy: Role) -> None:
+        """The server gets the new weights with the next request."""
+        if self.server:
+            self.served = {}
+            for folder in list(self.server.loaded):
+                if not self.early or folder != self.early.adapter:
+                    self.server.unload(folder)
+
+    def requests_for(self, prompts: list[Tokens], draws: list[Tensor]) -> list[Request]:
+        """A group's seed is its first episode's first draw."""
+        requests: list[Request] = []
+        for prompt, own_draws in zip(prompts, draws, strict=True):
+            max_tokens = min(len(own_draws), self.context - len(prompt))
+            request = Request(tuple(prompt.tolist()), 1, max_tokens, int(own_draws[0] * SEEDS))
+            if requests and (requests[-1].prompt, requests[-1].max_tokens) == (request.prompt, max_tokens):
+                requests[-1] = requests[-1]._replace(responses=requests[-1].responses + 1)
+            else:
+                requests.append(request)
+        return requests
+
+    def submit(self, requests: list[Request], adapter: Path | None, top_p: float) -> list[AsyncResult]:
+        shared = {
+            "model": adapter.name if adapter else self.own_server.base_name,
+            "temperature": self.options.temperature,
+            "top_p": top_p,
+            "stop_token_ids": sorted(self.stop_ids),
+            "logprobs": 0,
+            "return_token_ids": True,
+            # So that the server's own defaults change nothing.
+            "ignore_eos": True,
+            "top_k": 0,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+        }
+        bodies = [
+            shared | {"prompt": each.prompt, "n": each.responses, "max_tokens": each.max_tokens, "seed": each.seed}
+            for each in requests
+        ]
+        return self.own_server.client.submit(bodies)
+
+    def responses_to(self, submitted: list[AsyncResult]) -> list[Response]:
+        responses: list[Response] = []
+        for answer in self.own_server.client.answers(submitted, self.is_stopping):
+            responses += map(response_from, sorted(answer["choices"], key=lambda choice: choice["index"]))
+        return responses
+
+    def complete(self, role: Role, requests: list[Request]) -> list[Response]:
+        if self.early and self.early.requests == requests:
+            early, self.early = self.early, None
+            if early.server_start == self.own_server.starts:
+                return self.responses_to(early.submitted)
+        return self.responses_to(self.submit(requests, self.adapter_of(role), self.options.top_p))
+
+    def surviving(self, work: Callable[[], T]) -> T:
+        return self.own_server.surviving(work, is_stopping=self.is_stopping)
+
+    def sample(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
+        has_room = [len(prompt) < self.context for prompt in prompts]
+        own = self.requests_for(list(itertools.compress(prompts, has_room)), list(itertools.compress(draws, has_room)))
+        requests = gather(own)
+        before = sum(gather([sum(has_room)])[: process_rank()])
+        all_responses = from_main(lambda: self.surviving(lambda: self.complete(role, requests)))
+        responses = iter(all_responses[before:])
+        return [next(responses) if fits else Response.empty() for fits in has_room]
+
+    def start_early(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> None:
+        requests = gather(self.requests_for(prompts, draws))
+
+        def submit() -> None:
+            adapter = self.adapter_of(role)
+            submitted = self.submit(requests, adapter, self.options.top_p)
+            self.early = EarlyBatch(requests, adapter, submitted, self.own_server.starts)
+
+        on_main(lambda: self.surviving(submit))
+
+    @torch.no_grad()
+    def check(self, policy: Role) -> None:
+        """A server that samples from other weights than ours is the usual silent fault."""
+        network, temperature = policy.activate(), self.options.temperature
+        prompts, draws = probe_episodes(network)
+        with trial_weights(policy):
+            try:
+                responses = self.responses_to(
+                    self.submit(self.requests_for(prompts, draws), self.adapter_of(policy), 1)
+                )
+            except ServerFailure as error:
+                raise UserError(
+                    f"--vllm: the server can't take this adapter: {self.own_server.described(error)} "
+                    "One that you start needs --enable-lora, a --max-lora-rank of at least the adapter's, "
+                    "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and sight of --output."
+                ) from error
+            examples = [Example(prompt, (response.ids,)) for prompt, response in zip(prompts, responses, strict=True)]
+            expected = network.score_sampled(examples, temperature).log_probs.cpu()
+        self.sync(policy)
+
+        effect = mean_gap(expected, network.score_sampled(examples, temperature).log_probs.cpu())
+        gap = mean_gap(expected, torch.cat([response.log_probs for response in responses]))
+        if not gap <= MISSED_SHARE * effect + NOISE_FACTOR * network.yardstick.noise / min(temperature, 1):
+            raise UserError(
+                f"--vllm: a trial adapter moves this model by {effect:.2f} nats a token, and the server is off by "
+                f"{gap:.2f}. It has another base, skips some of --lora-targets, or lacks --logprobs-mode "
+                "processed_logprobs."
+            )
+        say(f"vLLM applies a trial adapter: it is off by {gap:.3f} of {effect:.2f} nats a token.")
+
+
+@contextlib.contextmanager
+def trial_weights(policy: Role) -> Iterator[None]:
+    """Noise in the policy's LoRA, enough to tell it from the base."""
+    network = policy.network
+    named = network.model.named_parameters()
+    lora_bs = [weight for name, weight in named if "lora_B" in name and policy.adapters[-1] in name.split(".")]
+    originals = [weight.clone() for weight in lora_bs]
+    before = network.score(network.probe).log_probs
+    try:
+        for scale in TRIAL_SCALES:
+            for seed, (weight, original) in enumerate(zip(lora_bs, originals, strict=True)):
+                weight.copy_(original + scale * random_states(weight.shape, weight.dtype, weight.device, seed))
+            if mean_gap(network.score(network.probe).log_probs, before) > TRIAL_NATS_A_TOKEN:
+                break
+        yield
+    finally:
+        for weight, original in zip(lora_bs, originals, strict=True):
+            weight.copy_(original)
+
+
+# ---- src/recipe/reinforcement.py -------------------------------------------------------------------------------------
+# What PPO and GRPO share around their loops.
+
+RL_GROUPS = (SamplingOptions, VllmOptions, RewardOptions)  # of flags
+LEAST_RL_STEPS = 40  # one pass over a few hundred prompts is too short to learn from
+FEWEST_PROBED_EPISODES = 4
+PROBED_TOKENS = 0.4  # of those that an update computes, at most
+DISTANCE_EPISODES = 16
+SHOWING_INTERVAL = 10  # steps between samples in the log
+HARDLY_ANY = 0.1  # of the responses
+
+
+def with_prompt_length(options: Options, context: int, prompt_length: int) -> Options:
+    """A response ends at the model's context, if --max-new-tokens doesn't end it sooner."""
+    room = context - options[SamplingOptions].max_new_tokens
+    options = options.fill(max_prompt_length=min(prompt_length, max(room, context // 2)))
+    if options.data.max_prompt_length >= context:
+        raise UserError(f"--max-prompt-length leaves a response no room in the context of {context} tokens. Lower it.")
+    return options
+
+
+def read_rl_job(options: Options, prompt_length: int, quantize: str | None, prompts: int, group: int = 1) -> Job:
+    """By default a step has a `group` of responses to each of so many `prompts`, or to one for each process."""
+    start = Start.read(options.model)
+    rewards = RewardFiles.read(options[RewardOptions], options.model)
+    options = with_prompt_length(options, context_length(start.base.config), prompt_length)
+    if options.model.shard and not options.model.full_finetune:
+        raise UserError("--shard is for --full-finetune. With a LoRA, each process samples from a whole model.")
+    trained_on = reward_notes(rewards.adapter).get("quantize")
+    options = options.fill(quantize=trained_on or quantize)
+    if trained_on not in (None, options.model.quantize):
+        say(f"--reward-adapter was trained with --quantize {trained_on}, and scores less well on another base.")
+
+    hardware = pick_hardware()
+    options = options.fill(batch_size=group * for_all_processes(prompts))
+    has_models_only = any(rewards) and not options[RewardOptions].reward_function
+    data_kind = DataKind.PROMPTS if has_models_only else DataKind.TASKS
+    job = read_job(options, start, data_kind, hardware, samples=group, least_steps=LEAST_RL_STEPS)
+    check_vllm_options(job.options, start)
+    return with_reward_files(job, rewards)
+
+
+def with_reward_files(job: Job, rewards: RewardFiles) -> Job:
+    model, adapter = rewards
+    if model:
+        lora = model.adapter.fingerprint() if model.adapter else None
+        head = None if model.head is None else hash_arrays([model.head.float().numpy()])
+        inputs = {"the reward adapter": lora, f"{WEIGHTS_OF} --reward-model": [model.base.fingerprint(), lora, head]}
+        job = job.using(model.sources, inputs)
+    if adapter:
+        job = job.using([adapter.source], {"the reward adapter": adapter.fingerprint()})
+    return job.holding(rewards)
+
+
+def read_rewards(job: Job, group: int = 1) -> Rewards:
+    items = job.items + job.held_out
+    return Rewards(job.options, job[RewardFiles], job.start.base, job.chat, items, job.columns, group)
+
+
+def spread_over(episodes: Sequence[Episode], count: int) -> list[Episode]:
+    """This process's part of about `count` episodes, from as many prompts as can be.
+
+    Of neighbours, it takes the one with the least likely token: that is where the policy is undecided.
+    """
+    own_count = max(count // process_count(), 1)
+    stretches = chunked(episodes, max(len(episodes) // own_count, 1))
+    return [min(stretch, key=lambda episode: float(episode.response.log_probs.min())) for stretch in stretches]
+
+
+def token_count(episodes: Sequence[Episode]) -> int:
+    prompts = {episode.trajectory.prompt.tobytes(): len(episode.trajectory.prompt) for episode in episodes}
+    return sum(prompts.values()) + sum(len(episode.trajectory.ids) for episode in episodes)
+
+
+class RolloutLoop:
+    """Hands a script each step's scored episodes, and keeps the engine in step with the policy."""
+
+    def __init__(
+        self, job: Job, run: Run, rewards: Rewards, policy: Role, reference: Role, others: Sequence[Role] = ()
+    ) -> None:
+        """`others` are further roles that memory is to be planned for."""
+        self.job = job
+        self.run = run
+        self.policy = policy
+        self.reference = reference
+        self.options = job.options[SamplingOptions]
+        rewards.load(policy.network, run.stops.watching)
+
+        items = job.items + job.held_out
+        longest = items[int(items.fact("prompt_tokens").argmax())].example.prompt
+        vllm = job.options[VllmOptions]
+        server = None
+        if vllm.vllm:  # before the plan, since it may take a part of our GPU
+            folder = run.folder.path if run.folder else None
+            server = connect_vllm(job.options, job.start.base, policy, len(longest), folder, run.stack)
+        likely = Example(longest, (np.zeros(likely_length(self.options)),))
+        self.memory = MemoryPlan([policy, *others], likely, job.options.training)
+
+        stops = stop_ids(job.start.base, job.chat)
+        engine: Engine
+        if vllm.vllm:
+            engine = VllmEngine(server, policy, self.options, stops, is_stopping=lambda: bool(run.stops.number))
+        else:
+            engine = Sampler(policy, self.memory, self.options, stops)
+        self.overlaps = vllm.overlap and not engine.is_the_policy
+        self.rollouts = Rollouts(engine, self.memory, rewards, job.chat, job.options, job.steps)
+
+    def make_update(self, optimizer: Optimizer, loss: Loss, critic: Critic | None = None) -> PolicyUpdate:
+        trust = SamplerTrust.of(self.rollouts.engine, self.policy.network, self.options, is_behind=self.overlaps)
+        return PolicyUpdate(optimizer, self.policy, self.options.temperature, trust, loss, critic)
+
+    def steps(self, optimizer: Optimizer, *, kl: bool, sampling: Role | None = None) -> Iterator[list[Episode]]:
+        """This process's episodes. They come from the `sampling` role, which is the policy, perhaps with a head."""
+        run, rollouts = self.run, self.rollouts
+        run.begin(optimizer, self.policy, rewards=rollouts.rewards.fingerprint())
+        rollouts.engine.sync(self.policy)
+        prompts_a_step = run.training.batch_size // rollouts.rewards.group
+        batches = itertools.chain(self.job.full_batches(prompts_a_step), [[]])
+        for batch, following in run.steps(itertools.pairwise(batches), self.watch(kl)):
+            episodes = self.roll_out(sampling or self.policy, own_shard(batch))
+            if following and self.overlaps:
+                rollouts.start_early(self.policy, own_shard(following), stream=run.step + 2)
+            yield episodes
+            rollouts.engine.sync(self.policy)
+
+    def generator(self) -> np.random.Generator:
+        """The further random numbers of the step under way."""
+        return self.rollouts.seeded(self.run.step + 1)
+
+    def roll_out(self, role: Role, items: Sequence[Item]) -> list[Episode]:
+        run, rollouts = self.run, self.rollouts
+        step = run.step + 1
+        rollouts.progress.global_step = run.step
+        episodes = rollouts.collect(role, items, stream=step, show=run.step % SHOWING_INTERVAL == 0)
+        run.stop_if_asked()  # nothing has changed yet, and a dying machine may not wait for the update
+        lines = gather([rollouts.log_line(episode, step) for episode in episodes])
+        if run.folder and is_main_process():
+            run.folder.append(ROLLOUT_LOG, lines, durable=True)
+        if step == 1 and rollouts.chat.templated:
+            warn_if_cut_off(episodes)
+        run.log({"episodes": step * run.training.batch_size})
+        return episodes
+
+    def watch(self, kl: bool) -> Watch:
+        job, run = self.job, self.run
+        if run.step == 0:
+            self.rollouts.check_on_pairs(job.held_out + job.items)
+        shown = ("reward", "kl", "response_length", "cut_off") if kl else ("reward", "response_length", "cut_off")
+        if not job.held_out:
+            return Watch(shown, None, self.distance)
+
+        held_out = HeldOutRewards(self.rollouts, job.held_out, self.policy, self.reference if kl else None, run.state)
+        policy_has_moved = run.step > 0 or job.options.training.eval_only
+        start_scores = held_out.measure_start(self.reference if policy_has_moved else self.policy)
+        if not run.candidates.is_comparable_with(start_scores):  # as after an edit to a file that it imports
+            run.note_changed_rewards()
+        return Watch(shown, held_out.evaluate, self.distance)
+
+    def distance(self) -> float:
+        rollouts = self.rollouts
+        episodes = rollouts.latest
+        if episodes is None:  # the run was resumed after its last step
+            episodes = rollouts.collect(self.policy, distance_items(self.job), HELD_OUT_STREAM, show=False)
+        episodes = spread_over(episodes, DISTANCE_EPISODES)
+        return nats_between(rollouts.log_probs(self.reference, episodes), rollouts.log_probs(self.policy, episodes))
+
+    def probe(self, episodes: Sequence[Episode]) -> Probe:
+        """Also from prompts that had nothing to teach: an update may undo what the policy gets right."""
+        count = max(int(PROBE_SHARE * self.run.training.batch_size), FEWEST_PROBED_EPISODES)
+        probed = spread_over(episodes, count)
+        # A group shares its prompt in the update, so long prompts would make the probe cost as much as that.
+        affordable = PROBED_TOKENS * token_count(episodes)
+        while len(probed) > FEWEST_PROBED and token_count(probed) > affordable:
+            probed.pop()
+        return functools.partial(self.rollouts.log_probs, self.policy, probed)
+
+    def finish(self, lacks: str = "") -> None:
+        damage = rollout_damage(self.run.until_result())
+        finish(self.job, self.run, (self.policy, self.reference), damage, lacks, self.rollouts.score_answers)
+
+
+def warn_if_cut_off(episodes: Sequence[Episode]) -> None:
+    ended = np.mean(gather([episode.ended for episode in episodes]))
+    if ended <= HARDLY_ANY:
+        say(
+            f"Nearly all responses ({1 - ended:.0%}) are cut off. Raise --max-new-tokens or, for a thinking model, "
+            """pass --template-options '{"enable_thinking": false}'."""
+        )
+
+
+# ---- src/recipe/supervised.py ----------------------------------------------------------------------------------------
+# What the recipes that learn from fixed data share around their loops.
+
+HELD_OUT_FIGURES = {  # those that a recipe measures are shown, with so many digits
+    "loss": ("{}", 4),
+    "margin": ("margin {}", 3),
+    "accuracy": ("accuracy {} (chance is 0.5)", 3),
+    "drift": ("drift of the chosen answers {} nats", 1),
+}
+
+
+class Lengths(NamedTuple):
+    """A recipe's default limits."""
+
+    tokens: int  # of a prompt and one answer
+    prompt_share: float
+
+
+def read_supervised_job(
+    options: Options, data_kind: DataKind, lengths: Lengths, batch_size: int, hardware: Hardware | None = None
+) -> Job:
+    """The default `batch_size` grows to give every process an example."""
+    start = Start.read(options.model)
+    hardware = hardware or pick_hardware()
+    options = with_lengths(options, context_length(start.base.config), *lengths)
+    return read_job(options.fill(batch_size=for_all_processes(batch_size)), start, data_kind, hardware)
+
+
+class ItemBatch(NamedTuple):
+    """A micro-batch."""
+
+    places: list[int]  # in the whole batch
+    items: list[Item]
+
+    @property
+    def examples(self) -> list[Example]:
+        return [item.example for item in self.items]
+
+
+def own_micro_batches(
+    batch: Sequence[Item], group: Callable[[list[Example]], Iterable[list[int]]]
+) -> Iterator[ItemBatch]:
+    """This process's part of a batch, as `group` cuts it."""
+    places = own_shard(range(len(batch)))
+    items = [batch[place] for place in places]
+    for indices in group([item.example for item in items]):
+        yield ItemBatch([places[index] for index in indices], [items[index] for index in indices])
+
+
+def evaluate_loss(memory: MemoryPlan, measure: Callable[[], Tally], start_scores: list[float]) -> Evaluation:
+    """`measure` goes over the held-out items, whose losses at the start are `start_scores`, negated."""
+    evaluation = memory.retrying(measure).evaluation(start_scores)
+    metrics = evaluation.metrics
+    figures = []
+    for name, (form, digits) in HELD_OUT_FIGURES.items():
+        if name in metrics:
+            figures.append(form.format(f"{metrics[name]:.{digits}f} ± {metrics[f'{name}_error']:.{digits}f}"))
+    say(f"held out: loss {metrics['loss_start']:.4f} -> {', '.join(figures)}, of {len(start_scores)} examples")
+    return evaluation
+
+
+# ---- src/recipe/scoring.py -------------------------------------------------------------------------------------------
+# Summed log-probabilities of whole answers, and the comparisons between them.
+
+
+class Scorer(Protocol):
+    """All that depends on the device and on shapes, which a TPU changes."""
+
+    memory: MemoryPlan
+
+    def micro_batches(self, role: Role, examples: Sequence[Example]) -> Iterable[list[int]]: ...
+
+    def log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
+        """One for each answer of the micro-batch under way, perhaps with filler after them."""
+
+    def token_log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
+        """One for each answer token of the micro-batch under way, on the host."""
+
+    def put(self, rows: Tensor) -> Tensor:
+        """A host table on the device, perhaps with rows of zeros after it."""
+
+    def figures(self) -> dict[str, float]: ...
+
+
+class PackedScorer:
+    def __init__(self, job: Job, policy: Role, reference: Role) -> None:
+        self.network = policy.network
+        self.memory = MemoryPlan([policy, reference], job.longest(policy.network), job.options.training)
+
+    def micro_batches(self, role: Role, examples: Sequence[Example]) -> Iterable[list[int]]:
+        return self.memory.micro_batches(role.activate(), examples)
+
+    def log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
+        lengths = [len(answer) for _, answer in sequences_of(examples)]
+        return torch.stack([answer.sum() for answer in role.activate().score(examples).log_probs.split(lengths)])
+
+    def token_log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
+        return role.activate().score(examples).log_probs.cpu()
+
+    def put(self, rows: Tensor) -> Tensor:
+        return rows.to(self.network.device, non_blocking=True)
+
+    def figures(self) -> dict[str, float]:
+        return {}
+
+
+@torch.no_grad()
+def answer_log_probs(scorer: Scorer, role: Role, examples: Sequence[Example]) -> list[list[float]]:
+    """For each example, those of its answers. The processes share the work, and all get the result."""
+    own = own_shard(examples)
+
+    def compute() -> list[list[float]]:
+        outputs = []
+        for group in scorer.micro_batches(role, own):
+            outputs.append((group, scorer.log_probs(role, [own[index] for index in group])))
+        results: dict[int, list[float]] = {}
+        for group, output in outputs:  # only now, so that the device never waits for the host
+            values = iter(output.tolist())
+            for index in group:
+                results[index] = list(itertools.islice(values, len(own[index].answers)))
+        return [results[index] for index in range(len(own))]
+
+    return gather_shards(scorer.memory.retrying(compute))
+
+
+@torch.no_grad()
+def answer_predictions(scorer: Scorer, role: Role, items: Sequence[Item]) -> Predictions:
+    examples = [item.example for item in items]
+
+    def compute() -> Predictions:
+        answers: dict[tuple[int, int], Tensor] = {}
+        for group in scorer.micro_batches(role, examples):
+            places = [(index, side) for index in group for side in range(len(examples[index].answers))]
+            lengths = [len(examples[index].answers[side]) for index, side in places]
+            log_probs = scorer.token_log_probs(role, [examples[index] for index in group])
+            answers |= zip(places, log_probs.split(lengths), strict=True)
+        return [answers[place] for place in sorted(answers)]
+
+    return scorer.memory.retrying(compute)
+
+
+class Comparison(NamedTuple):
+    """Of a chosen answer with a rejected one. A lone answer stands on both sides, and is present on one."""
+
+    sides: list[int]
+    present: list[bool]
+
+
+def comparisons(ranks: Sequence[float]) -> list[Comparison]:
+    if len(ranks) == 1:
+        is_good = bool(ranks[0])
+        return [Comparison([0, 0], [is_good, not is_good])]
+    pairs = itertools.combinations(range(len(ranks)), 2)
+    return [Comparison([first, second], [True, True]) for first, second in pairs if ranks[first] > ranks[second]]
+
+
+def mean_chosen_length(item: Item) -> float:
+    """Over the item's comparisons, of which a lone bad answer's has no chosen side."""
+    compared = comparisons(item.ranks)
+    return sum(len(item.example.answers[sides[0]]) for sides, present in compared if present[0]) / len(compared)
+
+
+class Pairs(NamedTuple):
+    """The comparisons of a micro-batch. The first four are [pairs, chosen and rejected]; a lone answer lacks a side."""
+
+    places: Tensor  # among the micro-batch's answers
+    present: Tensor
+    lengths: Tensor
+    reference: Tensor  # log-probabilities
+    weights: Tensor  # in the mean over a batch's items
+    margins: Tensor  # that the data asks for
+    constants: dict[str, Tensor]  # of the step. As data, they cost a TPU no compilation
+    owners: list[int]  # each comparison's item, by its place in the batch
+
+
+def pair_table(
+    batch: ItemBatch,
+    batch_size: int,
+    put: Callable[[Tensor], Tensor],
+    reference: Tensor | None = None,
+    **constants: float,
+) -> Pairs:
+    """Built on the host and moved in one piece. `reference` has a row for each item."""
+    rows: list[dict[str, Sequence[float]]] = []
+    owners = []
+    answers_before = 0
+    for index, item in enumerate(batch.items):
+        compared = comparisons(item.ranks)
+        for sides, present in compared:
+            row: dict[str, Sequence[float]] = {
+                "places": [answers_before + side for side in sides],
+                "present": present,
+                "lengths": [len(item.example.answers[side]) for side in sides],
+                "reference": [0, 0] if reference is None else reference[index, sides].nan_to_num().tolist(),
+                "weights": [1 / batch_size / len(compared)],
+                "margins": [item.margin],
+            }
+            owners.append(batch.places[index])
+            rows.append(row | {name: [value] for name, value in constants.items()})
+        answers_before += len(item.ranks)
+
+    table = put(torch.tensor([list(itertools.chain(*row.values())) for row in rows]))
+    widths = [len(cells) for cells in rows[0].values()]
+    ends = itertools.accumulate(widths)
+    fields = {name: table[:, end - width : end] for name, width, end in zip(rows[0], widths, ends, strict=True)}
+    return Pairs(
+        places=fields["places"].long(),
+        present=fields["present"],
+        lengths=fields["lengths"].clamp(min=1),  # filler has none
+        reference=fields["reference"],
+        weights=fields["weights"][:, 0],
+        margins=fields["margins"][:, 0],
+        constants={name: fields[name][:, 0] for name in constants},
+        owners=owners,
+    )

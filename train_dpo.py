@@ -22,16 +22,18 @@ from common import (
     Example,
     Finding,
     Hardware,
+    ItemBatch,
     Job,
+    Lengths,
     Optimizer,
     Options,
     PackedScorer,
     Pairs,
+    Probes,
     Recipe,
     Role,
     Run,
     Scorer,
-    Start,
     StepLimit,
     Tally,
     UserError,
@@ -39,25 +41,16 @@ from common import (
     answer_log_probs,
     answer_predictions,
     bounded,
-    context_length,
-    distance_between,
+    evaluate_loss,
     execute,
-    exporter,
-    figure,
     finish,
     flag,
     mean_chosen_length,
     open_run,
-    own_shard,
-    pair_owners,
+    own_micro_batches,
     pair_table,
-    pick_hardware,
-    plan_batches,
-    read_job,
-    say,
+    read_supervised_job,
     spelled,
-    step_probe,
-    with_lengths,
 )
 
 LOSSES = ["sigmoid", "ipo", "hinge", "robust", "apo_zero", "kto", "simpo", "orpo"]
@@ -67,6 +60,7 @@ STEP_LIMIT = StepLimit(nats=5, interval=32, growth=3)
 FREE_FALL = 2  # nats that a chosen answer may lose before --hold-weight acts
 DAMAGING_FALL = 10  # nats, and also this share of the chosen answers' log-probability, since long ones drift further:
 DAMAGING_SHARE = 0.25
+ALMOST_CERTAIN = -1e-6  # a log-probability whose odds are still finite
 
 
 @dataclass(frozen=True)
@@ -87,22 +81,29 @@ class DpoOptions:
     bad_weight: float = flag(1.0, "for kto: the weight of a bad answer, against 1 for a good one", type=POSITIVE)
 
 
-DEFAULTS: dict[str, object] = {"lora_r": 32, "lora_alpha": 64, "rslora": True, "batch_size": 4, "epochs": 1.0}
-DEFAULTS |= {"sample": Path(__file__).parent / "examples/pairs.jsonl"}
-RECIPE = Recipe("dpo", __doc__, (DpoOptions,), DEFAULTS | {"lr_schedule": "cosine", "warmup": 0.05})
+DEFAULTS = {
+    "lora_r": 32,
+    "lora_alpha": 64,
+    "rslora": True,
+    "epochs": 1.0,
+    "lr_schedule": "cosine",
+    "warmup": 0.05,
+    "sample": Path(__file__).parent / "examples/pairs.jsonl",
+}
+RECIPE = Recipe("dpo", __doc__, (DpoOptions,), DEFAULTS)
+BATCH_SIZE = 4
+LENGTHS = Lengths(tokens=3072, prompt_share=0.75)
 
 
-def prepare(options: Options, hardware: Hardware | None = None, lengths: tuple[int, float] = (3072, 0.75)) -> Job:
-    dpo, start = options[DpoOptions], Start.read(options.model)
+def prepare(options: Options, hardware: Hardware | None = None, lengths: Lengths = LENGTHS) -> Job:
+    dpo = options[DpoOptions]
     for name, loss in (("label_smoothing", "robust"), ("simpo_margin", "simpo"), ("bad_weight", "kto")):
         if getattr(dpo, name) != getattr(DpoOptions, name) and dpo.loss != loss:
             raise UserError(f"{spelled(name)} has no effect on --loss {dpo.loss}. Use --loss {loss}.")
     if dpo.hold_weight and dpo.loss in WITHOUT_REFERENCE:
         raise UserError(f"--hold-weight needs a reference, which --loss {dpo.loss} lacks. Use --sft-weight.")
-    options = with_lengths(options, context_length(start.base.config), *lengths)
-    job = read_job(
-        options, start, DataKind.LABELLED if dpo.loss == "kto" else DataKind.PAIRS, hardware or pick_hardware()
-    )
+    data_kind = DataKind.LABELLED if dpo.loss == "kto" else DataKind.PAIRS
+    job = read_supervised_job(options, data_kind, lengths, BATCH_SIZE, hardware)
     return job.fill(
         beta=2.0 if dpo.loss == "simpo" else 0.1,
         sft_weight=1.0 if dpo.loss == "orpo" else 0.0,
@@ -111,8 +112,9 @@ def prepare(options: Options, hardware: Hardware | None = None, lengths: tuple[i
 
 
 def rewards_of(log_probs: Tensor, pairs: Pairs, dpo: DpoOptions) -> Tensor:
-    plain = log_probs / pairs.lengths if dpo.loss in WITHOUT_REFERENCE else log_probs - pairs.reference
-    return dpo.beta * plain * pairs.present
+    if dpo.loss in WITHOUT_REFERENCE:
+        return dpo.beta * log_probs / pairs.lengths * pairs.present
+    return dpo.beta * (log_probs - pairs.reference) * pairs.present
 
 
 def preference_loss(log_probs: Tensor, pairs: Pairs, kl: Tensor | float, dpo: DpoOptions) -> Tensor:
@@ -131,14 +133,14 @@ def preference_loss(log_probs: Tensor, pairs: Pairs, kl: Tensor | float, dpo: Dp
     if dpo.loss == "apo_zero":  # D'Oosterlinck et al., arXiv 2408.06266
         return torch.sigmoid(-chosen) + torch.sigmoid(rejected)
     if dpo.loss == "kto":  # Ethayarajh et al., arXiv 2402.01306
-        sides = torch.stack(
-            [torch.sigmoid(dpo.beta * kl - chosen), dpo.bad_weight * torch.sigmoid(rejected - dpo.beta * kl)], 1
-        )
+        of_good = torch.sigmoid(dpo.beta * kl - chosen)
+        of_bad = dpo.bad_weight * torch.sigmoid(rejected - dpo.beta * kl)
+        sides = torch.stack([of_good, of_bad], 1)
         return (sides * pairs.present).sum(1) / pairs.present.sum(1).clamp(min=1)
     if dpo.loss == "simpo":  # Meng et al., arXiv 2405.14734
         return -F.logsigmoid(margin - dpo.simpo_margin)
     if dpo.loss == "orpo":  # Hong et al., arXiv 2403.07691
-        means = (log_probs / pairs.lengths).clamp(max=-1e-6)
+        means = (log_probs / pairs.lengths).clamp(max=ALMOST_CERTAIN)
         log_odds = means - (-means.expm1()).log()
         return -dpo.beta * F.logsigmoid(log_odds[:, 0] - log_odds[:, 1])
     return -F.logsigmoid(margin)  # Rafailov et al., arXiv 2305.18290, eq. 7
@@ -154,9 +156,13 @@ class Preferences:
     """The loss over a job's items, which it knows by their index: those to train on, then the held-out ones."""
 
     def __init__(self, job: Job, policy: Role, reference: Role, scorer: Scorer, run: Run) -> None:
-        self.policy, self.reference, self.scorer = policy, reference, scorer
-        self.dpo, self.run = job.options[DpoOptions], run
-        self.items, self.max_length = job.items + job.held_out, job.options.data.max_length
+        self.policy = policy
+        self.reference = reference
+        self.scorer = scorer
+        self.run = run
+        self.dpo = job.options[DpoOptions]
+        self.max_length = job.options.data.max_length
+        self.items = job.items + job.held_out
         self.held_out = list(range(len(job.items), len(self.items)))
         width = max(2, int(self.items.fact("answers").max()))
         run.state.reference_log_probs = torch.full((len(self.items), width), torch.nan)
@@ -181,13 +187,12 @@ class Preferences:
         if self.dpo.loss != "kto" or len(batch) < 2:
             return 0.0
         examples = [self.items[index].example for index in batch]
-        mixed = [
-            Example(own.prompt, tuple(answer[: self.max_length - len(own.prompt)] for answer in other.answers))
-            for own, other in zip(examples, examples[-1:] + examples[:-1], strict=True)
-        ]
-        policy, reference = (
-            np.concatenate(answer_log_probs(self.scorer, role, mixed)) for role in (self.policy, self.reference)
-        )
+        mixed = []
+        for own, other in zip(examples, examples[-1:] + examples[:-1], strict=True):
+            room = self.max_length - len(own.prompt)
+            mixed.append(Example(own.prompt, tuple(answer[:room] for answer in other.answers)))
+        policy = np.concatenate(answer_log_probs(self.scorer, self.policy, mixed))
+        reference = np.concatenate(answer_log_probs(self.scorer, self.reference, mixed))
         return max(float((policy - reference).mean()), 0.0)
 
     def losses(self, log_probs: Tensor, pairs: Pairs) -> Tensor:
@@ -202,16 +207,13 @@ class Preferences:
         """This process's part of a batch's metrics and, with an optimizer, of its gradients."""
         tally = Tally(errors=not optimizer)
         per_token = self.per_token(batch)
-        own_places = own_shard(range(len(batch)))
-        own_items = [self.items[batch[place]] for place in own_places]
-        for group in self.scorer.micro_batches(self.policy, [item.example for item in own_items]):
-            places = [own_places[index] for index in group]
-            items = [own_items[index] for index in group]
-            reference = self.reference_log_probs[[batch[place] for place in places]]
-            pairs = pair_table(items, len(batch), self.scorer.put, reference, per_token=per_token, kl=kl)
+        items = [self.items[index] for index in batch]
+        for part in own_micro_batches(items, functools.partial(self.scorer.micro_batches, self.policy)):
+            reference = self.reference_log_probs[[batch[place] for place in part.places]]
+            pairs = pair_table(part, len(batch), self.scorer.put, reference, per_token=per_token, kl=kl)
 
-            log_probs = self.scorer.log_probs(self.policy, [item.example for item in items])[pairs.places]
-            loss = tally.add_loss(self.losses(log_probs, pairs), pairs.weights, pair_owners(items, places))
+            log_probs = self.scorer.log_probs(self.policy, part.examples)[pairs.places]
+            loss = tally.add_loss(self.losses(log_probs, pairs), pairs.weights, pairs.owners)
             if optimizer:
                 if self.dpo.hold_weight:
                     held = tally.add("hold_loss", hold_loss(log_probs, pairs, self.dpo), pairs.weights)
@@ -230,25 +232,18 @@ class Preferences:
 
     def start_scores(self) -> list[float]:
         """Each held-out item's loss under the reference, negated."""
-        scores, per_token = [], self.per_token(self.held_out)
+        scores = []
+        per_token = self.per_token(self.held_out)
         for index in self.held_out:
             known = self.reference_log_probs[[index]]
-            pairs = pair_table([self.items[index]], 1, torch.clone, known, per_token=per_token, kl=0.0)
+            pairs = pair_table(ItemBatch([0], [self.items[index]]), 1, torch.clone, known, per_token=per_token, kl=0.0)
             scores.append(-float(self.losses(pairs.reference, pairs) @ pairs.weights))
         return scores
 
     def evaluate(self) -> Evaluation:
         self.ensure_reference(self.held_out)
-        kl, count = self.mismatched_kl(self.held_out), len(self.held_out)
-        tally = self.scorer.memory.retrying(lambda: self.measure(self.held_out, kl, None))
-        evaluation = tally.evaluation(self.start_scores())
-        metrics = evaluation.metrics
-        say(
-            f"held out: loss {metrics['loss_start']:.4f} -> {figure(metrics, 'loss', 4)}, "
-            f"margin {figure(metrics, 'margin')}, accuracy {figure(metrics, 'accuracy')} (chance is 0.5), "
-            f"drift of the chosen answers {figure(metrics, 'drift', 1)} nats, of {count} examples"
-        )
-        return evaluation
+        measure = functools.partial(self.measure, self.held_out, self.mismatched_kl(self.held_out), None)
+        return evaluate_loss(self.scorer.memory, measure, self.start_scores())
 
 
 def drift_damage(history: list[dict[str, float]]) -> list[Finding]:
@@ -260,18 +255,17 @@ def drift_damage(history: list[dict[str, float]]) -> list[Finding]:
 
 
 def train(job: Job, make_scorer: Callable[[Job, Role, Role], Scorer] = PackedScorer) -> None:
-    training, uses_reference = job.options.training, job.options[DpoOptions].loss not in WITHOUT_REFERENCE
+    uses_reference = job.options[DpoOptions].loss not in WITHOUT_REFERENCE
     with open_run(job) as run:
         policy, reference = job.load_policy()
         scorer = make_scorer(job, policy, reference)
         optimizer = job.optimizer({"model": policy.network.model}, scorer.memory, STEP_LIMIT)
         preferences = Preferences(job, policy, reference, scorer, run)
-        batches = list(plan_batches(range(len(job.items)), job.steps, training))
-        run.begin(optimizer, exporter(job, policy))
+        batches = list(job.batches(range(len(job.items))))
+        run.begin(optimizer, policy)
 
-        predict = functools.partial(answer_predictions, scorer)
-        distance = functools.partial(distance_between, job, policy, reference, predict)
-        watch = Watch(("loss", "accuracy", "margin"), preferences.evaluate if job.held_out else None, distance)
+        probes = Probes(job, policy, reference, functools.partial(answer_predictions, scorer))
+        watch = Watch(("loss", "accuracy", "margin"), preferences.evaluate if job.held_out else None, probes.distance)
         for batch in run.steps(batches, watch):
             if uses_reference:
                 # The first step goes alone: with equal rows on both sides, its margins are exactly 0 in any precision.
@@ -279,8 +273,7 @@ def train(job: Job, make_scorer: Callable[[Job, Role, Role], Scorer] = PackedSco
                 preferences.ensure_reference(batch, upcoming)
             kl = preferences.mismatched_kl(batch)
             metrics = optimizer.accumulate(functools.partial(preferences.measure, batch, kl, optimizer))
-            probe = step_probe(job, run.step, policy, predict)
-            run.log(metrics | optimizer.update(metrics["loss"], probe) | scorer.figures())
+            run.log(metrics | optimizer.update(metrics["loss"], probes.for_step(run.step)) | scorer.figures())
 
         finish(job, run, (policy, reference), drift_damage(run.until_result()))
 

@@ -29,8 +29,7 @@ import common
 import train_dpo
 from common import Example, Hardware, Job, MemoryPlan, Options, Recipe, Role, UserError, flag, say
 
-TPU_MAX_LENGTH = 512  # tokens, by default
-TPU_PROMPT_SHARE = 0.5  # of those
+LENGTHS = common.Lengths(tokens=512, prompt_share=0.5)
 ROW_TOKENS = 1024  # the longest pair at the default lengths; attention over a longer row costs more than it saves
 ROW_MULTIPLE = 128  # a TPU pads a tensor's last axis to a multiple of this
 UNSEEN = -1  # as the distance from a query to a key
@@ -97,7 +96,7 @@ def prepare(options: Options) -> Job:
         hardware = Hardware(torch.device("cpu"), "a TPU")
     else:
         hardware = find_hardware(options[TpuOptions].allow_cpu)
-    return train_dpo.prepare(options, hardware, (TPU_MAX_LENGTH, TPU_PROMPT_SHARE))
+    return train_dpo.prepare(options, hardware, LENGTHS)
 
 
 def put_rows(array: np.ndarray, hardware: Hardware) -> Tensor:

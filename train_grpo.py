@@ -3,10 +3,8 @@
 python train_grpo.py --data examples/sums.jsonl --reward-function examples/rewards.py:numeric_answer --output out
 """
 
-import dataclasses
 import functools
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,15 +17,14 @@ from common import (
     COUNT,
     NON_NEGATIVE,
     POSITIVE,
+    RL_GROUPS,
     SWITCH,
     Episode,
     Job,
     MicroBatch,
     Options,
-    PolicyUpdate,
     Recipe,
-    RewardOptions,
-    SamplingOptions,
+    RolloutLoop,
     Scores,
     StepLimit,
     Tally,
@@ -35,24 +32,15 @@ from common import (
     TrainingSample,
     UserError,
     bounded,
-    episode_probe,
     execute,
-    exporter,
-    finish,
     flag,
     gather,
-    make_rollouts,
     open_run,
-    own_shard,
-    plan_batches,
     policy_loss,
     read_rewards,
     read_rl_job,
-    roll_out,
-    rollout_damage,
     say,
     spelled,
-    watch_rewards,
 )
 
 
@@ -77,9 +65,8 @@ class GroupOptions:
     ppo_epochs: int = flag(1, "updates on each batch of episodes", type=COUNT)
 
 
-GROUPS = (SamplingOptions, RewardOptions, GroupOptions)
-DEFAULTS: dict[str, object] = {"temperature": 1.0, "save_steps": 50}
-DEFAULTS |= {"sample": Path(__file__).parent / "examples/prompts.jsonl"}
+GROUPS = (*RL_GROUPS, GroupOptions)
+DEFAULTS = {"temperature": 1.0, "save_steps": 50, "sample": Path(__file__).parent / "examples/prompts.jsonl"}
 RECIPE = Recipe("grpo", __doc__, GROUPS, DEFAULTS, without=("max_length", "all_pairs", "labels"))
 STEP_LIMIT = StepLimit(nats=5, interval=8, growth=1.5)
 PROMPTS_A_STEP = 4
@@ -90,12 +77,10 @@ DEVIATION_FLOOR = 1e-4  # as in TRL
 
 def prepare(options: Options) -> Job:
     own = options[GroupOptions]
-    prompts = max(PROMPTS_A_STEP, int(os.environ.get("WORLD_SIZE", "1")))
-    options = options.fill(batch_size=own.samples_per_prompt * prompts)
     size = options.training.batch_size
-    if size % own.samples_per_prompt:
+    if size and size % own.samples_per_prompt:
         raise UserError(f"--batch-size {size} counts episodes, so it must be a multiple of --samples-per-prompt.")
-    job = read_rl_job(options, PROMPT_LENGTH, quantize=None, samples=own.samples_per_prompt)
+    job = read_rl_job(options, PROMPT_LENGTH, quantize=None, prompts=PROMPTS_A_STEP, group=own.samples_per_prompt)
     if own.advantage == "rloo":
         return job.fill(scale_rewards=False, average="sums", clip_high=own.clip)
     return job.fill(scale_rewards=True, average="tokens", clip_high=own.clip)
@@ -109,17 +94,20 @@ def group_advantages(rewards: np.ndarray, own: GroupOptions) -> np.ndarray:
     advantages = np.nan_to_num(rewards - known.mean())  # Shao et al., arXiv 2402.03300
     if own.advantage == "rloo":  # Ahmadian et al., arXiv 2402.14740
         advantages *= len(known) / (len(known) - 1)
-    return advantages / (known.std(ddof=1) + DEVIATION_FLOOR) if own.scale_rewards else advantages
+    if own.scale_rewards:
+        advantages /= known.std(ddof=1) + DEVIATION_FLOOR
+    return advantages
+
+
+def sampled_kl(episodes: list[Episode], reference: list[Tensor]) -> list[Tensor]:
+    return [episode.response.log_probs - theirs for episode, theirs in zip(episodes, reference, strict=True)]
 
 
 def episode_advantages(episodes: list[Episode], reference: list[Tensor] | None, own: GroupOptions) -> np.ndarray:
     """[groups, responses]. RLOO has the KL in its reward, where GRPO has it in its loss."""
     rewards = np.array([episode.reward for episode in episodes])
     if reference and own.advantage == "rloo":
-        kl = [
-            float((episode.response.log_probs - theirs).sum())
-            for episode, theirs in zip(episodes, reference, strict=True)
-        ]
+        kl = [float(tokens.sum()) for tokens in sampled_kl(episodes, reference)]
         rewards -= own.kl_coef * np.array(kl)
     return np.array([group_advantages(group, own) for group in rewards.reshape(-1, own.samples_per_prompt)])
 
@@ -130,7 +118,9 @@ def training_samples(
     """Without a KL in the loss, an episode with no advantage is left out, and costs no pass."""
     if own.advantage == "rloo":
         reference = None
-    lengths = [episode.trajectory.length if episode.ended or not own.mask_cut_off else 0 for episode in episodes]
+    lengths = [episode.trajectory.length for episode in episodes]
+    if own.mask_cut_off:
+        lengths = [length if episode.ended else 0 for length, episode in zip(lengths, episodes, strict=True)]
     all_lengths = gather(lengths)
     all_tokens = sum(all_lengths)
 
@@ -182,43 +172,34 @@ def is_at_its_best(line: dict[str, float], history: list[dict[str, float]]) -> b
 
 
 def train(job: Job) -> None:
-    options, own = job.options, job.options[GroupOptions]
+    own = job.options[GroupOptions]
     rewards = read_rewards(job, own.samples_per_prompt)
     if own.ppo_epochs == 1:
-        for name in sorted(options.given & {"clip", "clip_high"}):
+        for name in sorted(job.options.given & {"clip", "clip_high"}):
             say(f"{spelled(name)} has no effect with one update a batch. Raise --ppo-epochs.")
     with open_run(job) as run:
         policy, reference = job.load_policy(rewards.adapters)
-        rollouts = make_rollouts(job, run, [policy], rewards)
-        optimizer = job.optimizer({"policy": policy.network.model}, rollouts.memory, STEP_LIMIT, own.ppo_epochs)
-        update = PolicyUpdate(
-            optimizer, policy, options[SamplingOptions].temperature, functools.partial(grpo_loss, own)
-        )
-        run.begin(optimizer, exporter(job, policy), rewards.fingerprint())
+        loop = RolloutLoop(job, run, rewards, policy, reference)
+        optimizer = job.optimizer({"policy": policy.network.model}, loop.memory, STEP_LIMIT, own.ppo_epochs)
+        update = loop.make_update(optimizer, functools.partial(grpo_loss, own))
 
-        watch = watch_rewards(job, run, rollouts, (policy, reference), kl=own.kl_coef > 0)
-        by_prompt = dataclasses.replace(
-            options.training, batch_size=options.training.batch_size // own.samples_per_prompt
-        )
-        for batch in run.steps(plan_batches(job.items, job.steps, by_prompt, full=True), watch):
-            episodes, _ = roll_out(run, rollouts, policy, own_shard(batch))
-            theirs, kl = None, None
+        for episodes in loop.steps(optimizer, kl=own.kl_coef > 0):
+            reference_log_probs = None
+            kl = None
             if own.kl_coef:
-                theirs = rollouts.log_probs(reference, episodes)
-                kl = [episode.response.log_probs - other for episode, other in zip(episodes, theirs, strict=True)]
-            advantages = episode_advantages(episodes, theirs, own)
+                reference_log_probs = loop.rollouts.log_probs(reference, episodes)
+                kl = sampled_kl(episodes, reference_log_probs)
+            advantages = episode_advantages(episodes, reference_log_probs, own)
             is_equal = gather([not group.any() for group in advantages])
-            run.log(rollouts.summarize(episodes, kl) | {"equal_groups": float(np.mean(is_equal))})
+            run.log(loop.rollouts.summarize(episodes, kl) | {"equal_groups": float(np.mean(is_equal))})
 
-            samples = training_samples(episodes, advantages, theirs, own)
-            run.log(update.step([samples] * own.ppo_epochs, episode_probe(job, rollouts, policy, episodes)))
-            rollouts.engine.sync(policy)
+            samples = training_samples(episodes, advantages, reference_log_probs, own)
+            run.log(update.step([samples] * own.ppo_epochs, loop.probe(episodes)))
             reason = idle_reason([run.metrics])
             if reason and reason != idle_reason(run.history[-1:]) and not is_at_its_best(run.metrics, run.history):
                 say(f"Nothing can be learned from this step. It needs {reason}.")
 
-        damage = rollout_damage(run.until_result())
-        finish(job, run, (policy, reference), damage, idle_reason(run.judged()), rollouts.score_answers)
+        loop.finish(lacks=idle_reason(run.judged()))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -20,35 +20,26 @@ from common import (
     Evaluation,
     Item,
     Job,
+    Lengths,
     MemoryPlan,
     Optimizer,
     Options,
-    Predictions,
+    Probes,
     Recipe,
     Role,
-    Start,
     StepLimit,
     Tally,
     Watch,
-    context_length,
-    distance_between,
+    evaluate_loss,
     execute,
-    exporter,
-    figure,
     finish,
     flag,
     make_head,
     open_run,
-    own_shard,
-    pair_owners,
+    own_micro_batches,
     pair_table,
-    pick_hardware,
-    plan_batches,
-    read_job,
-    say,
-    step_probe,
+    read_supervised_job,
     token_predictions,
-    with_lengths,
 )
 
 
@@ -59,24 +50,30 @@ class ScoreOptions:
     center_weight: float = flag(0.01, "weight of a loss that keeps the scores around zero", type=NON_NEGATIVE)
 
 
-DEFAULTS: dict[str, object] = {"batch_size": 4, "epochs": 1.0, "lr_schedule": "cosine", "warmup": 0.05}
-DEFAULTS |= {"sample": Path(__file__).parent / "examples/pairs.jsonl"}
-RECIPE = Recipe(
-    "reward", __doc__, (ScoreOptions,), DEFAULTS, without=("full_finetune", "merge", "show_samples", "prompt")
-)
+DEFAULTS = {
+    "epochs": 1.0,
+    "lr_schedule": "cosine",
+    "warmup": 0.05,
+    "sample": Path(__file__).parent / "examples/pairs.jsonl",
+}
+WITHOUT = ("full_finetune", "merge", "show_samples", "prompt")
+RECIPE = Recipe("reward", __doc__, (ScoreOptions,), DEFAULTS, WITHOUT)
+BATCH_SIZE = 4
+LENGTHS = Lengths(tokens=3072, prompt_share=0.75)
 STEP_LIMIT = StepLimit(nats=6, interval=32, growth=2)  # scores are log-odds, so their unit is the nat too
 
 
 def prepare(options: Options) -> Job:
-    start = Start.read(options.model)
-    options = with_lengths(options, context_length(start.base.config), 3072, 0.75)
-    return read_job(options, start, DataKind.SCORED, pick_hardware())
+    return read_supervised_job(options, DataKind.SCORED, LENGTHS, BATCH_SIZE)
 
 
 def load_scorer(job: Job) -> tuple[Role, Role]:
     """With the reference. An --adapter keeps its head. A new head starts at zero."""
-    lora, head = job.start.trained.without_head() if job.start.trained else (None, None)
-    role, reference = dataclasses.replace(job, start=job.start._replace(trained=lora)).load_policy()
+    head = None
+    if job.start.trained:
+        lora, head = job.start.trained.without_head()
+        job = dataclasses.replace(job, start=job.start._replace(trained=lora))
+    role, reference = job.load_policy()
     return role._replace(head=make_head(role.network, head, "--adapter", train=True)), reference
 
 
@@ -84,16 +81,15 @@ def measure(
     role: Role, memory: MemoryPlan, batch: Sequence[Item], centering: float, optimizer: Optimizer | None
 ) -> Tally:
     """This process's part of a batch's Bradley-Terry loss and metrics and, with an optimizer, of its gradients."""
-    tally, network, own = Tally(errors=not optimizer), role.activate(), own_shard(range(len(batch)))
-    for group in memory.micro_batches(network, [batch[place].example for place in own]):
-        places = [own[index] for index in group]
-        items = [batch[place] for place in places]
-        pairs = pair_table(items, len(batch), lambda rows: rows.to(network.device, non_blocking=True))
-        chosen, rejected = role.last_numbers([item.example for item in items])[pairs.places].unbind(1)
+    tally = Tally(errors=not optimizer)
+    network = role.activate()
+    for part in own_micro_batches(batch, functools.partial(memory.micro_batches, network)):
+        pairs = pair_table(part, len(batch), lambda rows: rows.to(network.device, non_blocking=True))
+        chosen, rejected = role.last_numbers(part.examples)[pairs.places].unbind(1)
         weights = pairs.weights
         # The second term is from Eisenstein et al., arXiv 2312.09244.
         losses = -F.logsigmoid(chosen - rejected - pairs.margins) + centering * (chosen + rejected) ** 2
-        loss = tally.add_loss(losses, weights, pair_owners(items, places))
+        loss = tally.add_loss(losses, weights, pairs.owners)
         if optimizer:
             optimizer.backward(loss)
         tally.add("accuracy", (chosen > rejected).float(), weights)
@@ -103,10 +99,10 @@ def measure(
 
 
 @torch.no_grad()
-def answer_scores(memory: MemoryPlan, role: Role, items: Sequence[Item]) -> Predictions:
+def answer_scores(memory: MemoryPlan, role: Role, items: Sequence[Item]) -> list[Tensor]:
     examples = [item.example for item in items]
 
-    def compute() -> Predictions:
+    def compute() -> list[Tensor]:
         by_example: dict[int, Tensor] = {}
         for group in memory.micro_batches(role.activate(), examples):
             scores = role.last_numbers([examples[index] for index in group]).cpu()
@@ -116,46 +112,42 @@ def answer_scores(memory: MemoryPlan, role: Role, items: Sequence[Item]) -> Pred
     return memory.retrying(compute)
 
 
+def scoring_notes(job: Job) -> dict[str, object]:
+    """What PPO and GRPO must know to score as this run does."""
+    return {
+        "quantize": job.options.model.quantize,
+        "raw": job.options.data.raw,
+        "skipped_token": getattr(job.start.base.config, "pad_token_id", None),
+    }
+
+
 def train(job: Job) -> None:
-    training, centering = job.options.training, job.options[ScoreOptions].center_weight
+    centering = job.options[ScoreOptions].center_weight
     with open_run(job) as run:
         scorer, reference = load_scorer(job)
-        memory = MemoryPlan([scorer], job.longest(scorer.network), training)
+        assert scorer.head
+        memory = MemoryPlan([scorer], job.longest(scorer.network), job.options.training)
         optimizer = job.optimizer({"model": scorer.network.model, "head": scorer.head}, memory, STEP_LIMIT)
-        notes = {"quantize": job.options.model.quantize, "raw": job.options.data.raw}
-        notes["skipped_token"] = getattr(job.start.base.config, "pad_token_id", None)
-
-        predict = functools.partial(answer_scores, memory)
-        count = len(job.held_out)
-
-        @torch.no_grad()
-        def held_out() -> Tally:
-            return memory.retrying(lambda: measure(scorer, memory, job.held_out, centering, None))
+        measure_held_out = functools.partial(measure, scorer, memory, job.held_out, centering, None)
 
         # Before a checkpoint replaces the weights. A new head, and the base that --eval-only compares with, score 0.
-        if job.start.trained and not training.eval_only:
-            start_scores = held_out().scores(count)
+        if job.start.trained and not job.options.training.eval_only:
+            with torch.no_grad():
+                start_scores = memory.retrying(measure_held_out).scores(len(job.held_out))
         else:
             start_scores = [F.logsigmoid(torch.tensor(-item.margin)).item() for item in job.held_out]
-        run.begin(optimizer, exporter(job, scorer, {REWARD_NOTES: notes}))
+        run.begin(optimizer, scorer, files={REWARD_NOTES: scoring_notes(job)})
 
         def evaluate() -> Evaluation:
-            evaluation = held_out().evaluation(start_scores)
-            metrics = evaluation.metrics
-            say(
-                f"held out: loss {figure(metrics, 'loss', 4)}, accuracy {figure(metrics, 'accuracy')} (chance is 0.5), "
-                f"of {count} examples"
-            )
-            return evaluation
+            return evaluate_loss(memory, measure_held_out, start_scores)
 
-        def distance() -> float:
-            """Of the language model underneath: one that a high rate has ruined scores all alike, as a new one does."""
-            return distance_between(job, scorer, reference, functools.partial(token_predictions, memory))
-
-        watch = Watch(("loss", "accuracy", "margin"), evaluate if job.held_out else None, distance)
-        for batch in run.steps(plan_batches(job.items, job.steps, training), watch):
+        of_scores = Probes(job, scorer, reference, functools.partial(answer_scores, memory))
+        # A model that a high rate has ruined scores all alike, as a new one does. Only its tokens tell the two apart.
+        of_tokens = Probes(job, scorer, reference, functools.partial(token_predictions, memory))
+        watch = Watch(("loss", "accuracy", "margin"), evaluate if job.held_out else None, of_tokens.distance)
+        for batch in run.steps(job.batches(job.items), watch):
             metrics = optimizer.accumulate(functools.partial(measure, scorer, memory, batch, centering, optimizer))
-            run.log(metrics | optimizer.update(metrics["loss"], step_probe(job, run.step, scorer, predict)))
+            run.log(metrics | optimizer.update(metrics["loss"], of_scores.for_step(run.step)))
 
         finish(job, run, None)
 

@@ -42,7 +42,7 @@ def run_ours(args: argparse.Namespace, base: str, data: Path) -> harness.Result:
     flags = f"--max-steps {args.steps} --max-new-tokens {args.max_new_tokens} --lr {args.lr}".split()
     flags += ["--seed", str(args.seed)]
     flags += ["--base", base, "--data", str(data), "--reward-function", args.curve or f"{__file__}:by_place"]
-    with contextlib.ExitStack() as stack, mock.patch.object(train_grpo, "finish", wraps=common.finish) as finish:
+    with contextlib.ExitStack() as stack, mock.patch.object(common, "finish", wraps=common.finish) as finish:
         batches = ppo.recorded_rollouts(args, clock := harness.Clock(stack))
         clock.watch(common.PolicyUpdate, "step", "update")
         harness.run_script(train_grpo, args, flags, clock)

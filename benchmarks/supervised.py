@@ -42,7 +42,7 @@ def run_ours(args: argparse.Namespace, base: str, data: Path, checkpointing: boo
     with contextlib.ExitStack() as stack, mock.patch.object(common, "announce", wraps=common.announce) as announce:
         harness.run_script(script, args, flags, clock := harness.Clock(stack))
     (job,) = announce.call_args.args
-    batches = list(common.plan_batches([item.example for item in job.items], job.steps, job.options.training))
+    batches = list(job.batches([item.example for item in job.items]))
     return clock.result("examples", args.batch_size) | {"GFLOP": harness.needed_gflop(base, batches[1:], *passes)}
 
 

@@ -3,6 +3,9 @@
 import datetime
 import itertools
 import os
+import re
+import shutil
+import subprocess
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +21,11 @@ from src.errors import UserError
 from src.patches import has_bf16_instructions
 from src.sequences import T, Tokens
 
+PATIENCE = datetime.timedelta(hours=2)  # for the other processes, one of which may be saving or downloading
+GLOO_SECONDS = 0.2  # that its threads get to end
+# By the CUDA version that a driver must have. A build for CUDA 12 runs on every driver for CUDA 12.
+TORCH_WHEELS = {(13, 0): "cu130", (12, 0): "cu126"}
+
 
 class Hardware(NamedTuple):
     device: torch.device
@@ -32,18 +40,40 @@ def is_gpu(device: torch.device) -> bool:
 
 def pick_hardware() -> Hardware:
     """This process's device. Under torchrun or accelerate launch, this also joins the other processes."""
+    check_gpu_is_usable()
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        patience = datetime.timedelta(hours=2)  # one process may be saving or downloading a large model
-        device = accelerate.PartialState(cpu=not torch.cuda.is_available(), timeout=patience).device
+        device = accelerate.PartialState(cpu=not torch.cuda.is_available(), timeout=PATIENCE).device
     name = torch.cuda.get_device_name(device) if is_gpu(device) else "CPU"
     return Hardware(device, name if process_count() == 1 else f"{process_count()} x {name}")
+
+
+def check_gpu_is_usable() -> None:
+    """torch falls back to the CPU in silence, and a paid GPU would stand idle."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
+    if torch.cuda.is_available() or is_hidden or not shutil.which("nvidia-smi"):
+        return
+    report = subprocess.run(["nvidia-smi"], capture_output=True, text=True, check=False)
+    found = re.search(r"CUDA Version: *(\d+)\.(\d+)", report.stdout)
+    if report.returncode or not found:
+        return
+    driver = (int(found[1]), int(found[2]))
+    wheel = next((name for needed, name in TORCH_WHEELS.items() if driver >= needed), None)
+    advice = "Take a machine with a newer driver"
+    if wheel:
+        advice = f"Run `pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/{wheel}`"
+    raise UserError(
+        f"this machine has an NVIDIA GPU whose driver runs CUDA {found[1]}.{found[2]}, and torch {torch.__version__} "
+        f"can't use it. {advice}, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+    )
 
 
 def default_dtype(device: torch.device) -> str:
     if is_gpu(device):
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    return "float32" if device.type == "cpu" and not has_bf16_instructions() else "bfloat16"
+    if device.type == "cpu" and not has_bf16_instructions():
+        return "float32"
+    return "bfloat16"
 
 
 def free_memory(device: torch.device) -> int:
@@ -59,7 +89,8 @@ def to_device(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:
 
 def pad_left(prompts: Sequence[Tokens], device: torch.device) -> tuple[Tensor, Tensor]:
     """Ids and attention mask, [prompts, tokens]."""
-    ids = nn.utils.rnn.pad_sequence([torch.from_numpy(prompt).long() for prompt in prompts], True, -1, "left")
+    rows = [torch.from_numpy(prompt).long() for prompt in prompts]
+    ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
     return ids.clamp(min=0).to(device), (ids >= 0).long().to(device)
 
 
@@ -69,6 +100,11 @@ def process_count() -> int:
 
 def process_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
+
+
+def for_all_processes(count: int) -> int:
+    """A default count of examples, raised to one for each process."""
+    return max(count, process_count())
 
 
 def own_shard(items: Sequence[T]) -> list[T]:
@@ -84,28 +120,40 @@ def gather(values: list[T]) -> list[T]:
 def gather_shards(own: list[T]) -> list[T]:
     """What all processes made of their `own_shard`, in the order of the items."""
     places = itertools.count(process_rank(), process_count())
-    return [item for _, item in sorted(gather(list(zip(places, own, strict=False))), key=lambda entry: entry[0])]
+    by_place = dict(gather(list(zip(places, own, strict=False))))
+    return [by_place[place] for place in sorted(by_place)]
 
 
-def on_main(action: Callable[[], Any]) -> None:
-    """Do something once. The other processes wait for it, and fail with it."""
+def from_main(work: Callable[[], T]) -> T:
+    """Do something once. The other processes wait for it, and get its result or fail with it."""
     gather([None])
-    failure: BaseException | None = None
+    results: list[T] = []
+    failures: list[BaseException] = []
     try:
         if process_rank() == 0:
-            action()
+            results.append(work())
     except (UserError, SystemExit) as error:
-        failure = error
-    if failure := gather([failure])[0]:
+        failures.append(error)
+    for failure in gather(failures):
         leave_processes()
         raise failure
+    return gather(results)[0]
+
+
+def on_main(action: Callable[[], object]) -> None:
+    """The same, for an action whose result stays where it is."""
+
+    def act() -> None:
+        action()
+
+    from_main(act)
 
 
 def leave_processes() -> None:
     """A process aborts if it exits before Gloo's threads let go of their tensors, and torchrun then kills the rest."""
     if dist.is_initialized():
         dist.destroy_process_group()
-        time.sleep(0.2)  # FSDP's mesh keeps those threads from being joined
+        time.sleep(GLOO_SECONDS)  # FSDP's mesh keeps those threads from being joined
 
 
 def is_sharded(tensor: Tensor) -> bool:

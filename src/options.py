@@ -113,6 +113,7 @@ class Options:
     groups: tuple[Any, ...]
     given: frozenset[str]
     command: str
+    datasets: dict[Any, Any] = dataclasses.field(default_factory=dict, compare=False)  # that this command has read
 
     def __getitem__(self, kind: type[T]) -> T:
         return next(group for group in self.groups if isinstance(group, kind))
@@ -137,7 +138,10 @@ class Options:
         return {name: value for group in self.groups for name, value in vars(group).items()}
 
     def replace(self, **values: Any) -> "Options":
-        groups = (type(group)(**{k: values.get(k, v) for k, v in vars(group).items()}) for group in self.groups)
+        groups = []
+        for group in self.groups:
+            own = {name: value for name, value in values.items() if name in vars(group)}
+            groups.append(dataclasses.replace(group, **own))
         return dataclasses.replace(self, groups=tuple(groups))
 
     def fill(self, **defaults: Any) -> "Options":
@@ -168,8 +172,10 @@ class Recipe:
 
     def parse(self, argv: Sequence[str]) -> Options:
         parser = self.parser()
-        given = {k: tuple(v) if isinstance(v, list) else v for k, v in vars(parser.parse_args(argv)).items()}
-        groups, command = tuple(group() for group in self.all_groups()), shlex.join(["python", parser.prog, *argv])
+        given = vars(parser.parse_args(argv))
+        given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
+        groups = tuple(group() for group in self.all_groups())
+        command = shlex.join(["python", parser.prog, *argv])
         options = Options(self.name, groups, frozenset(given), command).replace(**{**self.defaults, **given})
         check_combinations(options)
         for sentence in ignored_flags(groups, options.values(), argv):

@@ -179,7 +179,7 @@ def parse_single(prompt_cell: Any, answer_cell: Any, chat: Chat) -> SingleAnswer
     prompt = parse_prompt(prompt_cell, chat)
     cell = with_json_as_text(unpack_messages(answer_cell))
     answer = as_answer_turns(cell)
-    if cell is None:
+    if cell is None or cell == []:
         return split_at_last_answer(prompt, given_turns=0)
     if ends_in_answer(prompt):
         if len(prompt) > 1 and (cell == "" or prompt[-1] == answer[-1]):

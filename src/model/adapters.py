@@ -76,11 +76,14 @@ def is_plain_lora(layer: Any) -> bool:
     return is_linear and not layer.lora_variant and not any(layer.lora_bias.values())
 
 
+def factor_of(layer: Any, name: str) -> Factor:
+    return Factor(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name])
+
+
 def active_factors(layer: Any) -> list[Factor]:
     if not isinstance(layer, LoraLayer):
         return []
-    names = (name for name in layer.active_adapters if name in layer.lora_A)
-    return [Factor(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]) for name in names]
+    return [factor_of(layer, name) for name in layer.active_adapters if name in layer.lora_A]
 
 
 def lora_forward(layer: Any, x: Tensor) -> Tensor:
@@ -108,7 +111,7 @@ class Adapters:
         self.peft: Any = None  # the PeftModel around it, once there is an adapter
         self.layers: list[nn.Module] = []  # that hold some adapter's weights
         self.trained: set[str] = set()
-        self.active: tuple[str, ...] = ()
+        self.active: tuple[str, ...] | None = ()  # None while it is PEFT's choice
 
     def add(self, name: str, config: peft.LoraConfig, *, train: bool) -> None:
         config = copy.deepcopy(config)
@@ -125,7 +128,7 @@ class Adapters:
         self.prepare_weights(name)
         self.prepare_layers()
         self.model.eval()
-        self.switch_to(self.active)
+        self.active = None
 
     def prepare_weights(self, added: str) -> None:
         for path, parameter in self.model.named_parameters():
@@ -169,10 +172,8 @@ class Adapters:
 
     def use(self, names: tuple[str, ...]) -> None:
         """With checkpointing, the same adapters must still be active in the backward pass."""
-        if names != self.active:
-            self.switch_to(names)
-
-    def switch_to(self, names: tuple[str, ...]) -> None:
+        if names == self.active:
+            return
         for layer in self.layers:
             if isinstance(layer, AuxiliaryTrainingWrapper):
                 holders = [name for name in names if name in saved_copies(layer)]

@@ -48,7 +48,7 @@ class Levels:
             is_straight = parents == list(range(len(above)))
             self.parents.append(None if is_straight else to_device([np.array(parents)], device))
 
-        ending_at = {}
+        ending_at: dict[int, tuple[int, int]] = {}
         for depth, level in enumerate(levels):
             ending_at |= {stretch.end - 1: (depth, index) for index, stretch in enumerate(level)}
         self.ends = [ending_at[place] for place in last_places]  # each sequence's last stretch: its depth and index

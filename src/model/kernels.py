@@ -28,7 +28,7 @@ def check_flash(
     tokens = plain.ids.shape[1]
     kinds = {(layer.spec.window, layer.query, layer.key, layer.value) for layer in layers if layer.spec.is_plain}
     for window, query, key, value in kinds:
-        shapes = [(1, heads.count, tokens, heads.size) for heads in (query, key, value)]
+        shapes = [(1, heads.number, tokens, heads.size) for heads in (query, key, value)]
         inputs = [random_states(shape, dtype, device, seed) for seed, shape in enumerate(shapes)]
         spec = AttentionSpec(query.size**-0.5, SHORT_WINDOW if window else None)
         check_with_gradients(
@@ -40,7 +40,7 @@ def check_fla(layer: DeltaLayer, probe: list[Example], dtype: torch.dtype, devic
     """Its backward pass fails, or is wrong, with some versions of Triton."""
     fast, plain = Row(probe, device, Kernels(fla=True)), Row(probe, device)
     tokens = plain.ids.shape[1]
-    shapes = [layer.key, layer.key, layer.value, (layer.value.count,), (layer.value.count,)]
+    shapes = [layer.key, layer.key, layer.value, (layer.value.number,), (layer.value.number,)]
     query, key, value, decay, beta = (
         random_states((tokens, *shape), dtype, device, seed) for seed, shape in enumerate(shapes)
     )

@@ -249,7 +249,8 @@ class Network:
 
     def cast_loras(self) -> None:
         """Before passes that are to see the active adapters as they are now."""
-        refresh_copies([joined.select(self.adapters.active) for joined in self.joined])
+        active = self.adapters.active or ()
+        refresh_copies([lora for joined in self.joined for lora in joined.select(active)])
 
     def autocast(self) -> Patch:
         if not self.is_wide:
@@ -383,6 +384,11 @@ class Role(NamedTuple):
     def activate(self) -> Network:
         self.network.activate(self.adapters)
         return self.network
+
+    def make_way_for(self, other: "Role") -> None:
+        """A network of its own, as a full fine-tune's reference has, waits on the host until it is next needed."""
+        if self.network is not other.network:
+            self.network.park()
 
     def apply_head(self, hidden: Tensor) -> Tensor:
         assert self.head

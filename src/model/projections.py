@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from src.model.adapters import Factor, active_factors, is_plain_lora
+from src.model.adapters import factor_of, is_plain_lora
 from src.patches import forward_replaced
 
 Outputs = Callable[[Tensor], Sequence[Tensor]]  # from an input, [tokens, width], to each sibling's output
@@ -86,118 +87,116 @@ def computed_together(siblings: Sequence[nn.Module], compute: Outputs) -> Iterat
         yield
 
 
-class StackedLoras:
-    """Copies, in the compute type, of the LoRAs that are now active on some siblings.
+class StackedLora:
+    """One adapter's part in some siblings, as a copy in the compute type.
 
-    All A's are stacked, each times its scale, so that one product gives every low-rank state. A sibling's B's lie side
-    by side: B1 A1 + B2 A2 = [B1 B2] [A1; A2].
+    The A's are stacked, each times its scale, so that one product gives every sibling's low-rank states.
     """
 
-    def __init__(self, siblings: Sequence[nn.Module], dtype: torch.dtype) -> None:
-        by_sibling = [active_factors(sibling) for sibling in siblings]
-        self.factors: list[Factor] = [factor for own in by_sibling for factor in own]
-        self.owners = [place for place, own in enumerate(by_sibling) for _ in own]  # of each factor
-        self.adapted = sorted(set(self.owners))  # the siblings that have a LoRA
-        self.ranks = [len(factor.lora_a) for factor in self.factors]
-        self.joint_ranks = [sum(len(factor.lora_a) for factor in by_sibling[place]) for place in self.adapted]
-
-        self.lora_a = torch.empty(0)  # [all ranks, inputs]
-        self.scales = torch.empty(0)  # [all ranks, 1]
-        self.lora_bs: list[Tensor] = []  # for each adapted sibling, [outputs, its ranks]
-        self.copies_of_a: list[Tensor] = []  # for each factor, its part of those
-        self.copies_of_b: list[Tensor] = []
-        if self.factors:
-            self.allocate(by_sibling, dtype)
-
     @torch.no_grad()
-    def allocate(self, by_sibling: list[list[Factor]], dtype: torch.dtype) -> None:
-        self.lora_a = torch.cat([factor.lora_a for factor in self.factors]).to(dtype)
-        self.copies_of_a = list(self.lora_a.split(self.ranks))
-        scales = [factor.scale for factor in self.factors for _ in factor.lora_a]
-        self.scales = torch.tensor(scales, dtype=torch.float32, device=self.lora_a.device)[:, None]
-        for own in filter(None, by_sibling):
-            lora_b = torch.cat([factor.lora_b for factor in own], 1).to(dtype)
-            self.lora_bs.append(lora_b)
-            self.copies_of_b += lora_b.split([len(factor.lora_a) for factor in own], 1)
+    def __init__(self, siblings: Sequence[Any], name: str, dtype: torch.dtype) -> None:
+        self.places = [place for place, sibling in enumerate(siblings) if name in sibling.lora_A]
+        self.factors = [factor_of(siblings[place], name) for place in self.places]
+        self.weights = [factor.lora_a for factor in self.factors] + [factor.lora_b for factor in self.factors]
+        self.trains = self.weights[0].requires_grad
+        self.ranks = [len(factor.lora_a) for factor in self.factors]
+        self.lora_a = torch.cat([factor.lora_a for factor in self.factors]).to(dtype)  # [all ranks, inputs]
+        self.lora_as = self.lora_a.split(self.ranks)
+        self.lora_bs = [factor.lora_b.to(dtype, copy=True) for factor in self.factors]
+        scales = torch.tensor([float(factor.scale) for factor in self.factors])
+        self.scales = scales.repeat_interleave(torch.tensor(self.ranks))[:, None].to(self.lora_a.device)
+
+    def add_to(self, outputs: Sequence[Tensor], x: Tensor) -> Tensor:
+        """Returns the low-rank states."""
+        low_rank = F.linear(x, self.lora_a)
+        for place, states, lora_b in zip(self.places, low_rank.split(self.ranks, 1), self.lora_bs, strict=True):
+            outputs[place].addmm_(states, lora_b.T)
+        return low_rank
+
+    def low_rank_gradient(self, gradients: Sequence[Tensor]) -> Tensor:
+        parts = [gradients[place] @ lora_b for place, lora_b in zip(self.places, self.lora_bs, strict=True)]
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+    def weight_gradients(
+        self, gradients: Sequence[Tensor], x: Tensor, low_rank: Tensor, low_rank_gradient: Tensor
+    ) -> list[Tensor]:
+        """In the order of `weights`."""
+        of_as = (low_rank_gradient.T @ x * self.scales).split(self.ranks)
+        all_states = low_rank.split(self.ranks, 1)
+        of_bs = [gradients[place].T @ states for place, states in zip(self.places, all_states, strict=True)]
+        return [*of_as, *of_bs]
 
 
 @torch.no_grad()
-def refresh_copies(stacks: Sequence[StackedLoras]) -> None:
+def refresh_copies(loras: Sequence[StackedLora]) -> None:
     """A whole model's, in three operators."""
-    factors = [factor for stack in stacks for factor in stack.factors]
+    factors = [factor for lora in loras for factor in lora.factors]
     if not factors:
         return
     scaled = torch._foreach_mul([factor.lora_a for factor in factors], [factor.scale for factor in factors])
-    torch._foreach_copy_([copy for stack in stacks for copy in stack.copies_of_a], scaled)
-    torch._foreach_copy_([copy for stack in stacks for copy in stack.copies_of_b], [each.lora_b for each in factors])
+    torch._foreach_copy_([copy for lora in loras for copy in lora.lora_as], scaled)
+    torch._foreach_copy_([copy for lora in loras for copy in lora.lora_bs], [factor.lora_b for factor in factors])
 
 
-def project(x: Tensor, bases: Sequence[nn.Module], loras: StackedLoras) -> tuple[list[Tensor], Tensor | None]:
-    """Each sibling's output, and the low-rank states.
+def project(x: Tensor, bases: Sequence[nn.Module], loras: Sequence[StackedLora]) -> tuple[list[Tensor], list[Tensor]]:
+    """Each sibling's output, and each adapter's low-rank states.
 
-    The base products stay apart: on slices of one output, what follows would take the slow, strided kernels.
+    The base products stay apart. One joint output would need its gradients joined, and leave slices to what follows.
     """
     outputs = [base.forward(x) for base in bases]
-    if not loras.factors:
-        return outputs, None
-    low_rank = x @ loras.lora_a.T
-    for place, states, lora_b in zip(loras.adapted, low_rank.split(loras.joint_ranks, 1), loras.lora_bs, strict=True):
-        outputs[place].addmm_(states, lora_b.T)
-    return outputs, low_rank
+    return outputs, [lora.add_to(outputs, x) for lora in loras]
 
 
 class Projecting(torch.autograd.Function):
     """`project`, whose input gradient adds up in one tensor, and whose LoRA gradients go to the fp32 weights."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bases: Sequence[nn.Module], loras: StackedLoras, *_: Tensor) -> tuple[Tensor, ...]:
-        """The further arguments are the A's, and then the B's, of `loras`."""
-        outputs, low_rank = project(x, bases, loras)
+    def forward(
+        ctx: Any, x: Tensor, bases: Sequence[nn.Module], loras: Sequence[StackedLora], *_: Tensor
+    ) -> tuple[Tensor, ...]:
+        """The further arguments are the weights of those `loras` that train."""
+        outputs, low_ranks = project(x, bases, loras)
         ctx.bases = bases
         ctx.loras = loras
-        ctx.save_for_backward(x, low_rank)
+        ctx.save_for_backward(x, *low_ranks)
         return tuple(output.detach() for output in outputs)  # a view could not be changed in place later
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        x, low_rank = ctx.saved_tensors
-        loras: StackedLoras = ctx.loras
-        parts = [gradients[place] @ lora_b for place, lora_b in zip(loras.adapted, loras.lora_bs, strict=True)]
-        low_rank_gradient = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+        x, *low_ranks = ctx.saved_tensors
+        low_rank_gradients = [lora.low_rank_gradient(gradients) for lora in ctx.loras]
+        weight_gradients = []
+        for lora, low_rank, low_rank_gradient in zip(ctx.loras, low_ranks, low_rank_gradients, strict=True):
+            if lora.trains:
+                weight_gradients += lora.weight_gradients(gradients, x, low_rank, low_rank_gradient)
+        if not ctx.needs_input_grad[0]:
+            return None, None, None, *weight_gradients
 
-        x_gradient = None
-        if ctx.needs_input_grad[0]:
-            x_gradient = low_rank_gradient @ loras.lora_a
-            for gradient, base in zip(gradients, ctx.bases, strict=True):
-                x_gradient.addmm_(gradient, dense_weight(base, x.dtype))
-
-        a_gradients = (low_rank_gradient.T @ x * loras.scales).split(loras.ranks)
-        b_gradients = [
-            gradients[place].T @ states if factor.lora_b.requires_grad else None
-            for factor, place, states in zip(loras.factors, loras.owners, low_rank.split(loras.ranks, 1), strict=True)
-        ]
-        return x_gradient, None, None, *a_gradients, *b_gradients
+        x_gradient = low_rank_gradients[0] @ ctx.loras[0].lora_a
+        for lora, low_rank_gradient in zip(ctx.loras[1:], low_rank_gradients[1:], strict=True):
+            x_gradient.addmm_(low_rank_gradient, lora.lora_a)
+        for base, gradient in zip(ctx.bases, gradients, strict=True):
+            x_gradient.addmm_(gradient, dense_weight(base, x.dtype))
+        return x_gradient, None, None, *weight_gradients
 
 
 class JoinedLoras:
-    """Computes siblings that have LoRAs, with whichever adapters `select` last found active."""
+    """Computes siblings that have LoRAs, with the adapters that were last selected."""
 
-    def __init__(self, siblings: Sequence[nn.Module], dtype: torch.dtype) -> None:
+    def __init__(self, siblings: Sequence[Any], dtype: torch.dtype) -> None:
         self.siblings = siblings
-        self.bases = [base_layer(sibling) for sibling in siblings]
-        self.dtype = dtype
-        self.by_adapters: dict[tuple[str, ...], StackedLoras] = {}
-        self.loras = StackedLoras([], dtype)
+        self.bases = [sibling.base_layer for sibling in siblings]
+        names = {name for sibling in siblings for name in sibling.lora_A}
+        self.loras = {name: StackedLora(siblings, name, dtype) for name in names}
+        self.selected: list[StackedLora] = []
 
-    def select(self, adapters: tuple[str, ...]) -> StackedLoras:
-        if adapters not in self.by_adapters:
-            self.by_adapters[adapters] = StackedLoras(self.siblings, self.dtype)
-        self.loras = self.by_adapters[adapters]
-        return self.loras
+    def select(self, adapters: Sequence[str]) -> list[StackedLora]:
+        self.selected = [self.loras[name] for name in adapters if name in self.loras]
+        return self.selected
 
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
-        factors = self.loras.factors
-        if not factors or not torch.is_grad_enabled():
-            return project(x, self.bases, self.loras)[0]
-        weights = [factor.lora_a for factor in factors] + [factor.lora_b for factor in factors]
-        return Projecting.apply(x, self.bases, self.loras, *weights)
+        if not self.selected or not torch.is_grad_enabled():
+            outputs, _ = project(x, self.bases, self.selected)
+            return outputs
+        weights = [weight for lora in self.selected if lora.trains for weight in lora.weights]
+        return Projecting.apply(x, self.bases, self.selected, *weights)

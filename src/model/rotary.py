@@ -48,8 +48,9 @@ class Rotating(torch.autograd.Function):
 
 
 def rotate_or(theirs: Forward, *inputs: Tensor, **options: object) -> Any:
-    """A call of any other form stays the model's."""
-    if options or [part.ndim for part in inputs if isinstance(part, Tensor)] != [4, 4, 3, 3] or len(inputs) != 4:
+    """A call of any other form, or in mixed types, stays the model's."""
+    forms = [(part.ndim, part.dtype) if isinstance(part, Tensor) else None for part in inputs]
+    if options or forms != [(dimensions, inputs[0].dtype) for dimensions in (4, 4, 3, 3)]:
         return theirs(*inputs, **options)
     return Rotating.apply(*inputs)
 

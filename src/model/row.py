@@ -26,7 +26,7 @@ class Kernels(NamedTuple):
 
 
 class Heads(NamedTuple):
-    count: int
+    number: int
     size: int
 
 

@@ -1,6 +1,6 @@
 """What a run did: sample answers, curves and a verdict."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,11 +19,15 @@ from src.sequences import Tokens
 SAMPLE_TOKENS = 48
 JUDGED_SAMPLES = 8  # at least so many answers are looked at, however few are shown
 FEWEST_ALIKE = 4  # fewer answers may be the same by chance
-STILL_ENDING = 0.25  # of the answers that ended before. A few cross the length limit by chance
-
-
-def figure(metrics: Mapping[str, float], name: str, digits: int = 3) -> str:
-    return f"{metrics[name]:.{digits}f} ± {metrics[f'{name}_error']:.{digits}f}"
+STILL_ENDING = 0.25  # of the answers that ended before
+LONG_ANSWER_TOKENS = 256  # an answer that ends within so many has only grown
+CLEAR_SHARE = 0.25  # of the answers, by which a fault must have become more common
+FEWEST_CLEAR = 2
+STRETCH = 4  # tokens. An answer repeats itself if few of its stretches are new
+FEWEST_STRETCHES = 8
+MOST_NEW_STRETCHES = 2 / 3
+PANEL_INCHES = (4, 3.2)
+CURVES_DPI = 110
 
 
 @torch.no_grad()
@@ -31,20 +35,25 @@ def greedy_answers(
     role: Role, prompts: list[Tokens], settings: dict[str, Any], length: int = SAMPLE_TOKENS
 ) -> list[Tokens]:
     """From transformers' own `generate` and the saved stop tokens, as a user of the result would get them."""
-    network, stops = role.activate(), settings["eos_token_id"]
+    network = role.activate()
+    stops = settings["eos_token_id"]
     ids, mask = pad_left(prompts, network.device)
     config = transformers.GenerationConfig.from_dict(settings)
-    room = max(min(length, context_length(network.config) - ids.shape[1]), 1)
-    config.update(max_new_tokens=room, do_sample=False, pad_token_id=stops[0])
+    room = context_length(network.config) - ids.shape[1]
+    config.update(max_new_tokens=max(min(length, room), 1), do_sample=False, pad_token_id=stops[0])
     with network.unpacked() as model:
-        output = model.generate(ids, config, attention_mask=mask)[:, ids.shape[1] :].cpu().numpy()
-    return [row[: next((at + 1 for at, token in enumerate(row) if token in stops), len(row))] for row in output]
+        output = model.generate(ids, config, attention_mask=mask)
+    return [up_to_first_stop(row, stops) for row in output[:, ids.shape[1] :].cpu().numpy()]
+
+
+def up_to_first_stop(ids: Tokens, stops: list[int]) -> Tokens:
+    places = np.flatnonzero(np.isin(ids, stops))
+    return ids[: places[0] + 1] if len(places) else ids
 
 
 def repeats_itself(ids: Tokens) -> bool:
-    """Whether a third of its four-token stretches have been there before."""
-    stretches = [tuple(ids[at : at + 4]) for at in range(len(ids) - 3)]
-    return len(stretches) >= 8 and len(set(stretches)) <= 2 / 3 * len(stretches)
+    stretches = [tuple(ids[at : at + STRETCH]) for at in range(len(ids) - STRETCH + 1)]
+    return len(stretches) >= FEWEST_STRETCHES and len(set(stretches)) <= MOST_NEW_STRETCHES * len(stretches)
 
 
 class Answers(NamedTuple):
@@ -55,21 +64,28 @@ class Answers(NamedTuple):
     rewards: list[float]
 
     def counts(self) -> dict[str, int]:
-        counts = {
+        return {
             "end": sum(ids[-1] in self.stops for ids in self.ids),
             "repeat themselves": sum(map(repeats_itself, self.ids)),
+            "are empty": sum(len(ids) == 1 and ids[0] in self.stops for ids in self.ids),
         }
-        return counts | {"are empty": sum(len(ids) == 1 and ids[0] in self.stops for ids in self.ids)}
 
     def __str__(self) -> str:
         counts = ", ".join(f"{count} {name}" for name, count in self.counts().items())
         return f"{np.mean(list(map(len, self.ids))):.0f} tokens on average; of {len(self.ids)}, {counts}"
 
 
-def sample_damage(reference: Answers, trained: Answers, taught: Sequence[Tokens]) -> list[Finding]:
-    """`taught` are the data's own answers to the prompts, if it has any: those may be long, or all alike."""
-    before, after, count = reference.counts(), trained.counts(), len(trained.ids)
-    clearly = max(2, count / 4)
+def sample_damage(
+    reference: Answers, trained: Answers, taught: Sequence[Tokens], long_answers: Callable[[], list[Tokens]]
+) -> list[Finding]:
+    """`taught` are the data's own answers to the prompts, if it has any: those may be long, or all alike.
+
+    `long_answers` are the trained model's with more room. They are asked for only if few of the others end.
+    """
+    before = reference.counts()
+    after = trained.counts()
+    count = len(trained.ids)
+    clearly = max(FEWEST_CLEAR, CLEAR_SHARE * count)
     findings = [
         Finding(f"{after[name]} of {count} sampled answers {name}, against {before[name]} before")
         for name in ("repeat themselves", "are empty")
@@ -80,8 +96,11 @@ def sample_damage(reference: Answers, trained: Answers, taught: Sequence[Tokens]
         findings.append(Finding(f"it gives one answer to all {count} sampled prompts", advice))
     should_end = min(before["end"], sum(len(answer) <= SAMPLE_TOKENS / 2 for answer in taught))
     if should_end >= count / 2 and count >= FEWEST_ALIKE and after["end"] <= should_end * STILL_ENDING:
-        text = f"its answers no longer end: {after['end']} of {count} do, against {before['end']} before"
-        findings.append(Finding(text))
+        ending = trained._replace(ids=long_answers()).counts()["end"]
+        if ending <= should_end * STILL_ENDING:
+            findings.append(
+                Finding(f"its answers no longer end: {ending} of {count} do, against {before['end']} before")
+            )
     return findings
 
 
@@ -107,12 +126,14 @@ def samples_page(prompts: list[Tokens], sides: Mapping[str, Answers], chat: Chat
 def draw_curves(history: list[dict[str, float]], names: Sequence[str], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    sheet = Figure((4 * len(names), 3.2), layout="constrained")
+    width, height = PANEL_INCHES
+    sheet = Figure((width * len(names), height), layout="constrained")
     for name, axes in zip(names, sheet.subplots(1, len(names), squeeze=False)[0], strict=True):
         for key, label, style in ((name, "training", "-"), (f"eval_{name}", "held out", "o-")):
-            if points := [(line["step"], line[key]) for line in history if key in line]:
+            points = [(line["step"], line[key]) for line in history if key in line]
+            if points:
                 axes.plot(*zip(*points, strict=True), style, label=label)
         axes.set(title=name.replace("_", " "), xlabel="step")
         axes.locator_params("x", integer=True)
         axes.legend()
-    sheet.savefig(path, format="png", dpi=110)
+    sheet.savefig(path, format="png", dpi=CURVES_DPI)

@@ -1,9 +1,9 @@
 """Everything that is settled before weights load: the options, the data, and the run that they belong to."""
 
 import dataclasses
-import functools
+import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import nn
 
 from src.data.chat import Chat
 from src.data.dataset import Dataset
-from src.data.items import Items
+from src.data.items import Item, Items
 from src.data.layouts import DataKind
 from src.data.records import is_hub_name
 from src.data.template import set_template
@@ -26,7 +26,7 @@ from src.model.policy import SideAdapter, Start, load_policy
 from src.model.sources import Source, tokenizer_source
 from src.options import DataOptions, Options, TrainingOptions
 from src.output.merge import check_mergeable
-from src.sequences import Example, Tokens
+from src.sequences import Example, T, Tokens, chunked, shuffled_epochs
 from src.training.checkpoints import SHARDS, RunFolder, Settings
 from src.training.identity import settings_of
 from src.training.optimizer import Optimizer
@@ -34,7 +34,8 @@ from src.training.step_size import StepLimit, StepSize
 
 WEIGHTS_OF = "the weights of"  # begins the name of an input that is a model
 HIGHEST_RATE = 1.2  # over the LoRA's gain and the root of the width: 1.6e-3 for an alpha of 32 and a width of 576
-TRIAL_TEXTS, TRIAL_TOKENS = 4, 33  # on which half precision is compared with float32
+TRIAL_TEXTS = 4  # on which half precision is compared with float32
+TRIAL_TEXT_TOKENS = 33
 EVALUATION_COST = 1 / 3  # of training on as many examples
 EVALUATION_SHARE = 0.1  # of the run
 OVERFITTING_SHARE = 0.35  # of a run of many epochs, whose best model comes early
@@ -54,6 +55,24 @@ class Job:
     steps: int
     inputs: Mapping[str, Any]  # hashes of what the flags point to
     folder: RunFolder | None = None
+    files: tuple[object, ...] = ()  # what a recipe has read beside the base. `job[Kind]` gives one
+
+    def __getitem__(self, kind: type[T]) -> T:
+        return next(files for files in self.files if isinstance(files, kind))
+
+    def holding(self, files: object) -> "Job":
+        return dataclasses.replace(self, files=(*self.files, files))
+
+    def batches(self, items: Sequence[T]) -> Iterator[list[T]]:
+        """The run's, of the training items or of what stands for them. An epoch's last one may be short."""
+        epochs = shuffled_epochs(len(items), self.options.training.seed)
+        batches = (batch for order in epochs for batch in chunked(order, self.options.training.batch_size))
+        return ([items[index] for index in batch] for batch in itertools.islice(batches, self.steps))
+
+    def full_batches(self, size: int) -> Iterator[list[Item]]:
+        """The run's, where a batch goes on into the next epoch."""
+        order = itertools.chain.from_iterable(shuffled_epochs(len(self.items), self.options.training.seed))
+        return ([self.items[index] for index in batch] for batch in itertools.islice(chunked(order, size), self.steps))
 
     @property
     def settings(self) -> Settings:
@@ -64,7 +83,8 @@ class Job:
 
     def using(self, sources: Iterable[Source | None], inputs: Mapping[str, Any]) -> "Job":
         """With more that a resume must find unchanged. Hub repositories are pinned."""
-        commits = dict(self.options.model.commits) | {s.name: s.commit for s in sources if s and s.commit}
+        commits = dict(self.options.model.commits)
+        commits |= {source.name: source.commit for source in sources if source and source.commit}
         options = self.options.replace(commits=tuple(commits.items()))
         return dataclasses.replace(self, options=options, inputs={**self.inputs, **inputs})
 
@@ -81,25 +101,24 @@ class Job:
         if model.dtype == "float32" or is_settled or is_quantized or model.shard or self.hardware.end_graph:
             return []
         examples = (item.example for item in self.items[:TRIAL_TEXTS])
-        texts = (np.concatenate([prompt, *answers[:1]])[-TRIAL_TOKENS:] for prompt, answers in examples)
+        texts = (np.concatenate([prompt, *answers[:1]])[-TRIAL_TEXT_TOKENS:] for prompt, answers in examples)
         return [text for text in texts if len(text) > 1]
 
     def optimizer(
         self, trained: Mapping[str, nn.Module], memory: MemoryPlan, limit: StepLimit, updates_a_step: int = 1
     ) -> Optimizer:
         training = self.options.training
-        highest_rate = (
-            HIGHEST_RATE / self.start.gain(self.options.model) / math.sqrt(self.start.base.config.hidden_size)
-        )
+        width = self.start.base.config.hidden_size
+        highest_rate = HIGHEST_RATE / self.start.gain(self.options.model) / math.sqrt(width)
         step_size = StepSize(training.lr, highest_rate, limit, self.steps * updates_a_step)
         return Optimizer(trained, training, self.hardware, memory, step_size)
 
     def longest(self, network: Network) -> Example:
         """The longest example in tokens, or the longest with the padding that some networks add."""
         items = self.items + self.held_out
-        prompts, counts, longest = map(items.fact, ("prompt_tokens", "answers", "longest_answer"))
-        sizes = (prompts + items.fact("answer_tokens"), prompts + counts * longest, counts * (prompts + longest))
-        candidates = (items[int(size.argmax())].example for size in sizes)
+        packed = items.fact("prompt_tokens") + items.fact("answer_tokens")
+        padded = items.fact("answers") * (items.fact("prompt_tokens") + items.fact("longest_answer"))
+        candidates = (items[int(sizes.argmax())].example for sizes in (packed, padded))
         return max(candidates, key=lambda example: network.tokens([example]))
 
 
@@ -117,7 +136,6 @@ def chat_source(start: Start) -> Source:
     return tokenizer_source(start.base, start.adapter.source if start.adapter else None)
 
 
-@functools.cache  # several earlier runs may be tried on the same data
 def read_data(options: DataOptions, source: Source, base: Source, data_kind: DataKind) -> Dataset:
     chat = load_chat(source, base, options)
     if not options.data:
@@ -129,7 +147,8 @@ def read_data(options: DataOptions, source: Source, base: Source, data_kind: Dat
     if options.data_config and not any(map(is_hub_name, options.data + options.eval_data)):
         say("--data-config has no effect on files.")
     dataset = Dataset(options, chat, data_kind, getattr(base.config, "pad_token_id", None))
-    largest_id, size = dataset.everything.fact("largest_id").max(), base.config.vocab_size
+    largest_id = dataset.everything.fact("largest_id").max()
+    size = base.config.vocab_size
     if largest_id >= size:
         raise UserError(f"--base has {size} embeddings, but the tokenizer turns the data into id {largest_id}.")
     return dataset
@@ -137,11 +156,17 @@ def read_data(options: DataOptions, source: Source, base: Source, data_kind: Dat
 
 def with_precision(options: Options, base: Source, hardware: Hardware) -> Options:
     options = options.fill(dtype=default_dtype(hardware.device))
-    return (
-        options
-        if options.model.quantize
-        else options.fill(quantize=default_quantize(base, options.model, hardware.device))
-    )
+    if options.model.quantize:
+        return options
+    return options.fill(quantize=default_quantize(base, options.model, hardware.device))
+
+
+def read_data_once(options: Options, start: Start, data_kind: DataKind) -> Dataset:
+    """A command may be tried against several earlier runs, whose splits differ."""
+    inputs = (dataclasses.replace(options.data, eval_fraction=0.0), chat_source(start), start.base, data_kind)
+    if inputs not in options.datasets:
+        options.datasets[inputs] = read_data(*inputs)
+    return options.datasets[inputs]
 
 
 def step_count(training: TrainingOptions, batches_an_epoch: float, least_steps: int) -> int:
@@ -177,8 +202,7 @@ def read_job(
     if model.shard and (process_count() == 1 or model.quantize == "nf4" or model.dtype == "float16"):
         raise UserError("--shard needs several processes from torchrun, --quantize none, and bfloat16 or float32.")
 
-    reading = dataclasses.replace(options.data, eval_fraction=0.0)
-    dataset = read_data(reading, chat_source(start), start.base, data_kind)
+    dataset = read_data_once(options, start, data_kind)
     options = options.replace(date=dataset.chat.date).fill(eval_fraction=dataset.default_eval_fraction())
     items, held_out = dataset.split(options.data.eval_fraction)
     if training.eval_only and not held_out:

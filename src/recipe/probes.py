@@ -3,6 +3,7 @@
 import functools
 import random
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from src.devices import own_shard
 from src.model.memory import MemoryPlan
 from src.model.network import Role
 from src.recipe.job import Job
-from src.sequences import Example, sequences_of
+from src.sequences import Example
 from src.training.step_size import Predictions, Probe, nats_between
 
 PROBE_SHARE = 0.125  # of a batch
@@ -23,16 +24,17 @@ Predict = Callable[[Role, Sequence[Item]], Predictions]
 
 def token_predictions(memory: MemoryPlan, role: Role, items: Sequence[Item]) -> Predictions:
     """The log-probabilities of each answer's tokens or, in a demonstration, of the trained ones."""
-    owners = [item for item in items for _ in item.example.answers]
-    examples = [Example(prompt, (answer,)) for prompt, answer in sequences_of([item.example for item in items])]
+    examples, masks = [], []
+    for item in items:
+        for answer in item.example.answers:
+            examples.append(Example(item.example.prompt, (answer,)))
+            masks.append(item.loss_mask)
 
     def log_probs(part: list[Example]) -> Tensor:
         return role.network.score(part).log_probs
 
     answers = memory.retrying(lambda: memory.per_token(role, examples, log_probs))
-    return [
-        tokens[item.loss_mask] if len(item.loss_mask) else tokens for tokens, item in zip(answers, owners, strict=True)
-    ]
+    return [tokens[mask] if len(mask) else tokens for tokens, mask in zip(answers, masks, strict=True)]
 
 
 def drawn_items(job: Job, count: int, seed: int) -> list[Item]:
@@ -41,17 +43,23 @@ def drawn_items(job: Job, count: int, seed: int) -> list[Item]:
     return [job.items[place] for place in own_shard(places)]
 
 
-def step_probe(job: Job, step: int, policy: Role, predict: Predict) -> Probe:
-    """Not the step's own batch, which an update moves far more than it moves the rest of the data."""
-    count = max(int(PROBE_SHARE * job.options.training.batch_size), FEWEST_PROBED)
-    return functools.partial(predict, policy, drawn_items(job, count, step))
-
-
 def distance_items(job: Job) -> list[Item]:
     return drawn_items(job, min(DISTANCE_EXAMPLES, job.options.training.batch_size), seed=0)
 
 
-@torch.no_grad()
-def distance_between(job: Job, policy: Role, reference: Role, predict: Predict) -> float:
-    items = distance_items(job)
-    return nats_between(predict(reference, items), predict(policy, items))
+@dataclass(frozen=True)
+class Probes:
+    job: Job
+    policy: Role
+    reference: Role
+    predict: Predict
+
+    def for_step(self, step: int) -> Probe:
+        """Not the step's own batch, which an update moves far more than it moves the rest of the data."""
+        count = max(int(PROBE_SHARE * self.job.options.training.batch_size), FEWEST_PROBED)
+        return functools.partial(self.predict, self.policy, drawn_items(self.job, count, step))
+
+    @torch.no_grad()
+    def distance(self) -> float:
+        items = distance_items(self.job)
+        return nats_between(self.predict(self.reference, items), self.predict(self.policy, items))

@@ -1,13 +1,14 @@
 """What PPO and GRPO share around their loops."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from src.data.items import Item
 from src.data.layouts import DataKind
-from src.devices import gather, gather_shards, own_shard, pick_hardware, process_count
+from src.devices import for_all_processes, gather, own_shard, pick_hardware, process_count
 from src.errors import UserError, is_main_process, say
 from src.model.memory import MemoryPlan
 from src.model.network import Role
@@ -15,31 +16,47 @@ from src.model.policy import Start
 from src.model.sources import context_length
 from src.options import Options
 from src.output.merge import stop_ids
+from src.output.verdict import rollout_damage
+from src.recipe.finishing import finish
+from src.recipe.held_out_rewards import HELD_OUT_STREAM, HeldOutRewards
 from src.recipe.job import WEIGHTS_OF, Job, read_job
 from src.recipe.probes import FEWEST_PROBED, PROBE_SHARE, distance_items
+from src.recipe.update import Critic, Loss, PolicyUpdate, SamplerTrust
 from src.rollout.classifiers import reward_notes
 from src.rollout.episodes import Episode, Rollouts
 from src.rollout.rewards import RewardFiles, RewardOptions, Rewards
 from src.rollout.sampling import Sampler, SamplingOptions, likely_length
-from src.sequences import Example, chunked, hash_arrays, mean_of_known
-from src.training.evaluation import Evaluation, Gain, Watch
-from src.training.run import ROLLOUT_LOG, RecipeState, Run
+from src.rollout.trajectories import Engine
+from src.rollout.vllm_engine import VllmEngine, VllmOptions, check_vllm_options, connect_vllm
+from src.sequences import Example, chunked, hash_arrays
+from src.training.evaluation import Watch
+from src.training.optimizer import Optimizer
+from src.training.run import ROLLOUT_LOG, Run
 from src.training.step_size import Probe, nats_between
 
+RL_GROUPS = (SamplingOptions, VllmOptions, RewardOptions)  # of flags
 LEAST_RL_STEPS = 40  # one pass over a few hundred prompts is too short to learn from
 FEWEST_PROBED_EPISODES = 4
 PROBED_TOKENS = 0.4  # of those that an update computes, at most
 DISTANCE_EPISODES = 16
+SHOWING_INTERVAL = 10  # steps between samples in the log
+HARDLY_ANY = 0.1  # of the responses
 
 
-def read_rl_job(options: Options, prompt_length: int, quantize: str | None, samples: int = 1) -> Job:
+def with_prompt_length(options: Options, context: int, prompt_length: int) -> Options:
     """A response ends at the model's context, if --max-new-tokens doesn't end it sooner."""
-    start, rewards = Start.read(options.model), RewardFiles.read(options[RewardOptions], options.model)
-    context = context_length(start.base.config)
     room = context - options[SamplingOptions].max_new_tokens
     options = options.fill(max_prompt_length=min(prompt_length, max(room, context // 2)))
     if options.data.max_prompt_length >= context:
         raise UserError(f"--max-prompt-length leaves a response no room in the context of {context} tokens. Lower it.")
+    return options
+
+
+def read_rl_job(options: Options, prompt_length: int, quantize: str | None, prompts: int, group: int = 1) -> Job:
+    """By default a step has a `group` of responses to each of so many `prompts`, or to one for each process."""
+    start = Start.read(options.model)
+    rewards = RewardFiles.read(options[RewardOptions], options.model)
+    options = with_prompt_length(options, context_length(start.base.config), prompt_length)
     if options.model.shard and not options.model.full_finetune:
         raise UserError("--shard is for --full-finetune. With a LoRA, each process samples from a whole model.")
     trained_on = reward_notes(rewards.adapter).get("quantize")
@@ -47,32 +64,30 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, samp
     if trained_on not in (None, options.model.quantize):
         say(f"--reward-adapter was trained with --quantize {trained_on}, and scores less well on another base.")
 
+    hardware = pick_hardware()
+    options = options.fill(batch_size=group * for_all_processes(prompts))
     has_models_only = any(rewards) and not options[RewardOptions].reward_function
     data_kind = DataKind.PROMPTS if has_models_only else DataKind.TASKS
-    job = read_job(options, start, data_kind, pick_hardware(), samples=samples, least_steps=LEAST_RL_STEPS)
-    if model := rewards.model:
+    job = read_job(options, start, data_kind, hardware, samples=group, least_steps=LEAST_RL_STEPS)
+    check_vllm_options(job.options, start)
+    return with_reward_files(job, rewards)
+
+
+def with_reward_files(job: Job, rewards: RewardFiles) -> Job:
+    model, adapter = rewards
+    if model:
         lora = model.adapter.fingerprint() if model.adapter else None
         head = None if model.head is None else hash_arrays([model.head.float().numpy()])
-        job = job.using(model.sources, {"the reward adapter": lora})
-        job = job.using([], {f"{WEIGHTS_OF} --reward-model": [model.base.fingerprint(), lora, head]})
-    if adapter := rewards.adapter:
+        inputs = {"the reward adapter": lora, f"{WEIGHTS_OF} --reward-model": [model.base.fingerprint(), lora, head]}
+        job = job.using(model.sources, inputs)
+    if adapter:
         job = job.using([adapter.source], {"the reward adapter": adapter.fingerprint()})
-    return job
+    return job.holding(rewards)
 
 
 def read_rewards(job: Job, group: int = 1) -> Rewards:
-    return Rewards(job.options, job.start.base, job.chat, job.items + job.held_out, job.columns, group)
-
-
-def make_rollouts(job: Job, run: Run, roles: Sequence[Role], rewards: Rewards) -> Rollouts:
-    """`roles` are all that take passes, the policy first."""
-    options, policy = job.options[SamplingOptions], roles[0]
-    rewards.load(policy.network, run.stops.watching)
     items = job.items + job.held_out
-    longest = items[int(items.fact("prompt_tokens").argmax())].example.prompt
-    memory = MemoryPlan(roles, Example(longest, (np.zeros(likely_length(options)),)), job.options.training)
-    sampler = Sampler(policy, memory, options, stop_ids(job.start.base, job.chat))
-    return Rollouts(sampler, memory, rewards, job.chat, job.options, job.steps)
+    return Rewards(job.options, job[RewardFiles], job.start.base, job.chat, items, job.columns, group)
 
 
 def spread_over(episodes: Sequence[Episode], count: int) -> list[Episode]:
@@ -90,112 +105,117 @@ def token_count(episodes: Sequence[Episode]) -> int:
     return sum(prompts.values()) + sum(len(episode.trajectory.ids) for episode in episodes)
 
 
-def episode_probe(job: Job, rollouts: Rollouts, policy: Role, episodes: Sequence[Episode]) -> Probe:
-    """Also from prompts that had nothing to teach: an update may undo what the policy gets right."""
-    count = max(int(PROBE_SHARE * job.options.training.batch_size), FEWEST_PROBED_EPISODES)
-    probed = spread_over(episodes, count)
-    # A group shares its prompt in the update, so long prompts would make the probe cost as much as that.
-    affordable = PROBED_TOKENS * token_count(episodes)
-    while len(probed) > FEWEST_PROBED and token_count(probed) > affordable:
-        probed.pop()
-    return functools.partial(rollouts.log_probs, policy, probed)
-
-
-class HeldOutRewards:
-    """The reward on held-out prompts, always with the same random numbers, so that a difference is the policy's."""
+class RolloutLoop:
+    """Hands a script each step's scored episodes, and keeps the engine in step with the policy."""
 
     def __init__(
-        self, rollouts: Rollouts, items: Sequence[Item], policy: Role, reference: Role | None, state: RecipeState
+        self, job: Job, run: Run, rewards: Rewards, policy: Role, reference: Role, others: Sequence[Role] = ()
     ) -> None:
-        self.rollouts = rollouts
-        self.items = own_shard(items)
+        """`others` are further roles that memory is to be planned for."""
+        self.job = job
+        self.run = run
         self.policy = policy
         self.reference = reference
-        self.state = state
+        self.options = job.options[SamplingOptions]
+        rewards.load(policy.network, run.stops.watching)
 
-    def sample(self, role: Role) -> list[Episode]:
-        return self.rollouts.collect(role, self.items, self.rollouts.seeded(0), show=True)
+        items = job.items + job.held_out
+        longest = items[int(items.fact("prompt_tokens").argmax())].example.prompt
+        vllm = job.options[VllmOptions]
+        server = None
+        if vllm.vllm:  # before the plan, since it may take a part of our GPU
+            folder = run.folder.path if run.folder else None
+            server = connect_vllm(job.options, job.start.base, policy, len(longest), folder, run.stack)
+        likely = Example(longest, (np.zeros(likely_length(self.options)),))
+        self.memory = MemoryPlan([policy, *others], likely, job.options.training)
 
-    def scores(self, episodes: Sequence[Episode]) -> list[float]:
-        return gather_shards(self.rollouts.by_prompt(episode.reward for episode in episodes))
+        stops = stop_ids(job.start.base, job.chat)
+        engine: Engine
+        if vllm.vllm:
+            engine = VllmEngine(server, policy, self.options, stops, is_stopping=lambda: bool(run.stops.number))
+        else:
+            engine = Sampler(policy, self.memory, self.options, stops)
+        self.overlaps = vllm.overlap and not engine.is_the_policy
+        self.rollouts = Rollouts(engine, self.memory, rewards, job.chat, job.options, job.steps)
 
-    def measure_start(self, start: Role) -> list[float]:
-        """Once a run. On a resume, functions score those responses again, since people mend them on the way."""
-        state, rollouts = self.state, self.rollouts
-        if rollouts.rewards.functions and state.start_responses is not None:
-            rollouts.seeded(0)
-            state.start_scores = gather_shards(rollouts.rescore(self.items, own_shard(state.start_responses)))
-        elif rollouts.rewards.functions or state.start_scores is None:
-            episodes = self.sample(start)
-            responses = (episode.response.ids.tolist() for episode in episodes)
-            state.start_scores = self.scores(episodes)
-            state.start_responses = gather_shards(list(chunked(responses, rollouts.rewards.group)))
-        return state.start_scores
+    def make_update(self, optimizer: Optimizer, loss: Loss, critic: Critic | None = None) -> PolicyUpdate:
+        trust = SamplerTrust.of(self.rollouts.engine, self.policy.network, self.options, is_behind=self.overlaps)
+        return PolicyUpdate(optimizer, self.policy, self.options.temperature, trust, loss, critic)
 
-    def summarize(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        if not self.reference:
-            return self.rollouts.summarize(episodes, None)
-        own = self.rollouts.log_probs(self.policy, episodes)
-        theirs = self.rollouts.log_probs(self.reference, episodes)
-        metrics = self.rollouts.summarize(episodes, [a - b for a, b in zip(own, theirs, strict=True)])
-        gaps = [float((a - episode.response.log_probs).abs().sum()) for a, episode in zip(own, episodes, strict=True)]
-        return metrics | {"sampler_gap": mean_of_known(gather(gaps)) / metrics["response_length"]}
+    def steps(self, optimizer: Optimizer, *, kl: bool, sampling: Role | None = None) -> Iterator[list[Episode]]:
+        """This process's episodes. They come from the `sampling` role, which is the policy, perhaps with a head."""
+        run, rollouts = self.run, self.rollouts
+        run.begin(optimizer, self.policy, rewards=rollouts.rewards.fingerprint())
+        rollouts.engine.sync(self.policy)
+        prompts_a_step = run.training.batch_size // rollouts.rewards.group
+        batches = itertools.chain(self.job.full_batches(prompts_a_step), [[]])
+        for batch, following in run.steps(itertools.pairwise(batches), self.watch(kl)):
+            episodes = self.roll_out(sampling or self.policy, own_shard(batch))
+            if following and self.overlaps:
+                rollouts.start_early(self.policy, own_shard(following), stream=run.step + 2)
+            yield episodes
+            rollouts.engine.sync(self.policy)
 
-    def evaluate(self) -> Evaluation:
-        episodes = self.sample(self.policy)
-        scores, start_scores = self.scores(episodes), self.state.start_scores or []
-        gain = Gain.between(start_scores, scores)
-        metrics = self.summarize(episodes) | {
-            "reward_start": mean_of_known(start_scores),
-            "reward_gain": gain.mean,
-            "reward_gain_error": gain.error,
-            "count": len(scores),
-        }
-        kl = f"KL {metrics['kl']:.2f}, " if self.reference else ""
-        say(
-            f"held out: reward {metrics['reward_start']:.3f} -> {metrics['reward']:.3f} (paired standard error "
-            f"{gain.error:.3f}), {kl}{metrics['cut_off']:.0%} cut off, of {len(scores)} prompts"
-        )
-        return Evaluation(metrics, scores, start_scores)
+    def generator(self) -> np.random.Generator:
+        """The further random numbers of the step under way."""
+        return self.rollouts.seeded(self.run.step + 1)
 
+    def roll_out(self, role: Role, items: Sequence[Item]) -> list[Episode]:
+        run, rollouts = self.run, self.rollouts
+        step = run.step + 1
+        rollouts.progress.global_step = run.step
+        episodes = rollouts.collect(role, items, stream=step, show=run.step % SHOWING_INTERVAL == 0)
+        run.stop_if_asked()  # nothing has changed yet, and a dying machine may not wait for the update
+        lines = gather([rollouts.log_line(episode, step) for episode in episodes])
+        if run.folder and is_main_process():
+            run.folder.append(ROLLOUT_LOG, lines, durable=True)
+        if step == 1 and rollouts.chat.templated:
+            warn_if_cut_off(episodes)
+        run.log({"episodes": step * run.training.batch_size})
+        return episodes
 
-def watch_rewards(job: Job, run: Run, rollouts: Rollouts, roles: tuple[Role, Role], *, kl: bool) -> Watch:
-    """After `run.begin`. `roles` are the policy and the reference."""
-    policy, reference = roles
+    def watch(self, kl: bool) -> Watch:
+        job, run = self.job, self.run
+        if run.step == 0:
+            self.rollouts.check_on_pairs(job.held_out + job.items)
+        shown = ("reward", "kl", "response_length", "cut_off") if kl else ("reward", "response_length", "cut_off")
+        if not job.held_out:
+            return Watch(shown, None, self.distance)
 
-    def distance() -> float:
+        held_out = HeldOutRewards(self.rollouts, job.held_out, self.policy, self.reference if kl else None, run.state)
+        policy_has_moved = run.step > 0 or job.options.training.eval_only
+        start_scores = held_out.measure_start(self.reference if policy_has_moved else self.policy)
+        if not run.candidates.is_comparable_with(start_scores):  # as after an edit to a file that it imports
+            run.note_changed_rewards()
+        return Watch(shown, held_out.evaluate, self.distance)
+
+    def distance(self) -> float:
+        rollouts = self.rollouts
         episodes = rollouts.latest
         if episodes is None:  # the run was resumed after its last step
-            episodes = rollouts.collect(policy, distance_items(job), rollouts.seeded(0), show=False)
+            episodes = rollouts.collect(self.policy, distance_items(self.job), HELD_OUT_STREAM, show=False)
         episodes = spread_over(episodes, DISTANCE_EPISODES)
-        return nats_between(rollouts.log_probs(reference, episodes), rollouts.log_probs(policy, episodes))
+        return nats_between(rollouts.log_probs(self.reference, episodes), rollouts.log_probs(self.policy, episodes))
 
-    if run.step == 0:
-        rollouts.check_on_pairs(job.held_out + job.items)
-    shown = ("reward", "kl", "response_length", "cut_off") if kl else ("reward", "response_length", "cut_off")
-    if not job.held_out:
-        return Watch(shown, None, distance)
-    held_out = HeldOutRewards(rollouts, job.held_out, policy, reference if kl else None, run.state)
-    start_scores = held_out.measure_start(reference if run.step or job.options.training.eval_only else policy)
-    if not run.candidates.is_comparable_with(start_scores):  # as after an edit to a file that it imports
-        run.note_changed_rewards()
-    return Watch(shown, held_out.evaluate, distance)
+    def probe(self, episodes: Sequence[Episode]) -> Probe:
+        """Also from prompts that had nothing to teach: an update may undo what the policy gets right."""
+        count = max(int(PROBE_SHARE * self.run.training.batch_size), FEWEST_PROBED_EPISODES)
+        probed = spread_over(episodes, count)
+        # A group shares its prompt in the update, so long prompts would make the probe cost as much as that.
+        affordable = PROBED_TOKENS * token_count(episodes)
+        while len(probed) > FEWEST_PROBED and token_count(probed) > affordable:
+            probed.pop()
+        return functools.partial(self.rollouts.log_probs, self.policy, probed)
+
+    def finish(self, lacks: str = "") -> None:
+        damage = rollout_damage(self.run.until_result())
+        finish(self.job, self.run, (self.policy, self.reference), damage, lacks, self.rollouts.score_answers)
 
 
-def roll_out(
-    run: Run, rollouts: Rollouts, policy: Role, items: Sequence[Item]
-) -> tuple[list[Episode], np.random.Generator]:
-    """This process's episodes of a step, which also go to the log, and the step's further random numbers."""
-    rollouts.progress.global_step, generator = run.step, rollouts.seeded(run.step + 1)
-    episodes = rollouts.collect(policy, items, generator, show=run.step % 10 == 0)
-    run.stop_if_asked()  # nothing has changed yet, and a dying machine may not wait for the update
-    lines = gather([rollouts.log_line(episode, run.step + 1) for episode in episodes])
-    if run.folder and is_main_process():
-        run.folder.append(ROLLOUT_LOG, lines, durable=True)
-    if run.step == 0 and rollouts.chat.templated and (ended := np.mean(gather([e.ended for e in episodes]))) <= 0.1:
+def warn_if_cut_off(episodes: Sequence[Episode]) -> None:
+    ended = np.mean(gather([episode.ended for episode in episodes]))
+    if ended <= HARDLY_ANY:
         say(
             f"Nearly all responses ({1 - ended:.0%}) are cut off. Raise --max-new-tokens or, for a thinking model, "
             """pass --template-options '{"enable_thinking": false}'."""
         )
-    run.log({"episodes": (run.step + 1) * run.training.batch_size})
-    return episodes, generator

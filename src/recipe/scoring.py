@@ -12,6 +12,7 @@ from src.devices import gather_shards, own_shard
 from src.model.memory import MemoryPlan
 from src.model.network import Role
 from src.recipe.job import Job
+from src.recipe.supervised import ItemBatch
 from src.sequences import Example, sequences_of
 from src.training.step_size import Predictions
 
@@ -63,13 +64,14 @@ def answer_log_probs(scorer: Scorer, role: Role, examples: Sequence[Example]) ->
     own = own_shard(examples)
 
     def compute() -> list[list[float]]:
-        outputs = [
-            (group, scorer.log_probs(role, [own[i] for i in group])) for group in scorer.micro_batches(role, own)
-        ]
+        outputs = []
+        for group in scorer.micro_batches(role, own):
+            outputs.append((group, scorer.log_probs(role, [own[index] for index in group])))
         results: dict[int, list[float]] = {}
-        for group, output in outputs:
+        for group, output in outputs:  # only now, so that the device never waits for the host
             values = iter(output.tolist())
-            results |= {index: list(itertools.islice(values, len(own[index].answers))) for index in group}
+            for index in group:
+                results[index] = list(itertools.islice(values, len(own[index].answers)))
         return [results[index] for index in range(len(own))]
 
     return gather_shards(scorer.memory.retrying(compute))
@@ -91,16 +93,19 @@ def answer_predictions(scorer: Scorer, role: Role, items: Sequence[Item]) -> Pre
     return scorer.memory.retrying(compute)
 
 
-def comparisons(ranks: Sequence[float]) -> list[tuple[list[int], list[bool]]]:
-    """The better and the worse answer of each pair, and which of the two is there."""
+class Comparison(NamedTuple):
+    """Of a chosen answer with a rejected one. A lone answer stands on both sides, and is present on one."""
+
+    sides: list[int]
+    present: list[bool]
+
+
+def comparisons(ranks: Sequence[float]) -> list[Comparison]:
     if len(ranks) == 1:
-        return [([0, 0], [bool(ranks[0]), not ranks[0]])]
-    return [([i, j], [True, True]) for i, j in itertools.combinations(range(len(ranks)), 2) if ranks[i] > ranks[j]]
-
-
-def pair_owners(items: Sequence[Item], places: Sequence[int]) -> list[int]:
-    """For each of the items' comparisons, its item's place."""
-    return [place for item, place in zip(items, places, strict=True) for _ in comparisons(item.ranks)]
+        is_good = bool(ranks[0])
+        return [Comparison([0, 0], [is_good, not is_good])]
+    pairs = itertools.combinations(range(len(ranks)), 2)
+    return [Comparison([first, second], [True, True]) for first, second in pairs if ranks[first] > ranks[second]]
 
 
 def mean_chosen_length(item: Item) -> float:
@@ -119,10 +124,11 @@ class Pairs(NamedTuple):
     weights: Tensor  # in the mean over a batch's items
     margins: Tensor  # that the data asks for
     constants: dict[str, Tensor]  # of the step. As data, they cost a TPU no compilation
+    owners: list[int]  # each comparison's item, by its place in the batch
 
 
 def pair_table(
-    items: Sequence[Item],
+    batch: ItemBatch,
     batch_size: int,
     put: Callable[[Tensor], Tensor],
     reference: Tensor | None = None,
@@ -130,8 +136,9 @@ def pair_table(
 ) -> Pairs:
     """Built on the host and moved in one piece. `reference` has a row for each item."""
     rows: list[dict[str, Sequence[float]]] = []
+    owners = []
     answers_before = 0
-    for index, item in enumerate(items):
+    for index, item in enumerate(batch.items):
         compared = comparisons(item.ranks)
         for sides, present in compared:
             row: dict[str, Sequence[float]] = {
@@ -142,6 +149,7 @@ def pair_table(
                 "weights": [1 / batch_size / len(compared)],
                 "margins": [item.margin],
             }
+            owners.append(batch.places[index])
             rows.append(row | {name: [value] for name, value in constants.items()})
         answers_before += len(item.ranks)
 
@@ -157,4 +165,5 @@ def pair_table(
         weights=fields["weights"][:, 0],
         margins=fields["margins"][:, 0],
         constants={name: fields[name][:, 0] for name in constants},
+        owners=owners,
     )

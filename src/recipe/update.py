@@ -1,6 +1,7 @@
 """From advantages to optimizer steps: the one update that PPO and GRPO share. A recipe brings its loss."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,14 +11,18 @@ import torch
 from torch import Tensor
 
 from src.devices import gather, to_device
-from src.model.network import Role, Scores
-from src.rollout.trajectories import Trajectory
+from src.model.network import Network, Role, Scores
+from src.rollout.sampling import SamplingOptions
+from src.rollout.trajectories import Engine, Trajectory
 from src.sequences import Example
 from src.training.evaluation import Metrics
 from src.training.optimizer import Optimizer, Tally
 from src.training.step_size import Probe
 
-MAX_SAMPLER_GAP = 0.5  # nats a token; rounding in bf16 gives a few hundredths
+GAP_NOISE_FACTOR = 10  # times the rounding noise on plain text. A policy's own samples may be far less plain
+LEAST_ALLOWED_GAP = 0.1  # nats a token
+GAP_OF_A_STEP = 0.5  # by which a step may move the policy from a sampler that is one behind
+IMPORTANCE_CAP = 3.0  # as in TRL
 
 
 class Targets(NamedTuple):
@@ -96,12 +101,38 @@ def policy_loss(log_ratios: Tensor, advantages: Tensor, low: float, high: float)
     return torch.maximum(plain, clipped), clipped > plain
 
 
-def check_sampler_gap(gap: float) -> None:
-    if gap > MAX_SAMPLER_GAP:
-        raise SystemExit(
-            f"error: the sampler and the training pass differ by {gap:.2f} nats a token, so the run would learn from "
-            "another policy's samples. Try a wider --dtype or a higher --temperature."
-        )
+class SamplerTrust(NamedTuple):
+    """How far the sampler's log-probabilities may be from those of the training pass."""
+
+    allowed_gap: float  # nats a token
+    needs_weights: bool  # whether it is so far that the difference is corrected
+
+    @staticmethod
+    def of(engine: Engine, network: Network, options: SamplingOptions, *, is_behind: bool) -> "SamplerTrust":
+        allowed = (LEAST_ALLOWED_GAP + GAP_NOISE_FACTOR * network.yardstick.noise) / min(options.temperature, 1)
+        if not engine.is_the_policy:
+            allowed -= math.log(options.top_p)  # a server's probabilities are those within the nucleus
+        if is_behind:
+            allowed += GAP_OF_A_STEP
+        return SamplerTrust(allowed, needs_weights=not engine.is_the_policy)
+
+    def check(self, gap: float) -> None:
+        if gap > self.allowed_gap:
+            raise SystemExit(
+                f"error: the sampler and the training pass differ by {gap:.2f} nats a token, where this model's "
+                f"rounding allows {self.allowed_gap:.2f}, so the run would learn from another policy's samples. "
+                "Try a wider --dtype or a higher --temperature."
+            )
+
+
+def with_importance_weights(batch: MicroBatch, log_probs: Tensor) -> MicroBatch:
+    """Truncated, for each token. The clipped loss scales with the advantage, so they go there."""
+    old_log_probs = log_probs - batch.log_ratios(log_probs)
+    weights = (old_log_probs - batch.targets.sampled_log_probs).exp().clamp(max=IMPORTANCE_CAP)
+    return batch._replace(targets=batch.targets._replace(advantages=batch.targets.advantages * weights))
+
+
+Loss = Callable[[MicroBatch, Scores, Tally], Tensor]  # it adds `policy_loss` and its other metrics to the tally
 
 
 @dataclass(frozen=True)
@@ -109,12 +140,21 @@ class PolicyUpdate:
     optimizer: Optimizer
     policy: Role
     temperature: float
-    loss: Callable[[MicroBatch, Scores, Tally], Tensor]  # which adds `policy_loss` and its other metrics to the tally
+    trust: SamplerTrust
+    loss: Loss
     critic: Critic | None = None
-    has_moved_enough: Callable[[Metrics], bool] | None = None  # ends a step's updates early
 
-    def step(self, mini_batches: Sequence[list[TrainingSample]], probe: Probe, signal: float | None = None) -> Metrics:
-        """An optimizer step on each of this process's mini-batches. Returns the means of their metrics."""
+    def step(
+        self,
+        mini_batches: Sequence[list[TrainingSample]],
+        probe: Probe,
+        signal: float | None = None,
+        most_kl: float = math.inf,
+    ) -> Metrics:
+        """An optimizer step on each of this process's mini-batches. Returns the means of their metrics.
+
+        It ends early once the loss reports an `update_kl` above `most_kl`.
+        """
         updates: list[Metrics] = []
         for samples in mini_batches:
             tokens = sum(gather([sample.length for sample in samples]))
@@ -125,8 +165,8 @@ class PolicyUpdate:
 
             metrics = self.optimizer.accumulate(functools.partial(self.backward, samples, 1 / tokens))
             if not updates:  # the policy is still the one that sampled
-                check_sampler_gap(metrics["sampler_gap"])
-            elif self.has_moved_enough and self.has_moved_enough(metrics):
+                self.trust.check(metrics["sampler_gap"])
+            elif metrics.get("update_kl", 0.0) > most_kl:
                 break
             loss = metrics["policy_loss"] + metrics.get("value_loss", 0.0)
             updates.append(metrics | self.optimizer.update(loss, probe, signal))
@@ -141,6 +181,8 @@ class PolicyUpdate:
             scores = self.policy.network.score_sampled(batch.examples, self.temperature)
             scores = Scores(batch.sampled(scores.hidden), batch.sampled(scores.log_probs))
             tally.add("sampler_gap", (scores.log_probs.detach() - batch.targets.sampled_log_probs).abs(), token_weight)
+            if self.trust.needs_weights:
+                batch = with_importance_weights(batch, scores.log_probs.detach())
             self.optimizer.backward(self.loss(batch, scores, tally))
         # Each backward pass ends before the adapters switch: checkpointed layers would rerun with the wrong ones.
         if self.critic:

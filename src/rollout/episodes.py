@@ -14,7 +14,7 @@ from torch import Tensor
 
 from src.data.chat import Chat, without_thoughts
 from src.data.items import Item
-from src.devices import gather, own_shard, process_rank
+from src.devices import gather, own_shard, process_count, process_rank
 from src.errors import say
 from src.model.memory import MemoryPlan
 from src.model.network import Role
@@ -23,10 +23,13 @@ from src.rollout.forms import Sample
 from src.rollout.rewards import Rewards
 from src.rollout.sampling import SamplingOptions
 from src.rollout.trajectories import Engine, Environment, Response, SingleTurn, Trajectory, play
-from src.sequences import NO_ANSWER, Example, T, Tokens, chunked, mean_of_known
+from src.sequences import Example, T, Tokens, chunked, mean_of_known
 
-CHECKED_PAIRS, SEARCHED_FOR_PAIRS = 64, 1000
-SHOWN_QUESTION, SHOWN_RESPONSE = 200, 1000  # characters
+CHECKED_PAIRS = 64
+SEARCHED_FOR_PAIRS = 1000  # items
+SHOWN_QUESTION = 200  # characters
+SHOWN_RESPONSE = 1000
+THOUGHT_OPENING = 8  # tokens at a prompt's end, in which a template may have opened a thought
 
 
 class Episode(NamedTuple):
@@ -63,25 +66,39 @@ class Rollouts:
         transformers.set_seed(int(generator.integers(2**32)))  # for a reward function that draws numbers
         return generator
 
+    def draws(self, items: int, stream: int) -> list[Tensor]:
+        """For each episode of this process's items. They follow from its place in the batch, wherever it is sampled."""
+        group = self.rewards.group
+        draws = []
+        for item in itertools.islice(itertools.count(process_rank(), process_count()), items):
+            for place in range(item * group, (item + 1) * group):
+                generator = np.random.default_rng(np.random.SeedSequence([self.seed, stream], spawn_key=[place]))
+                draws.append(torch.from_numpy(generator.random(self.sampling.max_new_tokens, np.float32)))
+        return draws
+
+    def start_early(self, role: Role, items: Sequence[Item], stream: int) -> None:
+        prompts = self.in_groups(item.example.prompt for item in items)
+        self.engine.start_early(role, prompts, self.draws(len(items), stream))
+
     def in_groups(self, parts: Iterable[T]) -> list[T]:
         return [part for part in parts for _ in range(self.rewards.group)]
 
     def sample_of(self, item: Item, ids: Tokens) -> Sample:
         assert item.conversation
         prompt = item.example.prompt
-        text = self.chat.decode_after(prompt, ids[:-1] if ids[-1] in self.engine.stop_ids else ids)
+        has_ended = ids[-1] in self.engine.stop_ids
+        text = self.chat.decode_after(prompt, ids[:-1] if has_ended else ids)
         prefill = item.conversation.prefill
-        prompt_end = "" if prefill else self.chat.tokenizer.decode(prompt[-8:])  # which may open a thought
+        prompt_end = "" if prefill else self.chat.tokenizer.decode(prompt[-THOUGHT_OPENING:])
         return Sample(item.conversation, prompt, ids, text, without_thoughts(prompt_end, prefill + text))
 
     @torch.no_grad()
-    def collect(
-        self, role: Role, items: Sequence[Item], generator: np.random.Generator, *, show: bool
-    ) -> list[Episode]:
+    def collect(self, role: Role, items: Sequence[Item], stream: int, *, show: bool) -> list[Episode]:
         """A group of responses to each item. It stays whole in one process, and reaches a reward in order."""
+        self.seeded(stream)
+        draws = self.draws(len(items), stream)
         items = self.in_groups(items)
         prompts = [item.example.prompt for item in items]
-        draws = list(torch.from_numpy(generator.random((len(items), self.sampling.max_new_tokens), np.float32)))
 
         def play_all() -> list[Trajectory]:
             return play(self.engine, role, prompts, list(map(self.make_environment, items)), draws)
@@ -142,7 +159,8 @@ class Rollouts:
         rows = gather(list(map(self.episode_metrics, episodes)))
         metrics = {name: mean_of_known(row[name] for row in rows) for name in rows[0]}
         metrics["entropy"] /= metrics["response_length"]
-        metrics["highest_reward"] = max((row["reward"] for row in rows if not math.isnan(row["reward"])), default=0.0)
+        known_rewards = [row["reward"] for row in rows if not math.isnan(row["reward"])]
+        metrics["highest_reward"] = max(known_rewards, default=0.0)
         responses = Counter(gather([episode.response.ids.tobytes() for episode in episodes]))
         metrics["commonest_share"] = max(responses.values()) / responses.total()
         if kl is not None:
@@ -162,28 +180,30 @@ class Rollouts:
         }
 
     @torch.no_grad()
-    def rescore(self, items: Sequence[Item], groups: Sequence[Sequence[Any]]) -> list[float]:
+    def rescore(self, items: Sequence[Item], groups: Sequence[Sequence[Tokens | list[int]]]) -> list[float]:
         """The mean reward of each item's group of responses."""
         entries = zip(self.in_groups(items), itertools.chain(*groups), strict=True)
         samples = [self.sample_of(item, np.array(ids, np.int32)) for item, ids in entries]
-        return self.by_prompt(self.rewards.score(samples, self.memory, self.progress)[1].tolist())
+        _, totals = self.rewards.score(samples, self.memory, self.progress)
+        return self.by_prompt(totals.tolist())
 
     def score_answers(self, items: Sequence[Item], answers: Sequence[Tokens]) -> list[float]:
         return self.rescore(items, [self.in_groups([ids]) for ids in answers])
 
     def by_prompt(self, rewards: Iterable[float]) -> list[float]:
-        return [
-            math.nan if np.isnan(group).all() else mean_of_known(group)
-            for group in chunked(rewards, self.rewards.group)
-        ]
+        groups = chunked(rewards, self.rewards.group)
+        return [math.nan if np.isnan(group).all() else mean_of_known(group) for group in groups]
 
     @torch.no_grad()
     def check_on_pairs(self, items: Sequence[Item]) -> None:
         """A reward model that is used otherwise than it was trained may be no better than chance."""
         conversations = (item.conversation for item in items[:SEARCHED_FOR_PAIRS])
         pairs = [each for each in conversations if each and len(each.answers) > 1][:CHECKED_PAIRS]
-        answers = [(pair, pair.answers[side]["content"]) for pair in own_shard(pairs) for side in (0, -1)]
-        samples = [Sample(pair, NO_ANSWER[0], NO_ANSWER[0], text, without_thoughts("", text)) for pair, text in answers]
+        no_tokens = np.zeros(0, np.int32)
+        samples = []
+        for pair in own_shard(pairs):
+            for text in (pair.answers[0]["content"], pair.answers[-1]["content"]):  # the best and the worst
+                samples.append(Sample(pair, no_tokens, no_tokens, text, without_thoughts("", text)))
         for name, scores in zip(self.rewards.inputs, self.rewards.model_scores(samples, self.memory), strict=True):
             wins = gather([chosen > rejected for chosen, rejected in chunked(scores, 2)])
             if wins:

@@ -6,9 +6,11 @@ import math
 import types
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from src.data.chat import Chat
 from src.data.items import Item
@@ -47,7 +49,7 @@ class RewardOptions:
     )
 
 
-Watching = Callable[[str], contextlib.AbstractContextManager[Any]]  # goes around a function's call, given its label
+Watching = Callable[[str], contextlib.AbstractContextManager[object]]  # goes around a function's call, given its label
 TRIAL_RESPONSE = "A trial response."
 NO_REWARD = "--reward-adapter, --reward-model or --reward-function."
 
@@ -64,12 +66,26 @@ class RewardFiles(NamedTuple):
         )
 
 
+def trial_sample(item: Item, chat: Chat) -> Sample:
+    assert item.conversation
+    ids = np.array(chat.encode_one(TRIAL_RESPONSE), np.int32)
+    return Sample(item.conversation, item.example.prompt, ids, TRIAL_RESPONSE, TRIAL_RESPONSE)
+
+
+def load_functions(given: Sequence[str], columns: Collection[str], trial: Sample, chat: Chat) -> list[RewardFunction]:
+    """Each is `given` as FILE:NAME. A file is loaded once, so that its functions share their state."""
+    parts = [specification.rpartition(":") for specification in given]
+    code = user_code_at(location for location, _, _ in parts)
+    return [RewardFunction(code[location], name, columns, trial, chat) for location, _, name in parts]
+
+
 class Rewards:
     """The constructor checks what it can without weights, and `load` loads them."""
 
     def __init__(
         self,
         options: Options,
+        files: RewardFiles,
         base: Source,
         chat: Chat,
         items: Sequence[Item],
@@ -77,63 +93,77 @@ class Rewards:
         group: int = 1,
     ) -> None:
         """A function always gets whole groups of `group` responses to a prompt."""
-        own, date = options[RewardOptions], options.data.date
-        assert items[0].conversation
-        trial_ids = np.array(chat.encode([TRIAL_RESPONSE])[0], np.int32)
-        trial = Sample(items[0].conversation, items[0].example.prompt, trial_ids, TRIAL_RESPONSE, TRIAL_RESPONSE)
-        specified = [specification.rpartition(":") for specification in own.reward_function]
-        code = user_code_at(location for location, _, _ in specified)
-        self.functions = [RewardFunction(code[location], name, columns, trial, chat) for location, _, name in specified]
+        own = options[RewardOptions]
         self.group = group
         self.watching: Watching = contextlib.nullcontext
-        self.model, adapter = RewardFiles.read(own, options.model)
+        self.model = files.model
+        self.label = 0  # of the model
+        self.head: Tensor | None = None  # of the adapter
+        self.adapters: list[SideAdapter] = []  # to be put on the policy's base
         self.inputs: dict[str, RewardInput] = {}
         self.scorers: dict[str, Callable[[MemoryPlan, list[Tokens]], list[float]]] = {}
-        self.adapters: list[SideAdapter] = []  # to be put on the policy's base
-        if model := self.model:
-            if not model.has_head:
-                raise UserError(f"{model.name}: its files hold no classifier head. Pass a trained reward model.")
-            self.label = model.label_index(own.reward_label)
-            self.inputs["model"] = RewardInput(model.tokenizer(), model.config, model.adapter, items, date)
-        if adapter:
-            lora, self.head = adapter.without_head()
-            if self.head is None:
-                raise UserError(f"{adapter.source}: its file holds no `score` head. Train one with train_reward.py.")
-            # Never the policy's tokenizer, whose template --chat-template may have replaced.
-            tokenizer = tokenizer_source(base, adapter.source).tokenizer()
-            self.inputs["adapter"] = RewardInput(tokenizer, base.config, adapter, items, date)
-            self.adapters.append(SideAdapter("reward", lora, trains=False))
+
+        trial = trial_sample(items[0], chat)
+        self.functions = load_functions(own.reward_function, columns, trial, chat)
+        if files.model:
+            self.take_model(files.model, own.reward_label, items, options.data.date)
+        if files.adapter:
+            self.take_adapter(files.adapter, base, items, options.data.date)
+
         names = [*(function.name for function in self.functions), *self.inputs]
         self.names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names, 1)]
         self.weights = np.array(own.reward_weights or [1.0] * len(names))
         if len(self.weights) != len(names):
             raise UserError(f"--reward-weights has {len(self.weights)} numbers, for {len(names)} rewards.")
         if options.data.dry_run:
-            for function in self.functions:
-                progress = types.SimpleNamespace(global_step=0, max_steps=1)
-                say(f"{function.label} gives a trial response {function([trial] * max(group, 2), progress)[0]}")
-            if not names:
-                say(f"The run would be refused without a reward: {NO_REWARD}")
+            self.show_trial(trial)
         elif not names:
             raise UserError(f"give a reward: {NO_REWARD}")
 
+    def take_model(self, model: Classifier, label: str | None, items: Sequence[Item], date: str | None) -> None:
+        if not model.has_head:
+            raise UserError(f"{model.name}: its files hold no classifier head. Pass a trained reward model.")
+        self.label = model.label_index(label)
+        self.inputs["model"] = RewardInput(model.tokenizer(), model.config, model.adapter, items, date)
+
+    def take_adapter(self, adapter: Adapter, base: Source, items: Sequence[Item], date: str | None) -> None:
+        lora, self.head = adapter.without_head()
+        if self.head is None:
+            raise UserError(f"{adapter.source}: its file holds no `score` head. Train one with train_reward.py.")
+        # Never the policy's tokenizer, whose template --chat-template may have replaced.
+        tokenizer = tokenizer_source(base, adapter.source).tokenizer()
+        self.inputs["adapter"] = RewardInput(tokenizer, base.config, adapter, items, date)
+        self.adapters.append(SideAdapter("reward", lora, trains=False))
+
+    def show_trial(self, trial: Sample) -> None:
+        progress = types.SimpleNamespace(global_step=0, max_steps=1)
+        for function in self.functions:
+            scores = function([trial] * max(self.group, 2), progress)  # some compare responses with each other
+            say(f"{function.label} gives a trial response {scores[0]}")
+        if not self.names:
+            say(f"The run would be refused without a reward: {NO_REWARD}")
+
     def load(self, policy: Network, watching: Watching) -> None:
         self.watching = watching
-        if source := self.model:
-            adapters, weight = source.load(policy.device, reward_notes(source.adapter).get("quantize", "none"))
-            names = ("reward",) if source.adapter else ()
-            if source.adapter:
-                adapters.load("reward", source.adapter, train=False)
-            adapters.use(names)
-            if weight is None:
-                self.scorers["model"] = functools.partial(padded_scores, adapters.model, self.label)
-            else:
-                network = Network(adapters, source.options, probe_tokens(self.inputs["model"].chat.tokenizer))
-                role = Role(network, names, make_head(network, weight[self.label, None], source.name, train=False))
-                self.scorers["model"] = functools.partial(last_token_scores, role)
+        if self.model:
+            self.load_model(self.model, policy.device)
         if self.adapters:
             role = Role(policy, ("reward",), make_head(policy, self.head, "--reward-adapter", train=False))
             self.scorers["adapter"] = functools.partial(last_token_scores, role)
+
+    def load_model(self, source: Classifier, device: torch.device) -> None:
+        adapters, weight = source.load(device, reward_notes(source.adapter).get("quantize", "none"))
+        names: tuple[str, ...] = ()
+        if source.adapter:
+            names = ("reward",)
+            adapters.load("reward", source.adapter, train=False)
+        adapters.use(names)
+        if weight is None:
+            self.scorers["model"] = functools.partial(padded_scores, adapters.model, self.label)
+            return
+        network = Network(adapters, source.options, probe_tokens(self.inputs["model"].chat.tokenizer))
+        role = Role(network, names, make_head(network, weight[self.label, None], source.name, train=False))
+        self.scorers["model"] = functools.partial(last_token_scores, role)
 
     def fingerprint(self) -> str:
         return hash_arrays(np.frombuffer(function.source(), np.uint8) for function in self.functions)
@@ -148,7 +178,9 @@ class Rewards:
                     raise UserError(f"--reward-{name} may need a wider --dtype: the reward is {score} for {sample}")
         return columns
 
-    def score(self, samples: Sequence[Sample], memory: MemoryPlan, progress: Any) -> tuple[np.ndarray, np.ndarray]:
+    def score(
+        self, samples: Sequence[Sample], memory: MemoryPlan, progress: types.SimpleNamespace
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Each reward, [samples, rewards], and their weighted sum, which is NaN where none applies."""
         if not samples:
             return np.zeros((0, len(self.names))), np.zeros(0)
@@ -157,4 +189,6 @@ class Rewards:
             with self.watching(function.label):
                 columns.append(function(samples, progress))
         each = np.array(columns + self.model_scores(samples, memory), float).T
-        return each, np.where(np.isnan(each).all(1), np.nan, np.nansum(each * self.weights, 1))
+        totals = np.nansum(each * self.weights, 1)
+        totals[np.isnan(each).all(1)] = np.nan
+        return each, totals

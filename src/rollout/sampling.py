@@ -109,7 +109,15 @@ def decode(decoder: Decoder, draws: list[Tensor], stop_ids: Collection[int]) -> 
     return responses
 
 
+def probe_episodes(network: Network) -> tuple[list[Tokens], list[Tensor]]:
+    """Prompts and draws for a check at the start."""
+    prompts = [prompt for prompt, answers in network.probe for _ in answers]
+    return prompts, list(torch.rand(len(prompts), CHECKED_TOKENS, generator=torch.Generator().manual_seed(0)))
+
+
 class Sampler:
+    is_the_policy = True
+
     def __init__(self, policy: Role, memory: MemoryPlan, options: SamplingOptions, stop_ids: Collection[int]) -> None:
         self.memory = memory
         self.options = options
@@ -135,13 +143,15 @@ class Sampler:
 
     def check(self, policy: Role) -> None:
         network, temperature = policy.network, self.options.temperature
-        prompts = [prompt for prompt, answers in network.probe for _ in answers]
-        draws = torch.rand(len(prompts), CHECKED_TOKENS, generator=torch.Generator().manual_seed(0))
-        responses = self.sample(policy, prompts, list(draws))
+        prompts, draws = probe_episodes(network)
+        responses = self.sample(policy, prompts, draws)
         examples = [Example(prompt, (response.ids,)) for prompt, response in zip(prompts, responses, strict=True)]
         expected = network.score_sampled(examples, temperature).log_probs.cpu()
         gap = mean_gap(torch.cat([response.log_probs for response in responses]), expected)
         network.yardstick.check_gap(gap * min(temperature, 1))
+
+    def start_early(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> None:
+        """It shares its device with the training pass, so nothing would be gained."""
 
     def sync(self, policy: Role) -> None:
         """It samples from the policy's own weights, so there is nothing to copy."""

@@ -162,13 +162,18 @@ class StripReader:
         rows, group = query.shape[:2]
         if flash:
             segments = self.segments(spec.window, group, query.device)
-            flat = (part.flatten(0, 1) for part in (query, keys, values))
-            output, log_sum = flash_attention(*flat, segments, spec.scale, causal=False)
+            query, keys, values = (part.flatten(0, 1) for part in (query, keys, values))
+            output, log_sum = flash_attention(query, keys, values, segments, spec.scale, causal=False)
             return PartialAttention(output.unflatten(0, (rows, group)), log_sum.T.unflatten(0, (rows, group)))
 
         seated = query[self.readers.seating.to(query.device)].flatten(1, 2)  # [strips, seats x group, key heads, size]
-        heads_first = (part.transpose(1, 2) for part in (seated, keys[:, : self.span], values[:, : self.span]))
-        results = attention_with_log_sum(*heads_first, self.mask(spec.window, group, query.dtype, query.device), spec)
+        results = attention_with_log_sum(
+            seated.transpose(1, 2),
+            keys[:, : self.span].transpose(1, 2),
+            values[:, : self.span].transpose(1, 2),
+            self.mask(spec.window, group, query.dtype, query.device),
+            spec,
+        )
         seat = self.readers.seat.to(query.device)
         output, log_sum = (part.transpose(1, 2).unflatten(1, (-1, group)).flatten(0, 1)[seat] for part in results)
         return PartialAttention(output, log_sum)

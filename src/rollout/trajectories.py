@@ -69,9 +69,13 @@ class Engine(Protocol):
     """Token ids in, token ids and their log-probabilities out."""
 
     stop_ids: set[int]
+    is_the_policy: bool  # whether its log-probabilities and values are those of the role itself, but for rounding
 
     def sample(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
         """A response ends at a stop token, at the context's end, or with its `draws`: one uniform number a token."""
+
+    def start_early(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> None:
+        """It may begin now, with today's weights, on what `sample` will later be asked for."""
 
     def sync(self, policy: Role) -> None:
         """Sample from these weights from now on."""

@@ -18,12 +18,17 @@ from src.sequences import chunked
 from src.training.evaluation import Evaluation, Gain, Weights
 from src.training.step_size import Probe, StepSize, Trial, nats_between
 
+FIRST_LOSS_SCALE = 2.0**10  # in fp16
+MOST_COPIED_WEIGHTS = 2**28
+BUCKET_TENSORS = 64  # whose gradients are summed over the processes together
+FIRST_WARMUP_STEP = 0.5  # what step 0 counts as
+
 
 def rate_factor(step: int, steps: int, options: TrainingOptions) -> float:
     """The schedule, for a step that counts from 0. It is never 0, so that every step trains."""
     warmup = min(math.ceil(options.warmup * steps), steps - 1)
     if step < warmup:
-        return max(step, 0.5) / warmup
+        return max(step, FIRST_WARMUP_STEP) / warmup
     done = (step - warmup) / (steps - warmup)
     return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[options.lr_schedule]
 
@@ -44,7 +49,9 @@ class Tally:
 
     def scores(self, count: int) -> list[float]:
         """Each of the batch's `count` examples' part in the loss, negated and scaled so that they average to it."""
-        own = [entry for examples, terms in self.terms for entry in zip(examples, terms.tolist(), strict=False)]
+        own: list[tuple[int, float]] = []
+        for examples, terms in self.terms:
+            own += zip(examples, terms.tolist(), strict=False)
         scores = [0.0] * count
         for example, term in gather(own):
             scores[example] -= count * term
@@ -60,7 +67,9 @@ class Tally:
     def add(self, name: str, values: Tensor, weights: Tensor | float) -> Tensor:
         """Returns this part of the sum, with its gradient."""
         part = (values * weights).sum()
-        entries = {name: part} | ({f"{name} squared": (values * values * weights).sum()} if self.errors else {})
+        entries = {name: part}
+        if self.errors:
+            entries[f"{name} squared"] = (values * values * weights).sum()
         for key, entry in entries.items():
             # From a zero, so that the first micro-batch has the graph of the others on a device that compiles.
             before = self.sums[key] if key in self.sums else torch.zeros(()).to(entry.device, non_blocking=True)
@@ -76,7 +85,9 @@ class Tally:
         for name in [name for name in totals if f"{name} squared" in totals]:
             variance = max(totals.pop(f"{name} squared") - totals[name] ** 2, 0)
             totals[f"{name}_error"] = math.sqrt(variance / max(count - 1, 1))
-        return dict(totals) | ({"count": count} if count else {})
+        if count:
+            totals["count"] = count
+        return dict(totals)
 
 
 class Optimizer:
@@ -95,13 +106,12 @@ class Optimizer:
         step_size: StepSize,
     ) -> None:
         self.step_size = step_size
-        self.options, self.end_graph, self.memory = options, hardware.end_graph, memory
-        weights = {
-            f"{owner}.{name}": parameter
-            for owner, module in trained.items()
-            for name, parameter in module.named_parameters()
-            if parameter.requires_grad
-        }
+        self.options = options
+        self.end_graph = hardware.end_graph
+        self.memory = memory
+        weights: dict[str, Tensor] = {}
+        for owner, module in trained.items():
+            weights |= {f"{owner}.{name}": weight for name, weight in module.named_parameters() if weight.requires_grad}
         self.size = sum(weight.numel() for weight in weights.values())
         # The optimizer and the checkpoints see only this process's part of a sharded weight.
         self.parameters = {name: local_part(weight) for name, weight in weights.items()}
@@ -109,10 +119,9 @@ class Optimizer:
         fused = hardware.device.type in ("cpu", "cuda")
         self.adam = torch.optim.AdamW(self.parameters.values(), weight_decay=0.0, fused=fused)
         scaled = memory.first.dtype == torch.float16 and fused
-        self.scaler = torch.amp.GradScaler(hardware.device.type if scaled else "cpu", 2.0**10, enabled=scaled)
-        self.scaler.scale(
-            torch.zeros((), device=hardware.device if scaled else "cpu")
-        )  # it may get no loss to start on
+        scaler_device = hardware.device if scaled else torch.device("cpu")
+        self.scaler = torch.amp.GradScaler(scaler_device.type, FIRST_LOSS_SCALE, enabled=scaled)
+        self.scaler.scale(torch.zeros((), device=scaler_device))  # this process may get no loss to start it on
         self.rate_factor = 1.0  # of the step under way, from its schedule
         self.updates = 0  # in the step under way
         self.before: dict[str, Any] | None = None  # that step's first update
@@ -126,9 +135,15 @@ class Optimizer:
         self.updates = 0
         self.before = None
 
+    def end_step(self) -> None:
+        """Evaluations and sampling get the memory of the gradients."""
+        self.begin_step(self.rate_factor)
+        self.adam.zero_grad()
+
     def allow_rewind(self) -> None:
         """For a step of several updates. Only a LoRA is small enough to copy."""
-        self.before = copy.deepcopy(self.state()) if self.size < 2**28 and not self.sharded else None
+        if self.size < MOST_COPIED_WEIGHTS and not self.sharded:
+            self.before = copy.deepcopy(self.state())
 
     def rewind(self) -> bool:
         """Back to the start of the step under way. False where that is lost."""
@@ -151,23 +166,30 @@ class Optimizer:
             return passes()
 
         metrics = self.memory.retrying(attempt).totals()
-        for name, weight in self.sharded.items():  # FSDP has averaged these
-            self.parameters[name].grad, weight.grad = local_part(weight.grad) * process_count(), None
         if process_count() > 1:
-            for bucket in chunked((p for name, p in self.parameters.items() if name not in self.sharded), 64):
-                parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in bucket]
-                flat = torch.cat([part.flatten() for part in parts])
-                dist.all_reduce(flat)
-                for parameter, part in zip(bucket, flat.split([p.numel() for p in bucket]), strict=True):
-                    parameter.grad = part.view_as(parameter)
+            self.sum_gradients()
         return metrics
+
+    def sum_gradients(self) -> None:
+        for name, weight in self.sharded.items():  # FSDP has averaged these
+            self.parameters[name].grad = local_part(weight.grad) * process_count()
+            weight.grad = None
+        whole = [parameter for name, parameter in self.parameters.items() if name not in self.sharded]
+        for bucket in chunked(whole, BUCKET_TENSORS):
+            parts = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in bucket]
+            flat = torch.cat([part.flatten() for part in parts])
+            dist.all_reduce(flat)
+            for weight, part in zip(bucket, flat.split([weight.numel() for weight in bucket]), strict=True):
+                weight.grad = part.view_as(weight)
 
     def gradient_norm(self) -> float:
         """Over all processes, without fp16's loss scale."""
-        gradients = {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
-        total = nn.utils.get_total_norm([gradient for name, gradient in gradients.items() if name not in self.sharded])
-        own = [nn.utils.get_total_norm([gradients[name] for name in self.sharded]).item()] if self.sharded else []
-        return math.hypot(total.item(), *(own and gather(own))) / self.scaler.get_scale()
+        gradients = {name: weight.grad for name, weight in self.parameters.items() if weight.grad is not None}
+        whole = [gradient for name, gradient in gradients.items() if name not in self.sharded]
+        norms = [nn.utils.get_total_norm(whole).item()]
+        if self.sharded:
+            norms += gather([nn.utils.get_total_norm([gradients[name] for name in self.sharded]).item()])
+        return math.hypot(*norms) / self.scaler.get_scale()
 
     def update(self, loss: float, probe: Probe, signal: float | None = None) -> dict[str, float]:
         """Clip and apply the gradients. Nothing that isn't finite reaches the weights.
@@ -252,16 +274,15 @@ class Optimizer:
     @torch.no_grad()
     def restore(self, state: dict[str, Any]) -> None:
         """By name, since a run may have begun on another class of the model, or with an idle LoRA on its towers."""
-        places = {
-            class_neutral(name): entry
-            for name, entry in zip(state["parameters"], enumerate(state["parameters"].values()), strict=True)
-        }
+        places = {class_neutral(name): place for place, name in enumerate(state["parameters"])}
+        weights = list(state["parameters"].values())
         saved = state["optimizer"]
-        moments: dict[int, Any] = {}
+        moments = {}
         for index, (name, parameter) in enumerate(self.parameters.items()):
-            place, weight = places[class_neutral(name)]
-            parameter.copy_(weight)
-            moments |= {index: saved["state"][place]} if place in saved["state"] else {}
+            place = places[class_neutral(name)]
+            parameter.copy_(weights[place])
+            if place in saved["state"]:
+                moments[index] = saved["state"][place]
         groups = [saved["param_groups"][0] | {"params": list(range(len(self.parameters)))}]
         self.adam.load_state_dict({"state": moments, "param_groups": groups})
         self.scaler.load_state_dict(state["scaler"])

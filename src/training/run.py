@@ -5,9 +5,9 @@ import dataclasses
 import itertools
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,9 @@ from torch import Tensor
 from src.devices import gather, leave_processes, on_main, process_rank
 from src.errors import Stopped, UserError, is_main_process, say
 from src.files import remove_whole, write_atomically, write_text
-from src.options import Options, TrainingOptions
-from src.sequences import T, chunked, shuffled_epochs
+from src.model.network import Role
+from src.options import Options
+from src.sequences import T
 from src.training.checkpoints import RunFolder, Settings, read_settings
 from src.training.evaluation import Candidates, Metrics, Watch
 from src.training.identity import DATA_INPUTS, differences
@@ -27,7 +28,15 @@ from src.training.stopping import StopRequests
 
 SAVE_SECONDS = 600
 ROLLOUT_LOG = "rollouts.jsonl"
-Export = Callable[[], Callable[[Path], None]]  # all processes gather the result, and one then writes it to a folder
+JsonFiles = Mapping[str, object]
+Write = Callable[[Path], None]
+ExportResult = Callable[[Role, JsonFiles], Write]  # all processes gather the result, and one then writes it
+
+
+class Trainee(NamedTuple):
+    optimizer: Optimizer
+    role: Role
+    files: JsonFiles
 
 
 @dataclasses.dataclass
@@ -48,14 +57,6 @@ class RecipeState:
                 setattr(self, name, value)
 
 
-def plan_batches(items: Sequence[T], steps: int, options: TrainingOptions, *, full: bool = False) -> Iterator[list[T]]:
-    """In a new order every epoch. An epoch's last batch may be short, unless all must be `full`."""
-    epochs = shuffled_epochs(len(items), options.seed)
-    stretches = [itertools.chain.from_iterable(epochs)] if full else epochs
-    batches = itertools.chain.from_iterable(chunked(order, options.batch_size) for order in stretches)
-    return ([items[index] for index in batch] for batch in itertools.islice(batches, steps))
-
-
 class Run:
     """With --eval-only there is no folder, and the only step is an evaluation."""
 
@@ -67,11 +68,19 @@ class Run:
         steps: int,
         stack: contextlib.ExitStack,
         *,
+        export_result: ExportResult,
         has_held_out: bool,
     ) -> None:
         self.has_held_out = has_held_out
-        self.folder, self.settings, self.total_steps, self.stack = folder, settings, steps, stack
-        self.training, self.output = options.training, options.output
+        self.export_result = export_result
+        self.folder = folder
+        self.settings = settings
+        self.total_steps = steps
+        self.stack = stack
+        self.training = options.training
+        self.output = options.output
+        self.trainee: Trainee | None = None  # from `begin` on
+        self.shown: tuple[str, ...] = ()  # metrics, from `steps` on
         self.step = 0  # how many have finished
         self.history: list[Metrics] = []
         self.state = RecipeState()
@@ -81,12 +90,22 @@ class Run:
         self.candidates = Candidates({})
         self.distance = 0.0  # of the last step from the start, in nats
 
-    def begin(self, optimizer: Optimizer, export: Export, rewards: str = "") -> None:
+    @property
+    def optimizer(self) -> Optimizer:
+        assert self.trainee
+        return self.trainee.optimizer
+
+    def export(self) -> Write:
+        assert self.trainee
+        return self.export_result(self.trainee.role, self.trainee.files)
+
+    def begin(self, optimizer: Optimizer, role: Role, *, files: JsonFiles | None = None, rewards: str = "") -> None:
         """Resume, if there is a checkpoint. `state` must have its starting values by now.
 
-        `rewards` is a hash of the reward functions' code, which people mend on the way.
+        The result is the `role`, with further `files`. `rewards` is a hash of the reward functions' code, which people
+        mend on the way.
         """
-        self.optimizer, self.export = optimizer, export
+        self.trainee = Trainee(optimizer, role, files or {})
         if not self.folder:
             return
         if self.has_held_out:
@@ -102,7 +121,8 @@ class Run:
         state = upgraded_state(folder.load_state(checkpoint, process_rank() if self.optimizer.sharded else 0))
         self.optimizer.restore(state)
         self.optimizer.memory.restore(state["memory"])
-        self.step, self.history = state["step"], state["history"]
+        self.step = state["step"]
+        self.history = state["history"]
         self.total_steps = max(self.total_steps, self.step)
         say(f"resuming from {checkpoint}")
 
@@ -140,52 +160,63 @@ class Run:
 
         Afterwards the model has the weights of the result.
         """
-        self.watch = watch
+        self.shown = watch.shown
         if self.folder:
-            yield from self.train(self.folder, batches)
+            yield from self.train(self.folder, batches, watch)
         else:
             self.history.append({"step": 1})
             self.step = 1
-            self.evaluate()
+            self.evaluate(watch)
         self.distance = watch.distance()
         if self.folder and self.result_step < self.step:
             self.optimizer.set_weights(self.candidates.best_weights)
 
-    def train(self, folder: RunFolder, batches: Iterable[T]) -> Iterator[T]:
+    def train(self, folder: RunFolder, batches: Iterable[T], watch: Watch) -> Iterator[T]:
         self.stack.push(self.save_after_failure)
         with contextlib.ExitStack() as loop:
             self.stack.enter_context(loop)  # a failing step leaves this generator suspended
             loop.enter_context(self.stops.listening())
-            if self.history and not self.candidates.scores:
-                on_main(lambda: folder.set_best_aside(self.step))
-            if self.history and self.evaluation_is_due() and self.step not in self.candidates.scores:
-                self.evaluate()  # it failed before
-            elif self.history:
-                self.keep_best()  # a finished run's result is about to be replaced
-            lines = "".join(json.dumps(line) + "\n" for line in self.history)
-            on_main(lambda: write_text(folder.path / "metrics.jsonl", lines))
-            on_main(lambda: folder.cut_log(ROLLOUT_LOG, self.step))
+            self.tidy_folder(folder, watch)
             progress = Progress(self.history, self.total_steps, self.output, folder.path, self.settings, loop)
             saved_at = time.monotonic()
             for batch in itertools.islice(batches, self.step, None):
+                started = time.monotonic()
                 self.optimizer.begin_step(rate_factor(self.step, self.total_steps, self.training))
-                self.metrics, started = {}, time.monotonic()
+                self.metrics = {}
                 yield batch
-                self.step += 1
-                self.history.append(
-                    {"step": self.step, "seconds": progress.seconds(), **self.metrics, "lr": self.optimizer.rate}
-                )
-                self.optimizer.begin_step(self.optimizer.rate_factor)
+                self.end_step(progress.seconds())
                 if self.evaluation_is_due():
-                    self.evaluate()
+                    self.evaluate(watch)
                 if is_main_process():
                     folder.append("metrics.jsonl", self.history[-1:])
-                    progress.show(self.history[-1], self.watch.shown)
-                is_late = 2 * time.monotonic() - started - saved_at > SAVE_SECONDS  # by the next step's end
-                if self.step % self.output.save_steps == 0 or self.step == self.total_steps or any(gather([is_late])):
+                    progress.show(self.history[-1], self.shown)
+
+                next_step_ends = time.monotonic() + (time.monotonic() - started)
+                if self.checkpoint_is_due(is_late=next_step_ends - saved_at > SAVE_SECONDS):
                     self.save_checkpoint()
                     saved_at = time.monotonic()
                 self.stop_if_asked()
+
+    def tidy_folder(self, folder: RunFolder, watch: Watch) -> None:
+        """Make it what it was right after the step that the run starts from."""
+        if self.history:
+            if not self.candidates.scores:
+                on_main(lambda: folder.set_best_aside(self.step))
+            if self.evaluation_is_due() and self.step not in self.candidates.scores:
+                self.evaluate(watch)  # it failed before
+            else:
+                self.keep_best()  # a finished run's result is about to be replaced
+        lines = "".join(json.dumps(line) + "\n" for line in self.history)
+        on_main(lambda: write_text(folder.path / "metrics.jsonl", lines))
+        on_main(lambda: folder.cut_log(ROLLOUT_LOG, self.step))
+
+    def end_step(self, seconds: float) -> None:
+        self.step += 1
+        self.history.append({"step": self.step, "seconds": seconds, **self.metrics, "lr": self.optimizer.rate})
+        self.optimizer.end_step()
+
+    def checkpoint_is_due(self, *, is_late: bool) -> bool:
+        return self.step % self.output.save_steps == 0 or self.step == self.total_steps or any(gather([is_late]))
 
     def evaluation_is_due(self) -> bool:
         return self.step == self.total_steps or self.step % (self.training.eval_steps or self.total_steps) == 0
@@ -197,24 +228,26 @@ class Run:
     def until_result(self) -> list[Metrics]:
         return self.history[: self.result_step]
 
-    def evaluate(self) -> None:
-        if not self.watch.evaluate:
+    def evaluate(self, watch: Watch) -> None:
+        if not watch.evaluate:
             return
         with torch.no_grad():
-            evaluation = self.watch.evaluate()
+            evaluation = watch.evaluate()
         self.history[-1] |= {f"eval_{name}": value for name, value in evaluation.metrics.items()}
         self.candidates.add(self.step, evaluation, self.optimizer.copy_weights if self.folder else dict)
         self.keep_best()
 
     def keep_best(self) -> None:
-        if (folder := self.folder) and self.candidates.best == self.step:
-            if self.step == self.total_steps:  # the result itself is the best
-                on_main(lambda: remove_whole(folder.path / "best"))
-            else:
-                write = self.export()
-                on_main(lambda: write_atomically(folder.path / "best", write))
+        if not self.folder or self.candidates.best != self.step:
+            return
+        best = self.folder.path / "best"
+        if self.step == self.total_steps:  # the result itself is the best
+            on_main(lambda: remove_whole(best))
+        else:
+            write = self.export()
+            on_main(lambda: write_atomically(best, write))
 
-    def checkpoint(self) -> tuple[dict[str, Any], Settings, Callable[[Path], None] | None]:
+    def checkpoint(self) -> tuple[dict[str, Any], Settings, Write | None]:
         """A LoRA is also there as PEFT loads it. A whole model would double the checkpoint."""
         state = {"step": self.step, "history": self.history, "recipe": vars(self.state), **self.optimizer.state()}
         write = None if self.settings["--full-finetune"] else self.export()
@@ -253,7 +286,8 @@ class Run:
 
     def stop_if_asked(self) -> None:
         """All processes call this at the same points, where the state is that of a finished step."""
-        if number := max(gather([self.stops.number])):
+        number = max(gather([self.stops.number]))
+        if number:
             if not all(gather([self.is_saved()])):
                 self.save_checkpoint()
             say(f"Stopped after step {self.step} and saved. The same command resumes.")

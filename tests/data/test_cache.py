@@ -22,7 +22,6 @@ def large(monkeypatch):
 
 
 def job_of(script, **options):
-    common.read_data.cache_clear()
     return script.prepare(script.RECIPE.parse(tiny.flags(**options)))
 
 

@@ -187,19 +187,32 @@ def spy_on_gradients(monkeypatch):
 
 
 def scene(script, *, trained=True, **options):
-    """The variables of a script's `train`: when its run ends, or just before its first step."""
-    seen, steps = {}, common.Run.steps
+    """The parts that a script makes: when its run ends, or just before its first step."""
+    seen = types.SimpleNamespace()
 
-    def watching(run, *inputs):
-        seen.update(sys._getframe(1).f_locals)
+    def watch(owner, name, note):
+        function = getattr(owner, name)
+
+        def watched(*inputs, **named):
+            result = function(*inputs, **named)
+            vars(seen).update(note(inputs[0], result))
+            return result
+
+        patch.setattr(owner, name, watched)
+
+    def before_the_steps(run, _):
+        vars(seen).update(run=run, optimizer=run.optimizer, policy=run.trainee.role)
         if not trained:
             raise common.NothingToTrain
-        return steps(run, *inputs)
+        return {}
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(common.Run, "steps", watching)
+        watch(common, "announce", lambda job, _: {"job": job})
+        watch(common.RoleFiles, "load", lambda _, roles: {"roles": roles})
+        watch(common.Rollouts, "__init__", lambda rollouts, _: {"rollouts": rollouts, "rewards": rollouts.rewards})
+        watch(common.Run, "steps", before_the_steps)
         script.main(flags(**options))
-    return types.SimpleNamespace(**seen)
+    return seen
 
 
 def episode(log_probs, reward, ended=True):
@@ -227,7 +240,7 @@ def during_step(monkeypatch, number, action):
 def interrupted(script, after, **options):
     """A run that SIGTERM stops after some steps."""
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        during_step(patch, after + hasattr(script, "roll_out"), lambda _: signal.raise_signal(signal.SIGTERM))
+        during_step(patch, after + hasattr(script, "RolloutLoop"), lambda _: signal.raise_signal(signal.SIGTERM))
         script.main(flags(**options))
 
 

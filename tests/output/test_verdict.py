@@ -142,9 +142,10 @@ def test_a_reward_that_is_mended_in_another_file_never_makes_an_old_step_the_res
 
 
 def test_sampled_answers_that_loop_never_end_or_are_all_one():
-    def findings(trained, taught=()):
+    def findings(trained, taught=(), later=None):
         reference = common.Answers([np.array([10 + n, 2]) for n in range(8)], [2], [])
-        return [finding.text for finding in common.sample_damage(reference, common.Answers(trained, [2], []), taught)]
+        damage = common.sample_damage(reference, common.Answers(trained, [2], []), taught, lambda: later or trained)
+        return [finding.text for finding in damage]
 
     varied, short = [np.arange(3 + n, 51 + n) for n in range(8)], [np.array([20 + n, 2]) for n in range(8)]
     looping = np.tile(np.arange(3, 12), 5)
@@ -154,6 +155,7 @@ def test_sampled_answers_that_loop_never_end_or_are_all_one():
     assert findings(short[:1] * 8, short[:1] * 8) == []
     assert findings(varied, short) == ["its answers no longer end: 0 of 8 do, against 8 before"]
     assert findings(varied, varied) == []
+    assert findings(varied, short, later=[np.append(answer, 2) for answer in varied]) == []
     assert findings(short[:4] + varied[4:], short) == []
 
 

@@ -65,14 +65,14 @@ def test_ppo_holds_the_base_as_the_reward_was_trained_and_checks_it_on_pairs(ppo
     train(base=ppo["base"], data=ppo["data"], quantize=quantize, epochs=8, eval_fraction=0, output="reward")
     script = train_ppo if quantize == "nf4" else train_ppo_multiadapter  # whose own default is the other
     scene = tiny.scene(script, trained=False, reward_adapter="reward", quantize=None, **ppo)
-    assert scene.options.model.quantize == quantize
+    assert scene.job.options.model.quantize == quantize
     assert "prefers the chosen answer in 22 of 22 pairs" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("kind", families.MULTIMODAL)
 def test_the_printed_code_scores_as_training_did_on_a_multimodal_base(pairs, kind, capsys):
     options = {"base": families.save("base", kind), "data": pairs, "max_steps": 2, "lr": 1e-2, "eval_fraction": 0}
-    scorer = tiny.scene(train_reward, show_samples=None, **options).scorer
+    scorer = tiny.scene(train_reward, show_samples=None, **options).policy
     ids = tiny.run_loading_code(capsys)["inputs"]["input_ids"][0].cpu().numpy()
     expected = scorer.last_numbers([common.Example(ids[:-1], (ids[-1:],))]).item()
     assert abs(expected) > 0.01

@@ -28,7 +28,7 @@ def witness(*inputs):
     torch.save({"weights": weights, "kinds": sorted(kinds), "local": local}, f"rank-{common.process_rank()}.pt")
     deliver(*inputs)
 common.deliver = witness
-common.Run.begin = lambda run, optimizer, *rest: (seen.append(optimizer), begin(run, optimizer, *rest))
+common.Run.begin = lambda *inputs, **named: (seen.append(inputs[1]), begin(*inputs, **named))
 importlib.import_module(sys.argv[1]).main(sys.argv[2:])
 assert not torch.distributed.is_initialized()
 """

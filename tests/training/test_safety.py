@@ -73,7 +73,7 @@ def test_a_run_killed_at_any_moment_ends_in_the_same_weights(dpo, ppo, sft, scri
         assert not Path(output, "README.md").exists()
         tiny.train(module, output=output, **options)
         tiny.assert_same_run(output, "expected")
-        if hasattr(module, "roll_out"):
+        if hasattr(module, "RolloutLoop"):
             assert Path(output, "rollouts.jsonl").read_text() == Path("expected/rollouts.jsonl").read_text()
 
 

@@ -1,0 +1,76 @@
+"""The reward on held-out prompts, always with the same random numbers, so that a difference is the policy's."""
+
+from collections.abc import Sequence
+
+from src.data.items import Item
+from src.devices import gather, gather_shards, own_shard
+from src.errors import say
+from src.model.network import Role
+from src.rollout.episodes import Episode, Rollouts
+from src.sequences import chunked, mean_of_known
+from src.training.evaluation import Evaluation, Gain
+from src.training.run import RecipeState
+
+HELD_OUT_STREAM = 0  # of random numbers. Each step has the stream of its own number
+
+
+class HeldOutRewards:
+    """With a `reference`, the KL from it is measured too."""
+
+    def __init__(
+        self, rollouts: Rollouts, items: Sequence[Item], policy: Role, reference: Role | None, state: RecipeState
+    ) -> None:
+        self.rollouts = rollouts
+        self.items = own_shard(items)
+        self.policy = policy
+        self.reference = reference
+        self.state = state
+
+    def sample(self, role: Role) -> list[Episode]:
+        return self.rollouts.collect(role, self.items, HELD_OUT_STREAM, show=True)
+
+    def scores(self, episodes: Sequence[Episode]) -> list[float]:
+        return gather_shards(self.rollouts.by_prompt(episode.reward for episode in episodes))
+
+    def measure_start(self, start: Role) -> list[float]:
+        """Once a run. On a resume, functions score those responses again, since people mend them on the way."""
+        state, rollouts = self.state, self.rollouts
+        if rollouts.rewards.functions and state.start_responses is not None:
+            rollouts.seeded(HELD_OUT_STREAM)
+            state.start_scores = gather_shards(rollouts.rescore(self.items, own_shard(state.start_responses)))
+        elif rollouts.rewards.functions or state.start_scores is None:
+            episodes = self.sample(start)
+            responses = (episode.response.ids.tolist() for episode in episodes)
+            state.start_scores = self.scores(episodes)
+            state.start_responses = gather_shards(list(chunked(responses, rollouts.rewards.group)))
+        return state.start_scores
+
+    def summarize(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        if not self.reference:
+            return self.rollouts.summarize(episodes, None)
+        policy_log_probs = self.rollouts.log_probs(self.policy, episodes)
+        reference_log_probs = self.rollouts.log_probs(self.reference, episodes)
+        kl, gaps = [], []
+        for episode, own, theirs in zip(episodes, policy_log_probs, reference_log_probs, strict=True):
+            kl.append(own - theirs)
+            gaps.append(float((own - episode.response.log_probs).abs().sum()))
+        metrics = self.rollouts.summarize(episodes, kl)
+        return metrics | {"sampler_gap": mean_of_known(gather(gaps)) / metrics["response_length"]}
+
+    def evaluate(self) -> Evaluation:
+        episodes = self.sample(self.policy)
+        scores = self.scores(episodes)
+        start_scores = self.state.start_scores or []
+        gain = Gain.between(start_scores, scores)
+        metrics = self.summarize(episodes) | {
+            "reward_start": mean_of_known(start_scores),
+            "reward_gain": gain.mean,
+            "reward_gain_error": gain.error,
+            "count": len(scores),
+        }
+        kl = f"KL {metrics['kl']:.2f}, " if self.reference else ""
+        say(
+            f"held out: reward {metrics['reward_start']:.3f} -> {metrics['reward']:.3f} (paired standard error "
+            f"{gain.error:.3f}), {kl}{metrics['cut_off']:.0%} cut off, of {len(scores)} prompts"
+        )
+        return Evaluation(metrics, scores, start_scores)

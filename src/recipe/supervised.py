@@ -1,0 +1,75 @@
+"""What the recipes that learn from fixed data share around their loops."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from src.data.cutting import with_lengths
+from src.data.items import Item
+from src.data.layouts import DataKind
+from src.devices import Hardware, for_all_processes, own_shard, pick_hardware
+from src.errors import say
+from src.model.memory import MemoryPlan
+from src.model.policy import Start
+from src.model.sources import context_length
+from src.options import Options
+from src.recipe.job import Job, read_job
+from src.sequences import Example
+from src.training.evaluation import Evaluation
+from src.training.optimizer import Tally
+
+HELD_OUT_FIGURES = {  # those that a recipe measures are shown, with so many digits
+    "loss": ("{}", 4),
+    "margin": ("margin {}", 3),
+    "accuracy": ("accuracy {} (chance is 0.5)", 3),
+    "drift": ("drift of the chosen answers {} nats", 1),
+}
+
+
+class Lengths(NamedTuple):
+    """A recipe's default limits."""
+
+    tokens: int  # of a prompt and one answer
+    prompt_share: float
+
+
+def read_supervised_job(
+    options: Options, data_kind: DataKind, lengths: Lengths, batch_size: int, hardware: Hardware | None = None
+) -> Job:
+    """The default `batch_size` grows to give every process an example."""
+    start = Start.read(options.model)
+    hardware = hardware or pick_hardware()
+    options = with_lengths(options, context_length(start.base.config), *lengths)
+    return read_job(options.fill(batch_size=for_all_processes(batch_size)), start, data_kind, hardware)
+
+
+class ItemBatch(NamedTuple):
+    """A micro-batch."""
+
+    places: list[int]  # in the whole batch
+    items: list[Item]
+
+    @property
+    def examples(self) -> list[Example]:
+        return [item.example for item in self.items]
+
+
+def own_micro_batches(
+    batch: Sequence[Item], group: Callable[[list[Example]], Iterable[list[int]]]
+) -> Iterator[ItemBatch]:
+    """This process's part of a batch, as `group` cuts it."""
+    places = own_shard(range(len(batch)))
+    items = [batch[place] for place in places]
+    for indices in group([item.example for item in items]):
+        yield ItemBatch([places[index] for index in indices], [items[index] for index in indices])
+
+
+def evaluate_loss(memory: MemoryPlan, measure: Callable[[], Tally], start_scores: list[float]) -> Evaluation:
+    """`measure` goes over the held-out items, whose losses at the start are `start_scores`, negated."""
+    evaluation = memory.retrying(measure).evaluation(start_scores)
+    metrics = evaluation.metrics
+    figures = []
+    for name, (form, digits) in HELD_OUT_FIGURES.items():
+        if name in metrics:
+            figures.append(form.format(f"{metrics[name]:.{digits}f} ± {metrics[f'{name}_error']:.{digits}f}"))
+    say(f"held out: loss {metrics['loss_start']:.4f} -> {', '.join(figures)}, of {len(start_scores)} examples")
+    return evaluation

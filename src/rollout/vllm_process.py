@@ -1,0 +1,138 @@
+"""A vLLM server that this run starts, and that never outlives it."""
+
+import contextlib
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from src.devices import is_gpu
+from src.model.loading import devices_of, model_class
+from src.model.network import Network
+from src.model.sources import Source
+
+LOOPBACK = "127.0.0.1"
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM takes as its limit
+LORAS_AT_ONCE = 2  # with --overlap, an evaluation meets the next step's samples
+OWN_GPU_SHARE = 0.9  # of a GPU that no trainer uses
+SHARED_GPU_SHARE = 0.6  # of what our weights have left free
+SHOWN_LOG_LINES = 5
+# With these, vLLM would join our processes, or take our allocator's settings.
+TRAINER_VARIABLES = (
+    "RANK",
+    "LOCAL_",
+    "GROUP_",
+    "ROLE_",
+    "WORLD_SIZE",
+    "MASTER_",
+    "TORCHELASTIC_",
+    "PYTORCH_CUDA_ALLOC",
+)
+# Not even SIGKILL of the run leaves the server behind: this process then has another parent, and ends its whole group.
+SUPERVISOR = """
+import os, signal, subprocess, sys, time
+try:
+    server = subprocess.Popen(sys.argv[2:])
+    while server.poll() is None and os.getppid() == int(sys.argv[1]):
+        time.sleep(0.2)
+except OSError as error:
+    print(error, flush=True)
+os.killpg(0, signal.SIGKILL)
+"""
+
+
+class Placement(NamedTuple):
+    flags: list[str]
+    variables: dict[str, str]
+
+
+def server_placement(network: Network) -> Placement:
+    """On the GPUs that no trainer uses, or else beside this process."""
+    if not is_gpu(network.device):
+        return Placement([], {})
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    names = visible if any(visible) else [str(index) for index in range(torch.cuda.device_count())]
+    trainers = max(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), len(devices_of(network.model)))
+    spare = names[trainers:]
+    if spare:
+        count = 2 ** (len(spare).bit_length() - 1)
+        while network.config.num_attention_heads % count:
+            count //= 2
+        share, chosen = OWN_GPU_SHARE, spare[:count]
+    else:
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(network.device)
+        share, chosen = SHARED_GPU_SHARE * free / total, [names[network.device.index or 0]]
+    flags = ["--tensor-parallel-size", str(len(chosen)), "--gpu-memory-utilization", f"{share:.2f}"]
+    return Placement(flags, {"CUDA_VISIBLE_DEVICES": ",".join(chosen)})
+
+
+def model_flags(base: Source, dtype: str, longest: int, rank: int) -> list[str]:
+    lora_limit = next((limit for limit in LORA_RANKS if limit >= rank), rank)
+    flags = ["--dtype", dtype, "--max-model-len", str(longest)]
+    flags += ["--enable-lora", "--max-lora-rank", str(lora_limit), "--max-loras", str(LORAS_AT_ONCE)]
+    # Otherwise it samples with the checkpoint's settings, and gives log-probabilities without the temperature.
+    flags += ["--generation-config", "vllm", "--logprobs-mode", "processed_logprobs"]
+    if base.commit:
+        flags += ["--revision", base.commit, "--tokenizer-revision", base.commit]
+    if base.trust_remote_code:
+        flags.append("--trust-remote-code")
+    if "ImageText" in model_class(base.whole_config).__name__:
+        flags.append("--language-model-only")
+    return flags
+
+
+class ServerProcess:
+    def __init__(self, program: str, model: str, flags: list[str], variables: dict[str, str], log: Path) -> None:
+        with socket.create_server((LOOPBACK, 0)) as free:
+            port = free.getsockname()[1]
+        self.url = f"http://{LOOPBACK}:{port}"
+        self.key = secrets.token_urlsafe()
+        self.log = log
+        self.command = [program, "serve", model, *flags, "--host", LOOPBACK, "--port", str(port)]
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(TRAINER_VARIABLES)}
+        self.environment = inherited | variables
+        self.environment |= {
+            "VLLM_API_KEY": self.key,  # on the command line, every user of the machine could read it
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HOST_IP": LOOPBACK,
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
+        self.directory = Path.cwd()  # a reward may be in another at a restart
+        self.supervisor: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> None:
+        """In a session of its own, so that Ctrl-C leaves it running until the run has saved."""
+        with self.log.open("ab") as log:
+            self.supervisor = subprocess.Popen(
+                [sys.executable, "-I", "-c", SUPERVISOR, str(os.getpid()), *self.command],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                cwd=self.directory,
+                env=self.environment,
+                start_new_session=True,
+            )
+
+    @property
+    def is_running(self) -> bool:
+        return self.supervisor is not None and self.supervisor.poll() is None
+
+    def stop(self) -> None:
+        if self.supervisor:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.supervisor.pid, signal.SIGKILL)
+            self.supervisor.wait()
+            self.supervisor = None
+
+    def last_errors(self) -> str:
+        lines = self.log.read_text(encoding="utf-8", errors="replace").splitlines()
+        errors = [line for line in lines if "Error" in line] or lines
+        return "\n".join(errors[-SHOWN_LOG_LINES:])

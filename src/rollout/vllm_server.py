@@ -1,0 +1,102 @@
+"""A vLLM server with some of our adapters on it, from the one process that speaks to it."""
+
+import contextlib
+import secrets
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from src.errors import UserError, say
+from src.files import discard, writing
+from src.model.adapter_files import Adapter
+from src.rollout.vllm_client import ServerFailure, VllmClient
+from src.rollout.vllm_process import ServerProcess
+from src.sequences import T
+
+START_SECONDS = 1800  # a large model's weights and kernels take minutes
+START_POLL_SECONDS = 0.2
+
+
+class VllmServer:
+    """`process` is None for one that somebody else has started."""
+
+    def __init__(self, client: VllmClient, process: ServerProcess | None, adapters_folder: Path) -> None:
+        self.client = client
+        self.process = process
+        self.adapters_folder = adapters_folder
+        self.loaded: list[Path] = []
+        self.base_name = ""
+        self.starts = 0
+
+    def connect(self, longest: int) -> None:
+        try:
+            self.start()
+            model = self.client.base_model()
+        except ServerFailure as error:
+            advice = "" if self.process else " Check the URL, and VLLM_API_KEY if the server has a key."
+            raise UserError(f"--vllm: {self.described(error)}{advice}") from error
+        self.base_name = model["id"]
+        if model["max_model_len"] < longest:
+            raise UserError(
+                f"--vllm: the server takes {model['max_model_len']} tokens, and an episode may have {longest}. "
+                "Raise its --max-model-len, or lower --max-new-tokens."
+            )
+
+    def start(self) -> None:
+        if not self.process:
+            return
+        self.process.stop()
+        self.process.start()
+        self.starts += 1
+        deadline = time.monotonic() + START_SECONDS
+        while self.process.is_running and time.monotonic() < deadline:
+            with contextlib.suppress(ServerFailure):
+                self.client.base_model()
+                break
+            time.sleep(START_POLL_SECONDS)
+        else:
+            raise ServerFailure("the server did not start")
+        for folder in self.loaded:
+            self.client.load_adapter(folder)
+
+    def described(self, error: ServerFailure) -> str:
+        if not self.process:
+            return f"{error}."
+        return f"{error}. From {self.process.log}:\n{self.process.last_errors()}\n"
+
+    def surviving(self, work: Callable[[], T], is_stopping: Callable[[], bool]) -> T:
+        """Our own server gets one new start for each failure."""
+        try:
+            try:
+                return work()
+            except ServerFailure as error:
+                if not self.process or is_stopping():
+                    raise
+                say(f"vLLM has failed: {error}. Starting it again.")
+            self.start()
+            return work()
+        except ServerFailure as error:
+            raise SystemExit(f"error: vLLM has failed: {self.described(error)} The same command resumes.") from error
+
+    def load(self, adapter: Adapter) -> Path:
+        """Under a new name, since the server's caches would take a known one for the old weights."""
+        folder = self.adapters_folder / f"alignkit-{secrets.token_hex(8)}"
+        with writing(folder):
+            adapter.save(folder)
+        self.client.load_adapter(folder)
+        self.loaded.append(folder)
+        return folder
+
+    def unload(self, folder: Path) -> None:
+        self.loaded.remove(folder)
+        with contextlib.suppress(ServerFailure):  # the next request will find that out
+            self.client.unload_adapter(folder)
+        discard(folder)
+
+    def close(self) -> None:
+        if self.process:
+            self.process.stop()
+        else:
+            for folder in list(self.loaded):
+                self.unload(folder)
+        self.client.close()
