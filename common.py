@@ -5949,6 +5949,68 @@ def delta_rule_step(inputs: DeltaInputs, state: Tensor) -> Tensor:
         return (query @ state)[:, :, 0].to(inputs.value.dtype)
 
 
+# ---- src/model/fitting.py --------------------------------------------------------------------------------------------
+# Whether a model will fit the disk and the GPUs, found out before its weights download.
+
+GIGABYTE = 1e9
+FULL_FINETUNE_BYTES = 16  # a weight: itself, its gradient and Adam's two moments, in fp32
+WORKING_BYTES = 1.5e9  # for the shortest of passes
+
+
+def check_disk(source: Source) -> None:
+    """A checkpoint that is large enough to matter comes in shards, and its index has their size."""
+    index = source.file("model.safetensors.index.json") if source.commit else None
+    if not index:
+        return
+    listing = json.loads(index.read_text())
+    shards = (index.with_name(name) for name in set(listing["weight_map"].values()))
+    present = sum(shard.stat().st_size for shard in shards if shard.exists())
+    missing = listing.get("metadata", {}).get("total_size", 0) - present
+    cache = Path(huggingface_hub.constants.HF_HUB_CACHE)
+    free = shutil.disk_usage(cache).free
+    if missing > free:
+        raise UserError(
+            f"{source} has {missing / GIGABYTE:.0f} GB to download, and {cache} has {free / GIGABYTE:.0f} GB free. "
+            "Free space, or set HF_HOME to a folder on a larger disk."
+        )
+
+
+def training_bytes(source: Source, options: ModelOptions) -> float:
+    """Of the weights and what the optimizer keeps. A LoRA's part in that is small."""
+    weights = weight_bytes(source, options.dtype, options.quantize)
+    if not options.full_finetune:
+        return weights
+    return weights / getattr(torch, options.dtype).itemsize * FULL_FINETUNE_BYTES
+
+
+def check_gpus(source: Source, options: ModelOptions, device: torch.device) -> None:
+    if not is_gpu(device):
+        return
+    gpus = 1
+    if options.shard:
+        gpus = process_count()
+    elif process_count() == 1:  # it spreads a model over all that it sees
+        gpus = torch.cuda.device_count()
+    free = free_memory(device)
+    room = free - WORKING_BYTES
+    needed = training_bytes(source, options)
+    if needed <= gpus * room:
+        return
+
+    ways = [f"a GPU with {math.ceil((needed + WORKING_BYTES) / GIGABYTE)} GB"]
+    if room > 0:
+        how = "with --shard" if options.full_finetune else "in one process"
+        ways.append(f"{math.ceil(needed / room)} of these {how}")
+    if options.full_finetune:
+        ways.append("a LoRA")
+    elif weight_bytes(source, options.dtype, "nf4") <= gpus * room:
+        ways.append("--quantize nf4")
+    raise UserError(
+        f"{source} needs {needed / GIGABYTE:.1f} GB before any pass, and this run has "
+        f"{gpus} x {free / GIGABYTE:.1f} GB of GPU memory. It takes at least one of: {'; '.join(ways)}."
+    )
+
+
 # ---- src/model/head.py -----------------------------------------------------------------------------------------------
 # From hidden states to log-probabilities, without ever holding all tokens' logits.
 
@@ -6659,17 +6721,28 @@ def joint_rotation(layers: Sequence[nn.Module]) -> Iterator[None]:
 # A model split among the processes by FSDP2.
 
 
+def move_to(device: torch.device, weights: Iterable[Tensor]) -> None:
+    """Those that train become fp32 copies on the way."""
+    for weight in weights:
+        dtype = torch.float32 if weight.requires_grad else weight.dtype
+        weight.data = weight.data.to(device, dtype, copy=weight.requires_grad)
+
+
 def shard(model: Any, layers: Sequence[nn.Module], device: torch.device, dtype: torch.dtype) -> None:
-    """Move the model from the host to the processes' devices, a layer at a time."""
-    from torch.distributed.fsdp import fully_shard
+    """From the host to the processes' devices, a layer at a time. Layers are gathered in the compute type.
+
+    On the host the weights are still the checkpoint's files, mapped into memory once for all processes.
+    """
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
+    precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
     for layer in layers:
-        fully_shard(layer, mesh=mesh)
+        move_to(device, layer.parameters())
+        fully_shard(layer, mesh=mesh, mp_policy=precision)
     # The embeddings stay whole, since the head may share them and runs outside the model's forward.
     rest = {parameter for parameter in model.parameters() if not is_sharded(parameter)}
-    for tensor in (*rest, *model.buffers()):
-        tensor.data = tensor.data.to(device)
+    move_to(device, [*rest, *model.buffers()])
     fully_shard(text_body(model), mesh=mesh, ignored_params=rest)
 
 
@@ -6725,8 +6798,6 @@ class Network:
         self.own_attention: str = self.config._attn_implementation
         self.rope_switch = rope_switch_of(self.config)
         self.dtype: torch.dtype = getattr(torch, options.dtype)
-        # Only in a full fine-tune are weights wider than the compute type.
-        self.is_wide = next(self.model.get_input_embeddings().parameters()).dtype != self.dtype
         self.cuda_kernels = options.cuda_kernels and is_gpu(shard_to or self.device)
         self.sharded = shard_to is not None
         self.probe = probe_examples(text)
@@ -6742,6 +6813,8 @@ class Network:
         self.prepare_layers()
         if shard_to is not None:
             shard(self.model, self.layers, shard_to, self.dtype)
+        # Only in a full fine-tune are weights wider than the compute type.
+        self.is_wide = next(self.model.get_input_embeddings().parameters()).dtype != self.dtype
         with self.checking(), torch.no_grad():
             self.yardstick = Yardstick(self.own_results, self.model.get_input_embeddings(), self.dtype)
             self.choose_path()
@@ -7378,16 +7451,21 @@ def add_policy_adapters(adapters: Adapters, start: Start, options: Options) -> R
 def full_finetune_roles(
     model: Any, options: ModelOptions, text: Tokens, shard_to: torch.device | None
 ) -> tuple[Role, Role]:
-    # Only matrix products run in the compute type, so a copy that keeps their weights in it equals the policy.
-    twin = copy.deepcopy(model)
+    # The reference keeps the loaded weights, and the policy gets copies in fp32.
+    twin = copy.deepcopy(model, {id(weight): nn.Parameter(weight.data, False) for weight in model.parameters()})
+    # Only matrix products run in the compute type, so a model that keeps their weights in it equals the policy.
     for layer in twin.modules():
         if not isinstance(layer, nn.Linear):
             for weight in layer.parameters(recurse=False):
-                weight.data = weight.data.float()
+                if not shard_to or weight.ndim < 3:  # FSDP gathers stacks of experts in the compute type too
+                    weight.data = weight.data.float()
     reference = Network(Adapters(twin), options, text, shard_to)
-    for weight in text_weights(model).values():
-        weight.data = weight.data.float()
+
+    trained = set(text_weights(model).values())
+    for weight in trained:
         weight.requires_grad_(True)
+        if not shard_to:  # sharding widens them a layer at a time
+            move_to(weight.device, [weight])
     return Role(Network(Adapters(model), options, text, shard_to)), Role(reference)
 
 
@@ -9951,7 +10029,6 @@ class Run:
 
 COLLECTION_THRESHOLD = 20_000  # new objects
 MISTAKE_STATUS = 2
-FULL_FINETUNE_FACTOR = 9  # fp32 weights, their gradients, Adam's moments and the reference, against bf16 weights
 
 
 def execute(recipe: Recipe, argv: Sequence[str] | None, prepare: Prepare, train: Callable[[Job], None]) -> None:
@@ -10013,9 +10090,9 @@ def announce(job: Job) -> None:
         say(f"{job.steps} steps of {training.batch_size} at {rate} on {job.hardware.name}; {precision}")
     if job.options.data.dry_run:
         tokens = job.items.fact("prompt_tokens").sum() + job.items.fact("answer_tokens").sum()
-        size = weight_bytes(job.start.base, model.dtype, model.quantize) / 1e9
-        further = f"; training them all takes about {FULL_FINETUNE_FACTOR} times that" if model.full_finetune else ""
-        say(f"{tokens:,} tokens of data an epoch. The weights need {size:.2f} GB of memory{further}.")
+        size = training_bytes(job.start.base, model) / GIGABYTE
+        what = "The weights, their gradients and Adam's moments" if model.full_finetune else "The weights"
+        say(f"{tokens:,} tokens of data an epoch. {what} need {size:.2f} GB of memory.")
 
 
 @contextlib.contextmanager
@@ -10040,6 +10117,9 @@ def open_run(job: Job) -> Iterator[Run]:
             if is_done:
                 deliver(job, folder)
                 raise NothingToTrain
+        check_disk(job.start.base)
+        check_gpus(job.start.base, job.options.model, job.hardware.device)
+        if folder:
             on_main(functools.partial(folder.start, job.settings))
         with contextlib.ExitStack() as training:
             yield Run(
@@ -12591,6 +12671,7 @@ Json = dict[str, Any]
 
 OPEN_REQUESTS = 256
 ANSWER_SECONDS = 120  # for anything but a completion
+CLOSING_SECONDS = 5.0  # for unloading, which may come after the server has hung
 PROGRESS_POLL_SECONDS = 2.0
 STALL_SECONDS = 300.0  # without a new token, after which the server counts as hung
 STALL_SECONDS_WHEN_STOPPING = 5.0
@@ -12632,7 +12713,7 @@ class VllmClient:
         self.request("/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
 
     def unload_adapter(self, folder: Path) -> None:
-        self.request("/v1/unload_lora_adapter", {"lora_name": folder.name})
+        self.request("/v1/unload_lora_adapter", {"lora_name": folder.name}, CLOSING_SECONDS)
 
     def submit(self, bodies: Sequence[Json]) -> list[AsyncResult]:
         return [self.threads.apply_async(self.request, ("/v1/completions", body, None)) for body in bodies]

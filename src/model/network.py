@@ -81,8 +81,6 @@ class Network:
         self.own_attention: str = self.config._attn_implementation
         self.rope_switch = rope_switch_of(self.config)
         self.dtype: torch.dtype = getattr(torch, options.dtype)
-        # Only in a full fine-tune are weights wider than the compute type.
-        self.is_wide = next(self.model.get_input_embeddings().parameters()).dtype != self.dtype
         self.cuda_kernels = options.cuda_kernels and is_gpu(shard_to or self.device)
         self.sharded = shard_to is not None
         self.probe = probe_examples(text)
@@ -98,6 +96,8 @@ class Network:
         self.prepare_layers()
         if shard_to is not None:
             shard(self.model, self.layers, shard_to, self.dtype)
+        # Only in a full fine-tune are weights wider than the compute type.
+        self.is_wide = next(self.model.get_input_embeddings().parameters()).dtype != self.dtype
         with self.checking(), torch.no_grad():
             self.yardstick = Yardstick(self.own_results, self.model.get_input_embeddings(), self.dtype)
             self.choose_path()

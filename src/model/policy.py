@@ -16,6 +16,7 @@ from src.model.adapters import Adapters, new_lora_config
 from src.model.loading import load_model, text_weights
 from src.model.network import Network, Role
 from src.model.precision import check_half_precision
+from src.model.sharding import move_to
 from src.model.sources import Source
 from src.options import ModelOptions, Options
 from src.sequences import Tokens
@@ -92,16 +93,21 @@ def add_policy_adapters(adapters: Adapters, start: Start, options: Options) -> R
 def full_finetune_roles(
     model: Any, options: ModelOptions, text: Tokens, shard_to: torch.device | None
 ) -> tuple[Role, Role]:
-    # Only matrix products run in the compute type, so a copy that keeps their weights in it equals the policy.
-    twin = copy.deepcopy(model)
+    # The reference keeps the loaded weights, and the policy gets copies in fp32.
+    twin = copy.deepcopy(model, {id(weight): nn.Parameter(weight.data, False) for weight in model.parameters()})
+    # Only matrix products run in the compute type, so a model that keeps their weights in it equals the policy.
     for layer in twin.modules():
         if not isinstance(layer, nn.Linear):
             for weight in layer.parameters(recurse=False):
-                weight.data = weight.data.float()
+                if not shard_to or weight.ndim < 3:  # FSDP gathers stacks of experts in the compute type too
+                    weight.data = weight.data.float()
     reference = Network(Adapters(twin), options, text, shard_to)
-    for weight in text_weights(model).values():
-        weight.data = weight.data.float()
+
+    trained = set(text_weights(model).values())
+    for weight in trained:
         weight.requires_grad_(True)
+        if not shard_to:  # sharding widens them a layer at a time
+            move_to(weight.device, [weight])
     return Role(Network(Adapters(model), options, text, shard_to)), Role(reference)
 
 

@@ -18,7 +18,7 @@ from src.files import write_atomically
 from src.libraries import set_up_libraries
 from src.model.adapter_files import read_any_adapter
 from src.model.checks import probe_tokens
-from src.model.loading import weight_bytes
+from src.model.fitting import GIGABYTE, check_disk, check_gpus, training_bytes
 from src.model.network import Role
 from src.model.policy import Start, load_policy
 from src.model.precision import NeedsFloat32
@@ -39,7 +39,6 @@ from src.training.run import JsonFiles, Run, Write
 
 COLLECTION_THRESHOLD = 20_000  # new objects
 MISTAKE_STATUS = 2
-FULL_FINETUNE_FACTOR = 9  # fp32 weights, their gradients, Adam's moments and the reference, against bf16 weights
 
 
 def execute(recipe: Recipe, argv: Sequence[str] | None, prepare: Prepare, train: Callable[[Job], None]) -> None:
@@ -101,9 +100,9 @@ def announce(job: Job) -> None:
         say(f"{job.steps} steps of {training.batch_size} at {rate} on {job.hardware.name}; {precision}")
     if job.options.data.dry_run:
         tokens = job.items.fact("prompt_tokens").sum() + job.items.fact("answer_tokens").sum()
-        size = weight_bytes(job.start.base, model.dtype, model.quantize) / 1e9
-        further = f"; training them all takes about {FULL_FINETUNE_FACTOR} times that" if model.full_finetune else ""
-        say(f"{tokens:,} tokens of data an epoch. The weights need {size:.2f} GB of memory{further}.")
+        size = training_bytes(job.start.base, model) / GIGABYTE
+        what = "The weights, their gradients and Adam's moments" if model.full_finetune else "The weights"
+        say(f"{tokens:,} tokens of data an epoch. {what} need {size:.2f} GB of memory.")
 
 
 @contextlib.contextmanager
@@ -128,6 +127,9 @@ def open_run(job: Job) -> Iterator[Run]:
             if is_done:
                 deliver(job, folder)
                 raise NothingToTrain
+        check_disk(job.start.base)
+        check_gpus(job.start.base, job.options.model, job.hardware.device)
+        if folder:
             on_main(functools.partial(folder.start, job.settings))
         with contextlib.ExitStack() as training:
             yield Run(

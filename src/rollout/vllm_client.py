@@ -15,6 +15,7 @@ Json = dict[str, Any]
 
 OPEN_REQUESTS = 256
 ANSWER_SECONDS = 120  # for anything but a completion
+CLOSING_SECONDS = 5.0  # for unloading, which may come after the server has hung
 PROGRESS_POLL_SECONDS = 2.0
 STALL_SECONDS = 300.0  # without a new token, after which the server counts as hung
 STALL_SECONDS_WHEN_STOPPING = 5.0
@@ -56,7 +57,7 @@ class VllmClient:
         self.request("/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
 
     def unload_adapter(self, folder: Path) -> None:
-        self.request("/v1/unload_lora_adapter", {"lora_name": folder.name})
+        self.request("/v1/unload_lora_adapter", {"lora_name": folder.name}, CLOSING_SECONDS)
 
     def submit(self, bodies: Sequence[Json]) -> list[AsyncResult]:
         return [self.threads.apply_async(self.request, ("/v1/completions", body, None)) for body in bodies]

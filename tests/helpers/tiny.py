@@ -244,14 +244,24 @@ def interrupted(script, after, **options):
         script.main(flags(**options))
 
 
-def launch(script, argv, processes=1, **options):
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def launch_machines(script, argv):
+    """Two torchruns of one process each."""
+    port = free_port()
+    return [launch(script, argv, torchrun=f"--nnodes 2 --node-rank {rank} --master-port {port}") for rank in (0, 1)]
+
+
+def launch(script, argv, processes=1, torchrun="", **options):
     """A script as a user starts it. Several processes run on the CPU and meet on the loopback address."""
     launcher, environment = [], os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     if processes > 1:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        launcher = f"-m torch.distributed.run --nproc-per-node {processes} --master-addr 127.0.0.1".split()
-        launcher += ["--master-port", str(port)]
+        torchrun = f"--nproc-per-node {processes} --master-port {free_port()}"
+    if torchrun:
+        launcher = f"-m torch.distributed.run --master-addr 127.0.0.1 {torchrun}".split()
         environment |= {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     command = [sys.executable, *launcher, str(ROOT / script), *argv]
     return subprocess.Popen(

@@ -10,7 +10,9 @@ import pytest
 import tiny
 import torch
 
+import common
 import train_dpo
+import train_grpo
 import train_ppo
 import train_reward
 import train_sft
@@ -25,7 +27,12 @@ def witness(*inputs):
     weights = {name: common.whole(weight) for name, weight in (optimizer.parameters | optimizer.sharded).items()}
     kinds = {type(weight).__name__ for weight in optimizer.memory.first.layers[0].parameters()}
     local = sum(weight.numel() for weight in optimizer.parameters.values())
-    torch.save({"weights": weights, "kinds": sorted(kinds), "local": local}, f"rank-{common.process_rank()}.pt")
+    network, gathered = optimizer.memory.first, []
+    network.layers[0].mlp.register_forward_pre_hook(lambda mlp, _: gathered.append(next(mlp.parameters()).dtype))
+    with torch.no_grad():
+        network.hidden_states(network.probe)
+    facts = {"weights": weights, "kinds": sorted(kinds), "local": local, "gathered": gathered[0]}
+    torch.save(facts, f"rank-{common.process_rank()}.pt")
     deliver(*inputs)
 common.deliver = witness
 common.Run.begin = lambda *inputs, **named: (seen.append(inputs[1]), begin(*inputs, **named))
@@ -72,12 +79,32 @@ def test_sft_and_reward_training_give_one_processs_result(base, pairs, script):
     tiny.assert_close(tiny.weights(), tiny.weights("one"), 1e-2)
 
 
-def test_grpo_keeps_a_group_in_one_process(ppo):
+@pytest.mark.parametrize("script", [train_sft, train_dpo])
+def test_two_machines_give_one_processs_result(base, pairs, script):
+    options = {"base": base, "data": pairs, "max_steps": 3}
+    tiny.train(script, output="one", **options)
+    for machine in tiny.launch_machines(f"{script.__name__}.py", tiny.flags(**options)):
+        tiny.finish(machine)
+    assert tiny.column("loss") == pytest.approx(tiny.column("loss", "one"), rel=1e-4)
+    tiny.assert_close(tiny.weights(), tiny.weights("one"), 1e-2)
+
+
+@pytest.mark.parametrize(("script", "size"), [(train_dpo, 8), (train_sft, 8), (train_grpo, 64), (train_ppo, 16)])
+def test_the_default_batch_grows_with_the_processes(base, pairs, script, size, monkeypatch):
+    monkeypatch.setattr(common, "process_count", lambda: 8)
+    job = script.prepare(script.RECIPE.parse(tiny.flags(base=base, data=pairs)))
+    assert job.options.training.batch_size == size
+
+
+def test_grpo_keeps_a_group_in_one_process_and_samples_as_one_process_does(ppo):
     options = ppo | {"mini_batch_size": None, "samples_per_prompt": 3, "batch_size": 9, "eval_fraction": 0}
     in_two_processes("train_grpo", reward_function=f"{REWARDS}:logged", **options)
     first, second = (json.loads(Path(f"calls-{rank}.jsonl").read_text().splitlines()[0])[0] for rank in (0, 1))
     assert first + second == [prompt for prompt in (first[0], first[3], second[0]) for _ in range(3)]
-    assert len(Path("out/rollouts.jsonl").read_text().splitlines()) == 18
+    tiny.train(train_grpo, reward_function=f"{REWARDS}:logged", output="one", **options)
+    both, one = (sorted(Path(output, "rollouts.jsonl").read_text().splitlines()) for output in ("out", "one"))
+    assert len(both) == 18
+    assert both == one
 
 
 def test_ppo_samples_differ_and_statistics_span_the_processes(ppo):
@@ -100,6 +127,17 @@ def test_sharded_ppo_equals_unsharded_ppo(ppo):
     for name in ("reward", "kl", "value_loss", "grad_norm", "eval_reward"):
         assert tiny.column(name) == pytest.approx(tiny.column(name, "whole"), rel=1e-3, abs=1e-4)
     tiny.assert_close(tiny.logits(tiny.load("out")), tiny.logits(tiny.load("whole")), 1e-3)
+
+
+def test_a_sharded_full_finetune_in_bf16_gathers_in_bf16_and_keeps_fp32_weights(base, pairs):
+    options = {"base": base, "data": pairs, "full_finetune": True, "dtype": "bfloat16", "max_steps": 3, "lr": 1e-3}
+    tiny.train(train_dpo, output="one", **options)
+    in_two_processes("train_dpo", shard=True, **options)
+    assert tiny.column("margin")[0] == 0
+    assert tiny.column("loss") == pytest.approx(tiny.column("loss", "one"), abs=0.02)
+    seen = torch.load("rank-0.pt")
+    assert {weight.dtype for weight in seen["weights"].values()} == {torch.float32}
+    assert seen["gathered"] == torch.bfloat16
 
 
 def test_a_signal_to_one_process_saves_and_the_same_command_resumes(ppo, reward_adapter):

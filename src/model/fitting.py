@@ -1,0 +1,73 @@
+"""Whether a model will fit the disk and the GPUs, found out before its weights download."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+import huggingface_hub
+import torch
+
+from src.devices import free_memory, is_gpu, process_count
+from src.errors import UserError
+from src.model.loading import weight_bytes
+from src.model.sources import Source
+from src.options import ModelOptions
+
+GIGABYTE = 1e9
+FULL_FINETUNE_BYTES = 16  # a weight: itself, its gradient and Adam's two moments, in fp32
+WORKING_BYTES = 1.5e9  # for the shortest of passes
+
+
+def check_disk(source: Source) -> None:
+    """A checkpoint that is large enough to matter comes in shards, and its index has their size."""
+    index = source.file("model.safetensors.index.json") if source.commit else None
+    if not index:
+        return
+    listing = json.loads(index.read_text())
+    shards = (index.with_name(name) for name in set(listing["weight_map"].values()))
+    present = sum(shard.stat().st_size for shard in shards if shard.exists())
+    missing = listing.get("metadata", {}).get("total_size", 0) - present
+    cache = Path(huggingface_hub.constants.HF_HUB_CACHE)
+    free = shutil.disk_usage(cache).free
+    if missing > free:
+        raise UserError(
+            f"{source} has {missing / GIGABYTE:.0f} GB to download, and {cache} has {free / GIGABYTE:.0f} GB free. "
+            "Free space, or set HF_HOME to a folder on a larger disk."
+        )
+
+
+def training_bytes(source: Source, options: ModelOptions) -> float:
+    """Of the weights and what the optimizer keeps. A LoRA's part in that is small."""
+    weights = weight_bytes(source, options.dtype, options.quantize)
+    if not options.full_finetune:
+        return weights
+    return weights / getattr(torch, options.dtype).itemsize * FULL_FINETUNE_BYTES
+
+
+def check_gpus(source: Source, options: ModelOptions, device: torch.device) -> None:
+    if not is_gpu(device):
+        return
+    gpus = 1
+    if options.shard:
+        gpus = process_count()
+    elif process_count() == 1:  # it spreads a model over all that it sees
+        gpus = torch.cuda.device_count()
+    free = free_memory(device)
+    room = free - WORKING_BYTES
+    needed = training_bytes(source, options)
+    if needed <= gpus * room:
+        return
+
+    ways = [f"a GPU with {math.ceil((needed + WORKING_BYTES) / GIGABYTE)} GB"]
+    if room > 0:
+        how = "with --shard" if options.full_finetune else "in one process"
+        ways.append(f"{math.ceil(needed / room)} of these {how}")
+    if options.full_finetune:
+        ways.append("a LoRA")
+    elif weight_bytes(source, options.dtype, "nf4") <= gpus * room:
+        ways.append("--quantize nf4")
+    raise UserError(
+        f"{source} needs {needed / GIGABYTE:.1f} GB before any pass, and this run has "
+        f"{gpus} x {free / GIGABYTE:.1f} GB of GPU memory. It takes at least one of: {'; '.join(ways)}."
+    )
