@@ -69,6 +69,8 @@ def run_op(op, inputs, options):
         options |= {"copy": True} if op is aten.to.dtype_layout else {}
     wrappers = {id(tensor.values): tensor for tensor in tensors if isinstance(tensor, Remote)}
     plain_inputs, plain_options = tree_map_only(Remote, lambda tensor: tensor.values, (inputs, options))
+    if op is aten.histc.default:  # which takes integers on a GPU only
+        plain_inputs = (plain_inputs[0].float(), *plain_inputs[1:])
     result = op(*plain_inputs, **plain_options)
     if op is aten.copy_.default:
         return inputs[0]
@@ -77,11 +79,35 @@ def run_op(op, inputs, options):
     return tree_map_only(torch.Tensor, Remote, result) if is_remote else result
 
 
-if __name__ == "__main__":
-    library = torch.library.Library("aten", "IMPL")  # for other threads, and calls that no mode sees
-    library.impl("empty_strided", lambda *sizes, dtype, **_: Remote(torch.empty_strided(*sizes, dtype=dtype)), KEY)
-    library.impl("_copy_from", lambda source, target, *_: run_op(aten.copy_.default, (target, source), {}), KEY)
+LIBRARY = torch.library.Library("aten", "IMPL")  # for other threads, and calls that no mode sees
+LIBRARY.impl("empty_strided", lambda *sizes, dtype, **_: Remote(torch.empty_strided(*sizes, dtype=dtype)), KEY)
+LIBRARY.impl("_copy_from", lambda source, target, *_: run_op(aten.copy_.default, (target, source), {}), KEY)
+
+
+def remote_nf4_weights(patch):
+    """bitsandbytes makes its weights a subclass of whatever tensor it is given, which a wrapper can't be."""
+    common.import_bitsandbytes()
+    plain = importlib.import_module("bitsandbytes").nn.Params4bit
+    remote, make = type("Params4bit", (Remote, plain), {"to": plain.to}), plain.__new__
+
+    def new(cls, data=None, *inputs, **options):
+        if not isinstance(data, Remote):
+            return make(cls, data, *inputs, **options)
+        weight = Remote.__new__(remote, data.values)
+        vars(weight).update(vars(make(cls, data.values, *inputs, **options)), _is_param=True)
+        return weight
+
+    patch.setattr(plain, "__new__", new)
+
+
+def run_scripts(commands):
     with pytest.MonkeyPatch.context() as patch, stand_ins.gpu(patch), Factories():
+        patch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")
+        remote_nf4_weights(patch)
         patch.setattr(common, "pick_hardware", lambda: common.Hardware(DEVICE, "another device"))
-        for script, flags in json.loads(sys.argv[1]):
+        for script, flags in commands:
             importlib.import_module(script).main(flags)
+
+
+if __name__ == "__main__":
+    run_scripts(json.loads(sys.argv[1]))

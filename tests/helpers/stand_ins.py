@@ -55,7 +55,7 @@ class Graph(TorchDispatchMode):
         self.calls["replay"] += 1
         for op, inputs, options, output in self.ops:
             for old, new in zip(tree_leaves(output), tree_leaves(op(*inputs, **options)), strict=True):
-                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                if isinstance(old, torch.Tensor) and not op.is_view and old is not new:
                     old.copy_(new)
 
 

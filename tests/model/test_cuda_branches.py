@@ -1,5 +1,8 @@
 """The code that only a GPU reaches, on the CPU over stand-ins."""
 
+import json
+from pathlib import Path
+
 import accelerate
 import pytest
 import stand_ins
@@ -148,3 +151,22 @@ def test_a_large_model_is_spread_over_the_gpus_and_never_to_the_host(gpu, base, 
         assert norm._old_forward.func is common.plain_norm
         assert len(moved) > 10
         assert not gpu.calls["replay"]
+
+
+def test_no_recipe_mixes_tensors_of_the_host_and_of_the_device(base, pairs, reward_adapter):
+    hybrid = tiny.save_model("hybrid", "qwen3_5_moe_text")
+    sampled = {"max_new_tokens": 4, "batch_size": 8}
+    recipes = [
+        ("train_dpo", {"base": hybrid, "quantize": "nf4", "loss": "kto"}),
+        ("train_sft", {"full_finetune": True, "show_samples": 1, "dtype": "float32"}),
+        ("train_reward", {"show_samples": None}),
+        ("train_grpo", {"base": hybrid, "reward_function": NOISY, "kl_coef": 0.1, "top_p": 0.9} | sampled),
+        ("train_ppo", {"reward_model": reward_adapter} | sampled),
+        ("train_ppo_multiadapter", {"reward_adapter": reward_adapter, "quantize": "nf4"} | sampled),
+    ]
+    shared = {"base": base, "data": pairs, "max_steps": 1, "dtype": "float16"}
+    commands = [(script, tiny.flags(**(shared | own | {"output": script}))) for script, own in recipes]
+    printed = tiny.finish(tiny.launch("tests/helpers/other_device.py", [json.dumps(commands)]))
+    assert "Going on without" not in printed
+    assert "one sequence a row" not in printed
+    assert printed.count("on another device") == len(list(Path().glob("train_*/README.md"))) == len(recipes)
