@@ -5626,11 +5626,11 @@ def explicit_attention(
 
 
 def attention_with_log_sum(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, spec: AttentionSpec
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, spec: AttentionSpec, *, may_fuse: bool
 ) -> tuple[Tensor, Tensor]:
     """Without sinks. By the log-sum-exp of their scores, results over different keys can be merged."""
     size = key.shape[3]
-    if not spec.cap and size == value.shape[3] and size % FLASH_SIZE_MULTIPLE == 0:
+    if may_fuse and not spec.cap and size == value.shape[3] and size % FLASH_SIZE_MULTIPLE == 0:
         return masked_attention(query, key, value, mask, spec.scale)
     scores = masked_scores(query, key, mask, spec)
     return weighted_values(scores.softmax(-1), value), scores.logsumexp(-1)
@@ -6898,6 +6898,8 @@ class Network:
         fla = False
         if self.delta_layers and importlib.util.find_spec("fla"):
             fla = passes_check("flash-linear-attention", lambda: check_fla(self.delta_layers[0], *on_probe))
+        elif self.delta_layers:
+            say("This model's linear attention may be faster after `pip install flash-linear-attention tilelang`.")
         self.kernels = Kernels(flash, fla)
 
     def join_operators(self) -> None:
@@ -10999,6 +11001,14 @@ class Strips:
         )
 
 
+class AttentionKernel(enum.StrEnum):
+    """For decoding, the fastest first. A layer that doesn't suit one takes the next."""
+
+    FLASH = "flash attention"  # reads only the filled slots
+    MASKED = "fused attention"
+    EXPLICIT = "matrix products"
+
+
 class PartialAttention(NamedTuple):
     """Over some of the keys. The query heads that share a key head count as tokens, so its keys are read once."""
 
@@ -11050,10 +11060,12 @@ class StripReader:
         is_visible = (slots >= self.first_visible(window)[seating]) & (slots < self.readers.length[seating])
         return additive_mask(is_visible, dtype).repeat_interleave(group, 1)[:, None].to(device)
 
-    def attend(self, query: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec, flash: bool) -> PartialAttention:
+    def attend(
+        self, query: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec, kernel: AttentionKernel
+    ) -> PartialAttention:
         """The query is laid out like the output. Keys and values are [strips, slots, key heads, size]."""
         rows, group = query.shape[:2]
-        if flash:
+        if kernel == AttentionKernel.FLASH and not spec.cap and has_flash_attention(query, values):
             segments = self.segments(spec.window, group, query.device)
             query, keys, values = (part.flatten(0, 1) for part in (query, keys, values))
             output, log_sum = flash_attention(query, keys, values, segments, spec.scale, causal=False)
@@ -11066,6 +11078,7 @@ class StripReader:
             values[:, : self.span].transpose(1, 2),
             self.mask(spec.window, group, query.dtype, query.device),
             spec,
+            may_fuse=kernel != AttentionKernel.EXPLICIT,
         )
         seat = self.readers.seat.to(query.device)
         output, log_sum = (part.transpose(1, 2).unflatten(1, (-1, group)).flatten(0, 1)[seat] for part in results)
@@ -11128,13 +11141,18 @@ class DecodingStep:
     """Each row has one new token, which attends to its prompt and to its own response."""
 
     def __init__(
-        self, prompts: Strips, responses: Strips, of_prompts: StripReader, of_responses: StripReader, flash: bool
+        self,
+        prompts: Strips,
+        responses: Strips,
+        of_prompts: StripReader,
+        of_responses: StripReader,
+        kernel: AttentionKernel,
     ) -> None:
         self.prompts = prompts
         self.responses = responses
         self.of_prompts = of_prompts
         self.of_responses = of_responses
-        self.flash = flash
+        self.kernel = kernel
         self.strips = of_responses.readers.strip
         self.slots = self.strips * responses.capacity + of_responses.readers.position
         self.calls = itertools.count()
@@ -11145,11 +11163,12 @@ class DecodingStep:
         keys = self.responses.write(Entry(KEYS, call), self.slots, key[:, :, 0])
         values = self.responses.write(Entry(VALUES, call), self.slots, value[:, :, 0])
         query = query[:, :, 0].unflatten(1, (key.shape[1], -1)).transpose(1, 2).contiguous()
-        flash = self.flash and not spec.cap and has_flash_attention(query, value)
 
-        own = self.of_responses.attend(query, keys, values, spec, flash)
+        own = self.of_responses.attend(query, keys, values, spec, self.kernel)
         stored = self.prompts.tensors
-        shared = self.of_prompts.attend(query, stored[Entry(KEYS, call)], stored[Entry(VALUES, call)], spec, flash)
+        shared = self.of_prompts.attend(
+            query, stored[Entry(KEYS, call)], stored[Entry(VALUES, call)], spec, self.kernel
+        )
         if spec.window:
             is_out_of_sight = self.of_prompts.is_out_of_sight(spec.window).to(query.device)
             shared = shared._replace(log_sum=shared.log_sum.masked_fill(is_out_of_sight[:, None, None], -math.inf))
@@ -11289,13 +11308,13 @@ class GroupDecoder:
         size: CacheSize,
         draw: Draw,
         graph: GraphRunner,
-        flash: bool,
+        kernel: AttentionKernel,
     ) -> None:
         self.network = network
         self.memory = memory
         self.draw = draw
         self.graph = graph
-        self.flash = flash
+        self.kernel = kernel
         self.distinct, self.prompt_of = distinct_neighbours(prompts)
         self.prompt_lengths = np.array([len(prompt) for prompt in self.distinct])
         self.unended = np.bincount(self.prompt_of)  # episodes of each prompt
@@ -11349,7 +11368,7 @@ class GroupDecoder:
         np.subtract.at(self.unended, self.prompt_of[ended], 1)
         prompts = np.unique(self.prompt_of[ended])
         self.prompts.take_back(prompts[self.unended[prompts] == 0])
-        if self.waiting or self.flash or self.graph.enabled:
+        if self.waiting or self.kernel == AttentionKernel.FLASH or self.graph.enabled:
             return
         for strips in (self.prompts, self.responses):
             if strips.count - len(strips.free) <= LENT_SHARE * strips.count:
@@ -11379,7 +11398,7 @@ class GroupDecoder:
         def forward(inputs: StepInputs[Tensor]) -> Tensor:
             of_prompts = StripReader(inputs.of_prompts, self.prompts.capacity, prompt_span)
             of_responses = StripReader(inputs.of_responses, self.responses.capacity, response_span)
-            step = DecodingStep(self.prompts, self.responses, of_prompts, of_responses, self.flash)
+            step = DecodingStep(self.prompts, self.responses, of_prompts, of_responses, self.kernel)
             hidden = self.network.run(inputs.tokens[:, None], inputs.of_prompts.position[:, None], row=step)[:, 0]
             return self.draw(hidden, self.network.logits(hidden), inputs.uniform.float())
 
@@ -11796,23 +11815,34 @@ class Sampler:
         self.options = options
         self.stop_ids = set(stop_ids)
         self.most_responses = sys.maxsize  # at a time. It falls when memory runs out
+        self.kernel = AttentionKernel.MASKED
+        self.graph = GraphRunner(enabled=False)
         network = policy.activate()
-        self.flash = network.kernels.flash
-        self.graph = GraphRunner(
-            network.cuda_kernels and network.is_on_one_device and network.path == ForwardPath.PACKED
-        )
-
-        check = functools.partial(self.check, policy)
         with network.checking(), torch.no_grad():
-            if self.graph.enabled and passes_check("CUDA graphs", check):
-                return
-            self.graph.enabled = False
-            if self.flash and passes_check("flash attention in decoding", check):
-                return
-            self.flash = False
+            if is_gpu(network.device) and network.path == ForwardPath.PACKED:
+                self.choose_kernels(policy)
             # A model that can't decode is refused now. Its weights need no preparing for that.
             with unsharded(network), network.autocast():
+                network.cast_loras()
                 self.decode_round(policy, [network.probe[0].prompt], [torch.zeros(2)])
+
+    def choose_kernels(self, policy: Role) -> None:
+        network = policy.network
+        check = functools.partial(self.check, policy)
+        candidates = [AttentionKernel.MASKED]
+        if network.kernels.flash:
+            candidates.insert(0, AttentionKernel.FLASH)
+        for kernel in candidates:
+            self.kernel = kernel
+            if passes_check(f"{kernel} in decoding", check):
+                break
+        else:
+            self.kernel = AttentionKernel.EXPLICIT
+
+        if network.cuda_kernels and network.is_on_one_device:
+            self.graph.enabled = True
+            if not passes_check("CUDA graphs", check):
+                self.graph.enabled = False
 
     def check(self, policy: Role) -> None:
         network, temperature = policy.network, self.options.temperature
@@ -11839,7 +11869,7 @@ class Sampler:
         draw = functools.partial(self.draw, role)
         if role.network.path != ForwardPath.PACKED:
             return LibraryDecoder(role.network, prompts, size.responses, draw)
-        return GroupDecoder(role.network, self.memory, prompts, size, draw, self.graph, self.flash)
+        return GroupDecoder(role.network, self.memory, prompts, size, draw, self.graph, self.kernel)
 
     def decode_round(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
         """Again with half as many at a time, for as long as memory runs out."""

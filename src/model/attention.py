@@ -143,11 +143,11 @@ def explicit_attention(
 
 
 def attention_with_log_sum(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, spec: AttentionSpec
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, spec: AttentionSpec, *, may_fuse: bool
 ) -> tuple[Tensor, Tensor]:
     """Without sinks. By the log-sum-exp of their scores, results over different keys can be merged."""
     size = key.shape[3]
-    if not spec.cap and size == value.shape[3] and size % FLASH_SIZE_MULTIPLE == 0:
+    if may_fuse and not spec.cap and size == value.shape[3] and size % FLASH_SIZE_MULTIPLE == 0:
         return masked_attention(query, key, value, mask, spec.scale)
     scores = masked_scores(query, key, mask, spec)
     return weighted_values(scores.softmax(-1), value), scores.logsumexp(-1)

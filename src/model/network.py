@@ -181,6 +181,8 @@ class Network:
         fla = False
         if self.delta_layers and importlib.util.find_spec("fla"):
             fla = passes_check("flash-linear-attention", lambda: check_fla(self.delta_layers[0], *on_probe))
+        elif self.delta_layers:
+            say("This model's linear attention may be faster after `pip install flash-linear-attention tilelang`.")
         self.kernels = Kernels(flash, fla)
 
     def join_operators(self) -> None:

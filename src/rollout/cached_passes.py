@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from src.model.attention import AttentionSpec, has_flash_attention
+from src.model.attention import AttentionSpec
 from src.model.delta_rule import DeltaInputs, delta_rule_step
 from src.model.row import Row, depthwise_convolution, gather_or_zeros, last_places
-from src.rollout.strips import Entry, StripReader, Strips, merged_attention
+from src.rollout.strips import AttentionKernel, Entry, StripReader, Strips, merged_attention
 
 KEYS = "keys"
 VALUES = "values"
@@ -54,13 +54,18 @@ class DecodingStep:
     """Each row has one new token, which attends to its prompt and to its own response."""
 
     def __init__(
-        self, prompts: Strips, responses: Strips, of_prompts: StripReader, of_responses: StripReader, flash: bool
+        self,
+        prompts: Strips,
+        responses: Strips,
+        of_prompts: StripReader,
+        of_responses: StripReader,
+        kernel: AttentionKernel,
     ) -> None:
         self.prompts = prompts
         self.responses = responses
         self.of_prompts = of_prompts
         self.of_responses = of_responses
-        self.flash = flash
+        self.kernel = kernel
         self.strips = of_responses.readers.strip
         self.slots = self.strips * responses.capacity + of_responses.readers.position
         self.calls = itertools.count()
@@ -71,11 +76,12 @@ class DecodingStep:
         keys = self.responses.write(Entry(KEYS, call), self.slots, key[:, :, 0])
         values = self.responses.write(Entry(VALUES, call), self.slots, value[:, :, 0])
         query = query[:, :, 0].unflatten(1, (key.shape[1], -1)).transpose(1, 2).contiguous()
-        flash = self.flash and not spec.cap and has_flash_attention(query, value)
 
-        own = self.of_responses.attend(query, keys, values, spec, flash)
+        own = self.of_responses.attend(query, keys, values, spec, self.kernel)
         stored = self.prompts.tensors
-        shared = self.of_prompts.attend(query, stored[Entry(KEYS, call)], stored[Entry(VALUES, call)], spec, flash)
+        shared = self.of_prompts.attend(
+            query, stored[Entry(KEYS, call)], stored[Entry(VALUES, call)], spec, self.kernel
+        )
         if spec.window:
             is_out_of_sight = self.of_prompts.is_out_of_sight(spec.window).to(query.device)
             shared = shared._replace(log_sum=shared.log_sum.masked_fill(is_out_of_sight[:, None, None], -math.inf))

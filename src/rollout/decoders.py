@@ -14,7 +14,7 @@ from src.model.network import Network, head_inputs
 from src.model.row import Row
 from src.rollout.cached_passes import RECURRENT, DecodingStep, Prefill
 from src.rollout.graphs import GraphRunner
-from src.rollout.strips import Array, Readers, StripReader, Strips, whole_slots
+from src.rollout.strips import Array, AttentionKernel, Readers, StripReader, Strips, whole_slots
 from src.sequences import NO_ANSWER, Example, Tokens
 
 Episodes = np.ndarray  # their numbers, in rising order
@@ -59,13 +59,13 @@ class GroupDecoder:
         size: CacheSize,
         draw: Draw,
         graph: GraphRunner,
-        flash: bool,
+        kernel: AttentionKernel,
     ) -> None:
         self.network = network
         self.memory = memory
         self.draw = draw
         self.graph = graph
-        self.flash = flash
+        self.kernel = kernel
         self.distinct, self.prompt_of = distinct_neighbours(prompts)
         self.prompt_lengths = np.array([len(prompt) for prompt in self.distinct])
         self.unended = np.bincount(self.prompt_of)  # episodes of each prompt
@@ -119,7 +119,7 @@ class GroupDecoder:
         np.subtract.at(self.unended, self.prompt_of[ended], 1)
         prompts = np.unique(self.prompt_of[ended])
         self.prompts.take_back(prompts[self.unended[prompts] == 0])
-        if self.waiting or self.flash or self.graph.enabled:
+        if self.waiting or self.kernel == AttentionKernel.FLASH or self.graph.enabled:
             return
         for strips in (self.prompts, self.responses):
             if strips.count - len(strips.free) <= LENT_SHARE * strips.count:
@@ -149,7 +149,7 @@ class GroupDecoder:
         def forward(inputs: StepInputs[Tensor]) -> Tensor:
             of_prompts = StripReader(inputs.of_prompts, self.prompts.capacity, prompt_span)
             of_responses = StripReader(inputs.of_responses, self.responses.capacity, response_span)
-            step = DecodingStep(self.prompts, self.responses, of_prompts, of_responses, self.flash)
+            step = DecodingStep(self.prompts, self.responses, of_prompts, of_responses, self.kernel)
             hidden = self.network.run(inputs.tokens[:, None], inputs.of_prompts.position[:, None], row=step)[:, 0]
             return self.draw(hidden, self.network.logits(hidden), inputs.uniform.float())
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from src.devices import free_memory
+from src.devices import free_memory, is_gpu
 from src.flags import COUNT, POSITIVE, bounded, flag
 from src.model.checks import mean_gap, passes_check
 from src.model.memory import MemoryPlan
@@ -20,6 +20,7 @@ from src.rollout.decoders import CacheSize, Decoder, GroupDecoder, LibraryDecode
 from src.rollout.decoding_weights import unsharded, weights_for_decoding
 from src.rollout.drawing import draw_tokens
 from src.rollout.graphs import GraphRunner
+from src.rollout.strips import AttentionKernel
 from src.rollout.trajectories import Response
 from src.sequences import Example, Tokens
 
@@ -123,23 +124,34 @@ class Sampler:
         self.options = options
         self.stop_ids = set(stop_ids)
         self.most_responses = sys.maxsize  # at a time. It falls when memory runs out
+        self.kernel = AttentionKernel.MASKED
+        self.graph = GraphRunner(enabled=False)
         network = policy.activate()
-        self.flash = network.kernels.flash
-        self.graph = GraphRunner(
-            network.cuda_kernels and network.is_on_one_device and network.path == ForwardPath.PACKED
-        )
-
-        check = functools.partial(self.check, policy)
         with network.checking(), torch.no_grad():
-            if self.graph.enabled and passes_check("CUDA graphs", check):
-                return
-            self.graph.enabled = False
-            if self.flash and passes_check("flash attention in decoding", check):
-                return
-            self.flash = False
+            if is_gpu(network.device) and network.path == ForwardPath.PACKED:
+                self.choose_kernels(policy)
             # A model that can't decode is refused now. Its weights need no preparing for that.
             with unsharded(network), network.autocast():
+                network.cast_loras()
                 self.decode_round(policy, [network.probe[0].prompt], [torch.zeros(2)])
+
+    def choose_kernels(self, policy: Role) -> None:
+        network = policy.network
+        check = functools.partial(self.check, policy)
+        candidates = [AttentionKernel.MASKED]
+        if network.kernels.flash:
+            candidates.insert(0, AttentionKernel.FLASH)
+        for kernel in candidates:
+            self.kernel = kernel
+            if passes_check(f"{kernel} in decoding", check):
+                break
+        else:
+            self.kernel = AttentionKernel.EXPLICIT
+
+        if network.cuda_kernels and network.is_on_one_device:
+            self.graph.enabled = True
+            if not passes_check("CUDA graphs", check):
+                self.graph.enabled = False
 
     def check(self, policy: Role) -> None:
         network, temperature = policy.network, self.options.temperature
@@ -166,7 +178,7 @@ class Sampler:
         draw = functools.partial(self.draw, role)
         if role.network.path != ForwardPath.PACKED:
             return LibraryDecoder(role.network, prompts, size.responses, draw)
-        return GroupDecoder(role.network, self.memory, prompts, size, draw, self.graph, self.flash)
+        return GroupDecoder(role.network, self.memory, prompts, size, draw, self.graph, self.kernel)
 
     def decode_round(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
         """Again with half as many at a time, for as long as memory runs out."""

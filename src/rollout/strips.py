@@ -1,5 +1,6 @@
 """The decoder's cache: a strip of slots for each prompt and for each response, and attention over strips."""
 
+import enum
 import functools
 from typing import Generic, NamedTuple, TypeVar
 
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from src.devices import to_device
-from src.model.attention import AttentionSpec, additive_mask, attention_with_log_sum
+from src.model.attention import AttentionSpec, additive_mask, attention_with_log_sum, has_flash_attention
 from src.patches import Segments, flash_attention
 
 Array = TypeVar("Array", np.ndarray, Tensor)
@@ -106,6 +107,14 @@ class Strips:
         )
 
 
+class AttentionKernel(enum.StrEnum):
+    """For decoding, the fastest first. A layer that doesn't suit one takes the next."""
+
+    FLASH = "flash attention"  # reads only the filled slots
+    MASKED = "fused attention"
+    EXPLICIT = "matrix products"
+
+
 class PartialAttention(NamedTuple):
     """Over some of the keys. The query heads that share a key head count as tokens, so its keys are read once."""
 
@@ -157,10 +166,12 @@ class StripReader:
         is_visible = (slots >= self.first_visible(window)[seating]) & (slots < self.readers.length[seating])
         return additive_mask(is_visible, dtype).repeat_interleave(group, 1)[:, None].to(device)
 
-    def attend(self, query: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec, flash: bool) -> PartialAttention:
+    def attend(
+        self, query: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec, kernel: AttentionKernel
+    ) -> PartialAttention:
         """The query is laid out like the output. Keys and values are [strips, slots, key heads, size]."""
         rows, group = query.shape[:2]
-        if flash:
+        if kernel == AttentionKernel.FLASH and not spec.cap and has_flash_attention(query, values):
             segments = self.segments(spec.window, group, query.device)
             query, keys, values = (part.flatten(0, 1) for part in (query, keys, values))
             output, log_sum = flash_attention(query, keys, values, segments, spec.scale, causal=False)
@@ -173,6 +184,7 @@ class StripReader:
             values[:, : self.span].transpose(1, 2),
             self.mask(spec.window, group, query.dtype, query.device),
             spec,
+            may_fuse=kernel != AttentionKernel.EXPLICIT,
         )
         seat = self.readers.seat.to(query.device)
         output, log_sum = (part.transpose(1, 2).unflatten(1, (-1, group)).flatten(0, 1)[seat] for part in results)

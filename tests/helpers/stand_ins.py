@@ -1,4 +1,4 @@
-"""A CPU that passes for a GPU: the flash attention op, CUDA graphs and the device's queries."""
+"""A CPU that passes for a GPU: the flash attention and norm ops, CUDA graphs and the device's queries."""
 
 import collections
 import contextlib
@@ -92,8 +92,22 @@ def gpu(monkeypatch):
             output, _ = plain_attention(*leaves, query_starts, key_starts, scale, window_size_left)
             return torch.autograd.grad(output, leaves, gradient * state.gradient_scale)
 
+    def norm(x, shape, weight, eps):
+        scale = (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()
+        return (x * scale * (1 if weight is None else weight)).to(x.dtype), scale
+
+    def norm_backward(gradient, x, shape, scale, weight, wanted):
+        normed, scaled = x * scale, gradient.float() * (1 if weight is None else weight)
+        of_x = scale * (scaled - normed * (scaled * normed).mean(-1, keepdim=True))
+        return of_x.to(x.dtype), (gradient * normed).flatten(0, -2).sum(0).to(x.dtype) if wanted[1] else None
+
+    def fused_norm(x, shape, weight=None, eps=None):
+        return torch.ops.aten._fused_rms_norm(x, shape, weight, eps)[0]
+
+    monkeypatch.setattr(torch.nn.functional, "rms_norm", fused_norm)
     waits = contextlib.ExitStack()
     queries = {
+        "get_device_capability": lambda _: (9, 0),
         "get_device_name": lambda _: "stand-in",
         "is_bf16_supported": lambda **_: True,
         "device_count": lambda: state.count,
@@ -108,10 +122,11 @@ def gpu(monkeypatch):
     for name, value in queries.items():
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr(Graph, "calls", state.calls, raising=False)
-    monkeypatch.setattr(common, "can_run_flash", lambda _: True)
     monkeypatch.setattr(common, "is_gpu", lambda _: True)
     monkeypatch.setattr(common, "recording_stream", lambda: None)
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", forward, "CPU")
         library.impl("_flash_attention_backward", backward, "CPU")
+        library.impl("_fused_rms_norm", norm, "CPU")
+        library.impl("_fused_rms_norm_backward", norm_backward, "CPU")
         yield state

@@ -1,6 +1,9 @@
 """The code that only a GPU reaches, on the CPU over stand-ins."""
 
+import itertools
 import json
+import sys
+import types
 from pathlib import Path
 
 import accelerate
@@ -82,6 +85,44 @@ def test_a_graph_that_is_wrong_or_fails_is_turned_off(gpu, base, sft, replay, mo
     assert capsys.readouterr().out.count("Going on without CUDA graphs") == 1
 
 
+@pytest.mark.parametrize("broken", [["flash"], ["flash", "masked"]])
+def test_a_decoding_kernel_that_is_wrong_gives_way_to_the_next(gpu, base, sft, broken, monkeypatch, capsys):
+    for name in broken:
+        kernel = getattr(common, f"{name}_attention")
+
+        def with_wrong_sums(*inputs, kernel=kernel, **options):
+            output, log_sum = kernel(*inputs, **options)
+            return output, 0 * log_sum
+
+        monkeypatch.setattr(common, f"{name}_attention", with_wrong_sums)
+    assert_samples_are_the_models(base, sft, 8, "float16")
+    assert capsys.readouterr().out.count("in decoding: its results differ by") == len(broken)
+    assert gpu.calls["replay"]
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_flash_linear_attention_is_used_only_if_its_gradients_are_right(gpu, is_wrong, monkeypatch, capsys):
+    base, adapter = model_with_lora("qwen3_5_moe_text")
+    own_rule, calls = transformers.models.qwen3_5_moe.modeling_qwen3_5_moe.torch_chunk_gated_delta_rule, []
+
+    def rule(query, key, value, g, beta, initial_state, cu_seqlens, **options):
+        calls.append(None)
+        value = value + is_wrong * (value - value.detach())
+        parts = (part.split(cu_seqlens.diff().tolist(), 1) for part in (query, key, value, g, beta))
+        states = itertools.repeat(None) if initial_state is None else initial_state[:, None]
+        results = [own_rule(*own, initial_state=state, **options) for *own, state in zip(*parts, states, strict=False)]
+        return torch.cat([output for output, _ in results], 1), torch.cat([state for _, state in results])
+
+    fla = types.SimpleNamespace(__spec__=True, chunk_gated_delta_rule=rule)
+    for name in ("fla", "fla.ops", "fla.ops.gated_delta_rule"):
+        monkeypatch.setitem(sys.modules, name, fla)
+    network = network_of(base, adapter)
+    assert ("Going on without flash-linear-attention" in capsys.readouterr().out) == is_wrong
+    calls.clear()
+    compare(network, base, adapter, 1e-4)
+    assert bool(calls) != is_wrong
+
+
 @pytest.mark.parametrize("script", [train_ppo, train_grpo])
 def test_rl_runs_in_fp16_with_every_fast_path(gpu, ppo, script):
     options = ppo | ({"mini_batch_size": None, "samples_per_prompt": 3} if script is train_grpo else {})
@@ -104,6 +145,11 @@ def test_an_fp16_process_without_examples_still_updates(base, pairs):
     assert optimizer.update(0.0, list)["grad_norm"] == pytest.approx(1, rel=1e-3)
 
 
+@pytest.fixture
+def no_working_memory(monkeypatch):
+    monkeypatch.setattr(common, "WORKING_BYTES", 0)
+
+
 @pytest.mark.parametrize(("free", "quantize"), [(2**30, "none"), (300_000, "nf4")])
 def test_only_a_model_that_needs_it_is_quantized(gpu, base, pairs, free, quantize):
     gpu.free = free
@@ -111,7 +157,7 @@ def test_only_a_model_that_needs_it_is_quantized(gpu, base, pairs, free, quantiz
     assert job.settings["--quantize"] == quantize
 
 
-def test_a_resume_on_a_larger_gpu_stays_quantized(gpu, base, pairs):
+def test_a_resume_on_a_larger_gpu_stays_quantized(gpu, no_working_memory, base, pairs):
     options, gpu.free = {"base": base, "data": pairs, "quantize": None, "max_steps": 2}, 300_000
     tiny.interrupted(train_dpo, 1, **options)
     gpu.free = 80 * 2**30
@@ -119,7 +165,9 @@ def test_a_resume_on_a_larger_gpu_stays_quantized(gpu, base, pairs):
 
 
 @pytest.mark.parametrize("last", [1, "cpu"])
-def test_a_large_model_is_spread_over_the_gpus_and_never_to_the_host(gpu, base, pairs, last, monkeypatch, capsys):
+def test_a_large_model_is_spread_over_the_gpus_and_never_to_the_host(
+    gpu, no_working_memory, base, pairs, last, monkeypatch, capsys
+):
     load, moved = transformers.AutoModelForCausalLM.from_pretrained, []
 
     class Hook(accelerate.hooks.ModelHook):
@@ -134,7 +182,7 @@ def test_a_large_model_is_spread_over_the_gpus_and_never_to_the_host(gpu, base, 
         accelerate.hooks.add_hook_to_module(model.model.norm, Hook())
         return model, report
 
-    gpu.free, gpu.count = 100_000, 2
+    gpu.free, gpu.count = 400_000, 2
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", spread)
     options = {
         "base": base,

@@ -1,5 +1,7 @@
 """The packed forward pass against each model's own forward, with stock PEFT layers."""
 
+import re
+
 import numpy as np
 import pytest
 import tiny
@@ -121,6 +123,39 @@ def test_an_unknown_output_head_falls_back_to_the_models_own_logits(base, sft, m
     monkeypatch.setattr(transformers.LlamaForCausalLM, "forward", sharpened)
     network = network_of(base, sft)
     assert network.path == "own"
+    compare(network, base, sft, 1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_leak_is_told_from_rounding_and_its_size_is_printed(base, sft, dtype, monkeypatch, capsys):
+    attend = common.Row.attend
+
+    def leaking(row, query, key, value, spec):
+        return attend(row, query, key, 0.95 * value + 0.05 * value.roll(1, 2), spec)
+
+    network = network_of(base, sft, dtype)
+    assert network.path == "packed"
+    monkeypatch.setattr(common.Row, "attend", leaking)
+    assert network_of(base, sft, dtype).path == "rows"
+    gap, noise = re.search(
+        r"differ by (\S+) a token, where rounding explains (\S+)\.", capsys.readouterr().out
+    ).groups()
+    assert 3 * float(noise) < float(gap) < 0.2
+
+
+def test_running_out_of_memory_in_the_check_is_not_taken_for_a_leak(base, sft, monkeypatch):
+    def hungry(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(common.Row, "attend", hungry)
+    with pytest.raises(common.UserError, match="no room for a pass"):
+        network_of(base, sft)
+
+
+def test_a_joined_operator_that_is_wrong_is_undone(base, sft, monkeypatch, capsys):
+    monkeypatch.setattr(common.StackedLora, "add_to", lambda _, outputs, x: x)
+    network = network_of(base, sft)
+    assert "Going on without joined projections" in capsys.readouterr().out
     compare(network, base, sft, 1e-4)
 
 
