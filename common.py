@@ -503,11 +503,6 @@ def process_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def for_all_processes(count: int) -> int:
-    """A default count of examples, raised to one for each process."""
-    return max(count, process_count())
-
-
 def own_shard(items: Sequence[T]) -> list[T]:
     """This process's part."""
     return list(items[process_rank() :: process_count()])
@@ -3708,6 +3703,8 @@ class Encoder:
         conversation = texts.conversation
         if not conversation.prompt:
             return self.text_windows(self.chat.with_bos(answers[0], conversation.answers))
+        if not prompt and self.data_kind != DataKind.SCORED:
+            raise Unusable("no prompt")
         if self.data_kind == DataKind.DEMONSTRATIONS:
             answers = [self.up_to_end_of_turn(answers[0])]
         if self.data_kind == DataKind.SCORED:
@@ -5210,6 +5207,8 @@ def quantized_experts_forward(experts: Any, forward: Forward, *inputs: Tensor, *
 
 # Formats without a backward pass, or with one only in kernels from the Hub.
 DEQUANTIZED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
+LAYER_NUMBER = re.compile(r"\.\d+\.")  # in a weight's name
+SHOWN_MISSING = 3
 NF4_BYTES = 0.56  # a weight, with its share of the scales
 UNQUANTIZED_SHARE = 0.6  # of a GPU's free memory, above which the weights leave too little room to work in
 ONE_GPU_SHARE = 0.8  # above which they are spread over several
@@ -5238,22 +5237,30 @@ def text_body(model: Any) -> Any:
 
 def text_weights(model: Any) -> dict[str, nn.Parameter]:
     """Of the body and the head. A tied weight is there under both names."""
-    own = {weight for part in (text_body(model), model.get_output_embeddings()) if part for weight in part.parameters()}
+    own = set(text_body(model).parameters())
+    head = model.get_output_embeddings()
+    if head is not None:
+        own.update(head.parameters())
     return {name: weight for name, weight in model.named_parameters(remove_duplicate=False) if weight in own}
 
 
 def quantization_method(config: Any) -> str | None:
-    return config.quantization_config.get("quant_method", "bitsandbytes") if config.quantization_config else None
+    """In which the checkpoint is stored."""
+    if not config.quantization_config:
+        return None
+    return config.quantization_config.get("quant_method", "bitsandbytes")
 
 
 def weight_bytes(source: Source, dtype: str, quantize: str) -> float:
     """About what the weights take once they are loaded. Embeddings are never quantized."""
-    stored, size = quantization_method(source.config), getattr(torch, dtype).itemsize
+    stored = quantization_method(source.config)
     is_quantized = stored not in DEQUANTIZED if stored else quantize == "nf4"
     total = 0.0
     for name, weight in empty_model(source).named_parameters():
-        is_in_a_layer = re.search(r"\.\d+\.", name)
-        total += weight.numel() * (NF4_BYTES if is_quantized and is_in_a_layer else size)
+        if is_quantized and LAYER_NUMBER.search(name):
+            total += weight.numel() * NF4_BYTES
+        else:
+            total += weight.numel() * getattr(torch, dtype).itemsize
     return total
 
 
@@ -5273,15 +5280,16 @@ def nf4_config(dtype: torch.dtype) -> Any:
 
 def placement(source: Source, options: ModelOptions, device: torch.device) -> dict[str, Any]:
     """A lone process spreads a model that one GPU can't hold over the visible ones, and never to the host."""
-    if is_gpu(device) and process_count() == 1 and (count := torch.cuda.device_count()) > 1:
+    may_spread = is_gpu(device) and process_count() == 1 and torch.cuda.device_count() > 1
+    if may_spread:
         with contextlib.suppress(UserError):  # the size of a model without a language head is unknown
             if weight_bytes(source, options.dtype, options.quantize) > ONE_GPU_SHARE * free_memory(device):
-                room = {index: free_memory(torch.device("cuda", index)) for index in range(count)}
+                room = {index: free_memory(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
                 return {"device_map": "balanced", "max_memory": room}
     return {"device_map": {"": device}}
 
 
-def devices_of(model: Any) -> set[Any]:
+def devices_of(model: Any) -> set[int | str]:
     return set(getattr(model, "hf_device_map", {}).values())
 
 
@@ -5298,7 +5306,8 @@ def load_model(
 
     A weight that isn't in the files is an error, never random, unless its name holds one of `may_lack`.
     """
-    dtype, stored = getattr(torch, options.dtype), quantization_method(source.config)
+    dtype = getattr(torch, options.dtype)
+    stored = quantization_method(source.config)
     if options.quantize == "nf4" or stored:
         import_bitsandbytes()
     if stored in DEQUANTIZED:
@@ -5317,7 +5326,7 @@ def load_model(
         missing = sorted(text_weights(model).keys() & missing)
     if missing:
         raise UserError(
-            f"{source}: its files lack {', '.join(missing[:3])}, which would be random. "
+            f"{source}: its files lack {', '.join(missing[:SHOWN_MISSING])}, which would be random. "
             f"Pass a trained {type(model).__name__}."
         )
     keep_nf4_layout(model)
@@ -5462,7 +5471,9 @@ class Adapters:
             self.add(name, adapter.config, train=train)
             places = self.weights(name).keys()
             weights = {key: w for key, w in adapter.weights.items() if key in places or not self.is_own_weight(key, w)}
-            for key in sorted(weights.keys() ^ places):
+            misfits = sorted(weights.keys() ^ places)
+            if misfits:
+                key = misfits[0]
                 raise ValueError(f"no place for {key}" if key in weights else f"its file lacks {key}")
             peft.set_peft_model_state_dict(self.peft, weights, name)
         except (RuntimeError, ValueError) as error:
@@ -7349,7 +7360,8 @@ class NeedsFloat32(Exception):
 @torch.no_grad()
 def mean_loss(model: Any, texts: Sequence[Tokens]) -> float:
     length = min(map(len, texts))
-    ids = torch.stack([torch.from_numpy(text[-length:]) for text in texts]).long().to(model.device)
+    endings = [torch.from_numpy(text[-length:]) for text in texts]
+    ids = torch.stack(endings).long().to(model.device)
     logits = model(input_ids=ids[:, :-1], use_cache=False).logits
     return F.cross_entropy(logits.float().flatten(0, 1), ids[:, 1:].flatten()).item()
 
@@ -9455,7 +9467,10 @@ def read_job(
 ) -> Job:
     """A step takes --batch-size over `samples` items. Without --epochs or --max-steps there are `least_steps`."""
     options = with_precision(options, start.base, hardware)
-    model, training = options.model, options.training
+    if "batch_size" not in options.given:  # every process needs something to work on
+        options = options.replace(batch_size=max(options.training.batch_size, samples * process_count()))
+    model = options.model
+    training = options.training
     if options.output.merge:
         check_mergeable(start)
     if training.batch_size // samples < process_count():
@@ -10079,7 +10094,8 @@ def answer_prompt(options: Options, text: str) -> None:
 
 
 def announce(job: Job) -> None:
-    model, training = job.options.model, job.options.training
+    model = job.options.model
+    training = job.options.training
     unit = "prompts" if job.data_kind.is_prompts else "examples"
     say(f"{len(job.items)} {unit} to train on, {len(job.held_out)} held out")
     precision = model.dtype
@@ -10101,7 +10117,8 @@ def announce(job: Job) -> None:
 def open_run(job: Job) -> Iterator[Run]:
     """Checks the tracker and takes the folder, before weights load. Afterwards it uploads and merges."""
     announce(job)
-    output, folder = job.options.output, job.folder
+    output = job.options.output
+    folder = job.folder
     if job.options.data.dry_run:
         raise NothingToTrain
     if output.report_to != "none" and not importlib.util.find_spec(output.report_to):
@@ -13275,8 +13292,8 @@ def with_prompt_length(options: Options, context: int, prompt_length: int) -> Op
     return options
 
 
-def read_rl_job(options: Options, prompt_length: int, quantize: str | None, prompts: int, group: int = 1) -> Job:
-    """By default a step has a `group` of responses to each of so many `prompts`, or to one for each process."""
+def read_rl_job(options: Options, prompt_length: int, quantize: str | None, group: int = 1) -> Job:
+    """A step has a `group` of responses to each of its prompts."""
     start = Start.read(options.model)
     rewards = RewardFiles.read(options[RewardOptions], options.model)
     options = with_prompt_length(options, context_length(start.base.config), prompt_length)
@@ -13287,11 +13304,9 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, prom
     if trained_on not in (None, options.model.quantize):
         say(f"--reward-adapter was trained with --quantize {trained_on}, and scores less well on another base.")
 
-    hardware = pick_hardware()
-    options = options.fill(batch_size=group * for_all_processes(prompts))
     has_models_only = any(rewards) and not options[RewardOptions].reward_function
     data_kind = DataKind.PROMPTS if has_models_only else DataKind.TASKS
-    job = read_job(options, start, data_kind, hardware, samples=group, least_steps=LEAST_RL_STEPS)
+    job = read_job(options, start, data_kind, pick_hardware(), samples=group, least_steps=LEAST_RL_STEPS)
     check_vllm_options(job.options, start)
     return with_reward_files(job, rewards)
 
@@ -13463,13 +13478,12 @@ class Lengths(NamedTuple):
 
 
 def read_supervised_job(
-    options: Options, data_kind: DataKind, lengths: Lengths, batch_size: int, hardware: Hardware | None = None
+    options: Options, data_kind: DataKind, lengths: Lengths, hardware: Hardware | None = None
 ) -> Job:
-    """The default `batch_size` grows to give every process an example."""
     start = Start.read(options.model)
     hardware = hardware or pick_hardware()
     options = with_lengths(options, context_length(start.base.config), *lengths)
-    return read_job(options.fill(batch_size=for_all_processes(batch_size)), start, data_kind, hardware)
+    return read_job(options, start, data_kind, hardware)
 
 
 class ItemBatch(NamedTuple):
@@ -13659,3 +13673,71 @@ def pair_table(
         constants={name: fields[name][:, 0] for name in constants},
         owners=owners,
     )
+
+
+# ---- src/public.py ---------------------------------------------------------------------------------------------------
+# What a script may import. docs/recipes.md says what each name is for.
+
+__all__ = [
+    "COUNT",
+    "NON_NEGATIVE",
+    "POSITIVE",
+    "REWARD_NOTES",
+    "RL_GROUPS",
+    "SWITCH",
+    "Critic",
+    "DataKind",
+    "Episode",
+    "Evaluation",
+    "Example",
+    "Finding",
+    "Hardware",
+    "Item",
+    "ItemBatch",
+    "Job",
+    "Lengths",
+    "MemoryPlan",
+    "MicroBatch",
+    "Optimizer",
+    "Options",
+    "PackedScorer",
+    "Pairs",
+    "Probes",
+    "Recipe",
+    "Role",
+    "RoleFiles",
+    "Roles",
+    "RolloutLoop",
+    "Run",
+    "Scorer",
+    "Scores",
+    "StepLimit",
+    "Tally",
+    "Targets",
+    "TrainingSample",
+    "UserError",
+    "ValueOptions",
+    "Watch",
+    "answer_log_probs",
+    "answer_predictions",
+    "bounded",
+    "evaluate_loss",
+    "execute",
+    "finish",
+    "flag",
+    "gather",
+    "make_head",
+    "mean_chosen_length",
+    "mean_of_known",
+    "open_run",
+    "own_micro_batches",
+    "pair_table",
+    "policy_loss",
+    "process_count",
+    "read_rewards",
+    "read_rl_job",
+    "read_supervised_job",
+    "say",
+    "spelled",
+    "token_predictions",
+]

@@ -85,13 +85,13 @@ DEFAULTS = {
     "lora_r": 32,
     "lora_alpha": 64,
     "rslora": True,
+    "batch_size": 4,
     "epochs": 1.0,
     "lr_schedule": "cosine",
     "warmup": 0.05,
     "sample": Path(__file__).parent / "examples/pairs.jsonl",
 }
 RECIPE = Recipe("dpo", __doc__, (DpoOptions,), DEFAULTS)
-BATCH_SIZE = 4
 LENGTHS = Lengths(tokens=3072, prompt_share=0.75)
 
 
@@ -103,7 +103,7 @@ def prepare(options: Options, hardware: Hardware | None = None, lengths: Lengths
     if dpo.hold_weight and dpo.loss in WITHOUT_REFERENCE:
         raise UserError(f"--hold-weight needs a reference, which --loss {dpo.loss} lacks. Use --sft-weight.")
     data_kind = DataKind.LABELLED if dpo.loss == "kto" else DataKind.PAIRS
-    job = read_supervised_job(options, data_kind, lengths, BATCH_SIZE, hardware)
+    job = read_supervised_job(options, data_kind, lengths, hardware)
     return job.fill(
         beta=2.0 if dpo.loss == "simpo" else 0.1,
         sft_weight=1.0 if dpo.loss == "orpo" else 0.0,

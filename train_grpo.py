@@ -77,10 +77,11 @@ DEVIATION_FLOOR = 1e-4  # as in TRL
 
 def prepare(options: Options) -> Job:
     own = options[GroupOptions]
+    options = options.fill(batch_size=PROMPTS_A_STEP * own.samples_per_prompt)
     size = options.training.batch_size
-    if size and size % own.samples_per_prompt:
+    if size % own.samples_per_prompt:
         raise UserError(f"--batch-size {size} counts episodes, so it must be a multiple of --samples-per-prompt.")
-    job = read_rl_job(options, PROMPT_LENGTH, quantize=None, prompts=PROMPTS_A_STEP, group=own.samples_per_prompt)
+    job = read_rl_job(options, PROMPT_LENGTH, quantize=None, group=own.samples_per_prompt)
     if own.advantage == "rloo":
         return job.fill(scale_rewards=False, average="sums", clip_high=own.clip)
     return job.fill(scale_rewards=True, average="tokens", clip_high=own.clip)

@@ -48,7 +48,6 @@ from common import (
     read_rl_job,
 )
 
-BATCH_SIZE = 16
 STEP_LIMIT = StepLimit(nats=2.5, interval=32, growth=1.5)
 RATE_OVER_BUDGET = 0.05  # what is left of the learning rate above --kl-budget
 EARLY_STOP_FACTOR = 1.5  # times --early-stop-kl, as in TRL
@@ -83,12 +82,16 @@ class PpoOptions:
 
 
 GROUPS = (*RL_GROUPS, PpoOptions, ValueOptions)
-DEFAULTS: dict[str, object] = {"save_steps": 50, "sample": Path(__file__).parent / "examples/prompts.jsonl"}
+DEFAULTS: dict[str, object] = {
+    "batch_size": 16,
+    "save_steps": 50,
+    "sample": Path(__file__).parent / "examples/prompts.jsonl",
+}
 RECIPE = Recipe("ppo", __doc__, GROUPS, DEFAULTS, without=("max_length", "all_pairs", "labels"))
 
 
 def prepare(options: Options, prompt_length: int = 512, quantize: str = "none") -> Job:
-    job = read_rl_job(options, prompt_length, quantize, prompts=BATCH_SIZE)
+    job = read_rl_job(options, prompt_length, quantize)
     job = RoleFiles(job.options).added_to(job)
     return job.fill(missing_eos_penalty=float(job.chat.templated))
 

@@ -51,6 +51,7 @@ class ScoreOptions:
 
 
 DEFAULTS = {
+    "batch_size": 4,
     "epochs": 1.0,
     "lr_schedule": "cosine",
     "warmup": 0.05,
@@ -58,13 +59,12 @@ DEFAULTS = {
 }
 WITHOUT = ("full_finetune", "merge", "show_samples", "prompt")
 RECIPE = Recipe("reward", __doc__, (ScoreOptions,), DEFAULTS, WITHOUT)
-BATCH_SIZE = 4
 LENGTHS = Lengths(tokens=3072, prompt_share=0.75)
 STEP_LIMIT = StepLimit(nats=6, interval=32, growth=2)  # scores are log-odds, so their unit is the nat too
 
 
 def prepare(options: Options) -> Job:
-    return read_supervised_job(options, DataKind.SCORED, LENGTHS, BATCH_SIZE)
+    return read_supervised_job(options, DataKind.SCORED, LENGTHS)
 
 
 def load_scorer(job: Job) -> tuple[Role, Role]:

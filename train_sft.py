@@ -36,6 +36,7 @@ from common import (
 )
 
 DEFAULTS = {
+    "batch_size": 8,
     "epochs": 1.0,
     "lr_schedule": "cosine",
     "warmup": 0.05,
@@ -43,13 +44,12 @@ DEFAULTS = {
     "sample": Path(__file__).parent / "examples/pairs.jsonl",
 }
 RECIPE = Recipe("sft", __doc__, (), DEFAULTS, without=("all_pairs",))
-BATCH_SIZE = 8
 LENGTHS = Lengths(tokens=4096, prompt_share=0.5)
 STEP_LIMIT = StepLimit(nats=24, interval=32, growth=2)  # an answer's tokens are meant to move far
 
 
 def prepare(options: Options) -> Job:
-    job = read_supervised_job(options, DataKind.DEMONSTRATIONS, LENGTHS, BATCH_SIZE)
+    job = read_supervised_job(options, DataKind.DEMONSTRATIONS, LENGTHS)
     # A base may never have seen a new end of turn. Only the head can then tell it from other untrained tokens.
     has_new_ending = options.data.chat_template or not job.chat.ending_ids <= set(job.start.base.stop_ids())
     return job.fill(lora_targets="all-linear,lm_head" if has_new_ending else "all-linear")

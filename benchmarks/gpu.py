@@ -12,9 +12,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import full_size, grpo, harness, ppo, supervised
+from benchmarks import full_size, grpo, harness, ppo, sampling, supervised
 
-TESTS = ["packed_pass", "ppo_sampling", "moe", "dpo", "sft", "reward", "grpo", "ppo", "ppo_multiadapter"]
+TESTS = ["packed_pass", "ppo_sampling", "moe", "patches", "dpo", "sft", "reward", "grpo", "ppo", "ppo_multiadapter"]
 # The most telling first. Each is a benchmark and its flags, in which the capitals stand for data.
 JOBS = {
     "dpo-0.5b": (supervised, "dpo --base 0.5b --steps 7 --data SHORT LONG_PROMPTS LONG_ANSWERS"),
@@ -26,6 +26,8 @@ JOBS = {
     "tpu-script": (supervised, "tpu --base tiny --steps 3 --data SHORT --trl-micro-batches"),
     "dpo-8b": (supervised, "dpo --base 8b --steps 5 --trl-micro-batches 2 --data SHORT LONG_PROMPTS"),
     "dpo-moe": (supervised, "dpo --base 4-layer-moe --steps 4 --trl-micro-batches 2 --data LONG_PROMPTS"),
+    "sft-8b": (supervised, "sft --base 8b --steps 5 --batch-size 8 --trl-micro-batches 8 --data SHORT"),
+    "sampling-4b": (sampling, ""),
     "full-size": (full_size, ""),
     "grpo-8b": (grpo, "--base 8b --steps 2 --max-new-tokens 48 --trl-micro-batches 4 --data LONG_PROMPTS"),
     "dpo-8b-nf4": (supervised, "dpo --base 8b --steps 5 --quantize nf4 --data SHORT"),
@@ -49,7 +51,7 @@ def commands(args: argparse.Namespace, workspace: str) -> dict[str, list[str]]:
     }
     return {
         name: [sys.executable, "-m", module.__name__, *extras.get(module, [])]
-        + ["--workspace", workspace] * (module is not full_size)
+        + ["--workspace", workspace] * (module not in (full_size, sampling))
         + [data.get(word, word) for word in flags.split()]
         for name, (module, flags) in JOBS.items()
         if name.startswith(tuple(args.only))

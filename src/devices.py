@@ -102,11 +102,6 @@ def process_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def for_all_processes(count: int) -> int:
-    """A default count of examples, raised to one for each process."""
-    return max(count, process_count())
-
-
 def own_shard(items: Sequence[T]) -> list[T]:
     """This process's part."""
     return list(items[process_rank() :: process_count()])

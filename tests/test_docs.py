@@ -36,7 +36,7 @@ def test_commands_run(page, base):
 def test_flags_have_help_and_a_use_and_the_docs_name_no_others():
     source = "".join(Path(tiny.ROOT, f"{name}.py").read_text(encoding="utf-8") for name in ("common", *SCRIPTS))
     # Only what is read from a group of options counts: `.split` and `.dtype` are also a string's and a tensor's.
-    groups = r"(?:options|\.data|\bdata|\.?model|training|output|dpo|ppo|own|Options\])"
+    groups = r"(?:options|\.data|\bdata|\.?model|training|output|dpo|ppo|vllm|own|Options\])"
     read = set(re.findall(rf"{groups}\.(?=(\w+)\b(?!\())", source))
     flags = set()
     for script in SCRIPTS:

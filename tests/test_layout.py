@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import tiny
 
+import common
 from tools.build_common import build
 
 MAY_IMPORT = {"": [], "data": [], "model": [], "rollout": ["data", "model"], "training": ["model"]}
@@ -39,12 +40,21 @@ def test_the_builder_refuses_one_name_in_two_modules():
 def test_imports_go_one_way_and_are_declared():
     declared = set(re.findall(r"^\w+", (tiny.ROOT / "requirements.txt").read_text(), re.M))
     for path in (tiny.ROOT / "src").rglob("*.py"):
-        folder = "".join(path.relative_to(tiny.ROOT).parts[1:-1])
+        folder = "recipe" if path.stem == "public" else "".join(path.relative_to(tiny.ROOT).parts[1:-1])
         for top, *rest in (name.split(".") for name in imports_of(path)):
             if top == "src":
                 assert "".join(rest[:-1]) in ("", folder, *MAY_IMPORT[folder]), path
             else:
                 assert top in declared | sys.stdlib_module_names - {"unittest"}, path
+
+
+def test_the_scripts_import_the_public_names_and_the_docs_list_those():
+    imported = set()
+    for script in SCRIPTS:
+        imports = (node for node in ast.parse(script.read_text()).body if isinstance(node, ast.ImportFrom))
+        imported |= {alias.name for node in imports if node.module == "common" for alias in node.names}
+    cells = re.findall(r"^\| (`.*?) \|", (tiny.ROOT / "docs/recipes.md").read_text(), re.M)
+    assert imported == set(common.__all__) == set(re.findall(r"\w+", " ".join(cells)))
 
 
 def test_no_test_file_imports_another():

@@ -72,7 +72,7 @@ def build(source: Path) -> str:
     def after_its_imports(module: str) -> list[str]:
         return [*(earlier for needed in needs[module] for earlier in after_its_imports(needed)), module]
 
-    by_depth = sorted(needs, key=lambda module: module.count("."))
+    by_depth = sorted(needs, key=lambda module: (module == "src.public", module.count(".")))
     order = dict.fromkeys(module for last in by_depth for module in after_its_imports(last))
     return "\n\n".join([HEADER + IMPORTS.format(lines), *map(sections.__getitem__, order)])
 

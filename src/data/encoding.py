@@ -189,6 +189,8 @@ class Encoder:
         conversation = texts.conversation
         if not conversation.prompt:
             return self.text_windows(self.chat.with_bos(answers[0], conversation.answers))
+        if not prompt and self.data_kind != DataKind.SCORED:
+            raise Unusable("no prompt")
         if self.data_kind == DataKind.DEMONSTRATIONS:
             answers = [self.up_to_end_of_turn(answers[0])]
         if self.data_kind == DataKind.SCORED:

@@ -156,7 +156,9 @@ class Adapters:
             self.add(name, adapter.config, train=train)
             places = self.weights(name).keys()
             weights = {key: w for key, w in adapter.weights.items() if key in places or not self.is_own_weight(key, w)}
-            for key in sorted(weights.keys() ^ places):
+            misfits = sorted(weights.keys() ^ places)
+            if misfits:
+                key = misfits[0]
                 raise ValueError(f"no place for {key}" if key in weights else f"its file lacks {key}")
             peft.set_peft_model_state_dict(self.peft, weights, name)
         except (RuntimeError, ValueError) as error:

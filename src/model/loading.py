@@ -18,6 +18,8 @@ from src.patches import import_bitsandbytes, keep_nf4_layout, nf4_quantizer_repl
 
 # Formats without a backward pass, or with one only in kernels from the Hub.
 DEQUANTIZED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
+LAYER_NUMBER = re.compile(r"\.\d+\.")  # in a weight's name
+SHOWN_MISSING = 3
 NF4_BYTES = 0.56  # a weight, with its share of the scales
 UNQUANTIZED_SHARE = 0.6  # of a GPU's free memory, above which the weights leave too little room to work in
 ONE_GPU_SHARE = 0.8  # above which they are spread over several
@@ -46,22 +48,30 @@ def text_body(model: Any) -> Any:
 
 def text_weights(model: Any) -> dict[str, nn.Parameter]:
     """Of the body and the head. A tied weight is there under both names."""
-    own = {weight for part in (text_body(model), model.get_output_embeddings()) if part for weight in part.parameters()}
+    own = set(text_body(model).parameters())
+    head = model.get_output_embeddings()
+    if head is not None:
+        own.update(head.parameters())
     return {name: weight for name, weight in model.named_parameters(remove_duplicate=False) if weight in own}
 
 
 def quantization_method(config: Any) -> str | None:
-    return config.quantization_config.get("quant_method", "bitsandbytes") if config.quantization_config else None
+    """In which the checkpoint is stored."""
+    if not config.quantization_config:
+        return None
+    return config.quantization_config.get("quant_method", "bitsandbytes")
 
 
 def weight_bytes(source: Source, dtype: str, quantize: str) -> float:
     """About what the weights take once they are loaded. Embeddings are never quantized."""
-    stored, size = quantization_method(source.config), getattr(torch, dtype).itemsize
+    stored = quantization_method(source.config)
     is_quantized = stored not in DEQUANTIZED if stored else quantize == "nf4"
     total = 0.0
     for name, weight in empty_model(source).named_parameters():
-        is_in_a_layer = re.search(r"\.\d+\.", name)
-        total += weight.numel() * (NF4_BYTES if is_quantized and is_in_a_layer else size)
+        if is_quantized and LAYER_NUMBER.search(name):
+            total += weight.numel() * NF4_BYTES
+        else:
+            total += weight.numel() * getattr(torch, dtype).itemsize
     return total
 
 
@@ -81,15 +91,16 @@ def nf4_config(dtype: torch.dtype) -> Any:
 
 def placement(source: Source, options: ModelOptions, device: torch.device) -> dict[str, Any]:
     """A lone process spreads a model that one GPU can't hold over the visible ones, and never to the host."""
-    if is_gpu(device) and process_count() == 1 and (count := torch.cuda.device_count()) > 1:
+    may_spread = is_gpu(device) and process_count() == 1 and torch.cuda.device_count() > 1
+    if may_spread:
         with contextlib.suppress(UserError):  # the size of a model without a language head is unknown
             if weight_bytes(source, options.dtype, options.quantize) > ONE_GPU_SHARE * free_memory(device):
-                room = {index: free_memory(torch.device("cuda", index)) for index in range(count)}
+                room = {index: free_memory(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
                 return {"device_map": "balanced", "max_memory": room}
     return {"device_map": {"": device}}
 
 
-def devices_of(model: Any) -> set[Any]:
+def devices_of(model: Any) -> set[int | str]:
     return set(getattr(model, "hf_device_map", {}).values())
 
 
@@ -106,7 +117,8 @@ def load_model(
 
     A weight that isn't in the files is an error, never random, unless its name holds one of `may_lack`.
     """
-    dtype, stored = getattr(torch, options.dtype), quantization_method(source.config)
+    dtype = getattr(torch, options.dtype)
+    stored = quantization_method(source.config)
     if options.quantize == "nf4" or stored:
         import_bitsandbytes()
     if stored in DEQUANTIZED:
@@ -125,7 +137,7 @@ def load_model(
         missing = sorted(text_weights(model).keys() & missing)
     if missing:
         raise UserError(
-            f"{source}: its files lack {', '.join(missing[:3])}, which would be random. "
+            f"{source}: its files lack {', '.join(missing[:SHOWN_MISSING])}, which would be random. "
             f"Pass a trained {type(model).__name__}."
         )
     keep_nf4_layout(model)

@@ -22,7 +22,8 @@ class NeedsFloat32(Exception):
 @torch.no_grad()
 def mean_loss(model: Any, texts: Sequence[Tokens]) -> float:
     length = min(map(len, texts))
-    ids = torch.stack([torch.from_numpy(text[-length:]) for text in texts]).long().to(model.device)
+    endings = [torch.from_numpy(text[-length:]) for text in texts]
+    ids = torch.stack(endings).long().to(model.device)
     logits = model(input_ids=ids[:, :-1], use_cache=False).logits
     return F.cross_entropy(logits.float().flatten(0, 1), ids[:, 1:].flatten()).item()
 

@@ -87,7 +87,8 @@ def answer_prompt(options: Options, text: str) -> None:
 
 
 def announce(job: Job) -> None:
-    model, training = job.options.model, job.options.training
+    model = job.options.model
+    training = job.options.training
     unit = "prompts" if job.data_kind.is_prompts else "examples"
     say(f"{len(job.items)} {unit} to train on, {len(job.held_out)} held out")
     precision = model.dtype
@@ -109,7 +110,8 @@ def announce(job: Job) -> None:
 def open_run(job: Job) -> Iterator[Run]:
     """Checks the tracker and takes the folder, before weights load. Afterwards it uploads and merges."""
     announce(job)
-    output, folder = job.options.output, job.folder
+    output = job.options.output
+    folder = job.folder
     if job.options.data.dry_run:
         raise NothingToTrain
     if output.report_to != "none" and not importlib.util.find_spec(output.report_to):

@@ -192,7 +192,10 @@ def read_job(
 ) -> Job:
     """A step takes --batch-size over `samples` items. Without --epochs or --max-steps there are `least_steps`."""
     options = with_precision(options, start.base, hardware)
-    model, training = options.model, options.training
+    if "batch_size" not in options.given:  # every process needs something to work on
+        options = options.replace(batch_size=max(options.training.batch_size, samples * process_count()))
+    model = options.model
+    training = options.training
     if options.output.merge:
         check_mergeable(start)
     if training.batch_size // samples < process_count():

@@ -8,7 +8,7 @@ import numpy as np
 
 from src.data.items import Item
 from src.data.layouts import DataKind
-from src.devices import for_all_processes, gather, own_shard, pick_hardware, process_count
+from src.devices import gather, own_shard, pick_hardware, process_count
 from src.errors import UserError, is_main_process, say
 from src.model.memory import MemoryPlan
 from src.model.network import Role
@@ -52,8 +52,8 @@ def with_prompt_length(options: Options, context: int, prompt_length: int) -> Op
     return options
 
 
-def read_rl_job(options: Options, prompt_length: int, quantize: str | None, prompts: int, group: int = 1) -> Job:
-    """By default a step has a `group` of responses to each of so many `prompts`, or to one for each process."""
+def read_rl_job(options: Options, prompt_length: int, quantize: str | None, group: int = 1) -> Job:
+    """A step has a `group` of responses to each of its prompts."""
     start = Start.read(options.model)
     rewards = RewardFiles.read(options[RewardOptions], options.model)
     options = with_prompt_length(options, context_length(start.base.config), prompt_length)
@@ -64,11 +64,9 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, prom
     if trained_on not in (None, options.model.quantize):
         say(f"--reward-adapter was trained with --quantize {trained_on}, and scores less well on another base.")
 
-    hardware = pick_hardware()
-    options = options.fill(batch_size=group * for_all_processes(prompts))
     has_models_only = any(rewards) and not options[RewardOptions].reward_function
     data_kind = DataKind.PROMPTS if has_models_only else DataKind.TASKS
-    job = read_job(options, start, data_kind, hardware, samples=group, least_steps=LEAST_RL_STEPS)
+    job = read_job(options, start, data_kind, pick_hardware(), samples=group, least_steps=LEAST_RL_STEPS)
     check_vllm_options(job.options, start)
     return with_reward_files(job, rewards)
 

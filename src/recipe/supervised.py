@@ -6,7 +6,7 @@ from typing import NamedTuple
 from src.data.cutting import with_lengths
 from src.data.items import Item
 from src.data.layouts import DataKind
-from src.devices import Hardware, for_all_processes, own_shard, pick_hardware
+from src.devices import Hardware, own_shard, pick_hardware
 from src.errors import say
 from src.model.memory import MemoryPlan
 from src.model.policy import Start
@@ -33,13 +33,12 @@ class Lengths(NamedTuple):
 
 
 def read_supervised_job(
-    options: Options, data_kind: DataKind, lengths: Lengths, batch_size: int, hardware: Hardware | None = None
+    options: Options, data_kind: DataKind, lengths: Lengths, hardware: Hardware | None = None
 ) -> Job:
-    """The default `batch_size` grows to give every process an example."""
     start = Start.read(options.model)
     hardware = hardware or pick_hardware()
     options = with_lengths(options, context_length(start.base.config), *lengths)
-    return read_job(options.fill(batch_size=for_all_processes(batch_size)), start, data_kind, hardware)
+    return read_job(options, start, data_kind, hardware)
 
 
 class ItemBatch(NamedTuple):

@@ -211,3 +211,13 @@ def test_the_best_of_scored_answers_is_not_called_the_first(capsys):
     completions = [{"response": "B", "score": 1}, {"response": "A", "score": 5}]
     assert taught([{"instruction": "Q", "completions": completions}]) == [(ONE, "A" + STOP)]
     assert "the first is taken" not in capsys.readouterr().out
+
+
+def test_a_record_without_an_answer_or_a_first_prompt_is_dropped(base, capsys):
+    def conversation(*texts):
+        return {"messages": [{"role": ["user", "assistant"][at % 2], "content": text} for at, text in enumerate(texts)]}
+
+    good = {"prompt": "the cat", "completion": "sat"}
+    for records in ([good, good | {"completion": []}], [conversation("the", "cat"), conversation("", "a", "q", "b")]):
+        train_sft.main(tiny.flags(base=base, data=tiny.write_jsonl("data.jsonl", records), raw=True, dry_run=True))
+        assert "kept 1 of 2 records" in capsys.readouterr().out
