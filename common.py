@@ -1202,8 +1202,9 @@ def read_table(file: TextIO, wanted: Selection, longest_cell: int) -> Iterator[d
         if repeated:
             raise UserError(f"the header must name each column once, but repeats {', '.join(sorted(repeated))}.")
         for row in rows:
-            unmatched = names[len(row) :] + row[len(names) :]
-            if "".join(unmatched).strip():
+            missing_columns = names[len(row) :]
+            extra_cells = row[len(names) :]
+            if "".join(missing_columns + extra_cells).strip():  # blank ones come from a separator at a line's end
                 raise UserError(
                     f"line {header.lines_before + reader.line_num} has {len(row)} cells, but line "
                     f"{header.lines_before + 1} names {len(names)} columns. A cell with {header.separator!r} or a line "
@@ -3038,6 +3039,7 @@ def parse_prompt(value: Any, chat: Chat) -> list[Message]:
     turns = parse_transcript(text)
     if turns:
         is_open = turns[-1] == message("assistant", "")
+        # Any other text that looks like turns may be a user quoting a dialogue.
         if is_open or text.startswith("\n\nHuman:"):
             if not chat.templated:
                 return [message(LITERAL, text)]
@@ -3091,24 +3093,26 @@ def parse_pair(prompt_cell: Any, chosen: Any, rejected: Any, chat: Chat, has_pro
         raise Unusable("identical answers")
 
     if isinstance(chosen, str) and isinstance(rejected, str):
-        text = prompt_cell if isinstance(prompt_cell, str) else ""
-        is_plain = prompt == [message("user", text)]
-        is_repeated = bool(text) and chosen.startswith(text) and rejected.startswith(text)
-        may_be_chance = is_plain and len(text) <= CHANCE_CHARACTERS  # "Hello" may well be how an answer begins
-        if not has_prompt_column:
-            sides = split_texts(chosen, rejected, chat)
-        elif is_repeated and not may_be_chance:
-            sides = [[message("assistant", whole.removeprefix(text))] for whole in (chosen, rejected)]
-        elif is_plain and parse_transcript(chosen) and parse_transcript(rejected):
-            sides = split_texts(chosen, rejected, chat)
+        prompt_text = prompt_cell if isinstance(prompt_cell, str) else ""
+        is_plain = prompt == [message("user", prompt_text)]
+        if has_prompt_column and both_repeat(prompt_text, chosen, rejected, is_plain=is_plain):
+            sides = [[message("assistant", whole.removeprefix(prompt_text))] for whole in (chosen, rejected)]
+        elif not has_prompt_column or (is_plain and parse_transcript(chosen) and parse_transcript(rejected)):
+            sides = split_texts(chosen, rejected, chat)  # each text holds the prompt too, as in HH-RLHF
 
     shared = sides[0][: shared_length(sides[0][:-1], sides[1][:-1])]
     if not all(len(side) == len(shared) + 1 and ends_in_answer(side) for side in sides):
         raise Unusable("the answers are not one assistant turn after a shared beginning")
     answers = [side[-1] for side in sides]
-    if prompt and prompt[-1] in answers:  # the column holds the whole chosen conversation
+    if prompt and prompt[-1] in answers:  # the prompt's column holds the whole chosen conversation
         prompt = prompt[:-1]
     return Parsed(joined_prompt(prompt, shared), answers)
+
+
+def both_repeat(prompt: str, chosen: str, rejected: str, *, is_plain: bool) -> bool:
+    """Whether the answers begin with their prompt, and not by chance: "Hello" may well be how an answer begins."""
+    may_be_chance = is_plain and len(prompt) <= CHANCE_CHARACTERS
+    return bool(prompt) and chosen.startswith(prompt) and rejected.startswith(prompt) and not may_be_chance
 
 
 def split_texts(chosen: str, rejected: str, chat: Chat) -> list[list[Message]]:
@@ -3132,11 +3136,20 @@ def end_of_prompt(shared: str, chat: Chat) -> int:
 
 
 def joined_prompt(prompt: list[Message], shared: list[Message]) -> list[Message]:
-    """The prompt's column and the turns that both answers begin with, so that nothing is said twice."""
-    if prompt[len(prompt) - len(shared) :] == shared:  # the answers repeat the prompt's end, or nothing
+    """The prompt's column and the turns that both answers begin with, so that nothing is said twice.
+
+    With S for a system message, U for the user and A for the assistant, the cases are, in order:
+
+        prompt      shared                  result
+        U1 A1 U2    U2, or nothing          the prompt
+        S U1        U1 with further text    S, and the shared turns
+        S           S U1                    the shared turns
+        U1          A1 U2                   both
+    """
+    if prompt[len(prompt) - len(shared) :] == shared:
         return list(prompt)
     opener = next((turn["role"] for turn in shared if turn["role"] != "system"), None)
-    if opener in ("user", LITERAL) and prompt and prompt[-1]["role"] == "user":  # the answers repeat the prompt
+    if opener in ("user", LITERAL) and prompt and prompt[-1]["role"] == "user":
         questions = [turn["content"].strip() for turn in prompt if turn["role"] == "user"]
         for question in questions:
             if not any(question in turn["content"] for turn in shared):
@@ -3155,14 +3168,18 @@ def with_system_of(prompt: list[Message], turns: list[Message]) -> list[Message]
 
 
 def parse_single(prompt_cell: Any, answer_cell: Any, chat: Chat) -> SingleAnswer:
-    """A conversation, split at its last assistant turn."""
+    """A conversation, split at its last assistant turn. It may be in either cell, or begin in one and end in the other.
+
+    `given_turns` is how many turns the record itself calls the prompt, and 0 where it draws no such line.
+    """
     prompt = parse_prompt(prompt_cell, chat)
     cell = with_json_as_text(unpack_messages(answer_cell))
     answer = as_answer_turns(cell)
     if cell is None or cell == []:
         return split_at_last_answer(prompt, given_turns=0)
     if ends_in_answer(prompt):
-        if len(prompt) > 1 and (cell == "" or prompt[-1] == answer[-1]):
+        answer_adds_nothing = cell == "" or prompt[-1] == answer[-1]
+        if len(prompt) > 1 and answer_adds_nothing:
             return split_at_last_answer(prompt, given_turns=0)
         raise Unusable("both the prompt and the answer's column end in an answer")
 
@@ -3173,7 +3190,7 @@ def parse_single(prompt_cell: Any, answer_cell: Any, chat: Chat) -> SingleAnswer
 
 
 def with_json_as_text(cell: Any) -> Any:
-    """A fraction, or an object that is no message, is an answer as JSON writes it."""
+    """Turns a float, or a dict that is no message, into JSON text. A missing value becomes None."""
     if not isinstance(cell, float | dict) or is_message(cell):
         return cell
     return None if is_missing(cell) else json.dumps(cell, ensure_ascii=False)
@@ -6365,8 +6382,12 @@ def fused_form(norm: Any, dtype: torch.dtype) -> Forward | None:
     shape = (3, len(norm.weight))
     twin.weight.copy_(random_states(shape[1:], torch.float32, norm.weight.device))
     x, gate = (random_states(shape, torch.float32, norm.weight.device, seed) + 1 for seed in (1, 2))
-    candidates: list[tuple[Forward, list[Tensor]]] = [(plain_norm, [x]), (offset_norm, [x]), (gated_norm, [x, gate])]
-    for form, inputs in candidates:
+    inputs = [x]
+    forms: list[Forward] = [plain_norm, offset_norm]
+    if len(inspect.signature(twin.forward).parameters) > 1:  # also where the gate may be left out
+        inputs = [x, gate]
+        forms = [gated_norm]
+    for form in forms:
         try:
             is_same = torch.allclose(form(twin, *inputs), twin(*inputs), atol=NORM_TOLERANCE)
         except (AttributeError, TypeError, ValueError):  # it takes other inputs, or has no epsilon
@@ -6470,6 +6491,7 @@ def last_layer_forward(mlp: nn.Module, forward: Forward, *inputs: Any, **options
 # Below a few thousand tokens a GPU waits for Python, so what counts here is the number of operators.
 
 Outputs = Callable[[Tensor], Sequence[Tensor]]  # from an input, [tokens, width], to each sibling's output
+Waiting = dict[int, tuple[Tensor, Tensor]]  # by a sibling's place: the input, and the output that it has not fetched
 
 
 def base_layer(layer: nn.Module) -> Any:
@@ -6522,9 +6544,8 @@ def find_siblings(layers: Sequence[nn.Module], run_pass: Callable[[], object]) -
 
 
 @contextlib.contextmanager
-def computed_together(siblings: Sequence[nn.Module], compute: Outputs) -> Iterator[None]:
-    """The first sibling to get an input computes the outputs of all, and the others pick theirs up."""
-    waiting: dict[int, tuple[Tensor, Tensor]] = {}  # by sibling: the input, and its output
+def computed_together(siblings: Sequence[nn.Module], compute: Outputs, waiting: Waiting) -> Iterator[None]:
+    """The first sibling to get an input computes the outputs of all, and the others pick theirs up from `waiting`."""
 
     def forward(place: int, x: Tensor) -> Tensor:
         if place not in waiting or waiting[place][0] is not x:
@@ -6641,6 +6662,7 @@ class JoinedLoras:
         names = {name for sibling in siblings for name in sibling.lora_A}
         self.loras = {name: StackedLora(siblings, name, dtype) for name in names}
         self.selected: list[StackedLora] = []
+        self.waiting: Waiting = {}
 
     def select(self, adapters: Sequence[str]) -> list[StackedLora]:
         self.selected = [self.loras[name] for name in adapters if name in self.loras]
@@ -6919,7 +6941,7 @@ class Network:
         if not self.sharded:  # FSDP gathers a LoRA's weights only while its layer runs
             with_loras = (list(filter(is_plain_lora, siblings)) for siblings in self.siblings)
             self.joined = [JoinedLoras(siblings, self.dtype) for siblings in with_loras if siblings]
-            patches += [computed_together(joined.siblings, joined) for joined in self.joined]
+            patches += [computed_together(joined.siblings, joined, joined.waiting) for joined in self.joined]
         if not self.try_patches("joined projections and rotations", patches):
             self.siblings = []
             self.joined = []
@@ -6981,6 +7003,11 @@ class Network:
         """Before passes that are to see the active adapters as they are now."""
         active = self.adapters.active or ()
         refresh_copies([lora for joined in self.joined for lora in joined.select(active)])
+
+    def forget_failed_pass(self) -> None:
+        """An output that waits for its layer would keep all of that pass's activations alive."""
+        for joined in self.joined:
+            joined.waiting.clear()
 
     def autocast(self) -> Patch:
         if not self.is_wide:
@@ -7325,6 +7352,8 @@ class MemoryPlan:
         while True:
             with contextlib.suppress(torch.OutOfMemoryError):
                 return work()
+            for network in self.checkpointed:
+                network.forget_failed_pass()
             unsaved = [network for network, count in self.checkpointed.items() if count < len(network.layers)]
             is_at_its_least = self.budget <= SMALLEST_BUDGET and not unsaved
             if is_at_its_least or self.first.sharded:  # other shards are in the middle of a pass
@@ -9051,14 +9080,14 @@ def rate_factor(step: int, steps: int, options: TrainingOptions) -> float:
 class Tally:
     """Weighted sums that stay on the device until a step ends. With weights that add up to 1, they are means."""
 
-    def __init__(self, *, errors: bool = False) -> None:
+    def __init__(self, *, standard_errors: bool = False) -> None:
         self.sums: dict[str, Any] = {}
-        self.errors = errors
+        self.standard_errors = standard_errors
         self.terms: list[tuple[Sequence[int], Tensor]] = []  # of the loss, with the example that each belongs to
 
     def add_loss(self, losses: Tensor, weights: Tensor, examples: Sequence[int]) -> Tensor:
         """`examples` has each loss's place in the batch. Losses beyond it are filler."""
-        if self.errors:
+        if self.standard_errors:
             self.terms.append((examples, losses * weights))
         return self.add("loss", losses, weights)
 
@@ -9083,7 +9112,7 @@ class Tally:
         """Returns this part of the sum, with its gradient."""
         part = (values * weights).sum()
         entries = {name: part}
-        if self.errors:
+        if self.standard_errors:
             entries[f"{name} squared"] = (values * values * weights).sum()
         for key, entry in entries.items():
             # From a zero, so that the first micro-batch has the graph of the others on a device that compiles.
@@ -10994,9 +11023,12 @@ class Strips:
         return stored
 
     def readers(
-        self, holders: np.ndarray, lengths: np.ndarray, positions: np.ndarray, rows: int, seats: int
+        self, holders: np.ndarray, *, lengths: np.ndarray, positions: np.ndarray, rows: int, seats: int
     ) -> Readers[np.ndarray]:
-        """The first rows read their holders' strips. The idle ones after them read one slot of the last strip."""
+        """The first rows read their holders' strips. The idle ones after them read one slot of the last strip.
+
+        `seats` is the most rows that read one strip.
+        """
         strips = self.strip_of[holders]
         live = np.arange(len(strips))
         starts_run = np.diff(strips, prepend=-1) != 0
@@ -11041,11 +11073,22 @@ class StripReader:
         self.readers = readers
         self.capacity = capacity
         self.span = span
-        self.first_visible = functools.cache(self.find_first_visible)
-        self.segments = functools.cache(self.make_segments)
-        self.mask = functools.cache(self.make_mask)
+        self.known_segments: dict[tuple, Segments] = {}
+        self.known_masks: dict[tuple, Tensor] = {}
 
-    def find_first_visible(self, window: int | None) -> Tensor:
+    def segments(self, window: int | None, group: int, device: torch.device) -> Segments:
+        key = (window, group, device)
+        if key not in self.known_segments:
+            self.known_segments[key] = self.make_segments(*key)
+        return self.known_segments[key]
+
+    def mask(self, window: int | None, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        key = (window, group, dtype, device)
+        if key not in self.known_masks:
+            self.known_masks[key] = self.make_mask(*key)
+        return self.known_masks[key]
+
+    def first_visible(self, window: int | None) -> Tensor:
         """[rows]. No kernel copes with a row that sees nothing, so each sees at least its strip's last token."""
         if not window:
             return torch.zeros_like(self.readers.length)
@@ -11231,8 +11274,9 @@ def recording_stream() -> torch.cuda.Stream:
 def record_graph(work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
     """A CUDA graph of `work`, which doesn't run, and the tensor into which each replay writes its result."""
     graph = torch.cuda.CUDAGraph()
+    # If recording fails, torch.cuda.graph doesn't restore the current stream. The outer context does.
     with (
-        torch.cuda.stream(torch.cuda.current_stream()),  # to which a failed recording would not return
+        torch.cuda.stream(torch.cuda.current_stream()),
         torch.cuda.graph(graph, stream=recording_stream(), capture_error_mode="thread_local"),
     ):
         return graph, work()
@@ -11282,21 +11326,25 @@ class GraphRunner:
 
 # ---- src/rollout/decoders.py -----------------------------------------------------------------------------------------
 # From the tokens so far to the next one, for episodes that start and end at different times.
+#
+# A strip is the key-value cache of one prompt or of one response.
 
 Episodes = np.ndarray  # their numbers, in rising order
-Draw = Callable[[Tensor, Tensor, Tensor], Tensor]  # from states, logits and uniform numbers to a row for each
+# From states, logits and uniform numbers to a row for each sequence: a token's id, log-probability, entropy and value.
+Draw = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-LENT_SHARE = 0.7  # without flash attention free strips are read too, so they go when no more than this share is lent
+# Without flash attention unused strips are read too, so they are dropped once only this share is in use.
+USED_SHARE = 0.7
 SMALLEST_GRAPH = 32  # rows. Fewer take a GPU as long
 GRAPH_SHRINKING = 4  # recording takes several steps' time, so a graph is kept until one this much smaller would do
 
 
 class Decoder(Protocol):
     def start(self, waiting: Episodes, uniform: np.ndarray) -> np.ndarray:
-        """Draws a first token for as many of the first episodes as there is room for, which may be none."""
+        """Starts the first waiting episodes, and returns a row of `Draw` for each. Without room, there is none."""
 
     def step(self, running: Episodes, lengths: np.ndarray, tokens: np.ndarray, uniform: np.ndarray) -> np.ndarray:
-        """Draws the next token of responses that are so long, and end in these tokens."""
+        """Returns a row of `Draw` for each episode, which has generated `lengths` tokens, the latest being `tokens`."""
 
     def release(self, ended: Episodes) -> None: ...
 
@@ -11340,8 +11388,9 @@ class GroupDecoder:
         self.waiting = len(prompts)  # episodes
         self.graph_rows = size.responses
 
-        self.prompts = Strips(size.prompts, int(self.prompt_lengths.max()), len(self.distinct))
-        self.responses = Strips(size.responses, size.new_tokens, len(prompts), has_spare=graph.enabled)
+        self.prompts = Strips(size.prompts, capacity=int(self.prompt_lengths.max()), holders=len(self.distinct))
+        # The idle rows of a graph's batch write to a spare strip.
+        self.responses = Strips(size.responses, capacity=size.new_tokens, holders=len(prompts), has_spare=graph.enabled)
         self.last_states: dict[int, Tensor] = {}  # of each prefilled prompt
 
     def prefill(self) -> None:
@@ -11385,10 +11434,11 @@ class GroupDecoder:
         np.subtract.at(self.unended, self.prompt_of[ended], 1)
         prompts = np.unique(self.prompt_of[ended])
         self.prompts.take_back(prompts[self.unended[prompts] == 0])
+        # Waiting episodes will take the free strips, flash attention skips them, and a graph needs its tensors fixed.
         if self.waiting or self.kernel == AttentionKernel.FLASH or self.graph.enabled:
             return
         for strips in (self.prompts, self.responses):
-            if strips.count - len(strips.free) <= LENT_SHARE * strips.count:
+            if strips.count - len(strips.free) <= USED_SHARE * strips.count:
                 strips.drop_free()
 
     def batch_rows(self, live: int) -> int:
@@ -11406,10 +11456,10 @@ class GroupDecoder:
         prompts = self.prompt_of[running]
         prompt_lengths = self.prompt_lengths[prompts]
         if self.graph.enabled:  # it has one shape for all steps
-            seats = self.largest_group
+            rows_per_prompt = self.largest_group
             prompt_span, response_span = self.prompts.capacity, self.responses.capacity
         else:
-            seats = int(np.bincount(prompts).max())
+            rows_per_prompt = int(np.bincount(prompts).max())
             prompt_span, response_span = whole_slots(prompt_lengths.max()), whole_slots(lengths.max())
 
         def forward(inputs: StepInputs[Tensor]) -> Tensor:
@@ -11423,8 +11473,14 @@ class GroupDecoder:
         inputs = StepInputs(
             tokens=np.concatenate([tokens, idle]),
             uniform=np.concatenate([uniform, idle], dtype=np.float64),
-            of_prompts=self.prompts.readers(prompts, prompt_lengths, prompt_lengths + lengths - 1, rows, seats),
-            of_responses=self.responses.readers(running, lengths, lengths - 1, rows, seats=1),
+            of_prompts=self.prompts.readers(
+                prompts,
+                lengths=prompt_lengths,
+                positions=prompt_lengths + lengths - 1,
+                rows=rows,
+                seats=rows_per_prompt,
+            ),
+            of_responses=self.responses.readers(running, lengths=lengths, positions=lengths - 1, rows=rows, seats=1),
         )
         drawn = self.graph.run(forward, inputs, self.network.device)
         return drawn.cpu().numpy()[: len(running)]  # the step's one wait for the device
@@ -11569,7 +11625,7 @@ def weights_for_decoding(network: Network) -> Iterator[None]:
     with contextlib.ExitStack() as patches:
         if copy_bytes < COPY_SHARE * free_memory(network.device):
             for siblings in groups:
-                patches.enter_context(computed_together(siblings, one_matrix(siblings, network.dtype)))
+                patches.enter_context(computed_together(siblings, one_matrix(siblings, network.dtype), waiting={}))
         yield
 
 
@@ -12831,6 +12887,12 @@ class Placement(NamedTuple):
     variables: dict[str, str]
 
 
+def splits_evenly(config: Any, gpus: int) -> bool:
+    """vLLM gives each GPU whole query heads, and whole key heads or a copy of one."""
+    key_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    return config.num_attention_heads % gpus == 0 and (key_heads % gpus == 0 or gpus % key_heads == 0)
+
+
 def server_placement(network: Network) -> Placement:
     """On the GPUs that no trainer uses, or else beside this process."""
     if not is_gpu(network.device):
@@ -12841,7 +12903,7 @@ def server_placement(network: Network) -> Placement:
     spare = names[trainers:]
     if spare:
         count = 2 ** (len(spare).bit_length() - 1)
-        while network.config.num_attention_heads % count:
+        while not splits_evenly(network.config, count):
             count //= 2
         share, chosen = OWN_GPU_SHARE, spare[:count]
     else:
@@ -13039,14 +13101,16 @@ def is_url(location: str) -> bool:
     return location.startswith(("http://", "https://"))
 
 
-def check_vllm_options(options: Options, start: Start) -> None:
+def check_vllm_options(options: Options, base: Source, device: torch.device) -> None:
     location = options[VllmOptions].vllm
     if not location:
         return
     if options.model.full_finetune:
         raise UserError("--vllm gives the server a LoRA after each step, so it can't go with --full-finetune.")
-    if options.model.quantize == "nf4" and not start.base.config.quantization_config:
+    if options.model.quantize == "nf4" and not base.config.quantization_config:
         raise UserError("--vllm samples from the base as its files have it. Pass --quantize none, or leave --vllm out.")
+    if options.model.dtype == "float32" and is_gpu(device):
+        raise UserError("--vllm can't apply a LoRA in float32 on a GPU. Pass --dtype bfloat16, or leave --vllm out.")
     if not is_url(location):
         on_main(functools.partial(check_program, location))
 
@@ -13065,6 +13129,7 @@ def connect_vllm(
     """In the first process. The server and its adapters go when the `stack` closes."""
     location = options[VllmOptions].vllm
     assert location
+    check_vllm_options(options, base, policy.network.device)  # the run may have taken float32 since the first check
     longest = max(longest_prompt + options[SamplingOptions].max_new_tokens, TRIAL_TOKENS)
     longest = min(longest, context_length(base.config))
     servers: list[VllmServer] = []
@@ -13307,7 +13372,7 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, grou
     has_models_only = any(rewards) and not options[RewardOptions].reward_function
     data_kind = DataKind.PROMPTS if has_models_only else DataKind.TASKS
     job = read_job(options, start, data_kind, pick_hardware(), samples=group, least_steps=LEAST_RL_STEPS)
-    check_vllm_options(job.options, start)
+    check_vllm_options(job.options, start.base, job.hardware.device)
     return with_reward_files(job, rewards)
 
 
@@ -13489,7 +13554,7 @@ def read_supervised_job(
 class ItemBatch(NamedTuple):
     """A micro-batch."""
 
-    places: list[int]  # in the whole batch
+    indices: list[int]  # in the whole batch
     items: list[Item]
 
     @property
@@ -13623,7 +13688,7 @@ def mean_chosen_length(item: Item) -> float:
 class Pairs(NamedTuple):
     """The comparisons of a micro-batch. The first four are [pairs, chosen and rejected]; a lone answer lacks a side."""
 
-    places: Tensor  # among the micro-batch's answers
+    answer_indices: Tensor  # among the micro-batch's answers
     present: Tensor
     lengths: Tensor
     reference: Tensor  # log-probabilities
@@ -13648,14 +13713,14 @@ def pair_table(
         compared = comparisons(item.ranks)
         for sides, present in compared:
             row: dict[str, Sequence[float]] = {
-                "places": [answers_before + side for side in sides],
+                "answer_indices": [answers_before + side for side in sides],
                 "present": present,
                 "lengths": [len(item.example.answers[side]) for side in sides],
                 "reference": [0, 0] if reference is None else reference[index, sides].nan_to_num().tolist(),
                 "weights": [1 / batch_size / len(compared)],
                 "margins": [item.margin],
             }
-            owners.append(batch.places[index])
+            owners.append(batch.indices[index])
             rows.append(row | {name: [value] for name, value in constants.items()})
         answers_before += len(item.ranks)
 
@@ -13664,7 +13729,7 @@ def pair_table(
     ends = itertools.accumulate(widths)
     fields = {name: table[:, end - width : end] for name, width, end in zip(rows[0], widths, ends, strict=True)}
     return Pairs(
-        places=fields["places"].long(),
+        answer_indices=fields["answer_indices"].long(),
         present=fields["present"],
         lengths=fields["lengths"].clamp(min=1),  # filler has none
         reference=fields["reference"],

@@ -112,13 +112,14 @@ def prepare(options: Options, hardware: Hardware | None = None, lengths: Lengths
 
 
 def rewards_of(log_probs: Tensor, pairs: Pairs, dpo: DpoOptions) -> Tensor:
+    """[pairs, 2]: chosen, then rejected. `present` is 0 for the side that a KTO item lacks."""
     if dpo.loss in WITHOUT_REFERENCE:
         return dpo.beta * log_probs / pairs.lengths * pairs.present
     return dpo.beta * (log_probs - pairs.reference) * pairs.present
 
 
 def preference_loss(log_probs: Tensor, pairs: Pairs, kl: Tensor | float, dpo: DpoOptions) -> Tensor:
-    """Of each pair."""
+    """Returns a loss for each pair. `kl` is KTO's reference point."""
     rewards = rewards_of(log_probs, pairs, dpo)
     chosen, rejected = rewards.unbind(1)
     margin = chosen - rejected
@@ -147,7 +148,7 @@ def preference_loss(log_probs: Tensor, pairs: Pairs, kl: Tensor | float, dpo: Dp
 
 
 def hold_loss(log_probs: Tensor, pairs: Pairs, dpo: DpoOptions) -> Tensor:
-    """Of each pair. A preference loss is content when both answers fall (Pal et al., arXiv 2402.13228)."""
+    """Penalizes a chosen answer that falls far below the reference. DPO sees only the margin (arXiv 2402.13228)."""
     fall = (pairs.reference - log_probs)[:, 0] * pairs.present[:, 0]
     return dpo.beta * F.relu(fall - FREE_FALL)
 
@@ -174,7 +175,7 @@ class Preferences:
         return self.run.state.reference_log_probs
 
     def ensure_reference(self, needed: list[int], upcoming: Iterable[list[int]] = ()) -> None:
-        """Once for each item."""
+        """Fills in the reference's log-probabilities. If a needed one is missing, the upcoming ones share its passes."""
         known = self.reference_log_probs
         if known[needed, 0].isnan().any():
             missing = [index for index in dict.fromkeys(itertools.chain(needed, *upcoming)) if known[index, 0].isnan()]
@@ -196,23 +197,23 @@ class Preferences:
         return max(float((policy - reference).mean()), 0.0)
 
     def losses(self, log_probs: Tensor, pairs: Pairs) -> Tensor:
-        chosen = log_probs[:, 0] * pairs.present[:, 0] * pairs.constants["per_token"]
-        return preference_loss(log_probs, pairs, pairs.constants["kl"], self.dpo) - self.dpo.sft_weight * chosen
+        sft_loss = -log_probs[:, 0] * pairs.present[:, 0] * pairs.constants["token_weight"]
+        return preference_loss(log_probs, pairs, pairs.constants["kl"], self.dpo) + self.dpo.sft_weight * sft_loss
 
-    def per_token(self, batch: list[int]) -> float:
-        """One over the mean length of the batch's chosen answers."""
+    def token_weight(self, batch: list[int]) -> float:
+        """One over the mean length of the batch's chosen answers, which makes the SFT loss a mean over tokens."""
         return len(batch) / max(sum(mean_chosen_length(self.items[index]) for index in batch), 1)
 
     def measure(self, batch: list[int], kl: float, optimizer: Optimizer | None) -> Tally:
         """This process's part of a batch's metrics and, with an optimizer, of its gradients."""
-        tally = Tally(errors=not optimizer)
-        per_token = self.per_token(batch)
+        tally = Tally(standard_errors=optimizer is None)
+        token_weight = self.token_weight(batch)
         items = [self.items[index] for index in batch]
         for part in own_micro_batches(items, functools.partial(self.scorer.micro_batches, self.policy)):
-            reference = self.reference_log_probs[[batch[place] for place in part.places]]
-            pairs = pair_table(part, len(batch), self.scorer.put, reference, per_token=per_token, kl=kl)
+            reference = self.reference_log_probs[[batch[place] for place in part.indices]]
+            pairs = pair_table(part, len(batch), self.scorer.put, reference, token_weight=token_weight, kl=kl)
 
-            log_probs = self.scorer.log_probs(self.policy, part.examples)[pairs.places]
+            log_probs = self.scorer.log_probs(self.policy, part.examples)[pairs.answer_indices]
             loss = tally.add_loss(self.losses(log_probs, pairs), pairs.weights, pairs.owners)
             if optimizer:
                 if self.dpo.hold_weight:
@@ -231,12 +232,18 @@ class Preferences:
         return tally
 
     def start_scores(self) -> list[float]:
-        """Each held-out item's loss under the reference, negated."""
+        """Each held-out item's loss under the reference, negated: the baseline of evaluations. It takes no pass."""
         scores = []
-        per_token = self.per_token(self.held_out)
+        token_weight = self.token_weight(self.held_out)
         for index in self.held_out:
-            known = self.reference_log_probs[[index]]
-            pairs = pair_table(ItemBatch([0], [self.items[index]]), 1, torch.clone, known, per_token=per_token, kl=0.0)
+            pairs = pair_table(
+                ItemBatch(indices=[0], items=[self.items[index]]),
+                batch_size=1,
+                put=Tensor.cpu,
+                reference=self.reference_log_probs[[index]],
+                token_weight=token_weight,
+                kl=0.0,
+            )
             scores.append(-float(self.losses(pairs.reference, pairs) @ pairs.weights))
         return scores
 
@@ -268,7 +275,7 @@ def train(job: Job, make_scorer: Callable[[Job, Role, Role], Scorer] = PackedSco
         watch = Watch(("loss", "accuracy", "margin"), preferences.evaluate if job.held_out else None, probes.distance)
         for batch in run.steps(batches, watch):
             if uses_reference:
-                # The first step goes alone: with equal rows on both sides, its margins are exactly 0 in any precision.
+                # Without a lookahead, the reference packs the policy's rows, so the first margins are exactly 0.
                 upcoming = batches[run.step + 1 : run.step + REFERENCE_LOOKAHEAD] if run.step else []
                 preferences.ensure_reference(batch, upcoming)
             kl = preferences.mismatched_kl(batch)

@@ -81,11 +81,11 @@ def measure(
     role: Role, memory: MemoryPlan, batch: Sequence[Item], centering: float, optimizer: Optimizer | None
 ) -> Tally:
     """This process's part of a batch's Bradley-Terry loss and metrics and, with an optimizer, of its gradients."""
-    tally = Tally(errors=not optimizer)
+    tally = Tally(standard_errors=optimizer is None)
     network = role.activate()
     for part in own_micro_batches(batch, functools.partial(memory.micro_batches, network)):
         pairs = pair_table(part, len(batch), lambda rows: rows.to(network.device, non_blocking=True))
-        chosen, rejected = role.last_numbers(part.examples)[pairs.places].unbind(1)
+        chosen, rejected = role.last_numbers(part.examples)[pairs.answer_indices].unbind(1)
         weights = pairs.weights
         # The second term is from Eisenstein et al., arXiv 2312.09244.
         losses = -F.logsigmoid(chosen - rejected - pairs.margins) + centering * (chosen + rejected) ** 2

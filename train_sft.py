@@ -57,7 +57,7 @@ def prepare(options: Options) -> Job:
 
 def measure(role: Role, memory: MemoryPlan, batch: Sequence[Item], optimizer: Optimizer | None = None) -> Tally:
     """This process's part of the mean loss over a batch's trained tokens and, with an optimizer, of its gradients."""
-    tally = Tally(errors=not optimizer)
+    tally = Tally(standard_errors=optimizer is None)
     network = role.activate()
     tokens = sum(int(item.loss_mask.sum()) for item in batch)
     for part in own_micro_batches(batch, functools.partial(memory.micro_batches, network)):
@@ -66,7 +66,7 @@ def measure(role: Role, memory: MemoryPlan, batch: Sequence[Item], optimizer: Op
         log_probs = network.score(part.examples, picked=loss_mask).log_probs
         losses = torch.stack([-own.mean() for own in log_probs.split(counts)])
         weights = (torch.tensor(counts) / tokens).to(network.device, non_blocking=True)
-        loss = tally.add_loss(losses, weights, part.places)
+        loss = tally.add_loss(losses, weights, part.indices)
         if optimizer:
             optimizer.backward(loss)
     return tally

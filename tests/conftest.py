@@ -1,6 +1,7 @@
 import os
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline", "PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "10"  # the default, for the local Hub, whatever the machine sets for the real one
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from more, and the tests run side by side
 
 import accelerate

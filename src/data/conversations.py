@@ -58,6 +58,7 @@ def parse_prompt(value: Any, chat: Chat) -> list[Message]:
     turns = parse_transcript(text)
     if turns:
         is_open = turns[-1] == message("assistant", "")
+        # Any other text that looks like turns may be a user quoting a dialogue.
         if is_open or text.startswith("\n\nHuman:"):
             if not chat.templated:
                 return [message(LITERAL, text)]
@@ -111,24 +112,26 @@ def parse_pair(prompt_cell: Any, chosen: Any, rejected: Any, chat: Chat, has_pro
         raise Unusable("identical answers")
 
     if isinstance(chosen, str) and isinstance(rejected, str):
-        text = prompt_cell if isinstance(prompt_cell, str) else ""
-        is_plain = prompt == [message("user", text)]
-        is_repeated = bool(text) and chosen.startswith(text) and rejected.startswith(text)
-        may_be_chance = is_plain and len(text) <= CHANCE_CHARACTERS  # "Hello" may well be how an answer begins
-        if not has_prompt_column:
-            sides = split_texts(chosen, rejected, chat)
-        elif is_repeated and not may_be_chance:
-            sides = [[message("assistant", whole.removeprefix(text))] for whole in (chosen, rejected)]
-        elif is_plain and parse_transcript(chosen) and parse_transcript(rejected):
-            sides = split_texts(chosen, rejected, chat)
+        prompt_text = prompt_cell if isinstance(prompt_cell, str) else ""
+        is_plain = prompt == [message("user", prompt_text)]
+        if has_prompt_column and both_repeat(prompt_text, chosen, rejected, is_plain=is_plain):
+            sides = [[message("assistant", whole.removeprefix(prompt_text))] for whole in (chosen, rejected)]
+        elif not has_prompt_column or (is_plain and parse_transcript(chosen) and parse_transcript(rejected)):
+            sides = split_texts(chosen, rejected, chat)  # each text holds the prompt too, as in HH-RLHF
 
     shared = sides[0][: shared_length(sides[0][:-1], sides[1][:-1])]
     if not all(len(side) == len(shared) + 1 and ends_in_answer(side) for side in sides):
         raise Unusable("the answers are not one assistant turn after a shared beginning")
     answers = [side[-1] for side in sides]
-    if prompt and prompt[-1] in answers:  # the column holds the whole chosen conversation
+    if prompt and prompt[-1] in answers:  # the prompt's column holds the whole chosen conversation
         prompt = prompt[:-1]
     return Parsed(joined_prompt(prompt, shared), answers)
+
+
+def both_repeat(prompt: str, chosen: str, rejected: str, *, is_plain: bool) -> bool:
+    """Whether the answers begin with their prompt, and not by chance: "Hello" may well be how an answer begins."""
+    may_be_chance = is_plain and len(prompt) <= CHANCE_CHARACTERS
+    return bool(prompt) and chosen.startswith(prompt) and rejected.startswith(prompt) and not may_be_chance
 
 
 def split_texts(chosen: str, rejected: str, chat: Chat) -> list[list[Message]]:
@@ -152,11 +155,20 @@ def end_of_prompt(shared: str, chat: Chat) -> int:
 
 
 def joined_prompt(prompt: list[Message], shared: list[Message]) -> list[Message]:
-    """The prompt's column and the turns that both answers begin with, so that nothing is said twice."""
-    if prompt[len(prompt) - len(shared) :] == shared:  # the answers repeat the prompt's end, or nothing
+    """The prompt's column and the turns that both answers begin with, so that nothing is said twice.
+
+    With S for a system message, U for the user and A for the assistant, the cases are, in order:
+
+        prompt      shared                  result
+        U1 A1 U2    U2, or nothing          the prompt
+        S U1        U1 with further text    S, and the shared turns
+        S           S U1                    the shared turns
+        U1          A1 U2                   both
+    """
+    if prompt[len(prompt) - len(shared) :] == shared:
         return list(prompt)
     opener = next((turn["role"] for turn in shared if turn["role"] != "system"), None)
-    if opener in ("user", LITERAL) and prompt and prompt[-1]["role"] == "user":  # the answers repeat the prompt
+    if opener in ("user", LITERAL) and prompt and prompt[-1]["role"] == "user":
         questions = [turn["content"].strip() for turn in prompt if turn["role"] == "user"]
         for question in questions:
             if not any(question in turn["content"] for turn in shared):
@@ -175,14 +187,18 @@ def with_system_of(prompt: list[Message], turns: list[Message]) -> list[Message]
 
 
 def parse_single(prompt_cell: Any, answer_cell: Any, chat: Chat) -> SingleAnswer:
-    """A conversation, split at its last assistant turn."""
+    """A conversation, split at its last assistant turn. It may be in either cell, or begin in one and end in the other.
+
+    `given_turns` is how many turns the record itself calls the prompt, and 0 where it draws no such line.
+    """
     prompt = parse_prompt(prompt_cell, chat)
     cell = with_json_as_text(unpack_messages(answer_cell))
     answer = as_answer_turns(cell)
     if cell is None or cell == []:
         return split_at_last_answer(prompt, given_turns=0)
     if ends_in_answer(prompt):
-        if len(prompt) > 1 and (cell == "" or prompt[-1] == answer[-1]):
+        answer_adds_nothing = cell == "" or prompt[-1] == answer[-1]
+        if len(prompt) > 1 and answer_adds_nothing:
             return split_at_last_answer(prompt, given_turns=0)
         raise Unusable("both the prompt and the answer's column end in an answer")
 
@@ -193,7 +209,7 @@ def parse_single(prompt_cell: Any, answer_cell: Any, chat: Chat) -> SingleAnswer
 
 
 def with_json_as_text(cell: Any) -> Any:
-    """A fraction, or an object that is no message, is an answer as JSON writes it."""
+    """Turns a float, or a dict that is no message, into JSON text. A missing value becomes None."""
     if not isinstance(cell, float | dict) or is_message(cell):
         return cell
     return None if is_missing(cell) else json.dumps(cell, ensure_ascii=False)

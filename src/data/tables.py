@@ -84,8 +84,9 @@ def read_table(file: TextIO, wanted: Selection, longest_cell: int) -> Iterator[d
         if repeated:
             raise UserError(f"the header must name each column once, but repeats {', '.join(sorted(repeated))}.")
         for row in rows:
-            unmatched = names[len(row) :] + row[len(names) :]
-            if "".join(unmatched).strip():
+            missing_columns = names[len(row) :]
+            extra_cells = row[len(names) :]
+            if "".join(missing_columns + extra_cells).strip():  # blank ones come from a separator at a line's end
                 raise UserError(
                     f"line {header.lines_before + reader.line_num} has {len(row)} cells, but line "
                     f"{header.lines_before + 1} names {len(names)} columns. A cell with {header.separator!r} or a line "

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -76,8 +77,12 @@ def fused_form(norm: Any, dtype: torch.dtype) -> Forward | None:
     shape = (3, len(norm.weight))
     twin.weight.copy_(random_states(shape[1:], torch.float32, norm.weight.device))
     x, gate = (random_states(shape, torch.float32, norm.weight.device, seed) + 1 for seed in (1, 2))
-    candidates: list[tuple[Forward, list[Tensor]]] = [(plain_norm, [x]), (offset_norm, [x]), (gated_norm, [x, gate])]
-    for form, inputs in candidates:
+    inputs = [x]
+    forms: list[Forward] = [plain_norm, offset_norm]
+    if len(inspect.signature(twin.forward).parameters) > 1:  # also where the gate may be left out
+        inputs = [x, gate]
+        forms = [gated_norm]
+    for form in forms:
         try:
             is_same = torch.allclose(form(twin, *inputs), twin(*inputs), atol=NORM_TOLERANCE)
         except (AttributeError, TypeError, ValueError):  # it takes other inputs, or has no epsilon

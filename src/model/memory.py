@@ -194,6 +194,8 @@ class MemoryPlan:
         while True:
             with contextlib.suppress(torch.OutOfMemoryError):
                 return work()
+            for network in self.checkpointed:
+                network.forget_failed_pass()
             unsaved = [network for network, count in self.checkpointed.items() if count < len(network.layers)]
             is_at_its_least = self.budget <= SMALLEST_BUDGET and not unsaved
             if is_at_its_least or self.first.sharded:  # other shards are in the middle of a pass

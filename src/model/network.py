@@ -191,7 +191,7 @@ class Network:
         if not self.sharded:  # FSDP gathers a LoRA's weights only while its layer runs
             with_loras = (list(filter(is_plain_lora, siblings)) for siblings in self.siblings)
             self.joined = [JoinedLoras(siblings, self.dtype) for siblings in with_loras if siblings]
-            patches += [computed_together(joined.siblings, joined) for joined in self.joined]
+            patches += [computed_together(joined.siblings, joined, joined.waiting) for joined in self.joined]
         if not self.try_patches("joined projections and rotations", patches):
             self.siblings = []
             self.joined = []
@@ -253,6 +253,11 @@ class Network:
         """Before passes that are to see the active adapters as they are now."""
         active = self.adapters.active or ()
         refresh_copies([lora for joined in self.joined for lora in joined.select(active)])
+
+    def forget_failed_pass(self) -> None:
+        """An output that waits for its layer would keep all of that pass's activations alive."""
+        for joined in self.joined:
+            joined.waiting.clear()
 
     def autocast(self) -> Patch:
         if not self.is_wide:

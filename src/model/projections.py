@@ -18,6 +18,7 @@ from src.model.adapters import factor_of, is_plain_lora
 from src.patches import forward_replaced
 
 Outputs = Callable[[Tensor], Sequence[Tensor]]  # from an input, [tokens, width], to each sibling's output
+Waiting = dict[int, tuple[Tensor, Tensor]]  # by a sibling's place: the input, and the output that it has not fetched
 
 
 def base_layer(layer: nn.Module) -> Any:
@@ -70,9 +71,8 @@ def find_siblings(layers: Sequence[nn.Module], run_pass: Callable[[], object]) -
 
 
 @contextlib.contextmanager
-def computed_together(siblings: Sequence[nn.Module], compute: Outputs) -> Iterator[None]:
-    """The first sibling to get an input computes the outputs of all, and the others pick theirs up."""
-    waiting: dict[int, tuple[Tensor, Tensor]] = {}  # by sibling: the input, and its output
+def computed_together(siblings: Sequence[nn.Module], compute: Outputs, waiting: Waiting) -> Iterator[None]:
+    """The first sibling to get an input computes the outputs of all, and the others pick theirs up from `waiting`."""
 
     def forward(place: int, x: Tensor) -> Tensor:
         if place not in waiting or waiting[place][0] is not x:
@@ -189,6 +189,7 @@ class JoinedLoras:
         names = {name for sibling in siblings for name in sibling.lora_A}
         self.loras = {name: StackedLora(siblings, name, dtype) for name in names}
         self.selected: list[StackedLora] = []
+        self.waiting: Waiting = {}
 
     def select(self, adapters: Sequence[str]) -> list[StackedLora]:
         self.selected = [self.loras[name] for name in adapters if name in self.loras]

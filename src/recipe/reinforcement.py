@@ -67,7 +67,7 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, grou
     has_models_only = any(rewards) and not options[RewardOptions].reward_function
     data_kind = DataKind.PROMPTS if has_models_only else DataKind.TASKS
     job = read_job(options, start, data_kind, pick_hardware(), samples=group, least_steps=LEAST_RL_STEPS)
-    check_vllm_options(job.options, start)
+    check_vllm_options(job.options, start.base, job.hardware.device)
     return with_reward_files(job, rewards)
 
 

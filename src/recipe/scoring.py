@@ -117,7 +117,7 @@ def mean_chosen_length(item: Item) -> float:
 class Pairs(NamedTuple):
     """The comparisons of a micro-batch. The first four are [pairs, chosen and rejected]; a lone answer lacks a side."""
 
-    places: Tensor  # among the micro-batch's answers
+    answer_indices: Tensor  # among the micro-batch's answers
     present: Tensor
     lengths: Tensor
     reference: Tensor  # log-probabilities
@@ -142,14 +142,14 @@ def pair_table(
         compared = comparisons(item.ranks)
         for sides, present in compared:
             row: dict[str, Sequence[float]] = {
-                "places": [answers_before + side for side in sides],
+                "answer_indices": [answers_before + side for side in sides],
                 "present": present,
                 "lengths": [len(item.example.answers[side]) for side in sides],
                 "reference": [0, 0] if reference is None else reference[index, sides].nan_to_num().tolist(),
                 "weights": [1 / batch_size / len(compared)],
                 "margins": [item.margin],
             }
-            owners.append(batch.places[index])
+            owners.append(batch.indices[index])
             rows.append(row | {name: [value] for name, value in constants.items()})
         answers_before += len(item.ranks)
 
@@ -158,7 +158,7 @@ def pair_table(
     ends = itertools.accumulate(widths)
     fields = {name: table[:, end - width : end] for name, width, end in zip(rows[0], widths, ends, strict=True)}
     return Pairs(
-        places=fields["places"].long(),
+        answer_indices=fields["answer_indices"].long(),
         present=fields["present"],
         lengths=fields["lengths"].clamp(min=1),  # filler has none
         reference=fields["reference"],

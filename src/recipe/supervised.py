@@ -44,7 +44,7 @@ def read_supervised_job(
 class ItemBatch(NamedTuple):
     """A micro-batch."""
 
-    places: list[int]  # in the whole batch
+    indices: list[int]  # in the whole batch
     items: list[Item]
 
     @property

@@ -1,4 +1,7 @@
-"""From the tokens so far to the next one, for episodes that start and end at different times."""
+"""From the tokens so far to the next one, for episodes that start and end at different times.
+
+A strip is the key-value cache of one prompt or of one response.
+"""
 
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, Protocol
@@ -18,19 +21,21 @@ from src.rollout.strips import Array, AttentionKernel, Readers, StripReader, Str
 from src.sequences import NO_ANSWER, Example, Tokens
 
 Episodes = np.ndarray  # their numbers, in rising order
-Draw = Callable[[Tensor, Tensor, Tensor], Tensor]  # from states, logits and uniform numbers to a row for each
+# From states, logits and uniform numbers to a row for each sequence: a token's id, log-probability, entropy and value.
+Draw = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-LENT_SHARE = 0.7  # without flash attention free strips are read too, so they go when no more than this share is lent
+# Without flash attention unused strips are read too, so they are dropped once only this share is in use.
+USED_SHARE = 0.7
 SMALLEST_GRAPH = 32  # rows. Fewer take a GPU as long
 GRAPH_SHRINKING = 4  # recording takes several steps' time, so a graph is kept until one this much smaller would do
 
 
 class Decoder(Protocol):
     def start(self, waiting: Episodes, uniform: np.ndarray) -> np.ndarray:
-        """Draws a first token for as many of the first episodes as there is room for, which may be none."""
+        """Starts the first waiting episodes, and returns a row of `Draw` for each. Without room, there is none."""
 
     def step(self, running: Episodes, lengths: np.ndarray, tokens: np.ndarray, uniform: np.ndarray) -> np.ndarray:
-        """Draws the next token of responses that are so long, and end in these tokens."""
+        """Returns a row of `Draw` for each episode, which has generated `lengths` tokens, the latest being `tokens`."""
 
     def release(self, ended: Episodes) -> None: ...
 
@@ -74,8 +79,9 @@ class GroupDecoder:
         self.waiting = len(prompts)  # episodes
         self.graph_rows = size.responses
 
-        self.prompts = Strips(size.prompts, int(self.prompt_lengths.max()), len(self.distinct))
-        self.responses = Strips(size.responses, size.new_tokens, len(prompts), has_spare=graph.enabled)
+        self.prompts = Strips(size.prompts, capacity=int(self.prompt_lengths.max()), holders=len(self.distinct))
+        # The idle rows of a graph's batch write to a spare strip.
+        self.responses = Strips(size.responses, capacity=size.new_tokens, holders=len(prompts), has_spare=graph.enabled)
         self.last_states: dict[int, Tensor] = {}  # of each prefilled prompt
 
     def prefill(self) -> None:
@@ -119,10 +125,11 @@ class GroupDecoder:
         np.subtract.at(self.unended, self.prompt_of[ended], 1)
         prompts = np.unique(self.prompt_of[ended])
         self.prompts.take_back(prompts[self.unended[prompts] == 0])
+        # Waiting episodes will take the free strips, flash attention skips them, and a graph needs its tensors fixed.
         if self.waiting or self.kernel == AttentionKernel.FLASH or self.graph.enabled:
             return
         for strips in (self.prompts, self.responses):
-            if strips.count - len(strips.free) <= LENT_SHARE * strips.count:
+            if strips.count - len(strips.free) <= USED_SHARE * strips.count:
                 strips.drop_free()
 
     def batch_rows(self, live: int) -> int:
@@ -140,10 +147,10 @@ class GroupDecoder:
         prompts = self.prompt_of[running]
         prompt_lengths = self.prompt_lengths[prompts]
         if self.graph.enabled:  # it has one shape for all steps
-            seats = self.largest_group
+            rows_per_prompt = self.largest_group
             prompt_span, response_span = self.prompts.capacity, self.responses.capacity
         else:
-            seats = int(np.bincount(prompts).max())
+            rows_per_prompt = int(np.bincount(prompts).max())
             prompt_span, response_span = whole_slots(prompt_lengths.max()), whole_slots(lengths.max())
 
         def forward(inputs: StepInputs[Tensor]) -> Tensor:
@@ -157,8 +164,14 @@ class GroupDecoder:
         inputs = StepInputs(
             tokens=np.concatenate([tokens, idle]),
             uniform=np.concatenate([uniform, idle], dtype=np.float64),
-            of_prompts=self.prompts.readers(prompts, prompt_lengths, prompt_lengths + lengths - 1, rows, seats),
-            of_responses=self.responses.readers(running, lengths, lengths - 1, rows, seats=1),
+            of_prompts=self.prompts.readers(
+                prompts,
+                lengths=prompt_lengths,
+                positions=prompt_lengths + lengths - 1,
+                rows=rows,
+                seats=rows_per_prompt,
+            ),
+            of_responses=self.responses.readers(running, lengths=lengths, positions=lengths - 1, rows=rows, seats=1),
         )
         drawn = self.graph.run(forward, inputs, self.network.device)
         return drawn.cpu().numpy()[: len(running)]  # the step's one wait for the device

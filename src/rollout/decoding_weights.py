@@ -94,5 +94,5 @@ def weights_for_decoding(network: Network) -> Iterator[None]:
     with contextlib.ExitStack() as patches:
         if copy_bytes < COPY_SHARE * free_memory(network.device):
             for siblings in groups:
-                patches.enter_context(computed_together(siblings, one_matrix(siblings, network.dtype)))
+                patches.enter_context(computed_together(siblings, one_matrix(siblings, network.dtype), waiting={}))
         yield

@@ -32,8 +32,9 @@ def recording_stream() -> torch.cuda.Stream:
 def record_graph(work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
     """A CUDA graph of `work`, which doesn't run, and the tensor into which each replay writes its result."""
     graph = torch.cuda.CUDAGraph()
+    # If recording fails, torch.cuda.graph doesn't restore the current stream. The outer context does.
     with (
-        torch.cuda.stream(torch.cuda.current_stream()),  # to which a failed recording would not return
+        torch.cuda.stream(torch.cuda.current_stream()),
         torch.cuda.graph(graph, stream=recording_stream(), capture_error_mode="thread_local"),
     ):
         return graph, work()

@@ -1,7 +1,6 @@
 """The decoder's cache: a strip of slots for each prompt and for each response, and attention over strips."""
 
 import enum
-import functools
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -83,9 +82,12 @@ class Strips:
         return stored
 
     def readers(
-        self, holders: np.ndarray, lengths: np.ndarray, positions: np.ndarray, rows: int, seats: int
+        self, holders: np.ndarray, *, lengths: np.ndarray, positions: np.ndarray, rows: int, seats: int
     ) -> Readers[np.ndarray]:
-        """The first rows read their holders' strips. The idle ones after them read one slot of the last strip."""
+        """The first rows read their holders' strips. The idle ones after them read one slot of the last strip.
+
+        `seats` is the most rows that read one strip.
+        """
         strips = self.strip_of[holders]
         live = np.arange(len(strips))
         starts_run = np.diff(strips, prepend=-1) != 0
@@ -130,11 +132,22 @@ class StripReader:
         self.readers = readers
         self.capacity = capacity
         self.span = span
-        self.first_visible = functools.cache(self.find_first_visible)
-        self.segments = functools.cache(self.make_segments)
-        self.mask = functools.cache(self.make_mask)
+        self.known_segments: dict[tuple, Segments] = {}
+        self.known_masks: dict[tuple, Tensor] = {}
 
-    def find_first_visible(self, window: int | None) -> Tensor:
+    def segments(self, window: int | None, group: int, device: torch.device) -> Segments:
+        key = (window, group, device)
+        if key not in self.known_segments:
+            self.known_segments[key] = self.make_segments(*key)
+        return self.known_segments[key]
+
+    def mask(self, window: int | None, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        key = (window, group, dtype, device)
+        if key not in self.known_masks:
+            self.known_masks[key] = self.make_mask(*key)
+        return self.known_masks[key]
+
+    def first_visible(self, window: int | None) -> Tensor:
         """[rows]. No kernel copes with a row that sees nothing, so each sees at least its strip's last token."""
         if not window:
             return torch.zeros_like(self.readers.length)

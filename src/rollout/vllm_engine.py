@@ -16,14 +16,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from src.devices import from_main, gather, on_main, process_rank
+from src.devices import from_main, gather, is_gpu, on_main, process_rank
 from src.errors import UserError, say
 from src.files import PARTIAL
 from src.flags import flag
 from src.model.checks import NOISE_FACTOR, mean_gap, random_states
 from src.model.joining import joined_adapter
 from src.model.network import Role
-from src.model.policy import Start
 from src.model.sources import Source, context_length
 from src.options import Options
 from src.rollout.sampling import SamplingOptions, probe_episodes
@@ -60,14 +59,16 @@ def is_url(location: str) -> bool:
     return location.startswith(("http://", "https://"))
 
 
-def check_vllm_options(options: Options, start: Start) -> None:
+def check_vllm_options(options: Options, base: Source, device: torch.device) -> None:
     location = options[VllmOptions].vllm
     if not location:
         return
     if options.model.full_finetune:
         raise UserError("--vllm gives the server a LoRA after each step, so it can't go with --full-finetune.")
-    if options.model.quantize == "nf4" and not start.base.config.quantization_config:
+    if options.model.quantize == "nf4" and not base.config.quantization_config:
         raise UserError("--vllm samples from the base as its files have it. Pass --quantize none, or leave --vllm out.")
+    if options.model.dtype == "float32" and is_gpu(device):
+        raise UserError("--vllm can't apply a LoRA in float32 on a GPU. Pass --dtype bfloat16, or leave --vllm out.")
     if not is_url(location):
         on_main(functools.partial(check_program, location))
 
@@ -86,6 +87,7 @@ def connect_vllm(
     """In the first process. The server and its adapters go when the `stack` closes."""
     location = options[VllmOptions].vllm
     assert location
+    check_vllm_options(options, base, policy.network.device)  # the run may have taken float32 since the first check
     longest = max(longest_prompt + options[SamplingOptions].max_new_tokens, TRIAL_TOKENS)
     longest = min(longest, context_length(base.config))
     servers: list[VllmServer] = []

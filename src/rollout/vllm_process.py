@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -52,6 +52,12 @@ class Placement(NamedTuple):
     variables: dict[str, str]
 
 
+def splits_evenly(config: Any, gpus: int) -> bool:
+    """vLLM gives each GPU whole query heads, and whole key heads or a copy of one."""
+    key_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    return config.num_attention_heads % gpus == 0 and (key_heads % gpus == 0 or gpus % key_heads == 0)
+
+
 def server_placement(network: Network) -> Placement:
     """On the GPUs that no trainer uses, or else beside this process."""
     if not is_gpu(network.device):
@@ -62,7 +68,7 @@ def server_placement(network: Network) -> Placement:
     spare = names[trainers:]
     if spare:
         count = 2 ** (len(spare).bit_length() - 1)
-        while network.config.num_attention_heads % count:
+        while not splits_evenly(network.config, count):
             count //= 2
         share, chosen = OWN_GPU_SHARE, spare[:count]
     else:

@@ -36,14 +36,14 @@ def rate_factor(step: int, steps: int, options: TrainingOptions) -> float:
 class Tally:
     """Weighted sums that stay on the device until a step ends. With weights that add up to 1, they are means."""
 
-    def __init__(self, *, errors: bool = False) -> None:
+    def __init__(self, *, standard_errors: bool = False) -> None:
         self.sums: dict[str, Any] = {}
-        self.errors = errors
+        self.standard_errors = standard_errors
         self.terms: list[tuple[Sequence[int], Tensor]] = []  # of the loss, with the example that each belongs to
 
     def add_loss(self, losses: Tensor, weights: Tensor, examples: Sequence[int]) -> Tensor:
         """`examples` has each loss's place in the batch. Losses beyond it are filler."""
-        if self.errors:
+        if self.standard_errors:
             self.terms.append((examples, losses * weights))
         return self.add("loss", losses, weights)
 
@@ -68,7 +68,7 @@ class Tally:
         """Returns this part of the sum, with its gradient."""
         part = (values * weights).sum()
         entries = {name: part}
-        if self.errors:
+        if self.standard_errors:
             entries[f"{name} squared"] = (values * values * weights).sum()
         for key, entry in entries.items():
             # From a zero, so that the first micro-batch has the graph of the others on a device that compiles.

@@ -7,6 +7,7 @@ import types
 from pathlib import Path
 
 import accelerate
+import families
 import pytest
 import stand_ins
 import tiny
@@ -42,6 +43,14 @@ def test_flash_attention_and_fused_norms_give_the_models_gradients(gpu, kind, ca
     gpu.calls.clear()
     compare(network, *files, 0.02)
     assert gpu.calls["forward"] == gpu.calls["backward"] > 0
+
+
+@pytest.mark.parametrize("kind", ["nemotron_h", "falcon_h1", "qwen3_next", "gemma3_text", "gemma4_text", "gpt_oss"])
+def test_every_kind_of_norm_is_fused_rightly_or_left_alone(gpu, kind, capsys):
+    base = families.save("base", kind)
+    adapter = tiny.save_adapter(base, "lora", r=4, target_modules=["q_proj"])
+    compare(network_of(base, adapter), base, adapter, 1e-3)
+    assert "Going on without" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("scale", [1.5, None])

@@ -1,5 +1,6 @@
 """The packed forward pass against each model's own forward, with stock PEFT layers."""
 
+import gc
 import re
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 import transformers
 from references import TARGETS, compare, network_of, plan, random_examples
 from tiny import DEVICE
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import common
 from common import Example
@@ -126,12 +128,12 @@ def test_an_unknown_output_head_falls_back_to_the_models_own_logits(base, sft, m
     compare(network, base, sft, 1e-4)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_leak_is_told_from_rounding_and_its_size_is_printed(base, sft, dtype, monkeypatch, capsys):
+@pytest.mark.parametrize(("dtype", "leak"), [("float32", 0.03), ("bfloat16", 0.2)])
+def test_a_leak_is_told_from_rounding_and_its_size_is_printed(base, sft, dtype, leak, monkeypatch, capsys):
     attend = common.Row.attend
 
     def leaking(row, query, key, value, spec):
-        return attend(row, query, key, 0.95 * value + 0.05 * value.roll(1, 2), spec)
+        return attend(row, query, key, (1 - leak) * value + leak * value.roll(1, 2), spec)
 
     network = network_of(base, sft, dtype)
     assert network.path == "packed"
@@ -150,6 +152,23 @@ def test_running_out_of_memory_in_the_check_is_not_taken_for_a_leak(base, sft, m
     monkeypatch.setattr(common.Row, "attend", hungry)
     with pytest.raises(common.UserError, match="no room for a pass"):
         network_of(base, sft)
+
+
+def test_a_pass_that_ran_out_of_memory_between_two_projections_is_freed_before_the_next(base):
+    network, activations = network_of(base, tiny.save_adapter(base, "lora", target_modules="all-linear")), []
+    memory = plan(network)
+
+    def fail_once(_, inputs):
+        if not activations:
+            activations.append(StorageWeakRef(inputs[0].untyped_storage()))
+            raise torch.OutOfMemoryError
+
+    def work():
+        gc.collect()
+        return activations[0].expired() if activations else network.score(network.probe)
+
+    network.layers[1].mlp.gate_proj.register_forward_hook(lambda layer, inputs, _: fail_once(layer, inputs))
+    assert memory.retrying(work) is True
 
 
 def test_a_joined_operator_that_is_wrong_is_undone(base, sft, monkeypatch, capsys):

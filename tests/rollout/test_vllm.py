@@ -22,6 +22,7 @@ import common
 import train_grpo
 import train_ppo
 
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these servers are in float32 on the CPU")
 REWARD = f"{tiny.ROOT}/tests/helpers/rewards.py:noisy"
 
 
@@ -95,6 +96,9 @@ def test_what_cannot_be_served_is_refused(server, options, capsys, monkeypatch):
     assert "--quantize none" in refusal(quantize="nf4")
     assert "no program ./missing" in refusal(vllm="./missing")
     assert "did not start" in refusal(vllm=shutil.which("false"))
+    with monkeypatch.context() as patch:
+        patch.setattr(common, "is_gpu", lambda _: True)
+        assert "in float32 on a GPU" in refusal()
     server.key, server.longest = "secret", 20
     assert "VLLM_API_KEY" in refusal()
     monkeypatch.setenv("VLLM_API_KEY", "secret")
@@ -194,3 +198,5 @@ def test_the_server_gets_the_spare_gpus_or_a_share_of_ours(visible, trainers, ex
     network = types.SimpleNamespace(device=torch.device("cuda:0"), model=None, config=tiny.config())
     flags, variables = common.server_placement(network)
     assert (variables["CUDA_VISIBLE_DEVICES"], flags[-1]) == expected
+    phi = types.SimpleNamespace(num_attention_heads=40, num_key_value_heads=10)
+    assert [common.splits_evenly(phi, gpus) for gpus in (2, 4, 20)] == [True, False, True]

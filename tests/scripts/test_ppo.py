@@ -49,7 +49,7 @@ def test_the_kl_controller_by_hand():
 
 
 def test_the_score_goes_on_the_last_token_with_baseline_and_eos_penalty(build):
-    ppo = build(reward_baseline=1, gae_lambda=1).ppo
+    ppo = build(reward_baseline=1, gae_lambda=1).job.options[train_ppo.PpoOptions]
     zeros, kl, values = torch.zeros(2), tensor([2.0, 4]), tensor([0.5, 1])
     episodes = [tiny.episode([0.0, 0.0], 10.0, ended) for ended in (True, False)]
     targets = train_ppo.make_targets(episodes, [zeros] * 2, [kl] * 2, [values] * 2, 0.5, ppo)

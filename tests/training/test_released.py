@@ -8,9 +8,13 @@ again.
 import importlib
 import shutil
 
+import numpy as np
 import pytest
 import tiny
+import torch
 from released_runs import DEFAULT_RATE, RUNS
+
+import common
 
 
 def script_of(name):
@@ -20,6 +24,20 @@ def script_of(name):
 @pytest.fixture(autouse=True)
 def released(isolated):
     shutil.copytree(tiny.ROOT / "tests/released", ".", dirs_exist_ok=True)
+
+
+@pytest.fixture(autouse=True)
+def released_draws(monkeypatch):
+    """Up to 0.3.0 a step had one stream of random numbers. Only with those can a resumed run repeat the recorded one."""
+    generators = []
+
+    def draws(rollouts, items, stream):
+        generators.append(rollouts.seeded(stream))
+        shape = (items * rollouts.rewards.group, rollouts.sampling.max_new_tokens)
+        return list(torch.from_numpy(generators[-1].random(shape, np.float32)))
+
+    monkeypatch.setattr(common.Rollouts, "draws", draws)
+    monkeypatch.setattr(common.RolloutLoop, "generator", lambda _: generators[-1])
 
 
 @pytest.mark.parametrize("name", ["train_sft", "train_dpo"])

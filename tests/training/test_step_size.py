@@ -145,7 +145,7 @@ def test_ppo_learns_the_same_whatever_its_rewards_are_offset_by(ppo):
 
 
 def test_the_hold_loss_by_hand():
-    pairs = common.Pairs(None, torch.ones(3, 2), None, torch.full((3, 2), -10.0), None, None, None)
+    pairs = common.Pairs(None, torch.ones(3, 2), None, torch.full((3, 2), -10.0), None, None, None, None)
     log_probs = torch.tensor([[-5.0, -40], [-12, -40], [-17, -40]])
     assert train_dpo.hold_loss(log_probs, pairs, train_dpo.DpoOptions(beta=0.1)).tolist() == pytest.approx([0, 0, 0.5])
 
