@@ -175,7 +175,7 @@ class Preferences:
         return self.run.state.reference_log_probs
 
     def ensure_reference(self, needed: list[int], upcoming: Iterable[list[int]] = ()) -> None:
-        """Fills in the reference's log-probabilities. If a needed one is missing, the upcoming ones share its passes."""
+        """Fills in the reference's log-probabilities. The upcoming ones share the passes of a missing one."""
         known = self.reference_log_probs
         if known[needed, 0].isnan().any():
             missing = [index for index in dict.fromkeys(itertools.chain(needed, *upcoming)) if known[index, 0].isnan()]

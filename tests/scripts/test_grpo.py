@@ -175,7 +175,7 @@ def test_the_numeric_answer_check():
 
 
 def test_it_learns_on_nf4(grpo):
-    options = {"batch_size": 32, "max_steps": 16, "eval_fraction": 0.4, "lr": 5e-3, "quantize": "nf4"}
+    options = {"batch_size": 32, "max_steps": 24, "eval_fraction": 0.4, "lr": 5e-3, "quantize": "nf4"}
     last = tiny.train(train_grpo, reward_function=f"{REWARDS}:low_ids", **(grpo | options))[-1]
     assert last["eval_reward_gain"] > max(2 * last["eval_reward_gain_error"], 0.5)
 

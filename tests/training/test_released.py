@@ -28,7 +28,7 @@ def released(isolated):
 
 @pytest.fixture(autouse=True)
 def released_draws(monkeypatch):
-    """Up to 0.3.0 a step had one stream of random numbers. Only with those can a resumed run repeat the recorded one."""
+    """Up to 0.3.0 a step had one stream of random numbers. A resumed run needs them to repeat the recorded one."""
     generators = []
 
     def draws(rollouts, items, stream):
