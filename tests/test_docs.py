@@ -47,7 +47,11 @@ def test_flags_have_help_and_a_use_and_the_docs_name_no_others():
             assert action.dest in read, action.dest
             flags |= set(action.option_strings)
     pages = "".join(text for name, text in PAGES.items() if name not in ("performance.md", "serving.md"))
-    assert set(re.findall(r"`(--[a-z-]+)[ `]", pages)) - flags == {"--help", "--shutdown-timeout"}
+    assert set(re.findall(r"`(--[a-z-]+)[ `]", pages)) - flags == {
+        "--help",
+        "--shutdown-timeout",
+        "--no-enable-chunked-prefill",
+    }
 
 
 def test_links_lead_somewhere():

@@ -61,7 +61,8 @@ def splits_evenly(config: Any, gpus: int) -> bool:
 def server_placement(network: Network) -> Placement:
     """On the GPUs that no trainer uses, or else beside this process."""
     if not is_gpu(network.device):
-        return Placement([], {})
+        # Its CPU build crashes on a seeded request whose prompt it has split.
+        return Placement(["--no-enable-chunked-prefill"], {})
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     names = visible if any(visible) else [str(index) for index in range(torch.cuda.device_count())]
     trainers = max(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), len(devices_of(network.model)))
@@ -140,5 +141,5 @@ class ServerProcess:
 
     def last_errors(self) -> str:
         lines = self.log.read_text(encoding="utf-8", errors="replace").splitlines()
-        errors = [line for line in lines if "Error" in line] or lines
+        errors = [line for line in lines if "Error:" in line] or lines
         return "\n".join(errors[-SHOWN_LOG_LINES:])
