@@ -960,6 +960,7 @@ class Selection(NamedTuple):
         return split
 
     def refuse_split(self) -> None:
+        """Refuses a split that was asked of a source without splits. The default split only gets a notice."""
         if self.split == self.default_split:
             say(f"{self.flag} has no effect on data without splits.")
         elif self.split:
@@ -999,7 +1000,7 @@ def split_named(name: str, splits: Collection[str] = SPLITS) -> str | None:
 
 
 def data_files_in(folder: Path) -> dict[Path, str]:
-    """Each with its name below the folder, in lower case."""
+    """Maps each data file in the folder to its relative path, in lower case."""
     names = {}
     for file in folder.rglob("*"):
         name = file.relative_to(folder).as_posix().lower()
@@ -1009,7 +1010,7 @@ def data_files_in(folder: Path) -> dict[Path, str]:
 
 
 def files_of_split(folder: Path, wanted: Selection) -> list[Path]:
-    """Where the files' names tell splits apart, only one is taken. A file that names none is training data."""
+    """Returns the wanted split's files, if the names tell splits apart. A file that names none is training data."""
     names = data_files_in(folder)
     split = wanted.split_name
     chosen = [file for file, name in names.items() if split_named(name, [split.lower()])]
@@ -1057,7 +1058,7 @@ def read_json(file: TextIO, wanted: Selection) -> Iterator[Any]:
 
 
 def json_values(file: TextIO) -> Iterator[Any]:
-    """A line at a time for as long as that works, and then from the rest of the file."""
+    """Parses one JSON value a line. From the first line that isn't one, it parses the rest of the file as a whole."""
     lines_before = 0
     try:
         for line in file:
@@ -1075,7 +1076,7 @@ def json_values(file: TextIO) -> Iterator[Any]:
 
 
 def values_in_text(text: str) -> Iterator[Any]:
-    """With spaces or commas between them."""
+    """Parses JSON values that have spaces or commas between them."""
     decoder = json.JSONDecoder()
     end = 0
     while found := VALUE_START.search(text, end):
@@ -1088,11 +1089,12 @@ def is_message(value: object) -> bool:
 
 
 def holds_splits(value: dict[str, Any]) -> bool:
+    """Whether the object is like {"train": [...], "test": [...]}."""
     return not value.keys().isdisjoint(SPLITS) and all(isinstance(part, list) for part in value.values())
 
 
 def is_column(value: object) -> bool:
-    """A list with something for each record, and not the messages of one."""
+    """Whether the value is a list with an entry for each record, and not one record's messages."""
     return isinstance(value, list) and not (value and is_message(value[0]))
 
 
@@ -1143,7 +1145,7 @@ def find_header(file: TextIO, wanted: Selection) -> TableHeader:
     """The line that names the columns, below any title."""
     lines = [line[:HEADER_CHARACTERS] for line in itertools.islice(file, HEADER_LINES)]
     if not lines:
-        return TableHeader(0, ",", is_spaced=False)
+        return TableHeader(lines_before=0, separator=",", is_spaced=False)
 
     def fitness(candidate: tuple[int, str]) -> tuple[int, int, int]:
         """The most known names win, then the earliest line, and then the most cells."""
@@ -1165,7 +1167,7 @@ def may_be_header(line: str) -> bool:
 
 
 def csv_reader(file: TextIO, header: TableHeader, *, has_quoting: bool) -> Any:
-    """From the header's line on."""
+    """Returns a reader that starts at the header's line."""
     file.seek(0)
     return csv.reader(
         itertools.islice(file, header.lines_before, None),
@@ -1252,7 +1254,7 @@ def read_records(source: str, wanted: Selection) -> Iterator[Any]:
 
 
 def source_files(source: str, wanted: Selection) -> list[Path]:
-    """All on which the source's records may depend. A Hub data set's are those that `datasets` has made of it."""
+    """Lists every file that the source's records may depend on. For a Hub data set, those are its cache files."""
     path = Path(source).expanduser()
     if is_hub_name(source):
         return [Path(file["filename"]) for file in open_dataset(source, wanted).cache_files]
@@ -1264,7 +1266,7 @@ def source_files(source: str, wanted: Selection) -> list[Path]:
 
 
 def read_file(path: Path, wanted: Selection) -> Iterator[Any]:
-    """Text files go through the standard library, since `datasets` retypes values such as "007" and dates."""
+    """Yields a file's records. Text goes through the standard library, since `datasets` retypes "007" and dates."""
     kind = kind_of(path)
     if kind not in FILE_KINDS:
         raise UserError(f"unknown kind of file. Use one of {', '.join(FILE_KINDS)}; the text ones also as .gz.")
@@ -1298,7 +1300,7 @@ def open_dataset(source: str, wanted: Selection) -> Any:
 
 
 def without_padding_fields(value: Any, feature: Any, in_tools: bool = False) -> Any:
-    """In Arrow, each tool and call has the fields of all the others, as nulls. JSON text keeps its own nulls."""
+    """Removes the nulls with which Arrow gives each tool and call the fields of all others. JSON text keeps its own."""
     if isinstance(feature, dict) and isinstance(value, dict):
         fields = {}
         for name, part in value.items():
@@ -1355,7 +1357,7 @@ class Conversation(NamedTuple):
     record: Record
     ranks: tuple[float, ...] = ()  # of the answers, higher for better. A lone answer is good with 1 and bad with 0
     why: str = ""  # the reason for the answers' order, as the user is told it
-    earlier: int = 0  # how many of the prompt's last turns a demonstration trains on too, where they are answers
+    earlier: int = 0  # a demonstration also trains on the assistant's turns among this many at the prompt's end
     template_options: dict[str, Any] | None = None
     prefill: str = ""  # the start of the assistant's turn, from which a sampled response goes on
     margin: float = 0.0
@@ -1385,12 +1387,12 @@ def has_substance(turn: Message) -> bool:
 
 
 def is_missing(value: object) -> bool:
-    """pandas writes a missing value as NaN, the one value that differs from itself."""
+    """Whether the value is None or NaN. pandas writes a missing value as NaN, which differs from itself."""
     return value is None or value != value
 
 
 def unpack(value: Any) -> Any:
-    """Structure that a table or an API holds as text: JSON or, from pandas, Python's notation."""
+    """Parses a cell that holds a structure as text: JSON or, from pandas, Python's notation."""
     if not isinstance(value, str):
         return None if is_missing(value) else value
     if not value.strip():
@@ -1402,7 +1404,7 @@ def unpack(value: Any) -> Any:
 
 
 def unpack_messages(value: Any) -> Any:
-    """Messages that are held as text. Other JSON, which may well be an answer, stays text."""
+    """Parses messages that are held as text. Other JSON, which may well be an answer, stays text."""
     if not (isinstance(value, str) and OBJECT_START.match(value)):
         return value
     try:
@@ -1439,7 +1441,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def has_null_property(value: Any) -> bool:
-    """No schema has one, unless a table gave each tool the properties of all the others."""
+    """Whether a tool's schema has a null property, which shows that a table gave it those of all other tools."""
     if isinstance(value, list):
         return any(map(has_null_property, value))
     if not isinstance(value, dict):
@@ -1451,7 +1453,7 @@ def has_null_property(value: Any) -> bool:
 
 
 def without_table_padding(conversation: Conversation) -> Conversation:
-    """For JSON that was exported from a table, in which a real null can't be told from padding."""
+    """Removes all nulls from a conversation that was exported from a table, where real ones look like padding."""
     if not has_null_property(conversation.tools):
         return conversation
     return conversation._replace(
@@ -1462,7 +1464,7 @@ def without_table_padding(conversation: Conversation) -> Conversation:
 
 
 def as_tool_call(call: dict[str, Any]) -> dict[str, Any]:
-    """Templates want the arguments as an object, where OpenAI's files hold JSON text."""
+    """Puts a call in the form that templates take, with its arguments as an object and not OpenAI's JSON text."""
     if not isinstance(call.get("function"), dict):
         call = {"type": "function", "function": call}
     function = call["function"]
@@ -1492,10 +1494,10 @@ class Content(NamedTuple):
 
 
 def split_content(value: Any) -> Content:
-    """Typed parts, as LLaMA-Factory and Anthropic write them, may be thoughts, tool calls or a tool's result."""
+    """Sorts a message's typed parts, as LLaMA-Factory and Anthropic write them, into text, thoughts and tool calls."""
     if not isinstance(value, list):
-        return Content([{"type": "text", "text": as_text(value)}], [], [])
-    content = Content([], [], [])
+        return Content(text=[{"type": "text", "text": as_text(value)}], thoughts=[], calls=[])
+    content = Content(text=[], thoughts=[], calls=[])
     for part in value:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind in ("reasoning", "thinking"):
@@ -1508,8 +1510,9 @@ def split_content(value: Any) -> Content:
 
 
 def calls_in_part(part: dict[str, Any]) -> list[dict[str, Any]]:
-    if "name" not in part:
+    if "name" not in part:  # {"type": "tool_call", "value": '{"name": "f", "arguments": {}}'}
         return as_objects(part.get("value") or part.get("tool_call") or part.get("function"), "tool calls")
+    # {"type": "tool_use", "id": "1", "name": "f", "input": {}}
     function = {"name": part["name"], "arguments": part.get("input", part.get("arguments"))}
     return [without_null_fields({"type": "function", "id": part.get("id"), "function": function})]
 
@@ -1564,7 +1567,7 @@ def as_message(fields: dict[str, Any]) -> Message:
 
 
 def split_results(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Anthropic's form has tool results as parts of a user's turn."""
+    """Splits a turn into a tool's turn for each result in it, and the rest. Anthropic puts results in a user's turn."""
     parts = fields.get("content")
     if not isinstance(parts, list):
         yield fields
@@ -1600,7 +1603,7 @@ def as_answer_turns(cell: Any) -> list[Message]:
 
 
 def unread_keys(cell: Any) -> set[str]:
-    """Those of a cell's messages that have no effect. A weight is read only as 0 or 1."""
+    """Returns the keys of a cell's messages that have no effect. A weight has one only if it is 0 or 1."""
     turns = unpack_messages(cell)
     if isinstance(turns, dict):
         turns = turns.get("messages", [turns])
@@ -1634,7 +1637,7 @@ def parse_transcript(text: str) -> list[Message] | None:
 
 
 class Item(NamedTuple):
-    """What a batch is made of."""
+    """One tokenized example with its labels. A batch is a list of these."""
 
     example: Example
     conversation: Conversation | None  # where it is needed later
@@ -1746,7 +1749,7 @@ class Items(Sequence[Item]):
         return Items(self.table, np.concatenate([self.rows, other.rows]))
 
     def fact(self, name: str) -> np.ndarray:
-        """One of FACTS, for each item."""
+        """Returns one field of FACTS for every item, without loading any."""
         return np.frombuffer(self.table.fact_bytes, FACTS)[name][self.rows]
 
 
@@ -1771,7 +1774,7 @@ def text_library_versions() -> list[tuple[str, str]]:
 
 
 def cache_key(files: Sequence[Path], tokenizer: Any, settings: object) -> str:
-    """Of the files' bytes, the tokenizer, the settings, this code and the libraries."""
+    """Hashes the files' bytes, the tokenizer, the settings, this code and the libraries' versions."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     parts = [
         [(str(path), file_hash(path)) for path in files],
@@ -1795,7 +1798,7 @@ class TokenCache:
             self.lock.acquire()  # the machine's other processes wait here for the one that fills it
 
     def table(self, fill: Callable[[ItemTable], None]) -> ItemTable:
-        """`fill` is called unless its work is there. What it said then is said again."""
+        """Opens the cached table, or builds it with `fill`. A cached table repeats the messages that `fill` printed."""
         try:
             return self.open()
         except (sqlite3.Error, OSError):
@@ -1807,10 +1810,10 @@ class TokenCache:
     def open(self) -> ItemTable:
         table = ItemTable(sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro&immutable=1", uri=True))
         table.fact_bytes = table.get("facts")
-        said = table.get("said")
+        messages = table.get("said")
         with contextlib.suppress(OSError):
             os.utime(self.path.parent)  # `remove_unused` goes by this time
-        for line in said:
+        for line in messages:
             say(line)
         say(f"The tokens come from {self.path.parent}, which is safe to delete.")
         return table
@@ -1820,10 +1823,10 @@ class TokenCache:
         discard(partial)
         try:
             table = ItemTable.create(str(partial))
-            with recording() as said:
+            with recording() as messages:
                 fill(table)
             table.put("facts", table.fact_bytes)
-            table.put("said", said)
+            table.put("said", messages)
             table.database.commit()
             if self.make_key() != self.key:
                 raise UserError("the data changed while it was read. Run again when it is complete.")
@@ -1844,7 +1847,7 @@ class TokenCache:
                     discard(folder)
 
     def remembered(self, name: str, compute: Callable[[], dict[str, str]]) -> dict[str, str]:
-        """What follows from the items, and takes a pass over all of them."""
+        """Returns what `compute` gives, and caches it beside the items, since it takes a pass over all of them."""
         path = self.path.with_name(f"{name}.json")
         with contextlib.suppress(OSError, ValueError):
             return json.loads(path.read_bytes())
@@ -2011,7 +2014,11 @@ THINKING = message("assistant", "!") | {"reasoning_content": "trial_thought"}
 
 
 class Place(NamedTuple):
-    """A template has this place if it shows the `text` of a trial. Else it gets the first extension that does."""
+    """A test of whether a template has a place for some content, and the extensions that may give it one.
+
+    The template passes if `text` is in the rendered `messages` and `tools`. If not, it gets the first extension with
+    which it passes.
+    """
 
     needed_for: tuple[str, ...]
     messages: list[Message]
@@ -2031,7 +2038,7 @@ PLACES = (
 
 
 def parts_of(messages: Sequence[Message], tools: list[Any] | None) -> frozenset[str]:
-    """What they hold beside the user's and the assistant's text."""
+    """Returns which of SYSTEM, TOOLS and THOUGHTS the messages and tools need a place for."""
     parts = {TOOLS} if tools else set()
     for turn in messages:
         if turn["role"] == "system":
@@ -2044,7 +2051,7 @@ def parts_of(messages: Sequence[Message], tools: list[Any] | None) -> frozenset[
 
 
 def with_thinking_key(turn: Message) -> Message:
-    """As in apply_chat_template, since templates differ in the name that they read."""
+    """Copies a turn's thought to `thinking`, as in apply_chat_template: templates differ in the name they read."""
     if "reasoning_content" not in turn:
         return turn
     return turn | {"thinking": turn["reasoning_content"]}
@@ -2068,7 +2075,7 @@ class Template:
         return self.run(text, messages, tools, {**options, "add_generation_prompt": open_answer})
 
     def run(self, text: str, messages: list[Message], tools: list[Any] | None, options: Mapping[str, Any]) -> str:
-        """As apply_chat_template does, without its checks, which take longer than the rendering."""
+        """Renders the template `text` like apply_chat_template, but without its checks, which take longer than that."""
         variables = {**self.variables, **options, "messages": list(map(with_thinking_key, messages)), "tools": tools}
         try:
             return transformers.utils.chat_template_utils._compile_jinja_template(text).render(variables)
@@ -2083,7 +2090,7 @@ class Template:
             return False
 
     def with_place(self, text: str, place: Place) -> str:
-        """Unchanged if it has the place, or if no extension gives it one."""
+        """Extends the template `text` to have the place. It stays unchanged if it has it, or if no extension helps."""
         for extension in ("", *place.extensions):
             if self.has_place(extension + text, place):
                 return extension + text
@@ -2117,7 +2124,7 @@ def names_option(template: str | dict[str, str], name: str) -> bool:
 
 
 def with_template_options(template: str, options: Mapping[str, Any]) -> str:
-    """A template whose defaults are these, so that a server that gets it shows the model what it was trained on."""
+    """Makes the options the template's defaults, so that a server shows the model what it was trained on."""
     lines = (
         f"{{%- if {name} is not defined %}}{{%- set {name} = {value!r} %}}{{%- endif %}}"
         for name, value in options.items()
@@ -2147,6 +2154,9 @@ def set_template(tokenizer: Any, options: DataOptions) -> None:
 
 # ---- src/data/chat.py ------------------------------------------------------------------------------------------------
 # From messages to the text and tokens that a model sees at inference.
+#
+# A control token is one that only the template may write, such as <|im_start|>. A prompt is plain if it doesn't go
+# through a template. A thought is the text of a thinking block.
 
 ESCAPE = "\ufdd0"  # a noncharacter. Inside a special token's text, it keeps the tokenizer from seeing that token
 EMPTY_THOUGHT = re.compile(r"\s*(<think>\s*)?</think>\n*")
@@ -2185,7 +2195,7 @@ class Chat:
         self.header = ""  # from the end of the user's text to the start of the assistant's
         self.answer_gap = ""  # between the prompt and an answer
         self.end_of_turn = ""
-        self.end_of_call = ""  # where it is another than the end of turn
+        self.end_of_call = ""  # what ends a tool call, if that differs from the end of turn
         self.openings: tuple[str, ...] = ()  # the tags before the user's first text
         exchange = self.study_template() if self.templated else ""
 
@@ -2197,7 +2207,7 @@ class Chat:
         self.control_pattern = re.compile("|".join(map(re.escape, self.controls.values())) or MATCHES_NOTHING)
 
     def study_template(self) -> str:
-        """Find what it writes around a turn. Returns a rendered exchange."""
+        """Finds what the template writes around a turn. Returns a rendered question and answer."""
         answer = message("assistant", self.MARK)
         try:
             prompt = self.apply([message("user", self.MARK)], None, open_answer=True)
@@ -2218,7 +2228,7 @@ class Chat:
         return whole
 
     def token_between(self, turns: list[Message], following: Message) -> str:
-        """The special token, if any, with which the template goes on after the turns' last word."""
+        """Returns the special token that the template writes between `turns` and `following`, or "" if none."""
         with contextlib.suppress(Unusable):
             last_line = self.apply(turns, [TRIAL_TOOL], open_answer=False).splitlines()[-1]
             last_word = last_line[-len(self.MARK) :]
@@ -2262,6 +2272,7 @@ class Chat:
             )
 
     def is_rendered(self, text: str) -> bool:
+        """Whether the text has already been through this chat template. Text from another template is refused."""
         text = text[:OPENING_CHARACTERS].lstrip()
         if text.startswith(self.openings):
             return True
@@ -2284,7 +2295,7 @@ class Chat:
 
     @staticmethod
     def plain(messages: list[Message]) -> str:
-        """Without a template: one turn as it is, several as a transcript."""
+        """Renders messages without a template: one turn as it is, and several as a transcript."""
         if sum(turn["role"] != "system" for turn in messages) == 1:
             return "\n\n".join(turn["content"] for turn in messages)
         return "".join(f"{turn['role'].title()}: {turn['content']}\n\n" for turn in messages) + "Assistant:"
@@ -2293,7 +2304,7 @@ class Chat:
         return not self.templated or prompt[-1]["role"] == LITERAL
 
     def escape(self, value: Any) -> Any:
-        """Messages, tools or text, in which a control token is ordinary text."""
+        """Marks the control tokens in messages, tools or text, so that they are tokenized as ordinary text."""
         if isinstance(value, str):
             return self.control_pattern.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], value)
         if isinstance(value, dict):
@@ -2303,11 +2314,11 @@ class Chat:
         return value
 
     def may_hold_controls(self, messages: list[Message]) -> bool:
-        """A quick look. A turn with more than a role and a content has fields that it doesn't search."""
+        """Whether the messages may need `escape`. A turn with fields beyond role and content always may."""
         return any(len(turn) > 2 or self.control_pattern.search(turn["content"]) for turn in messages)
 
     def render(self, conversation: Conversation, answer: Message | None = None) -> str:
-        """The prompt up to the assistant's header or, with an answer, the whole conversation."""
+        """Renders the prompt up to the assistant's header or, with an answer, the whole conversation."""
         prompt = conversation.prompt
         tools = conversation.tools
         messages = [*prompt, answer] if answer else prompt
@@ -2324,7 +2335,7 @@ class Chat:
 
     @functools.cached_property
     def unescaping_tokenizer(self) -> Any:
-        """It removes ESCAPE after it has looked for control tokens, and before it splits the rest."""
+        """A copy of the tokenizer that removes ESCAPE after it looks for control tokens, and before it splits text."""
         tokenizer = copy.deepcopy(self.tokenizer)
         parts = json.loads(tokenizer.backend_tokenizer.to_str())
         removal = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}
@@ -2341,7 +2352,7 @@ class Chat:
     def encode(self, texts: list[str], **options: Any) -> list[list[int]]:
         backend = None if options else getattr(self.tokenizer, "backend_tokenizer", None)
         options = {"add_special_tokens": False, "return_attention_mask": False} | options
-        if backend:  # directly, it skips the offsets
+        if backend:  # called directly, the backend doesn't compute offsets
             backend.no_truncation()
             backend.no_padding()
             encoded = [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
@@ -2358,7 +2369,10 @@ class Chat:
         return self.encode([text])[0]
 
     def decode_after(self, prompt: Tokens, response: Tokens) -> str:
-        """Without control tokens. After the prompt's end, since some tokenizers drop a text's first space."""
+        """Decodes a response without its control tokens.
+
+        It is decoded together with the prompt's end, since some tokenizers drop a text's first space.
+        """
 
         def decode(ids: list[int]) -> str:
             kept = [index for index in ids if index not in self.controls]
@@ -2372,13 +2386,14 @@ class Chat:
         return decode(response.tolist())
 
     def scored_text(self, conversation: Conversation, answer: Message) -> str:
-        """As a reward model sees it: the whole conversation."""
+        """Renders the whole conversation, as a reward model sees it."""
         prompt = conversation.prompt
         is_rendered = prompt[-1]["role"] == LITERAL and self.is_rendered(prompt[-1]["content"])
         text = self.render(conversation, self.escape(answer))
         return text + self.end_of_turn if is_rendered else text
 
     def scored_ids(self, conversation: Conversation, texts: list[str], **options: Any) -> list[list[int]]:
+        """Tokenizes results of `scored_text`. Plain text without a BOS gets the tokenizer's special tokens."""
         has_bos = texts[0].startswith(self.tokenizer.bos_token or "\0")
         lacks_specials = self.is_plain(conversation.prompt) and not has_bos
         return self.encode(texts, add_special_tokens=lacks_specials, **options)
@@ -2388,7 +2403,7 @@ class Chat:
         return next((ending for ending in self.endings if text.endswith(ending)), None)
 
     def bare_content(self, conversation: Conversation, answer: Message) -> str:
-        """Without an end of turn of its own."""
+        """Returns the answer's text without any end-of-turn tokens that the data has put after it."""
         content = answer["content"]
         while ending := self.ending_of(content):
             content = content.rstrip().removesuffix(ending)
@@ -2397,7 +2412,7 @@ class Chat:
         return content if self.is_plain(conversation.prompt) else without_gap(content)
 
     def answer_text(self, conversation: Conversation, prompt_text: str, answer: Message) -> str:
-        """What follows the prompt, with one end of turn."""
+        """Renders the text that follows `prompt_text` for this answer, with exactly one end of turn."""
         content = self.bare_content(conversation, answer)
         thought = answer.get("reasoning_content")
         with_thought = content
@@ -2421,7 +2436,10 @@ class Chat:
         return text + self.end_of_turn if is_rendered else text
 
     def generated_text(self, conversation: Conversation, prompt_text: str, answer: Message) -> str:
-        """For a template that rewrites finished turns, as some do with thoughts. Inference sees `prompt_text`."""
+        """Builds the answer's text as the model would generate it after `prompt_text`, which is what inference sees.
+
+        This is for a template that rewrites finished turns, as some do with thoughts.
+        """
         content = answer["content"]
         rest = self.calls_text(conversation, answer) if "tool_calls" in answer else self.end_of_turn
         if prompt_text.rstrip().endswith("<think>"):  # the prompt has opened a thought, which the answer must close
@@ -2432,6 +2450,7 @@ class Chat:
         return self.answer_gap + self.escape(content) + rest
 
     def missing_ending(self, text: str, answer: Message) -> str:
+        """Returns the token that must be added to end the answer's text, or "" if it already has one."""
         is_call = "tool_calls" in answer
         if text.rstrip().endswith(self.endings) or (is_call and text.rstrip().endswith(CALL_ENDINGS)):
             return ""
@@ -2440,7 +2459,7 @@ class Chat:
         return self.end_of_turn if self.end_of_turn in self.endings else self.tokenizer.eos_token
 
     def prefill_text(self, conversation: Conversation, prompt_text: str) -> str:
-        """What follows the prompt before a sampled response, as with transformers' `continue_final_message`."""
+        """Renders the prefill that goes between the prompt and a sampled response, like `continue_final_message`."""
         begun = message("assistant", conversation.prefill + self.MARK)
         return self.answer_text(conversation, prompt_text, begun).partition(self.MARK)[0]
 
@@ -2463,15 +2482,16 @@ class Chat:
 
     @staticmethod
     def loses_thought(content: str, own_thought: str | None, rendered: str) -> bool:
+        """Whether the template has dropped or garbled the answer's thought in `rendered`."""
         if own_thought:
             return own_thought.strip() not in rendered
         thought, closed, _ = content.partition("</think>")
-        if not closed:  # an unfinished one would be put after an empty one
+        if not closed:  # a template would put an unfinished thought after an empty one
             return content.lstrip().startswith("<think>")
         return thought.replace("<think>", "").strip() not in rendered.rpartition("</think>")[0]
 
     def answer_ids(self, prompt_texts: list[str], answer_texts: list[str]) -> list[list[int]]:
-        """Each answer as it is tokenized after its prompt, of which the end is enough to tell.
+        """Tokenizes each answer as it would be after its prompt. Only the prompt's end is needed for that.
 
         Where tokens merge across that border, the prompt keeps its own, as at inference. The answer is then
         tokenized after a line break, since at the start of a text some tokenizers add a space.
@@ -2490,14 +2510,14 @@ class Chat:
         return [results[index] for index in range(len(answer_texts))]
 
     def with_bos(self, ids: list[int], prompt: list[Message]) -> list[int]:
-        """A template writes its own BOS. Other text gets the tokenizer's, once."""
+        """Puts the tokenizer's BOS before plain text that lacks it. A template writes its own."""
         if self.is_plain(prompt) and ids[:1] != self.bos:
             return self.bos + ids
         return ids
 
 
 def without_gap(content: str) -> str:
-    """The space after "Assistant:" goes, but not an indentation."""
+    """Removes the single space that follows "Assistant:", but not an indentation."""
     return ONE_LEADING_SPACE.sub("", content)
 
 
@@ -2512,6 +2532,8 @@ def without_thoughts(prompt: str, response: str) -> str:
 
 # ---- src/data/layouts.py ---------------------------------------------------------------------------------------------
 # Which of a record's columns hold the prompt, the answers and the judgement.
+#
+# A thumb is a good-or-bad label of a single answer. A side is the "a" or "b" of a column such as response_a.
 
 
 class DataKind(enum.Enum):
@@ -2544,11 +2566,11 @@ class Layout(NamedTuple):
 
 
 # The layouts' names, as the user is told them.
-PAIR = "pair"
-JUDGED = "judged answers"
-RANKED = "list of answers"
-ROWS = "one answer a row"
-ALONE = "no answers"
+PAIR = "pair"  # {"prompt": "?", "chosen": "Hi", "rejected": "Go"}
+JUDGED = "judged answers"  # {"prompt": "?", "response_a": "Hi", "response_b": "Go", "winner": "a"}
+RANKED = "list of answers"  # {"prompt": "?", "responses": ["Hi", "Go"], "scores": [3, 1]}
+ROWS = "one answer a row"  # {"prompt": "?", "completion": "Hi", "score": 3}
+ALONE = "no answers"  # {"prompt": "?"}, {"messages": [...]} or {"text": "Hi"}
 
 # In each of these, the first that a record has is taken.
 PROMPT_COLUMNS = (
@@ -2626,6 +2648,7 @@ class Columns(NamedTuple):
     named: frozenset[str]  # those that --columns names, which come before all others
 
     def first(self, *candidates: str) -> str | None:
+        """Returns the first candidate that the record has, preferring one that --columns names."""
         present = [name for name in candidates if name in self.names]
         return min(present, key=lambda name: name not in self.named, default=None)
 
@@ -2634,19 +2657,19 @@ class Columns(NamedTuple):
 
     def prompt_among(self, *candidates: str) -> str | None:
         prompt = self.first(*candidates)
-        if prompt == "input":  # beside a question, it is what that is about
+        if prompt == "input":  # beside a `query` or a `problem`, `input` is only what that asks about
             return self.first("query", "problem") or prompt
         return prompt
 
     @property
     def has_text(self) -> bool:
-        """With a `role`, the record is one message of a conversation."""
+        """Whether `text` is a whole text. Beside a `role`, it is one message of a conversation."""
         return "text" in self.names and "role" not in self.names
 
 
 @functools.lru_cache
 def find_layout(columns: Columns, data_kind: DataKind) -> Layout | None:
-    """The first that fits."""
+    """Returns the first layout that fits the columns, or None."""
     # These two are added to a prompt, and don't displace it.
     columns = columns._replace(named=columns.named - {"input", "context"})
     pair = pair_layout(columns, data_kind)
@@ -2670,7 +2693,7 @@ def prompt_column(columns: Columns, data_kind: DataKind) -> str | None:
 
 
 def pair_layout(columns: Columns, data_kind: DataKind) -> Layout | None:
-    """Columns such as chosen and rejected."""
+    """Matches columns such as chosen and rejected."""
     pairs = [pair for pair in PAIR_COLUMNS if columns.names.issuperset(pair)]
     if not pairs:
         return None
@@ -2683,7 +2706,7 @@ def pair_layout(columns: Columns, data_kind: DataKind) -> Layout | None:
 
 
 def judged_layout(columns: Columns, prompt: str | None) -> Layout | None:
-    """Columns such as response_a and response_b, and those that judge between them."""
+    """Matches columns such as response_a and response_b, with those that judge between them."""
     answers = side_columns(columns)
     if len(answers) < 2:
         return None
@@ -2696,7 +2719,7 @@ def judged_layout(columns: Columns, prompt: str | None) -> Layout | None:
 
 
 def side_columns(columns: Columns) -> tuple[str, ...]:
-    """Those of the commonest stem, where a record has answer_1 beside response_a and response_b."""
+    """Returns the columns like response_a that have the commonest stem, so a stray answer_1 is left out."""
     matches = list(filter(None, map(SIDE_COLUMN.fullmatch, sorted(columns.names))))
     stems = Counter(found["stem"] for found in matches)
     stem = max(stems, key=stems.__getitem__, default="")
@@ -2704,7 +2727,7 @@ def side_columns(columns: Columns) -> tuple[str, ...]:
 
 
 def possible_judgements(answers: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-    """One column that names the winner, or one for each answer. The likeliest come first."""
+    """Yields the columns that could judge the answers, likeliest first: one for the winner, or one for each answer."""
     for name in SURE_WINNER_COLUMNS:
         yield (name,)
     for word in (*SCORE_WORDS, "winner_model", "winner"):
@@ -2715,7 +2738,7 @@ def possible_judgements(answers: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
 
 
 def ranked_layout(columns: Columns, prompt: str | None) -> Layout | None:
-    """One column with a list of answers."""
+    """Matches one column with a list of answers."""
     answers = columns.first(*columns.lists_among("output", *LIST_COLUMNS))
     if not (answers and prompt):
         return None
@@ -2726,7 +2749,7 @@ def ranked_layout(columns: Columns, prompt: str | None) -> Layout | None:
 
 
 def single_answer_layout(columns: Columns, prompt: str | None, data_kind: DataKind) -> Layout | None:
-    """An answer, a whole conversation or a text. Only a demonstration can do without a score or a thumb."""
+    """Matches one answer, a whole conversation or a text. Only a demonstration can do without a score or a thumb."""
     if data_kind in (DataKind.LABELLED, DataKind.DEMONSTRATIONS):
         judge = columns.first(*THUMB_COLUMNS, *SCORE_COLUMNS)
     else:
@@ -2749,6 +2772,8 @@ def single_answer_layout(columns: Columns, prompt: str | None, data_kind: DataKi
 
 # ---- src/data/judgements.py ------------------------------------------------------------------------------------------
 # From a winner, scores, ranks or a thumb to the order of a record's answers.
+#
+# A thumb is a good-or-bad label of a single answer. A side is one of the answers that a record compares.
 
 
 class Ranking(NamedTuple):
@@ -2758,7 +2783,7 @@ class Ranking(NamedTuple):
 
     @staticmethod
     def in_order(values: list[Any], why: str = "") -> "Ranking":
-        """The first answer beats the second. Any others are left out."""
+        """Ranks the first answer above the second, and leaves out any others."""
         pair = values[:2]
         return Ranking(pair, [1.0, 0.0][: len(pair)], why)
 
@@ -2819,22 +2844,22 @@ def as_thumb(value: Any) -> float | None:
 
 
 def as_answer_list(value: Any) -> list[Any] | None:
-    """A list of several answers, which a table holds as text. The messages of one answer are none."""
+    """Returns the cell as a list of answers, even if a table holds it as text. One answer's messages give None."""
     if isinstance(value, str) and value.startswith(("[", " [")):
         with contextlib.suppress(Unusable):
             value = unpack(value)
     if not (isinstance(value, list) and value):
         return None
     unscored = [part for part in value if isinstance(part, dict) and not part.keys() & SCORE_WORDS]
-    are_rivals = len(unscored) > 1 and all(part.get("role") == "assistant" for part in unscored)
+    are_alternatives = len(unscored) > 1 and all(part.get("role") == "assistant" for part in unscored)
     are_turns_or_content = any(part.keys() & {"role", "from", "type"} for part in unscored)
-    if are_turns_or_content and not are_rivals:
+    if are_turns_or_content and not are_alternatives:
         return None
     return value
 
 
 def text_of_answer(answer: dict[str, Any]) -> Any:
-    """Of an answer that is an object, such as {"response": "Hi", "score": 3}."""
+    """Returns the text of an answer that is an object, such as {"response": "Hi", "score": 3}."""
     for key in (*ANSWER_WORDS, "text", "content"):
         if key in answer:
             return answer[key]
@@ -2849,7 +2874,7 @@ def score_key(answers: list[dict[str, Any]]) -> str | None:
 
 
 def words_for_winner(label: str) -> list[str]:
-    """Those of a label that are about the better answer: of "a>b" and of "b<a" alike, "a"."""
+    """Returns the words of a label that are about the better answer: ["a"] for both "a>b" and "b<a"."""
     better = label.rpartition("<")[2].partition(">")[0]
     for noun in SIDE_NOUNS:
         better = better.replace(noun, f"{noun}_")  # "responseb" is "response b"
@@ -2858,7 +2883,7 @@ def words_for_winner(label: str) -> list[str]:
 
 
 def named_side(label: Any, layout: Layout, record: Record, values: list[Any]) -> int:
-    """The answer that a label names: by its column, its model, its text, its letter or its place."""
+    """Returns the index of the answer that a label names: by its column, model, text, letter or position."""
     text = column_name(str(label))
     columns = list(layout.answers) if layout.name == JUDGED else []
     sides = [side_of(column) for column in columns]
@@ -2872,15 +2897,16 @@ def named_side(label: Any, layout: Layout, record: Record, values: list[Any]) ->
         raise Unusable(TIE)
 
     words = words_for_winner(text)
-    places = set()
+    indices = set()
     for word in words:
         for names in (sides, *PLACE_NAMES):
             if word in names:
-                places.add(names.index(word))
+                indices.add(names.index(word))
                 break
-    if len(places) != 1 or min(places) >= len(values) or NEGATIONS.intersection(words):
+    names_one_answer = len(indices) == 1 and min(indices) < len(values)
+    if not names_one_answer or NEGATIONS.intersection(words):
         raise Unusable("a label that names no answer")
-    return places.pop()
+    return indices.pop()
 
 
 def has_winner(layout: Layout) -> bool:
@@ -2908,17 +2934,18 @@ class Judge:
         return self.by_scores(layout.judgement[0], scores, number, values)
 
     def ranking_of_list(self, entry: RecordEntry) -> Ranking:
+        """Ranks the answers of a record that has them all in one column."""
         number, record, layout = entry
         values = as_answer_list(record.get(layout.answers[0])) or []
         if all(isinstance(value, dict) for value in values):
-            objects = values
+            objects = values  # {"responses": [{"response": "Hi", "score": 3}, ...]}
             values = [text_of_answer(answer) for answer in objects]
             key = score_key(objects)
             if key:
                 return self.by_scores(key, [answer.get(key) for answer in objects], number, values)
-        if has_winner(layout):
+        if has_winner(layout):  # {"responses": ["Hi", "Go"], "winner": "a"}
             return self.by_winner(entry, values)
-        if layout.judgement:
+        if layout.judgement:  # {"responses": ["Hi", "Go"], "scores": [3, 1]}
             column = layout.judgement[0]
             scores = as_answer_list(record.get(column)) or []
             return self.by_scores(column, scores, number, values)
@@ -2945,6 +2972,7 @@ class Judge:
         return Ranking(values, ranks, f"`{column}` is {label}, which names {winner}")
 
     def numbered_side(self, label: float, layout: Layout, number: int, values: list[Any]) -> float:
+        """Turns a numeric label into the winner's index. An index that no answer has means a tie."""
         column = layout.judgement[0]
         count = len(values)
         labels = self.numeric_labels
@@ -2960,7 +2988,7 @@ class Judge:
         return {"from-0": label, "from-1": label - 1, "first-won": 1 - label}[meaning]
 
     def evident_meaning(self, layout: Layout, count: int) -> str | None:
-        """How a winner's number counts among `count` answers, where the source leaves no doubt."""
+        """Returns the value of --labels that the data itself implies for `count` answers, or None if in doubt."""
         labels = self.numeric_labels
         columns_count_from_zero = layout.answers[0].endswith("0")
         if {1, count} <= labels <= set(range(1, count + 1)) and not columns_count_from_zero:
@@ -2972,7 +3000,7 @@ class Judge:
         return None
 
     def given_meaning(self, choices: Mapping[str, str], number: int, doubt: str, values: list[Any]) -> str:
-        """That of --labels, which must be one of the choices."""
+        """Returns the value of --labels. If that is not one of the `choices`, it raises an error that lists them."""
         if self.meaning not in choices:
             answers = "".join(f"\n  {str(value)[:SHOWN_ANSWER_CHARACTERS]!r}" for value in values[:SHOWN_ANSWERS])
             flags = "".join(f"\n  --labels {name}, if {meaning}" for name, meaning in choices.items())
@@ -2983,7 +3011,7 @@ class Judge:
         return str(self.meaning)
 
     def by_scores(self, column: str, cells: Sequence[Any], number: int, values: list[Any]) -> Ranking:
-        """`cells` are the answers' scores, as `column` holds them. An answer without one is left out."""
+        """Ranks the answers by `cells`, their scores as `column` holds them. An answer without one is left out."""
         as_score = as_thumb if column in THUMB_COLUMNS else as_number
         if len(cells) != len(values):
             raise Unusable("more or fewer scores than answers")
@@ -3073,7 +3101,7 @@ def parse_ranked(prompt_cell: Any, ranking: Ranking, layout: Layout, chat: Chat,
 
 
 def best_first(ranking: Ranking) -> list[RankedCell]:
-    """At least two answers. Of more, the empty ones are left out."""
+    """Sorts the answers from best to worst. Empty ones are left out if there are more than two, and two must remain."""
     cells = map(unpack_messages, ranking.values)
     answers = [RankedCell(rank, cell) for rank, cell in zip(ranking.ranks, cells, strict=True)]
     if len(answers) > 2:
@@ -3116,7 +3144,7 @@ def both_repeat(prompt: str, chosen: str, rejected: str, *, is_plain: bool) -> b
 
 
 def split_texts(chosen: str, rejected: str, chat: Chat) -> list[list[Message]]:
-    """Two texts that hold their prompt, as two conversations."""
+    """Turns two texts that each begin with the prompt into two conversations."""
     if chat.templated:
         chosen_turns = parse_transcript(chosen)
         rejected_turns = parse_transcript(rejected)
@@ -3128,7 +3156,7 @@ def split_texts(chosen: str, rejected: str, chat: Chat) -> list[list[Message]]:
 
 
 def end_of_prompt(shared: str, chat: Chat) -> int:
-    """In what two texts begin with alike: after the assistant's last header, or else after the last whole word."""
+    """Finds the prompt's end in two texts' common prefix: after the last assistant's header, or else the last word."""
     for header in (chat.header, "\nAssistant:"):
         if header and header in shared:
             return shared.rindex(header) + len(header)
@@ -3161,7 +3189,7 @@ def joined_prompt(prompt: list[Message], shared: list[Message]) -> list[Message]
 
 
 def with_system_of(prompt: list[Message], turns: list[Message]) -> list[Message]:
-    """Turns that take the prompt's place keep its system message, unless they have their own."""
+    """Puts the prompt's system message before `turns`, unless they have their own."""
     if leading_system(turns):
         return turns
     return leading_system(prompt) + turns
@@ -3215,7 +3243,7 @@ def split_at_last_answer(turns: list[Message], given_turns: int) -> SingleAnswer
 # Fitting a prompt and its answers into the length limits.
 
 QUESTION_SHARE = 1 / 4  # of a prompt's limit. A system message is left out if it leaves the question less
-MANY_TURNS = 8  # of more, the first to keep is found by halving, since each try renders all that is left
+MANY_TURNS = 8  # with more turns, the first to keep is found by bisection, since each try renders all that is left
 
 
 class Fitted(NamedTuple):
@@ -3241,7 +3269,7 @@ def shorten(chat: Chat, conversation: Conversation, ids: list[int], limit: int, 
 
 
 def shorten_turns(chat: Chat, conversation: Conversation, ids: list[int], limit: int, lead: str) -> list[int] | None:
-    """None where the template's own text leaves no room for content."""
+    """Cuts the oldest turns' content until the prompt fits. Returns None if the template's own text leaves no room."""
 
     def tokens(messages: list[Message]) -> list[int]:
         return chat.encode_one(chat.render(conversation._replace(prompt=messages)) + lead)
@@ -3275,12 +3303,12 @@ def has_content(turns: list[Message]) -> bool:
 
 
 def exchange_starts(turns: list[Message]) -> list[int]:
-    """An exchange lasts until the user's next turn."""
+    """Returns the index at which each exchange starts. An exchange lasts until the user's next turn."""
     return [index for index, turn in enumerate(turns) if index == 0 or turn["role"] == "user"]
 
 
 def without_first_tokens(chat: Chat, text: str, count: int) -> tuple[str, int]:
-    """What is left of the text, and of the count."""
+    """Cuts up to `count` tokens from the text's start. Returns the rest, and how many tokens remain to be cut."""
     offsets = chat.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
     if count >= len(offsets):
         return "", count - len(offsets)
@@ -3321,7 +3349,7 @@ def fit_example(
     answers: list[list[int]],
     options: DataOptions,
 ) -> Fitted:
-    """Cut the prompt first, then the answers' ends."""
+    """Fits an example into the length limits, by cutting the prompt first and then the answers' ends."""
     cuts = []
     longest = max(map(len, answers), default=0)
     limit = options.max_prompt_length
@@ -3343,14 +3371,17 @@ def fit_example(
 
 
 def cut_answer(chat: Chat, ids: list[int], room: int) -> list[int]:
-    """A cut answer gets no EOS, even if only the line break after it was cut."""
+    """Cuts an answer to `room` tokens. A cut answer gets no EOS, even if only the line break after it was cut."""
     if len(ids) <= room:
         return ids
     return list(itertools.takewhile(lambda token: token not in chat.ending_ids, ids[:room]))
 
 
 def with_lengths(options: Options, context: int, length: int, prompt_share: float) -> Options:
-    """A recipe's limits shrink to fit a small model. Limits that the user gave are never changed."""
+    """Fills in the recipe's length limits, shrunk to fit the model's context.
+
+    Limits that the user gave never change.
+    """
     options = options.fill(max_length=min(length, context))
     options = options.fill(max_prompt_length=max(int(prompt_share * options.data.max_length), 1))
     length = options.data.max_length
@@ -3384,6 +3415,7 @@ class Notes:
 
     @contextlib.contextmanager
     def dropping(self, number: int) -> Iterator[None]:
+        """Catches the failure of an unusable record, and notes why it is dropped."""
         try:
             yield
         except Unusable as reason:
@@ -3424,33 +3456,37 @@ class MaskedExample(NamedTuple):
 
 
 def opening_of(conversation: Conversation) -> list[Message]:
-    """The prompt of its first trained turn, or of a later one where the user has only greeted."""
+    """Returns the turns by which a demonstration is assigned to training or held out.
+
+    They are the prompt of its first trained turn, or of a later one if the user has only greeted so far.
+    """
     turns = conversation.prompt
     first_trained = len(turns) - conversation.earlier
-    said = 0
+    user_characters = 0
     for index, turn in enumerate(turns):
-        if turn["role"] == "assistant" and index >= first_trained and said > GREETING:
+        if turn["role"] == "assistant" and index >= first_trained and user_characters > GREETING:
             return turns[:index]
         if turn["role"] == "user":
-            said += len(turn["content"])
+            user_characters += len(turn["content"])
     return turns
 
 
 def turn_offsets(turns: list[Message], chat: Chat, limit: int) -> list[int]:
-    """About how many tokens come before each turn, and before the end. All are 0 where no window is needed."""
+    """Estimates how many tokens come before each turn, and before the end. All are 0 where no window is needed."""
     most_tokens = sum(len(turn["content"]) + TURN_OVERHEAD for turn in turns)  # at one token a character
     if len(turns) <= ONE_EXCHANGE or most_tokens <= limit:
         return [0] * (len(turns) + 1)
-    # The header begins with the end of the user's turn, so these two hold what two turns are given.
+    # The header begins with the end of the user's turn, so these two strings hold the template's tokens for two turns.
     overhead = len(chat.encode_one(chat.header + chat.end_of_turn)) // 2 + TURN_SLACK
     lengths = [len(ids) + overhead for ids in chat.encode([turn["content"] for turn in turns])]
     return [0, *itertools.accumulate(lengths)]
 
 
 def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: Notes) -> Iterator[Conversation]:
-    """A demonstration's trained turns, each with the turns before it.
+    """Yields a conversation for each trained turn of a demonstration, with the turns before it as its prompt.
 
-    In a long one those are a window. It leaps to where it is half empty, so that neighbours still share a pass.
+    In a long demonstration, that prompt is a sliding window. A full window jumps ahead until it is half empty, so that
+    neighbouring turns have the same start and still share a pass.
     """
     turns = [*conversation.prompt, conversation.answers[0]]
     system = leading_system(turns)
@@ -3478,7 +3514,7 @@ def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: Notes) -
 
 
 def joined_turns(examples: list[Example], limit: int) -> list[MaskedExample]:
-    """A turn whose prompt goes on from the turn before it joins its sequence, with a mask over what is between."""
+    """Joins turns into one sequence where a prompt continues the turn before, and masks the tokens between them."""
     joined: list[MaskedExample] = []
     for example in examples:
         (answer,) = example.answers
@@ -3511,7 +3547,7 @@ WORD = re.compile(r"(?<![</\w])[A-Za-z0-9]+")  # not a tag's name
 
 
 def is_shown(part: str, text: str) -> bool:
-    """Templates trim, escape and retag what they show, so the part's words are enough."""
+    """Whether the rendered text holds `part`. Its words are enough, since templates trim, escape and retag it."""
     return part.strip() in text or all(word in text for word in WORD.findall(part))
 
 
@@ -3537,7 +3573,10 @@ def omitted_from_turn(turn: Message, text: str, *, with_thoughts: bool) -> Itera
 
 
 def omitted_from(conversation: Conversation, prompt_text: str, answer_texts: list[str]) -> set[str]:
-    """An earlier turn that is trained on has its thoughts in an example of its own."""
+    """Names the kinds of content that the rendered texts lack.
+
+    The thoughts of an earlier turn that is trained on don't count, since that turn has an example of its own.
+    """
     omitted: set[str] = set()
     for turn in conversation.prompt:
         is_trained = conversation.earlier > 0 and turn.get("weight") != 0
@@ -3583,7 +3622,7 @@ class TokenizedTexts(NamedTuple):
 
 
 class ItemKeys(NamedTuple):
-    """As in `Item`."""
+    """The `key` and `prompt_key` of an `Item`."""
 
     key: int
     prompt_key: int
@@ -3594,7 +3633,7 @@ def key_of(content: bytes) -> int:
 
 
 def text_key(turns: Iterable[Message]) -> int:
-    """The same in any case or spacing."""
+    """Hashes the turns' text, ignoring case and spacing."""
     text = unicodedata.normalize("NFKC", "\0".join(turn["content"] for turn in turns))
     return key_of("".join(text.casefold().split()).encode())
 
@@ -3610,7 +3649,7 @@ def empty_thought_before(answers: list[str]) -> str:
 
 class Encoder:
     def __init__(self, options: DataOptions, chat: Chat, data_kind: DataKind, pad: int | None = None) -> None:
-        """A reward model with the pad token `pad` scores the last token that is another."""
+        """`pad` is the model's pad token. A reward model scores the last token that is not padding."""
         self.options = options
         self.chat = chat
         self.data_kind = data_kind
@@ -3618,7 +3657,7 @@ class Encoder:
         self.notes = Notes()  # of the chunk under way
 
     def encode(self, conversations: list[Conversation]) -> EncodedChunk:
-        """All are rendered first, so that the tokenizer gets them in one batch."""
+        """Turns conversations into items. All are rendered first, so that the tokenizer gets them in one batch."""
         self.notes = Notes()
         chunk = EncodedChunk(records=[], notes=self.notes, parts=set(), columns=set())
         rendered: list[tuple[Conversation, list[Texts]]] = []
@@ -3645,7 +3684,7 @@ class Encoder:
         return chunk
 
     def render(self, conversation: Conversation) -> list[Texts]:
-        """One for each trained turn of a demonstration, and one for anything else."""
+        """Returns one `Texts` for each trained turn of a demonstration, and a single one for any other conversation."""
         if self.data_kind == DataKind.DEMONSTRATIONS and conversation.prompt:
             turns = turns_of(conversation, self.chat, self.options.max_length, self.notes)
             return [self.texts(turn) for turn in turns]
@@ -3671,7 +3710,7 @@ class Encoder:
         return Texts(conversation, "", [text])
 
     def scored_texts(self, conversation: Conversation) -> Texts:
-        """A whole conversation for each answer, without that answer's thoughts."""
+        """Renders a whole conversation for each answer, without that answer's thoughts."""
         answers = []
         for answer in conversation.answers:
             shown = message("assistant", without_thoughts("", self.chat.bare_content(conversation, answer)))
@@ -3734,21 +3773,21 @@ class Encoder:
         return [fitted.example]
 
     def text_windows(self, tokens: list[int]) -> list[Example]:
-        """They overlap by the token that the first prediction needs, which is a window's prompt."""
+        """Splits a long text into windows that overlap by one token. That token is the next window's prompt."""
         ids = np.array(tokens, np.int32)
         length = self.options.max_length
         windows = (ids[at : at + length] for at in range(0, len(ids) - 1, length - 1))
         return [Example(window[:1], (window[1:],)) for window in windows]
 
     def up_to_end_of_turn(self, ids: list[int]) -> list[int]:
-        """What a template writes after it is not the model's."""
+        """Cuts what follows the last end of turn, since the template writes that and the model doesn't."""
         for index in reversed(range(len(ids))):
             if ids[index] in self.chat.ending_ids:
                 return ids[: index + 1]
         return ids
 
     def scored_example(self, texts: Texts, wholes: list[list[int]]) -> Fitted:
-        """Whole conversations, split where they part."""
+        """Splits whole conversations into their common prefix, which becomes the prompt, and the rest of each."""
         if self.chat.is_plain(texts.conversation.prompt):
             wholes = self.chat.scored_ids(texts.conversation, texts.answers)
         wholes = [without_padding(ids, self.pad) for ids in wholes]
@@ -3762,7 +3801,7 @@ class Encoder:
         return fit_example(self.chat, cut_prompt, prompt, answers, self.options)
 
     def shorten_shared(self, conversation: Conversation, shared: list[int], limit: int) -> list[int]:
-        """What whole conversations share may stop short of the prompt's end, or go on into the answers."""
+        """Cuts the conversations' common prefix to `limit` tokens. It may end within the prompt or in the answers."""
         prompt = self.chat.encode_one(self.chat.render(conversation))
         in_both = shared_length(prompt, shared)
         answers_start = shared[in_both:]
@@ -3773,6 +3812,7 @@ class Encoder:
         return cut[: len(cut) - unshared_end] + answers_start
 
     def keys(self, prompt: list[Message], example: Example) -> ItemKeys:
+        """Returns the keys that keep the same question from being both trained on and held out."""
         if not self.options.exact_prompts:
             question = [turn for turn in prompt if turn["role"] != "system"]
             return ItemKeys(text_key(question), text_key(prompt))
@@ -3783,7 +3823,7 @@ class Encoder:
         return ItemKeys(key, key)
 
     def items(self, conversation: Conversation, examples: list[Example], keep: bool) -> list[Item]:
-        """With `keep`, they hold their conversation."""
+        """Builds a conversation's items. With `keep`, each item holds the conversation too."""
         kept = conversation if keep else None
         if self.data_kind != DataKind.DEMONSTRATIONS:
             example = examples[0]
@@ -3799,6 +3839,7 @@ class Encoder:
         ]
 
     def task_of(self, conversation: Conversation, examples: list[Example]) -> bytes:
+        """Returns the hash by which repeated RL prompts are dropped. Other data gets an empty one."""
         if not self.data_kind.is_prompts:
             return b""
         record = json.dumps(conversation.record, default=str) if self.data_kind == DataKind.TASKS else ""
@@ -3823,7 +3864,7 @@ REWRITTEN_COLUMNS = {*PROMPT_COLUMNS, *CONTEXT_COLUMNS, *itertools.chain(*PAIR_C
 
 
 def show_first(items: Items, chat: Chat) -> None:
-    """The lengths, and one item as the model sees it."""
+    """Prints the data's token lengths, and its first item as the model sees it."""
     first = items[0]
     lengths = items.fact("prompt_tokens")
     say(f"prompt tokens: median {int(np.median(lengths))}, longest {lengths.max()}")
@@ -3903,7 +3944,7 @@ def answer_columns(answers: list[Any], ranks: tuple[float, ...]) -> Record:
 
 
 def several_trained_turns(conversation: Conversation, answer: list[Message]) -> Record:
-    """Only the turns that are not trained on stay in `prompt`."""
+    """Builds the record of a demonstration with several trained turns. Only untrained turns stay in `prompt`."""
     turns = conversation.prompt
     untrained = len(turns) - conversation.earlier
     if untrained <= 0:
@@ -3965,7 +4006,7 @@ class Parser:
         return Parsed([], [message(LITERAL, as_text(cells.prompt))])
 
     def best_answer(self, cells: Cells) -> Parsed:
-        """A whole conversation, or a prompt with its one or its best answer."""
+        """Parses a whole conversation, or a prompt with its only or its best answer."""
         ranked = zip(cells.ranking.ranks, cells.ranking.values, strict=True)
         rank, answer_cell = max(ranked, key=lambda entry: entry[0], default=(1, None))  # a lone conversation is good
         if self.data_kind == DataKind.DEMONSTRATIONS and has_thumb(cells.layout) and not rank:
@@ -3989,7 +4030,10 @@ class Parser:
         return parse_ranked(prompt_cell, cells.ranking, cells.layout, self.chat, self.all_pairs)
 
     def prompt_alone(self, cells: Cells) -> Parsed:
-        """A last turn of the assistant's is a prefill in `prompt`, as in TRL. Elsewhere the policy writes that turn."""
+        """Parses a prompt and drops the assistant's turns at its end, which the policy is to write.
+
+        In a column named `prompt`, such a last turn is kept as a prefill, as in TRL.
+        """
         prompt = parse_prompt(cells.prompt, self.chat)
         prefill = ""
         if cells.layout == Layout(ALONE, "prompt") and ends_in_answer(prompt):
@@ -3999,6 +4043,7 @@ class Parser:
         return Parsed(prompt, [], prefill=prefill)
 
     def prompt_with_any_pair(self, cells: Cells) -> Parsed:
+        """Parses a prompt with its answers if they are usable, and else the prompt alone."""
         try:
             return self.compared_answers(cells)
         except Unusable:
@@ -4006,11 +4051,12 @@ class Parser:
 
 
 def has_thumb(layout: Layout) -> bool:
+    """Whether each row has one answer with a good-or-bad label."""
     return layout.name == ROWS and not set(layout.judgement).isdisjoint(THUMB_COLUMNS)
 
 
 def without_tag_as_prompt(cells: Cells) -> Cells:
-    """Beside answers that hold their own question, a column such as `context` is only a tag."""
+    """Drops a prompt from a column such as `context` if the answers hold their own question: it is only a tag."""
     layout = cells.layout
     if layout.name == PAIR and layout.prompt in DOUBTFUL_PROMPTS and holds_question(cells.ranking.values[0]):
         return cells._replace(prompt=None, layout=layout._replace(prompt=None))
@@ -4023,7 +4069,7 @@ def as_texts(cell: Any) -> list[str]:
 
 
 def with_arena_turns(cells: Cells) -> Cells:
-    """Chatbot Arena has a list of questions, and a list of replies for each side. Each side becomes a conversation."""
+    """Turns Chatbot Arena's list of questions, and each side's list of replies, into a conversation for each side."""
     sides = (cell for name, cell in cells.record.items() if SIDE_COLUMN.fullmatch(name))
     if not any(map(as_texts, sides)):
         return cells
@@ -4048,7 +4094,7 @@ def with_arena_turns(cells: Cells) -> Cells:
 
 
 def read_renames(columns: str | None, data_kind: DataKind) -> dict[str, str]:
-    """From our name, or one that a reward asks for, to the file's. An empty one leaves the column out."""
+    """Parses --columns into a map from our name, or a reward's, to the file's. An empty name leaves the column out."""
     if not columns:
         return {}
     renames = {}
@@ -4062,7 +4108,7 @@ def read_renames(columns: str | None, data_kind: DataKind) -> dict[str, str]:
 
 
 def cell_at(value: Any, path: str) -> Any:
-    """By a column's name, or by names and list indices with dots between them. None where there is none."""
+    """Looks up a column's name, or a dotted path such as "answers.0.text". Returns None if nothing is there."""
     if isinstance(value, str):
         with contextlib.suppress(Unusable):
             value = unpack(value)
@@ -4087,6 +4133,7 @@ class Renaming:
         self.replaced = {theirs or ours for ours, theirs in self.renames.items() if is_known_column(ours)}
 
     def header_score(self, cells: list[str]) -> int:
+        """Counts the cells that are known column names, by which a table's header line is found."""
         names = set(map(column_name, cells)) - {""}
         return sum(is_known_column(name) or name in self.renames.values() for name in names)
 
@@ -4124,7 +4171,7 @@ class Renaming:
         return absent
 
     def for_rewards(self, record: Record) -> Record:
-        """As the file has it, and with the columns that --columns adds for a reward."""
+        """Returns the record as the file has it, plus the columns that --columns adds for a reward."""
         if self.data_kind != DataKind.TASKS or not self.renames:
             return record
         of_the_prompt = {*PROMPT_COLUMNS, *CONTEXT_COLUMNS}
@@ -4137,20 +4184,20 @@ class Renaming:
 
 
 def prompt_and_tools(record: Record, layout: Layout) -> tuple[Any, Any]:
-    """Both as the record holds them."""
+    """Returns the record's prompt and its tools, not yet converted to messages."""
     prompt = unpack_messages(layout.prompt_in(record))
     tools = record.get("tools") or record.get("functions")
-    if isinstance(prompt, dict) and "messages" in prompt:  # OpenAI
+    if isinstance(prompt, dict) and "messages" in prompt:  # OpenAI: {"input": {"messages": [...], "tools": [...]}}
         tools = prompt.get("tools")
         prompt = prompt["messages"]
-    if layout.prompt == "instruction":
+    if layout.prompt == "instruction":  # Alpaca: {"instruction": "Translate.", "input": "Hi"}
         texts = (as_text(prompt), as_text(record.get("input")))
         prompt = "\n\n".join(text for text in texts if text.strip())
     return prompt, tools
 
 
 def instruction_of(record: Record, layout: Layout) -> str:
-    """A question that is about the record's `input`."""
+    """Returns the question if an `input` follows it, so that it can be cut last. Otherwise returns ""."""
     question = layout.prompt_in(record)
     has_input = layout.prompt != "input" and bool(record.get("input"))
     if has_input and isinstance(question, str) and question.strip():
@@ -4178,7 +4225,7 @@ def margin_of(record: Record) -> float:
 def complete_prompt(
     prompt: list[Message], record: Record, layout: Layout, chat: Chat, system_prompt: str | None, *, at_start: bool
 ) -> list[Message]:
-    """With the record's context, history and system message."""
+    """Adds the record's context, history and system message to the prompt."""
     if not any(turn["content"].strip() for turn in prompt if turn["role"] != "system"):
         raise Unusable("no prompt")
     if prompt[-1]["role"] in ("assistant", "system"):
@@ -4192,7 +4239,8 @@ def complete_prompt(
     if system_text and not system:
         system = [message("system", system_text)]
     prompt = system + as_messages(history) + turns
-    if (chat.templated or history) and len(prompt) > 1 and any(turn["role"] == LITERAL for turn in prompt):
+    has_literal_among_turns = len(prompt) > 1 and any(turn["role"] == LITERAL for turn in prompt)
+    if (chat.templated or history) and has_literal_among_turns:
         raise Unusable("rendered or plain text can't take a system message or history")
     return prompt
 
@@ -4202,7 +4250,7 @@ def system_text_of(record: Record) -> str:
 
 
 def history_of(record: Record) -> list[Any]:
-    """Earlier turns, for `as_messages`. Alpaca's layout has them as pairs of a question and its answer."""
+    """Returns the record's earlier turns, for `as_messages`. Alpaca has them as [["question", "answer"], ...]."""
     history = unpack(record.get("history")) or []
     if not isinstance(history, list):
         raise Unusable("a history that is not a list")
@@ -4215,7 +4263,7 @@ def history_of(record: Record) -> list[Any]:
 
 
 def with_context(prompt: list[Message], record: Record, layout: Layout, at_start: bool) -> list[Message]:
-    """With the record's `context` and `input`, unless the prompt has them already."""
+    """Adds the record's `context` and `input` to the prompt, unless it has them already."""
     for column in ("context", "input"):
         cell = record.get(column)
         is_read = column == layout.prompt or (column == "input" and layout.prompt == "instruction")
@@ -4246,14 +4294,17 @@ def context_text(part: Any) -> str:
 
 
 def holds_text(prompt: list[Message], text: str) -> bool:
-    """A short text may be there by chance, so it counts only as a whole line."""
+    """Whether the prompt already has the text. A short one may be there by chance, so it must be a whole line."""
     if len(text) > CHANCE_CHARACTERS:
         return any(text.strip() in turn["content"] for turn in prompt)
     return any(text.strip() in turn["content"].split("\n") for turn in prompt)
 
 
 def with_text_at_question(prompt: list[Message], column: str, text: str, at_start: bool) -> list[Message]:
-    """A `context` goes before the question, and an `input` after it. That is the last one or, `at_start`, the first."""
+    """Puts a `context` before the user's last turn's text, or an `input` after it.
+
+    With `at_start`, it is the first turn.
+    """
     questions = [index for index, turn in enumerate(prompt) if turn["role"] == "user"]
     if not questions:
         raise Unusable(f"rendered or plain text can't take a `{column}` (--columns {column}= leaves it out)")
@@ -4283,7 +4334,7 @@ SHOWN_KEY = 40
 
 
 def with_progress(records: Iterator[T]) -> Iterator[T]:
-    """A bar in a terminal, and now and then a line in a log."""
+    """Yields the records, with a progress bar in a terminal, or now and then a line in a log."""
     if shows_bars():
         yield from tqdm(records, "tokenizing", unit=" records", delay=BAR_DELAY_SECONDS, leave=False)
         return
@@ -4334,7 +4385,7 @@ class Reader:
                 raise UserError(place + first_line(error)) from error
 
     def layout_of(self, record: Record) -> Layout | None:
-        """By the record's own columns. Where layouts share a table, those are the ones that it fills."""
+        """Finds a record's layout. Its filled columns are tried first, since several layouts may share a table."""
         lists = frozenset(name for name in record.keys() & LIST_HOLDERS if self.holds_answers(record, name))
         filled = frozenset(name for name, cell in record.items() if cell != "" and not is_missing(cell))
 
@@ -4377,13 +4428,17 @@ class Reader:
         return self.data_kind == DataKind.SCORED and layout.name in (PAIR, JUDGED)
 
     def holds_answers(self, record: Record, name: str) -> bool:
-        """To a demonstration, an `output` without scores is one answer, even if it looks like a list."""
+        """Whether the column holds a list of answers or scores.
+
+        To a demonstration, an `output` without scores is one answer, even if it looks like a list.
+        """
         is_text_output = name == "output" and isinstance(record[name], str)
         if is_text_output and self.data_kind == DataKind.DEMONSTRATIONS and record.keys().isdisjoint(SCORE_COLUMNS):
             return False
         return bool(as_answer_list(record[name]))
 
     def check_head(self, head: list[Any]) -> None:
+        """Checks that the first records have a known layout, and the columns that --columns names."""
         if not head:
             raise UserError("expected records with named columns, such as prompt, chosen and rejected.")
         records = [self.renaming.normalize(number, record) for number, record in enumerate(head, 1)]
@@ -4413,7 +4468,7 @@ class Reader:
             raise UserError(f"{self.name}: {error}") from error
 
     def conversations(self) -> Iterator[Conversation]:
-        """Those of judged records come last, since a judgement is read in the light of all the others."""
+        """Yields the usable records. Judged ones come last, since a label's meaning depends on all the others."""
         records = self.records()
         head = list(itertools.islice(records, HEAD_RECORDS))
         self.check_head(head)
@@ -4445,7 +4500,7 @@ class Reader:
             say(f"--labels has no effect on {self.name}.")
 
     def grouped_by_prompt(self, entries: list[RecordEntry]) -> Iterator[list[RecordEntry]]:
-        """Rows with one answer each are compared within their group. Any other record is a group of its own."""
+        """Groups the rows that give one answer each to the same prompt. Any other record is a group of its own."""
         takes_thumbs = self.data_kind in (DataKind.LABELLED, DataKind.DEMONSTRATIONS)
         groups: dict[int | str, list[RecordEntry]] = defaultdict(list)
         for entry in entries:
@@ -4472,7 +4527,8 @@ class Reader:
         column = layout.judgement[0]
         scores = [row.record.get(column) for row in rows]
         if self.data_kind == DataKind.DEMONSTRATIONS and len(rows) == 1 and as_thumb(scores[0]) != 0:
-            return Ranking(answers, [1], "")  # a lone demonstration is good unless its label says otherwise
+            # A lone demonstration is good unless its label says otherwise.
+            return Ranking(answers, ranks=[1], why="")
         return judge.by_scores(column, scores, number, answers)
 
     def conversation(self, entry: RecordEntry, ranking: Ranking) -> Conversation:
@@ -4482,7 +4538,7 @@ class Reader:
         parse = self.parser.for_layout(cells.layout)
         parsed = parse(cells)
         if parse == self.parser.plain_text:
-            return Conversation(number, [], parsed.answers, None, record)
+            return Conversation(number=number, prompt=[], answers=parsed.answers, tools=None, record=record)
         if parse == self.parser.best_answer and ranking.why == UNSCORED:
             self.notes.add("of a list of answers, the first is taken", number)
         if not cells.layout.prompt:
@@ -4507,7 +4563,10 @@ class Reader:
         return without_table_padding(conversation)
 
     def check_shared_beginning(self, prompt: list[Message], cells: Cells) -> None:
-        """Answers often begin alike, so beside another column of text that is no proof of a prompt."""
+        """Refuses a prompt that is only the answers' common prefix, if another column may hold the real one.
+
+        Answers often begin alike, so their prefix is no proof of a prompt.
+        """
         if not (self.chat.templated and prompt and prompt[-1]["role"] == LITERAL):
             return
         others = (cell for name, cell in cells.record.items() if name not in cells.layout.answers)
@@ -4547,7 +4606,7 @@ def columns_example(data_kind: DataKind) -> str:
 
 
 def check_prompt_is_the_question(layout: Layout, records: list[Record]) -> None:
-    """A prompt that never changes is an instruction, where another column has a question that does."""
+    """Refuses a prompt that never changes beside a question that does: that prompt is only an instruction."""
 
     def varies(name: str) -> bool:
         return len({str(record.get(name)) for record in records}) > 1
@@ -4576,7 +4635,7 @@ class Tokenized(NamedTuple):
 
 
 class ChunkEncoder(torch.utils.data.Dataset):
-    """DataLoader is our pool: it keeps the order, bounds what is under way, and its workers end with their parent."""
+    """Makes a DataLoader our process pool: it keeps the order, bounds the work under way, and ends with its parent."""
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder = encoder
@@ -4652,14 +4711,14 @@ LARGE_DATA_BYTES = 2**21  # less is tokenized in a few seconds, and leaves no co
 class Contents(NamedTuple):
     """What a table holds."""
 
-    data_rows: int  # from --data. Those after them are from --eval-data
+    data_rows: int  # how many rows came from --data. The rows after them are from --eval-data
     parts: list[str]
     columns: list[str]
 
 
 class Dataset:
     def __init__(self, options: DataOptions, chat: Chat, data_kind: DataKind, pad: int | None) -> None:
-        """A reward model with the pad token `pad` scores the last token that is another."""
+        """`pad` is the model's pad token. A reward model scores the last token that is not padding."""
         self.options = options
         self.chat = chat
         self.data_kind = data_kind
@@ -4708,6 +4767,7 @@ class Dataset:
         table.put("contents", Contents(len(data.items), sorted(parts), sorted(columns)))
 
     def unseen_rows(self) -> Items:
+        """Returns the items of --eval-data whose questions are not also in --data."""
         count = len(self.items)
         is_seen = np.isin(self.keys[count:], self.keys[:count])
         if is_seen.any():
@@ -4726,7 +4786,7 @@ class Dataset:
         return self.items[~is_held], self.items[is_held]
 
     def hashes(self, fraction: float) -> dict[str, str]:
-        """By which a resume knows its data."""
+        """Returns the hashes by which a resume checks that its data is unchanged."""
         items, held_out = self.split(fraction)
         compute = functools.partial(data_hashes, items + held_out, self.data_kind)
         if self.cache:
@@ -4735,7 +4795,11 @@ class Dataset:
 
 
 def question_keys(items: Items, data_rows: int) -> np.ndarray:
-    """Each item's question. Where many share one, such as "Sum it up", their system messages are the real ones."""
+    """Returns a key for each item's question, by which the data is split.
+
+    Where many items share a question, such as "Sum it up", the real question is in the system message, so the key
+    covers that too.
+    """
     keys = items.fact("key")
     distinct, counts = np.unique(keys[:data_rows], return_counts=True)
     common = distinct[counts > max(HELD_OUT_SHARE * data_rows, COMMON_PROMPT)]
@@ -4768,7 +4832,10 @@ def data_hashes(items: Items, data_kind: DataKind) -> dict[str, str]:
 
 
 def label_arrays(items: Items) -> Iterator[np.ndarray]:
-    """What the tokens don't say. Of a pair, they say which answer is the better."""
+    """Yields the loss masks, ranks and margins.
+
+    A pair needs no ranks, since its answers' order shows the better one.
+    """
     for item in items:
         if len(item.ranks) != 2:
             yield np.append(item.loss_mask, item.ranks)
@@ -4777,7 +4844,7 @@ def label_arrays(items: Items) -> Iterator[np.ndarray]:
 
 
 def records_hash(items: Items) -> str:
-    """That of `hash_arrays` over one JSON array of the records, which is never held whole."""
+    """Hashes the records one at a time, with the result that `hash_arrays` gives for one JSON array of them all."""
     digest = hashlib.sha256(b"[")
     for index, item in enumerate(items):
         assert item.conversation

@@ -36,7 +36,7 @@ def text_library_versions() -> list[tuple[str, str]]:
 
 
 def cache_key(files: Sequence[Path], tokenizer: Any, settings: object) -> str:
-    """Of the files' bytes, the tokenizer, the settings, this code and the libraries."""
+    """Hashes the files' bytes, the tokenizer, the settings, this code and the libraries' versions."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     parts = [
         [(str(path), file_hash(path)) for path in files],
@@ -60,7 +60,7 @@ class TokenCache:
             self.lock.acquire()  # the machine's other processes wait here for the one that fills it
 
     def table(self, fill: Callable[[ItemTable], None]) -> ItemTable:
-        """`fill` is called unless its work is there. What it said then is said again."""
+        """Opens the cached table, or builds it with `fill`. A cached table repeats the messages that `fill` printed."""
         try:
             return self.open()
         except (sqlite3.Error, OSError):
@@ -72,10 +72,10 @@ class TokenCache:
     def open(self) -> ItemTable:
         table = ItemTable(sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro&immutable=1", uri=True))
         table.fact_bytes = table.get("facts")
-        said = table.get("said")
+        messages = table.get("said")
         with contextlib.suppress(OSError):
             os.utime(self.path.parent)  # `remove_unused` goes by this time
-        for line in said:
+        for line in messages:
             say(line)
         say(f"The tokens come from {self.path.parent}, which is safe to delete.")
         return table
@@ -85,10 +85,10 @@ class TokenCache:
         discard(partial)
         try:
             table = ItemTable.create(str(partial))
-            with recording() as said:
+            with recording() as messages:
                 fill(table)
             table.put("facts", table.fact_bytes)
-            table.put("said", said)
+            table.put("said", messages)
             table.database.commit()
             if self.make_key() != self.key:
                 raise UserError("the data changed while it was read. Run again when it is complete.")
@@ -109,7 +109,7 @@ class TokenCache:
                     discard(folder)
 
     def remembered(self, name: str, compute: Callable[[], dict[str, str]]) -> dict[str, str]:
-        """What follows from the items, and takes a pass over all of them."""
+        """Returns what `compute` gives, and caches it beside the items, since it takes a pass over all of them."""
         path = self.path.with_name(f"{name}.json")
         with contextlib.suppress(OSError, ValueError):
             return json.loads(path.read_bytes())

@@ -1,4 +1,8 @@
-"""From messages to the text and tokens that a model sees at inference."""
+"""From messages to the text and tokens that a model sees at inference.
+
+A control token is one that only the template may write, such as <|im_start|>. A prompt is plain if it doesn't go
+through a template. A thought is the text of a thinking block.
+"""
 
 import contextlib
 import copy
@@ -51,7 +55,7 @@ class Chat:
         self.header = ""  # from the end of the user's text to the start of the assistant's
         self.answer_gap = ""  # between the prompt and an answer
         self.end_of_turn = ""
-        self.end_of_call = ""  # where it is another than the end of turn
+        self.end_of_call = ""  # what ends a tool call, if that differs from the end of turn
         self.openings: tuple[str, ...] = ()  # the tags before the user's first text
         exchange = self.study_template() if self.templated else ""
 
@@ -63,7 +67,7 @@ class Chat:
         self.control_pattern = re.compile("|".join(map(re.escape, self.controls.values())) or MATCHES_NOTHING)
 
     def study_template(self) -> str:
-        """Find what it writes around a turn. Returns a rendered exchange."""
+        """Finds what the template writes around a turn. Returns a rendered question and answer."""
         answer = message("assistant", self.MARK)
         try:
             prompt = self.apply([message("user", self.MARK)], None, open_answer=True)
@@ -84,7 +88,7 @@ class Chat:
         return whole
 
     def token_between(self, turns: list[Message], following: Message) -> str:
-        """The special token, if any, with which the template goes on after the turns' last word."""
+        """Returns the special token that the template writes between `turns` and `following`, or "" if none."""
         with contextlib.suppress(Unusable):
             last_line = self.apply(turns, [TRIAL_TOOL], open_answer=False).splitlines()[-1]
             last_word = last_line[-len(self.MARK) :]
@@ -128,6 +132,7 @@ class Chat:
             )
 
     def is_rendered(self, text: str) -> bool:
+        """Whether the text has already been through this chat template. Text from another template is refused."""
         text = text[:OPENING_CHARACTERS].lstrip()
         if text.startswith(self.openings):
             return True
@@ -150,7 +155,7 @@ class Chat:
 
     @staticmethod
     def plain(messages: list[Message]) -> str:
-        """Without a template: one turn as it is, several as a transcript."""
+        """Renders messages without a template: one turn as it is, and several as a transcript."""
         if sum(turn["role"] != "system" for turn in messages) == 1:
             return "\n\n".join(turn["content"] for turn in messages)
         return "".join(f"{turn['role'].title()}: {turn['content']}\n\n" for turn in messages) + "Assistant:"
@@ -159,7 +164,7 @@ class Chat:
         return not self.templated or prompt[-1]["role"] == LITERAL
 
     def escape(self, value: Any) -> Any:
-        """Messages, tools or text, in which a control token is ordinary text."""
+        """Marks the control tokens in messages, tools or text, so that they are tokenized as ordinary text."""
         if isinstance(value, str):
             return self.control_pattern.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], value)
         if isinstance(value, dict):
@@ -169,11 +174,11 @@ class Chat:
         return value
 
     def may_hold_controls(self, messages: list[Message]) -> bool:
-        """A quick look. A turn with more than a role and a content has fields that it doesn't search."""
+        """Whether the messages may need `escape`. A turn with fields beyond role and content always may."""
         return any(len(turn) > 2 or self.control_pattern.search(turn["content"]) for turn in messages)
 
     def render(self, conversation: Conversation, answer: Message | None = None) -> str:
-        """The prompt up to the assistant's header or, with an answer, the whole conversation."""
+        """Renders the prompt up to the assistant's header or, with an answer, the whole conversation."""
         prompt = conversation.prompt
         tools = conversation.tools
         messages = [*prompt, answer] if answer else prompt
@@ -190,7 +195,7 @@ class Chat:
 
     @functools.cached_property
     def unescaping_tokenizer(self) -> Any:
-        """It removes ESCAPE after it has looked for control tokens, and before it splits the rest."""
+        """A copy of the tokenizer that removes ESCAPE after it looks for control tokens, and before it splits text."""
         tokenizer = copy.deepcopy(self.tokenizer)
         parts = json.loads(tokenizer.backend_tokenizer.to_str())
         removal = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}
@@ -207,7 +212,7 @@ class Chat:
     def encode(self, texts: list[str], **options: Any) -> list[list[int]]:
         backend = None if options else getattr(self.tokenizer, "backend_tokenizer", None)
         options = {"add_special_tokens": False, "return_attention_mask": False} | options
-        if backend:  # directly, it skips the offsets
+        if backend:  # called directly, the backend doesn't compute offsets
             backend.no_truncation()
             backend.no_padding()
             encoded = [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
@@ -224,7 +229,10 @@ class Chat:
         return self.encode([text])[0]
 
     def decode_after(self, prompt: Tokens, response: Tokens) -> str:
-        """Without control tokens. After the prompt's end, since some tokenizers drop a text's first space."""
+        """Decodes a response without its control tokens.
+
+        It is decoded together with the prompt's end, since some tokenizers drop a text's first space.
+        """
 
         def decode(ids: list[int]) -> str:
             kept = [index for index in ids if index not in self.controls]
@@ -238,13 +246,14 @@ class Chat:
         return decode(response.tolist())
 
     def scored_text(self, conversation: Conversation, answer: Message) -> str:
-        """As a reward model sees it: the whole conversation."""
+        """Renders the whole conversation, as a reward model sees it."""
         prompt = conversation.prompt
         is_rendered = prompt[-1]["role"] == LITERAL and self.is_rendered(prompt[-1]["content"])
         text = self.render(conversation, self.escape(answer))
         return text + self.end_of_turn if is_rendered else text
 
     def scored_ids(self, conversation: Conversation, texts: list[str], **options: Any) -> list[list[int]]:
+        """Tokenizes results of `scored_text`. Plain text without a BOS gets the tokenizer's special tokens."""
         has_bos = texts[0].startswith(self.tokenizer.bos_token or "\0")
         lacks_specials = self.is_plain(conversation.prompt) and not has_bos
         return self.encode(texts, add_special_tokens=lacks_specials, **options)
@@ -254,7 +263,7 @@ class Chat:
         return next((ending for ending in self.endings if text.endswith(ending)), None)
 
     def bare_content(self, conversation: Conversation, answer: Message) -> str:
-        """Without an end of turn of its own."""
+        """Returns the answer's text without any end-of-turn tokens that the data has put after it."""
         content = answer["content"]
         while ending := self.ending_of(content):
             content = content.rstrip().removesuffix(ending)
@@ -263,7 +272,7 @@ class Chat:
         return content if self.is_plain(conversation.prompt) else without_gap(content)
 
     def answer_text(self, conversation: Conversation, prompt_text: str, answer: Message) -> str:
-        """What follows the prompt, with one end of turn."""
+        """Renders the text that follows `prompt_text` for this answer, with exactly one end of turn."""
         content = self.bare_content(conversation, answer)
         thought = answer.get("reasoning_content")
         with_thought = content
@@ -287,7 +296,10 @@ class Chat:
         return text + self.end_of_turn if is_rendered else text
 
     def generated_text(self, conversation: Conversation, prompt_text: str, answer: Message) -> str:
-        """For a template that rewrites finished turns, as some do with thoughts. Inference sees `prompt_text`."""
+        """Builds the answer's text as the model would generate it after `prompt_text`, which is what inference sees.
+
+        This is for a template that rewrites finished turns, as some do with thoughts.
+        """
         content = answer["content"]
         rest = self.calls_text(conversation, answer) if "tool_calls" in answer else self.end_of_turn
         if prompt_text.rstrip().endswith("<think>"):  # the prompt has opened a thought, which the answer must close
@@ -298,6 +310,7 @@ class Chat:
         return self.answer_gap + self.escape(content) + rest
 
     def missing_ending(self, text: str, answer: Message) -> str:
+        """Returns the token that must be added to end the answer's text, or "" if it already has one."""
         is_call = "tool_calls" in answer
         if text.rstrip().endswith(self.endings) or (is_call and text.rstrip().endswith(CALL_ENDINGS)):
             return ""
@@ -306,7 +319,7 @@ class Chat:
         return self.end_of_turn if self.end_of_turn in self.endings else self.tokenizer.eos_token
 
     def prefill_text(self, conversation: Conversation, prompt_text: str) -> str:
-        """What follows the prompt before a sampled response, as with transformers' `continue_final_message`."""
+        """Renders the prefill that goes between the prompt and a sampled response, like `continue_final_message`."""
         begun = message("assistant", conversation.prefill + self.MARK)
         return self.answer_text(conversation, prompt_text, begun).partition(self.MARK)[0]
 
@@ -329,15 +342,16 @@ class Chat:
 
     @staticmethod
     def loses_thought(content: str, own_thought: str | None, rendered: str) -> bool:
+        """Whether the template has dropped or garbled the answer's thought in `rendered`."""
         if own_thought:
             return own_thought.strip() not in rendered
         thought, closed, _ = content.partition("</think>")
-        if not closed:  # an unfinished one would be put after an empty one
+        if not closed:  # a template would put an unfinished thought after an empty one
             return content.lstrip().startswith("<think>")
         return thought.replace("<think>", "").strip() not in rendered.rpartition("</think>")[0]
 
     def answer_ids(self, prompt_texts: list[str], answer_texts: list[str]) -> list[list[int]]:
-        """Each answer as it is tokenized after its prompt, of which the end is enough to tell.
+        """Tokenizes each answer as it would be after its prompt. Only the prompt's end is needed for that.
 
         Where tokens merge across that border, the prompt keeps its own, as at inference. The answer is then
         tokenized after a line break, since at the start of a text some tokenizers add a space.
@@ -356,14 +370,14 @@ class Chat:
         return [results[index] for index in range(len(answer_texts))]
 
     def with_bos(self, ids: list[int], prompt: list[Message]) -> list[int]:
-        """A template writes its own BOS. Other text gets the tokenizer's, once."""
+        """Puts the tokenizer's BOS before plain text that lacks it. A template writes its own."""
         if self.is_plain(prompt) and ids[:1] != self.bos:
             return self.bos + ids
         return ids
 
 
 def without_gap(content: str) -> str:
-    """The space after "Assistant:" goes, but not an indentation."""
+    """Removes the single space that follows "Assistant:", but not an indentation."""
     return ONE_LEADING_SPACE.sub("", content)
 
 

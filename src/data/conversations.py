@@ -92,7 +92,7 @@ def parse_ranked(prompt_cell: Any, ranking: Ranking, layout: Layout, chat: Chat,
 
 
 def best_first(ranking: Ranking) -> list[RankedCell]:
-    """At least two answers. Of more, the empty ones are left out."""
+    """Sorts the answers from best to worst. Empty ones are left out if there are more than two, and two must remain."""
     cells = map(unpack_messages, ranking.values)
     answers = [RankedCell(rank, cell) for rank, cell in zip(ranking.ranks, cells, strict=True)]
     if len(answers) > 2:
@@ -135,7 +135,7 @@ def both_repeat(prompt: str, chosen: str, rejected: str, *, is_plain: bool) -> b
 
 
 def split_texts(chosen: str, rejected: str, chat: Chat) -> list[list[Message]]:
-    """Two texts that hold their prompt, as two conversations."""
+    """Turns two texts that each begin with the prompt into two conversations."""
     if chat.templated:
         chosen_turns = parse_transcript(chosen)
         rejected_turns = parse_transcript(rejected)
@@ -147,7 +147,7 @@ def split_texts(chosen: str, rejected: str, chat: Chat) -> list[list[Message]]:
 
 
 def end_of_prompt(shared: str, chat: Chat) -> int:
-    """In what two texts begin with alike: after the assistant's last header, or else after the last whole word."""
+    """Finds the prompt's end in two texts' common prefix: after the last assistant's header, or else the last word."""
     for header in (chat.header, "\nAssistant:"):
         if header and header in shared:
             return shared.rindex(header) + len(header)
@@ -180,7 +180,7 @@ def joined_prompt(prompt: list[Message], shared: list[Message]) -> list[Message]
 
 
 def with_system_of(prompt: list[Message], turns: list[Message]) -> list[Message]:
-    """Turns that take the prompt's place keep its system message, unless they have their own."""
+    """Puts the prompt's system message before `turns`, unless they have their own."""
     if leading_system(turns):
         return turns
     return leading_system(prompt) + turns

@@ -14,7 +14,7 @@ from src.options import DataOptions, Options
 from src.sequences import Example
 
 QUESTION_SHARE = 1 / 4  # of a prompt's limit. A system message is left out if it leaves the question less
-MANY_TURNS = 8  # of more, the first to keep is found by halving, since each try renders all that is left
+MANY_TURNS = 8  # with more turns, the first to keep is found by bisection, since each try renders all that is left
 
 
 class Fitted(NamedTuple):
@@ -40,7 +40,7 @@ def shorten(chat: Chat, conversation: Conversation, ids: list[int], limit: int, 
 
 
 def shorten_turns(chat: Chat, conversation: Conversation, ids: list[int], limit: int, lead: str) -> list[int] | None:
-    """None where the template's own text leaves no room for content."""
+    """Cuts the oldest turns' content until the prompt fits. Returns None if the template's own text leaves no room."""
 
     def tokens(messages: list[Message]) -> list[int]:
         return chat.encode_one(chat.render(conversation._replace(prompt=messages)) + lead)
@@ -74,12 +74,12 @@ def has_content(turns: list[Message]) -> bool:
 
 
 def exchange_starts(turns: list[Message]) -> list[int]:
-    """An exchange lasts until the user's next turn."""
+    """Returns the index at which each exchange starts. An exchange lasts until the user's next turn."""
     return [index for index, turn in enumerate(turns) if index == 0 or turn["role"] == "user"]
 
 
 def without_first_tokens(chat: Chat, text: str, count: int) -> tuple[str, int]:
-    """What is left of the text, and of the count."""
+    """Cuts up to `count` tokens from the text's start. Returns the rest, and how many tokens remain to be cut."""
     offsets = chat.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
     if count >= len(offsets):
         return "", count - len(offsets)
@@ -120,7 +120,7 @@ def fit_example(
     answers: list[list[int]],
     options: DataOptions,
 ) -> Fitted:
-    """Cut the prompt first, then the answers' ends."""
+    """Fits an example into the length limits, by cutting the prompt first and then the answers' ends."""
     cuts = []
     longest = max(map(len, answers), default=0)
     limit = options.max_prompt_length
@@ -142,14 +142,17 @@ def fit_example(
 
 
 def cut_answer(chat: Chat, ids: list[int], room: int) -> list[int]:
-    """A cut answer gets no EOS, even if only the line break after it was cut."""
+    """Cuts an answer to `room` tokens. A cut answer gets no EOS, even if only the line break after it was cut."""
     if len(ids) <= room:
         return ids
     return list(itertools.takewhile(lambda token: token not in chat.ending_ids, ids[:room]))
 
 
 def with_lengths(options: Options, context: int, length: int, prompt_share: float) -> Options:
-    """A recipe's limits shrink to fit a small model. Limits that the user gave are never changed."""
+    """Fills in the recipe's length limits, shrunk to fit the model's context.
+
+    Limits that the user gave never change.
+    """
     options = options.fill(max_length=min(length, context))
     options = options.fill(max_prompt_length=max(int(prompt_share * options.data.max_length), 1))
     length = options.data.max_length

@@ -37,14 +37,14 @@ LARGE_DATA_BYTES = 2**21  # less is tokenized in a few seconds, and leaves no co
 class Contents(NamedTuple):
     """What a table holds."""
 
-    data_rows: int  # from --data. Those after them are from --eval-data
+    data_rows: int  # how many rows came from --data. The rows after them are from --eval-data
     parts: list[str]
     columns: list[str]
 
 
 class Dataset:
     def __init__(self, options: DataOptions, chat: Chat, data_kind: DataKind, pad: int | None) -> None:
-        """A reward model with the pad token `pad` scores the last token that is another."""
+        """`pad` is the model's pad token. A reward model scores the last token that is not padding."""
         self.options = options
         self.chat = chat
         self.data_kind = data_kind
@@ -93,6 +93,7 @@ class Dataset:
         table.put("contents", Contents(len(data.items), sorted(parts), sorted(columns)))
 
     def unseen_rows(self) -> Items:
+        """Returns the items of --eval-data whose questions are not also in --data."""
         count = len(self.items)
         is_seen = np.isin(self.keys[count:], self.keys[:count])
         if is_seen.any():
@@ -111,7 +112,7 @@ class Dataset:
         return self.items[~is_held], self.items[is_held]
 
     def hashes(self, fraction: float) -> dict[str, str]:
-        """By which a resume knows its data."""
+        """Returns the hashes by which a resume checks that its data is unchanged."""
         items, held_out = self.split(fraction)
         compute = functools.partial(data_hashes, items + held_out, self.data_kind)
         if self.cache:
@@ -120,7 +121,11 @@ class Dataset:
 
 
 def question_keys(items: Items, data_rows: int) -> np.ndarray:
-    """Each item's question. Where many share one, such as "Sum it up", their system messages are the real ones."""
+    """Returns a key for each item's question, by which the data is split.
+
+    Where many items share a question, such as "Sum it up", the real question is in the system message, so the key
+    covers that too.
+    """
     keys = items.fact("key")
     distinct, counts = np.unique(keys[:data_rows], return_counts=True)
     common = distinct[counts > max(HELD_OUT_SHARE * data_rows, COMMON_PROMPT)]
@@ -153,7 +158,10 @@ def data_hashes(items: Items, data_kind: DataKind) -> dict[str, str]:
 
 
 def label_arrays(items: Items) -> Iterator[np.ndarray]:
-    """What the tokens don't say. Of a pair, they say which answer is the better."""
+    """Yields the loss masks, ranks and margins.
+
+    A pair needs no ranks, since its answers' order shows the better one.
+    """
     for item in items:
         if len(item.ranks) != 2:
             yield np.append(item.loss_mask, item.ranks)
@@ -162,7 +170,7 @@ def label_arrays(items: Items) -> Iterator[np.ndarray]:
 
 
 def records_hash(items: Items) -> str:
-    """That of `hash_arrays` over one JSON array of the records, which is never held whole."""
+    """Hashes the records one at a time, with the result that `hash_arrays` gives for one JSON array of them all."""
     digest = hashlib.sha256(b"[")
     for index, item in enumerate(items):
         assert item.conversation

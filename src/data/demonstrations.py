@@ -24,33 +24,37 @@ class MaskedExample(NamedTuple):
 
 
 def opening_of(conversation: Conversation) -> list[Message]:
-    """The prompt of its first trained turn, or of a later one where the user has only greeted."""
+    """Returns the turns by which a demonstration is assigned to training or held out.
+
+    They are the prompt of its first trained turn, or of a later one if the user has only greeted so far.
+    """
     turns = conversation.prompt
     first_trained = len(turns) - conversation.earlier
-    said = 0
+    user_characters = 0
     for index, turn in enumerate(turns):
-        if turn["role"] == "assistant" and index >= first_trained and said > GREETING:
+        if turn["role"] == "assistant" and index >= first_trained and user_characters > GREETING:
             return turns[:index]
         if turn["role"] == "user":
-            said += len(turn["content"])
+            user_characters += len(turn["content"])
     return turns
 
 
 def turn_offsets(turns: list[Message], chat: Chat, limit: int) -> list[int]:
-    """About how many tokens come before each turn, and before the end. All are 0 where no window is needed."""
+    """Estimates how many tokens come before each turn, and before the end. All are 0 where no window is needed."""
     most_tokens = sum(len(turn["content"]) + TURN_OVERHEAD for turn in turns)  # at one token a character
     if len(turns) <= ONE_EXCHANGE or most_tokens <= limit:
         return [0] * (len(turns) + 1)
-    # The header begins with the end of the user's turn, so these two hold what two turns are given.
+    # The header begins with the end of the user's turn, so these two strings hold the template's tokens for two turns.
     overhead = len(chat.encode_one(chat.header + chat.end_of_turn)) // 2 + TURN_SLACK
     lengths = [len(ids) + overhead for ids in chat.encode([turn["content"] for turn in turns])]
     return [0, *itertools.accumulate(lengths)]
 
 
 def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: Notes) -> Iterator[Conversation]:
-    """A demonstration's trained turns, each with the turns before it.
+    """Yields a conversation for each trained turn of a demonstration, with the turns before it as its prompt.
 
-    In a long one those are a window. It leaps to where it is half empty, so that neighbours still share a pass.
+    In a long demonstration, that prompt is a sliding window. A full window jumps ahead until it is half empty, so that
+    neighbouring turns have the same start and still share a pass.
     """
     turns = [*conversation.prompt, conversation.answers[0]]
     system = leading_system(turns)
@@ -78,7 +82,7 @@ def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: Notes) -
 
 
 def joined_turns(examples: list[Example], limit: int) -> list[MaskedExample]:
-    """A turn whose prompt goes on from the turn before it joins its sequence, with a mask over what is between."""
+    """Joins turns into one sequence where a prompt continues the turn before, and masks the tokens between them."""
     joined: list[MaskedExample] = []
     for example in examples:
         (answer,) = example.answers

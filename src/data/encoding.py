@@ -52,7 +52,7 @@ class TokenizedTexts(NamedTuple):
 
 
 class ItemKeys(NamedTuple):
-    """As in `Item`."""
+    """The `key` and `prompt_key` of an `Item`."""
 
     key: int
     prompt_key: int
@@ -63,7 +63,7 @@ def key_of(content: bytes) -> int:
 
 
 def text_key(turns: Iterable[Message]) -> int:
-    """The same in any case or spacing."""
+    """Hashes the turns' text, ignoring case and spacing."""
     text = unicodedata.normalize("NFKC", "\0".join(turn["content"] for turn in turns))
     return key_of("".join(text.casefold().split()).encode())
 
@@ -79,7 +79,7 @@ def empty_thought_before(answers: list[str]) -> str:
 
 class Encoder:
     def __init__(self, options: DataOptions, chat: Chat, data_kind: DataKind, pad: int | None = None) -> None:
-        """A reward model with the pad token `pad` scores the last token that is another."""
+        """`pad` is the model's pad token. A reward model scores the last token that is not padding."""
         self.options = options
         self.chat = chat
         self.data_kind = data_kind
@@ -87,7 +87,7 @@ class Encoder:
         self.notes = Notes()  # of the chunk under way
 
     def encode(self, conversations: list[Conversation]) -> EncodedChunk:
-        """All are rendered first, so that the tokenizer gets them in one batch."""
+        """Turns conversations into items. All are rendered first, so that the tokenizer gets them in one batch."""
         self.notes = Notes()
         chunk = EncodedChunk(records=[], notes=self.notes, parts=set(), columns=set())
         rendered: list[tuple[Conversation, list[Texts]]] = []
@@ -114,7 +114,7 @@ class Encoder:
         return chunk
 
     def render(self, conversation: Conversation) -> list[Texts]:
-        """One for each trained turn of a demonstration, and one for anything else."""
+        """Returns one `Texts` for each trained turn of a demonstration, and a single one for any other conversation."""
         if self.data_kind == DataKind.DEMONSTRATIONS and conversation.prompt:
             turns = turns_of(conversation, self.chat, self.options.max_length, self.notes)
             return [self.texts(turn) for turn in turns]
@@ -140,7 +140,7 @@ class Encoder:
         return Texts(conversation, "", [text])
 
     def scored_texts(self, conversation: Conversation) -> Texts:
-        """A whole conversation for each answer, without that answer's thoughts."""
+        """Renders a whole conversation for each answer, without that answer's thoughts."""
         answers = []
         for answer in conversation.answers:
             shown = message("assistant", without_thoughts("", self.chat.bare_content(conversation, answer)))
@@ -203,21 +203,21 @@ class Encoder:
         return [fitted.example]
 
     def text_windows(self, tokens: list[int]) -> list[Example]:
-        """They overlap by the token that the first prediction needs, which is a window's prompt."""
+        """Splits a long text into windows that overlap by one token. That token is the next window's prompt."""
         ids = np.array(tokens, np.int32)
         length = self.options.max_length
         windows = (ids[at : at + length] for at in range(0, len(ids) - 1, length - 1))
         return [Example(window[:1], (window[1:],)) for window in windows]
 
     def up_to_end_of_turn(self, ids: list[int]) -> list[int]:
-        """What a template writes after it is not the model's."""
+        """Cuts what follows the last end of turn, since the template writes that and the model doesn't."""
         for index in reversed(range(len(ids))):
             if ids[index] in self.chat.ending_ids:
                 return ids[: index + 1]
         return ids
 
     def scored_example(self, texts: Texts, wholes: list[list[int]]) -> Fitted:
-        """Whole conversations, split where they part."""
+        """Splits whole conversations into their common prefix, which becomes the prompt, and the rest of each."""
         if self.chat.is_plain(texts.conversation.prompt):
             wholes = self.chat.scored_ids(texts.conversation, texts.answers)
         wholes = [without_padding(ids, self.pad) for ids in wholes]
@@ -231,7 +231,7 @@ class Encoder:
         return fit_example(self.chat, cut_prompt, prompt, answers, self.options)
 
     def shorten_shared(self, conversation: Conversation, shared: list[int], limit: int) -> list[int]:
-        """What whole conversations share may stop short of the prompt's end, or go on into the answers."""
+        """Cuts the conversations' common prefix to `limit` tokens. It may end within the prompt or in the answers."""
         prompt = self.chat.encode_one(self.chat.render(conversation))
         in_both = shared_length(prompt, shared)
         answers_start = shared[in_both:]
@@ -242,6 +242,7 @@ class Encoder:
         return cut[: len(cut) - unshared_end] + answers_start
 
     def keys(self, prompt: list[Message], example: Example) -> ItemKeys:
+        """Returns the keys that keep the same question from being both trained on and held out."""
         if not self.options.exact_prompts:
             question = [turn for turn in prompt if turn["role"] != "system"]
             return ItemKeys(text_key(question), text_key(prompt))
@@ -252,7 +253,7 @@ class Encoder:
         return ItemKeys(key, key)
 
     def items(self, conversation: Conversation, examples: list[Example], keep: bool) -> list[Item]:
-        """With `keep`, they hold their conversation."""
+        """Builds a conversation's items. With `keep`, each item holds the conversation too."""
         kept = conversation if keep else None
         if self.data_kind != DataKind.DEMONSTRATIONS:
             example = examples[0]
@@ -268,6 +269,7 @@ class Encoder:
         ]
 
     def task_of(self, conversation: Conversation, examples: list[Example]) -> bytes:
+        """Returns the hash by which repeated RL prompts are dropped. Other data gets an empty one."""
         if not self.data_kind.is_prompts:
             return b""
         record = json.dumps(conversation.record, default=str) if self.data_kind == DataKind.TASKS else ""

@@ -22,7 +22,7 @@ REWRITTEN_COLUMNS = {*PROMPT_COLUMNS, *CONTEXT_COLUMNS, *itertools.chain(*PAIR_C
 
 
 def show_first(items: Items, chat: Chat) -> None:
-    """The lengths, and one item as the model sees it."""
+    """Prints the data's token lengths, and its first item as the model sees it."""
     first = items[0]
     lengths = items.fact("prompt_tokens")
     say(f"prompt tokens: median {int(np.median(lengths))}, longest {lengths.max()}")
@@ -102,7 +102,7 @@ def answer_columns(answers: list[Any], ranks: tuple[float, ...]) -> Record:
 
 
 def several_trained_turns(conversation: Conversation, answer: list[Message]) -> Record:
-    """Only the turns that are not trained on stay in `prompt`."""
+    """Builds the record of a demonstration with several trained turns. Only untrained turns stay in `prompt`."""
     turns = conversation.prompt
     untrained = len(turns) - conversation.earlier
     if untrained <= 0:

@@ -12,7 +12,7 @@ from src.sequences import Example, Tokens
 
 
 class Item(NamedTuple):
-    """What a batch is made of."""
+    """One tokenized example with its labels. A batch is a list of these."""
 
     example: Example
     conversation: Conversation | None  # where it is needed later
@@ -124,5 +124,5 @@ class Items(Sequence[Item]):
         return Items(self.table, np.concatenate([self.rows, other.rows]))
 
     def fact(self, name: str) -> np.ndarray:
-        """One of FACTS, for each item."""
+        """Returns one field of FACTS for every item, without loading any."""
         return np.frombuffer(self.table.fact_bytes, FACTS)[name][self.rows]

@@ -33,7 +33,7 @@ def read_json(file: TextIO, wanted: Selection) -> Iterator[Any]:
 
 
 def json_values(file: TextIO) -> Iterator[Any]:
-    """A line at a time for as long as that works, and then from the rest of the file."""
+    """Parses one JSON value a line. From the first line that isn't one, it parses the rest of the file as a whole."""
     lines_before = 0
     try:
         for line in file:
@@ -51,7 +51,7 @@ def json_values(file: TextIO) -> Iterator[Any]:
 
 
 def values_in_text(text: str) -> Iterator[Any]:
-    """With spaces or commas between them."""
+    """Parses JSON values that have spaces or commas between them."""
     decoder = json.JSONDecoder()
     end = 0
     while found := VALUE_START.search(text, end):
@@ -64,11 +64,12 @@ def is_message(value: object) -> bool:
 
 
 def holds_splits(value: dict[str, Any]) -> bool:
+    """Whether the object is like {"train": [...], "test": [...]}."""
     return not value.keys().isdisjoint(SPLITS) and all(isinstance(part, list) for part in value.values())
 
 
 def is_column(value: object) -> bool:
-    """A list with something for each record, and not the messages of one."""
+    """Whether the value is a list with an entry for each record, and not one record's messages."""
     return isinstance(value, list) and not (value and is_message(value[0]))
 
 

@@ -1,4 +1,7 @@
-"""From a winner, scores, ranks or a thumb to the order of a record's answers."""
+"""From a winner, scores, ranks or a thumb to the order of a record's answers.
+
+A thumb is a good-or-bad label of a single answer. A side is one of the answers that a record compares.
+"""
 
 import contextlib
 import math
@@ -30,7 +33,7 @@ class Ranking(NamedTuple):
 
     @staticmethod
     def in_order(values: list[Any], why: str = "") -> "Ranking":
-        """The first answer beats the second. Any others are left out."""
+        """Ranks the first answer above the second, and leaves out any others."""
         pair = values[:2]
         return Ranking(pair, [1.0, 0.0][: len(pair)], why)
 
@@ -91,22 +94,22 @@ def as_thumb(value: Any) -> float | None:
 
 
 def as_answer_list(value: Any) -> list[Any] | None:
-    """A list of several answers, which a table holds as text. The messages of one answer are none."""
+    """Returns the cell as a list of answers, even if a table holds it as text. One answer's messages give None."""
     if isinstance(value, str) and value.startswith(("[", " [")):
         with contextlib.suppress(Unusable):
             value = unpack(value)
     if not (isinstance(value, list) and value):
         return None
     unscored = [part for part in value if isinstance(part, dict) and not part.keys() & SCORE_WORDS]
-    are_rivals = len(unscored) > 1 and all(part.get("role") == "assistant" for part in unscored)
+    are_alternatives = len(unscored) > 1 and all(part.get("role") == "assistant" for part in unscored)
     are_turns_or_content = any(part.keys() & {"role", "from", "type"} for part in unscored)
-    if are_turns_or_content and not are_rivals:
+    if are_turns_or_content and not are_alternatives:
         return None
     return value
 
 
 def text_of_answer(answer: dict[str, Any]) -> Any:
-    """Of an answer that is an object, such as {"response": "Hi", "score": 3}."""
+    """Returns the text of an answer that is an object, such as {"response": "Hi", "score": 3}."""
     for key in (*ANSWER_WORDS, "text", "content"):
         if key in answer:
             return answer[key]
@@ -121,7 +124,7 @@ def score_key(answers: list[dict[str, Any]]) -> str | None:
 
 
 def words_for_winner(label: str) -> list[str]:
-    """Those of a label that are about the better answer: of "a>b" and of "b<a" alike, "a"."""
+    """Returns the words of a label that are about the better answer: ["a"] for both "a>b" and "b<a"."""
     better = label.rpartition("<")[2].partition(">")[0]
     for noun in SIDE_NOUNS:
         better = better.replace(noun, f"{noun}_")  # "responseb" is "response b"
@@ -130,7 +133,7 @@ def words_for_winner(label: str) -> list[str]:
 
 
 def named_side(label: Any, layout: Layout, record: Record, values: list[Any]) -> int:
-    """The answer that a label names: by its column, its model, its text, its letter or its place."""
+    """Returns the index of the answer that a label names: by its column, model, text, letter or position."""
     text = column_name(str(label))
     columns = list(layout.answers) if layout.name == JUDGED else []
     sides = [side_of(column) for column in columns]
@@ -144,15 +147,16 @@ def named_side(label: Any, layout: Layout, record: Record, values: list[Any]) ->
         raise Unusable(TIE)
 
     words = words_for_winner(text)
-    places = set()
+    indices = set()
     for word in words:
         for names in (sides, *PLACE_NAMES):
             if word in names:
-                places.add(names.index(word))
+                indices.add(names.index(word))
                 break
-    if len(places) != 1 or min(places) >= len(values) or NEGATIONS.intersection(words):
+    names_one_answer = len(indices) == 1 and min(indices) < len(values)
+    if not names_one_answer or NEGATIONS.intersection(words):
         raise Unusable("a label that names no answer")
-    return places.pop()
+    return indices.pop()
 
 
 def has_winner(layout: Layout) -> bool:
@@ -180,17 +184,18 @@ class Judge:
         return self.by_scores(layout.judgement[0], scores, number, values)
 
     def ranking_of_list(self, entry: RecordEntry) -> Ranking:
+        """Ranks the answers of a record that has them all in one column."""
         number, record, layout = entry
         values = as_answer_list(record.get(layout.answers[0])) or []
         if all(isinstance(value, dict) for value in values):
-            objects = values
+            objects = values  # {"responses": [{"response": "Hi", "score": 3}, ...]}
             values = [text_of_answer(answer) for answer in objects]
             key = score_key(objects)
             if key:
                 return self.by_scores(key, [answer.get(key) for answer in objects], number, values)
-        if has_winner(layout):
+        if has_winner(layout):  # {"responses": ["Hi", "Go"], "winner": "a"}
             return self.by_winner(entry, values)
-        if layout.judgement:
+        if layout.judgement:  # {"responses": ["Hi", "Go"], "scores": [3, 1]}
             column = layout.judgement[0]
             scores = as_answer_list(record.get(column)) or []
             return self.by_scores(column, scores, number, values)
@@ -217,6 +222,7 @@ class Judge:
         return Ranking(values, ranks, f"`{column}` is {label}, which names {winner}")
 
     def numbered_side(self, label: float, layout: Layout, number: int, values: list[Any]) -> float:
+        """Turns a numeric label into the winner's index. An index that no answer has means a tie."""
         column = layout.judgement[0]
         count = len(values)
         labels = self.numeric_labels
@@ -232,7 +238,7 @@ class Judge:
         return {"from-0": label, "from-1": label - 1, "first-won": 1 - label}[meaning]
 
     def evident_meaning(self, layout: Layout, count: int) -> str | None:
-        """How a winner's number counts among `count` answers, where the source leaves no doubt."""
+        """Returns the value of --labels that the data itself implies for `count` answers, or None if in doubt."""
         labels = self.numeric_labels
         columns_count_from_zero = layout.answers[0].endswith("0")
         if {1, count} <= labels <= set(range(1, count + 1)) and not columns_count_from_zero:
@@ -244,7 +250,7 @@ class Judge:
         return None
 
     def given_meaning(self, choices: Mapping[str, str], number: int, doubt: str, values: list[Any]) -> str:
-        """That of --labels, which must be one of the choices."""
+        """Returns the value of --labels. If that is not one of the `choices`, it raises an error that lists them."""
         if self.meaning not in choices:
             answers = "".join(f"\n  {str(value)[:SHOWN_ANSWER_CHARACTERS]!r}" for value in values[:SHOWN_ANSWERS])
             flags = "".join(f"\n  --labels {name}, if {meaning}" for name, meaning in choices.items())
@@ -255,7 +261,7 @@ class Judge:
         return str(self.meaning)
 
     def by_scores(self, column: str, cells: Sequence[Any], number: int, values: list[Any]) -> Ranking:
-        """`cells` are the answers' scores, as `column` holds them. An answer without one is left out."""
+        """Ranks the answers by `cells`, their scores as `column` holds them. An answer without one is left out."""
         as_score = as_thumb if column in THUMB_COLUMNS else as_number
         if len(cells) != len(values):
             raise Unusable("more or fewer scores than answers")

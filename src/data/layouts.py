@@ -1,4 +1,7 @@
-"""Which of a record's columns hold the prompt, the answers and the judgement."""
+"""Which of a record's columns hold the prompt, the answers and the judgement.
+
+A thumb is a good-or-bad label of a single answer. A side is the "a" or "b" of a column such as response_a.
+"""
 
 import enum
 import functools
@@ -41,11 +44,11 @@ class Layout(NamedTuple):
 
 
 # The layouts' names, as the user is told them.
-PAIR = "pair"
-JUDGED = "judged answers"
-RANKED = "list of answers"
-ROWS = "one answer a row"
-ALONE = "no answers"
+PAIR = "pair"  # {"prompt": "?", "chosen": "Hi", "rejected": "Go"}
+JUDGED = "judged answers"  # {"prompt": "?", "response_a": "Hi", "response_b": "Go", "winner": "a"}
+RANKED = "list of answers"  # {"prompt": "?", "responses": ["Hi", "Go"], "scores": [3, 1]}
+ROWS = "one answer a row"  # {"prompt": "?", "completion": "Hi", "score": 3}
+ALONE = "no answers"  # {"prompt": "?"}, {"messages": [...]} or {"text": "Hi"}
 
 # In each of these, the first that a record has is taken.
 PROMPT_COLUMNS = (
@@ -123,6 +126,7 @@ class Columns(NamedTuple):
     named: frozenset[str]  # those that --columns names, which come before all others
 
     def first(self, *candidates: str) -> str | None:
+        """Returns the first candidate that the record has, preferring one that --columns names."""
         present = [name for name in candidates if name in self.names]
         return min(present, key=lambda name: name not in self.named, default=None)
 
@@ -131,19 +135,19 @@ class Columns(NamedTuple):
 
     def prompt_among(self, *candidates: str) -> str | None:
         prompt = self.first(*candidates)
-        if prompt == "input":  # beside a question, it is what that is about
+        if prompt == "input":  # beside a `query` or a `problem`, `input` is only what that asks about
             return self.first("query", "problem") or prompt
         return prompt
 
     @property
     def has_text(self) -> bool:
-        """With a `role`, the record is one message of a conversation."""
+        """Whether `text` is a whole text. Beside a `role`, it is one message of a conversation."""
         return "text" in self.names and "role" not in self.names
 
 
 @functools.lru_cache
 def find_layout(columns: Columns, data_kind: DataKind) -> Layout | None:
-    """The first that fits."""
+    """Returns the first layout that fits the columns, or None."""
     # These two are added to a prompt, and don't displace it.
     columns = columns._replace(named=columns.named - {"input", "context"})
     pair = pair_layout(columns, data_kind)
@@ -167,7 +171,7 @@ def prompt_column(columns: Columns, data_kind: DataKind) -> str | None:
 
 
 def pair_layout(columns: Columns, data_kind: DataKind) -> Layout | None:
-    """Columns such as chosen and rejected."""
+    """Matches columns such as chosen and rejected."""
     pairs = [pair for pair in PAIR_COLUMNS if columns.names.issuperset(pair)]
     if not pairs:
         return None
@@ -180,7 +184,7 @@ def pair_layout(columns: Columns, data_kind: DataKind) -> Layout | None:
 
 
 def judged_layout(columns: Columns, prompt: str | None) -> Layout | None:
-    """Columns such as response_a and response_b, and those that judge between them."""
+    """Matches columns such as response_a and response_b, with those that judge between them."""
     answers = side_columns(columns)
     if len(answers) < 2:
         return None
@@ -193,7 +197,7 @@ def judged_layout(columns: Columns, prompt: str | None) -> Layout | None:
 
 
 def side_columns(columns: Columns) -> tuple[str, ...]:
-    """Those of the commonest stem, where a record has answer_1 beside response_a and response_b."""
+    """Returns the columns like response_a that have the commonest stem, so a stray answer_1 is left out."""
     matches = list(filter(None, map(SIDE_COLUMN.fullmatch, sorted(columns.names))))
     stems = Counter(found["stem"] for found in matches)
     stem = max(stems, key=stems.__getitem__, default="")
@@ -201,7 +205,7 @@ def side_columns(columns: Columns) -> tuple[str, ...]:
 
 
 def possible_judgements(answers: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-    """One column that names the winner, or one for each answer. The likeliest come first."""
+    """Yields the columns that could judge the answers, likeliest first: one for the winner, or one for each answer."""
     for name in SURE_WINNER_COLUMNS:
         yield (name,)
     for word in (*SCORE_WORDS, "winner_model", "winner"):
@@ -212,7 +216,7 @@ def possible_judgements(answers: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
 
 
 def ranked_layout(columns: Columns, prompt: str | None) -> Layout | None:
-    """One column with a list of answers."""
+    """Matches one column with a list of answers."""
     answers = columns.first(*columns.lists_among("output", *LIST_COLUMNS))
     if not (answers and prompt):
         return None
@@ -223,7 +227,7 @@ def ranked_layout(columns: Columns, prompt: str | None) -> Layout | None:
 
 
 def single_answer_layout(columns: Columns, prompt: str | None, data_kind: DataKind) -> Layout | None:
-    """An answer, a whole conversation or a text. Only a demonstration can do without a score or a thumb."""
+    """Matches one answer, a whole conversation or a text. Only a demonstration can do without a score or a thumb."""
     if data_kind in (DataKind.LABELLED, DataKind.DEMONSTRATIONS):
         judge = columns.first(*THUMB_COLUMNS, *SCORE_COLUMNS)
     else:

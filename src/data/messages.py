@@ -41,7 +41,7 @@ class Conversation(NamedTuple):
     record: Record
     ranks: tuple[float, ...] = ()  # of the answers, higher for better. A lone answer is good with 1 and bad with 0
     why: str = ""  # the reason for the answers' order, as the user is told it
-    earlier: int = 0  # how many of the prompt's last turns a demonstration trains on too, where they are answers
+    earlier: int = 0  # a demonstration also trains on the assistant's turns among this many at the prompt's end
     template_options: dict[str, Any] | None = None
     prefill: str = ""  # the start of the assistant's turn, from which a sampled response goes on
     margin: float = 0.0
@@ -71,12 +71,12 @@ def has_substance(turn: Message) -> bool:
 
 
 def is_missing(value: object) -> bool:
-    """pandas writes a missing value as NaN, the one value that differs from itself."""
+    """Whether the value is None or NaN. pandas writes a missing value as NaN, which differs from itself."""
     return value is None or value != value
 
 
 def unpack(value: Any) -> Any:
-    """Structure that a table or an API holds as text: JSON or, from pandas, Python's notation."""
+    """Parses a cell that holds a structure as text: JSON or, from pandas, Python's notation."""
     if not isinstance(value, str):
         return None if is_missing(value) else value
     if not value.strip():
@@ -88,7 +88,7 @@ def unpack(value: Any) -> Any:
 
 
 def unpack_messages(value: Any) -> Any:
-    """Messages that are held as text. Other JSON, which may well be an answer, stays text."""
+    """Parses messages that are held as text. Other JSON, which may well be an answer, stays text."""
     if not (isinstance(value, str) and OBJECT_START.match(value)):
         return value
     try:
@@ -125,7 +125,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def has_null_property(value: Any) -> bool:
-    """No schema has one, unless a table gave each tool the properties of all the others."""
+    """Whether a tool's schema has a null property, which shows that a table gave it those of all other tools."""
     if isinstance(value, list):
         return any(map(has_null_property, value))
     if not isinstance(value, dict):
@@ -137,7 +137,7 @@ def has_null_property(value: Any) -> bool:
 
 
 def without_table_padding(conversation: Conversation) -> Conversation:
-    """For JSON that was exported from a table, in which a real null can't be told from padding."""
+    """Removes all nulls from a conversation that was exported from a table, where real ones look like padding."""
     if not has_null_property(conversation.tools):
         return conversation
     return conversation._replace(
@@ -148,7 +148,7 @@ def without_table_padding(conversation: Conversation) -> Conversation:
 
 
 def as_tool_call(call: dict[str, Any]) -> dict[str, Any]:
-    """Templates want the arguments as an object, where OpenAI's files hold JSON text."""
+    """Puts a call in the form that templates take, with its arguments as an object and not OpenAI's JSON text."""
     if not isinstance(call.get("function"), dict):
         call = {"type": "function", "function": call}
     function = call["function"]
@@ -178,10 +178,10 @@ class Content(NamedTuple):
 
 
 def split_content(value: Any) -> Content:
-    """Typed parts, as LLaMA-Factory and Anthropic write them, may be thoughts, tool calls or a tool's result."""
+    """Sorts a message's typed parts, as LLaMA-Factory and Anthropic write them, into text, thoughts and tool calls."""
     if not isinstance(value, list):
-        return Content([{"type": "text", "text": as_text(value)}], [], [])
-    content = Content([], [], [])
+        return Content(text=[{"type": "text", "text": as_text(value)}], thoughts=[], calls=[])
+    content = Content(text=[], thoughts=[], calls=[])
     for part in value:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind in ("reasoning", "thinking"):
@@ -194,8 +194,9 @@ def split_content(value: Any) -> Content:
 
 
 def calls_in_part(part: dict[str, Any]) -> list[dict[str, Any]]:
-    if "name" not in part:
+    if "name" not in part:  # {"type": "tool_call", "value": '{"name": "f", "arguments": {}}'}
         return as_objects(part.get("value") or part.get("tool_call") or part.get("function"), "tool calls")
+    # {"type": "tool_use", "id": "1", "name": "f", "input": {}}
     function = {"name": part["name"], "arguments": part.get("input", part.get("arguments"))}
     return [without_null_fields({"type": "function", "id": part.get("id"), "function": function})]
 
@@ -250,7 +251,7 @@ def as_message(fields: dict[str, Any]) -> Message:
 
 
 def split_results(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Anthropic's form has tool results as parts of a user's turn."""
+    """Splits a turn into a tool's turn for each result in it, and the rest. Anthropic puts results in a user's turn."""
     parts = fields.get("content")
     if not isinstance(parts, list):
         yield fields
@@ -286,7 +287,7 @@ def as_answer_turns(cell: Any) -> list[Message]:
 
 
 def unread_keys(cell: Any) -> set[str]:
-    """Those of a cell's messages that have no effect. A weight is read only as 0 or 1."""
+    """Returns the keys of a cell's messages that have no effect. A weight has one only if it is 0 or 1."""
     turns = unpack_messages(cell)
     if isinstance(turns, dict):
         turns = turns.get("messages", [turns])

@@ -26,6 +26,7 @@ class Notes:
 
     @contextlib.contextmanager
     def dropping(self, number: int) -> Iterator[None]:
+        """Catches the failure of an unusable record, and notes why it is dropped."""
         try:
             yield
         except Unusable as reason:

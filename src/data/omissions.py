@@ -10,7 +10,7 @@ WORD = re.compile(r"(?<![</\w])[A-Za-z0-9]+")  # not a tag's name
 
 
 def is_shown(part: str, text: str) -> bool:
-    """Templates trim, escape and retag what they show, so the part's words are enough."""
+    """Whether the rendered text holds `part`. Its words are enough, since templates trim, escape and retag it."""
     return part.strip() in text or all(word in text for word in WORD.findall(part))
 
 
@@ -36,7 +36,10 @@ def omitted_from_turn(turn: Message, text: str, *, with_thoughts: bool) -> Itera
 
 
 def omitted_from(conversation: Conversation, prompt_text: str, answer_texts: list[str]) -> set[str]:
-    """An earlier turn that is trained on has its thoughts in an example of its own."""
+    """Names the kinds of content that the rendered texts lack.
+
+    The thoughts of an earlier turn that is trained on don't count, since that turn has an example of its own.
+    """
     omitted: set[str] = set()
     for turn in conversation.prompt:
         is_trained = conversation.earlier > 0 and turn.get("weight") != 0

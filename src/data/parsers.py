@@ -60,7 +60,7 @@ class Parser:
         return Parsed([], [message(LITERAL, as_text(cells.prompt))])
 
     def best_answer(self, cells: Cells) -> Parsed:
-        """A whole conversation, or a prompt with its one or its best answer."""
+        """Parses a whole conversation, or a prompt with its only or its best answer."""
         ranked = zip(cells.ranking.ranks, cells.ranking.values, strict=True)
         rank, answer_cell = max(ranked, key=lambda entry: entry[0], default=(1, None))  # a lone conversation is good
         if self.data_kind == DataKind.DEMONSTRATIONS and has_thumb(cells.layout) and not rank:
@@ -84,7 +84,10 @@ class Parser:
         return parse_ranked(prompt_cell, cells.ranking, cells.layout, self.chat, self.all_pairs)
 
     def prompt_alone(self, cells: Cells) -> Parsed:
-        """A last turn of the assistant's is a prefill in `prompt`, as in TRL. Elsewhere the policy writes that turn."""
+        """Parses a prompt and drops the assistant's turns at its end, which the policy is to write.
+
+        In a column named `prompt`, such a last turn is kept as a prefill, as in TRL.
+        """
         prompt = parse_prompt(cells.prompt, self.chat)
         prefill = ""
         if cells.layout == Layout(ALONE, "prompt") and ends_in_answer(prompt):
@@ -94,6 +97,7 @@ class Parser:
         return Parsed(prompt, [], prefill=prefill)
 
     def prompt_with_any_pair(self, cells: Cells) -> Parsed:
+        """Parses a prompt with its answers if they are usable, and else the prompt alone."""
         try:
             return self.compared_answers(cells)
         except Unusable:
@@ -101,11 +105,12 @@ class Parser:
 
 
 def has_thumb(layout: Layout) -> bool:
+    """Whether each row has one answer with a good-or-bad label."""
     return layout.name == ROWS and not set(layout.judgement).isdisjoint(THUMB_COLUMNS)
 
 
 def without_tag_as_prompt(cells: Cells) -> Cells:
-    """Beside answers that hold their own question, a column such as `context` is only a tag."""
+    """Drops a prompt from a column such as `context` if the answers hold their own question: it is only a tag."""
     layout = cells.layout
     if layout.name == PAIR and layout.prompt in DOUBTFUL_PROMPTS and holds_question(cells.ranking.values[0]):
         return cells._replace(prompt=None, layout=layout._replace(prompt=None))
@@ -118,7 +123,7 @@ def as_texts(cell: Any) -> list[str]:
 
 
 def with_arena_turns(cells: Cells) -> Cells:
-    """Chatbot Arena has a list of questions, and a list of replies for each side. Each side becomes a conversation."""
+    """Turns Chatbot Arena's list of questions, and each side's list of replies, into a conversation for each side."""
     sides = (cell for name, cell in cells.record.items() if SIDE_COLUMN.fullmatch(name))
     if not any(map(as_texts, sides)):
         return cells

@@ -68,7 +68,7 @@ SHOWN_KEY = 40
 
 
 def with_progress(records: Iterator[T]) -> Iterator[T]:
-    """A bar in a terminal, and now and then a line in a log."""
+    """Yields the records, with a progress bar in a terminal, or now and then a line in a log."""
     if shows_bars():
         yield from tqdm(records, "tokenizing", unit=" records", delay=BAR_DELAY_SECONDS, leave=False)
         return
@@ -119,7 +119,7 @@ class Reader:
                 raise UserError(place + first_line(error)) from error
 
     def layout_of(self, record: Record) -> Layout | None:
-        """By the record's own columns. Where layouts share a table, those are the ones that it fills."""
+        """Finds a record's layout. Its filled columns are tried first, since several layouts may share a table."""
         lists = frozenset(name for name in record.keys() & LIST_HOLDERS if self.holds_answers(record, name))
         filled = frozenset(name for name, cell in record.items() if cell != "" and not is_missing(cell))
 
@@ -162,13 +162,17 @@ class Reader:
         return self.data_kind == DataKind.SCORED and layout.name in (PAIR, JUDGED)
 
     def holds_answers(self, record: Record, name: str) -> bool:
-        """To a demonstration, an `output` without scores is one answer, even if it looks like a list."""
+        """Whether the column holds a list of answers or scores.
+
+        To a demonstration, an `output` without scores is one answer, even if it looks like a list.
+        """
         is_text_output = name == "output" and isinstance(record[name], str)
         if is_text_output and self.data_kind == DataKind.DEMONSTRATIONS and record.keys().isdisjoint(SCORE_COLUMNS):
             return False
         return bool(as_answer_list(record[name]))
 
     def check_head(self, head: list[Any]) -> None:
+        """Checks that the first records have a known layout, and the columns that --columns names."""
         if not head:
             raise UserError("expected records with named columns, such as prompt, chosen and rejected.")
         records = [self.renaming.normalize(number, record) for number, record in enumerate(head, 1)]
@@ -198,7 +202,7 @@ class Reader:
             raise UserError(f"{self.name}: {error}") from error
 
     def conversations(self) -> Iterator[Conversation]:
-        """Those of judged records come last, since a judgement is read in the light of all the others."""
+        """Yields the usable records. Judged ones come last, since a label's meaning depends on all the others."""
         records = self.records()
         head = list(itertools.islice(records, HEAD_RECORDS))
         self.check_head(head)
@@ -230,7 +234,7 @@ class Reader:
             say(f"--labels has no effect on {self.name}.")
 
     def grouped_by_prompt(self, entries: list[RecordEntry]) -> Iterator[list[RecordEntry]]:
-        """Rows with one answer each are compared within their group. Any other record is a group of its own."""
+        """Groups the rows that give one answer each to the same prompt. Any other record is a group of its own."""
         takes_thumbs = self.data_kind in (DataKind.LABELLED, DataKind.DEMONSTRATIONS)
         groups: dict[int | str, list[RecordEntry]] = defaultdict(list)
         for entry in entries:
@@ -257,7 +261,8 @@ class Reader:
         column = layout.judgement[0]
         scores = [row.record.get(column) for row in rows]
         if self.data_kind == DataKind.DEMONSTRATIONS and len(rows) == 1 and as_thumb(scores[0]) != 0:
-            return Ranking(answers, [1], "")  # a lone demonstration is good unless its label says otherwise
+            # A lone demonstration is good unless its label says otherwise.
+            return Ranking(answers, ranks=[1], why="")
         return judge.by_scores(column, scores, number, answers)
 
     def conversation(self, entry: RecordEntry, ranking: Ranking) -> Conversation:
@@ -267,7 +272,7 @@ class Reader:
         parse = self.parser.for_layout(cells.layout)
         parsed = parse(cells)
         if parse == self.parser.plain_text:
-            return Conversation(number, [], parsed.answers, None, record)
+            return Conversation(number=number, prompt=[], answers=parsed.answers, tools=None, record=record)
         if parse == self.parser.best_answer and ranking.why == UNSCORED:
             self.notes.add("of a list of answers, the first is taken", number)
         if not cells.layout.prompt:
@@ -292,7 +297,10 @@ class Reader:
         return without_table_padding(conversation)
 
     def check_shared_beginning(self, prompt: list[Message], cells: Cells) -> None:
-        """Answers often begin alike, so beside another column of text that is no proof of a prompt."""
+        """Refuses a prompt that is only the answers' common prefix, if another column may hold the real one.
+
+        Answers often begin alike, so their prefix is no proof of a prompt.
+        """
         if not (self.chat.templated and prompt and prompt[-1]["role"] == LITERAL):
             return
         others = (cell for name, cell in cells.record.items() if name not in cells.layout.answers)
@@ -332,7 +340,7 @@ def columns_example(data_kind: DataKind) -> str:
 
 
 def check_prompt_is_the_question(layout: Layout, records: list[Record]) -> None:
-    """A prompt that never changes is an instruction, where another column has a question that does."""
+    """Refuses a prompt that never changes beside a question that does: that prompt is only an instruction."""
 
     def varies(name: str) -> bool:
         return len({str(record.get(name)) for record in records}) > 1

@@ -43,7 +43,7 @@ def read_records(source: str, wanted: Selection) -> Iterator[Any]:
 
 
 def source_files(source: str, wanted: Selection) -> list[Path]:
-    """All on which the source's records may depend. A Hub data set's are those that `datasets` has made of it."""
+    """Lists every file that the source's records may depend on. For a Hub data set, those are its cache files."""
     path = Path(source).expanduser()
     if is_hub_name(source):
         return [Path(file["filename"]) for file in open_dataset(source, wanted).cache_files]
@@ -55,7 +55,7 @@ def source_files(source: str, wanted: Selection) -> list[Path]:
 
 
 def read_file(path: Path, wanted: Selection) -> Iterator[Any]:
-    """Text files go through the standard library, since `datasets` retypes values such as "007" and dates."""
+    """Yields a file's records. Text goes through the standard library, since `datasets` retypes "007" and dates."""
     kind = kind_of(path)
     if kind not in FILE_KINDS:
         raise UserError(f"unknown kind of file. Use one of {', '.join(FILE_KINDS)}; the text ones also as .gz.")
@@ -89,7 +89,7 @@ def open_dataset(source: str, wanted: Selection) -> Any:
 
 
 def without_padding_fields(value: Any, feature: Any, in_tools: bool = False) -> Any:
-    """In Arrow, each tool and call has the fields of all the others, as nulls. JSON text keeps its own nulls."""
+    """Removes the nulls with which Arrow gives each tool and call the fields of all others. JSON text keeps its own."""
     if isinstance(feature, dict) and isinstance(value, dict):
         fields = {}
         for name, part in value.items():

@@ -10,7 +10,7 @@ from src.errors import UserError
 
 
 def read_renames(columns: str | None, data_kind: DataKind) -> dict[str, str]:
-    """From our name, or one that a reward asks for, to the file's. An empty one leaves the column out."""
+    """Parses --columns into a map from our name, or a reward's, to the file's. An empty name leaves the column out."""
     if not columns:
         return {}
     renames = {}
@@ -24,7 +24,7 @@ def read_renames(columns: str | None, data_kind: DataKind) -> dict[str, str]:
 
 
 def cell_at(value: Any, path: str) -> Any:
-    """By a column's name, or by names and list indices with dots between them. None where there is none."""
+    """Looks up a column's name, or a dotted path such as "answers.0.text". Returns None if nothing is there."""
     if isinstance(value, str):
         with contextlib.suppress(Unusable):
             value = unpack(value)
@@ -49,6 +49,7 @@ class Renaming:
         self.replaced = {theirs or ours for ours, theirs in self.renames.items() if is_known_column(ours)}
 
     def header_score(self, cells: list[str]) -> int:
+        """Counts the cells that are known column names, by which a table's header line is found."""
         names = set(map(column_name, cells)) - {""}
         return sum(is_known_column(name) or name in self.renames.values() for name in names)
 
@@ -86,7 +87,7 @@ class Renaming:
         return absent
 
     def for_rewards(self, record: Record) -> Record:
-        """As the file has it, and with the columns that --columns adds for a reward."""
+        """Returns the record as the file has it, plus the columns that --columns adds for a reward."""
         if self.data_kind != DataKind.TASKS or not self.renames:
             return record
         of_the_prompt = {*PROMPT_COLUMNS, *CONTEXT_COLUMNS}

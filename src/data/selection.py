@@ -36,6 +36,7 @@ class Selection(NamedTuple):
         return split
 
     def refuse_split(self) -> None:
+        """Refuses a split that was asked of a source without splits. The default split only gets a notice."""
         if self.split == self.default_split:
             say(f"{self.flag} has no effect on data without splits.")
         elif self.split:
@@ -75,7 +76,7 @@ def split_named(name: str, splits: Collection[str] = SPLITS) -> str | None:
 
 
 def data_files_in(folder: Path) -> dict[Path, str]:
-    """Each with its name below the folder, in lower case."""
+    """Maps each data file in the folder to its relative path, in lower case."""
     names = {}
     for file in folder.rglob("*"):
         name = file.relative_to(folder).as_posix().lower()
@@ -85,7 +86,7 @@ def data_files_in(folder: Path) -> dict[Path, str]:
 
 
 def files_of_split(folder: Path, wanted: Selection) -> list[Path]:
-    """Where the files' names tell splits apart, only one is taken. A file that names none is training data."""
+    """Returns the wanted split's files, if the names tell splits apart. A file that names none is training data."""
     names = data_files_in(folder)
     split = wanted.split_name
     chosen = [file for file, name in names.items() if split_named(name, [split.lower()])]

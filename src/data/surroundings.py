@@ -24,20 +24,20 @@ from src.data.records import Record
 
 
 def prompt_and_tools(record: Record, layout: Layout) -> tuple[Any, Any]:
-    """Both as the record holds them."""
+    """Returns the record's prompt and its tools, not yet converted to messages."""
     prompt = unpack_messages(layout.prompt_in(record))
     tools = record.get("tools") or record.get("functions")
-    if isinstance(prompt, dict) and "messages" in prompt:  # OpenAI
+    if isinstance(prompt, dict) and "messages" in prompt:  # OpenAI: {"input": {"messages": [...], "tools": [...]}}
         tools = prompt.get("tools")
         prompt = prompt["messages"]
-    if layout.prompt == "instruction":
+    if layout.prompt == "instruction":  # Alpaca: {"instruction": "Translate.", "input": "Hi"}
         texts = (as_text(prompt), as_text(record.get("input")))
         prompt = "\n\n".join(text for text in texts if text.strip())
     return prompt, tools
 
 
 def instruction_of(record: Record, layout: Layout) -> str:
-    """A question that is about the record's `input`."""
+    """Returns the question if an `input` follows it, so that it can be cut last. Otherwise returns ""."""
     question = layout.prompt_in(record)
     has_input = layout.prompt != "input" and bool(record.get("input"))
     if has_input and isinstance(question, str) and question.strip():
@@ -65,7 +65,7 @@ def margin_of(record: Record) -> float:
 def complete_prompt(
     prompt: list[Message], record: Record, layout: Layout, chat: Chat, system_prompt: str | None, *, at_start: bool
 ) -> list[Message]:
-    """With the record's context, history and system message."""
+    """Adds the record's context, history and system message to the prompt."""
     if not any(turn["content"].strip() for turn in prompt if turn["role"] != "system"):
         raise Unusable("no prompt")
     if prompt[-1]["role"] in ("assistant", "system"):
@@ -79,7 +79,8 @@ def complete_prompt(
     if system_text and not system:
         system = [message("system", system_text)]
     prompt = system + as_messages(history) + turns
-    if (chat.templated or history) and len(prompt) > 1 and any(turn["role"] == LITERAL for turn in prompt):
+    has_literal_among_turns = len(prompt) > 1 and any(turn["role"] == LITERAL for turn in prompt)
+    if (chat.templated or history) and has_literal_among_turns:
         raise Unusable("rendered or plain text can't take a system message or history")
     return prompt
 
@@ -89,7 +90,7 @@ def system_text_of(record: Record) -> str:
 
 
 def history_of(record: Record) -> list[Any]:
-    """Earlier turns, for `as_messages`. Alpaca's layout has them as pairs of a question and its answer."""
+    """Returns the record's earlier turns, for `as_messages`. Alpaca has them as [["question", "answer"], ...]."""
     history = unpack(record.get("history")) or []
     if not isinstance(history, list):
         raise Unusable("a history that is not a list")
@@ -102,7 +103,7 @@ def history_of(record: Record) -> list[Any]:
 
 
 def with_context(prompt: list[Message], record: Record, layout: Layout, at_start: bool) -> list[Message]:
-    """With the record's `context` and `input`, unless the prompt has them already."""
+    """Adds the record's `context` and `input` to the prompt, unless it has them already."""
     for column in ("context", "input"):
         cell = record.get(column)
         is_read = column == layout.prompt or (column == "input" and layout.prompt == "instruction")
@@ -133,14 +134,17 @@ def context_text(part: Any) -> str:
 
 
 def holds_text(prompt: list[Message], text: str) -> bool:
-    """A short text may be there by chance, so it counts only as a whole line."""
+    """Whether the prompt already has the text. A short one may be there by chance, so it must be a whole line."""
     if len(text) > CHANCE_CHARACTERS:
         return any(text.strip() in turn["content"] for turn in prompt)
     return any(text.strip() in turn["content"].split("\n") for turn in prompt)
 
 
 def with_text_at_question(prompt: list[Message], column: str, text: str, at_start: bool) -> list[Message]:
-    """A `context` goes before the question, and an `input` after it. That is the last one or, `at_start`, the first."""
+    """Puts a `context` before the user's last turn's text, or an `input` after it.
+
+    With `at_start`, it is the first turn.
+    """
     questions = [index for index, turn in enumerate(prompt) if turn["role"] == "user"]
     if not questions:
         raise Unusable(f"rendered or plain text can't take a `{column}` (--columns {column}= leaves it out)")

@@ -25,7 +25,7 @@ def find_header(file: TextIO, wanted: Selection) -> TableHeader:
     """The line that names the columns, below any title."""
     lines = [line[:HEADER_CHARACTERS] for line in itertools.islice(file, HEADER_LINES)]
     if not lines:
-        return TableHeader(0, ",", is_spaced=False)
+        return TableHeader(lines_before=0, separator=",", is_spaced=False)
 
     def fitness(candidate: tuple[int, str]) -> tuple[int, int, int]:
         """The most known names win, then the earliest line, and then the most cells."""
@@ -47,7 +47,7 @@ def may_be_header(line: str) -> bool:
 
 
 def csv_reader(file: TextIO, header: TableHeader, *, has_quoting: bool) -> Any:
-    """From the header's line on."""
+    """Returns a reader that starts at the header's line."""
     file.seek(0)
     return csv.reader(
         itertools.islice(file, header.lines_before, None),

@@ -40,7 +40,11 @@ THINKING = message("assistant", "!") | {"reasoning_content": "trial_thought"}
 
 
 class Place(NamedTuple):
-    """A template has this place if it shows the `text` of a trial. Else it gets the first extension that does."""
+    """A test of whether a template has a place for some content, and the extensions that may give it one.
+
+    The template passes if `text` is in the rendered `messages` and `tools`. If not, it gets the first extension with
+    which it passes.
+    """
 
     needed_for: tuple[str, ...]
     messages: list[Message]
@@ -60,7 +64,7 @@ PLACES = (
 
 
 def parts_of(messages: Sequence[Message], tools: list[Any] | None) -> frozenset[str]:
-    """What they hold beside the user's and the assistant's text."""
+    """Returns which of SYSTEM, TOOLS and THOUGHTS the messages and tools need a place for."""
     parts = {TOOLS} if tools else set()
     for turn in messages:
         if turn["role"] == "system":
@@ -73,7 +77,7 @@ def parts_of(messages: Sequence[Message], tools: list[Any] | None) -> frozenset[
 
 
 def with_thinking_key(turn: Message) -> Message:
-    """As in apply_chat_template, since templates differ in the name that they read."""
+    """Copies a turn's thought to `thinking`, as in apply_chat_template: templates differ in the name they read."""
     if "reasoning_content" not in turn:
         return turn
     return turn | {"thinking": turn["reasoning_content"]}
@@ -97,7 +101,7 @@ class Template:
         return self.run(text, messages, tools, {**options, "add_generation_prompt": open_answer})
 
     def run(self, text: str, messages: list[Message], tools: list[Any] | None, options: Mapping[str, Any]) -> str:
-        """As apply_chat_template does, without its checks, which take longer than the rendering."""
+        """Renders the template `text` like apply_chat_template, but without its checks, which take longer than that."""
         variables = {**self.variables, **options, "messages": list(map(with_thinking_key, messages)), "tools": tools}
         try:
             return transformers.utils.chat_template_utils._compile_jinja_template(text).render(variables)
@@ -112,7 +116,7 @@ class Template:
             return False
 
     def with_place(self, text: str, place: Place) -> str:
-        """Unchanged if it has the place, or if no extension gives it one."""
+        """Extends the template `text` to have the place. It stays unchanged if it has it, or if no extension helps."""
         for extension in ("", *place.extensions):
             if self.has_place(extension + text, place):
                 return extension + text
@@ -146,7 +150,7 @@ def names_option(template: str | dict[str, str], name: str) -> bool:
 
 
 def with_template_options(template: str, options: Mapping[str, Any]) -> str:
-    """A template whose defaults are these, so that a server that gets it shows the model what it was trained on."""
+    """Makes the options the template's defaults, so that a server shows the model what it was trained on."""
     lines = (
         f"{{%- if {name} is not defined %}}{{%- set {name} = {value!r} %}}{{%- endif %}}"
         for name, value in options.items()

@@ -27,7 +27,7 @@ class Tokenized(NamedTuple):
 
 
 class ChunkEncoder(torch.utils.data.Dataset):
-    """DataLoader is our pool: it keeps the order, bounds what is under way, and its workers end with their parent."""
+    """Makes a DataLoader our process pool: it keeps the order, bounds the work under way, and ends with its parent."""
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder = encoder
