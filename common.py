@@ -121,7 +121,7 @@ def shows_bars() -> bool:
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out, so that data can't steer the terminal."""
+    """Spells out control characters, so that data can't steer the terminal."""
     return CONTROL_CHARACTER.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
@@ -130,7 +130,7 @@ RECORDINGS: list[list[str]] = []
 
 @contextlib.contextmanager
 def recording() -> Iterator[list[str]]:
-    """What `say` is given meanwhile, in any process."""
+    """Collects the lines that `say` is given inside the block, also in a process that doesn't print them."""
     RECORDINGS.append([])
     try:
         yield RECORDINGS[-1]
@@ -139,6 +139,7 @@ def recording() -> Iterator[list[str]]:
 
 
 def say(text: str) -> None:
+    """Prints a line from the main process, without breaking a progress bar."""
     for lines in RECORDINGS:
         lines.append(text)
     if is_main_process():
@@ -191,7 +192,7 @@ def set_up_libraries() -> None:
 
 @contextlib.contextmanager
 def replaced(names: MutableMapping[str, Any], **values: Any) -> Iterator[None]:
-    """Other values in a table, or in the `vars` of an object, for a while."""
+    """Sets values in a mapping, or in the `vars` of an object, and restores the old ones after the block."""
     before = {name: names[name] for name in values if name in names}
     names.update(values)
     try:
@@ -214,12 +215,12 @@ Forward = Callable[..., Any]
 
 
 def forward_name(module: nn.Module) -> str:
-    """On several GPUs, accelerate's `forward` moves the input and then calls the module's own under this name."""
+    """Returns the attribute that holds the module's own forward. On several GPUs, accelerate has wrapped `forward`."""
     return "_old_forward" if hasattr(module, "_old_forward") else "forward"
 
 
 def replace_forward(module: nn.Module, forward: Forward) -> None:
-    """A hook can change a module's inputs and outputs, but can't spare it its work."""
+    """Replaces a module's forward for good. A hook could change its inputs and outputs, but not spare it its work."""
     setattr(module, forward_name(module), forward)
 
 
@@ -228,17 +229,20 @@ def forward_replaced(module: nn.Module, forward: Forward) -> Patch:
 
 
 def wrapped_forward(module: nn.Module, wrapper: Forward) -> Forward:
-    """`wrapper` gets the module's present forward, and then its arguments."""
+    """Returns a forward that calls `wrapper` with the module's present forward, and then its arguments."""
     return functools.partial(wrapper, getattr(module, forward_name(module)))
 
 
 def model_functions(layer: nn.Module) -> dict[str, Any]:
-    """The names of the file that defines a layer. Only kernels from the Hub may officially replace its functions."""
+    """Returns the globals of the file that defines a layer. Only Hub kernels may officially replace its functions."""
     return vars(sys.modules[type(layer).__module__])
 
 
 def nf4_quantizer_replaced(quantizer: type) -> Patch:
-    """`register_quantizer` refuses a name that is taken, and under another name PEFT would not know the layers."""
+    """Swaps in our NF4 quantizer for the time of a `with` block.
+
+    `register_quantizer` refuses a name that is taken, and under another name PEFT would not know the layers.
+    """
     return replaced(AUTO_QUANTIZER_MAPPING, bitsandbytes_4bit=quantizer)
 
 
@@ -261,7 +265,7 @@ def adding_an_adapter() -> Iterator[None]:
     convert_config = transformers_weight_conversion._convert_peft_config_moe
 
     def convert_for_bare_model(config: Any, model: Any) -> None:
-        """PEFT takes a target that already has a LoRA for a stack of experts."""
+        """Hides the LoRAs from PEFT, which takes a target that already has one for a stack of experts."""
         with loras_hidden(model):
             convert_config(config, model)
 
@@ -277,7 +281,7 @@ def adding_an_adapter() -> Iterator[None]:
 
 
 def set_active_adapters(layer: Any, names: Sequence[str]) -> None:
-    """PEFT's `set_adapter` would also unfreeze these, and freeze all others."""
+    """Activates adapters in one layer. PEFT's `set_adapter` would also unfreeze these, and freeze all others."""
     layer._active_adapter = list(names)
 
 
@@ -290,7 +294,7 @@ def saved_copies(wrapper: Any) -> set[str]:
 
 
 def import_bitsandbytes() -> None:
-    """On import it asks the Hub for an inference kernel, which stalls a host without network. Deny it that."""
+    """Imports bitsandbytes without its request to the Hub for a kernel, which stalls a host without network."""
 
     def refuse(*_: object, **__: object) -> None:
         raise ImportError
@@ -302,7 +306,7 @@ def import_bitsandbytes() -> None:
 
 
 def keep_nf4_layout(model: nn.Module) -> None:
-    """On some CPUs, a pass without gradients would repack the weights, and later gradients would be wrong."""
+    """Keeps a pass without gradients from repacking the weights on some CPUs, which makes later gradients wrong."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             setattr(module, "support_avx512bf16_for_cpu", False)  # noqa: B010
@@ -331,7 +335,7 @@ def flash_attention(
     causal: bool = True,
     window: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Over [tokens, heads, size]. Also gives the log-sum-exp of the scores, [heads, tokens].
+    """Attends over [tokens, heads, size]. Returns the output and the scores' log-sum-exp, [heads, tokens].
 
     This is the kernel behind `varlen_attn`, which takes neither a scale nor a window in torch 2.9. Its causal mask
     ends at each segment's last key.
@@ -356,7 +360,7 @@ def flash_attention(
 
 
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """The kernels behind `scaled_dot_product_attention`, which keeps the log-sum-exp of the scores to itself."""
+    """Calls the kernels behind `scaled_dot_product_attention`, to get the scores' log-sum-exp beside the output."""
     if query.is_cpu:
         attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
         return attend(query, key, value, attn_mask=mask, scale=scale)
@@ -370,7 +374,10 @@ def has_bf16_instructions() -> bool:
 
 
 def prepacked_linear(weight: Tensor, bias: Tensor | None, usual_rows: int) -> Callable[[Tensor], Tensor]:
-    """A CPU's bf16 product rearranges the weight in every call, which is half the time for a few rows."""
+    """Returns a linear function whose weight is rearranged only once.
+
+    A CPU's bf16 product rearranges the weight in every call, which is half the time for a few rows.
+    """
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, usual_rows)
     return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
 
@@ -450,7 +457,7 @@ def pick_hardware() -> Hardware:
 
 
 def check_gpu_is_usable() -> None:
-    """torch falls back to the CPU in silence, and a paid GPU would stand idle."""
+    """Refuses to run beside a GPU that torch can't use. torch would silently take the CPU, and leave the GPU idle."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
     if torch.cuda.is_available() or is_hidden or not shutil.which("nvidia-smi"):
         return
@@ -485,11 +492,12 @@ def free_memory(device: torch.device) -> int:
 
 
 def to_device(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:
+    """Concatenates the arrays into one int64 tensor on the device."""
     return torch.from_numpy(np.concatenate(arrays).astype(np.int64)).to(device, non_blocking=True)
 
 
 def pad_left(prompts: Sequence[Tokens], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Ids and attention mask, [prompts, tokens]."""
+    """Pads the prompts on the left. Returns their ids and attention mask, both [prompts, tokens]."""
     rows = [torch.from_numpy(prompt).long() for prompt in prompts]
     ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
     return ids.clamp(min=0).to(device), (ids >= 0).long().to(device)
@@ -504,7 +512,7 @@ def process_rank() -> int:
 
 
 def own_shard(items: Sequence[T]) -> list[T]:
-    """This process's part."""
+    """Returns this process's share of the items: every nth, starting at its rank."""
     return list(items[process_rank() :: process_count()])
 
 
@@ -514,15 +522,15 @@ def gather(values: list[T]) -> list[T]:
 
 
 def gather_shards(own: list[T]) -> list[T]:
-    """What all processes made of their `own_shard`, in the order of the items."""
-    places = itertools.count(process_rank(), process_count())
-    by_place = dict(gather(list(zip(places, own, strict=False))))
-    return [by_place[place] for place in sorted(by_place)]
+    """Gathers each process's results for its `own_shard`, and puts them back in the order of the items."""
+    indices = itertools.count(process_rank(), process_count())
+    by_index = dict(gather(list(zip(indices, own, strict=False))))
+    return [by_index[index] for index in sorted(by_index)]
 
 
 def from_main(work: Callable[[], T]) -> T:
-    """Do something once. The other processes wait for it, and get its result or fail with it."""
-    gather([None])
+    """Runs `work` in the first process. The others wait for it, and get its result or fail with it."""
+    gather([None])  # a barrier
     results: list[T] = []
     failures: list[BaseException] = []
     try:
@@ -537,7 +545,7 @@ def from_main(work: Callable[[], T]) -> T:
 
 
 def on_main(action: Callable[[], object]) -> None:
-    """The same, for an action whose result stays where it is."""
+    """Runs an action as `from_main` does, but doesn't send its result to the other processes."""
 
     def act() -> None:
         action()
@@ -546,7 +554,10 @@ def on_main(action: Callable[[], object]) -> None:
 
 
 def leave_processes() -> None:
-    """A process aborts if it exits before Gloo's threads let go of their tensors, and torchrun then kills the rest."""
+    """Leaves the process group, and gives Gloo's threads time to end.
+
+    A process aborts if it exits before Gloo's threads let go of their tensors, and torchrun then kills the rest.
+    """
     if dist.is_initialized():
         dist.destroy_process_group()
         time.sleep(GLOO_SECONDS)  # FSDP's mesh keeps those threads from being joined
@@ -557,7 +568,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def whole(tensor: Any) -> Tensor:
-    """A weight, gathered if it is sharded. Every process must then make the same call."""
+    """Returns a weight, gathered if it is sharded. Every process must then make the same call."""
     return tensor.detach().full_tensor().cpu() if is_sharded(tensor) else tensor.detach()
 
 
@@ -581,6 +592,7 @@ def discard(path: Path) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turns a failure to write `path` into an exit with advice."""
     try:
         yield
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:
@@ -590,7 +602,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """A hidden place beside `path`, which is gone afterwards."""
+    """Yields a hidden temporary path beside `path`, and removes whatever is left there afterwards."""
     partial = path.with_name(f"{PARTIAL}{os.getpid()}-{path.name}")
     try:
         with writing(path):
@@ -600,6 +612,7 @@ def staged(path: Path) -> Iterator[Path]:
 
 
 def put_in_place(partial: Path, path: Path) -> None:
+    """Flushes a staged file or folder to the disk, and renames it to `path`."""
     for file in filter(Path.is_file, [partial, *partial.rglob("*")]):
         with open(file, "rb+") as handle:
             os.fsync(handle.fileno())
@@ -609,7 +622,7 @@ def put_in_place(partial: Path, path: Path) -> None:
 
 
 def remove_whole(path: Path) -> None:
-    """Under another name, so that a kill leaves no half of it."""
+    """Removes a file or folder. It is renamed first, so that a kill leaves no half of it under its name."""
     if path.exists():
         hidden = path.with_name(f"{PARTIAL}old-{path.name}")
         path.rename(hidden)
@@ -631,7 +644,7 @@ def write_json(path: Path, content: object) -> None:
 
 
 def public_name(name: str) -> str:
-    """A local path is cut to its last part, since its folders are nobody else's business."""
+    """Cuts a local path to its last part, since its folders are nobody else's business. A Hub name stays whole."""
     path = name.rpartition(":")[0] or name  # a reward function is named as FILE:NAME
     is_local = os.path.exists(path) or name.startswith(("/", ".", "~"))
     return Path(name).name if is_local else name
@@ -691,6 +704,7 @@ def flag(default: Any, text: str, *, free: bool = False, needs: str = "", unless
 
 
 def spelled(name: str) -> str:
+    """Turns a field's name into its flag: max_steps into --max-steps."""
     return f"--{name.replace('_', '-')}"
 
 
@@ -707,7 +721,7 @@ def flags_of(groups: Iterable[Any]) -> dict[str, dataclasses.Field]:
 def add_flags(
     parser: argparse.ArgumentParser, group: type, defaults: Mapping[str, object], without: Sequence[str]
 ) -> None:
-    """The parser returns only what was given."""
+    """Adds a dataclass's flags to the parser, without defaults, so that parsing returns only what was given."""
     section = parser.add_argument_group(group.__doc__)
     for name, field in flags_of([group]).items():
         if name in without:
@@ -876,7 +890,7 @@ class Options:
         return dataclasses.replace(self, groups=tuple(groups))
 
     def fill(self, **defaults: Any) -> "Options":
-        """With these values for what is still open."""
+        """Returns the options with these values for the fields that are still None."""
         values = self.values()
         return self.replace(**{name: value for name, value in defaults.items() if values[name] is None})
 
@@ -4871,7 +4885,7 @@ class Source:
 
     @staticmethod
     def find(name: str, flag: str, options: ModelOptions, marker: str = "config.json") -> "Source":
-        """`marker` is a file that it must hold, from which the commit is read."""
+        """Locates a folder or a Hub repository. `marker` is a file that it must hold, from which the commit is read."""
         source = Source(name, dict(options.commits).get(name), flag, options.trust_remote_code)
         path = source.file(marker)
         if path and Path(name).is_dir():
@@ -4890,7 +4904,10 @@ class Source:
         return {"revision": self.commit, "trust_remote_code": self.trust_remote_code}
 
     def file(self, name: str) -> Path | None:
-        """None only where the file is known not to exist. A Hub that fails is never taken for that."""
+        """Returns a file's local path, or None if it is known not to exist.
+
+        A Hub that fails is never taken for that.
+        """
         if Path(self.name).exists() or self.name.startswith(("/", ".", "~")):
             path = Path(self.name, name)
             return path if path.is_file() else None
@@ -4926,7 +4943,7 @@ class Source:
 
     @functools.cached_property
     def config(self) -> Any:
-        """Of the text model, with what a multimodal checkpoint says at its top."""
+        """The text model's config, with the quantization and dtype from the top of a multimodal checkpoint's."""
         text = copy.deepcopy(self.whole_config.get_text_config())
         for name in ("quantization_config", "dtype"):
             at_top = getattr(self.whole_config, name, None)
@@ -4950,7 +4967,7 @@ class Source:
         return []
 
     def fingerprint(self) -> str | None:
-        """Of a folder's weights. A Hub model has its commit."""
+        """Hashes samples of a folder's weights. A Hub model gives None, since its commit identifies it."""
         if self.commit:
             return None
         with blame(str(self)):
@@ -4973,7 +4990,7 @@ class Source:
 
 
 def tokenizer_source(base: Source, adapter: Source | None) -> Source:
-    """The adapter's where it has one, since SFT often adds the template, else the base's."""
+    """Returns the adapter if it has a tokenizer, since SFT often adds the template, and else the base."""
     if adapter and adapter.file("tokenizer_config.json"):
         return adapter
     return base
@@ -5021,7 +5038,7 @@ class Adapter:
         return hash_arrays(self.weights[key].float().numpy() for key in sorted(self.weights))
 
     def without_head(self) -> tuple["Adapter", Tensor | None]:
-        """The LoRA and its `score` head, whatever the configuration says: PEFT would drop the head silently."""
+        """Splits off the `score` head, whatever the configuration says: PEFT would drop the head silently."""
         config = copy.deepcopy(self.config)
         config.modules_to_save = saved_modules_but(config, SCORE_HEAD_NAMES)
         weights = dict(self.weights)
@@ -5029,7 +5046,7 @@ class Adapter:
         return Adapter(config, weights, self.source), head
 
     def without_language_head(self) -> "Adapter":
-        """For a model that scores, and has no place for what an SFT adapter did to lm_head."""
+        """Drops what an SFT adapter did to lm_head, which a model that scores doesn't have."""
         config = copy.deepcopy(self.config)
         if not isinstance(config.target_modules, str | None):
             config.target_modules = sorted(set(config.target_modules) - {"lm_head", TEXT_CLASS_GUARD})
@@ -5046,7 +5063,7 @@ class Adapter:
 
 
 def saved_modules_but(config: peft.LoraConfig, names: tuple[str, ...]) -> list[str] | None:
-    """PEFT writes None for an empty list."""
+    """Returns `modules_to_save` without these names. An empty list becomes None, as PEFT writes it."""
     kept = [name for name in config.modules_to_save or [] if name not in names]
     return kept or None
 
@@ -5057,7 +5074,7 @@ def lora_scale(config: peft.LoraConfig) -> float:
 
 
 def read_any_adapter(path: str, flag: str, options: ModelOptions) -> Adapter:
-    """One that leaves its base intact, whichever base that is."""
+    """Reads a LoRA for any base, and refuses the kinds that would change that base's weights."""
     name = Source.find(path, flag, options, "adapter_config.json")
     file = name.file("adapter_model.safetensors") or name.file("adapter_model.bin")
     if file is None:
@@ -5075,7 +5092,7 @@ def read_any_adapter(path: str, flag: str, options: ModelOptions) -> Adapter:
 
 
 def read_adapter(path: str, flag: str, options: ModelOptions, *, own_base: bool = False) -> Adapter:
-    """One that only some of a model's roles use. It must have been made for --base, unless it has its `own_base`."""
+    """Reads a LoRA that only some of a model's roles use. It must be made for --base, unless it has its `own_base`."""
     adapter = read_any_adapter(path, flag, options)
     config = adapter.config
     if config.layer_replication or config.trainable_token_indices or config.ensure_weight_tying:
@@ -5096,7 +5113,7 @@ def check_base(adapter: Adapter, options: ModelOptions) -> None:
 
 
 def is_same_base(recorded: str, given: str) -> bool:
-    """False only where the names prove a difference: a folder may hold any Hub model."""
+    """Whether two names may be the same model. It is False only where they prove otherwise: a folder may hold any."""
     if Path(recorded).is_dir() and Path(given).is_dir():
         return Path(recorded).samefile(given)
     if Path(recorded).is_dir() or Path(given).is_dir() or recorded.startswith(("/", ".")):
@@ -5119,40 +5136,40 @@ def read_sft_adapter(path: str, options: ModelOptions) -> Adapter:
 
 
 def class_neutral(path: str) -> str:
-    """A name without the levels by which a model's text class and its multimodal class differ."""
+    """Removes the levels, such as "language_model.", by which a model's text class and multimodal class differ."""
     return MODEL_LEVELS.sub("", path)
 
 
 def named_for(model: Any, adapter: Adapter) -> Adapter:
-    """An adapter that was saved from another class of this model, under this class's names."""
+    """Renames the keys of an adapter that was saved from another class of this model, so that they fit this class."""
     own = [path for path, _ in model.named_modules(remove_duplicate=False)]
-    places = {class_neutral(path): path for path in own} | {path: path for path in own}
+    own_paths = {class_neutral(path): path for path in own} | {path: path for path in own}
     idle = idle_prefixes(adapter)
     weights = {}
     targets = set()
     for key, weight in adapter.weights.items():
         path, rest = MODULE_END.split(key.removeprefix(ADAPTER_PREFIX), maxsplit=1)
-        place = places.get(path) or places.get(class_neutral(path))
-        if not place:
+        own_path = own_paths.get(path) or own_paths.get(class_neutral(path))
+        if not own_path:
             if key.startswith(idle):  # it does nothing, so it needs no place
                 continue
-            place = path
-        weights[ADAPTER_PREFIX + place + rest] = weight
+            own_path = path
+        weights[ADAPTER_PREFIX + own_path + rest] = weight
         if ".lora_" in rest:
-            targets.add(place)
+            targets.add(own_path)
     if weights.keys() <= adapter.weights.keys():
         return adapter
     return Adapter(retargeted_config(adapter.config, targets), weights, adapter.source)
 
 
 def idle_prefixes(adapter: Adapter) -> tuple[str, ...]:
-    """How the keys of LoRAs begin that are still zero, as training on text leaves those of a vision tower."""
+    """Returns the key prefixes of LoRAs whose B is still zero, as training on text leaves those of a vision tower."""
     zero_keys = [key for key, weight in adapter.weights.items() if "lora_B" in key and not weight.any()]
     return tuple(key.partition("lora_B")[0] for key in zero_keys)
 
 
 def retargeted_config(original: peft.LoraConfig, targets: set[str]) -> peft.LoraConfig:
-    """It names each target by its whole path, and all else so that it fits any class of the model."""
+    """Copies the config, with each target named by its whole path, and all other names fit for any class."""
 
     def neutral_pattern(pattern: dict[str, float]) -> dict[str, float]:
         return {class_neutral(key).lstrip("^"): value for key, value in pattern.items()}
@@ -5263,7 +5280,10 @@ class RoutedExperts:
 
 
 def can_pick_experts(experts: Any) -> bool:
-    """It takes transformers' shared form, no LoRA on the stacks, and no block of scales across two experts."""
+    """Whether single experts can be dequantized.
+
+    That needs transformers' shared form of experts, no LoRA on the stacks, and no block of scales across two experts.
+    """
     stacks = list(experts.parametrizations.values())
     if not hasattr(experts, "has_gate") or any(len(stack) > 1 for stack in stacks):
         return False
@@ -5272,7 +5292,10 @@ def can_pick_experts(experts: Any) -> bool:
 
 
 def quantized_experts_forward(experts: Any, forward: Forward, *inputs: Tensor, **options: object) -> Tensor:
-    """The usual inputs are the states, each token's chosen experts, and their weights."""
+    """Runs NF4 experts, dequantizing only the chosen ones where that pays.
+
+    The usual inputs are the states, each token's chosen experts, and their weights.
+    """
 
     def with_whole_stacks(*inputs: Tensor) -> Tensor:
         with parametrize.cached():
@@ -5320,7 +5343,7 @@ def text_body(model: Any) -> Any:
 
 
 def text_weights(model: Any) -> dict[str, nn.Parameter]:
-    """Of the body and the head. A tied weight is there under both names."""
+    """Returns the weights of the text body and the head, by name. A tied weight is there under both names."""
     own = set(text_body(model).parameters())
     head = model.get_output_embeddings()
     if head is not None:
@@ -5329,14 +5352,14 @@ def text_weights(model: Any) -> dict[str, nn.Parameter]:
 
 
 def quantization_method(config: Any) -> str | None:
-    """In which the checkpoint is stored."""
+    """Returns the quantization in which the checkpoint is stored, or None."""
     if not config.quantization_config:
         return None
     return config.quantization_config.get("quant_method", "bitsandbytes")
 
 
 def weight_bytes(source: Source, dtype: str, quantize: str) -> float:
-    """About what the weights take once they are loaded. Embeddings are never quantized."""
+    """Estimates the memory that the loaded weights take. Embeddings are never quantized."""
     stored = quantization_method(source.config)
     is_quantized = stored not in DEQUANTIZED if stored else quantize == "nf4"
     total = 0.0
@@ -5349,7 +5372,7 @@ def weight_bytes(source: Source, dtype: str, quantize: str) -> float:
 
 
 def default_quantize(source: Source, options: ModelOptions, device: torch.device) -> str:
-    """NF4 is slower and less exact, so it is for a model that would leave a GPU too little room to work in."""
+    """Picks NF4 only for a model that would leave a GPU too little room to work in: it is slower and less exact."""
     if not is_gpu(device) or options.shard or options.full_finetune:
         return "none"
     room = UNQUANTIZED_SHARE * min(gather([free_memory(device)]))
@@ -5363,7 +5386,10 @@ def nf4_config(dtype: torch.dtype) -> Any:
 
 
 def placement(source: Source, options: ModelOptions, device: torch.device) -> dict[str, Any]:
-    """A lone process spreads a model that one GPU can't hold over the visible ones, and never to the host."""
+    """Returns the `device_map` arguments for loading.
+
+    A lone process spreads a model that one GPU can't hold over the visible ones, and never to the host.
+    """
     may_spread = is_gpu(device) and process_count() == 1 and torch.cuda.device_count() > 1
     if may_spread:
         with contextlib.suppress(UserError):  # the size of a model without a language head is unknown
@@ -5426,14 +5452,17 @@ SHOWN_MISFIT = 300  # characters
 
 
 def takes_lora(model: Any, name: str, layer: nn.Module) -> bool:
-    """Not a router that also picks the experts, nor what a Mamba layer's kernels read as a bare weight."""
+    """Whether a layer is linear and can take a LoRA.
+
+    A router that also picks the experts can't, nor can a layer whose weight a Mamba kernel reads directly.
+    """
     owner, _, last = name.rpartition(".")
     is_bare = last == "out_proj" and hasattr(model.get_submodule(owner), "D")  # D is the state space's skip
     return isinstance(layer, nn.Linear | Conv1D) and not is_bare and "Router" not in str(type(layer))
 
 
 def new_lora_config(model: Any, options: ModelOptions, saved_whole: Sequence[str] = ()) -> peft.LoraConfig:
-    """Targets are resolved here, so that one that matches nothing is an error."""
+    """Builds a new LoRA's config. Targets are resolved here, so that one that matches nothing is an error."""
     body = set(text_body(model).modules())
     layers = {}
     for name, module in model.named_modules():
@@ -5497,7 +5526,7 @@ def lora_forward(layer: Any, x: Tensor) -> Tensor:
 
 
 def saved_module_forward(wrapper: nn.Module, dtype: torch.dtype, *inputs: Tensor) -> Tensor:
-    """A layer that an adapter holds whole is trained in fp32, while the model around it may be in half."""
+    """Runs a layer of `modules_to_save` under autocast: it trains in fp32, while the model may be in half precision."""
     with torch.autocast(inputs[0].device.type, dtype, enabled=dtype != torch.float32):
         return type(wrapper).forward(wrapper, *inputs).to(dtype)
 
@@ -5553,9 +5582,11 @@ class Adapters:
         adapter = named_for(self.model, adapter)
         try:
             self.add(name, adapter.config, train=train)
-            places = self.weights(name).keys()
-            weights = {key: w for key, w in adapter.weights.items() if key in places or not self.is_own_weight(key, w)}
-            misfits = sorted(weights.keys() ^ places)
+            expected_keys = self.weights(name).keys()
+            weights = {
+                key: w for key, w in adapter.weights.items() if key in expected_keys or not self.is_own_weight(key, w)
+            }
+            misfits = sorted(weights.keys() ^ expected_keys)
             if misfits:
                 key = misfits[0]
                 raise ValueError(f"no place for {key}" if key in weights else f"its file lacks {key}")
@@ -5565,14 +5596,14 @@ class Adapters:
             raise UserError(f"{adapter.source} does not fit the base model ({detail}). Check --base.") from error
 
     def is_own_weight(self, key: str, weight: Tensor) -> bool:
-        """PEFT stores the base's embeddings too, when a LoRA is on them."""
+        """Whether a saved weight equals the base's own. PEFT stores the base's embeddings when a LoRA is on them."""
         with contextlib.suppress(AttributeError):
             own = self.model.get_parameter(key.removeprefix(ADAPTER_PREFIX))
             return torch.equal(own.cpu(), weight.to(own.dtype))
         return False
 
     def use(self, names: tuple[str, ...]) -> None:
-        """With checkpointing, the same adapters must still be active in the backward pass."""
+        """Activates these adapters alone. With checkpointing, they must still be active in the backward pass."""
         if names == self.active:
             return
         for layer in self.layers:
@@ -5733,6 +5764,8 @@ def attention_with_log_sum(
 
 # ---- src/model/checks.py ---------------------------------------------------------------------------------------------
 # Every faster path is compared with the model's own forward at the start, and stays off if it fails or differs.
+#
+# The probe is a few short examples cut from PROBE_TEXT, on which those comparisons run.
 
 # On random tokens a model is so unsure that rounding alone moves it as much as a leak would.
 PROBE_TEXT = (
@@ -5754,7 +5787,7 @@ class Mismatch(Exception):
 
 
 def failure_of(check: Callable[[], None]) -> str | None:
-    """Running out of memory says nothing about a path, so that is raised."""
+    """Runs a check, and returns why it failed, or None. Running out of memory says nothing about it, so is raised."""
     try:
         check()
     except torch.OutOfMemoryError:
@@ -5793,7 +5826,7 @@ class Yardstick:
         epsilon = TF32_EPSILON if uses_tf32 else torch.finfo(dtype).eps
 
         def change_last_bits(_: nn.Module, __: object, states: Tensor) -> Tensor:
-            """Every later rounding then falls otherwise too."""
+            """Perturbs the embeddings by about one rounding error, which changes every later rounding too."""
             return states * (1 + epsilon * random_states(states.shape, torch.float32, states.device)).to(states.dtype)
 
         with embeddings.register_forward_hook(change_last_bits):
@@ -6053,7 +6086,7 @@ WORKING_BYTES = 1.5e9  # for the shortest of passes
 
 
 def check_disk(source: Source) -> None:
-    """A checkpoint that is large enough to matter comes in shards, and its index has their size."""
+    """Refuses a download that won't fit the disk. A checkpoint large enough to matter has an index with its size."""
     index = source.file("model.safetensors.index.json") if source.commit else None
     if not index:
         return
@@ -6071,7 +6104,7 @@ def check_disk(source: Source) -> None:
 
 
 def training_bytes(source: Source, options: ModelOptions) -> float:
-    """Of the weights and what the optimizer keeps. A LoRA's part in that is small."""
+    """Estimates the memory of the weights and the optimizer's state. A LoRA's part is small, and left out."""
     weights = weight_bytes(source, options.dtype, options.quantize)
     if not options.full_finetune:
         return weights
@@ -6157,7 +6190,7 @@ B_FACTORS = ("B.weight", "embedding_B")
 
 
 def joined_adapter(adapters: Adapters, names: tuple[str, ...], base: str) -> Adapter:
-    """It has one rank and one scale, lora_alpha / r, which is all that some servers read."""
+    """Joins the named LoRAs into one with a single rank and scale, lora_alpha / r, since some servers read no more."""
     config = copy.deepcopy(adapters.peft.peft_config[names[0]])
     # A lone adapter keeps its scale, so that it trains further at the same pace.
     scale = lora_scale(config) if len(names) == 1 else 1
@@ -6191,12 +6224,13 @@ def joined_adapter(adapters: Adapters, names: tuple[str, ...], base: str) -> Ada
 
 
 def padded_lora_a(lora_a: Tensor, own_rank: int, rank: int) -> Tensor:
-    """With rows of zeros. A stack of experts has one A for each."""
+    """Pads A, [experts * own_rank, inputs], with zeros to `rank` rows an expert. A plain layer is one expert."""
     by_expert = lora_a.unflatten(0, (-1, own_rank)).movedim(1, -1)
     return F.pad(by_expert, (0, rank - own_rank)).movedim(-1, 1).flatten(0, 1)
 
 
 def padded_lora_b(lora_b: Tensor, own_rank: int, rank: int) -> Tensor:
+    """Pads B, [outputs, own_rank * experts], with columns of zeros to match `padded_lora_a`."""
     experts = lora_b.shape[1] // own_rank
     return F.pad(lora_b.movedim(1, -1), (0, experts * (rank - own_rank))).movedim(-1, 1)
 
@@ -6482,11 +6516,11 @@ def fuse_norms(model: nn.Module, dtype: torch.dtype) -> None:
 
 
 # ---- src/model/packing.py --------------------------------------------------------------------------------------------
-# How a model's layers hand a row, or a cache, the parts in which tokens meet.
+# Hooks through which a model's layers hand the operations that mix tokens to a packed row, or to a cache.
 
 
 class Mixer(Protocol):
-    """It comes to the layers as `row`, among the model's keyword arguments."""
+    """Computes the operations that mix tokens. The layers get it as `row`, among the model's keyword arguments."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor: ...
 
@@ -6516,7 +6550,7 @@ def packed_attention(
 def packed_delta_net(
     layer: nn.Module, forward: Forward, hidden_states: Tensor, row: Mixer | None = None, **options: Any
 ) -> Tensor:
-    """A linear-attention layer, whose convolution and recurrence are the row's."""
+    """Runs a linear-attention layer, with its convolution and recurrence computed by the `row`."""
     if row is None:
         return forward(hidden_states, **options)
     batch_and_tokens = hidden_states.shape[:2]
@@ -6534,7 +6568,7 @@ def packed_delta_net(
 
 
 def last_layer_forward(mlp: nn.Module, forward: Forward, *inputs: Any, **options: Any) -> Any:
-    """Nothing attends to the last layer's output, so its MLP can skip the tokens that predict no answer."""
+    """Runs the last layer's MLP only on the tokens that predict an answer, since nothing attends to its output."""
     row = options.get("row")
     if not isinstance(row, Row):
         return forward(*inputs, **options)
@@ -6542,10 +6576,10 @@ def last_layer_forward(mlp: nn.Module, forward: Forward, *inputs: Any, **options
     def on_predictors(mlp_forward: Forward, hidden_states: Tensor, *others: Any, **named: Any) -> Any:
         if others or named:
             return mlp_forward(hidden_states, *others, **named)
-        places = row.distinct_predictors.to(hidden_states.device)
-        output = mlp_forward(hidden_states.index_select(1, places))
+        indices = row.distinct_predictors.to(hidden_states.device)
+        output = mlp_forward(hidden_states.index_select(1, indices))
         states, *routing = output if isinstance(output, tuple) else (output,)
-        states = states.new_zeros(hidden_states.shape).index_copy(1, places, states.view(1, len(places), -1))
+        states = states.new_zeros(hidden_states.shape).index_copy(1, indices, states.view(1, len(indices), -1))
         return (states, *routing) if routing else states
 
     with forward_replaced(mlp, wrapped_forward(mlp, on_predictors)):
@@ -6822,14 +6856,14 @@ def joint_rotation(layers: Sequence[nn.Module]) -> Iterator[None]:
 
 
 def move_to(device: torch.device, weights: Iterable[Tensor]) -> None:
-    """Those that train become fp32 copies on the way."""
+    """Moves weights to the device in place. Those that train become fp32 copies on the way."""
     for weight in weights:
         dtype = torch.float32 if weight.requires_grad else weight.dtype
         weight.data = weight.data.to(device, dtype, copy=weight.requires_grad)
 
 
 def shard(model: Any, layers: Sequence[nn.Module], device: torch.device, dtype: torch.dtype) -> None:
-    """From the host to the processes' devices, a layer at a time. Layers are gathered in the compute type.
+    """Moves the model from the host into FSDP shards, a layer at a time. Layers are gathered in the compute type.
 
     On the host the weights are still the checkpoint's files, mapped into memory once for all processes.
     """
@@ -6848,6 +6882,9 @@ def shard(model: Any, layers: Sequence[nn.Module], device: torch.device, dtype: 
 
 # ---- src/model/network.py --------------------------------------------------------------------------------------------
 # The one forward pass: from examples to hidden states and log-probabilities.
+#
+# The probe is a few short examples, on which each faster path is compared with the model's own forward. The rope's switch
+# is the length past which longrope changes its frequencies.
 
 LOOKAHEAD_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.05, torch.float16: 0.05}  # of a state's norm
 
@@ -6903,7 +6940,7 @@ class Network:
         self.probe = probe_examples(text)
 
         self.path = ForwardPath.ROWS
-        self.seen: list[AttentionLayer | DeltaLayer] = []  # where tokens meet, if it packs
+        self.seen: list[AttentionLayer | DeltaLayer] = []  # the layers that mix tokens, if it packs
         self.kernels = Kernels()
         self.siblings: list[list[nn.Module]] = []
         self.joined: list[JoinedLoras] = []
@@ -6937,7 +6974,7 @@ class Network:
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
-        """For a probe before training, in which any failure but one of memory is the model's."""
+        """Wraps a probe before training, and blames the model for any failure but running out of memory."""
         with blame(f"this kit can't train {self.config.model_type} models"):
             try:
                 yield
@@ -6986,6 +7023,7 @@ class Network:
         say(f"Running one sequence a row, since {kind} can't be packed: {failure}")
 
     def sees_ahead(self) -> bool:
+        """Whether the state before an answer depends on that answer, as it does in a model that is not causal."""
         prompt, answers = self.random_example(2, 6, 6)
         first, second = (self.own_scores([Example(prompt, (answer,))]).hidden[0].float() for answer in answers)
         return bool((first - second).norm() > LOOKAHEAD_TOLERANCES[self.dtype] * first.norm())
@@ -7014,6 +7052,10 @@ class Network:
             self.joined = []
 
     def try_patches(self, name: str, patches: Sequence[Patch]) -> bool:
+        """Applies the patches, and keeps them only if the probe's results stay the same.
+
+        Returns whether it kept them.
+        """
         with contextlib.ExitStack() as trial:
             for patch in patches:
                 trial.enter_context(patch)
@@ -7055,7 +7097,7 @@ class Network:
     # ---- Passes
 
     def park(self) -> None:
-        """On the host, until a role next activates it."""
+        """Moves the model to the host, until a role next activates it."""
         if self.is_on_one_device and not self.parked_from:
             self.parked_from = self.device
             self.model.cpu()
@@ -7067,12 +7109,15 @@ class Network:
         self.adapters.use(adapters)
 
     def cast_loras(self) -> None:
-        """Before passes that are to see the active adapters as they are now."""
+        """Refreshes the joined copies of the active LoRAs.
+
+        Call it before passes that must see their current weights.
+        """
         active = self.adapters.active or ()
         refresh_copies([lora for joined in self.joined for lora in joined.select(active)])
 
     def forget_failed_pass(self) -> None:
-        """An output that waits for its layer would keep all of that pass's activations alive."""
+        """Drops the outputs that a failed pass left waiting, which would keep all of its activations alive."""
         for joined in self.joined:
             joined.waiting.clear()
 
@@ -7083,7 +7128,7 @@ class Network:
 
     @contextlib.contextmanager
     def unpacked(self) -> Iterator[Any]:
-        """The model as transformers' own methods need it."""
+        """Yields the model with its own attention, as transformers' methods such as `generate` need it."""
         self.cast_loras()
         self.model.set_attn_implementation(self.own_attention)
         try:
@@ -7104,7 +7149,7 @@ class Network:
         return self.run(row.ids, row.positions, row=row).squeeze(0).index_select(0, row.predictors)
 
     def padded_states(self, examples: Sequence[Example]) -> Tensor:
-        """Padding on the right needs no mask: nothing before it can see it."""
+        """Computes `hidden_states` with one sequence a row. Padding on the right needs no mask: no token sees it."""
         sequences = sequences_of(examples)
         length = max(len(prompt) + len(answer) - 1 for prompt, answer in sequences)
         rows, predictors = [], []
@@ -7116,12 +7161,12 @@ class Network:
         return hidden.flatten(0, 1).index_select(0, to_device(predictors, self.device))
 
     def states_around_switch(self, examples: Sequence[Example], is_long: np.ndarray) -> Tensor:
-        """One pass for the sequences on each side of the rope's switch."""
+        """Computes `hidden_states` in two passes, one for the sequences on each side of the rope's switch."""
         alone = [Example(prompt, (answer,)) for prompt, answer in sequences_of(examples)]
         sides = [self.hidden_states(list(itertools.compress(alone, side))) for side in (~is_long, is_long)]
         token_is_long = np.repeat(is_long, [len(example.answers[0]) for example in alone])
-        places = token_is_long.argsort(kind="stable").argsort()
-        return torch.cat(sides).index_select(0, to_device([places], self.device))
+        original_order = token_is_long.argsort(kind="stable").argsort()
+        return torch.cat(sides).index_select(0, to_device([original_order], self.device))
 
     def hidden_states(self, examples: Sequence[Example]) -> Tensor:
         """The state that predicts each answer token, [tokens, width]."""
@@ -7156,7 +7201,7 @@ class Network:
         return chunked_log_probs(logits_of, hidden, targets, self.config.vocab_size, trains=trains)
 
     def own_scores(self, examples: Sequence[Example], temperature: float = 1.0) -> Scores:
-        """Through the model's own forward, a sequence at a time: what the faster paths must equal."""
+        """Scores through the model's own forward, a sequence at a time. The faster paths must equal this."""
         hidden, log_probs = [], []
         for prompt, answer in sequences_of(examples):
             ids = to_device([prompt, answer], self.device)
@@ -7167,16 +7212,16 @@ class Network:
         return Scores(torch.cat(hidden), torch.cat(log_probs))
 
     def score(self, examples: Sequence[Example], temperature: float = 1.0, picked: np.ndarray | None = None) -> Scores:
-        """Of all answer tokens, or of those where `picked` is true."""
-        places = slice(None) if picked is None else to_device([np.flatnonzero(picked)], self.device)
+        """Returns the states and log-probabilities of all answer tokens, or of those where `picked` is true."""
+        kept = slice(None) if picked is None else to_device([np.flatnonzero(picked)], self.device)
         if self.path == ForwardPath.OWN:
             scores = self.own_scores(examples, temperature)
-            return Scores(scores.hidden[places], scores.log_probs[places])
-        hidden = self.hidden_states(examples)[places]
-        return Scores(hidden, self.log_probs(hidden, self.targets(examples)[places], temperature))
+            return Scores(scores.hidden[kept], scores.log_probs[kept])
+        hidden = self.hidden_states(examples)[kept]
+        return Scores(hidden, self.log_probs(hidden, self.targets(examples)[kept], temperature))
 
     def score_sampled(self, examples: Sequence[Example], temperature: float) -> Scores:
-        """As the tokens were sampled: those before the rope's switch don't know that the answer goes past it."""
+        """Scores tokens as they were sampled: those before the rope's switch get the short sequences' frequencies."""
         pieces = []
         for prompt, answers in examples:
             cut = self.rope_switch + 1 - len(prompt)
@@ -7192,7 +7237,7 @@ class Network:
 
 @contextlib.contextmanager
 def head_inputs(model: Any) -> Iterator[list[Tensor]]:
-    """The states that reach the language head meanwhile."""
+    """Collects the states that reach the language head inside the block."""
     states: list[Tensor] = []
     with model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])):
         yield states
@@ -7210,7 +7255,7 @@ class Role(NamedTuple):
         return self.network
 
     def make_way_for(self, other: "Role") -> None:
-        """A network of its own, as a full fine-tune's reference has, waits on the host until it is next needed."""
+        """Parks this role's network on the host if `other` doesn't share it, as with a full fine-tune's reference."""
         if self.network is not other.network:
             self.network.park()
 
@@ -7219,10 +7264,14 @@ class Role(NamedTuple):
         return self.head(hidden.float()).squeeze(-1)
 
     def numbers(self, examples: Sequence[Example]) -> Tensor:
+        """Returns the head's output at the state before each answer token, [tokens]."""
         return self.apply_head(self.activate().hidden_states(examples))
 
     def last_numbers(self, examples: Sequence[Example]) -> Tensor:
-        """After each answer's last token. It is found by length: a search would stop early where pad is EOS."""
+        """Returns the head's output after each answer's last token, [answers].
+
+        That token is found by length: a search for padding would stop early where pad is EOS.
+        """
         # A pass gives the state before each answer token, so each answer gets one more.
         longer = [Example(prompt, tuple(np.append(answer, 0) for answer in answers)) for prompt, answers in examples]
         ends = np.cumsum([len(answer) for _, answer in sequences_of(longer)]) - 1
@@ -7231,7 +7280,7 @@ class Role(NamedTuple):
 
 
 def make_head(network: Network, weight: Tensor | None, name: str, *, train: bool) -> nn.Linear:
-    """A head without weights starts at zero."""
+    """Builds a linear head with one output. Without a `weight`, it starts at zero."""
     width = getattr(network.config, "word_embed_proj_dim", network.config.hidden_size)  # OPT projects its output
     head = nn.Linear(width, 1, bias=False, device=network.device)
     if weight is not None and weight.shape != head.weight.shape:
@@ -7253,11 +7302,11 @@ GPU_SATURATING_TOKENS = 16384  # longer rows cost memory and gain no speed
 CPU_SATURATING_TOKENS = 1024
 OVERHEAD_FACTOR = 2  # a worthwhile pass has this many times the tokens that its fixed cost equals
 SMALLEST_BUDGET = 256  # tokens, below which checkpoints come before shorter passes
-OPEN_GROUPS = 8  # in which an example looks for room
+OPEN_GROUPS = 8  # how many of the newest micro-batches are searched for room for an example
 
 
 def saved_bytes(network: Network, tokens: int) -> int:
-    """What a forward pass over so many tokens keeps for the backward pass, weights aside."""
+    """Measures the bytes that a forward pass over so many tokens keeps for the backward pass, weights aside."""
     kept = {}
 
     def keep(tensor: Tensor) -> None:
@@ -7271,7 +7320,7 @@ def saved_bytes(network: Network, tokens: int) -> int:
 
 
 class PassCost:
-    """The memory that a training pass takes, from two short ones."""
+    """The memory that a training pass takes, extrapolated from two short passes."""
 
     def __init__(self, network: Network) -> None:
         has_only_attention = network.path == ForwardPath.PACKED and not network.delta_layers
@@ -7289,9 +7338,11 @@ class PassCost:
 
     @property
     def overhead_tokens(self) -> int:
+        """How many tokens take as much memory as a pass's fixed cost."""
         return int(self.fixed_bytes / self.token_bytes)
 
     def fitting_tokens(self, checkpointed: int) -> int:
+        """Returns how many tokens fit in a pass with so many layers checkpointed."""
         live = self.layers - checkpointed + BACKWARD_LAYERS
         bytes_a_token = live * self.token_bytes + checkpointed * self.input_bytes
         return max(int((self.room - live * self.fixed_bytes) / bytes_a_token), 1)
@@ -7350,7 +7401,7 @@ class MemoryPlan:
         return [(self.budget, count) for count in self.checkpointed.values()]
 
     def restore(self, state: list[tuple[int, int]]) -> None:
-        """The same passes as before give the same rounding."""
+        """Restores a checkpoint's plan, since the same passes as before give the same rounding."""
         budgets, counts = zip(*state, strict=True)
         self.budget = self.options.micro_batch_tokens or budgets[0]
         if self.options.gradient_checkpointing == "auto":
@@ -7358,7 +7409,7 @@ class MemoryPlan:
                 self.checkpoint_layers(network, count)
 
     def group(self, network: Network, examples: Sequence[Example]) -> list[list[int]]:
-        """Indices of the examples, in groups within the budget. A longer example goes alone."""
+        """Packs the examples' indices into groups within the token budget. A longer example goes alone."""
         groups: list[list[int]] = []
         longest_first = sorted(range(len(examples)), key=lambda index: -network.tokens([examples[index]]))
         for index in longest_first:
@@ -7372,7 +7423,7 @@ class MemoryPlan:
         return [sorted(group, key=lambda index: examples[index].prompt.tobytes()) for group in groups]
 
     def micro_batches(self, network: Network, examples: Sequence[Example]) -> Iterator[list[int]]:
-        """The groups, one at a time. Sharded processes must all make as many passes, so some add idle ones."""
+        """Yields the results of `group`. Sharded processes must all make as many passes, so some add idle ones."""
         groups = self.group(network, examples)
         passes = max(gather([len(groups)])) if network.sharded else len(groups)
         yield from groups
@@ -7384,7 +7435,7 @@ class MemoryPlan:
     def sequence_batches(
         self, network: Network, examples: Sequence[Example]
     ) -> Iterator[tuple[list[int], list[Example]]]:
-        """For examples of one answer each: micro-batches, as indices and as examples that hold an equal prompt once.
+        """Yields micro-batches of one-answer examples, each as its indices and as examples with equal prompts merged.
 
         The answers to a prompt stay together for as long as memory allows.
         """
@@ -7421,8 +7472,8 @@ class MemoryPlan:
                 return work()
             for network in self.checkpointed:
                 network.forget_failed_pass()
-            unsaved = [network for network, count in self.checkpointed.items() if count < len(network.layers)]
-            is_at_its_least = self.budget <= SMALLEST_BUDGET and not unsaved
+            with_layers_left = [network for network, count in self.checkpointed.items() if count < len(network.layers)]
+            is_at_its_least = self.budget <= SMALLEST_BUDGET and not with_layers_left
             if is_at_its_least or self.first.sharded:  # other shards are in the middle of a pass
                 raise UserError(
                     f"out of memory with {self}. Lower --micro-batch-tokens or the length limits, use --quantize nf4, "
@@ -7431,7 +7482,7 @@ class MemoryPlan:
             if self.budget > SMALLEST_BUDGET:
                 self.limit = self.budget = self.budget // 2
             else:
-                for network in unsaved:
+                for network in with_layers_left:
                     self.checkpoint_layers(network, len(network.layers))
                 self.limit, self.budget = before  # one long sequence may have been all that didn't fit
             torch.cuda.empty_cache()
@@ -7494,7 +7545,7 @@ NEW_ROW_NORM = 3**-0.5  # of a new LoRA's A
 
 
 class SideAdapter(NamedTuple):
-    """Of another role on the policy's base."""
+    """The adapter of another role, such as the reward or the value, on the policy's base."""
 
     name: str
     adapter: Adapter
@@ -7562,7 +7613,8 @@ def full_finetune_roles(
     model: Any, options: ModelOptions, text: Tokens, shard_to: torch.device | None
 ) -> tuple[Role, Role]:
     # The reference keeps the loaded weights, and the policy gets copies in fp32.
-    twin = copy.deepcopy(model, {id(weight): nn.Parameter(weight.data, False) for weight in model.parameters()})
+    shared_weights = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in model.parameters()}
+    twin = copy.deepcopy(model, shared_weights)
     # Only matrix products run in the compute type, so a model that keeps their weights in it equals the policy.
     for layer in twin.modules():
         if not isinstance(layer, nn.Linear):
@@ -7587,7 +7639,7 @@ def load_policy(
     others: Sequence[SideAdapter] = (),
     trial_texts: Sequence[Tokens] = (),
 ) -> tuple[Role, Role]:
-    """The policy and the reference. Their forward pass is checked on the `text`.
+    """Loads the policy and the reference. Their forward pass is checked on the `text`.
 
     With `trial_texts`, a model that half precision harms raises NeedsFloat32.
     """
@@ -7616,7 +7668,8 @@ def load_policy(
 
 History = Sequence[Mapping[str, float]]
 
-# From the start. Rounding in bf16 gives up to 0.7. RL changes fewer tokens, so there less counts as having moved.
+# The distance from the start at which a model has moved. Rounding in bf16 gives up to 0.7. RL changes fewer tokens,
+# so it needs less.
 MOVED_NATS = {"loss": 2.0, "reward": 1.0}
 LARGE_FALL = 0.2  # of the held-out loss, which shows that the model moved wherever the few probed examples are
 ENOUGH_HELD_OUT = 10  # examples
@@ -7834,7 +7887,7 @@ STILL_ENDING = 0.25  # of the answers that ended before
 LONG_ANSWER_TOKENS = 256  # an answer that ends within so many has only grown
 CLEAR_SHARE = 0.25  # of the answers, by which a fault must have become more common
 FEWEST_CLEAR = 2
-STRETCH = 4  # tokens. An answer repeats itself if few of its stretches are new
+STRETCH = 4  # the n of an n-gram of tokens. An answer repeats itself if few of its n-grams are distinct
 FEWEST_STRETCHES = 8
 MOST_NEW_STRETCHES = 2 / 3
 PANEL_INCHES = (4, 3.2)
@@ -7845,7 +7898,7 @@ CURVES_DPI = 110
 def greedy_answers(
     role: Role, prompts: list[Tokens], settings: dict[str, Any], length: int = SAMPLE_TOKENS
 ) -> list[Tokens]:
-    """From transformers' own `generate` and the saved stop tokens, as a user of the result would get them."""
+    """Answers with transformers' own `generate` and the saved stop tokens, as a user of the result would."""
     network = role.activate()
     stops = settings["eos_token_id"]
     ids, mask = pad_left(prompts, network.device)
@@ -7863,8 +7916,8 @@ def up_to_first_stop(ids: Tokens, stops: list[int]) -> Tokens:
 
 
 def repeats_itself(ids: Tokens) -> bool:
-    stretches = [tuple(ids[at : at + STRETCH]) for at in range(len(ids) - STRETCH + 1)]
-    return len(stretches) >= FEWEST_STRETCHES and len(set(stretches)) <= MOST_NEW_STRETCHES * len(stretches)
+    ngrams = [tuple(ids[at : at + STRETCH]) for at in range(len(ids) - STRETCH + 1)]
+    return len(ngrams) >= FEWEST_STRETCHES and len(set(ngrams)) <= MOST_NEW_STRETCHES * len(ngrams)
 
 
 class Answers(NamedTuple):
@@ -7889,24 +7942,28 @@ class Answers(NamedTuple):
 def sample_damage(
     reference: Answers, trained: Answers, taught: Sequence[Tokens], long_answers: Callable[[], list[Tokens]]
 ) -> list[Finding]:
-    """`taught` are the data's own answers to the prompts, if it has any: those may be long, or all alike.
+    """Finds the faults that training has brought into the sample answers.
+
+    `taught` are the data's own answers to the prompts, if it has any: those may be long, or all alike.
 
     `long_answers` are the trained model's with more room. They are asked for only if few of the others end.
     """
     before = reference.counts()
     after = trained.counts()
     count = len(trained.ids)
-    clearly = max(FEWEST_CLEAR, CLEAR_SHARE * count)
+    clear_rise = max(FEWEST_CLEAR, CLEAR_SHARE * count)
     findings = [
         Finding(f"{after[name]} of {count} sampled answers {name}, against {before[name]} before")
         for name in ("repeat themselves", "are empty")
-        if after[name] - before[name] >= clearly
+        if after[name] - before[name] >= clear_rise
     ]
-    if count >= FEWEST_ALIKE and are_alike(trained.ids) and not are_alike(reference.ids) and not are_alike(taught):
+    has_collapsed = are_alike(trained.ids) and not are_alike(reference.ids) and not are_alike(taught)
+    if count >= FEWEST_ALIKE and has_collapsed:
         advice = f"more answers that follow from their prompts, or {LOWER_RATE}" if taught else LOWER_RATE
         findings.append(Finding(f"it gives one answer to all {count} sampled prompts", advice))
     should_end = min(before["end"], sum(len(answer) <= SAMPLE_TOKENS / 2 for answer in taught))
-    if should_end >= count / 2 and count >= FEWEST_ALIKE and after["end"] <= should_end * STILL_ENDING:
+    has_stopped_ending = should_end >= count / 2 and after["end"] <= should_end * STILL_ENDING
+    if count >= FEWEST_ALIKE and has_stopped_ending:
         ending = trained._replace(ids=long_answers()).counts()["end"]
         if ending <= should_end * STILL_ENDING:
             findings.append(
@@ -7920,7 +7977,7 @@ def are_alike(answers: Sequence[Tokens]) -> bool:
 
 
 def indented(text: str) -> str:
-    """So that no text can turn into markup."""
+    """Indents text as a Markdown code block, so that none of it can turn into markup."""
     return "".join(f"    {printable(line)}\n" for line in text.splitlines())
 
 
@@ -7959,7 +8016,7 @@ UNSERVED_SETTINGS = ("modules_to_save", "target_parameters", "trainable_token_in
 
 
 def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, str], *, scores: bool) -> str:
-    """From the imports to an answer, or to a reward model's score. `names` are the base's and the result's."""
+    """Returns code that loads the result and prints an answer or a score. `names` are the base's and the result's."""
     base_name, result = names
     classifies = scores and type(base.whole_config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     kind = "AutoModelForSequenceClassification" if classifies else model_class(base.whole_config).__name__
@@ -7995,12 +8052,12 @@ class QuantizationCode(NamedTuple):
 
 
 def quantization_code(model: ModelOptions, base: Source) -> QuantizationCode:
-    """That which holds the base as training held it."""
+    """Returns the code that quantizes or dequantizes the base as training did."""
     stored = quantization_method(base.config)
     if stored in DEQUANTIZED:
-        return QuantizationCode([], f"transformers.{DEQUANTIZED[stored]}(dequantize=True)")
+        return QuantizationCode(lines=[], config=f"transformers.{DEQUANTIZED[stored]}(dequantize=True)")
     if stored or model.quantize != "nf4":
-        return QuantizationCode([], "")
+        return QuantizationCode(lines=[], config="")
     lines = []
     if any(getattr(base.config, name, None) for name in EXPERT_COUNTS):
         lines.append("# The experts were in NF4 too. transformers holds them unquantized, which takes far more memory.")
@@ -8031,7 +8088,7 @@ def usage_lines(chat: Chat, *, scores: bool, classifies: bool) -> list[str]:
 
 
 class ParserFlags(NamedTuple):
-    """With which each server reads the calls and thoughts that an extended template has taught."""
+    """The flags with which each server parses the tool calls and thoughts that an extended template has taught."""
 
     vllm: str = ""
     sglang: str = ""
@@ -8062,7 +8119,7 @@ def whole_model_commands(folder: str, parsers: ParserFlags) -> list[str]:
 
 
 def adapter_commands(output: Path, folder: str, base: str, rank: int, parsers: ParserFlags) -> list[str]:
-    """`folder` is the user's copy of `output`."""
+    """Returns the commands that serve an adapter. `folder` is the user's copy of `output`."""
     max_rank = next((allowed for allowed in VLLM_LORA_RANKS if allowed >= rank), rank)
     template = template_file = ""
     if (output / "chat_template.jinja").exists():
@@ -8142,7 +8199,7 @@ MODEL_FILES = "|".join([CONFIG_FILES, WEIGHT_FILES, TOKENIZER_FILES, TEMPLATE_FI
 
 
 def create_repository(options: OutputOptions) -> str:
-    """Before training, so that a bad token costs nothing. Returns its full name."""
+    """Creates the repository and returns its full name. It runs before training, so that a bad token costs nothing."""
     api = huggingface_hub.HfApi()
     try:
         name = api.create_repo(str(options.hub_repo), private=not options.hub_public, exist_ok=True).repo_id
@@ -8158,7 +8215,7 @@ def create_repository(options: OutputOptions) -> str:
 
 
 def content_to_upload(path: Path, output: Path, options: Options) -> Path | bytes:
-    """A file that names a local folder names its counterpart on the Hub instead."""
+    """Returns the file, or its content with local folders replaced by their names on the Hub."""
     if path.name == "adapter_config.json":
         config = json.loads(path.read_text()) | {"base_model_name_or_path": public_name(options.model.base)}
         return json.dumps(config, indent=2).encode()
@@ -8170,7 +8227,7 @@ def content_to_upload(path: Path, output: Path, options: Options) -> Path | byte
 
 
 def upload(output: Path, names: Sequence[str], options: Options) -> None:
-    """The model, the tokenizer and the card, in one commit. Checkpoints, metrics, rollouts and samples stay here."""
+    """Uploads the model, tokenizer and card in one commit. Checkpoints, metrics, rollouts and samples stay here."""
     paths = [output / name for name in names if re.fullmatch(MODEL_FILES, name)]
     operations = []
     try:
@@ -8197,7 +8254,7 @@ OPEN_SHARDS = 2  # a group's tensors may lie on both sides of a shard's end
 
 
 def round_without_bias(weight: Tensor, dtype: torch.dtype, seed: int, name: str) -> Tensor:
-    """To one of the two neighbours, the nearer one more often. Always taking it would erase small updates."""
+    """Rounds stochastically to `dtype`, since rounding to the nearest value would erase small updates."""
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
     exact = weight.detach().cpu().contiguous()
     rounded = exact.to(dtype, copy=True)
@@ -8251,7 +8308,7 @@ class StoredWeights:
         return self.model.all_tied_weights_keys
 
     def rounding_name(self, group: str, key: str) -> str:
-        """What seeds a tensor's rounding. Tied weights draw the same numbers, and so stay equal."""
+        """Returns the name that seeds a tensor's rounding. Tied weights get the same one, and so stay equal."""
         embeddings = self.tied.get(group)
         if embeddings in self.groups:
             return next(iter(self.groups[embeddings]))
@@ -8280,18 +8337,18 @@ class StoredWeights:
         def as_stored(flat: Tensor) -> dict[str, Tensor]:
             return {key: part.view(stored[key].shape) for key, part in zip(stored, flat.split(sizes), strict=True)}
 
-        for name, places in self.convert(group, as_stored(torch.arange(len(joined)))).items():
+        for name, indices in self.convert(group, as_stored(torch.arange(len(joined)))).items():
             if name in changes:
-                joined[places] = changes[name](joined[places])
+                joined[indices] = changes[name](joined[indices])
         return as_stored(joined)
 
 
 def write_weights(stored: StoredWeights, changes: dict[str, Change], folder: Path, seed: int) -> bool:
-    """The base's shards with the changes, one at a time. True if the head had to be untied from the embeddings."""
+    """Writes the base's shards with the changes. Returns whether the head had to be untied from the embeddings."""
     names_in = {group: stored.convert(group, stored.empty).keys() for group in stored.groups}
-    homeless = changes.keys() - {*stored.tied, *stored.tied.values(), *itertools.chain(*names_in.values())}
-    if homeless:
-        raise UserError(f"--base: its files have no place for the trained {min(homeless)}.")
+    unmatched = changes.keys() - {*stored.tied, *stored.tied.values(), *itertools.chain(*names_in.values())}
+    if unmatched:
+        raise UserError(f"--base: its files have no place for the trained {min(unmatched)}.")
 
     index: dict[str, str] = {}
     size = 0
@@ -8341,7 +8398,7 @@ def untied_heads(
 
 
 def write_shard(tensors: dict[str, Tensor], original: Path, folder: Path) -> str:
-    """As safetensors, whatever the base's shard was. Returns the file's name."""
+    """Writes a shard as safetensors, whatever the base's was. Returns the file's name."""
     name = original.name.replace("pytorch_model", "model").replace(".bin", ".safetensors")
     if original.suffix == ".bin":  # which may hold one tensor under two names
         tensors = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
@@ -8392,7 +8449,7 @@ def copy_side_files(base: Source, source: Path, folder: Path) -> None:
 
 
 def write_model(changes: dict[str, Change], folder: Path, base: Source, chat: Chat, seed: int) -> None:
-    """The base's own checkpoint, with the trained weights, tokenizer and stop tokens in it."""
+    """Writes a copy of the base's checkpoint, with the trained weights, tokenizer and stop tokens in it."""
     stored = StoredWeights(base)
     folder.mkdir(exist_ok=True)
     copy_side_files(base, stored.shards[0].parent, folder)
@@ -8422,7 +8479,7 @@ def replace_tokenizer(folder: Path, chat: Chat) -> None:
 
 
 def merged_weight(layer: Any, attribute: str, weight: Tensor) -> Tensor:
-    """PEFT's own merge, in a layer of an empty model that is lent its weight for the time."""
+    """Returns `weight` with the layer's LoRA merged in by PEFT. The layer is empty, and holds it only meanwhile."""
     parameters = layer.get_base_layer()._parameters
     empty = dict(parameters)
     for name, shaped in empty.items():
@@ -8468,7 +8525,10 @@ def merge(adapter: Adapter, folder: Path, base: Source, chat: Chat, seed: int) -
 
 
 def export_adapter(role: Role, base: Source, seed: int) -> Adapter:
-    """With its head, if it has one. Whole layers are rounded here, before a loader does so with a bias."""
+    """Joins the role's LoRAs, and its head if it has one, into one adapter.
+
+    Layers that are saved whole are rounded here, before a loader does so with a bias.
+    """
     adapter = joined_adapter(role.network.adapters, role.adapters, base.name)
     dtype = base.config.dtype
     for key, weight in adapter.weights.items():
@@ -8480,7 +8540,7 @@ def export_adapter(role: Role, base: Source, seed: int) -> Adapter:
 
 
 def export_result(role: Role, base: Source, chat: Chat, seed: int, files: Mapping[str, Any]) -> Callable[[Path], None]:
-    """All processes take part in gathering the weights. Returns what writes them, and further JSON `files`."""
+    """Gathers the weights, which all processes must do. Returns a function that writes them and the JSON `files`."""
     if not role.adapters:
         weights = {}
         for name, shard in text_weights(role.network.model).items():
@@ -8500,7 +8560,7 @@ def export_result(role: Role, base: Source, chat: Chat, seed: int, files: Mappin
 
 
 def write_files(folder: Path, write: Callable[[Path], None]) -> list[str]:
-    """Into a folder that holds other things, each under its name only when whole. Returns their names."""
+    """Lets `write` fill a staging folder, then moves each whole file into `folder`. Returns the files' names."""
     with staged(folder / "result") as partial:
         partial.mkdir()
         write(partial)

@@ -49,7 +49,7 @@ def pick_hardware() -> Hardware:
 
 
 def check_gpu_is_usable() -> None:
-    """torch falls back to the CPU in silence, and a paid GPU would stand idle."""
+    """Refuses to run beside a GPU that torch can't use. torch would silently take the CPU, and leave the GPU idle."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
     if torch.cuda.is_available() or is_hidden or not shutil.which("nvidia-smi"):
         return
@@ -84,11 +84,12 @@ def free_memory(device: torch.device) -> int:
 
 
 def to_device(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:
+    """Concatenates the arrays into one int64 tensor on the device."""
     return torch.from_numpy(np.concatenate(arrays).astype(np.int64)).to(device, non_blocking=True)
 
 
 def pad_left(prompts: Sequence[Tokens], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Ids and attention mask, [prompts, tokens]."""
+    """Pads the prompts on the left. Returns their ids and attention mask, both [prompts, tokens]."""
     rows = [torch.from_numpy(prompt).long() for prompt in prompts]
     ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
     return ids.clamp(min=0).to(device), (ids >= 0).long().to(device)
@@ -103,7 +104,7 @@ def process_rank() -> int:
 
 
 def own_shard(items: Sequence[T]) -> list[T]:
-    """This process's part."""
+    """Returns this process's share of the items: every nth, starting at its rank."""
     return list(items[process_rank() :: process_count()])
 
 
@@ -113,15 +114,15 @@ def gather(values: list[T]) -> list[T]:
 
 
 def gather_shards(own: list[T]) -> list[T]:
-    """What all processes made of their `own_shard`, in the order of the items."""
-    places = itertools.count(process_rank(), process_count())
-    by_place = dict(gather(list(zip(places, own, strict=False))))
-    return [by_place[place] for place in sorted(by_place)]
+    """Gathers each process's results for its `own_shard`, and puts them back in the order of the items."""
+    indices = itertools.count(process_rank(), process_count())
+    by_index = dict(gather(list(zip(indices, own, strict=False))))
+    return [by_index[index] for index in sorted(by_index)]
 
 
 def from_main(work: Callable[[], T]) -> T:
-    """Do something once. The other processes wait for it, and get its result or fail with it."""
-    gather([None])
+    """Runs `work` in the first process. The others wait for it, and get its result or fail with it."""
+    gather([None])  # a barrier
     results: list[T] = []
     failures: list[BaseException] = []
     try:
@@ -136,7 +137,7 @@ def from_main(work: Callable[[], T]) -> T:
 
 
 def on_main(action: Callable[[], object]) -> None:
-    """The same, for an action whose result stays where it is."""
+    """Runs an action as `from_main` does, but doesn't send its result to the other processes."""
 
     def act() -> None:
         action()
@@ -145,7 +146,10 @@ def on_main(action: Callable[[], object]) -> None:
 
 
 def leave_processes() -> None:
-    """A process aborts if it exits before Gloo's threads let go of their tensors, and torchrun then kills the rest."""
+    """Leaves the process group, and gives Gloo's threads time to end.
+
+    A process aborts if it exits before Gloo's threads let go of their tensors, and torchrun then kills the rest.
+    """
     if dist.is_initialized():
         dist.destroy_process_group()
         time.sleep(GLOO_SECONDS)  # FSDP's mesh keeps those threads from being joined
@@ -156,7 +160,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def whole(tensor: Any) -> Tensor:
-    """A weight, gathered if it is sharded. Every process must then make the same call."""
+    """Returns a weight, gathered if it is sharded. Every process must then make the same call."""
     return tensor.detach().full_tensor().cpu() if is_sharded(tensor) else tensor.detach()
 
 

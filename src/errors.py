@@ -32,7 +32,7 @@ def shows_bars() -> bool:
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out, so that data can't steer the terminal."""
+    """Spells out control characters, so that data can't steer the terminal."""
     return CONTROL_CHARACTER.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
@@ -41,7 +41,7 @@ RECORDINGS: list[list[str]] = []
 
 @contextlib.contextmanager
 def recording() -> Iterator[list[str]]:
-    """What `say` is given meanwhile, in any process."""
+    """Collects the lines that `say` is given inside the block, also in a process that doesn't print them."""
     RECORDINGS.append([])
     try:
         yield RECORDINGS[-1]
@@ -50,6 +50,7 @@ def recording() -> Iterator[list[str]]:
 
 
 def say(text: str) -> None:
+    """Prints a line from the main process, without breaking a progress bar."""
     for lines in RECORDINGS:
         lines.append(text)
     if is_main_process():

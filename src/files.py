@@ -24,6 +24,7 @@ def discard(path: Path) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turns a failure to write `path` into an exit with advice."""
     try:
         yield
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:
@@ -33,7 +34,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """A hidden place beside `path`, which is gone afterwards."""
+    """Yields a hidden temporary path beside `path`, and removes whatever is left there afterwards."""
     partial = path.with_name(f"{PARTIAL}{os.getpid()}-{path.name}")
     try:
         with writing(path):
@@ -43,6 +44,7 @@ def staged(path: Path) -> Iterator[Path]:
 
 
 def put_in_place(partial: Path, path: Path) -> None:
+    """Flushes a staged file or folder to the disk, and renames it to `path`."""
     for file in filter(Path.is_file, [partial, *partial.rglob("*")]):
         with open(file, "rb+") as handle:
             os.fsync(handle.fileno())
@@ -52,7 +54,7 @@ def put_in_place(partial: Path, path: Path) -> None:
 
 
 def remove_whole(path: Path) -> None:
-    """Under another name, so that a kill leaves no half of it."""
+    """Removes a file or folder. It is renamed first, so that a kill leaves no half of it under its name."""
     if path.exists():
         hidden = path.with_name(f"{PARTIAL}old-{path.name}")
         path.rename(hidden)
@@ -74,7 +76,7 @@ def write_json(path: Path, content: object) -> None:
 
 
 def public_name(name: str) -> str:
-    """A local path is cut to its last part, since its folders are nobody else's business."""
+    """Cuts a local path to its last part, since its folders are nobody else's business. A Hub name stays whole."""
     path = name.rpartition(":")[0] or name  # a reward function is named as FILE:NAME
     is_local = os.path.exists(path) or name.startswith(("/", ".", "~"))
     return Path(name).name if is_local else name

@@ -58,6 +58,7 @@ def flag(default: Any, text: str, *, free: bool = False, needs: str = "", unless
 
 
 def spelled(name: str) -> str:
+    """Turns a field's name into its flag: max_steps into --max-steps."""
     return f"--{name.replace('_', '-')}"
 
 
@@ -74,7 +75,7 @@ def flags_of(groups: Iterable[Any]) -> dict[str, dataclasses.Field]:
 def add_flags(
     parser: argparse.ArgumentParser, group: type, defaults: Mapping[str, object], without: Sequence[str]
 ) -> None:
-    """The parser returns only what was given."""
+    """Adds a dataclass's flags to the parser, without defaults, so that parsing returns only what was given."""
     section = parser.add_argument_group(group.__doc__)
     for name, field in flags_of([group]).items():
         if name in without:

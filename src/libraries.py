@@ -41,7 +41,7 @@ def set_up_libraries() -> None:
 
 @contextlib.contextmanager
 def replaced(names: MutableMapping[str, Any], **values: Any) -> Iterator[None]:
-    """Other values in a table, or in the `vars` of an object, for a while."""
+    """Sets values in a mapping, or in the `vars` of an object, and restores the old ones after the block."""
     before = {name: names[name] for name in values if name in names}
     names.update(values)
     try:

@@ -145,7 +145,7 @@ class Options:
         return dataclasses.replace(self, groups=tuple(groups))
 
     def fill(self, **defaults: Any) -> "Options":
-        """With these values for what is still open."""
+        """Returns the options with these values for the fields that are still None."""
         values = self.values()
         return self.replace(**{name: value for name, value in defaults.items() if values[name] is None})
 

@@ -27,12 +27,12 @@ Forward = Callable[..., Any]
 
 
 def forward_name(module: nn.Module) -> str:
-    """On several GPUs, accelerate's `forward` moves the input and then calls the module's own under this name."""
+    """Returns the attribute that holds the module's own forward. On several GPUs, accelerate has wrapped `forward`."""
     return "_old_forward" if hasattr(module, "_old_forward") else "forward"
 
 
 def replace_forward(module: nn.Module, forward: Forward) -> None:
-    """A hook can change a module's inputs and outputs, but can't spare it its work."""
+    """Replaces a module's forward for good. A hook could change its inputs and outputs, but not spare it its work."""
     setattr(module, forward_name(module), forward)
 
 
@@ -41,17 +41,20 @@ def forward_replaced(module: nn.Module, forward: Forward) -> Patch:
 
 
 def wrapped_forward(module: nn.Module, wrapper: Forward) -> Forward:
-    """`wrapper` gets the module's present forward, and then its arguments."""
+    """Returns a forward that calls `wrapper` with the module's present forward, and then its arguments."""
     return functools.partial(wrapper, getattr(module, forward_name(module)))
 
 
 def model_functions(layer: nn.Module) -> dict[str, Any]:
-    """The names of the file that defines a layer. Only kernels from the Hub may officially replace its functions."""
+    """Returns the globals of the file that defines a layer. Only Hub kernels may officially replace its functions."""
     return vars(sys.modules[type(layer).__module__])
 
 
 def nf4_quantizer_replaced(quantizer: type) -> Patch:
-    """`register_quantizer` refuses a name that is taken, and under another name PEFT would not know the layers."""
+    """Swaps in our NF4 quantizer for the time of a `with` block.
+
+    `register_quantizer` refuses a name that is taken, and under another name PEFT would not know the layers.
+    """
     return replaced(AUTO_QUANTIZER_MAPPING, bitsandbytes_4bit=quantizer)
 
 
@@ -74,7 +77,7 @@ def adding_an_adapter() -> Iterator[None]:
     convert_config = transformers_weight_conversion._convert_peft_config_moe
 
     def convert_for_bare_model(config: Any, model: Any) -> None:
-        """PEFT takes a target that already has a LoRA for a stack of experts."""
+        """Hides the LoRAs from PEFT, which takes a target that already has one for a stack of experts."""
         with loras_hidden(model):
             convert_config(config, model)
 
@@ -90,7 +93,7 @@ def adding_an_adapter() -> Iterator[None]:
 
 
 def set_active_adapters(layer: Any, names: Sequence[str]) -> None:
-    """PEFT's `set_adapter` would also unfreeze these, and freeze all others."""
+    """Activates adapters in one layer. PEFT's `set_adapter` would also unfreeze these, and freeze all others."""
     layer._active_adapter = list(names)
 
 
@@ -103,7 +106,7 @@ def saved_copies(wrapper: Any) -> set[str]:
 
 
 def import_bitsandbytes() -> None:
-    """On import it asks the Hub for an inference kernel, which stalls a host without network. Deny it that."""
+    """Imports bitsandbytes without its request to the Hub for a kernel, which stalls a host without network."""
 
     def refuse(*_: object, **__: object) -> None:
         raise ImportError
@@ -115,7 +118,7 @@ def import_bitsandbytes() -> None:
 
 
 def keep_nf4_layout(model: nn.Module) -> None:
-    """On some CPUs, a pass without gradients would repack the weights, and later gradients would be wrong."""
+    """Keeps a pass without gradients from repacking the weights on some CPUs, which makes later gradients wrong."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             setattr(module, "support_avx512bf16_for_cpu", False)  # noqa: B010
@@ -144,7 +147,7 @@ def flash_attention(
     causal: bool = True,
     window: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Over [tokens, heads, size]. Also gives the log-sum-exp of the scores, [heads, tokens].
+    """Attends over [tokens, heads, size]. Returns the output and the scores' log-sum-exp, [heads, tokens].
 
     This is the kernel behind `varlen_attn`, which takes neither a scale nor a window in torch 2.9. Its causal mask
     ends at each segment's last key.
@@ -169,7 +172,7 @@ def flash_attention(
 
 
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """The kernels behind `scaled_dot_product_attention`, which keeps the log-sum-exp of the scores to itself."""
+    """Calls the kernels behind `scaled_dot_product_attention`, to get the scores' log-sum-exp beside the output."""
     if query.is_cpu:
         attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
         return attend(query, key, value, attn_mask=mask, scale=scale)
@@ -183,6 +186,9 @@ def has_bf16_instructions() -> bool:
 
 
 def prepacked_linear(weight: Tensor, bias: Tensor | None, usual_rows: int) -> Callable[[Tensor], Tensor]:
-    """A CPU's bf16 product rearranges the weight in every call, which is half the time for a few rows."""
+    """Returns a linear function whose weight is rearranged only once.
+
+    A CPU's bf16 product rearranges the weight in every call, which is half the time for a few rows.
+    """
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, usual_rows)
     return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")

@@ -50,7 +50,7 @@ class Adapter:
         return hash_arrays(self.weights[key].float().numpy() for key in sorted(self.weights))
 
     def without_head(self) -> tuple["Adapter", Tensor | None]:
-        """The LoRA and its `score` head, whatever the configuration says: PEFT would drop the head silently."""
+        """Splits off the `score` head, whatever the configuration says: PEFT would drop the head silently."""
         config = copy.deepcopy(self.config)
         config.modules_to_save = saved_modules_but(config, SCORE_HEAD_NAMES)
         weights = dict(self.weights)
@@ -58,7 +58,7 @@ class Adapter:
         return Adapter(config, weights, self.source), head
 
     def without_language_head(self) -> "Adapter":
-        """For a model that scores, and has no place for what an SFT adapter did to lm_head."""
+        """Drops what an SFT adapter did to lm_head, which a model that scores doesn't have."""
         config = copy.deepcopy(self.config)
         if not isinstance(config.target_modules, str | None):
             config.target_modules = sorted(set(config.target_modules) - {"lm_head", TEXT_CLASS_GUARD})
@@ -75,7 +75,7 @@ class Adapter:
 
 
 def saved_modules_but(config: peft.LoraConfig, names: tuple[str, ...]) -> list[str] | None:
-    """PEFT writes None for an empty list."""
+    """Returns `modules_to_save` without these names. An empty list becomes None, as PEFT writes it."""
     kept = [name for name in config.modules_to_save or [] if name not in names]
     return kept or None
 
@@ -86,7 +86,7 @@ def lora_scale(config: peft.LoraConfig) -> float:
 
 
 def read_any_adapter(path: str, flag: str, options: ModelOptions) -> Adapter:
-    """One that leaves its base intact, whichever base that is."""
+    """Reads a LoRA for any base, and refuses the kinds that would change that base's weights."""
     name = Source.find(path, flag, options, "adapter_config.json")
     file = name.file("adapter_model.safetensors") or name.file("adapter_model.bin")
     if file is None:
@@ -104,7 +104,7 @@ def read_any_adapter(path: str, flag: str, options: ModelOptions) -> Adapter:
 
 
 def read_adapter(path: str, flag: str, options: ModelOptions, *, own_base: bool = False) -> Adapter:
-    """One that only some of a model's roles use. It must have been made for --base, unless it has its `own_base`."""
+    """Reads a LoRA that only some of a model's roles use. It must be made for --base, unless it has its `own_base`."""
     adapter = read_any_adapter(path, flag, options)
     config = adapter.config
     if config.layer_replication or config.trainable_token_indices or config.ensure_weight_tying:
@@ -125,7 +125,7 @@ def check_base(adapter: Adapter, options: ModelOptions) -> None:
 
 
 def is_same_base(recorded: str, given: str) -> bool:
-    """False only where the names prove a difference: a folder may hold any Hub model."""
+    """Whether two names may be the same model. It is False only where they prove otherwise: a folder may hold any."""
     if Path(recorded).is_dir() and Path(given).is_dir():
         return Path(recorded).samefile(given)
     if Path(recorded).is_dir() or Path(given).is_dir() or recorded.startswith(("/", ".")):
@@ -148,40 +148,40 @@ def read_sft_adapter(path: str, options: ModelOptions) -> Adapter:
 
 
 def class_neutral(path: str) -> str:
-    """A name without the levels by which a model's text class and its multimodal class differ."""
+    """Removes the levels, such as "language_model.", by which a model's text class and multimodal class differ."""
     return MODEL_LEVELS.sub("", path)
 
 
 def named_for(model: Any, adapter: Adapter) -> Adapter:
-    """An adapter that was saved from another class of this model, under this class's names."""
+    """Renames the keys of an adapter that was saved from another class of this model, so that they fit this class."""
     own = [path for path, _ in model.named_modules(remove_duplicate=False)]
-    places = {class_neutral(path): path for path in own} | {path: path for path in own}
+    own_paths = {class_neutral(path): path for path in own} | {path: path for path in own}
     idle = idle_prefixes(adapter)
     weights = {}
     targets = set()
     for key, weight in adapter.weights.items():
         path, rest = MODULE_END.split(key.removeprefix(ADAPTER_PREFIX), maxsplit=1)
-        place = places.get(path) or places.get(class_neutral(path))
-        if not place:
+        own_path = own_paths.get(path) or own_paths.get(class_neutral(path))
+        if not own_path:
             if key.startswith(idle):  # it does nothing, so it needs no place
                 continue
-            place = path
-        weights[ADAPTER_PREFIX + place + rest] = weight
+            own_path = path
+        weights[ADAPTER_PREFIX + own_path + rest] = weight
         if ".lora_" in rest:
-            targets.add(place)
+            targets.add(own_path)
     if weights.keys() <= adapter.weights.keys():
         return adapter
     return Adapter(retargeted_config(adapter.config, targets), weights, adapter.source)
 
 
 def idle_prefixes(adapter: Adapter) -> tuple[str, ...]:
-    """How the keys of LoRAs begin that are still zero, as training on text leaves those of a vision tower."""
+    """Returns the key prefixes of LoRAs whose B is still zero, as training on text leaves those of a vision tower."""
     zero_keys = [key for key, weight in adapter.weights.items() if "lora_B" in key and not weight.any()]
     return tuple(key.partition("lora_B")[0] for key in zero_keys)
 
 
 def retargeted_config(original: peft.LoraConfig, targets: set[str]) -> peft.LoraConfig:
-    """It names each target by its whole path, and all else so that it fits any class of the model."""
+    """Copies the config, with each target named by its whole path, and all other names fit for any class."""
 
     def neutral_pattern(pattern: dict[str, float]) -> dict[str, float]:
         return {class_neutral(key).lstrip("^"): value for key, value in pattern.items()}

@@ -27,14 +27,17 @@ SHOWN_MISFIT = 300  # characters
 
 
 def takes_lora(model: Any, name: str, layer: nn.Module) -> bool:
-    """Not a router that also picks the experts, nor what a Mamba layer's kernels read as a bare weight."""
+    """Whether a layer is linear and can take a LoRA.
+
+    A router that also picks the experts can't, nor can a layer whose weight a Mamba kernel reads directly.
+    """
     owner, _, last = name.rpartition(".")
     is_bare = last == "out_proj" and hasattr(model.get_submodule(owner), "D")  # D is the state space's skip
     return isinstance(layer, nn.Linear | Conv1D) and not is_bare and "Router" not in str(type(layer))
 
 
 def new_lora_config(model: Any, options: ModelOptions, saved_whole: Sequence[str] = ()) -> peft.LoraConfig:
-    """Targets are resolved here, so that one that matches nothing is an error."""
+    """Builds a new LoRA's config. Targets are resolved here, so that one that matches nothing is an error."""
     body = set(text_body(model).modules())
     layers = {}
     for name, module in model.named_modules():
@@ -98,7 +101,7 @@ def lora_forward(layer: Any, x: Tensor) -> Tensor:
 
 
 def saved_module_forward(wrapper: nn.Module, dtype: torch.dtype, *inputs: Tensor) -> Tensor:
-    """A layer that an adapter holds whole is trained in fp32, while the model around it may be in half."""
+    """Runs a layer of `modules_to_save` under autocast: it trains in fp32, while the model may be in half precision."""
     with torch.autocast(inputs[0].device.type, dtype, enabled=dtype != torch.float32):
         return type(wrapper).forward(wrapper, *inputs).to(dtype)
 
@@ -154,9 +157,11 @@ class Adapters:
         adapter = named_for(self.model, adapter)
         try:
             self.add(name, adapter.config, train=train)
-            places = self.weights(name).keys()
-            weights = {key: w for key, w in adapter.weights.items() if key in places or not self.is_own_weight(key, w)}
-            misfits = sorted(weights.keys() ^ places)
+            expected_keys = self.weights(name).keys()
+            weights = {
+                key: w for key, w in adapter.weights.items() if key in expected_keys or not self.is_own_weight(key, w)
+            }
+            misfits = sorted(weights.keys() ^ expected_keys)
             if misfits:
                 key = misfits[0]
                 raise ValueError(f"no place for {key}" if key in weights else f"its file lacks {key}")
@@ -166,14 +171,14 @@ class Adapters:
             raise UserError(f"{adapter.source} does not fit the base model ({detail}). Check --base.") from error
 
     def is_own_weight(self, key: str, weight: Tensor) -> bool:
-        """PEFT stores the base's embeddings too, when a LoRA is on them."""
+        """Whether a saved weight equals the base's own. PEFT stores the base's embeddings when a LoRA is on them."""
         with contextlib.suppress(AttributeError):
             own = self.model.get_parameter(key.removeprefix(ADAPTER_PREFIX))
             return torch.equal(own.cpu(), weight.to(own.dtype))
         return False
 
     def use(self, names: tuple[str, ...]) -> None:
-        """With checkpointing, the same adapters must still be active in the backward pass."""
+        """Activates these adapters alone. With checkpointing, they must still be active in the backward pass."""
         if names == self.active:
             return
         for layer in self.layers:

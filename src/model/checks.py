@@ -1,4 +1,7 @@
-"""Every faster path is compared with the model's own forward at the start, and stays off if it fails or differs."""
+"""Every faster path is compared with the model's own forward at the start, and stays off if it fails or differs.
+
+The probe is a few short examples cut from PROBE_TEXT, on which those comparisons run.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -32,7 +35,7 @@ class Mismatch(Exception):
 
 
 def failure_of(check: Callable[[], None]) -> str | None:
-    """Running out of memory says nothing about a path, so that is raised."""
+    """Runs a check, and returns why it failed, or None. Running out of memory says nothing about it, so is raised."""
     try:
         check()
     except torch.OutOfMemoryError:
@@ -71,7 +74,7 @@ class Yardstick:
         epsilon = TF32_EPSILON if uses_tf32 else torch.finfo(dtype).eps
 
         def change_last_bits(_: nn.Module, __: object, states: Tensor) -> Tensor:
-            """Every later rounding then falls otherwise too."""
+            """Perturbs the embeddings by about one rounding error, which changes every later rounding too."""
             return states * (1 + epsilon * random_states(states.shape, torch.float32, states.device)).to(states.dtype)
 
         with embeddings.register_forward_hook(change_last_bits):

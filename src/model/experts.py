@@ -102,7 +102,10 @@ class RoutedExperts:
 
 
 def can_pick_experts(experts: Any) -> bool:
-    """It takes transformers' shared form, no LoRA on the stacks, and no block of scales across two experts."""
+    """Whether single experts can be dequantized.
+
+    That needs transformers' shared form of experts, no LoRA on the stacks, and no block of scales across two experts.
+    """
     stacks = list(experts.parametrizations.values())
     if not hasattr(experts, "has_gate") or any(len(stack) > 1 for stack in stacks):
         return False
@@ -111,7 +114,10 @@ def can_pick_experts(experts: Any) -> bool:
 
 
 def quantized_experts_forward(experts: Any, forward: Forward, *inputs: Tensor, **options: object) -> Tensor:
-    """The usual inputs are the states, each token's chosen experts, and their weights."""
+    """Runs NF4 experts, dequantizing only the chosen ones where that pays.
+
+    The usual inputs are the states, each token's chosen experts, and their weights.
+    """
 
     def with_whole_stacks(*inputs: Tensor) -> Tensor:
         with parametrize.cached():

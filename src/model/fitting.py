@@ -20,7 +20,7 @@ WORKING_BYTES = 1.5e9  # for the shortest of passes
 
 
 def check_disk(source: Source) -> None:
-    """A checkpoint that is large enough to matter comes in shards, and its index has their size."""
+    """Refuses a download that won't fit the disk. A checkpoint large enough to matter has an index with its size."""
     index = source.file("model.safetensors.index.json") if source.commit else None
     if not index:
         return
@@ -38,7 +38,7 @@ def check_disk(source: Source) -> None:
 
 
 def training_bytes(source: Source, options: ModelOptions) -> float:
-    """Of the weights and what the optimizer keeps. A LoRA's part in that is small."""
+    """Estimates the memory of the weights and the optimizer's state. A LoRA's part is small, and left out."""
     weights = weight_bytes(source, options.dtype, options.quantize)
     if not options.full_finetune:
         return weights

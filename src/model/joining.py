@@ -20,7 +20,7 @@ B_FACTORS = ("B.weight", "embedding_B")
 
 
 def joined_adapter(adapters: Adapters, names: tuple[str, ...], base: str) -> Adapter:
-    """It has one rank and one scale, lora_alpha / r, which is all that some servers read."""
+    """Joins the named LoRAs into one with a single rank and scale, lora_alpha / r, since some servers read no more."""
     config = copy.deepcopy(adapters.peft.peft_config[names[0]])
     # A lone adapter keeps its scale, so that it trains further at the same pace.
     scale = lora_scale(config) if len(names) == 1 else 1
@@ -54,12 +54,13 @@ def joined_adapter(adapters: Adapters, names: tuple[str, ...], base: str) -> Ada
 
 
 def padded_lora_a(lora_a: Tensor, own_rank: int, rank: int) -> Tensor:
-    """With rows of zeros. A stack of experts has one A for each."""
+    """Pads A, [experts * own_rank, inputs], with zeros to `rank` rows an expert. A plain layer is one expert."""
     by_expert = lora_a.unflatten(0, (-1, own_rank)).movedim(1, -1)
     return F.pad(by_expert, (0, rank - own_rank)).movedim(-1, 1).flatten(0, 1)
 
 
 def padded_lora_b(lora_b: Tensor, own_rank: int, rank: int) -> Tensor:
+    """Pads B, [outputs, own_rank * experts], with columns of zeros to match `padded_lora_a`."""
     experts = lora_b.shape[1] // own_rank
     return F.pad(lora_b.movedim(1, -1), (0, experts * (rank - own_rank))).movedim(-1, 1)
 

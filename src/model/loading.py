@@ -47,7 +47,7 @@ def text_body(model: Any) -> Any:
 
 
 def text_weights(model: Any) -> dict[str, nn.Parameter]:
-    """Of the body and the head. A tied weight is there under both names."""
+    """Returns the weights of the text body and the head, by name. A tied weight is there under both names."""
     own = set(text_body(model).parameters())
     head = model.get_output_embeddings()
     if head is not None:
@@ -56,14 +56,14 @@ def text_weights(model: Any) -> dict[str, nn.Parameter]:
 
 
 def quantization_method(config: Any) -> str | None:
-    """In which the checkpoint is stored."""
+    """Returns the quantization in which the checkpoint is stored, or None."""
     if not config.quantization_config:
         return None
     return config.quantization_config.get("quant_method", "bitsandbytes")
 
 
 def weight_bytes(source: Source, dtype: str, quantize: str) -> float:
-    """About what the weights take once they are loaded. Embeddings are never quantized."""
+    """Estimates the memory that the loaded weights take. Embeddings are never quantized."""
     stored = quantization_method(source.config)
     is_quantized = stored not in DEQUANTIZED if stored else quantize == "nf4"
     total = 0.0
@@ -76,7 +76,7 @@ def weight_bytes(source: Source, dtype: str, quantize: str) -> float:
 
 
 def default_quantize(source: Source, options: ModelOptions, device: torch.device) -> str:
-    """NF4 is slower and less exact, so it is for a model that would leave a GPU too little room to work in."""
+    """Picks NF4 only for a model that would leave a GPU too little room to work in: it is slower and less exact."""
     if not is_gpu(device) or options.shard or options.full_finetune:
         return "none"
     room = UNQUANTIZED_SHARE * min(gather([free_memory(device)]))
@@ -90,7 +90,10 @@ def nf4_config(dtype: torch.dtype) -> Any:
 
 
 def placement(source: Source, options: ModelOptions, device: torch.device) -> dict[str, Any]:
-    """A lone process spreads a model that one GPU can't hold over the visible ones, and never to the host."""
+    """Returns the `device_map` arguments for loading.
+
+    A lone process spreads a model that one GPU can't hold over the visible ones, and never to the host.
+    """
     may_spread = is_gpu(device) and process_count() == 1 and torch.cuda.device_count() > 1
     if may_spread:
         with contextlib.suppress(UserError):  # the size of a model without a language head is unknown

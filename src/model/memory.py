@@ -28,11 +28,11 @@ GPU_SATURATING_TOKENS = 16384  # longer rows cost memory and gain no speed
 CPU_SATURATING_TOKENS = 1024
 OVERHEAD_FACTOR = 2  # a worthwhile pass has this many times the tokens that its fixed cost equals
 SMALLEST_BUDGET = 256  # tokens, below which checkpoints come before shorter passes
-OPEN_GROUPS = 8  # in which an example looks for room
+OPEN_GROUPS = 8  # how many of the newest micro-batches are searched for room for an example
 
 
 def saved_bytes(network: Network, tokens: int) -> int:
-    """What a forward pass over so many tokens keeps for the backward pass, weights aside."""
+    """Measures the bytes that a forward pass over so many tokens keeps for the backward pass, weights aside."""
     kept = {}
 
     def keep(tensor: Tensor) -> None:
@@ -46,7 +46,7 @@ def saved_bytes(network: Network, tokens: int) -> int:
 
 
 class PassCost:
-    """The memory that a training pass takes, from two short ones."""
+    """The memory that a training pass takes, extrapolated from two short passes."""
 
     def __init__(self, network: Network) -> None:
         has_only_attention = network.path == ForwardPath.PACKED and not network.delta_layers
@@ -64,9 +64,11 @@ class PassCost:
 
     @property
     def overhead_tokens(self) -> int:
+        """How many tokens take as much memory as a pass's fixed cost."""
         return int(self.fixed_bytes / self.token_bytes)
 
     def fitting_tokens(self, checkpointed: int) -> int:
+        """Returns how many tokens fit in a pass with so many layers checkpointed."""
         live = self.layers - checkpointed + BACKWARD_LAYERS
         bytes_a_token = live * self.token_bytes + checkpointed * self.input_bytes
         return max(int((self.room - live * self.fixed_bytes) / bytes_a_token), 1)
@@ -125,7 +127,7 @@ class MemoryPlan:
         return [(self.budget, count) for count in self.checkpointed.values()]
 
     def restore(self, state: list[tuple[int, int]]) -> None:
-        """The same passes as before give the same rounding."""
+        """Restores a checkpoint's plan, since the same passes as before give the same rounding."""
         budgets, counts = zip(*state, strict=True)
         self.budget = self.options.micro_batch_tokens or budgets[0]
         if self.options.gradient_checkpointing == "auto":
@@ -133,7 +135,7 @@ class MemoryPlan:
                 self.checkpoint_layers(network, count)
 
     def group(self, network: Network, examples: Sequence[Example]) -> list[list[int]]:
-        """Indices of the examples, in groups within the budget. A longer example goes alone."""
+        """Packs the examples' indices into groups within the token budget. A longer example goes alone."""
         groups: list[list[int]] = []
         longest_first = sorted(range(len(examples)), key=lambda index: -network.tokens([examples[index]]))
         for index in longest_first:
@@ -147,7 +149,7 @@ class MemoryPlan:
         return [sorted(group, key=lambda index: examples[index].prompt.tobytes()) for group in groups]
 
     def micro_batches(self, network: Network, examples: Sequence[Example]) -> Iterator[list[int]]:
-        """The groups, one at a time. Sharded processes must all make as many passes, so some add idle ones."""
+        """Yields the results of `group`. Sharded processes must all make as many passes, so some add idle ones."""
         groups = self.group(network, examples)
         passes = max(gather([len(groups)])) if network.sharded else len(groups)
         yield from groups
@@ -159,7 +161,7 @@ class MemoryPlan:
     def sequence_batches(
         self, network: Network, examples: Sequence[Example]
     ) -> Iterator[tuple[list[int], list[Example]]]:
-        """For examples of one answer each: micro-batches, as indices and as examples that hold an equal prompt once.
+        """Yields micro-batches of one-answer examples, each as its indices and as examples with equal prompts merged.
 
         The answers to a prompt stay together for as long as memory allows.
         """
@@ -196,8 +198,8 @@ class MemoryPlan:
                 return work()
             for network in self.checkpointed:
                 network.forget_failed_pass()
-            unsaved = [network for network, count in self.checkpointed.items() if count < len(network.layers)]
-            is_at_its_least = self.budget <= SMALLEST_BUDGET and not unsaved
+            with_layers_left = [network for network, count in self.checkpointed.items() if count < len(network.layers)]
+            is_at_its_least = self.budget <= SMALLEST_BUDGET and not with_layers_left
             if is_at_its_least or self.first.sharded:  # other shards are in the middle of a pass
                 raise UserError(
                     f"out of memory with {self}. Lower --micro-batch-tokens or the length limits, use --quantize nf4, "
@@ -206,7 +208,7 @@ class MemoryPlan:
             if self.budget > SMALLEST_BUDGET:
                 self.limit = self.budget = self.budget // 2
             else:
-                for network in unsaved:
+                for network in with_layers_left:
                     self.checkpoint_layers(network, len(network.layers))
                 self.limit, self.budget = before  # one long sequence may have been all that didn't fit
             torch.cuda.empty_cache()

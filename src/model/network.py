@@ -1,4 +1,8 @@
-"""The one forward pass: from examples to hidden states and log-probabilities."""
+"""The one forward pass: from examples to hidden states and log-probabilities.
+
+The probe is a few short examples, on which each faster path is compared with the model's own forward. The rope's switch
+is the length past which longrope changes its frequencies.
+"""
 
 import contextlib
 import enum
@@ -86,7 +90,7 @@ class Network:
         self.probe = probe_examples(text)
 
         self.path = ForwardPath.ROWS
-        self.seen: list[AttentionLayer | DeltaLayer] = []  # where tokens meet, if it packs
+        self.seen: list[AttentionLayer | DeltaLayer] = []  # the layers that mix tokens, if it packs
         self.kernels = Kernels()
         self.siblings: list[list[nn.Module]] = []
         self.joined: list[JoinedLoras] = []
@@ -120,7 +124,7 @@ class Network:
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
-        """For a probe before training, in which any failure but one of memory is the model's."""
+        """Wraps a probe before training, and blames the model for any failure but running out of memory."""
         with blame(f"this kit can't train {self.config.model_type} models"):
             try:
                 yield
@@ -169,6 +173,7 @@ class Network:
         say(f"Running one sequence a row, since {kind} can't be packed: {failure}")
 
     def sees_ahead(self) -> bool:
+        """Whether the state before an answer depends on that answer, as it does in a model that is not causal."""
         prompt, answers = self.random_example(2, 6, 6)
         first, second = (self.own_scores([Example(prompt, (answer,))]).hidden[0].float() for answer in answers)
         return bool((first - second).norm() > LOOKAHEAD_TOLERANCES[self.dtype] * first.norm())
@@ -197,6 +202,10 @@ class Network:
             self.joined = []
 
     def try_patches(self, name: str, patches: Sequence[Patch]) -> bool:
+        """Applies the patches, and keeps them only if the probe's results stay the same.
+
+        Returns whether it kept them.
+        """
         with contextlib.ExitStack() as trial:
             for patch in patches:
                 trial.enter_context(patch)
@@ -238,7 +247,7 @@ class Network:
     # ---- Passes
 
     def park(self) -> None:
-        """On the host, until a role next activates it."""
+        """Moves the model to the host, until a role next activates it."""
         if self.is_on_one_device and not self.parked_from:
             self.parked_from = self.device
             self.model.cpu()
@@ -250,12 +259,15 @@ class Network:
         self.adapters.use(adapters)
 
     def cast_loras(self) -> None:
-        """Before passes that are to see the active adapters as they are now."""
+        """Refreshes the joined copies of the active LoRAs.
+
+        Call it before passes that must see their current weights.
+        """
         active = self.adapters.active or ()
         refresh_copies([lora for joined in self.joined for lora in joined.select(active)])
 
     def forget_failed_pass(self) -> None:
-        """An output that waits for its layer would keep all of that pass's activations alive."""
+        """Drops the outputs that a failed pass left waiting, which would keep all of its activations alive."""
         for joined in self.joined:
             joined.waiting.clear()
 
@@ -266,7 +278,7 @@ class Network:
 
     @contextlib.contextmanager
     def unpacked(self) -> Iterator[Any]:
-        """The model as transformers' own methods need it."""
+        """Yields the model with its own attention, as transformers' methods such as `generate` need it."""
         self.cast_loras()
         self.model.set_attn_implementation(self.own_attention)
         try:
@@ -287,7 +299,7 @@ class Network:
         return self.run(row.ids, row.positions, row=row).squeeze(0).index_select(0, row.predictors)
 
     def padded_states(self, examples: Sequence[Example]) -> Tensor:
-        """Padding on the right needs no mask: nothing before it can see it."""
+        """Computes `hidden_states` with one sequence a row. Padding on the right needs no mask: no token sees it."""
         sequences = sequences_of(examples)
         length = max(len(prompt) + len(answer) - 1 for prompt, answer in sequences)
         rows, predictors = [], []
@@ -299,12 +311,12 @@ class Network:
         return hidden.flatten(0, 1).index_select(0, to_device(predictors, self.device))
 
     def states_around_switch(self, examples: Sequence[Example], is_long: np.ndarray) -> Tensor:
-        """One pass for the sequences on each side of the rope's switch."""
+        """Computes `hidden_states` in two passes, one for the sequences on each side of the rope's switch."""
         alone = [Example(prompt, (answer,)) for prompt, answer in sequences_of(examples)]
         sides = [self.hidden_states(list(itertools.compress(alone, side))) for side in (~is_long, is_long)]
         token_is_long = np.repeat(is_long, [len(example.answers[0]) for example in alone])
-        places = token_is_long.argsort(kind="stable").argsort()
-        return torch.cat(sides).index_select(0, to_device([places], self.device))
+        original_order = token_is_long.argsort(kind="stable").argsort()
+        return torch.cat(sides).index_select(0, to_device([original_order], self.device))
 
     def hidden_states(self, examples: Sequence[Example]) -> Tensor:
         """The state that predicts each answer token, [tokens, width]."""
@@ -339,7 +351,7 @@ class Network:
         return chunked_log_probs(logits_of, hidden, targets, self.config.vocab_size, trains=trains)
 
     def own_scores(self, examples: Sequence[Example], temperature: float = 1.0) -> Scores:
-        """Through the model's own forward, a sequence at a time: what the faster paths must equal."""
+        """Scores through the model's own forward, a sequence at a time. The faster paths must equal this."""
         hidden, log_probs = [], []
         for prompt, answer in sequences_of(examples):
             ids = to_device([prompt, answer], self.device)
@@ -350,16 +362,16 @@ class Network:
         return Scores(torch.cat(hidden), torch.cat(log_probs))
 
     def score(self, examples: Sequence[Example], temperature: float = 1.0, picked: np.ndarray | None = None) -> Scores:
-        """Of all answer tokens, or of those where `picked` is true."""
-        places = slice(None) if picked is None else to_device([np.flatnonzero(picked)], self.device)
+        """Returns the states and log-probabilities of all answer tokens, or of those where `picked` is true."""
+        kept = slice(None) if picked is None else to_device([np.flatnonzero(picked)], self.device)
         if self.path == ForwardPath.OWN:
             scores = self.own_scores(examples, temperature)
-            return Scores(scores.hidden[places], scores.log_probs[places])
-        hidden = self.hidden_states(examples)[places]
-        return Scores(hidden, self.log_probs(hidden, self.targets(examples)[places], temperature))
+            return Scores(scores.hidden[kept], scores.log_probs[kept])
+        hidden = self.hidden_states(examples)[kept]
+        return Scores(hidden, self.log_probs(hidden, self.targets(examples)[kept], temperature))
 
     def score_sampled(self, examples: Sequence[Example], temperature: float) -> Scores:
-        """As the tokens were sampled: those before the rope's switch don't know that the answer goes past it."""
+        """Scores tokens as they were sampled: those before the rope's switch get the short sequences' frequencies."""
         pieces = []
         for prompt, answers in examples:
             cut = self.rope_switch + 1 - len(prompt)
@@ -375,7 +387,7 @@ class Network:
 
 @contextlib.contextmanager
 def head_inputs(model: Any) -> Iterator[list[Tensor]]:
-    """The states that reach the language head meanwhile."""
+    """Collects the states that reach the language head inside the block."""
     states: list[Tensor] = []
     with model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])):
         yield states
@@ -393,7 +405,7 @@ class Role(NamedTuple):
         return self.network
 
     def make_way_for(self, other: "Role") -> None:
-        """A network of its own, as a full fine-tune's reference has, waits on the host until it is next needed."""
+        """Parks this role's network on the host if `other` doesn't share it, as with a full fine-tune's reference."""
         if self.network is not other.network:
             self.network.park()
 
@@ -402,10 +414,14 @@ class Role(NamedTuple):
         return self.head(hidden.float()).squeeze(-1)
 
     def numbers(self, examples: Sequence[Example]) -> Tensor:
+        """Returns the head's output at the state before each answer token, [tokens]."""
         return self.apply_head(self.activate().hidden_states(examples))
 
     def last_numbers(self, examples: Sequence[Example]) -> Tensor:
-        """After each answer's last token. It is found by length: a search would stop early where pad is EOS."""
+        """Returns the head's output after each answer's last token, [answers].
+
+        That token is found by length: a search for padding would stop early where pad is EOS.
+        """
         # A pass gives the state before each answer token, so each answer gets one more.
         longer = [Example(prompt, tuple(np.append(answer, 0) for answer in answers)) for prompt, answers in examples]
         ends = np.cumsum([len(answer) for _, answer in sequences_of(longer)]) - 1
@@ -414,7 +430,7 @@ class Role(NamedTuple):
 
 
 def make_head(network: Network, weight: Tensor | None, name: str, *, train: bool) -> nn.Linear:
-    """A head without weights starts at zero."""
+    """Builds a linear head with one output. Without a `weight`, it starts at zero."""
     width = getattr(network.config, "word_embed_proj_dim", network.config.hidden_size)  # OPT projects its output
     head = nn.Linear(width, 1, bias=False, device=network.device)
     if weight is not None and weight.shape != head.weight.shape:

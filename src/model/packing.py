@@ -1,4 +1,4 @@
-"""How a model's layers hand a row, or a cache, the parts in which tokens meet."""
+"""Hooks through which a model's layers hand the operations that mix tokens to a packed row, or to a cache."""
 
 from typing import Any, Protocol
 
@@ -13,7 +13,7 @@ from src.patches import Forward, forward_replaced, model_functions, wrapped_forw
 
 
 class Mixer(Protocol):
-    """It comes to the layers as `row`, among the model's keyword arguments."""
+    """Computes the operations that mix tokens. The layers get it as `row`, among the model's keyword arguments."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor: ...
 
@@ -43,7 +43,7 @@ def packed_attention(
 def packed_delta_net(
     layer: nn.Module, forward: Forward, hidden_states: Tensor, row: Mixer | None = None, **options: Any
 ) -> Tensor:
-    """A linear-attention layer, whose convolution and recurrence are the row's."""
+    """Runs a linear-attention layer, with its convolution and recurrence computed by the `row`."""
     if row is None:
         return forward(hidden_states, **options)
     batch_and_tokens = hidden_states.shape[:2]
@@ -61,7 +61,7 @@ def packed_delta_net(
 
 
 def last_layer_forward(mlp: nn.Module, forward: Forward, *inputs: Any, **options: Any) -> Any:
-    """Nothing attends to the last layer's output, so its MLP can skip the tokens that predict no answer."""
+    """Runs the last layer's MLP only on the tokens that predict an answer, since nothing attends to its output."""
     row = options.get("row")
     if not isinstance(row, Row):
         return forward(*inputs, **options)
@@ -69,10 +69,10 @@ def last_layer_forward(mlp: nn.Module, forward: Forward, *inputs: Any, **options
     def on_predictors(mlp_forward: Forward, hidden_states: Tensor, *others: Any, **named: Any) -> Any:
         if others or named:
             return mlp_forward(hidden_states, *others, **named)
-        places = row.distinct_predictors.to(hidden_states.device)
-        output = mlp_forward(hidden_states.index_select(1, places))
+        indices = row.distinct_predictors.to(hidden_states.device)
+        output = mlp_forward(hidden_states.index_select(1, indices))
         states, *routing = output if isinstance(output, tuple) else (output,)
-        states = states.new_zeros(hidden_states.shape).index_copy(1, places, states.view(1, len(places), -1))
+        states = states.new_zeros(hidden_states.shape).index_copy(1, indices, states.view(1, len(indices), -1))
         return (states, *routing) if routing else states
 
     with forward_replaced(mlp, wrapped_forward(mlp, on_predictors)):

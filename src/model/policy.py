@@ -26,7 +26,7 @@ NEW_ROW_NORM = 3**-0.5  # of a new LoRA's A
 
 
 class SideAdapter(NamedTuple):
-    """Of another role on the policy's base."""
+    """The adapter of another role, such as the reward or the value, on the policy's base."""
 
     name: str
     adapter: Adapter
@@ -94,7 +94,8 @@ def full_finetune_roles(
     model: Any, options: ModelOptions, text: Tokens, shard_to: torch.device | None
 ) -> tuple[Role, Role]:
     # The reference keeps the loaded weights, and the policy gets copies in fp32.
-    twin = copy.deepcopy(model, {id(weight): nn.Parameter(weight.data, False) for weight in model.parameters()})
+    shared_weights = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in model.parameters()}
+    twin = copy.deepcopy(model, shared_weights)
     # Only matrix products run in the compute type, so a model that keeps their weights in it equals the policy.
     for layer in twin.modules():
         if not isinstance(layer, nn.Linear):
@@ -119,7 +120,7 @@ def load_policy(
     others: Sequence[SideAdapter] = (),
     trial_texts: Sequence[Tokens] = (),
 ) -> tuple[Role, Role]:
-    """The policy and the reference. Their forward pass is checked on the `text`.
+    """Loads the policy and the reference. Their forward pass is checked on the `text`.
 
     With `trial_texts`, a model that half precision harms raises NeedsFloat32.
     """

@@ -12,14 +12,14 @@ from src.model.loading import text_body
 
 
 def move_to(device: torch.device, weights: Iterable[Tensor]) -> None:
-    """Those that train become fp32 copies on the way."""
+    """Moves weights to the device in place. Those that train become fp32 copies on the way."""
     for weight in weights:
         dtype = torch.float32 if weight.requires_grad else weight.dtype
         weight.data = weight.data.to(device, dtype, copy=weight.requires_grad)
 
 
 def shard(model: Any, layers: Sequence[nn.Module], device: torch.device, dtype: torch.dtype) -> None:
-    """From the host to the processes' devices, a layer at a time. Layers are gathered in the compute type.
+    """Moves the model from the host into FSDP shards, a layer at a time. Layers are gathered in the compute type.
 
     On the host the weights are still the checkpoint's files, mapped into memory once for all processes.
     """

@@ -32,7 +32,7 @@ class Source:
 
     @staticmethod
     def find(name: str, flag: str, options: ModelOptions, marker: str = "config.json") -> "Source":
-        """`marker` is a file that it must hold, from which the commit is read."""
+        """Locates a folder or a Hub repository. `marker` is a file that it must hold, from which the commit is read."""
         source = Source(name, dict(options.commits).get(name), flag, options.trust_remote_code)
         path = source.file(marker)
         if path and Path(name).is_dir():
@@ -51,7 +51,10 @@ class Source:
         return {"revision": self.commit, "trust_remote_code": self.trust_remote_code}
 
     def file(self, name: str) -> Path | None:
-        """None only where the file is known not to exist. A Hub that fails is never taken for that."""
+        """Returns a file's local path, or None if it is known not to exist.
+
+        A Hub that fails is never taken for that.
+        """
         if Path(self.name).exists() or self.name.startswith(("/", ".", "~")):
             path = Path(self.name, name)
             return path if path.is_file() else None
@@ -87,7 +90,7 @@ class Source:
 
     @functools.cached_property
     def config(self) -> Any:
-        """Of the text model, with what a multimodal checkpoint says at its top."""
+        """The text model's config, with the quantization and dtype from the top of a multimodal checkpoint's."""
         text = copy.deepcopy(self.whole_config.get_text_config())
         for name in ("quantization_config", "dtype"):
             at_top = getattr(self.whole_config, name, None)
@@ -111,7 +114,7 @@ class Source:
         return []
 
     def fingerprint(self) -> str | None:
-        """Of a folder's weights. A Hub model has its commit."""
+        """Hashes samples of a folder's weights. A Hub model gives None, since its commit identifies it."""
         if self.commit:
             return None
         with blame(str(self)):
@@ -134,7 +137,7 @@ class Source:
 
 
 def tokenizer_source(base: Source, adapter: Source | None) -> Source:
-    """The adapter's where it has one, since SFT often adds the template, else the base's."""
+    """Returns the adapter if it has a tokenizer, since SFT often adds the template, and else the base."""
     if adapter and adapter.file("tokenizer_config.json"):
         return adapter
     return base

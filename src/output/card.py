@@ -27,7 +27,7 @@ UNSERVED_SETTINGS = ("modules_to_save", "target_parameters", "trainable_token_in
 
 
 def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, str], *, scores: bool) -> str:
-    """From the imports to an answer, or to a reward model's score. `names` are the base's and the result's."""
+    """Returns code that loads the result and prints an answer or a score. `names` are the base's and the result's."""
     base_name, result = names
     classifies = scores and type(base.whole_config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     kind = "AutoModelForSequenceClassification" if classifies else model_class(base.whole_config).__name__
@@ -63,12 +63,12 @@ class QuantizationCode(NamedTuple):
 
 
 def quantization_code(model: ModelOptions, base: Source) -> QuantizationCode:
-    """That which holds the base as training held it."""
+    """Returns the code that quantizes or dequantizes the base as training did."""
     stored = quantization_method(base.config)
     if stored in DEQUANTIZED:
-        return QuantizationCode([], f"transformers.{DEQUANTIZED[stored]}(dequantize=True)")
+        return QuantizationCode(lines=[], config=f"transformers.{DEQUANTIZED[stored]}(dequantize=True)")
     if stored or model.quantize != "nf4":
-        return QuantizationCode([], "")
+        return QuantizationCode(lines=[], config="")
     lines = []
     if any(getattr(base.config, name, None) for name in EXPERT_COUNTS):
         lines.append("# The experts were in NF4 too. transformers holds them unquantized, which takes far more memory.")
@@ -99,7 +99,7 @@ def usage_lines(chat: Chat, *, scores: bool, classifies: bool) -> list[str]:
 
 
 class ParserFlags(NamedTuple):
-    """With which each server reads the calls and thoughts that an extended template has taught."""
+    """The flags with which each server parses the tool calls and thoughts that an extended template has taught."""
 
     vllm: str = ""
     sglang: str = ""
@@ -130,7 +130,7 @@ def whole_model_commands(folder: str, parsers: ParserFlags) -> list[str]:
 
 
 def adapter_commands(output: Path, folder: str, base: str, rank: int, parsers: ParserFlags) -> list[str]:
-    """`folder` is the user's copy of `output`."""
+    """Returns the commands that serve an adapter. `folder` is the user's copy of `output`."""
     max_rank = next((allowed for allowed in VLLM_LORA_RANKS if allowed >= rank), rank)
     template = template_file = ""
     if (output / "chat_template.jinja").exists():

@@ -22,7 +22,7 @@ MODEL_FILES = "|".join([CONFIG_FILES, WEIGHT_FILES, TOKENIZER_FILES, TEMPLATE_FI
 
 
 def create_repository(options: OutputOptions) -> str:
-    """Before training, so that a bad token costs nothing. Returns its full name."""
+    """Creates the repository and returns its full name. It runs before training, so that a bad token costs nothing."""
     api = huggingface_hub.HfApi()
     try:
         name = api.create_repo(str(options.hub_repo), private=not options.hub_public, exist_ok=True).repo_id
@@ -38,7 +38,7 @@ def create_repository(options: OutputOptions) -> str:
 
 
 def content_to_upload(path: Path, output: Path, options: Options) -> Path | bytes:
-    """A file that names a local folder names its counterpart on the Hub instead."""
+    """Returns the file, or its content with local folders replaced by their names on the Hub."""
     if path.name == "adapter_config.json":
         config = json.loads(path.read_text()) | {"base_model_name_or_path": public_name(options.model.base)}
         return json.dumps(config, indent=2).encode()
@@ -50,7 +50,7 @@ def content_to_upload(path: Path, output: Path, options: Options) -> Path | byte
 
 
 def upload(output: Path, names: Sequence[str], options: Options) -> None:
-    """The model, the tokenizer and the card, in one commit. Checkpoints, metrics, rollouts and samples stay here."""
+    """Uploads the model, tokenizer and card in one commit. Checkpoints, metrics, rollouts and samples stay here."""
     paths = [output / name for name in names if re.fullmatch(MODEL_FILES, name)]
     operations = []
     try:

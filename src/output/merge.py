@@ -66,7 +66,7 @@ def copy_side_files(base: Source, source: Path, folder: Path) -> None:
 
 
 def write_model(changes: dict[str, Change], folder: Path, base: Source, chat: Chat, seed: int) -> None:
-    """The base's own checkpoint, with the trained weights, tokenizer and stop tokens in it."""
+    """Writes a copy of the base's checkpoint, with the trained weights, tokenizer and stop tokens in it."""
     stored = StoredWeights(base)
     folder.mkdir(exist_ok=True)
     copy_side_files(base, stored.shards[0].parent, folder)
@@ -96,7 +96,7 @@ def replace_tokenizer(folder: Path, chat: Chat) -> None:
 
 
 def merged_weight(layer: Any, attribute: str, weight: Tensor) -> Tensor:
-    """PEFT's own merge, in a layer of an empty model that is lent its weight for the time."""
+    """Returns `weight` with the layer's LoRA merged in by PEFT. The layer is empty, and holds it only meanwhile."""
     parameters = layer.get_base_layer()._parameters
     empty = dict(parameters)
     for name, shaped in empty.items():

@@ -23,7 +23,7 @@ STILL_ENDING = 0.25  # of the answers that ended before
 LONG_ANSWER_TOKENS = 256  # an answer that ends within so many has only grown
 CLEAR_SHARE = 0.25  # of the answers, by which a fault must have become more common
 FEWEST_CLEAR = 2
-STRETCH = 4  # tokens. An answer repeats itself if few of its stretches are new
+STRETCH = 4  # the n of an n-gram of tokens. An answer repeats itself if few of its n-grams are distinct
 FEWEST_STRETCHES = 8
 MOST_NEW_STRETCHES = 2 / 3
 PANEL_INCHES = (4, 3.2)
@@ -34,7 +34,7 @@ CURVES_DPI = 110
 def greedy_answers(
     role: Role, prompts: list[Tokens], settings: dict[str, Any], length: int = SAMPLE_TOKENS
 ) -> list[Tokens]:
-    """From transformers' own `generate` and the saved stop tokens, as a user of the result would get them."""
+    """Answers with transformers' own `generate` and the saved stop tokens, as a user of the result would."""
     network = role.activate()
     stops = settings["eos_token_id"]
     ids, mask = pad_left(prompts, network.device)
@@ -52,8 +52,8 @@ def up_to_first_stop(ids: Tokens, stops: list[int]) -> Tokens:
 
 
 def repeats_itself(ids: Tokens) -> bool:
-    stretches = [tuple(ids[at : at + STRETCH]) for at in range(len(ids) - STRETCH + 1)]
-    return len(stretches) >= FEWEST_STRETCHES and len(set(stretches)) <= MOST_NEW_STRETCHES * len(stretches)
+    ngrams = [tuple(ids[at : at + STRETCH]) for at in range(len(ids) - STRETCH + 1)]
+    return len(ngrams) >= FEWEST_STRETCHES and len(set(ngrams)) <= MOST_NEW_STRETCHES * len(ngrams)
 
 
 class Answers(NamedTuple):
@@ -78,24 +78,28 @@ class Answers(NamedTuple):
 def sample_damage(
     reference: Answers, trained: Answers, taught: Sequence[Tokens], long_answers: Callable[[], list[Tokens]]
 ) -> list[Finding]:
-    """`taught` are the data's own answers to the prompts, if it has any: those may be long, or all alike.
+    """Finds the faults that training has brought into the sample answers.
+
+    `taught` are the data's own answers to the prompts, if it has any: those may be long, or all alike.
 
     `long_answers` are the trained model's with more room. They are asked for only if few of the others end.
     """
     before = reference.counts()
     after = trained.counts()
     count = len(trained.ids)
-    clearly = max(FEWEST_CLEAR, CLEAR_SHARE * count)
+    clear_rise = max(FEWEST_CLEAR, CLEAR_SHARE * count)
     findings = [
         Finding(f"{after[name]} of {count} sampled answers {name}, against {before[name]} before")
         for name in ("repeat themselves", "are empty")
-        if after[name] - before[name] >= clearly
+        if after[name] - before[name] >= clear_rise
     ]
-    if count >= FEWEST_ALIKE and are_alike(trained.ids) and not are_alike(reference.ids) and not are_alike(taught):
+    has_collapsed = are_alike(trained.ids) and not are_alike(reference.ids) and not are_alike(taught)
+    if count >= FEWEST_ALIKE and has_collapsed:
         advice = f"more answers that follow from their prompts, or {LOWER_RATE}" if taught else LOWER_RATE
         findings.append(Finding(f"it gives one answer to all {count} sampled prompts", advice))
     should_end = min(before["end"], sum(len(answer) <= SAMPLE_TOKENS / 2 for answer in taught))
-    if should_end >= count / 2 and count >= FEWEST_ALIKE and after["end"] <= should_end * STILL_ENDING:
+    has_stopped_ending = should_end >= count / 2 and after["end"] <= should_end * STILL_ENDING
+    if count >= FEWEST_ALIKE and has_stopped_ending:
         ending = trained._replace(ids=long_answers()).counts()["end"]
         if ending <= should_end * STILL_ENDING:
             findings.append(
@@ -109,7 +113,7 @@ def are_alike(answers: Sequence[Tokens]) -> bool:
 
 
 def indented(text: str) -> str:
-    """So that no text can turn into markup."""
+    """Indents text as a Markdown code block, so that none of it can turn into markup."""
     return "".join(f"    {printable(line)}\n" for line in text.splitlines())
 
 

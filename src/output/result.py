@@ -20,7 +20,10 @@ from src.output.weights import round_without_bias
 
 
 def export_adapter(role: Role, base: Source, seed: int) -> Adapter:
-    """With its head, if it has one. Whole layers are rounded here, before a loader does so with a bias."""
+    """Joins the role's LoRAs, and its head if it has one, into one adapter.
+
+    Layers that are saved whole are rounded here, before a loader does so with a bias.
+    """
     adapter = joined_adapter(role.network.adapters, role.adapters, base.name)
     dtype = base.config.dtype
     for key, weight in adapter.weights.items():
@@ -32,7 +35,7 @@ def export_adapter(role: Role, base: Source, seed: int) -> Adapter:
 
 
 def export_result(role: Role, base: Source, chat: Chat, seed: int, files: Mapping[str, Any]) -> Callable[[Path], None]:
-    """All processes take part in gathering the weights. Returns what writes them, and further JSON `files`."""
+    """Gathers the weights, which all processes must do. Returns a function that writes them and the JSON `files`."""
     if not role.adapters:
         weights = {}
         for name, shard in text_weights(role.network.model).items():
@@ -52,7 +55,7 @@ def export_result(role: Role, base: Source, chat: Chat, seed: int, files: Mappin
 
 
 def write_files(folder: Path, write: Callable[[Path], None]) -> list[str]:
-    """Into a folder that holds other things, each under its name only when whole. Returns their names."""
+    """Lets `write` fill a staging folder, then moves each whole file into `folder`. Returns the files' names."""
     with staged(folder / "result") as partial:
         partial.mkdir()
         write(partial)

@@ -8,7 +8,8 @@ import numpy as np
 
 History = Sequence[Mapping[str, float]]
 
-# From the start. Rounding in bf16 gives up to 0.7. RL changes fewer tokens, so there less counts as having moved.
+# The distance from the start at which a model has moved. Rounding in bf16 gives up to 0.7. RL changes fewer tokens,
+# so it needs less.
 MOVED_NATS = {"loss": 2.0, "reward": 1.0}
 LARGE_FALL = 0.2  # of the held-out loss, which shows that the model moved wherever the few probed examples are
 ENOUGH_HELD_OUT = 10  # examples

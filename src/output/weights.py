@@ -26,7 +26,7 @@ OPEN_SHARDS = 2  # a group's tensors may lie on both sides of a shard's end
 
 
 def round_without_bias(weight: Tensor, dtype: torch.dtype, seed: int, name: str) -> Tensor:
-    """To one of the two neighbours, the nearer one more often. Always taking it would erase small updates."""
+    """Rounds stochastically to `dtype`, since rounding to the nearest value would erase small updates."""
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
     exact = weight.detach().cpu().contiguous()
     rounded = exact.to(dtype, copy=True)
@@ -80,7 +80,7 @@ class StoredWeights:
         return self.model.all_tied_weights_keys
 
     def rounding_name(self, group: str, key: str) -> str:
-        """What seeds a tensor's rounding. Tied weights draw the same numbers, and so stay equal."""
+        """Returns the name that seeds a tensor's rounding. Tied weights get the same one, and so stay equal."""
         embeddings = self.tied.get(group)
         if embeddings in self.groups:
             return next(iter(self.groups[embeddings]))
@@ -109,18 +109,18 @@ class StoredWeights:
         def as_stored(flat: Tensor) -> dict[str, Tensor]:
             return {key: part.view(stored[key].shape) for key, part in zip(stored, flat.split(sizes), strict=True)}
 
-        for name, places in self.convert(group, as_stored(torch.arange(len(joined)))).items():
+        for name, indices in self.convert(group, as_stored(torch.arange(len(joined)))).items():
             if name in changes:
-                joined[places] = changes[name](joined[places])
+                joined[indices] = changes[name](joined[indices])
         return as_stored(joined)
 
 
 def write_weights(stored: StoredWeights, changes: dict[str, Change], folder: Path, seed: int) -> bool:
-    """The base's shards with the changes, one at a time. True if the head had to be untied from the embeddings."""
+    """Writes the base's shards with the changes. Returns whether the head had to be untied from the embeddings."""
     names_in = {group: stored.convert(group, stored.empty).keys() for group in stored.groups}
-    homeless = changes.keys() - {*stored.tied, *stored.tied.values(), *itertools.chain(*names_in.values())}
-    if homeless:
-        raise UserError(f"--base: its files have no place for the trained {min(homeless)}.")
+    unmatched = changes.keys() - {*stored.tied, *stored.tied.values(), *itertools.chain(*names_in.values())}
+    if unmatched:
+        raise UserError(f"--base: its files have no place for the trained {min(unmatched)}.")
 
     index: dict[str, str] = {}
     size = 0
@@ -170,7 +170,7 @@ def untied_heads(
 
 
 def write_shard(tensors: dict[str, Tensor], original: Path, folder: Path) -> str:
-    """As safetensors, whatever the base's shard was. Returns the file's name."""
+    """Writes a shard as safetensors, whatever the base's was. Returns the file's name."""
     name = original.name.replace("pytorch_model", "model").replace(".bin", ".safetensors")
     if original.suffix == ".bin":  # which may hold one tensor under two names
         tensors = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
