@@ -8629,7 +8629,7 @@ class RunFolder:
         return f"--output {self.path}"
 
     def checkpoints(self) -> list[Path]:
-        """Oldest first."""
+        """Lists the checkpoints' folders, oldest first."""
         found = [path for path in self.path.glob("checkpoint-*") if path.name.partition("-")[2].isdigit()]
         return sorted(found, key=step_of)
 
@@ -8654,11 +8654,11 @@ class RunFolder:
         return not self.is_finished or self.saved_steps > self.result_steps
 
     def is_exceeded_by(self, steps: int) -> bool:
-        """Whether it has finished after fewer steps, and can go on."""
+        """Whether the folder's run has finished after fewer than `steps`, and can go on."""
         return self.is_finished and bool(self.checkpoints()) and self.result_steps < steps
 
     def saved_settings(self) -> Settings | None:
-        """Of the run that has got somewhere here, if one has."""
+        """Returns the settings of the run that has a checkpoint or a result here, or None."""
         own = read_settings(self.path)
         newest = self.newest_checkpoint_settings()
         if own and self.is_finished:
@@ -8682,7 +8682,7 @@ class RunFolder:
             raise UserError(f"{self} holds other files{cut}. Name a new or empty folder.")
 
     def lock(self, stack: contextlib.ExitStack) -> None:
-        """The system frees the lock when its process dies, however that happens."""
+        """Locks the folder and removes half-written files. The system frees the lock however its process dies."""
         with blame(str(self)):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
@@ -8693,7 +8693,10 @@ class RunFolder:
             discard(partial)
 
     def check_is_shared(self) -> None:
-        """All processes call this. Only one writes checkpoints, and every one must read them to resume."""
+        """Checks that all processes see the same folder.
+
+        All processes call this. Only one writes checkpoints, and every one must read them to resume.
+        """
         names = gather([f"{PARTIAL}{secrets.token_hex(8)}"])
         if len(names) == 1:
             return
@@ -8710,7 +8713,10 @@ class RunFolder:
             )
 
     def start(self, settings: Settings) -> None:
-        """A finished run that goes on keeps its result until the new one is ready."""
+        """Writes run.json and sets damaged checkpoints aside.
+
+        A finished run keeps its result until the new one is ready.
+        """
         if self.is_finished:
             own = read_settings(self.path) or {}
             settings = settings | {name: own[name] for name in RESULT_NOTES if name in own}
@@ -8720,7 +8726,7 @@ class RunFolder:
         self.set_damaged_aside()
 
     def retire_result(self) -> None:
-        """The card goes first, so that after a kill the same command writes the new result again."""
+        """Removes the card and merged/. The card goes first, so that after a kill the result is written again."""
         with writing(self.path):
             remove_whole(self.path / "README.md")
             if (self.path / "merged").exists():
@@ -8728,7 +8734,7 @@ class RunFolder:
                 say(f"{self.path / 'merged'} was the earlier result's, and is removed. --merge writes the new one.")
 
     def set_best_aside(self, step: int) -> None:
-        """For a best model whose scores are not known, and that may be better than all that follow."""
+        """Keeps best/ under another name when its scores are not known, since it may be better than all that follow."""
         best = self.path / "best"
         aside = self.path / f"best-until-{step}"
         if best.exists():
@@ -8758,7 +8764,7 @@ class RunFolder:
         write_atomically(self.path / f".{state_file(rank)}", functools.partial(save_on_host, state))
 
     def save(self, state: dict[str, Any], settings: Settings, write_result: Callable[[Path], None] | None) -> None:
-        """After the other shards, if there are any."""
+        """Writes a checkpoint. In a sharded run, the other processes must have called `save_shard` before."""
 
         def write(folder: Path) -> None:
             folder.mkdir()
@@ -8788,7 +8794,7 @@ class RunFolder:
             file.truncate(kept_bytes)
 
     def append(self, name: str, lines: Iterable[dict[str, Any]], *, durable: bool = False) -> None:
-        """`durable` is for a log that no checkpoint holds."""
+        """Appends JSON lines to a log. `durable` syncs them to the disk, for a log that no checkpoint holds."""
         with writing(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(line) + "\n" for line in lines)
             file.flush()
@@ -8820,7 +8826,7 @@ RECIPE_STATE_NAMES = {
 
 
 def unlisted_files(folder: Path) -> list[str]:
-    """The result's, in a folder whose run.json doesn't name them."""
+    """Lists the result's files in a folder whose run.json doesn't name them."""
     names = []
     for pattern in FORMER_FILES:
         names += [path.relative_to(folder).as_posix() for path in folder.glob(pattern)]
@@ -8828,7 +8834,7 @@ def unlisted_files(folder: Path) -> list[str]:
 
 
 def upgraded_settings(saved: Settings, options: Options, folder: Path) -> Settings:
-    """A run.json. Up to 0.3.0, only equal prompts were held out together. Up to 0.2.0, it had no notes."""
+    """Upgrades a run.json. Up to 0.3.0, only equal prompts were held out together. Up to 0.2.0, it had no notes."""
     saved = {"exact_prompts": True} | saved
     if "defaults" in saved:
         return saved
@@ -8838,7 +8844,7 @@ def upgraded_settings(saved: Settings, options: Options, folder: Path) -> Settin
 
 
 def former_defaults(options: Options) -> Settings:
-    """Those of 0.2.0 that have changed since."""
+    """Returns the defaults of 0.2.0 that have changed since."""
     if options.recipe == "dpo":
         return {"--lr": 5e-6, "--eval-fraction": 0.05, "--quantize": "nf4"}
     if options.recipe == "dpo-tpu":
@@ -8850,7 +8856,7 @@ def former_defaults(options: Options) -> Settings:
 
 
 def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint's state.pt. Up to 0.3.0 it held no measured rate, and no scores of single examples."""
+    """Upgrades a checkpoint's state.pt. Up to 0.3.0 it held no measured rate, and no scores of single examples."""
     if "step_size" in state:
         return state
     former = state["recipe"]
@@ -8872,7 +8878,7 @@ FOLDER_DIGITS = 8  # of the hash in a default folder's name
 
 
 def as_setting(value: Any) -> Any:
-    """A flag that may repeat is its one value until it does."""
+    """Turns a flag's value into its form in run.json. A repeatable flag is a list only if it has several values."""
     if not isinstance(value, tuple):
         return value
     if len(value) > 1:
@@ -8881,7 +8887,7 @@ def as_setting(value: Any) -> Any:
 
 
 def bearing_flags(options: Options) -> dict[str, dataclasses.Field]:
-    """Those that bear on the trained weights, and that a resume therefore can't change."""
+    """Returns the flags that bear on the trained weights, and that a resume therefore can't change."""
     return {name: field for name, field in flags_of(options.groups).items() if not field.metadata["free"]}
 
 
@@ -8899,7 +8905,7 @@ def settings_of(options: Options, inputs: Mapping[str, Any]) -> Settings:
 
 
 def completed(saved: Settings, options: Options, folder: RunFolder) -> Settings:
-    """With the flags that were added since at their neutral values."""
+    """Upgrades saved settings, and gives the flags that were added since then their neutral values."""
     saved = upgraded_settings(saved, options, folder.path)
     added = {
         spelled(name): as_setting(field.metadata["neutral"])
@@ -8929,7 +8935,7 @@ def may_be(options: Options, saved: Settings, but: Collection[str] = ()) -> bool
 
 
 def differences(saved: Settings, settings: Settings) -> dict[str, str]:
-    """An input that an earlier release didn't record can't differ."""
+    """Describes each saved setting that has changed. An input that an earlier release didn't record can't differ."""
     return {
         name: f"{name} was {value}, is now {settings.get(name)}"
         for name, value in saved.items()
@@ -8938,7 +8944,7 @@ def differences(saved: Settings, settings: Settings) -> dict[str, str]:
 
 
 def default_folder(options: Options, inputs: Mapping[str, Any]) -> RunFolder:
-    """Named after what the user chose, so that neither a new flag nor a new default renames it."""
+    """Names the folder by a hash of what the user chose, so that neither a new flag nor a new default renames it."""
     values = options.values()
     chosen = {
         name: values[name]
@@ -8963,7 +8969,7 @@ CLEAR_GAIN_ERRORS = 2  # standard errors, which chance exceeds about one time in
 
 
 class Evaluation(NamedTuple):
-    """Scores are one for each held-out example: higher is better, and NaN is unknown."""
+    """One evaluation's results. There is a score for each held-out example: higher is better, and NaN is unknown."""
 
     metrics: Metrics
     scores: list[float]
@@ -8996,7 +9002,7 @@ class Gain(NamedTuple):
 
     @property
     def is_clear(self) -> bool:
-        """Beyond two errors, and more for few examples, much as in Student's t-test."""
+        """Whether the mean is beyond two standard errors, and more for few examples, much as in Student's t-test."""
         if self.examples < FEWEST_TO_COMPARE:
             return False
         errors = CLEAR_GAIN_ERRORS + CLEAR_GAIN_ERRORS / (self.examples - 1)
@@ -9021,7 +9027,7 @@ class Candidates:
         self.start_weights = start_weights  # for `forget`, until the first evaluation
 
     def forget(self) -> None:
-        """For scores that later ones can't be compared with."""
+        """Drops the scores and the best step, when later scores can't be compared with them."""
         self.scores = {}
         self.best = 0
         self.best_weights = self.start_weights
@@ -9043,13 +9049,13 @@ class Candidates:
         return Gain.between(self.scores[earlier], self.scores[later])
 
     def result(self, last: int) -> int:
-        """The last step, unless the best is clearly better."""
+        """Returns the step that becomes the result: the last, unless the best is clearly better."""
         if last in self.scores and self.gain(self.best, last).is_clear_fall:
             return self.best
         return last
 
     def state(self, step: int) -> dict[str, Any]:
-        """The start's weights follow from the run's flags, and a checkpoint has those of its own step."""
+        """Returns what a checkpoint keeps. It needs no weights of the start, nor a second copy of its own step's."""
         best_weights = None if self.best in (0, step) else self.best_weights
         return {"scores": self.scores, "best": self.best, "best_weights": best_weights}
 
@@ -9133,7 +9139,7 @@ class StepSize:
         self.now = RateState(peak=fixed or FIRST_GUESS * highest)
 
     def after_update(self, signal: float, start_trials: Callable[[], Trial]) -> None:
-        """`signal` says how much the update had to learn from, in any unit."""
+        """Adjusts the peak rate if a trial is due. `signal` says how much the update had to learn from, in any unit."""
         if self.is_fixed or not signal:
             return
         now = self.now
@@ -9196,7 +9202,7 @@ FIRST_WARMUP_STEP = 0.5  # what step 0 counts as
 
 
 def rate_factor(step: int, steps: int, options: TrainingOptions) -> float:
-    """The schedule, for a step that counts from 0. It is never 0, so that every step trains."""
+    """Returns the schedule's factor for a step that counts from 0. It is never 0, so that every step trains."""
     warmup = min(math.ceil(options.warmup * steps), steps - 1)
     if step < warmup:
         return max(step, FIRST_WARMUP_STEP) / warmup
@@ -9213,13 +9219,16 @@ class Tally:
         self.terms: list[tuple[Sequence[int], Tensor]] = []  # of the loss, with the example that each belongs to
 
     def add_loss(self, losses: Tensor, weights: Tensor, examples: Sequence[int]) -> Tensor:
-        """`examples` has each loss's place in the batch. Losses beyond it are filler."""
+        """Adds weighted losses, and returns their sum.
+
+        `examples` has each loss's example, by its index in the batch. Any further losses are padding.
+        """
         if self.standard_errors:
             self.terms.append((examples, losses * weights))
         return self.add("loss", losses, weights)
 
     def scores(self, count: int) -> list[float]:
-        """Each of the batch's `count` examples' part in the loss, negated and scaled so that they average to it."""
+        """Returns a score for each of `count` examples: its part in the loss, scaled so that they average to -loss."""
         own: list[tuple[int, float]] = []
         for examples, terms in self.terms:
             own += zip(examples, terms.tolist(), strict=False)
@@ -9229,14 +9238,14 @@ class Tally:
         return scores
 
     def evaluation(self, start_scores: list[float]) -> Evaluation:
-        """Of the held-out examples, given their scores at the start."""
+        """Turns a tally of the held-out examples into an `Evaluation`, given their scores at the start."""
         count = len(start_scores)
         start = Gain.between([0.0] * count, start_scores)
         metrics = self.totals(count) | {"loss_start": -start.mean, "loss_start_error": start.error}
         return Evaluation(metrics, self.scores(count), start_scores)
 
     def add(self, name: str, values: Tensor, weights: Tensor | float) -> Tensor:
-        """Returns this part of the sum, with its gradient."""
+        """Adds the weighted values to the sum `name`. Returns this part of it, with its gradient."""
         part = (values * weights).sum()
         entries = {name: part}
         if self.standard_errors:
@@ -9248,7 +9257,10 @@ class Tally:
         return part
 
     def totals(self, count: int = 0) -> dict[str, float]:
-        """Over all processes, read from the device in one go. The standard errors are for `count` examples."""
+        """Returns the sums over all processes, read from the device in one go.
+
+        Standard errors are for `count` examples.
+        """
         values = torch.stack(list(self.sums.values())).tolist() if self.sums else []
         totals: dict[str, float] = defaultdict(float)
         for name, value in gather(list(zip(self.sums, values, strict=True))):
@@ -9295,7 +9307,7 @@ class Optimizer:
         self.scaler.scale(torch.zeros((), device=scaler_device))  # this process may get no loss to start it on
         self.rate_factor = 1.0  # of the step under way, from its schedule
         self.updates = 0  # in the step under way
-        self.before: dict[str, Any] | None = None  # that step's first update
+        self.before: dict[str, Any] | None = None  # the state before that step's first update, for `rewind`
 
     @property
     def rate(self) -> float:
@@ -9307,17 +9319,17 @@ class Optimizer:
         self.before = None
 
     def end_step(self) -> None:
-        """Evaluations and sampling get the memory of the gradients."""
+        """Frees the gradients, so that evaluations and sampling get their memory."""
         self.begin_step(self.rate_factor)
         self.adam.zero_grad()
 
     def allow_rewind(self) -> None:
-        """For a step of several updates. Only a LoRA is small enough to copy."""
+        """Copies the state before a step of several updates, for `rewind`. Only a LoRA is small enough to copy."""
         if self.size < MOST_COPIED_WEIGHTS and not self.sharded:
             self.before = copy.deepcopy(self.state())
 
     def rewind(self) -> bool:
-        """Back to the start of the step under way. False where that is lost."""
+        """Goes back to the start of the current step. Returns False if that state is lost."""
         if self.updates and self.before:
             self.restore(self.before)
         return not self.updates or self.before is not None
@@ -9354,7 +9366,7 @@ class Optimizer:
                 weight.grad = part.view_as(weight)
 
     def gradient_norm(self) -> float:
-        """Over all processes, without fp16's loss scale."""
+        """Returns the norm over all processes, without fp16's loss scale."""
         gradients = {name: weight.grad for name, weight in self.parameters.items() if weight.grad is not None}
         whole = [gradient for name, gradient in gradients.items() if name not in self.sharded]
         norms = [nn.utils.get_total_norm(whole).item()]
@@ -9390,7 +9402,7 @@ class Optimizer:
         return {"grad_norm": norm}
 
     def limit_update(self, probe: Probe, signal: float) -> None:
-        """Where a trial is due, the update that was just made ends at the rate that the trial allows."""
+        """Where a trial is due, measures the latest update on the probe, and redoes it at the rate that is allowed."""
 
         def start_trials() -> Trial:
             self.redo_update(0.0)
@@ -9444,16 +9456,20 @@ class Optimizer:
 
     @torch.no_grad()
     def restore(self, state: dict[str, Any]) -> None:
-        """By name, since a run may have begun on another class of the model, or with an idle LoRA on its towers."""
-        places = {class_neutral(name): place for place, name in enumerate(state["parameters"])}
+        """Restores the weights and the optimizer's state.
+
+        Weights are matched by name, since a run may have begun on another class of the model, or with an idle LoRA on
+        its towers.
+        """
+        saved_indices = {class_neutral(name): saved_index for saved_index, name in enumerate(state["parameters"])}
         weights = list(state["parameters"].values())
         saved = state["optimizer"]
         moments = {}
         for index, (name, parameter) in enumerate(self.parameters.items()):
-            place = places[class_neutral(name)]
-            parameter.copy_(weights[place])
-            if place in saved["state"]:
-                moments[index] = saved["state"][place]
+            saved_index = saved_indices[class_neutral(name)]
+            parameter.copy_(weights[saved_index])
+            if saved_index in saved["state"]:
+                moments[index] = saved["state"][saved_index]
         groups = [saved["param_groups"][0] | {"params": list(range(len(self.parameters)))}]
         self.adam.load_state_dict({"state": moments, "param_groups": groups})
         self.scaler.load_state_dict(state["scaler"])
@@ -9492,16 +9508,17 @@ class Job:
         return next(files for files in self.files if isinstance(files, kind))
 
     def holding(self, files: object) -> "Job":
+        """Returns the job with `files` attached, so that `job[type(files)]` gives them."""
         return dataclasses.replace(self, files=(*self.files, files))
 
     def batches(self, items: Sequence[T]) -> Iterator[list[T]]:
-        """The run's, of the training items or of what stands for them. An epoch's last one may be short."""
+        """Yields the run's shuffled batches of `items`, which may be indices. An epoch's last batch may be short."""
         epochs = shuffled_epochs(len(items), self.options.training.seed)
         batches = (batch for order in epochs for batch in chunked(order, self.options.training.batch_size))
         return ([items[index] for index in batch] for batch in itertools.islice(batches, self.steps))
 
     def full_batches(self, size: int) -> Iterator[list[Item]]:
-        """The run's, where a batch goes on into the next epoch."""
+        """Yields the run's shuffled batches, all of one size: a batch goes on into the next epoch."""
         order = itertools.chain.from_iterable(shuffled_epochs(len(self.items), self.options.training.seed))
         return ([self.items[index] for index in batch] for batch in itertools.islice(chunked(order, size), self.steps))
 
@@ -9513,23 +9530,24 @@ class Job:
         return dataclasses.replace(self, options=self.options.fill(**defaults))
 
     def using(self, sources: Iterable[Source | None], inputs: Mapping[str, Any]) -> "Job":
-        """With more that a resume must find unchanged. Hub repositories are pinned."""
+        """Returns the job with further `inputs` that a resume must find unchanged, and with Hub `sources` pinned."""
         commits = dict(self.options.model.commits)
         commits |= {source.name: source.commit for source in sources if source and source.commit}
         options = self.options.replace(commits=tuple(commits.items()))
         return dataclasses.replace(self, options=options, inputs={**self.inputs, **inputs})
 
     def load_policy(self, others: Sequence[SideAdapter] = ()) -> tuple[Role, Role]:
-        """The policy and the reference."""
+        """Loads the policy and the reference."""
         text = probe_tokens(self.chat.tokenizer)
         return load_policy(self.start, self.options, self.hardware.device, text, others, self.precision_trial())
 
     def precision_trial(self) -> list[Tokens]:
-        """The ends of a few examples, if the run is still free to take float32."""
+        """Returns a few examples' ends to test half precision on, or none if the run can't switch to float32."""
         model = self.options.model
         is_settled = "dtype" in self.options.given or bool(self.folder and self.folder.checkpoints())
         is_quantized = model.quantize == "nf4" or self.start.base.config.quantization_config
-        if model.dtype == "float32" or is_settled or is_quantized or model.shard or self.hardware.end_graph:
+        device_compiles = self.hardware.end_graph is not None
+        if model.dtype == "float32" or is_settled or is_quantized or model.shard or device_compiles:
             return []
         examples = (item.example for item in self.items[:TRIAL_TEXTS])
         texts = (np.concatenate([prompt, *answers[:1]])[-TRIAL_TEXT_TOKENS:] for prompt, answers in examples)
@@ -9593,7 +9611,7 @@ def with_precision(options: Options, base: Source, hardware: Hardware) -> Option
 
 
 def read_data_once(options: Options, start: Start, data_kind: DataKind) -> Dataset:
-    """A command may be tried against several earlier runs, whose splits differ."""
+    """Reads the data, or reuses it: a command may be tried against several earlier runs, whose splits differ."""
     inputs = (dataclasses.replace(options.data, eval_fraction=0.0), chat_source(start), start.base, data_kind)
     if inputs not in options.datasets:
         options.datasets[inputs] = read_data(*inputs)
@@ -9609,7 +9627,7 @@ def step_count(training: TrainingOptions, batches_an_epoch: float, least_steps: 
 
 
 def evaluation_count(trained: int, held_out: int, epochs: int) -> int:
-    """For a run that trains on so many examples in all."""
+    """Returns how many evaluations a run can afford that trains on `trained` examples in all."""
     if epochs > USUAL_EVALUATIONS:
         wanted, share = epochs, OVERFITTING_SHARE
     else:
@@ -9621,7 +9639,11 @@ def evaluation_count(trained: int, held_out: int, epochs: int) -> int:
 def read_job(
     options: Options, start: Start, data_kind: DataKind, hardware: Hardware, *, samples: int = 1, least_steps: int = 1
 ) -> Job:
-    """A step takes --batch-size over `samples` items. Without --epochs or --max-steps there are `least_steps`."""
+    """Reads the data, and settles the precision, the batch size and the steps.
+
+    A step takes --batch-size / `samples` items. Without --epochs or --max-steps, a run is one epoch and at least
+    `least_steps`.
+    """
     options = with_precision(options, start.base, hardware)
     if "batch_size" not in options.given:  # every process needs something to work on
         options = options.replace(batch_size=max(options.training.batch_size, samples * process_count()))
@@ -9654,7 +9676,18 @@ def read_job(
     inputs["the starting adapter"] = start.adapter.fingerprint() if start.adapter else None
     if model.shard:
         inputs[SHARDS] = process_count()
-    job = Job(options, start, hardware, dataset.chat, data_kind, items, held_out, dataset.columns, steps, inputs)
+    job = Job(
+        options=options,
+        start=start,
+        hardware=hardware,
+        chat=dataset.chat,
+        data_kind=data_kind,
+        items=items,
+        held_out=held_out,
+        columns=dataset.columns,
+        steps=steps,
+        inputs=inputs,
+    )
     return job.using([start.base, start.adapter.source if start.adapter else None], {})
 
 
@@ -9681,7 +9714,7 @@ def allowed_changes(folder: RunFolder, job: Job) -> list[str]:
 
 
 def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
-    """Refuses a folder in which this run would destroy or continue something else."""
+    """Prepares the job for this folder. Refuses one in which the run would destroy or continue something else."""
     with blame(str(folder)):
         folder.check_is_ours()
         saved = folder.saved_settings()
@@ -9705,7 +9738,7 @@ def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
 
 
 def earlier_runs(options: Options) -> Iterator[tuple[RunFolder, Settings]]:
-    """Those of this recipe and base that had no --output, the unfinished ones first."""
+    """Yields the runs of this recipe and base that had no --output, the unfinished ones first."""
     folders = map(RunFolder, Path().glob(DEFAULT_FOLDERS.format(recipe=options.recipe)))
     for folder in sorted(folders, key=lambda folder: folder.is_finished):
         saved = folder.saved_settings()
@@ -9714,7 +9747,7 @@ def earlier_runs(options: Options) -> Iterator[tuple[RunFolder, Settings]]:
 
 
 def continued_job(folder: RunFolder, saved: Settings, options: Options, prepare: Prepare) -> Job | None:
-    """None if the folder's run is another."""
+    """Returns the job that continues the folder's run, or None if this command describes another run."""
     adopted = adopt(options, saved)
     if not may_be(adopted, saved):
         return None
@@ -9735,6 +9768,7 @@ def continued_job(folder: RunFolder, saved: Settings, options: Options, prepare:
 
 
 def name_shorter_runs(options: Options, job: Job) -> None:
+    """Tells the user of finished runs that differ only in being shorter, and could be continued."""
     for folder, saved in earlier_runs(options):
         has_these_flags = may_be(adopt(options, saved), saved, but=LENGTH_FLAGS)
         if has_these_flags and folder.is_exceeded_by(job.steps) and saved.get("the data") == job.inputs["the data"]:
@@ -9836,8 +9870,10 @@ LONG_FACTOR = 5  # a call is very long only if it also takes this many times the
 
 @functools.cache
 def give_children_default_handlers() -> None:
-    """A forked child, as in a reward's multiprocessing.Pool, must die of SIGTERM. Python drops a signal that reaches
-    it while it is being forked, so signals wait until then."""
+    """Makes a forked child, as in a reward's multiprocessing.Pool, die of SIGTERM as usual.
+
+    Python drops a signal that reaches a child while it is being forked, so signals are blocked until that is over.
+    """
 
     def unblock() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
@@ -9854,7 +9890,7 @@ def give_children_default_handlers() -> None:
 
 
 class StopRequests:
-    """A signal is noted, for the run to act on at a step's end. In a long call of the user's, it acts at once."""
+    """Notes a signal, for the run to act on at a step's end. In a long call of the user's code, it acts at once."""
 
     def __init__(self, save: Callable[[], bool]) -> None:
         """`save` saves the finished steps without the other processes, and says whether it could."""
@@ -9898,7 +9934,10 @@ class StopRequests:
 
     @contextlib.contextmanager
     def watching(self, label: str) -> Iterator[None]:
-        """Around a call of the user's. It stays in the main thread, where checkers can set their own alarms."""
+        """Runs a watchdog beside a call of the user's code.
+
+        The call stays in the main thread, where answer checkers can set their own alarms.
+        """
         started = time.monotonic()
         has_returned = threading.Event()
         watchdog = threading.Thread(target=self.watch, args=(label, started, has_returned), daemon=True)
@@ -9913,6 +9952,7 @@ class StopRequests:
             self.longest_call = max(self.longest_call, time.monotonic() - started)
 
     def watch(self, label: str, started: float, has_returned: threading.Event) -> None:
+        """Repeats a pending signal to the main thread, or saves and warns if the call takes very long."""
         patience = max(LONG_SECONDS, LONG_FACTOR * self.longest_call)
         while not has_returned.wait(GRACE_SECONDS):
             seconds = time.monotonic() - started
@@ -9960,7 +10000,7 @@ class RecipeState:
 
 
 class Run:
-    """With --eval-only there is no folder, and the only step is an evaluation."""
+    """The state of a run. With --eval-only there is no folder, and the only step is an evaluation."""
 
     def __init__(
         self,
@@ -10058,7 +10098,7 @@ class Run:
         self.metrics |= metrics
 
     def steps(self, batches: Iterable[T], watch: Watch) -> Iterator[T]:
-        """The batches that are left. After each come its metrics and, when due, an evaluation and a checkpoint.
+        """Yields the batches that are left. After each come its metrics and, when due, an evaluation and a checkpoint.
 
         Afterwards the model has the weights of the result.
         """
@@ -10100,7 +10140,7 @@ class Run:
                 self.stop_if_asked()
 
     def tidy_folder(self, folder: RunFolder, watch: Watch) -> None:
-        """Make it what it was right after the step that the run starts from."""
+        """Puts the folder back to what it was right after the step that the run starts from."""
         if self.history:
             if not self.candidates.scores:
                 on_main(lambda: folder.set_best_aside(self.step))
@@ -10150,7 +10190,10 @@ class Run:
             on_main(lambda: write_atomically(best, write))
 
     def checkpoint(self) -> tuple[dict[str, Any], Settings, Write | None]:
-        """A LoRA is also there as PEFT loads it. A whole model would double the checkpoint."""
+        """Returns a checkpoint's state, its settings, and what writes the LoRA as PEFT loads it.
+
+        A full fine-tune gets no such writer, since a whole model would double the checkpoint.
+        """
         state = {"step": self.step, "history": self.history, "recipe": vars(self.state), **self.optimizer.state()}
         write = None if self.settings["--full-finetune"] else self.export()
         state |= {"memory": self.optimizer.memory.state(), "candidates": self.candidates.state(self.step)}
@@ -10174,7 +10217,10 @@ class Run:
         return not self.folder or (self.directory / self.folder.path / f"checkpoint-{self.step}").exists()
 
     def save_alone(self) -> bool:
-        """Without the other processes, which may be waiting anywhere. False where that can't be done, as in a shard."""
+        """Saves without the other processes, which may be waiting anywhere.
+
+        Returns False if it can't, as in a shard.
+        """
         if not self.folder or not self.step or self.is_saved():
             return True
         with contextlib.suppress(Exception, SystemExit):  # the trouble that led here is the one to report
@@ -10183,11 +10229,15 @@ class Run:
         return self.is_saved()
 
     def save_after_failure(self, kind: Any, *_: Any) -> None:
-        if kind not in (None, KeyboardInterrupt) and self.step and not self.is_saved() and self.save_alone():
+        has_failed = kind not in (None, KeyboardInterrupt)
+        if has_failed and self.step and not self.is_saved() and self.save_alone():
             print(f"Stopped in step {self.step + 1}. The steps before it are saved.", flush=True)
 
     def stop_if_asked(self) -> None:
-        """All processes call this at the same points, where the state is that of a finished step."""
+        """Saves and exits if any process has had a signal.
+
+        All processes call this at the same points, where the state is that of a finished step.
+        """
         number = max(gather([self.stops.number]))
         if number:
             if not all(gather([self.is_saved()])):
@@ -10205,7 +10255,7 @@ MISTAKE_STATUS = 2
 
 
 def execute(recipe: Recipe, argv: Sequence[str] | None, prepare: Prepare, train: Callable[[Job], None]) -> None:
-    """A mistake in the input ends in one message and exit status 2."""
+    """Parses the command line, prepares the job and trains. A mistake in the input ends in one message and status 2."""
     set_up_libraries()
     if argv is None:  # the process is ours, and collections that walk all imported objects are a tenth of its start
         gc.freeze()
@@ -10271,7 +10321,7 @@ def announce(job: Job) -> None:
 
 @contextlib.contextmanager
 def open_run(job: Job) -> Iterator[Run]:
-    """Checks the tracker and takes the folder, before weights load. Afterwards it uploads and merges."""
+    """Checks the tracker and locks the folder before weights load, yields the run, and then uploads and merges."""
     announce(job)
     output = job.options.output
     folder = job.folder
@@ -10313,7 +10363,7 @@ def open_run(job: Job) -> Iterator[Run]:
 
 
 def deliver(job: Job, folder: RunFolder) -> None:
-    """The same command repeats both on a finished run, so a failure costs no training."""
+    """Uploads and merges the result, if asked. The same command retries both, so a failure costs no training."""
     leave_processes()
     if not is_main_process():
         return
@@ -10355,7 +10405,7 @@ def read_if_adapter(name: str, flag: str, options: ModelOptions) -> Adapter | No
 
 
 class Classifier:
-    """Checked before any weights load."""
+    """The files of a reward or value model, which are checked before any weights load."""
 
     def __init__(self, name: str, flag: str, options: ModelOptions) -> None:
         self.name = f"{flag} {name}"
@@ -10397,7 +10447,7 @@ class Classifier:
         raise UserError(f"{self.name} has the labels {', '.join(choices)}. Pick one with --reward-label.")
 
     def load(self, device: torch.device, quantize: str) -> tuple[Adapters, Tensor | None]:
-        """The model and, if it is a decoder that scores a token's state, the weights that do so."""
+        """Loads the model. Also returns its head's weights, if it is a decoder that scores a token's state."""
         load = functools.partial(load_model, self.base, dataclasses.replace(self.options, quantize=quantize), device)
         if self.head is not None or not self.has_head:
             model = load(may_lack=("lm_head",))
@@ -10419,7 +10469,7 @@ class RewardInput:
     def __init__(
         self, tokenizer: Any, config: Any, adapter: Adapter | None, items: Sequence[Item], date: str | None
     ) -> None:
-        """Tries every prompt now: a refusal in mid-run would end it for good."""
+        """Renders every prompt once now, since a refusal in mid-run would end the run for good."""
         tokenizer.truncation_side = "left"  # too long a text keeps its response
         notes = reward_notes(adapter)
         self.chat = Chat(tokenizer, raw=notes.get("raw", False), date=date)
@@ -10439,13 +10489,13 @@ class RewardInput:
 
 
 def last_token_scores(role: Role, memory: MemoryPlan, sequences: list[Tokens]) -> list[float]:
-    """The last token is found by length: a search for the pad id would stop early where pad is EOS."""
+    """Scores each sequence at its last token, found by length: a search for the pad id stops early if pad is EOS."""
     examples = [Example(ids, NO_ANSWER) for ids in sequences]
     return [score.item() for score in memory.per_token(role, examples, role.numbers)]
 
 
 def padded_scores(model: Any, label: int, memory: MemoryPlan, sequences: list[Tokens]) -> list[float]:
-    """For encoders and custom heads: the classifier's own forward, on batches of similar length."""
+    """Scores with the classifier's own forward, in batches of similar length, as encoders and custom heads need."""
     order = sorted(range(len(sequences)), key=lambda index: len(sequences[index]))
     pad = model.config.pad_token_id
     if pad is None or any(pad in ids for ids in sequences):  # the model couldn't tell padding from text
@@ -10546,6 +10596,7 @@ class Signature:
         return Form.TRL
 
     def taken(self, offered: Arguments) -> Arguments:
+        """Keeps the keyword arguments that the function accepts."""
         return {name: value for name, value in offered.items() if self.takes_any_name or name in self.names}
 
     def check(self, label: str, columns: Collection[str]) -> None:
@@ -10610,7 +10661,7 @@ def trl_arguments(samples: Sequence[Sample], trainer_state: object, *, as_messag
 
 
 def openrlhf_arguments(samples: Sequence[Sample], chat: Chat) -> Arguments:
-    """Its prompts are rendered, and a query is a prompt with its response. Both keep their special tokens."""
+    """Builds OpenRLHF's arguments: rendered prompts, and queries of a prompt and its response, with special tokens."""
     decode = chat.tokenizer.decode
     truths = [truth_of(sample.conversation.record) for sample in samples]
     return {
@@ -10663,7 +10714,7 @@ class UserCode:
         return any(not path.samefile(__file__) for path in theirs)
 
     def load(self) -> types.ModuleType:
-        """As a real module, so that other processes can find its functions by name. Call it while `running`."""
+        """Loads the code as a real module, so that other processes can find its functions. Call it while `running`."""
         if self.module:
             return self.module
         folder = str(self.file.parent) if self.file else os.getcwd()
@@ -10694,6 +10745,7 @@ class UserCode:
 
     @contextlib.contextmanager
     def with_their_common(self) -> Iterator[None]:
+        """Makes `import common` give the user's module of that name inside the block, if they have one."""
         if not self.file or not self.has_own_common:
             yield
             return
@@ -10711,16 +10763,16 @@ class UserCode:
 
 
 def user_code_at(locations: Iterable[str]) -> dict[str, UserCode]:
-    """For a new run, which forgets the files of an earlier one in this process, as in a notebook."""
+    """Returns a new run's code by location, and unloads that of an earlier run in this process, as in a notebook."""
     LOADED.close()
     return {location: UserCode(location) for location in locations}
 
 
 def leave_search_path(folder: str) -> None:
-    """Its last entry. An earlier one is not ours."""
-    places = [place for place, entry in enumerate(sys.path) if entry == folder]
-    if places:
-        del sys.path[places[-1]]
+    """Removes the folder's last entry from sys.path. An earlier one is not ours."""
+    indices = [index for index, entry in enumerate(sys.path) if entry == folder]
+    if indices:
+        del sys.path[indices[-1]]
 
 
 def beside(folder: Path, name: str) -> list[Path]:
@@ -10752,7 +10804,7 @@ SHOWN_RETURN_VALUE = 200  # characters, in a message
 
 @functools.cache
 def event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, since a function's clients and semaphores are bound to it."""
+    """Returns the one event loop for all calls, since a function's clients and semaphores are bound to it."""
     return asyncio.new_event_loop()
 
 
@@ -10791,7 +10843,7 @@ class RewardFunction:
 
     @contextlib.contextmanager
     def running(self, samples: Sequence[Sample]) -> Iterator[None]:
-        """A failure of the user's code is reported with its line and sample."""
+        """Wraps the user's code, and reports a failure with its line and sample."""
         try:
             with self.code.running():
                 yield
@@ -10806,10 +10858,10 @@ class RewardFunction:
     def place_of(self, error: BaseException) -> str:
         folder = str(self.file.parent) if self.file else ""
         lines = traceback.extract_tb(error.__traceback__)
-        theirs = [line for line in lines if line.filename.startswith(folder) and line.filename != __file__]
-        if not theirs:
+        user_lines = [line for line in lines if line.filename.startswith(folder) and line.filename != __file__]
+        if not user_lines:
             return ""
-        innermost = theirs[-1]
+        innermost = user_lines[-1]
         return f" at line {innermost.lineno} of {Path(innermost.filename).name}:\n    {innermost.line}"
 
     def call(self, *positional: Any, **offered: Any) -> Any:
@@ -10819,7 +10871,7 @@ class RewardFunction:
         return given
 
     def call_as_trl(self, samples: Sequence[Sample], progress: object) -> Any:
-        """With messages where the data has messages, or where the function fails on strings for want of them."""
+        """Calls a TRL reward with strings, or with messages if the data has them or strings make it fail."""
         as_messages = self.wants_messages or has_message_prompts(samples[0].conversation.record)
         arguments = trl_arguments(samples, progress, as_messages=as_messages)
         if FINAL_ANSWERS in self.signature.names:
@@ -10865,7 +10917,10 @@ class RewardFunction:
         return self.call(prompts, [sample.text for sample in samples], records)
 
     def __call__(self, samples: Sequence[Sample], progress: object) -> list[float]:
-        """NaN where a function in TRL's form says that it doesn't apply. It gets `progress` as `trainer_state`."""
+        """Returns a reward for each sample, or NaN where a function in TRL's form says that it doesn't apply.
+
+        Such a function gets `progress` as `trainer_state`.
+        """
         # The function may change what it is given.
         copies = [sample._replace(conversation=copy.deepcopy(sample.conversation)) for sample in samples]
         with self.running(copies):
@@ -10952,18 +11007,21 @@ class RewardFiles(NamedTuple):
 def trial_sample(item: Item, chat: Chat) -> Sample:
     assert item.conversation
     ids = np.array(chat.encode_one(TRIAL_RESPONSE), np.int32)
-    return Sample(item.conversation, item.example.prompt, ids, TRIAL_RESPONSE, TRIAL_RESPONSE)
+    return Sample(item.conversation, item.example.prompt, ids, text=TRIAL_RESPONSE, answer=TRIAL_RESPONSE)
 
 
 def load_functions(given: Sequence[str], columns: Collection[str], trial: Sample, chat: Chat) -> list[RewardFunction]:
-    """Each is `given` as FILE:NAME. A file is loaded once, so that its functions share their state."""
+    """Loads the functions `given` as FILE:NAME. A file is loaded once, so that its functions share their state."""
     parts = [specification.rpartition(":") for specification in given]
     code = user_code_at(location for location, _, _ in parts)
     return [RewardFunction(code[location], name, columns, trial, chat) for location, _, name in parts]
 
 
 class Rewards:
-    """The constructor checks what it can without weights, and `load` loads them."""
+    """A run's reward functions and models.
+
+    The constructor checks what it can without weights, and `load` loads them.
+    """
 
     def __init__(
         self,
@@ -11399,7 +11457,7 @@ def recording_stream() -> torch.cuda.Stream:
 
 
 def record_graph(work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-    """A CUDA graph of `work`, which doesn't run, and the tensor into which each replay writes its result."""
+    """Captures `work` as a CUDA graph without running it. Also returns the tensor that each replay writes to."""
     graph = torch.cuda.CUDAGraph()
     # If recording fails, torch.cuda.graph doesn't restore the current stream. The outer context does.
     with (
@@ -11419,12 +11477,12 @@ class GraphRunner:
         self.output = torch.empty(0)  # and writes here
 
     def forget(self) -> None:
-        """For when the step's shapes or tensors have changed."""
+        """Drops the graph. Call it when the step's shapes or tensors have changed."""
         self.graph = None
         self.output = torch.empty(0)
 
     def run(self, step: Callable[..., Tensor], inputs: tuple, device: torch.device) -> Tensor:
-        """`step` gets the inputs with each array, of int64 or float64, as a tensor. They travel in one transfer."""
+        """Calls `step` on the inputs, whose int64 or float64 arrays reach the device as tensors in one transfer."""
         arrays, structure = tree_flatten(inputs)
         packed = torch.from_numpy(np.concatenate([array.ravel().view(np.int64) for array in arrays]))
         if self.graph:
@@ -11763,26 +11821,32 @@ LONGEST_BLOCK = 256  # entries of the vocabulary
 
 
 def crossing(masses: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """In each row, the first place at which the running sum reaches the target, and the share of it that this takes."""
+    """Inverts each row's CDF: `masses` is [rows, entries], and `target` is a share of a row's total, [rows, 1].
+
+    Returns the first index at which the running sum reaches the target, and the share of that entry's mass it takes.
+    """
     totals = masses.cumsum(1)
     target = target * totals[:, -1:]
-    place = torch.searchsorted(totals, target).clamp(max=masses.shape[1] - 1)
-    mass = masses.gather(1, place)
-    share = 1 - (totals.gather(1, place) - target) / mass
-    return place, share.nan_to_num(1.0).clamp(torch.finfo(share.dtype).eps, 1)
+    index = torch.searchsorted(totals, target).clamp(max=masses.shape[1] - 1)
+    mass = masses.gather(1, index)
+    share = 1 - (totals.gather(1, index) - target) / mass
+    return index, share.nan_to_num(1.0).clamp(torch.finfo(share.dtype).eps, 1)
 
 
 def quantile_places(probs: Tensor, quantiles: Tensor) -> Tensor:
-    """First the block and then the place in it, since a running sum over a whole vocabulary is slow."""
+    """Returns the index at each row's quantile, [rows, 1].
+
+    It finds the block first and then the index in it, since a running sum over a whole vocabulary is slow.
+    """
     blocks = probs.unflatten(1, (-1, math.gcd(probs.shape[1], LONGEST_BLOCK)))
     block, share = crossing(blocks.sum(2), quantiles)
     within = blocks.gather(1, block[:, :, None].expand(-1, -1, blocks.shape[2]))[:, 0]
-    place, _ = crossing(within, share)
-    return block * blocks.shape[2] + place
+    index, _ = crossing(within, share)
+    return block * blocks.shape[2] + index
 
 
 def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor, Tensor]:
-    """A token for each row, its log-probability over the whole vocabulary, and the row's entropy."""
+    """Samples a token for each row. Also returns its log-probability over the whole vocabulary, and the entropy."""
     if temperature != 1:
         logits = logits.float() / temperature
     log_probs = F.log_softmax(logits, -1, dtype=torch.float32)
@@ -11837,16 +11901,16 @@ class Trajectory(NamedTuple):
 
     @property
     def example(self) -> Example:
-        """As a forward pass takes it."""
+        """The trajectory as a forward pass takes it."""
         return Example(self.prompt, (self.ids,))
 
     @property
     def length(self) -> int:
-        """Its sampled tokens, which are those that are trained on."""
+        """The number of sampled tokens, which are those that are trained on."""
         return len(self.sampled.ids)
 
     def with_turn(self, given: Tokens, response: Response) -> "Trajectory":
-        """With the environment's tokens, and the policy's response to them."""
+        """Appends the environment's tokens, and the policy's response to them."""
         is_sampled = np.repeat([False, True], [len(given), len(response.ids)])
         return Trajectory(
             prompt=self.prompt,
@@ -11863,20 +11927,23 @@ class Engine(Protocol):
     is_the_policy: bool  # whether its log-probabilities and values are those of the role itself, but for rounding
 
     def sample(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        """A response ends at a stop token, at the context's end, or with its `draws`: one uniform number a token."""
+        """Samples a response to each prompt.
+
+        It ends at a stop token, at the context's end, or with its `draws`: one uniform number a token.
+        """
 
     def start_early(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> None:
-        """It may begin now, with today's weights, on what `sample` will later be asked for."""
+        """May begin now, with the current weights, on what `sample` will later be asked for."""
 
     def sync(self, policy: Role) -> None:
         """Sample from these weights from now on."""
 
 
 class Environment(Protocol):
-    """One episode's other side."""
+    """What answers the policy's turns in one episode."""
 
     def respond(self, trajectory: Trajectory) -> Tokens | None:
-        """After a turn of the policy: the tokens that come before its next turn, or None for the end."""
+        """Returns the tokens that come between the policy's last turn and its next, or None to end the episode."""
 
 
 class SingleTurn:
@@ -11914,6 +11981,8 @@ def play(
 
 # ---- src/rollout/sampling.py -----------------------------------------------------------------------------------------
 # The built-in engine: drawing responses from a policy, as many at a time as memory allows.
+#
+# An episode's draws are the uniform random numbers from which its tokens are sampled, one a token.
 
 CACHE_SHARE = 0.8  # of free memory; the rest is for the prefill
 LOGIT_BYTES = 32  # for each entry of the vocabulary, in the fp32 tensors that drawing a token makes
@@ -11933,12 +12002,12 @@ class SamplingOptions:
 
 
 def likely_length(options: SamplingOptions) -> int:
-    """What memory is planned for. A pass that runs out of it is tried again."""
+    """Returns the response length that memory is planned for. A pass that runs out of memory is tried again."""
     return min(options.max_new_tokens, LIKELY_LENGTH)
 
 
 def token_bytes(network: Network) -> int:
-    """Of one token's keys and values, over all layers."""
+    """Returns the size of one token's keys and values, over all layers."""
     if network.path != ForwardPath.PACKED:
         return 2 * len(network.layers) * network.config.hidden_size * network.dtype.itemsize
     numbers = sum(math.prod(layer.key) + math.prod(layer.value) for layer in network.attention_layers)
@@ -11946,17 +12015,19 @@ def token_bytes(network: Network) -> int:
 
 
 def recurrent_bytes(network: Network) -> int:
-    """Of one sequence's linear-attention states."""
+    """Returns the size of one sequence's linear-attention states."""
     return sum(layer.key.size * math.prod(layer.value) for layer in network.delta_layers) * torch.float32.itemsize
 
 
 def plan_cache(network: Network, prompts: list[Tokens], new_tokens: int, most_responses: int) -> CacheSize:
+    """Decides how many prompts and responses the cache holds at a time, from the free memory."""
     distinct = len(distinct_neighbours(prompts)[0]) if network.path == ForwardPath.PACKED else len(prompts)
     prompt_bytes = max(map(len, prompts)) * token_bytes(network) + recurrent_bytes(network)
     response_bytes = new_tokens * token_bytes(network) + recurrent_bytes(network)
     response_bytes += LOGIT_BYTES * network.config.vocab_size
     room = CACHE_SHARE * free_memory(network.device)
-    if distinct * prompt_bytes + len(prompts) * response_bytes <= room and len(prompts) <= most_responses:
+    all_fit = distinct * prompt_bytes + len(prompts) * response_bytes <= room
+    if all_fit and len(prompts) <= most_responses:
         return CacheSize(distinct, len(prompts), new_tokens)
 
     prompts_a_response = min(PROMPT_SURPLUS * distinct / len(prompts), 1)
@@ -11966,16 +12037,16 @@ def plan_cache(network: Network, prompts: list[Tokens], new_tokens: int, most_re
 
 
 def decode(decoder: Decoder, draws: list[Tensor], stop_ids: Collection[int]) -> list[Response]:
-    """Until each response has a stop token or has used up its `draws`. A waiting episode starts when there is room."""
+    """Decodes each response to a stop token or the end of its `draws`. A waiting episode starts when there is room."""
     uniform = nn.utils.rnn.pad_sequence(draws, batch_first=True).numpy()  # [episodes, tokens]
     limits = np.array([len(own) for own in draws])
-    drawn = np.zeros((*uniform.shape, DRAWN_FIELDS), np.float32)
+    drawn = np.zeros((*uniform.shape, DRAWN_FIELDS), np.float32)  # [episodes, tokens, fields]
     lengths = np.zeros(len(draws), np.int64)
     waiting = np.arange(len(draws))
     running = waiting[:0]
 
     def record(episodes: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Returns the episodes that go on."""
+        """Stores each episode's new token and releases those that have ended. Returns the episodes that go on."""
         drawn[episodes, lengths[episodes]] = rows
         lengths[episodes] += 1
         has_ended = np.isin(rows[:, 0], list(stop_ids)) | (lengths[episodes] == limits[episodes])
@@ -12045,6 +12116,7 @@ class Sampler:
                 self.graph.enabled = False
 
     def check(self, policy: Role) -> None:
+        """Samples from the probe's prompts, and raises if the log-probabilities differ from the training pass's."""
         network, temperature = policy.network, self.options.temperature
         prompts, draws = probe_episodes(network)
         responses = self.sample(policy, prompts, draws)
@@ -12054,13 +12126,16 @@ class Sampler:
         network.yardstick.check_gap(gap * min(temperature, 1))
 
     def start_early(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> None:
-        """It shares its device with the training pass, so nothing would be gained."""
+        """Does nothing: it shares its device with the training pass, so nothing would be gained."""
 
     def sync(self, policy: Role) -> None:
-        """It samples from the policy's own weights, so there is nothing to copy."""
+        """Does nothing: it samples from the policy's own weights."""
 
     def draw(self, role: Role, hidden: Tensor, logits: Tensor, uniform: Tensor) -> Tensor:
-        """[rows, DRAWN_FIELDS], in one tensor for one transfer. Its fp32 holds an id exactly."""
+        """Samples a token a row. Returns its id, log-probability, entropy and value, [rows, DRAWN_FIELDS].
+
+        They are one tensor for the sake of one transfer. fp32 holds an id exactly.
+        """
         tokens, log_probs, entropy = draw_tokens(logits, uniform, self.options.temperature, self.options.top_p)
         values = role.apply_head(hidden).float() if role.head else torch.zeros_like(entropy)
         return torch.stack([tokens, log_probs, entropy, values], 1)
@@ -12072,7 +12147,7 @@ class Sampler:
         return GroupDecoder(role.network, self.memory, prompts, size, draw, self.graph, self.kernel)
 
     def decode_round(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        """Again with half as many at a time, for as long as memory runs out."""
+        """Decodes the prompts, and tries again with half as many at a time for as long as memory runs out."""
         while True:
             size = plan_cache(role.network, prompts, max(map(len, draws)), self.most_responses)
             try:
@@ -12085,7 +12160,11 @@ class Sampler:
                 self.graph.forget()
 
     def decode_in_rounds(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        """A response that has filled its strip, or reached the rope's switch, goes on as a prompt of the next round."""
+        """Decodes in rounds of limited length.
+
+        A response that has filled its cache, or reached the length at which longrope switches, goes on as a prompt of
+        the next round.
+        """
         network = role.network
         context = context_length(network.config)
         responses = [Response.empty()] * len(prompts)
@@ -12107,7 +12186,7 @@ class Sampler:
 
     @torch.no_grad()
     def sample(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        """Equal prompts that are neighbours share their cache."""
+        """Samples a response to each prompt. Equal prompts that are neighbours share their cache."""
         network = role.activate()
         self.most_responses = sys.maxsize
         with unsharded(network), weights_for_decoding(network), network.autocast():
@@ -12162,7 +12241,7 @@ class Roles(NamedTuple):
 
 
 class RoleFiles:
-    """The value and the reference, as far as they can be checked without weights."""
+    """The files of the value and the reference, read and checked before any model loads."""
 
     def __init__(self, options: Options) -> None:
         own = options[ValueOptions]
@@ -12186,6 +12265,7 @@ class RoleFiles:
             self.reference = read_adapter(own.ref_adapter, "--ref-adapter", options.model)
 
     def added_to(self, job: Job) -> Job:
+        """Returns the job with these files, and with the hashes that a resume must find unchanged."""
         if self.model:
             job = job.using(self.model.sources, {f"{WEIGHTS_OF} --value-model": self.model.base.fingerprint()})
         if self.reference:
@@ -12199,13 +12279,13 @@ class RoleFiles:
         longest = longest_prompt + job.options[SamplingOptions].max_new_tokens
         if context_length(self.model.config) < min(longest, context_length(job.start.base.config)):
             raise UserError(f"{self.model.name} has too short a context. Lower --max-prompt-length.")
-        theirs = self.model.tokenizer().get_vocab()
-        if any(theirs.get(token) != index for token, index in job.chat.tokenizer.get_vocab().items()):
+        value_vocab = self.model.tokenizer().get_vocab()
+        if any(value_vocab.get(token) != index for token, index in job.chat.tokenizer.get_vocab().items()):
             raise UserError(f"{self.model.name} has other tokens than the policy, whose tokens it must value.")
         self.label(self.model)
 
     def label(self, model: Classifier) -> int:
-        """Whose logit the value starts from."""
+        """Returns the index of the label whose logit the value starts from."""
         has_several = model.has_head and model.labels > 1
         return model.label_index(self.reward_label) if has_several else 0
 
@@ -12256,7 +12336,7 @@ class Samples(NamedTuple):
 
 
 def answers_within_memory(role: Role, prompts: list[Tokens], settings: dict[str, Any], length: int) -> list[Tokens]:
-    """All prompts together or, where that runs out of memory, one at a time."""
+    """Answers all prompts together or, where that runs out of memory, one at a time."""
     if role.network.sharded:  # other shards would be in the middle of a pass
         return greedy_answers(role, prompts, settings, length)
     with contextlib.suppress(torch.OutOfMemoryError):
@@ -12284,13 +12364,13 @@ def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | Non
         page = samples_page(prompts[: min(shown, held_out)], sides, job.chat, "held-out")
     else:
         page = samples_page(prompts[:shown], sides, job.chat, "training")
-    taught = [item.example.answers[0] for item in items if item.example.answers]
+    data_answers = [item.example.answers[0] for item in items if item.example.answers]
     long_answers = functools.partial(answers_within_memory, policy, prompts, settings, LONG_ANSWER_TOKENS)
-    return Samples(page, sample_damage(sides["Reference"], sides["Trained"], taught, long_answers))
+    return Samples(page, sample_damage(sides["Reference"], sides["Trained"], data_answers, long_answers))
 
 
 def samples_if_possible(job: Job, policy: Role, reference: Role, score: Rescore | None) -> Samples:
-    """The result is worth more than its samples."""
+    """Samples answers, or skips them if memory runs out, since the result is worth more than its samples."""
     try:
         return sample_answers(job, policy, reference, score)
     except torch.OutOfMemoryError:
@@ -12307,7 +12387,15 @@ def held_out_figures(run: Run, metric: str) -> HeldOut | None:
     sign = -1 if metric == "loss" else 1
     start, result, last = (sign * mean_of_known(scores[step]) for step in (0, run.result_step, run.step))
     gain = run.candidates.gain(0, run.result_step or run.step)
-    return HeldOut(start, result, last, gain.error, gain.examples, gain.is_clear_rise, gain.is_clear_fall)
+    return HeldOut(
+        start=start,
+        result=result,
+        last=last,
+        error=gain.error,
+        examples=gain.examples,
+        has_improved=gain.is_clear_rise,
+        has_worsened=gain.is_clear_fall,
+    )
 
 
 def verdict_on(run: Run, damage: Sequence[Finding], lacks: str) -> Verdict:
@@ -12404,6 +12492,9 @@ def finish(
 
 # ---- src/rollout/episodes.py -----------------------------------------------------------------------------------------
 # Sampled and scored responses, and what they say about a policy.
+#
+# An episode's draws are the uniform random numbers from which its tokens are sampled, one a token. A stream is the number
+# that seeds them: the step's, or 0 for the held-out prompts.
 
 CHECKED_PAIRS = 64
 SEARCHED_FOR_PAIRS = 1000  # items
@@ -12441,18 +12532,21 @@ class Rollouts:
         self.latest: list[Episode] | None = None  # what `collect` last gave
 
     def seeded(self, stream: int) -> np.random.Generator:
-        """All randomness follows from the seed, the step and the process, so a checkpoint's step restores it."""
+        """Seeds all randomness from the seed, the stream and the process, so that a checkpoint's step restores it."""
         generator = np.random.default_rng([self.seed, stream, process_rank()])
         transformers.set_seed(int(generator.integers(2**32)))  # for a reward function that draws numbers
         return generator
 
     def draws(self, items: int, stream: int) -> list[Tensor]:
-        """For each episode of this process's items. They follow from its place in the batch, wherever it is sampled."""
+        """Returns the draws of this process's episodes.
+
+        They depend on an episode's index in the batch, not the process.
+        """
         group = self.rewards.group
         draws = []
         for item in itertools.islice(itertools.count(process_rank(), process_count()), items):
-            for place in range(item * group, (item + 1) * group):
-                generator = np.random.default_rng(np.random.SeedSequence([self.seed, stream], spawn_key=[place]))
+            for episode in range(item * group, (item + 1) * group):
+                generator = np.random.default_rng(np.random.SeedSequence([self.seed, stream], spawn_key=[episode]))
                 draws.append(torch.from_numpy(generator.random(self.sampling.max_new_tokens, np.float32)))
         return draws
 
@@ -12461,6 +12555,7 @@ class Rollouts:
         self.engine.start_early(role, prompts, self.draws(len(items), stream))
 
     def in_groups(self, parts: Iterable[T]) -> list[T]:
+        """Repeats each part once for every response of a group."""
         return [part for part in parts for _ in range(self.rewards.group)]
 
     def sample_of(self, item: Item, ids: Tokens) -> Sample:
@@ -12474,7 +12569,7 @@ class Rollouts:
 
     @torch.no_grad()
     def collect(self, role: Role, items: Sequence[Item], stream: int, *, show: bool) -> list[Episode]:
-        """A group of responses to each item. It stays whole in one process, and reaches a reward in order."""
+        """Samples and scores a group of responses to each item. A group stays in one process, and in order."""
         self.seeded(stream)
         draws = self.draws(len(items), stream)
         items = self.in_groups(items)
@@ -12502,7 +12597,7 @@ class Rollouts:
         return self.latest
 
     def show(self, samples: Sequence[Sample], rewards: Sequence[float]) -> None:
-        """The first response to each of the first prompts."""
+        """Prints the first response to each of the first prompts."""
         for index in range(0, len(samples), self.rewards.group)[: self.shown]:
             question = samples[index].conversation.prompt[-1]["content"][-SHOWN_QUESTION:]
             say(f"reward {rewards[index]:.3f}: {question!r} -> {samples[index].text[:SHOWN_RESPONSE]!r}")
@@ -12517,7 +12612,7 @@ class Rollouts:
         return [own[episode.trajectory.is_sampled] for own, episode in zip(numbers, episodes, strict=True)]
 
     def log_probs(self, role: Role, episodes: Sequence[Episode]) -> list[Tensor]:
-        """From the training pass."""
+        """Returns the log-probabilities of each episode's sampled tokens, from the training pass."""
 
         def compute(examples: list[Example]) -> Tensor:
             return role.network.score_sampled(examples, self.sampling.temperature).log_probs
@@ -12535,7 +12630,7 @@ class Rollouts:
         }
 
     def summarize(self, episodes: Sequence[Episode], kl: Sequence[Tensor] | None) -> dict[str, float]:
-        """Means over the episodes of all processes."""
+        """Returns the metrics' means over the episodes of all processes."""
         rows = gather(list(map(self.episode_metrics, episodes)))
         metrics = {name: mean_of_known(row[name] for row in rows) for name in rows[0]}
         metrics["entropy"] /= metrics["response_length"]
@@ -12571,19 +12666,24 @@ class Rollouts:
         return self.rescore(items, [self.in_groups([ids]) for ids in answers])
 
     def by_prompt(self, rewards: Iterable[float]) -> list[float]:
+        """Averages each group's known rewards. A group without any gives NaN."""
         groups = chunked(rewards, self.rewards.group)
         return [math.nan if np.isnan(group).all() else mean_of_known(group) for group in groups]
 
     @torch.no_grad()
     def check_on_pairs(self, items: Sequence[Item]) -> None:
-        """A reward model that is used otherwise than it was trained may be no better than chance."""
+        """Prints how often each reward model prefers the data's chosen answers.
+
+        A reward model that is used otherwise than it was trained may be no better than chance.
+        """
         conversations = (item.conversation for item in items[:SEARCHED_FOR_PAIRS])
         pairs = [each for each in conversations if each and len(each.answers) > 1][:CHECKED_PAIRS]
         no_tokens = np.zeros(0, np.int32)
         samples = []
         for pair in own_shard(pairs):
             for text in (pair.answers[0]["content"], pair.answers[-1]["content"]):  # the best and the worst
-                samples.append(Sample(pair, no_tokens, no_tokens, text, without_thoughts("", text)))
+                answer = without_thoughts("", text)
+                samples.append(Sample(pair, prompt_ids=no_tokens, ids=no_tokens, text=text, answer=answer))
         for name, scores in zip(self.rewards.inputs, self.rewards.model_scores(samples, self.memory), strict=True):
             wins = gather([chosen > rejected for chosen, rejected in chunked(scores, 2)])
             if wins:
@@ -12597,7 +12697,7 @@ HELD_OUT_STREAM = 0  # of random numbers. Each step has the stream of its own nu
 
 
 class HeldOutRewards:
-    """With a `reference`, the KL from it is measured too."""
+    """Evaluates a policy on the held-out prompts. With a `reference`, the KL from it is measured too."""
 
     def __init__(
         self, rollouts: Rollouts, items: Sequence[Item], policy: Role, reference: Role | None, state: RecipeState
@@ -12615,7 +12715,10 @@ class HeldOutRewards:
         return gather_shards(self.rollouts.by_prompt(episode.reward for episode in episodes))
 
     def measure_start(self, start: Role) -> list[float]:
-        """Once a run. On a resume, functions score those responses again, since people mend them on the way."""
+        """Returns each held-out prompt's reward at the start, whose responses are sampled once a run.
+
+        On a resume, reward functions score those responses again, since people mend them on the way.
+        """
         state, rollouts = self.state, self.rollouts
         if rollouts.rewards.functions and state.start_responses is not None:
             rollouts.seeded(HELD_OUT_STREAM)
@@ -12633,9 +12736,9 @@ class HeldOutRewards:
         policy_log_probs = self.rollouts.log_probs(self.policy, episodes)
         reference_log_probs = self.rollouts.log_probs(self.reference, episodes)
         kl, gaps = [], []
-        for episode, own, theirs in zip(episodes, policy_log_probs, reference_log_probs, strict=True):
-            kl.append(own - theirs)
-            gaps.append(float((own - episode.response.log_probs).abs().sum()))
+        for episode, of_policy, of_reference in zip(episodes, policy_log_probs, reference_log_probs, strict=True):
+            kl.append(of_policy - of_reference)
+            gaps.append(float((of_policy - episode.response.log_probs).abs().sum()))
         metrics = self.rollouts.summarize(episodes, kl)
         return metrics | {"sampler_gap": mean_of_known(gather(gaps)) / metrics["response_length"]}
 
@@ -12683,9 +12786,9 @@ def token_predictions(memory: MemoryPlan, role: Role, items: Sequence[Item]) -> 
 
 
 def drawn_items(job: Job, count: int, seed: int) -> list[Item]:
-    """This process's part of some training items."""
-    places = random.Random(seed).sample(range(len(job.items)), min(count, len(job.items)))
-    return [job.items[place] for place in own_shard(places)]
+    """Draws `count` training items at random, and returns this process's shard of them."""
+    indices = random.Random(seed).sample(range(len(job.items)), min(count, len(job.items)))
+    return [job.items[index] for index in own_shard(indices)]
 
 
 def distance_items(job: Job) -> list[Item]:
@@ -12700,12 +12803,13 @@ class Probes:
     predict: Predict
 
     def for_step(self, step: int) -> Probe:
-        """Not the step's own batch, which an update moves far more than it moves the rest of the data."""
+        """Returns a probe on random items. An update moves its own batch far more than the rest of the data."""
         count = max(int(PROBE_SHARE * self.job.options.training.batch_size), FEWEST_PROBED)
         return functools.partial(self.predict, self.policy, drawn_items(self.job, count, step))
 
     @torch.no_grad()
     def distance(self) -> float:
+        """Measures how far the policy's predictions are from the reference's, in nats."""
         items = distance_items(self.job)
         return nats_between(self.predict(self.reference, items), self.predict(self.policy, items))
 
@@ -12732,7 +12836,7 @@ class Targets(NamedTuple):
 
     @staticmethod
     def joined(parts: Sequence["Targets"], device: torch.device) -> "Targets":
-        """One after another, moved to the device in one transfer."""
+        """Concatenates the targets, and moves them to the device in one transfer."""
         names = [name for name in Targets._fields if getattr(parts[0], name) is not None]
         table = torch.stack([torch.cat([getattr(part, name) for part in parts]) for name in names])
         return Targets(**dict(zip(names, table.to(device, non_blocking=True), strict=True)))
@@ -12762,14 +12866,14 @@ class MicroBatch(NamedTuple):
         return [sample.length for sample in self.samples]
 
     def sampled(self, numbers: Tensor) -> Tensor:
-        """Of a row for each token after a prompt, those of the sampled tokens."""
+        """Keeps the sampled tokens' rows of `numbers`, which has a row for each token after a prompt."""
         is_sampled = np.concatenate([sample.trajectory.is_sampled for sample in self.samples])
         if is_sampled.all():
             return numbers
         return numbers.index_select(0, to_device([np.flatnonzero(is_sampled)], numbers.device))
 
     def log_ratios(self, log_probs: Tensor) -> Tensor:
-        """Of the policy now to the policy before this step."""
+        """Returns each token's log-ratio of the policy now to the policy before this step, [tokens]."""
         if self.targets.old_log_probs is not None:
             return log_probs - self.targets.old_log_probs
         first = []
@@ -12820,7 +12924,7 @@ class SamplerTrust(NamedTuple):
 
 
 def with_importance_weights(batch: MicroBatch, log_probs: Tensor) -> MicroBatch:
-    """Truncated, for each token. The clipped loss scales with the advantage, so they go there."""
+    """Multiplies each token's advantage by its truncated importance weight, which scales the clipped loss alike."""
     old_log_probs = log_probs - batch.log_ratios(log_probs)
     weights = (old_log_probs - batch.targets.sampled_log_probs).exp().clamp(max=IMPORTANCE_CAP)
     return batch._replace(targets=batch.targets._replace(advantages=batch.targets.advantages * weights))
@@ -12845,7 +12949,7 @@ class PolicyUpdate:
         signal: float | None = None,
         most_kl: float = math.inf,
     ) -> Metrics:
-        """An optimizer step on each of this process's mini-batches. Returns the means of their metrics.
+        """Takes an optimizer step on each of this process's mini-batches. Returns the means of their metrics.
 
         It ends early once the loss reports an `update_kl` above `most_kl`.
         """
@@ -12869,7 +12973,7 @@ class PolicyUpdate:
         return means | {"sampler_gap": updates[0]["sampler_gap"], "updates": len(updates)}
 
     def backward(self, samples: list[TrainingSample], token_weight: float) -> Tally:
-        """This process's part of a mini-batch's gradients and metrics."""
+        """Accumulates this process's part of a mini-batch's gradients, and returns its metrics."""
         tally = Tally()
         for batch in self.micro_batches(self.policy, samples, token_weight):
             scores = self.policy.network.score_sampled(batch.examples, self.temperature)
@@ -12939,7 +13043,7 @@ class VllmClient:
         return next(model for model in self.request("/v1/models").json()["data"] if not model.get("parent"))
 
     def load_adapter(self, folder: Path) -> None:
-        """Under the folder's name."""
+        """Has the server load the adapter in the folder, under the folder's name."""
         self.request("/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
 
     def unload_adapter(self, folder: Path) -> None:
@@ -12949,7 +13053,7 @@ class VllmClient:
         return [self.threads.apply_async(self.request, ("/v1/completions", body, None)) for body in bodies]
 
     def generated_tokens(self) -> float:
-        """As far as the server tells."""
+        """Returns the server's count of generated tokens, or 0 if it doesn't tell."""
         try:
             metrics = self.request("/metrics", seconds=PROGRESS_POLL_SECONDS).text
         except ServerFailure:
@@ -12957,7 +13061,10 @@ class VllmClient:
         return sum(map(float, re.findall(r"^vllm:generation_tokens_total\S* (\S+)$", metrics, re.MULTILINE)))
 
     def answers(self, submitted: Sequence[AsyncResult], is_stopping: Callable[[], bool]) -> list[Json]:
-        """Long responses take any time, so what is limited is the time without progress."""
+        """Waits for the requests' answers.
+
+        Long responses take any time, so only the time without progress is limited.
+        """
         answers = []
         generated = 0.0
         for request in submitted:
@@ -13015,13 +13122,13 @@ class Placement(NamedTuple):
 
 
 def splits_evenly(config: Any, gpus: int) -> bool:
-    """vLLM gives each GPU whole query heads, and whole key heads or a copy of one."""
+    """Whether vLLM can give each GPU whole query heads, and whole key heads or a copy of one."""
     key_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     return config.num_attention_heads % gpus == 0 and (key_heads % gpus == 0 or gpus % key_heads == 0)
 
 
 def server_placement(network: Network) -> Placement:
-    """On the GPUs that no trainer uses, or else beside this process."""
+    """Places the server on the GPUs that no trainer uses, or else on this process's."""
     if not is_gpu(network.device):
         # Its CPU build crashes on a seeded request whose prompt it has split.
         return Placement(["--no-enable-chunked-prefill"], {})
@@ -13078,7 +13185,7 @@ class ServerProcess:
         self.supervisor: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
-        """In a session of its own, so that Ctrl-C leaves it running until the run has saved."""
+        """Starts the server in a session of its own, so that Ctrl-C leaves it running until the run has saved."""
         with self.log.open("ab") as log:
             self.supervisor = subprocess.Popen(
                 [sys.executable, "-I", "-c", SUPERVISOR, str(os.getpid()), *self.command],
@@ -13115,7 +13222,7 @@ START_POLL_SECONDS = 0.2
 
 
 class VllmServer:
-    """`process` is None for one that somebody else has started."""
+    """A server and the adapters that we have loaded on it. `process` is None if somebody else has started it."""
 
     def __init__(self, client: VllmClient, process: ServerProcess | None, adapters_folder: Path) -> None:
         self.client = client
@@ -13162,7 +13269,7 @@ class VllmServer:
         return f"{error}. From {self.process.log}:\n{self.process.last_errors()}\n"
 
     def surviving(self, work: Callable[[], T], is_stopping: Callable[[], bool]) -> T:
-        """Our own server gets one new start for each failure."""
+        """Runs `work`. If a server that we started fails, it is restarted and `work` gets one more try."""
         try:
             try:
                 return work()
@@ -13176,7 +13283,7 @@ class VllmServer:
             raise SystemExit(f"error: vLLM has failed: {self.described(error)} The same command resumes.") from error
 
     def load(self, adapter: Adapter) -> Path:
-        """Under a new name, since the server's caches would take a known one for the old weights."""
+        """Saves and loads an adapter under a new name, since the server's caches would take a known one for the old."""
         folder = self.adapters_folder / f"alignkit-{secrets.token_hex(8)}"
         with writing(folder):
             adapter.save(folder)
@@ -13254,7 +13361,7 @@ def check_program(program: str) -> None:
 def connect_vllm(
     options: Options, base: Source, policy: Role, longest_prompt: int, folder: Path | None, stack: contextlib.ExitStack
 ) -> VllmServer | None:
-    """In the first process. The server and its adapters go when the `stack` closes."""
+    """Starts or reaches the server, and returns it in the first process only. It is closed with the `stack`."""
     location = options[VllmOptions].vllm
     assert location
     check_vllm_options(options, base, policy.network.device)  # the run may have taken float32 since the first check
@@ -13265,7 +13372,8 @@ def connect_vllm(
     def connect() -> None:
         adapters_folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder))).resolve()
         if is_url(location):
-            server = VllmServer(VllmClient(location, os.environ.get("VLLM_API_KEY")), None, adapters_folder)
+            client = VllmClient(location, os.environ.get("VLLM_API_KEY"))
+            server = VllmServer(client, process=None, adapters_folder=adapters_folder)
         else:
             rank = joined_adapter(policy.network.adapters, policy.adapters, base.name).config.r
             placement = server_placement(policy.network)
@@ -13283,7 +13391,7 @@ def connect_vllm(
 
 
 class Request(NamedTuple):
-    """For a group of responses to one prompt."""
+    """A request for a group of responses to one prompt."""
 
     prompt: tuple[int, ...]
     responses: int
@@ -13301,7 +13409,7 @@ class EarlyBatch(NamedTuple):
 
 
 def response_from(choice: Json) -> Response:
-    """The server gives no entropy. A sampled token's surprise is an estimate of it, without bias."""
+    """Converts one of the server's choices. It has no entropy, of which -log p is an unbiased estimate."""
     log_probs = torch.tensor(choice["logprobs"]["token_logprobs"], dtype=torch.float32)
     return Response(np.array(choice["token_ids"], np.int32), log_probs, -log_probs, torch.zeros_like(log_probs))
 
@@ -13339,7 +13447,7 @@ class VllmEngine:
         return self.served.get(role.adapters)
 
     def sync(self, policy: Role) -> None:
-        """The server gets the new weights with the next request."""
+        """Unloads the outdated adapters. The server gets the new weights with the next request."""
         if self.server:
             self.served = {}
             for folder in list(self.server.loaded):
@@ -13347,11 +13455,12 @@ class VllmEngine:
                     self.server.unload(folder)
 
     def requests_for(self, prompts: list[Tokens], draws: list[Tensor]) -> list[Request]:
-        """A group's seed is its first episode's first draw."""
+        """Makes one request of each run of equal prompts. Its seed is its first episode's first random number."""
         requests: list[Request] = []
         for prompt, own_draws in zip(prompts, draws, strict=True):
             max_tokens = min(len(own_draws), self.context - len(prompt))
-            request = Request(tuple(prompt.tolist()), 1, max_tokens, int(own_draws[0] * SEEDS))
+            seed = int(own_draws[0] * SEEDS)
+            request = Request(tuple(prompt.tolist()), responses=1, max_tokens=max_tokens, seed=seed)
             if requests and (requests[-1].prompt, requests[-1].max_tokens) == (request.prompt, max_tokens):
                 requests[-1] = requests[-1]._replace(responses=requests[-1].responses + 1)
             else:
@@ -13415,13 +13524,16 @@ class VllmEngine:
 
     @torch.no_grad()
     def check(self, policy: Role) -> None:
-        """A server that samples from other weights than ours is the usual silent fault."""
+        """Checks that the server applies a trial adapter as we do.
+
+        Other weights than ours are the usual silent fault.
+        """
         network, temperature = policy.activate(), self.options.temperature
         prompts, draws = probe_episodes(network)
         with trial_weights(policy):
             try:
                 responses = self.responses_to(
-                    self.submit(self.requests_for(prompts, draws), self.adapter_of(policy), 1)
+                    self.submit(self.requests_for(prompts, draws), self.adapter_of(policy), top_p=1)
                 )
             except ServerFailure as error:
                 raise UserError(
@@ -13446,7 +13558,7 @@ class VllmEngine:
 
 @contextlib.contextmanager
 def trial_weights(policy: Role) -> Iterator[None]:
-    """Noise in the policy's LoRA, enough to tell it from the base."""
+    """Adds noise to the policy's LoRA inside the block, enough to tell it from the base."""
     network = policy.network
     named = network.model.named_parameters()
     lora_bs = [weight for name, weight in named if "lora_B" in name and policy.adapters[-1] in name.split(".")]
@@ -13477,7 +13589,10 @@ HARDLY_ANY = 0.1  # of the responses
 
 
 def with_prompt_length(options: Options, context: int, prompt_length: int) -> Options:
-    """A response ends at the model's context, if --max-new-tokens doesn't end it sooner."""
+    """Fills in --max-prompt-length.
+
+    A response ends at the model's context, if --max-new-tokens doesn't end it sooner.
+    """
     room = context - options[SamplingOptions].max_new_tokens
     options = options.fill(max_prompt_length=min(prompt_length, max(room, context // 2)))
     if options.data.max_prompt_length >= context:
@@ -13486,7 +13601,7 @@ def with_prompt_length(options: Options, context: int, prompt_length: int) -> Op
 
 
 def read_rl_job(options: Options, prompt_length: int, quantize: str | None, group: int = 1) -> Job:
-    """A step has a `group` of responses to each of its prompts."""
+    """Reads the job and its rewards' files. A step has `group` responses to each of its prompts."""
     start = Start.read(options.model)
     rewards = RewardFiles.read(options[RewardOptions], options.model)
     options = with_prompt_length(options, context_length(start.base.config), prompt_length)
@@ -13522,16 +13637,17 @@ def read_rewards(job: Job, group: int = 1) -> Rewards:
 
 
 def spread_over(episodes: Sequence[Episode], count: int) -> list[Episode]:
-    """This process's part of about `count` episodes, from as many prompts as can be.
+    """Picks this process's part of about `count` episodes, from as many prompts as it can.
 
     Of neighbours, it takes the one with the least likely token: that is where the policy is undecided.
     """
     own_count = max(count // process_count(), 1)
-    stretches = chunked(episodes, max(len(episodes) // own_count, 1))
-    return [min(stretch, key=lambda episode: float(episode.response.log_probs.min())) for stretch in stretches]
+    chunks = chunked(episodes, max(len(episodes) // own_count, 1))
+    return [min(chunk, key=lambda episode: float(episode.response.log_probs.min())) for chunk in chunks]
 
 
 def token_count(episodes: Sequence[Episode]) -> int:
+    """Counts the episodes' tokens, with each distinct prompt once."""
     prompts = {episode.trajectory.prompt.tobytes(): len(episode.trajectory.prompt) for episode in episodes}
     return sum(prompts.values()) + sum(len(episode.trajectory.ids) for episode in episodes)
 
@@ -13574,7 +13690,7 @@ class RolloutLoop:
         return PolicyUpdate(optimizer, self.policy, self.options.temperature, trust, loss, critic)
 
     def steps(self, optimizer: Optimizer, *, kl: bool, sampling: Role | None = None) -> Iterator[list[Episode]]:
-        """This process's episodes. They come from the `sampling` role, which is the policy, perhaps with a head."""
+        """Yields this process's episodes for each step. `sampling` is the policy, perhaps with a value head."""
         run, rollouts = self.run, self.rollouts
         run.begin(optimizer, self.policy, rewards=rollouts.rewards.fingerprint())
         rollouts.engine.sync(self.policy)
@@ -13588,7 +13704,7 @@ class RolloutLoop:
             rollouts.engine.sync(self.policy)
 
     def generator(self) -> np.random.Generator:
-        """The further random numbers of the step under way."""
+        """Returns the current step's random generator, for what a recipe draws beyond its samples."""
         return self.rollouts.seeded(self.run.step + 1)
 
     def roll_out(self, role: Role, items: Sequence[Item]) -> list[Episode]:
@@ -13611,12 +13727,12 @@ class RolloutLoop:
             self.rollouts.check_on_pairs(job.held_out + job.items)
         shown = ("reward", "kl", "response_length", "cut_off") if kl else ("reward", "response_length", "cut_off")
         if not job.held_out:
-            return Watch(shown, None, self.distance)
+            return Watch(shown, evaluate=None, distance=self.distance)
 
         held_out = HeldOutRewards(self.rollouts, job.held_out, self.policy, self.reference if kl else None, run.state)
         policy_has_moved = run.step > 0 or job.options.training.eval_only
         start_scores = held_out.measure_start(self.reference if policy_has_moved else self.policy)
-        if not run.candidates.is_comparable_with(start_scores):  # as after an edit to a file that it imports
+        if not run.candidates.is_comparable_with(start_scores):  # as after an edit to a reward's imports
             run.note_changed_rewards()
         return Watch(shown, held_out.evaluate, self.distance)
 
@@ -13629,7 +13745,10 @@ class RolloutLoop:
         return nats_between(rollouts.log_probs(self.reference, episodes), rollouts.log_probs(self.policy, episodes))
 
     def probe(self, episodes: Sequence[Episode]) -> Probe:
-        """Also from prompts that had nothing to teach: an update may undo what the policy gets right."""
+        """Returns a probe on a few of the episodes, by which an update's size is measured.
+
+        It includes prompts that had nothing to teach, since an update may undo what the policy gets right.
+        """
         count = max(int(PROBE_SHARE * self.run.training.batch_size), FEWEST_PROBED_EPISODES)
         probed = spread_over(episodes, count)
         # A group shares its prompt in the update, so long prompts would make the probe cost as much as that.
@@ -13680,7 +13799,7 @@ def read_supervised_job(
 
 
 class ItemBatch(NamedTuple):
-    """A micro-batch."""
+    """The items of one micro-batch."""
 
     indices: list[int]  # in the whole batch
     items: list[Item]
@@ -13693,15 +13812,15 @@ class ItemBatch(NamedTuple):
 def own_micro_batches(
     batch: Sequence[Item], group: Callable[[list[Example]], Iterable[list[int]]]
 ) -> Iterator[ItemBatch]:
-    """This process's part of a batch, as `group` cuts it."""
-    places = own_shard(range(len(batch)))
-    items = [batch[place] for place in places]
+    """Yields this process's shard of a batch, in the micro-batches that `group` makes."""
+    own_indices = own_shard(range(len(batch)))
+    items = [batch[index] for index in own_indices]
     for indices in group([item.example for item in items]):
-        yield ItemBatch([places[index] for index in indices], [items[index] for index in indices])
+        yield ItemBatch([own_indices[index] for index in indices], [items[index] for index in indices])
 
 
 def evaluate_loss(memory: MemoryPlan, measure: Callable[[], Tally], start_scores: list[float]) -> Evaluation:
-    """`measure` goes over the held-out items, whose losses at the start are `start_scores`, negated."""
+    """Runs `measure` over the held-out items and prints the result. `start_scores` are their first losses, negated."""
     evaluation = memory.retrying(measure).evaluation(start_scores)
     metrics = evaluation.metrics
     figures = []
@@ -13717,20 +13836,20 @@ def evaluate_loss(memory: MemoryPlan, measure: Callable[[], Tally], start_scores
 
 
 class Scorer(Protocol):
-    """All that depends on the device and on shapes, which a TPU changes."""
+    """Computes log-probabilities. It holds all that depends on the device and on shapes, which a TPU changes."""
 
     memory: MemoryPlan
 
     def micro_batches(self, role: Role, examples: Sequence[Example]) -> Iterable[list[int]]: ...
 
     def log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
-        """One for each answer of the micro-batch under way, perhaps with filler after them."""
+        """Returns each answer's summed log-probability in the current micro-batch, perhaps followed by padding."""
 
     def token_log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
-        """One for each answer token of the micro-batch under way, on the host."""
+        """Returns each answer token's log-probability in the current micro-batch, on the host."""
 
     def put(self, rows: Tensor) -> Tensor:
-        """A host table on the device, perhaps with rows of zeros after it."""
+        """Moves a table from the host to the device, perhaps padded with rows of zeros."""
 
     def figures(self) -> dict[str, float]: ...
 
@@ -13759,7 +13878,10 @@ class PackedScorer:
 
 @torch.no_grad()
 def answer_log_probs(scorer: Scorer, role: Role, examples: Sequence[Example]) -> list[list[float]]:
-    """For each example, those of its answers. The processes share the work, and all get the result."""
+    """Returns each example's answers' summed log-probabilities.
+
+    The processes share the work, and all get the result.
+    """
     own = own_shard(examples)
 
     def compute() -> list[list[float]]:
@@ -13778,22 +13900,23 @@ def answer_log_probs(scorer: Scorer, role: Role, examples: Sequence[Example]) ->
 
 @torch.no_grad()
 def answer_predictions(scorer: Scorer, role: Role, items: Sequence[Item]) -> Predictions:
+    """Returns a tensor of token log-probabilities for each answer of the items, in their order."""
     examples = [item.example for item in items]
 
     def compute() -> Predictions:
         answers: dict[tuple[int, int], Tensor] = {}
         for group in scorer.micro_batches(role, examples):
-            places = [(index, side) for index in group for side in range(len(examples[index].answers))]
-            lengths = [len(examples[index].answers[side]) for index, side in places]
+            keys = [(index, side) for index in group for side in range(len(examples[index].answers))]
+            lengths = [len(examples[index].answers[side]) for index, side in keys]
             log_probs = scorer.token_log_probs(role, [examples[index] for index in group])
-            answers |= zip(places, log_probs.split(lengths), strict=True)
-        return [answers[place] for place in sorted(answers)]
+            answers |= zip(keys, log_probs.split(lengths), strict=True)
+        return [answers[key] for key in sorted(answers)]
 
     return scorer.memory.retrying(compute)
 
 
 class Comparison(NamedTuple):
-    """Of a chosen answer with a rejected one. A lone answer stands on both sides, and is present on one."""
+    """A chosen and a rejected answer, by their indices. A lone answer is on both sides, and `present` on one."""
 
     sides: list[int]
     present: list[bool]
@@ -13802,13 +13925,17 @@ class Comparison(NamedTuple):
 def comparisons(ranks: Sequence[float]) -> list[Comparison]:
     if len(ranks) == 1:
         is_good = bool(ranks[0])
-        return [Comparison([0, 0], [is_good, not is_good])]
+        return [Comparison(sides=[0, 0], present=[is_good, not is_good])]
     pairs = itertools.combinations(range(len(ranks)), 2)
-    return [Comparison([first, second], [True, True]) for first, second in pairs if ranks[first] > ranks[second]]
+    return [
+        Comparison(sides=[first, second], present=[True, True])
+        for first, second in pairs
+        if ranks[first] > ranks[second]
+    ]
 
 
 def mean_chosen_length(item: Item) -> float:
-    """Over the item's comparisons, of which a lone bad answer's has no chosen side."""
+    """Averages the chosen answer's length over the item's comparisons. A lone bad answer gives 0."""
     compared = comparisons(item.ranks)
     return sum(len(item.example.answers[sides[0]]) for sides, present in compared if present[0]) / len(compared)
 
@@ -13833,7 +13960,7 @@ def pair_table(
     reference: Tensor | None = None,
     **constants: float,
 ) -> Pairs:
-    """Built on the host and moved in one piece. `reference` has a row for each item."""
+    """Builds a micro-batch's `Pairs` on the host, and moves them in one transfer. `reference` is [items, answers]."""
     rows: list[dict[str, Sequence[float]]] = []
     owners = []
     answers_before = 0
@@ -13859,7 +13986,7 @@ def pair_table(
     return Pairs(
         answer_indices=fields["answer_indices"].long(),
         present=fields["present"],
-        lengths=fields["lengths"].clamp(min=1),  # filler has none
+        lengths=fields["lengths"].clamp(min=1),  # a row of padding has length 0
         reference=fields["reference"],
         weights=fields["weights"][:, 0],
         margins=fields["margins"][:, 0],

@@ -112,7 +112,7 @@ def prepare(options: Options, hardware: Hardware | None = None, lengths: Lengths
 
 
 def rewards_of(log_probs: Tensor, pairs: Pairs, dpo: DpoOptions) -> Tensor:
-    """[pairs, 2]: chosen, then rejected. `present` is 0 for the side that a KTO item lacks."""
+    """Returns the implicit rewards, [pairs, 2]: chosen, then rejected. The side that a KTO item lacks gets 0."""
     if dpo.loss in WITHOUT_REFERENCE:
         return dpo.beta * log_probs / pairs.lengths * pairs.present
     return dpo.beta * (log_probs - pairs.reference) * pairs.present
@@ -205,7 +205,7 @@ class Preferences:
         return len(batch) / max(sum(mean_chosen_length(self.items[index]) for index in batch), 1)
 
     def measure(self, batch: list[int], kl: float, optimizer: Optimizer | None) -> Tally:
-        """This process's part of a batch's metrics and, with an optimizer, of its gradients."""
+        """Returns this process's part of a batch's metrics. With an optimizer, it also accumulates the gradients."""
         tally = Tally(standard_errors=optimizer is None)
         token_weight = self.token_weight(batch)
         items = [self.items[index] for index in batch]
@@ -249,7 +249,7 @@ class Preferences:
 
     def evaluate(self) -> Evaluation:
         self.ensure_reference(self.held_out)
-        measure = functools.partial(self.measure, self.held_out, self.mismatched_kl(self.held_out), None)
+        measure = functools.partial(self.measure, self.held_out, self.mismatched_kl(self.held_out), optimizer=None)
         return evaluate_loss(self.scorer.memory, measure, self.start_scores())
 
 

@@ -61,12 +61,12 @@ RECIPE = Recipe("dpo-tpu", __doc__, (train_dpo.DpoOptions, TpuOptions), DEFAULTS
 
 
 def find_hardware(allow_cpu: bool) -> Hardware:
-    """Ending graphs at the same places every time is what makes them repeat."""
+    """Finds the TPU, and the call that ends a graph on it. Graphs repeat only if they end at the same places."""
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is not None and accelerator.type == "tpu" and torch.accelerator.is_available():
         name = getattr(torch, accelerator.type).get_device_properties().name
         name += f" (TorchTPU, 1 of {torch.accelerator.device_count()} chips)"
-        return Hardware(torch.device("tpu"), name, 1, torch.accelerator.synchronize)
+        return Hardware(torch.device("tpu"), name, chips=1, end_graph=torch.accelerator.synchronize)
     if torch_xla is None and XLA_FAILURE:
         raise UserError(
             f"torch_xla is installed but fails to import beside torch {torch.__version__}: "
@@ -84,7 +84,7 @@ def find_hardware(allow_cpu: bool) -> Hardware:
     if chips > 1:
         torch_xla.runtime.use_spmd()
     devices = f"{chips} devices" if chips > 1 else "1 device"
-    return Hardware(torch_xla.device(), f"{kind} (torch_xla, {devices})", chips, torch_xla.sync)
+    return Hardware(torch_xla.device(), f"{kind} (torch_xla, {devices})", chips=chips, end_graph=torch_xla.sync)
 
 
 def prepare(options: Options) -> Job:
@@ -112,7 +112,7 @@ def put_rows(array: np.ndarray, hardware: Hardware) -> Tensor:
 
 
 class FixedRows:
-    """One packed row for each chip, filled up to one length. Filler sees only itself and belongs to no answer."""
+    """One packed row for each chip, padded to one length. Padding, or filler, sees only itself and is in no answer."""
 
     def __init__(self, rows: list[list[Example]], length: int, hardware: Hardware) -> None:
         shape = (hardware.chips, length)
@@ -159,7 +159,10 @@ class FixedRows:
 
 
 def check_fixed_shapes(network: common.Network, longest_example: int) -> None:
-    """Experts and linear attention have shapes that depend on the data, and some RoPEs change with the length."""
+    """Refuses a model that can't run in fixed shapes.
+
+    Experts and linear attention have shapes that depend on the data, and some RoPEs change with the length.
+    """
     kinds = {type(module).__name__ for module in network.model.modules()}
     has_dynamic_layers = any("Experts" in kind or "Delta" in kind for kind in kinds)
     if network.path != "packed" or has_dynamic_layers or longest_example > network.rope_switch:
@@ -167,7 +170,7 @@ def check_fixed_shapes(network: common.Network, longest_example: int) -> None:
 
 
 def fixed_row_length(job: Job, sizes: list[int]) -> int:
-    """`sizes` are the examples' tokens. A row holds the longest, or else a chip's part of a usual batch."""
+    """Returns a row's tokens: enough for the longest of the examples' `sizes`, or a chip's part of a usual batch."""
     training = job.options.training
     longest = max(sizes)
     if job.data_kind == common.DataKind.LABELLED:  # KTO puts answers after other prompts
@@ -180,7 +183,7 @@ def fixed_row_length(job: Job, sizes: list[int]) -> int:
 
 class FixedScorer:
     def __init__(self, job: Job, policy: Role, _: Role) -> None:
-        """Until here the model was on the host, where loading and the probe compile nothing."""
+        """Fixes the shapes and moves the model to the device. On the host, loading and the probe compiled nothing."""
         network = policy.network
         items = job.items + job.held_out
         sizes = [network.tokens([item.example]) for item in items]
@@ -211,7 +214,7 @@ class FixedScorer:
                 self.hardware.end_graph()
 
     def row_log_probs(self, role: Role, rows: FixedRows) -> Tensor:
-        """[chips, tokens, 1]: each row's answer tokens, and then filler."""
+        """Returns the log-probabilities of each row's answer tokens, followed by filler, [chips, tokens, 1]."""
         network = role.activate()
         hidden = network.run(rows.ids, rows.positions, row=rows)  # [chips, tokens, width]
         hidden = hidden.gather(1, rows.predictors[..., None].expand_as(hidden))
@@ -234,7 +237,10 @@ class FixedScorer:
         return (log_probs * belongs).sum((0, 1))
 
     def put(self, rows: Tensor) -> Tensor:
-        """Empty slots get zeros, and with them no weight in the loss."""
+        """Pads the pairs' table to its fixed size and moves it to the device.
+
+        Rows of zeros have no weight in the loss.
+        """
         return F.pad(rows, (0, 0, 0, self.pair_slots - len(rows))).to(self.hardware.device)
 
     def figures(self) -> dict[str, float]:

@@ -88,7 +88,7 @@ def prepare(options: Options) -> Job:
 
 
 def group_advantages(rewards: np.ndarray, own: GroupOptions) -> np.ndarray:
-    """Of one group. A response that no reward applies to is NaN: it gets no advantage and stays out of the mean."""
+    """Returns one group's advantages. A NaN reward, where none applies, gets 0 and stays out of the mean."""
     known = rewards[~np.isnan(rewards)]
     if len(set(known)) < 2:
         return np.zeros(len(rewards))
@@ -101,11 +101,13 @@ def group_advantages(rewards: np.ndarray, own: GroupOptions) -> np.ndarray:
 
 
 def sampled_kl(episodes: list[Episode], reference: list[Tensor]) -> list[Tensor]:
-    return [episode.response.log_probs - theirs for episode, theirs in zip(episodes, reference, strict=True)]
+    return [
+        episode.response.log_probs - of_reference for episode, of_reference in zip(episodes, reference, strict=True)
+    ]
 
 
 def episode_advantages(episodes: list[Episode], reference: list[Tensor] | None, own: GroupOptions) -> np.ndarray:
-    """[groups, responses]. RLOO has the KL in its reward, where GRPO has it in its loss."""
+    """Returns the advantages, [groups, responses]. RLOO has the KL in its reward, where GRPO has it in its loss."""
     rewards = np.array([episode.reward for episode in episodes])
     if reference and own.advantage == "rloo":
         kl = [float(tokens.sum()) for tokens in sampled_kl(episodes, reference)]
@@ -116,7 +118,7 @@ def episode_advantages(episodes: list[Episode], reference: list[Tensor] | None, 
 def training_samples(
     episodes: list[Episode], advantages: np.ndarray, reference: list[Tensor] | None, own: GroupOptions
 ) -> list[TrainingSample]:
-    """Without a KL in the loss, an episode with no advantage is left out, and costs no pass."""
+    """Pairs episodes with their targets. Without a KL in the loss, one with no advantage is left out to save a pass."""
     if own.advantage == "rloo":
         reference = None
     lengths = [episode.trajectory.length for episode in episodes]
@@ -155,7 +157,7 @@ def grpo_loss(own: GroupOptions, batch: MicroBatch, scores: Scores, tally: Tally
 
 
 def idle_reason(lines: list[dict[str, float]]) -> str:
-    """What is lacking, if these steps had next to nothing to learn from."""
+    """Says what these steps lacked if they had next to nothing to learn from, and otherwise returns ""."""
     if not lines:
         return ""
     if np.mean([line.get("equal_groups", 0) for line in lines]) > IDLE_SHARE:
@@ -169,7 +171,8 @@ def is_at_its_best(line: dict[str, float], history: list[dict[str, float]]) -> b
     """Whether every response of a step has the highest reward that the run has seen, and that may be a good one."""
     highest = max(other.get("highest_reward", other["reward"]) for other in (*history, line))
     is_highest = math.isclose(line["reward"], highest)
-    return is_highest and (line["reward"] > 0 or any(other["reward"] < line["reward"] for other in history))
+    may_be_good = line["reward"] > 0 or any(other["reward"] < line["reward"] for other in history)
+    return is_highest and may_be_good
 
 
 def train(job: Job) -> None:

@@ -121,7 +121,10 @@ def adapt_kl_coef(coefficient: float, kl: float, target: float, episodes: int, h
 
 
 def old_log_probs(loop: RolloutLoop, episodes: list[Episode]) -> list[Tensor]:
-    """The built-in sampler's word will do, but the first step takes a pass, so that its KL is exactly 0."""
+    """Returns the log-probabilities of the policy that sampled the episodes.
+
+    The built-in sampler's own will do, but the first step takes a pass, so that its KL is exactly 0.
+    """
     if loop.rollouts.engine.is_the_policy and loop.run.step:
         return [episode.response.log_probs for episode in episodes]
     return loop.rollouts.log_probs(loop.policy, episodes)
@@ -134,11 +137,11 @@ def old_values(loop: RolloutLoop, roles: Roles, episodes: list[Episode]) -> list
 
 
 def final_scores(episodes: list[Episode], ppo: PpoOptions) -> list[float]:
-    """With the penalty for a missing EOS. An episode that no reward applies to gets the batch's mean."""
-    usual = mean_of_known(gather([episode.reward for episode in episodes]))
+    """Returns each episode's reward, less the penalty for a missing EOS. One without a reward gets the batch's mean."""
+    mean_reward = mean_of_known(gather([episode.reward for episode in episodes]))
     scores = []
     for episode in episodes:
-        score = usual if math.isnan(episode.reward) else episode.reward
+        score = mean_reward if math.isnan(episode.reward) else episode.reward
         scores.append(score if episode.ended else score - ppo.missing_eos_penalty)
     return scores
 
@@ -151,6 +154,7 @@ def make_targets(
     kl_coef: float,
     ppo: PpoOptions,
 ) -> list[Targets]:
+    """Computes each episode's advantages and returns, from a KL penalty on every token and the score on the last."""
     scores = final_scores(episodes, ppo)
     baseline = ppo.reward_baseline
     if baseline is None:
@@ -158,8 +162,8 @@ def make_targets(
         surpluses = [score - float(value[-1]) for score, value in zip(scores, values, strict=True)]
         baseline = mean_of_known(gather(surpluses))
     targets = []
-    for episode, score, old, distance, value in zip(episodes, scores, log_probs, kl, values, strict=True):
-        rewards = -kl_coef * distance
+    for episode, score, old, token_kl, value in zip(episodes, scores, log_probs, kl, values, strict=True):
+        rewards = -kl_coef * token_kl
         rewards[-1] += score - baseline
         advantages = estimate_advantages(rewards, value, ppo.gamma, ppo.gae_lambda)
         sampled = episode.response.log_probs
@@ -168,7 +172,7 @@ def make_targets(
 
 
 def whitened(targets: list[Targets]) -> list[Targets]:
-    """With advantages of mean 0 and deviation 1, over all processes."""
+    """Normalizes the advantages to mean 0 and deviation 1, over all processes."""
     advantages = np.concatenate(gather([target.advantages.numpy() for target in targets]))
     mean = float(advantages.mean())
     deviation = float(advantages.std()) + DEVIATION_FLOOR
@@ -201,7 +205,7 @@ def mini_batch_count(options: Options) -> int:
 def mini_batches(
     samples: list[TrainingSample], options: Options, generator: np.random.Generator
 ) -> list[list[TrainingSample]]:
-    """--ppo-epochs passes over the samples, each in a new order."""
+    """Returns the mini-batches of --ppo-epochs passes over the samples, each in a new order."""
     batches = []
     for _ in range(options[PpoOptions].ppo_epochs):
         for indices in np.array_split(generator.permutation(len(samples)), mini_batch_count(options)):

@@ -68,7 +68,7 @@ def prepare(options: Options) -> Job:
 
 
 def load_scorer(job: Job) -> tuple[Role, Role]:
-    """With the reference. An --adapter keeps its head. A new head starts at zero."""
+    """Loads the reward model and the reference. An --adapter keeps its head. A new head starts at zero."""
     head = None
     if job.start.trained:
         lora, head = job.start.trained.without_head()
@@ -80,7 +80,7 @@ def load_scorer(job: Job) -> tuple[Role, Role]:
 def measure(
     role: Role, memory: MemoryPlan, batch: Sequence[Item], centering: float, optimizer: Optimizer | None
 ) -> Tally:
-    """This process's part of a batch's Bradley-Terry loss and metrics and, with an optimizer, of its gradients."""
+    """Returns this process's part of a batch's Bradley-Terry loss and metrics. An optimizer also gets the gradients."""
     tally = Tally(standard_errors=optimizer is None)
     network = role.activate()
     for part in own_micro_batches(batch, functools.partial(memory.micro_batches, network)):
@@ -128,7 +128,7 @@ def train(job: Job) -> None:
         assert scorer.head
         memory = MemoryPlan([scorer], job.longest(scorer.network), job.options.training)
         optimizer = job.optimizer({"model": scorer.network.model, "head": scorer.head}, memory, STEP_LIMIT)
-        measure_held_out = functools.partial(measure, scorer, memory, job.held_out, centering, None)
+        measure_held_out = functools.partial(measure, scorer, memory, job.held_out, centering, optimizer=None)
 
         # Before a checkpoint replaces the weights. A new head, and the base that --eval-only compares with, score 0.
         if job.start.trained and not job.options.training.eval_only:
@@ -149,7 +149,7 @@ def train(job: Job) -> None:
             metrics = optimizer.accumulate(functools.partial(measure, scorer, memory, batch, centering, optimizer))
             run.log(metrics | optimizer.update(metrics["loss"], of_scores.for_step(run.step)))
 
-        finish(job, run, None)
+        finish(job, run, roles=None)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

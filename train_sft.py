@@ -56,7 +56,10 @@ def prepare(options: Options) -> Job:
 
 
 def measure(role: Role, memory: MemoryPlan, batch: Sequence[Item], optimizer: Optimizer | None = None) -> Tally:
-    """This process's part of the mean loss over a batch's trained tokens and, with an optimizer, of its gradients."""
+    """Returns this process's part of the mean loss over a batch's trained tokens.
+
+    An optimizer also gets the gradients.
+    """
     tally = Tally(standard_errors=optimizer is None)
     network = role.activate()
     tokens = sum(int(item.loss_mask.sum()) for item in batch)

@@ -42,7 +42,7 @@ MISTAKE_STATUS = 2
 
 
 def execute(recipe: Recipe, argv: Sequence[str] | None, prepare: Prepare, train: Callable[[Job], None]) -> None:
-    """A mistake in the input ends in one message and exit status 2."""
+    """Parses the command line, prepares the job and trains. A mistake in the input ends in one message and status 2."""
     set_up_libraries()
     if argv is None:  # the process is ours, and collections that walk all imported objects are a tenth of its start
         gc.freeze()
@@ -108,7 +108,7 @@ def announce(job: Job) -> None:
 
 @contextlib.contextmanager
 def open_run(job: Job) -> Iterator[Run]:
-    """Checks the tracker and takes the folder, before weights load. Afterwards it uploads and merges."""
+    """Checks the tracker and locks the folder before weights load, yields the run, and then uploads and merges."""
     announce(job)
     output = job.options.output
     folder = job.folder
@@ -150,7 +150,7 @@ def open_run(job: Job) -> Iterator[Run]:
 
 
 def deliver(job: Job, folder: RunFolder) -> None:
-    """The same command repeats both on a finished run, so a failure costs no training."""
+    """Uploads and merges the result, if asked. The same command retries both, so a failure costs no training."""
     leave_processes()
     if not is_main_process():
         return

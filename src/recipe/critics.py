@@ -70,7 +70,7 @@ class Roles(NamedTuple):
 
 
 class RoleFiles:
-    """The value and the reference, as far as they can be checked without weights."""
+    """The files of the value and the reference, read and checked before any model loads."""
 
     def __init__(self, options: Options) -> None:
         own = options[ValueOptions]
@@ -94,6 +94,7 @@ class RoleFiles:
             self.reference = read_adapter(own.ref_adapter, "--ref-adapter", options.model)
 
     def added_to(self, job: Job) -> Job:
+        """Returns the job with these files, and with the hashes that a resume must find unchanged."""
         if self.model:
             job = job.using(self.model.sources, {f"{WEIGHTS_OF} --value-model": self.model.base.fingerprint()})
         if self.reference:
@@ -107,13 +108,13 @@ class RoleFiles:
         longest = longest_prompt + job.options[SamplingOptions].max_new_tokens
         if context_length(self.model.config) < min(longest, context_length(job.start.base.config)):
             raise UserError(f"{self.model.name} has too short a context. Lower --max-prompt-length.")
-        theirs = self.model.tokenizer().get_vocab()
-        if any(theirs.get(token) != index for token, index in job.chat.tokenizer.get_vocab().items()):
+        value_vocab = self.model.tokenizer().get_vocab()
+        if any(value_vocab.get(token) != index for token, index in job.chat.tokenizer.get_vocab().items()):
             raise UserError(f"{self.model.name} has other tokens than the policy, whose tokens it must value.")
         self.label(self.model)
 
     def label(self, model: Classifier) -> int:
-        """Whose logit the value starts from."""
+        """Returns the index of the label whose logit the value starts from."""
         has_several = model.has_head and model.labels > 1
         return model.label_index(self.reward_label) if has_several else 0
 

@@ -44,7 +44,7 @@ class Samples(NamedTuple):
 
 
 def answers_within_memory(role: Role, prompts: list[Tokens], settings: dict[str, Any], length: int) -> list[Tokens]:
-    """All prompts together or, where that runs out of memory, one at a time."""
+    """Answers all prompts together or, where that runs out of memory, one at a time."""
     if role.network.sharded:  # other shards would be in the middle of a pass
         return greedy_answers(role, prompts, settings, length)
     with contextlib.suppress(torch.OutOfMemoryError):
@@ -72,13 +72,13 @@ def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | Non
         page = samples_page(prompts[: min(shown, held_out)], sides, job.chat, "held-out")
     else:
         page = samples_page(prompts[:shown], sides, job.chat, "training")
-    taught = [item.example.answers[0] for item in items if item.example.answers]
+    data_answers = [item.example.answers[0] for item in items if item.example.answers]
     long_answers = functools.partial(answers_within_memory, policy, prompts, settings, LONG_ANSWER_TOKENS)
-    return Samples(page, sample_damage(sides["Reference"], sides["Trained"], taught, long_answers))
+    return Samples(page, sample_damage(sides["Reference"], sides["Trained"], data_answers, long_answers))
 
 
 def samples_if_possible(job: Job, policy: Role, reference: Role, score: Rescore | None) -> Samples:
-    """The result is worth more than its samples."""
+    """Samples answers, or skips them if memory runs out, since the result is worth more than its samples."""
     try:
         return sample_answers(job, policy, reference, score)
     except torch.OutOfMemoryError:
@@ -95,7 +95,15 @@ def held_out_figures(run: Run, metric: str) -> HeldOut | None:
     sign = -1 if metric == "loss" else 1
     start, result, last = (sign * mean_of_known(scores[step]) for step in (0, run.result_step, run.step))
     gain = run.candidates.gain(0, run.result_step or run.step)
-    return HeldOut(start, result, last, gain.error, gain.examples, gain.is_clear_rise, gain.is_clear_fall)
+    return HeldOut(
+        start=start,
+        result=result,
+        last=last,
+        error=gain.error,
+        examples=gain.examples,
+        has_improved=gain.is_clear_rise,
+        has_worsened=gain.is_clear_fall,
+    )
 
 
 def verdict_on(run: Run, damage: Sequence[Finding], lacks: str) -> Verdict:

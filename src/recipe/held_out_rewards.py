@@ -15,7 +15,7 @@ HELD_OUT_STREAM = 0  # of random numbers. Each step has the stream of its own nu
 
 
 class HeldOutRewards:
-    """With a `reference`, the KL from it is measured too."""
+    """Evaluates a policy on the held-out prompts. With a `reference`, the KL from it is measured too."""
 
     def __init__(
         self, rollouts: Rollouts, items: Sequence[Item], policy: Role, reference: Role | None, state: RecipeState
@@ -33,7 +33,10 @@ class HeldOutRewards:
         return gather_shards(self.rollouts.by_prompt(episode.reward for episode in episodes))
 
     def measure_start(self, start: Role) -> list[float]:
-        """Once a run. On a resume, functions score those responses again, since people mend them on the way."""
+        """Returns each held-out prompt's reward at the start, whose responses are sampled once a run.
+
+        On a resume, reward functions score those responses again, since people mend them on the way.
+        """
         state, rollouts = self.state, self.rollouts
         if rollouts.rewards.functions and state.start_responses is not None:
             rollouts.seeded(HELD_OUT_STREAM)
@@ -51,9 +54,9 @@ class HeldOutRewards:
         policy_log_probs = self.rollouts.log_probs(self.policy, episodes)
         reference_log_probs = self.rollouts.log_probs(self.reference, episodes)
         kl, gaps = [], []
-        for episode, own, theirs in zip(episodes, policy_log_probs, reference_log_probs, strict=True):
-            kl.append(own - theirs)
-            gaps.append(float((own - episode.response.log_probs).abs().sum()))
+        for episode, of_policy, of_reference in zip(episodes, policy_log_probs, reference_log_probs, strict=True):
+            kl.append(of_policy - of_reference)
+            gaps.append(float((of_policy - episode.response.log_probs).abs().sum()))
         metrics = self.rollouts.summarize(episodes, kl)
         return metrics | {"sampler_gap": mean_of_known(gather(gaps)) / metrics["response_length"]}
 

@@ -61,16 +61,17 @@ class Job:
         return next(files for files in self.files if isinstance(files, kind))
 
     def holding(self, files: object) -> "Job":
+        """Returns the job with `files` attached, so that `job[type(files)]` gives them."""
         return dataclasses.replace(self, files=(*self.files, files))
 
     def batches(self, items: Sequence[T]) -> Iterator[list[T]]:
-        """The run's, of the training items or of what stands for them. An epoch's last one may be short."""
+        """Yields the run's shuffled batches of `items`, which may be indices. An epoch's last batch may be short."""
         epochs = shuffled_epochs(len(items), self.options.training.seed)
         batches = (batch for order in epochs for batch in chunked(order, self.options.training.batch_size))
         return ([items[index] for index in batch] for batch in itertools.islice(batches, self.steps))
 
     def full_batches(self, size: int) -> Iterator[list[Item]]:
-        """The run's, where a batch goes on into the next epoch."""
+        """Yields the run's shuffled batches, all of one size: a batch goes on into the next epoch."""
         order = itertools.chain.from_iterable(shuffled_epochs(len(self.items), self.options.training.seed))
         return ([self.items[index] for index in batch] for batch in itertools.islice(chunked(order, size), self.steps))
 
@@ -82,23 +83,24 @@ class Job:
         return dataclasses.replace(self, options=self.options.fill(**defaults))
 
     def using(self, sources: Iterable[Source | None], inputs: Mapping[str, Any]) -> "Job":
-        """With more that a resume must find unchanged. Hub repositories are pinned."""
+        """Returns the job with further `inputs` that a resume must find unchanged, and with Hub `sources` pinned."""
         commits = dict(self.options.model.commits)
         commits |= {source.name: source.commit for source in sources if source and source.commit}
         options = self.options.replace(commits=tuple(commits.items()))
         return dataclasses.replace(self, options=options, inputs={**self.inputs, **inputs})
 
     def load_policy(self, others: Sequence[SideAdapter] = ()) -> tuple[Role, Role]:
-        """The policy and the reference."""
+        """Loads the policy and the reference."""
         text = probe_tokens(self.chat.tokenizer)
         return load_policy(self.start, self.options, self.hardware.device, text, others, self.precision_trial())
 
     def precision_trial(self) -> list[Tokens]:
-        """The ends of a few examples, if the run is still free to take float32."""
+        """Returns a few examples' ends to test half precision on, or none if the run can't switch to float32."""
         model = self.options.model
         is_settled = "dtype" in self.options.given or bool(self.folder and self.folder.checkpoints())
         is_quantized = model.quantize == "nf4" or self.start.base.config.quantization_config
-        if model.dtype == "float32" or is_settled or is_quantized or model.shard or self.hardware.end_graph:
+        device_compiles = self.hardware.end_graph is not None
+        if model.dtype == "float32" or is_settled or is_quantized or model.shard or device_compiles:
             return []
         examples = (item.example for item in self.items[:TRIAL_TEXTS])
         texts = (np.concatenate([prompt, *answers[:1]])[-TRIAL_TEXT_TOKENS:] for prompt, answers in examples)
@@ -162,7 +164,7 @@ def with_precision(options: Options, base: Source, hardware: Hardware) -> Option
 
 
 def read_data_once(options: Options, start: Start, data_kind: DataKind) -> Dataset:
-    """A command may be tried against several earlier runs, whose splits differ."""
+    """Reads the data, or reuses it: a command may be tried against several earlier runs, whose splits differ."""
     inputs = (dataclasses.replace(options.data, eval_fraction=0.0), chat_source(start), start.base, data_kind)
     if inputs not in options.datasets:
         options.datasets[inputs] = read_data(*inputs)
@@ -178,7 +180,7 @@ def step_count(training: TrainingOptions, batches_an_epoch: float, least_steps: 
 
 
 def evaluation_count(trained: int, held_out: int, epochs: int) -> int:
-    """For a run that trains on so many examples in all."""
+    """Returns how many evaluations a run can afford that trains on `trained` examples in all."""
     if epochs > USUAL_EVALUATIONS:
         wanted, share = epochs, OVERFITTING_SHARE
     else:
@@ -190,7 +192,11 @@ def evaluation_count(trained: int, held_out: int, epochs: int) -> int:
 def read_job(
     options: Options, start: Start, data_kind: DataKind, hardware: Hardware, *, samples: int = 1, least_steps: int = 1
 ) -> Job:
-    """A step takes --batch-size over `samples` items. Without --epochs or --max-steps there are `least_steps`."""
+    """Reads the data, and settles the precision, the batch size and the steps.
+
+    A step takes --batch-size / `samples` items. Without --epochs or --max-steps, a run is one epoch and at least
+    `least_steps`.
+    """
     options = with_precision(options, start.base, hardware)
     if "batch_size" not in options.given:  # every process needs something to work on
         options = options.replace(batch_size=max(options.training.batch_size, samples * process_count()))
@@ -223,5 +229,16 @@ def read_job(
     inputs["the starting adapter"] = start.adapter.fingerprint() if start.adapter else None
     if model.shard:
         inputs[SHARDS] = process_count()
-    job = Job(options, start, hardware, dataset.chat, data_kind, items, held_out, dataset.columns, steps, inputs)
+    job = Job(
+        options=options,
+        start=start,
+        hardware=hardware,
+        chat=dataset.chat,
+        data_kind=data_kind,
+        items=items,
+        held_out=held_out,
+        columns=dataset.columns,
+        steps=steps,
+        inputs=inputs,
+    )
     return job.using([start.base, start.adapter.source if start.adapter else None], {})

@@ -38,9 +38,9 @@ def token_predictions(memory: MemoryPlan, role: Role, items: Sequence[Item]) -> 
 
 
 def drawn_items(job: Job, count: int, seed: int) -> list[Item]:
-    """This process's part of some training items."""
-    places = random.Random(seed).sample(range(len(job.items)), min(count, len(job.items)))
-    return [job.items[place] for place in own_shard(places)]
+    """Draws `count` training items at random, and returns this process's shard of them."""
+    indices = random.Random(seed).sample(range(len(job.items)), min(count, len(job.items)))
+    return [job.items[index] for index in own_shard(indices)]
 
 
 def distance_items(job: Job) -> list[Item]:
@@ -55,11 +55,12 @@ class Probes:
     predict: Predict
 
     def for_step(self, step: int) -> Probe:
-        """Not the step's own batch, which an update moves far more than it moves the rest of the data."""
+        """Returns a probe on random items. An update moves its own batch far more than the rest of the data."""
         count = max(int(PROBE_SHARE * self.job.options.training.batch_size), FEWEST_PROBED)
         return functools.partial(self.predict, self.policy, drawn_items(self.job, count, step))
 
     @torch.no_grad()
     def distance(self) -> float:
+        """Measures how far the policy's predictions are from the reference's, in nats."""
         items = distance_items(self.job)
         return nats_between(self.predict(self.reference, items), self.predict(self.policy, items))

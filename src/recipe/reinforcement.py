@@ -44,7 +44,10 @@ HARDLY_ANY = 0.1  # of the responses
 
 
 def with_prompt_length(options: Options, context: int, prompt_length: int) -> Options:
-    """A response ends at the model's context, if --max-new-tokens doesn't end it sooner."""
+    """Fills in --max-prompt-length.
+
+    A response ends at the model's context, if --max-new-tokens doesn't end it sooner.
+    """
     room = context - options[SamplingOptions].max_new_tokens
     options = options.fill(max_prompt_length=min(prompt_length, max(room, context // 2)))
     if options.data.max_prompt_length >= context:
@@ -53,7 +56,7 @@ def with_prompt_length(options: Options, context: int, prompt_length: int) -> Op
 
 
 def read_rl_job(options: Options, prompt_length: int, quantize: str | None, group: int = 1) -> Job:
-    """A step has a `group` of responses to each of its prompts."""
+    """Reads the job and its rewards' files. A step has `group` responses to each of its prompts."""
     start = Start.read(options.model)
     rewards = RewardFiles.read(options[RewardOptions], options.model)
     options = with_prompt_length(options, context_length(start.base.config), prompt_length)
@@ -89,16 +92,17 @@ def read_rewards(job: Job, group: int = 1) -> Rewards:
 
 
 def spread_over(episodes: Sequence[Episode], count: int) -> list[Episode]:
-    """This process's part of about `count` episodes, from as many prompts as can be.
+    """Picks this process's part of about `count` episodes, from as many prompts as it can.
 
     Of neighbours, it takes the one with the least likely token: that is where the policy is undecided.
     """
     own_count = max(count // process_count(), 1)
-    stretches = chunked(episodes, max(len(episodes) // own_count, 1))
-    return [min(stretch, key=lambda episode: float(episode.response.log_probs.min())) for stretch in stretches]
+    chunks = chunked(episodes, max(len(episodes) // own_count, 1))
+    return [min(chunk, key=lambda episode: float(episode.response.log_probs.min())) for chunk in chunks]
 
 
 def token_count(episodes: Sequence[Episode]) -> int:
+    """Counts the episodes' tokens, with each distinct prompt once."""
     prompts = {episode.trajectory.prompt.tobytes(): len(episode.trajectory.prompt) for episode in episodes}
     return sum(prompts.values()) + sum(len(episode.trajectory.ids) for episode in episodes)
 
@@ -141,7 +145,7 @@ class RolloutLoop:
         return PolicyUpdate(optimizer, self.policy, self.options.temperature, trust, loss, critic)
 
     def steps(self, optimizer: Optimizer, *, kl: bool, sampling: Role | None = None) -> Iterator[list[Episode]]:
-        """This process's episodes. They come from the `sampling` role, which is the policy, perhaps with a head."""
+        """Yields this process's episodes for each step. `sampling` is the policy, perhaps with a value head."""
         run, rollouts = self.run, self.rollouts
         run.begin(optimizer, self.policy, rewards=rollouts.rewards.fingerprint())
         rollouts.engine.sync(self.policy)
@@ -155,7 +159,7 @@ class RolloutLoop:
             rollouts.engine.sync(self.policy)
 
     def generator(self) -> np.random.Generator:
-        """The further random numbers of the step under way."""
+        """Returns the current step's random generator, for what a recipe draws beyond its samples."""
         return self.rollouts.seeded(self.run.step + 1)
 
     def roll_out(self, role: Role, items: Sequence[Item]) -> list[Episode]:
@@ -178,12 +182,12 @@ class RolloutLoop:
             self.rollouts.check_on_pairs(job.held_out + job.items)
         shown = ("reward", "kl", "response_length", "cut_off") if kl else ("reward", "response_length", "cut_off")
         if not job.held_out:
-            return Watch(shown, None, self.distance)
+            return Watch(shown, evaluate=None, distance=self.distance)
 
         held_out = HeldOutRewards(self.rollouts, job.held_out, self.policy, self.reference if kl else None, run.state)
         policy_has_moved = run.step > 0 or job.options.training.eval_only
         start_scores = held_out.measure_start(self.reference if policy_has_moved else self.policy)
-        if not run.candidates.is_comparable_with(start_scores):  # as after an edit to a file that it imports
+        if not run.candidates.is_comparable_with(start_scores):  # as after an edit to a reward's imports
             run.note_changed_rewards()
         return Watch(shown, held_out.evaluate, self.distance)
 
@@ -196,7 +200,10 @@ class RolloutLoop:
         return nats_between(rollouts.log_probs(self.reference, episodes), rollouts.log_probs(self.policy, episodes))
 
     def probe(self, episodes: Sequence[Episode]) -> Probe:
-        """Also from prompts that had nothing to teach: an update may undo what the policy gets right."""
+        """Returns a probe on a few of the episodes, by which an update's size is measured.
+
+        It includes prompts that had nothing to teach, since an update may undo what the policy gets right.
+        """
         count = max(int(PROBE_SHARE * self.run.training.batch_size), FEWEST_PROBED_EPISODES)
         probed = spread_over(episodes, count)
         # A group shares its prompt in the update, so long prompts would make the probe cost as much as that.

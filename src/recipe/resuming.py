@@ -30,7 +30,7 @@ def allowed_changes(folder: RunFolder, job: Job) -> list[str]:
 
 
 def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
-    """Refuses a folder in which this run would destroy or continue something else."""
+    """Prepares the job for this folder. Refuses one in which the run would destroy or continue something else."""
     with blame(str(folder)):
         folder.check_is_ours()
         saved = folder.saved_settings()
@@ -54,7 +54,7 @@ def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
 
 
 def earlier_runs(options: Options) -> Iterator[tuple[RunFolder, Settings]]:
-    """Those of this recipe and base that had no --output, the unfinished ones first."""
+    """Yields the runs of this recipe and base that had no --output, the unfinished ones first."""
     folders = map(RunFolder, Path().glob(DEFAULT_FOLDERS.format(recipe=options.recipe)))
     for folder in sorted(folders, key=lambda folder: folder.is_finished):
         saved = folder.saved_settings()
@@ -63,7 +63,7 @@ def earlier_runs(options: Options) -> Iterator[tuple[RunFolder, Settings]]:
 
 
 def continued_job(folder: RunFolder, saved: Settings, options: Options, prepare: Prepare) -> Job | None:
-    """None if the folder's run is another."""
+    """Returns the job that continues the folder's run, or None if this command describes another run."""
     adopted = adopt(options, saved)
     if not may_be(adopted, saved):
         return None
@@ -84,6 +84,7 @@ def continued_job(folder: RunFolder, saved: Settings, options: Options, prepare:
 
 
 def name_shorter_runs(options: Options, job: Job) -> None:
+    """Tells the user of finished runs that differ only in being shorter, and could be continued."""
     for folder, saved in earlier_runs(options):
         has_these_flags = may_be(adopt(options, saved), saved, but=LENGTH_FLAGS)
         if has_these_flags and folder.is_exceeded_by(job.steps) and saved.get("the data") == job.inputs["the data"]:

@@ -18,20 +18,20 @@ from src.training.step_size import Predictions
 
 
 class Scorer(Protocol):
-    """All that depends on the device and on shapes, which a TPU changes."""
+    """Computes log-probabilities. It holds all that depends on the device and on shapes, which a TPU changes."""
 
     memory: MemoryPlan
 
     def micro_batches(self, role: Role, examples: Sequence[Example]) -> Iterable[list[int]]: ...
 
     def log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
-        """One for each answer of the micro-batch under way, perhaps with filler after them."""
+        """Returns each answer's summed log-probability in the current micro-batch, perhaps followed by padding."""
 
     def token_log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
-        """One for each answer token of the micro-batch under way, on the host."""
+        """Returns each answer token's log-probability in the current micro-batch, on the host."""
 
     def put(self, rows: Tensor) -> Tensor:
-        """A host table on the device, perhaps with rows of zeros after it."""
+        """Moves a table from the host to the device, perhaps padded with rows of zeros."""
 
     def figures(self) -> dict[str, float]: ...
 
@@ -60,7 +60,10 @@ class PackedScorer:
 
 @torch.no_grad()
 def answer_log_probs(scorer: Scorer, role: Role, examples: Sequence[Example]) -> list[list[float]]:
-    """For each example, those of its answers. The processes share the work, and all get the result."""
+    """Returns each example's answers' summed log-probabilities.
+
+    The processes share the work, and all get the result.
+    """
     own = own_shard(examples)
 
     def compute() -> list[list[float]]:
@@ -79,22 +82,23 @@ def answer_log_probs(scorer: Scorer, role: Role, examples: Sequence[Example]) ->
 
 @torch.no_grad()
 def answer_predictions(scorer: Scorer, role: Role, items: Sequence[Item]) -> Predictions:
+    """Returns a tensor of token log-probabilities for each answer of the items, in their order."""
     examples = [item.example for item in items]
 
     def compute() -> Predictions:
         answers: dict[tuple[int, int], Tensor] = {}
         for group in scorer.micro_batches(role, examples):
-            places = [(index, side) for index in group for side in range(len(examples[index].answers))]
-            lengths = [len(examples[index].answers[side]) for index, side in places]
+            keys = [(index, side) for index in group for side in range(len(examples[index].answers))]
+            lengths = [len(examples[index].answers[side]) for index, side in keys]
             log_probs = scorer.token_log_probs(role, [examples[index] for index in group])
-            answers |= zip(places, log_probs.split(lengths), strict=True)
-        return [answers[place] for place in sorted(answers)]
+            answers |= zip(keys, log_probs.split(lengths), strict=True)
+        return [answers[key] for key in sorted(answers)]
 
     return scorer.memory.retrying(compute)
 
 
 class Comparison(NamedTuple):
-    """Of a chosen answer with a rejected one. A lone answer stands on both sides, and is present on one."""
+    """A chosen and a rejected answer, by their indices. A lone answer is on both sides, and `present` on one."""
 
     sides: list[int]
     present: list[bool]
@@ -103,13 +107,17 @@ class Comparison(NamedTuple):
 def comparisons(ranks: Sequence[float]) -> list[Comparison]:
     if len(ranks) == 1:
         is_good = bool(ranks[0])
-        return [Comparison([0, 0], [is_good, not is_good])]
+        return [Comparison(sides=[0, 0], present=[is_good, not is_good])]
     pairs = itertools.combinations(range(len(ranks)), 2)
-    return [Comparison([first, second], [True, True]) for first, second in pairs if ranks[first] > ranks[second]]
+    return [
+        Comparison(sides=[first, second], present=[True, True])
+        for first, second in pairs
+        if ranks[first] > ranks[second]
+    ]
 
 
 def mean_chosen_length(item: Item) -> float:
-    """Over the item's comparisons, of which a lone bad answer's has no chosen side."""
+    """Averages the chosen answer's length over the item's comparisons. A lone bad answer gives 0."""
     compared = comparisons(item.ranks)
     return sum(len(item.example.answers[sides[0]]) for sides, present in compared if present[0]) / len(compared)
 
@@ -134,7 +142,7 @@ def pair_table(
     reference: Tensor | None = None,
     **constants: float,
 ) -> Pairs:
-    """Built on the host and moved in one piece. `reference` has a row for each item."""
+    """Builds a micro-batch's `Pairs` on the host, and moves them in one transfer. `reference` is [items, answers]."""
     rows: list[dict[str, Sequence[float]]] = []
     owners = []
     answers_before = 0
@@ -160,7 +168,7 @@ def pair_table(
     return Pairs(
         answer_indices=fields["answer_indices"].long(),
         present=fields["present"],
-        lengths=fields["lengths"].clamp(min=1),  # filler has none
+        lengths=fields["lengths"].clamp(min=1),  # a row of padding has length 0
         reference=fields["reference"],
         weights=fields["weights"][:, 0],
         margins=fields["margins"][:, 0],

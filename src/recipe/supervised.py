@@ -42,7 +42,7 @@ def read_supervised_job(
 
 
 class ItemBatch(NamedTuple):
-    """A micro-batch."""
+    """The items of one micro-batch."""
 
     indices: list[int]  # in the whole batch
     items: list[Item]
@@ -55,15 +55,15 @@ class ItemBatch(NamedTuple):
 def own_micro_batches(
     batch: Sequence[Item], group: Callable[[list[Example]], Iterable[list[int]]]
 ) -> Iterator[ItemBatch]:
-    """This process's part of a batch, as `group` cuts it."""
-    places = own_shard(range(len(batch)))
-    items = [batch[place] for place in places]
+    """Yields this process's shard of a batch, in the micro-batches that `group` makes."""
+    own_indices = own_shard(range(len(batch)))
+    items = [batch[index] for index in own_indices]
     for indices in group([item.example for item in items]):
-        yield ItemBatch([places[index] for index in indices], [items[index] for index in indices])
+        yield ItemBatch([own_indices[index] for index in indices], [items[index] for index in indices])
 
 
 def evaluate_loss(memory: MemoryPlan, measure: Callable[[], Tally], start_scores: list[float]) -> Evaluation:
-    """`measure` goes over the held-out items, whose losses at the start are `start_scores`, negated."""
+    """Runs `measure` over the held-out items and prints the result. `start_scores` are their first losses, negated."""
     evaluation = memory.retrying(measure).evaluation(start_scores)
     metrics = evaluation.metrics
     figures = []

@@ -38,7 +38,7 @@ class Targets(NamedTuple):
 
     @staticmethod
     def joined(parts: Sequence["Targets"], device: torch.device) -> "Targets":
-        """One after another, moved to the device in one transfer."""
+        """Concatenates the targets, and moves them to the device in one transfer."""
         names = [name for name in Targets._fields if getattr(parts[0], name) is not None]
         table = torch.stack([torch.cat([getattr(part, name) for part in parts]) for name in names])
         return Targets(**dict(zip(names, table.to(device, non_blocking=True), strict=True)))
@@ -68,14 +68,14 @@ class MicroBatch(NamedTuple):
         return [sample.length for sample in self.samples]
 
     def sampled(self, numbers: Tensor) -> Tensor:
-        """Of a row for each token after a prompt, those of the sampled tokens."""
+        """Keeps the sampled tokens' rows of `numbers`, which has a row for each token after a prompt."""
         is_sampled = np.concatenate([sample.trajectory.is_sampled for sample in self.samples])
         if is_sampled.all():
             return numbers
         return numbers.index_select(0, to_device([np.flatnonzero(is_sampled)], numbers.device))
 
     def log_ratios(self, log_probs: Tensor) -> Tensor:
-        """Of the policy now to the policy before this step."""
+        """Returns each token's log-ratio of the policy now to the policy before this step, [tokens]."""
         if self.targets.old_log_probs is not None:
             return log_probs - self.targets.old_log_probs
         first = []
@@ -126,7 +126,7 @@ class SamplerTrust(NamedTuple):
 
 
 def with_importance_weights(batch: MicroBatch, log_probs: Tensor) -> MicroBatch:
-    """Truncated, for each token. The clipped loss scales with the advantage, so they go there."""
+    """Multiplies each token's advantage by its truncated importance weight, which scales the clipped loss alike."""
     old_log_probs = log_probs - batch.log_ratios(log_probs)
     weights = (old_log_probs - batch.targets.sampled_log_probs).exp().clamp(max=IMPORTANCE_CAP)
     return batch._replace(targets=batch.targets._replace(advantages=batch.targets.advantages * weights))
@@ -151,7 +151,7 @@ class PolicyUpdate:
         signal: float | None = None,
         most_kl: float = math.inf,
     ) -> Metrics:
-        """An optimizer step on each of this process's mini-batches. Returns the means of their metrics.
+        """Takes an optimizer step on each of this process's mini-batches. Returns the means of their metrics.
 
         It ends early once the loss reports an `update_kl` above `most_kl`.
         """
@@ -175,7 +175,7 @@ class PolicyUpdate:
         return means | {"sampler_gap": updates[0]["sampler_gap"], "updates": len(updates)}
 
     def backward(self, samples: list[TrainingSample], token_weight: float) -> Tally:
-        """This process's part of a mini-batch's gradients and metrics."""
+        """Accumulates this process's part of a mini-batch's gradients, and returns its metrics."""
         tally = Tally()
         for batch in self.micro_batches(self.policy, samples, token_weight):
             scores = self.policy.network.score_sampled(batch.examples, self.temperature)

@@ -45,7 +45,7 @@ def read_if_adapter(name: str, flag: str, options: ModelOptions) -> Adapter | No
 
 
 class Classifier:
-    """Checked before any weights load."""
+    """The files of a reward or value model, which are checked before any weights load."""
 
     def __init__(self, name: str, flag: str, options: ModelOptions) -> None:
         self.name = f"{flag} {name}"
@@ -87,7 +87,7 @@ class Classifier:
         raise UserError(f"{self.name} has the labels {', '.join(choices)}. Pick one with --reward-label.")
 
     def load(self, device: torch.device, quantize: str) -> tuple[Adapters, Tensor | None]:
-        """The model and, if it is a decoder that scores a token's state, the weights that do so."""
+        """Loads the model. Also returns its head's weights, if it is a decoder that scores a token's state."""
         load = functools.partial(load_model, self.base, dataclasses.replace(self.options, quantize=quantize), device)
         if self.head is not None or not self.has_head:
             model = load(may_lack=("lm_head",))
@@ -109,7 +109,7 @@ class RewardInput:
     def __init__(
         self, tokenizer: Any, config: Any, adapter: Adapter | None, items: Sequence[Item], date: str | None
     ) -> None:
-        """Tries every prompt now: a refusal in mid-run would end it for good."""
+        """Renders every prompt once now, since a refusal in mid-run would end the run for good."""
         tokenizer.truncation_side = "left"  # too long a text keeps its response
         notes = reward_notes(adapter)
         self.chat = Chat(tokenizer, raw=notes.get("raw", False), date=date)
@@ -129,13 +129,13 @@ class RewardInput:
 
 
 def last_token_scores(role: Role, memory: MemoryPlan, sequences: list[Tokens]) -> list[float]:
-    """The last token is found by length: a search for the pad id would stop early where pad is EOS."""
+    """Scores each sequence at its last token, found by length: a search for the pad id stops early if pad is EOS."""
     examples = [Example(ids, NO_ANSWER) for ids in sequences]
     return [score.item() for score in memory.per_token(role, examples, role.numbers)]
 
 
 def padded_scores(model: Any, label: int, memory: MemoryPlan, sequences: list[Tokens]) -> list[float]:
-    """For encoders and custom heads: the classifier's own forward, on batches of similar length."""
+    """Scores with the classifier's own forward, in batches of similar length, as encoders and custom heads need."""
     order = sorted(range(len(sequences)), key=lambda index: len(sequences[index]))
     pad = model.config.pad_token_id
     if pad is None or any(pad in ids for ids in sequences):  # the model couldn't tell padding from text

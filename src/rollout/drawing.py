@@ -10,26 +10,32 @@ LONGEST_BLOCK = 256  # entries of the vocabulary
 
 
 def crossing(masses: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """In each row, the first place at which the running sum reaches the target, and the share of it that this takes."""
+    """Inverts each row's CDF: `masses` is [rows, entries], and `target` is a share of a row's total, [rows, 1].
+
+    Returns the first index at which the running sum reaches the target, and the share of that entry's mass it takes.
+    """
     totals = masses.cumsum(1)
     target = target * totals[:, -1:]
-    place = torch.searchsorted(totals, target).clamp(max=masses.shape[1] - 1)
-    mass = masses.gather(1, place)
-    share = 1 - (totals.gather(1, place) - target) / mass
-    return place, share.nan_to_num(1.0).clamp(torch.finfo(share.dtype).eps, 1)
+    index = torch.searchsorted(totals, target).clamp(max=masses.shape[1] - 1)
+    mass = masses.gather(1, index)
+    share = 1 - (totals.gather(1, index) - target) / mass
+    return index, share.nan_to_num(1.0).clamp(torch.finfo(share.dtype).eps, 1)
 
 
 def quantile_places(probs: Tensor, quantiles: Tensor) -> Tensor:
-    """First the block and then the place in it, since a running sum over a whole vocabulary is slow."""
+    """Returns the index at each row's quantile, [rows, 1].
+
+    It finds the block first and then the index in it, since a running sum over a whole vocabulary is slow.
+    """
     blocks = probs.unflatten(1, (-1, math.gcd(probs.shape[1], LONGEST_BLOCK)))
     block, share = crossing(blocks.sum(2), quantiles)
     within = blocks.gather(1, block[:, :, None].expand(-1, -1, blocks.shape[2]))[:, 0]
-    place, _ = crossing(within, share)
-    return block * blocks.shape[2] + place
+    index, _ = crossing(within, share)
+    return block * blocks.shape[2] + index
 
 
 def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor, Tensor]:
-    """A token for each row, its log-probability over the whole vocabulary, and the row's entropy."""
+    """Samples a token for each row. Also returns its log-probability over the whole vocabulary, and the entropy."""
     if temperature != 1:
         logits = logits.float() / temperature
     log_probs = F.log_softmax(logits, -1, dtype=torch.float32)

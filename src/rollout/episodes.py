@@ -1,4 +1,8 @@
-"""Sampled and scored responses, and what they say about a policy."""
+"""Sampled and scored responses, and what they say about a policy.
+
+An episode's draws are the uniform random numbers from which its tokens are sampled, one a token. A stream is the number
+that seeds them: the step's, or 0 for the held-out prompts.
+"""
 
 import itertools
 import math
@@ -61,18 +65,21 @@ class Rollouts:
         self.latest: list[Episode] | None = None  # what `collect` last gave
 
     def seeded(self, stream: int) -> np.random.Generator:
-        """All randomness follows from the seed, the step and the process, so a checkpoint's step restores it."""
+        """Seeds all randomness from the seed, the stream and the process, so that a checkpoint's step restores it."""
         generator = np.random.default_rng([self.seed, stream, process_rank()])
         transformers.set_seed(int(generator.integers(2**32)))  # for a reward function that draws numbers
         return generator
 
     def draws(self, items: int, stream: int) -> list[Tensor]:
-        """For each episode of this process's items. They follow from its place in the batch, wherever it is sampled."""
+        """Returns the draws of this process's episodes.
+
+        They depend on an episode's index in the batch, not the process.
+        """
         group = self.rewards.group
         draws = []
         for item in itertools.islice(itertools.count(process_rank(), process_count()), items):
-            for place in range(item * group, (item + 1) * group):
-                generator = np.random.default_rng(np.random.SeedSequence([self.seed, stream], spawn_key=[place]))
+            for episode in range(item * group, (item + 1) * group):
+                generator = np.random.default_rng(np.random.SeedSequence([self.seed, stream], spawn_key=[episode]))
                 draws.append(torch.from_numpy(generator.random(self.sampling.max_new_tokens, np.float32)))
         return draws
 
@@ -81,6 +88,7 @@ class Rollouts:
         self.engine.start_early(role, prompts, self.draws(len(items), stream))
 
     def in_groups(self, parts: Iterable[T]) -> list[T]:
+        """Repeats each part once for every response of a group."""
         return [part for part in parts for _ in range(self.rewards.group)]
 
     def sample_of(self, item: Item, ids: Tokens) -> Sample:
@@ -94,7 +102,7 @@ class Rollouts:
 
     @torch.no_grad()
     def collect(self, role: Role, items: Sequence[Item], stream: int, *, show: bool) -> list[Episode]:
-        """A group of responses to each item. It stays whole in one process, and reaches a reward in order."""
+        """Samples and scores a group of responses to each item. A group stays in one process, and in order."""
         self.seeded(stream)
         draws = self.draws(len(items), stream)
         items = self.in_groups(items)
@@ -122,7 +130,7 @@ class Rollouts:
         return self.latest
 
     def show(self, samples: Sequence[Sample], rewards: Sequence[float]) -> None:
-        """The first response to each of the first prompts."""
+        """Prints the first response to each of the first prompts."""
         for index in range(0, len(samples), self.rewards.group)[: self.shown]:
             question = samples[index].conversation.prompt[-1]["content"][-SHOWN_QUESTION:]
             say(f"reward {rewards[index]:.3f}: {question!r} -> {samples[index].text[:SHOWN_RESPONSE]!r}")
@@ -137,7 +145,7 @@ class Rollouts:
         return [own[episode.trajectory.is_sampled] for own, episode in zip(numbers, episodes, strict=True)]
 
     def log_probs(self, role: Role, episodes: Sequence[Episode]) -> list[Tensor]:
-        """From the training pass."""
+        """Returns the log-probabilities of each episode's sampled tokens, from the training pass."""
 
         def compute(examples: list[Example]) -> Tensor:
             return role.network.score_sampled(examples, self.sampling.temperature).log_probs
@@ -155,7 +163,7 @@ class Rollouts:
         }
 
     def summarize(self, episodes: Sequence[Episode], kl: Sequence[Tensor] | None) -> dict[str, float]:
-        """Means over the episodes of all processes."""
+        """Returns the metrics' means over the episodes of all processes."""
         rows = gather(list(map(self.episode_metrics, episodes)))
         metrics = {name: mean_of_known(row[name] for row in rows) for name in rows[0]}
         metrics["entropy"] /= metrics["response_length"]
@@ -191,19 +199,24 @@ class Rollouts:
         return self.rescore(items, [self.in_groups([ids]) for ids in answers])
 
     def by_prompt(self, rewards: Iterable[float]) -> list[float]:
+        """Averages each group's known rewards. A group without any gives NaN."""
         groups = chunked(rewards, self.rewards.group)
         return [math.nan if np.isnan(group).all() else mean_of_known(group) for group in groups]
 
     @torch.no_grad()
     def check_on_pairs(self, items: Sequence[Item]) -> None:
-        """A reward model that is used otherwise than it was trained may be no better than chance."""
+        """Prints how often each reward model prefers the data's chosen answers.
+
+        A reward model that is used otherwise than it was trained may be no better than chance.
+        """
         conversations = (item.conversation for item in items[:SEARCHED_FOR_PAIRS])
         pairs = [each for each in conversations if each and len(each.answers) > 1][:CHECKED_PAIRS]
         no_tokens = np.zeros(0, np.int32)
         samples = []
         for pair in own_shard(pairs):
             for text in (pair.answers[0]["content"], pair.answers[-1]["content"]):  # the best and the worst
-                samples.append(Sample(pair, no_tokens, no_tokens, text, without_thoughts("", text)))
+                answer = without_thoughts("", text)
+                samples.append(Sample(pair, prompt_ids=no_tokens, ids=no_tokens, text=text, answer=answer))
         for name, scores in zip(self.rewards.inputs, self.rewards.model_scores(samples, self.memory), strict=True):
             wins = gather([chosen > rejected for chosen, rejected in chunked(scores, 2)])
             if wins:

@@ -92,6 +92,7 @@ class Signature:
         return Form.TRL
 
     def taken(self, offered: Arguments) -> Arguments:
+        """Keeps the keyword arguments that the function accepts."""
         return {name: value for name, value in offered.items() if self.takes_any_name or name in self.names}
 
     def check(self, label: str, columns: Collection[str]) -> None:
@@ -156,7 +157,7 @@ def trl_arguments(samples: Sequence[Sample], trainer_state: object, *, as_messag
 
 
 def openrlhf_arguments(samples: Sequence[Sample], chat: Chat) -> Arguments:
-    """Its prompts are rendered, and a query is a prompt with its response. Both keep their special tokens."""
+    """Builds OpenRLHF's arguments: rendered prompts, and queries of a prompt and its response, with special tokens."""
     decode = chat.tokenizer.decode
     truths = [truth_of(sample.conversation.record) for sample in samples]
     return {

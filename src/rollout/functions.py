@@ -41,7 +41,7 @@ SHOWN_RETURN_VALUE = 200  # characters, in a message
 
 @functools.cache
 def event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, since a function's clients and semaphores are bound to it."""
+    """Returns the one event loop for all calls, since a function's clients and semaphores are bound to it."""
     return asyncio.new_event_loop()
 
 
@@ -80,7 +80,7 @@ class RewardFunction:
 
     @contextlib.contextmanager
     def running(self, samples: Sequence[Sample]) -> Iterator[None]:
-        """A failure of the user's code is reported with its line and sample."""
+        """Wraps the user's code, and reports a failure with its line and sample."""
         try:
             with self.code.running():
                 yield
@@ -95,10 +95,10 @@ class RewardFunction:
     def place_of(self, error: BaseException) -> str:
         folder = str(self.file.parent) if self.file else ""
         lines = traceback.extract_tb(error.__traceback__)
-        theirs = [line for line in lines if line.filename.startswith(folder) and line.filename != __file__]
-        if not theirs:
+        user_lines = [line for line in lines if line.filename.startswith(folder) and line.filename != __file__]
+        if not user_lines:
             return ""
-        innermost = theirs[-1]
+        innermost = user_lines[-1]
         return f" at line {innermost.lineno} of {Path(innermost.filename).name}:\n    {innermost.line}"
 
     def call(self, *positional: Any, **offered: Any) -> Any:
@@ -108,7 +108,7 @@ class RewardFunction:
         return given
 
     def call_as_trl(self, samples: Sequence[Sample], progress: object) -> Any:
-        """With messages where the data has messages, or where the function fails on strings for want of them."""
+        """Calls a TRL reward with strings, or with messages if the data has them or strings make it fail."""
         as_messages = self.wants_messages or has_message_prompts(samples[0].conversation.record)
         arguments = trl_arguments(samples, progress, as_messages=as_messages)
         if FINAL_ANSWERS in self.signature.names:
@@ -154,7 +154,10 @@ class RewardFunction:
         return self.call(prompts, [sample.text for sample in samples], records)
 
     def __call__(self, samples: Sequence[Sample], progress: object) -> list[float]:
-        """NaN where a function in TRL's form says that it doesn't apply. It gets `progress` as `trainer_state`."""
+        """Returns a reward for each sample, or NaN where a function in TRL's form says that it doesn't apply.
+
+        Such a function gets `progress` as `trainer_state`.
+        """
         # The function may change what it is given.
         copies = [sample._replace(conversation=copy.deepcopy(sample.conversation)) for sample in samples]
         with self.running(copies):

@@ -30,7 +30,7 @@ def recording_stream() -> torch.cuda.Stream:
 
 
 def record_graph(work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-    """A CUDA graph of `work`, which doesn't run, and the tensor into which each replay writes its result."""
+    """Captures `work` as a CUDA graph without running it. Also returns the tensor that each replay writes to."""
     graph = torch.cuda.CUDAGraph()
     # If recording fails, torch.cuda.graph doesn't restore the current stream. The outer context does.
     with (
@@ -50,12 +50,12 @@ class GraphRunner:
         self.output = torch.empty(0)  # and writes here
 
     def forget(self) -> None:
-        """For when the step's shapes or tensors have changed."""
+        """Drops the graph. Call it when the step's shapes or tensors have changed."""
         self.graph = None
         self.output = torch.empty(0)
 
     def run(self, step: Callable[..., Tensor], inputs: tuple, device: torch.device) -> Tensor:
-        """`step` gets the inputs with each array, of int64 or float64, as a tensor. They travel in one transfer."""
+        """Calls `step` on the inputs, whose int64 or float64 arrays reach the device as tensors in one transfer."""
         arrays, structure = tree_flatten(inputs)
         packed = torch.from_numpy(np.concatenate([array.ravel().view(np.int64) for array in arrays]))
         if self.graph:

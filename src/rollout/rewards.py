@@ -69,18 +69,21 @@ class RewardFiles(NamedTuple):
 def trial_sample(item: Item, chat: Chat) -> Sample:
     assert item.conversation
     ids = np.array(chat.encode_one(TRIAL_RESPONSE), np.int32)
-    return Sample(item.conversation, item.example.prompt, ids, TRIAL_RESPONSE, TRIAL_RESPONSE)
+    return Sample(item.conversation, item.example.prompt, ids, text=TRIAL_RESPONSE, answer=TRIAL_RESPONSE)
 
 
 def load_functions(given: Sequence[str], columns: Collection[str], trial: Sample, chat: Chat) -> list[RewardFunction]:
-    """Each is `given` as FILE:NAME. A file is loaded once, so that its functions share their state."""
+    """Loads the functions `given` as FILE:NAME. A file is loaded once, so that its functions share their state."""
     parts = [specification.rpartition(":") for specification in given]
     code = user_code_at(location for location, _, _ in parts)
     return [RewardFunction(code[location], name, columns, trial, chat) for location, _, name in parts]
 
 
 class Rewards:
-    """The constructor checks what it can without weights, and `load` loads them."""
+    """A run's reward functions and models.
+
+    The constructor checks what it can without weights, and `load` loads them.
+    """
 
     def __init__(
         self,

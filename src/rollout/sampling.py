@@ -1,4 +1,7 @@
-"""The built-in engine: drawing responses from a policy, as many at a time as memory allows."""
+"""The built-in engine: drawing responses from a policy, as many at a time as memory allows.
+
+An episode's draws are the uniform random numbers from which its tokens are sampled, one a token.
+"""
 
 import functools
 import math
@@ -42,12 +45,12 @@ class SamplingOptions:
 
 
 def likely_length(options: SamplingOptions) -> int:
-    """What memory is planned for. A pass that runs out of it is tried again."""
+    """Returns the response length that memory is planned for. A pass that runs out of memory is tried again."""
     return min(options.max_new_tokens, LIKELY_LENGTH)
 
 
 def token_bytes(network: Network) -> int:
-    """Of one token's keys and values, over all layers."""
+    """Returns the size of one token's keys and values, over all layers."""
     if network.path != ForwardPath.PACKED:
         return 2 * len(network.layers) * network.config.hidden_size * network.dtype.itemsize
     numbers = sum(math.prod(layer.key) + math.prod(layer.value) for layer in network.attention_layers)
@@ -55,17 +58,19 @@ def token_bytes(network: Network) -> int:
 
 
 def recurrent_bytes(network: Network) -> int:
-    """Of one sequence's linear-attention states."""
+    """Returns the size of one sequence's linear-attention states."""
     return sum(layer.key.size * math.prod(layer.value) for layer in network.delta_layers) * torch.float32.itemsize
 
 
 def plan_cache(network: Network, prompts: list[Tokens], new_tokens: int, most_responses: int) -> CacheSize:
+    """Decides how many prompts and responses the cache holds at a time, from the free memory."""
     distinct = len(distinct_neighbours(prompts)[0]) if network.path == ForwardPath.PACKED else len(prompts)
     prompt_bytes = max(map(len, prompts)) * token_bytes(network) + recurrent_bytes(network)
     response_bytes = new_tokens * token_bytes(network) + recurrent_bytes(network)
     response_bytes += LOGIT_BYTES * network.config.vocab_size
     room = CACHE_SHARE * free_memory(network.device)
-    if distinct * prompt_bytes + len(prompts) * response_bytes <= room and len(prompts) <= most_responses:
+    all_fit = distinct * prompt_bytes + len(prompts) * response_bytes <= room
+    if all_fit and len(prompts) <= most_responses:
         return CacheSize(distinct, len(prompts), new_tokens)
 
     prompts_a_response = min(PROMPT_SURPLUS * distinct / len(prompts), 1)
@@ -75,16 +80,16 @@ def plan_cache(network: Network, prompts: list[Tokens], new_tokens: int, most_re
 
 
 def decode(decoder: Decoder, draws: list[Tensor], stop_ids: Collection[int]) -> list[Response]:
-    """Until each response has a stop token or has used up its `draws`. A waiting episode starts when there is room."""
+    """Decodes each response to a stop token or the end of its `draws`. A waiting episode starts when there is room."""
     uniform = nn.utils.rnn.pad_sequence(draws, batch_first=True).numpy()  # [episodes, tokens]
     limits = np.array([len(own) for own in draws])
-    drawn = np.zeros((*uniform.shape, DRAWN_FIELDS), np.float32)
+    drawn = np.zeros((*uniform.shape, DRAWN_FIELDS), np.float32)  # [episodes, tokens, fields]
     lengths = np.zeros(len(draws), np.int64)
     waiting = np.arange(len(draws))
     running = waiting[:0]
 
     def record(episodes: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Returns the episodes that go on."""
+        """Stores each episode's new token and releases those that have ended. Returns the episodes that go on."""
         drawn[episodes, lengths[episodes]] = rows
         lengths[episodes] += 1
         has_ended = np.isin(rows[:, 0], list(stop_ids)) | (lengths[episodes] == limits[episodes])
@@ -154,6 +159,7 @@ class Sampler:
                 self.graph.enabled = False
 
     def check(self, policy: Role) -> None:
+        """Samples from the probe's prompts, and raises if the log-probabilities differ from the training pass's."""
         network, temperature = policy.network, self.options.temperature
         prompts, draws = probe_episodes(network)
         responses = self.sample(policy, prompts, draws)
@@ -163,13 +169,16 @@ class Sampler:
         network.yardstick.check_gap(gap * min(temperature, 1))
 
     def start_early(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> None:
-        """It shares its device with the training pass, so nothing would be gained."""
+        """Does nothing: it shares its device with the training pass, so nothing would be gained."""
 
     def sync(self, policy: Role) -> None:
-        """It samples from the policy's own weights, so there is nothing to copy."""
+        """Does nothing: it samples from the policy's own weights."""
 
     def draw(self, role: Role, hidden: Tensor, logits: Tensor, uniform: Tensor) -> Tensor:
-        """[rows, DRAWN_FIELDS], in one tensor for one transfer. Its fp32 holds an id exactly."""
+        """Samples a token a row. Returns its id, log-probability, entropy and value, [rows, DRAWN_FIELDS].
+
+        They are one tensor for the sake of one transfer. fp32 holds an id exactly.
+        """
         tokens, log_probs, entropy = draw_tokens(logits, uniform, self.options.temperature, self.options.top_p)
         values = role.apply_head(hidden).float() if role.head else torch.zeros_like(entropy)
         return torch.stack([tokens, log_probs, entropy, values], 1)
@@ -181,7 +190,7 @@ class Sampler:
         return GroupDecoder(role.network, self.memory, prompts, size, draw, self.graph, self.kernel)
 
     def decode_round(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        """Again with half as many at a time, for as long as memory runs out."""
+        """Decodes the prompts, and tries again with half as many at a time for as long as memory runs out."""
         while True:
             size = plan_cache(role.network, prompts, max(map(len, draws)), self.most_responses)
             try:
@@ -194,7 +203,11 @@ class Sampler:
                 self.graph.forget()
 
     def decode_in_rounds(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        """A response that has filled its strip, or reached the rope's switch, goes on as a prompt of the next round."""
+        """Decodes in rounds of limited length.
+
+        A response that has filled its cache, or reached the length at which longrope switches, goes on as a prompt of
+        the next round.
+        """
         network = role.network
         context = context_length(network.config)
         responses = [Response.empty()] * len(prompts)
@@ -216,7 +229,7 @@ class Sampler:
 
     @torch.no_grad()
     def sample(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        """Equal prompts that are neighbours share their cache."""
+        """Samples a response to each prompt. Equal prompts that are neighbours share their cache."""
         network = role.activate()
         self.most_responses = sys.maxsize
         with unsharded(network), weights_for_decoding(network), network.autocast():

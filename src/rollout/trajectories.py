@@ -46,16 +46,16 @@ class Trajectory(NamedTuple):
 
     @property
     def example(self) -> Example:
-        """As a forward pass takes it."""
+        """The trajectory as a forward pass takes it."""
         return Example(self.prompt, (self.ids,))
 
     @property
     def length(self) -> int:
-        """Its sampled tokens, which are those that are trained on."""
+        """The number of sampled tokens, which are those that are trained on."""
         return len(self.sampled.ids)
 
     def with_turn(self, given: Tokens, response: Response) -> "Trajectory":
-        """With the environment's tokens, and the policy's response to them."""
+        """Appends the environment's tokens, and the policy's response to them."""
         is_sampled = np.repeat([False, True], [len(given), len(response.ids)])
         return Trajectory(
             prompt=self.prompt,
@@ -72,20 +72,23 @@ class Engine(Protocol):
     is_the_policy: bool  # whether its log-probabilities and values are those of the role itself, but for rounding
 
     def sample(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        """A response ends at a stop token, at the context's end, or with its `draws`: one uniform number a token."""
+        """Samples a response to each prompt.
+
+        It ends at a stop token, at the context's end, or with its `draws`: one uniform number a token.
+        """
 
     def start_early(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> None:
-        """It may begin now, with today's weights, on what `sample` will later be asked for."""
+        """May begin now, with the current weights, on what `sample` will later be asked for."""
 
     def sync(self, policy: Role) -> None:
         """Sample from these weights from now on."""
 
 
 class Environment(Protocol):
-    """One episode's other side."""
+    """What answers the policy's turns in one episode."""
 
     def respond(self, trajectory: Trajectory) -> Tokens | None:
-        """After a turn of the policy: the tokens that come before its next turn, or None for the end."""
+        """Returns the tokens that come between the policy's last turn and its next, or None to end the episode."""
 
 
 class SingleTurn:

@@ -41,7 +41,7 @@ class UserCode:
         return any(not path.samefile(__file__) for path in theirs)
 
     def load(self) -> types.ModuleType:
-        """As a real module, so that other processes can find its functions by name. Call it while `running`."""
+        """Loads the code as a real module, so that other processes can find its functions. Call it while `running`."""
         if self.module:
             return self.module
         folder = str(self.file.parent) if self.file else os.getcwd()
@@ -72,6 +72,7 @@ class UserCode:
 
     @contextlib.contextmanager
     def with_their_common(self) -> Iterator[None]:
+        """Makes `import common` give the user's module of that name inside the block, if they have one."""
         if not self.file or not self.has_own_common:
             yield
             return
@@ -89,16 +90,16 @@ class UserCode:
 
 
 def user_code_at(locations: Iterable[str]) -> dict[str, UserCode]:
-    """For a new run, which forgets the files of an earlier one in this process, as in a notebook."""
+    """Returns a new run's code by location, and unloads that of an earlier run in this process, as in a notebook."""
     LOADED.close()
     return {location: UserCode(location) for location in locations}
 
 
 def leave_search_path(folder: str) -> None:
-    """Its last entry. An earlier one is not ours."""
-    places = [place for place, entry in enumerate(sys.path) if entry == folder]
-    if places:
-        del sys.path[places[-1]]
+    """Removes the folder's last entry from sys.path. An earlier one is not ours."""
+    indices = [index for index, entry in enumerate(sys.path) if entry == folder]
+    if indices:
+        del sys.path[indices[-1]]
 
 
 def beside(folder: Path, name: str) -> list[Path]:

@@ -53,7 +53,7 @@ class VllmClient:
         return next(model for model in self.request("/v1/models").json()["data"] if not model.get("parent"))
 
     def load_adapter(self, folder: Path) -> None:
-        """Under the folder's name."""
+        """Has the server load the adapter in the folder, under the folder's name."""
         self.request("/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
 
     def unload_adapter(self, folder: Path) -> None:
@@ -63,7 +63,7 @@ class VllmClient:
         return [self.threads.apply_async(self.request, ("/v1/completions", body, None)) for body in bodies]
 
     def generated_tokens(self) -> float:
-        """As far as the server tells."""
+        """Returns the server's count of generated tokens, or 0 if it doesn't tell."""
         try:
             metrics = self.request("/metrics", seconds=PROGRESS_POLL_SECONDS).text
         except ServerFailure:
@@ -71,7 +71,10 @@ class VllmClient:
         return sum(map(float, re.findall(r"^vllm:generation_tokens_total\S* (\S+)$", metrics, re.MULTILINE)))
 
     def answers(self, submitted: Sequence[AsyncResult], is_stopping: Callable[[], bool]) -> list[Json]:
-        """Long responses take any time, so what is limited is the time without progress."""
+        """Waits for the requests' answers.
+
+        Long responses take any time, so only the time without progress is limited.
+        """
         answers = []
         generated = 0.0
         for request in submitted:

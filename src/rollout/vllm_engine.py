@@ -84,7 +84,7 @@ def check_program(program: str) -> None:
 def connect_vllm(
     options: Options, base: Source, policy: Role, longest_prompt: int, folder: Path | None, stack: contextlib.ExitStack
 ) -> VllmServer | None:
-    """In the first process. The server and its adapters go when the `stack` closes."""
+    """Starts or reaches the server, and returns it in the first process only. It is closed with the `stack`."""
     location = options[VllmOptions].vllm
     assert location
     check_vllm_options(options, base, policy.network.device)  # the run may have taken float32 since the first check
@@ -95,7 +95,8 @@ def connect_vllm(
     def connect() -> None:
         adapters_folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder))).resolve()
         if is_url(location):
-            server = VllmServer(VllmClient(location, os.environ.get("VLLM_API_KEY")), None, adapters_folder)
+            client = VllmClient(location, os.environ.get("VLLM_API_KEY"))
+            server = VllmServer(client, process=None, adapters_folder=adapters_folder)
         else:
             rank = joined_adapter(policy.network.adapters, policy.adapters, base.name).config.r
             placement = server_placement(policy.network)
@@ -113,7 +114,7 @@ def connect_vllm(
 
 
 class Request(NamedTuple):
-    """For a group of responses to one prompt."""
+    """A request for a group of responses to one prompt."""
 
     prompt: tuple[int, ...]
     responses: int
@@ -131,7 +132,7 @@ class EarlyBatch(NamedTuple):
 
 
 def response_from(choice: Json) -> Response:
-    """The server gives no entropy. A sampled token's surprise is an estimate of it, without bias."""
+    """Converts one of the server's choices. It has no entropy, of which -log p is an unbiased estimate."""
     log_probs = torch.tensor(choice["logprobs"]["token_logprobs"], dtype=torch.float32)
     return Response(np.array(choice["token_ids"], np.int32), log_probs, -log_probs, torch.zeros_like(log_probs))
 
@@ -169,7 +170,7 @@ class VllmEngine:
         return self.served.get(role.adapters)
 
     def sync(self, policy: Role) -> None:
-        """The server gets the new weights with the next request."""
+        """Unloads the outdated adapters. The server gets the new weights with the next request."""
         if self.server:
             self.served = {}
             for folder in list(self.server.loaded):
@@ -177,11 +178,12 @@ class VllmEngine:
                     self.server.unload(folder)
 
     def requests_for(self, prompts: list[Tokens], draws: list[Tensor]) -> list[Request]:
-        """A group's seed is its first episode's first draw."""
+        """Makes one request of each run of equal prompts. Its seed is its first episode's first random number."""
         requests: list[Request] = []
         for prompt, own_draws in zip(prompts, draws, strict=True):
             max_tokens = min(len(own_draws), self.context - len(prompt))
-            request = Request(tuple(prompt.tolist()), 1, max_tokens, int(own_draws[0] * SEEDS))
+            seed = int(own_draws[0] * SEEDS)
+            request = Request(tuple(prompt.tolist()), responses=1, max_tokens=max_tokens, seed=seed)
             if requests and (requests[-1].prompt, requests[-1].max_tokens) == (request.prompt, max_tokens):
                 requests[-1] = requests[-1]._replace(responses=requests[-1].responses + 1)
             else:
@@ -245,13 +247,16 @@ class VllmEngine:
 
     @torch.no_grad()
     def check(self, policy: Role) -> None:
-        """A server that samples from other weights than ours is the usual silent fault."""
+        """Checks that the server applies a trial adapter as we do.
+
+        Other weights than ours are the usual silent fault.
+        """
         network, temperature = policy.activate(), self.options.temperature
         prompts, draws = probe_episodes(network)
         with trial_weights(policy):
             try:
                 responses = self.responses_to(
-                    self.submit(self.requests_for(prompts, draws), self.adapter_of(policy), 1)
+                    self.submit(self.requests_for(prompts, draws), self.adapter_of(policy), top_p=1)
                 )
             except ServerFailure as error:
                 raise UserError(
@@ -276,7 +281,7 @@ class VllmEngine:
 
 @contextlib.contextmanager
 def trial_weights(policy: Role) -> Iterator[None]:
-    """Noise in the policy's LoRA, enough to tell it from the base."""
+    """Adds noise to the policy's LoRA inside the block, enough to tell it from the base."""
     network = policy.network
     named = network.model.named_parameters()
     lora_bs = [weight for name, weight in named if "lora_B" in name and policy.adapters[-1] in name.split(".")]

@@ -53,13 +53,13 @@ class Placement(NamedTuple):
 
 
 def splits_evenly(config: Any, gpus: int) -> bool:
-    """vLLM gives each GPU whole query heads, and whole key heads or a copy of one."""
+    """Whether vLLM can give each GPU whole query heads, and whole key heads or a copy of one."""
     key_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     return config.num_attention_heads % gpus == 0 and (key_heads % gpus == 0 or gpus % key_heads == 0)
 
 
 def server_placement(network: Network) -> Placement:
-    """On the GPUs that no trainer uses, or else beside this process."""
+    """Places the server on the GPUs that no trainer uses, or else on this process's."""
     if not is_gpu(network.device):
         # Its CPU build crashes on a seeded request whose prompt it has split.
         return Placement(["--no-enable-chunked-prefill"], {})
@@ -116,7 +116,7 @@ class ServerProcess:
         self.supervisor: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
-        """In a session of its own, so that Ctrl-C leaves it running until the run has saved."""
+        """Starts the server in a session of its own, so that Ctrl-C leaves it running until the run has saved."""
         with self.log.open("ab") as log:
             self.supervisor = subprocess.Popen(
                 [sys.executable, "-I", "-c", SUPERVISOR, str(os.getpid()), *self.command],

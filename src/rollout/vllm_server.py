@@ -18,7 +18,7 @@ START_POLL_SECONDS = 0.2
 
 
 class VllmServer:
-    """`process` is None for one that somebody else has started."""
+    """A server and the adapters that we have loaded on it. `process` is None if somebody else has started it."""
 
     def __init__(self, client: VllmClient, process: ServerProcess | None, adapters_folder: Path) -> None:
         self.client = client
@@ -65,7 +65,7 @@ class VllmServer:
         return f"{error}. From {self.process.log}:\n{self.process.last_errors()}\n"
 
     def surviving(self, work: Callable[[], T], is_stopping: Callable[[], bool]) -> T:
-        """Our own server gets one new start for each failure."""
+        """Runs `work`. If a server that we started fails, it is restarted and `work` gets one more try."""
         try:
             try:
                 return work()
@@ -79,7 +79,7 @@ class VllmServer:
             raise SystemExit(f"error: vLLM has failed: {self.described(error)} The same command resumes.") from error
 
     def load(self, adapter: Adapter) -> Path:
-        """Under a new name, since the server's caches would take a known one for the old weights."""
+        """Saves and loads an adapter under a new name, since the server's caches would take a known one for the old."""
         folder = self.adapters_folder / f"alignkit-{secrets.token_hex(8)}"
         with writing(folder):
             adapter.save(folder)

@@ -77,7 +77,7 @@ class RunFolder:
         return f"--output {self.path}"
 
     def checkpoints(self) -> list[Path]:
-        """Oldest first."""
+        """Lists the checkpoints' folders, oldest first."""
         found = [path for path in self.path.glob("checkpoint-*") if path.name.partition("-")[2].isdigit()]
         return sorted(found, key=step_of)
 
@@ -102,11 +102,11 @@ class RunFolder:
         return not self.is_finished or self.saved_steps > self.result_steps
 
     def is_exceeded_by(self, steps: int) -> bool:
-        """Whether it has finished after fewer steps, and can go on."""
+        """Whether the folder's run has finished after fewer than `steps`, and can go on."""
         return self.is_finished and bool(self.checkpoints()) and self.result_steps < steps
 
     def saved_settings(self) -> Settings | None:
-        """Of the run that has got somewhere here, if one has."""
+        """Returns the settings of the run that has a checkpoint or a result here, or None."""
         own = read_settings(self.path)
         newest = self.newest_checkpoint_settings()
         if own and self.is_finished:
@@ -130,7 +130,7 @@ class RunFolder:
             raise UserError(f"{self} holds other files{cut}. Name a new or empty folder.")
 
     def lock(self, stack: contextlib.ExitStack) -> None:
-        """The system frees the lock when its process dies, however that happens."""
+        """Locks the folder and removes half-written files. The system frees the lock however its process dies."""
         with blame(str(self)):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
@@ -141,7 +141,10 @@ class RunFolder:
             discard(partial)
 
     def check_is_shared(self) -> None:
-        """All processes call this. Only one writes checkpoints, and every one must read them to resume."""
+        """Checks that all processes see the same folder.
+
+        All processes call this. Only one writes checkpoints, and every one must read them to resume.
+        """
         names = gather([f"{PARTIAL}{secrets.token_hex(8)}"])
         if len(names) == 1:
             return
@@ -158,7 +161,10 @@ class RunFolder:
             )
 
     def start(self, settings: Settings) -> None:
-        """A finished run that goes on keeps its result until the new one is ready."""
+        """Writes run.json and sets damaged checkpoints aside.
+
+        A finished run keeps its result until the new one is ready.
+        """
         if self.is_finished:
             own = read_settings(self.path) or {}
             settings = settings | {name: own[name] for name in RESULT_NOTES if name in own}
@@ -168,7 +174,7 @@ class RunFolder:
         self.set_damaged_aside()
 
     def retire_result(self) -> None:
-        """The card goes first, so that after a kill the same command writes the new result again."""
+        """Removes the card and merged/. The card goes first, so that after a kill the result is written again."""
         with writing(self.path):
             remove_whole(self.path / "README.md")
             if (self.path / "merged").exists():
@@ -176,7 +182,7 @@ class RunFolder:
                 say(f"{self.path / 'merged'} was the earlier result's, and is removed. --merge writes the new one.")
 
     def set_best_aside(self, step: int) -> None:
-        """For a best model whose scores are not known, and that may be better than all that follow."""
+        """Keeps best/ under another name when its scores are not known, since it may be better than all that follow."""
         best = self.path / "best"
         aside = self.path / f"best-until-{step}"
         if best.exists():
@@ -206,7 +212,7 @@ class RunFolder:
         write_atomically(self.path / f".{state_file(rank)}", functools.partial(save_on_host, state))
 
     def save(self, state: dict[str, Any], settings: Settings, write_result: Callable[[Path], None] | None) -> None:
-        """After the other shards, if there are any."""
+        """Writes a checkpoint. In a sharded run, the other processes must have called `save_shard` before."""
 
         def write(folder: Path) -> None:
             folder.mkdir()
@@ -236,7 +242,7 @@ class RunFolder:
             file.truncate(kept_bytes)
 
     def append(self, name: str, lines: Iterable[dict[str, Any]], *, durable: bool = False) -> None:
-        """`durable` is for a log that no checkpoint holds."""
+        """Appends JSON lines to a log. `durable` syncs them to the disk, for a log that no checkpoint holds."""
         with writing(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(line) + "\n" for line in lines)
             file.flush()

@@ -14,7 +14,7 @@ CLEAR_GAIN_ERRORS = 2  # standard errors, which chance exceeds about one time in
 
 
 class Evaluation(NamedTuple):
-    """Scores are one for each held-out example: higher is better, and NaN is unknown."""
+    """One evaluation's results. There is a score for each held-out example: higher is better, and NaN is unknown."""
 
     metrics: Metrics
     scores: list[float]
@@ -47,7 +47,7 @@ class Gain(NamedTuple):
 
     @property
     def is_clear(self) -> bool:
-        """Beyond two errors, and more for few examples, much as in Student's t-test."""
+        """Whether the mean is beyond two standard errors, and more for few examples, much as in Student's t-test."""
         if self.examples < FEWEST_TO_COMPARE:
             return False
         errors = CLEAR_GAIN_ERRORS + CLEAR_GAIN_ERRORS / (self.examples - 1)
@@ -72,7 +72,7 @@ class Candidates:
         self.start_weights = start_weights  # for `forget`, until the first evaluation
 
     def forget(self) -> None:
-        """For scores that later ones can't be compared with."""
+        """Drops the scores and the best step, when later scores can't be compared with them."""
         self.scores = {}
         self.best = 0
         self.best_weights = self.start_weights
@@ -94,13 +94,13 @@ class Candidates:
         return Gain.between(self.scores[earlier], self.scores[later])
 
     def result(self, last: int) -> int:
-        """The last step, unless the best is clearly better."""
+        """Returns the step that becomes the result: the last, unless the best is clearly better."""
         if last in self.scores and self.gain(self.best, last).is_clear_fall:
             return self.best
         return last
 
     def state(self, step: int) -> dict[str, Any]:
-        """The start's weights follow from the run's flags, and a checkpoint has those of its own step."""
+        """Returns what a checkpoint keeps. It needs no weights of the start, nor a second copy of its own step's."""
         best_weights = None if self.best in (0, step) else self.best_weights
         return {"scores": self.scores, "best": self.best, "best_weights": best_weights}
 

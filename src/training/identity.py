@@ -21,7 +21,7 @@ FOLDER_DIGITS = 8  # of the hash in a default folder's name
 
 
 def as_setting(value: Any) -> Any:
-    """A flag that may repeat is its one value until it does."""
+    """Turns a flag's value into its form in run.json. A repeatable flag is a list only if it has several values."""
     if not isinstance(value, tuple):
         return value
     if len(value) > 1:
@@ -30,7 +30,7 @@ def as_setting(value: Any) -> Any:
 
 
 def bearing_flags(options: Options) -> dict[str, dataclasses.Field]:
-    """Those that bear on the trained weights, and that a resume therefore can't change."""
+    """Returns the flags that bear on the trained weights, and that a resume therefore can't change."""
     return {name: field for name, field in flags_of(options.groups).items() if not field.metadata["free"]}
 
 
@@ -48,7 +48,7 @@ def settings_of(options: Options, inputs: Mapping[str, Any]) -> Settings:
 
 
 def completed(saved: Settings, options: Options, folder: RunFolder) -> Settings:
-    """With the flags that were added since at their neutral values."""
+    """Upgrades saved settings, and gives the flags that were added since then their neutral values."""
     saved = upgraded_settings(saved, options, folder.path)
     added = {
         spelled(name): as_setting(field.metadata["neutral"])
@@ -78,7 +78,7 @@ def may_be(options: Options, saved: Settings, but: Collection[str] = ()) -> bool
 
 
 def differences(saved: Settings, settings: Settings) -> dict[str, str]:
-    """An input that an earlier release didn't record can't differ."""
+    """Describes each saved setting that has changed. An input that an earlier release didn't record can't differ."""
     return {
         name: f"{name} was {value}, is now {settings.get(name)}"
         for name, value in saved.items()
@@ -87,7 +87,7 @@ def differences(saved: Settings, settings: Settings) -> dict[str, str]:
 
 
 def default_folder(options: Options, inputs: Mapping[str, Any]) -> RunFolder:
-    """Named after what the user chose, so that neither a new flag nor a new default renames it."""
+    """Names the folder by a hash of what the user chose, so that neither a new flag nor a new default renames it."""
     values = options.values()
     chosen = {
         name: values[name]

@@ -25,7 +25,7 @@ RECIPE_STATE_NAMES = {
 
 
 def unlisted_files(folder: Path) -> list[str]:
-    """The result's, in a folder whose run.json doesn't name them."""
+    """Lists the result's files in a folder whose run.json doesn't name them."""
     names = []
     for pattern in FORMER_FILES:
         names += [path.relative_to(folder).as_posix() for path in folder.glob(pattern)]
@@ -33,7 +33,7 @@ def unlisted_files(folder: Path) -> list[str]:
 
 
 def upgraded_settings(saved: Settings, options: Options, folder: Path) -> Settings:
-    """A run.json. Up to 0.3.0, only equal prompts were held out together. Up to 0.2.0, it had no notes."""
+    """Upgrades a run.json. Up to 0.3.0, only equal prompts were held out together. Up to 0.2.0, it had no notes."""
     saved = {"exact_prompts": True} | saved
     if "defaults" in saved:
         return saved
@@ -43,7 +43,7 @@ def upgraded_settings(saved: Settings, options: Options, folder: Path) -> Settin
 
 
 def former_defaults(options: Options) -> Settings:
-    """Those of 0.2.0 that have changed since."""
+    """Returns the defaults of 0.2.0 that have changed since."""
     if options.recipe == "dpo":
         return {"--lr": 5e-6, "--eval-fraction": 0.05, "--quantize": "nf4"}
     if options.recipe == "dpo-tpu":
@@ -55,7 +55,7 @@ def former_defaults(options: Options) -> Settings:
 
 
 def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint's state.pt. Up to 0.3.0 it held no measured rate, and no scores of single examples."""
+    """Upgrades a checkpoint's state.pt. Up to 0.3.0 it held no measured rate, and no scores of single examples."""
     if "step_size" in state:
         return state
     former = state["recipe"]

@@ -25,7 +25,7 @@ FIRST_WARMUP_STEP = 0.5  # what step 0 counts as
 
 
 def rate_factor(step: int, steps: int, options: TrainingOptions) -> float:
-    """The schedule, for a step that counts from 0. It is never 0, so that every step trains."""
+    """Returns the schedule's factor for a step that counts from 0. It is never 0, so that every step trains."""
     warmup = min(math.ceil(options.warmup * steps), steps - 1)
     if step < warmup:
         return max(step, FIRST_WARMUP_STEP) / warmup
@@ -42,13 +42,16 @@ class Tally:
         self.terms: list[tuple[Sequence[int], Tensor]] = []  # of the loss, with the example that each belongs to
 
     def add_loss(self, losses: Tensor, weights: Tensor, examples: Sequence[int]) -> Tensor:
-        """`examples` has each loss's place in the batch. Losses beyond it are filler."""
+        """Adds weighted losses, and returns their sum.
+
+        `examples` has each loss's example, by its index in the batch. Any further losses are padding.
+        """
         if self.standard_errors:
             self.terms.append((examples, losses * weights))
         return self.add("loss", losses, weights)
 
     def scores(self, count: int) -> list[float]:
-        """Each of the batch's `count` examples' part in the loss, negated and scaled so that they average to it."""
+        """Returns a score for each of `count` examples: its part in the loss, scaled so that they average to -loss."""
         own: list[tuple[int, float]] = []
         for examples, terms in self.terms:
             own += zip(examples, terms.tolist(), strict=False)
@@ -58,14 +61,14 @@ class Tally:
         return scores
 
     def evaluation(self, start_scores: list[float]) -> Evaluation:
-        """Of the held-out examples, given their scores at the start."""
+        """Turns a tally of the held-out examples into an `Evaluation`, given their scores at the start."""
         count = len(start_scores)
         start = Gain.between([0.0] * count, start_scores)
         metrics = self.totals(count) | {"loss_start": -start.mean, "loss_start_error": start.error}
         return Evaluation(metrics, self.scores(count), start_scores)
 
     def add(self, name: str, values: Tensor, weights: Tensor | float) -> Tensor:
-        """Returns this part of the sum, with its gradient."""
+        """Adds the weighted values to the sum `name`. Returns this part of it, with its gradient."""
         part = (values * weights).sum()
         entries = {name: part}
         if self.standard_errors:
@@ -77,7 +80,10 @@ class Tally:
         return part
 
     def totals(self, count: int = 0) -> dict[str, float]:
-        """Over all processes, read from the device in one go. The standard errors are for `count` examples."""
+        """Returns the sums over all processes, read from the device in one go.
+
+        Standard errors are for `count` examples.
+        """
         values = torch.stack(list(self.sums.values())).tolist() if self.sums else []
         totals: dict[str, float] = defaultdict(float)
         for name, value in gather(list(zip(self.sums, values, strict=True))):
@@ -124,7 +130,7 @@ class Optimizer:
         self.scaler.scale(torch.zeros((), device=scaler_device))  # this process may get no loss to start it on
         self.rate_factor = 1.0  # of the step under way, from its schedule
         self.updates = 0  # in the step under way
-        self.before: dict[str, Any] | None = None  # that step's first update
+        self.before: dict[str, Any] | None = None  # the state before that step's first update, for `rewind`
 
     @property
     def rate(self) -> float:
@@ -136,17 +142,17 @@ class Optimizer:
         self.before = None
 
     def end_step(self) -> None:
-        """Evaluations and sampling get the memory of the gradients."""
+        """Frees the gradients, so that evaluations and sampling get their memory."""
         self.begin_step(self.rate_factor)
         self.adam.zero_grad()
 
     def allow_rewind(self) -> None:
-        """For a step of several updates. Only a LoRA is small enough to copy."""
+        """Copies the state before a step of several updates, for `rewind`. Only a LoRA is small enough to copy."""
         if self.size < MOST_COPIED_WEIGHTS and not self.sharded:
             self.before = copy.deepcopy(self.state())
 
     def rewind(self) -> bool:
-        """Back to the start of the step under way. False where that is lost."""
+        """Goes back to the start of the current step. Returns False if that state is lost."""
         if self.updates and self.before:
             self.restore(self.before)
         return not self.updates or self.before is not None
@@ -183,7 +189,7 @@ class Optimizer:
                 weight.grad = part.view_as(weight)
 
     def gradient_norm(self) -> float:
-        """Over all processes, without fp16's loss scale."""
+        """Returns the norm over all processes, without fp16's loss scale."""
         gradients = {name: weight.grad for name, weight in self.parameters.items() if weight.grad is not None}
         whole = [gradient for name, gradient in gradients.items() if name not in self.sharded]
         norms = [nn.utils.get_total_norm(whole).item()]
@@ -219,7 +225,7 @@ class Optimizer:
         return {"grad_norm": norm}
 
     def limit_update(self, probe: Probe, signal: float) -> None:
-        """Where a trial is due, the update that was just made ends at the rate that the trial allows."""
+        """Where a trial is due, measures the latest update on the probe, and redoes it at the rate that is allowed."""
 
         def start_trials() -> Trial:
             self.redo_update(0.0)
@@ -273,16 +279,20 @@ class Optimizer:
 
     @torch.no_grad()
     def restore(self, state: dict[str, Any]) -> None:
-        """By name, since a run may have begun on another class of the model, or with an idle LoRA on its towers."""
-        places = {class_neutral(name): place for place, name in enumerate(state["parameters"])}
+        """Restores the weights and the optimizer's state.
+
+        Weights are matched by name, since a run may have begun on another class of the model, or with an idle LoRA on
+        its towers.
+        """
+        saved_indices = {class_neutral(name): saved_index for saved_index, name in enumerate(state["parameters"])}
         weights = list(state["parameters"].values())
         saved = state["optimizer"]
         moments = {}
         for index, (name, parameter) in enumerate(self.parameters.items()):
-            place = places[class_neutral(name)]
-            parameter.copy_(weights[place])
-            if place in saved["state"]:
-                moments[index] = saved["state"][place]
+            saved_index = saved_indices[class_neutral(name)]
+            parameter.copy_(weights[saved_index])
+            if saved_index in saved["state"]:
+                moments[index] = saved["state"][saved_index]
         groups = [saved["param_groups"][0] | {"params": list(range(len(self.parameters)))}]
         self.adam.load_state_dict({"state": moments, "param_groups": groups})
         self.scaler.load_state_dict(state["scaler"])

@@ -58,7 +58,7 @@ class RecipeState:
 
 
 class Run:
-    """With --eval-only there is no folder, and the only step is an evaluation."""
+    """The state of a run. With --eval-only there is no folder, and the only step is an evaluation."""
 
     def __init__(
         self,
@@ -156,7 +156,7 @@ class Run:
         self.metrics |= metrics
 
     def steps(self, batches: Iterable[T], watch: Watch) -> Iterator[T]:
-        """The batches that are left. After each come its metrics and, when due, an evaluation and a checkpoint.
+        """Yields the batches that are left. After each come its metrics and, when due, an evaluation and a checkpoint.
 
         Afterwards the model has the weights of the result.
         """
@@ -198,7 +198,7 @@ class Run:
                 self.stop_if_asked()
 
     def tidy_folder(self, folder: RunFolder, watch: Watch) -> None:
-        """Make it what it was right after the step that the run starts from."""
+        """Puts the folder back to what it was right after the step that the run starts from."""
         if self.history:
             if not self.candidates.scores:
                 on_main(lambda: folder.set_best_aside(self.step))
@@ -248,7 +248,10 @@ class Run:
             on_main(lambda: write_atomically(best, write))
 
     def checkpoint(self) -> tuple[dict[str, Any], Settings, Write | None]:
-        """A LoRA is also there as PEFT loads it. A whole model would double the checkpoint."""
+        """Returns a checkpoint's state, its settings, and what writes the LoRA as PEFT loads it.
+
+        A full fine-tune gets no such writer, since a whole model would double the checkpoint.
+        """
         state = {"step": self.step, "history": self.history, "recipe": vars(self.state), **self.optimizer.state()}
         write = None if self.settings["--full-finetune"] else self.export()
         state |= {"memory": self.optimizer.memory.state(), "candidates": self.candidates.state(self.step)}
@@ -272,7 +275,10 @@ class Run:
         return not self.folder or (self.directory / self.folder.path / f"checkpoint-{self.step}").exists()
 
     def save_alone(self) -> bool:
-        """Without the other processes, which may be waiting anywhere. False where that can't be done, as in a shard."""
+        """Saves without the other processes, which may be waiting anywhere.
+
+        Returns False if it can't, as in a shard.
+        """
         if not self.folder or not self.step or self.is_saved():
             return True
         with contextlib.suppress(Exception, SystemExit):  # the trouble that led here is the one to report
@@ -281,11 +287,15 @@ class Run:
         return self.is_saved()
 
     def save_after_failure(self, kind: Any, *_: Any) -> None:
-        if kind not in (None, KeyboardInterrupt) and self.step and not self.is_saved() and self.save_alone():
+        has_failed = kind not in (None, KeyboardInterrupt)
+        if has_failed and self.step and not self.is_saved() and self.save_alone():
             print(f"Stopped in step {self.step + 1}. The steps before it are saved.", flush=True)
 
     def stop_if_asked(self) -> None:
-        """All processes call this at the same points, where the state is that of a finished step."""
+        """Saves and exits if any process has had a signal.
+
+        All processes call this at the same points, where the state is that of a finished step.
+        """
         number = max(gather([self.stops.number]))
         if number:
             if not all(gather([self.is_saved()])):

@@ -78,7 +78,7 @@ class StepSize:
         self.now = RateState(peak=fixed or FIRST_GUESS * highest)
 
     def after_update(self, signal: float, start_trials: Callable[[], Trial]) -> None:
-        """`signal` says how much the update had to learn from, in any unit."""
+        """Adjusts the peak rate if a trial is due. `signal` says how much the update had to learn from, in any unit."""
         if self.is_fixed or not signal:
             return
         now = self.now

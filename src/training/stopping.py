@@ -20,8 +20,10 @@ LONG_FACTOR = 5  # a call is very long only if it also takes this many times the
 
 @functools.cache
 def give_children_default_handlers() -> None:
-    """A forked child, as in a reward's multiprocessing.Pool, must die of SIGTERM. Python drops a signal that reaches
-    it while it is being forked, so signals wait until then."""
+    """Makes a forked child, as in a reward's multiprocessing.Pool, die of SIGTERM as usual.
+
+    Python drops a signal that reaches a child while it is being forked, so signals are blocked until that is over.
+    """
 
     def unblock() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
@@ -38,7 +40,7 @@ def give_children_default_handlers() -> None:
 
 
 class StopRequests:
-    """A signal is noted, for the run to act on at a step's end. In a long call of the user's, it acts at once."""
+    """Notes a signal, for the run to act on at a step's end. In a long call of the user's code, it acts at once."""
 
     def __init__(self, save: Callable[[], bool]) -> None:
         """`save` saves the finished steps without the other processes, and says whether it could."""
@@ -82,7 +84,10 @@ class StopRequests:
 
     @contextlib.contextmanager
     def watching(self, label: str) -> Iterator[None]:
-        """Around a call of the user's. It stays in the main thread, where checkers can set their own alarms."""
+        """Runs a watchdog beside a call of the user's code.
+
+        The call stays in the main thread, where answer checkers can set their own alarms.
+        """
         started = time.monotonic()
         has_returned = threading.Event()
         watchdog = threading.Thread(target=self.watch, args=(label, started, has_returned), daemon=True)
@@ -97,6 +102,7 @@ class StopRequests:
             self.longest_call = max(self.longest_call, time.monotonic() - started)
 
     def watch(self, label: str, started: float, has_returned: threading.Event) -> None:
+        """Repeats a pending signal to the main thread, or saves and warns if the call takes very long."""
         patience = max(LONG_SECONDS, LONG_FACTOR * self.longest_call)
         while not has_returned.wait(GRACE_SECONDS):
             seconds = time.monotonic() - started
