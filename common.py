@@ -4904,9 +4904,9 @@ class Source:
         return {"revision": self.commit, "trust_remote_code": self.trust_remote_code}
 
     def file(self, name: str) -> Path | None:
-        """Returns a file's local path, or None if it is known not to exist.
+        """Returns a file's local path, or None if it doesn't exist.
 
-        A Hub that fails is never taken for that.
+        Where the Hub can't be reached, a file that isn't cached counts as missing. An error from the Hub is raised.
         """
         if Path(self.name).exists() or self.name.startswith(("/", ".", "~")):
             path = Path(self.name, name)
@@ -4922,16 +4922,19 @@ class Source:
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
             return None
         except Exception as error:
+            # huggingface_hub wraps a failed request in an error of its own, so the status may be on the cause.
             cause: BaseException = error
             if error.__cause__ and not hasattr(error, "response"):
                 cause = error.__cause__
             status = getattr(getattr(cause, "response", None), "status_code", None)
             if status == HTTPStatus.NOT_FOUND:
                 return None
+            # A cached file would have been returned above, so an entry in the cache records that there is none.
             if huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.commit):
-                return None  # the cache remembers missing files too
-            if status is None and isinstance(error, errors.LocalEntryNotFoundError):
-                if name == "tokenizer_config.json":
+                return None
+            is_unreachable = status is None and isinstance(error, errors.LocalEntryNotFoundError)
+            if is_unreachable:
+                if name == "tokenizer_config.json":  # only `tokenizer_source` asks for it, and only of an adapter
                     say(f"{self}: the Hub can't be reached and no tokenizer of it is cached. Taking the base's.")
                 return None
             raise UserError(f"{self}: the Hub failed on {name}: {first_line(cause)} Run again later.") from error
@@ -4963,6 +4966,7 @@ class Source:
             index = self.file(f"{name}.index.json")
             if index:
                 names = sorted(set(json.loads(index.read_text())["weight_map"].values()))
+                # A missing shard keeps its expected path, so that opening it fails with its name.
                 return [self.file(shard) or index.with_name(shard) for shard in names]
         return []
 
@@ -5003,6 +5007,7 @@ def context_length(config: Any) -> int:
 # ---- src/model/adapter_files.py --------------------------------------------------------------------------------------
 # A LoRA as its files hold it, checked before any model loads.
 
+VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 ADAPTER_PREFIX = "base_model.model."
 HEAD_KEY = ADAPTER_PREFIX + "score.weight"
 # The text class of a multimodal model has an lm_head too, and would load that part alone. It fails on this target.
@@ -5066,6 +5071,11 @@ def saved_modules_but(config: peft.LoraConfig, names: tuple[str, ...]) -> list[s
     """Returns `modules_to_save` without these names. An empty list becomes None, as PEFT writes it."""
     kept = [name for name in config.modules_to_save or [] if name not in names]
     return kept or None
+
+
+def vllm_rank_limit(rank: int) -> int:
+    """Returns the lowest value of vLLM's --max-lora-rank that admits this rank."""
+    return next((limit for limit in VLLM_LORA_RANKS if limit >= rank), rank)
 
 
 def lora_scale(config: peft.LoraConfig) -> float:
@@ -7671,12 +7681,12 @@ History = Sequence[Mapping[str, float]]
 # The distance from the start at which a model has moved. Rounding in bf16 gives up to 0.7. RL changes fewer tokens,
 # so it needs less.
 MOVED_NATS = {"loss": 2.0, "reward": 1.0}
-LARGE_FALL = 0.2  # of the held-out loss, which shows that the model moved wherever the few probed examples are
+LARGE_FALL_SHARE = 0.2  # of the held-out loss, which shows that the model moved wherever the few probed examples are
 ENOUGH_HELD_OUT = 10  # examples
-OVERFITTED = 0.7  # a training loss below this share of the held-out loss comes from learning by heart
-LEAST_FALL = 0.1  # of the training loss, where nothing is held out
+OVERFITTED_SHARE = 0.7  # a training loss below this share of the held-out loss comes from learning by heart
+LEAST_FALL_SHARE = 0.1  # of the training loss, where nothing is held out
 CLEAR_ERRORS = 2  # a change of more standard errors than this is unlikely to be chance
-AGREEING_GAIN = 0.5  # of the training reward's rise. A held-out gain that may be this large agrees with it
+AGREEING_SHARE = 0.5  # of the training reward's rise. A held-out gain that may be this large agrees with it
 RATE_CHANGE = 4  # what the advice multiplies or divides the rate by
 HARM_RATE_CHANGE = 10  # where no evaluation beat the start
 LOWER_RATE = "a lower rate"  # as advice; the verdict puts the flag in its place
@@ -7800,7 +7810,7 @@ class Verdict(NamedTuple):
     @property
     def has_moved(self) -> bool:
         held_out = self.held_out
-        if held_out and self.metric == "loss" and held_out.result < (1 - LARGE_FALL) * held_out.start:
+        if held_out and self.metric == "loss" and held_out.result < (1 - LARGE_FALL_SHARE) * held_out.start:
             return True
         if self.metric == "reward" and self.has_learned:  # a few tokens that decide may be all that had to move
             return True
@@ -7813,14 +7823,14 @@ class Verdict(NamedTuple):
         if held_out and held_out.has_improved:
             return True
         if self.metric == "loss":
-            return not held_out and trend.last < (1 - LEAST_FALL) * trend.first
+            return not held_out and trend.last < (1 - LEAST_FALL_SHARE) * trend.first
         # A few held-out prompts prove little alone, so a clear rise in training counts where they agree with it.
         rise = trend.last - trend.first
         is_clear = rise > CLEAR_ERRORS * trend.error
         if not held_out:
             return is_clear
         gain = held_out.result - held_out.start
-        agrees = gain > 0 and gain + CLEAR_ERRORS * held_out.error >= AGREEING_GAIN * rise
+        agrees = gain > 0 and gain + CLEAR_ERRORS * held_out.error >= AGREEING_SHARE * rise
         return is_clear and agrees
 
     @property
@@ -7829,7 +7839,7 @@ class Verdict(NamedTuple):
         if not held_out or self.metric != "loss" or not self.rate:
             return False
         has_peaked = self.result_step < self.last_step or not held_out.has_improved
-        return has_peaked and self.trend.last < OVERFITTED * min(held_out.start, held_out.last)
+        return has_peaked and self.trend.last < OVERFITTED_SHARE * min(held_out.start, held_out.last)
 
     def advice_after_a_fall(self) -> str:
         if self.has_overfitted:
@@ -7850,11 +7860,11 @@ class Verdict(NamedTuple):
         return f"--lr {self.rate * RATE_CHANGE:.2g} or {more_steps}"
 
 
-LOST_VARIETY = 0.05  # of the entropy
+LOST_VARIETY_SHARE = 0.05  # of the entropy
 SHORT_RESPONSE = 16  # tokens. A short one may well be sure of itself
-ONE_RESPONSE = 0.9  # of the episodes
-COLLAPSE_FACTOR = 1.5  # an early share within this factor of ONE_RESPONSE was high before any training
-MORE_CUT_OFF = 0.4  # of the episodes
+ONE_RESPONSE_SHARE = 0.9  # of the episodes
+COLLAPSE_FACTOR = 1.5  # an early share within this factor of ONE_RESPONSE_SHARE was high before any training
+MORE_CUT_OFF_SHARE = 0.4  # of the episodes
 
 
 def rollout_damage(history: History) -> list[Finding]:
@@ -7864,14 +7874,14 @@ def rollout_damage(history: History) -> list[Finding]:
     commonest = Trend.of(history, "commonest_share")
     cut_off = Trend.of(history, "cut_off")
     findings = []
-    began_varied = COLLAPSE_FACTOR * commonest.first < ONE_RESPONSE
-    if began_varied and commonest.last > ONE_RESPONSE:
+    began_varied = COLLAPSE_FACTOR * commonest.first < ONE_RESPONSE_SHARE
+    if began_varied and commonest.last > ONE_RESPONSE_SHARE:
         findings.append(Finding(f"{commonest.last:.0%} of the late episodes are one response, whatever the prompt"))
-    elif entropy.last < LOST_VARIETY * entropy.first and length.last > SHORT_RESPONSE:
+    elif entropy.last < LOST_VARIETY_SHARE * entropy.first and length.last > SHORT_RESPONSE:
         findings.append(
             Finding(f"the responses lost their variety (entropy {entropy.first:.2f} to {entropy.last:.2f})")
         )
-    if cut_off.last - cut_off.first > MORE_CUT_OFF:
+    if cut_off.last - cut_off.first > MORE_CUT_OFF_SHARE:
         text = f"{cut_off.last:.0%} of the late responses no longer end, against {cut_off.first:.0%} at first"
         findings.append(Finding(text, "a higher --max-new-tokens, or a reward for ending"))
     return findings
@@ -7882,14 +7892,16 @@ def rollout_damage(history: History) -> list[Finding]:
 
 SAMPLE_TOKENS = 48
 JUDGED_SAMPLES = 8  # at least so many answers are looked at, however few are shown
-FEWEST_ALIKE = 4  # fewer answers may be the same by chance
-STILL_ENDING = 0.25  # of the answers that ended before
+FEWEST_TO_JUDGE = 4  # fewer answers may be the same, or all long, by chance
+CLEAR_RISE_SHARE = 0.25  # a fault must have spread to this share of the answers more,
+CLEAR_RISE_COUNT = 2  # and to at least so many more
+SHORT_TARGET_TOKENS = SAMPLE_TOKENS // 2  # an answer like such a target ends well within a sample
+EXPECTED_ENDING_SHARE = 0.5  # endings are judged only where this share of the answers should end
+STILL_ENDING_SHARE = 0.25  # endings are lost if no more than this share of those do
 LONG_ANSWER_TOKENS = 256  # an answer that ends within so many has only grown
-CLEAR_SHARE = 0.25  # of the answers, by which a fault must have become more common
-FEWEST_CLEAR = 2
-STRETCH = 4  # the n of an n-gram of tokens. An answer repeats itself if few of its n-grams are distinct
-FEWEST_STRETCHES = 8
-MOST_NEW_STRETCHES = 2 / 3
+NGRAM_TOKENS = 4
+FEWEST_NGRAMS = 8
+DISTINCT_NGRAM_SHARE = 2 / 3  # an answer with no more distinct n-grams than this repeats itself
 PANEL_INCHES = (4, 3.2)
 CURVES_DPI = 110
 
@@ -7916,8 +7928,8 @@ def up_to_first_stop(ids: Tokens, stops: list[int]) -> Tokens:
 
 
 def repeats_itself(ids: Tokens) -> bool:
-    ngrams = [tuple(ids[at : at + STRETCH]) for at in range(len(ids) - STRETCH + 1)]
-    return len(ngrams) >= FEWEST_STRETCHES and len(set(ngrams)) <= MOST_NEW_STRETCHES * len(ngrams)
+    ngrams = [tuple(ids[at : at + NGRAM_TOKENS]) for at in range(len(ids) - NGRAM_TOKENS + 1)]
+    return len(ngrams) >= FEWEST_NGRAMS and len(set(ngrams)) <= DISTINCT_NGRAM_SHARE * len(ngrams)
 
 
 class Answers(NamedTuple):
@@ -7940,36 +7952,55 @@ class Answers(NamedTuple):
 
 
 def sample_damage(
-    reference: Answers, trained: Answers, taught: Sequence[Tokens], long_answers: Callable[[], list[Tokens]]
+    reference: Answers, trained: Answers, targets: Sequence[Tokens], long_answers: Callable[[], list[Tokens]]
 ) -> list[Finding]:
     """Finds the faults that training has brought into the sample answers.
 
-    `taught` are the data's own answers to the prompts, if it has any: those may be long, or all alike.
-
-    `long_answers` are the trained model's with more room. They are asked for only if few of the others end.
+    `targets` are the data's own answers to the prompts, and empty in RL. `long_answers` samples the trained model
+    again, with room for LONG_ANSWER_TOKENS.
     """
+    findings = risen_faults(reference, trained)
+    if len(trained.ids) >= FEWEST_TO_JUDGE:
+        findings += collapse(reference, trained, targets)
+        findings += lost_endings(reference, trained, targets, long_answers)
+    return findings
+
+
+def risen_faults(reference: Answers, trained: Answers) -> list[Finding]:
     before = reference.counts()
     after = trained.counts()
     count = len(trained.ids)
-    clear_rise = max(FEWEST_CLEAR, CLEAR_SHARE * count)
-    findings = [
+    clear_rise = max(CLEAR_RISE_COUNT, CLEAR_RISE_SHARE * count)
+    return [
         Finding(f"{after[name]} of {count} sampled answers {name}, against {before[name]} before")
         for name in ("repeat themselves", "are empty")
         if after[name] - before[name] >= clear_rise
     ]
-    has_collapsed = are_alike(trained.ids) and not are_alike(reference.ids) and not are_alike(taught)
-    if count >= FEWEST_ALIKE and has_collapsed:
-        advice = f"more answers that follow from their prompts, or {LOWER_RATE}" if taught else LOWER_RATE
-        findings.append(Finding(f"it gives one answer to all {count} sampled prompts", advice))
-    should_end = min(before["end"], sum(len(answer) <= SAMPLE_TOKENS / 2 for answer in taught))
-    has_stopped_ending = should_end >= count / 2 and after["end"] <= should_end * STILL_ENDING
-    if count >= FEWEST_ALIKE and has_stopped_ending:
-        ending = trained._replace(ids=long_answers()).counts()["end"]
-        if ending <= should_end * STILL_ENDING:
-            findings.append(
-                Finding(f"its answers no longer end: {ending} of {count} do, against {before['end']} before")
-            )
-    return findings
+
+
+def collapse(reference: Answers, trained: Answers, targets: Sequence[Tokens]) -> list[Finding]:
+    """One answer to every prompt is a fault, unless the reference or the data has only one too."""
+    if not are_alike(trained.ids) or are_alike(reference.ids) or are_alike(targets):
+        return []
+    advice = f"more answers that follow from their prompts, or {LOWER_RATE}" if targets else LOWER_RATE
+    return [Finding(f"it gives one answer to all {len(trained.ids)} sampled prompts", advice)]
+
+
+def lost_endings(
+    reference: Answers, trained: Answers, targets: Sequence[Tokens], long_answers: Callable[[], list[Tokens]]
+) -> list[Finding]:
+    """A model that learns long answers rightly runs past a sample, so only short targets raise an expectation."""
+    count = len(trained.ids)
+    ended_before = reference.counts()["end"]
+    short_targets = sum(len(target) <= SHORT_TARGET_TOKENS for target in targets)
+    expected_endings = min(ended_before, short_targets)
+    too_few = STILL_ENDING_SHARE * expected_endings
+    if expected_endings < EXPECTED_ENDING_SHARE * count or trained.counts()["end"] > too_few:
+        return []
+    endings = trained._replace(ids=long_answers()).counts()["end"]
+    if endings > too_few:
+        return []
+    return [Finding(f"its answers no longer end: {endings} of {count} do, against {ended_before} before")]
 
 
 def are_alike(answers: Sequence[Tokens]) -> bool:
@@ -8011,7 +8042,7 @@ def draw_curves(history: list[dict[str, float]], names: Sequence[str], path: Pat
 # The model card, with the code that loads the result and the commands that serve it.
 
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")  # as configs name it
-VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what its --max-lora-rank takes
+
 UNSERVED_SETTINGS = ("modules_to_save", "target_parameters", "trainable_token_indices", "use_dora")  # of an adapter
 
 
@@ -8120,7 +8151,7 @@ def whole_model_commands(folder: str, parsers: ParserFlags) -> list[str]:
 
 def adapter_commands(output: Path, folder: str, base: str, rank: int, parsers: ParserFlags) -> list[str]:
     """Returns the commands that serve an adapter. `folder` is the user's copy of `output`."""
-    max_rank = next((allowed for allowed in VLLM_LORA_RANKS if allowed >= rank), rank)
+    max_rank = vllm_rank_limit(rank)
     template = template_file = ""
     if (output / "chat_template.jinja").exists():
         template = f" --chat-template {folder}/chat_template.jinja"
@@ -8834,11 +8865,15 @@ def unlisted_files(folder: Path) -> list[str]:
 
 
 def upgraded_settings(saved: Settings, options: Options, folder: Path) -> Settings:
-    """Upgrades a run.json. Up to 0.3.0, only equal prompts were held out together. Up to 0.2.0, it had no notes."""
+    """Upgrades a run.json.
+
+    Up to 0.3.0 it lacked `exact_prompts`: only equal prompts were held out together. Up to 0.2.0 it also lacked `date`,
+    which is taken from the files, and `defaults`, which are taken to be the flags that have 0.2.0's default values.
+    """
     saved = {"exact_prompts": True} | saved
     if "defaults" in saved:
         return saved
-    written = max(path.stat().st_mtime for path in folder.rglob("run.json"))
+    written = max(path.stat().st_mtime for path in folder.rglob("run.json"))  # each checkpoint has a copy
     defaults = [name for name, value in former_defaults(options).items() if saved.get(name) == value]
     return saved | {"date": datetime.date.fromtimestamp(written).isoformat(), "defaults": defaults}
 
@@ -8856,12 +8891,16 @@ def former_defaults(options: Options) -> Settings:
 
 
 def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
-    """Upgrades a checkpoint's state.pt. Up to 0.3.0 it held no measured rate, and no scores of single examples."""
+    """Upgrades a checkpoint's state.pt.
+
+    Up to 0.3.0 it lacked `step_size`, the learning rate's state, and `candidates`, the held-out scores and best
+    weights. It had a `peak_rate` only where the run had lowered its rate.
+    """
     if "step_size" in state:
         return state
     former = state["recipe"]
     recipe = {new: former[old] for old, new in RECIPE_STATE_NAMES.items() if old in former}
-    recipe["judged_from"] = int(former.get("judged_from", 0))
+    recipe["judged_from"] = int(former.get("judged_from", 0))  # it was stored as a float
     lowered_rate = {"peak": former["peak_rate"]} if "peak_rate" in former else {}
     no_candidates: dict[str, Any] = {"scores": {}, "best": 0, "best_weights": None}
     return state | {"recipe": recipe, "step_size": lowered_rate, "candidates": no_candidates}
@@ -9092,12 +9131,12 @@ MOST_NOISE = 5.0  # nats. More is an overshoot even of the smaller trial
 SATURATED = 3  # a trial this many times above its aim no longer grows with the rate, and is repeated smaller
 MOST_SHRINKING = SATURATED**2  # of the rate, from one trial to its repeat
 MOST_TRIALS = 3
-LEAST_EFFECT = 0.5  # of a trial's reading. It stands in for the effect where the noise covers that
+LEAST_EFFECT_SHARE = 0.5  # of a trial's reading. It stands in for the effect where the noise covers that
 OVERFLOW_NATS = 100.0  # what a prediction that is no longer finite counts as
-FIRST_GUESS = 0.1  # of the highest rate
-START = 0.5  # of the rate that the first trial allows
-LAST_TRIAL = 0.9  # of the updates: a later one would have too few left to act on
-QUIET = 0.25  # an update with less than this share of the run's mean signal never raises the rate
+FIRST_GUESS_SHARE = 0.1  # of the highest rate
+START_SHARE = 0.5  # of the rate that the first trial allows
+LAST_TRIAL_SHARE = 0.9  # of the updates: a later one would have too few left to act on
+QUIET_SHARE = 0.25  # an update with less than this share of the run's mean signal never raises the rate
 
 
 class StepLimit(NamedTuple):
@@ -9136,7 +9175,7 @@ class StepSize:
         self.planned_updates = updates
         counted_updates = min(max(updates, FEWEST_UPDATES), MOST_UPDATES)
         self.ceiling = limit.nats / math.sqrt(counted_updates)
-        self.now = RateState(peak=fixed or FIRST_GUESS * highest)
+        self.now = RateState(peak=fixed or FIRST_GUESS_SHARE * highest)
 
     def after_update(self, signal: float, start_trials: Callable[[], Trial]) -> None:
         """Adjusts the peak rate if a trial is due. `signal` says how much the update had to learn from, in any unit."""
@@ -9151,8 +9190,8 @@ class StepSize:
         with torch.no_grad():
             allowed = self.allowed_rate(start_trials())
         if now.updates == 1:
-            now.peak = START * allowed
-        elif signal < QUIET * now.signal_sum / now.updates:
+            now.peak = START_SHARE * allowed
+        elif signal < QUIET_SHARE * now.signal_sum / now.updates:
             now.peak = min(allowed, now.peak)
         else:
             now.peak = min(allowed, self.limit.growth * now.peak)
@@ -9163,7 +9202,7 @@ class StepSize:
         is_power_of_two = updates.bit_count() == 1
         is_early = updates < interval and is_power_of_two
         is_on_schedule = is_early or updates % interval == 0
-        return updates == 1 or (is_on_schedule and updates <= LAST_TRIAL * self.planned_updates)
+        return updates == 1 or (is_on_schedule and updates <= LAST_TRIAL_SHARE * self.planned_updates)
 
     def allowed_rate(self, trial: Trial) -> float:
         """The rate at which the update under trial would reach the ceiling."""
@@ -9180,7 +9219,7 @@ class StepSize:
             rate /= min(nats / aim, MOST_SHRINKING)
             nats = trial(rate)
 
-        effect = math.sqrt(max(nats**2 - now.noise**2, LEAST_EFFECT**2 * nats**2))
+        effect = math.sqrt(max(nats**2 - now.noise**2, LEAST_EFFECT_SHARE**2 * nats**2))
         if not effect:
             return self.highest
         return min(rate * self.ceiling / effect, self.highest)
@@ -10244,7 +10283,7 @@ class Run:
                 self.save_checkpoint()
             say(f"Stopped after step {self.step} and saved. The same command resumes.")
             leave_processes()
-            raise Stopped(128 + number)
+            raise Stopped(SIGNAL_STATUS + number)
 
 
 # ---- src/recipe/command.py -------------------------------------------------------------------------------------------
@@ -13087,7 +13126,6 @@ class VllmClient:
 # A vLLM server that this run starts, and that never outlives it.
 
 LOOPBACK = "127.0.0.1"
-LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM takes as its limit
 LORAS_AT_ONCE = 2  # with --overlap, an evaluation meets the next step's samples
 OWN_GPU_SHARE = 0.9  # of a GPU that no trainer uses
 SHARED_GPU_SHARE = 0.6  # of what our weights have left free
@@ -13150,9 +13188,8 @@ def server_placement(network: Network) -> Placement:
 
 
 def model_flags(base: Source, dtype: str, longest: int, rank: int) -> list[str]:
-    lora_limit = next((limit for limit in LORA_RANKS if limit >= rank), rank)
     flags = ["--dtype", dtype, "--max-model-len", str(longest)]
-    flags += ["--enable-lora", "--max-lora-rank", str(lora_limit), "--max-loras", str(LORAS_AT_ONCE)]
+    flags += ["--enable-lora", "--max-lora-rank", str(vllm_rank_limit(rank)), "--max-loras", str(LORAS_AT_ONCE)]
     # Otherwise it samples with the checkpoint's settings, and gives log-probabilities without the temperature.
     flags += ["--generation-config", "vllm", "--logprobs-mode", "processed_logprobs"]
     if base.commit:
@@ -13582,10 +13619,10 @@ def trial_weights(policy: Role) -> Iterator[None]:
 RL_GROUPS = (SamplingOptions, VllmOptions, RewardOptions)  # of flags
 LEAST_RL_STEPS = 40  # one pass over a few hundred prompts is too short to learn from
 FEWEST_PROBED_EPISODES = 4
-PROBED_TOKENS = 0.4  # of those that an update computes, at most
+PROBED_TOKEN_SHARE = 0.4  # of those that an update computes, at most
 DISTANCE_EPISODES = 16
 SHOWING_INTERVAL = 10  # steps between samples in the log
-HARDLY_ANY = 0.1  # of the responses
+HARDLY_ANY_SHARE = 0.1  # of the responses
 
 
 def with_prompt_length(options: Options, context: int, prompt_length: int) -> Options:
@@ -13752,7 +13789,7 @@ class RolloutLoop:
         count = max(int(PROBE_SHARE * self.run.training.batch_size), FEWEST_PROBED_EPISODES)
         probed = spread_over(episodes, count)
         # A group shares its prompt in the update, so long prompts would make the probe cost as much as that.
-        affordable = PROBED_TOKENS * token_count(episodes)
+        affordable = PROBED_TOKEN_SHARE * token_count(episodes)
         while len(probed) > FEWEST_PROBED and token_count(probed) > affordable:
             probed.pop()
         return functools.partial(self.rollouts.log_probs, self.policy, probed)
@@ -13764,7 +13801,7 @@ class RolloutLoop:
 
 def warn_if_cut_off(episodes: Sequence[Episode]) -> None:
     ended = np.mean(gather([episode.ended for episode in episodes]))
-    if ended <= HARDLY_ANY:
+    if ended <= HARDLY_ANY_SHARE:
         say(
             f"Nearly all responses ({1 - ended:.0%}) are cut off. Raise --max-new-tokens or, for a thinking model, "
             """pass --template-options '{"enable_thinking": false}'."""

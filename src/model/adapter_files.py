@@ -15,6 +15,7 @@ from src.model.sources import Source
 from src.options import ModelOptions
 from src.sequences import hash_arrays
 
+VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 ADAPTER_PREFIX = "base_model.model."
 HEAD_KEY = ADAPTER_PREFIX + "score.weight"
 # The text class of a multimodal model has an lm_head too, and would load that part alone. It fails on this target.
@@ -78,6 +79,11 @@ def saved_modules_but(config: peft.LoraConfig, names: tuple[str, ...]) -> list[s
     """Returns `modules_to_save` without these names. An empty list becomes None, as PEFT writes it."""
     kept = [name for name in config.modules_to_save or [] if name not in names]
     return kept or None
+
+
+def vllm_rank_limit(rank: int) -> int:
+    """Returns the lowest value of vLLM's --max-lora-rank that admits this rank."""
+    return next((limit for limit in VLLM_LORA_RANKS if limit >= rank), rank)
 
 
 def lora_scale(config: peft.LoraConfig) -> float:

@@ -51,9 +51,9 @@ class Source:
         return {"revision": self.commit, "trust_remote_code": self.trust_remote_code}
 
     def file(self, name: str) -> Path | None:
-        """Returns a file's local path, or None if it is known not to exist.
+        """Returns a file's local path, or None if it doesn't exist.
 
-        A Hub that fails is never taken for that.
+        Where the Hub can't be reached, a file that isn't cached counts as missing. An error from the Hub is raised.
         """
         if Path(self.name).exists() or self.name.startswith(("/", ".", "~")):
             path = Path(self.name, name)
@@ -69,16 +69,19 @@ class Source:
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
             return None
         except Exception as error:
+            # huggingface_hub wraps a failed request in an error of its own, so the status may be on the cause.
             cause: BaseException = error
             if error.__cause__ and not hasattr(error, "response"):
                 cause = error.__cause__
             status = getattr(getattr(cause, "response", None), "status_code", None)
             if status == HTTPStatus.NOT_FOUND:
                 return None
+            # A cached file would have been returned above, so an entry in the cache records that there is none.
             if huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.commit):
-                return None  # the cache remembers missing files too
-            if status is None and isinstance(error, errors.LocalEntryNotFoundError):
-                if name == "tokenizer_config.json":
+                return None
+            is_unreachable = status is None and isinstance(error, errors.LocalEntryNotFoundError)
+            if is_unreachable:
+                if name == "tokenizer_config.json":  # only `tokenizer_source` asks for it, and only of an adapter
                     say(f"{self}: the Hub can't be reached and no tokenizer of it is cached. Taking the base's.")
                 return None
             raise UserError(f"{self}: the Hub failed on {name}: {first_line(cause)} Run again later.") from error
@@ -110,6 +113,7 @@ class Source:
             index = self.file(f"{name}.index.json")
             if index:
                 names = sorted(set(json.loads(index.read_text())["weight_map"].values()))
+                # A missing shard keeps its expected path, so that opening it fails with its name.
                 return [self.file(shard) or index.with_name(shard) for shard in names]
         return []
 

@@ -16,13 +16,14 @@ from src.data.messages import message
 from src.data.records import is_hub_name
 from src.data.template import TRIAL_TOOL
 from src.files import public_name
+from src.model.adapter_files import vllm_rank_limit
 from src.model.loading import DEQUANTIZED, model_class, quantization_method
 from src.model.sources import Source
 from src.options import ModelOptions, Options
 from src.output.report import indented
 
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")  # as configs name it
-VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what its --max-lora-rank takes
+
 UNSERVED_SETTINGS = ("modules_to_save", "target_parameters", "trainable_token_indices", "use_dora")  # of an adapter
 
 
@@ -131,7 +132,7 @@ def whole_model_commands(folder: str, parsers: ParserFlags) -> list[str]:
 
 def adapter_commands(output: Path, folder: str, base: str, rank: int, parsers: ParserFlags) -> list[str]:
     """Returns the commands that serve an adapter. `folder` is the user's copy of `output`."""
-    max_rank = next((allowed for allowed in VLLM_LORA_RANKS if allowed >= rank), rank)
+    max_rank = vllm_rank_limit(rank)
     template = template_file = ""
     if (output / "chat_template.jinja").exists():
         template = f" --chat-template {folder}/chat_template.jinja"

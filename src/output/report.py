@@ -18,14 +18,16 @@ from src.sequences import Tokens
 
 SAMPLE_TOKENS = 48
 JUDGED_SAMPLES = 8  # at least so many answers are looked at, however few are shown
-FEWEST_ALIKE = 4  # fewer answers may be the same by chance
-STILL_ENDING = 0.25  # of the answers that ended before
+FEWEST_TO_JUDGE = 4  # fewer answers may be the same, or all long, by chance
+CLEAR_RISE_SHARE = 0.25  # a fault must have spread to this share of the answers more,
+CLEAR_RISE_COUNT = 2  # and to at least so many more
+SHORT_TARGET_TOKENS = SAMPLE_TOKENS // 2  # an answer like such a target ends well within a sample
+EXPECTED_ENDING_SHARE = 0.5  # endings are judged only where this share of the answers should end
+STILL_ENDING_SHARE = 0.25  # endings are lost if no more than this share of those do
 LONG_ANSWER_TOKENS = 256  # an answer that ends within so many has only grown
-CLEAR_SHARE = 0.25  # of the answers, by which a fault must have become more common
-FEWEST_CLEAR = 2
-STRETCH = 4  # the n of an n-gram of tokens. An answer repeats itself if few of its n-grams are distinct
-FEWEST_STRETCHES = 8
-MOST_NEW_STRETCHES = 2 / 3
+NGRAM_TOKENS = 4
+FEWEST_NGRAMS = 8
+DISTINCT_NGRAM_SHARE = 2 / 3  # an answer with no more distinct n-grams than this repeats itself
 PANEL_INCHES = (4, 3.2)
 CURVES_DPI = 110
 
@@ -52,8 +54,8 @@ def up_to_first_stop(ids: Tokens, stops: list[int]) -> Tokens:
 
 
 def repeats_itself(ids: Tokens) -> bool:
-    ngrams = [tuple(ids[at : at + STRETCH]) for at in range(len(ids) - STRETCH + 1)]
-    return len(ngrams) >= FEWEST_STRETCHES and len(set(ngrams)) <= MOST_NEW_STRETCHES * len(ngrams)
+    ngrams = [tuple(ids[at : at + NGRAM_TOKENS]) for at in range(len(ids) - NGRAM_TOKENS + 1)]
+    return len(ngrams) >= FEWEST_NGRAMS and len(set(ngrams)) <= DISTINCT_NGRAM_SHARE * len(ngrams)
 
 
 class Answers(NamedTuple):
@@ -76,36 +78,55 @@ class Answers(NamedTuple):
 
 
 def sample_damage(
-    reference: Answers, trained: Answers, taught: Sequence[Tokens], long_answers: Callable[[], list[Tokens]]
+    reference: Answers, trained: Answers, targets: Sequence[Tokens], long_answers: Callable[[], list[Tokens]]
 ) -> list[Finding]:
     """Finds the faults that training has brought into the sample answers.
 
-    `taught` are the data's own answers to the prompts, if it has any: those may be long, or all alike.
-
-    `long_answers` are the trained model's with more room. They are asked for only if few of the others end.
+    `targets` are the data's own answers to the prompts, and empty in RL. `long_answers` samples the trained model
+    again, with room for LONG_ANSWER_TOKENS.
     """
+    findings = risen_faults(reference, trained)
+    if len(trained.ids) >= FEWEST_TO_JUDGE:
+        findings += collapse(reference, trained, targets)
+        findings += lost_endings(reference, trained, targets, long_answers)
+    return findings
+
+
+def risen_faults(reference: Answers, trained: Answers) -> list[Finding]:
     before = reference.counts()
     after = trained.counts()
     count = len(trained.ids)
-    clear_rise = max(FEWEST_CLEAR, CLEAR_SHARE * count)
-    findings = [
+    clear_rise = max(CLEAR_RISE_COUNT, CLEAR_RISE_SHARE * count)
+    return [
         Finding(f"{after[name]} of {count} sampled answers {name}, against {before[name]} before")
         for name in ("repeat themselves", "are empty")
         if after[name] - before[name] >= clear_rise
     ]
-    has_collapsed = are_alike(trained.ids) and not are_alike(reference.ids) and not are_alike(taught)
-    if count >= FEWEST_ALIKE and has_collapsed:
-        advice = f"more answers that follow from their prompts, or {LOWER_RATE}" if taught else LOWER_RATE
-        findings.append(Finding(f"it gives one answer to all {count} sampled prompts", advice))
-    should_end = min(before["end"], sum(len(answer) <= SAMPLE_TOKENS / 2 for answer in taught))
-    has_stopped_ending = should_end >= count / 2 and after["end"] <= should_end * STILL_ENDING
-    if count >= FEWEST_ALIKE and has_stopped_ending:
-        ending = trained._replace(ids=long_answers()).counts()["end"]
-        if ending <= should_end * STILL_ENDING:
-            findings.append(
-                Finding(f"its answers no longer end: {ending} of {count} do, against {before['end']} before")
-            )
-    return findings
+
+
+def collapse(reference: Answers, trained: Answers, targets: Sequence[Tokens]) -> list[Finding]:
+    """One answer to every prompt is a fault, unless the reference or the data has only one too."""
+    if not are_alike(trained.ids) or are_alike(reference.ids) or are_alike(targets):
+        return []
+    advice = f"more answers that follow from their prompts, or {LOWER_RATE}" if targets else LOWER_RATE
+    return [Finding(f"it gives one answer to all {len(trained.ids)} sampled prompts", advice)]
+
+
+def lost_endings(
+    reference: Answers, trained: Answers, targets: Sequence[Tokens], long_answers: Callable[[], list[Tokens]]
+) -> list[Finding]:
+    """A model that learns long answers rightly runs past a sample, so only short targets raise an expectation."""
+    count = len(trained.ids)
+    ended_before = reference.counts()["end"]
+    short_targets = sum(len(target) <= SHORT_TARGET_TOKENS for target in targets)
+    expected_endings = min(ended_before, short_targets)
+    too_few = STILL_ENDING_SHARE * expected_endings
+    if expected_endings < EXPECTED_ENDING_SHARE * count or trained.counts()["end"] > too_few:
+        return []
+    endings = trained._replace(ids=long_answers()).counts()["end"]
+    if endings > too_few:
+        return []
+    return [Finding(f"its answers no longer end: {endings} of {count} do, against {ended_before} before")]
 
 
 def are_alike(answers: Sequence[Tokens]) -> bool:

@@ -11,12 +11,12 @@ History = Sequence[Mapping[str, float]]
 # The distance from the start at which a model has moved. Rounding in bf16 gives up to 0.7. RL changes fewer tokens,
 # so it needs less.
 MOVED_NATS = {"loss": 2.0, "reward": 1.0}
-LARGE_FALL = 0.2  # of the held-out loss, which shows that the model moved wherever the few probed examples are
+LARGE_FALL_SHARE = 0.2  # of the held-out loss, which shows that the model moved wherever the few probed examples are
 ENOUGH_HELD_OUT = 10  # examples
-OVERFITTED = 0.7  # a training loss below this share of the held-out loss comes from learning by heart
-LEAST_FALL = 0.1  # of the training loss, where nothing is held out
+OVERFITTED_SHARE = 0.7  # a training loss below this share of the held-out loss comes from learning by heart
+LEAST_FALL_SHARE = 0.1  # of the training loss, where nothing is held out
 CLEAR_ERRORS = 2  # a change of more standard errors than this is unlikely to be chance
-AGREEING_GAIN = 0.5  # of the training reward's rise. A held-out gain that may be this large agrees with it
+AGREEING_SHARE = 0.5  # of the training reward's rise. A held-out gain that may be this large agrees with it
 RATE_CHANGE = 4  # what the advice multiplies or divides the rate by
 HARM_RATE_CHANGE = 10  # where no evaluation beat the start
 LOWER_RATE = "a lower rate"  # as advice; the verdict puts the flag in its place
@@ -140,7 +140,7 @@ class Verdict(NamedTuple):
     @property
     def has_moved(self) -> bool:
         held_out = self.held_out
-        if held_out and self.metric == "loss" and held_out.result < (1 - LARGE_FALL) * held_out.start:
+        if held_out and self.metric == "loss" and held_out.result < (1 - LARGE_FALL_SHARE) * held_out.start:
             return True
         if self.metric == "reward" and self.has_learned:  # a few tokens that decide may be all that had to move
             return True
@@ -153,14 +153,14 @@ class Verdict(NamedTuple):
         if held_out and held_out.has_improved:
             return True
         if self.metric == "loss":
-            return not held_out and trend.last < (1 - LEAST_FALL) * trend.first
+            return not held_out and trend.last < (1 - LEAST_FALL_SHARE) * trend.first
         # A few held-out prompts prove little alone, so a clear rise in training counts where they agree with it.
         rise = trend.last - trend.first
         is_clear = rise > CLEAR_ERRORS * trend.error
         if not held_out:
             return is_clear
         gain = held_out.result - held_out.start
-        agrees = gain > 0 and gain + CLEAR_ERRORS * held_out.error >= AGREEING_GAIN * rise
+        agrees = gain > 0 and gain + CLEAR_ERRORS * held_out.error >= AGREEING_SHARE * rise
         return is_clear and agrees
 
     @property
@@ -169,7 +169,7 @@ class Verdict(NamedTuple):
         if not held_out or self.metric != "loss" or not self.rate:
             return False
         has_peaked = self.result_step < self.last_step or not held_out.has_improved
-        return has_peaked and self.trend.last < OVERFITTED * min(held_out.start, held_out.last)
+        return has_peaked and self.trend.last < OVERFITTED_SHARE * min(held_out.start, held_out.last)
 
     def advice_after_a_fall(self) -> str:
         if self.has_overfitted:
@@ -190,11 +190,11 @@ class Verdict(NamedTuple):
         return f"--lr {self.rate * RATE_CHANGE:.2g} or {more_steps}"
 
 
-LOST_VARIETY = 0.05  # of the entropy
+LOST_VARIETY_SHARE = 0.05  # of the entropy
 SHORT_RESPONSE = 16  # tokens. A short one may well be sure of itself
-ONE_RESPONSE = 0.9  # of the episodes
-COLLAPSE_FACTOR = 1.5  # an early share within this factor of ONE_RESPONSE was high before any training
-MORE_CUT_OFF = 0.4  # of the episodes
+ONE_RESPONSE_SHARE = 0.9  # of the episodes
+COLLAPSE_FACTOR = 1.5  # an early share within this factor of ONE_RESPONSE_SHARE was high before any training
+MORE_CUT_OFF_SHARE = 0.4  # of the episodes
 
 
 def rollout_damage(history: History) -> list[Finding]:
@@ -204,14 +204,14 @@ def rollout_damage(history: History) -> list[Finding]:
     commonest = Trend.of(history, "commonest_share")
     cut_off = Trend.of(history, "cut_off")
     findings = []
-    began_varied = COLLAPSE_FACTOR * commonest.first < ONE_RESPONSE
-    if began_varied and commonest.last > ONE_RESPONSE:
+    began_varied = COLLAPSE_FACTOR * commonest.first < ONE_RESPONSE_SHARE
+    if began_varied and commonest.last > ONE_RESPONSE_SHARE:
         findings.append(Finding(f"{commonest.last:.0%} of the late episodes are one response, whatever the prompt"))
-    elif entropy.last < LOST_VARIETY * entropy.first and length.last > SHORT_RESPONSE:
+    elif entropy.last < LOST_VARIETY_SHARE * entropy.first and length.last > SHORT_RESPONSE:
         findings.append(
             Finding(f"the responses lost their variety (entropy {entropy.first:.2f} to {entropy.last:.2f})")
         )
-    if cut_off.last - cut_off.first > MORE_CUT_OFF:
+    if cut_off.last - cut_off.first > MORE_CUT_OFF_SHARE:
         text = f"{cut_off.last:.0%} of the late responses no longer end, against {cut_off.first:.0%} at first"
         findings.append(Finding(text, "a higher --max-new-tokens, or a reward for ending"))
     return findings

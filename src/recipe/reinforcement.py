@@ -37,10 +37,10 @@ from src.training.step_size import Probe, nats_between
 RL_GROUPS = (SamplingOptions, VllmOptions, RewardOptions)  # of flags
 LEAST_RL_STEPS = 40  # one pass over a few hundred prompts is too short to learn from
 FEWEST_PROBED_EPISODES = 4
-PROBED_TOKENS = 0.4  # of those that an update computes, at most
+PROBED_TOKEN_SHARE = 0.4  # of those that an update computes, at most
 DISTANCE_EPISODES = 16
 SHOWING_INTERVAL = 10  # steps between samples in the log
-HARDLY_ANY = 0.1  # of the responses
+HARDLY_ANY_SHARE = 0.1  # of the responses
 
 
 def with_prompt_length(options: Options, context: int, prompt_length: int) -> Options:
@@ -207,7 +207,7 @@ class RolloutLoop:
         count = max(int(PROBE_SHARE * self.run.training.batch_size), FEWEST_PROBED_EPISODES)
         probed = spread_over(episodes, count)
         # A group shares its prompt in the update, so long prompts would make the probe cost as much as that.
-        affordable = PROBED_TOKENS * token_count(episodes)
+        affordable = PROBED_TOKEN_SHARE * token_count(episodes)
         while len(probed) > FEWEST_PROBED and token_count(probed) > affordable:
             probed.pop()
         return functools.partial(self.rollouts.log_probs, self.policy, probed)
@@ -219,7 +219,7 @@ class RolloutLoop:
 
 def warn_if_cut_off(episodes: Sequence[Episode]) -> None:
     ended = np.mean(gather([episode.ended for episode in episodes]))
-    if ended <= HARDLY_ANY:
+    if ended <= HARDLY_ANY_SHARE:
         say(
             f"Nearly all responses ({1 - ended:.0%}) are cut off. Raise --max-new-tokens or, for a thinking model, "
             """pass --template-options '{"enable_thinking": false}'."""

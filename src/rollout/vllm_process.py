@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import torch
 
 from src.devices import is_gpu
+from src.model.adapter_files import vllm_rank_limit
 from src.model.loading import devices_of, model_class
 from src.model.network import Network
 from src.model.sources import Source
 
 LOOPBACK = "127.0.0.1"
-LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM takes as its limit
 LORAS_AT_ONCE = 2  # with --overlap, an evaluation meets the next step's samples
 OWN_GPU_SHARE = 0.9  # of a GPU that no trainer uses
 SHARED_GPU_SHARE = 0.6  # of what our weights have left free
@@ -81,9 +81,8 @@ def server_placement(network: Network) -> Placement:
 
 
 def model_flags(base: Source, dtype: str, longest: int, rank: int) -> list[str]:
-    lora_limit = next((limit for limit in LORA_RANKS if limit >= rank), rank)
     flags = ["--dtype", dtype, "--max-model-len", str(longest)]
-    flags += ["--enable-lora", "--max-lora-rank", str(lora_limit), "--max-loras", str(LORAS_AT_ONCE)]
+    flags += ["--enable-lora", "--max-lora-rank", str(vllm_rank_limit(rank)), "--max-loras", str(LORAS_AT_ONCE)]
     # Otherwise it samples with the checkpoint's settings, and gives log-probabilities without the temperature.
     flags += ["--generation-config", "vllm", "--logprobs-mode", "processed_logprobs"]
     if base.commit:

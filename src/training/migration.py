@@ -33,11 +33,15 @@ def unlisted_files(folder: Path) -> list[str]:
 
 
 def upgraded_settings(saved: Settings, options: Options, folder: Path) -> Settings:
-    """Upgrades a run.json. Up to 0.3.0, only equal prompts were held out together. Up to 0.2.0, it had no notes."""
+    """Upgrades a run.json.
+
+    Up to 0.3.0 it lacked `exact_prompts`: only equal prompts were held out together. Up to 0.2.0 it also lacked `date`,
+    which is taken from the files, and `defaults`, which are taken to be the flags that have 0.2.0's default values.
+    """
     saved = {"exact_prompts": True} | saved
     if "defaults" in saved:
         return saved
-    written = max(path.stat().st_mtime for path in folder.rglob("run.json"))
+    written = max(path.stat().st_mtime for path in folder.rglob("run.json"))  # each checkpoint has a copy
     defaults = [name for name, value in former_defaults(options).items() if saved.get(name) == value]
     return saved | {"date": datetime.date.fromtimestamp(written).isoformat(), "defaults": defaults}
 
@@ -55,12 +59,16 @@ def former_defaults(options: Options) -> Settings:
 
 
 def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
-    """Upgrades a checkpoint's state.pt. Up to 0.3.0 it held no measured rate, and no scores of single examples."""
+    """Upgrades a checkpoint's state.pt.
+
+    Up to 0.3.0 it lacked `step_size`, the learning rate's state, and `candidates`, the held-out scores and best
+    weights. It had a `peak_rate` only where the run had lowered its rate.
+    """
     if "step_size" in state:
         return state
     former = state["recipe"]
     recipe = {new: former[old] for old, new in RECIPE_STATE_NAMES.items() if old in former}
-    recipe["judged_from"] = int(former.get("judged_from", 0))
+    recipe["judged_from"] = int(former.get("judged_from", 0))  # it was stored as a float
     lowered_rate = {"peak": former["peak_rate"]} if "peak_rate" in former else {}
     no_candidates: dict[str, Any] = {"scores": {}, "best": 0, "best_weights": None}
     return state | {"recipe": recipe, "step_size": lowered_rate, "candidates": no_candidates}

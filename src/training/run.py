@@ -24,7 +24,7 @@ from src.training.identity import DATA_INPUTS, differences
 from src.training.migration import upgraded_state
 from src.training.optimizer import Optimizer, rate_factor
 from src.training.progress import Progress
-from src.training.stopping import StopRequests
+from src.training.stopping import SIGNAL_STATUS, StopRequests
 
 SAVE_SECONDS = 600
 ROLLOUT_LOG = "rollouts.jsonl"
@@ -302,4 +302,4 @@ class Run:
                 self.save_checkpoint()
             say(f"Stopped after step {self.step} and saved. The same command resumes.")
             leave_processes()
-            raise Stopped(128 + number)
+            raise Stopped(SIGNAL_STATUS + number)

@@ -31,12 +31,12 @@ MOST_NOISE = 5.0  # nats. More is an overshoot even of the smaller trial
 SATURATED = 3  # a trial this many times above its aim no longer grows with the rate, and is repeated smaller
 MOST_SHRINKING = SATURATED**2  # of the rate, from one trial to its repeat
 MOST_TRIALS = 3
-LEAST_EFFECT = 0.5  # of a trial's reading. It stands in for the effect where the noise covers that
+LEAST_EFFECT_SHARE = 0.5  # of a trial's reading. It stands in for the effect where the noise covers that
 OVERFLOW_NATS = 100.0  # what a prediction that is no longer finite counts as
-FIRST_GUESS = 0.1  # of the highest rate
-START = 0.5  # of the rate that the first trial allows
-LAST_TRIAL = 0.9  # of the updates: a later one would have too few left to act on
-QUIET = 0.25  # an update with less than this share of the run's mean signal never raises the rate
+FIRST_GUESS_SHARE = 0.1  # of the highest rate
+START_SHARE = 0.5  # of the rate that the first trial allows
+LAST_TRIAL_SHARE = 0.9  # of the updates: a later one would have too few left to act on
+QUIET_SHARE = 0.25  # an update with less than this share of the run's mean signal never raises the rate
 
 
 class StepLimit(NamedTuple):
@@ -75,7 +75,7 @@ class StepSize:
         self.planned_updates = updates
         counted_updates = min(max(updates, FEWEST_UPDATES), MOST_UPDATES)
         self.ceiling = limit.nats / math.sqrt(counted_updates)
-        self.now = RateState(peak=fixed or FIRST_GUESS * highest)
+        self.now = RateState(peak=fixed or FIRST_GUESS_SHARE * highest)
 
     def after_update(self, signal: float, start_trials: Callable[[], Trial]) -> None:
         """Adjusts the peak rate if a trial is due. `signal` says how much the update had to learn from, in any unit."""
@@ -90,8 +90,8 @@ class StepSize:
         with torch.no_grad():
             allowed = self.allowed_rate(start_trials())
         if now.updates == 1:
-            now.peak = START * allowed
-        elif signal < QUIET * now.signal_sum / now.updates:
+            now.peak = START_SHARE * allowed
+        elif signal < QUIET_SHARE * now.signal_sum / now.updates:
             now.peak = min(allowed, now.peak)
         else:
             now.peak = min(allowed, self.limit.growth * now.peak)
@@ -102,7 +102,7 @@ class StepSize:
         is_power_of_two = updates.bit_count() == 1
         is_early = updates < interval and is_power_of_two
         is_on_schedule = is_early or updates % interval == 0
-        return updates == 1 or (is_on_schedule and updates <= LAST_TRIAL * self.planned_updates)
+        return updates == 1 or (is_on_schedule and updates <= LAST_TRIAL_SHARE * self.planned_updates)
 
     def allowed_rate(self, trial: Trial) -> float:
         """The rate at which the update under trial would reach the ceiling."""
@@ -119,7 +119,7 @@ class StepSize:
             rate /= min(nats / aim, MOST_SHRINKING)
             nats = trial(rate)
 
-        effect = math.sqrt(max(nats**2 - now.noise**2, LEAST_EFFECT**2 * nats**2))
+        effect = math.sqrt(max(nats**2 - now.noise**2, LEAST_EFFECT_SHARE**2 * nats**2))
         if not effect:
             return self.highest
         return min(rate * self.ceiling / effect, self.highest)
