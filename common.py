@@ -376,7 +376,7 @@ def has_bf16_instructions() -> bool:
 def prepacked_linear(weight: Tensor, bias: Tensor | None, usual_rows: int) -> Callable[[Tensor], Tensor]:
     """Returns a linear function whose weight is rearranged only once.
 
-    A CPU's bf16 product rearranges the weight in every call, which is half the time for a few rows.
+    A CPU's product rearranges the weight in every call, which is up to half the time for a few rows.
     """
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, usual_rows)
     return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
@@ -11355,7 +11355,9 @@ class StripReader:
             output, log_sum = flash_attention(query, keys, values, segments, spec.scale, causal=False)
             return PartialAttention(output.unflatten(0, (rows, group)), log_sum.T.unflatten(0, (rows, group)))
 
-        seated = query[self.readers.seating.to(query.device)].flatten(1, 2)  # [strips, seats x group, key heads, size]
+        seating = self.readers.seating.to(query.device)
+        seated = query.index_select(0, seating.flatten())
+        seated = seated.view(len(seating), -1, *query.shape[2:])  # [strips, seats x group, key heads, size]
         results = attention_with_log_sum(
             seated.transpose(1, 2),
             keys[:, : self.span].transpose(1, 2),
@@ -11365,8 +11367,8 @@ class StripReader:
             may_fuse=kernel != AttentionKernel.EXPLICIT,
         )
         seat = self.readers.seat.to(query.device)
-        output, log_sum = (part.transpose(1, 2).unflatten(1, (-1, group)).flatten(0, 1)[seat] for part in results)
-        return PartialAttention(output, log_sum)
+        by_seat = (part.transpose(1, 2).unflatten(1, (-1, group)).flatten(0, 1) for part in results)
+        return PartialAttention(*(part.index_select(0, seat) for part in by_seat))
 
 
 def merged_attention(first: PartialAttention, second: PartialAttention, sinks: Tensor | None) -> Tensor:
@@ -11774,7 +11776,8 @@ USUAL_ROWS = 32
 
 
 def linear_function(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    if weight.is_cpu and weight.dtype == torch.bfloat16 and has_bf16_instructions():
+    is_native = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and has_bf16_instructions())
+    if weight.is_cpu and is_native and torch.backends.mkldnn.is_available():
         return prepacked_linear(weight, bias, USUAL_ROWS)
     return functools.partial(F.linear, weight=weight, bias=bias)
 

@@ -188,7 +188,7 @@ def has_bf16_instructions() -> bool:
 def prepacked_linear(weight: Tensor, bias: Tensor | None, usual_rows: int) -> Callable[[Tensor], Tensor]:
     """Returns a linear function whose weight is rearranged only once.
 
-    A CPU's bf16 product rearranges the weight in every call, which is half the time for a few rows.
+    A CPU's product rearranges the weight in every call, which is up to half the time for a few rows.
     """
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, usual_rows)
     return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")

@@ -19,7 +19,8 @@ USUAL_ROWS = 32
 
 
 def linear_function(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    if weight.is_cpu and weight.dtype == torch.bfloat16 and has_bf16_instructions():
+    is_native = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and has_bf16_instructions())
+    if weight.is_cpu and is_native and torch.backends.mkldnn.is_available():
         return prepacked_linear(weight, bias, USUAL_ROWS)
     return functools.partial(F.linear, weight=weight, bias=bias)
 

@@ -190,7 +190,9 @@ class StripReader:
             output, log_sum = flash_attention(query, keys, values, segments, spec.scale, causal=False)
             return PartialAttention(output.unflatten(0, (rows, group)), log_sum.T.unflatten(0, (rows, group)))
 
-        seated = query[self.readers.seating.to(query.device)].flatten(1, 2)  # [strips, seats x group, key heads, size]
+        seating = self.readers.seating.to(query.device)
+        seated = query.index_select(0, seating.flatten())
+        seated = seated.view(len(seating), -1, *query.shape[2:])  # [strips, seats x group, key heads, size]
         results = attention_with_log_sum(
             seated.transpose(1, 2),
             keys[:, : self.span].transpose(1, 2),
@@ -200,8 +202,8 @@ class StripReader:
             may_fuse=kernel != AttentionKernel.EXPLICIT,
         )
         seat = self.readers.seat.to(query.device)
-        output, log_sum = (part.transpose(1, 2).unflatten(1, (-1, group)).flatten(0, 1)[seat] for part in results)
-        return PartialAttention(output, log_sum)
+        by_seat = (part.transpose(1, 2).unflatten(1, (-1, group)).flatten(0, 1) for part in results)
+        return PartialAttention(*(part.index_select(0, seat) for part in by_seat))
 
 
 def merged_attention(first: PartialAttention, second: PartialAttention, sinks: Tensor | None) -> Tensor:
