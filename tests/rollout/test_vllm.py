@@ -96,9 +96,8 @@ def test_what_cannot_be_served_is_refused(server, options, capsys, monkeypatch):
     assert "--quantize none" in refusal(quantize="nf4")
     assert "no program ./missing" in refusal(vllm="./missing")
     assert "did not start" in refusal(vllm=shutil.which("false"))
-    with monkeypatch.context() as patch:
-        patch.setattr(common, "is_gpu", lambda _: True)
-        assert "in float32 on a GPU" in refusal()
+    with pytest.raises(common.UserError, match="in float32 on a GPU"):
+        common.check_vllm_options(train_grpo.RECIPE.parse(tiny.flags(vllm=True)), None, torch.device("cuda"))
     server.key, server.longest = "secret", 20
     assert "VLLM_API_KEY" in refusal()
     monkeypatch.setenv("VLLM_API_KEY", "secret")

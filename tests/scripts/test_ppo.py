@@ -57,7 +57,7 @@ def test_the_score_goes_on_the_last_token_with_baseline_and_eos_penalty(build):
     assert [target.returns.tolist() for target in targets] == [[6, 7], [5, 6]]
     expected = np.array([0.25, 0.75, -0.75, -0.25]) / math.sqrt(5 / 16)
     assert torch.cat([target.advantages for target in targets]).tolist() == pytest.approx(expected)
-    assert build(raw=True).ppo.missing_eos_penalty == 0
+    assert build(raw=True).job.options[train_ppo.PpoOptions].missing_eos_penalty == 0
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
