@@ -8867,8 +8867,9 @@ def unlisted_files(folder: Path) -> list[str]:
 def upgraded_settings(saved: Settings, options: Options, folder: Path) -> Settings:
     """Upgrades a run.json.
 
-    Up to 0.3.0 it lacked `exact_prompts`: only equal prompts were held out together. Up to 0.2.0 it also lacked `date`,
-    which is taken from the files, and `defaults`, which are taken to be the flags that have 0.2.0's default values.
+    Runs up to 0.3.0 kept only identical prompts on one side of the split, so they get `exact_prompts`. Runs up to 0.2.0
+    also lack `date`, which is taken from the files, and `defaults`, the names of the flags that the user left unset. A
+    flag counts as unset if it has 0.2.0's default value.
     """
     saved = {"exact_prompts": True} | saved
     if "defaults" in saved:
@@ -9072,11 +9073,13 @@ class Candidates:
         self.best_weights = self.start_weights
 
     def is_comparable_with(self, start_scores: list[float]) -> bool:
+        """Whether the start, scored again on a resume, scores as before. If not, the scoring itself has changed."""
         if 0 not in self.scores:
             return True
         return not Gain.between(self.scores[0], start_scores).is_clear
 
     def add(self, step: int, evaluation: Evaluation, copy_weights: Callable[[], Weights]) -> None:
+        # `forget` comes only on a resume, before any evaluation. While the start is best, `best_weights` holds it.
         self.start_weights = {}
         self.scores |= {0: evaluation.start_scores, step: evaluation.scores}
         if self.gain(self.best, step).mean >= 0:
@@ -9208,9 +9211,11 @@ class StepSize:
         """The rate at which the update under trial would reach the ceiling."""
         now = self.now
         aim = max(TRIAL_NATS, TRIAL_OVER_NOISE * now.noise, self.ceiling)
+        # The effect is taken to be proportional to the rate: magnify the update to `aim`, measure, and scale back.
         rate = now.peak * aim / self.ceiling
         nats = trial(rate)
-        if nats > aim or now.updates == 1:  # rounding must never be taken for an overshoot
+        # The noise is measured at the first update, and again after a high reading, which may be only rounding.
+        if nats > aim or now.updates == 1:
             now.noise = min(trial(NOISE_TRIAL * rate), MOST_NOISE)
         for _ in range(MOST_TRIALS - 1):
             aim = max(aim, TRIAL_OVER_NOISE * now.noise)
@@ -9219,7 +9224,9 @@ class StepSize:
             rate /= min(nats / aim, MOST_SHRINKING)
             nats = trial(rate)
 
-        effect = math.sqrt(max(nats**2 - now.noise**2, LEAST_EFFECT_SHARE**2 * nats**2))
+        # Noise and effect are independent, so their squares add up.
+        without_noise = math.sqrt(max(nats**2 - now.noise**2, 0))
+        effect = max(without_noise, LEAST_EFFECT_SHARE * nats)
         if not effect:
             return self.highest
         return min(rate * self.ceiling / effect, self.highest)
@@ -13178,6 +13185,7 @@ def server_placement(network: Network) -> Placement:
     trainers = max(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), len(devices_of(network.model)))
     spare = names[trainers:]
     if spare:
+        # The largest power of two that the spare GPUs allow, since layers' widths divide by those.
         count = 2 ** (len(spare).bit_length() - 1)
         while not splits_evenly(network.config, count):
             count //= 2
@@ -13221,7 +13229,7 @@ class ServerProcess:
             "VLLM_HOST_IP": LOOPBACK,
             "GLOO_SOCKET_IFNAME": "lo",
         }
-        self.directory = Path.cwd()  # a reward may be in another at a restart
+        self.directory = Path.cwd()  # for a restart, since a reward function may change the working directory
         self.supervisor: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:

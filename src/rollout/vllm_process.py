@@ -68,6 +68,7 @@ def server_placement(network: Network) -> Placement:
     trainers = max(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), len(devices_of(network.model)))
     spare = names[trainers:]
     if spare:
+        # The largest power of two that the spare GPUs allow, since layers' widths divide by those.
         count = 2 ** (len(spare).bit_length() - 1)
         while not splits_evenly(network.config, count):
             count //= 2
@@ -111,7 +112,7 @@ class ServerProcess:
             "VLLM_HOST_IP": LOOPBACK,
             "GLOO_SOCKET_IFNAME": "lo",
         }
-        self.directory = Path.cwd()  # a reward may be in another at a restart
+        self.directory = Path.cwd()  # for a restart, since a reward function may change the working directory
         self.supervisor: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:

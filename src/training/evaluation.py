@@ -78,11 +78,13 @@ class Candidates:
         self.best_weights = self.start_weights
 
     def is_comparable_with(self, start_scores: list[float]) -> bool:
+        """Whether the start, scored again on a resume, scores as before. If not, the scoring itself has changed."""
         if 0 not in self.scores:
             return True
         return not Gain.between(self.scores[0], start_scores).is_clear
 
     def add(self, step: int, evaluation: Evaluation, copy_weights: Callable[[], Weights]) -> None:
+        # `forget` comes only on a resume, before any evaluation. While the start is best, `best_weights` holds it.
         self.start_weights = {}
         self.scores |= {0: evaluation.start_scores, step: evaluation.scores}
         if self.gain(self.best, step).mean >= 0:

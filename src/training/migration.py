@@ -35,8 +35,9 @@ def unlisted_files(folder: Path) -> list[str]:
 def upgraded_settings(saved: Settings, options: Options, folder: Path) -> Settings:
     """Upgrades a run.json.
 
-    Up to 0.3.0 it lacked `exact_prompts`: only equal prompts were held out together. Up to 0.2.0 it also lacked `date`,
-    which is taken from the files, and `defaults`, which are taken to be the flags that have 0.2.0's default values.
+    Runs up to 0.3.0 kept only identical prompts on one side of the split, so they get `exact_prompts`. Runs up to 0.2.0
+    also lack `date`, which is taken from the files, and `defaults`, the names of the flags that the user left unset. A
+    flag counts as unset if it has 0.2.0's default value.
     """
     saved = {"exact_prompts": True} | saved
     if "defaults" in saved:

@@ -108,9 +108,11 @@ class StepSize:
         """The rate at which the update under trial would reach the ceiling."""
         now = self.now
         aim = max(TRIAL_NATS, TRIAL_OVER_NOISE * now.noise, self.ceiling)
+        # The effect is taken to be proportional to the rate: magnify the update to `aim`, measure, and scale back.
         rate = now.peak * aim / self.ceiling
         nats = trial(rate)
-        if nats > aim or now.updates == 1:  # rounding must never be taken for an overshoot
+        # The noise is measured at the first update, and again after a high reading, which may be only rounding.
+        if nats > aim or now.updates == 1:
             now.noise = min(trial(NOISE_TRIAL * rate), MOST_NOISE)
         for _ in range(MOST_TRIALS - 1):
             aim = max(aim, TRIAL_OVER_NOISE * now.noise)
@@ -119,7 +121,9 @@ class StepSize:
             rate /= min(nats / aim, MOST_SHRINKING)
             nats = trial(rate)
 
-        effect = math.sqrt(max(nats**2 - now.noise**2, LEAST_EFFECT_SHARE**2 * nats**2))
+        # Noise and effect are independent, so their squares add up.
+        without_noise = math.sqrt(max(nats**2 - now.noise**2, 0))
+        effect = max(without_noise, LEAST_EFFECT_SHARE * nats)
         if not effect:
             return self.highest
         return min(rate * self.ceiling / effect, self.highest)
