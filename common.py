@@ -11,12 +11,14 @@ import ast
 import asyncio
 import atexit
 import bisect
+import concurrent.futures
 import contextlib
 import copy
 import csv
 import ctypes
 import dataclasses
 import datetime
+import difflib
 import enum
 import fnmatch
 import functools
@@ -30,11 +32,13 @@ import inspect
 import io
 import itertools
 import json
+import linecache
 import logging
 import math
 import os
 import pickle
 import platform
+import queue
 import random
 import re
 import secrets
@@ -52,16 +56,18 @@ import traceback
 import types
 import unicodedata
 import warnings
+import weakref
 import zipfile
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from http import HTTPStatus
 from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
 from types import FrameType
-from typing import Any, Generic, NamedTuple, Protocol, TextIO, TypeVar, overload
+from typing import Any, Generic, NamedTuple, NoReturn, Protocol, TextIO, TypeVar, overload
 import accelerate
 import filelock
 import httpx2
@@ -75,6 +81,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+import yaml
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper, transformers_weight_conversion
@@ -161,6 +168,453 @@ def blame(subject: str, advice: str = "") -> Iterator[None]:
         raise
     except Exception as error:
         raise UserError(f"{subject}: {first_line(error)} {advice}".strip()) from error
+
+
+# ---- src/flags.py ----------------------------------------------------------------------------------------------------
+# From the fields of frozen dataclasses to a command line.
+
+
+def bounded(kind: type, low: float, high: float = math.inf, *, ends: str = "[]") -> Callable[[str], float]:
+    """An argparse type for a finite number in an interval. In `ends`, a round bracket excludes that end."""
+    excludes_low = ends[0] == "("
+    excludes_high = ends[1] == ")"
+    limits = f"above {low}" if excludes_low else f"at least {low}"
+    if high < math.inf:
+        limits += f" and below {high}" if excludes_high else f" and at most {high}"
+
+    def number(text: str) -> float:
+        value = kind(text)
+        is_within = math.isfinite(value) and low <= value <= high
+        is_excluded = (excludes_low and value == low) or (excludes_high and value == high)
+        if not is_within or is_excluded:
+            raise argparse.ArgumentTypeError(f"must be {limits}, not {text}")
+        return value
+
+    return number
+
+
+COUNT = bounded(int, 1)
+POSITIVE = bounded(float, 0, ends="(]")
+NON_NEGATIVE = bounded(float, 0)
+SHARE = bounded(float, 0, 1, ends="[)")
+SWITCH = argparse.BooleanOptionalAction
+
+
+def flag(default: Any, text: str, *, free: bool = False, needs: str = "", unless: str = "", **parsing: Any) -> Any:
+    """A field that is set from the command line. A default of None is worked out later, or means "none".
+
+    `free`: it doesn't change the trained weights, or the data's hash covers it, so a resume may change it.
+    `neutral`: the value that a run from before this flag had, where that is not the default.
+    `repeats`: it takes several values, although its field has one.
+    `needs`, `unless`: other flags, of which it has an effect only with one, or with none.
+    """
+    neutral = parsing.pop("neutral", default)
+    if default is False:
+        parsing.setdefault("action", "store_true")
+    if parsing.pop("repeats", default == ()):
+        parsing |= {"action": "extend", "nargs": "+"}
+    metadata = {
+        "help": text,
+        "free": free,
+        "needs": needs.split(),
+        "unless": unless.split(),
+        "neutral": neutral,
+        "parsing": parsing,
+    }
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def spelled(name: str) -> str:
+    """Turns a field's name into its flag: max_steps into --max-steps."""
+    return f"--{name.replace('_', '-')}"
+
+
+def flags_of(groups: Iterable[Any]) -> dict[str, dataclasses.Field]:
+    """The fields of these dataclasses, or of their instances, that were declared with `flag`."""
+    flags = {}
+    for group in groups:
+        for field in dataclasses.fields(group):
+            if field.metadata:
+                flags[field.name] = field
+    return flags
+
+
+def add_flag(section: Any, field: dataclasses.Field, default: object, text: str | None) -> None:
+    """Adds a flag to a section of a parser, without a default, so that parsing returns only what was given.
+
+    A recipe may have its own `text` for the help.
+    """
+    text = text or field.metadata["help"]
+    parsing = field.metadata["parsing"]
+    if parsing.get("action") is SWITCH and default is not None:
+        text += " (default: on)" if default else " (default: off)"
+    elif default not in (None, ()) and default is not False:
+        text += f" (default: {default})"
+    if "type" in parsing:
+        parsing = {"metavar": "N"} | parsing
+    section.add_argument(spelled(field.name), default=argparse.SUPPRESS, help=text, **parsing)
+
+
+def ignored_flags(groups: Sequence[object], values: Mapping[str, object], argv: Sequence[str]) -> Iterator[str]:
+    """A sentence for each flag that was given and has no effect."""
+
+    def is_on(name: str) -> bool:
+        return bool(values.get(name)) and values[name] != "none"
+
+    counts = Counter(word.partition("=")[0].replace("--no-", "--", 1) for word in argv)
+    for name, field in flags_of(groups).items():
+        times_given = counts[spelled(name)]
+        if not times_given:
+            continue
+        may_repeat = field.metadata["parsing"].get("nargs") == "+"
+        if times_given > 1 and not may_repeat:
+            yield f"{spelled(name)} is given more than once: {values[name]} counts."
+        needs = field.metadata["needs"]
+        if needs and not any(map(is_on, needs)):
+            yield f"{spelled(name)} has no effect without {spelled(needs[0])}."
+        for other in filter(is_on, field.metadata["unless"]):
+            yield f"{spelled(name)} has no effect with {spelled(other)}."
+
+
+# ---- src/sequences.py ------------------------------------------------------------------------------------------------
+# Token sequences, and the examples that a forward pass takes.
+
+T = TypeVar("T")
+Tokens = np.ndarray  # one sequence of ids, as int32: an eighth of a list's memory
+NO_ANSWER = (np.zeros(1, np.int32),)  # as an example's answers, asks for the state after the prompt's last token
+
+
+class Example(NamedTuple):
+    prompt: Tokens
+    answers: tuple[Tokens, ...]
+
+
+def sequences_of(examples: Sequence[Example]) -> list[tuple[Tokens, Tokens]]:
+    return [(prompt, answer) for prompt, answers in examples for answer in answers]
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    different = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(different, min(len(first), len(second)))
+
+
+def chunked(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    return iter(lambda: list(itertools.islice(iterator, size)), [])
+
+
+def shuffled_epochs(count: int, seed: int) -> Iterator[list[int]]:
+    generator = np.random.default_rng(seed)
+    return (generator.permutation(count).tolist() for _ in itertools.count())
+
+
+def mean_of_known(values: Iterable[float]) -> float:
+    known = [value for value in values if not math.isnan(value)]
+    return sum(known) / max(len(known), 1)
+
+
+def hash_arrays(arrays: Iterable[np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(array.tobytes() + b"end")
+    return digest.hexdigest()[:16]
+
+
+# ---- src/options.py --------------------------------------------------------------------------------------------------
+# The flags that all scripts share, in typed and frozen groups.
+
+NEW_LORA = "adapter full_finetune"  # which leave no new LoRA to describe
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """data"""
+
+    data: tuple[str, ...] = flag((), "files, globs, folders or a Hub data set; by default a small sample", free=True)
+    data_weights: tuple[float, ...] = flag(
+        (), "how often an epoch takes each source in --data: 2 is twice, and 0.5 half of it", type=POSITIVE, free=True
+    )
+    max_samples: int | None = flag(None, "read only the first records of each source in --data", type=COUNT, free=True)
+    data_config: str | None = flag(None, "configuration of a Hub data set, for --data and --eval-data", free=True)
+    split: str | None = flag(None, "split of a folder or Hub data set; by default train", free=True)
+    eval_data: tuple[str, ...] = flag((), "held-out data, instead of a share of --data", free=True)
+    eval_split: str | None = flag(None, "split of --eval-data; by default test", free=True, needs="eval_data")
+    eval_fraction: float = flag(
+        None, "share of prompts held out; by default 0.05, up to 500 prompts", type=SHARE, unless="eval_data"
+    )
+    columns: str | None = flag(None, "your columns' names, as prompt=text,chosen=a,rejected=b", free=True)
+    labels: str | None = flag(
+        None,
+        "what numbers mean, where the file doesn't settle it: a winner's number, or a rank",
+        choices=["from-0", "from-1", "first-won", "low-wins", "high-wins"],
+        free=True,
+    )
+    all_pairs: bool = flag(False, "of several judged answers, compare all and not only the best and the worst")
+    system_prompt: str | None = flag(None, "system message for records that have none", free=True)
+    chat_template: str | None = flag(None, "Jinja file that replaces the template", metavar="FILE", free=True)
+    template_options: str | None = flag(None, 'for the chat template, as {"enable_thinking": false}', metavar="JSON")
+    raw: bool = flag(False, "use the text as it is, without a chat template")
+    max_length: int = flag(None, "tokens of a prompt and one answer; at most the model's context", type=COUNT)
+    max_prompt_length: int = flag(None, "tokens that a long prompt is cut to", type=COUNT)
+    dry_run: bool = flag(False, "show what would be trained on and what it takes, and stop", free=True)
+    export_data: str | None = flag(None, "write the cleaned records as JSONL, and stop", metavar="FILE", free=True)
+    sample: Path | None = None  # the script's data where --data is not given
+    evaluates_all: bool = False  # with --eval-only, where no share or second source says what is held out
+    tool_schemas: str | None = None  # as JSON: the tools of every prompt, instead of its record's own
+    date: str | None = None  # that a template prints: the day on which the run began
+    exact_prompts: bool = False  # in a run that began by 0.3.0, only equal prompts are held out together
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """model"""
+
+    base: str = flag("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub name or folder of the base model")
+    sft_adapter: str | None = flag(None, "LoRA that stays frozen under the new one and is part of the output")
+    adapter: str | None = flag(
+        None, "LoRA that is trained further: a result or a checkpoint. --eval-only compares several", repeats=True
+    )
+    allow_other_base: bool = flag(False, "accept adapters that name another base model", free=True)
+    full_finetune: bool = flag(False, "train all weights, not a LoRA")
+    lora_r: int = flag(16, "rank of a new LoRA", type=COUNT, unless=NEW_LORA)
+    lora_alpha: int = flag(32, "alpha of a new LoRA", type=COUNT, unless=NEW_LORA)
+    rslora: bool = flag(False, "scale a new LoRA by alpha / sqrt(r), not alpha / r", action=SWITCH, unless=NEW_LORA)
+    lora_targets: str = flag("all-linear", "layer names, as q_proj,v_proj; also router and lm_head", unless=NEW_LORA)
+    dtype: str = flag(None, "by default bfloat16 where the device has it", choices=["bfloat16", "float16", "float32"])
+    quantize: str = flag(None, "of the base; by default nf4 only where a GPU is too small", choices=["nf4", "none"])
+    cuda_kernels: bool = flag(True, "flash attention, fused norms and CUDA graphs", action=SWITCH, free=True)
+    shard: bool = flag(False, "under torchrun, split the model over the processes with FSDP2")
+    trust_remote_code: bool = flag(False, "run code that comes with the model", free=True)
+    further_adapters: tuple[str, ...] = ()  # after the first --adapter
+    lora_dropout: float = 0.0  # which a recipe may offer as a flag of this name
+    stays_on_device: bool = True  # a TPU's model moves there after loading, and its compiler joins operators itself
+    commits: tuple[tuple[str, str], ...] = ()  # of the Hub repositories, as the run first found them
+
+
+@dataclass(frozen=True)
+class TrainingOptions:
+    """training"""
+
+    batch_size: int = flag(None, "examples a step, over all devices", type=COUNT)
+    lr: float = flag(None, "peak learning rate; by default from how far an update moves the model", type=POSITIVE)
+    lr_schedule: str = flag("linear", "after the warm-up", choices=["cosine", "linear", "constant"])
+    warmup: float = flag(0.0, "share of the steps spent warming up", type=SHARE)
+    max_grad_norm: float = flag(1.0, "gradients are clipped to this norm", type=POSITIVE)
+    weight_decay: float = flag(0.0, "of AdamW, on matrices", type=NON_NEGATIVE)
+    adam_beta1: float = flag(0.9, "decay of Adam's mean of the gradients", type=SHARE)
+    adam_beta2: float = flag(0.999, "decay of Adam's mean of their squares", type=SHARE)
+    epochs: float | None = flag(None, "passes over the data", type=POSITIVE, unless="max_steps")
+    max_steps: int | None = flag(None, "number of steps, instead of --epochs", type=COUNT)
+    seed: int = flag(42, "for the new LoRA, data order and sampling", type=bounded(int, 0, 2**32 - 1))
+    micro_batch_tokens: int | None = flag(None, "tokens a pass; by default from free memory", type=COUNT, free=True)
+    gradient_checkpointing: str = flag("auto", "auto: as memory needs", choices=["auto", "on", "off"], free=True)
+    eval_steps: int | None = flag(None, "steps between evaluations; by default up to 4 a run", type=COUNT, free=True)
+    eval_only: bool = flag(False, "score --adapter, or else --base, on all of the data; train nothing", free=True)
+    prompt: str | None = flag(None, "with --eval-only: only answer this text", metavar="TEXT", free=True)
+    chat: bool = flag(False, "talk with --adapter, or else --base; train nothing", free=True)
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    """output"""
+
+    output: str | None = flag(None, "folder; by default outputs/RECIPE-HASH", free=True, unless="dry_run")
+    config: str | None = flag(None, "YAML file of flags, such as a run's run.yaml", metavar="FILE", free=True)
+    save_steps: int = flag(200, "steps between checkpoints; there is also one every 10 minutes", type=COUNT, free=True)
+    keep_checkpoints: int = flag(2, "how many of the newest checkpoints stay", type=COUNT, free=True)
+    allow_other_data: bool = flag(False, "resume --output although its data has changed", free=True, needs="output")
+    allow_other_script: bool = flag(False, "resume --output although the script was edited", free=True, needs="output")
+    show_samples: int = flag(
+        3,
+        "prompts answered in samples.md and in RL's log; 0 also leaves the responses out of evaluation.jsonl",
+        type=bounded(int, 0),
+        free=True,
+    )
+    merge: bool = flag(False, "also write merged/: the base with the adapter in it", free=True, unless="eval_only")
+    hub_repo: str | None = flag(None, "upload the result to this Hub repository", free=True, unless="eval_only")
+    hub_public: bool = flag(False, "make that repository public", free=True)
+    report_to: str = flag("none", "where metrics also go", choices=["none", "wandb", "tensorboard"], free=True)
+    run_name: str | None = flag(None, "the run's name in that tracker", free=True, needs="report_to")
+
+
+@dataclass(frozen=True)
+class Options:
+    """The shared groups and a recipe's own. `options[Group]` gives one of the latter."""
+
+    recipe: str
+    groups: tuple[Any, ...]
+    given: frozenset[str]
+    command: str
+    without: tuple[str, ...] = ()  # shared flags that the recipe lacks
+    script: str | None = None  # a hash, if the script is not as it was released
+    loaded: dict[Any, Any] = dataclasses.field(default_factory=dict, compare=False)  # data and code, once a command
+
+    def __getitem__(self, kind: type[T]) -> T:
+        return next(group for group in self.groups if isinstance(group, kind))
+
+    @property
+    def data(self) -> DataOptions:
+        return self[DataOptions]
+
+    @property
+    def model(self) -> ModelOptions:
+        return self[ModelOptions]
+
+    @property
+    def training(self) -> TrainingOptions:
+        return self[TrainingOptions]
+
+    @property
+    def output(self) -> OutputOptions:
+        return self[OutputOptions]
+
+    def values(self) -> dict[str, Any]:
+        return {name: value for group in self.groups for name, value in vars(group).items()}
+
+    def replace(self, **values: Any) -> "Options":
+        groups = []
+        for group in self.groups:
+            own = {name: value for name, value in values.items() if name in vars(group)}
+            groups.append(dataclasses.replace(group, **own))
+        return dataclasses.replace(self, groups=tuple(groups))
+
+    def fill(self, **defaults: Any) -> "Options":
+        """Returns the options with these values for the fields that are still None."""
+        values = self.values()
+        return self.replace(**{name: value for name, value in defaults.items() if values[name] is None})
+
+
+# ---- src/suggestions.py ----------------------------------------------------------------------------------------------
+# What a user may have meant by a flag that doesn't exist.
+
+LEAST_LIKENESS = 0.6
+# From TRL's names to ours.
+TRL_NAMES = {
+    "model_name_or_path model": "base",
+    "dataset_name dataset": "data",
+    "dataset_config": "data_config",
+    "dataset_train_split": "split",
+    "dataset_test_split": "eval_split",
+    "output_dir resume_from_checkpoint": "output",
+    "per_device_train_batch_size gradient_accumulation_steps": "batch_size",
+    "learning_rate": "lr",
+    "lr_scheduler_type": "lr_schedule",
+    "warmup_steps warmup_ratio": "warmup",
+    "num_train_epochs": "epochs",
+    "total_episodes": "max_steps",
+    "bf16 fp16 torch_dtype": "dtype",
+    "load_in_4bit": "quantize",
+    "activation_checkpointing": "gradient_checkpointing",
+    "use_rslora": "rslora",
+    "lora_target_modules": "lora_targets",
+    "save_total_limit": "keep_checkpoints",
+    "push_to_hub hub_model_id": "hub_repo",
+    "max_seq_length": "max_length",
+    "chat_template_path": "chat_template",
+    "chat_template_kwargs": "template_options",
+    "loss_type importance_sampling_level": "loss",
+    "center_rewards_coefficient": "center_weight",
+    "undesirable_weight": "bad_weight",
+    "simpo_gamma": "simpo_margin",
+    "reward_funcs": "reward_function",
+    "reward_model_name_or_path reward_model_path": "reward_model",
+    "num_generations": "samples_per_prompt",
+    "max_completion_length response_length": "max_new_tokens",
+    "num_iterations num_ppo_epochs": "ppo_epochs",
+    "num_mini_batches": "mini_batch_size",
+    "beta": "kl_coef",
+    "epsilon cliprange": "clip",
+    "epsilon_high": "clip_high",
+    "mask_truncated_completions": "mask_cut_off",
+    "use_vllm vllm_server_base_url": "vllm",
+    "environment_factory": "environment",
+    "max_tool_calling_iterations": "max_turns",
+    "teacher_model_name_or_path": "teacher",
+    "lam": "gae_lambda",
+    "cliprange_value": "value_clip",
+    "vf_coef": "value_weight",
+}
+
+
+def unknown_flag(given: str, known: Collection[str]) -> str:
+    """One line that names the nearest of the `known` fields."""
+    name = given.lstrip("-").replace("-", "_")
+    meanings = {theirs: ours for names, ours in TRL_NAMES.items() for theirs in names.split() if ours in known}
+    meanings |= {ours: ours for ours in known}
+    nearest = difflib.get_close_matches(name, meanings, n=1, cutoff=LEAST_LIKENESS)
+    if not nearest:
+        return f"this script has no flag {given}. --help lists those that it has."
+    return f"this script has no flag {given}. Did you mean {spelled(meanings[nearest[0]])}?"
+
+
+# ---- src/config_files.py ---------------------------------------------------------------------------------------------
+# Flags in a YAML file: reading --config, and writing the run.yaml that repeats a run.
+
+RUN_CONFIG = "run.yaml"
+# A repeat goes to a place of its own, so that it replaces nothing.
+NOT_REPEATED = ("config", "output", "hub_repo", "hub_public", "run_name", "allow_other_data", "allow_other_script")
+CHOSEN_BY_MACHINE = ("dtype", "quantize", "batch_size")
+
+
+class TextLoader(yaml.BaseLoader):
+    """Keeps every value as it is written, since YAML's own types would turn `on` into True and `010` into 8."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        names = [spelled(key.value.lstrip("-")) for key, _ in node.value]
+        for name in names:
+            if names.count(name) > 1:
+                raise ValueError(f"{name.lstrip('-')} is there twice.")
+        return super().construct_mapping(node, deep)
+
+
+def words_for(action: argparse.Action, written: Any, value: Any) -> list[str]:
+    """Turns one entry into words of a command line. It is given as it is `written`, and as YAML's `value`."""
+    flag = action.option_strings[0]
+    is_switch = action.nargs == 0
+    if is_switch and not isinstance(value, bool):
+        raise ValueError(f"{action.dest} is true or false, not {written}.")
+    if isinstance(value, bool) and (is_switch or action.nargs == "?"):
+        if value:
+            return [flag]
+        return [action.option_strings[1]] if isinstance(action, SWITCH) else []
+    if isinstance(value, dict):
+        return [f"{flag}={json.dumps(value)}"]
+    if not isinstance(written, list):
+        return [f"{flag}={written}"]
+    if action.nargs != "+":
+        raise ValueError(f"{action.dest} takes one value, not a list.")
+    return [f"{flag}={part}" for part in written]
+
+
+def config_words(path: str, actions: Mapping[str, argparse.Action], overridden: Collection[str]) -> list[str]:
+    """Reads a file's flags as a command line, without those that the real one has."""
+    words = []
+    with blame(f"--config {path}"):
+        text = Path(path).read_text(encoding="utf-8-sig")
+        try:
+            values, written = yaml.safe_load(text), yaml.load(text, TextLoader)
+        except yaml.YAMLError as error:
+            raise ValueError(" ".join(str(error).split())) from error
+        if not isinstance(values, dict):
+            raise ValueError("expected a flag's name and its value on each line, as `max-steps: 100`.")
+        for key, value in zip(written, values.values(), strict=True):
+            name = key.lstrip("-").replace("-", "_")
+            if name not in actions or name == "config":
+                raise UserError(f"--config {path}: {unknown_flag(key, actions.keys() - {'config'})}")
+            if name not in overridden and value is not None:
+                words += words_for(actions[name], written[key], value)
+    return words
+
+
+def run_config(options: Options) -> str:
+    """The flags that were given, and those for which another machine might choose another default."""
+    entries = {}
+    for name, value in options.values().items():
+        is_chosen = name in CHOSEN_BY_MACHINE and name not in options.without
+        if (name in options.given or is_chosen) and name not in NOT_REPEATED:
+            entries[name.replace("_", "-")] = list(value) if isinstance(value, tuple) else value
+    heading = f"# With --config {RUN_CONFIG} and a new --output, this repeats the run.\n"
+    return heading + yaml.safe_dump(entries, sort_keys=False, allow_unicode=True)
 
 
 # ---- src/libraries.py ------------------------------------------------------------------------------------------------
@@ -380,50 +834,6 @@ def prepacked_linear(weight: Tensor, bias: Tensor | None, usual_rows: int) -> Ca
     """
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, usual_rows)
     return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
-
-
-# ---- src/sequences.py ------------------------------------------------------------------------------------------------
-# Token sequences, and the examples that a forward pass takes.
-
-T = TypeVar("T")
-Tokens = np.ndarray  # one sequence of ids, as int32: an eighth of a list's memory
-NO_ANSWER = (np.zeros(1, np.int32),)  # as an example's answers, asks for the state after the prompt's last token
-
-
-class Example(NamedTuple):
-    prompt: Tokens
-    answers: tuple[Tokens, ...]
-
-
-def sequences_of(examples: Sequence[Example]) -> list[tuple[Tokens, Tokens]]:
-    return [(prompt, answer) for prompt, answers in examples for answer in answers]
-
-
-def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    different = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(different, min(len(first), len(second)))
-
-
-def chunked(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    iterator = iter(items)
-    return iter(lambda: list(itertools.islice(iterator, size)), [])
-
-
-def shuffled_epochs(count: int, seed: int) -> Iterator[list[int]]:
-    generator = np.random.default_rng(seed)
-    return (generator.permutation(count).tolist() for _ in itertools.count())
-
-
-def mean_of_known(values: Iterable[float]) -> float:
-    known = [value for value in values if not math.isnan(value)]
-    return sum(known) / max(len(known), 1)
-
-
-def hash_arrays(arrays: Iterable[np.ndarray]) -> str:
-    digest = hashlib.sha256()
-    for array in arrays:
-        digest.update(array.tobytes() + b"end")
-    return digest.hexdigest()[:16]
 
 
 # ---- src/devices.py --------------------------------------------------------------------------------------------------
@@ -650,249 +1060,33 @@ def public_name(name: str) -> str:
     return Path(name).name if is_local else name
 
 
-# ---- src/flags.py ----------------------------------------------------------------------------------------------------
-# From the fields of frozen dataclasses to a command line.
+# ---- src/parsing.py --------------------------------------------------------------------------------------------------
+# A script's command line: its parser and help, and from words to options.
+
+# Those of them that a script has come first in its help.
+USUAL_FLAGS = (
+    *("base", "data", "output", "sft_adapter", "adapter", "teacher", "teacher_prompt"),
+    *("reward_function", "reward_model", "reward_adapter", "tools", "environment", "max_new_tokens", "max_length"),
+    *("epochs", "max_steps", "batch_size", "lr", "eval_data", "dry_run", "eval_only", "chat", "merge", "config"),
+)
 
 
-def bounded(kind: type, low: float, high: float = math.inf, *, ends: str = "[]") -> Callable[[str], float]:
-    """An argparse type for a finite number in an interval. In `ends`, a round bracket excludes that end."""
-    excludes_low = ends[0] == "("
-    excludes_high = ends[1] == ")"
-    limits = f"above {low}" if excludes_low else f"at least {low}"
-    if high < math.inf:
-        limits += f" and below {high}" if excludes_high else f" and at most {high}"
-
-    def number(text: str) -> float:
-        value = kind(text)
-        is_within = math.isfinite(value) and low <= value <= high
-        is_excluded = (excludes_low and value == low) or (excludes_high and value == high)
-        if not is_within or is_excluded:
-            raise argparse.ArgumentTypeError(f"must be {limits}, not {text}")
-        return value
-
-    return number
-
-
-COUNT = bounded(int, 1)
-POSITIVE = bounded(float, 0, ends="(]")
-NON_NEGATIVE = bounded(float, 0)
-SHARE = bounded(float, 0, 1, ends="[)")
-SWITCH = argparse.BooleanOptionalAction
-
-
-def flag(default: Any, text: str, *, free: bool = False, needs: str = "", unless: str = "", **parsing: Any) -> Any:
-    """A field that is set from the command line. A default of None is worked out later, or means "none".
-
-    `free`: it doesn't change the trained weights, or the data's hash covers it, so a resume may change it.
-    `neutral`: the value that a run from before this flag had, where that is not the default.
-    `needs`, `unless`: other flags, of which it has an effect only with one, or with none.
-    """
-    neutral = parsing.pop("neutral", default)
-    if default is False:
-        parsing.setdefault("action", "store_true")
-    if default == ():
-        parsing |= {"action": "extend", "nargs": "+"}
-    metadata = {
-        "help": text,
-        "free": free,
-        "needs": needs.split(),
-        "unless": unless.split(),
-        "neutral": neutral,
-        "parsing": parsing,
-    }
-    return dataclasses.field(default=default, metadata=metadata)
-
-
-def spelled(name: str) -> str:
-    """Turns a field's name into its flag: max_steps into --max-steps."""
-    return f"--{name.replace('_', '-')}"
-
-
-def flags_of(groups: Iterable[Any]) -> dict[str, dataclasses.Field]:
-    """The fields of these dataclasses, or of their instances, that were declared with `flag`."""
-    flags = {}
-    for group in groups:
-        for field in dataclasses.fields(group):
-            if field.metadata:
-                flags[field.name] = field
-    return flags
-
-
-def add_flags(
-    parser: argparse.ArgumentParser, group: type, defaults: Mapping[str, object], without: Sequence[str]
-) -> None:
-    """Adds a dataclass's flags to the parser, without defaults, so that parsing returns only what was given."""
-    section = parser.add_argument_group(group.__doc__)
-    for name, field in flags_of([group]).items():
-        if name in without:
-            continue
-        text = field.metadata["help"]
-        default = defaults.get(name, field.default)
-        if default not in (None, ()) and default is not False:
-            text += f" (default: {default})"
-        section.add_argument(spelled(name), default=argparse.SUPPRESS, help=text, **field.metadata["parsing"])
-
-
-def ignored_flags(groups: Sequence[object], values: Mapping[str, object], argv: Sequence[str]) -> Iterator[str]:
-    """A sentence for each flag that was given and has no effect."""
-
-    def is_on(name: str) -> bool:
-        return bool(values.get(name)) and values[name] != "none"
-
-    counts = Counter(word.partition("=")[0].replace("--no-", "--", 1) for word in argv)
-    for name, field in flags_of(groups).items():
-        times_given = counts[spelled(name)]
-        if not times_given:
-            continue
-        may_repeat = field.default == ()
-        if times_given > 1 and not may_repeat:
-            yield f"{spelled(name)} is given more than once: {values[name]} counts."
-        needs = field.metadata["needs"]
-        if needs and not any(map(is_on, needs)):
-            yield f"{spelled(name)} has no effect without {spelled(needs[0])}."
-        for other in filter(is_on, field.metadata["unless"]):
-            yield f"{spelled(name)} has no effect with {spelled(other)}."
-
-
-# ---- src/options.py --------------------------------------------------------------------------------------------------
-# The flags that all scripts share, in typed and frozen groups.
-
-NEW_LORA = "adapter full_finetune"  # which leave no new LoRA to describe
-
-
-@dataclass(frozen=True)
-class DataOptions:
-    """data"""
-
-    data: tuple[str, ...] = flag((), "files, globs, folders or a Hub data set; by default a small sample", free=True)
-    data_config: str | None = flag(None, "configuration of a Hub data set, for --data and --eval-data", free=True)
-    split: str | None = flag(None, "split of a folder or Hub data set; by default train", free=True)
-    eval_data: tuple[str, ...] = flag((), "held-out data, instead of a share of --data", free=True)
-    eval_split: str | None = flag(None, "split of --eval-data; by default test", free=True, needs="eval_data")
-    eval_fraction: float = flag(
-        None, "share of prompts held out; by default 0.05, up to 500 prompts", type=SHARE, unless="eval_data"
-    )
-    columns: str | None = flag(None, "your columns' names, as prompt=text,chosen=a,rejected=b", free=True)
-    labels: str | None = flag(
-        None,
-        "what numbers mean, where the file doesn't settle it: a winner's number, or a rank",
-        choices=["from-0", "from-1", "first-won", "low-wins", "high-wins"],
-        free=True,
-    )
-    all_pairs: bool = flag(False, "of several judged answers, compare all and not only the best and the worst")
-    system_prompt: str | None = flag(None, "system message for records that have none", free=True)
-    chat_template: str | None = flag(None, "Jinja file that replaces the template", metavar="FILE", free=True)
-    template_options: str | None = flag(None, 'for the chat template, as {"enable_thinking": false}', metavar="JSON")
-    raw: bool = flag(False, "use the text as it is, without a chat template")
-    max_length: int = flag(None, "tokens of a prompt and one answer; at most the model's context", type=COUNT)
-    max_prompt_length: int = flag(None, "tokens that a long prompt is cut to", type=COUNT)
-    dry_run: bool = flag(False, "show what would be trained on and what it takes, and stop", free=True)
-    export_data: str | None = flag(None, "write the cleaned records as JSONL, and stop", metavar="FILE", free=True)
-    sample: Path | None = None  # the script's data where --data is not given
-    date: str | None = None  # that a template prints: the day on which the run began
-    exact_prompts: bool = False  # in a run that began by 0.3.0, only equal prompts are held out together
-
-
-@dataclass(frozen=True)
-class ModelOptions:
-    """model"""
-
-    base: str = flag("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub name or folder of the base model")
-    sft_adapter: str | None = flag(None, "LoRA that stays frozen under the new one and is part of the output")
-    adapter: str | None = flag(None, "LoRA that is trained further: a result or a checkpoint")
-    allow_other_base: bool = flag(False, "accept adapters that name another base model", free=True)
-    full_finetune: bool = flag(False, "train all weights, not a LoRA")
-    lora_r: int = flag(16, "rank of a new LoRA", type=COUNT, unless=NEW_LORA)
-    lora_alpha: int = flag(32, "alpha of a new LoRA", type=COUNT, unless=NEW_LORA)
-    rslora: bool = flag(False, "scale a new LoRA by alpha / sqrt(r), not alpha / r", action=SWITCH, unless=NEW_LORA)
-    lora_targets: str = flag("all-linear", "layer names, as q_proj,v_proj; also router and lm_head", unless=NEW_LORA)
-    dtype: str = flag(None, "by default bfloat16 where the device has it", choices=["bfloat16", "float16", "float32"])
-    quantize: str = flag(None, "of the base; by default nf4 only where a GPU is too small", choices=["nf4", "none"])
-    cuda_kernels: bool = flag(True, "flash attention, fused norms and CUDA graphs", action=SWITCH, free=True)
-    shard: bool = flag(False, "under torchrun, split the model over the processes with FSDP2")
-    trust_remote_code: bool = flag(False, "run code that comes with the model", free=True)
-    stays_on_device: bool = True  # a TPU's model moves there after loading, and its compiler joins operators itself
-    commits: tuple[tuple[str, str], ...] = ()  # of the Hub repositories, as the run first found them
-
-
-@dataclass(frozen=True)
-class TrainingOptions:
-    """training"""
-
-    batch_size: int = flag(None, "examples a step, over all devices", type=COUNT)
-    lr: float = flag(None, "peak learning rate; by default from how far an update moves the model", type=POSITIVE)
-    lr_schedule: str = flag("linear", "after the warm-up", choices=["cosine", "linear", "constant"])
-    warmup: float = flag(0.0, "share of the steps spent warming up", type=SHARE)
-    max_grad_norm: float = flag(1.0, "gradients are clipped to this norm", type=POSITIVE)
-    epochs: float | None = flag(None, "passes over the data", type=POSITIVE, unless="max_steps")
-    max_steps: int | None = flag(None, "number of steps, instead of --epochs", type=COUNT)
-    seed: int = flag(42, "for the new LoRA, data order and sampling", type=bounded(int, 0, 2**32 - 1))
-    micro_batch_tokens: int | None = flag(None, "tokens a pass; by default from free memory", type=COUNT, free=True)
-    gradient_checkpointing: str = flag("auto", "auto: as memory needs", choices=["auto", "on", "off"], free=True)
-    eval_steps: int | None = flag(None, "steps between evaluations; by default up to 4 a run", type=COUNT, free=True)
-    eval_only: bool = flag(False, "report on --adapter against the base or --sft-adapter; train nothing", free=True)
-    prompt: str | None = flag(None, "with --eval-only: only answer this text", metavar="TEXT", free=True)
-
-
-@dataclass(frozen=True)
-class OutputOptions:
-    """output"""
-
-    output: str | None = flag(None, "folder; by default outputs/RECIPE-HASH", free=True, unless="eval_only dry_run")
-    save_steps: int = flag(200, "steps between checkpoints; there is also one every 10 minutes", type=COUNT, free=True)
-    keep_checkpoints: int = flag(2, "how many of the newest checkpoints stay", type=COUNT, free=True)
-    allow_other_data: bool = flag(False, "resume --output although its data has changed", free=True, needs="output")
-    show_samples: int = flag(3, "prompts answered in samples.md and in RL's log", type=bounded(int, 0), free=True)
-    merge: bool = flag(False, "also write merged/: the base with the adapter in it", free=True, unless="eval_only")
-    hub_repo: str | None = flag(None, "upload the result to this Hub repository", free=True, unless="eval_only")
-    hub_public: bool = flag(False, "make that repository public", free=True)
-    report_to: str = flag("none", "where metrics also go", choices=["none", "wandb", "tensorboard"], free=True)
-    run_name: str | None = flag(None, "the run's name in that tracker", free=True, needs="report_to")
-
-
-@dataclass(frozen=True)
-class Options:
-    """The shared groups and a recipe's own. `options[Group]` gives one of the latter."""
-
-    recipe: str
-    groups: tuple[Any, ...]
-    given: frozenset[str]
-    command: str
-    datasets: dict[Any, Any] = dataclasses.field(default_factory=dict, compare=False)  # that this command has read
-
-    def __getitem__(self, kind: type[T]) -> T:
-        return next(group for group in self.groups if isinstance(group, kind))
+class FlagParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Gives one line, where argparse would print the usage of every flag before it."""
+        raise UserError(message)
 
     @property
-    def data(self) -> DataOptions:
-        return self[DataOptions]
+    def actions(self) -> dict[str, argparse.Action]:
+        return {action.dest: action for action in self._actions if action.dest != "help"}
 
-    @property
-    def model(self) -> ModelOptions:
-        return self[ModelOptions]
-
-    @property
-    def training(self) -> TrainingOptions:
-        return self[TrainingOptions]
-
-    @property
-    def output(self) -> OutputOptions:
-        return self[OutputOptions]
-
-    def values(self) -> dict[str, Any]:
-        return {name: value for group in self.groups for name, value in vars(group).items()}
-
-    def replace(self, **values: Any) -> "Options":
-        groups = []
-        for group in self.groups:
-            own = {name: value for name, value in values.items() if name in vars(group)}
-            groups.append(dataclasses.replace(group, **own))
-        return dataclasses.replace(self, groups=tuple(groups))
-
-    def fill(self, **defaults: Any) -> "Options":
-        """Returns the options with these values for the fields that are still None."""
-        values = self.values()
-        return self.replace(**{name: value for name, value in defaults.items() if values[name] is None})
+    def given(self, words: Sequence[str]) -> dict[str, Any]:
+        found, unknown = self.parse_known_args(words)
+        if unknown and unknown[0].startswith("-"):
+            self.error(unknown_flag(unknown[0].partition("=")[0], self.actions))
+        if unknown:
+            self.error(f"{unknown[0]!r} belongs to no flag. Put quotes around a value that has spaces.")
+        return {name: tuple(value) if isinstance(value, list) else value for name, value in vars(found).items()}
 
 
 @dataclass(frozen=True)
@@ -904,28 +1098,63 @@ class Recipe:
     groups: tuple[type, ...]
     defaults: Mapping[str, Any]
     without: tuple[str, ...] = ()  # shared flags that mean nothing to it
+    helps: Mapping[str, str] = dataclasses.field(default_factory=dict)  # for shared flags that it takes its own way
 
     def all_groups(self) -> tuple[type, ...]:
         return (DataOptions, ModelOptions, TrainingOptions, OutputOptions, *self.groups)
 
-    def parser(self) -> argparse.ArgumentParser:
-        layout = argparse.RawDescriptionHelpFormatter
-        parser = argparse.ArgumentParser(description=self.description, formatter_class=layout, allow_abbrev=False)
-        for group in self.all_groups():
-            add_flags(parser, group, self.defaults, self.without)
+    def parser(self) -> FlagParser:
+        parser = FlagParser(
+            usage="%(prog)s [flags]",
+            description=self.description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        fields = {name: field for name, field in flags_of(self.all_groups()).items() if name not in self.without}
+        sections: dict[str | None, Sequence[str]] = {"usual flags": USUAL_FLAGS}
+        for group in (*self.groups, *self.all_groups()):
+            sections[group.__doc__] = list(flags_of([group]))
+        for title, names in sections.items():
+            section = parser.add_argument_group(title)
+            for name in names:
+                field = fields.pop(name, None)
+                if field:
+                    add_flag(section, field, self.defaults.get(name, field.default), self.helps.get(name))
         return parser
 
     def parse(self, argv: Sequence[str]) -> Options:
         parser = self.parser()
-        given = vars(parser.parse_args(argv))
-        given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
+        words = list(argv)
+        given = parser.given(words)
+        if "config" in given:
+            from_file = config_words(given["config"], parser.actions, overridden=given)
+            try:
+                given |= parser.given(from_file)
+            except UserError as error:
+                raise UserError(f"--config {given['config']}: {error}") from error
+            words += from_file
+
         groups = tuple(group() for group in self.all_groups())
         command = shlex.join(["python", parser.prog, *argv])
-        options = Options(self.name, groups, frozenset(given), command).replace(**{**self.defaults, **given})
+        options = Options(self.name, groups, frozenset(given), command, self.without)
+        options = options.replace(**{**self.defaults, **given, **implied_values(given)})
         check_combinations(options)
-        for sentence in ignored_flags(groups, options.values(), argv):
+        for sentence in ignored_flags(groups, options.values(), words):
             say(sentence)
         return options
+
+
+def implied_values(given: Mapping[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    if "adapter" in given:
+        values |= {"adapter": given["adapter"][0], "further_adapters": given["adapter"][1:]}
+    if given.get("chat"):
+        values["eval_only"] = True
+    if given.get("eval_only"):
+        has_two_sources = "data" in given and "eval_data" in given
+        has_share = "eval_fraction" in given and "eval_data" not in given
+        values["evaluates_all"] = not has_two_sources and not has_share
+    return values
 
 
 def check_combinations(options: Options) -> None:
@@ -934,12 +1163,14 @@ def check_combinations(options: Options) -> None:
         raise UserError("--adapter and --sft-adapter exclude each other: an adapter from this kit includes its SFT one")
     if data.raw and (data.chat_template or data.template_options):
         raise UserError("--raw excludes --chat-template and --template-options")
+    if data.data_weights and len(data.data_weights) != len(data.data):
+        raise UserError(f"--data-weights has {len(data.data_weights)} numbers, for {len(data.data)} sources in --data.")
     if output.hub_public and not output.hub_repo:
         raise UserError("--hub-public needs --hub-repo")
     if model.full_finetune and (model.adapter or model.sft_adapter or output.merge or model.quantize == "nf4"):
         raise UserError("--full-finetune goes with none of --adapter, --sft-adapter, --merge and --quantize nf4.")
-    if training.eval_only and not model.adapter:
-        raise UserError("--eval-only needs --adapter.")
+    if model.further_adapters and (not training.eval_only or training.chat or training.prompt is not None):
+        raise UserError("--adapter takes one adapter, unless --eval-only is to compare several on --data.")
     if training.prompt is not None and not training.eval_only:
         raise UserError("--prompt needs --eval-only. To train, give --data.")
 
@@ -2016,6 +2247,7 @@ TOOLS = "tools"
 THOUGHTS = "thoughts"
 
 SHOWN_TEMPLATE_ERROR = 100  # characters
+OPTION_DEFAULTS = re.compile(r"\A(\{%- if \w+ is not defined %\}\{%- set .*? %\}\{%- endif %\})+")
 
 # Turns with which a template is tried out.
 TRIAL_FIELDS = {"type": "object", "properties": {"key": {"type": "string", "description": "?"}}, "required": ["key"]}
@@ -2144,6 +2376,10 @@ def with_template_options(template: str, options: Mapping[str, Any]) -> str:
         for name, value in options.items()
     )
     return "".join(lines) + template
+
+
+def without_template_options(template: str) -> str:
+    return OPTION_DEFAULTS.sub("", template)
 
 
 def set_template(tokenizer: Any, options: DataOptions) -> None:
@@ -3697,6 +3933,11 @@ class Encoder:
                 chunk.columns.update(conversation.record)
         return chunk
 
+    def prompt_ids(self, conversation: Conversation) -> Tokens:
+        """Tokenizes and cuts one prompt that was not in the data."""
+        (piece,) = self.tokenize([self.prompt_texts(conversation)])
+        return self.examples(piece)[0].prompt
+
     def render(self, conversation: Conversation) -> list[Texts]:
         """Returns one `Texts` for each trained turn of a demonstration, and a single one for any other conversation."""
         if self.data_kind == DataKind.DEMONSTRATIONS and conversation.prompt:
@@ -4375,6 +4616,8 @@ class Reader:
         else:
             self.sources = options.eval_data
             self.selection = Selection("--eval-split", options.eval_split, "test", options.data_config, header_score)
+        self.limit = options.max_samples if flag == "--data" else None  # of each source's records
+        self.source_ends: list[int] = []  # the number of each source's last record
         self.name = f"{flag} {' '.join(self.sources)}"
         self.total = 0  # records so far
         self.notes = Notes()
@@ -4391,9 +4634,13 @@ class Reader:
         return files
 
     def records(self) -> Iterator[Any]:
+        count = 0
         for source in self.sources:
             try:
-                yield from read_records(source, self.selection)
+                for record in itertools.islice(read_records(source, self.selection), self.limit):
+                    count += 1
+                    yield record
+                self.source_ends.append(count)
             except (UserError, OSError, ValueError, EOFError, zlib.error) as error:
                 place = f"{source}: " if len(self.sources) > 1 else ""
                 raise UserError(place + first_line(error)) from error
@@ -4429,14 +4676,23 @@ class Reader:
         read = record.keys() & readable
         unread = record.keys() - readable
 
-        columns = ", ".join(sorted(read))
+        text = f"Reading {self.content_of(layout)} from {column_list(read)}."
         if unread:
-            fate = "for the reward" if is_for_reward else "not read"
-            columns += f"; {fate}: {', '.join(sorted(unread))}"
-        say(f"layout: {layout.name} (columns {columns})")
+            fate = "Rewards get" if is_for_reward else "Not reading"
+            text += f" {fate} {column_list(unread)}."
+        say(text)
         unused = self.renaming.named - read
         if unused and not is_for_reward:
             say(f"--columns has no effect on {', '.join(sorted(unused))} in this layout.")
+
+    def content_of(self, layout: Layout) -> str:
+        if self.data_kind.is_prompts:
+            return "prompts"
+        if layout.name == ALONE:
+            return "plain texts" if layout.prompt == "text" else "conversations"
+        if layout.name == ROWS:
+            return "answers with their ratings" if layout.judgement else "prompts with their answers"
+        return {PAIR: "pairs of answers", JUDGED: "judged answers", RANKED: "lists of answers"}[layout.name]
 
     def reads_margin(self, layout: Layout) -> bool:
         return self.data_kind == DataKind.SCORED and layout.name in (PAIR, JUDGED)
@@ -4559,6 +4815,7 @@ class Reader:
             self.check_shared_beginning(parsed.prompt, cells)
 
         system = self.options.system_prompt
+        tools = self.options.tool_schemas or tools
         conversation = Conversation(
             number=number,
             prompt=complete_prompt(parsed.prompt, record, cells.layout, self.chat, system, at_start=parsed.earlier > 0),
@@ -4611,6 +4868,11 @@ class Reader:
             )
 
 
+def column_list(names: Collection[str]) -> str:
+    noun = "column" if len(names) == 1 else "columns"
+    return f"the {noun} " + ", ".join(f"`{name}`" for name in sorted(names))
+
+
 def columns_example(data_kind: DataKind) -> str:
     if data_kind.is_prompts:
         return "prompt=NAME"
@@ -4646,6 +4908,7 @@ class Tokenized(NamedTuple):
     items: Items
     parts: set[str]  # what the conversations hold beside text
     columns: set[str]  # of the records
+    sources: np.ndarray  # for each item, which of the sources it is from
 
 
 class ChunkEncoder(torch.utils.data.Dataset):
@@ -4693,6 +4956,7 @@ def tokenize(reader: Reader, encoder: Encoder, table: ItemTable, workers: int = 
     parts: set[str] = set()
     columns: set[str] = set()
     tasks: set[bytes] = set()
+    numbers = []  # of each item's record
     for chunk in encoded_chunks(encoder, chunked(reader, CHUNK_RECORDS), workers):
         reader.notes.include(chunk.notes)
         parts |= chunk.parts
@@ -4705,9 +4969,11 @@ def tokenize(reader: Reader, encoder: Encoder, table: ItemTable, workers: int = 
                 tasks.add(record.task)
             for packed in record.items:
                 table.append(packed)
+                numbers.append(record.number)
             kept += 1
     reader.report(kept)
-    return Tokenized(Items(table, np.arange(first_row, len(table))), parts, columns)
+    sources = np.searchsorted(reader.source_ends, numbers).astype(np.int32)
+    return Tokenized(Items(table, np.arange(first_row, len(table))), parts, columns, sources)
 
 
 # ---- src/data/dataset.py ---------------------------------------------------------------------------------------------
@@ -4728,6 +4994,7 @@ class Contents(NamedTuple):
     data_rows: int  # how many rows came from --data. The rows after them are from --eval-data
     parts: list[str]
     columns: list[str]
+    sources: np.ndarray  # of each row from --data
 
 
 class Dataset:
@@ -4737,9 +5004,8 @@ class Dataset:
         self.chat = chat
         self.data_kind = data_kind
         self.encoder = Encoder(options, chat, data_kind, pad)
-        self.readers = [Reader(options, "--data", chat, data_kind)]
-        if options.eval_data:
-            self.readers.append(Reader(options, "--eval-data", chat, data_kind))
+        given = {"--data": options.data, "--eval-data": options.eval_data}
+        self.readers = [Reader(options, flag, chat, data_kind) for flag, sources in given.items() if sources]
 
         files = []
         for reader in self.readers:
@@ -4748,7 +5014,7 @@ class Dataset:
         self.cache: TokenCache | None = None
         if self.is_large and not options.export_data:
             # The split, a dry run and a date that the template doesn't print leave the tokens as they are.
-            relevant = dataclasses.replace(options, eval_fraction=0.0, dry_run=False, date=chat.date)
+            relevant = dataclasses.replace(options, eval_fraction=0.0, data_weights=(), dry_run=False, date=chat.date)
             self.cache = TokenCache(functools.partial(cache_key, files, chat.tokenizer, (relevant, data_kind, pad)))
             table = self.cache.table(self.fill)
         else:
@@ -4757,10 +5023,11 @@ class Dataset:
 
         contents: Contents = table.get("contents")
         self.columns = contents.columns
+        self.sources = contents.sources
         self.everything = Items(table, np.arange(len(table)))
         self.items = self.everything[: contents.data_rows]
         self.keys = question_keys(self.everything, contents.data_rows)
-        self.given_held_out = self.unseen_rows() if options.eval_data else None
+        self.given_held_out = self.unseen_rows() if len(self.readers) > 1 else None
         chat.extend_template(contents.parts)
 
     def fill(self, table: ItemTable) -> None:
@@ -4778,7 +5045,7 @@ class Dataset:
             held_out = tokenize(reader, self.encoder, table, workers)
             parts |= held_out.parts
             columns |= held_out.columns
-        table.put("contents", Contents(len(data.items), sorted(parts), sorted(columns)))
+        table.put("contents", Contents(len(data.items), sorted(parts), sorted(columns), data.sources))
 
     def unseen_rows(self) -> Items:
         """Returns the items of --eval-data whose questions are not also in --data."""
@@ -4794,17 +5061,29 @@ class Dataset:
 
     def split(self, fraction: float) -> tuple[Items, Items]:
         """The items to train on, and the held-out ones."""
+        if self.options.evaluates_all:
+            return self.items, self.items
         if self.given_held_out is not None:
-            return self.items, self.given_held_out
+            return self.weighted(self.items), self.given_held_out
         is_held = choose_held_out(self.keys, fraction)
-        return self.items[~is_held], self.items[is_held]
+        return self.weighted(self.items[~is_held]), self.items[is_held]
+
+    def weighted(self, items: Items) -> Items:
+        """Repeats each source's items by its weight. A fraction takes that share of them once more, at random."""
+        counts = np.ones(len(items), np.int64)
+        generator = np.random.default_rng(SPLIT_SEED)
+        for source, weight in enumerate(self.options.data_weights):
+            own = np.flatnonzero(self.sources[items.rows] == source)
+            counts[own] = int(weight)
+            counts[generator.choice(own, math.ceil(weight % 1 * len(own)), replace=False)] += 1
+        return items[np.repeat(np.arange(len(items)), counts)]
 
     def hashes(self, fraction: float) -> dict[str, str]:
         """Returns the hashes by which a resume checks that its data is unchanged."""
         items, held_out = self.split(fraction)
         compute = functools.partial(data_hashes, items + held_out, self.data_kind)
         if self.cache:
-            return self.cache.remembered(f"hashes-{fraction}", compute)
+            return self.cache.remembered(f"hashes-{fraction}-{hash(self.options.data_weights)}", compute)
         return compute()
 
 
@@ -5381,11 +5660,14 @@ def weight_bytes(source: Source, dtype: str, quantize: str) -> float:
     return total
 
 
-def default_quantize(source: Source, options: ModelOptions, device: torch.device) -> str:
-    """Picks NF4 only for a model that would leave a GPU too little room to work in: it is slower and less exact."""
+def default_quantize(source: Source, options: ModelOptions, device: torch.device, taken: float = 0.0) -> str:
+    """Picks NF4 only for a model that would leave a GPU too little room to work in: it is slower and less exact.
+
+    Another model will have `taken` so many bytes.
+    """
     if not is_gpu(device) or options.shard or options.full_finetune:
         return "none"
-    room = UNQUANTIZED_SHARE * min(gather([free_memory(device)]))
+    room = UNQUANTIZED_SHARE * min(gather([free_memory(device)])) - taken
     return "nf4" if weight_bytes(source, options.dtype, "none") > room else "none"
 
 
@@ -5524,12 +5806,13 @@ def active_factors(layer: Any) -> list[Factor]:
     return [factor_of(layer, name) for name in layer.active_adapters if name in layer.lora_A]
 
 
-def lora_forward(layer: Any, x: Tensor) -> Tensor:
+def lora_forward(layer: Any, dropout: float, x: Tensor) -> Tensor:
     """PEFT's LoRA layer in fewer steps: the small matrices are cast, never the activations, and the sum is fused."""
     flat = x.reshape(-1, x.shape[-1])
     result = layer.base_layer(flat)
     for lora_a, lora_b, scale in active_factors(layer):
-        low_rank = F.linear(flat, lora_a.to(x.dtype)) * scale
+        is_dropping = dropout and lora_a.requires_grad and torch.is_grad_enabled()
+        low_rank = F.linear(F.dropout(flat, dropout) if is_dropping else flat, lora_a.to(x.dtype)) * scale
         add = result.addmm if result._is_view() else result.addmm_
         result = add(low_rank, lora_b.to(x.dtype).T)
     return result.view(*x.shape[:-1], -1)
@@ -5544,8 +5827,10 @@ def saved_module_forward(wrapper: nn.Module, dtype: torch.dtype, *inputs: Tensor
 class Adapters:
     """The LoRAs on one model. Switching between them never changes which are trained, unlike PEFT's set_adapter."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, dropout: float = 0.0) -> None:
+        """`dropout` is on the inputs of the LoRAs that train, in passes that take a gradient."""
         self.model = model
+        self.dropout = dropout
         self.peft: Any = None  # the PeftModel around it, once there is an adapter
         self.layers: list[nn.Module] = []  # that hold some adapter's weights
         self.trained: set[str] = set()
@@ -5583,7 +5868,7 @@ class Adapters:
             if isinstance(layer, AuxiliaryTrainingWrapper):
                 replace_forward(layer, functools.partial(saved_module_forward, layer, self.model.config.dtype))
             elif is_plain_lora(layer):
-                replace_forward(layer, functools.partial(lora_forward, layer))
+                replace_forward(layer, functools.partial(lora_forward, layer, self.dropout))
             else:  # it may have been plain before this adapter
                 replace_forward(layer, functools.partial(type(layer).forward, layer))
 
@@ -5987,8 +6272,10 @@ def unit_length(states: Tensor, scale: float = 1.0) -> Tensor:
     return F.rms_norm(states, (size,), eps=UNIT_EPSILON / size) * (scale * size**-0.5)
 
 
-def delta_rule_in_chunks(inputs: DeltaInputs, tree: SequenceTree, *, keep_states: bool) -> tuple[Tensor, list[Tensor]]:
-    """The outputs, [tokens, value heads, size], and if wanted each sequence's last state.
+def delta_rule_in_chunks(
+    inputs: DeltaInputs, tree: SequenceTree, *, keep_states: bool, start: Tensor | None = None
+) -> tuple[Tensor, list[Tensor]]:
+    """The outputs, [tokens, value heads, size], and if wanted each sequence's last state. By default they `start` at 0.
 
     Only the state is carried through a loop. transformers' version does all in it, on slices whose backward pass takes
     time quadratic in the length.
@@ -6027,7 +6314,7 @@ def delta_rule_in_chunks(inputs: DeltaInputs, tree: SequenceTree, *, keep_states
         keys_at_end = (key * (last_decay - decay).exp()).mT
 
         # From chunk to chunk. A state is [chunks of a level, heads, key size, value size].
-        state = value.new_zeros(levels.counts[0], heads, key.shape[3], value.shape[3])
+        state = value.new_zeros(levels.counts[0], heads, key.shape[3], value.shape[3]) if start is None else start
         first_states, last_states, updates = [], [], []
         by_level = (part.split(levels.counts) for part in (writes, reads, keys_at_end, last_decay.exp()))
         for depth, (write, read, keys, kept) in enumerate(zip(*by_level, strict=True)):
@@ -6178,6 +6465,11 @@ def picked_log_probs_with_gradient(logits_of: Logits, hidden: Tensor, targets: T
     return log_probs.squeeze(1) - (zeros_with_gradient.float() * slope).sum(-1)
 
 
+def chunk_tokens(hidden: Tensor, vocabulary: int) -> int:
+    tokens = (CPU_CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS) // vocabulary
+    return max(tokens - tokens % CHUNK_MULTIPLE, SMALLEST_CHUNK)
+
+
 def chunked_log_probs(logits_of: Logits, hidden: Tensor, targets: Tensor, vocabulary: int, *, trains: bool) -> Tensor:
     """`trains` says whether the head has weights that need a gradient."""
     compute: Callable[[Logits, Tensor, Tensor], Tensor] = picked_log_probs
@@ -6186,10 +6478,32 @@ def chunked_log_probs(logits_of: Logits, hidden: Tensor, targets: Tensor, vocabu
     elif hidden.requires_grad:
         compute = picked_log_probs_with_gradient
 
-    tokens = (CPU_CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS) // vocabulary
-    size = max(tokens - tokens % CHUNK_MULTIPLE, SMALLEST_CHUNK)
+    size = chunk_tokens(hidden, vocabulary)
     chunks = zip(hidden.split(size), targets.split(size), strict=True)
     return torch.cat([compute(logits_of, states, ids) for states, ids in chunks])
+
+
+def figures_with_gradient(figures_of: Callable[..., Tensor], hidden: Tensor, *others: Tensor) -> Tensor:
+    """Takes the gradient of each token's first figure now, so that its logits need not be kept."""
+    detached = hidden.detach().requires_grad_()
+    figures = figures_of(detached, *others)
+    (slope,) = torch.autograd.grad(figures[:, 0].sum(), detached)
+    zeros_with_gradient = ((hidden - hidden.detach()).float() * slope).sum(-1, keepdim=True)
+    return figures.detach() + F.pad(zeros_with_gradient, (0, figures.shape[1] - 1))
+
+
+def chunked_figures(
+    figures_of: Callable[..., Tensor], hidden: Tensor, *others: Tensor, vocabulary: int, trains: bool
+) -> Tensor:
+    """For any loss over the whole vocabulary. `figures_of` gives [tokens, figures], of which the first is the loss."""
+    compute = figures_of
+    if trains and torch.is_grad_enabled():
+        compute = functools.partial(checkpoint, figures_of, use_reentrant=False)
+    elif hidden.requires_grad:
+        compute = functools.partial(figures_with_gradient, figures_of)
+    size = chunk_tokens(hidden, vocabulary)
+    chunks = zip(*(part.split(size) for part in (hidden, *others)), strict=True)
+    return torch.cat([compute(*chunk) for chunk in chunks])
 
 
 # ---- src/model/joining.py --------------------------------------------------------------------------------------------
@@ -6323,6 +6637,40 @@ def shared_tokens(first: np.ndarray, second: np.ndarray) -> int:
     return int(differences[0]) if len(differences) else length
 
 
+class Segmentation:
+    """A row's tokens, cut into segments. A segment's tokens are the last ones of its sequence."""
+
+    def __init__(
+        self, query_lengths: list[int], key_lengths: list[int], device: torch.device, kernels: Kernels
+    ) -> None:
+        self.query_lengths = query_lengths  # of the segments
+        self.key_lengths = key_lengths  # of their whole sequences
+        self.device = device
+        self.kernels = kernels
+
+    @functools.cached_property
+    def for_flash(self) -> Segments:
+        query_starts = to_device([np.cumsum([0, *self.query_lengths])], self.device).int()
+        key_starts = to_device([np.cumsum([0, *self.key_lengths])], self.device).int()
+        return Segments(query_starts, key_starts, max(self.query_lengths), max(self.key_lengths))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        """Over [tokens, heads, size]. The keys and values are those of the whole sequences, one after another."""
+        if self.kernels.flash and spec.is_plain and has_flash_attention(query, value):
+            output, _ = flash_attention(query, key, value, self.for_flash, spec.scale, window=spec.window)
+            return output
+        parts = (query.split(self.query_lengths), key.split(self.key_lengths), value.split(self.key_lengths))
+        return torch.cat([attend_segment(*segment, spec) for segment in zip(*parts, strict=True)])
+
+    def convolve(self, convolution: nn.Conv1d, with_run_ups: Tensor) -> Tensor:
+        """A causal convolution over [tokens, channels], in which each segment follows the inputs that it needs."""
+        run_up = convolution.kernel_size[0] - 1
+        outputs = depthwise_convolution(convolution, with_run_ups[None])[0]
+        segment_of_token = np.repeat(np.arange(len(self.query_lengths)), self.query_lengths)
+        wanted = np.arange(len(segment_of_token)) + run_up * segment_of_token
+        return outputs.index_select(0, to_device([wanted], outputs.device))
+
+
 class Row:
     """Each sequence is a prompt with one answer, without the beginning that it shares with the one before.
 
@@ -6361,6 +6709,7 @@ class Row:
             length += added
 
         self.key_lengths = [len(segment) for segment in self.segments]
+        self.segmentation = Segmentation(self.query_lengths, self.key_lengths, device, self.kernels)
         self.ids = self.put(*ids)[None]
         self.positions = self.put(*positions)[None]
         self.keys = self.put(*self.segments)
@@ -6369,12 +6718,6 @@ class Row:
 
     def put(self, *arrays: np.ndarray) -> Tensor:
         return to_device(arrays, self.device)
-
-    @functools.cached_property
-    def flash_segments(self) -> Segments:
-        query_starts = self.put(np.cumsum([0, *self.query_lengths])).int()
-        key_starts = self.put(np.cumsum([0, *self.key_lengths])).int()
-        return Segments(query_starts, key_starts, max(self.query_lengths), max(self.key_lengths))
 
     @functools.cached_property
     def tree(self) -> SequenceTree:
@@ -6388,23 +6731,14 @@ class Row:
             places = self.keys.to(key.device)
             key = key.index_select(0, places)
             value = value.index_select(0, places)
-        if self.kernels.flash and spec.is_plain and has_flash_attention(query, value):
-            output, _ = flash_attention(query, key, value, self.flash_segments, spec.scale, window=spec.window)
-            return output
-
-        parts = (query.split(self.query_lengths), key.split(self.key_lengths), value.split(self.key_lengths))
-        return torch.cat([attend_segment(*segment, spec) for segment in zip(*parts, strict=True)])
+        return self.segmentation.attend(query, key, value, spec)
 
     def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
         """A causal convolution over [tokens, channels]. Each segment gets the inputs before it as a run-up."""
         run_up = convolution.kernel_size[0] - 1
         widths = [run_up + added for added in self.query_lengths]
-        with_run_up = gather_or_zeros(inputs, self.put(*map(last_places, self.segments, widths)))
-        outputs = depthwise_convolution(convolution, with_run_up[None])[0]
-
-        starts = np.cumsum([0, *widths[:-1]])
-        wanted = [np.arange(start, start + added) for start, added in zip(starts, self.query_lengths, strict=True)]
-        return outputs.index_select(0, self.put(*wanted).to(inputs.device))
+        with_run_ups = gather_or_zeros(inputs, self.put(*map(last_places, self.segments, widths)))
+        return self.segmentation.convolve(convolution, with_run_ups)
 
     def delta_rule(self, inputs: DeltaInputs) -> Tensor:
         return self.delta_rule_and_states(inputs, keep_states=False)[0]
@@ -6996,6 +7330,10 @@ class Network:
     def has_head(self) -> bool:
         return self.model.get_output_embeddings() is not None
 
+    @property
+    def head_trains(self) -> bool:
+        return any(weight.requires_grad for weight in self.model.get_output_embeddings().parameters())
+
     def own_results(self) -> Tensor:
         return self.own_scores(self.probe).log_probs if self.has_head else self.hidden_states(self.probe)
 
@@ -7030,7 +7368,7 @@ class Network:
             self.path = ForwardPath.OWN
             if self.sharded:
                 raise UserError(f"--shard needs equal passes in all processes, which {kind} prevents.")
-        say(f"Running one sequence a row, since {kind} can't be packed: {failure}")
+        say(f"Running one sequence a row, which is slower, since {kind} can't be packed: {failure}")
 
     def sees_ahead(self) -> bool:
         """Whether the state before an answer depends on that answer, as it does in a model that is not causal."""
@@ -7053,7 +7391,8 @@ class Network:
     def join_operators(self) -> None:
         self.siblings = find_siblings(self.layers, lambda: self.hidden_states(self.probe[:1]))
         patches = [joint_rotation(self.layers)]
-        if not self.sharded:  # FSDP gathers a LoRA's weights only while its layer runs
+        # FSDP gathers a LoRA's weights only while its layer runs, and with dropout each LoRA has an input of its own.
+        if not self.sharded and not self.adapters.dropout:
             with_loras = (list(filter(is_plain_lora, siblings)) for siblings in self.siblings)
             self.joined = [JoinedLoras(siblings, self.dtype) for siblings in with_loras if siblings]
             patches += [computed_together(joined.siblings, joined, joined.waiting) for joined in self.joined]
@@ -7207,8 +7546,7 @@ class Network:
 
     def log_probs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         logits_of = functools.partial(self.logits, temperature=temperature)
-        trains = any(weight.requires_grad for weight in self.model.get_output_embeddings().parameters())
-        return chunked_log_probs(logits_of, hidden, targets, self.config.vocab_size, trains=trains)
+        return chunked_log_probs(logits_of, hidden, targets, self.config.vocab_size, trains=self.head_trains)
 
     def own_scores(self, examples: Sequence[Example], temperature: float = 1.0) -> Scores:
         """Scores through the model's own forward, a sequence at a time. The faster paths must equal this."""
@@ -7231,7 +7569,10 @@ class Network:
         return Scores(hidden, self.log_probs(hidden, self.targets(examples)[kept], temperature))
 
     def score_sampled(self, examples: Sequence[Example], temperature: float) -> Scores:
-        """Scores tokens as they were sampled: those before the rope's switch get the short sequences' frequencies."""
+        return self.score(self.as_sampled(examples), temperature)
+
+    def as_sampled(self, examples: Sequence[Example]) -> list[Example]:
+        """Cuts answers at the rope's switch, since the tokens before it were sampled with short sequences' angles."""
         pieces = []
         for prompt, answers in examples:
             cut = self.rope_switch + 1 - len(prompt)
@@ -7242,7 +7583,7 @@ class Network:
                 pieces.append(Example(prompt, (answer[:cut],)))
                 if len(answer) > cut:
                     pieces.append(Example(np.concatenate([prompt, answer[:cut]]), (answer[cut:],)))
-        return self.score(pieces, temperature)
+        return pieces
 
 
 @contextlib.contextmanager
@@ -7664,7 +8005,7 @@ def load_policy(
     if options.model.full_finetune:
         return full_finetune_roles(model, options.model, text, shard_to)
 
-    adapters = Adapters(model)
+    adapters = Adapters(model, options.model.lora_dropout)
     names = add_policy_adapters(adapters, start, options)
     for other in others:
         adapters.load(other.name, other.adapter, train=other.trains)
@@ -7680,7 +8021,7 @@ History = Sequence[Mapping[str, float]]
 
 # The distance from the start at which a model has moved. Rounding in bf16 gives up to 0.7. RL changes fewer tokens,
 # so it needs less.
-MOVED_NATS = {"loss": 2.0, "reward": 1.0}
+MOVED_NATS = {"loss": 2.0, "kl": 1.0, "reward": 1.0}
 LARGE_FALL_SHARE = 0.2  # of the held-out loss, which shows that the model moved wherever the few probed examples are
 ENOUGH_HELD_OUT = 10  # examples
 OVERFITTED_SHARE = 0.7  # a training loss below this share of the held-out loss comes from learning by heart
@@ -7730,7 +8071,7 @@ class HeldOut(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    metric: str  # "loss" or "reward"
+    metric: str  # "loss", "kl" or "reward"
     history: History
     result_step: int
     held_out: HeldOut | None
@@ -7753,6 +8094,9 @@ class Verdict(NamedTuple):
             return f"Damaged: {findings}; {evidence}. Train again with {advice}."
         if not self.has_moved:
             return f"Barely moved: {evidence}. Train again with {self.lacks or self.higher_rate()}."
+        if self.is_the_start:
+            advice = self.lacks or f"more or cleaner data, or with {self.lower_rate()}"
+            return f"The run did harm, or at best gained nothing: {evidence}. Train again with {advice}."
         if self.has_learned:
             return f"Learned: {evidence}."
         if self.held_out and self.held_out.examples < ENOUGH_HELD_OUT:
@@ -7801,7 +8145,7 @@ class Verdict(NamedTuple):
 
     @property
     def has_done_harm(self) -> bool:
-        return self.is_the_start or bool(self.held_out and self.held_out.has_worsened)
+        return bool(self.held_out and self.held_out.has_worsened)
 
     @property
     def trend(self) -> Trend:
@@ -7810,7 +8154,7 @@ class Verdict(NamedTuple):
     @property
     def has_moved(self) -> bool:
         held_out = self.held_out
-        if held_out and self.metric == "loss" and held_out.result < (1 - LARGE_FALL_SHARE) * held_out.start:
+        if held_out and self.metric != "reward" and held_out.result < (1 - LARGE_FALL_SHARE) * held_out.start:
             return True
         if self.metric == "reward" and self.has_learned:  # a few tokens that decide may be all that had to move
             return True
@@ -7822,7 +8166,7 @@ class Verdict(NamedTuple):
         held_out = self.held_out
         if held_out and held_out.has_improved:
             return True
-        if self.metric == "loss":
+        if self.metric != "reward":
             return not held_out and trend.last < (1 - LEAST_FALL_SHARE) * trend.first
         # A few held-out prompts prove little alone, so a clear rise in training counts where they agree with it.
         rise = trend.last - trend.first
@@ -8022,6 +8366,16 @@ def samples_page(prompts: list[Tokens], sides: Mapping[str, Answers], chat: Chat
     return text
 
 
+def episodes_page(sides: Mapping[str, Sequence[tuple[Tokens, float]]], chat: Chat, source: str) -> str:
+    """Each side has a whole episode's tokens and its reward for each prompt."""
+    text = f"# Sampled episodes of {source} prompts\n"
+    for number, episodes in enumerate(zip(*sides.values(), strict=True), 1):
+        text += f"\n## Prompt {number}\n"
+        for name, (ids, reward) in zip(sides, episodes, strict=True):
+            text += f"\n### {name}, reward {reward:.3f}\n\n{indented(chat.tokenizer.decode(ids))}"
+    return text
+
+
 def draw_curves(history: list[dict[str, float]], names: Sequence[str], path: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -8044,6 +8398,49 @@ def draw_curves(history: list[dict[str, float]], names: Sequence[str], path: Pat
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")  # as configs name it
 
 UNSERVED_SETTINGS = ("modules_to_save", "target_parameters", "trainable_token_indices", "use_dora")  # of an adapter
+
+
+PURPOSES = {
+    "sft": "to answer as its demonstrations do (SFT)",
+    "reward": "to give the better of two answers the higher score (a reward model)",
+    "dpo": "to prefer the chosen answers to the rejected ones (DPO)",
+    "ppo": "to earn a higher reward (PPO)",
+    "grpo": "to earn a higher reward (GRPO)",
+    "distill": "to answer as a teacher does (on-policy distillation)",
+}
+HEADLINE_METRICS = {
+    "loss": "loss",
+    "kl": "KL, in nats",
+    "reward": "reward",
+    "accuracy": "share of pairs in the right order",
+    "response_length": "tokens a response",
+}
+
+
+class Summary(NamedTuple):
+    examples: int  # that were trained on
+    steps: int
+    verdict: str
+    metrics: Mapping[str, float]  # of the result
+
+
+def summary_text(options: Options, base_name: str, summary: Summary) -> str:
+    """What the model was trained for, and how well it did."""
+    is_plain_name = re.fullmatch(r"[\w./-]+", base_name)  # any other could be taken for markup
+    base = f"`{base_name}`" if is_plain_name else "its base model"
+    what = "A full fine-tune of" if options.model.full_finetune else "A LoRA adapter for"
+    purpose = PURPOSES.get(options.recipe.partition("-")[0], "by a recipe of its own")
+    text = f"{what} {base}, trained {purpose}, in {summary.steps:,} steps on {summary.examples:,} examples.\n\n"
+    text += f"{summary.verdict}\n"
+    metrics = summary.metrics
+    if "eval_count" not in metrics:
+        return text
+    text += f"\n| on {metrics['eval_count']:,} held-out examples | at the start | trained |\n| --- | --- | --- |\n"
+    for name, title in HEADLINE_METRICS.items():
+        if f"eval_{name}" in metrics:
+            cells = [f"{metrics[key]:.3f}" if key in metrics else "" for key in (f"eval_{name}_start", f"eval_{name}")]
+            text += f"| {title} | {' | '.join(cells)} |\n"
+    return text
 
 
 def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, str], *, scores: bool) -> str:
@@ -8149,24 +8546,34 @@ def whole_model_commands(folder: str, parsers: ParserFlags) -> list[str]:
     ]
 
 
-def adapter_commands(output: Path, folder: str, base: str, rank: int, parsers: ParserFlags) -> list[str]:
+def adapter_commands(
+    output: Path, folder: str, base: str, commit: str | None, rank: int, parsers: ParserFlags
+) -> list[str]:
     """Returns the commands that serve an adapter. `folder` is the user's copy of `output`."""
     max_rank = vllm_rank_limit(rank)
     template = template_file = ""
     if (output / "chat_template.jinja").exists():
         template = f" --chat-template {folder}/chat_template.jinja"
         template_file = f" --chat-template-file {folder}/chat_template.jinja"
+    pinned = base
+    base_folder = base
+    download = []
+    if commit:  # the repository may get other weights, which the adapter doesn't fit
+        pinned = f"{base} --revision {commit}"
+        base_folder = "base"
+        download.append(f"hf download {pinned} --local-dir {base_folder}")
     return [
-        f"vllm serve {base} --enable-lora --lora-modules trained={folder} --max-lora-rank {max_rank} "
+        f"vllm serve {pinned} --enable-lora --lora-modules trained={folder} --max-lora-rank {max_rank} "
         f"--generation-config {folder}{template}{parsers.vllm}",
-        f"python -m sglang.launch_server --model-path {base} --lora-paths trained={folder}{template}{parsers.sglang}",
-        "python convert_hf_to_gguf.py BASE_FOLDER --outtype bf16 --outfile base.gguf",
-        f"python convert_lora_to_gguf.py {folder} --base BASE_FOLDER --outtype f32 --outfile lora.gguf",
+        f"python -m sglang.launch_server --model-path {pinned} --lora-paths trained={folder}{template}{parsers.sglang}",
+        *download,
+        f"python convert_hf_to_gguf.py {base_folder} --outtype bf16 --outfile base.gguf",
+        f"python convert_lora_to_gguf.py {folder} --base {base_folder} --outtype f32 --outfile lora.gguf",
         f"llama-server -m base.gguf --lora lora.gguf{parsers.llama_cpp}{template_file}",
     ]
 
 
-def serving_section(output: Path, base: str, repository: str | None, parsers: ParserFlags) -> str:
+def serving_section(output: Path, base: str, commit: str | None, repository: str | None, parsers: ParserFlags) -> str:
     """The card's commands for vLLM, SGLang and llama.cpp."""
     folder = shlex.quote(Path(repository or output.resolve()).name)
     download = []
@@ -8184,7 +8591,8 @@ def serving_section(output: Path, base: str, repository: str | None, parsers: Pa
         "\nAsk vLLM for the model `trained`, and SGLang for the base's name followed by `:trained`, with "
         f"`stop_token_ids` {stops}. Any other name gives the base.\n"
     )
-    return serving_text(download + adapter_commands(output, folder, shlex.quote(base), config["r"], parsers)) + note
+    commands = adapter_commands(output, folder, shlex.quote(base), commit, config["r"], parsers)
+    return serving_text(download + commands) + note
 
 
 def serving_text(commands: list[str]) -> str:
@@ -8193,7 +8601,12 @@ def serving_text(commands: list[str]) -> str:
 
 
 def model_card(
-    options: Options, base: Source, chat: Chat, output: Path, sections: Mapping[str, Mapping[str, Any]]
+    options: Options,
+    base: Source,
+    chat: Chat,
+    output: Path,
+    summary: Summary,
+    sections: Mapping[str, Mapping[str, Any]],
 ) -> str:
     name = public_name(base.name)
     repository = options.output.hub_repo
@@ -8205,9 +8618,10 @@ def model_card(
         tags=["alignkit", options.recipe],
     )
     text = f"---\n{header.to_yaml()}\n---\n\n# Trained with alignkit ({options.recipe})\n\n"
+    text += summary_text(options, name, summary) + "\n## Loading\n\n"
     text += loading_code(options, base, chat, (name, repository or output.resolve().name), scores=scores)
     if not scores:
-        text += serving_section(output, name, repository, parser_flags(chat))
+        text += serving_section(output, name, base.commit, repository, parser_flags(chat))
     data = {"data": [source if is_hub_name(source) else Path(source).name for source in options.data.data]}
     versions = {library: importlib.metadata.version(library) for library in ("torch", "transformers", "peft")}
     for title, values in {"Data": data, **sections, "Versions": versions}.items():
@@ -8867,11 +9281,11 @@ def unlisted_files(folder: Path) -> list[str]:
 def upgraded_settings(saved: Settings, options: Options, folder: Path) -> Settings:
     """Upgrades a run.json.
 
-    Runs up to 0.3.0 kept only identical prompts on one side of the split, so they get `exact_prompts`. Runs up to 0.2.0
-    also lack `date`, which is taken from the files, and `defaults`, the names of the flags that the user left unset. A
-    flag counts as unset if it has 0.2.0's default value.
+    Runs up to 0.3.0 kept only identical prompts on one side of the split, so they get `exact_prompts`, and count as
+    the released script's. Runs up to 0.2.0 also lack `date`, which is taken from the files, and `defaults`, the names
+    of the flags that the user left unset. A flag counts as unset if it has 0.2.0's default value.
     """
-    saved = {"exact_prompts": True} | saved
+    saved = {"exact_prompts": True, "the edited script": None} | saved
     if "defaults" in saved:
         return saved
     written = max(path.stat().st_mtime for path in folder.rglob("run.json"))  # each checkpoint has a copy
@@ -8914,6 +9328,7 @@ def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
 
 NOTES = ("alignkit_format", "defaults", "date", "commits", "exact_prompts", *RESULT_NOTES)
 DATA_INPUTS = ("the data", "the records", "the labels")
+SCRIPT = "the edited script"  # the input that is its hash
 FOLDER_DIGITS = 8  # of the hash in a default folder's name
 
 
@@ -9004,7 +9419,9 @@ def default_folder(options: Options, inputs: Mapping[str, Any]) -> RunFolder:
 
 Metrics = dict[str, float]
 Weights = dict[str, Tensor]
+Details = dict[str, Any]  # of one example, for its line in evaluation.jsonl
 FEWEST_TO_COMPARE = 3  # two examples agree by chance too often
+TRUSTED_EXAMPLES = 50  # on so many, a gain that is worth having would show
 CLEAR_GAIN_ERRORS = 2  # standard errors, which chance exceeds about one time in twenty
 
 
@@ -9014,12 +9431,13 @@ class Evaluation(NamedTuple):
     metrics: Metrics
     scores: list[float]
     start_scores: list[float]
+    details: Sequence[Details] = ()
 
 
 class Watch(NamedTuple):
     """What a recipe shows and judges by."""
 
-    shown: tuple[str, ...]  # metrics. The first, `loss` or `reward`, is the one that the verdict is about
+    shown: tuple[str, ...]  # metrics. The first, `loss`, `kl` or `reward`, is the one that the verdict is about
     evaluate: Callable[[], Evaluation] | None
     distance: Callable[[], float]  # the nats between the model's predictions and those of the start
 
@@ -9091,8 +9509,15 @@ class Candidates:
         return Gain.between(self.scores[earlier], self.scores[later])
 
     def result(self, last: int) -> int:
-        """Returns the step that becomes the result: the last, unless the best is clearly better."""
-        if last in self.scores and self.gain(self.best, last).is_clear_fall:
+        """Returns the step that becomes the result: the last, unless the best is clearly better.
+
+        With enough examples the start need not be clearly better, since what gains nothing only adds noise.
+        """
+        if last not in self.scores:
+            return last
+        gain = self.gain(self.best, last)
+        start_beats_all = self.best == 0 and gain.examples >= TRUSTED_EXAMPLES
+        if gain.is_clear_fall or start_beats_all:
             return self.best
         return last
 
@@ -9238,69 +9663,70 @@ class StepSize:
         self.now = dataclasses.replace(self.now, **state)
 
 
-# ---- src/training/optimizer.py ---------------------------------------------------------------------------------------
-# From losses to updated weights: summing over processes, clipping and the learning rate.
-
-FIRST_LOSS_SCALE = 2.0**10  # in fp16
-MOST_COPIED_WEIGHTS = 2**28
-BUCKET_TENSORS = 64  # whose gradients are summed over the processes together
-FIRST_WARMUP_STEP = 0.5  # what step 0 counts as
+# ---- src/training/tally.py -------------------------------------------------------------------------------------------
+# A step's or an evaluation's metrics, summed over micro-batches and processes.
 
 
-def rate_factor(step: int, steps: int, options: TrainingOptions) -> float:
-    """Returns the schedule's factor for a step that counts from 0. It is never 0, so that every step trains."""
-    warmup = min(math.ceil(options.warmup * steps), steps - 1)
-    if step < warmup:
-        return max(step, FIRST_WARMUP_STEP) / warmup
-    done = (step - warmup) / (steps - warmup)
-    return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[options.lr_schedule]
+class Terms(NamedTuple):
+    """One micro-batch's part of a sum."""
+
+    examples: Sequence[int]  # of each term, by its index in the batch. Any further terms are padding
+    weighted: Tensor
 
 
 class Tally:
     """Weighted sums that stay on the device until a step ends. With weights that add up to 1, they are means."""
 
     def __init__(self, *, standard_errors: bool = False) -> None:
+        """With `standard_errors`, as in an evaluation, each example's part of each sum is kept too."""
         self.sums: dict[str, Any] = {}
         self.standard_errors = standard_errors
-        self.terms: list[tuple[Sequence[int], Tensor]] = []  # of the loss, with the example that each belongs to
+        self.examples: Sequence[int] = ()  # of the current micro-batch
+        self.terms: dict[str, list[Terms]] = defaultdict(list)
+        self.weights: list[Terms] = []
 
     def add_loss(self, losses: Tensor, weights: Tensor, examples: Sequence[int]) -> Tensor:
-        """Adds weighted losses, and returns their sum.
+        """Begins a micro-batch by adding its weighted losses, and returns their sum.
 
-        `examples` has each loss's example, by its index in the batch. Any further losses are padding.
+        `examples` has each loss's example, and holds for the micro-batch's other values too.
         """
+        self.examples = examples
         if self.standard_errors:
-            self.terms.append((examples, losses * weights))
+            self.weights.append(Terms(examples, weights))
         return self.add("loss", losses, weights)
+
+    def add(self, name: str, values: Tensor, weights: Tensor | float) -> Tensor:
+        """Adds the weighted values to the sum `name`. Returns this part of it, with its gradient."""
+        weighted = values * weights
+        part = weighted.sum()
+        entries = {name: part}
+        if self.standard_errors:
+            entries[f"{name} squared"] = (values * weighted).sum()
+            self.terms[name].append(Terms(self.examples, weighted))
+        for key, entry in entries.items():
+            # From a zero, so that the first micro-batch has the graph of the others on a device that compiles.
+            before = self.sums[key] if key in self.sums else torch.zeros(()).to(entry.device, non_blocking=True)
+            self.sums[key] = before + entry.detach()
+        return part
 
     def scores(self, count: int) -> list[float]:
         """Returns a score for each of `count` examples: its part in the loss, scaled so that they average to -loss."""
-        own: list[tuple[int, float]] = []
-        for examples, terms in self.terms:
-            own += zip(examples, terms.tolist(), strict=False)
-        scores = [0.0] * count
-        for example, term in gather(own):
-            scores[example] -= count * term
-        return scores
+        return [-count * part for part in by_example(self.terms["loss"], count)]
+
+    def details(self, start_scores: list[float]) -> list[Details]:
+        """Returns each example's own means."""
+        count = len(start_scores)
+        parts = {name: by_example(self.terms[name], count) for name in dict.fromkeys(gather(list(self.terms)))}
+        parts["loss_start"] = [-score / count for score in start_scores]
+        weights = by_example(self.weights, count)
+        return [{name: own[index] / weight for name, own in parts.items()} for index, weight in enumerate(weights)]
 
     def evaluation(self, start_scores: list[float]) -> Evaluation:
         """Turns a tally of the held-out examples into an `Evaluation`, given their scores at the start."""
         count = len(start_scores)
         start = Gain.between([0.0] * count, start_scores)
         metrics = self.totals(count) | {"loss_start": -start.mean, "loss_start_error": start.error}
-        return Evaluation(metrics, self.scores(count), start_scores)
-
-    def add(self, name: str, values: Tensor, weights: Tensor | float) -> Tensor:
-        """Adds the weighted values to the sum `name`. Returns this part of it, with its gradient."""
-        part = (values * weights).sum()
-        entries = {name: part}
-        if self.standard_errors:
-            entries[f"{name} squared"] = (values * values * weights).sum()
-        for key, entry in entries.items():
-            # From a zero, so that the first micro-batch has the graph of the others on a device that compiles.
-            before = self.sums[key] if key in self.sums else torch.zeros(()).to(entry.device, non_blocking=True)
-            self.sums[key] = before + entry.detach()
-        return part
+        return Evaluation(metrics, self.scores(count), start_scores, self.details(start_scores))
 
     def totals(self, count: int = 0) -> dict[str, float]:
         """Returns the sums over all processes, read from the device in one go.
@@ -9317,6 +9743,35 @@ class Tally:
         if count:
             totals["count"] = count
         return dict(totals)
+
+
+def by_example(parts: Sequence[Terms], count: int) -> list[float]:
+    """Sums the terms of each of `count` examples, over all processes."""
+    own: list[tuple[int, float]] = []
+    for examples, weighted in parts:
+        own += zip(examples, weighted.tolist(), strict=False)
+    sums = [0.0] * count
+    for example, term in gather(own):
+        sums[example] += term
+    return sums
+
+
+# ---- src/training/optimizer.py ---------------------------------------------------------------------------------------
+# From losses to updated weights: summing over processes, clipping and the learning rate.
+
+FIRST_LOSS_SCALE = 2.0**10  # in fp16
+MOST_COPIED_WEIGHTS = 2**28
+BUCKET_TENSORS = 64  # whose gradients are summed over the processes together
+FIRST_WARMUP_STEP = 0.5  # what step 0 counts as
+
+
+def rate_factor(step: int, steps: int, options: TrainingOptions) -> float:
+    """Returns the schedule's factor for a step that counts from 0. It is never 0, so that every step trains."""
+    warmup = min(math.ceil(options.warmup * steps), steps - 1)
+    if step < warmup:
+        return max(step, FIRST_WARMUP_STEP) / warmup
+    done = (step - warmup) / (steps - warmup)
+    return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[options.lr_schedule]
 
 
 class Optimizer:
@@ -9346,7 +9801,8 @@ class Optimizer:
         self.parameters = {name: local_part(weight) for name, weight in weights.items()}
         self.sharded = {name: weight for name, weight in weights.items() if is_sharded(weight)}
         fused = hardware.device.type in ("cpu", "cuda")
-        self.adam = torch.optim.AdamW(self.parameters.values(), weight_decay=0.0, fused=fused)
+        betas = (options.adam_beta1, options.adam_beta2)
+        self.adam = torch.optim.AdamW(self.parameters.values(), betas=betas, weight_decay=0.0, fused=fused)
         scaled = memory.first.dtype == torch.float16 and fused
         scaler_device = hardware.device if scaled else torch.device("cpu")
         self.scaler = torch.amp.GradScaler(scaler_device.type, FIRST_LOSS_SCALE, enabled=scaled)
@@ -9438,6 +9894,8 @@ class Optimizer:
             )
         self.adam.param_groups[0]["lr"] = self.rate
         self.updates += 1
+        if self.options.weight_decay and math.isfinite(norm):
+            self.decay_weights()
         self.scaler.step(self.adam)
         self.scaler.update()
         if self.end_graph:
@@ -9446,6 +9904,12 @@ class Optimizer:
             return {"grad_norm": 0.0}
         self.limit_update(probe, min(norm, self.options.max_grad_norm) if signal is None else signal)
         return {"grad_norm": norm}
+
+    @torch.no_grad()
+    def decay_weights(self) -> None:
+        """AdamW's decay, apart from its update, which a trial redoes. As in TRL, norms and biases don't decay."""
+        matrices = [weight for weight in self.parameters.values() if weight.ndim > 1 and weight.grad is not None]
+        torch._foreach_mul_(matrices, 1 - self.rate * self.options.weight_decay)
 
     def limit_update(self, probe: Probe, signal: float) -> None:
         """Where a trial is due, measures the latest update on the probe, and redoes it at the rate that is allowed."""
@@ -9569,6 +10033,11 @@ class Job:
         return ([self.items[index] for index in batch] for batch in itertools.islice(chunked(order, size), self.steps))
 
     @property
+    def is_alone(self) -> bool:
+        """Whether a model is only evaluated, and has no start to be compared with."""
+        return self.options.training.eval_only and not self.start.trained
+
+    @property
     def settings(self) -> Settings:
         return settings_of(self.options, self.inputs)
 
@@ -9633,7 +10102,7 @@ def chat_source(start: Start) -> Source:
 
 def read_data(options: DataOptions, source: Source, base: Source, data_kind: DataKind) -> Dataset:
     chat = load_chat(source, base, options)
-    if not options.data:
+    if not options.data and not (options.evaluates_all and options.eval_data):
         sample = options.sample
         if not sample or not sample.exists():
             raise UserError("--data is needed: files, a folder or a Hub data set.")
@@ -9659,9 +10128,9 @@ def with_precision(options: Options, base: Source, hardware: Hardware) -> Option
 def read_data_once(options: Options, start: Start, data_kind: DataKind) -> Dataset:
     """Reads the data, or reuses it: a command may be tried against several earlier runs, whose splits differ."""
     inputs = (dataclasses.replace(options.data, eval_fraction=0.0), chat_source(start), start.base, data_kind)
-    if inputs not in options.datasets:
-        options.datasets[inputs] = read_data(*inputs)
-    return options.datasets[inputs]
+    if inputs not in options.loaded:
+        options.loaded[inputs] = read_data(*inputs)
+    return options.loaded[inputs]
 
 
 def step_count(training: TrainingOptions, batches_an_epoch: float, least_steps: int) -> int:
@@ -9720,6 +10189,7 @@ def read_job(
     inputs: dict[str, Any] = dict(dataset.hashes(options.data.eval_fraction))
     inputs[f"{WEIGHTS_OF} --base"] = start.base.fingerprint()
     inputs["the starting adapter"] = start.adapter.fingerprint() if start.adapter else None
+    inputs[SCRIPT] = options.script
     if model.shard:
         inputs[SHARDS] = process_count()
     job = Job(
@@ -9737,105 +10207,1381 @@ def read_job(
     return job.using([start.base, start.adapter.source if start.adapter else None], {})
 
 
-# ---- src/recipe/resuming.py ------------------------------------------------------------------------------------------
-# Which earlier run, if any, a command continues.
+# ---- src/rollout/strips.py -------------------------------------------------------------------------------------------
+# The decoder's cache: a strip of slots for each prompt and for each response, and attention over strips.
 
-Prepare = Callable[[Options], Job]
-DEFAULT_FOLDERS = "outputs/{recipe}-????????"
-
-
-def refusal(folder: RunFolder, changes: Mapping[str, str]) -> UserError:
-    could_go_on = changes.keys() <= set(DATA_INPUTS) and folder.has_unfinished_steps
-    advice = ", or go on with the data as it is now with --allow-other-data" if could_go_on else ""
-    return UserError(f"{folder} holds another run ({'; '.join(changes.values())}). Name a new folder{advice}.")
+Array = TypeVar("Array", np.ndarray, Tensor)
+SLOT_MULTIPLE = 16  # which attention kernels want of a mask's width
 
 
-def allowed_changes(folder: RunFolder, job: Job) -> list[str]:
-    allowed: list[str] = []
-    if job.options.output.allow_other_data and folder.has_unfinished_steps:
-        allowed += DATA_INPUTS
-    if folder.is_exceeded_by(job.steps) or job.steps == folder.result_steps:
-        allowed += LENGTH_FLAGS
-    return allowed
+def whole_slots(count: int) -> int:
+    return count + -count % SLOT_MULTIPLE
 
 
-def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
-    """Prepares the job for this folder. Refuses one in which the run would destroy or continue something else."""
-    with blame(str(folder)):
-        folder.check_is_ours()
-        saved = folder.saved_settings()
-    if not saved:
-        return prepare(options)
-    if saved["recipe"] != options.recipe:
-        raise refusal(folder, {"recipe": f"its recipe is {saved['recipe']}"})
+class Entry(NamedTuple):
+    """Names something that a layer keeps."""
 
-    saved = completed(saved, options, folder)
-    job = prepare(adopt(options, saved))
-    if folder.is_exceeded_by(job.steps) and job.steps < folder.saved_steps:
-        raise UserError(
-            f"{folder} has a result of {folder.result_steps} steps, and has gone on to step {folder.saved_steps}. "
-            f"Give it at least --max-steps {folder.saved_steps}, or name a new folder."
+    kind: str
+    call: int  # the layer's place in a pass, since some models run one module several times
+
+
+class Readers(NamedTuple, Generic[Array]):
+    """Which strip each row of a step reads. Rows that read one strip are neighbours, and form a run."""
+
+    strip: Array  # [rows]
+    length: Array  # [rows]: the strip's filled slots
+    position: Array  # [rows]: of the row's token, counted from the strip's first slot
+    run_starts: Array  # [rows + 1], filled up with the number of rows
+    seating: Array  # [strips, seats]: each strip's rows, filled up with row 0
+    seat: Array  # [rows]: its place in the flattened seating
+
+
+class Strips:
+    """Equally long strips, each lent to one holder at a time. A kept tensor's first dimension is the strip.
+
+    strip 0:  k k k k k . . .      k is a token's key and value, and . is free
+    strip 1:  k k . . . . . .
+    spare:    k . . . . . . .      for the idle rows that fill a graph's batch
+    """
+
+    def __init__(self, count: int, capacity: int, holders: int, *, has_spare: bool = False) -> None:
+        self.count = count + has_spare
+        self.capacity = whole_slots(capacity)
+        self.free = list(reversed(range(count)))
+        self.strip_of = np.full(holders, -1)
+        self.tensors: dict[Entry, Tensor] = {}
+
+    def lend(self, holders: np.ndarray) -> None:
+        self.strip_of[holders] = [self.free.pop() for _ in holders]
+
+    def take_back(self, holders: np.ndarray) -> None:
+        self.free += self.strip_of[holders].tolist()
+        self.strip_of[holders] = -1
+
+    def drop_free(self) -> None:
+        holders = np.flatnonzero(self.strip_of >= 0)
+        for name, tensor in self.tensors.items():
+            self.tensors[name] = tensor.index_select(0, to_device([self.strip_of[holders]], tensor.device))
+        self.strip_of[holders] = np.arange(len(holders))
+        self.count = len(holders)
+        self.free = []
+
+    def tensor(self, name: Entry, like: Tensor, *, has_slots: bool = False) -> Tensor:
+        """[strips, ...], or [strips, slots, ...], for entries such as those along the first dimension of `like`."""
+        if name not in self.tensors:
+            leading = (self.count, self.capacity) if has_slots else (self.count,)
+            self.tensors[name] = like.new_zeros(*leading, *like.shape[1:])
+        return self.tensors[name]
+
+    def write(self, name: Entry, slots: Tensor, entries: Tensor) -> Tensor:
+        """`slots` count through all strips. Returns all that is kept under that name."""
+        stored = self.tensor(name, entries, has_slots=True)
+        stored.flatten(0, 1).index_copy_(0, slots.to(entries.device), entries)
+        return stored
+
+    def readers(
+        self, holders: np.ndarray, *, lengths: np.ndarray, positions: np.ndarray, rows: int, seats: int
+    ) -> Readers[np.ndarray]:
+        """The first rows read their holders' strips. The idle ones after them read one slot of the last strip.
+
+        `seats` is the most rows that read one strip.
+        """
+        strips = self.strip_of[holders]
+        live = np.arange(len(strips))
+        starts_run = np.diff(strips, prepend=-1) != 0
+        live_starts = live[starts_run]
+        seat = strips * seats + live - live_starts[starts_run.cumsum() - 1]
+        seating = np.zeros(self.count * seats, np.int64)
+        seating[seat] = live
+
+        def filled_up(values: np.ndarray, filler: int, length: int = rows) -> np.ndarray:
+            return np.concatenate([values, np.full(length - len(values), filler)])
+
+        return Readers(
+            strip=filled_up(strips, self.count - 1),
+            length=filled_up(lengths, 1),
+            position=filled_up(positions, 0),
+            run_starts=filled_up(np.concatenate([live_starts, np.arange(len(live), rows)]), rows, rows + 1),
+            seating=seating.reshape(self.count, seats),
+            seat=filled_up(seat, 0),
         )
-    allowed = allowed_changes(folder, job)
-    changes = {name: text for name, text in differences(saved, job.settings).items() if name not in allowed}
-    if changes:
-        raise refusal(folder, changes)
-    return job
 
 
-def earlier_runs(options: Options) -> Iterator[tuple[RunFolder, Settings]]:
-    """Yields the runs of this recipe and base that had no --output, the unfinished ones first."""
-    folders = map(RunFolder, Path().glob(DEFAULT_FOLDERS.format(recipe=options.recipe)))
-    for folder in sorted(folders, key=lambda folder: folder.is_finished):
-        saved = folder.saved_settings()
-        if saved and saved["--base"] == options.model.base:
-            yield folder, completed(saved, options, folder)
+class AttentionKernel(enum.StrEnum):
+    """For decoding, the fastest first. A layer that doesn't suit one takes the next."""
+
+    FLASH = "flash attention"  # reads only the filled slots
+    MASKED = "fused attention"
+    EXPLICIT = "matrix products"
 
 
-def continued_job(folder: RunFolder, saved: Settings, options: Options, prepare: Prepare) -> Job | None:
-    """Returns the job that continues the folder's run, or None if this command describes another run."""
-    adopted = adopt(options, saved)
-    if not may_be(adopted, saved):
-        return None
-    job = prepare(adopted)
-    changes = differences(saved, job.settings)
-    if not changes:
-        return dataclasses.replace(job, folder=folder)
-    if folder.is_finished:
-        return None
-    if all(name.startswith(WEIGHTS_OF) for name in changes):
-        raise refusal(folder, changes)
-    if changes.keys() <= set(DATA_INPUTS):
-        say(
-            f"{folder.path} holds an unfinished run with these flags and other tokens, so this is a new run. "
-            f"To go on with that one, add {folder} --allow-other-data."
+class PartialAttention(NamedTuple):
+    """Over some of the keys. The query heads that share a key head count as tokens, so its keys are read once."""
+
+    output: Tensor  # [rows, query heads of a key head, key heads, size]
+    log_sum: Tensor  # [rows, query heads of a key head, key heads], of the exponentials of the scores
+
+
+class StripReader:
+    """Attention over one kind of strips during one step. What all layers need alike is worked out once."""
+
+    def __init__(self, readers: Readers[Tensor], capacity: int, span: int) -> None:
+        """Without flash attention, the first `span` slots of every strip are read."""
+        self.readers = readers
+        self.capacity = capacity
+        self.span = span
+        self.known_segments: dict[tuple, Segments] = {}
+        self.known_masks: dict[tuple, Tensor] = {}
+
+    def segments(self, window: int | None, group: int, device: torch.device) -> Segments:
+        key = (window, group, device)
+        if key not in self.known_segments:
+            self.known_segments[key] = self.make_segments(*key)
+        return self.known_segments[key]
+
+    def mask(self, window: int | None, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        key = (window, group, dtype, device)
+        if key not in self.known_masks:
+            self.known_masks[key] = self.make_mask(*key)
+        return self.known_masks[key]
+
+    def first_visible(self, window: int | None) -> Tensor:
+        """[rows]. No kernel copes with a row that sees nothing, so each sees at least its strip's last token."""
+        if not window:
+            return torch.zeros_like(self.readers.length)
+        return torch.minimum(self.readers.position + 1 - window, self.readers.length - 1).clamp(min=0)
+
+    def is_out_of_sight(self, window: int) -> Tensor:
+        return self.readers.position + 1 - window >= self.readers.length
+
+    def make_segments(self, window: int | None, group: int, device: torch.device) -> Segments:
+        readers = self.readers
+        rows, seats = len(readers.strip), readers.seating.shape[1]
+        run_starts = readers.run_starts
+        if window:  # then each row sees other slots
+            run_starts = torch.arange(rows + 1, device=run_starts.device)
+        leaders = run_starts.clamp(max=rows - 1)
+        first = self.first_visible(window)
+        return Segments(
+            query_starts=(run_starts * group).to(device, torch.int32),
+            key_starts=(readers.strip * self.capacity + first)[leaders].to(device, torch.int32),
+            longest_query=group if window else group * seats,
+            longest_key=self.capacity,
+            key_counts=(readers.length - first)[leaders[:-1]].to(device, torch.int32),
         )
-    return None
+
+    def make_mask(self, window: int | None, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """[strips, 1, seats x group, span]"""
+        seating = self.readers.seating[:, :, None]
+        slots = torch.arange(self.span, device=seating.device)
+        is_visible = (slots >= self.first_visible(window)[seating]) & (slots < self.readers.length[seating])
+        return additive_mask(is_visible, dtype).repeat_interleave(group, 1)[:, None].to(device)
+
+    def attend(
+        self, query: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec, kernel: AttentionKernel
+    ) -> PartialAttention:
+        """The query is laid out like the output. Keys and values are [strips, slots, key heads, size]."""
+        rows, group = query.shape[:2]
+        if kernel == AttentionKernel.FLASH and not spec.cap and has_flash_attention(query, values):
+            segments = self.segments(spec.window, group, query.device)
+            query, keys, values = (part.flatten(0, 1) for part in (query, keys, values))
+            output, log_sum = flash_attention(query, keys, values, segments, spec.scale, causal=False)
+            return PartialAttention(output.unflatten(0, (rows, group)), log_sum.T.unflatten(0, (rows, group)))
+
+        seating = self.readers.seating.to(query.device)
+        seated = query.index_select(0, seating.flatten())
+        seated = seated.view(len(seating), -1, *query.shape[2:])  # [strips, seats x group, key heads, size]
+        results = attention_with_log_sum(
+            seated.transpose(1, 2),
+            keys[:, : self.span].transpose(1, 2),
+            values[:, : self.span].transpose(1, 2),
+            self.mask(spec.window, group, query.dtype, query.device),
+            spec,
+            may_fuse=kernel != AttentionKernel.EXPLICIT,
+        )
+        seat = self.readers.seat.to(query.device)
+        by_seat = (part.transpose(1, 2).unflatten(1, (-1, group)).flatten(0, 1) for part in results)
+        return PartialAttention(*(part.index_select(0, seat) for part in by_seat))
 
 
-def name_shorter_runs(options: Options, job: Job) -> None:
-    """Tells the user of finished runs that differ only in being shorter, and could be continued."""
-    for folder, saved in earlier_runs(options):
-        has_these_flags = may_be(adopt(options, saved), saved, but=LENGTH_FLAGS)
-        if has_these_flags and folder.is_exceeded_by(job.steps) and saved.get("the data") == job.inputs["the data"]:
-            say(f"This is a new run. To go on from the shorter one in {folder.path} instead, add {folder}.")
+def merged_attention(first: PartialAttention, second: PartialAttention, sinks: Tensor | None) -> Tensor:
+    """Attention over both parts' keys, [rows, key heads, query heads of a key head, size]."""
+    second_share = torch.sigmoid(second.log_sum - first.log_sum)
+    output = torch.lerp(first.output, second.output, second_share[..., None].to(first.output.dtype))
+    if sinks is not None:
+        log_sum = torch.logaddexp(first.log_sum, second.log_sum)
+        sinks = sinks.view(log_sum.shape[2], log_sum.shape[1]).T
+        output = output * F.sigmoid(log_sum - sinks)[..., None].to(output.dtype)
+    return output.transpose(1, 2)
 
 
-def find_job(options: Options, prepare: Prepare) -> Job:
-    """The job of an earlier run that this command continues, with that run's defaults, or a new one."""
-    if options.data.dry_run or options.data.export_data or options.training.eval_only:
-        return prepare(options)
-    if options.output.output:
-        folder = RunFolder(Path(options.output.output))
-        return dataclasses.replace(job_in(folder, options, prepare), folder=folder)
+# ---- src/rollout/cached_passes.py ------------------------------------------------------------------------------------
+# The passes that use the cache.
+#
+# A prefill writes prompts to it, a step adds a token to each response, and an extension adds an environment's tokens.
 
-    for folder, saved in earlier_runs(options):
-        continued = continued_job(folder, saved, options, prepare)
-        if continued:
-            return continued
-    job = prepare(options)
-    name_shorter_runs(options, job)
-    return dataclasses.replace(job, folder=default_folder(job.options, job.inputs))
+KEYS = "keys"
+VALUES = "values"
+RECURRENT = "recurrent"  # a convolution's last inputs, or the delta rule's state
+
+
+class Prefill:
+    """A row of prompts, whose layers also leave in the prompts' strips what later steps need."""
+
+    def __init__(self, row: Row, prompts: Strips, strips: np.ndarray) -> None:
+        self.row = row
+        self.prompts = prompts
+        self.strips = row.put(strips)
+        self.places = row.put(*row.places)  # prompts that begin alike share places in the row, but no slots
+        first_slots = strips * prompts.capacity
+        self.slots = row.put(*(first + np.arange(len(own)) for first, own in zip(first_slots, row.places, strict=True)))
+        self.calls = itertools.count()
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        call = next(self.calls)
+        for kind, states in ((KEYS, key), (VALUES, value)):
+            self.prompts.write(Entry(kind, call), self.slots, states[0].transpose(0, 1)[self.places.to(states.device)])
+        return self.row.attend(query, key, value, spec)
+
+    def keep(self, states: Tensor) -> None:
+        self.prompts.tensor(Entry(RECURRENT, next(self.calls)), states)[self.strips.to(states.device)] = states
+
+    def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
+        run_up = convolution.kernel_size[0] - 1
+        places = self.row.put(*(last_places(own, run_up) for own in self.row.places))
+        self.keep(gather_or_zeros(inputs, places).unflatten(0, (-1, run_up)))
+        return self.row.convolve(convolution, inputs)
+
+    def delta_rule(self, inputs: DeltaInputs) -> Tensor:
+        outputs, states = self.row.delta_rule_and_states(inputs, keep_states=True)
+        self.keep(torch.stack(states))
+        return outputs
+
+
+class DecodingStep:
+    """Each row has one new token, which attends to its prompt and to its own response."""
+
+    def __init__(
+        self,
+        prompts: Strips,
+        responses: Strips,
+        of_prompts: StripReader,
+        of_responses: StripReader,
+        kernel: AttentionKernel,
+    ) -> None:
+        self.prompts = prompts
+        self.responses = responses
+        self.of_prompts = of_prompts
+        self.of_responses = of_responses
+        self.kernel = kernel
+        self.strips = of_responses.readers.strip
+        self.slots = self.strips * responses.capacity + of_responses.readers.position
+        self.calls = itertools.count()
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        """In: [rows, heads, 1, size]."""
+        call = next(self.calls)
+        keys = self.responses.write(Entry(KEYS, call), self.slots, key[:, :, 0])
+        values = self.responses.write(Entry(VALUES, call), self.slots, value[:, :, 0])
+        query = query[:, :, 0].unflatten(1, (key.shape[1], -1)).transpose(1, 2).contiguous()
+
+        own = self.of_responses.attend(query, keys, values, spec, self.kernel)
+        stored = self.prompts.tensors
+        shared = self.of_prompts.attend(
+            query, stored[Entry(KEYS, call)], stored[Entry(VALUES, call)], spec, self.kernel
+        )
+        if spec.window:
+            is_out_of_sight = self.of_prompts.is_out_of_sight(spec.window).to(query.device)
+            shared = shared._replace(log_sum=shared.log_sum.masked_fill(is_out_of_sight[:, None, None], -math.inf))
+        return merged_attention(own, shared, spec.sinks)
+
+    def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
+        stored = self.responses.tensors[Entry(RECURRENT, next(self.calls))]
+        strips = self.strips.to(inputs.device)
+        recent = torch.cat([stored[strips], inputs[:, None]], 1)
+        stored[strips] = recent[:, 1:]
+        return depthwise_convolution(convolution, recent)[:, 0]
+
+    def delta_rule(self, inputs: DeltaInputs) -> Tensor:
+        stored = self.responses.tensors[Entry(RECURRENT, next(self.calls))]
+        strips = self.strips.to(stored.device)
+        states = stored[strips]
+        outputs = delta_rule_step(inputs, states)
+        stored[strips] = states
+        return outputs
+
+
+class Addition(NamedTuple):
+    """Tokens that go after those in a response's strip."""
+
+    tokens: Tokens
+    strip: int
+    filled: int  # slots of that strip
+    prompt_strip: int
+    prompt_length: int
+
+
+class Extension:
+    """A row of additions, each of which attends to its prompt and to its response so far."""
+
+    def __init__(
+        self, additions: list[Addition], prompts: Strips, responses: Strips, device: torch.device, kernels: Kernels
+    ) -> None:
+        self.additions = additions
+        self.prompts = prompts
+        self.responses = responses
+        self.calls = itertools.count()
+        self.lengths = [len(each.tokens) for each in additions]
+
+        slots, positions, key_lengths = [], [], []
+        for each in additions:
+            in_strip = each.filled + np.arange(len(each.tokens))
+            slots.append(each.strip * responses.capacity + in_strip)
+            positions.append(each.prompt_length + in_strip)
+            key_lengths.append(each.prompt_length + each.filled + len(each.tokens))
+        self.ids = to_device([each.tokens for each in additions], device)[None]
+        self.positions = to_device(positions, device)[None]
+        self.slots = to_device(slots, device)
+        self.strips = to_device([np.array([each.strip for each in additions])], device)
+        self.segmentation = Segmentation(self.lengths, key_lengths, device, kernels)
+        places = np.split(np.arange(sum(self.lengths)), np.cumsum(self.lengths[:-1]))
+        self.tree = SequenceTree(places, device)
+
+    def whole_sequences(self, name: Entry, added: Tensor) -> Tensor:
+        """Writes the row's keys or values to the cache, and returns those of its sequences, [tokens, heads, size]."""
+        of_responses = self.responses.write(name, self.slots, added)
+        of_prompts = self.prompts.tensors[name]
+        parts = []
+        for each in self.additions:
+            parts.append(of_prompts[each.prompt_strip, : each.prompt_length])
+            parts.append(of_responses[each.strip, : each.filled + len(each.tokens)])
+        return torch.cat(parts)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        """In: [1, heads, tokens, size]."""
+        call = next(self.calls)
+        query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+        keys = self.whole_sequences(Entry(KEYS, call), key)
+        values = self.whole_sequences(Entry(VALUES, call), value)
+        return self.segmentation.attend(query, keys, values, spec)
+
+    def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
+        stored = self.responses.tensors[Entry(RECURRENT, next(self.calls))]
+        strips = self.strips.to(stored.device)
+        with_run_ups = [torch.cat(parts) for parts in zip(stored[strips], inputs.split(self.lengths), strict=True)]
+        stored[strips] = torch.stack([own[-stored.shape[1] :] for own in with_run_ups])
+        return self.segmentation.convolve(convolution, torch.cat(with_run_ups))
+
+    def delta_rule(self, inputs: DeltaInputs) -> Tensor:
+        stored = self.responses.tensors[Entry(RECURRENT, next(self.calls))]
+        strips = self.strips.to(stored.device)
+        outputs, states = delta_rule_in_chunks(inputs, self.tree, keep_states=True, start=stored[strips])
+        stored[strips] = torch.stack(states)
+        return outputs
+
+
+# ---- src/rollout/graphs.py -------------------------------------------------------------------------------------------
+# Replaying a decoding step as a CUDA graph: launching its kernels one by one takes longer than running them.
+
+
+def try_without_waiting(work: Callable[[], Tensor]) -> tuple[Tensor, bool]:
+    """Run `work`, and tell whether it never waited for the GPU. Only such work can become a CUDA graph."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            result = work()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return result, not any("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+@functools.cache
+def recording_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()  # one for all graphs, since cuBLAS keeps a workspace for each stream
+
+
+def record_graph(work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+    """Captures `work` as a CUDA graph without running it. Also returns the tensor that each replay writes to."""
+    graph = torch.cuda.CUDAGraph()
+    # If recording fails, torch.cuda.graph doesn't restore the current stream. The outer context does.
+    with (
+        torch.cuda.stream(torch.cuda.current_stream()),
+        torch.cuda.graph(graph, stream=recording_stream(), capture_error_mode="thread_local"),
+    ):
+        return graph, work()
+
+
+class GraphRunner:
+    """Runs a step whose inputs are arrays on the host: the first time as it is, and from then on as a graph."""
+
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
+        self.graph: torch.cuda.CUDAGraph | None = None
+        self.input = torch.empty(0)  # the graph reads here
+        self.output = torch.empty(0)  # and writes here
+
+    def forget(self) -> None:
+        """Drops the graph. Call it when the step's shapes or tensors have changed."""
+        self.graph = None
+        self.output = torch.empty(0)
+
+    def run(self, step: Callable[..., Tensor], inputs: tuple, device: torch.device) -> Tensor:
+        """Calls `step` on the inputs, whose int64 or float64 arrays reach the device as tensors in one transfer."""
+        arrays, structure = tree_flatten(inputs)
+        packed = torch.from_numpy(np.concatenate([array.ravel().view(np.int64) for array in arrays]))
+        if self.graph:
+            self.input.copy_(packed, non_blocking=True)
+            self.graph.replay()
+            return self.output
+
+        def unpack_and_step() -> Tensor:
+            parts = self.input.split([array.size for array in arrays])
+            tensors = [
+                part.view(torch.from_numpy(array).dtype).view(array.shape)
+                for part, array in zip(parts, arrays, strict=True)
+            ]
+            return step(tree_unflatten(tensors, structure))
+
+        self.input = packed.to(device, non_blocking=True)
+        if not self.enabled:
+            return unpack_and_step()
+        output, self.enabled = try_without_waiting(unpack_and_step)
+        if self.enabled:
+            self.graph, self.output = record_graph(unpack_and_step)
+        else:
+            say("Going on without CUDA graphs: a step waits for the host, as experts do on most GPUs. That is slower.")
+        return output
+
+
+# ---- src/rollout/decoders.py -----------------------------------------------------------------------------------------
+# From the tokens so far to the next one, for episodes that start and end at different times.
+#
+# A strip is the key-value cache of one prompt or of one response.
+
+Episodes = np.ndarray  # their numbers, in rising order
+# From states, logits and uniform numbers to a row for each sequence: a token's id, log-probability, entropy and value.
+Draw = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+# Without flash attention unused strips are read too, so they are dropped once only this share is in use.
+USED_SHARE = 0.7
+SMALLEST_GRAPH = 32  # rows. Fewer take a GPU as long
+GRAPH_SHRINKING = 4  # recording takes several steps' time, so a graph is kept until one this much smaller would do
+
+
+class Decoder(Protocol):
+    can_extend: bool  # if not, an episode leaves the decoder after each turn
+
+    def start(self, waiting: Episodes, uniform: np.ndarray) -> np.ndarray:
+        """Starts the first waiting episodes, and returns a row of `Draw` for each. Without room, there is none."""
+
+    def step(self, running: Episodes, lengths: np.ndarray, tokens: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+        """Returns a row of `Draw` for each episode, which has generated `lengths` tokens, the latest being `tokens`."""
+
+    def extend(self, episodes: Episodes, lengths: np.ndarray, tokens: list[Tokens]) -> None:
+        """Computes further tokens for each episode, without drawing any. The first is the latest of its `lengths`."""
+
+    def release(self, ended: Episodes) -> None: ...
+
+
+class CacheSize(NamedTuple):
+    prompts: int  # at a time
+    responses: int  # at a time
+    new_tokens: int  # of a response
+
+
+class StepInputs(NamedTuple, Generic[Array]):
+    tokens: Array
+    uniform: Array
+    of_prompts: Readers[Array]
+    of_responses: Readers[Array]
+
+
+class GroupDecoder:
+    """For models that pack. Neighbours with one prompt share its computation and its strip."""
+
+    can_extend = True
+
+    def __init__(
+        self,
+        network: Network,
+        memory: MemoryPlan,
+        prompts: list[Tokens],
+        size: CacheSize,
+        draw: Draw,
+        graph: GraphRunner,
+        kernel: AttentionKernel,
+    ) -> None:
+        self.network = network
+        self.memory = memory
+        self.draw = draw
+        self.graph = graph
+        self.kernel = kernel
+        self.distinct, self.prompt_of = distinct_neighbours(prompts)
+        self.prompt_lengths = np.array([len(prompt) for prompt in self.distinct])
+        self.unended = np.bincount(self.prompt_of)  # episodes of each prompt
+        self.largest_group = int(self.unended.max())
+        self.prefilled = 0  # prompts
+        self.waiting = len(prompts)  # episodes
+        self.graph_rows = size.responses
+
+        self.prompts = Strips(size.prompts, capacity=int(self.prompt_lengths.max()), holders=len(self.distinct))
+        # The idle rows of a graph's batch write to a spare strip.
+        self.responses = Strips(size.responses, capacity=size.new_tokens, holders=len(prompts), has_spare=graph.enabled)
+        self.last_states: dict[int, Tensor] = {}  # of each prefilled prompt
+
+    def prefill(self) -> None:
+        """As many further prompts as there are free strips for, since a pass costs much the same for one."""
+        first = self.prefilled
+        self.prefilled = min(first + len(self.prompts.free), len(self.distinct))
+        self.prompts.lend(np.arange(first, self.prefilled))
+        examples = [Example(prompt, NO_ANSWER) for prompt in self.distinct[first : self.prefilled]]
+        for group in self.memory.group(self.network, examples):
+            prompts = first + np.array(group)
+            row = Row([examples[index] for index in group], self.network.device, self.network.kernels)
+            prefill = Prefill(row, self.prompts, self.prompts.strip_of[prompts])
+            hidden = self.network.run(row.ids, row.positions, row=prefill)[0, row.predictors]
+            self.last_states |= zip(prompts.tolist(), hidden, strict=True)
+
+    def start(self, waiting: Episodes, uniform: np.ndarray) -> np.ndarray:
+        episodes = waiting[: len(self.responses.free)]
+        if len(episodes) and self.prompt_of[episodes[-1]] >= self.prefilled:
+            self.prefill()
+        episodes = episodes[self.prompt_of[episodes] < self.prefilled]
+        if not len(episodes):
+            return np.zeros(0)
+        self.responses.lend(episodes)
+        self.waiting -= len(episodes)
+        self.copy_recurrent_states(episodes)
+
+        hidden = torch.stack([self.last_states[prompt] for prompt in self.prompt_of[episodes]])
+        own_uniform = torch.from_numpy(uniform[: len(episodes)]).to(hidden.device)
+        return self.draw(hidden, self.network.logits(hidden), own_uniform).cpu().numpy()
+
+    def copy_recurrent_states(self, episodes: Episodes) -> None:
+        """A response goes on from where its prompt has left each linear-attention layer."""
+        sources = to_device([self.prompts.strip_of[self.prompt_of[episodes]]], self.network.device)
+        targets = to_device([self.responses.strip_of[episodes]], self.network.device)
+        for name, states in self.prompts.tensors.items():
+            if name.kind == RECURRENT:
+                self.responses.tensor(name, states)[targets.to(states.device)] = states[sources.to(states.device)]
+
+    def extend(self, episodes: Episodes, lengths: np.ndarray, tokens: list[Tokens]) -> None:
+        network = self.network
+        additions = []
+        for episode, length, own in zip(episodes, lengths, tokens, strict=True):
+            prompt = self.prompt_of[episode]
+            addition = Addition(
+                tokens=own,
+                strip=int(self.responses.strip_of[episode]),
+                filled=int(length) - 1,
+                prompt_strip=int(self.prompts.strip_of[prompt]),
+                prompt_length=int(self.prompt_lengths[prompt]),
+            )
+            additions.append(addition)
+        for group in self.memory.group(network, [Example(own, NO_ANSWER) for own in tokens]):
+            chosen = [additions[index] for index in group]
+            row = Extension(chosen, self.prompts, self.responses, network.device, network.kernels)
+            network.run(row.ids, row.positions, row=row)
+
+    def release(self, ended: Episodes) -> None:
+        self.responses.take_back(ended)
+        np.subtract.at(self.unended, self.prompt_of[ended], 1)
+        prompts = np.unique(self.prompt_of[ended])
+        self.prompts.take_back(prompts[self.unended[prompts] == 0])
+        # Waiting episodes will take the free strips, flash attention skips them, and a graph needs its tensors fixed.
+        if self.waiting or self.kernel == AttentionKernel.FLASH or self.graph.enabled:
+            return
+        for strips in (self.prompts, self.responses):
+            if strips.count - len(strips.free) <= USED_SHARE * strips.count:
+                strips.drop_free()
+
+    def batch_rows(self, live: int) -> int:
+        """A graph has one batch size, which idle rows fill up."""
+        if not self.graph.enabled:
+            return live
+        smaller = self.graph_rows // GRAPH_SHRINKING
+        unended = int(self.unended.sum())  # also those that wait for their environments
+        if not self.waiting and max(unended, SMALLEST_GRAPH) <= smaller:
+            self.graph_rows = smaller
+            self.graph.forget()
+        return self.graph_rows
+
+    def step(self, running: Episodes, lengths: np.ndarray, tokens: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+        rows = self.batch_rows(len(running))
+        prompts = self.prompt_of[running]
+        prompt_lengths = self.prompt_lengths[prompts]
+        if self.graph.enabled:  # it has one shape for all steps
+            rows_per_prompt = self.largest_group
+            prompt_span, response_span = self.prompts.capacity, self.responses.capacity
+        else:
+            rows_per_prompt = int(np.bincount(prompts).max())
+            prompt_span, response_span = whole_slots(prompt_lengths.max()), whole_slots(lengths.max())
+
+        def forward(inputs: StepInputs[Tensor]) -> Tensor:
+            of_prompts = StripReader(inputs.of_prompts, self.prompts.capacity, prompt_span)
+            of_responses = StripReader(inputs.of_responses, self.responses.capacity, response_span)
+            step = DecodingStep(self.prompts, self.responses, of_prompts, of_responses, self.kernel)
+            hidden = self.network.run(inputs.tokens[:, None], inputs.of_prompts.position[:, None], row=step)[:, 0]
+            return self.draw(hidden, self.network.logits(hidden), inputs.uniform.float())
+
+        idle = np.zeros(rows - len(running), np.int64)
+        inputs = StepInputs(
+            tokens=np.concatenate([tokens, idle]),
+            uniform=np.concatenate([uniform, idle], dtype=np.float64),
+            of_prompts=self.prompts.readers(
+                prompts,
+                lengths=prompt_lengths,
+                positions=prompt_lengths + lengths - 1,
+                rows=rows,
+                seats=rows_per_prompt,
+            ),
+            of_responses=self.responses.readers(running, lengths=lengths, positions=lengths - 1, rows=rows, seats=1),
+        )
+        drawn = self.graph.run(forward, inputs, self.network.device)
+        return drawn.cpu().numpy()[: len(running)]  # the step's one wait for the device
+
+
+def distinct_neighbours(prompts: list[Tokens]) -> tuple[list[Tokens], np.ndarray]:
+    """The prompts without those that repeat the one before, and each prompt's place among them."""
+    distinct: list[Tokens] = []
+    places = []
+    for prompt in prompts:
+        if not distinct or not np.array_equal(prompt, distinct[-1]):
+            distinct.append(prompt)
+        places.append(len(distinct) - 1)
+    return distinct, np.array(places)
+
+
+class LibraryDecoder:
+    """For every other model, through its own forward and cache: one batch after another, padded on the left."""
+
+    can_extend = False
+
+    def __init__(self, network: Network, prompts: list[Tokens], batch_size: int, draw: Draw) -> None:
+        self.network = network
+        self.prompts = prompts
+        self.batch_size = batch_size
+        self.draw = draw
+        self.running = np.zeros(0, np.int64)
+        self.cache: Any = None
+        self.mask = torch.empty(0)  # [running, tokens so far]
+
+    def start(self, waiting: Episodes, uniform: np.ndarray) -> np.ndarray:
+        if len(self.running):
+            return np.zeros(0)
+        self.running = waiting[: self.batch_size]
+        self.cache = None
+        ids, self.mask = pad_left([self.prompts[episode] for episode in self.running], self.network.device)
+        return self.forward(ids, uniform[: self.batch_size])
+
+    def step(self, running: Episodes, lengths: np.ndarray, tokens: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+        self.mask = F.pad(self.mask, (0, 1), value=1)
+        return self.forward(to_device([tokens], self.network.device)[:, None], uniform)
+
+    def extend(self, episodes: Episodes, lengths: np.ndarray, tokens: list[Tokens]) -> None:
+        raise NotImplementedError("transformers' caches take equally many tokens for every sequence")
+
+    def release(self, ended: Episodes) -> None:
+        kept = np.flatnonzero(~np.isin(self.running, ended))
+        self.running = self.running[kept]
+        self.mask = self.mask[kept]
+        if len(kept):
+            self.cache.reorder_cache(torch.from_numpy(kept))
+
+    def forward(self, ids: Tensor, uniform: np.ndarray) -> np.ndarray:
+        model, new = self.network.model, ids.shape[1]
+        positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -new:]
+        # A purely recurrent model takes a mask of the new tokens alone.
+        mask = self.mask if hasattr(self.network.config, "num_attention_heads") else self.mask[:, -new:]
+        with head_inputs(model) as states:
+            output = model(
+                ids, attention_mask=mask, position_ids=positions, cache=self.cache, use_cache=True, logits_to_keep=1
+            )
+        self.cache = output.cache
+        hidden = states[-1][:, -1].to(ids.device)
+        return self.draw(hidden, output.logits[:, -1], torch.from_numpy(uniform).to(ids.device)).cpu().numpy()
+
+
+# ---- src/rollout/decoding_weights.py ---------------------------------------------------------------------------------
+# Weights as decoding wants them: what each of its steps would repeat is done once.
+
+COPY_SHARE = 0.25  # of free memory, that a second copy of the weights may take
+USUAL_ROWS = 32
+
+
+def linear_function(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    is_native = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and has_bf16_instructions())
+    if weight.is_cpu and is_native and torch.backends.mkldnn.is_available():
+        return prepacked_linear(weight, bias, USUAL_ROWS)
+    return functools.partial(F.linear, weight=weight, bias=bias)
+
+
+def one_matrix(siblings: Sequence[nn.Module], dtype: torch.dtype) -> Outputs:
+    """One product gives the siblings' outputs and their LoRAs' low-rank states, and a second adds those.
+
+    Only fp32 weights are merged. Half precision would round a young adapter away, and sample from another policy.
+    """
+    weights, biases, lora_as, lora_bs = [], [], [], []
+    for sibling in siblings:
+        base = base_layer(sibling)
+        weight = dense_weight(base, dtype)
+        lora_b = weight.new_zeros(len(weight), 0)
+        for factor in active_factors(sibling):
+            if dtype == torch.float32:
+                weight = weight.addmm(factor.lora_b, factor.lora_a, alpha=factor.scale)
+            else:
+                lora_as.append((factor.scale * factor.lora_a).to(dtype))
+                lora_b = torch.cat([lora_b, factor.lora_b.to(dtype)], 1)
+        weights.append(weight)
+        biases.append(base.bias)
+        lora_bs.append(lora_b)
+
+    widths = [len(weight) for weight in weights]
+    all_ranks = sum(map(len, lora_as))
+    bias = None
+    if any(own is not None for own in biases):
+        filled = [
+            weight.new_zeros(len(weight)) if own is None else own for weight, own in zip(weights, biases, strict=True)
+        ]
+        bias = F.pad(torch.cat(filled), (0, all_ranks)).to(dtype)
+    rows = weights + lora_as
+    linear = linear_function(torch.cat(rows) if len(rows) > 1 else rows[0].contiguous(), bias)
+    all_lora_b = torch.block_diag(*lora_bs).T if all_ranks else None
+
+    def compute(x: Tensor) -> Sequence[Tensor]:
+        outputs, low_rank = linear(x.to(dtype)).split([sum(widths), all_ranks], 1)
+        if all_lora_b is not None:
+            outputs = torch.addmm(outputs, low_rank, all_lora_b)
+        return outputs.split(widths, 1)
+
+    return compute
+
+
+@contextlib.contextmanager
+def unsharded(network: Network) -> Iterator[None]:
+    """Processes decode for different numbers of steps, so each holds the layers whole for that time."""
+    layers = network.layers if network.sharded else []
+    for layer in layers:
+        layer.set_reshard_after_forward(False)
+        layer.unshard()
+    yield
+    for layer in layers:
+        layer.set_reshard_after_forward(True)
+        layer.reshard()
+
+
+def weight_count(layer: nn.Module) -> int:
+    base = base_layer(layer)
+    return base.in_features * base.out_features if isinstance(base, nn.Linear) else base.weight.numel()
+
+
+@contextlib.contextmanager
+def weights_for_decoding(network: Network) -> Iterator[None]:
+    """Where memory allows."""
+    groups = list(network.siblings)
+    head = network.model.get_output_embeddings()
+    if is_projection(head):
+        groups.append([head])
+    copy_bytes = sum(weight_count(layer) for siblings in groups for layer in siblings) * network.dtype.itemsize
+    with contextlib.ExitStack() as patches:
+        if copy_bytes < COPY_SHARE * free_memory(network.device):
+            for siblings in groups:
+                patches.enter_context(computed_together(siblings, one_matrix(siblings, network.dtype), waiting={}))
+        yield
+
+
+# ---- src/rollout/drawing.py ------------------------------------------------------------------------------------------
+# From logits and uniform numbers to tokens.
+
+LONGEST_BLOCK = 256  # entries of the vocabulary
+
+
+def crossing(masses: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Inverts each row's CDF: `masses` is [rows, entries], and `target` is a share of a row's total, [rows, 1].
+
+    Returns the first index at which the running sum reaches the target, and the share of that entry's mass it takes.
+    """
+    totals = masses.cumsum(1)
+    target = target * totals[:, -1:]
+    index = torch.searchsorted(totals, target).clamp(max=masses.shape[1] - 1)
+    mass = masses.gather(1, index)
+    share = 1 - (totals.gather(1, index) - target) / mass
+    return index, share.nan_to_num(1.0).clamp(torch.finfo(share.dtype).eps, 1)
+
+
+def quantile_places(probs: Tensor, quantiles: Tensor) -> Tensor:
+    """Returns the index at each row's quantile, [rows, 1].
+
+    It finds the block first and then the index in it, since a running sum over a whole vocabulary is slow.
+    """
+    blocks = probs.unflatten(1, (-1, math.gcd(probs.shape[1], LONGEST_BLOCK)))
+    block, share = crossing(blocks.sum(2), quantiles)
+    within = blocks.gather(1, block[:, :, None].expand(-1, -1, blocks.shape[2]))[:, 0]
+    index, _ = crossing(within, share)
+    return block * blocks.shape[2] + index
+
+
+def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Samples a token for each row. Also returns its log-probability over the whole vocabulary, and the entropy."""
+    if temperature not in (0, 1):
+        logits = logits.float() / temperature
+    log_probs = F.log_softmax(logits, -1, dtype=torch.float32)
+    probs = log_probs.exp()
+    entropy = -torch.linalg.vecdot(probs, log_probs)
+    quantiles = 1 - uniform[:, None]  # above 0, so that a token without probability is never drawn
+    if not temperature:
+        tokens = log_probs.argmax(-1, keepdim=True)
+    elif top_p < 1:
+        probs, order = probs.sort(-1, descending=True)
+        nucleus = probs * (probs.cumsum(-1) - probs < top_p)
+        tokens = order.gather(1, quantile_places(nucleus, quantiles))
+    else:
+        tokens = quantile_places(probs, quantiles)
+    return tokens[:, 0], log_probs.gather(1, tokens)[:, 0], entropy
+
+
+# ---- src/rollout/trajectories.py -------------------------------------------------------------------------------------
+# The parts of learning from a model's own samples: an engine samples turns, and an environment answers them.
+
+NO_TOKENS = np.zeros(0, np.int32)
+
+
+class Response(NamedTuple):
+    """One sampled turn. The tensors have a number for each token."""
+
+    ids: Tokens
+    log_probs: Tensor
+    entropy: Tensor
+    values: Tensor  # from the role's head, and zeros without one
+
+    @staticmethod
+    def empty() -> "Response":
+        return Response(NO_TOKENS, torch.zeros(0), torch.zeros(0), torch.zeros(0))
+
+    def followed_by(self, later: "Response") -> "Response":
+        return Response(
+            ids=np.concatenate([self.ids, later.ids]),
+            log_probs=torch.cat([self.log_probs, later.log_probs]),
+            entropy=torch.cat([self.entropy, later.entropy]),
+            values=torch.cat([self.values, later.values]),
+        )
+
+
+class Trajectory(NamedTuple):
+    """A prompt and all that has followed it. Tokens are only ever appended, never tokenized again."""
+
+    prompt: Tokens
+    ids: Tokens  # after the prompt
+    is_sampled: np.ndarray  # for each of `ids`. The others are the environment's
+    sampled: Response  # the policy's turns, one after another
+
+    @staticmethod
+    def starting_with(prompt: Tokens) -> "Trajectory":
+        return Trajectory(prompt, NO_TOKENS, np.zeros(0, bool), Response.empty())
+
+    @property
+    def example(self) -> Example:
+        """The trajectory as a forward pass takes it."""
+        return Example(self.prompt, (self.ids,))
+
+    @property
+    def length(self) -> int:
+        """The number of sampled tokens, which are those that are trained on."""
+        return len(self.sampled.ids)
+
+    @property
+    def last_turn(self) -> Tokens:
+        """The sampled tokens since the environment's last."""
+        given = np.flatnonzero(~self.is_sampled)
+        return self.ids[given[-1] + 1 :] if len(given) else self.ids
+
+    def with_turn(self, given: Tokens, response: Response) -> "Trajectory":
+        """Appends the environment's tokens, and the policy's response to them."""
+        is_sampled = np.repeat([False, True], [len(given), len(response.ids)])
+        return Trajectory(
+            prompt=self.prompt,
+            ids=np.concatenate([self.ids, given, response.ids]),
+            is_sampled=np.concatenate([self.is_sampled, is_sampled]),
+            sampled=self.sampled.followed_by(response),
+        )
+
+
+class Environment(Protocol):
+    """What answers the policy's turns in one episode."""
+
+    def respond(self, trajectory: Trajectory) -> Future[Tokens | None]:
+        """Begins on the tokens that come between the policy's last turn and its next. None ends the episode."""
+
+
+class Rollout:
+    """An episode under way. An engine adds the policy's tokens to it, and it gets the environment's by itself."""
+
+    def __init__(self, prompt: Tokens, draws: Tensor, environment: Environment | None = None) -> None:
+        """`draws` has a uniform random number for each token that may follow the prompt, whoever writes it."""
+        self.trajectory = Trajectory.starting_with(prompt)
+        self.draws = draws
+        self.environment = environment
+        self.reply: Future[Tokens | None] | None = None  # while the environment works on it
+        self.given = NO_TOKENS  # the latest reply. It joins the trajectory with the policy's next tokens
+        self.is_over = False
+        self.is_cut_off = False
+
+    @property
+    def length(self) -> int:
+        """The number of tokens after the prompt."""
+        return len(self.trajectory.ids) + len(self.given)
+
+    @property
+    def context(self) -> Tokens:
+        return np.concatenate([self.trajectory.prompt, self.trajectory.ids, self.given])
+
+    @property
+    def unused_draws(self) -> Tensor:
+        return self.draws[self.length :]
+
+    @property
+    def wants_tokens(self) -> bool:
+        return not self.is_over and not self.reply
+
+    def add(self, response: Response, stop_ids: Collection[int]) -> None:
+        """Appends sampled tokens. If they end a turn, the environment is asked."""
+        self.trajectory = self.trajectory.with_turn(self.given, response)
+        self.given = NO_TOKENS
+        if response.ids[-1] not in stop_ids:
+            self.is_over = self.is_cut_off = self.length == len(self.draws)
+        elif self.environment:
+            self.reply = self.environment.respond(self.trajectory)
+        else:
+            self.is_over = True
+
+    def take_reply(self) -> None:
+        """Takes the environment's reply, if that has come."""
+        if not self.reply or not self.reply.done():
+            return
+        tokens = self.reply.result()
+        self.reply = None
+        if tokens is None:
+            self.is_over = True
+        elif len(tokens) >= len(self.unused_draws):
+            self.is_over = self.is_cut_off = True
+        else:
+            self.given = tokens
+
+
+def wait_for_replies(rollouts: Iterable[Rollout], seconds: float | None = None) -> None:
+    """Waits until all have come, or at most so long."""
+    concurrent.futures.wait([rollout.reply for rollout in rollouts if rollout.reply], seconds)
+
+
+class Engine(Protocol):
+    """Token ids in, token ids and their log-probabilities out."""
+
+    stop_ids: set[int]
+    is_the_policy: bool  # whether its log-probabilities and values are those of the role itself, but for rounding
+
+    def play(self, role: Role, rollouts: Sequence[Rollout]) -> None:
+        """Samples the policy's turns until all rollouts are over. After a failure, a second call goes on from there."""
+
+    def start_early(self, role: Role, rollouts: Sequence[Rollout]) -> None:
+        """May begin now, with the current weights, on rollouts like those that `play` will later be given."""
+
+    def sync(self, policy: Role) -> None:
+        """Sample from these weights from now on."""
+
+
+# ---- src/rollout/scheduling.py ---------------------------------------------------------------------------------------
+# Which episodes a decoder works on next: they wait for room, run, and pause while an environment answers.
+
+DRAWN_FIELDS = 4  # a token's id, and its numbers in a Response
+REPLY_INTERVAL = 8  # steps. Replies that have come meanwhile share one pass
+REPLY_SECONDS = 0.05  # that replies get to share a pass when nothing else runs
+
+
+class Scheduler:
+    """Decodes each rollout until it is over, or has used the `draws` that it was given for this round."""
+
+    def __init__(
+        self, decoder: Decoder, rollouts: Sequence[Rollout], draws: list[Tensor], stop_ids: Collection[int]
+    ) -> None:
+        self.decoder = decoder
+        self.rollouts = rollouts
+        self.stop_ids = list(stop_ids)
+        self.uniform = nn.utils.rnn.pad_sequence(draws, batch_first=True).numpy()  # [episodes, tokens]
+        self.limits = np.array([len(own) for own in draws])
+        self.drawn = np.zeros((*self.uniform.shape, DRAWN_FIELDS), np.float32)  # [episodes, tokens, fields]
+        self.lengths = np.zeros(len(draws), np.int64)  # with the environment's tokens
+        self.turn_starts = np.zeros(len(draws), np.int64)
+        self.waiting: Episodes = np.arange(len(draws))
+        self.running: Episodes = self.waiting[:0]
+        self.paused: list[int] = []
+
+    def run(self) -> None:
+        for step in itertools.count():
+            if len(self.waiting):
+                self.start()
+            if self.paused and not len(self.running):
+                wait_for_replies([self.rollouts[episode] for episode in self.paused], REPLY_SECONDS)
+                self.resume()
+            elif self.paused and step % REPLY_INTERVAL == 0:
+                self.resume()
+            if len(self.running):
+                self.step()
+            elif not len(self.waiting) and not self.paused:
+                return
+
+    def start(self) -> None:
+        first_rows = self.decoder.start(self.waiting, self.uniform[self.waiting, 0])
+        started, self.waiting = np.split(self.waiting, [len(first_rows)])
+        if len(started):
+            self.running = np.concatenate([self.running, self.record(started, first_rows)])
+
+    def step(self) -> None:
+        running = self.running
+        lengths = self.lengths[running]
+        last_tokens = self.drawn[running, lengths - 1, 0].astype(np.int64)
+        rows = self.decoder.step(running, lengths, last_tokens, self.uniform[running, lengths])
+        self.running = self.record(running, rows)
+
+    def record(self, episodes: Episodes, rows: np.ndarray) -> Episodes:
+        """Stores each episode's new token. Returns the episodes whose turn goes on."""
+        self.drawn[episodes, self.lengths[episodes]] = rows
+        self.lengths[episodes] += 1
+        has_stopped = np.isin(rows[:, 0], self.stop_ids) | (self.lengths[episodes] == self.limits[episodes])
+        leaving = []
+        for episode in episodes[has_stopped]:
+            rollout = self.rollouts[episode]
+            rollout.add(self.turn_of(episode), self.stop_ids)
+            if rollout.reply and self.decoder.can_extend:
+                self.paused.append(episode)
+            else:
+                leaving.append(episode)
+        if leaving:
+            self.decoder.release(np.array(leaving))
+        return episodes[~has_stopped]
+
+    def turn_of(self, episode: int) -> Response:
+        rows = self.drawn[episode, self.turn_starts[episode] : self.lengths[episode]]
+        ids, log_probs, entropy, values = torch.from_numpy(rows.T.copy())
+        return Response(ids.int().numpy(), log_probs, entropy, values)
+
+    def resume(self) -> None:
+        """Lets the paused episodes whose replies have come run on, in the cache that they have kept."""
+        unanswered, resuming, leaving = [], [], []
+        for episode in sorted(self.paused):
+            rollout = self.rollouts[episode]
+            rollout.take_reply()
+            if rollout.reply:
+                unanswered.append(episode)
+            elif rollout.is_over or self.lengths[episode] + len(rollout.given) >= self.limits[episode]:
+                leaving.append(episode)
+            else:
+                resuming.append(episode)
+        self.paused = unanswered
+        if leaving:
+            self.decoder.release(np.array(leaving))
+        if resuming:
+            self.append_replies(np.array(resuming))
+            self.running = np.union1d(self.running, resuming)
+
+    def append_replies(self, episodes: Episodes) -> None:
+        """The cache always lacks an episode's latest token, which the next step computes."""
+        lengths_before = self.lengths[episodes]
+        uncached = []
+        for episode, start in zip(episodes, lengths_before, strict=True):
+            given = self.rollouts[episode].given
+            end = start + len(given)
+            self.drawn[episode, start:end, 0] = given
+            self.lengths[episode] = self.turn_starts[episode] = end
+            uncached.append(self.drawn[episode, start - 1 : end - 1, 0].astype(np.int32))
+        self.decoder.extend(episodes, lengths_before, uncached)
+
+
+# ---- src/rollout/sampling.py -----------------------------------------------------------------------------------------
+# The built-in engine: drawing responses from a policy, as many at a time as memory allows.
+#
+# An episode's draws are the uniform random numbers from which its tokens are sampled, one a token.
+
+CACHE_SHARE = 0.8  # of free memory; the rest is for the prefill
+LOGIT_BYTES = 32  # for each entry of the vocabulary, in the fp32 tensors that drawing a token makes
+LIKELY_LENGTH = 1024  # tokens. Longer responses are rare, and go on in a further round
+PROMPT_SURPLUS = 2  # when episodes wait, each prompt is kept until the last of its group has ended
+CHECKED_TOKENS = 12  # of each response in the check at the start
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    """sampling"""
+
+    max_new_tokens: int = flag(256, "tokens after a prompt, at most, over all of an episode's turns", type=COUNT)
+    temperature: float = flag(0.7, "for sampling and scoring alike. With --eval-only, 0 is greedy", type=NON_NEGATIVE)
+    top_p: float = flag(1.0, "probability mass that is sampled", type=bounded(float, 0, 1, ends="(]"))
+
+    @property
+    def scoring_temperature(self) -> float:
+        """Greedy tokens have the model's own probabilities."""
+        return self.temperature or 1.0
+
+
+def likely_length(options: SamplingOptions) -> int:
+    """Returns the response length that memory is planned for. A pass that runs out of memory is tried again."""
+    return min(options.max_new_tokens, LIKELY_LENGTH)
+
+
+def token_bytes(network: Network) -> int:
+    """Returns the size of one token's keys and values, over all layers."""
+    if network.path != ForwardPath.PACKED:
+        return 2 * len(network.layers) * network.config.hidden_size * network.dtype.itemsize
+    numbers = sum(math.prod(layer.key) + math.prod(layer.value) for layer in network.attention_layers)
+    return numbers * network.dtype.itemsize
+
+
+def recurrent_bytes(network: Network) -> int:
+    """Returns the size of one sequence's linear-attention states."""
+    return sum(layer.key.size * math.prod(layer.value) for layer in network.delta_layers) * torch.float32.itemsize
+
+
+def plan_cache(network: Network, prompts: list[Tokens], new_tokens: int, most_responses: int) -> CacheSize:
+    """Decides how many prompts and responses the cache holds at a time, from the free memory."""
+    distinct = len(distinct_neighbours(prompts)[0]) if network.path == ForwardPath.PACKED else len(prompts)
+    prompt_bytes = max(map(len, prompts)) * token_bytes(network) + recurrent_bytes(network)
+    response_bytes = new_tokens * token_bytes(network) + recurrent_bytes(network)
+    response_bytes += LOGIT_BYTES * network.config.vocab_size
+    room = CACHE_SHARE * free_memory(network.device)
+    all_fit = distinct * prompt_bytes + len(prompts) * response_bytes <= room
+    if all_fit and len(prompts) <= most_responses:
+        return CacheSize(distinct, len(prompts), new_tokens)
+
+    prompts_a_response = min(PROMPT_SURPLUS * distinct / len(prompts), 1)
+    fitting = int(room / (response_bytes + prompts_a_response * prompt_bytes))
+    responses = max(min(fitting, most_responses, len(prompts)), 1)
+    return CacheSize(min(math.ceil(prompts_a_response * responses), distinct), responses, new_tokens)
+
+
+def probe_episodes(network: Network) -> tuple[list[Tokens], list[Tensor]]:
+    """Prompts and draws for a check at the start."""
+    prompts = [prompt for prompt, answers in network.probe for _ in answers]
+    return prompts, list(torch.rand(len(prompts), CHECKED_TOKENS, generator=torch.Generator().manual_seed(0)))
+
+
+class Sampler:
+    is_the_policy = True
+
+    def __init__(self, policy: Role, memory: MemoryPlan, options: SamplingOptions, stop_ids: Collection[int]) -> None:
+        self.memory = memory
+        self.options = options
+        self.stop_ids = set(stop_ids)
+        self.most_responses = sys.maxsize  # at a time. It falls when memory runs out
+        self.kernel = AttentionKernel.MASKED
+        self.graph = GraphRunner(enabled=False)
+        network = policy.activate()
+        with network.checking(), torch.no_grad():
+            if is_gpu(network.device) and network.path == ForwardPath.PACKED:
+                self.choose_kernels(policy)
+            else:  # a model that can't decode is refused now. Its weights need no preparing for that
+                with unsharded(network), network.autocast():
+                    network.cast_loras()
+                    self.decode_in_rounds(policy, [Rollout(network.probe[0].prompt, torch.zeros(2))])
+
+    def choose_kernels(self, policy: Role) -> None:
+        network = policy.network
+        check = functools.partial(self.check, policy)
+        candidates = [AttentionKernel.MASKED]
+        if network.kernels.flash:
+            candidates.insert(0, AttentionKernel.FLASH)
+        for kernel in candidates:
+            self.kernel = kernel
+            if passes_check(f"{kernel} in decoding", check):
+                break
+        else:
+            self.kernel = AttentionKernel.EXPLICIT
+
+        if network.cuda_kernels and network.is_on_one_device:
+            self.graph.enabled = True
+            if not passes_check("CUDA graphs", check):
+                self.graph.enabled = False
+
+    def check(self, policy: Role) -> None:
+        """Samples from the probe's prompts, and raises if the log-probabilities differ from the training pass's."""
+        network, temperature = policy.network, self.options.scoring_temperature
+        prompts, draws = probe_episodes(network)
+        responses = self.sample(policy, prompts, draws)
+        examples = [Example(prompt, (response.ids,)) for prompt, response in zip(prompts, responses, strict=True)]
+        expected = network.score_sampled(examples, temperature).log_probs.cpu()
+        gap = mean_gap(torch.cat([response.log_probs for response in responses]), expected)
+        network.yardstick.check_gap(gap * min(temperature, 1))
+
+    def start_early(self, role: Role, rollouts: Sequence[Rollout]) -> None:
+        """Does nothing: it shares its device with the training pass, so nothing would be gained."""
+
+    def sync(self, policy: Role) -> None:
+        """Does nothing: it samples from the policy's own weights."""
+
+    def draw(self, role: Role, hidden: Tensor, logits: Tensor, uniform: Tensor) -> Tensor:
+        """Samples a token a row. Returns its id, log-probability, entropy and value, [rows, DRAWN_FIELDS].
+
+        They are one tensor for the sake of one transfer. fp32 holds an id exactly.
+        """
+        tokens, log_probs, entropy = draw_tokens(logits, uniform, self.options.temperature, self.options.top_p)
+        values = role.apply_head(hidden).float() if role.head else torch.zeros_like(entropy)
+        return torch.stack([tokens, log_probs, entropy, values], 1)
+
+    def decoder(self, role: Role, prompts: list[Tokens], size: CacheSize) -> Decoder:
+        draw = functools.partial(self.draw, role)
+        if role.network.path != ForwardPath.PACKED:
+            return LibraryDecoder(role.network, prompts, size.responses, draw)
+        return GroupDecoder(role.network, self.memory, prompts, size, draw, self.graph, self.kernel)
+
+    def decode_round(self, role: Role, rollouts: list[Rollout], limit: int) -> None:
+        """Decodes the rollouts up to `limit` tokens with their prompts, or for as long as one cache holds them.
+
+        If memory runs out, later rounds take half as many at a time.
+        """
+        contexts = [rollout.context for rollout in rollouts]
+        draws = []
+        for rollout, context in zip(rollouts, contexts, strict=True):
+            room = min(limit - len(context), max(rollout.length, LIKELY_LENGTH))
+            draws.append(rollout.unused_draws[:room])
+        size = plan_cache(role.network, contexts, max(map(len, draws)), self.most_responses)
+        try:
+            Scheduler(self.decoder(role, contexts, size), rollouts, draws, self.stop_ids).run()
+        except torch.OutOfMemoryError:
+            if size.responses == 1:
+                raise
+            self.most_responses = size.responses // 2
+        finally:
+            self.graph.forget()
+
+    def decode_in_rounds(self, role: Role, rollouts: Sequence[Rollout]) -> None:
+        """Decodes in rounds of limited length.
+
+        A rollout that has filled its cache, or reached the length at which longrope switches, goes on as a prompt of
+        the next round.
+        """
+        for limit in (role.network.rope_switch + 1, sys.maxsize):
+            while True:
+                wait_for_replies(rollouts)
+                for rollout in rollouts:
+                    rollout.take_reply()
+                going_on = [rollout for rollout in rollouts if rollout.wants_tokens and len(rollout.context) < limit]
+                if not going_on:
+                    break
+                self.decode_round(role, going_on, limit)
+
+    @torch.no_grad()
+    def play(self, role: Role, rollouts: Sequence[Rollout]) -> None:
+        """Equal prompts that are neighbours share their cache."""
+        network = role.activate()
+        self.most_responses = sys.maxsize
+        with unsharded(network), weights_for_decoding(network), network.autocast():
+            network.cast_loras()
+            self.decode_in_rounds(role, rollouts)
+
+    def sample(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
+        """Samples one turn after each prompt."""
+        rollouts = [Rollout(prompt, own) for prompt, own in zip(prompts, draws, strict=True)]
+        self.play(role, rollouts)
+        return [rollout.trajectory.sampled for rollout in rollouts]
+
+
+# ---- src/recipe/answers.py -------------------------------------------------------------------------------------------
+# A trained model's own answers, for samples.md and evaluation.jsonl.
+
+EVALUATION_FILE = "evaluation.jsonl"
+SEARCHED_ITEMS = 100  # of the held-out and of the training items, among which distinct prompts are looked for
+LONGER_THAN_THE_DATA = 2  # times the record's own answer, after which a response counts as never ending
+Rescore = Callable[[Sequence[Item], Sequence[Tokens]], list[float]]
+
+
+class Samples(NamedTuple):
+    page: str = ""  # samples.md
+    damage: Sequence[Finding] = ()
+
+
+def answers_within_memory(role: Role, prompts: list[Tokens], settings: dict[str, Any], length: int) -> list[Tokens]:
+    """Answers all prompts together or, where that runs out of memory, one at a time."""
+    if role.network.sharded:  # other shards would be in the middle of a pass
+        return greedy_answers(role, prompts, settings, length)
+    with contextlib.suppress(torch.OutOfMemoryError):
+        return greedy_answers(role, prompts, settings, length)
+    return [greedy_answers(role, [prompt], settings, length)[0] for prompt in prompts]
+
+
+def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | None = None) -> Samples:
+    shown = job.options.output.show_samples
+    settings = generation_settings(job.start.base, job.chat)
+    distinct = {item.key: item for item in job.held_out[:SEARCHED_ITEMS] + job.items[:SEARCHED_ITEMS]}
+    items = list(distinct.values())[: max(shown, JUDGED_SAMPLES)]
+    prompts = [item.example.prompt for item in items]
+    if job.hardware.end_graph:  # decoding would compile for every length, and every host is fast in fp32
+        policy.network.model.cpu().float()
+
+    sides = {}
+    for name, role in (("Reference", reference), ("Trained", policy)):
+        ids = answers_within_memory(role, prompts, settings, SAMPLE_TOKENS)
+        sides[name] = Answers(ids, settings["eos_token_id"], score(items, ids) if score else [])
+        say(f"{name} answers of up to {SAMPLE_TOKENS} tokens: {sides[name]}")
+
+    held_out = len({item.key for item in job.held_out})
+    if held_out:
+        page = samples_page(prompts[: min(shown, held_out)], sides, job.chat, "held-out")
+    else:
+        page = samples_page(prompts[:shown], sides, job.chat, "training")
+    data_answers = [item.example.answers[0] for item in items if item.example.answers]
+    long_answers = functools.partial(answers_within_memory, policy, prompts, settings, LONG_ANSWER_TOKENS)
+    return Samples(page, sample_damage(sides["Reference"], sides["Trained"], data_answers, long_answers))
+
+
+def whole_responses(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]:
+    """Answers every held-out prompt greedily, through the built-in engine."""
+    context = context_length(policy.network.config)
+    stops = stop_ids(job.start.base, job.chat)
+    examples = [item.example for item in own_shard(job.held_out)]
+    prompts = [example.prompt for example in examples]
+    draws = []
+    for prompt, answers in examples:
+        length = max(LONGER_THAN_THE_DATA * max(map(len, answers)), LONG_ANSWER_TOKENS)
+        draws.append(torch.zeros(min(length, context - len(prompt))))
+    try:
+        responses = Sampler(policy, memory, SamplingOptions(temperature=0), stops).sample(policy, prompts, draws)
+    except torch.OutOfMemoryError:  # the result is worth more than its responses
+        say("There is no memory for those answers.")
+        return gather_shards([{} for _ in prompts])
+    lines: list[Details] = []
+    for prompt, response in zip(prompts, responses, strict=True):
+        lines.append({"response": job.chat.decode_after(prompt, response.ids), "ended": int(response.ids[-1]) in stops})
+    return gather_shards(lines)
+
+
+def responses_if_wanted(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]:
+    """RL's evaluations have sampled already. A sharded model may not fit a process, and a TPU would compile anew."""
+    output = job.options.output
+    is_wanted = output.show_samples and (job.folder or output.output) and not job.data_kind.is_prompts
+    is_text = bool(job.held_out) and job.held_out.fact("prompt_tokens").max() == 1
+    if not is_wanted or not job.held_out or is_text or policy.network.sharded or job.hardware.end_graph:
+        return []
+    say(f"Answering {len(job.held_out)} held-out prompts for {EVALUATION_FILE}.")
+    return whole_responses(job, policy, memory)
+
+
+def example_lines(job: Job, details: Sequence[Details], responses: Sequence[Details]) -> list[Details]:
+    """Returns a line for each held-out example: its prompt, the data's answers, the model's own, and its figures."""
+    lines = []
+    for index, (item, figures) in enumerate(zip(job.held_out, details, strict=True)):
+        prompt, answers = item.example
+        if item.conversation and job.data_kind.is_prompts:
+            line: Details = {"prompt": Chat.plain(item.conversation.prompt)}
+        else:
+            line = {"prompt": job.chat.tokenizer.decode(prompt)}
+            line["answers"] = [job.chat.decode_after(prompt, answer) for answer in answers]
+        lines.append(line | (responses[index] if responses else {}) | figures)
+    return lines
+
+
+def write_example_lines(folder: Path, lines: Iterable[Details]) -> None:
+    path = folder / EVALUATION_FILE
+    write_text(path, "".join(json.dumps(line) + "\n" for line in lines))
+    say(f"Each example's figures: {path}")
 
 
 # ---- src/training/progress.py ----------------------------------------------------------------------------------------
@@ -10076,6 +11822,7 @@ class Run:
         self.stops = StopRequests(self.save_alone)
         self.directory = Path.cwd()  # a reward may be in another when the run is saved
         self.candidates = Candidates({})
+        self.evaluation: Evaluation | None = None  # the latest. After the last step, that of the result
         self.distance = 0.0  # of the last step from the start, in nats
 
     @property
@@ -10103,7 +11850,7 @@ class Run:
         self.state.rewards_hash = rewards
         if len(set(gather([self.step]))) > 1:
             raise UserError(f"{self.folder}: the machines see different checkpoints. Use a shared folder.")
-        say(f"{optimizer.size:,} weights train; {optimizer.memory}; writing to {self.folder.path}")
+        say(f"Training {optimizer.size:,} weights, with {optimizer.memory}. Writing to {self.folder.path}.")
 
     def resume(self, folder: RunFolder, checkpoint: Path, rewards: str) -> None:
         state = upgraded_state(folder.load_state(checkpoint, process_rank() if self.optimizer.sharded else 0))
@@ -10158,6 +11905,10 @@ class Run:
         self.distance = watch.distance()
         if self.folder and self.result_step < self.step:
             self.optimizer.set_weights(self.candidates.best_weights)
+            self.evaluation = None
+        if watch.evaluate and not self.evaluation:
+            with torch.no_grad():
+                self.evaluation = watch.evaluate()
 
     def train(self, folder: RunFolder, batches: Iterable[T], watch: Watch) -> Iterator[T]:
         self.stack.push(self.save_after_failure)
@@ -10220,7 +11971,7 @@ class Run:
         if not watch.evaluate:
             return
         with torch.no_grad():
-            evaluation = watch.evaluate()
+            self.evaluation = evaluation = watch.evaluate()
         self.history[-1] |= {f"eval_{name}": value for name, value in evaluation.metrics.items()}
         self.candidates.add(self.step, evaluation, self.optimizer.copy_weights if self.folder else dict)
         self.keep_best()
@@ -10293,6 +12044,431 @@ class Run:
             raise Stopped(SIGNAL_STATUS + number)
 
 
+# ---- src/recipe/finishing.py -----------------------------------------------------------------------------------------
+# The end of a run: its sample answers, its verdict, and the files that it leaves.
+
+CARD_DIGITS = 6
+
+
+class Outcome(NamedTuple):
+    """What a script's `main` returns."""
+
+    folder: Path | None
+    metrics: Metrics  # of the result
+    verdict: str
+    history: list[Metrics]  # as in metrics.jsonl
+    examples: list[Details]  # as in evaluation.jsonl
+    evaluation: Evaluation | None
+
+
+def samples_if_possible(sample: Callable[[], Samples], policy: Role) -> Samples:
+    """Samples answers, or skips them if memory runs out, since the result is worth more than its samples."""
+    try:
+        return sample()
+    except torch.OutOfMemoryError:
+        if policy.network.sharded:
+            raise
+        say("There is no memory for sample answers, so the verdict has not read any.")
+        return Samples()
+
+
+def held_out_figures(run: Run, metric: str) -> HeldOut | None:
+    scores = run.candidates.scores
+    if run.step not in scores:
+        return None
+    sign = 1 if metric == "reward" else -1
+    start, result, last = (sign * mean_of_known(scores[step]) for step in (0, run.result_step, run.step))
+    gain = run.candidates.gain(0, run.result_step or run.step)
+    return HeldOut(
+        start=start,
+        result=result,
+        last=last,
+        error=gain.error,
+        examples=gain.examples,
+        has_improved=gain.is_clear_rise,
+        has_worsened=gain.is_clear_fall,
+    )
+
+
+def lone_verdict(run: Run) -> str:
+    """For a model that has no start to be compared with."""
+    assert run.evaluation
+    metrics, scores = run.evaluation.metrics, run.evaluation.scores
+    mean = Gain.between([0.0] * len(scores), scores)
+    if "likelihood_accuracy" in metrics:  # DPO's loss is that of a model against its reference
+        share = f"{metrics['likelihood_accuracy']:.3f} ± {metrics['likelihood_accuracy_error']:.3f}"
+        return f"The chosen answer is the likelier one, token for token, in {share} of {mean.examples} examples."
+    return f"The {run.shown[0]} is {metrics[run.shown[0]]:.3f} ± {mean.error:.3f} on {mean.examples} examples."
+
+
+def result_metrics(run: Run) -> Metrics:
+    metrics: Metrics = dict(run.until_result()[-1]) if run.result_step else {"step": 0}
+    if run.evaluation:
+        metrics |= {f"eval_{name}": value for name, value in run.evaluation.metrics.items()}
+    return metrics
+
+
+def verdict_on(run: Run, damage: Sequence[Finding], lacks: str) -> Verdict:
+    metric = run.shown[0]
+    return Verdict(
+        metric=metric,
+        history=run.judged(),
+        result_step=run.result_step,
+        held_out=held_out_figures(run, metric),
+        distance=run.distance,
+        rate=run.rate if run.folder else None,
+        is_measured=not run.optimizer.step_size.is_fixed,
+        damage=damage,
+        lacks=lacks,
+    )
+
+
+def card_of(job: Job, run: Run, folder: RunFolder, verdict: str) -> str:
+    line = run.until_result()[-1] if run.result_step else {}
+    results: dict[str, object] = {}
+    for name, value in line.items():
+        results[name] = float(f"{value:.{CARD_DIGITS}g}") if isinstance(value, float) else value
+    results["nats_from_the_start"] = round(run.distance, 2)
+    sections = {
+        f"Results at step {run.result_step}": results,
+        "Settings": public_settings(job.settings | {"--lr": run.rate}),
+    }
+    summary = Summary(len(job.items), run.result_step, verdict, result_metrics(run))
+    return model_card(job.options, job.start.base, job.chat, folder.path, summary, sections)
+
+
+def write_reports(run: Run, folder: RunFolder, samples: Samples) -> None:
+    if samples.page:
+        path = folder.path / "samples.md"
+        write_text(path, samples.page)
+        say(f"Answers of the reference and of the trained model: {path}")
+    if importlib.util.find_spec("matplotlib"):
+        path = folder.path / "curves.png"
+        write_atomically(path, functools.partial(draw_curves, run.history, run.shown))
+        say(f"Curves: {path}")
+
+
+def checkpoint_note(run: Run, folder: RunFolder) -> str:
+    last = f"The last checkpoint is {folder.checkpoints()[-1]}"
+    if run.candidates.best == run.step:
+        return f"{last}, also the best."
+    if run.candidates.best:
+        return f"{last}, and the best, of step {run.candidates.best}, is {folder.path / 'best'}."
+    return f"{last}."
+
+
+def finish(
+    job: Job,
+    run: Run,
+    roles: tuple[Role, Role] | None,
+    damage: Sequence[Finding] = (),
+    lacks: str = "",
+    sample: Callable[[], Samples] | None = None,
+) -> Outcome:
+    """Write the result and say what it is worth. `roles` are the policy and the reference, if they can answer.
+
+    `damage` and `lacks` are what the recipe has found, and `sample` is its own way to samples.md. The card comes last
+    and marks the run as finished.
+    """
+    folder = job.folder
+    files: list[str] = []
+    write: Write | None = None
+    if folder:
+        write = run.export()  # before the samples, for which a TPU's model leaves its device
+        if not folder.is_finished:  # at once, where there is no earlier result to keep until the end
+            on_main(lambda: files.extend(write_files(folder.path, write)))
+
+    responses = []
+    samples = Samples()
+    if roles:
+        responses = responses_if_wanted(job, roles[0], run.optimizer.memory)
+    if roles and job.options.output.show_samples:
+        samples = samples_if_possible(sample or functools.partial(sample_answers, job, *roles), roles[0])
+    verdict = lone_verdict(run) if job.is_alone else str(verdict_on(run, [*samples.damage, *damage], lacks))
+    examples = example_lines(job, run.evaluation.details, responses) if run.evaluation else []
+    outcome = Outcome(
+        folder.path if folder else None, result_metrics(run), verdict, run.history, examples, run.evaluation
+    )
+    if not folder or not write:
+        say(f"{samples.page}\n{verdict}")
+        return outcome
+
+    def complete_folder() -> None:
+        folder.retire_result()
+        if not files:
+            files.extend(write_files(folder.path, write))
+        write_reports(run, folder, samples)
+        if examples:
+            write_example_lines(folder.path, examples)
+        write_settings(folder.path, job.settings | {"files": files, "steps": run.step, "result_step": run.result_step})
+        write_text(folder.path / "README.md", card_of(job, run, folder, verdict))
+        base = job.start.base
+        code = loading_code(job.options, base, job.chat, (base.name, str(folder.path)), scores=not roles)
+        say(f"Saved to {folder.path}. To load it:\n{code}")
+        say(checkpoint_note(run, folder))
+        say(verdict)
+
+    on_main(complete_folder)
+    return outcome
+
+
+# ---- src/recipe/comparing.py -----------------------------------------------------------------------------------------
+# --eval-only: the figures of one model or of several, side by side.
+
+
+def options_for(name: str, options: Options) -> Options:
+    """A folder with a whole model, such as merged/, takes the place of the base."""
+    if Path(name, "config.json").exists() and not Path(name, "adapter_config.json").exists():
+        return options.replace(base=name, adapter=None, sft_adapter=None)
+    return options.replace(adapter=name)
+
+
+def change(before: list[float], after: list[float], sign: int) -> str:
+    if len(before) != len(after):  # their templates have dropped other records
+        return "other examples"
+    if before == after:
+        return ""
+    gain = Gain.between(before, after)
+    return f"{sign * gain.mean:+.4f} ± {gain.error:.4f}"
+
+
+def comparison(outcomes: Mapping[str, Outcome]) -> str:
+    """A table of each model's figure, and of its differences, example by example, from its start and from the first."""
+    evaluations = {name: outcome.evaluation for name, outcome in outcomes.items() if outcome.evaluation}
+    first_name, first = next(iter(evaluations.items()))
+    metric = next(name for name in ("reward", "loss", "kl") if name in first.metrics)
+    sign = 1 if metric == "reward" else -1
+    rows: list[tuple[str, ...]] = [("model", metric, "against the start", f"against {first_name}")]
+    for name, each in evaluations.items():
+        from_start = change(each.start_scores, each.scores, sign)
+        from_first = change(first.scores, each.scores, sign)
+        rows.append((name, f"{each.metrics[metric]:.4f}", from_start, from_first))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def evaluate_models(options: Options, evaluate: Callable[[Options], Outcome]) -> Outcome:
+    """Evaluates each --adapter, or else the base. Returns the first one's outcome, with all models' examples."""
+    folder = Path(options.output.output) if options.output.output else None
+    if folder:
+        if read_settings(folder):
+            raise UserError(f"--output {folder} holds a run, with an evaluation of its own. Name another folder.")
+        with blame(f"--output {folder}"):
+            folder.mkdir(parents=True, exist_ok=True)
+
+    model = options.model
+    if model.adapter:
+        each = {name: options_for(name, options) for name in (model.adapter, *model.further_adapters)}
+    else:
+        each = {model.sft_adapter or model.base: options}
+    outcomes = {}
+    for name, own in each.items():
+        say(f"Evaluating {name}.")
+        outcomes[name] = evaluate(own)
+        gc.collect()  # frees its weights for the next
+    if len(outcomes) > 1:
+        say(f"\n{comparison(outcomes)}")
+
+    examples = [{"model": name, **line} for name, outcome in outcomes.items() for line in outcome.examples]
+    if folder:
+        on_main(lambda: write_example_lines(folder, examples))
+    leave_processes()
+    return next(iter(outcomes.values()))._replace(folder=folder, examples=examples)
+
+
+# ---- src/recipe/resuming.py ------------------------------------------------------------------------------------------
+# Which earlier run, if any, a command continues.
+
+Prepare = Callable[[Options], Job]
+DEFAULT_FOLDERS = "outputs/{recipe}-????????"
+
+
+def refusal(folder: RunFolder, changes: Mapping[str, str]) -> UserError:
+    could_go_on = changes.keys() <= set(DATA_INPUTS) and folder.has_unfinished_steps
+    advice = ", or go on with the data as it is now with --allow-other-data" if could_go_on else ""
+    if changes.keys() == {SCRIPT}:
+        return UserError(
+            f"{folder} holds the run of another version of this script. Name a new folder, or go on with the script "
+            "as it is now with --allow-other-script."
+        )
+    return UserError(f"{folder} holds another run ({'; '.join(changes.values())}). Name a new folder{advice}.")
+
+
+def allowed_changes(folder: RunFolder, job: Job) -> list[str]:
+    allowed: list[str] = []
+    if job.options.output.allow_other_data and folder.has_unfinished_steps:
+        allowed += DATA_INPUTS
+    if job.options.output.allow_other_script:
+        allowed.append(SCRIPT)
+    if folder.is_exceeded_by(job.steps) or job.steps == folder.result_steps:
+        allowed += LENGTH_FLAGS
+    return allowed
+
+
+def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
+    """Prepares the job for this folder. Refuses one in which the run would destroy or continue something else."""
+    with blame(str(folder)):
+        folder.check_is_ours()
+        saved = folder.saved_settings()
+    if not saved:
+        return prepare(options)
+    if saved["recipe"] != options.recipe:
+        raise refusal(folder, {"recipe": f"its recipe is {saved['recipe']}"})
+
+    saved = completed(saved, options, folder)
+    job = prepare(adopt(options, saved))
+    if folder.is_exceeded_by(job.steps) and job.steps < folder.saved_steps:
+        raise UserError(
+            f"{folder} has a result of {folder.result_steps} steps, and has gone on to step {folder.saved_steps}. "
+            f"Give it at least --max-steps {folder.saved_steps}, or name a new folder."
+        )
+    allowed = allowed_changes(folder, job)
+    changes = {name: text for name, text in differences(saved, job.settings).items() if name not in allowed}
+    if changes:
+        raise refusal(folder, changes)
+    return job
+
+
+def earlier_runs(options: Options) -> Iterator[tuple[RunFolder, Settings]]:
+    """Yields the runs of this recipe and base that had no --output, the unfinished ones first."""
+    folders = map(RunFolder, Path().glob(DEFAULT_FOLDERS.format(recipe=options.recipe)))
+    for folder in sorted(folders, key=lambda folder: folder.is_finished):
+        saved = folder.saved_settings()
+        if saved and saved["--base"] == options.model.base:
+            yield folder, completed(saved, options, folder)
+
+
+def continued_job(folder: RunFolder, saved: Settings, options: Options, prepare: Prepare) -> Job | None:
+    """Returns the job that continues the folder's run, or None if this command describes another run."""
+    adopted = adopt(options, saved)
+    if not may_be(adopted, saved):
+        return None
+    job = prepare(adopted)
+    changes = differences(saved, job.settings)
+    if not changes:
+        return dataclasses.replace(job, folder=folder)
+    if folder.is_finished:
+        return None
+    if all(name.startswith(WEIGHTS_OF) for name in changes):
+        raise refusal(folder, changes)
+    if changes.keys() <= set(DATA_INPUTS):
+        say(
+            f"{folder.path} holds an unfinished run with these flags and other data, so this is a new run. "
+            f"To go on with that one, add {folder} --allow-other-data."
+        )
+    if changes.keys() == {SCRIPT}:
+        say(
+            f"{folder.path} holds an unfinished run of another version of this script, so this is a new run. "
+            f"To go on with that one, add {folder} --allow-other-script."
+        )
+    return None
+
+
+def name_shorter_runs(options: Options, job: Job) -> None:
+    """Tells the user of finished runs that differ only in being shorter, and could be continued."""
+    for folder, saved in earlier_runs(options):
+        has_these_flags = may_be(adopt(options, saved), saved, but=LENGTH_FLAGS)
+        if has_these_flags and folder.is_exceeded_by(job.steps) and saved.get("the data") == job.inputs["the data"]:
+            say(f"This is a new run. To go on from the shorter one in {folder.path} instead, add {folder}.")
+
+
+def find_job(options: Options, prepare: Prepare) -> Job:
+    """The job of an earlier run that this command continues, with that run's defaults, or a new one."""
+    if options.data.dry_run or options.data.export_data or options.training.eval_only:
+        return prepare(options)
+    if options.output.output:
+        folder = RunFolder(Path(options.output.output))
+        return dataclasses.replace(job_in(folder, options, prepare), folder=folder)
+
+    for folder, saved in earlier_runs(options):
+        continued = continued_job(folder, saved, options, prepare)
+        if continued:
+            return continued
+    job = prepare(options)
+    name_shorter_runs(options, job)
+    return dataclasses.replace(job, folder=default_folder(job.options, job.inputs))
+
+
+# ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
+# Telling a script that its user has edited from the released one, whose runs are not its own.
+
+RELEASED_SCRIPTS: list[str] = ['3efa2ec6ff67b709', 'c15a950e39c4548c', '937a91f940882222', '9fdf2c8a01b84894', '9cf5b0d467f75971', '2a1e3fc67d084c3f', '5a7b6c64db0fc384', 'ce6c665ef51cfd79']  # their hashes, which the builder of common.py fills in
+
+
+def script_hash(text: str) -> str:
+    """Line ends and the space before them change when a file is copied through a notebook or an editor."""
+    lines = [line.rstrip() for line in text.strip().splitlines()]
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
+
+
+def file_of(function: Callable[..., Any]) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function.__code__.co_filename
+
+
+def edited_scripts(files: Iterable[str]) -> str | None:
+    """Returns the hashes of those files that are not as released, or None. A notebook's cell counts as a file."""
+    hashes = {script_hash("".join(linecache.getlines(file))) for file in files}
+    return " ".join(sorted(hashes.difference(RELEASED_SCRIPTS))) or None
+
+
+def run_installed_command() -> None:
+    """Runs train_dpo.py for the command train-dpo. pip's own wrapper would take what `main` returns for a failure."""
+    importlib.import_module(Path(sys.argv[0]).stem.replace("-", "_")).main()
+
+
+# ---- src/recipe/talking.py -------------------------------------------------------------------------------------------
+# --chat and --prompt: a model's answers to what the user types.
+
+CHAT_ANSWER_TOKENS = 1024
+NEW_CHAT = "/new"
+
+
+class Talk:
+    def __init__(self, options: Options) -> None:
+        start = Start.read(options.model)
+        hardware = pick_hardware()
+        self.chat = load_chat(chat_source(start), start.base, options.data)
+        self.settings = generation_settings(start.base, self.chat)
+        self.context = context_length(start.base.config)
+        self.opening = [message("system", options.data.system_prompt)] if options.data.system_prompt else []
+        self.has_adapter = bool(start.trained)
+        options = with_precision(options, start.base, hardware)
+        self.policy, self.reference = load_policy(start, options, hardware.device, probe_tokens(self.chat.tokenizer))
+
+    def prompt_ids(self, turns: list[Message]) -> Tokens:
+        turns = self.opening + turns
+        rendered = self.chat.render(Conversation(number=1, prompt=turns, answers=[], tools=None, record={}))
+        return np.array(self.chat.with_bos(self.chat.encode_one(rendered), turns), np.int32)
+
+    def answer(self, role: Role, turns: list[Message], length: int) -> str:
+        prompt = self.prompt_ids(turns)
+        (ids,) = greedy_answers(role, [prompt], self.settings, length)
+        return self.chat.decode_after(prompt, ids)
+
+    def answer_once(self, text: str) -> None:
+        roles = {"Reference": self.reference, "Adapter": self.policy} if self.has_adapter else {"Model": self.policy}
+        for name, role in roles.items():
+            say(f"{name}:\n{indented(self.answer(role, [message('user', text)], LONG_ANSWER_TOKENS))}")
+
+    def converse(self) -> None:
+        say(f"Type a message. {NEW_CHAT} begins again, and Ctrl-D ends the chat.")
+        turns: list[Message] = []
+        with contextlib.suppress(EOFError, KeyboardInterrupt):
+            while True:
+                text = input("> ").strip()
+                question = message("user", text)
+                if text == NEW_CHAT:
+                    turns = []
+                elif len(self.prompt_ids([*turns, question])) >= self.context:
+                    say(f"That doesn't fit the model's context of {self.context} tokens. {NEW_CHAT} begins again.")
+                elif text:
+                    answer = self.answer(self.policy, [*turns, question], CHAT_ANSWER_TOKENS)
+                    turns += [question, message("assistant", answer)]
+                    say(answer)
+
+
 # ---- src/recipe/command.py -------------------------------------------------------------------------------------------
 # A script from its command line to its delivered result. The script's own loop goes in between.
 
@@ -10300,56 +12476,68 @@ COLLECTION_THRESHOLD = 20_000  # new objects
 MISTAKE_STATUS = 2
 
 
-def execute(recipe: Recipe, argv: Sequence[str] | None, prepare: Prepare, train: Callable[[Job], None]) -> None:
-    """Parses the command line, prepares the job and trains. A mistake in the input ends in one message and status 2."""
+Train = Callable[[Job], Outcome]
+
+
+def execute(recipe: Recipe, argv: Sequence[str] | None, prepare: Prepare, train: Train) -> Outcome | None:
+    """Parses the command line, prepares the job and trains. A mistake in the input ends in one message and status 2.
+
+    Returns None where the command has neither trained nor evaluated, as in a dry run.
+    """
     set_up_libraries()
     if argv is None:  # the process is ours, and collections that walk all imported objects are a tenth of its start
         gc.freeze()
         gc.set_threshold(COLLECTION_THRESHOLD)
         atexit.register(gc.unfreeze)  # or extension modules report leaks
+    caller = sys._getframe(1).f_code.co_filename  # a variant may have no function of its own but `main`
+    script = edited_scripts([caller, file_of(prepare), file_of(train)])
     try:
         options = recipe.parse(sys.argv[1:] if argv is None else argv)
-        if options.training.prompt is not None:
-            return answer_prompt(options, options.training.prompt)
-        job = find_job(options, prepare)
-        if options.output.hub_repo and job.folder:
-            name = from_main(lambda: create_repository(options.output))
-            job = dataclasses.replace(job, options=job.options.replace(hub_repo=name))
-        try:
-            train(job)
-            return
-        except NeedsFloat32 as reason:
-            say(str(reason))
-        gc.collect()  # frees the weights in half precision
-        train(dataclasses.replace(job, options=job.options.replace(dtype="float32")))
+        return carry_out(dataclasses.replace(options, script=script), prepare, train)
     except NothingToTrain:
-        pass
+        return None
     except UserError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         raise SystemExit(MISTAKE_STATUS) from error
 
 
-def answer_prompt(options: Options, text: str) -> None:
-    start = Start.read(options.model)
-    hardware = pick_hardware()
-    chat = load_chat(chat_source(start), start.base, options.data)
-    turns = [message("user", text)]
-    if options.data.system_prompt:
-        turns.insert(0, message("system", options.data.system_prompt))
-    rendered = chat.render(Conversation(number=1, prompt=turns, answers=[], tools=None, record={}))
-    prompt = np.array(chat.with_bos(chat.encode_one(rendered), turns), np.int32)
-    options = with_precision(options, start.base, hardware)
-    policy, reference = load_policy(start, options, hardware.device, probe_tokens(chat.tokenizer))
-    for name, role in (("Reference", reference), ("Adapter", policy)):
-        (answer,) = greedy_answers(role, [prompt], generation_settings(start.base, chat), LONG_ANSWER_TOKENS)
-        say(f"{name}:\n{indented(chat.decode_after(prompt, answer))}")
+def carry_out(options: Options, prepare: Prepare, train: Train) -> Outcome | None:
+    training = options.training
+    if training.chat:
+        Talk(options).converse()
+        return None
+    if training.prompt is not None:
+        Talk(options).answer_once(training.prompt)
+        return None
+    if training.eval_only:
+        return evaluate_models(options, functools.partial(run_job, prepare=prepare, train=train))
+    return run_job(options, prepare, train)
+
+
+def run_job(options: Options, prepare: Prepare, train: Train) -> Outcome:
+    job = find_job(options, prepare)
+    if options.output.hub_repo and job.folder:
+        name = from_main(lambda: create_repository(options.output))
+        job = dataclasses.replace(job, options=job.options.replace(hub_repo=name))
+    try:
+        return train(job)
+    except NeedsFloat32 as reason:
+        say(str(reason))
+    gc.collect()  # frees the weights in half precision
+    in_float32 = prepare(job.options.replace(dtype="float32"))
+    return train(dataclasses.replace(in_float32, folder=job.folder))
 
 
 def announce(job: Job) -> None:
     model = job.options.model
     training = job.options.training
     unit = "prompts" if job.data_kind.is_prompts else "examples"
-    say(f"{len(job.items)} {unit} to train on, {len(job.held_out)} held out")
+    if job.options.data.evaluates_all:
+        say(f"{len(job.held_out)} {unit} to score. To score only those that a run held out, give its --eval-fraction.")
+    elif training.eval_only:
+        say(f"{len(job.held_out)} held-out {unit} to score")
+    else:
+        say(f"{len(job.items)} {unit} to train on, {len(job.held_out)} held out")
     precision = model.dtype
     if model.quantize == "nf4":
         precision += ", NF4 base"
@@ -10357,7 +12545,8 @@ def announce(job: Job) -> None:
         precision += ", sharded"
     if not training.eval_only:
         rate = f"--lr {training.lr:g}" if training.lr else "a measured learning rate"
-        say(f"{job.steps} steps of {training.batch_size} at {rate} on {job.hardware.name}; {precision}")
+        batch = f"{training.batch_size} {'episodes' if job.data_kind.is_prompts else unit}"
+        say(f"{job.steps} steps of {batch} at {rate} on {job.hardware.name}; {precision}")
     if job.options.data.dry_run:
         tokens = job.items.fact("prompt_tokens").sum() + job.items.fact("answer_tokens").sum()
         size = training_bytes(job.start.base, model) / GIGABYTE
@@ -10392,6 +12581,7 @@ def open_run(job: Job) -> Iterator[Run]:
         check_gpus(job.start.base, job.options.model, job.hardware.device)
         if folder:
             on_main(functools.partial(folder.start, job.settings))
+            on_main(functools.partial(write_text, folder.path / RUN_CONFIG, run_config(job.options)))
         with contextlib.ExitStack() as training:
             yield Run(
                 folder,
@@ -10404,8 +12594,6 @@ def open_run(job: Job) -> Iterator[Run]:
             )
         if folder:
             deliver(job, folder)
-        else:
-            leave_processes()
 
 
 def deliver(job: Job, folder: RunFolder) -> None:
@@ -10560,6 +12748,346 @@ def padded_scores(model: Any, label: int, memory: MemoryPlan, sequences: list[To
     return [scores[index] for index in range(len(sequences))]
 
 
+# ---- src/rollout/background.py ---------------------------------------------------------------------------------------
+# Where users' code runs while the main thread decodes: one event loop, and threads for plain functions.
+
+Call = tuple[Callable[[], Any], Future]
+
+
+@functools.cache
+def event_loop() -> asyncio.AbstractEventLoop:
+    """Returns the one event loop for all calls, since a function's clients and semaphores are bound to it."""
+    loop = asyncio.new_event_loop()
+
+    def run() -> None:
+        while True:
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):  # the caller gets them through its future
+                loop.run_forever()
+
+    threading.Thread(target=run, daemon=True).start()
+    return loop
+
+
+def in_background(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    return asyncio.run_coroutine_threadsafe(coroutine, event_loop())
+
+
+def run_call(function: Callable[[], Any], future: Future) -> None:
+    if not future.set_running_or_notify_cancel():
+        return
+    try:
+        future.set_result(function())
+    except BaseException as error:
+        future.set_exception(error)
+
+
+def serve_calls(calls: queue.SimpleQueue[Call | None]) -> None:
+    for call in iter(calls.get, None):
+        run_call(*call)
+        del call  # it may be all that keeps the worker alive
+
+
+class Worker:
+    """A thread that runs calls in their order. Unlike an executor's, it lets the process end while a call hangs."""
+
+    def __init__(self) -> None:
+        self.calls: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
+        threading.Thread(target=serve_calls, args=(self.calls,), daemon=True).start()
+        weakref.finalize(self, self.calls.put, None)
+
+    async def call(self, function: Callable[..., Any], /, *inputs: Any, **named: Any) -> Any:
+        """Calls a plain function in this thread. An async one goes on in the event loop."""
+        future: Future = Future()
+        self.calls.put((functools.partial(function, *inputs, **named), future))
+        result = await asyncio.wrap_future(future)
+        if inspect.isawaitable(result):
+            return await result
+        return result
+
+
+# ---- src/rollout/user_code.py ----------------------------------------------------------------------------------------
+# Loading and running a user's Python, which must not disturb the run whatever it does.
+
+OWN_MODULE = __name__  # `common`, once generated. Users' code often has a module of that name too
+LOADED = contextlib.ExitStack()  # undoes what loading the latest run's code did to sys.modules and sys.path
+
+
+class UserCode:
+    """A file, or a module that can be imported. It has a working directory and a module `common` of its own."""
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self.file = Path(location).resolve() if Path(location).is_file() else None
+        self.directory = os.getcwd()
+        self.their_common: types.ModuleType | None = None
+        self.module: types.ModuleType | None = None
+
+    @property
+    def exists(self) -> bool:
+        if self.file:
+            return True
+        names = self.location.split(".")
+        is_module_name = all(name.isidentifier() for name in names) and names[-1] != "py"
+        if not is_module_name:
+            return False
+        return bool(importlib.util.find_spec(names[0]) or beside(Path(), names[0]))
+
+    @functools.cached_property
+    def has_own_common(self) -> bool:
+        theirs = beside(self.file.parent, OWN_MODULE) if self.file else []
+        return any(not path.samefile(__file__) for path in theirs)
+
+    def load(self) -> types.ModuleType:
+        """Loads the code as a real module, so that other processes can find its functions. Call it while `running`."""
+        if self.module:
+            return self.module
+        folder = str(self.file.parent) if self.file else os.getcwd()
+        sys.path.append(folder)  # it may import the files beside it
+        LOADED.callback(leave_search_path, folder)
+        importlib.invalidate_caches()
+        if not self.file:
+            self.module = importlib.import_module(self.location)
+            return self.module
+
+        name = module_name(self.file)
+        self.module = types.ModuleType(name)
+        self.module.__file__ = str(self.file)
+        sys.modules[name] = self.module
+        LOADED.callback(sys.modules.pop, name, None)
+        # From the source, since cached bytecode misses an edit within the same second.
+        exec(compile(self.file.read_bytes(), self.file, "exec", dont_inherit=True), vars(self.module))
+        return self.module
+
+    def find(self, name: str, label: str) -> Any:
+        """Returns a function or a class of the code. `label` is what the user calls it."""
+        if not self.exists:
+            raise UserError(f"{label}: no such file or module. Write it as FILE:NAME, such as mine.py:{name}.")
+        with self.blamed(label), self.running():
+            found = getattr(self.load(), name, None)
+        if not callable(found):
+            raise UserError(f"{label}: {self.location} defines no function or class {name}.")
+        return found
+
+    @property
+    def source_file(self) -> Path | None:
+        if self.module and self.module.__file__:
+            return Path(self.module.__file__)
+        return self.file
+
+    def source(self) -> bytes:
+        return self.source_file.read_bytes() if self.source_file else b""
+
+    @contextlib.contextmanager
+    def blamed(self, label: str, remark: Callable[[BaseException], str] = lambda _: "") -> Iterator[None]:
+        """Reports a failure inside the block as the user's, with its line."""
+        try:
+            yield
+        except (torch.OutOfMemoryError, Stopped):
+            raise
+        except (Exception, SystemExit) as error:
+            raise UserError(f"{label} failed with {self.describe(error)}{remark(error)}") from error
+
+    def describe(self, error: BaseException) -> str:
+        text = f"{type(error).__name__}: {error}"
+        folder = str(self.source_file.parent) if self.source_file else ""
+        lines = traceback.extract_tb(error.__traceback__)
+        user_lines = [line for line in lines if line.filename.startswith(folder) and line.filename != __file__]
+        if not user_lines:
+            return text
+        innermost = user_lines[-1]
+        return f"{text} at line {innermost.lineno} of {Path(innermost.filename).name}:\n    {innermost.line}"
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with contextlib.chdir(self.directory), self.with_their_common():
+            try:
+                yield
+            finally:
+                with contextlib.suppress(FileNotFoundError):  # it has gone into a folder and removed that
+                    self.directory = os.getcwd()
+
+    @contextlib.contextmanager
+    def with_their_common(self) -> Iterator[None]:
+        """Makes `import common` give the user's module of that name inside the block, if they have one."""
+        if not self.file or not self.has_own_common:
+            yield
+            return
+        folder = str(self.file.parent)
+        ours = sys.modules.pop(OWN_MODULE)
+        if self.their_common:
+            sys.modules[OWN_MODULE] = self.their_common
+        sys.path.insert(0, folder)
+        try:
+            yield
+        finally:
+            self.their_common = sys.modules.get(OWN_MODULE)
+            sys.modules[OWN_MODULE] = ours
+            sys.path.remove(folder)
+
+
+def user_code_at(location: str, options: Options) -> UserCode:
+    """Returns the code at a location. A command loads it once, so that its functions share their state."""
+    if UserCode not in options.loaded:
+        LOADED.close()  # an earlier command in this process, as in a notebook
+        options.loaded[UserCode] = {}
+    return options.loaded[UserCode].setdefault(location, UserCode(location))
+
+
+def leave_search_path(folder: str) -> None:
+    """Removes the folder's last entry from sys.path. An earlier one is not ours."""
+    indices = [index for index, entry in enumerate(sys.path) if entry == folder]
+    if indices:
+        del sys.path[indices[-1]]
+
+
+def beside(folder: Path, name: str) -> list[Path]:
+    """The module or package of that name in the folder."""
+    return [path for path in (folder / f"{name}.py", folder / name) if path.exists()]
+
+
+def module_name(file: Path) -> str:
+    """The file's own name, unless that would hide another module."""
+    name = file.stem
+    origin = None
+    if name in sys.modules:
+        origin = getattr(sys.modules[name], "__file__", None)
+    elif name.isidentifier():
+        origin = getattr(importlib.util.find_spec(name), "origin", None)
+    if origin and Path(origin).resolve() == file:
+        return name
+    return "reward" + re.sub(r"\W", "_", str(file))
+
+
+# ---- src/rollout/tools.py --------------------------------------------------------------------------------------------
+# The user's tools and environment class, which is one as TRL's `environment_factory` takes.
+
+NOT_TOOLS = ("reset", "respond", "get_reward")  # of an environment's public methods
+TURNS_NEED = "tools environment"
+
+
+@dataclass(frozen=True)
+class ToolOptions:
+    """tools and environments"""
+
+    tools: tuple[str, ...] = flag((), "typed and documented functions that the model may call", metavar="FILE:NAME")
+    environment: str | None = flag(
+        None, "a class with reset(**record), whose other public methods are tools", metavar="FILE:CLASS"
+    )
+    max_turns: int = flag(8, "turns of the model in an episode, at most", type=COUNT, needs=TURNS_NEED)
+    tool_timeout: float = flag(
+        60.0, "seconds after which a call's result is an error", type=POSITIVE, free=True, needs=TURNS_NEED
+    )
+
+
+class Definition(NamedTuple):
+    """A function or a class of the user's."""
+
+    label: str
+    code: UserCode
+    callable: Callable[..., Any]
+
+    @staticmethod
+    def find(flag: str, specification: str, options: Options) -> "Definition":
+        location, _, name = specification.rpartition(":")
+        code = user_code_at(location, options)
+        label = f"{flag} {specification}"
+        return Definition(label, code, code.find(name, label))
+
+
+class Instance:
+    """An object of the environment class. All its calls are in one thread, as a database connection needs."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self.worker = Worker()
+        self.has_hung = False
+        with definition.code.blamed(definition.label):
+            self.object = in_background(self.worker.call(definition.callable)).result()
+
+    def has(self, method: str) -> bool:
+        return callable(getattr(type(self.object), method, None))
+
+    def tools(self) -> dict[str, Callable[..., Any]]:
+        names = (name for name, _ in inspect.getmembers(type(self.object), inspect.isfunction))
+        return {name: getattr(self.object, name) for name in names if name not in NOT_TOOLS and name[0] != "_"}
+
+    async def call(self, method: str, /, *inputs: Any, **named: Any) -> Any:
+        """Calls one of NOT_TOOLS. A failure there is no fault of the model's, so it ends the run."""
+        with self.definition.code.blamed(f"{method} of {self.definition.label}"):
+            return await self.worker.call(getattr(self.object, method), *inputs, **named)
+
+    def leave_hung_call(self) -> None:
+        """A thread can't be stopped, so later calls get another."""
+        self.worker = Worker()
+        self.has_hung = True
+
+
+class Toolbox:
+    def __init__(self, options: Options) -> None:
+        self.options = options[ToolOptions]
+        self.functions: dict[str, Definition] = {}
+        self.schemas: list[dict[str, Any]] = []
+        for specification in self.options.tools:
+            function = Definition.find("--tools", specification, options)
+            self.functions[self.describe(function.callable, function.label)] = function
+
+        self.environment: Definition | None = None
+        self.idle: list[Instance] = []  # as in TRL, an instance is made once and reset often
+        self.reward_name: str | None = None
+        if self.options.environment:
+            self.environment = Definition.find("--environment", self.options.environment, options)
+            self.study(Instance(self.environment))
+
+    @staticmethod
+    def of(options: Options) -> "Toolbox | None":
+        if not options[ToolOptions].tools and not options[ToolOptions].environment:
+            return None
+        if Toolbox not in options.loaded:
+            options.loaded[Toolbox] = Toolbox(options)
+        return options.loaded[Toolbox]
+
+    def describe(self, tool: Callable[..., Any], label: str) -> str:
+        """Adds the tool's schema, and returns its name."""
+        with blame(label, "A tool needs type hints, and a docstring with an `Args:` section."):
+            schema = transformers.utils.get_json_schema(tool)
+        name = schema["function"]["name"]
+        if name in self.names:
+            raise UserError(f"{label}: another tool is called {name} too. Rename one.")
+        self.schemas.append(schema)
+        return name
+
+    def study(self, instance: Instance) -> None:
+        label = instance.definition.label
+        if not instance.has("reset"):
+            raise UserError(f"{label} needs a method reset(self, **record), which begins an episode.")
+        for method in instance.tools().values():
+            self.describe(method, label)
+        if instance.has("get_reward"):
+            self.reward_name = type(instance.object).__name__
+        self.idle.append(instance)
+
+    @property
+    def names(self) -> list[str]:
+        return [schema["function"]["name"] for schema in self.schemas]
+
+    @property
+    def schemas_as_json(self) -> str | None:
+        return json.dumps(self.schemas) if self.schemas else None
+
+    @property
+    def definitions(self) -> list[Definition]:
+        return list(filter(None, [*self.functions.values(), self.environment]))
+
+    def lend(self) -> Instance | None:
+        if not self.environment:
+            return None
+        return self.idle.pop() if self.idle else Instance(self.environment)
+
+    def take_back(self, instance: Instance | None) -> None:
+        if instance and not instance.has_hung:
+            self.idle.append(instance)
+
+
 # ---- src/rollout/forms.py --------------------------------------------------------------------------------------------
 # The forms in which people write reward functions, told apart by the names of their parameters.
 
@@ -10575,10 +13103,44 @@ class Sample(NamedTuple):
     ids: Tokens
     text: str
     answer: str  # the prefill and the text, without thoughts
+    # With tools or an environment: all messages after the prompt. The text and the answer are the last turn's.
+    turns: Sequence[Message] = ()
+    instance: Instance | None = None  # of the environment
+
+    @property
+    def messages(self) -> list[Message]:
+        """All that came after the prompt."""
+        return list(self.turns) or [message("assistant", self.text)]
+
+    @property
+    def before_answer(self) -> Conversation:
+        return self.conversation._replace(prompt=[*self.conversation.prompt, *self.turns[:-1]])
 
     def __str__(self) -> str:
         prompt = Chat.plain(self.conversation.prompt)
         return f"record {self.conversation.number}.\nPrompt: {prompt[-SHOWN_PROMPT_END:]!r}\nResponse: {self.text!r}"
+
+
+class RewardLog:
+    """What functions give to TRL's `log_metric` and `log_extra` while they score one batch."""
+
+    def __init__(self, samples: int) -> None:
+        self.metrics: dict[str, list[float]] = defaultdict(list)
+        self.extras: list[dict[str, Any]] = [{} for _ in range(samples)]
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.metrics[str(name)].append(float(value))
+
+    def log_extra(self, column: str, values: Sequence[Any]) -> None:
+        if len(values) != len(self.extras):
+            raise ValueError(f"log_extra needs a value for each of {len(self.extras)} responses, not {len(values)}")
+        as_json = json.loads(json.dumps(list(values), default=plain_value), parse_constant=lambda _: None)
+        for extras, value in zip(self.extras, as_json, strict=True):
+            extras[str(column)] = value
+
+
+def plain_value(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 class Form(enum.Enum):
@@ -10686,7 +13248,7 @@ def plain_prompt(conversation: Conversation) -> str:
     return Chat.plain(conversation.prompt) + conversation.prefill
 
 
-def trl_arguments(samples: Sequence[Sample], trainer_state: object, *, as_messages: bool) -> Arguments:
+def trl_arguments(samples: Sequence[Sample], trainer_state: object, log: RewardLog, *, as_messages: bool) -> Arguments:
     conversations = [sample.conversation for sample in samples]
     records = [conversation.record for conversation in conversations]
     arguments: Arguments = {}
@@ -10694,15 +13256,17 @@ def trl_arguments(samples: Sequence[Sample], trainer_state: object, *, as_messag
         arguments[column] = [record.get(column) for record in records]
     if as_messages:
         arguments["prompts"] = [conversation.prompt_with_prefill() for conversation in conversations]
-        arguments["completions"] = [[message("assistant", sample.text)] for sample in samples]
+        arguments["completions"] = [copy.deepcopy(sample.messages) for sample in samples]
     else:
         arguments["prompts"] = list(map(plain_prompt, conversations))
         arguments["completions"] = [sample.text for sample in samples]
+    if samples[0].instance:
+        arguments["environments"] = [sample.instance.object for sample in samples if sample.instance]
     return arguments | {
         "completion_ids": [sample.ids.tolist() for sample in samples],
         "trainer_state": trainer_state,
-        "log_extra": lambda *_, **__: None,
-        "log_metric": lambda *_, **__: None,
+        "log_extra": log.log_extra,
+        "log_metric": log.log_metric,
     }
 
 
@@ -10727,118 +13291,6 @@ def verl_arguments(sample: Sample) -> Arguments:
     }
 
 
-# ---- src/rollout/user_code.py ----------------------------------------------------------------------------------------
-# Loading and running a user's Python, which must not disturb the run whatever it does.
-
-OWN_MODULE = __name__  # `common`, once generated. Users' code often has a module of that name too
-LOADED = contextlib.ExitStack()  # undoes what loading the latest run's code did to sys.modules and sys.path
-
-
-class UserCode:
-    """A file, or a module that can be imported. It has a working directory and a module `common` of its own."""
-
-    def __init__(self, location: str) -> None:
-        self.location = location
-        self.file = Path(location).resolve() if Path(location).is_file() else None
-        self.directory = os.getcwd()
-        self.their_common: types.ModuleType | None = None
-        self.module: types.ModuleType | None = None
-
-    @property
-    def exists(self) -> bool:
-        if self.file:
-            return True
-        names = self.location.split(".")
-        is_module_name = all(name.isidentifier() for name in names) and names[-1] != "py"
-        if not is_module_name:
-            return False
-        return bool(importlib.util.find_spec(names[0]) or beside(Path(), names[0]))
-
-    @functools.cached_property
-    def has_own_common(self) -> bool:
-        theirs = beside(self.file.parent, OWN_MODULE) if self.file else []
-        return any(not path.samefile(__file__) for path in theirs)
-
-    def load(self) -> types.ModuleType:
-        """Loads the code as a real module, so that other processes can find its functions. Call it while `running`."""
-        if self.module:
-            return self.module
-        folder = str(self.file.parent) if self.file else os.getcwd()
-        sys.path.append(folder)  # it may import the files beside it
-        LOADED.callback(leave_search_path, folder)
-        importlib.invalidate_caches()
-        if not self.file:
-            self.module = importlib.import_module(self.location)
-            return self.module
-
-        name = module_name(self.file)
-        self.module = types.ModuleType(name)
-        self.module.__file__ = str(self.file)
-        sys.modules[name] = self.module
-        LOADED.callback(sys.modules.pop, name, None)
-        # From the source, since cached bytecode misses an edit within the same second.
-        exec(compile(self.file.read_bytes(), self.file, "exec", dont_inherit=True), vars(self.module))
-        return self.module
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        with contextlib.chdir(self.directory), self.with_their_common():
-            try:
-                yield
-            finally:
-                with contextlib.suppress(FileNotFoundError):  # it has gone into a folder and removed that
-                    self.directory = os.getcwd()
-
-    @contextlib.contextmanager
-    def with_their_common(self) -> Iterator[None]:
-        """Makes `import common` give the user's module of that name inside the block, if they have one."""
-        if not self.file or not self.has_own_common:
-            yield
-            return
-        folder = str(self.file.parent)
-        ours = sys.modules.pop(OWN_MODULE)
-        if self.their_common:
-            sys.modules[OWN_MODULE] = self.their_common
-        sys.path.insert(0, folder)
-        try:
-            yield
-        finally:
-            self.their_common = sys.modules.get(OWN_MODULE)
-            sys.modules[OWN_MODULE] = ours
-            sys.path.remove(folder)
-
-
-def user_code_at(locations: Iterable[str]) -> dict[str, UserCode]:
-    """Returns a new run's code by location, and unloads that of an earlier run in this process, as in a notebook."""
-    LOADED.close()
-    return {location: UserCode(location) for location in locations}
-
-
-def leave_search_path(folder: str) -> None:
-    """Removes the folder's last entry from sys.path. An earlier one is not ours."""
-    indices = [index for index, entry in enumerate(sys.path) if entry == folder]
-    if indices:
-        del sys.path[indices[-1]]
-
-
-def beside(folder: Path, name: str) -> list[Path]:
-    """The module or package of that name in the folder."""
-    return [path for path in (folder / f"{name}.py", folder / name) if path.exists()]
-
-
-def module_name(file: Path) -> str:
-    """The file's own name, unless that would hide another module."""
-    name = file.stem
-    origin = None
-    if name in sys.modules:
-        origin = getattr(sys.modules[name], "__file__", None)
-    elif name.isidentifier():
-        origin = getattr(importlib.util.find_spec(name), "origin", None)
-    if origin and Path(origin).resolve() == file:
-        return name
-    return "reward" + re.sub(r"\W", "_", str(file))
-
-
 # ---- src/rollout/functions.py ----------------------------------------------------------------------------------------
 # Calling a user's reward function, and checking what it gives.
 
@@ -10848,12 +13300,6 @@ WANTED_MESSAGES = "string indices must be|string index out of range|'str' object
 SHOWN_RETURN_VALUE = 200  # characters, in a message
 
 
-@functools.cache
-def event_loop() -> asyncio.AbstractEventLoop:
-    """Returns the one event loop for all calls, since a function's clients and semaphores are bound to it."""
-    return asyncio.new_event_loop()
-
-
 class RewardFunction:
     def __init__(self, code: UserCode, name: str, columns: Collection[str], first: Sample, chat: Chat) -> None:
         """`first` is a sample of the data."""
@@ -10861,16 +13307,7 @@ class RewardFunction:
         self.name = name
         self.label = f"--reward-function {code.location}:{name}" if code.location else f"--reward-function {name}"
         self.chat = chat
-        self.file = self.code.file  # for a failure while it loads
-        if not self.code.exists:
-            raise UserError(f"{self.label}: no such file or module. Write it as rewards.py:my_function.")
-        with self.running([]):
-            module = self.code.load()
-            self.function: Any = getattr(module, self.name, None)
-        if not callable(self.function):
-            raise UserError(f"{self.label}: {code.location} defines no function {self.name}.")
-        self.file = Path(module.__file__) if module.__file__ else None
-
+        self.function: Any = code.find(name, self.label)
         self.signature = Signature(self.function)
         self.signature.check(self.label, columns)
         self.form = self.signature.form(columns)
@@ -10884,42 +13321,27 @@ class RewardFunction:
         if self.form == Form.OPENRLHF:
             say(f"{self.label} gets empty labels. If it needs some, name their column with --columns labels=NAME.")
 
-    def source(self) -> bytes:
-        return self.file.read_bytes() if self.file else b""
-
     @contextlib.contextmanager
     def running(self, samples: Sequence[Sample]) -> Iterator[None]:
         """Wraps the user's code, and reports a failure with its line and sample."""
-        try:
-            with self.code.running():
-                yield
-        except (torch.OutOfMemoryError, Stopped):
-            raise
-        except (Exception, SystemExit) as error:
-            text = f"{self.label} failed with {type(error).__name__}: {error}{self.place_of(error)}"
-            if samples:
-                text += f"\nMend it, then run again. It was given {culprit_of(error, samples)}"
-            raise UserError(text) from error
 
-    def place_of(self, error: BaseException) -> str:
-        folder = str(self.file.parent) if self.file else ""
-        lines = traceback.extract_tb(error.__traceback__)
-        user_lines = [line for line in lines if line.filename.startswith(folder) and line.filename != __file__]
-        if not user_lines:
-            return ""
-        innermost = user_lines[-1]
-        return f" at line {innermost.lineno} of {Path(innermost.filename).name}:\n    {innermost.line}"
+        def remark(error: BaseException) -> str:
+            return f"\nMend it, then run again. It was given {culprit_of(error, samples)}"
+
+        with self.code.blamed(self.label, remark), self.code.running():
+            yield
 
     def call(self, *positional: Any, **offered: Any) -> Any:
         given = self.function(*positional, **self.signature.taken(offered))
         if inspect.iscoroutine(given):
-            return event_loop().run_until_complete(given)
+            return in_background(given).result()
         return given
 
-    def call_as_trl(self, samples: Sequence[Sample], progress: object) -> Any:
+    def call_as_trl(self, samples: Sequence[Sample], progress: object, log: RewardLog) -> Any:
         """Calls a TRL reward with strings, or with messages if the data has them or strings make it fail."""
-        as_messages = self.wants_messages or has_message_prompts(samples[0].conversation.record)
-        arguments = trl_arguments(samples, progress, as_messages=as_messages)
+        first = samples[0]
+        as_messages = self.wants_messages or bool(first.turns) or has_message_prompts(first.conversation.record)
+        arguments = trl_arguments(samples, progress, log, as_messages=as_messages)
         if FINAL_ANSWERS in self.signature.names:
             arguments[FINAL_ANSWERS] = [sample.answer for sample in samples]
         try:
@@ -10928,7 +13350,7 @@ class RewardFunction:
             if as_messages or not re.search(WANTED_MESSAGES, str(error)):
                 raise
         self.wants_messages = True
-        return self.call_as_trl(samples, progress)
+        return self.call_as_trl(samples, progress, log)
 
     def call_as_verl(self, sample: Sample) -> Any:
         arguments = verl_arguments(sample)
@@ -10949,9 +13371,9 @@ class RewardFunction:
             return given.get("rewards", given)
         return given
 
-    def call_in_its_form(self, samples: Sequence[Sample], progress: object) -> Any:
+    def call_in_its_form(self, samples: Sequence[Sample], progress: object, log: RewardLog) -> Any:
         if self.form == Form.TRL:
-            return self.call_as_trl(samples, progress)
+            return self.call_as_trl(samples, progress, log)
         if self.form == Form.VERL:
             return [self.call_as_verl(sample) for sample in samples]
         if self.form == Form.VERL_BATCH:
@@ -10962,7 +13384,7 @@ class RewardFunction:
         records = [sample.conversation.record for sample in samples]
         return self.call(prompts, [sample.text for sample in samples], records)
 
-    def __call__(self, samples: Sequence[Sample], progress: object) -> list[float]:
+    def __call__(self, samples: Sequence[Sample], progress: object, log: RewardLog) -> list[float]:
         """Returns a reward for each sample, or NaN where a function in TRL's form says that it doesn't apply.
 
         Such a function gets `progress` as `trainer_state`.
@@ -10970,7 +13392,7 @@ class RewardFunction:
         # The function may change what it is given.
         copies = [sample._replace(conversation=copy.deepcopy(sample.conversation)) for sample in samples]
         with self.running(copies):
-            given = self.call_in_its_form(copies, copy.copy(progress))
+            given = self.call_in_its_form(copies, copy.copy(progress), log)
         if hasattr(given, "tolist"):
             given = given.tolist()
         if not isinstance(given, list | tuple) or len(given) != len(samples):
@@ -10985,18 +13407,22 @@ class RewardFunction:
             return math.nan
         if isinstance(score, dict) and self.form in (Form.VERL, Form.VERL_BATCH):
             score = score.get("score", score)
-        is_number = isinstance(score, int | float | np.number | np.bool_ | Tensor)
-        if not (is_number and abs(score) <= LARGEST_REWARD):
-            raise UserError(
-                f"{self.definition()} must give finite numbers, of at most {LARGEST_REWARD:.0e} in size. "
-                f"Mend it, then run again: the reward is {score!r} for {sample}"
-            )
-        return float(score)
+        return finite_reward(score, self.definition(), sample)
 
     def definition(self) -> str:
         if inspect.isfunction(self.function):
             return f"{self.label} (line {self.function.__code__.co_firstlineno})"
         return self.label
+
+
+def finite_reward(score: Any, giver: str, sample: Sample) -> float:
+    is_number = isinstance(score, int | float | np.number | np.bool_ | Tensor)
+    if not (is_number and abs(score) <= LARGEST_REWARD):
+        raise UserError(
+            f"{giver} must give finite numbers, of at most {LARGEST_REWARD:.0e} in size. "
+            f"Mend it, then run again: the reward is {score!r} for {sample}"
+        )
+    return float(score)
 
 
 def culprit_of(error: BaseException, samples: Sequence[Sample]) -> Sample:
@@ -11029,13 +13455,15 @@ class RewardOptions:
     )
     reward_adapter: str | None = flag(None, "a LoRA with a `score` head, which shares the policy's base")
     reward_weights: tuple[float, ...] = flag(
-        (), "for the functions in their order, then the model, then the adapter", type=bounded(float, -math.inf)
+        (),
+        "for the functions in their order, then the model, the adapter and the environment",
+        type=bounded(float, -math.inf),
     )
 
 
 Watching = Callable[[str], contextlib.AbstractContextManager[object]]  # goes around a function's call, given its label
 TRIAL_RESPONSE = "A trial response."
-NO_REWARD = "--reward-adapter, --reward-model or --reward-function."
+NO_REWARD = "--reward-adapter, --reward-model or --reward-function, or an --environment with get_reward."
 
 
 class RewardFiles(NamedTuple):
@@ -11050,17 +13478,24 @@ class RewardFiles(NamedTuple):
         )
 
 
+class Scored(NamedTuple):
+    each: np.ndarray  # [samples, rewards]
+    totals: np.ndarray  # their weighted sums, NaN where none applies
+    log: RewardLog
+
+
 def trial_sample(item: Item, chat: Chat) -> Sample:
     assert item.conversation
     ids = np.array(chat.encode_one(TRIAL_RESPONSE), np.int32)
     return Sample(item.conversation, item.example.prompt, ids, text=TRIAL_RESPONSE, answer=TRIAL_RESPONSE)
 
 
-def load_functions(given: Sequence[str], columns: Collection[str], trial: Sample, chat: Chat) -> list[RewardFunction]:
-    """Loads the functions `given` as FILE:NAME. A file is loaded once, so that its functions share their state."""
-    parts = [specification.rpartition(":") for specification in given]
-    code = user_code_at(location for location, _, _ in parts)
-    return [RewardFunction(code[location], name, columns, trial, chat) for location, _, name in parts]
+def load_functions(options: Options, columns: Collection[str], trial: Sample, chat: Chat) -> list[RewardFunction]:
+    functions = []
+    for specification in options[RewardOptions].reward_function:
+        location, _, name = specification.rpartition(":")
+        functions.append(RewardFunction(user_code_at(location, options), name, columns, trial, chat))
+    return functions
 
 
 class Rewards:
@@ -11091,21 +13526,22 @@ class Rewards:
         self.scorers: dict[str, Callable[[MemoryPlan, list[Tokens]], list[float]]] = {}
 
         trial = trial_sample(items[0], chat)
-        self.functions = load_functions(own.reward_function, columns, trial, chat)
+        self.toolbox = Toolbox.of(options)
+        if self.toolbox and self.toolbox.environment:
+            columns = {*columns, "environments"}
+        self.functions = load_functions(options, columns, trial, chat)
         if files.model:
             self.take_model(files.model, own.reward_label, items, options.data.date)
         if files.adapter:
             self.take_adapter(files.adapter, base, items, options.data.date)
 
         names = [*(function.name for function in self.functions), *self.inputs]
+        if self.toolbox and self.toolbox.reward_name:
+            names.append(self.toolbox.reward_name)
         self.names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names, 1)]
         self.weights = np.array(own.reward_weights or [1.0] * len(names))
         if len(self.weights) != len(names):
             raise UserError(f"--reward-weights has {len(self.weights)} numbers, for {len(names)} rewards.")
-        if options.data.dry_run:
-            self.show_trial(trial)
-        elif not names:
-            raise UserError(f"give a reward: {NO_REWARD}")
 
     def take_model(self, model: Classifier, label: str | None, items: Sequence[Item], date: str | None) -> None:
         if not model.has_head:
@@ -11124,8 +13560,9 @@ class Rewards:
 
     def show_trial(self, trial: Sample) -> None:
         progress = types.SimpleNamespace(global_step=0, max_steps=1)
+        count = max(self.group, 2)  # some compare responses with each other
         for function in self.functions:
-            scores = function([trial] * max(self.group, 2), progress)  # some compare responses with each other
+            scores = function([trial] * count, progress, RewardLog(count))
             say(f"{function.label} gives a trial response {scores[0]}")
         if not self.names:
             say(f"The run would be refused without a reward: {NO_REWARD}")
@@ -11153,1094 +13590,46 @@ class Rewards:
         self.scorers["model"] = functools.partial(last_token_scores, role)
 
     def fingerprint(self) -> str:
-        return hash_arrays(np.frombuffer(function.source(), np.uint8) for function in self.functions)
+        code = [function.code for function in self.functions]
+        if self.toolbox:
+            code += [definition.code for definition in self.toolbox.definitions]
+        return hash_arrays(np.frombuffer(each.source(), np.uint8) for each in code)
 
     def model_scores(self, samples: Sequence[Sample], memory: MemoryPlan) -> list[list[float]]:
         columns = []
         for name, reader in self.inputs.items():
-            sequences = [reader.encode(sample.conversation, sample.answer) for sample in samples]
+            sequences = [reader.encode(sample.before_answer, sample.answer) for sample in samples]
             columns.append(memory.retrying(functools.partial(self.scorers[name], memory, sequences)))
             for sample, score in zip(samples, columns[-1], strict=True):
                 if not math.isfinite(score):
                     raise UserError(f"--reward-{name} may need a wider --dtype: the reward is {score} for {sample}")
         return columns
 
-    def score(
-        self, samples: Sequence[Sample], memory: MemoryPlan, progress: types.SimpleNamespace
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Each reward, [samples, rewards], and their weighted sum, which is NaN where none applies."""
-        if not samples:
-            return np.zeros((0, len(self.names))), np.zeros(0)
+    def environment_scores(self, samples: Sequence[Sample]) -> list[float]:
+        scores = []
+        for sample in samples:
+            assert sample.instance
+            label = f"get_reward of {sample.instance.definition.label}"
+            with self.watching(label):
+                score = in_background(sample.instance.call("get_reward")).result()
+            scores.append(math.nan if score is None else finite_reward(score, label, sample))
+        return scores
+
+    def score(self, samples: Sequence[Sample], memory: MemoryPlan, progress: types.SimpleNamespace) -> Scored:
+        log = RewardLog(len(samples))
+        if not samples or not self.names:
+            return Scored(np.zeros((len(samples), len(self.names))), np.full(len(samples), np.nan), log)
         columns = []
         for function in self.functions:
             with self.watching(function.label):
-                columns.append(function(samples, progress))
-        each = np.array(columns + self.model_scores(samples, memory), float).T
+                columns.append(function(samples, progress, log))
+        columns += self.model_scores(samples, memory)
+        if self.toolbox and self.toolbox.reward_name:
+            columns.append(self.environment_scores(samples))
+        each = np.array(columns, float).T
         totals = np.nansum(each * self.weights, 1)
         totals[np.isnan(each).all(1)] = np.nan
-        return each, totals
-
-
-# ---- src/rollout/strips.py -------------------------------------------------------------------------------------------
-# The decoder's cache: a strip of slots for each prompt and for each response, and attention over strips.
-
-Array = TypeVar("Array", np.ndarray, Tensor)
-SLOT_MULTIPLE = 16  # which attention kernels want of a mask's width
-
-
-def whole_slots(count: int) -> int:
-    return count + -count % SLOT_MULTIPLE
-
-
-class Entry(NamedTuple):
-    """Names something that a layer keeps."""
-
-    kind: str
-    call: int  # the layer's place in a pass, since some models run one module several times
-
-
-class Readers(NamedTuple, Generic[Array]):
-    """Which strip each row of a step reads. Rows that read one strip are neighbours, and form a run."""
-
-    strip: Array  # [rows]
-    length: Array  # [rows]: the strip's filled slots
-    position: Array  # [rows]: of the row's token, counted from the strip's first slot
-    run_starts: Array  # [rows + 1], filled up with the number of rows
-    seating: Array  # [strips, seats]: each strip's rows, filled up with row 0
-    seat: Array  # [rows]: its place in the flattened seating
-
-
-class Strips:
-    """Equally long strips, each lent to one holder at a time. A kept tensor's first dimension is the strip.
-
-    strip 0:  k k k k k . . .      k is a token's key and value, and . is free
-    strip 1:  k k . . . . . .
-    spare:    k . . . . . . .      for the idle rows that fill a graph's batch
-    """
-
-    def __init__(self, count: int, capacity: int, holders: int, *, has_spare: bool = False) -> None:
-        self.count = count + has_spare
-        self.capacity = whole_slots(capacity)
-        self.free = list(reversed(range(count)))
-        self.strip_of = np.full(holders, -1)
-        self.tensors: dict[Entry, Tensor] = {}
-
-    def lend(self, holders: np.ndarray) -> None:
-        self.strip_of[holders] = [self.free.pop() for _ in holders]
-
-    def take_back(self, holders: np.ndarray) -> None:
-        self.free += self.strip_of[holders].tolist()
-        self.strip_of[holders] = -1
-
-    def drop_free(self) -> None:
-        holders = np.flatnonzero(self.strip_of >= 0)
-        for name, tensor in self.tensors.items():
-            self.tensors[name] = tensor.index_select(0, to_device([self.strip_of[holders]], tensor.device))
-        self.strip_of[holders] = np.arange(len(holders))
-        self.count = len(holders)
-        self.free = []
-
-    def tensor(self, name: Entry, like: Tensor, *, has_slots: bool = False) -> Tensor:
-        """[strips, ...], or [strips, slots, ...], for entries such as those along the first dimension of `like`."""
-        if name not in self.tensors:
-            leading = (self.count, self.capacity) if has_slots else (self.count,)
-            self.tensors[name] = like.new_zeros(*leading, *like.shape[1:])
-        return self.tensors[name]
-
-    def write(self, name: Entry, slots: Tensor, entries: Tensor) -> Tensor:
-        """`slots` count through all strips. Returns all that is kept under that name."""
-        stored = self.tensor(name, entries, has_slots=True)
-        stored.flatten(0, 1).index_copy_(0, slots.to(entries.device), entries)
-        return stored
-
-    def readers(
-        self, holders: np.ndarray, *, lengths: np.ndarray, positions: np.ndarray, rows: int, seats: int
-    ) -> Readers[np.ndarray]:
-        """The first rows read their holders' strips. The idle ones after them read one slot of the last strip.
-
-        `seats` is the most rows that read one strip.
-        """
-        strips = self.strip_of[holders]
-        live = np.arange(len(strips))
-        starts_run = np.diff(strips, prepend=-1) != 0
-        live_starts = live[starts_run]
-        seat = strips * seats + live - live_starts[starts_run.cumsum() - 1]
-        seating = np.zeros(self.count * seats, np.int64)
-        seating[seat] = live
-
-        def filled_up(values: np.ndarray, filler: int, length: int = rows) -> np.ndarray:
-            return np.concatenate([values, np.full(length - len(values), filler)])
-
-        return Readers(
-            strip=filled_up(strips, self.count - 1),
-            length=filled_up(lengths, 1),
-            position=filled_up(positions, 0),
-            run_starts=filled_up(np.concatenate([live_starts, np.arange(len(live), rows)]), rows, rows + 1),
-            seating=seating.reshape(self.count, seats),
-            seat=filled_up(seat, 0),
-        )
-
-
-class AttentionKernel(enum.StrEnum):
-    """For decoding, the fastest first. A layer that doesn't suit one takes the next."""
-
-    FLASH = "flash attention"  # reads only the filled slots
-    MASKED = "fused attention"
-    EXPLICIT = "matrix products"
-
-
-class PartialAttention(NamedTuple):
-    """Over some of the keys. The query heads that share a key head count as tokens, so its keys are read once."""
-
-    output: Tensor  # [rows, query heads of a key head, key heads, size]
-    log_sum: Tensor  # [rows, query heads of a key head, key heads], of the exponentials of the scores
-
-
-class StripReader:
-    """Attention over one kind of strips during one step. What all layers need alike is worked out once."""
-
-    def __init__(self, readers: Readers[Tensor], capacity: int, span: int) -> None:
-        """Without flash attention, the first `span` slots of every strip are read."""
-        self.readers = readers
-        self.capacity = capacity
-        self.span = span
-        self.known_segments: dict[tuple, Segments] = {}
-        self.known_masks: dict[tuple, Tensor] = {}
-
-    def segments(self, window: int | None, group: int, device: torch.device) -> Segments:
-        key = (window, group, device)
-        if key not in self.known_segments:
-            self.known_segments[key] = self.make_segments(*key)
-        return self.known_segments[key]
-
-    def mask(self, window: int | None, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        key = (window, group, dtype, device)
-        if key not in self.known_masks:
-            self.known_masks[key] = self.make_mask(*key)
-        return self.known_masks[key]
-
-    def first_visible(self, window: int | None) -> Tensor:
-        """[rows]. No kernel copes with a row that sees nothing, so each sees at least its strip's last token."""
-        if not window:
-            return torch.zeros_like(self.readers.length)
-        return torch.minimum(self.readers.position + 1 - window, self.readers.length - 1).clamp(min=0)
-
-    def is_out_of_sight(self, window: int) -> Tensor:
-        return self.readers.position + 1 - window >= self.readers.length
-
-    def make_segments(self, window: int | None, group: int, device: torch.device) -> Segments:
-        readers = self.readers
-        rows, seats = len(readers.strip), readers.seating.shape[1]
-        run_starts = readers.run_starts
-        if window:  # then each row sees other slots
-            run_starts = torch.arange(rows + 1, device=run_starts.device)
-        leaders = run_starts.clamp(max=rows - 1)
-        first = self.first_visible(window)
-        return Segments(
-            query_starts=(run_starts * group).to(device, torch.int32),
-            key_starts=(readers.strip * self.capacity + first)[leaders].to(device, torch.int32),
-            longest_query=group if window else group * seats,
-            longest_key=self.capacity,
-            key_counts=(readers.length - first)[leaders[:-1]].to(device, torch.int32),
-        )
-
-    def make_mask(self, window: int | None, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """[strips, 1, seats x group, span]"""
-        seating = self.readers.seating[:, :, None]
-        slots = torch.arange(self.span, device=seating.device)
-        is_visible = (slots >= self.first_visible(window)[seating]) & (slots < self.readers.length[seating])
-        return additive_mask(is_visible, dtype).repeat_interleave(group, 1)[:, None].to(device)
-
-    def attend(
-        self, query: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec, kernel: AttentionKernel
-    ) -> PartialAttention:
-        """The query is laid out like the output. Keys and values are [strips, slots, key heads, size]."""
-        rows, group = query.shape[:2]
-        if kernel == AttentionKernel.FLASH and not spec.cap and has_flash_attention(query, values):
-            segments = self.segments(spec.window, group, query.device)
-            query, keys, values = (part.flatten(0, 1) for part in (query, keys, values))
-            output, log_sum = flash_attention(query, keys, values, segments, spec.scale, causal=False)
-            return PartialAttention(output.unflatten(0, (rows, group)), log_sum.T.unflatten(0, (rows, group)))
-
-        seating = self.readers.seating.to(query.device)
-        seated = query.index_select(0, seating.flatten())
-        seated = seated.view(len(seating), -1, *query.shape[2:])  # [strips, seats x group, key heads, size]
-        results = attention_with_log_sum(
-            seated.transpose(1, 2),
-            keys[:, : self.span].transpose(1, 2),
-            values[:, : self.span].transpose(1, 2),
-            self.mask(spec.window, group, query.dtype, query.device),
-            spec,
-            may_fuse=kernel != AttentionKernel.EXPLICIT,
-        )
-        seat = self.readers.seat.to(query.device)
-        by_seat = (part.transpose(1, 2).unflatten(1, (-1, group)).flatten(0, 1) for part in results)
-        return PartialAttention(*(part.index_select(0, seat) for part in by_seat))
-
-
-def merged_attention(first: PartialAttention, second: PartialAttention, sinks: Tensor | None) -> Tensor:
-    """Attention over both parts' keys, [rows, key heads, query heads of a key head, size]."""
-    second_share = torch.sigmoid(second.log_sum - first.log_sum)
-    output = torch.lerp(first.output, second.output, second_share[..., None].to(first.output.dtype))
-    if sinks is not None:
-        log_sum = torch.logaddexp(first.log_sum, second.log_sum)
-        sinks = sinks.view(log_sum.shape[2], log_sum.shape[1]).T
-        output = output * F.sigmoid(log_sum - sinks)[..., None].to(output.dtype)
-    return output.transpose(1, 2)
-
-
-# ---- src/rollout/cached_passes.py ------------------------------------------------------------------------------------
-# The two passes that use the cache: a prefill writes prompts to it, and a step adds a token to each response.
-
-KEYS = "keys"
-VALUES = "values"
-RECURRENT = "recurrent"  # a convolution's last inputs, or the delta rule's state
-
-
-class Prefill:
-    """A row of prompts, whose layers also leave in the prompts' strips what later steps need."""
-
-    def __init__(self, row: Row, prompts: Strips, strips: np.ndarray) -> None:
-        self.row = row
-        self.prompts = prompts
-        self.strips = row.put(strips)
-        self.places = row.put(*row.places)  # prompts that begin alike share places in the row, but no slots
-        first_slots = strips * prompts.capacity
-        self.slots = row.put(*(first + np.arange(len(own)) for first, own in zip(first_slots, row.places, strict=True)))
-        self.calls = itertools.count()
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-        call = next(self.calls)
-        for kind, states in ((KEYS, key), (VALUES, value)):
-            self.prompts.write(Entry(kind, call), self.slots, states[0].transpose(0, 1)[self.places.to(states.device)])
-        return self.row.attend(query, key, value, spec)
-
-    def keep(self, states: Tensor) -> None:
-        self.prompts.tensor(Entry(RECURRENT, next(self.calls)), states)[self.strips.to(states.device)] = states
-
-    def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
-        run_up = convolution.kernel_size[0] - 1
-        places = self.row.put(*(last_places(own, run_up) for own in self.row.places))
-        self.keep(gather_or_zeros(inputs, places).unflatten(0, (-1, run_up)))
-        return self.row.convolve(convolution, inputs)
-
-    def delta_rule(self, inputs: DeltaInputs) -> Tensor:
-        outputs, states = self.row.delta_rule_and_states(inputs, keep_states=True)
-        self.keep(torch.stack(states))
-        return outputs
-
-
-class DecodingStep:
-    """Each row has one new token, which attends to its prompt and to its own response."""
-
-    def __init__(
-        self,
-        prompts: Strips,
-        responses: Strips,
-        of_prompts: StripReader,
-        of_responses: StripReader,
-        kernel: AttentionKernel,
-    ) -> None:
-        self.prompts = prompts
-        self.responses = responses
-        self.of_prompts = of_prompts
-        self.of_responses = of_responses
-        self.kernel = kernel
-        self.strips = of_responses.readers.strip
-        self.slots = self.strips * responses.capacity + of_responses.readers.position
-        self.calls = itertools.count()
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-        """In: [rows, heads, 1, size]."""
-        call = next(self.calls)
-        keys = self.responses.write(Entry(KEYS, call), self.slots, key[:, :, 0])
-        values = self.responses.write(Entry(VALUES, call), self.slots, value[:, :, 0])
-        query = query[:, :, 0].unflatten(1, (key.shape[1], -1)).transpose(1, 2).contiguous()
-
-        own = self.of_responses.attend(query, keys, values, spec, self.kernel)
-        stored = self.prompts.tensors
-        shared = self.of_prompts.attend(
-            query, stored[Entry(KEYS, call)], stored[Entry(VALUES, call)], spec, self.kernel
-        )
-        if spec.window:
-            is_out_of_sight = self.of_prompts.is_out_of_sight(spec.window).to(query.device)
-            shared = shared._replace(log_sum=shared.log_sum.masked_fill(is_out_of_sight[:, None, None], -math.inf))
-        return merged_attention(own, shared, spec.sinks)
-
-    def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
-        stored = self.responses.tensors[Entry(RECURRENT, next(self.calls))]
-        strips = self.strips.to(inputs.device)
-        recent = torch.cat([stored[strips], inputs[:, None]], 1)
-        stored[strips] = recent[:, 1:]
-        return depthwise_convolution(convolution, recent)[:, 0]
-
-    def delta_rule(self, inputs: DeltaInputs) -> Tensor:
-        stored = self.responses.tensors[Entry(RECURRENT, next(self.calls))]
-        strips = self.strips.to(stored.device)
-        states = stored[strips]
-        outputs = delta_rule_step(inputs, states)
-        stored[strips] = states
-        return outputs
-
-
-# ---- src/rollout/graphs.py -------------------------------------------------------------------------------------------
-# Replaying a decoding step as a CUDA graph: launching its kernels one by one takes longer than running them.
-
-
-def try_without_waiting(work: Callable[[], Tensor]) -> tuple[Tensor, bool]:
-    """Run `work`, and tell whether it never waited for the GPU. Only such work can become a CUDA graph."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            result = work()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    return result, not any("called a synchronizing" in str(warning.message) for warning in caught)
-
-
-@functools.cache
-def recording_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()  # one for all graphs, since cuBLAS keeps a workspace for each stream
-
-
-def record_graph(work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-    """Captures `work` as a CUDA graph without running it. Also returns the tensor that each replay writes to."""
-    graph = torch.cuda.CUDAGraph()
-    # If recording fails, torch.cuda.graph doesn't restore the current stream. The outer context does.
-    with (
-        torch.cuda.stream(torch.cuda.current_stream()),
-        torch.cuda.graph(graph, stream=recording_stream(), capture_error_mode="thread_local"),
-    ):
-        return graph, work()
-
-
-class GraphRunner:
-    """Runs a step whose inputs are arrays on the host: the first time as it is, and from then on as a graph."""
-
-    def __init__(self, enabled: bool) -> None:
-        self.enabled = enabled
-        self.graph: torch.cuda.CUDAGraph | None = None
-        self.input = torch.empty(0)  # the graph reads here
-        self.output = torch.empty(0)  # and writes here
-
-    def forget(self) -> None:
-        """Drops the graph. Call it when the step's shapes or tensors have changed."""
-        self.graph = None
-        self.output = torch.empty(0)
-
-    def run(self, step: Callable[..., Tensor], inputs: tuple, device: torch.device) -> Tensor:
-        """Calls `step` on the inputs, whose int64 or float64 arrays reach the device as tensors in one transfer."""
-        arrays, structure = tree_flatten(inputs)
-        packed = torch.from_numpy(np.concatenate([array.ravel().view(np.int64) for array in arrays]))
-        if self.graph:
-            self.input.copy_(packed, non_blocking=True)
-            self.graph.replay()
-            return self.output
-
-        def unpack_and_step() -> Tensor:
-            parts = self.input.split([array.size for array in arrays])
-            tensors = [
-                part.view(torch.from_numpy(array).dtype).view(array.shape)
-                for part, array in zip(parts, arrays, strict=True)
-            ]
-            return step(tree_unflatten(tensors, structure))
-
-        self.input = packed.to(device, non_blocking=True)
-        if not self.enabled:
-            return unpack_and_step()
-        output, self.enabled = try_without_waiting(unpack_and_step)
-        if self.enabled:
-            self.graph, self.output = record_graph(unpack_and_step)
-        else:
-            say("Going on without CUDA graphs: a step waits for the host, as experts do on most GPUs. That is slower.")
-        return output
-
-
-# ---- src/rollout/decoders.py -----------------------------------------------------------------------------------------
-# From the tokens so far to the next one, for episodes that start and end at different times.
-#
-# A strip is the key-value cache of one prompt or of one response.
-
-Episodes = np.ndarray  # their numbers, in rising order
-# From states, logits and uniform numbers to a row for each sequence: a token's id, log-probability, entropy and value.
-Draw = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-# Without flash attention unused strips are read too, so they are dropped once only this share is in use.
-USED_SHARE = 0.7
-SMALLEST_GRAPH = 32  # rows. Fewer take a GPU as long
-GRAPH_SHRINKING = 4  # recording takes several steps' time, so a graph is kept until one this much smaller would do
-
-
-class Decoder(Protocol):
-    def start(self, waiting: Episodes, uniform: np.ndarray) -> np.ndarray:
-        """Starts the first waiting episodes, and returns a row of `Draw` for each. Without room, there is none."""
-
-    def step(self, running: Episodes, lengths: np.ndarray, tokens: np.ndarray, uniform: np.ndarray) -> np.ndarray:
-        """Returns a row of `Draw` for each episode, which has generated `lengths` tokens, the latest being `tokens`."""
-
-    def release(self, ended: Episodes) -> None: ...
-
-
-class CacheSize(NamedTuple):
-    prompts: int  # at a time
-    responses: int  # at a time
-    new_tokens: int  # of a response
-
-
-class StepInputs(NamedTuple, Generic[Array]):
-    tokens: Array
-    uniform: Array
-    of_prompts: Readers[Array]
-    of_responses: Readers[Array]
-
-
-class GroupDecoder:
-    """For models that pack. Neighbours with one prompt share its computation and its strip."""
-
-    def __init__(
-        self,
-        network: Network,
-        memory: MemoryPlan,
-        prompts: list[Tokens],
-        size: CacheSize,
-        draw: Draw,
-        graph: GraphRunner,
-        kernel: AttentionKernel,
-    ) -> None:
-        self.network = network
-        self.memory = memory
-        self.draw = draw
-        self.graph = graph
-        self.kernel = kernel
-        self.distinct, self.prompt_of = distinct_neighbours(prompts)
-        self.prompt_lengths = np.array([len(prompt) for prompt in self.distinct])
-        self.unended = np.bincount(self.prompt_of)  # episodes of each prompt
-        self.largest_group = int(self.unended.max())
-        self.prefilled = 0  # prompts
-        self.waiting = len(prompts)  # episodes
-        self.graph_rows = size.responses
-
-        self.prompts = Strips(size.prompts, capacity=int(self.prompt_lengths.max()), holders=len(self.distinct))
-        # The idle rows of a graph's batch write to a spare strip.
-        self.responses = Strips(size.responses, capacity=size.new_tokens, holders=len(prompts), has_spare=graph.enabled)
-        self.last_states: dict[int, Tensor] = {}  # of each prefilled prompt
-
-    def prefill(self) -> None:
-        """As many further prompts as there are free strips for, since a pass costs much the same for one."""
-        first = self.prefilled
-        self.prefilled = min(first + len(self.prompts.free), len(self.distinct))
-        self.prompts.lend(np.arange(first, self.prefilled))
-        examples = [Example(prompt, NO_ANSWER) for prompt in self.distinct[first : self.prefilled]]
-        for group in self.memory.group(self.network, examples):
-            prompts = first + np.array(group)
-            row = Row([examples[index] for index in group], self.network.device, self.network.kernels)
-            prefill = Prefill(row, self.prompts, self.prompts.strip_of[prompts])
-            hidden = self.network.run(row.ids, row.positions, row=prefill)[0, row.predictors]
-            self.last_states |= zip(prompts.tolist(), hidden, strict=True)
-
-    def start(self, waiting: Episodes, uniform: np.ndarray) -> np.ndarray:
-        episodes = waiting[: len(self.responses.free)]
-        if len(episodes) and self.prompt_of[episodes[-1]] >= self.prefilled:
-            self.prefill()
-        episodes = episodes[self.prompt_of[episodes] < self.prefilled]
-        if not len(episodes):
-            return np.zeros(0)
-        self.responses.lend(episodes)
-        self.waiting -= len(episodes)
-        self.copy_recurrent_states(episodes)
-
-        hidden = torch.stack([self.last_states[prompt] for prompt in self.prompt_of[episodes]])
-        own_uniform = torch.from_numpy(uniform[: len(episodes)]).to(hidden.device)
-        return self.draw(hidden, self.network.logits(hidden), own_uniform).cpu().numpy()
-
-    def copy_recurrent_states(self, episodes: Episodes) -> None:
-        """A response goes on from where its prompt has left each linear-attention layer."""
-        sources = to_device([self.prompts.strip_of[self.prompt_of[episodes]]], self.network.device)
-        targets = to_device([self.responses.strip_of[episodes]], self.network.device)
-        for name, states in self.prompts.tensors.items():
-            if name.kind == RECURRENT:
-                self.responses.tensor(name, states)[targets.to(states.device)] = states[sources.to(states.device)]
-
-    def release(self, ended: Episodes) -> None:
-        self.responses.take_back(ended)
-        np.subtract.at(self.unended, self.prompt_of[ended], 1)
-        prompts = np.unique(self.prompt_of[ended])
-        self.prompts.take_back(prompts[self.unended[prompts] == 0])
-        # Waiting episodes will take the free strips, flash attention skips them, and a graph needs its tensors fixed.
-        if self.waiting or self.kernel == AttentionKernel.FLASH or self.graph.enabled:
-            return
-        for strips in (self.prompts, self.responses):
-            if strips.count - len(strips.free) <= USED_SHARE * strips.count:
-                strips.drop_free()
-
-    def batch_rows(self, live: int) -> int:
-        """A graph has one batch size, which idle rows fill up."""
-        if not self.graph.enabled:
-            return live
-        smaller = self.graph_rows // GRAPH_SHRINKING
-        if not self.waiting and max(live, SMALLEST_GRAPH) <= smaller:
-            self.graph_rows = smaller
-            self.graph.forget()
-        return self.graph_rows
-
-    def step(self, running: Episodes, lengths: np.ndarray, tokens: np.ndarray, uniform: np.ndarray) -> np.ndarray:
-        rows = self.batch_rows(len(running))
-        prompts = self.prompt_of[running]
-        prompt_lengths = self.prompt_lengths[prompts]
-        if self.graph.enabled:  # it has one shape for all steps
-            rows_per_prompt = self.largest_group
-            prompt_span, response_span = self.prompts.capacity, self.responses.capacity
-        else:
-            rows_per_prompt = int(np.bincount(prompts).max())
-            prompt_span, response_span = whole_slots(prompt_lengths.max()), whole_slots(lengths.max())
-
-        def forward(inputs: StepInputs[Tensor]) -> Tensor:
-            of_prompts = StripReader(inputs.of_prompts, self.prompts.capacity, prompt_span)
-            of_responses = StripReader(inputs.of_responses, self.responses.capacity, response_span)
-            step = DecodingStep(self.prompts, self.responses, of_prompts, of_responses, self.kernel)
-            hidden = self.network.run(inputs.tokens[:, None], inputs.of_prompts.position[:, None], row=step)[:, 0]
-            return self.draw(hidden, self.network.logits(hidden), inputs.uniform.float())
-
-        idle = np.zeros(rows - len(running), np.int64)
-        inputs = StepInputs(
-            tokens=np.concatenate([tokens, idle]),
-            uniform=np.concatenate([uniform, idle], dtype=np.float64),
-            of_prompts=self.prompts.readers(
-                prompts,
-                lengths=prompt_lengths,
-                positions=prompt_lengths + lengths - 1,
-                rows=rows,
-                seats=rows_per_prompt,
-            ),
-            of_responses=self.responses.readers(running, lengths=lengths, positions=lengths - 1, rows=rows, seats=1),
-        )
-        drawn = self.graph.run(forward, inputs, self.network.device)
-        return drawn.cpu().numpy()[: len(running)]  # the step's one wait for the device
-
-
-def distinct_neighbours(prompts: list[Tokens]) -> tuple[list[Tokens], np.ndarray]:
-    """The prompts without those that repeat the one before, and each prompt's place among them."""
-    distinct: list[Tokens] = []
-    places = []
-    for prompt in prompts:
-        if not distinct or not np.array_equal(prompt, distinct[-1]):
-            distinct.append(prompt)
-        places.append(len(distinct) - 1)
-    return distinct, np.array(places)
-
-
-class LibraryDecoder:
-    """For every other model, through its own forward and cache: one batch after another, padded on the left."""
-
-    def __init__(self, network: Network, prompts: list[Tokens], batch_size: int, draw: Draw) -> None:
-        self.network = network
-        self.prompts = prompts
-        self.batch_size = batch_size
-        self.draw = draw
-        self.running = np.zeros(0, np.int64)
-        self.cache: Any = None
-        self.mask = torch.empty(0)  # [running, tokens so far]
-
-    def start(self, waiting: Episodes, uniform: np.ndarray) -> np.ndarray:
-        if len(self.running):
-            return np.zeros(0)
-        self.running = waiting[: self.batch_size]
-        self.cache = None
-        ids, self.mask = pad_left([self.prompts[episode] for episode in self.running], self.network.device)
-        return self.forward(ids, uniform[: self.batch_size])
-
-    def step(self, running: Episodes, lengths: np.ndarray, tokens: np.ndarray, uniform: np.ndarray) -> np.ndarray:
-        self.mask = F.pad(self.mask, (0, 1), value=1)
-        return self.forward(to_device([tokens], self.network.device)[:, None], uniform)
-
-    def release(self, ended: Episodes) -> None:
-        kept = np.flatnonzero(~np.isin(self.running, ended))
-        self.running = self.running[kept]
-        self.mask = self.mask[kept]
-        if len(kept):
-            self.cache.reorder_cache(torch.from_numpy(kept))
-
-    def forward(self, ids: Tensor, uniform: np.ndarray) -> np.ndarray:
-        model, new = self.network.model, ids.shape[1]
-        positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -new:]
-        # A purely recurrent model takes a mask of the new tokens alone.
-        mask = self.mask if hasattr(self.network.config, "num_attention_heads") else self.mask[:, -new:]
-        with head_inputs(model) as states:
-            output = model(
-                ids, attention_mask=mask, position_ids=positions, cache=self.cache, use_cache=True, logits_to_keep=1
-            )
-        self.cache = output.cache
-        hidden = states[-1][:, -1].to(ids.device)
-        return self.draw(hidden, output.logits[:, -1], torch.from_numpy(uniform).to(ids.device)).cpu().numpy()
-
-
-# ---- src/rollout/decoding_weights.py ---------------------------------------------------------------------------------
-# Weights as decoding wants them: what each of its steps would repeat is done once.
-
-COPY_SHARE = 0.25  # of free memory, that a second copy of the weights may take
-USUAL_ROWS = 32
-
-
-def linear_function(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    is_native = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and has_bf16_instructions())
-    if weight.is_cpu and is_native and torch.backends.mkldnn.is_available():
-        return prepacked_linear(weight, bias, USUAL_ROWS)
-    return functools.partial(F.linear, weight=weight, bias=bias)
-
-
-def one_matrix(siblings: Sequence[nn.Module], dtype: torch.dtype) -> Outputs:
-    """One product gives the siblings' outputs and their LoRAs' low-rank states, and a second adds those.
-
-    Only fp32 weights are merged. Half precision would round a young adapter away, and sample from another policy.
-    """
-    weights, biases, lora_as, lora_bs = [], [], [], []
-    for sibling in siblings:
-        base = base_layer(sibling)
-        weight = dense_weight(base, dtype)
-        lora_b = weight.new_zeros(len(weight), 0)
-        for factor in active_factors(sibling):
-            if dtype == torch.float32:
-                weight = weight.addmm(factor.lora_b, factor.lora_a, alpha=factor.scale)
-            else:
-                lora_as.append((factor.scale * factor.lora_a).to(dtype))
-                lora_b = torch.cat([lora_b, factor.lora_b.to(dtype)], 1)
-        weights.append(weight)
-        biases.append(base.bias)
-        lora_bs.append(lora_b)
-
-    widths = [len(weight) for weight in weights]
-    all_ranks = sum(map(len, lora_as))
-    bias = None
-    if any(own is not None for own in biases):
-        filled = [
-            weight.new_zeros(len(weight)) if own is None else own for weight, own in zip(weights, biases, strict=True)
-        ]
-        bias = F.pad(torch.cat(filled), (0, all_ranks)).to(dtype)
-    rows = weights + lora_as
-    linear = linear_function(torch.cat(rows) if len(rows) > 1 else rows[0].contiguous(), bias)
-    all_lora_b = torch.block_diag(*lora_bs).T if all_ranks else None
-
-    def compute(x: Tensor) -> Sequence[Tensor]:
-        outputs, low_rank = linear(x.to(dtype)).split([sum(widths), all_ranks], 1)
-        if all_lora_b is not None:
-            outputs = torch.addmm(outputs, low_rank, all_lora_b)
-        return outputs.split(widths, 1)
-
-    return compute
-
-
-@contextlib.contextmanager
-def unsharded(network: Network) -> Iterator[None]:
-    """Processes decode for different numbers of steps, so each holds the layers whole for that time."""
-    layers = network.layers if network.sharded else []
-    for layer in layers:
-        layer.set_reshard_after_forward(False)
-        layer.unshard()
-    yield
-    for layer in layers:
-        layer.set_reshard_after_forward(True)
-        layer.reshard()
-
-
-def weight_count(layer: nn.Module) -> int:
-    base = base_layer(layer)
-    return base.in_features * base.out_features if isinstance(base, nn.Linear) else base.weight.numel()
-
-
-@contextlib.contextmanager
-def weights_for_decoding(network: Network) -> Iterator[None]:
-    """Where memory allows."""
-    groups = list(network.siblings)
-    head = network.model.get_output_embeddings()
-    if is_projection(head):
-        groups.append([head])
-    copy_bytes = sum(weight_count(layer) for siblings in groups for layer in siblings) * network.dtype.itemsize
-    with contextlib.ExitStack() as patches:
-        if copy_bytes < COPY_SHARE * free_memory(network.device):
-            for siblings in groups:
-                patches.enter_context(computed_together(siblings, one_matrix(siblings, network.dtype), waiting={}))
-        yield
-
-
-# ---- src/rollout/drawing.py ------------------------------------------------------------------------------------------
-# From logits and uniform numbers to tokens.
-
-LONGEST_BLOCK = 256  # entries of the vocabulary
-
-
-def crossing(masses: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """Inverts each row's CDF: `masses` is [rows, entries], and `target` is a share of a row's total, [rows, 1].
-
-    Returns the first index at which the running sum reaches the target, and the share of that entry's mass it takes.
-    """
-    totals = masses.cumsum(1)
-    target = target * totals[:, -1:]
-    index = torch.searchsorted(totals, target).clamp(max=masses.shape[1] - 1)
-    mass = masses.gather(1, index)
-    share = 1 - (totals.gather(1, index) - target) / mass
-    return index, share.nan_to_num(1.0).clamp(torch.finfo(share.dtype).eps, 1)
-
-
-def quantile_places(probs: Tensor, quantiles: Tensor) -> Tensor:
-    """Returns the index at each row's quantile, [rows, 1].
-
-    It finds the block first and then the index in it, since a running sum over a whole vocabulary is slow.
-    """
-    blocks = probs.unflatten(1, (-1, math.gcd(probs.shape[1], LONGEST_BLOCK)))
-    block, share = crossing(blocks.sum(2), quantiles)
-    within = blocks.gather(1, block[:, :, None].expand(-1, -1, blocks.shape[2]))[:, 0]
-    index, _ = crossing(within, share)
-    return block * blocks.shape[2] + index
-
-
-def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Samples a token for each row. Also returns its log-probability over the whole vocabulary, and the entropy."""
-    if temperature != 1:
-        logits = logits.float() / temperature
-    log_probs = F.log_softmax(logits, -1, dtype=torch.float32)
-    probs = log_probs.exp()
-    entropy = -torch.linalg.vecdot(probs, log_probs)
-    quantiles = 1 - uniform[:, None]  # above 0, so that a token without probability is never drawn
-    if top_p < 1:
-        probs, order = probs.sort(-1, descending=True)
-        nucleus = probs * (probs.cumsum(-1) - probs < top_p)
-        tokens = order.gather(1, quantile_places(nucleus, quantiles))
-    else:
-        tokens = quantile_places(probs, quantiles)
-    return tokens[:, 0], log_probs.gather(1, tokens)[:, 0], entropy
-
-
-# ---- src/rollout/trajectories.py -------------------------------------------------------------------------------------
-# The parts of learning from a model's own samples: an engine samples turns, and an environment answers them.
-
-
-class Response(NamedTuple):
-    """One sampled turn. The tensors have a number for each token."""
-
-    ids: Tokens
-    log_probs: Tensor
-    entropy: Tensor
-    values: Tensor  # from the role's head, and zeros without one
-
-    @staticmethod
-    def empty() -> "Response":
-        return Response(np.zeros(0, np.int32), torch.zeros(0), torch.zeros(0), torch.zeros(0))
-
-    def followed_by(self, later: "Response") -> "Response":
-        return Response(
-            ids=np.concatenate([self.ids, later.ids]),
-            log_probs=torch.cat([self.log_probs, later.log_probs]),
-            entropy=torch.cat([self.entropy, later.entropy]),
-            values=torch.cat([self.values, later.values]),
-        )
-
-
-class Trajectory(NamedTuple):
-    """A prompt and all that has followed it. Tokens are only ever appended, never tokenized again."""
-
-    prompt: Tokens
-    ids: Tokens  # after the prompt
-    is_sampled: np.ndarray  # for each of `ids`. The others are the environment's
-    sampled: Response  # the policy's turns, one after another
-
-    @staticmethod
-    def starting_with(prompt: Tokens) -> "Trajectory":
-        return Trajectory(prompt, np.zeros(0, np.int32), np.zeros(0, bool), Response.empty())
-
-    @property
-    def example(self) -> Example:
-        """The trajectory as a forward pass takes it."""
-        return Example(self.prompt, (self.ids,))
-
-    @property
-    def length(self) -> int:
-        """The number of sampled tokens, which are those that are trained on."""
-        return len(self.sampled.ids)
-
-    def with_turn(self, given: Tokens, response: Response) -> "Trajectory":
-        """Appends the environment's tokens, and the policy's response to them."""
-        is_sampled = np.repeat([False, True], [len(given), len(response.ids)])
-        return Trajectory(
-            prompt=self.prompt,
-            ids=np.concatenate([self.ids, given, response.ids]),
-            is_sampled=np.concatenate([self.is_sampled, is_sampled]),
-            sampled=self.sampled.followed_by(response),
-        )
-
-
-class Engine(Protocol):
-    """Token ids in, token ids and their log-probabilities out."""
-
-    stop_ids: set[int]
-    is_the_policy: bool  # whether its log-probabilities and values are those of the role itself, but for rounding
-
-    def sample(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        """Samples a response to each prompt.
-
-        It ends at a stop token, at the context's end, or with its `draws`: one uniform number a token.
-        """
-
-    def start_early(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> None:
-        """May begin now, with the current weights, on what `sample` will later be asked for."""
-
-    def sync(self, policy: Role) -> None:
-        """Sample from these weights from now on."""
-
-
-class Environment(Protocol):
-    """What answers the policy's turns in one episode."""
-
-    def respond(self, trajectory: Trajectory) -> Tokens | None:
-        """Returns the tokens that come between the policy's last turn and its next, or None to end the episode."""
-
-
-class SingleTurn:
-    """The environment of a plain prompt."""
-
-    def respond(self, trajectory: Trajectory) -> Tokens | None:
-        return None
-
-
-def play(
-    engine: Engine, role: Role, prompts: Sequence[Tokens], environments: Sequence[Environment], draws: Sequence[Tensor]
-) -> list[Trajectory]:
-    """Take turns until each environment ends its episode, or the policy has used up that episode's draws."""
-    trajectories = [Trajectory.starting_with(prompt) for prompt in prompts]
-    waiting = {index: np.zeros(0, np.int32) for index in range(len(prompts))}  # what each gets before its next turn
-    while True:  # also once without prompts, since sharded processes gather their weights together
-        contexts = [
-            np.concatenate([prompts[index], trajectories[index].ids, given]) for index, given in waiting.items()
-        ]
-        unused_draws = [draws[index][trajectories[index].length :] for index in waiting]
-        responses = engine.sample(role, contexts, unused_draws)
-
-        answered, waiting = waiting, {}
-        for (index, given), response in zip(answered.items(), responses, strict=True):
-            if not len(response.ids):  # the context is full
-                continue
-            trajectory = trajectories[index] = trajectories[index].with_turn(given, response)
-            can_go_on = response.ids[-1] in engine.stop_ids and trajectory.length < len(draws[index])
-            reply = environments[index].respond(trajectory) if can_go_on else None
-            if reply is not None:
-                waiting[index] = reply
-        if not waiting:
-            return trajectories
-
-
-# ---- src/rollout/sampling.py -----------------------------------------------------------------------------------------
-# The built-in engine: drawing responses from a policy, as many at a time as memory allows.
-#
-# An episode's draws are the uniform random numbers from which its tokens are sampled, one a token.
-
-CACHE_SHARE = 0.8  # of free memory; the rest is for the prefill
-LOGIT_BYTES = 32  # for each entry of the vocabulary, in the fp32 tensors that drawing a token makes
-LIKELY_LENGTH = 1024  # tokens. Longer responses are rare, and go on in a further round
-PROMPT_SURPLUS = 2  # when episodes wait, each prompt is kept until the last of its group has ended
-CHECKED_TOKENS = 12  # of each response in the check at the start
-DRAWN_FIELDS = 4  # a token's id, and its numbers in a Response
-
-
-@dataclass(frozen=True)
-class SamplingOptions:
-    """sampling"""
-
-    max_new_tokens: int = flag(256, "longest response", type=COUNT)
-    temperature: float = flag(0.7, "for sampling and scoring alike", type=POSITIVE)
-    top_p: float = flag(1.0, "probability mass that is sampled", type=bounded(float, 0, 1, ends="(]"))
-
-
-def likely_length(options: SamplingOptions) -> int:
-    """Returns the response length that memory is planned for. A pass that runs out of memory is tried again."""
-    return min(options.max_new_tokens, LIKELY_LENGTH)
-
-
-def token_bytes(network: Network) -> int:
-    """Returns the size of one token's keys and values, over all layers."""
-    if network.path != ForwardPath.PACKED:
-        return 2 * len(network.layers) * network.config.hidden_size * network.dtype.itemsize
-    numbers = sum(math.prod(layer.key) + math.prod(layer.value) for layer in network.attention_layers)
-    return numbers * network.dtype.itemsize
-
-
-def recurrent_bytes(network: Network) -> int:
-    """Returns the size of one sequence's linear-attention states."""
-    return sum(layer.key.size * math.prod(layer.value) for layer in network.delta_layers) * torch.float32.itemsize
-
-
-def plan_cache(network: Network, prompts: list[Tokens], new_tokens: int, most_responses: int) -> CacheSize:
-    """Decides how many prompts and responses the cache holds at a time, from the free memory."""
-    distinct = len(distinct_neighbours(prompts)[0]) if network.path == ForwardPath.PACKED else len(prompts)
-    prompt_bytes = max(map(len, prompts)) * token_bytes(network) + recurrent_bytes(network)
-    response_bytes = new_tokens * token_bytes(network) + recurrent_bytes(network)
-    response_bytes += LOGIT_BYTES * network.config.vocab_size
-    room = CACHE_SHARE * free_memory(network.device)
-    all_fit = distinct * prompt_bytes + len(prompts) * response_bytes <= room
-    if all_fit and len(prompts) <= most_responses:
-        return CacheSize(distinct, len(prompts), new_tokens)
-
-    prompts_a_response = min(PROMPT_SURPLUS * distinct / len(prompts), 1)
-    fitting = int(room / (response_bytes + prompts_a_response * prompt_bytes))
-    responses = max(min(fitting, most_responses, len(prompts)), 1)
-    return CacheSize(min(math.ceil(prompts_a_response * responses), distinct), responses, new_tokens)
-
-
-def decode(decoder: Decoder, draws: list[Tensor], stop_ids: Collection[int]) -> list[Response]:
-    """Decodes each response to a stop token or the end of its `draws`. A waiting episode starts when there is room."""
-    uniform = nn.utils.rnn.pad_sequence(draws, batch_first=True).numpy()  # [episodes, tokens]
-    limits = np.array([len(own) for own in draws])
-    drawn = np.zeros((*uniform.shape, DRAWN_FIELDS), np.float32)  # [episodes, tokens, fields]
-    lengths = np.zeros(len(draws), np.int64)
-    waiting = np.arange(len(draws))
-    running = waiting[:0]
-
-    def record(episodes: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Stores each episode's new token and releases those that have ended. Returns the episodes that go on."""
-        drawn[episodes, lengths[episodes]] = rows
-        lengths[episodes] += 1
-        has_ended = np.isin(rows[:, 0], list(stop_ids)) | (lengths[episodes] == limits[episodes])
-        if has_ended.any():
-            decoder.release(episodes[has_ended])
-        return episodes[~has_ended]
-
-    while len(waiting) or len(running):
-        if len(waiting):
-            first_rows = decoder.start(waiting, uniform[waiting, 0])
-            started, waiting = np.split(waiting, [len(first_rows)])
-            if len(started):
-                running = np.concatenate([running, record(started, first_rows)])
-        if len(running):
-            so_far = lengths[running]
-            last_tokens = drawn[running, so_far - 1, 0].astype(np.int64)
-            running = record(running, decoder.step(running, so_far, last_tokens, uniform[running, so_far]))
-
-    responses = []
-    for rows, length in zip(drawn, lengths, strict=True):
-        ids, log_probs, entropy, values = torch.from_numpy(rows[:length].T.copy())
-        responses.append(Response(ids.int().numpy(), log_probs, entropy, values))
-    return responses
-
-
-def probe_episodes(network: Network) -> tuple[list[Tokens], list[Tensor]]:
-    """Prompts and draws for a check at the start."""
-    prompts = [prompt for prompt, answers in network.probe for _ in answers]
-    return prompts, list(torch.rand(len(prompts), CHECKED_TOKENS, generator=torch.Generator().manual_seed(0)))
-
-
-class Sampler:
-    is_the_policy = True
-
-    def __init__(self, policy: Role, memory: MemoryPlan, options: SamplingOptions, stop_ids: Collection[int]) -> None:
-        self.memory = memory
-        self.options = options
-        self.stop_ids = set(stop_ids)
-        self.most_responses = sys.maxsize  # at a time. It falls when memory runs out
-        self.kernel = AttentionKernel.MASKED
-        self.graph = GraphRunner(enabled=False)
-        network = policy.activate()
-        with network.checking(), torch.no_grad():
-            if is_gpu(network.device) and network.path == ForwardPath.PACKED:
-                self.choose_kernels(policy)
-            # A model that can't decode is refused now. Its weights need no preparing for that.
-            with unsharded(network), network.autocast():
-                network.cast_loras()
-                self.decode_round(policy, [network.probe[0].prompt], [torch.zeros(2)])
-
-    def choose_kernels(self, policy: Role) -> None:
-        network = policy.network
-        check = functools.partial(self.check, policy)
-        candidates = [AttentionKernel.MASKED]
-        if network.kernels.flash:
-            candidates.insert(0, AttentionKernel.FLASH)
-        for kernel in candidates:
-            self.kernel = kernel
-            if passes_check(f"{kernel} in decoding", check):
-                break
-        else:
-            self.kernel = AttentionKernel.EXPLICIT
-
-        if network.cuda_kernels and network.is_on_one_device:
-            self.graph.enabled = True
-            if not passes_check("CUDA graphs", check):
-                self.graph.enabled = False
-
-    def check(self, policy: Role) -> None:
-        """Samples from the probe's prompts, and raises if the log-probabilities differ from the training pass's."""
-        network, temperature = policy.network, self.options.temperature
-        prompts, draws = probe_episodes(network)
-        responses = self.sample(policy, prompts, draws)
-        examples = [Example(prompt, (response.ids,)) for prompt, response in zip(prompts, responses, strict=True)]
-        expected = network.score_sampled(examples, temperature).log_probs.cpu()
-        gap = mean_gap(torch.cat([response.log_probs for response in responses]), expected)
-        network.yardstick.check_gap(gap * min(temperature, 1))
-
-    def start_early(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> None:
-        """Does nothing: it shares its device with the training pass, so nothing would be gained."""
-
-    def sync(self, policy: Role) -> None:
-        """Does nothing: it samples from the policy's own weights."""
-
-    def draw(self, role: Role, hidden: Tensor, logits: Tensor, uniform: Tensor) -> Tensor:
-        """Samples a token a row. Returns its id, log-probability, entropy and value, [rows, DRAWN_FIELDS].
-
-        They are one tensor for the sake of one transfer. fp32 holds an id exactly.
-        """
-        tokens, log_probs, entropy = draw_tokens(logits, uniform, self.options.temperature, self.options.top_p)
-        values = role.apply_head(hidden).float() if role.head else torch.zeros_like(entropy)
-        return torch.stack([tokens, log_probs, entropy, values], 1)
-
-    def decoder(self, role: Role, prompts: list[Tokens], size: CacheSize) -> Decoder:
-        draw = functools.partial(self.draw, role)
-        if role.network.path != ForwardPath.PACKED:
-            return LibraryDecoder(role.network, prompts, size.responses, draw)
-        return GroupDecoder(role.network, self.memory, prompts, size, draw, self.graph, self.kernel)
-
-    def decode_round(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        """Decodes the prompts, and tries again with half as many at a time for as long as memory runs out."""
-        while True:
-            size = plan_cache(role.network, prompts, max(map(len, draws)), self.most_responses)
-            try:
-                return decode(self.decoder(role, prompts, size), draws, self.stop_ids)
-            except torch.OutOfMemoryError:
-                if size.responses == 1:
-                    raise
-                self.most_responses = size.responses // 2
-            finally:
-                self.graph.forget()
-
-    def decode_in_rounds(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        """Decodes in rounds of limited length.
-
-        A response that has filled its cache, or reached the length at which longrope switches, goes on as a prompt of
-        the next round.
-        """
-        network = role.network
-        context = context_length(network.config)
-        responses = [Response.empty()] * len(prompts)
-        for limit in (min(network.rope_switch + 1, context), context):
-            while True:
-                unused_draws = {}
-                for index, response in enumerate(responses):
-                    length = len(response.ids)
-                    end = min(limit - len(prompts[index]), length + max(length, LIKELY_LENGTH), len(draws[index]))
-                    if length < end and self.stop_ids.isdisjoint(response.ids[-1:]):
-                        unused_draws[index] = draws[index][length:end]
-                if not unused_draws:
-                    break
-                starts = [np.concatenate([prompts[index], responses[index].ids]) for index in unused_draws]
-                rests = self.decode_round(role, starts, list(unused_draws.values()))
-                for index, rest in zip(unused_draws, rests, strict=True):
-                    responses[index] = responses[index].followed_by(rest)
-        return responses
-
-    @torch.no_grad()
-    def sample(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        """Samples a response to each prompt. Equal prompts that are neighbours share their cache."""
-        network = role.activate()
-        self.most_responses = sys.maxsize
-        with unsharded(network), weights_for_decoding(network), network.autocast():
-            network.cast_loras()
-            return self.decode_in_rounds(role, prompts, draws)
+        return Scored(each, totals, log)
 
 
 # ---- src/recipe/critics.py -------------------------------------------------------------------------------------------
@@ -12371,172 +13760,330 @@ class RoleFiles:
         return Role(network, ("critic",), make_head(network, weight, source.name, train=True))
 
 
-# ---- src/recipe/finishing.py -----------------------------------------------------------------------------------------
-# The end of a run: its sample answers, its verdict, and the files that it leaves.
+# ---- src/rollout/turns.py --------------------------------------------------------------------------------------------
+# A chat template in an episode of several turns: reading the policy's calls, and writing what lies between turns.
 
-SEARCHED_ITEMS = 100  # of the held-out and of the training items, among which distinct prompts are looked for
-CARD_DIGITS = 6
-Rescore = Callable[[Sequence[Item], Sequence[Tokens]], list[float]]
-
-
-class Samples(NamedTuple):
-    page: str = ""  # samples.md
-    damage: Sequence[Finding] = ()
-
-
-def answers_within_memory(role: Role, prompts: list[Tokens], settings: dict[str, Any], length: int) -> list[Tokens]:
-    """Answers all prompts together or, where that runs out of memory, one at a time."""
-    if role.network.sharded:  # other shards would be in the middle of a pass
-        return greedy_answers(role, prompts, settings, length)
-    with contextlib.suppress(torch.OutOfMemoryError):
-        return greedy_answers(role, prompts, settings, length)
-    return [greedy_answers(role, [prompt], settings, length)[0] for prompt in prompts]
-
-
-def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | None) -> Samples:
-    shown = job.options.output.show_samples
-    settings = generation_settings(job.start.base, job.chat)
-    distinct = {item.key: item for item in job.held_out[:SEARCHED_ITEMS] + job.items[:SEARCHED_ITEMS]}
-    items = list(distinct.values())[: max(shown, JUDGED_SAMPLES)]
-    prompts = [item.example.prompt for item in items]
-    if job.hardware.end_graph:  # decoding would compile for every length, and every host is fast in fp32
-        policy.network.model.cpu().float()
-
-    sides = {}
-    for name, role in (("Reference", reference), ("Trained", policy)):
-        ids = answers_within_memory(role, prompts, settings, SAMPLE_TOKENS)
-        sides[name] = Answers(ids, settings["eos_token_id"], score(items, ids) if score else [])
-        say(f"{name} answers of up to {SAMPLE_TOKENS} tokens: {sides[name]}")
-
-    held_out = len({item.key for item in job.held_out})
-    if held_out:
-        page = samples_page(prompts[: min(shown, held_out)], sides, job.chat, "held-out")
-    else:
-        page = samples_page(prompts[:shown], sides, job.chat, "training")
-    data_answers = [item.example.answers[0] for item in items if item.example.answers]
-    long_answers = functools.partial(answers_within_memory, policy, prompts, settings, LONG_ANSWER_TOKENS)
-    return Samples(page, sample_damage(sides["Reference"], sides["Trained"], data_answers, long_answers))
+ResponseTemplate = dict[str, Any]  # as transformers' `parse_response` takes it
+LAST_WORDS = "trial_value"  # of a stand-in for the policy's turn
+TRIAL_CONVERSATION = Conversation(number=1, prompt=[ASKING], answers=[], tools=[TRIAL_TOOL], record={})
+JSON_IN_TAGS: ResponseTemplate = {
+    "defaults": {"role": "assistant"},
+    "start_anchor_pattern": r"\A(?s:.*?)(?=(?:<think>\s*)?\Z)",  # of the prompt, only an opened thought counts
+    "fields": {
+        "reasoning_content": {"open": "<think>", "close_pattern": r"</think>\s*", "content": "text"},
+        "tool_calls": {
+            "open_pattern": r"\s*<tool_call>",
+            "close_pattern": r"</tool_call>\s*",
+            "repeats": True,
+            "content": "json",
+            "transform": {"type": "function", "function": "{content}"},
+        },
+        "content": {"content": "text"},
+    },
+}
 
 
-def samples_if_possible(job: Job, policy: Role, reference: Role, score: Rescore | None) -> Samples:
-    """Samples answers, or skips them if memory runs out, since the result is worth more than its samples."""
-    try:
-        return sample_answers(job, policy, reference, score)
-    except torch.OutOfMemoryError:
-        if policy.network.sharded:
-            raise
-        say("There is no memory for sample answers, so the verdict has not read any.")
-        return Samples()
+class MalformedCall(Exception):
+    """The policy has begun a tool call that can't be read."""
 
 
-def held_out_figures(run: Run, metric: str) -> HeldOut | None:
-    scores = run.candidates.scores
-    if run.step not in scores:
+def response_templates(chat: Chat) -> Iterator[ResponseTemplate]:
+    """Yields the ways to read this template's calls, the likeliest first."""
+    tokenizer = chat.tokenizer
+    if getattr(tokenizer, "response_template", None):
+        yield tokenizer.response_template
+    template = tokenizer.get_chat_template(tools=[TRIAL_TOOL])
+    if CALLS_IN_CONTENT not in template:  # TRL can't know an extended one, and takes seconds to import
+        from trl.chat_template_utils import add_response_schema
+
+        twin = copy.copy(tokenizer)
+        twin.chat_template = without_template_options(template)
+        with contextlib.suppress(ValueError):
+            yield add_response_schema(twin).response_template
+    yield JSON_IN_TAGS
+
+
+def call_id(place: int) -> str:
+    return f"call{place:05}"  # some templates insist on nine characters
+
+
+class TurnFormat:
+    def __init__(self, chat: Chat, stop_ids: Collection[int], *, has_tools: bool) -> None:
+        """Refuses a template with which an episode could not go on."""
+        self.chat = chat
+        endings = [chat.tokenizer.decode([index]) for index in stop_ids]
+        self.ending = re.compile("|".join(map(re.escape, filter(None, endings))))
+        tags = [token.content for token in chat.added.values() if CONTENT_TAGS.search(token.content)]
+        self.content_tag = re.compile("|".join(map(re.escape, tags)) or MATCHES_NOTHING)
+        self.response_template: ResponseTemplate | None = None
+        try:
+            self.between(TRIAL_CONVERSATION, [ASKING])
+            if has_tools:
+                self.between(TRIAL_CONVERSATION, [RESULT])
+                self.find_response_template()
+        except Unusable as error:
+            raise UserError(f"episodes of several turns need another --chat-template: {error}.") from error
+
+    def find_response_template(self) -> None:
+        """Takes the first that reads a call back as the chat template has written it."""
+        prompt = self.chat.render(TRIAL_CONVERSATION)
+        whole = self.chat.answer_text(TRIAL_CONVERSATION, prompt, CALLING)
+        ending = self.ending.search(whole)
+        turn = whole[: ending.end()] if ending else whole
+        for candidate in response_templates(self.chat):
+            self.response_template = candidate
+            with contextlib.suppress(MalformedCall):
+                calls = self.parse_text(prompt, turn, [TRIAL_TOOL]).get("tool_calls", [])
+                if [call["function"] for call in calls] == [TRIAL_CALL["function"]]:
+                    return
+        raise Unusable("neither transformers nor TRL can read this one's tool calls, and they are no <tool_call> JSON")
+
+    def parse(self, context: Tokens, turn: Tokens, tools: list[Any] | None) -> Message:
+        """Returns the policy's `turn` as a message. Raises MalformedCall."""
+        if not self.response_template:
+            return self.as_text(context, turn)
+        before, text = (self.chat.tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in (context, turn))
+        return self.parse_text(before, text, tools)
+
+    def as_text(self, context: Tokens, turn: Tokens) -> Message:
+        return message("assistant", self.ending.sub("", self.chat.decode_after(context, turn)))
+
+    def parse_text(self, before: str, text: str, tools: list[Any] | None) -> Message:
+        if self.response_template is JSON_IN_TAGS:
+            text = self.ending.sub("", text)
+        try:
+            turn = self.chat.tokenizer.parse_response(text, self.response_template, prefix=before, tools=tools)
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise MalformedCall(first_line(error)) from error
+        turn["content"] = self.ending.sub("", turn.get("content") or "")
+        for place, call in enumerate(turn.get("tool_calls", []), 1):
+            function = call.get("function") if isinstance(call, dict) else None
+            is_named = isinstance(function, dict) and isinstance(function.get("name"), str)
+            if not function or not is_named or not isinstance(function.setdefault("arguments", {}), dict):
+                raise MalformedCall("a call needs a name, and its arguments as an object")
+            call.setdefault("id", call_id(place))
+        return turn
+
+    def between(self, conversation: Conversation, replies: Sequence[Message]) -> Tokens:
+        """Returns the template's tokens from the policy's stop token, through the `replies`, up to its next turn.
+
+        They are rendered after a stand-in for the episode so far, since a template may rewrite earlier turns.
+        """
+        stand_in = message("assistant", LAST_WORDS)
+        if replies[0]["role"] == "tool":
+            calls: list[Message] = []
+            for reply in replies:
+                function = {"name": self.chat.escape(reply["name"]), "arguments": {"key": "?"}}
+                calls.append({"type": "function", "id": reply["tool_call_id"], "function": function})
+            calls[0]["function"]["arguments"] = {"key": LAST_WORDS}
+            stand_in = message("assistant", "") | {"tool_calls": calls}
+        replies = [reply | {"content": self.as_plain_text(reply["content"])} for reply in replies]
+        whole = self.chat.render(conversation._replace(prompt=[ASKING, stand_in, *replies]))
+
+        _, _, rest = whole.partition(LAST_WORDS)
+        # Some templates close an earlier turn with another token than the one that the model stopped at.
+        ending = self.chat.control_pattern.match(rest) if stand_in["content"] else None
+        ending = ending or self.ending.search(rest)
+        if not ending:
+            raise Unusable("this one ends no turn of the assistant with a stop token")
+        # The stop token is tokenized too, since at the start of a text some tokenizers add a space.
+        return np.array(self.chat.encode_one(rest[ending.start() :])[1:], np.int32)
+
+    def as_plain_text(self, text: str) -> str:
+        """`render` escapes control tokens. A reply also may not write those that a model does, such as <tool_call>."""
+        text = text.encode(errors="replace").decode()  # a tokenizer refuses lone surrogates
+        return self.content_tag.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], text)
+
+
+# ---- src/rollout/dialogues.py ----------------------------------------------------------------------------------------
+# An episode of several turns, in messages: the policy's calls are run, and its other turns are responded to.
+
+UNKNOWN_TOOL = "unknown"  # the name in the result of a call that can't be read
+
+
+class Failure(enum.StrEnum):
+    """Of a call, as the metrics name it."""
+
+    ERROR = "tool_errors"
+    MALFORMED = "malformed_calls"
+    UNKNOWN = "unknown_tools"
+    TIMEOUT = "tool_timeouts"
+
+
+class Dialogues:
+    """What a run's episodes share."""
+
+    def __init__(self, toolbox: Toolbox, chat: Chat, data: DataOptions, stop_ids: Collection[int]) -> None:
+        self.toolbox = toolbox
+        self.format = TurnFormat(chat, stop_ids, has_tools=bool(toolbox.schemas))
+        self.encoder = Encoder(data, chat, DataKind.TASKS)
+        self.failed_tools: set[str] = set()
+
+    def begin(self, item: Item) -> "Dialogue":
+        """Resets an environment. As in TRL, what that returns is added to the prompt's last message."""
+        conversation, prompt = item.conversation, item.example.prompt
+        assert conversation
+        if self.format.chat.is_plain(conversation.prompt):
+            raise UserError(f"record {conversation.number} is rendered text. Several turns need a prompt in messages.")
+        instance = self.toolbox.lend()
+        if not instance:
+            return Dialogue(self, conversation, prompt, None)
+
+        record = copy.deepcopy({"prompt": conversation.prompt} | conversation.record)
+        observation = checked_text(in_background(instance.call("reset", **record)).result(), "reset", instance)
+        if observation:
+            *earlier, last = conversation.prompt
+            conversation = conversation._replace(prompt=[*earlier, last | {"content": last["content"] + observation}])
+            try:
+                prompt = self.encoder.prompt_ids(conversation)
+            except Unusable as error:
+                raise UserError(f"with what reset returns, record {conversation.number} has {error}.") from error
+        return Dialogue(self, conversation, prompt, instance)
+
+    def trial_sample(self, item: Item) -> Sample:
+        """Shows how an episode begins, and returns it with a made-up response."""
+        chat = self.format.chat
+        dialogue = self.begin(item)
+        tools = f"the tools {', '.join(self.toolbox.names)}" if self.toolbox.names else "no tools"
+        say(f"An episode has {tools}, and begins:\n{chat.tokenizer.decode(dialogue.prompt)}")
+        sample = trial_sample(item, chat)._replace(conversation=dialogue.conversation, prompt_ids=dialogue.prompt)
+        return sample._replace(turns=sample.messages, instance=dialogue.instance)
+
+    def note_error(self, name: str, error: BaseException) -> None:
+        """Shows each tool's first error, since a tool that always fails would otherwise go unseen."""
+        if name in self.failed_tools:
+            return
+        self.failed_tools.add(name)
+        definition = self.toolbox.functions.get(name) or self.toolbox.environment
+        assert definition
+        say(f"The tool {name} failed with {definition.code.describe(error)}\nThe model sees such errors as results.")
+
+
+def checked_text(given: object, method: str, instance: Instance) -> str | None:
+    if not isinstance(given, str | None):
+        raise UserError(
+            f"{method} of {instance.definition.label} must return text or None, not {type(given).__name__}."
+        )
+    return given
+
+
+class Dialogue:
+    """The environment of one episode."""
+
+    def __init__(
+        self, shared: Dialogues, conversation: Conversation, prompt: Tokens, instance: Instance | None
+    ) -> None:
+        self.shared = shared
+        self.toolbox = shared.toolbox
+        self.conversation = conversation
+        self.prompt = prompt
+        self.instance = instance
+        self.messages: list[Message] = []  # after the prompt
+        self.read_tokens = 0  # of the trajectory, that `messages` covers
+        self.counts: Counter[str] = Counter()
+
+    def respond(self, trajectory: Trajectory) -> Future[Tokens | None]:
+        return in_background(self.next_tokens(trajectory))
+
+    async def next_tokens(self, trajectory: Trajectory) -> Tokens | None:
+        replies = await self.replies_to(trajectory)
+        if not replies or self.is_last_turn:
+            return None
+        self.messages += replies
+        try:
+            return self.shared.format.between(self.conversation, replies)
+        except Unusable as error:
+            raise UserError(f"in an episode of record {self.conversation.number}, {error}.") from error
+
+    @property
+    def is_last_turn(self) -> bool:
+        return self.counts["turns"] >= self.toolbox.options.max_turns
+
+    def read_turn(self, trajectory: Trajectory) -> MalformedCall | None:
+        """Adds the policy's latest turn to the messages. One with a malformed call stays text."""
+        self.read_tokens = len(trajectory.ids)
+        self.counts["turns"] += 1
+        turn = trajectory.last_turn
+        context = np.concatenate([trajectory.prompt, trajectory.ids[: -len(turn)]])
+        try:
+            self.messages.append(self.shared.format.parse(context, turn, self.conversation.tools))
+        except MalformedCall as fault:
+            self.messages.append(self.shared.format.as_text(context, turn))
+            return fault
         return None
-    sign = -1 if metric == "loss" else 1
-    start, result, last = (sign * mean_of_known(scores[step]) for step in (0, run.result_step, run.step))
-    gain = run.candidates.gain(0, run.result_step or run.step)
-    return HeldOut(
-        start=start,
-        result=result,
-        last=last,
-        error=gain.error,
-        examples=gain.examples,
-        has_improved=gain.is_clear_rise,
-        has_worsened=gain.is_clear_fall,
-    )
+
+    async def replies_to(self, trajectory: Trajectory) -> list[Message]:
+        fault = self.read_turn(trajectory)
+        calls = self.messages[-1].get("tool_calls", [])
+        if fault:
+            self.counts["tool_calls"] += 1
+            result = self.failure(Failure.MALFORMED, f"The tool call can't be read: {fault}")
+            return [tool_result(UNKNOWN_TOOL, call_id(1), result)]
+        if calls:
+            return [] if self.is_last_turn else await self.run_calls(calls)
+        if self.instance and self.instance.has("respond"):  # also in the last turn, which may be the winning move
+            given = await self.instance.call("respond", self.messages[-1]["content"])
+            text = checked_text(given, "respond", self.instance)
+            return [] if text is None else [message("user", text)]
+        return []
+
+    async def run_calls(self, calls: list[Message]) -> list[Message]:
+        """Runs a turn's calls side by side or, since an environment has a state, in their order."""
+        self.counts["tool_calls"] += len(calls)
+        if self.instance:
+            results = [await self.result_of(call["function"]) for call in calls]
+        else:
+            results = await asyncio.gather(*(self.result_of(call["function"]) for call in calls))
+        return [
+            tool_result(call["function"]["name"], call["id"], result)
+            for call, result in zip(calls, results, strict=True)
+        ]
+
+    async def result_of(self, function: Message) -> str:
+        name = function["name"]
+        if name not in self.toolbox.names:
+            return self.failure(Failure.UNKNOWN, f"Tool {name} not found.")
+        owner = None if name in self.toolbox.functions else self.instance
+        worker = owner.worker if owner else Worker()
+        tool = owner.tools()[name] if owner else self.toolbox.functions[name].callable
+        seconds = self.toolbox.options.tool_timeout
+        limit = asyncio.timeout(seconds)
+        try:
+            async with limit:
+                return str(await worker.call(tool, **copy.deepcopy(function["arguments"])))
+        except (Exception, SystemExit) as error:
+            if not limit.expired():
+                self.shared.note_error(name, error)
+                return self.failure(Failure.ERROR, str(error))
+        if owner:
+            owner.leave_hung_call()
+        return self.failure(Failure.TIMEOUT, f"Tool {name} gave no result in {seconds:g} seconds.")
+
+    def failure(self, kind: Failure, text: str) -> str:
+        self.counts[kind] += 1
+        return str({"error": text})  # as in TRL
+
+    def close(self, trajectory: Trajectory) -> None:
+        """Makes the messages those of the finished trajectory, which ends in a turn of the policy."""
+        if self.read_tokens < len(trajectory.ids):  # that turn was cut off
+            self.read_turn(trajectory)
+        while self.messages[-1]["role"] != "assistant":  # a reply found no room
+            self.messages.pop()
+
+    def metrics(self) -> dict[str, float]:
+        names = ["turns", "tool_calls", *map(str, Failure)] if self.toolbox.schemas else ["turns"]
+        return {name: self.counts[name] for name in names}
+
+    def sample(self, trajectory: Trajectory) -> Sample:
+        """The finished episode, as rewards get it."""
+        self.close(trajectory)
+        text = self.messages[-1]["content"]
+        answer = without_thoughts("", text)
+        return Sample(self.conversation, self.prompt, trajectory.ids, text, answer, self.messages, self.instance)
 
 
-def verdict_on(run: Run, damage: Sequence[Finding], lacks: str) -> Verdict:
-    metric = run.shown[0]
-    return Verdict(
-        metric=metric,
-        history=run.judged(),
-        result_step=run.result_step,
-        held_out=held_out_figures(run, metric),
-        distance=run.distance,
-        rate=run.rate if run.folder else None,
-        is_measured=not run.optimizer.step_size.is_fixed,
-        damage=damage,
-        lacks=lacks,
-    )
-
-
-def card_of(job: Job, run: Run, folder: RunFolder, verdict: str) -> str:
-    line = run.until_result()[-1] if run.result_step else {}
-    results: dict[str, object] = {}
-    for name, value in line.items():
-        results[name] = float(f"{value:.{CARD_DIGITS}g}") if isinstance(value, float) else value
-    results |= {"nats_from_the_start": round(run.distance, 2), "verdict": verdict}
-    sections = {
-        f"Results at step {run.result_step}": results,
-        "Settings": public_settings(job.settings | {"--lr": run.rate}),
-    }
-    return model_card(job.options, job.start.base, job.chat, folder.path, sections)
-
-
-def write_reports(run: Run, folder: RunFolder, samples: Samples) -> None:
-    if samples.page:
-        path = folder.path / "samples.md"
-        write_text(path, samples.page)
-        say(f"Answers of the reference and of the trained model: {path}")
-    if importlib.util.find_spec("matplotlib"):
-        path = folder.path / "curves.png"
-        write_atomically(path, functools.partial(draw_curves, run.history, run.shown))
-        say(f"Curves: {path}")
-
-
-def checkpoint_note(run: Run, folder: RunFolder) -> str:
-    last = f"The last checkpoint is {folder.checkpoints()[-1]}"
-    if run.candidates.best == run.step:
-        return f"{last}, also the best."
-    if run.candidates.best:
-        return f"{last}, and the best, of step {run.candidates.best}, is {folder.path / 'best'}."
-    return f"{last}."
-
-
-def finish(
-    job: Job,
-    run: Run,
-    roles: tuple[Role, Role] | None,
-    damage: Sequence[Finding] = (),
-    lacks: str = "",
-    score: Rescore | None = None,
-) -> None:
-    """Write the result and say what it is worth. `roles` are the policy and the reference, if they can answer.
-
-    `damage` and `lacks` are what the recipe has found. The card comes last and marks the run as finished.
-    """
-    folder = job.folder
-    files: list[str] = []
-    write: Write | None = None
-    if folder:
-        write = run.export()  # before the samples, for which a TPU's model leaves its device
-        if not folder.is_finished:  # at once, where there is no earlier result to keep until the end
-            on_main(lambda: files.extend(write_files(folder.path, write)))
-
-    samples = Samples()
-    if roles and job.options.output.show_samples:
-        samples = samples_if_possible(job, *roles, score)
-    verdict = str(verdict_on(run, [*samples.damage, *damage], lacks))
-    if not folder or not write:
-        say(f"{samples.page}\n{verdict}")
-        return
-
-    def complete_folder() -> None:
-        folder.retire_result()
-        if not files:
-            files.extend(write_files(folder.path, write))
-        write_reports(run, folder, samples)
-        write_settings(folder.path, job.settings | {"files": files, "steps": run.step, "result_step": run.result_step})
-        write_text(folder.path / "README.md", card_of(job, run, folder, verdict))
-        base = job.start.base
-        code = loading_code(job.options, base, job.chat, (base.name, str(folder.path)), scores=not roles)
-        say(f"Saved to {folder.path}. To load it:\n{code}")
-        say(checkpoint_note(run, folder))
-        say(verdict)
-
-    on_main(complete_folder)
+def tool_result(name: str, call: str, content: str) -> Message:
+    return {"role": "tool", "name": name, "tool_call_id": call, "content": content}
 
 
 # ---- src/rollout/episodes.py -----------------------------------------------------------------------------------------
@@ -12549,15 +14096,32 @@ CHECKED_PAIRS = 64
 SEARCHED_FOR_PAIRS = 1000  # items
 SHOWN_QUESTION = 200  # characters
 SHOWN_RESPONSE = 1000
+OWN_METRICS = {
+    *("step", "seconds", "lr", "episodes", "count", "reward", "highest_reward", "equal_groups", "commonest_share"),
+    *("response_length", "eos_share", "cut_off", "entropy", "turns", "tool_calls", *Failure),
+    *(
+        "kl",
+        "kl_coef",
+        "update_kl",
+        "policy_loss",
+        "value_loss",
+        "clip_fraction",
+        "sampler_gap",
+        "grad_norm",
+        "updates",
+    ),
+}
 THOUGHT_OPENING = 8  # tokens at a prompt's end, in which a template may have opened a thought
 
 
 class Episode(NamedTuple):
     sample: Sample
     trajectory: Trajectory
-    ended: bool  # at a stop token
+    ended: bool  # and was not cut off
     rewards: list[float]
     reward: float  # their weighted sum, NaN where none applies
+    metrics: Mapping[str, float] = {}  # its turns and calls, and what reward functions have logged of its batch
+    extras: Mapping[str, Any] = {}  # what they have logged of it
 
     @property
     def response(self) -> Response:
@@ -12565,15 +14129,42 @@ class Episode(NamedTuple):
         return self.trajectory.sampled
 
 
+def logged_metrics(log: RewardLog) -> dict[str, float]:
+    """Averages each metric that reward functions have logged. One with a name of the kit's gets a prefix."""
+    means = {}
+    for name, values in log.metrics.items():
+        is_taken = name in OWN_METRICS or name.startswith(("eval_", "reward_"))
+        means[f"logged_{name}" if is_taken else name] = mean_of_known(filter(math.isfinite, values))
+    return means
+
+
+def known(value: float) -> float | None:
+    return None if math.isnan(value) else value
+
+
+def turn_text(turn: Message) -> str:
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn.get("tool_calls", [])]
+    return " ".join([turn["content"], *calls]).strip() if calls else turn["content"]
+
+
 class Rollouts:
     def __init__(
-        self, engine: Engine, memory: MemoryPlan, rewards: Rewards, chat: Chat, options: Options, steps: int
+        self,
+        engine: Engine,
+        memory: MemoryPlan,
+        rewards: Rewards,
+        dialogues: Dialogues | None,
+        chat: Chat,
+        options: Options,
+        steps: int,
     ) -> None:
+        """Without `dialogues`, an episode has one turn."""
         self.engine = engine
         self.memory = memory
         self.rewards = rewards
+        self.dialogues = dialogues
         self.chat = chat
-        self.make_environment: Callable[[Item], Environment] = lambda _: SingleTurn()
+        self.context = context_length(memory.first.config)
         self.sampling = options[SamplingOptions]
         self.seed = options.training.seed
         self.shown = options.output.show_samples
@@ -12599,9 +14190,15 @@ class Rollouts:
                 draws.append(torch.from_numpy(generator.random(self.sampling.max_new_tokens, np.float32)))
         return draws
 
-    def start_early(self, role: Role, items: Sequence[Item], stream: int) -> None:
+    def rollout(self, prompt: Tokens, draws: Tensor, environment: Environment | None = None) -> Rollout:
+        return Rollout(prompt, draws[: self.context - len(prompt)], environment)
+
+    def plain_rollouts(self, items: Sequence[Item], stream: int) -> list[Rollout]:
         prompts = self.in_groups(item.example.prompt for item in items)
-        self.engine.start_early(role, prompts, self.draws(len(items), stream))
+        return list(map(self.rollout, prompts, self.draws(len(items), stream)))
+
+    def start_early(self, role: Role, items: Sequence[Item], stream: int) -> None:
+        self.engine.start_early(role, self.plain_rollouts(items, stream))
 
     def in_groups(self, parts: Iterable[T]) -> list[T]:
         """Repeats each part once for every response of a group."""
@@ -12616,40 +14213,69 @@ class Rollouts:
         prompt_end = "" if prefill else self.chat.tokenizer.decode(prompt[-THOUGHT_OPENING:])
         return Sample(item.conversation, prompt, ids, text, without_thoughts(prompt_end, prefill + text))
 
-    @torch.no_grad()
-    def collect(self, role: Role, items: Sequence[Item], stream: int, *, show: bool) -> list[Episode]:
-        """Samples and scores a group of responses to each item. A group stays in one process, and in order."""
-        self.seeded(stream)
-        draws = self.draws(len(items), stream)
-        items = self.in_groups(items)
-        prompts = [item.example.prompt for item in items]
-
-        def play_all() -> list[Trajectory]:
-            return play(self.engine, role, prompts, list(map(self.make_environment, items)), draws)
-
-        trajectories = self.memory.retrying(play_all)
-        if not all(trajectory.sampled.log_probs.isfinite().all() for trajectory in trajectories):
+    def play(self, role: Role, rollouts: list[Rollout]) -> None:
+        with contextlib.chdir(Path.cwd()):  # a tool may go elsewhere
+            self.memory.retrying(functools.partial(self.engine.play, role, rollouts))
+        if not all(rollout.trajectory.sampled.log_probs.isfinite().all() for rollout in rollouts):
             raise SystemExit(
                 "error: the model's probabilities are not finite. Try a wider --dtype, with a new --output."
             )
-        samples = [self.sample_of(item, each.sampled.ids) for item, each in zip(items, trajectories, strict=True)]
-        rewards, totals = self.rewards.score(samples, self.memory, self.progress)
-        if show:
-            self.show(samples, totals.tolist())
 
-        self.latest = []
-        for index, trajectory in enumerate(trajectories):
-            ended = trajectory.ids[-1] in self.engine.stop_ids
-            self.latest.append(
-                Episode(samples[index], trajectory, ended, rewards[index].tolist(), float(totals[index]))
+    def scored(self, rollouts: list[Rollout], samples: list[Sample]) -> list[Episode]:
+        rewards, totals, log = self.rewards.score(samples, self.memory, self.progress)
+        metrics = logged_metrics(log)
+        return [
+            Episode(
+                sample=samples[index],
+                trajectory=rollout.trajectory,
+                ended=not rollout.is_cut_off,
+                rewards=rewards[index].tolist(),
+                reward=float(totals[index]),
+                metrics=metrics,
+                extras=log.extras[index],
             )
+            for index, rollout in enumerate(rollouts)
+        ]
+
+    def of_one_turn(self, role: Role, items: Sequence[Item], stream: int) -> list[Episode]:
+        rollouts = self.plain_rollouts(items, stream)
+        self.play(role, rollouts)
+        responses = (rollout.trajectory.ids for rollout in rollouts)
+        return self.scored(rollouts, list(map(self.sample_of, self.in_groups(items), responses)))
+
+    def of_several_turns(self, role: Role, items: Sequence[Item], stream: int, shared: Dialogues) -> list[Episode]:
+        with self.rewards.watching("--environment"):
+            dialogues = [shared.begin(item) for item in self.in_groups(items)]
+        prompts = [dialogue.prompt for dialogue in dialogues]
+        rollouts = list(map(self.rollout, prompts, self.draws(len(items), stream), dialogues))
+        self.play(role, rollouts)
+        samples = [dialogue.sample(rollout.trajectory) for dialogue, rollout in zip(dialogues, rollouts, strict=True)]
+        episodes = []
+        for dialogue, episode in zip(dialogues, self.scored(rollouts, samples), strict=True):
+            episodes.append(episode._replace(metrics={**episode.metrics, **dialogue.metrics()}))
+            shared.toolbox.take_back(dialogue.instance)
+        return episodes
+
+    @torch.no_grad()
+    def collect(self, role: Role, items: Sequence[Item], stream: int, *, show: bool) -> list[Episode]:
+        """Samples and scores a group of episodes for each item. A group stays in one process, and in order."""
+        self.seeded(stream)
+        if self.dialogues:
+            self.latest = self.of_several_turns(role, items, stream, self.dialogues)
+        else:
+            self.latest = self.of_one_turn(role, items, stream)
+        if show:
+            self.show(self.latest)
         return self.latest
 
-    def show(self, samples: Sequence[Sample], rewards: Sequence[float]) -> None:
-        """Prints the first response to each of the first prompts."""
-        for index in range(0, len(samples), self.rewards.group)[: self.shown]:
-            question = samples[index].conversation.prompt[-1]["content"][-SHOWN_QUESTION:]
-            say(f"reward {rewards[index]:.3f}: {question!r} -> {samples[index].text[:SHOWN_RESPONSE]!r}")
+    def show(self, episodes: Sequence[Episode]) -> None:
+        """Prints the first episode of each of the first prompts."""
+        for episode in episodes[:: self.rewards.group][: self.shown]:
+            sample = episode.sample
+            question = sample.conversation.prompt[-1]["content"][-SHOWN_QUESTION:]
+            turns = " -> ".join(repr(turn_text(turn)[:SHOWN_RESPONSE]) for turn in sample.messages)
+            reward = f"reward {episode.reward:.3f}" if self.rewards.names else "sample"
+            say(f"{reward}: {question!r} -> {turns}")
 
     @torch.no_grad()
     def per_sampled_token(
@@ -12664,52 +14290,57 @@ class Rollouts:
         """Returns the log-probabilities of each episode's sampled tokens, from the training pass."""
 
         def compute(examples: list[Example]) -> Tensor:
-            return role.network.score_sampled(examples, self.sampling.temperature).log_probs
+            return role.network.score_sampled(examples, self.sampling.scoring_temperature).log_probs
 
         return self.per_sampled_token(role, episodes, compute)
 
     def episode_metrics(self, episode: Episode) -> dict[str, float]:
         metrics = {f"reward_{name}": reward for name, reward in zip(self.rewards.names, episode.rewards, strict=True)}
+        if self.rewards.names:
+            metrics["reward"] = episode.reward
         return metrics | {
-            "reward": episode.reward,
             "response_length": episode.trajectory.length,
             "eos_share": float(episode.ended),
             "cut_off": float(not episode.ended),
             "entropy": float(episode.response.entropy.sum()),
+            **episode.metrics,
         }
 
     def summarize(self, episodes: Sequence[Episode], kl: Sequence[Tensor] | None) -> dict[str, float]:
         """Returns the metrics' means over the episodes of all processes."""
         rows = gather(list(map(self.episode_metrics, episodes)))
-        metrics = {name: mean_of_known(row[name] for row in rows) for name in rows[0]}
+        names = dict.fromkeys(name for row in rows for name in row)
+        metrics = {name: mean_of_known(row.get(name, math.nan) for row in rows) for name in names}
         metrics["entropy"] /= metrics["response_length"]
-        known_rewards = [row["reward"] for row in rows if not math.isnan(row["reward"])]
-        metrics["highest_reward"] = max(known_rewards, default=0.0)
+        if self.rewards.names:
+            known_rewards = [row["reward"] for row in rows if not math.isnan(row["reward"])]
+            metrics["highest_reward"] = max(known_rewards, default=0.0)
         responses = Counter(gather([episode.response.ids.tobytes() for episode in episodes]))
         metrics["commonest_share"] = max(responses.values()) / responses.total()
         if kl is not None:
             metrics["kl"] = mean_of_known(gather([float(tokens.sum()) for tokens in kl]))
         return metrics
 
-    def log_line(self, episode: Episode, step: int) -> dict[str, Any]:
-        def known(value: float) -> float | None:
-            return None if math.isnan(value) else value
+    def described(self, episode: Episode) -> dict[str, Any]:
+        """The episode as a log has it."""
+        sample = episode.sample
+        line: dict[str, Any] = {"response": sample.text, "ended": episode.ended}
+        if self.rewards.names:
+            line["reward"] = known(episode.reward)
+            line["rewards"] = dict(zip(self.rewards.names, map(known, episode.rewards), strict=True))
+        if episode.extras:
+            line["extra"] = episode.extras
+        return line | {"messages": [*sample.conversation.prompt_with_prefill(), *sample.messages]}
 
-        return {
-            "step": step,
-            "prompt": Chat.plain(episode.sample.conversation.prompt),
-            "response": episode.sample.text,
-            "reward": known(episode.reward),
-            "rewards": dict(zip(self.rewards.names, map(known, episode.rewards), strict=True)),
-        }
+    def log_line(self, episode: Episode, step: int) -> dict[str, Any]:
+        return {"step": step, "prompt": Chat.plain(episode.sample.conversation.prompt), **self.described(episode)}
 
     @torch.no_grad()
     def rescore(self, items: Sequence[Item], groups: Sequence[Sequence[Tokens | list[int]]]) -> list[float]:
         """The mean reward of each item's group of responses."""
         entries = zip(self.in_groups(items), itertools.chain(*groups), strict=True)
         samples = [self.sample_of(item, np.array(ids, np.int32)) for item, ids in entries]
-        _, totals = self.rewards.score(samples, self.memory, self.progress)
-        return self.by_prompt(totals.tolist())
+        return self.by_prompt(self.rewards.score(samples, self.memory, self.progress).totals.tolist())
 
     def score_answers(self, items: Sequence[Item], answers: Sequence[Tokens]) -> list[float]:
         return self.rescore(items, [self.in_groups([ids]) for ids in answers])
@@ -12766,10 +14397,13 @@ class HeldOutRewards:
     def measure_start(self, start: Role) -> list[float]:
         """Returns each held-out prompt's reward at the start, whose responses are sampled once a run.
 
-        On a resume, reward functions score those responses again, since people mend them on the way.
+        On a resume, reward functions score those responses again, since people mend them on the way. Episodes of
+        several turns are played again, since their environments are gone.
         """
         state, rollouts = self.state, self.rollouts
-        if rollouts.rewards.functions and state.start_responses is not None:
+        if rollouts.dialogues:
+            state.start_scores = self.scores(self.sample(start))
+        elif rollouts.rewards.functions and state.start_responses is not None:
             rollouts.seeded(HELD_OUT_STREAM)
             state.start_scores = gather_shards(rollouts.rescore(self.items, own_shard(state.start_responses)))
         elif rollouts.rewards.functions or state.start_scores is None:
@@ -12791,10 +14425,18 @@ class HeldOutRewards:
         metrics = self.rollouts.summarize(episodes, kl)
         return metrics | {"sampler_gap": mean_of_known(gather(gaps)) / metrics["response_length"]}
 
+    def details(self, episodes: Sequence[Episode], scores: list[float], start_scores: list[float]) -> list[Details]:
+        groups = gather_shards(list(chunked(map(self.rollouts.described, episodes), self.rollouts.rewards.group)))
+        return [
+            {"reward": known(score), "reward_start": known(start), "episodes": group}
+            for score, start, group in zip(scores, start_scores, groups, strict=True)
+        ]
+
     def evaluate(self) -> Evaluation:
+        self.rollouts.engine.sync(self.policy)  # it may have got an earlier step's weights back
         episodes = self.sample(self.policy)
         scores = self.scores(episodes)
-        start_scores = self.state.start_scores or []
+        start_scores = self.state.start_scores or scores
         gain = Gain.between(start_scores, scores)
         metrics = self.summarize(episodes) | {
             "reward_start": mean_of_known(start_scores),
@@ -12807,7 +14449,7 @@ class HeldOutRewards:
             f"held out: reward {metrics['reward_start']:.3f} -> {metrics['reward']:.3f} (paired standard error "
             f"{gain.error:.3f}), {kl}{metrics['cut_off']:.0%} cut off, of {len(scores)} prompts"
         )
-        return Evaluation(metrics, scores, start_scores)
+        return Evaluation(metrics, scores, start_scores, self.details(episodes, scores, start_scores))
 
 
 # ---- src/recipe/probes.py --------------------------------------------------------------------------------------------
@@ -12864,7 +14506,7 @@ class Probes:
 
 
 # ---- src/recipe/update.py --------------------------------------------------------------------------------------------
-# From advantages to optimizer steps: the one update that PPO and GRPO share. A recipe brings its loss.
+# From advantages to optimizer steps: the update that PPO, GRPO and distillation share, each with its loss.
 
 GAP_NOISE_FACTOR = 10  # times the rounding noise on plain text. A policy's own samples may be far less plain
 LEAST_ALLOWED_GAP = 0.1  # nats a token
@@ -12876,7 +14518,7 @@ class Targets(NamedTuple):
     """What a loss knows of each sampled token, [tokens]. A recipe fills the fields that its loss reads."""
 
     sampled_log_probs: Tensor  # as the sampler gave them
-    advantages: Tensor
+    advantages: Tensor | None = None
     old_log_probs: Tensor | None = None  # of the policy before this step. By default, those of the first update
     reference_log_probs: Tensor | None = None
     weights: Tensor | None = None  # in the loss
@@ -12897,11 +14539,12 @@ class TrainingSample:
 
     trajectory: Trajectory
     targets: Targets
+    teacher_states: Tensor | None = None  # [tokens, the teacher's width]
     first_log_probs: Tensor | None = None  # from the step's first pass over it, on the device
 
     @property
     def length(self) -> int:
-        return len(self.targets.advantages)
+        return len(self.targets.sampled_log_probs)
 
 
 class MicroBatch(NamedTuple):
@@ -12914,12 +14557,24 @@ class MicroBatch(NamedTuple):
     def lengths(self) -> list[int]:
         return [sample.length for sample in self.samples]
 
+    @property
+    def advantages(self) -> Tensor:
+        assert self.targets.advantages is not None
+        return self.targets.advantages
+
+    @property
+    def teacher_states(self) -> Tensor:
+        return torch.cat([sample.teacher_states for sample in self.samples if sample.teacher_states is not None])
+
     def sampled(self, numbers: Tensor) -> Tensor:
         """Keeps the sampled tokens' rows of `numbers`, which has a row for each token after a prompt."""
         is_sampled = np.concatenate([sample.trajectory.is_sampled for sample in self.samples])
         if is_sampled.all():
             return numbers
         return numbers.index_select(0, to_device([np.flatnonzero(is_sampled)], numbers.device))
+
+    def add_sampler_gap(self, log_probs: Tensor, tally: Tally) -> None:
+        tally.add("sampler_gap", (log_probs.detach() - self.targets.sampled_log_probs).abs(), self.token_weight)
 
     def log_ratios(self, log_probs: Tensor) -> Tensor:
         """Returns each token's log-ratio of the policy now to the policy before this step, [tokens]."""
@@ -12956,7 +14611,7 @@ class SamplerTrust(NamedTuple):
 
     @staticmethod
     def of(engine: Engine, network: Network, options: SamplingOptions, *, is_behind: bool) -> "SamplerTrust":
-        allowed = (LEAST_ALLOWED_GAP + GAP_NOISE_FACTOR * network.yardstick.noise) / min(options.temperature, 1)
+        allowed = (LEAST_ALLOWED_GAP + GAP_NOISE_FACTOR * network.yardstick.noise) / min(options.scoring_temperature, 1)
         if not engine.is_the_policy:
             allowed -= math.log(options.top_p)  # a server's probabilities are those within the nucleus
         if is_behind:
@@ -12976,19 +14631,39 @@ def with_importance_weights(batch: MicroBatch, log_probs: Tensor) -> MicroBatch:
     """Multiplies each token's advantage by its truncated importance weight, which scales the clipped loss alike."""
     old_log_probs = log_probs - batch.log_ratios(log_probs)
     weights = (old_log_probs - batch.targets.sampled_log_probs).exp().clamp(max=IMPORTANCE_CAP)
-    return batch._replace(targets=batch.targets._replace(advantages=batch.targets.advantages * weights))
+    return batch._replace(targets=batch.targets._replace(advantages=batch.advantages * weights))
 
 
 Loss = Callable[[MicroBatch, Scores, Tally], Tensor]  # it adds `policy_loss` and its other metrics to the tally
+
+
+Objective = Callable[[MicroBatch, Tally], Tensor]  # it makes the policy's pass, and also adds `sampler_gap`
+
+
+@dataclass(frozen=True)
+class PolicyGradient:
+    """The objective of a loss that needs only the sampled tokens' scores."""
+
+    policy: Role
+    temperature: float
+    trust: SamplerTrust
+    loss: Loss
+
+    def __call__(self, batch: MicroBatch, tally: Tally) -> Tensor:
+        scores = self.policy.network.score_sampled(batch.examples, self.temperature)
+        scores = Scores(batch.sampled(scores.hidden), batch.sampled(scores.log_probs))
+        batch.add_sampler_gap(scores.log_probs, tally)
+        if self.trust.needs_weights:
+            batch = with_importance_weights(batch, scores.log_probs.detach())
+        return self.loss(batch, scores, tally)
 
 
 @dataclass(frozen=True)
 class PolicyUpdate:
     optimizer: Optimizer
     policy: Role
-    temperature: float
     trust: SamplerTrust
-    loss: Loss
+    objective: Objective
     critic: Critic | None = None
 
     def step(
@@ -13025,12 +14700,7 @@ class PolicyUpdate:
         """Accumulates this process's part of a mini-batch's gradients, and returns its metrics."""
         tally = Tally()
         for batch in self.micro_batches(self.policy, samples, token_weight):
-            scores = self.policy.network.score_sampled(batch.examples, self.temperature)
-            scores = Scores(batch.sampled(scores.hidden), batch.sampled(scores.log_probs))
-            tally.add("sampler_gap", (scores.log_probs.detach() - batch.targets.sampled_log_probs).abs(), token_weight)
-            if self.trust.needs_weights:
-                batch = with_importance_weights(batch, scores.log_probs.detach())
-            self.optimizer.backward(self.loss(batch, scores, tally))
+            self.optimizer.backward(self.objective(batch, tally))
         # Each backward pass ends before the adapters switch: checkpointed layers would rerun with the wrong ones.
         if self.critic:
             for batch in self.micro_batches(self.critic.role, samples, token_weight):
@@ -13055,6 +14725,7 @@ Json = dict[str, Any]
 OPEN_REQUESTS = 256
 ANSWER_SECONDS = 120  # for anything but a completion
 CLOSING_SECONDS = 5.0  # for unloading, which may come after the server has hung
+MOMENT_SECONDS = 0.05  # after which environments' replies are looked for again
 PROGRESS_POLL_SECONDS = 2.0
 STALL_SECONDS = 300.0  # without a new token, after which the server counts as hung
 STALL_SECONDS_WHEN_STOPPING = 5.0
@@ -13098,9 +14769,6 @@ class VllmClient:
     def unload_adapter(self, folder: Path) -> None:
         self.request("/v1/unload_lora_adapter", {"lora_name": folder.name}, CLOSING_SECONDS)
 
-    def submit(self, bodies: Sequence[Json]) -> list[AsyncResult]:
-        return [self.threads.apply_async(self.request, ("/v1/completions", body, None)) for body in bodies]
-
     def generated_tokens(self) -> float:
         """Returns the server's count of generated tokens, or 0 if it doesn't tell."""
         try:
@@ -13109,27 +14777,46 @@ class VllmClient:
             return 0.0
         return sum(map(float, re.findall(r"^vllm:generation_tokens_total\S* (\S+)$", metrics, re.MULTILINE)))
 
-    def answers(self, submitted: Sequence[AsyncResult], is_stopping: Callable[[], bool]) -> list[Json]:
-        """Waits for the requests' answers.
 
-        Long responses take any time, so only the time without progress is limited.
-        """
-        answers = []
-        generated = 0.0
-        for request in submitted:
-            progress_at = time.monotonic()
-            request.wait(PROGRESS_POLL_SECONDS)
-            while not request.ready():
-                count = self.generated_tokens()
-                if count > generated:
-                    generated = count
-                    progress_at = time.monotonic()
-                patience = STALL_SECONDS_WHEN_STOPPING if is_stopping() else STALL_SECONDS
-                if time.monotonic() - progress_at > patience:
-                    raise ServerFailure(f"it has made no token for {patience:.0f} seconds")
-                request.wait(PROGRESS_POLL_SECONDS)
-            answers.append(request.get().json())
+class Completions:
+    """Requests that the server works on, each known by a ticket."""
+
+    def __init__(self, client: VllmClient) -> None:
+        self.client = client
+        self.pending: dict[Any, AsyncResult] = {}
+        self.generated = 0.0  # tokens, by the server's count
+        self.progress_at: float | None = None  # None until someone waits
+        self.counted_at = 0.0
+
+    def submit(self, ticket: Any, body: Json) -> None:
+        self.pending[ticket] = self.client.threads.apply_async(self.client.request, ("/v1/completions", body, None))
+
+    def finished(self, is_stopping: Callable[[], bool]) -> dict[Any, Json]:
+        """Waits a moment, and returns the answers that have come."""
+        for oldest in itertools.islice(self.pending.values(), 1):
+            oldest.wait(MOMENT_SECONDS)
+        answers = {ticket: request.get().json() for ticket, request in self.pending.items() if request.ready()}
+        self.pending = {ticket: request for ticket, request in self.pending.items() if ticket not in answers}
+        if answers or not self.pending:
+            self.progress_at = None
+        else:
+            self.check_progress(STALL_SECONDS_WHEN_STOPPING if is_stopping() else STALL_SECONDS)
         return answers
+
+    def check_progress(self, patience: float) -> None:
+        """Long responses take any time, so only the time without progress is limited."""
+        now = time.monotonic()
+        if self.progress_at is None:
+            self.progress_at = self.counted_at = now
+        if now - self.counted_at < PROGRESS_POLL_SECONDS:
+            return
+        self.counted_at = now
+        count = self.client.generated_tokens()
+        if count > self.generated:
+            self.generated = count
+            self.progress_at = now
+        if now - self.progress_at > patience:
+            raise ServerFailure(f"it has made no token for {patience:.0f} seconds")
 
 
 # ---- src/rollout/vllm_process.py -------------------------------------------------------------------------------------
@@ -13388,6 +15075,8 @@ def check_vllm_options(options: Options, base: Source, device: torch.device) -> 
     location = options[VllmOptions].vllm
     if not location:
         return
+    if options[VllmOptions].overlap and Toolbox.of(options):
+        raise UserError("--overlap is for episodes of one turn. Leave it out with --tools or --environment.")
     if options.model.full_finetune:
         raise UserError("--vllm gives the server a LoRA after each step, so it can't go with --full-finetune.")
     if options.model.quantize == "nf4" and not base.config.quantization_config:
@@ -13412,7 +15101,6 @@ def connect_vllm(
     """Starts or reaches the server, and returns it in the first process only. It is closed with the `stack`."""
     location = options[VllmOptions].vllm
     assert location
-    check_vllm_options(options, base, policy.network.device)  # the run may have taken float32 since the first check
     longest = max(longest_prompt + options[SamplingOptions].max_new_tokens, TRIAL_TOKENS)
     longest = min(longest, context_length(base.config))
     servers: list[VllmServer] = []
@@ -13447,19 +15135,53 @@ class Request(NamedTuple):
     seed: int
 
 
-class EarlyBatch(NamedTuple):
-    """Requests that the server already works on."""
+class Ticket(NamedTuple):
+    """Whose request it is."""
 
-    requests: list[Request]
-    adapter: Path | None
-    submitted: list[AsyncResult]
-    server_start: int
+    process: int
+    first_rollout: int
 
 
-def response_from(choice: Json) -> Response:
-    """Converts one of the server's choices. It has no entropy, of which -log p is an unbiased estimate."""
-    log_probs = torch.tensor(choice["logprobs"]["token_logprobs"], dtype=torch.float32)
-    return Response(np.array(choice["token_ids"], np.int32), log_probs, -log_probs, torch.zeros_like(log_probs))
+@dataclass
+class Batch:
+    """The requests of all processes that have no answer yet."""
+
+    requests: dict[Ticket, Request]
+    completions: Completions
+    server_start: int  # a server that has started again has forgotten them
+    adapter: Path | None = None
+
+
+def requests_for(rollouts: Mapping[int, Rollout]) -> dict[Ticket, Request]:
+    """Makes one request of each run of equal prompts. Its seed is its first episode's next random number.
+
+    Later turns go alone, so that a sample doesn't depend on which replies happened to come together.
+    """
+    groups: list[list[int]] = []
+    for index, rollout in rollouts.items():
+        before = rollouts.get(index - 1)
+        if before and before.length == rollout.length == 0 and np.array_equal(before.context, rollout.context):
+            groups[-1].append(index)
+        else:
+            groups.append([index])
+
+    requests = {}
+    for group in groups:
+        first = rollouts[group[0]]
+        draws = first.unused_draws
+        request = Request(tuple(first.context.tolist()), len(group), max_tokens=len(draws), seed=int(draws[0] * SEEDS))
+        requests[Ticket(process_rank(), group[0])] = request
+    return requests
+
+
+def responses_from(answer: Json) -> list[Response]:
+    """Converts the server's choices. They have no entropy, of which -log p is an unbiased estimate."""
+    responses = []
+    for choice in sorted(answer["choices"], key=lambda choice: choice["index"]):
+        ids = np.array(choice["token_ids"], np.int32)
+        log_probs = torch.tensor(choice["logprobs"]["token_logprobs"], dtype=torch.float32)
+        responses.append(Response(ids, log_probs, entropy=-log_probs, values=torch.zeros_like(log_probs)))
+    return responses
 
 
 class VllmEngine:
@@ -13478,9 +15200,9 @@ class VllmEngine:
         self.options = options
         self.stop_ids = set(stop_ids)
         self.is_stopping = is_stopping
-        self.context = context_length(policy.network.config)
         self.served: dict[tuple[str, ...], Path] = {}  # for a role's adapters, the copy that the server has
-        self.early: EarlyBatch | None = None
+        self.early: Batch | None = None  # that the server began on before it was asked for
+        self.batch: Batch | None = None  # that is being played
         on_main(functools.partial(self.check, policy))
 
     @property
@@ -13502,22 +15224,13 @@ class VllmEngine:
                 if not self.early or folder != self.early.adapter:
                     self.server.unload(folder)
 
-    def requests_for(self, prompts: list[Tokens], draws: list[Tensor]) -> list[Request]:
-        """Makes one request of each run of equal prompts. Its seed is its first episode's first random number."""
-        requests: list[Request] = []
-        for prompt, own_draws in zip(prompts, draws, strict=True):
-            max_tokens = min(len(own_draws), self.context - len(prompt))
-            seed = int(own_draws[0] * SEEDS)
-            request = Request(tuple(prompt.tolist()), responses=1, max_tokens=max_tokens, seed=seed)
-            if requests and (requests[-1].prompt, requests[-1].max_tokens) == (request.prompt, max_tokens):
-                requests[-1] = requests[-1]._replace(responses=requests[-1].responses + 1)
-            else:
-                requests.append(request)
-        return requests
-
-    def submit(self, requests: list[Request], adapter: Path | None, top_p: float) -> list[AsyncResult]:
-        shared = {
+    def body_of(self, request: Request, adapter: Path | None, top_p: float) -> Json:
+        return {
             "model": adapter.name if adapter else self.own_server.base_name,
+            "prompt": request.prompt,
+            "n": request.responses,
+            "max_tokens": request.max_tokens,
+            "seed": request.seed,
             "temperature": self.options.temperature,
             "top_p": top_p,
             "stop_token_ids": sorted(self.stop_ids),
@@ -13529,46 +15242,72 @@ class VllmEngine:
             "min_p": 0.0,
             "repetition_penalty": 1.0,
         }
-        bodies = [
-            shared | {"prompt": each.prompt, "n": each.responses, "max_tokens": each.max_tokens, "seed": each.seed}
-            for each in requests
-        ]
-        return self.own_server.client.submit(bodies)
 
-    def responses_to(self, submitted: list[AsyncResult]) -> list[Response]:
-        responses: list[Response] = []
-        for answer in self.own_server.client.answers(submitted, self.is_stopping):
-            responses += map(response_from, sorted(answer["choices"], key=lambda choice: choice["index"]))
-        return responses
+    def new_batch(self, requests: dict[Ticket, Request]) -> Batch:
+        return Batch(requests, Completions(self.own_server.client), self.own_server.starts)
 
-    def complete(self, role: Role, requests: list[Request]) -> list[Response]:
-        if self.early and self.early.requests == requests:
-            early, self.early = self.early, None
-            if early.server_start == self.own_server.starts:
-                return self.responses_to(early.submitted)
-        return self.responses_to(self.submit(requests, self.adapter_of(role), self.options.top_p))
+    def submit(self, role: Role, batch: Batch, top_p: float) -> None:
+        """Sends those of the batch's requests that the server doesn't have."""
+        if batch.server_start != self.own_server.starts:
+            batch.server_start = self.own_server.starts
+            batch.completions = Completions(self.own_server.client)
+        for ticket, request in batch.requests.items():
+            if ticket not in batch.completions.pending:
+                batch.adapter = self.adapter_of(role)
+                batch.completions.submit(ticket, self.body_of(request, batch.adapter, top_p))
 
-    def surviving(self, work: Callable[[], T]) -> T:
-        return self.own_server.surviving(work, is_stopping=self.is_stopping)
+    def advance(self, role: Role, batch: Batch, top_p: float) -> dict[Ticket, list[Response]]:
+        """Returns the responses that come within a moment."""
+        self.submit(role, batch, top_p)
+        answers = batch.completions.finished(self.is_stopping)
+        for ticket in answers:
+            del batch.requests[ticket]
+        return {ticket: responses_from(answer) for ticket, answer in answers.items()}
 
-    def sample(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        has_room = [len(prompt) < self.context for prompt in prompts]
-        own = self.requests_for(list(itertools.compress(prompts, has_room)), list(itertools.compress(draws, has_room)))
-        requests = gather(own)
-        before = sum(gather([sum(has_room)])[: process_rank()])
-        all_responses = from_main(lambda: self.surviving(lambda: self.complete(role, requests)))
-        responses = iter(all_responses[before:])
-        return [next(responses) if fits else Response.empty() for fits in has_room]
+    def exchange(self, role: Role, requests: dict[Ticket, Request]) -> dict[Ticket, list[Response]]:
+        """In the first process: adds the requests to the batch, and returns what has been answered."""
+        if self.batch:
+            self.batch.requests |= requests
+        elif self.early and self.early.requests == requests:
+            self.batch, self.early = self.early, None
+        else:
+            self.batch = self.new_batch(requests)
+        advance = functools.partial(self.advance, role, self.batch, self.options.top_p)
+        return self.own_server.surviving(advance, self.is_stopping)
 
-    def start_early(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> None:
-        requests = gather(self.requests_for(prompts, draws))
+    def play(self, role: Role, rollouts: Sequence[Rollout]) -> None:
+        self.batch = None
+        asked: set[int] = set()  # the rollouts that the server works on
+        while not all(gather([rollout.is_over for rollout in rollouts])):
+            if not asked:
+                wait_for_replies(rollouts, MOMENT_SECONDS)
+            for rollout in rollouts:
+                rollout.take_reply()
+            wanting = {index: each for index, each in enumerate(rollouts) if each.wants_tokens and index not in asked}
+            asked.update(wanting)
+            requests = dict(gather(list(requests_for(wanting).items())))
+
+            for ticket, responses in from_main(functools.partial(self.exchange, role, requests)).items():
+                if ticket.process == process_rank():
+                    for index, response in enumerate(responses, ticket.first_rollout):
+                        rollouts[index].add(response, self.stop_ids)
+                        asked.remove(index)
+
+    def start_early(self, role: Role, rollouts: Sequence[Rollout]) -> None:
+        requests = dict(gather(list(requests_for(dict(enumerate(rollouts))).items())))
 
         def submit() -> None:
-            adapter = self.adapter_of(role)
-            submitted = self.submit(requests, adapter, self.options.top_p)
-            self.early = EarlyBatch(requests, adapter, submitted, self.own_server.starts)
+            self.early = self.new_batch(requests)
+            self.submit(role, self.early, self.options.top_p)
 
-        on_main(lambda: self.surviving(submit))
+        on_main(lambda: self.own_server.surviving(submit, self.is_stopping))
+
+    def trial_responses(self, policy: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
+        batch = self.new_batch(requests_for(dict(enumerate(map(Rollout, prompts, draws)))))
+        answered: dict[Ticket, list[Response]] = {}
+        while batch.requests:
+            answered |= self.advance(policy, batch, top_p=1)
+        return [response for ticket in sorted(answered) for response in answered[ticket]]
 
     @torch.no_grad()
     def check(self, policy: Role) -> None:
@@ -13576,13 +15315,11 @@ class VllmEngine:
 
         Other weights than ours are the usual silent fault.
         """
-        network, temperature = policy.activate(), self.options.temperature
+        network, temperature = policy.activate(), self.options.scoring_temperature
         prompts, draws = probe_episodes(network)
         with trial_weights(policy):
             try:
-                responses = self.responses_to(
-                    self.submit(self.requests_for(prompts, draws), self.adapter_of(policy), top_p=1)
-                )
+                responses = self.trial_responses(policy, prompts, draws)
             except ServerFailure as error:
                 raise UserError(
                     f"--vllm: the server can't take this adapter: {self.own_server.described(error)} "
@@ -13625,9 +15362,15 @@ def trial_weights(policy: Role) -> Iterator[None]:
 
 
 # ---- src/recipe/reinforcement.py -------------------------------------------------------------------------------------
-# What PPO and GRPO share around their loops.
+# What PPO, GRPO and distillation share around their loops.
 
-RL_GROUPS = (SamplingOptions, VllmOptions, RewardOptions)  # of flags
+RL_WITHOUT = ("max_length", "all_pairs", "labels")  # shared flags that are about answers
+RL_HELPS = {
+    "batch_size": "episodes a step, over all devices",
+    "epochs": "passes over the prompts; by default 1, but at least 40 steps",
+    "max_prompt_length": "tokens that a long prompt is cut to; by default 2048, or what the context leaves",
+}
+RL_GROUPS = (RewardOptions, SamplingOptions, ToolOptions, VllmOptions)  # of flags
 LEAST_RL_STEPS = 40  # one pass over a few hundred prompts is too short to learn from
 FEWEST_PROBED_EPISODES = 4
 PROBED_TOKEN_SHARE = 0.4  # of those that an update computes, at most
@@ -13660,10 +15403,21 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, grou
     if trained_on not in (None, options.model.quantize):
         say(f"--reward-adapter was trained with --quantize {trained_on}, and scores less well on another base.")
 
-    has_models_only = any(rewards) and not options[RewardOptions].reward_function
-    data_kind = DataKind.PROMPTS if has_models_only else DataKind.TASKS
+    if not options[SamplingOptions].temperature and not options.training.eval_only:
+        raise UserError("--temperature 0 is for --eval-only. Training needs responses that differ.")
+    toolbox = Toolbox.of(options)
+    if toolbox:
+        if not options.data.data and not options.data.eval_data:
+            raise UserError("--tools and --environment need --data: records with a prompt, and what `reset` takes.")
+        options = options.replace(tool_schemas=toolbox.schemas_as_json)
+
+    awaits_a_reward = not any(rewards) and "reward_function" not in options.without  # as in --export-data
+    reads_records = toolbox or options[RewardOptions].reward_function or awaits_a_reward
+    data_kind = DataKind.TASKS if reads_records else DataKind.PROMPTS
     job = read_job(options, start, data_kind, pick_hardware(), samples=group, least_steps=LEAST_RL_STEPS)
     check_vllm_options(job.options, start.base, job.hardware.device)
+    if toolbox:
+        job = job.holding(Dialogues(toolbox, job.chat, job.options.data, stop_ids(start.base, job.chat)))
     return with_reward_files(job, rewards)
 
 
@@ -13679,9 +15433,20 @@ def with_reward_files(job: Job, rewards: RewardFiles) -> Job:
     return job.holding(rewards)
 
 
-def read_rewards(job: Job, group: int = 1) -> Rewards:
+def dialogues_of(job: Job) -> Dialogues | None:
+    return job[Dialogues] if Toolbox.of(job.options) else None
+
+
+def read_rewards(job: Job, group: int = 1, *, needed: bool = True) -> Rewards:
+    """Loads the reward functions. A dry run tries them, and the environment's `reset`."""
     items = job.items + job.held_out
-    return Rewards(job.options, job[RewardFiles], job.start.base, job.chat, items, job.columns, group)
+    rewards = Rewards(job.options, job[RewardFiles], job.start.base, job.chat, items, job.columns, group)
+    if job.options.data.dry_run and needed:
+        dialogues = dialogues_of(job)
+        rewards.show_trial(dialogues.trial_sample(items[0]) if dialogues else trial_sample(items[0], job.chat))
+    elif needed and not rewards.names:
+        raise UserError(f"give a reward: {NO_REWARD}")
+    return rewards
 
 
 def spread_over(episodes: Sequence[Episode], count: int) -> list[Episode]:
@@ -13720,7 +15485,9 @@ class RolloutLoop:
         server = None
         if vllm.vllm:  # before the plan, since it may take a part of our GPU
             folder = run.folder.path if run.folder else None
-            server = connect_vllm(job.options, job.start.base, policy, len(longest), folder, run.stack)
+            # What an environment adds to a prompt is not known yet.
+            prompt_length = job.options.data.max_prompt_length if dialogues_of(job) else len(longest)
+            server = connect_vllm(job.options, job.start.base, policy, prompt_length, folder, run.stack)
         likely = Example(longest, (np.zeros(likely_length(self.options)),))
         self.memory = MemoryPlan([policy, *others], likely, job.options.training)
 
@@ -13731,20 +15498,26 @@ class RolloutLoop:
         else:
             engine = Sampler(policy, self.memory, self.options, stops)
         self.overlaps = vllm.overlap and not engine.is_the_policy
-        self.rollouts = Rollouts(engine, self.memory, rewards, job.chat, job.options, job.steps)
+        self.rollouts = Rollouts(engine, self.memory, rewards, dialogues_of(job), job.chat, job.options, job.steps)
+        self.trust = SamplerTrust.of(engine, policy.network, self.options, is_behind=self.overlaps)
 
     def make_update(self, optimizer: Optimizer, loss: Loss, critic: Critic | None = None) -> PolicyUpdate:
-        trust = SamplerTrust.of(self.rollouts.engine, self.policy.network, self.options, is_behind=self.overlaps)
-        return PolicyUpdate(optimizer, self.policy, self.options.temperature, trust, loss, critic)
+        objective = PolicyGradient(self.policy, self.options.scoring_temperature, self.trust, loss)
+        return PolicyUpdate(optimizer, self.policy, self.trust, objective, critic)
 
-    def steps(self, optimizer: Optimizer, *, kl: bool, sampling: Role | None = None) -> Iterator[list[Episode]]:
-        """Yields this process's episodes for each step. `sampling` is the policy, perhaps with a value head."""
+    def steps(
+        self, optimizer: Optimizer, make_watch: Callable[[], Watch], sampling: Role | None = None
+    ) -> Iterator[list[Episode]]:
+        """Yields this process's episodes for each step. `sampling` is the policy, perhaps with a value head.
+
+        `make_watch` is called once the run has resumed.
+        """
         run, rollouts = self.run, self.rollouts
         run.begin(optimizer, self.policy, rewards=rollouts.rewards.fingerprint())
         rollouts.engine.sync(self.policy)
         prompts_a_step = run.training.batch_size // rollouts.rewards.group
         batches = itertools.chain(self.job.full_batches(prompts_a_step), [[]])
-        for batch, following in run.steps(itertools.pairwise(batches), self.watch(kl)):
+        for batch, following in run.steps(itertools.pairwise(batches), make_watch()):
             episodes = self.roll_out(sampling or self.policy, own_shard(batch))
             if following and self.overlaps:
                 rollouts.start_early(self.policy, own_shard(following), stream=run.step + 2)
@@ -13769,7 +15542,7 @@ class RolloutLoop:
         run.log({"episodes": step * run.training.batch_size})
         return episodes
 
-    def watch(self, kl: bool) -> Watch:
+    def watch_rewards(self, *, kl: bool) -> Watch:
         job, run = self.job, self.run
         if run.step == 0:
             self.rollouts.check_on_pairs(job.held_out + job.items)
@@ -13778,11 +15551,18 @@ class RolloutLoop:
             return Watch(shown, evaluate=None, distance=self.distance)
 
         held_out = HeldOutRewards(self.rollouts, job.held_out, self.policy, self.reference if kl else None, run.state)
-        policy_has_moved = run.step > 0 or job.options.training.eval_only
-        start_scores = held_out.measure_start(self.reference if policy_has_moved else self.policy)
+        if job.is_alone:
+            return Watch(shown, held_out.evaluate, self.distance)
+        start_scores = held_out.measure_start(self.start)
         if not run.candidates.is_comparable_with(start_scores):  # as after an edit to a reward's imports
             run.note_changed_rewards()
         return Watch(shown, held_out.evaluate, self.distance)
+
+    @property
+    def start(self) -> Role:
+        """The model that evaluations are compared with."""
+        policy_has_moved = self.run.step > 0 or self.job.options.training.eval_only
+        return self.reference if policy_has_moved else self.policy
 
     def distance(self) -> float:
         rollouts = self.rollouts
@@ -13805,9 +15585,26 @@ class RolloutLoop:
             probed.pop()
         return functools.partial(self.rollouts.log_probs, self.policy, probed)
 
-    def finish(self, lacks: str = "") -> None:
-        damage = rollout_damage(self.run.until_result())
-        finish(self.job, self.run, (self.policy, self.reference), damage, lacks, self.rollouts.score_answers)
+    def sample_episodes(self) -> Samples:
+        """samples.md for episodes of several turns, which a greedy first turn would not show."""
+        job, rollouts = self.job, self.rollouts
+        items = (job.held_out or job.items)[: job.options.output.show_samples]
+        rollouts.engine.sync(self.policy)
+        sides = {}
+        for name, role in (("Reference", self.reference), ("Trained", self.policy)):
+            episodes = rollouts.collect(role, own_shard(items), HELD_OUT_STREAM, show=False)[:: rollouts.rewards.group]
+            texts = [np.concatenate([each.trajectory.prompt, each.trajectory.ids]) for each in episodes]
+            sides[name] = gather_shards([(ids, each.reward) for ids, each in zip(texts, episodes, strict=True)])
+        return Samples(episodes_page(sides, job.chat, "held-out" if job.held_out else "training"))
+
+    def finish(self, lacks: str = "") -> Outcome:
+        rollouts = self.rollouts
+        roles = (self.policy, self.reference)
+        score = rollouts.score_answers if rollouts.rewards.names else None
+        sample = (
+            self.sample_episodes if rollouts.dialogues else functools.partial(sample_answers, self.job, *roles, score)
+        )
+        return finish(self.job, self.run, roles, rollout_damage(self.run.until_result()), lacks, sample)
 
 
 def warn_if_cut_off(episodes: Sequence[Episode]) -> None:
@@ -13819,6 +15616,270 @@ def warn_if_cut_off(episodes: Sequence[Episode]) -> None:
         )
 
 
+# ---- src/recipe/teachers.py ------------------------------------------------------------------------------------------
+# A teacher: its files, the prompts that it sees, and its distribution over the student's tokens.
+
+TEMPLATE_TOKENS = 256  # by which a prompt may be longer in the teacher's template before it is cut
+Divergence = Callable[[Tensor, Tensor], Tensor]  # from the student's and the teacher's [tokens, vocabulary] to [tokens]
+
+
+@dataclass(frozen=True)
+class TeacherOptions:
+    """teacher"""
+
+    teacher: str | None = flag(
+        None, "a model or an adapter with the student's vocabulary; by default the student's start"
+    )
+    teacher_prompt: str | None = flag(None, "a system message that only the teacher gets", metavar="TEXT")
+    teacher_quantize: str = flag(
+        None, "by default nf4 only where a GPU is too small", choices=["nf4", "none"], needs="teacher"
+    )
+
+
+def end_of_turn_id(chat: Chat) -> int:
+    """The token with which a model of this template ends its answers."""
+    written = [index for index in chat.encode_one(chat.end_of_turn) if index in chat.ending_ids]
+    return written[0] if written else chat.tokenizer.eos_token_id
+
+
+class TeacherFiles:
+    """Read and checked before any model loads."""
+
+    def __init__(self, job: Job) -> None:
+        own = job.options[TeacherOptions]
+        if not own.teacher and not own.teacher_prompt:
+            raise UserError("give a --teacher, or a --teacher-prompt with which the starting model is the teacher.")
+        self.system_prompt = own.teacher_prompt
+        self.adapter: Adapter | None = None
+        self.base: Source | None = None  # None where the student's serves
+        self.chat = job.chat
+        if own.teacher:
+            self.find(own.teacher, job)
+            self.chat = self.load_chat(job)
+
+        self.context = context_length((self.base or job.start.base).config)
+        has_same_template = self.chat.tokenizer.chat_template == job.chat.tokenizer.chat_template
+        self.is_prompted_alike = has_same_template and not self.system_prompt
+        further = len(self.chat.encode_one(self.system_prompt or "")) + TEMPLATE_TOKENS
+        data = dataclasses.replace(job.options.data, max_prompt_length=job.options.data.max_prompt_length + further)
+        self.encoder = Encoder(data, self.chat, job.data_kind)
+        self.check_prompts(job)
+
+    def find(self, name: str, job: Job) -> None:
+        model = job.options.model
+        commit = dict(model.commits).get(name)
+        if not Source(name, commit, "--teacher", trust_remote_code=False).file("adapter_config.json"):
+            self.base = Source.find(name, "--teacher", model)
+            return
+        self.adapter = read_adapter(name, "--teacher", model, own_base=True)
+        made_for = self.adapter.config.base_model_name_or_path or model.base
+        if not is_same_base(made_for, model.base) and not model.allow_other_base:
+            self.base = Source.find(made_for, "--teacher", model)
+        elif model.full_finetune:  # the student's base won't stay as it is
+            self.base = job.start.base
+
+    def load_chat(self, job: Job) -> Chat:
+        """The teacher sees prompts in its own template or, without one, in the student's."""
+        base = self.base or job.start.base
+        tokenizer = tokenizer_source(base, self.adapter.source if self.adapter else None).tokenizer()
+        if tokenizer.get_vocab() != job.chat.tokenizer.get_vocab():
+            raise UserError(
+                f"--teacher {job.options[TeacherOptions].teacher} has another vocabulary than --base, so their "
+                "probabilities can't be compared. Take a teacher of the student's family."
+            )
+        if not tokenizer.chat_template:
+            return job.chat
+        data = job.options.data
+        given = json.loads(data.template_options or "{}")
+        known = {name: value for name, value in given.items() if names_option(tokenizer.chat_template, name)}
+        if known:
+            set_template(tokenizer, dataclasses.replace(data, chat_template=None, template_options=json.dumps(known)))
+        return Chat(tokenizer, raw=data.raw, date=data.date)
+
+    def added_to(self, job: Job) -> Job:
+        """Returns the job with these files, and with the hashes that a resume must find unchanged."""
+        quantize = "none"
+        if self.base:
+            student_bytes = training_bytes(job.start.base, job.options.model)
+            options = dataclasses.replace(job.options.model, full_finetune=False, shard=False)
+            quantize = default_quantize(self.base, options, job.hardware.device, taken=student_bytes)
+        hashes = [part.fingerprint() if part else None for part in (self.base, self.adapter)]
+        sources = [self.base, self.adapter.source if self.adapter else None]
+        job = job.using(sources, {f"{WEIGHTS_OF} --teacher": hashes})
+        return job.fill(teacher_quantize=quantize).holding(self)
+
+    def prompt_ids(self, conversation: Conversation, student_ids: Tokens) -> Tokens:
+        if self.is_prompted_alike:
+            return student_ids
+        if self.system_prompt:
+            if conversation.prompt[-1]["role"] == LITERAL:
+                raise Unusable("rendered text, which can't take a --teacher-prompt")
+            own = leading_system(conversation.prompt)
+            system = message("system", "\n\n".join([self.system_prompt, *(turn["content"] for turn in own)]))
+            conversation = conversation._replace(prompt=[system, *conversation.prompt[len(own) :]])
+        return self.encoder.prompt_ids(conversation)
+
+    def check_prompts(self, job: Job) -> None:
+        """Renders every prompt once now, since a refusal in mid-run would end the run for good."""
+        student_context = context_length(job.start.base.config)
+        new_tokens = job.options[SamplingOptions].max_new_tokens
+        for item in job.items + job.held_out:
+            assert item.conversation
+            try:
+                length = len(self.prompt_ids(item.conversation, item.example.prompt))
+            except Unusable as error:
+                raise UserError(f"the teacher can't read record {item.conversation.number}: {error}.") from error
+            if length + min(new_tokens, student_context - len(item.example.prompt)) > self.context:
+                raise UserError(
+                    f"record {item.conversation.number} has {length} tokens for the teacher, and a response must "
+                    f"fit its context of {self.context} too. Lower --max-new-tokens, or shorten the prompts."
+                )
+
+    def load(self, job: Job) -> tuple[Role, Role, "Teacher"]:
+        """Loads the student, the student as it starts, and the teacher."""
+        if self.base:
+            check_disk(self.base)
+        others = []
+        if self.adapter and not self.base:
+            others.append(SideAdapter("teacher", self.adapter, trains=False))
+        student, start = job.load_policy(others)
+        if self.base:
+            role = self.load_model(self.base, job, student.network.device)
+        elif self.adapter:
+            role = Role(student.network, ("teacher",))
+        else:
+            role = start
+        for network in (student.network, role.network):
+            if network.path == ForwardPath.OWN:
+                raise UserError(f"this kit can't distil {network.config.model_type} models, whose head is their own.")
+        return student, start, Teacher(self, role, student, job)
+
+    def load_model(self, base: Source, job: Job, device: torch.device) -> Role:
+        quantize = job.options[TeacherOptions].teacher_quantize
+        if quantize == "nf4":
+            say("The teacher is held in NF4.")
+        options = dataclasses.replace(job.options.model, quantize=quantize, full_finetune=False, shard=False)
+        adapters = Adapters(load_model(base, options, device))
+        names: tuple[str, ...] = ()
+        if self.adapter:
+            names = ("teacher",)
+            adapters.load("teacher", self.adapter, train=False)
+        adapters.use(names)
+        return Role(Network(adapters, options, probe_tokens(self.chat.tokenizer)), names)
+
+
+class TokenFigures(NamedTuple):
+    """For each of the student's tokens, [tokens]."""
+
+    losses: Tensor
+    kl: Tensor  # of the student's distribution from the teacher's
+    log_probs: Tensor  # of the token, under the student
+
+
+class Teacher:
+    def __init__(self, files: TeacherFiles, role: Role, student: Role, job: Job) -> None:
+        self.files = files
+        self.role = role
+        self.temperature = job.options[SamplingOptions].scoring_temperature
+        # Heads of one family are padded to different sizes.
+        self.vocabulary = min(role.network.config.vocab_size, student.network.config.vocab_size)
+        # Where their turns end with different tokens, the teacher's probabilities of those two change places.
+        self.order: Tensor | None = None
+        endings = [end_of_turn_id(chat) for chat in (files.chat, job.chat)]
+        if endings[0] != endings[1]:
+            order = np.arange(self.vocabulary)
+            order[endings] = endings[::-1]
+            self.order = to_device([order], student.network.device)
+
+    @torch.no_grad()
+    def states(self, episodes: Sequence[Episode], memory: MemoryPlan) -> list[Tensor]:
+        """Returns the teacher's state before each token of each episode, on the host. Logits would be far larger."""
+        examples = []
+        for episode in episodes:
+            prompt = self.files.prompt_ids(episode.sample.conversation, episode.trajectory.prompt)
+            examples.append(Example(prompt, (np.minimum(episode.trajectory.ids, self.vocabulary - 1),)))
+        return memory.retrying(lambda: memory.per_token(self.role, examples, self.role.network.hidden_states))
+
+    def log_probs_of(self, role: Role, hidden: Tensor) -> Tensor:
+        network = role.activate()  # the head may have a LoRA
+        logits = network.logits(hidden.to(network.device), self.temperature)
+        return F.log_softmax(logits[:, : self.vocabulary], -1, dtype=torch.float32)
+
+    def compare(
+        self, student: Role, examples: Sequence[Example], states: Tensor, loss: Divergence | None = None
+    ) -> TokenFigures:
+        """Makes the student's pass over the examples, and compares it with the teacher's `states`, in chunks."""
+
+        def figures_of(hidden: Tensor, teacher_hidden: Tensor, tokens: Tensor) -> Tensor:
+            with torch.no_grad():
+                of_teacher = self.log_probs_of(self.role, teacher_hidden).to(hidden.device)
+                if self.order is not None:
+                    of_teacher = of_teacher[:, self.order]
+            of_student = self.log_probs_of(student, hidden)
+            with torch.no_grad():
+                kl = torch.linalg.vecdot(of_student.exp(), of_student - of_teacher)
+                log_probs = of_student.gather(1, tokens[:, None])[:, 0]
+            losses = loss(of_student, of_teacher) if loss else kl
+            return torch.stack([losses, kl, log_probs], 1)
+
+        network = student.activate()
+        hidden = network.hidden_states(network.as_sampled(examples))
+        tokens = network.targets(examples).clamp(max=self.vocabulary - 1)
+        states = states.to(network.device, non_blocking=True)
+        figures = chunked_figures(
+            figures_of, hidden, states, tokens, vocabulary=self.vocabulary, trains=network.head_trains
+        )
+        return TokenFigures(*figures.unbind(1))
+
+
+# ---- src/recipe/held_out_kl.py ---------------------------------------------------------------------------------------
+# A student's KL from its teacher, on its own answers to the held-out prompts.
+
+
+class Measured(NamedTuple):
+    episodes: list[Episode]  # of this process
+    means: list[float]  # each prompt's KL, in nats a token
+    scores: list[float]  # each prompt's part of all tokens' KL, scaled so that they average to minus that
+
+
+def measure_kl(loop: RolloutLoop, teacher: Teacher, student: Role) -> Measured:
+    episodes = loop.rollouts.collect(student, own_shard(loop.job.held_out), HELD_OUT_STREAM, show=True)
+    states = teacher.states(episodes, loop.memory)
+    sequences = [episode.trajectory.example for episode in episodes]
+
+    def compute() -> list[Tensor]:
+        by_episode: dict[int, Tensor] = {}
+        for indices, examples in loop.memory.sequence_batches(student.activate(), sequences):
+            own_states = [states[index] for index in indices]
+            kl = teacher.compare(student, examples, torch.cat(own_states)).kl.cpu()
+            by_episode |= zip(indices, kl.split(list(map(len, own_states))), strict=True)
+        return [by_episode[index] for index in range(len(episodes))]
+
+    all_kl = gather_shards(loop.memory.retrying(compute))
+    mean_length = mean_of_known(map(len, all_kl))
+    means = [float(kl.mean()) for kl in all_kl]
+    return Measured(episodes, means, scores=[-float(kl.sum()) / mean_length for kl in all_kl])
+
+
+def held_out_kl(loop: RolloutLoop, teacher: Teacher) -> Evaluation:
+    state, rollouts = loop.run.state, loop.rollouts
+    rollouts.engine.sync(loop.policy)  # it may have got an earlier step's weights back
+    if state.start_scores is None and not loop.job.is_alone:
+        state.start_scores = measure_kl(loop, teacher, loop.reference).scores
+    episodes, means, scores = measure_kl(loop, teacher, loop.policy)
+    start_scores = state.start_scores or scores
+
+    metrics = rollouts.summarize(episodes, kl=None)
+    metrics |= {"kl": -mean_of_known(scores), "kl_start": -mean_of_known(start_scores), "count": len(scores)}
+    say(
+        f"held out: KL {metrics['kl_start']:.4f} -> {metrics['kl']:.4f} nats a token (paired standard error "
+        f"{Gain.between(start_scores, scores).error:.4f}), {metrics['cut_off']:.0%} cut off, of {len(scores)} prompts"
+    )
+    described = gather_shards(list(map(rollouts.described, episodes)))
+    details = [{"kl": mean, "episodes": [episode]} for mean, episode in zip(means, described, strict=True)]
+    return Evaluation(metrics, scores, start_scores, details)
+
+
 # ---- src/recipe/supervised.py ----------------------------------------------------------------------------------------
 # What the recipes that learn from fixed data share around their loops.
 
@@ -13826,6 +15887,7 @@ HELD_OUT_FIGURES = {  # those that a recipe measures are shown, with so many dig
     "loss": ("{}", 4),
     "margin": ("margin {}", 3),
     "accuracy": ("accuracy {} (chance is 0.5)", 3),
+    "likelihood_accuracy": ("chosen answer likelier in {}", 3),
     "drift": ("drift of the chosen answers {} nats", 1),
 }
 
@@ -13835,6 +15897,14 @@ class Lengths(NamedTuple):
 
     tokens: int  # of a prompt and one answer
     prompt_share: float
+
+    @property
+    def helps(self) -> dict[str, str]:
+        return {
+            "max_length": f"tokens of a prompt and one answer; by default {self.tokens}, or the model's context",
+            "max_prompt_length": f"tokens that a prompt keeps where the two don't fit; by default "
+            f"{self.prompt_share:g} of --max-length",
+        }
 
 
 def read_supervised_job(
@@ -14052,6 +16122,8 @@ __all__ = [
     "POSITIVE",
     "REWARD_NOTES",
     "RL_GROUPS",
+    "RL_HELPS",
+    "RL_WITHOUT",
     "SWITCH",
     "Critic",
     "DataKind",
@@ -14068,8 +16140,10 @@ __all__ = [
     "MicroBatch",
     "Optimizer",
     "Options",
+    "Outcome",
     "PackedScorer",
     "Pairs",
+    "PolicyUpdate",
     "Probes",
     "Recipe",
     "Role",
@@ -14077,11 +16151,15 @@ __all__ = [
     "Roles",
     "RolloutLoop",
     "Run",
+    "SamplingOptions",
     "Scorer",
     "Scores",
     "StepLimit",
     "Tally",
     "Targets",
+    "Teacher",
+    "TeacherFiles",
+    "TeacherOptions",
     "TrainingSample",
     "UserError",
     "ValueOptions",
@@ -14094,6 +16172,7 @@ __all__ = [
     "finish",
     "flag",
     "gather",
+    "held_out_kl",
     "make_head",
     "mean_chosen_length",
     "mean_of_known",

@@ -27,6 +27,7 @@ from common import (
     Lengths,
     Optimizer,
     Options,
+    Outcome,
     PackedScorer,
     Pairs,
     Probes,
@@ -91,8 +92,8 @@ DEFAULTS = {
     "warmup": 0.05,
     "sample": Path(__file__).parent / "examples/pairs.jsonl",
 }
-RECIPE = Recipe("dpo", __doc__, (DpoOptions,), DEFAULTS)
 LENGTHS = Lengths(tokens=3072, prompt_share=0.75)
+RECIPE = Recipe("dpo", __doc__, (DpoOptions,), DEFAULTS, helps=LENGTHS.helps)
 
 
 def prepare(options: Options, hardware: Hardware | None = None, lengths: Lengths = LENGTHS) -> Job:
@@ -223,6 +224,8 @@ class Preferences:
             else:
                 tally.add("drift", (log_probs - pairs.reference)[:, 0] * pairs.present[:, 0], pairs.weights)
                 tally.add("chosen_start", pairs.reference[:, 0] * pairs.present[:, 0], pairs.weights)
+                of_chosen, of_rejected = (log_probs / pairs.lengths).unbind(1)  # a figure that needs no reference
+                tally.add("likelihood_accuracy", (of_chosen > of_rejected).float(), pairs.weights)
 
             chosen, rejected = rewards_of(log_probs.detach(), pairs, self.dpo).unbind(1)
             tally.add("accuracy", (chosen > rejected).float(), pairs.weights)
@@ -261,7 +264,7 @@ def drift_damage(history: list[dict[str, float]]) -> list[Finding]:
     return [Finding(f"the chosen answers became {fall:.0f} nats less likely")]
 
 
-def train(job: Job, make_scorer: Callable[[Job, Role, Role], Scorer] = PackedScorer) -> None:
+def train(job: Job, make_scorer: Callable[[Job, Role, Role], Scorer] = PackedScorer) -> Outcome:
     uses_reference = job.options[DpoOptions].loss not in WITHOUT_REFERENCE
     with open_run(job) as run:
         policy, reference = job.load_policy()
@@ -282,11 +285,11 @@ def train(job: Job, make_scorer: Callable[[Job, Role, Role], Scorer] = PackedSco
             metrics = optimizer.accumulate(functools.partial(preferences.measure, batch, kl, optimizer))
             run.log(metrics | optimizer.update(metrics["loss"], probes.for_step(run.step)) | scorer.figures())
 
-        finish(job, run, (policy, reference), drift_damage(run.until_result()))
+        return finish(job, run, (policy, reference), drift_damage(run.until_result()))
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    execute(RECIPE, argv, prepare, train)
+def main(argv: Sequence[str] | None = None) -> Outcome | None:
+    return execute(RECIPE, argv, prepare, train)
 
 
 if __name__ == "__main__":

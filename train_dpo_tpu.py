@@ -27,7 +27,7 @@ except Exception as error:  # beside another torch it installs well and fails he
 
 import common
 import train_dpo
-from common import Example, Hardware, Job, MemoryPlan, Options, Recipe, Role, UserError, flag, say
+from common import Example, Hardware, Job, MemoryPlan, Options, Outcome, Recipe, Role, UserError, flag, say
 
 LENGTHS = common.Lengths(tokens=512, prompt_share=0.5)
 ROW_TOKENS = 1024  # the longest pair at the default lengths; attention over a longer row costs more than it saves
@@ -57,7 +57,7 @@ DEFAULTS = {
     "sample": train_dpo.DEFAULTS["sample"],
 }
 WITHOUT = ("quantize", "gradient_checkpointing", "cuda_kernels", "shard", "full_finetune")
-RECIPE = Recipe("dpo-tpu", __doc__, (train_dpo.DpoOptions, TpuOptions), DEFAULTS, WITHOUT)
+RECIPE = Recipe("dpo-tpu", __doc__, (train_dpo.DpoOptions, TpuOptions), DEFAULTS, WITHOUT, LENGTHS.helps)
 
 
 def find_hardware(allow_cpu: bool) -> Hardware:
@@ -252,8 +252,8 @@ class FixedScorer:
         return {"compiles": compile_times[0] if compile_times else 0}
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    common.execute(RECIPE, argv, prepare, functools.partial(train_dpo.train, make_scorer=FixedScorer))
+def main(argv: Sequence[str] | None = None) -> Outcome | None:
+    return common.execute(RECIPE, argv, prepare, functools.partial(train_dpo.train, make_scorer=FixedScorer))
 
 
 if __name__ == "__main__":

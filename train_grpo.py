@@ -18,13 +18,17 @@ from common import (
     NON_NEGATIVE,
     POSITIVE,
     RL_GROUPS,
+    RL_HELPS,
+    RL_WITHOUT,
     SWITCH,
     Episode,
     Job,
     MicroBatch,
     Options,
+    Outcome,
     Recipe,
     RolloutLoop,
+    SamplingOptions,
     Scores,
     StepLimit,
     Tally,
@@ -52,14 +56,21 @@ class GroupOptions:
     advantage: str = flag(
         "grpo", "against the group's mean, or against the mean of the others", choices=["grpo", "rloo"]
     )
+    loss: str = flag(
+        "grpo",
+        "clips each token's ratio, a response's mean ratio, or a token's weight",
+        choices=["grpo", "gspo", "cispo"],
+    )
     scale_rewards: bool = flag(None, "divide by the group's deviation; by default for grpo", action=SWITCH)
     average: str = flag(
         None,
-        "the loss over all tokens (grpo's default), over each sequence and then all, or its sum a sequence (rloo's)",
+        "the loss over all tokens (the default), over each sequence and then all (gspo's), or its sums (rloo's)",
         choices=["tokens", "sequences", "sums"],
     )
-    clip: float = flag(0.2, "how far a probability ratio may fall below 1", type=POSITIVE)
-    clip_high: float = flag(None, "how far it may rise above 1; by default --clip", type=POSITIVE)
+    clip: float = flag(None, "how far a probability ratio may fall below 1: 0.2, or 3e-4 for gspo", type=POSITIVE)
+    clip_high: float = flag(
+        None, "how far it may rise above 1: --clip, or 4e-4 for gspo. For cispo, the highest ratio: 5", type=POSITIVE
+    )
     mask_cut_off: bool = flag(False, "don't train on responses that reach --max-new-tokens")
     kl_coef: float = flag(0.0, "penalty for KL from the reference, which costs a pass", type=NON_NEGATIVE)
     ppo_epochs: int = flag(1, "updates on each batch of episodes", type=COUNT)
@@ -67,24 +78,34 @@ class GroupOptions:
 
 GROUPS = (*RL_GROUPS, GroupOptions)
 DEFAULTS = {"temperature": 1.0, "save_steps": 50, "sample": Path(__file__).parent / "examples/prompts.jsonl"}
-RECIPE = Recipe("grpo", __doc__, GROUPS, DEFAULTS, without=("max_length", "all_pairs", "labels"))
+HELPS = RL_HELPS | {"batch_size": "episodes a step, over all devices; by default 4 times --samples-per-prompt"}
+RECIPE = Recipe("grpo", __doc__, GROUPS, DEFAULTS, RL_WITHOUT, HELPS)
 STEP_LIMIT = StepLimit(nats=5, interval=8, growth=1.5)
 PROMPTS_A_STEP = 4
 PROMPT_LENGTH = 2048
+CLIP = 0.2
 IDLE_SHARE = 0.9  # of the groups or steps
 DEVIATION_FLOOR = 1e-4  # as in TRL
 
 
 def prepare(options: Options) -> Job:
+    if not options[SamplingOptions].temperature:  # greedy responses would all be the same
+        options = options.replace(samples_per_prompt=1)
     own = options[GroupOptions]
     options = options.fill(batch_size=PROMPTS_A_STEP * own.samples_per_prompt)
     size = options.training.batch_size
+    if own.loss != "grpo" and own.average == "sums":
+        raise UserError(f"--average sums has one ratio for a whole response, which --loss {own.loss} doesn't.")
     if size % own.samples_per_prompt:
         raise UserError(f"--batch-size {size} counts episodes, so it must be a multiple of --samples-per-prompt.")
     job = read_rl_job(options, PROMPT_LENGTH, quantize=None, group=own.samples_per_prompt)
+    if own.loss == "gspo":  # the values of Zheng et al., arXiv 2507.18071
+        job = job.fill(average="sequences", clip=3e-4, clip_high=own.clip or 4e-4)
+    if own.loss == "cispo":  # the value of Khatri et al., arXiv 2510.13786
+        job = job.fill(average="tokens", clip_high=5.0)
     if own.advantage == "rloo":
-        return job.fill(scale_rewards=False, average="sums", clip_high=own.clip)
-    return job.fill(scale_rewards=True, average="tokens", clip_high=own.clip)
+        job = job.fill(scale_rewards=False, average="sums")
+    return job.fill(scale_rewards=True, average="tokens", clip=CLIP, clip_high=own.clip or CLIP)
 
 
 def group_advantages(rewards: np.ndarray, own: GroupOptions) -> np.ndarray:
@@ -142,13 +163,24 @@ def training_samples(
     return samples
 
 
+def cispo_loss(log_ratios: Tensor, log_probs: Tensor, advantages: Tensor, highest: float) -> tuple[Tensor, Tensor]:
+    """Caps a token's weight but keeps its gradient (MiniMax, arXiv 2506.13585, eq. 4). Also returns where it capped."""
+    ratios = log_ratios.detach().exp()
+    return -ratios.clamp(max=highest) * advantages * log_probs, (ratios > highest) & (advantages > 0)
+
+
 def grpo_loss(own: GroupOptions, batch: MicroBatch, scores: Scores, tally: Tally) -> Tensor:
     targets = batch.targets
     assert targets.weights is not None
     log_ratios = batch.log_ratios(scores.log_probs)
     if own.average == "sums":  # one ratio for a whole response, whose loss its tokens share
         log_ratios = torch.cat([response.sum().expand(len(response)) for response in log_ratios.split(batch.lengths)])
-    losses, clipped = policy_loss(log_ratios, targets.advantages, own.clip, own.clip_high)
+    if own.loss == "gspo":
+        log_ratios = torch.cat([response.mean().expand(len(response)) for response in log_ratios.split(batch.lengths)])
+    if own.loss == "cispo":
+        losses, clipped = cispo_loss(log_ratios, scores.log_probs, batch.advantages, own.clip_high)
+    else:
+        losses, clipped = policy_loss(log_ratios, batch.advantages, own.clip, own.clip_high)
     if targets.reference_log_probs is not None:
         distance = targets.reference_log_probs - scores.log_probs
         losses = losses + own.kl_coef * (distance.expm1() - distance) * log_ratios.exp()
@@ -175,7 +207,7 @@ def is_at_its_best(line: dict[str, float], history: list[dict[str, float]]) -> b
     return is_highest and may_be_good
 
 
-def train(job: Job) -> None:
+def train(job: Job) -> Outcome:
     own = job.options[GroupOptions]
     rewards = read_rewards(job, own.samples_per_prompt)
     if own.ppo_epochs == 1:
@@ -187,7 +219,7 @@ def train(job: Job) -> None:
         optimizer = job.optimizer({"policy": policy.network.model}, loop.memory, STEP_LIMIT, own.ppo_epochs)
         update = loop.make_update(optimizer, functools.partial(grpo_loss, own))
 
-        for episodes in loop.steps(optimizer, kl=own.kl_coef > 0):
+        for episodes in loop.steps(optimizer, functools.partial(loop.watch_rewards, kl=own.kl_coef > 0)):
             reference_log_probs = None
             kl = None
             if own.kl_coef:
@@ -203,11 +235,11 @@ def train(job: Job) -> None:
             if reason and reason != idle_reason(run.history[-1:]) and not is_at_its_best(run.metrics, run.history):
                 say(f"Nothing can be learned from this step. It needs {reason}.")
 
-        loop.finish(lacks=idle_reason(run.judged()))
+        return loop.finish(lacks=idle_reason(run.judged()))
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    execute(RECIPE, argv, prepare, train)
+def main(argv: Sequence[str] | None = None) -> Outcome | None:
+    return execute(RECIPE, argv, prepare, train)
 
 
 if __name__ == "__main__":

@@ -20,12 +20,15 @@ from common import (
     NON_NEGATIVE,
     POSITIVE,
     RL_GROUPS,
+    RL_HELPS,
+    RL_WITHOUT,
     SWITCH,
     Critic,
     Episode,
     Job,
     MicroBatch,
     Options,
+    Outcome,
     Recipe,
     RoleFiles,
     Roles,
@@ -87,7 +90,11 @@ DEFAULTS: dict[str, object] = {
     "save_steps": 50,
     "sample": Path(__file__).parent / "examples/prompts.jsonl",
 }
-RECIPE = Recipe("ppo", __doc__, GROUPS, DEFAULTS, without=("max_length", "all_pairs", "labels"))
+HELPS = RL_HELPS | {
+    "max_prompt_length": "tokens that a long prompt is cut to; by default 512, or what the context leaves",
+    "quantize": "of the base; by default none, or what --reward-adapter was trained with",
+}
+RECIPE = Recipe("ppo", __doc__, GROUPS, DEFAULTS, RL_WITHOUT, HELPS)
 
 
 def prepare(options: Options, prompt_length: int = 512, quantize: str = "none") -> Job:
@@ -161,22 +168,28 @@ def make_targets(
         # A value that is off by a constant would favour late tokens over early ones, and so change the length.
         surpluses = [score - float(value[-1]) for score, value in zip(scores, values, strict=True)]
         baseline = mean_of_known(gather(surpluses))
-    targets = []
-    for episode, score, old, token_kl, value in zip(episodes, scores, log_probs, kl, values, strict=True):
+    advantages = []
+    for score, token_kl, value in zip(scores, kl, values, strict=True):
         rewards = -kl_coef * token_kl
         rewards[-1] += score - baseline
-        advantages = estimate_advantages(rewards, value, ppo.gamma, ppo.gae_lambda)
-        sampled = episode.response.log_probs
-        targets.append(Targets(sampled, advantages, old_log_probs=old, old_values=value, returns=advantages + value))
-    return whitened(targets) if ppo.whiten else targets
+        advantages.append(estimate_advantages(rewards, value, ppo.gamma, ppo.gae_lambda))
+    returns = [advantage + value for advantage, value in zip(advantages, values, strict=True)]
+    if ppo.whiten:
+        advantages = whitened(advantages)
+    return [
+        Targets(episode.response.log_probs, advantage, old_log_probs=old, old_values=value, returns=own_returns)
+        for episode, advantage, old, value, own_returns in zip(
+            episodes, advantages, log_probs, values, returns, strict=True
+        )
+    ]
 
 
-def whitened(targets: list[Targets]) -> list[Targets]:
+def whitened(advantages: list[Tensor]) -> list[Tensor]:
     """Normalizes the advantages to mean 0 and deviation 1, over all processes."""
-    advantages = np.concatenate(gather([target.advantages.numpy() for target in targets]))
-    mean = float(advantages.mean())
-    deviation = float(advantages.std()) + DEVIATION_FLOOR
-    return [target._replace(advantages=(target.advantages - mean) / deviation) for target in targets]
+    everything = np.concatenate(gather([own.numpy() for own in advantages]))
+    mean = float(everything.mean())
+    deviation = float(everything.std()) + DEVIATION_FLOOR
+    return [(own - mean) / deviation for own in advantages]
 
 
 def weighted_value_loss(ppo: PpoOptions, batch: MicroBatch, values: Tensor, tally: Tally) -> Tensor:
@@ -188,7 +201,7 @@ def weighted_value_loss(ppo: PpoOptions, batch: MicroBatch, values: Tensor, tall
 
 def ppo_loss(ppo: PpoOptions, roles: Roles, batch: MicroBatch, scores: Scores, tally: Tally) -> Tensor:
     log_ratios = batch.log_ratios(scores.log_probs)
-    losses, clipped = policy_loss(log_ratios, batch.targets.advantages, ppo.clip, ppo.clip)
+    losses, clipped = policy_loss(log_ratios, batch.advantages, ppo.clip, ppo.clip)
     loss = tally.add("policy_loss", losses, batch.token_weight)
     tally.add("clip_fraction", clipped, batch.token_weight)
     tally.add("update_kl", log_ratios.expm1() - log_ratios, batch.token_weight)
@@ -213,7 +226,7 @@ def mini_batches(
     return batches
 
 
-def train(job: Job) -> None:
+def train(job: Job) -> Outcome:
     ppo = job.options[PpoOptions]
     rewards = read_rewards(job)
     job[RoleFiles].check(job)
@@ -229,7 +242,8 @@ def train(job: Job) -> None:
         most_kl = EARLY_STOP_FACTOR * ppo.early_stop_kl if ppo.early_stop_kl else math.inf
         run.state.kl_coef = ppo.kl_coef
 
-        for episodes in loop.steps(optimizer, kl=True, sampling=roles.policy if critic else roles.value):
+        make_watch = functools.partial(loop.watch_rewards, kl=True)
+        for episodes in loop.steps(optimizer, make_watch, sampling=roles.policy if critic else roles.value):
             log_probs = old_log_probs(loop, episodes)
             reference_log_probs = loop.rollouts.log_probs(roles.reference, episodes)
             kl = [own - theirs for own, theirs in zip(log_probs, reference_log_probs, strict=True)]
@@ -250,11 +264,11 @@ def train(job: Job) -> None:
                 run.state.kl_coef = adapt_kl_coef(run.state.kl_coef, metrics["kl"], ppo.kl_target, size, ppo.kl_horizon)
 
         roles.save_value(job)
-        loop.finish()
+        return loop.finish()
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    execute(RECIPE, argv, prepare, train)
+def main(argv: Sequence[str] | None = None) -> Outcome | None:
+    return execute(RECIPE, argv, prepare, train)
 
 
 if __name__ == "__main__":

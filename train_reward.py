@@ -24,11 +24,13 @@ from common import (
     MemoryPlan,
     Optimizer,
     Options,
+    Outcome,
     Probes,
     Recipe,
     Role,
     StepLimit,
     Tally,
+    UserError,
     Watch,
     evaluate_loss,
     execute,
@@ -57,13 +59,15 @@ DEFAULTS = {
     "warmup": 0.05,
     "sample": Path(__file__).parent / "examples/pairs.jsonl",
 }
-WITHOUT = ("full_finetune", "merge", "show_samples", "prompt")
-RECIPE = Recipe("reward", __doc__, (ScoreOptions,), DEFAULTS, WITHOUT)
+WITHOUT = ("full_finetune", "merge", "show_samples", "prompt", "chat")
 LENGTHS = Lengths(tokens=3072, prompt_share=0.75)
+RECIPE = Recipe("reward", __doc__, (ScoreOptions,), DEFAULTS, WITHOUT, LENGTHS.helps)
 STEP_LIMIT = StepLimit(nats=6, interval=32, growth=2)  # scores are log-odds, so their unit is the nat too
 
 
 def prepare(options: Options) -> Job:
+    if options.training.eval_only and not options.model.adapter:
+        raise UserError("--eval-only needs a reward --adapter here, since a base has no head that scores.")
     return read_supervised_job(options, DataKind.SCORED, LENGTHS)
 
 
@@ -94,6 +98,8 @@ def measure(
             optimizer.backward(loss)
         tally.add("accuracy", (chosen > rejected).float(), weights)
         tally.add("margin", chosen - rejected, weights)
+        tally.add("chosen_reward", chosen, weights)
+        tally.add("rejected_reward", rejected, weights)
         tally.add("score", (chosen + rejected) / 2, weights)
     return tally
 
@@ -121,7 +127,7 @@ def scoring_notes(job: Job) -> dict[str, object]:
     }
 
 
-def train(job: Job) -> None:
+def train(job: Job) -> Outcome:
     centering = job.options[ScoreOptions].center_weight
     with open_run(job) as run:
         scorer, reference = load_scorer(job)
@@ -149,11 +155,11 @@ def train(job: Job) -> None:
             metrics = optimizer.accumulate(functools.partial(measure, scorer, memory, batch, centering, optimizer))
             run.log(metrics | optimizer.update(metrics["loss"], of_scores.for_step(run.step)))
 
-        finish(job, run, roles=None)
+        return finish(job, run, roles=None)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    execute(RECIPE, argv, prepare, train)
+def main(argv: Sequence[str] | None = None) -> Outcome | None:
+    return execute(RECIPE, argv, prepare, train)
 
 
 if __name__ == "__main__":

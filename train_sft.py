@@ -5,6 +5,7 @@ python train_sft.py --base HuggingFaceTB/SmolLM2-360M-Instruct --data conversati
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -19,21 +20,37 @@ from common import (
     MemoryPlan,
     Optimizer,
     Options,
+    Outcome,
     Probes,
     Recipe,
     Role,
     StepLimit,
     Tally,
     Watch,
+    bounded,
     evaluate_loss,
     execute,
     finish,
+    flag,
     open_run,
     own_micro_batches,
     read_supervised_job,
     say,
     token_predictions,
 )
+
+
+@dataclass(frozen=True)
+class SftOptions:
+    """SFT"""
+
+    lora_dropout: float = flag(
+        0.0,
+        "share of the LoRA's inputs dropped in training",
+        type=bounded(float, 0, 1, ends="[)"),
+        unless="full_finetune",
+    )
+
 
 DEFAULTS = {
     "batch_size": 8,
@@ -43,8 +60,11 @@ DEFAULTS = {
     "lora_targets": None,
     "sample": Path(__file__).parent / "examples/pairs.jsonl",
 }
-RECIPE = Recipe("sft", __doc__, (), DEFAULTS, without=("all_pairs",))
 LENGTHS = Lengths(tokens=4096, prompt_share=0.5)
+HELPS = LENGTHS.helps | {
+    "lora_targets": "layer names, as q_proj,v_proj; by default all-linear, and lm_head for a new end of turn"
+}
+RECIPE = Recipe("sft", __doc__, (SftOptions,), DEFAULTS, ("all_pairs",), HELPS)
 STEP_LIMIT = StepLimit(nats=24, interval=32, growth=2)  # an answer's tokens are meant to move far
 
 
@@ -75,7 +95,7 @@ def measure(role: Role, memory: MemoryPlan, batch: Sequence[Item], optimizer: Op
     return tally
 
 
-def train(job: Job) -> None:
+def train(job: Job) -> Outcome:
     adapter = job.start.trained
     if job.options.data.chat_template and adapter and not any("lm_head" in key for key in adapter.weights):
         say("--adapter doesn't cover lm_head, so it may not learn a new end of turn. As --sft-adapter, it would.")
@@ -96,14 +116,15 @@ def train(job: Job) -> None:
         probes = Probes(job, policy, reference, functools.partial(token_predictions, memory))
         watch = Watch(("loss",), evaluate if job.held_out else None, probes.distance)
         for batch in run.steps(job.batches(job.items), watch):
+            torch.manual_seed(job.options.training.seed + run.step)  # so that a resumed run has the same dropout
             metrics = optimizer.accumulate(functools.partial(measure, policy, memory, batch, optimizer))
             run.log(metrics | optimizer.update(metrics["loss"], probes.for_step(run.step)))
 
-        finish(job, run, (policy, reference))
+        return finish(job, run, (policy, reference))
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    execute(RECIPE, argv, prepare, train)
+def main(argv: Sequence[str] | None = None) -> Outcome | None:
+    return execute(RECIPE, argv, prepare, train)
 
 
 if __name__ == "__main__":

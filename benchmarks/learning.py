@@ -21,6 +21,7 @@ from benchmarks.learning_tasks import ROOT, STARTS, TASKS, Task, write_data
 
 RL_SEEDS = (42, 1)
 OTHER_RATES = (1 / 3, 3)
+METRICS = {"ppo": ("eval_reward", 1), "grpo": ("eval_reward", 1), "distill": ("eval_kl", -1)}  # and their signs
 WANTED_SHARE = 0.8  # of the best gain
 COLUMNS = ("task", "rate", "start", "result", "gain", "at a third", "at three times", "of the best", "verdict")
 
@@ -36,13 +37,14 @@ class Result(NamedTuple):
 
 
 def read_result(task: Task, output: Path) -> Result:
-    metric, sign = ("eval_reward", 1) if task.is_rl else ("eval_loss", -1)
+    metric, sign = METRICS.get(task.script, ("eval_loss", -1))
     lines = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
     step = json.loads((output / "run.json").read_text())["result_step"]
-    card = dict(re.findall(r"^    (--lr|verdict): (.*)", (output / "README.md").read_text(), re.MULTILINE))
+    (rate,) = re.findall(r"^    --lr: (.*)", (output / "README.md").read_text(), re.MULTILINE)
+    verdict = output.with_name(f"{output.name}.log").read_text().splitlines()[-1]
     start = lines[-1][f"{metric}_start"]
     end = lines[step - 1][metric] if step else start
-    return Result(start, end, sign * (end - start), float(card["--lr"]), json.loads(card["verdict"]))
+    return Result(start, end, sign * (end - start), float(rate), verdict)
 
 
 def run_task(task: Task, output: Path, flags: list[str], threads: int) -> None:

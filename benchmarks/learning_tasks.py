@@ -1,5 +1,6 @@
 """The models and tasks on which benchmarks.learning checks the default flags. Data made here is model-written."""
 
+import datetime
 import json
 import random
 import shlex
@@ -69,6 +70,8 @@ TASKS = {
     # The rule for the rate was settled before these were first run.
     "middle": Task("dpo", f"--base {MIDDLE} --data {EXAMPLES}/pairs.jsonl --eval-fraction 0.25"),
     "helpful": Task("dpo", "--base distilbert/distilgpt2 --data helpful.jsonl --eval-fraction 0.3 --max-length 256"),
+    "fields": Task("dpo", "--base openai-community/gpt2 --data order-pairs.jsonl --eval-fraction 0.3"),
+    "dates": Task("sft", f"--base {SMOL} --data dates.jsonl --eval-fraction 0.3"),
     "asking": Task(
         "grpo",
         f"--base openai-community/gpt2 --data {EXAMPLES}/prompts.jsonl --eval-fraction 0.25 --max-new-tokens 16 "
@@ -119,6 +122,21 @@ def orders(generator: random.Random) -> list[dict[str, str]]:
     return [{"prompt": prompt, "completion": answer} for prompt, answer in answers.items()]
 
 
+def order_pairs(requests: list[dict[str, str]], generator: random.Random) -> Iterable[dict[str, str]]:
+    """Each request with its JSON, and with JSON that has the item or the count wrong."""
+    for request in requests:
+        right = json.loads(request["completion"])
+        other_item = generator.choice([item for item in GOODS if item != right["item"]])
+        mistake = generator.choice([{"item": other_item}, {"count": right["count"] + generator.randint(1, 9)}])
+        yield {"prompt": request["prompt"], "chosen": request["completion"], "rejected": json.dumps(right | mistake)}
+
+
+def dates(generator: random.Random) -> Iterable[dict[str, str]]:
+    for offset in generator.sample(range(30_000), 200):
+        day = datetime.date(1950, 1, 1) + datetime.timedelta(offset)
+        yield {"prompt": f"The letter is dated {day:%B} {day.day}, {day.year}. Filed under", "completion": f" {day}"}
+
+
 def repeated_questions(generator: random.Random) -> Iterable[dict[str, str]]:
     """Each question three times over, with an answer that can only be learned by heart."""
     for country in COUNTRIES:
@@ -151,6 +169,8 @@ def write_data(folder: Path, politeness: Path, turns: Path, openings: Path) -> N
         "orders": requests[104:168],
         "orders-held": requests[168:],
         "repeats": list(repeated_questions(generator)),
+        "order-pairs": list(order_pairs(requests, generator)),
+        "dates": list(dates(generator)),
         "questions": [{"prompt": f"What is the capital of {country}?"} for country in COUNTRIES],
     }
     for name, records in files.items():

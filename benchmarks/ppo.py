@@ -43,20 +43,20 @@ def weight_gigabytes(*models: Any) -> tuple[float, float]:
 
 def recorded_rollouts(args: argparse.Namespace, clock: harness.Clock) -> list[list[common.Example]]:
     """Times our sampling and rewards. The list fills with each step's episodes."""
-    sample, batches = common.Sampler.sample, []
+    play, batches = common.Sampler.play, []
 
-    def recorded(sampler: Any, role: Any, prompts: Any, draws: Any) -> Any:
-        if len(draws[0]) != args.max_new_tokens:  # the check at the start
-            return sample(sampler, role, prompts, draws)
+    def recorded(sampler: Any, role: Any, rollouts: list[common.Rollout]) -> None:
+        if len(rollouts[0].draws) != args.max_new_tokens:  # the check at the start
+            return play(sampler, role, rollouts)
         if args.base in harness.SHAPES:
-            limits = np.linspace(args.max_new_tokens / 4, args.max_new_tokens, len(draws)).astype(int)
-            draws = [row[:limit] for row, limit in zip(draws, limits, strict=True)]
-        responses = sample(sampler, role, prompts, draws)
-        batches.append([common.Example(p, (response.ids,)) for p, response in zip(prompts, responses, strict=True)])
-        return responses
+            limits = np.linspace(args.max_new_tokens / 4, args.max_new_tokens, len(rollouts)).astype(int)
+            for rollout, limit in zip(rollouts, limits, strict=True):
+                rollout.draws = rollout.draws[:limit]
+        play(sampler, role, rollouts)
+        batches.append([rollout.trajectory.example for rollout in rollouts])
 
-    clock.stack.enter_context(mock.patch.object(common.Sampler, "sample", recorded))
-    clock.watch(common.Sampler, "sample", "sampling")
+    clock.stack.enter_context(mock.patch.object(common.Sampler, "play", recorded))
+    clock.watch(common.Sampler, "play", "sampling")
     clock.watch(common.Rewards, "score", "reward")
     return batches
 

@@ -39,12 +39,13 @@ def flag(default: Any, text: str, *, free: bool = False, needs: str = "", unless
 
     `free`: it doesn't change the trained weights, or the data's hash covers it, so a resume may change it.
     `neutral`: the value that a run from before this flag had, where that is not the default.
+    `repeats`: it takes several values, although its field has one.
     `needs`, `unless`: other flags, of which it has an effect only with one, or with none.
     """
     neutral = parsing.pop("neutral", default)
     if default is False:
         parsing.setdefault("action", "store_true")
-    if default == ():
+    if parsing.pop("repeats", default == ()):
         parsing |= {"action": "extend", "nargs": "+"}
     metadata = {
         "help": text,
@@ -72,19 +73,20 @@ def flags_of(groups: Iterable[Any]) -> dict[str, dataclasses.Field]:
     return flags
 
 
-def add_flags(
-    parser: argparse.ArgumentParser, group: type, defaults: Mapping[str, object], without: Sequence[str]
-) -> None:
-    """Adds a dataclass's flags to the parser, without defaults, so that parsing returns only what was given."""
-    section = parser.add_argument_group(group.__doc__)
-    for name, field in flags_of([group]).items():
-        if name in without:
-            continue
-        text = field.metadata["help"]
-        default = defaults.get(name, field.default)
-        if default not in (None, ()) and default is not False:
-            text += f" (default: {default})"
-        section.add_argument(spelled(name), default=argparse.SUPPRESS, help=text, **field.metadata["parsing"])
+def add_flag(section: Any, field: dataclasses.Field, default: object, text: str | None) -> None:
+    """Adds a flag to a section of a parser, without a default, so that parsing returns only what was given.
+
+    A recipe may have its own `text` for the help.
+    """
+    text = text or field.metadata["help"]
+    parsing = field.metadata["parsing"]
+    if parsing.get("action") is SWITCH and default is not None:
+        text += " (default: on)" if default else " (default: off)"
+    elif default not in (None, ()) and default is not False:
+        text += f" (default: {default})"
+    if "type" in parsing:
+        parsing = {"metavar": "N"} | parsing
+    section.add_argument(spelled(field.name), default=argparse.SUPPRESS, help=text, **parsing)
 
 
 def ignored_flags(groups: Sequence[object], values: Mapping[str, object], argv: Sequence[str]) -> Iterator[str]:
@@ -98,7 +100,7 @@ def ignored_flags(groups: Sequence[object], values: Mapping[str, object], argv: 
         times_given = counts[spelled(name)]
         if not times_given:
             continue
-        may_repeat = field.default == ()
+        may_repeat = field.metadata["parsing"].get("nargs") == "+"
         if times_given > 1 and not may_repeat:
             yield f"{spelled(name)} is given more than once: {values[name]} counts."
         needs = field.metadata["needs"]

@@ -7,14 +7,16 @@ from src.errors import UserError, say
 from src.flags import COUNT, NON_NEGATIVE, POSITIVE, SWITCH, bounded, flag, spelled
 from src.model.memory import MemoryPlan
 from src.model.network import Role, Scores, make_head
-from src.options import Options, Recipe
+from src.options import Options
 from src.output.verdict import Finding
+from src.parsing import Recipe
 from src.recipe.command import execute, open_run
 from src.recipe.critics import RoleFiles, Roles, ValueOptions
-from src.recipe.finishing import finish
+from src.recipe.finishing import Outcome, finish
+from src.recipe.held_out_kl import held_out_kl
 from src.recipe.job import Job
 from src.recipe.probes import Probes, token_predictions
-from src.recipe.reinforcement import RL_GROUPS, RolloutLoop, read_rewards, read_rl_job
+from src.recipe.reinforcement import RL_GROUPS, RL_HELPS, RL_WITHOUT, RolloutLoop, read_rewards, read_rl_job
 from src.recipe.scoring import (
     PackedScorer,
     Pairs,
@@ -25,14 +27,17 @@ from src.recipe.scoring import (
     pair_table,
 )
 from src.recipe.supervised import ItemBatch, Lengths, evaluate_loss, own_micro_batches, read_supervised_job
-from src.recipe.update import Critic, MicroBatch, Targets, TrainingSample, policy_loss
+from src.recipe.teachers import Teacher, TeacherFiles, TeacherOptions
+from src.recipe.update import Critic, MicroBatch, PolicyUpdate, Targets, TrainingSample, policy_loss
 from src.rollout.classifiers import REWARD_NOTES
 from src.rollout.episodes import Episode
+from src.rollout.sampling import SamplingOptions
 from src.sequences import Example, mean_of_known
 from src.training.evaluation import Evaluation, Watch
-from src.training.optimizer import Optimizer, Tally
+from src.training.optimizer import Optimizer
 from src.training.run import Run
 from src.training.step_size import StepLimit
+from src.training.tally import Tally
 
 __all__ = [
     "COUNT",
@@ -40,6 +45,8 @@ __all__ = [
     "POSITIVE",
     "REWARD_NOTES",
     "RL_GROUPS",
+    "RL_HELPS",
+    "RL_WITHOUT",
     "SWITCH",
     "Critic",
     "DataKind",
@@ -56,8 +63,10 @@ __all__ = [
     "MicroBatch",
     "Optimizer",
     "Options",
+    "Outcome",
     "PackedScorer",
     "Pairs",
+    "PolicyUpdate",
     "Probes",
     "Recipe",
     "Role",
@@ -65,11 +74,15 @@ __all__ = [
     "Roles",
     "RolloutLoop",
     "Run",
+    "SamplingOptions",
     "Scorer",
     "Scores",
     "StepLimit",
     "Tally",
     "Targets",
+    "Teacher",
+    "TeacherFiles",
+    "TeacherOptions",
     "TrainingSample",
     "UserError",
     "ValueOptions",
@@ -82,6 +95,7 @@ __all__ = [
     "finish",
     "flag",
     "gather",
+    "held_out_kl",
     "make_head",
     "mean_chosen_length",
     "mean_of_known",

@@ -38,7 +38,7 @@ def test_the_builder_refuses_one_name_in_two_modules():
 
 
 def test_imports_go_one_way_and_are_declared():
-    declared = set(re.findall(r"^\w+", (tiny.ROOT / "requirements.txt").read_text(), re.M))
+    declared = set(re.findall(r"^\w+", (tiny.ROOT / "requirements.txt").read_text().replace("pyyaml", "yaml"), re.M))
     for path in (tiny.ROOT / "src").rglob("*.py"):
         folder = "recipe" if path.stem == "public" else "".join(path.relative_to(tiny.ROOT).parts[1:-1])
         for top, *rest in (name.split(".") for name in imports_of(path)):

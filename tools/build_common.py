@@ -6,6 +6,7 @@ python tools/build_common.py
 import ast
 import functools
 import graphlib
+import runpy
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ gc.disable()  # collections during these imports free little, and take a tenth o
 {}gc.enable()
 """
 WIDTH = 120
+RELEASED = "RELEASED_SCRIPTS: list[str] ="
 
 
 def defined_names(tree: ast.Module) -> Iterator[str]:
@@ -33,6 +35,11 @@ def defined_names(tree: ast.Module) -> Iterator[str]:
         elif isinstance(node, ast.Assign | ast.AnnAssign):
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
                 yield from (part.id for part in ast.walk(target) if isinstance(part, ast.Name))
+
+
+def script_hashes(root: Path) -> list[str]:
+    script_hash = runpy.run_path(str(ROOT / "src/recipe/scripts.py"))["script_hash"]
+    return [script_hash(path.read_text(encoding="utf-8")) for path in sorted(root.glob("train_*.py"))]
 
 
 def build(source: Path) -> str:
@@ -74,7 +81,8 @@ def build(source: Path) -> str:
 
     by_depth = sorted(needs, key=lambda module: (module == "src.public", module.count(".")))
     order = dict.fromkeys(module for last in by_depth for module in after_its_imports(last))
-    return "\n\n".join([HEADER + IMPORTS.format(lines), *map(sections.__getitem__, order)])
+    joined = "\n\n".join([HEADER + IMPORTS.format(lines), *map(sections.__getitem__, order)])
+    return joined.replace(f"{RELEASED} []", f"{RELEASED} {script_hashes(source.parent)}")
 
 
 if __name__ == "__main__":

@@ -40,6 +40,7 @@ class Contents(NamedTuple):
     data_rows: int  # how many rows came from --data. The rows after them are from --eval-data
     parts: list[str]
     columns: list[str]
+    sources: np.ndarray  # of each row from --data
 
 
 class Dataset:
@@ -49,9 +50,8 @@ class Dataset:
         self.chat = chat
         self.data_kind = data_kind
         self.encoder = Encoder(options, chat, data_kind, pad)
-        self.readers = [Reader(options, "--data", chat, data_kind)]
-        if options.eval_data:
-            self.readers.append(Reader(options, "--eval-data", chat, data_kind))
+        given = {"--data": options.data, "--eval-data": options.eval_data}
+        self.readers = [Reader(options, flag, chat, data_kind) for flag, sources in given.items() if sources]
 
         files = []
         for reader in self.readers:
@@ -60,7 +60,7 @@ class Dataset:
         self.cache: TokenCache | None = None
         if self.is_large and not options.export_data:
             # The split, a dry run and a date that the template doesn't print leave the tokens as they are.
-            relevant = dataclasses.replace(options, eval_fraction=0.0, dry_run=False, date=chat.date)
+            relevant = dataclasses.replace(options, eval_fraction=0.0, data_weights=(), dry_run=False, date=chat.date)
             self.cache = TokenCache(functools.partial(cache_key, files, chat.tokenizer, (relevant, data_kind, pad)))
             table = self.cache.table(self.fill)
         else:
@@ -69,10 +69,11 @@ class Dataset:
 
         contents: Contents = table.get("contents")
         self.columns = contents.columns
+        self.sources = contents.sources
         self.everything = Items(table, np.arange(len(table)))
         self.items = self.everything[: contents.data_rows]
         self.keys = question_keys(self.everything, contents.data_rows)
-        self.given_held_out = self.unseen_rows() if options.eval_data else None
+        self.given_held_out = self.unseen_rows() if len(self.readers) > 1 else None
         chat.extend_template(contents.parts)
 
     def fill(self, table: ItemTable) -> None:
@@ -90,7 +91,7 @@ class Dataset:
             held_out = tokenize(reader, self.encoder, table, workers)
             parts |= held_out.parts
             columns |= held_out.columns
-        table.put("contents", Contents(len(data.items), sorted(parts), sorted(columns)))
+        table.put("contents", Contents(len(data.items), sorted(parts), sorted(columns), data.sources))
 
     def unseen_rows(self) -> Items:
         """Returns the items of --eval-data whose questions are not also in --data."""
@@ -106,17 +107,29 @@ class Dataset:
 
     def split(self, fraction: float) -> tuple[Items, Items]:
         """The items to train on, and the held-out ones."""
+        if self.options.evaluates_all:
+            return self.items, self.items
         if self.given_held_out is not None:
-            return self.items, self.given_held_out
+            return self.weighted(self.items), self.given_held_out
         is_held = choose_held_out(self.keys, fraction)
-        return self.items[~is_held], self.items[is_held]
+        return self.weighted(self.items[~is_held]), self.items[is_held]
+
+    def weighted(self, items: Items) -> Items:
+        """Repeats each source's items by its weight. A fraction takes that share of them once more, at random."""
+        counts = np.ones(len(items), np.int64)
+        generator = np.random.default_rng(SPLIT_SEED)
+        for source, weight in enumerate(self.options.data_weights):
+            own = np.flatnonzero(self.sources[items.rows] == source)
+            counts[own] = int(weight)
+            counts[generator.choice(own, math.ceil(weight % 1 * len(own)), replace=False)] += 1
+        return items[np.repeat(np.arange(len(items)), counts)]
 
     def hashes(self, fraction: float) -> dict[str, str]:
         """Returns the hashes by which a resume checks that its data is unchanged."""
         items, held_out = self.split(fraction)
         compute = functools.partial(data_hashes, items + held_out, self.data_kind)
         if self.cache:
-            return self.cache.remembered(f"hashes-{fraction}", compute)
+            return self.cache.remembered(f"hashes-{fraction}-{hash(self.options.data_weights)}", compute)
         return compute()
 
 

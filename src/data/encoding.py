@@ -20,7 +20,7 @@ from src.data.notes import Notes
 from src.data.omissions import omitted_from
 from src.data.template import TOOLS, parts_of
 from src.options import DataOptions
-from src.sequences import Example, shared_length
+from src.sequences import Example, Tokens, shared_length
 
 KEY_BYTES = 8  # as many as FACTS holds
 
@@ -112,6 +112,11 @@ class Encoder:
                 chunk.parts.update(parts_in(conversation))
                 chunk.columns.update(conversation.record)
         return chunk
+
+    def prompt_ids(self, conversation: Conversation) -> Tokens:
+        """Tokenizes and cuts one prompt that was not in the data."""
+        (piece,) = self.tokenize([self.prompt_texts(conversation)])
+        return self.examples(piece)[0].prompt
 
     def render(self, conversation: Conversation) -> list[Texts]:
         """Returns one `Texts` for each trained turn of a demonstration, and a single one for any other conversation."""

@@ -5,7 +5,7 @@ import re
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from src.data.chat import Chat
 from src.data.judgements import TIE, UNSCORED, Judge, Ranking, RecordEntry, as_answer_list, as_thumb
 from src.data.layouts import (
+    ALONE,
     CONTEXT_COLUMNS,
     JUDGED,
     LIST_COLUMNS,
@@ -95,6 +96,8 @@ class Reader:
         else:
             self.sources = options.eval_data
             self.selection = Selection("--eval-split", options.eval_split, "test", options.data_config, header_score)
+        self.limit = options.max_samples if flag == "--data" else None  # of each source's records
+        self.source_ends: list[int] = []  # the number of each source's last record
         self.name = f"{flag} {' '.join(self.sources)}"
         self.total = 0  # records so far
         self.notes = Notes()
@@ -111,9 +114,13 @@ class Reader:
         return files
 
     def records(self) -> Iterator[Any]:
+        count = 0
         for source in self.sources:
             try:
-                yield from read_records(source, self.selection)
+                for record in itertools.islice(read_records(source, self.selection), self.limit):
+                    count += 1
+                    yield record
+                self.source_ends.append(count)
             except (UserError, OSError, ValueError, EOFError, zlib.error) as error:
                 place = f"{source}: " if len(self.sources) > 1 else ""
                 raise UserError(place + first_line(error)) from error
@@ -149,14 +156,23 @@ class Reader:
         read = record.keys() & readable
         unread = record.keys() - readable
 
-        columns = ", ".join(sorted(read))
+        text = f"Reading {self.content_of(layout)} from {column_list(read)}."
         if unread:
-            fate = "for the reward" if is_for_reward else "not read"
-            columns += f"; {fate}: {', '.join(sorted(unread))}"
-        say(f"layout: {layout.name} (columns {columns})")
+            fate = "Rewards get" if is_for_reward else "Not reading"
+            text += f" {fate} {column_list(unread)}."
+        say(text)
         unused = self.renaming.named - read
         if unused and not is_for_reward:
             say(f"--columns has no effect on {', '.join(sorted(unused))} in this layout.")
+
+    def content_of(self, layout: Layout) -> str:
+        if self.data_kind.is_prompts:
+            return "prompts"
+        if layout.name == ALONE:
+            return "plain texts" if layout.prompt == "text" else "conversations"
+        if layout.name == ROWS:
+            return "answers with their ratings" if layout.judgement else "prompts with their answers"
+        return {PAIR: "pairs of answers", JUDGED: "judged answers", RANKED: "lists of answers"}[layout.name]
 
     def reads_margin(self, layout: Layout) -> bool:
         return self.data_kind == DataKind.SCORED and layout.name in (PAIR, JUDGED)
@@ -279,6 +295,7 @@ class Reader:
             self.check_shared_beginning(parsed.prompt, cells)
 
         system = self.options.system_prompt
+        tools = self.options.tool_schemas or tools
         conversation = Conversation(
             number=number,
             prompt=complete_prompt(parsed.prompt, record, cells.layout, self.chat, system, at_start=parsed.earlier > 0),
@@ -329,6 +346,11 @@ class Reader:
                 f"{self.name}: most records are unusable (dropped, {commonest}). Check the "
                 "data and --columns. To train on the rest, write it to a file with --export-data."
             )
+
+
+def column_list(names: Collection[str]) -> str:
+    noun = "column" if len(names) == 1 else "columns"
+    return f"the {noun} " + ", ".join(f"`{name}`" for name in sorted(names))
 
 
 def columns_example(data_kind: DataKind) -> str:

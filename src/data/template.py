@@ -28,6 +28,7 @@ TOOLS = "tools"
 THOUGHTS = "thoughts"
 
 SHOWN_TEMPLATE_ERROR = 100  # characters
+OPTION_DEFAULTS = re.compile(r"\A(\{%- if \w+ is not defined %\}\{%- set .*? %\}\{%- endif %\})+")
 
 # Turns with which a template is tried out.
 TRIAL_FIELDS = {"type": "object", "properties": {"key": {"type": "string", "description": "?"}}, "required": ["key"]}
@@ -156,6 +157,10 @@ def with_template_options(template: str, options: Mapping[str, Any]) -> str:
         for name, value in options.items()
     )
     return "".join(lines) + template
+
+
+def without_template_options(template: str) -> str:
+    return OPTION_DEFAULTS.sub("", template)
 
 
 def set_template(tokenizer: Any, options: DataOptions) -> None:

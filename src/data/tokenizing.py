@@ -24,6 +24,7 @@ class Tokenized(NamedTuple):
     items: Items
     parts: set[str]  # what the conversations hold beside text
     columns: set[str]  # of the records
+    sources: np.ndarray  # for each item, which of the sources it is from
 
 
 class ChunkEncoder(torch.utils.data.Dataset):
@@ -71,6 +72,7 @@ def tokenize(reader: Reader, encoder: Encoder, table: ItemTable, workers: int = 
     parts: set[str] = set()
     columns: set[str] = set()
     tasks: set[bytes] = set()
+    numbers = []  # of each item's record
     for chunk in encoded_chunks(encoder, chunked(reader, CHUNK_RECORDS), workers):
         reader.notes.include(chunk.notes)
         parts |= chunk.parts
@@ -83,6 +85,8 @@ def tokenize(reader: Reader, encoder: Encoder, table: ItemTable, workers: int = 
                 tasks.add(record.task)
             for packed in record.items:
                 table.append(packed)
+                numbers.append(record.number)
             kept += 1
     reader.report(kept)
-    return Tokenized(Items(table, np.arange(first_row, len(table))), parts, columns)
+    sources = np.searchsorted(reader.source_ends, numbers).astype(np.int32)
+    return Tokenized(Items(table, np.arange(first_row, len(table))), parts, columns, sources)

@@ -89,12 +89,13 @@ def active_factors(layer: Any) -> list[Factor]:
     return [factor_of(layer, name) for name in layer.active_adapters if name in layer.lora_A]
 
 
-def lora_forward(layer: Any, x: Tensor) -> Tensor:
+def lora_forward(layer: Any, dropout: float, x: Tensor) -> Tensor:
     """PEFT's LoRA layer in fewer steps: the small matrices are cast, never the activations, and the sum is fused."""
     flat = x.reshape(-1, x.shape[-1])
     result = layer.base_layer(flat)
     for lora_a, lora_b, scale in active_factors(layer):
-        low_rank = F.linear(flat, lora_a.to(x.dtype)) * scale
+        is_dropping = dropout and lora_a.requires_grad and torch.is_grad_enabled()
+        low_rank = F.linear(F.dropout(flat, dropout) if is_dropping else flat, lora_a.to(x.dtype)) * scale
         add = result.addmm if result._is_view() else result.addmm_
         result = add(low_rank, lora_b.to(x.dtype).T)
     return result.view(*x.shape[:-1], -1)
@@ -109,8 +110,10 @@ def saved_module_forward(wrapper: nn.Module, dtype: torch.dtype, *inputs: Tensor
 class Adapters:
     """The LoRAs on one model. Switching between them never changes which are trained, unlike PEFT's set_adapter."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, dropout: float = 0.0) -> None:
+        """`dropout` is on the inputs of the LoRAs that train, in passes that take a gradient."""
         self.model = model
+        self.dropout = dropout
         self.peft: Any = None  # the PeftModel around it, once there is an adapter
         self.layers: list[nn.Module] = []  # that hold some adapter's weights
         self.trained: set[str] = set()
@@ -148,7 +151,7 @@ class Adapters:
             if isinstance(layer, AuxiliaryTrainingWrapper):
                 replace_forward(layer, functools.partial(saved_module_forward, layer, self.model.config.dtype))
             elif is_plain_lora(layer):
-                replace_forward(layer, functools.partial(lora_forward, layer))
+                replace_forward(layer, functools.partial(lora_forward, layer, self.dropout))
             else:  # it may have been plain before this adapter
                 replace_forward(layer, functools.partial(type(layer).forward, layer))
 

@@ -125,8 +125,10 @@ def unit_length(states: Tensor, scale: float = 1.0) -> Tensor:
     return F.rms_norm(states, (size,), eps=UNIT_EPSILON / size) * (scale * size**-0.5)
 
 
-def delta_rule_in_chunks(inputs: DeltaInputs, tree: SequenceTree, *, keep_states: bool) -> tuple[Tensor, list[Tensor]]:
-    """The outputs, [tokens, value heads, size], and if wanted each sequence's last state.
+def delta_rule_in_chunks(
+    inputs: DeltaInputs, tree: SequenceTree, *, keep_states: bool, start: Tensor | None = None
+) -> tuple[Tensor, list[Tensor]]:
+    """The outputs, [tokens, value heads, size], and if wanted each sequence's last state. By default they `start` at 0.
 
     Only the state is carried through a loop. transformers' version does all in it, on slices whose backward pass takes
     time quadratic in the length.
@@ -165,7 +167,7 @@ def delta_rule_in_chunks(inputs: DeltaInputs, tree: SequenceTree, *, keep_states
         keys_at_end = (key * (last_decay - decay).exp()).mT
 
         # From chunk to chunk. A state is [chunks of a level, heads, key size, value size].
-        state = value.new_zeros(levels.counts[0], heads, key.shape[3], value.shape[3])
+        state = value.new_zeros(levels.counts[0], heads, key.shape[3], value.shape[3]) if start is None else start
         first_states, last_states, updates = [], [], []
         by_level = (part.split(levels.counts) for part in (writes, reads, keys_at_end, last_decay.exp()))
         for depth, (write, read, keys, kept) in enumerate(zip(*by_level, strict=True)):

@@ -34,6 +34,11 @@ def picked_log_probs_with_gradient(logits_of: Logits, hidden: Tensor, targets: T
     return log_probs.squeeze(1) - (zeros_with_gradient.float() * slope).sum(-1)
 
 
+def chunk_tokens(hidden: Tensor, vocabulary: int) -> int:
+    tokens = (CPU_CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS) // vocabulary
+    return max(tokens - tokens % CHUNK_MULTIPLE, SMALLEST_CHUNK)
+
+
 def chunked_log_probs(logits_of: Logits, hidden: Tensor, targets: Tensor, vocabulary: int, *, trains: bool) -> Tensor:
     """`trains` says whether the head has weights that need a gradient."""
     compute: Callable[[Logits, Tensor, Tensor], Tensor] = picked_log_probs
@@ -42,7 +47,29 @@ def chunked_log_probs(logits_of: Logits, hidden: Tensor, targets: Tensor, vocabu
     elif hidden.requires_grad:
         compute = picked_log_probs_with_gradient
 
-    tokens = (CPU_CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS) // vocabulary
-    size = max(tokens - tokens % CHUNK_MULTIPLE, SMALLEST_CHUNK)
+    size = chunk_tokens(hidden, vocabulary)
     chunks = zip(hidden.split(size), targets.split(size), strict=True)
     return torch.cat([compute(logits_of, states, ids) for states, ids in chunks])
+
+
+def figures_with_gradient(figures_of: Callable[..., Tensor], hidden: Tensor, *others: Tensor) -> Tensor:
+    """Takes the gradient of each token's first figure now, so that its logits need not be kept."""
+    detached = hidden.detach().requires_grad_()
+    figures = figures_of(detached, *others)
+    (slope,) = torch.autograd.grad(figures[:, 0].sum(), detached)
+    zeros_with_gradient = ((hidden - hidden.detach()).float() * slope).sum(-1, keepdim=True)
+    return figures.detach() + F.pad(zeros_with_gradient, (0, figures.shape[1] - 1))
+
+
+def chunked_figures(
+    figures_of: Callable[..., Tensor], hidden: Tensor, *others: Tensor, vocabulary: int, trains: bool
+) -> Tensor:
+    """For any loss over the whole vocabulary. `figures_of` gives [tokens, figures], of which the first is the loss."""
+    compute = figures_of
+    if trains and torch.is_grad_enabled():
+        compute = functools.partial(checkpoint, figures_of, use_reentrant=False)
+    elif hidden.requires_grad:
+        compute = functools.partial(figures_with_gradient, figures_of)
+    size = chunk_tokens(hidden, vocabulary)
+    chunks = zip(*(part.split(size) for part in (hidden, *others)), strict=True)
+    return torch.cat([compute(*chunk) for chunk in chunks])

@@ -75,11 +75,14 @@ def weight_bytes(source: Source, dtype: str, quantize: str) -> float:
     return total
 
 
-def default_quantize(source: Source, options: ModelOptions, device: torch.device) -> str:
-    """Picks NF4 only for a model that would leave a GPU too little room to work in: it is slower and less exact."""
+def default_quantize(source: Source, options: ModelOptions, device: torch.device, taken: float = 0.0) -> str:
+    """Picks NF4 only for a model that would leave a GPU too little room to work in: it is slower and less exact.
+
+    Another model will have `taken` so many bytes.
+    """
     if not is_gpu(device) or options.shard or options.full_finetune:
         return "none"
-    room = UNQUANTIZED_SHARE * min(gather([free_memory(device)]))
+    room = UNQUANTIZED_SHARE * min(gather([free_memory(device)])) - taken
     return "nf4" if weight_bytes(source, options.dtype, "none") > room else "none"
 
 

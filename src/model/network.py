@@ -136,6 +136,10 @@ class Network:
     def has_head(self) -> bool:
         return self.model.get_output_embeddings() is not None
 
+    @property
+    def head_trains(self) -> bool:
+        return any(weight.requires_grad for weight in self.model.get_output_embeddings().parameters())
+
     def own_results(self) -> Tensor:
         return self.own_scores(self.probe).log_probs if self.has_head else self.hidden_states(self.probe)
 
@@ -170,7 +174,7 @@ class Network:
             self.path = ForwardPath.OWN
             if self.sharded:
                 raise UserError(f"--shard needs equal passes in all processes, which {kind} prevents.")
-        say(f"Running one sequence a row, since {kind} can't be packed: {failure}")
+        say(f"Running one sequence a row, which is slower, since {kind} can't be packed: {failure}")
 
     def sees_ahead(self) -> bool:
         """Whether the state before an answer depends on that answer, as it does in a model that is not causal."""
@@ -193,7 +197,8 @@ class Network:
     def join_operators(self) -> None:
         self.siblings = find_siblings(self.layers, lambda: self.hidden_states(self.probe[:1]))
         patches = [joint_rotation(self.layers)]
-        if not self.sharded:  # FSDP gathers a LoRA's weights only while its layer runs
+        # FSDP gathers a LoRA's weights only while its layer runs, and with dropout each LoRA has an input of its own.
+        if not self.sharded and not self.adapters.dropout:
             with_loras = (list(filter(is_plain_lora, siblings)) for siblings in self.siblings)
             self.joined = [JoinedLoras(siblings, self.dtype) for siblings in with_loras if siblings]
             patches += [computed_together(joined.siblings, joined, joined.waiting) for joined in self.joined]
@@ -347,8 +352,7 @@ class Network:
 
     def log_probs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         logits_of = functools.partial(self.logits, temperature=temperature)
-        trains = any(weight.requires_grad for weight in self.model.get_output_embeddings().parameters())
-        return chunked_log_probs(logits_of, hidden, targets, self.config.vocab_size, trains=trains)
+        return chunked_log_probs(logits_of, hidden, targets, self.config.vocab_size, trains=self.head_trains)
 
     def own_scores(self, examples: Sequence[Example], temperature: float = 1.0) -> Scores:
         """Scores through the model's own forward, a sequence at a time. The faster paths must equal this."""
@@ -371,7 +375,10 @@ class Network:
         return Scores(hidden, self.log_probs(hidden, self.targets(examples)[kept], temperature))
 
     def score_sampled(self, examples: Sequence[Example], temperature: float) -> Scores:
-        """Scores tokens as they were sampled: those before the rope's switch get the short sequences' frequencies."""
+        return self.score(self.as_sampled(examples), temperature)
+
+    def as_sampled(self, examples: Sequence[Example]) -> list[Example]:
+        """Cuts answers at the rope's switch, since the tokens before it were sampled with short sequences' angles."""
         pieces = []
         for prompt, answers in examples:
             cut = self.rope_switch + 1 - len(prompt)
@@ -382,7 +389,7 @@ class Network:
                 pieces.append(Example(prompt, (answer[:cut],)))
                 if len(answer) > cut:
                     pieces.append(Example(np.concatenate([prompt, answer[:cut]]), (answer[cut:],)))
-        return self.score(pieces, temperature)
+        return pieces
 
 
 @contextlib.contextmanager

@@ -135,7 +135,7 @@ def load_policy(
     if options.model.full_finetune:
         return full_finetune_roles(model, options.model, text, shard_to)
 
-    adapters = Adapters(model)
+    adapters = Adapters(model, options.model.lora_dropout)
     names = add_policy_adapters(adapters, start, options)
     for other in others:
         adapters.load(other.name, other.adapter, train=other.trains)

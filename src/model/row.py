@@ -52,6 +52,40 @@ def shared_tokens(first: np.ndarray, second: np.ndarray) -> int:
     return int(differences[0]) if len(differences) else length
 
 
+class Segmentation:
+    """A row's tokens, cut into segments. A segment's tokens are the last ones of its sequence."""
+
+    def __init__(
+        self, query_lengths: list[int], key_lengths: list[int], device: torch.device, kernels: Kernels
+    ) -> None:
+        self.query_lengths = query_lengths  # of the segments
+        self.key_lengths = key_lengths  # of their whole sequences
+        self.device = device
+        self.kernels = kernels
+
+    @functools.cached_property
+    def for_flash(self) -> Segments:
+        query_starts = to_device([np.cumsum([0, *self.query_lengths])], self.device).int()
+        key_starts = to_device([np.cumsum([0, *self.key_lengths])], self.device).int()
+        return Segments(query_starts, key_starts, max(self.query_lengths), max(self.key_lengths))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        """Over [tokens, heads, size]. The keys and values are those of the whole sequences, one after another."""
+        if self.kernels.flash and spec.is_plain and has_flash_attention(query, value):
+            output, _ = flash_attention(query, key, value, self.for_flash, spec.scale, window=spec.window)
+            return output
+        parts = (query.split(self.query_lengths), key.split(self.key_lengths), value.split(self.key_lengths))
+        return torch.cat([attend_segment(*segment, spec) for segment in zip(*parts, strict=True)])
+
+    def convolve(self, convolution: nn.Conv1d, with_run_ups: Tensor) -> Tensor:
+        """A causal convolution over [tokens, channels], in which each segment follows the inputs that it needs."""
+        run_up = convolution.kernel_size[0] - 1
+        outputs = depthwise_convolution(convolution, with_run_ups[None])[0]
+        segment_of_token = np.repeat(np.arange(len(self.query_lengths)), self.query_lengths)
+        wanted = np.arange(len(segment_of_token)) + run_up * segment_of_token
+        return outputs.index_select(0, to_device([wanted], outputs.device))
+
+
 class Row:
     """Each sequence is a prompt with one answer, without the beginning that it shares with the one before.
 
@@ -90,6 +124,7 @@ class Row:
             length += added
 
         self.key_lengths = [len(segment) for segment in self.segments]
+        self.segmentation = Segmentation(self.query_lengths, self.key_lengths, device, self.kernels)
         self.ids = self.put(*ids)[None]
         self.positions = self.put(*positions)[None]
         self.keys = self.put(*self.segments)
@@ -98,12 +133,6 @@ class Row:
 
     def put(self, *arrays: np.ndarray) -> Tensor:
         return to_device(arrays, self.device)
-
-    @functools.cached_property
-    def flash_segments(self) -> Segments:
-        query_starts = self.put(np.cumsum([0, *self.query_lengths])).int()
-        key_starts = self.put(np.cumsum([0, *self.key_lengths])).int()
-        return Segments(query_starts, key_starts, max(self.query_lengths), max(self.key_lengths))
 
     @functools.cached_property
     def tree(self) -> SequenceTree:
@@ -117,23 +146,14 @@ class Row:
             places = self.keys.to(key.device)
             key = key.index_select(0, places)
             value = value.index_select(0, places)
-        if self.kernels.flash and spec.is_plain and has_flash_attention(query, value):
-            output, _ = flash_attention(query, key, value, self.flash_segments, spec.scale, window=spec.window)
-            return output
-
-        parts = (query.split(self.query_lengths), key.split(self.key_lengths), value.split(self.key_lengths))
-        return torch.cat([attend_segment(*segment, spec) for segment in zip(*parts, strict=True)])
+        return self.segmentation.attend(query, key, value, spec)
 
     def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
         """A causal convolution over [tokens, channels]. Each segment gets the inputs before it as a run-up."""
         run_up = convolution.kernel_size[0] - 1
         widths = [run_up + added for added in self.query_lengths]
-        with_run_up = gather_or_zeros(inputs, self.put(*map(last_places, self.segments, widths)))
-        outputs = depthwise_convolution(convolution, with_run_up[None])[0]
-
-        starts = np.cumsum([0, *widths[:-1]])
-        wanted = [np.arange(start, start + added) for start, added in zip(starts, self.query_lengths, strict=True)]
-        return outputs.index_select(0, self.put(*wanted).to(inputs.device))
+        with_run_ups = gather_or_zeros(inputs, self.put(*map(last_places, self.segments, widths)))
+        return self.segmentation.convolve(convolution, with_run_ups)
 
     def delta_rule(self, inputs: DeltaInputs) -> Tensor:
         return self.delta_rule_and_states(inputs, keep_states=False)[0]

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,6 +26,49 @@ from src.output.report import indented
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")  # as configs name it
 
 UNSERVED_SETTINGS = ("modules_to_save", "target_parameters", "trainable_token_indices", "use_dora")  # of an adapter
+
+
+PURPOSES = {
+    "sft": "to answer as its demonstrations do (SFT)",
+    "reward": "to give the better of two answers the higher score (a reward model)",
+    "dpo": "to prefer the chosen answers to the rejected ones (DPO)",
+    "ppo": "to earn a higher reward (PPO)",
+    "grpo": "to earn a higher reward (GRPO)",
+    "distill": "to answer as a teacher does (on-policy distillation)",
+}
+HEADLINE_METRICS = {
+    "loss": "loss",
+    "kl": "KL, in nats",
+    "reward": "reward",
+    "accuracy": "share of pairs in the right order",
+    "response_length": "tokens a response",
+}
+
+
+class Summary(NamedTuple):
+    examples: int  # that were trained on
+    steps: int
+    verdict: str
+    metrics: Mapping[str, float]  # of the result
+
+
+def summary_text(options: Options, base_name: str, summary: Summary) -> str:
+    """What the model was trained for, and how well it did."""
+    is_plain_name = re.fullmatch(r"[\w./-]+", base_name)  # any other could be taken for markup
+    base = f"`{base_name}`" if is_plain_name else "its base model"
+    what = "A full fine-tune of" if options.model.full_finetune else "A LoRA adapter for"
+    purpose = PURPOSES.get(options.recipe.partition("-")[0], "by a recipe of its own")
+    text = f"{what} {base}, trained {purpose}, in {summary.steps:,} steps on {summary.examples:,} examples.\n\n"
+    text += f"{summary.verdict}\n"
+    metrics = summary.metrics
+    if "eval_count" not in metrics:
+        return text
+    text += f"\n| on {metrics['eval_count']:,} held-out examples | at the start | trained |\n| --- | --- | --- |\n"
+    for name, title in HEADLINE_METRICS.items():
+        if f"eval_{name}" in metrics:
+            cells = [f"{metrics[key]:.3f}" if key in metrics else "" for key in (f"eval_{name}_start", f"eval_{name}")]
+            text += f"| {title} | {' | '.join(cells)} |\n"
+    return text
 
 
 def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, str], *, scores: bool) -> str:
@@ -130,24 +174,34 @@ def whole_model_commands(folder: str, parsers: ParserFlags) -> list[str]:
     ]
 
 
-def adapter_commands(output: Path, folder: str, base: str, rank: int, parsers: ParserFlags) -> list[str]:
+def adapter_commands(
+    output: Path, folder: str, base: str, commit: str | None, rank: int, parsers: ParserFlags
+) -> list[str]:
     """Returns the commands that serve an adapter. `folder` is the user's copy of `output`."""
     max_rank = vllm_rank_limit(rank)
     template = template_file = ""
     if (output / "chat_template.jinja").exists():
         template = f" --chat-template {folder}/chat_template.jinja"
         template_file = f" --chat-template-file {folder}/chat_template.jinja"
+    pinned = base
+    base_folder = base
+    download = []
+    if commit:  # the repository may get other weights, which the adapter doesn't fit
+        pinned = f"{base} --revision {commit}"
+        base_folder = "base"
+        download.append(f"hf download {pinned} --local-dir {base_folder}")
     return [
-        f"vllm serve {base} --enable-lora --lora-modules trained={folder} --max-lora-rank {max_rank} "
+        f"vllm serve {pinned} --enable-lora --lora-modules trained={folder} --max-lora-rank {max_rank} "
         f"--generation-config {folder}{template}{parsers.vllm}",
-        f"python -m sglang.launch_server --model-path {base} --lora-paths trained={folder}{template}{parsers.sglang}",
-        "python convert_hf_to_gguf.py BASE_FOLDER --outtype bf16 --outfile base.gguf",
-        f"python convert_lora_to_gguf.py {folder} --base BASE_FOLDER --outtype f32 --outfile lora.gguf",
+        f"python -m sglang.launch_server --model-path {pinned} --lora-paths trained={folder}{template}{parsers.sglang}",
+        *download,
+        f"python convert_hf_to_gguf.py {base_folder} --outtype bf16 --outfile base.gguf",
+        f"python convert_lora_to_gguf.py {folder} --base {base_folder} --outtype f32 --outfile lora.gguf",
         f"llama-server -m base.gguf --lora lora.gguf{parsers.llama_cpp}{template_file}",
     ]
 
 
-def serving_section(output: Path, base: str, repository: str | None, parsers: ParserFlags) -> str:
+def serving_section(output: Path, base: str, commit: str | None, repository: str | None, parsers: ParserFlags) -> str:
     """The card's commands for vLLM, SGLang and llama.cpp."""
     folder = shlex.quote(Path(repository or output.resolve()).name)
     download = []
@@ -165,7 +219,8 @@ def serving_section(output: Path, base: str, repository: str | None, parsers: Pa
         "\nAsk vLLM for the model `trained`, and SGLang for the base's name followed by `:trained`, with "
         f"`stop_token_ids` {stops}. Any other name gives the base.\n"
     )
-    return serving_text(download + adapter_commands(output, folder, shlex.quote(base), config["r"], parsers)) + note
+    commands = adapter_commands(output, folder, shlex.quote(base), commit, config["r"], parsers)
+    return serving_text(download + commands) + note
 
 
 def serving_text(commands: list[str]) -> str:
@@ -174,7 +229,12 @@ def serving_text(commands: list[str]) -> str:
 
 
 def model_card(
-    options: Options, base: Source, chat: Chat, output: Path, sections: Mapping[str, Mapping[str, Any]]
+    options: Options,
+    base: Source,
+    chat: Chat,
+    output: Path,
+    summary: Summary,
+    sections: Mapping[str, Mapping[str, Any]],
 ) -> str:
     name = public_name(base.name)
     repository = options.output.hub_repo
@@ -186,9 +246,10 @@ def model_card(
         tags=["alignkit", options.recipe],
     )
     text = f"---\n{header.to_yaml()}\n---\n\n# Trained with alignkit ({options.recipe})\n\n"
+    text += summary_text(options, name, summary) + "\n## Loading\n\n"
     text += loading_code(options, base, chat, (name, repository or output.resolve().name), scores=scores)
     if not scores:
-        text += serving_section(output, name, repository, parser_flags(chat))
+        text += serving_section(output, name, base.commit, repository, parser_flags(chat))
     data = {"data": [source if is_hub_name(source) else Path(source).name for source in options.data.data]}
     versions = {library: importlib.metadata.version(library) for library in ("torch", "transformers", "peft")}
     for title, values in {"Data": data, **sections, "Versions": versions}.items():

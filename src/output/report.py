@@ -148,6 +148,16 @@ def samples_page(prompts: list[Tokens], sides: Mapping[str, Answers], chat: Chat
     return text
 
 
+def episodes_page(sides: Mapping[str, Sequence[tuple[Tokens, float]]], chat: Chat, source: str) -> str:
+    """Each side has a whole episode's tokens and its reward for each prompt."""
+    text = f"# Sampled episodes of {source} prompts\n"
+    for number, episodes in enumerate(zip(*sides.values(), strict=True), 1):
+        text += f"\n## Prompt {number}\n"
+        for name, (ids, reward) in zip(sides, episodes, strict=True):
+            text += f"\n### {name}, reward {reward:.3f}\n\n{indented(chat.tokenizer.decode(ids))}"
+    return text
+
+
 def draw_curves(history: list[dict[str, float]], names: Sequence[str], path: Path) -> None:
     from matplotlib.figure import Figure
 

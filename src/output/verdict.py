@@ -10,7 +10,7 @@ History = Sequence[Mapping[str, float]]
 
 # The distance from the start at which a model has moved. Rounding in bf16 gives up to 0.7. RL changes fewer tokens,
 # so it needs less.
-MOVED_NATS = {"loss": 2.0, "reward": 1.0}
+MOVED_NATS = {"loss": 2.0, "kl": 1.0, "reward": 1.0}
 LARGE_FALL_SHARE = 0.2  # of the held-out loss, which shows that the model moved wherever the few probed examples are
 ENOUGH_HELD_OUT = 10  # examples
 OVERFITTED_SHARE = 0.7  # a training loss below this share of the held-out loss comes from learning by heart
@@ -60,7 +60,7 @@ class HeldOut(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    metric: str  # "loss" or "reward"
+    metric: str  # "loss", "kl" or "reward"
     history: History
     result_step: int
     held_out: HeldOut | None
@@ -83,6 +83,9 @@ class Verdict(NamedTuple):
             return f"Damaged: {findings}; {evidence}. Train again with {advice}."
         if not self.has_moved:
             return f"Barely moved: {evidence}. Train again with {self.lacks or self.higher_rate()}."
+        if self.is_the_start:
+            advice = self.lacks or f"more or cleaner data, or with {self.lower_rate()}"
+            return f"The run did harm, or at best gained nothing: {evidence}. Train again with {advice}."
         if self.has_learned:
             return f"Learned: {evidence}."
         if self.held_out and self.held_out.examples < ENOUGH_HELD_OUT:
@@ -131,7 +134,7 @@ class Verdict(NamedTuple):
 
     @property
     def has_done_harm(self) -> bool:
-        return self.is_the_start or bool(self.held_out and self.held_out.has_worsened)
+        return bool(self.held_out and self.held_out.has_worsened)
 
     @property
     def trend(self) -> Trend:
@@ -140,7 +143,7 @@ class Verdict(NamedTuple):
     @property
     def has_moved(self) -> bool:
         held_out = self.held_out
-        if held_out and self.metric == "loss" and held_out.result < (1 - LARGE_FALL_SHARE) * held_out.start:
+        if held_out and self.metric != "reward" and held_out.result < (1 - LARGE_FALL_SHARE) * held_out.start:
             return True
         if self.metric == "reward" and self.has_learned:  # a few tokens that decide may be all that had to move
             return True
@@ -152,7 +155,7 @@ class Verdict(NamedTuple):
         held_out = self.held_out
         if held_out and held_out.has_improved:
             return True
-        if self.metric == "loss":
+        if self.metric != "reward":
             return not held_out and trend.last < (1 - LEAST_FALL_SHARE) * trend.first
         # A few held-out prompts prove little alone, so a clear rise in training counts where they agree with it.
         rise = trend.last - trend.first

@@ -9,30 +9,26 @@ import importlib.util
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
-
-from src.data.messages import Conversation, message
-from src.devices import from_main, leave_processes, on_main, pick_hardware
+from src.config_files import RUN_CONFIG, run_config
+from src.devices import from_main, leave_processes, on_main
 from src.errors import NothingToTrain, UserError, is_main_process, printable, say
-from src.files import write_atomically
+from src.files import write_atomically, write_text
 from src.libraries import set_up_libraries
 from src.model.adapter_files import read_any_adapter
-from src.model.checks import probe_tokens
 from src.model.fitting import GIGABYTE, check_disk, check_gpus, training_bytes
 from src.model.network import Role
-from src.model.policy import Start, load_policy
 from src.model.precision import NeedsFloat32
-from src.options import Options, Recipe
+from src.options import Options
 from src.output.hub import create_repository, upload
-from src.output.merge import generation_settings, merge
-from src.output.report import (
-    LONG_ANSWER_TOKENS,
-    greedy_answers,
-    indented,
-)
+from src.output.merge import merge
 from src.output.result import export_result
-from src.recipe.job import Job, chat_source, load_chat, with_precision
+from src.parsing import Recipe
+from src.recipe.comparing import evaluate_models
+from src.recipe.finishing import Outcome
+from src.recipe.job import Job
 from src.recipe.resuming import Prepare, find_job
+from src.recipe.scripts import edited_scripts, file_of
+from src.recipe.talking import Talk
 from src.training.checkpoints import RunFolder, read_settings
 from src.training.migration import unlisted_files
 from src.training.run import JsonFiles, Run, Write
@@ -41,56 +37,68 @@ COLLECTION_THRESHOLD = 20_000  # new objects
 MISTAKE_STATUS = 2
 
 
-def execute(recipe: Recipe, argv: Sequence[str] | None, prepare: Prepare, train: Callable[[Job], None]) -> None:
-    """Parses the command line, prepares the job and trains. A mistake in the input ends in one message and status 2."""
+Train = Callable[[Job], Outcome]
+
+
+def execute(recipe: Recipe, argv: Sequence[str] | None, prepare: Prepare, train: Train) -> Outcome | None:
+    """Parses the command line, prepares the job and trains. A mistake in the input ends in one message and status 2.
+
+    Returns None where the command has neither trained nor evaluated, as in a dry run.
+    """
     set_up_libraries()
     if argv is None:  # the process is ours, and collections that walk all imported objects are a tenth of its start
         gc.freeze()
         gc.set_threshold(COLLECTION_THRESHOLD)
         atexit.register(gc.unfreeze)  # or extension modules report leaks
+    caller = sys._getframe(1).f_code.co_filename  # a variant may have no function of its own but `main`
+    script = edited_scripts([caller, file_of(prepare), file_of(train)])
     try:
         options = recipe.parse(sys.argv[1:] if argv is None else argv)
-        if options.training.prompt is not None:
-            return answer_prompt(options, options.training.prompt)
-        job = find_job(options, prepare)
-        if options.output.hub_repo and job.folder:
-            name = from_main(lambda: create_repository(options.output))
-            job = dataclasses.replace(job, options=job.options.replace(hub_repo=name))
-        try:
-            train(job)
-            return
-        except NeedsFloat32 as reason:
-            say(str(reason))
-        gc.collect()  # frees the weights in half precision
-        train(dataclasses.replace(job, options=job.options.replace(dtype="float32")))
+        return carry_out(dataclasses.replace(options, script=script), prepare, train)
     except NothingToTrain:
-        pass
+        return None
     except UserError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         raise SystemExit(MISTAKE_STATUS) from error
 
 
-def answer_prompt(options: Options, text: str) -> None:
-    start = Start.read(options.model)
-    hardware = pick_hardware()
-    chat = load_chat(chat_source(start), start.base, options.data)
-    turns = [message("user", text)]
-    if options.data.system_prompt:
-        turns.insert(0, message("system", options.data.system_prompt))
-    rendered = chat.render(Conversation(number=1, prompt=turns, answers=[], tools=None, record={}))
-    prompt = np.array(chat.with_bos(chat.encode_one(rendered), turns), np.int32)
-    options = with_precision(options, start.base, hardware)
-    policy, reference = load_policy(start, options, hardware.device, probe_tokens(chat.tokenizer))
-    for name, role in (("Reference", reference), ("Adapter", policy)):
-        (answer,) = greedy_answers(role, [prompt], generation_settings(start.base, chat), LONG_ANSWER_TOKENS)
-        say(f"{name}:\n{indented(chat.decode_after(prompt, answer))}")
+def carry_out(options: Options, prepare: Prepare, train: Train) -> Outcome | None:
+    training = options.training
+    if training.chat:
+        Talk(options).converse()
+        return None
+    if training.prompt is not None:
+        Talk(options).answer_once(training.prompt)
+        return None
+    if training.eval_only:
+        return evaluate_models(options, functools.partial(run_job, prepare=prepare, train=train))
+    return run_job(options, prepare, train)
+
+
+def run_job(options: Options, prepare: Prepare, train: Train) -> Outcome:
+    job = find_job(options, prepare)
+    if options.output.hub_repo and job.folder:
+        name = from_main(lambda: create_repository(options.output))
+        job = dataclasses.replace(job, options=job.options.replace(hub_repo=name))
+    try:
+        return train(job)
+    except NeedsFloat32 as reason:
+        say(str(reason))
+    gc.collect()  # frees the weights in half precision
+    in_float32 = prepare(job.options.replace(dtype="float32"))
+    return train(dataclasses.replace(in_float32, folder=job.folder))
 
 
 def announce(job: Job) -> None:
     model = job.options.model
     training = job.options.training
     unit = "prompts" if job.data_kind.is_prompts else "examples"
-    say(f"{len(job.items)} {unit} to train on, {len(job.held_out)} held out")
+    if job.options.data.evaluates_all:
+        say(f"{len(job.held_out)} {unit} to score. To score only those that a run held out, give its --eval-fraction.")
+    elif training.eval_only:
+        say(f"{len(job.held_out)} held-out {unit} to score")
+    else:
+        say(f"{len(job.items)} {unit} to train on, {len(job.held_out)} held out")
     precision = model.dtype
     if model.quantize == "nf4":
         precision += ", NF4 base"
@@ -98,7 +106,8 @@ def announce(job: Job) -> None:
         precision += ", sharded"
     if not training.eval_only:
         rate = f"--lr {training.lr:g}" if training.lr else "a measured learning rate"
-        say(f"{job.steps} steps of {training.batch_size} at {rate} on {job.hardware.name}; {precision}")
+        batch = f"{training.batch_size} {'episodes' if job.data_kind.is_prompts else unit}"
+        say(f"{job.steps} steps of {batch} at {rate} on {job.hardware.name}; {precision}")
     if job.options.data.dry_run:
         tokens = job.items.fact("prompt_tokens").sum() + job.items.fact("answer_tokens").sum()
         size = training_bytes(job.start.base, model) / GIGABYTE
@@ -133,6 +142,7 @@ def open_run(job: Job) -> Iterator[Run]:
         check_gpus(job.start.base, job.options.model, job.hardware.device)
         if folder:
             on_main(functools.partial(folder.start, job.settings))
+            on_main(functools.partial(write_text, folder.path / RUN_CONFIG, run_config(job.options)))
         with contextlib.ExitStack() as training:
             yield Run(
                 folder,
@@ -145,8 +155,6 @@ def open_run(job: Job) -> Iterator[Run]:
             )
         if folder:
             deliver(job, folder)
-        else:
-            leave_processes()
 
 
 def deliver(job: Job, folder: RunFolder) -> None:

@@ -1,86 +1,49 @@
 """The end of a run: its sample answers, its verdict, and the files that it leaves."""
 
-import contextlib
 import functools
 import importlib.util
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from src.data.items import Item
 from src.devices import on_main
 from src.errors import say
 from src.files import write_atomically, write_text
 from src.model.network import Role
-from src.output.card import loading_code, model_card
-from src.output.merge import generation_settings
+from src.output.card import Summary, loading_code, model_card
 from src.output.report import (
-    JUDGED_SAMPLES,
-    LONG_ANSWER_TOKENS,
-    SAMPLE_TOKENS,
-    Answers,
     draw_curves,
-    greedy_answers,
-    sample_damage,
-    samples_page,
 )
 from src.output.result import write_files
 from src.output.verdict import Finding, HeldOut, Verdict
+from src.recipe.answers import Samples, example_lines, responses_if_wanted, sample_answers, write_example_lines
 from src.recipe.job import Job
-from src.sequences import Tokens, mean_of_known
+from src.sequences import mean_of_known
 from src.training.checkpoints import RunFolder, write_settings
+from src.training.evaluation import Details, Evaluation, Gain, Metrics
 from src.training.progress import public_settings
 from src.training.run import Run, Write
 
-SEARCHED_ITEMS = 100  # of the held-out and of the training items, among which distinct prompts are looked for
 CARD_DIGITS = 6
-Rescore = Callable[[Sequence[Item], Sequence[Tokens]], list[float]]
 
 
-class Samples(NamedTuple):
-    page: str = ""  # samples.md
-    damage: Sequence[Finding] = ()
+class Outcome(NamedTuple):
+    """What a script's `main` returns."""
+
+    folder: Path | None
+    metrics: Metrics  # of the result
+    verdict: str
+    history: list[Metrics]  # as in metrics.jsonl
+    examples: list[Details]  # as in evaluation.jsonl
+    evaluation: Evaluation | None
 
 
-def answers_within_memory(role: Role, prompts: list[Tokens], settings: dict[str, Any], length: int) -> list[Tokens]:
-    """Answers all prompts together or, where that runs out of memory, one at a time."""
-    if role.network.sharded:  # other shards would be in the middle of a pass
-        return greedy_answers(role, prompts, settings, length)
-    with contextlib.suppress(torch.OutOfMemoryError):
-        return greedy_answers(role, prompts, settings, length)
-    return [greedy_answers(role, [prompt], settings, length)[0] for prompt in prompts]
-
-
-def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | None) -> Samples:
-    shown = job.options.output.show_samples
-    settings = generation_settings(job.start.base, job.chat)
-    distinct = {item.key: item for item in job.held_out[:SEARCHED_ITEMS] + job.items[:SEARCHED_ITEMS]}
-    items = list(distinct.values())[: max(shown, JUDGED_SAMPLES)]
-    prompts = [item.example.prompt for item in items]
-    if job.hardware.end_graph:  # decoding would compile for every length, and every host is fast in fp32
-        policy.network.model.cpu().float()
-
-    sides = {}
-    for name, role in (("Reference", reference), ("Trained", policy)):
-        ids = answers_within_memory(role, prompts, settings, SAMPLE_TOKENS)
-        sides[name] = Answers(ids, settings["eos_token_id"], score(items, ids) if score else [])
-        say(f"{name} answers of up to {SAMPLE_TOKENS} tokens: {sides[name]}")
-
-    held_out = len({item.key for item in job.held_out})
-    if held_out:
-        page = samples_page(prompts[: min(shown, held_out)], sides, job.chat, "held-out")
-    else:
-        page = samples_page(prompts[:shown], sides, job.chat, "training")
-    data_answers = [item.example.answers[0] for item in items if item.example.answers]
-    long_answers = functools.partial(answers_within_memory, policy, prompts, settings, LONG_ANSWER_TOKENS)
-    return Samples(page, sample_damage(sides["Reference"], sides["Trained"], data_answers, long_answers))
-
-
-def samples_if_possible(job: Job, policy: Role, reference: Role, score: Rescore | None) -> Samples:
+def samples_if_possible(sample: Callable[[], Samples], policy: Role) -> Samples:
     """Samples answers, or skips them if memory runs out, since the result is worth more than its samples."""
     try:
-        return sample_answers(job, policy, reference, score)
+        return sample()
     except torch.OutOfMemoryError:
         if policy.network.sharded:
             raise
@@ -92,7 +55,7 @@ def held_out_figures(run: Run, metric: str) -> HeldOut | None:
     scores = run.candidates.scores
     if run.step not in scores:
         return None
-    sign = -1 if metric == "loss" else 1
+    sign = 1 if metric == "reward" else -1
     start, result, last = (sign * mean_of_known(scores[step]) for step in (0, run.result_step, run.step))
     gain = run.candidates.gain(0, run.result_step or run.step)
     return HeldOut(
@@ -104,6 +67,24 @@ def held_out_figures(run: Run, metric: str) -> HeldOut | None:
         has_improved=gain.is_clear_rise,
         has_worsened=gain.is_clear_fall,
     )
+
+
+def lone_verdict(run: Run) -> str:
+    """For a model that has no start to be compared with."""
+    assert run.evaluation
+    metrics, scores = run.evaluation.metrics, run.evaluation.scores
+    mean = Gain.between([0.0] * len(scores), scores)
+    if "likelihood_accuracy" in metrics:  # DPO's loss is that of a model against its reference
+        share = f"{metrics['likelihood_accuracy']:.3f} ± {metrics['likelihood_accuracy_error']:.3f}"
+        return f"The chosen answer is the likelier one, token for token, in {share} of {mean.examples} examples."
+    return f"The {run.shown[0]} is {metrics[run.shown[0]]:.3f} ± {mean.error:.3f} on {mean.examples} examples."
+
+
+def result_metrics(run: Run) -> Metrics:
+    metrics: Metrics = dict(run.until_result()[-1]) if run.result_step else {"step": 0}
+    if run.evaluation:
+        metrics |= {f"eval_{name}": value for name, value in run.evaluation.metrics.items()}
+    return metrics
 
 
 def verdict_on(run: Run, damage: Sequence[Finding], lacks: str) -> Verdict:
@@ -126,12 +107,13 @@ def card_of(job: Job, run: Run, folder: RunFolder, verdict: str) -> str:
     results: dict[str, object] = {}
     for name, value in line.items():
         results[name] = float(f"{value:.{CARD_DIGITS}g}") if isinstance(value, float) else value
-    results |= {"nats_from_the_start": round(run.distance, 2), "verdict": verdict}
+    results["nats_from_the_start"] = round(run.distance, 2)
     sections = {
         f"Results at step {run.result_step}": results,
         "Settings": public_settings(job.settings | {"--lr": run.rate}),
     }
-    return model_card(job.options, job.start.base, job.chat, folder.path, sections)
+    summary = Summary(len(job.items), run.result_step, verdict, result_metrics(run))
+    return model_card(job.options, job.start.base, job.chat, folder.path, summary, sections)
 
 
 def write_reports(run: Run, folder: RunFolder, samples: Samples) -> None:
@@ -160,11 +142,12 @@ def finish(
     roles: tuple[Role, Role] | None,
     damage: Sequence[Finding] = (),
     lacks: str = "",
-    score: Rescore | None = None,
-) -> None:
+    sample: Callable[[], Samples] | None = None,
+) -> Outcome:
     """Write the result and say what it is worth. `roles` are the policy and the reference, if they can answer.
 
-    `damage` and `lacks` are what the recipe has found. The card comes last and marks the run as finished.
+    `damage` and `lacks` are what the recipe has found, and `sample` is its own way to samples.md. The card comes last
+    and marks the run as finished.
     """
     folder = job.folder
     files: list[str] = []
@@ -174,19 +157,28 @@ def finish(
         if not folder.is_finished:  # at once, where there is no earlier result to keep until the end
             on_main(lambda: files.extend(write_files(folder.path, write)))
 
+    responses = []
     samples = Samples()
+    if roles:
+        responses = responses_if_wanted(job, roles[0], run.optimizer.memory)
     if roles and job.options.output.show_samples:
-        samples = samples_if_possible(job, *roles, score)
-    verdict = str(verdict_on(run, [*samples.damage, *damage], lacks))
+        samples = samples_if_possible(sample or functools.partial(sample_answers, job, *roles), roles[0])
+    verdict = lone_verdict(run) if job.is_alone else str(verdict_on(run, [*samples.damage, *damage], lacks))
+    examples = example_lines(job, run.evaluation.details, responses) if run.evaluation else []
+    outcome = Outcome(
+        folder.path if folder else None, result_metrics(run), verdict, run.history, examples, run.evaluation
+    )
     if not folder or not write:
         say(f"{samples.page}\n{verdict}")
-        return
+        return outcome
 
     def complete_folder() -> None:
         folder.retire_result()
         if not files:
             files.extend(write_files(folder.path, write))
         write_reports(run, folder, samples)
+        if examples:
+            write_example_lines(folder.path, examples)
         write_settings(folder.path, job.settings | {"files": files, "steps": run.step, "result_step": run.result_step})
         write_text(folder.path / "README.md", card_of(job, run, folder, verdict))
         base = job.start.base
@@ -196,3 +188,4 @@ def finish(
         say(verdict)
 
     on_main(complete_folder)
+    return outcome

@@ -6,9 +6,9 @@ from src.data.items import Item
 from src.devices import gather, gather_shards, own_shard
 from src.errors import say
 from src.model.network import Role
-from src.rollout.episodes import Episode, Rollouts
+from src.rollout.episodes import Episode, Rollouts, known
 from src.sequences import chunked, mean_of_known
-from src.training.evaluation import Evaluation, Gain
+from src.training.evaluation import Details, Evaluation, Gain
 from src.training.run import RecipeState
 
 HELD_OUT_STREAM = 0  # of random numbers. Each step has the stream of its own number
@@ -35,10 +35,13 @@ class HeldOutRewards:
     def measure_start(self, start: Role) -> list[float]:
         """Returns each held-out prompt's reward at the start, whose responses are sampled once a run.
 
-        On a resume, reward functions score those responses again, since people mend them on the way.
+        On a resume, reward functions score those responses again, since people mend them on the way. Episodes of
+        several turns are played again, since their environments are gone.
         """
         state, rollouts = self.state, self.rollouts
-        if rollouts.rewards.functions and state.start_responses is not None:
+        if rollouts.dialogues:
+            state.start_scores = self.scores(self.sample(start))
+        elif rollouts.rewards.functions and state.start_responses is not None:
             rollouts.seeded(HELD_OUT_STREAM)
             state.start_scores = gather_shards(rollouts.rescore(self.items, own_shard(state.start_responses)))
         elif rollouts.rewards.functions or state.start_scores is None:
@@ -60,10 +63,18 @@ class HeldOutRewards:
         metrics = self.rollouts.summarize(episodes, kl)
         return metrics | {"sampler_gap": mean_of_known(gather(gaps)) / metrics["response_length"]}
 
+    def details(self, episodes: Sequence[Episode], scores: list[float], start_scores: list[float]) -> list[Details]:
+        groups = gather_shards(list(chunked(map(self.rollouts.described, episodes), self.rollouts.rewards.group)))
+        return [
+            {"reward": known(score), "reward_start": known(start), "episodes": group}
+            for score, start, group in zip(scores, start_scores, groups, strict=True)
+        ]
+
     def evaluate(self) -> Evaluation:
+        self.rollouts.engine.sync(self.policy)  # it may have got an earlier step's weights back
         episodes = self.sample(self.policy)
         scores = self.scores(episodes)
-        start_scores = self.state.start_scores or []
+        start_scores = self.state.start_scores or scores
         gain = Gain.between(start_scores, scores)
         metrics = self.summarize(episodes) | {
             "reward_start": mean_of_known(start_scores),
@@ -76,4 +87,4 @@ class HeldOutRewards:
             f"held out: reward {metrics['reward_start']:.3f} -> {metrics['reward']:.3f} (paired standard error "
             f"{gain.error:.3f}), {kl}{metrics['cut_off']:.0%} cut off, of {len(scores)} prompts"
         )
-        return Evaluation(metrics, scores, start_scores)
+        return Evaluation(metrics, scores, start_scores, self.details(episodes, scores, start_scores))

@@ -28,7 +28,7 @@ from src.options import DataOptions, Options, TrainingOptions
 from src.output.merge import check_mergeable
 from src.sequences import Example, T, Tokens, chunked, shuffled_epochs
 from src.training.checkpoints import SHARDS, RunFolder, Settings
-from src.training.identity import settings_of
+from src.training.identity import SCRIPT, settings_of
 from src.training.optimizer import Optimizer
 from src.training.step_size import StepLimit, StepSize
 
@@ -74,6 +74,11 @@ class Job:
         """Yields the run's shuffled batches, all of one size: a batch goes on into the next epoch."""
         order = itertools.chain.from_iterable(shuffled_epochs(len(self.items), self.options.training.seed))
         return ([self.items[index] for index in batch] for batch in itertools.islice(chunked(order, size), self.steps))
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether a model is only evaluated, and has no start to be compared with."""
+        return self.options.training.eval_only and not self.start.trained
 
     @property
     def settings(self) -> Settings:
@@ -140,7 +145,7 @@ def chat_source(start: Start) -> Source:
 
 def read_data(options: DataOptions, source: Source, base: Source, data_kind: DataKind) -> Dataset:
     chat = load_chat(source, base, options)
-    if not options.data:
+    if not options.data and not (options.evaluates_all and options.eval_data):
         sample = options.sample
         if not sample or not sample.exists():
             raise UserError("--data is needed: files, a folder or a Hub data set.")
@@ -166,9 +171,9 @@ def with_precision(options: Options, base: Source, hardware: Hardware) -> Option
 def read_data_once(options: Options, start: Start, data_kind: DataKind) -> Dataset:
     """Reads the data, or reuses it: a command may be tried against several earlier runs, whose splits differ."""
     inputs = (dataclasses.replace(options.data, eval_fraction=0.0), chat_source(start), start.base, data_kind)
-    if inputs not in options.datasets:
-        options.datasets[inputs] = read_data(*inputs)
-    return options.datasets[inputs]
+    if inputs not in options.loaded:
+        options.loaded[inputs] = read_data(*inputs)
+    return options.loaded[inputs]
 
 
 def step_count(training: TrainingOptions, batches_an_epoch: float, least_steps: int) -> int:
@@ -227,6 +232,7 @@ def read_job(
     inputs: dict[str, Any] = dict(dataset.hashes(options.data.eval_fraction))
     inputs[f"{WEIGHTS_OF} --base"] = start.base.fingerprint()
     inputs["the starting adapter"] = start.adapter.fingerprint() if start.adapter else None
+    inputs[SCRIPT] = options.script
     if model.shard:
         inputs[SHARDS] = process_count()
     job = Job(

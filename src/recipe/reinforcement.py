@@ -1,14 +1,14 @@
-"""What PPO and GRPO share around their loops."""
+"""What PPO, GRPO and distillation share around their loops."""
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from src.data.items import Item
 from src.data.layouts import DataKind
-from src.devices import gather, own_shard, pick_hardware, process_count
+from src.devices import gather, gather_shards, own_shard, pick_hardware, process_count
 from src.errors import UserError, is_main_process, say
 from src.model.memory import MemoryPlan
 from src.model.network import Role
@@ -16,16 +16,20 @@ from src.model.policy import Start
 from src.model.sources import context_length
 from src.options import Options
 from src.output.merge import stop_ids
+from src.output.report import episodes_page
 from src.output.verdict import rollout_damage
-from src.recipe.finishing import finish
+from src.recipe.answers import Samples, sample_answers
+from src.recipe.finishing import Outcome, finish
 from src.recipe.held_out_rewards import HELD_OUT_STREAM, HeldOutRewards
 from src.recipe.job import WEIGHTS_OF, Job, read_job
 from src.recipe.probes import FEWEST_PROBED, PROBE_SHARE, distance_items
-from src.recipe.update import Critic, Loss, PolicyUpdate, SamplerTrust
+from src.recipe.update import Critic, Loss, PolicyGradient, PolicyUpdate, SamplerTrust
 from src.rollout.classifiers import reward_notes
+from src.rollout.dialogues import Dialogues
 from src.rollout.episodes import Episode, Rollouts
-from src.rollout.rewards import RewardFiles, RewardOptions, Rewards
+from src.rollout.rewards import NO_REWARD, RewardFiles, RewardOptions, Rewards, trial_sample
 from src.rollout.sampling import Sampler, SamplingOptions, likely_length
+from src.rollout.tools import Toolbox, ToolOptions
 from src.rollout.trajectories import Engine
 from src.rollout.vllm_engine import VllmEngine, VllmOptions, check_vllm_options, connect_vllm
 from src.sequences import Example, chunked, hash_arrays
@@ -34,7 +38,13 @@ from src.training.optimizer import Optimizer
 from src.training.run import ROLLOUT_LOG, Run
 from src.training.step_size import Probe, nats_between
 
-RL_GROUPS = (SamplingOptions, VllmOptions, RewardOptions)  # of flags
+RL_WITHOUT = ("max_length", "all_pairs", "labels")  # shared flags that are about answers
+RL_HELPS = {
+    "batch_size": "episodes a step, over all devices",
+    "epochs": "passes over the prompts; by default 1, but at least 40 steps",
+    "max_prompt_length": "tokens that a long prompt is cut to; by default 2048, or what the context leaves",
+}
+RL_GROUPS = (RewardOptions, SamplingOptions, ToolOptions, VllmOptions)  # of flags
 LEAST_RL_STEPS = 40  # one pass over a few hundred prompts is too short to learn from
 FEWEST_PROBED_EPISODES = 4
 PROBED_TOKEN_SHARE = 0.4  # of those that an update computes, at most
@@ -67,10 +77,21 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, grou
     if trained_on not in (None, options.model.quantize):
         say(f"--reward-adapter was trained with --quantize {trained_on}, and scores less well on another base.")
 
-    has_models_only = any(rewards) and not options[RewardOptions].reward_function
-    data_kind = DataKind.PROMPTS if has_models_only else DataKind.TASKS
+    if not options[SamplingOptions].temperature and not options.training.eval_only:
+        raise UserError("--temperature 0 is for --eval-only. Training needs responses that differ.")
+    toolbox = Toolbox.of(options)
+    if toolbox:
+        if not options.data.data and not options.data.eval_data:
+            raise UserError("--tools and --environment need --data: records with a prompt, and what `reset` takes.")
+        options = options.replace(tool_schemas=toolbox.schemas_as_json)
+
+    awaits_a_reward = not any(rewards) and "reward_function" not in options.without  # as in --export-data
+    reads_records = toolbox or options[RewardOptions].reward_function or awaits_a_reward
+    data_kind = DataKind.TASKS if reads_records else DataKind.PROMPTS
     job = read_job(options, start, data_kind, pick_hardware(), samples=group, least_steps=LEAST_RL_STEPS)
     check_vllm_options(job.options, start.base, job.hardware.device)
+    if toolbox:
+        job = job.holding(Dialogues(toolbox, job.chat, job.options.data, stop_ids(start.base, job.chat)))
     return with_reward_files(job, rewards)
 
 
@@ -86,9 +107,20 @@ def with_reward_files(job: Job, rewards: RewardFiles) -> Job:
     return job.holding(rewards)
 
 
-def read_rewards(job: Job, group: int = 1) -> Rewards:
+def dialogues_of(job: Job) -> Dialogues | None:
+    return job[Dialogues] if Toolbox.of(job.options) else None
+
+
+def read_rewards(job: Job, group: int = 1, *, needed: bool = True) -> Rewards:
+    """Loads the reward functions. A dry run tries them, and the environment's `reset`."""
     items = job.items + job.held_out
-    return Rewards(job.options, job[RewardFiles], job.start.base, job.chat, items, job.columns, group)
+    rewards = Rewards(job.options, job[RewardFiles], job.start.base, job.chat, items, job.columns, group)
+    if job.options.data.dry_run and needed:
+        dialogues = dialogues_of(job)
+        rewards.show_trial(dialogues.trial_sample(items[0]) if dialogues else trial_sample(items[0], job.chat))
+    elif needed and not rewards.names:
+        raise UserError(f"give a reward: {NO_REWARD}")
+    return rewards
 
 
 def spread_over(episodes: Sequence[Episode], count: int) -> list[Episode]:
@@ -127,7 +159,9 @@ class RolloutLoop:
         server = None
         if vllm.vllm:  # before the plan, since it may take a part of our GPU
             folder = run.folder.path if run.folder else None
-            server = connect_vllm(job.options, job.start.base, policy, len(longest), folder, run.stack)
+            # What an environment adds to a prompt is not known yet.
+            prompt_length = job.options.data.max_prompt_length if dialogues_of(job) else len(longest)
+            server = connect_vllm(job.options, job.start.base, policy, prompt_length, folder, run.stack)
         likely = Example(longest, (np.zeros(likely_length(self.options)),))
         self.memory = MemoryPlan([policy, *others], likely, job.options.training)
 
@@ -138,20 +172,26 @@ class RolloutLoop:
         else:
             engine = Sampler(policy, self.memory, self.options, stops)
         self.overlaps = vllm.overlap and not engine.is_the_policy
-        self.rollouts = Rollouts(engine, self.memory, rewards, job.chat, job.options, job.steps)
+        self.rollouts = Rollouts(engine, self.memory, rewards, dialogues_of(job), job.chat, job.options, job.steps)
+        self.trust = SamplerTrust.of(engine, policy.network, self.options, is_behind=self.overlaps)
 
     def make_update(self, optimizer: Optimizer, loss: Loss, critic: Critic | None = None) -> PolicyUpdate:
-        trust = SamplerTrust.of(self.rollouts.engine, self.policy.network, self.options, is_behind=self.overlaps)
-        return PolicyUpdate(optimizer, self.policy, self.options.temperature, trust, loss, critic)
+        objective = PolicyGradient(self.policy, self.options.scoring_temperature, self.trust, loss)
+        return PolicyUpdate(optimizer, self.policy, self.trust, objective, critic)
 
-    def steps(self, optimizer: Optimizer, *, kl: bool, sampling: Role | None = None) -> Iterator[list[Episode]]:
-        """Yields this process's episodes for each step. `sampling` is the policy, perhaps with a value head."""
+    def steps(
+        self, optimizer: Optimizer, make_watch: Callable[[], Watch], sampling: Role | None = None
+    ) -> Iterator[list[Episode]]:
+        """Yields this process's episodes for each step. `sampling` is the policy, perhaps with a value head.
+
+        `make_watch` is called once the run has resumed.
+        """
         run, rollouts = self.run, self.rollouts
         run.begin(optimizer, self.policy, rewards=rollouts.rewards.fingerprint())
         rollouts.engine.sync(self.policy)
         prompts_a_step = run.training.batch_size // rollouts.rewards.group
         batches = itertools.chain(self.job.full_batches(prompts_a_step), [[]])
-        for batch, following in run.steps(itertools.pairwise(batches), self.watch(kl)):
+        for batch, following in run.steps(itertools.pairwise(batches), make_watch()):
             episodes = self.roll_out(sampling or self.policy, own_shard(batch))
             if following and self.overlaps:
                 rollouts.start_early(self.policy, own_shard(following), stream=run.step + 2)
@@ -176,7 +216,7 @@ class RolloutLoop:
         run.log({"episodes": step * run.training.batch_size})
         return episodes
 
-    def watch(self, kl: bool) -> Watch:
+    def watch_rewards(self, *, kl: bool) -> Watch:
         job, run = self.job, self.run
         if run.step == 0:
             self.rollouts.check_on_pairs(job.held_out + job.items)
@@ -185,11 +225,18 @@ class RolloutLoop:
             return Watch(shown, evaluate=None, distance=self.distance)
 
         held_out = HeldOutRewards(self.rollouts, job.held_out, self.policy, self.reference if kl else None, run.state)
-        policy_has_moved = run.step > 0 or job.options.training.eval_only
-        start_scores = held_out.measure_start(self.reference if policy_has_moved else self.policy)
+        if job.is_alone:
+            return Watch(shown, held_out.evaluate, self.distance)
+        start_scores = held_out.measure_start(self.start)
         if not run.candidates.is_comparable_with(start_scores):  # as after an edit to a reward's imports
             run.note_changed_rewards()
         return Watch(shown, held_out.evaluate, self.distance)
+
+    @property
+    def start(self) -> Role:
+        """The model that evaluations are compared with."""
+        policy_has_moved = self.run.step > 0 or self.job.options.training.eval_only
+        return self.reference if policy_has_moved else self.policy
 
     def distance(self) -> float:
         rollouts = self.rollouts
@@ -212,9 +259,26 @@ class RolloutLoop:
             probed.pop()
         return functools.partial(self.rollouts.log_probs, self.policy, probed)
 
-    def finish(self, lacks: str = "") -> None:
-        damage = rollout_damage(self.run.until_result())
-        finish(self.job, self.run, (self.policy, self.reference), damage, lacks, self.rollouts.score_answers)
+    def sample_episodes(self) -> Samples:
+        """samples.md for episodes of several turns, which a greedy first turn would not show."""
+        job, rollouts = self.job, self.rollouts
+        items = (job.held_out or job.items)[: job.options.output.show_samples]
+        rollouts.engine.sync(self.policy)
+        sides = {}
+        for name, role in (("Reference", self.reference), ("Trained", self.policy)):
+            episodes = rollouts.collect(role, own_shard(items), HELD_OUT_STREAM, show=False)[:: rollouts.rewards.group]
+            texts = [np.concatenate([each.trajectory.prompt, each.trajectory.ids]) for each in episodes]
+            sides[name] = gather_shards([(ids, each.reward) for ids, each in zip(texts, episodes, strict=True)])
+        return Samples(episodes_page(sides, job.chat, "held-out" if job.held_out else "training"))
+
+    def finish(self, lacks: str = "") -> Outcome:
+        rollouts = self.rollouts
+        roles = (self.policy, self.reference)
+        score = rollouts.score_answers if rollouts.rewards.names else None
+        sample = (
+            self.sample_episodes if rollouts.dialogues else functools.partial(sample_answers, self.job, *roles, score)
+        )
+        return finish(self.job, self.run, roles, rollout_damage(self.run.until_result()), lacks, sample)
 
 
 def warn_if_cut_off(episodes: Sequence[Episode]) -> None:

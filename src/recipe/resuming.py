@@ -8,7 +8,7 @@ from src.errors import UserError, blame, say
 from src.options import Options
 from src.recipe.job import WEIGHTS_OF, Job
 from src.training.checkpoints import LENGTH_FLAGS, RunFolder, Settings
-from src.training.identity import DATA_INPUTS, adopt, completed, default_folder, differences, may_be
+from src.training.identity import DATA_INPUTS, SCRIPT, adopt, completed, default_folder, differences, may_be
 
 Prepare = Callable[[Options], Job]
 DEFAULT_FOLDERS = "outputs/{recipe}-????????"
@@ -17,6 +17,11 @@ DEFAULT_FOLDERS = "outputs/{recipe}-????????"
 def refusal(folder: RunFolder, changes: Mapping[str, str]) -> UserError:
     could_go_on = changes.keys() <= set(DATA_INPUTS) and folder.has_unfinished_steps
     advice = ", or go on with the data as it is now with --allow-other-data" if could_go_on else ""
+    if changes.keys() == {SCRIPT}:
+        return UserError(
+            f"{folder} holds the run of another version of this script. Name a new folder, or go on with the script "
+            "as it is now with --allow-other-script."
+        )
     return UserError(f"{folder} holds another run ({'; '.join(changes.values())}). Name a new folder{advice}.")
 
 
@@ -24,6 +29,8 @@ def allowed_changes(folder: RunFolder, job: Job) -> list[str]:
     allowed: list[str] = []
     if job.options.output.allow_other_data and folder.has_unfinished_steps:
         allowed += DATA_INPUTS
+    if job.options.output.allow_other_script:
+        allowed.append(SCRIPT)
     if folder.is_exceeded_by(job.steps) or job.steps == folder.result_steps:
         allowed += LENGTH_FLAGS
     return allowed
@@ -77,8 +84,13 @@ def continued_job(folder: RunFolder, saved: Settings, options: Options, prepare:
         raise refusal(folder, changes)
     if changes.keys() <= set(DATA_INPUTS):
         say(
-            f"{folder.path} holds an unfinished run with these flags and other tokens, so this is a new run. "
+            f"{folder.path} holds an unfinished run with these flags and other data, so this is a new run. "
             f"To go on with that one, add {folder} --allow-other-data."
+        )
+    if changes.keys() == {SCRIPT}:
+        say(
+            f"{folder.path} holds an unfinished run of another version of this script, so this is a new run. "
+            f"To go on with that one, add {folder} --allow-other-script."
         )
     return None
 

@@ -15,12 +15,13 @@ from src.options import Options
 from src.recipe.job import Job, read_job
 from src.sequences import Example
 from src.training.evaluation import Evaluation
-from src.training.optimizer import Tally
+from src.training.tally import Tally
 
 HELD_OUT_FIGURES = {  # those that a recipe measures are shown, with so many digits
     "loss": ("{}", 4),
     "margin": ("margin {}", 3),
     "accuracy": ("accuracy {} (chance is 0.5)", 3),
+    "likelihood_accuracy": ("chosen answer likelier in {}", 3),
     "drift": ("drift of the chosen answers {} nats", 1),
 }
 
@@ -30,6 +31,14 @@ class Lengths(NamedTuple):
 
     tokens: int  # of a prompt and one answer
     prompt_share: float
+
+    @property
+    def helps(self) -> dict[str, str]:
+        return {
+            "max_length": f"tokens of a prompt and one answer; by default {self.tokens}, or the model's context",
+            "max_prompt_length": f"tokens that a prompt keeps where the two don't fit; by default "
+            f"{self.prompt_share:g} of --max-length",
+        }
 
 
 def read_supervised_job(

@@ -1,4 +1,4 @@
-"""From advantages to optimizer steps: the one update that PPO and GRPO share. A recipe brings its loss."""
+"""From advantages to optimizer steps: the update that PPO, GRPO and distillation share, each with its loss."""
 
 import functools
 import math
@@ -16,8 +16,9 @@ from src.rollout.sampling import SamplingOptions
 from src.rollout.trajectories import Engine, Trajectory
 from src.sequences import Example
 from src.training.evaluation import Metrics
-from src.training.optimizer import Optimizer, Tally
+from src.training.optimizer import Optimizer
 from src.training.step_size import Probe
+from src.training.tally import Tally
 
 GAP_NOISE_FACTOR = 10  # times the rounding noise on plain text. A policy's own samples may be far less plain
 LEAST_ALLOWED_GAP = 0.1  # nats a token
@@ -29,7 +30,7 @@ class Targets(NamedTuple):
     """What a loss knows of each sampled token, [tokens]. A recipe fills the fields that its loss reads."""
 
     sampled_log_probs: Tensor  # as the sampler gave them
-    advantages: Tensor
+    advantages: Tensor | None = None
     old_log_probs: Tensor | None = None  # of the policy before this step. By default, those of the first update
     reference_log_probs: Tensor | None = None
     weights: Tensor | None = None  # in the loss
@@ -50,11 +51,12 @@ class TrainingSample:
 
     trajectory: Trajectory
     targets: Targets
+    teacher_states: Tensor | None = None  # [tokens, the teacher's width]
     first_log_probs: Tensor | None = None  # from the step's first pass over it, on the device
 
     @property
     def length(self) -> int:
-        return len(self.targets.advantages)
+        return len(self.targets.sampled_log_probs)
 
 
 class MicroBatch(NamedTuple):
@@ -67,12 +69,24 @@ class MicroBatch(NamedTuple):
     def lengths(self) -> list[int]:
         return [sample.length for sample in self.samples]
 
+    @property
+    def advantages(self) -> Tensor:
+        assert self.targets.advantages is not None
+        return self.targets.advantages
+
+    @property
+    def teacher_states(self) -> Tensor:
+        return torch.cat([sample.teacher_states for sample in self.samples if sample.teacher_states is not None])
+
     def sampled(self, numbers: Tensor) -> Tensor:
         """Keeps the sampled tokens' rows of `numbers`, which has a row for each token after a prompt."""
         is_sampled = np.concatenate([sample.trajectory.is_sampled for sample in self.samples])
         if is_sampled.all():
             return numbers
         return numbers.index_select(0, to_device([np.flatnonzero(is_sampled)], numbers.device))
+
+    def add_sampler_gap(self, log_probs: Tensor, tally: Tally) -> None:
+        tally.add("sampler_gap", (log_probs.detach() - self.targets.sampled_log_probs).abs(), self.token_weight)
 
     def log_ratios(self, log_probs: Tensor) -> Tensor:
         """Returns each token's log-ratio of the policy now to the policy before this step, [tokens]."""
@@ -109,7 +123,7 @@ class SamplerTrust(NamedTuple):
 
     @staticmethod
     def of(engine: Engine, network: Network, options: SamplingOptions, *, is_behind: bool) -> "SamplerTrust":
-        allowed = (LEAST_ALLOWED_GAP + GAP_NOISE_FACTOR * network.yardstick.noise) / min(options.temperature, 1)
+        allowed = (LEAST_ALLOWED_GAP + GAP_NOISE_FACTOR * network.yardstick.noise) / min(options.scoring_temperature, 1)
         if not engine.is_the_policy:
             allowed -= math.log(options.top_p)  # a server's probabilities are those within the nucleus
         if is_behind:
@@ -129,19 +143,39 @@ def with_importance_weights(batch: MicroBatch, log_probs: Tensor) -> MicroBatch:
     """Multiplies each token's advantage by its truncated importance weight, which scales the clipped loss alike."""
     old_log_probs = log_probs - batch.log_ratios(log_probs)
     weights = (old_log_probs - batch.targets.sampled_log_probs).exp().clamp(max=IMPORTANCE_CAP)
-    return batch._replace(targets=batch.targets._replace(advantages=batch.targets.advantages * weights))
+    return batch._replace(targets=batch.targets._replace(advantages=batch.advantages * weights))
 
 
 Loss = Callable[[MicroBatch, Scores, Tally], Tensor]  # it adds `policy_loss` and its other metrics to the tally
+
+
+Objective = Callable[[MicroBatch, Tally], Tensor]  # it makes the policy's pass, and also adds `sampler_gap`
+
+
+@dataclass(frozen=True)
+class PolicyGradient:
+    """The objective of a loss that needs only the sampled tokens' scores."""
+
+    policy: Role
+    temperature: float
+    trust: SamplerTrust
+    loss: Loss
+
+    def __call__(self, batch: MicroBatch, tally: Tally) -> Tensor:
+        scores = self.policy.network.score_sampled(batch.examples, self.temperature)
+        scores = Scores(batch.sampled(scores.hidden), batch.sampled(scores.log_probs))
+        batch.add_sampler_gap(scores.log_probs, tally)
+        if self.trust.needs_weights:
+            batch = with_importance_weights(batch, scores.log_probs.detach())
+        return self.loss(batch, scores, tally)
 
 
 @dataclass(frozen=True)
 class PolicyUpdate:
     optimizer: Optimizer
     policy: Role
-    temperature: float
     trust: SamplerTrust
-    loss: Loss
+    objective: Objective
     critic: Critic | None = None
 
     def step(
@@ -178,12 +212,7 @@ class PolicyUpdate:
         """Accumulates this process's part of a mini-batch's gradients, and returns its metrics."""
         tally = Tally()
         for batch in self.micro_batches(self.policy, samples, token_weight):
-            scores = self.policy.network.score_sampled(batch.examples, self.temperature)
-            scores = Scores(batch.sampled(scores.hidden), batch.sampled(scores.log_probs))
-            tally.add("sampler_gap", (scores.log_probs.detach() - batch.targets.sampled_log_probs).abs(), token_weight)
-            if self.trust.needs_weights:
-                batch = with_importance_weights(batch, scores.log_probs.detach())
-            self.optimizer.backward(self.loss(batch, scores, tally))
+            self.optimizer.backward(self.objective(batch, tally))
         # Each backward pass ends before the adapters switch: checkpointed layers would rerun with the wrong ones.
         if self.critic:
             for batch in self.micro_batches(self.critic.role, samples, token_weight):

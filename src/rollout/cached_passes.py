@@ -1,16 +1,22 @@
-"""The two passes that use the cache: a prefill writes prompts to it, and a step adds a token to each response."""
+"""The passes that use the cache.
+
+A prefill writes prompts to it, a step adds a token to each response, and an extension adds an environment's tokens.
+"""
 
 import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from src.devices import to_device
 from src.model.attention import AttentionSpec
-from src.model.delta_rule import DeltaInputs, delta_rule_step
-from src.model.row import Row, depthwise_convolution, gather_or_zeros, last_places
+from src.model.delta_rule import DeltaInputs, SequenceTree, delta_rule_in_chunks, delta_rule_step
+from src.model.row import Kernels, Row, Segmentation, depthwise_convolution, gather_or_zeros, last_places
 from src.rollout.strips import AttentionKernel, Entry, StripReader, Strips, merged_attention
+from src.sequences import Tokens
 
 KEYS = "keys"
 VALUES = "values"
@@ -100,4 +106,73 @@ class DecodingStep:
         states = stored[strips]
         outputs = delta_rule_step(inputs, states)
         stored[strips] = states
+        return outputs
+
+
+class Addition(NamedTuple):
+    """Tokens that go after those in a response's strip."""
+
+    tokens: Tokens
+    strip: int
+    filled: int  # slots of that strip
+    prompt_strip: int
+    prompt_length: int
+
+
+class Extension:
+    """A row of additions, each of which attends to its prompt and to its response so far."""
+
+    def __init__(
+        self, additions: list[Addition], prompts: Strips, responses: Strips, device: torch.device, kernels: Kernels
+    ) -> None:
+        self.additions = additions
+        self.prompts = prompts
+        self.responses = responses
+        self.calls = itertools.count()
+        self.lengths = [len(each.tokens) for each in additions]
+
+        slots, positions, key_lengths = [], [], []
+        for each in additions:
+            in_strip = each.filled + np.arange(len(each.tokens))
+            slots.append(each.strip * responses.capacity + in_strip)
+            positions.append(each.prompt_length + in_strip)
+            key_lengths.append(each.prompt_length + each.filled + len(each.tokens))
+        self.ids = to_device([each.tokens for each in additions], device)[None]
+        self.positions = to_device(positions, device)[None]
+        self.slots = to_device(slots, device)
+        self.strips = to_device([np.array([each.strip for each in additions])], device)
+        self.segmentation = Segmentation(self.lengths, key_lengths, device, kernels)
+        places = np.split(np.arange(sum(self.lengths)), np.cumsum(self.lengths[:-1]))
+        self.tree = SequenceTree(places, device)
+
+    def whole_sequences(self, name: Entry, added: Tensor) -> Tensor:
+        """Writes the row's keys or values to the cache, and returns those of its sequences, [tokens, heads, size]."""
+        of_responses = self.responses.write(name, self.slots, added)
+        of_prompts = self.prompts.tensors[name]
+        parts = []
+        for each in self.additions:
+            parts.append(of_prompts[each.prompt_strip, : each.prompt_length])
+            parts.append(of_responses[each.strip, : each.filled + len(each.tokens)])
+        return torch.cat(parts)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        """In: [1, heads, tokens, size]."""
+        call = next(self.calls)
+        query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+        keys = self.whole_sequences(Entry(KEYS, call), key)
+        values = self.whole_sequences(Entry(VALUES, call), value)
+        return self.segmentation.attend(query, keys, values, spec)
+
+    def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
+        stored = self.responses.tensors[Entry(RECURRENT, next(self.calls))]
+        strips = self.strips.to(stored.device)
+        with_run_ups = [torch.cat(parts) for parts in zip(stored[strips], inputs.split(self.lengths), strict=True)]
+        stored[strips] = torch.stack([own[-stored.shape[1] :] for own in with_run_ups])
+        return self.segmentation.convolve(convolution, torch.cat(with_run_ups))
+
+    def delta_rule(self, inputs: DeltaInputs) -> Tensor:
+        stored = self.responses.tensors[Entry(RECURRENT, next(self.calls))]
+        strips = self.strips.to(stored.device)
+        outputs, states = delta_rule_in_chunks(inputs, self.tree, keep_states=True, start=stored[strips])
+        stored[strips] = torch.stack(states)
         return outputs

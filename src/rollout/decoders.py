@@ -15,7 +15,7 @@ from src.devices import pad_left, to_device
 from src.model.memory import MemoryPlan
 from src.model.network import Network, head_inputs
 from src.model.row import Row
-from src.rollout.cached_passes import RECURRENT, DecodingStep, Prefill
+from src.rollout.cached_passes import RECURRENT, Addition, DecodingStep, Extension, Prefill
 from src.rollout.graphs import GraphRunner
 from src.rollout.strips import Array, AttentionKernel, Readers, StripReader, Strips, whole_slots
 from src.sequences import NO_ANSWER, Example, Tokens
@@ -31,11 +31,16 @@ GRAPH_SHRINKING = 4  # recording takes several steps' time, so a graph is kept u
 
 
 class Decoder(Protocol):
+    can_extend: bool  # if not, an episode leaves the decoder after each turn
+
     def start(self, waiting: Episodes, uniform: np.ndarray) -> np.ndarray:
         """Starts the first waiting episodes, and returns a row of `Draw` for each. Without room, there is none."""
 
     def step(self, running: Episodes, lengths: np.ndarray, tokens: np.ndarray, uniform: np.ndarray) -> np.ndarray:
         """Returns a row of `Draw` for each episode, which has generated `lengths` tokens, the latest being `tokens`."""
+
+    def extend(self, episodes: Episodes, lengths: np.ndarray, tokens: list[Tokens]) -> None:
+        """Computes further tokens for each episode, without drawing any. The first is the latest of its `lengths`."""
 
     def release(self, ended: Episodes) -> None: ...
 
@@ -55,6 +60,8 @@ class StepInputs(NamedTuple, Generic[Array]):
 
 class GroupDecoder:
     """For models that pack. Neighbours with one prompt share its computation and its strip."""
+
+    can_extend = True
 
     def __init__(
         self,
@@ -120,6 +127,24 @@ class GroupDecoder:
             if name.kind == RECURRENT:
                 self.responses.tensor(name, states)[targets.to(states.device)] = states[sources.to(states.device)]
 
+    def extend(self, episodes: Episodes, lengths: np.ndarray, tokens: list[Tokens]) -> None:
+        network = self.network
+        additions = []
+        for episode, length, own in zip(episodes, lengths, tokens, strict=True):
+            prompt = self.prompt_of[episode]
+            addition = Addition(
+                tokens=own,
+                strip=int(self.responses.strip_of[episode]),
+                filled=int(length) - 1,
+                prompt_strip=int(self.prompts.strip_of[prompt]),
+                prompt_length=int(self.prompt_lengths[prompt]),
+            )
+            additions.append(addition)
+        for group in self.memory.group(network, [Example(own, NO_ANSWER) for own in tokens]):
+            chosen = [additions[index] for index in group]
+            row = Extension(chosen, self.prompts, self.responses, network.device, network.kernels)
+            network.run(row.ids, row.positions, row=row)
+
     def release(self, ended: Episodes) -> None:
         self.responses.take_back(ended)
         np.subtract.at(self.unended, self.prompt_of[ended], 1)
@@ -137,7 +162,8 @@ class GroupDecoder:
         if not self.graph.enabled:
             return live
         smaller = self.graph_rows // GRAPH_SHRINKING
-        if not self.waiting and max(live, SMALLEST_GRAPH) <= smaller:
+        unended = int(self.unended.sum())  # also those that wait for their environments
+        if not self.waiting and max(unended, SMALLEST_GRAPH) <= smaller:
             self.graph_rows = smaller
             self.graph.forget()
         return self.graph_rows
@@ -191,6 +217,8 @@ def distinct_neighbours(prompts: list[Tokens]) -> tuple[list[Tokens], np.ndarray
 class LibraryDecoder:
     """For every other model, through its own forward and cache: one batch after another, padded on the left."""
 
+    can_extend = False
+
     def __init__(self, network: Network, prompts: list[Tokens], batch_size: int, draw: Draw) -> None:
         self.network = network
         self.prompts = prompts
@@ -211,6 +239,9 @@ class LibraryDecoder:
     def step(self, running: Episodes, lengths: np.ndarray, tokens: np.ndarray, uniform: np.ndarray) -> np.ndarray:
         self.mask = F.pad(self.mask, (0, 1), value=1)
         return self.forward(to_device([tokens], self.network.device)[:, None], uniform)
+
+    def extend(self, episodes: Episodes, lengths: np.ndarray, tokens: list[Tokens]) -> None:
+        raise NotImplementedError("transformers' caches take equally many tokens for every sequence")
 
     def release(self, ended: Episodes) -> None:
         kept = np.flatnonzero(~np.isin(self.running, ended))

@@ -36,13 +36,15 @@ def quantile_places(probs: Tensor, quantiles: Tensor) -> Tensor:
 
 def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor, Tensor]:
     """Samples a token for each row. Also returns its log-probability over the whole vocabulary, and the entropy."""
-    if temperature != 1:
+    if temperature not in (0, 1):
         logits = logits.float() / temperature
     log_probs = F.log_softmax(logits, -1, dtype=torch.float32)
     probs = log_probs.exp()
     entropy = -torch.linalg.vecdot(probs, log_probs)
     quantiles = 1 - uniform[:, None]  # above 0, so that a token without probability is never drawn
-    if top_p < 1:
+    if not temperature:
+        tokens = log_probs.argmax(-1, keepdim=True)
+    elif top_p < 1:
         probs, order = probs.sort(-1, descending=True)
         nucleus = probs * (probs.cumsum(-1) - probs < top_p)
         tokens = order.gather(1, quantile_places(nucleus, quantiles))

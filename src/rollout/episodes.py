@@ -4,11 +4,15 @@ An episode's draws are the uniform random numbers from which its tokens are samp
 that seeds them: the step's, or 0 for the held-out prompts.
 """
 
+import contextlib
+import functools
 import itertools
+import json
 import math
 import types
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,30 +22,50 @@ from torch import Tensor
 
 from src.data.chat import Chat, without_thoughts
 from src.data.items import Item
+from src.data.messages import Message
 from src.devices import gather, own_shard, process_count, process_rank
 from src.errors import say
 from src.model.memory import MemoryPlan
 from src.model.network import Role
+from src.model.sources import context_length
 from src.options import Options
-from src.rollout.forms import Sample
+from src.rollout.dialogues import Dialogues, Failure
+from src.rollout.forms import RewardLog, Sample
 from src.rollout.rewards import Rewards
 from src.rollout.sampling import SamplingOptions
-from src.rollout.trajectories import Engine, Environment, Response, SingleTurn, Trajectory, play
+from src.rollout.trajectories import Engine, Environment, Response, Rollout, Trajectory
 from src.sequences import Example, T, Tokens, chunked, mean_of_known
 
 CHECKED_PAIRS = 64
 SEARCHED_FOR_PAIRS = 1000  # items
 SHOWN_QUESTION = 200  # characters
 SHOWN_RESPONSE = 1000
+OWN_METRICS = {
+    *("step", "seconds", "lr", "episodes", "count", "reward", "highest_reward", "equal_groups", "commonest_share"),
+    *("response_length", "eos_share", "cut_off", "entropy", "turns", "tool_calls", *Failure),
+    *(
+        "kl",
+        "kl_coef",
+        "update_kl",
+        "policy_loss",
+        "value_loss",
+        "clip_fraction",
+        "sampler_gap",
+        "grad_norm",
+        "updates",
+    ),
+}
 THOUGHT_OPENING = 8  # tokens at a prompt's end, in which a template may have opened a thought
 
 
 class Episode(NamedTuple):
     sample: Sample
     trajectory: Trajectory
-    ended: bool  # at a stop token
+    ended: bool  # and was not cut off
     rewards: list[float]
     reward: float  # their weighted sum, NaN where none applies
+    metrics: Mapping[str, float] = {}  # its turns and calls, and what reward functions have logged of its batch
+    extras: Mapping[str, Any] = {}  # what they have logged of it
 
     @property
     def response(self) -> Response:
@@ -49,15 +73,42 @@ class Episode(NamedTuple):
         return self.trajectory.sampled
 
 
+def logged_metrics(log: RewardLog) -> dict[str, float]:
+    """Averages each metric that reward functions have logged. One with a name of the kit's gets a prefix."""
+    means = {}
+    for name, values in log.metrics.items():
+        is_taken = name in OWN_METRICS or name.startswith(("eval_", "reward_"))
+        means[f"logged_{name}" if is_taken else name] = mean_of_known(filter(math.isfinite, values))
+    return means
+
+
+def known(value: float) -> float | None:
+    return None if math.isnan(value) else value
+
+
+def turn_text(turn: Message) -> str:
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn.get("tool_calls", [])]
+    return " ".join([turn["content"], *calls]).strip() if calls else turn["content"]
+
+
 class Rollouts:
     def __init__(
-        self, engine: Engine, memory: MemoryPlan, rewards: Rewards, chat: Chat, options: Options, steps: int
+        self,
+        engine: Engine,
+        memory: MemoryPlan,
+        rewards: Rewards,
+        dialogues: Dialogues | None,
+        chat: Chat,
+        options: Options,
+        steps: int,
     ) -> None:
+        """Without `dialogues`, an episode has one turn."""
         self.engine = engine
         self.memory = memory
         self.rewards = rewards
+        self.dialogues = dialogues
         self.chat = chat
-        self.make_environment: Callable[[Item], Environment] = lambda _: SingleTurn()
+        self.context = context_length(memory.first.config)
         self.sampling = options[SamplingOptions]
         self.seed = options.training.seed
         self.shown = options.output.show_samples
@@ -83,9 +134,15 @@ class Rollouts:
                 draws.append(torch.from_numpy(generator.random(self.sampling.max_new_tokens, np.float32)))
         return draws
 
-    def start_early(self, role: Role, items: Sequence[Item], stream: int) -> None:
+    def rollout(self, prompt: Tokens, draws: Tensor, environment: Environment | None = None) -> Rollout:
+        return Rollout(prompt, draws[: self.context - len(prompt)], environment)
+
+    def plain_rollouts(self, items: Sequence[Item], stream: int) -> list[Rollout]:
         prompts = self.in_groups(item.example.prompt for item in items)
-        self.engine.start_early(role, prompts, self.draws(len(items), stream))
+        return list(map(self.rollout, prompts, self.draws(len(items), stream)))
+
+    def start_early(self, role: Role, items: Sequence[Item], stream: int) -> None:
+        self.engine.start_early(role, self.plain_rollouts(items, stream))
 
     def in_groups(self, parts: Iterable[T]) -> list[T]:
         """Repeats each part once for every response of a group."""
@@ -100,40 +157,69 @@ class Rollouts:
         prompt_end = "" if prefill else self.chat.tokenizer.decode(prompt[-THOUGHT_OPENING:])
         return Sample(item.conversation, prompt, ids, text, without_thoughts(prompt_end, prefill + text))
 
-    @torch.no_grad()
-    def collect(self, role: Role, items: Sequence[Item], stream: int, *, show: bool) -> list[Episode]:
-        """Samples and scores a group of responses to each item. A group stays in one process, and in order."""
-        self.seeded(stream)
-        draws = self.draws(len(items), stream)
-        items = self.in_groups(items)
-        prompts = [item.example.prompt for item in items]
-
-        def play_all() -> list[Trajectory]:
-            return play(self.engine, role, prompts, list(map(self.make_environment, items)), draws)
-
-        trajectories = self.memory.retrying(play_all)
-        if not all(trajectory.sampled.log_probs.isfinite().all() for trajectory in trajectories):
+    def play(self, role: Role, rollouts: list[Rollout]) -> None:
+        with contextlib.chdir(Path.cwd()):  # a tool may go elsewhere
+            self.memory.retrying(functools.partial(self.engine.play, role, rollouts))
+        if not all(rollout.trajectory.sampled.log_probs.isfinite().all() for rollout in rollouts):
             raise SystemExit(
                 "error: the model's probabilities are not finite. Try a wider --dtype, with a new --output."
             )
-        samples = [self.sample_of(item, each.sampled.ids) for item, each in zip(items, trajectories, strict=True)]
-        rewards, totals = self.rewards.score(samples, self.memory, self.progress)
-        if show:
-            self.show(samples, totals.tolist())
 
-        self.latest = []
-        for index, trajectory in enumerate(trajectories):
-            ended = trajectory.ids[-1] in self.engine.stop_ids
-            self.latest.append(
-                Episode(samples[index], trajectory, ended, rewards[index].tolist(), float(totals[index]))
+    def scored(self, rollouts: list[Rollout], samples: list[Sample]) -> list[Episode]:
+        rewards, totals, log = self.rewards.score(samples, self.memory, self.progress)
+        metrics = logged_metrics(log)
+        return [
+            Episode(
+                sample=samples[index],
+                trajectory=rollout.trajectory,
+                ended=not rollout.is_cut_off,
+                rewards=rewards[index].tolist(),
+                reward=float(totals[index]),
+                metrics=metrics,
+                extras=log.extras[index],
             )
+            for index, rollout in enumerate(rollouts)
+        ]
+
+    def of_one_turn(self, role: Role, items: Sequence[Item], stream: int) -> list[Episode]:
+        rollouts = self.plain_rollouts(items, stream)
+        self.play(role, rollouts)
+        responses = (rollout.trajectory.ids for rollout in rollouts)
+        return self.scored(rollouts, list(map(self.sample_of, self.in_groups(items), responses)))
+
+    def of_several_turns(self, role: Role, items: Sequence[Item], stream: int, shared: Dialogues) -> list[Episode]:
+        with self.rewards.watching("--environment"):
+            dialogues = [shared.begin(item) for item in self.in_groups(items)]
+        prompts = [dialogue.prompt for dialogue in dialogues]
+        rollouts = list(map(self.rollout, prompts, self.draws(len(items), stream), dialogues))
+        self.play(role, rollouts)
+        samples = [dialogue.sample(rollout.trajectory) for dialogue, rollout in zip(dialogues, rollouts, strict=True)]
+        episodes = []
+        for dialogue, episode in zip(dialogues, self.scored(rollouts, samples), strict=True):
+            episodes.append(episode._replace(metrics={**episode.metrics, **dialogue.metrics()}))
+            shared.toolbox.take_back(dialogue.instance)
+        return episodes
+
+    @torch.no_grad()
+    def collect(self, role: Role, items: Sequence[Item], stream: int, *, show: bool) -> list[Episode]:
+        """Samples and scores a group of episodes for each item. A group stays in one process, and in order."""
+        self.seeded(stream)
+        if self.dialogues:
+            self.latest = self.of_several_turns(role, items, stream, self.dialogues)
+        else:
+            self.latest = self.of_one_turn(role, items, stream)
+        if show:
+            self.show(self.latest)
         return self.latest
 
-    def show(self, samples: Sequence[Sample], rewards: Sequence[float]) -> None:
-        """Prints the first response to each of the first prompts."""
-        for index in range(0, len(samples), self.rewards.group)[: self.shown]:
-            question = samples[index].conversation.prompt[-1]["content"][-SHOWN_QUESTION:]
-            say(f"reward {rewards[index]:.3f}: {question!r} -> {samples[index].text[:SHOWN_RESPONSE]!r}")
+    def show(self, episodes: Sequence[Episode]) -> None:
+        """Prints the first episode of each of the first prompts."""
+        for episode in episodes[:: self.rewards.group][: self.shown]:
+            sample = episode.sample
+            question = sample.conversation.prompt[-1]["content"][-SHOWN_QUESTION:]
+            turns = " -> ".join(repr(turn_text(turn)[:SHOWN_RESPONSE]) for turn in sample.messages)
+            reward = f"reward {episode.reward:.3f}" if self.rewards.names else "sample"
+            say(f"{reward}: {question!r} -> {turns}")
 
     @torch.no_grad()
     def per_sampled_token(
@@ -148,52 +234,57 @@ class Rollouts:
         """Returns the log-probabilities of each episode's sampled tokens, from the training pass."""
 
         def compute(examples: list[Example]) -> Tensor:
-            return role.network.score_sampled(examples, self.sampling.temperature).log_probs
+            return role.network.score_sampled(examples, self.sampling.scoring_temperature).log_probs
 
         return self.per_sampled_token(role, episodes, compute)
 
     def episode_metrics(self, episode: Episode) -> dict[str, float]:
         metrics = {f"reward_{name}": reward for name, reward in zip(self.rewards.names, episode.rewards, strict=True)}
+        if self.rewards.names:
+            metrics["reward"] = episode.reward
         return metrics | {
-            "reward": episode.reward,
             "response_length": episode.trajectory.length,
             "eos_share": float(episode.ended),
             "cut_off": float(not episode.ended),
             "entropy": float(episode.response.entropy.sum()),
+            **episode.metrics,
         }
 
     def summarize(self, episodes: Sequence[Episode], kl: Sequence[Tensor] | None) -> dict[str, float]:
         """Returns the metrics' means over the episodes of all processes."""
         rows = gather(list(map(self.episode_metrics, episodes)))
-        metrics = {name: mean_of_known(row[name] for row in rows) for name in rows[0]}
+        names = dict.fromkeys(name for row in rows for name in row)
+        metrics = {name: mean_of_known(row.get(name, math.nan) for row in rows) for name in names}
         metrics["entropy"] /= metrics["response_length"]
-        known_rewards = [row["reward"] for row in rows if not math.isnan(row["reward"])]
-        metrics["highest_reward"] = max(known_rewards, default=0.0)
+        if self.rewards.names:
+            known_rewards = [row["reward"] for row in rows if not math.isnan(row["reward"])]
+            metrics["highest_reward"] = max(known_rewards, default=0.0)
         responses = Counter(gather([episode.response.ids.tobytes() for episode in episodes]))
         metrics["commonest_share"] = max(responses.values()) / responses.total()
         if kl is not None:
             metrics["kl"] = mean_of_known(gather([float(tokens.sum()) for tokens in kl]))
         return metrics
 
-    def log_line(self, episode: Episode, step: int) -> dict[str, Any]:
-        def known(value: float) -> float | None:
-            return None if math.isnan(value) else value
+    def described(self, episode: Episode) -> dict[str, Any]:
+        """The episode as a log has it."""
+        sample = episode.sample
+        line: dict[str, Any] = {"response": sample.text, "ended": episode.ended}
+        if self.rewards.names:
+            line["reward"] = known(episode.reward)
+            line["rewards"] = dict(zip(self.rewards.names, map(known, episode.rewards), strict=True))
+        if episode.extras:
+            line["extra"] = episode.extras
+        return line | {"messages": [*sample.conversation.prompt_with_prefill(), *sample.messages]}
 
-        return {
-            "step": step,
-            "prompt": Chat.plain(episode.sample.conversation.prompt),
-            "response": episode.sample.text,
-            "reward": known(episode.reward),
-            "rewards": dict(zip(self.rewards.names, map(known, episode.rewards), strict=True)),
-        }
+    def log_line(self, episode: Episode, step: int) -> dict[str, Any]:
+        return {"step": step, "prompt": Chat.plain(episode.sample.conversation.prompt), **self.described(episode)}
 
     @torch.no_grad()
     def rescore(self, items: Sequence[Item], groups: Sequence[Sequence[Tokens | list[int]]]) -> list[float]:
         """The mean reward of each item's group of responses."""
         entries = zip(self.in_groups(items), itertools.chain(*groups), strict=True)
         samples = [self.sample_of(item, np.array(ids, np.int32)) for item, ids in entries]
-        _, totals = self.rewards.score(samples, self.memory, self.progress)
-        return self.by_prompt(totals.tolist())
+        return self.by_prompt(self.rewards.score(samples, self.memory, self.progress).totals.tolist())
 
     def score_answers(self, items: Sequence[Item], answers: Sequence[Tokens]) -> list[float]:
         return self.rescore(items, [self.in_groups([ids]) for ids in answers])

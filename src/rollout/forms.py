@@ -1,16 +1,20 @@
 """The forms in which people write reward functions, told apart by the names of their parameters."""
 
+import copy
 import enum
 import inspect
+import json
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from src.data.chat import Chat
 from src.data.layouts import PROMPT_COLUMNS, column_name
-from src.data.messages import Conversation, message, unpack_messages
+from src.data.messages import Conversation, Message, message, unpack_messages
 from src.data.records import Record
 from src.data.renaming import cell_at
 from src.errors import UserError
+from src.rollout.tools import Instance
 from src.sequences import Tokens
 
 Arguments = dict[str, Any]
@@ -25,10 +29,44 @@ class Sample(NamedTuple):
     ids: Tokens
     text: str
     answer: str  # the prefill and the text, without thoughts
+    # With tools or an environment: all messages after the prompt. The text and the answer are the last turn's.
+    turns: Sequence[Message] = ()
+    instance: Instance | None = None  # of the environment
+
+    @property
+    def messages(self) -> list[Message]:
+        """All that came after the prompt."""
+        return list(self.turns) or [message("assistant", self.text)]
+
+    @property
+    def before_answer(self) -> Conversation:
+        return self.conversation._replace(prompt=[*self.conversation.prompt, *self.turns[:-1]])
 
     def __str__(self) -> str:
         prompt = Chat.plain(self.conversation.prompt)
         return f"record {self.conversation.number}.\nPrompt: {prompt[-SHOWN_PROMPT_END:]!r}\nResponse: {self.text!r}"
+
+
+class RewardLog:
+    """What functions give to TRL's `log_metric` and `log_extra` while they score one batch."""
+
+    def __init__(self, samples: int) -> None:
+        self.metrics: dict[str, list[float]] = defaultdict(list)
+        self.extras: list[dict[str, Any]] = [{} for _ in range(samples)]
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.metrics[str(name)].append(float(value))
+
+    def log_extra(self, column: str, values: Sequence[Any]) -> None:
+        if len(values) != len(self.extras):
+            raise ValueError(f"log_extra needs a value for each of {len(self.extras)} responses, not {len(values)}")
+        as_json = json.loads(json.dumps(list(values), default=plain_value), parse_constant=lambda _: None)
+        for extras, value in zip(self.extras, as_json, strict=True):
+            extras[str(column)] = value
+
+
+def plain_value(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 class Form(enum.Enum):
@@ -136,7 +174,7 @@ def plain_prompt(conversation: Conversation) -> str:
     return Chat.plain(conversation.prompt) + conversation.prefill
 
 
-def trl_arguments(samples: Sequence[Sample], trainer_state: object, *, as_messages: bool) -> Arguments:
+def trl_arguments(samples: Sequence[Sample], trainer_state: object, log: RewardLog, *, as_messages: bool) -> Arguments:
     conversations = [sample.conversation for sample in samples]
     records = [conversation.record for conversation in conversations]
     arguments: Arguments = {}
@@ -144,15 +182,17 @@ def trl_arguments(samples: Sequence[Sample], trainer_state: object, *, as_messag
         arguments[column] = [record.get(column) for record in records]
     if as_messages:
         arguments["prompts"] = [conversation.prompt_with_prefill() for conversation in conversations]
-        arguments["completions"] = [[message("assistant", sample.text)] for sample in samples]
+        arguments["completions"] = [copy.deepcopy(sample.messages) for sample in samples]
     else:
         arguments["prompts"] = list(map(plain_prompt, conversations))
         arguments["completions"] = [sample.text for sample in samples]
+    if samples[0].instance:
+        arguments["environments"] = [sample.instance.object for sample in samples if sample.instance]
     return arguments | {
         "completion_ids": [sample.ids.tolist() for sample in samples],
         "trainer_state": trainer_state,
-        "log_extra": lambda *_, **__: None,
-        "log_metric": lambda *_, **__: None,
+        "log_extra": log.log_extra,
+        "log_metric": log.log_metric,
     }
 
 

@@ -1,27 +1,25 @@
 """Calling a user's reward function, and checking what it gives."""
 
-import asyncio
 import contextlib
 import copy
-import functools
 import inspect
 import math
 import re
 import traceback
 from collections.abc import Collection, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from src.data.chat import Chat
-from src.errors import Stopped, UserError, say
+from src.errors import UserError, say
+from src.rollout.background import in_background
 from src.rollout.forms import (
     FINAL_ANSWERS,
     VERL_RESPONSE_NAMES,
     Form,
+    RewardLog,
     Sample,
     Signature,
     has_message_prompts,
@@ -39,12 +37,6 @@ WANTED_MESSAGES = "string indices must be|string index out of range|'str' object
 SHOWN_RETURN_VALUE = 200  # characters, in a message
 
 
-@functools.cache
-def event_loop() -> asyncio.AbstractEventLoop:
-    """Returns the one event loop for all calls, since a function's clients and semaphores are bound to it."""
-    return asyncio.new_event_loop()
-
-
 class RewardFunction:
     def __init__(self, code: UserCode, name: str, columns: Collection[str], first: Sample, chat: Chat) -> None:
         """`first` is a sample of the data."""
@@ -52,16 +44,7 @@ class RewardFunction:
         self.name = name
         self.label = f"--reward-function {code.location}:{name}" if code.location else f"--reward-function {name}"
         self.chat = chat
-        self.file = self.code.file  # for a failure while it loads
-        if not self.code.exists:
-            raise UserError(f"{self.label}: no such file or module. Write it as rewards.py:my_function.")
-        with self.running([]):
-            module = self.code.load()
-            self.function: Any = getattr(module, self.name, None)
-        if not callable(self.function):
-            raise UserError(f"{self.label}: {code.location} defines no function {self.name}.")
-        self.file = Path(module.__file__) if module.__file__ else None
-
+        self.function: Any = code.find(name, self.label)
         self.signature = Signature(self.function)
         self.signature.check(self.label, columns)
         self.form = self.signature.form(columns)
@@ -75,42 +58,27 @@ class RewardFunction:
         if self.form == Form.OPENRLHF:
             say(f"{self.label} gets empty labels. If it needs some, name their column with --columns labels=NAME.")
 
-    def source(self) -> bytes:
-        return self.file.read_bytes() if self.file else b""
-
     @contextlib.contextmanager
     def running(self, samples: Sequence[Sample]) -> Iterator[None]:
         """Wraps the user's code, and reports a failure with its line and sample."""
-        try:
-            with self.code.running():
-                yield
-        except (torch.OutOfMemoryError, Stopped):
-            raise
-        except (Exception, SystemExit) as error:
-            text = f"{self.label} failed with {type(error).__name__}: {error}{self.place_of(error)}"
-            if samples:
-                text += f"\nMend it, then run again. It was given {culprit_of(error, samples)}"
-            raise UserError(text) from error
 
-    def place_of(self, error: BaseException) -> str:
-        folder = str(self.file.parent) if self.file else ""
-        lines = traceback.extract_tb(error.__traceback__)
-        user_lines = [line for line in lines if line.filename.startswith(folder) and line.filename != __file__]
-        if not user_lines:
-            return ""
-        innermost = user_lines[-1]
-        return f" at line {innermost.lineno} of {Path(innermost.filename).name}:\n    {innermost.line}"
+        def remark(error: BaseException) -> str:
+            return f"\nMend it, then run again. It was given {culprit_of(error, samples)}"
+
+        with self.code.blamed(self.label, remark), self.code.running():
+            yield
 
     def call(self, *positional: Any, **offered: Any) -> Any:
         given = self.function(*positional, **self.signature.taken(offered))
         if inspect.iscoroutine(given):
-            return event_loop().run_until_complete(given)
+            return in_background(given).result()
         return given
 
-    def call_as_trl(self, samples: Sequence[Sample], progress: object) -> Any:
+    def call_as_trl(self, samples: Sequence[Sample], progress: object, log: RewardLog) -> Any:
         """Calls a TRL reward with strings, or with messages if the data has them or strings make it fail."""
-        as_messages = self.wants_messages or has_message_prompts(samples[0].conversation.record)
-        arguments = trl_arguments(samples, progress, as_messages=as_messages)
+        first = samples[0]
+        as_messages = self.wants_messages or bool(first.turns) or has_message_prompts(first.conversation.record)
+        arguments = trl_arguments(samples, progress, log, as_messages=as_messages)
         if FINAL_ANSWERS in self.signature.names:
             arguments[FINAL_ANSWERS] = [sample.answer for sample in samples]
         try:
@@ -119,7 +87,7 @@ class RewardFunction:
             if as_messages or not re.search(WANTED_MESSAGES, str(error)):
                 raise
         self.wants_messages = True
-        return self.call_as_trl(samples, progress)
+        return self.call_as_trl(samples, progress, log)
 
     def call_as_verl(self, sample: Sample) -> Any:
         arguments = verl_arguments(sample)
@@ -140,9 +108,9 @@ class RewardFunction:
             return given.get("rewards", given)
         return given
 
-    def call_in_its_form(self, samples: Sequence[Sample], progress: object) -> Any:
+    def call_in_its_form(self, samples: Sequence[Sample], progress: object, log: RewardLog) -> Any:
         if self.form == Form.TRL:
-            return self.call_as_trl(samples, progress)
+            return self.call_as_trl(samples, progress, log)
         if self.form == Form.VERL:
             return [self.call_as_verl(sample) for sample in samples]
         if self.form == Form.VERL_BATCH:
@@ -153,7 +121,7 @@ class RewardFunction:
         records = [sample.conversation.record for sample in samples]
         return self.call(prompts, [sample.text for sample in samples], records)
 
-    def __call__(self, samples: Sequence[Sample], progress: object) -> list[float]:
+    def __call__(self, samples: Sequence[Sample], progress: object, log: RewardLog) -> list[float]:
         """Returns a reward for each sample, or NaN where a function in TRL's form says that it doesn't apply.
 
         Such a function gets `progress` as `trainer_state`.
@@ -161,7 +129,7 @@ class RewardFunction:
         # The function may change what it is given.
         copies = [sample._replace(conversation=copy.deepcopy(sample.conversation)) for sample in samples]
         with self.running(copies):
-            given = self.call_in_its_form(copies, copy.copy(progress))
+            given = self.call_in_its_form(copies, copy.copy(progress), log)
         if hasattr(given, "tolist"):
             given = given.tolist()
         if not isinstance(given, list | tuple) or len(given) != len(samples):
@@ -176,18 +144,22 @@ class RewardFunction:
             return math.nan
         if isinstance(score, dict) and self.form in (Form.VERL, Form.VERL_BATCH):
             score = score.get("score", score)
-        is_number = isinstance(score, int | float | np.number | np.bool_ | Tensor)
-        if not (is_number and abs(score) <= LARGEST_REWARD):
-            raise UserError(
-                f"{self.definition()} must give finite numbers, of at most {LARGEST_REWARD:.0e} in size. "
-                f"Mend it, then run again: the reward is {score!r} for {sample}"
-            )
-        return float(score)
+        return finite_reward(score, self.definition(), sample)
 
     def definition(self) -> str:
         if inspect.isfunction(self.function):
             return f"{self.label} (line {self.function.__code__.co_firstlineno})"
         return self.label
+
+
+def finite_reward(score: Any, giver: str, sample: Sample) -> float:
+    is_number = isinstance(score, int | float | np.number | np.bool_ | Tensor)
+    if not (is_number and abs(score) <= LARGEST_REWARD):
+        raise UserError(
+            f"{giver} must give finite numbers, of at most {LARGEST_REWARD:.0e} in size. "
+            f"Mend it, then run again: the reward is {score!r} for {sample}"
+        )
+    return float(score)
 
 
 def culprit_of(error: BaseException, samples: Sequence[Sample]) -> Sample:

@@ -23,9 +23,11 @@ from src.model.network import Network, Role, make_head
 from src.model.policy import SideAdapter
 from src.model.sources import Source, tokenizer_source
 from src.options import ModelOptions, Options
+from src.rollout.background import in_background
 from src.rollout.classifiers import Classifier, RewardInput, last_token_scores, padded_scores, reward_notes
-from src.rollout.forms import Sample
-from src.rollout.functions import RewardFunction
+from src.rollout.forms import RewardLog, Sample
+from src.rollout.functions import RewardFunction, finite_reward
+from src.rollout.tools import Toolbox
 from src.rollout.user_code import user_code_at
 from src.sequences import Tokens, hash_arrays
 
@@ -45,13 +47,15 @@ class RewardOptions:
     )
     reward_adapter: str | None = flag(None, "a LoRA with a `score` head, which shares the policy's base")
     reward_weights: tuple[float, ...] = flag(
-        (), "for the functions in their order, then the model, then the adapter", type=bounded(float, -math.inf)
+        (),
+        "for the functions in their order, then the model, the adapter and the environment",
+        type=bounded(float, -math.inf),
     )
 
 
 Watching = Callable[[str], contextlib.AbstractContextManager[object]]  # goes around a function's call, given its label
 TRIAL_RESPONSE = "A trial response."
-NO_REWARD = "--reward-adapter, --reward-model or --reward-function."
+NO_REWARD = "--reward-adapter, --reward-model or --reward-function, or an --environment with get_reward."
 
 
 class RewardFiles(NamedTuple):
@@ -66,17 +70,24 @@ class RewardFiles(NamedTuple):
         )
 
 
+class Scored(NamedTuple):
+    each: np.ndarray  # [samples, rewards]
+    totals: np.ndarray  # their weighted sums, NaN where none applies
+    log: RewardLog
+
+
 def trial_sample(item: Item, chat: Chat) -> Sample:
     assert item.conversation
     ids = np.array(chat.encode_one(TRIAL_RESPONSE), np.int32)
     return Sample(item.conversation, item.example.prompt, ids, text=TRIAL_RESPONSE, answer=TRIAL_RESPONSE)
 
 
-def load_functions(given: Sequence[str], columns: Collection[str], trial: Sample, chat: Chat) -> list[RewardFunction]:
-    """Loads the functions `given` as FILE:NAME. A file is loaded once, so that its functions share their state."""
-    parts = [specification.rpartition(":") for specification in given]
-    code = user_code_at(location for location, _, _ in parts)
-    return [RewardFunction(code[location], name, columns, trial, chat) for location, _, name in parts]
+def load_functions(options: Options, columns: Collection[str], trial: Sample, chat: Chat) -> list[RewardFunction]:
+    functions = []
+    for specification in options[RewardOptions].reward_function:
+        location, _, name = specification.rpartition(":")
+        functions.append(RewardFunction(user_code_at(location, options), name, columns, trial, chat))
+    return functions
 
 
 class Rewards:
@@ -107,21 +118,22 @@ class Rewards:
         self.scorers: dict[str, Callable[[MemoryPlan, list[Tokens]], list[float]]] = {}
 
         trial = trial_sample(items[0], chat)
-        self.functions = load_functions(own.reward_function, columns, trial, chat)
+        self.toolbox = Toolbox.of(options)
+        if self.toolbox and self.toolbox.environment:
+            columns = {*columns, "environments"}
+        self.functions = load_functions(options, columns, trial, chat)
         if files.model:
             self.take_model(files.model, own.reward_label, items, options.data.date)
         if files.adapter:
             self.take_adapter(files.adapter, base, items, options.data.date)
 
         names = [*(function.name for function in self.functions), *self.inputs]
+        if self.toolbox and self.toolbox.reward_name:
+            names.append(self.toolbox.reward_name)
         self.names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names, 1)]
         self.weights = np.array(own.reward_weights or [1.0] * len(names))
         if len(self.weights) != len(names):
             raise UserError(f"--reward-weights has {len(self.weights)} numbers, for {len(names)} rewards.")
-        if options.data.dry_run:
-            self.show_trial(trial)
-        elif not names:
-            raise UserError(f"give a reward: {NO_REWARD}")
 
     def take_model(self, model: Classifier, label: str | None, items: Sequence[Item], date: str | None) -> None:
         if not model.has_head:
@@ -140,8 +152,9 @@ class Rewards:
 
     def show_trial(self, trial: Sample) -> None:
         progress = types.SimpleNamespace(global_step=0, max_steps=1)
+        count = max(self.group, 2)  # some compare responses with each other
         for function in self.functions:
-            scores = function([trial] * max(self.group, 2), progress)  # some compare responses with each other
+            scores = function([trial] * count, progress, RewardLog(count))
             say(f"{function.label} gives a trial response {scores[0]}")
         if not self.names:
             say(f"The run would be refused without a reward: {NO_REWARD}")
@@ -169,29 +182,43 @@ class Rewards:
         self.scorers["model"] = functools.partial(last_token_scores, role)
 
     def fingerprint(self) -> str:
-        return hash_arrays(np.frombuffer(function.source(), np.uint8) for function in self.functions)
+        code = [function.code for function in self.functions]
+        if self.toolbox:
+            code += [definition.code for definition in self.toolbox.definitions]
+        return hash_arrays(np.frombuffer(each.source(), np.uint8) for each in code)
 
     def model_scores(self, samples: Sequence[Sample], memory: MemoryPlan) -> list[list[float]]:
         columns = []
         for name, reader in self.inputs.items():
-            sequences = [reader.encode(sample.conversation, sample.answer) for sample in samples]
+            sequences = [reader.encode(sample.before_answer, sample.answer) for sample in samples]
             columns.append(memory.retrying(functools.partial(self.scorers[name], memory, sequences)))
             for sample, score in zip(samples, columns[-1], strict=True):
                 if not math.isfinite(score):
                     raise UserError(f"--reward-{name} may need a wider --dtype: the reward is {score} for {sample}")
         return columns
 
-    def score(
-        self, samples: Sequence[Sample], memory: MemoryPlan, progress: types.SimpleNamespace
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Each reward, [samples, rewards], and their weighted sum, which is NaN where none applies."""
-        if not samples:
-            return np.zeros((0, len(self.names))), np.zeros(0)
+    def environment_scores(self, samples: Sequence[Sample]) -> list[float]:
+        scores = []
+        for sample in samples:
+            assert sample.instance
+            label = f"get_reward of {sample.instance.definition.label}"
+            with self.watching(label):
+                score = in_background(sample.instance.call("get_reward")).result()
+            scores.append(math.nan if score is None else finite_reward(score, label, sample))
+        return scores
+
+    def score(self, samples: Sequence[Sample], memory: MemoryPlan, progress: types.SimpleNamespace) -> Scored:
+        log = RewardLog(len(samples))
+        if not samples or not self.names:
+            return Scored(np.zeros((len(samples), len(self.names))), np.full(len(samples), np.nan), log)
         columns = []
         for function in self.functions:
             with self.watching(function.label):
-                columns.append(function(samples, progress))
-        each = np.array(columns + self.model_scores(samples, memory), float).T
+                columns.append(function(samples, progress, log))
+        columns += self.model_scores(samples, memory)
+        if self.toolbox and self.toolbox.reward_name:
+            columns.append(self.environment_scores(samples))
+        each = np.array(columns, float).T
         totals = np.nansum(each * self.weights, 1)
         totals[np.isnan(each).all(1)] = np.nan
-        return each, totals
+        return Scored(each, totals, log)

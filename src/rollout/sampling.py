@@ -6,25 +6,24 @@ An episode's draws are the uniform random numbers from which its tokens are samp
 import functools
 import math
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from src.devices import free_memory, is_gpu
-from src.flags import COUNT, POSITIVE, bounded, flag
+from src.flags import COUNT, NON_NEGATIVE, bounded, flag
 from src.model.checks import mean_gap, passes_check
 from src.model.memory import MemoryPlan
 from src.model.network import ForwardPath, Network, Role
-from src.model.sources import context_length
 from src.rollout.decoders import CacheSize, Decoder, GroupDecoder, LibraryDecoder, distinct_neighbours
 from src.rollout.decoding_weights import unsharded, weights_for_decoding
 from src.rollout.drawing import draw_tokens
 from src.rollout.graphs import GraphRunner
+from src.rollout.scheduling import Scheduler
 from src.rollout.strips import AttentionKernel
-from src.rollout.trajectories import Response
+from src.rollout.trajectories import Response, Rollout, wait_for_replies
 from src.sequences import Example, Tokens
 
 CACHE_SHARE = 0.8  # of free memory; the rest is for the prefill
@@ -32,16 +31,20 @@ LOGIT_BYTES = 32  # for each entry of the vocabulary, in the fp32 tensors that d
 LIKELY_LENGTH = 1024  # tokens. Longer responses are rare, and go on in a further round
 PROMPT_SURPLUS = 2  # when episodes wait, each prompt is kept until the last of its group has ended
 CHECKED_TOKENS = 12  # of each response in the check at the start
-DRAWN_FIELDS = 4  # a token's id, and its numbers in a Response
 
 
 @dataclass(frozen=True)
 class SamplingOptions:
     """sampling"""
 
-    max_new_tokens: int = flag(256, "longest response", type=COUNT)
-    temperature: float = flag(0.7, "for sampling and scoring alike", type=POSITIVE)
+    max_new_tokens: int = flag(256, "tokens after a prompt, at most, over all of an episode's turns", type=COUNT)
+    temperature: float = flag(0.7, "for sampling and scoring alike. With --eval-only, 0 is greedy", type=NON_NEGATIVE)
     top_p: float = flag(1.0, "probability mass that is sampled", type=bounded(float, 0, 1, ends="(]"))
+
+    @property
+    def scoring_temperature(self) -> float:
+        """Greedy tokens have the model's own probabilities."""
+        return self.temperature or 1.0
 
 
 def likely_length(options: SamplingOptions) -> int:
@@ -79,42 +82,6 @@ def plan_cache(network: Network, prompts: list[Tokens], new_tokens: int, most_re
     return CacheSize(min(math.ceil(prompts_a_response * responses), distinct), responses, new_tokens)
 
 
-def decode(decoder: Decoder, draws: list[Tensor], stop_ids: Collection[int]) -> list[Response]:
-    """Decodes each response to a stop token or the end of its `draws`. A waiting episode starts when there is room."""
-    uniform = nn.utils.rnn.pad_sequence(draws, batch_first=True).numpy()  # [episodes, tokens]
-    limits = np.array([len(own) for own in draws])
-    drawn = np.zeros((*uniform.shape, DRAWN_FIELDS), np.float32)  # [episodes, tokens, fields]
-    lengths = np.zeros(len(draws), np.int64)
-    waiting = np.arange(len(draws))
-    running = waiting[:0]
-
-    def record(episodes: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Stores each episode's new token and releases those that have ended. Returns the episodes that go on."""
-        drawn[episodes, lengths[episodes]] = rows
-        lengths[episodes] += 1
-        has_ended = np.isin(rows[:, 0], list(stop_ids)) | (lengths[episodes] == limits[episodes])
-        if has_ended.any():
-            decoder.release(episodes[has_ended])
-        return episodes[~has_ended]
-
-    while len(waiting) or len(running):
-        if len(waiting):
-            first_rows = decoder.start(waiting, uniform[waiting, 0])
-            started, waiting = np.split(waiting, [len(first_rows)])
-            if len(started):
-                running = np.concatenate([running, record(started, first_rows)])
-        if len(running):
-            so_far = lengths[running]
-            last_tokens = drawn[running, so_far - 1, 0].astype(np.int64)
-            running = record(running, decoder.step(running, so_far, last_tokens, uniform[running, so_far]))
-
-    responses = []
-    for rows, length in zip(drawn, lengths, strict=True):
-        ids, log_probs, entropy, values = torch.from_numpy(rows[:length].T.copy())
-        responses.append(Response(ids.int().numpy(), log_probs, entropy, values))
-    return responses
-
-
 def probe_episodes(network: Network) -> tuple[list[Tokens], list[Tensor]]:
     """Prompts and draws for a check at the start."""
     prompts = [prompt for prompt, answers in network.probe for _ in answers]
@@ -135,10 +102,10 @@ class Sampler:
         with network.checking(), torch.no_grad():
             if is_gpu(network.device) and network.path == ForwardPath.PACKED:
                 self.choose_kernels(policy)
-            # A model that can't decode is refused now. Its weights need no preparing for that.
-            with unsharded(network), network.autocast():
-                network.cast_loras()
-                self.decode_round(policy, [network.probe[0].prompt], [torch.zeros(2)])
+            else:  # a model that can't decode is refused now. Its weights need no preparing for that
+                with unsharded(network), network.autocast():
+                    network.cast_loras()
+                    self.decode_in_rounds(policy, [Rollout(network.probe[0].prompt, torch.zeros(2))])
 
     def choose_kernels(self, policy: Role) -> None:
         network = policy.network
@@ -160,7 +127,7 @@ class Sampler:
 
     def check(self, policy: Role) -> None:
         """Samples from the probe's prompts, and raises if the log-probabilities differ from the training pass's."""
-        network, temperature = policy.network, self.options.temperature
+        network, temperature = policy.network, self.options.scoring_temperature
         prompts, draws = probe_episodes(network)
         responses = self.sample(policy, prompts, draws)
         examples = [Example(prompt, (response.ids,)) for prompt, response in zip(prompts, responses, strict=True)]
@@ -168,7 +135,7 @@ class Sampler:
         gap = mean_gap(torch.cat([response.log_probs for response in responses]), expected)
         network.yardstick.check_gap(gap * min(temperature, 1))
 
-    def start_early(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> None:
+    def start_early(self, role: Role, rollouts: Sequence[Rollout]) -> None:
         """Does nothing: it shares its device with the training pass, so nothing would be gained."""
 
     def sync(self, policy: Role) -> None:
@@ -189,49 +156,53 @@ class Sampler:
             return LibraryDecoder(role.network, prompts, size.responses, draw)
         return GroupDecoder(role.network, self.memory, prompts, size, draw, self.graph, self.kernel)
 
-    def decode_round(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        """Decodes the prompts, and tries again with half as many at a time for as long as memory runs out."""
-        while True:
-            size = plan_cache(role.network, prompts, max(map(len, draws)), self.most_responses)
-            try:
-                return decode(self.decoder(role, prompts, size), draws, self.stop_ids)
-            except torch.OutOfMemoryError:
-                if size.responses == 1:
-                    raise
-                self.most_responses = size.responses // 2
-            finally:
-                self.graph.forget()
+    def decode_round(self, role: Role, rollouts: list[Rollout], limit: int) -> None:
+        """Decodes the rollouts up to `limit` tokens with their prompts, or for as long as one cache holds them.
 
-    def decode_in_rounds(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
+        If memory runs out, later rounds take half as many at a time.
+        """
+        contexts = [rollout.context for rollout in rollouts]
+        draws = []
+        for rollout, context in zip(rollouts, contexts, strict=True):
+            room = min(limit - len(context), max(rollout.length, LIKELY_LENGTH))
+            draws.append(rollout.unused_draws[:room])
+        size = plan_cache(role.network, contexts, max(map(len, draws)), self.most_responses)
+        try:
+            Scheduler(self.decoder(role, contexts, size), rollouts, draws, self.stop_ids).run()
+        except torch.OutOfMemoryError:
+            if size.responses == 1:
+                raise
+            self.most_responses = size.responses // 2
+        finally:
+            self.graph.forget()
+
+    def decode_in_rounds(self, role: Role, rollouts: Sequence[Rollout]) -> None:
         """Decodes in rounds of limited length.
 
-        A response that has filled its cache, or reached the length at which longrope switches, goes on as a prompt of
+        A rollout that has filled its cache, or reached the length at which longrope switches, goes on as a prompt of
         the next round.
         """
-        network = role.network
-        context = context_length(network.config)
-        responses = [Response.empty()] * len(prompts)
-        for limit in (min(network.rope_switch + 1, context), context):
+        for limit in (role.network.rope_switch + 1, sys.maxsize):
             while True:
-                unused_draws = {}
-                for index, response in enumerate(responses):
-                    length = len(response.ids)
-                    end = min(limit - len(prompts[index]), length + max(length, LIKELY_LENGTH), len(draws[index]))
-                    if length < end and self.stop_ids.isdisjoint(response.ids[-1:]):
-                        unused_draws[index] = draws[index][length:end]
-                if not unused_draws:
+                wait_for_replies(rollouts)
+                for rollout in rollouts:
+                    rollout.take_reply()
+                going_on = [rollout for rollout in rollouts if rollout.wants_tokens and len(rollout.context) < limit]
+                if not going_on:
                     break
-                starts = [np.concatenate([prompts[index], responses[index].ids]) for index in unused_draws]
-                rests = self.decode_round(role, starts, list(unused_draws.values()))
-                for index, rest in zip(unused_draws, rests, strict=True):
-                    responses[index] = responses[index].followed_by(rest)
-        return responses
+                self.decode_round(role, going_on, limit)
 
     @torch.no_grad()
-    def sample(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        """Samples a response to each prompt. Equal prompts that are neighbours share their cache."""
+    def play(self, role: Role, rollouts: Sequence[Rollout]) -> None:
+        """Equal prompts that are neighbours share their cache."""
         network = role.activate()
         self.most_responses = sys.maxsize
         with unsharded(network), weights_for_decoding(network), network.autocast():
             network.cast_loras()
-            return self.decode_in_rounds(role, prompts, draws)
+            self.decode_in_rounds(role, rollouts)
+
+    def sample(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
+        """Samples one turn after each prompt."""
+        rollouts = [Rollout(prompt, own) for prompt, own in zip(prompts, draws, strict=True)]
+        self.play(role, rollouts)
+        return [rollout.trajectory.sampled for rollout in rollouts]

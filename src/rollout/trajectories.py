@@ -1,6 +1,8 @@
 """The parts of learning from a model's own samples: an engine samples turns, and an environment answers them."""
 
-from collections.abc import Sequence
+import concurrent.futures
+from collections.abc import Collection, Iterable, Sequence
+from concurrent.futures import Future
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -9,6 +11,8 @@ from torch import Tensor
 
 from src.model.network import Role
 from src.sequences import Example, Tokens
+
+NO_TOKENS = np.zeros(0, np.int32)
 
 
 class Response(NamedTuple):
@@ -21,7 +25,7 @@ class Response(NamedTuple):
 
     @staticmethod
     def empty() -> "Response":
-        return Response(np.zeros(0, np.int32), torch.zeros(0), torch.zeros(0), torch.zeros(0))
+        return Response(NO_TOKENS, torch.zeros(0), torch.zeros(0), torch.zeros(0))
 
     def followed_by(self, later: "Response") -> "Response":
         return Response(
@@ -42,7 +46,7 @@ class Trajectory(NamedTuple):
 
     @staticmethod
     def starting_with(prompt: Tokens) -> "Trajectory":
-        return Trajectory(prompt, np.zeros(0, np.int32), np.zeros(0, bool), Response.empty())
+        return Trajectory(prompt, NO_TOKENS, np.zeros(0, bool), Response.empty())
 
     @property
     def example(self) -> Example:
@@ -53,6 +57,12 @@ class Trajectory(NamedTuple):
     def length(self) -> int:
         """The number of sampled tokens, which are those that are trained on."""
         return len(self.sampled.ids)
+
+    @property
+    def last_turn(self) -> Tokens:
+        """The sampled tokens since the environment's last."""
+        given = np.flatnonzero(~self.is_sampled)
+        return self.ids[given[-1] + 1 :] if len(given) else self.ids
 
     def with_turn(self, given: Tokens, response: Response) -> "Trajectory":
         """Appends the environment's tokens, and the policy's response to them."""
@@ -65,60 +75,84 @@ class Trajectory(NamedTuple):
         )
 
 
+class Environment(Protocol):
+    """What answers the policy's turns in one episode."""
+
+    def respond(self, trajectory: Trajectory) -> Future[Tokens | None]:
+        """Begins on the tokens that come between the policy's last turn and its next. None ends the episode."""
+
+
+class Rollout:
+    """An episode under way. An engine adds the policy's tokens to it, and it gets the environment's by itself."""
+
+    def __init__(self, prompt: Tokens, draws: Tensor, environment: Environment | None = None) -> None:
+        """`draws` has a uniform random number for each token that may follow the prompt, whoever writes it."""
+        self.trajectory = Trajectory.starting_with(prompt)
+        self.draws = draws
+        self.environment = environment
+        self.reply: Future[Tokens | None] | None = None  # while the environment works on it
+        self.given = NO_TOKENS  # the latest reply. It joins the trajectory with the policy's next tokens
+        self.is_over = False
+        self.is_cut_off = False
+
+    @property
+    def length(self) -> int:
+        """The number of tokens after the prompt."""
+        return len(self.trajectory.ids) + len(self.given)
+
+    @property
+    def context(self) -> Tokens:
+        return np.concatenate([self.trajectory.prompt, self.trajectory.ids, self.given])
+
+    @property
+    def unused_draws(self) -> Tensor:
+        return self.draws[self.length :]
+
+    @property
+    def wants_tokens(self) -> bool:
+        return not self.is_over and not self.reply
+
+    def add(self, response: Response, stop_ids: Collection[int]) -> None:
+        """Appends sampled tokens. If they end a turn, the environment is asked."""
+        self.trajectory = self.trajectory.with_turn(self.given, response)
+        self.given = NO_TOKENS
+        if response.ids[-1] not in stop_ids:
+            self.is_over = self.is_cut_off = self.length == len(self.draws)
+        elif self.environment:
+            self.reply = self.environment.respond(self.trajectory)
+        else:
+            self.is_over = True
+
+    def take_reply(self) -> None:
+        """Takes the environment's reply, if that has come."""
+        if not self.reply or not self.reply.done():
+            return
+        tokens = self.reply.result()
+        self.reply = None
+        if tokens is None:
+            self.is_over = True
+        elif len(tokens) >= len(self.unused_draws):
+            self.is_over = self.is_cut_off = True
+        else:
+            self.given = tokens
+
+
+def wait_for_replies(rollouts: Iterable[Rollout], seconds: float | None = None) -> None:
+    """Waits until all have come, or at most so long."""
+    concurrent.futures.wait([rollout.reply for rollout in rollouts if rollout.reply], seconds)
+
+
 class Engine(Protocol):
     """Token ids in, token ids and their log-probabilities out."""
 
     stop_ids: set[int]
     is_the_policy: bool  # whether its log-probabilities and values are those of the role itself, but for rounding
 
-    def sample(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        """Samples a response to each prompt.
+    def play(self, role: Role, rollouts: Sequence[Rollout]) -> None:
+        """Samples the policy's turns until all rollouts are over. After a failure, a second call goes on from there."""
 
-        It ends at a stop token, at the context's end, or with its `draws`: one uniform number a token.
-        """
-
-    def start_early(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> None:
-        """May begin now, with the current weights, on what `sample` will later be asked for."""
+    def start_early(self, role: Role, rollouts: Sequence[Rollout]) -> None:
+        """May begin now, with the current weights, on rollouts like those that `play` will later be given."""
 
     def sync(self, policy: Role) -> None:
         """Sample from these weights from now on."""
-
-
-class Environment(Protocol):
-    """What answers the policy's turns in one episode."""
-
-    def respond(self, trajectory: Trajectory) -> Tokens | None:
-        """Returns the tokens that come between the policy's last turn and its next, or None to end the episode."""
-
-
-class SingleTurn:
-    """The environment of a plain prompt."""
-
-    def respond(self, trajectory: Trajectory) -> Tokens | None:
-        return None
-
-
-def play(
-    engine: Engine, role: Role, prompts: Sequence[Tokens], environments: Sequence[Environment], draws: Sequence[Tensor]
-) -> list[Trajectory]:
-    """Take turns until each environment ends its episode, or the policy has used up that episode's draws."""
-    trajectories = [Trajectory.starting_with(prompt) for prompt in prompts]
-    waiting = {index: np.zeros(0, np.int32) for index in range(len(prompts))}  # what each gets before its next turn
-    while True:  # also once without prompts, since sharded processes gather their weights together
-        contexts = [
-            np.concatenate([prompts[index], trajectories[index].ids, given]) for index, given in waiting.items()
-        ]
-        unused_draws = [draws[index][trajectories[index].length :] for index in waiting]
-        responses = engine.sample(role, contexts, unused_draws)
-
-        answered, waiting = waiting, {}
-        for (index, given), response in zip(answered.items(), responses, strict=True):
-            if not len(response.ids):  # the context is full
-                continue
-            trajectory = trajectories[index] = trajectories[index].with_turn(given, response)
-            can_go_on = response.ids[-1] in engine.stop_ids and trajectory.length < len(draws[index])
-            reply = environments[index].respond(trajectory) if can_go_on else None
-            if reply is not None:
-                waiting[index] = reply
-        if not waiting:
-            return trajectories

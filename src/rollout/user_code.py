@@ -7,9 +7,16 @@ import importlib.util
 import os
 import re
 import sys
+import traceback
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
+
+import torch
+
+from src.errors import Stopped, UserError
+from src.options import Options
 
 OWN_MODULE = __name__  # `common`, once generated. Users' code often has a module of that name too
 LOADED = contextlib.ExitStack()  # undoes what loading the latest run's code did to sys.modules and sys.path
@@ -61,6 +68,45 @@ class UserCode:
         exec(compile(self.file.read_bytes(), self.file, "exec", dont_inherit=True), vars(self.module))
         return self.module
 
+    def find(self, name: str, label: str) -> Any:
+        """Returns a function or a class of the code. `label` is what the user calls it."""
+        if not self.exists:
+            raise UserError(f"{label}: no such file or module. Write it as FILE:NAME, such as mine.py:{name}.")
+        with self.blamed(label), self.running():
+            found = getattr(self.load(), name, None)
+        if not callable(found):
+            raise UserError(f"{label}: {self.location} defines no function or class {name}.")
+        return found
+
+    @property
+    def source_file(self) -> Path | None:
+        if self.module and self.module.__file__:
+            return Path(self.module.__file__)
+        return self.file
+
+    def source(self) -> bytes:
+        return self.source_file.read_bytes() if self.source_file else b""
+
+    @contextlib.contextmanager
+    def blamed(self, label: str, remark: Callable[[BaseException], str] = lambda _: "") -> Iterator[None]:
+        """Reports a failure inside the block as the user's, with its line."""
+        try:
+            yield
+        except (torch.OutOfMemoryError, Stopped):
+            raise
+        except (Exception, SystemExit) as error:
+            raise UserError(f"{label} failed with {self.describe(error)}{remark(error)}") from error
+
+    def describe(self, error: BaseException) -> str:
+        text = f"{type(error).__name__}: {error}"
+        folder = str(self.source_file.parent) if self.source_file else ""
+        lines = traceback.extract_tb(error.__traceback__)
+        user_lines = [line for line in lines if line.filename.startswith(folder) and line.filename != __file__]
+        if not user_lines:
+            return text
+        innermost = user_lines[-1]
+        return f"{text} at line {innermost.lineno} of {Path(innermost.filename).name}:\n    {innermost.line}"
+
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         with contextlib.chdir(self.directory), self.with_their_common():
@@ -89,10 +135,12 @@ class UserCode:
             sys.path.remove(folder)
 
 
-def user_code_at(locations: Iterable[str]) -> dict[str, UserCode]:
-    """Returns a new run's code by location, and unloads that of an earlier run in this process, as in a notebook."""
-    LOADED.close()
-    return {location: UserCode(location) for location in locations}
+def user_code_at(location: str, options: Options) -> UserCode:
+    """Returns the code at a location. A command loads it once, so that its functions share their state."""
+    if UserCode not in options.loaded:
+        LOADED.close()  # an earlier command in this process, as in a notebook
+        options.loaded[UserCode] = {}
+    return options.loaded[UserCode].setdefault(location, UserCode(location))
 
 
 def leave_search_path(folder: str) -> None:

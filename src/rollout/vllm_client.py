@@ -1,8 +1,9 @@
 """Speaking to a vLLM server over HTTP: its adapters, and completions in token ids."""
 
+import itertools
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ Json = dict[str, Any]
 OPEN_REQUESTS = 256
 ANSWER_SECONDS = 120  # for anything but a completion
 CLOSING_SECONDS = 5.0  # for unloading, which may come after the server has hung
+MOMENT_SECONDS = 0.05  # after which environments' replies are looked for again
 PROGRESS_POLL_SECONDS = 2.0
 STALL_SECONDS = 300.0  # without a new token, after which the server counts as hung
 STALL_SECONDS_WHEN_STOPPING = 5.0
@@ -59,9 +61,6 @@ class VllmClient:
     def unload_adapter(self, folder: Path) -> None:
         self.request("/v1/unload_lora_adapter", {"lora_name": folder.name}, CLOSING_SECONDS)
 
-    def submit(self, bodies: Sequence[Json]) -> list[AsyncResult]:
-        return [self.threads.apply_async(self.request, ("/v1/completions", body, None)) for body in bodies]
-
     def generated_tokens(self) -> float:
         """Returns the server's count of generated tokens, or 0 if it doesn't tell."""
         try:
@@ -70,24 +69,43 @@ class VllmClient:
             return 0.0
         return sum(map(float, re.findall(r"^vllm:generation_tokens_total\S* (\S+)$", metrics, re.MULTILINE)))
 
-    def answers(self, submitted: Sequence[AsyncResult], is_stopping: Callable[[], bool]) -> list[Json]:
-        """Waits for the requests' answers.
 
-        Long responses take any time, so only the time without progress is limited.
-        """
-        answers = []
-        generated = 0.0
-        for request in submitted:
-            progress_at = time.monotonic()
-            request.wait(PROGRESS_POLL_SECONDS)
-            while not request.ready():
-                count = self.generated_tokens()
-                if count > generated:
-                    generated = count
-                    progress_at = time.monotonic()
-                patience = STALL_SECONDS_WHEN_STOPPING if is_stopping() else STALL_SECONDS
-                if time.monotonic() - progress_at > patience:
-                    raise ServerFailure(f"it has made no token for {patience:.0f} seconds")
-                request.wait(PROGRESS_POLL_SECONDS)
-            answers.append(request.get().json())
+class Completions:
+    """Requests that the server works on, each known by a ticket."""
+
+    def __init__(self, client: VllmClient) -> None:
+        self.client = client
+        self.pending: dict[Any, AsyncResult] = {}
+        self.generated = 0.0  # tokens, by the server's count
+        self.progress_at: float | None = None  # None until someone waits
+        self.counted_at = 0.0
+
+    def submit(self, ticket: Any, body: Json) -> None:
+        self.pending[ticket] = self.client.threads.apply_async(self.client.request, ("/v1/completions", body, None))
+
+    def finished(self, is_stopping: Callable[[], bool]) -> dict[Any, Json]:
+        """Waits a moment, and returns the answers that have come."""
+        for oldest in itertools.islice(self.pending.values(), 1):
+            oldest.wait(MOMENT_SECONDS)
+        answers = {ticket: request.get().json() for ticket, request in self.pending.items() if request.ready()}
+        self.pending = {ticket: request for ticket, request in self.pending.items() if ticket not in answers}
+        if answers or not self.pending:
+            self.progress_at = None
+        else:
+            self.check_progress(STALL_SECONDS_WHEN_STOPPING if is_stopping() else STALL_SECONDS)
         return answers
+
+    def check_progress(self, patience: float) -> None:
+        """Long responses take any time, so only the time without progress is limited."""
+        now = time.monotonic()
+        if self.progress_at is None:
+            self.progress_at = self.counted_at = now
+        if now - self.counted_at < PROGRESS_POLL_SECONDS:
+            return
+        self.counted_at = now
+        count = self.client.generated_tokens()
+        if count > self.generated:
+            self.generated = count
+            self.progress_at = now
+        if now - self.progress_at > patience:
+            raise ServerFailure(f"it has made no token for {patience:.0f} seconds")

@@ -2,13 +2,11 @@
 
 import contextlib
 import functools
-import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from multiprocessing.pool import AsyncResult
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,11 +24,12 @@ from src.model.network import Role
 from src.model.sources import Source, context_length
 from src.options import Options
 from src.rollout.sampling import SamplingOptions, probe_episodes
-from src.rollout.trajectories import Response
-from src.rollout.vllm_client import Json, ServerFailure, VllmClient
+from src.rollout.tools import Toolbox
+from src.rollout.trajectories import Response, Rollout, wait_for_replies
+from src.rollout.vllm_client import MOMENT_SECONDS, Completions, Json, ServerFailure, VllmClient
 from src.rollout.vllm_process import ServerProcess, model_flags, server_placement
 from src.rollout.vllm_server import VllmServer
-from src.sequences import Example, T, Tokens
+from src.sequences import Example, Tokens
 
 VLLM_LOG = "vllm.log"
 SEEDS = 2**24  # as many as an fp32 draw tells apart
@@ -63,6 +62,8 @@ def check_vllm_options(options: Options, base: Source, device: torch.device) -> 
     location = options[VllmOptions].vllm
     if not location:
         return
+    if options[VllmOptions].overlap and Toolbox.of(options):
+        raise UserError("--overlap is for episodes of one turn. Leave it out with --tools or --environment.")
     if options.model.full_finetune:
         raise UserError("--vllm gives the server a LoRA after each step, so it can't go with --full-finetune.")
     if options.model.quantize == "nf4" and not base.config.quantization_config:
@@ -87,7 +88,6 @@ def connect_vllm(
     """Starts or reaches the server, and returns it in the first process only. It is closed with the `stack`."""
     location = options[VllmOptions].vllm
     assert location
-    check_vllm_options(options, base, policy.network.device)  # the run may have taken float32 since the first check
     longest = max(longest_prompt + options[SamplingOptions].max_new_tokens, TRIAL_TOKENS)
     longest = min(longest, context_length(base.config))
     servers: list[VllmServer] = []
@@ -122,19 +122,53 @@ class Request(NamedTuple):
     seed: int
 
 
-class EarlyBatch(NamedTuple):
-    """Requests that the server already works on."""
+class Ticket(NamedTuple):
+    """Whose request it is."""
 
-    requests: list[Request]
-    adapter: Path | None
-    submitted: list[AsyncResult]
-    server_start: int
+    process: int
+    first_rollout: int
 
 
-def response_from(choice: Json) -> Response:
-    """Converts one of the server's choices. It has no entropy, of which -log p is an unbiased estimate."""
-    log_probs = torch.tensor(choice["logprobs"]["token_logprobs"], dtype=torch.float32)
-    return Response(np.array(choice["token_ids"], np.int32), log_probs, -log_probs, torch.zeros_like(log_probs))
+@dataclass
+class Batch:
+    """The requests of all processes that have no answer yet."""
+
+    requests: dict[Ticket, Request]
+    completions: Completions
+    server_start: int  # a server that has started again has forgotten them
+    adapter: Path | None = None
+
+
+def requests_for(rollouts: Mapping[int, Rollout]) -> dict[Ticket, Request]:
+    """Makes one request of each run of equal prompts. Its seed is its first episode's next random number.
+
+    Later turns go alone, so that a sample doesn't depend on which replies happened to come together.
+    """
+    groups: list[list[int]] = []
+    for index, rollout in rollouts.items():
+        before = rollouts.get(index - 1)
+        if before and before.length == rollout.length == 0 and np.array_equal(before.context, rollout.context):
+            groups[-1].append(index)
+        else:
+            groups.append([index])
+
+    requests = {}
+    for group in groups:
+        first = rollouts[group[0]]
+        draws = first.unused_draws
+        request = Request(tuple(first.context.tolist()), len(group), max_tokens=len(draws), seed=int(draws[0] * SEEDS))
+        requests[Ticket(process_rank(), group[0])] = request
+    return requests
+
+
+def responses_from(answer: Json) -> list[Response]:
+    """Converts the server's choices. They have no entropy, of which -log p is an unbiased estimate."""
+    responses = []
+    for choice in sorted(answer["choices"], key=lambda choice: choice["index"]):
+        ids = np.array(choice["token_ids"], np.int32)
+        log_probs = torch.tensor(choice["logprobs"]["token_logprobs"], dtype=torch.float32)
+        responses.append(Response(ids, log_probs, entropy=-log_probs, values=torch.zeros_like(log_probs)))
+    return responses
 
 
 class VllmEngine:
@@ -153,9 +187,9 @@ class VllmEngine:
         self.options = options
         self.stop_ids = set(stop_ids)
         self.is_stopping = is_stopping
-        self.context = context_length(policy.network.config)
         self.served: dict[tuple[str, ...], Path] = {}  # for a role's adapters, the copy that the server has
-        self.early: EarlyBatch | None = None
+        self.early: Batch | None = None  # that the server began on before it was asked for
+        self.batch: Batch | None = None  # that is being played
         on_main(functools.partial(self.check, policy))
 
     @property
@@ -177,22 +211,13 @@ class VllmEngine:
                 if not self.early or folder != self.early.adapter:
                     self.server.unload(folder)
 
-    def requests_for(self, prompts: list[Tokens], draws: list[Tensor]) -> list[Request]:
-        """Makes one request of each run of equal prompts. Its seed is its first episode's first random number."""
-        requests: list[Request] = []
-        for prompt, own_draws in zip(prompts, draws, strict=True):
-            max_tokens = min(len(own_draws), self.context - len(prompt))
-            seed = int(own_draws[0] * SEEDS)
-            request = Request(tuple(prompt.tolist()), responses=1, max_tokens=max_tokens, seed=seed)
-            if requests and (requests[-1].prompt, requests[-1].max_tokens) == (request.prompt, max_tokens):
-                requests[-1] = requests[-1]._replace(responses=requests[-1].responses + 1)
-            else:
-                requests.append(request)
-        return requests
-
-    def submit(self, requests: list[Request], adapter: Path | None, top_p: float) -> list[AsyncResult]:
-        shared = {
+    def body_of(self, request: Request, adapter: Path | None, top_p: float) -> Json:
+        return {
             "model": adapter.name if adapter else self.own_server.base_name,
+            "prompt": request.prompt,
+            "n": request.responses,
+            "max_tokens": request.max_tokens,
+            "seed": request.seed,
             "temperature": self.options.temperature,
             "top_p": top_p,
             "stop_token_ids": sorted(self.stop_ids),
@@ -204,46 +229,72 @@ class VllmEngine:
             "min_p": 0.0,
             "repetition_penalty": 1.0,
         }
-        bodies = [
-            shared | {"prompt": each.prompt, "n": each.responses, "max_tokens": each.max_tokens, "seed": each.seed}
-            for each in requests
-        ]
-        return self.own_server.client.submit(bodies)
 
-    def responses_to(self, submitted: list[AsyncResult]) -> list[Response]:
-        responses: list[Response] = []
-        for answer in self.own_server.client.answers(submitted, self.is_stopping):
-            responses += map(response_from, sorted(answer["choices"], key=lambda choice: choice["index"]))
-        return responses
+    def new_batch(self, requests: dict[Ticket, Request]) -> Batch:
+        return Batch(requests, Completions(self.own_server.client), self.own_server.starts)
 
-    def complete(self, role: Role, requests: list[Request]) -> list[Response]:
-        if self.early and self.early.requests == requests:
-            early, self.early = self.early, None
-            if early.server_start == self.own_server.starts:
-                return self.responses_to(early.submitted)
-        return self.responses_to(self.submit(requests, self.adapter_of(role), self.options.top_p))
+    def submit(self, role: Role, batch: Batch, top_p: float) -> None:
+        """Sends those of the batch's requests that the server doesn't have."""
+        if batch.server_start != self.own_server.starts:
+            batch.server_start = self.own_server.starts
+            batch.completions = Completions(self.own_server.client)
+        for ticket, request in batch.requests.items():
+            if ticket not in batch.completions.pending:
+                batch.adapter = self.adapter_of(role)
+                batch.completions.submit(ticket, self.body_of(request, batch.adapter, top_p))
 
-    def surviving(self, work: Callable[[], T]) -> T:
-        return self.own_server.surviving(work, is_stopping=self.is_stopping)
+    def advance(self, role: Role, batch: Batch, top_p: float) -> dict[Ticket, list[Response]]:
+        """Returns the responses that come within a moment."""
+        self.submit(role, batch, top_p)
+        answers = batch.completions.finished(self.is_stopping)
+        for ticket in answers:
+            del batch.requests[ticket]
+        return {ticket: responses_from(answer) for ticket, answer in answers.items()}
 
-    def sample(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        has_room = [len(prompt) < self.context for prompt in prompts]
-        own = self.requests_for(list(itertools.compress(prompts, has_room)), list(itertools.compress(draws, has_room)))
-        requests = gather(own)
-        before = sum(gather([sum(has_room)])[: process_rank()])
-        all_responses = from_main(lambda: self.surviving(lambda: self.complete(role, requests)))
-        responses = iter(all_responses[before:])
-        return [next(responses) if fits else Response.empty() for fits in has_room]
+    def exchange(self, role: Role, requests: dict[Ticket, Request]) -> dict[Ticket, list[Response]]:
+        """In the first process: adds the requests to the batch, and returns what has been answered."""
+        if self.batch:
+            self.batch.requests |= requests
+        elif self.early and self.early.requests == requests:
+            self.batch, self.early = self.early, None
+        else:
+            self.batch = self.new_batch(requests)
+        advance = functools.partial(self.advance, role, self.batch, self.options.top_p)
+        return self.own_server.surviving(advance, self.is_stopping)
 
-    def start_early(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> None:
-        requests = gather(self.requests_for(prompts, draws))
+    def play(self, role: Role, rollouts: Sequence[Rollout]) -> None:
+        self.batch = None
+        asked: set[int] = set()  # the rollouts that the server works on
+        while not all(gather([rollout.is_over for rollout in rollouts])):
+            if not asked:
+                wait_for_replies(rollouts, MOMENT_SECONDS)
+            for rollout in rollouts:
+                rollout.take_reply()
+            wanting = {index: each for index, each in enumerate(rollouts) if each.wants_tokens and index not in asked}
+            asked.update(wanting)
+            requests = dict(gather(list(requests_for(wanting).items())))
+
+            for ticket, responses in from_main(functools.partial(self.exchange, role, requests)).items():
+                if ticket.process == process_rank():
+                    for index, response in enumerate(responses, ticket.first_rollout):
+                        rollouts[index].add(response, self.stop_ids)
+                        asked.remove(index)
+
+    def start_early(self, role: Role, rollouts: Sequence[Rollout]) -> None:
+        requests = dict(gather(list(requests_for(dict(enumerate(rollouts))).items())))
 
         def submit() -> None:
-            adapter = self.adapter_of(role)
-            submitted = self.submit(requests, adapter, self.options.top_p)
-            self.early = EarlyBatch(requests, adapter, submitted, self.own_server.starts)
+            self.early = self.new_batch(requests)
+            self.submit(role, self.early, self.options.top_p)
 
-        on_main(lambda: self.surviving(submit))
+        on_main(lambda: self.own_server.surviving(submit, self.is_stopping))
+
+    def trial_responses(self, policy: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
+        batch = self.new_batch(requests_for(dict(enumerate(map(Rollout, prompts, draws)))))
+        answered: dict[Ticket, list[Response]] = {}
+        while batch.requests:
+            answered |= self.advance(policy, batch, top_p=1)
+        return [response for ticket in sorted(answered) for response in answered[ticket]]
 
     @torch.no_grad()
     def check(self, policy: Role) -> None:
@@ -251,13 +302,11 @@ class VllmEngine:
 
         Other weights than ours are the usual silent fault.
         """
-        network, temperature = policy.activate(), self.options.temperature
+        network, temperature = policy.activate(), self.options.scoring_temperature
         prompts, draws = probe_episodes(network)
         with trial_weights(policy):
             try:
-                responses = self.responses_to(
-                    self.submit(self.requests_for(prompts, draws), self.adapter_of(policy), top_p=1)
-                )
+                responses = self.trial_responses(policy, prompts, draws)
             except ServerFailure as error:
                 raise UserError(
                     f"--vllm: the server can't take this adapter: {self.own_server.described(error)} "

@@ -1,7 +1,7 @@
 """A run's evaluations, compared example by example, and the step that they make the result."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,9 @@ from torch import Tensor
 
 Metrics = dict[str, float]
 Weights = dict[str, Tensor]
+Details = dict[str, Any]  # of one example, for its line in evaluation.jsonl
 FEWEST_TO_COMPARE = 3  # two examples agree by chance too often
+TRUSTED_EXAMPLES = 50  # on so many, a gain that is worth having would show
 CLEAR_GAIN_ERRORS = 2  # standard errors, which chance exceeds about one time in twenty
 
 
@@ -19,12 +21,13 @@ class Evaluation(NamedTuple):
     metrics: Metrics
     scores: list[float]
     start_scores: list[float]
+    details: Sequence[Details] = ()
 
 
 class Watch(NamedTuple):
     """What a recipe shows and judges by."""
 
-    shown: tuple[str, ...]  # metrics. The first, `loss` or `reward`, is the one that the verdict is about
+    shown: tuple[str, ...]  # metrics. The first, `loss`, `kl` or `reward`, is the one that the verdict is about
     evaluate: Callable[[], Evaluation] | None
     distance: Callable[[], float]  # the nats between the model's predictions and those of the start
 
@@ -96,8 +99,15 @@ class Candidates:
         return Gain.between(self.scores[earlier], self.scores[later])
 
     def result(self, last: int) -> int:
-        """Returns the step that becomes the result: the last, unless the best is clearly better."""
-        if last in self.scores and self.gain(self.best, last).is_clear_fall:
+        """Returns the step that becomes the result: the last, unless the best is clearly better.
+
+        With enough examples the start need not be clearly better, since what gains nothing only adds noise.
+        """
+        if last not in self.scores:
+            return last
+        gain = self.gain(self.best, last)
+        start_beats_all = self.best == 0 and gain.examples >= TRUSTED_EXAMPLES
+        if gain.is_clear_fall or start_beats_all:
             return self.best
         return last
 

@@ -17,6 +17,7 @@ from src.training.migration import upgraded_settings
 
 NOTES = ("alignkit_format", "defaults", "date", "commits", "exact_prompts", *RESULT_NOTES)
 DATA_INPUTS = ("the data", "the records", "the labels")
+SCRIPT = "the edited script"  # the input that is its hash
 FOLDER_DIGITS = 8  # of the hash in a default folder's name
 
 

@@ -35,11 +35,11 @@ def unlisted_files(folder: Path) -> list[str]:
 def upgraded_settings(saved: Settings, options: Options, folder: Path) -> Settings:
     """Upgrades a run.json.
 
-    Runs up to 0.3.0 kept only identical prompts on one side of the split, so they get `exact_prompts`. Runs up to 0.2.0
-    also lack `date`, which is taken from the files, and `defaults`, the names of the flags that the user left unset. A
-    flag counts as unset if it has 0.2.0's default value.
+    Runs up to 0.3.0 kept only identical prompts on one side of the split, so they get `exact_prompts`, and count as
+    the released script's. Runs up to 0.2.0 also lack `date`, which is taken from the files, and `defaults`, the names
+    of the flags that the user left unset. A flag counts as unset if it has 0.2.0's default value.
     """
-    saved = {"exact_prompts": True} | saved
+    saved = {"exact_prompts": True, "the edited script": None} | saved
     if "defaults" in saved:
         return saved
     written = max(path.stat().st_mtime for path in folder.rglob("run.json"))  # each checkpoint has a copy

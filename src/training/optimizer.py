@@ -2,8 +2,7 @@
 
 import copy
 import math
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,8 +14,9 @@ from src.model.adapter_files import class_neutral
 from src.model.memory import MemoryPlan
 from src.options import TrainingOptions
 from src.sequences import chunked
-from src.training.evaluation import Evaluation, Gain, Weights
+from src.training.evaluation import Weights
 from src.training.step_size import Probe, StepSize, Trial, nats_between
+from src.training.tally import Tally
 
 FIRST_LOSS_SCALE = 2.0**10  # in fp16
 MOST_COPIED_WEIGHTS = 2**28
@@ -31,69 +31,6 @@ def rate_factor(step: int, steps: int, options: TrainingOptions) -> float:
         return max(step, FIRST_WARMUP_STEP) / warmup
     done = (step - warmup) / (steps - warmup)
     return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[options.lr_schedule]
-
-
-class Tally:
-    """Weighted sums that stay on the device until a step ends. With weights that add up to 1, they are means."""
-
-    def __init__(self, *, standard_errors: bool = False) -> None:
-        self.sums: dict[str, Any] = {}
-        self.standard_errors = standard_errors
-        self.terms: list[tuple[Sequence[int], Tensor]] = []  # of the loss, with the example that each belongs to
-
-    def add_loss(self, losses: Tensor, weights: Tensor, examples: Sequence[int]) -> Tensor:
-        """Adds weighted losses, and returns their sum.
-
-        `examples` has each loss's example, by its index in the batch. Any further losses are padding.
-        """
-        if self.standard_errors:
-            self.terms.append((examples, losses * weights))
-        return self.add("loss", losses, weights)
-
-    def scores(self, count: int) -> list[float]:
-        """Returns a score for each of `count` examples: its part in the loss, scaled so that they average to -loss."""
-        own: list[tuple[int, float]] = []
-        for examples, terms in self.terms:
-            own += zip(examples, terms.tolist(), strict=False)
-        scores = [0.0] * count
-        for example, term in gather(own):
-            scores[example] -= count * term
-        return scores
-
-    def evaluation(self, start_scores: list[float]) -> Evaluation:
-        """Turns a tally of the held-out examples into an `Evaluation`, given their scores at the start."""
-        count = len(start_scores)
-        start = Gain.between([0.0] * count, start_scores)
-        metrics = self.totals(count) | {"loss_start": -start.mean, "loss_start_error": start.error}
-        return Evaluation(metrics, self.scores(count), start_scores)
-
-    def add(self, name: str, values: Tensor, weights: Tensor | float) -> Tensor:
-        """Adds the weighted values to the sum `name`. Returns this part of it, with its gradient."""
-        part = (values * weights).sum()
-        entries = {name: part}
-        if self.standard_errors:
-            entries[f"{name} squared"] = (values * values * weights).sum()
-        for key, entry in entries.items():
-            # From a zero, so that the first micro-batch has the graph of the others on a device that compiles.
-            before = self.sums[key] if key in self.sums else torch.zeros(()).to(entry.device, non_blocking=True)
-            self.sums[key] = before + entry.detach()
-        return part
-
-    def totals(self, count: int = 0) -> dict[str, float]:
-        """Returns the sums over all processes, read from the device in one go.
-
-        Standard errors are for `count` examples.
-        """
-        values = torch.stack(list(self.sums.values())).tolist() if self.sums else []
-        totals: dict[str, float] = defaultdict(float)
-        for name, value in gather(list(zip(self.sums, values, strict=True))):
-            totals[name] += value
-        for name in [name for name in totals if f"{name} squared" in totals]:
-            variance = max(totals.pop(f"{name} squared") - totals[name] ** 2, 0)
-            totals[f"{name}_error"] = math.sqrt(variance / max(count - 1, 1))
-        if count:
-            totals["count"] = count
-        return dict(totals)
 
 
 class Optimizer:
@@ -123,7 +60,8 @@ class Optimizer:
         self.parameters = {name: local_part(weight) for name, weight in weights.items()}
         self.sharded = {name: weight for name, weight in weights.items() if is_sharded(weight)}
         fused = hardware.device.type in ("cpu", "cuda")
-        self.adam = torch.optim.AdamW(self.parameters.values(), weight_decay=0.0, fused=fused)
+        betas = (options.adam_beta1, options.adam_beta2)
+        self.adam = torch.optim.AdamW(self.parameters.values(), betas=betas, weight_decay=0.0, fused=fused)
         scaled = memory.first.dtype == torch.float16 and fused
         scaler_device = hardware.device if scaled else torch.device("cpu")
         self.scaler = torch.amp.GradScaler(scaler_device.type, FIRST_LOSS_SCALE, enabled=scaled)
@@ -215,6 +153,8 @@ class Optimizer:
             )
         self.adam.param_groups[0]["lr"] = self.rate
         self.updates += 1
+        if self.options.weight_decay and math.isfinite(norm):
+            self.decay_weights()
         self.scaler.step(self.adam)
         self.scaler.update()
         if self.end_graph:
@@ -223,6 +163,12 @@ class Optimizer:
             return {"grad_norm": 0.0}
         self.limit_update(probe, min(norm, self.options.max_grad_norm) if signal is None else signal)
         return {"grad_norm": norm}
+
+    @torch.no_grad()
+    def decay_weights(self) -> None:
+        """AdamW's decay, apart from its update, which a trial redoes. As in TRL, norms and biases don't decay."""
+        matrices = [weight for weight in self.parameters.values() if weight.ndim > 1 and weight.grad is not None]
+        torch._foreach_mul_(matrices, 1 - self.rate * self.options.weight_decay)
 
     def limit_update(self, probe: Probe, signal: float) -> None:
         """Where a trial is due, measures the latest update on the probe, and redoes it at the rate that is allowed."""

@@ -19,7 +19,7 @@ from src.model.network import Role
 from src.options import Options
 from src.sequences import T
 from src.training.checkpoints import RunFolder, Settings, read_settings
-from src.training.evaluation import Candidates, Metrics, Watch
+from src.training.evaluation import Candidates, Evaluation, Metrics, Watch
 from src.training.identity import DATA_INPUTS, differences
 from src.training.migration import upgraded_state
 from src.training.optimizer import Optimizer, rate_factor
@@ -88,6 +88,7 @@ class Run:
         self.stops = StopRequests(self.save_alone)
         self.directory = Path.cwd()  # a reward may be in another when the run is saved
         self.candidates = Candidates({})
+        self.evaluation: Evaluation | None = None  # the latest. After the last step, that of the result
         self.distance = 0.0  # of the last step from the start, in nats
 
     @property
@@ -115,7 +116,7 @@ class Run:
         self.state.rewards_hash = rewards
         if len(set(gather([self.step]))) > 1:
             raise UserError(f"{self.folder}: the machines see different checkpoints. Use a shared folder.")
-        say(f"{optimizer.size:,} weights train; {optimizer.memory}; writing to {self.folder.path}")
+        say(f"Training {optimizer.size:,} weights, with {optimizer.memory}. Writing to {self.folder.path}.")
 
     def resume(self, folder: RunFolder, checkpoint: Path, rewards: str) -> None:
         state = upgraded_state(folder.load_state(checkpoint, process_rank() if self.optimizer.sharded else 0))
@@ -170,6 +171,10 @@ class Run:
         self.distance = watch.distance()
         if self.folder and self.result_step < self.step:
             self.optimizer.set_weights(self.candidates.best_weights)
+            self.evaluation = None
+        if watch.evaluate and not self.evaluation:
+            with torch.no_grad():
+                self.evaluation = watch.evaluate()
 
     def train(self, folder: RunFolder, batches: Iterable[T], watch: Watch) -> Iterator[T]:
         self.stack.push(self.save_after_failure)
@@ -232,7 +237,7 @@ class Run:
         if not watch.evaluate:
             return
         with torch.no_grad():
-            evaluation = watch.evaluate()
+            self.evaluation = evaluation = watch.evaluate()
         self.history[-1] |= {f"eval_{name}": value for name, value in evaluation.metrics.items()}
         self.candidates.add(self.step, evaluation, self.optimizer.copy_weights if self.folder else dict)
         self.keep_best()

@@ -168,7 +168,7 @@ def test_each_task_of_a_prompt_is_kept_for_a_function(base, capsys):
     data = tiny.write_jsonl("a.jsonl", [{"prompt": "Guess", "answer": n % 12} for n in range(13)])
     train_ppo.main(["--base", base, "--data", data, "--dry-run"])
     assert "kept 12 of 13" in (printed := capsys.readouterr().out)
-    assert "for the reward: answer" in printed
+    assert "Rewards get the column `answer`" in printed
 
 
 def test_odd_cells_give_no_traceback(capsys):

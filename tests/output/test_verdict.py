@@ -46,6 +46,7 @@ def verdict(metric="loss", start=0.693, end=0.69, error=0.02, examples=50, train
         ({}, "Moved and gained nothing", "--lr 2.5e-05"),
         ({"examples": 4, "end": 0.5, "error": 0.08}, "Moved, to unknown effect", "Too few examples are held out"),
         ({"examples": 2, "end": 0.5, "error": 0}, "Moved, to unknown effect", "Too few examples are held out"),
+        ({"end": 0.693, "last": 0.71, "result_step": 0}, "The run did harm, or at best gained", "more or cleaner data"),
         ({"end": 1.5}, "The run did harm", "--lr 1e-05"),
         ({"end": 1.5, "trained": 0.1}, "The run did harm", "fewer --epochs"),
         ({"end": 0.5, "last": 0.9, "trained": 0.1, "result_step": 2}, "Learned", "It overfitted"),
@@ -62,6 +63,13 @@ def test_the_verdict_and_its_advice(facts, headline, advice):
     assert text.startswith(headline)
     assert advice in text
     assert "--lr 0.0004" not in text or headline == "Barely moved"
+
+
+@pytest.mark.parametrize(("examples", "result"), [(20, 8), (60, 0)])
+def test_on_enough_examples_a_run_that_is_no_better_than_its_start_leaves_the_start(examples, result):
+    candidates = common.Candidates({})
+    candidates.add(8, common.Evaluation({}, [1.0, -1.1] * (examples // 2), [0.0] * examples), dict)
+    assert candidates.result(8) == result
 
 
 def test_a_paired_gain_by_hand():

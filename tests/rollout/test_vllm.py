@@ -19,6 +19,7 @@ import torch
 from references import own_log_probs
 
 import common
+import train_distill
 import train_grpo
 import train_ppo
 
@@ -199,3 +200,13 @@ def test_the_server_gets_the_spare_gpus_or_a_share_of_ours(visible, trainers, ex
     assert (variables["CUDA_VISIBLE_DEVICES"], flags[-1]) == expected
     phi = types.SimpleNamespace(num_attention_heads=40, num_key_value_heads=10)
     assert [common.splits_evenly(phi, gpus) for gpus in (2, 4, 20)] == [True, False, True]
+
+
+def test_episodes_of_several_turns_and_distillation_go_through_the_server(server, options, base, sft, monkeypatch):
+    monkeypatch.setattr(common, "stop_ids", lambda *_: [2, *range(100, 200)])
+    environment = f"{tiny.ROOT}/tests/helpers/scripted.py:Parrot"
+    options |= {"vllm": server.url, "reward_function": None, "max_steps": 2}
+    lines = tiny.train(train_grpo, environment=environment, max_turns=3, **options | {"max_new_tokens": 64})
+    assert all(line["sampler_gap"] < 1e-4 and line["turns"] > 2 for line in lines)
+    lines = tiny.train(train_distill, teacher=sft, output="student", **options)
+    assert all(line["sampler_gap"] < 1e-4 < line["kl"] for line in lines)

@@ -42,6 +42,15 @@ CHOICES = {
         {"ppo_epochs": 2, "clip": 0.05, "clip_high": 0.1, "kl_coef": 0.5},
         {"num_iterations": 2, "epsilon": 0.05, "epsilon_high": 0.1, "beta": 0.5},
     ),
+    "gspo": (
+        {"loss": "gspo", "ppo_epochs": 2},
+        {"importance_sampling_level": "sequence", "loss_type": "grpo", "num_iterations": 2}
+        | {"epsilon": 3e-4, "epsilon_high": 4e-4},
+    ),
+    "cispo": (
+        {"loss": "cispo", "ppo_epochs": 2, "clip_high": 1.05},
+        {"loss_type": "cispo", "num_iterations": 2, "epsilon_high": 1.05},
+    ),
     "rloo": ({"advantage": "rloo", "ppo_epochs": 2}, {"num_iterations": 2, "beta": 0.0}),
 }
 

@@ -1,0 +1,80 @@
+"""Flags in a YAML file: reading --config, and writing the run.yaml that repeats a run."""
+
+import argparse
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from src.errors import UserError, blame
+from src.flags import SWITCH, spelled
+from src.options import Options
+from src.suggestions import unknown_flag
+
+RUN_CONFIG = "run.yaml"
+# A repeat goes to a place of its own, so that it replaces nothing.
+NOT_REPEATED = ("config", "output", "hub_repo", "hub_public", "run_name", "allow_other_data", "allow_other_script")
+CHOSEN_BY_MACHINE = ("dtype", "quantize", "batch_size")
+
+
+class TextLoader(yaml.BaseLoader):
+    """Keeps every value as it is written, since YAML's own types would turn `on` into True and `010` into 8."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        names = [spelled(key.value.lstrip("-")) for key, _ in node.value]
+        for name in names:
+            if names.count(name) > 1:
+                raise ValueError(f"{name.lstrip('-')} is there twice.")
+        return super().construct_mapping(node, deep)
+
+
+def words_for(action: argparse.Action, written: Any, value: Any) -> list[str]:
+    """Turns one entry into words of a command line. It is given as it is `written`, and as YAML's `value`."""
+    flag = action.option_strings[0]
+    is_switch = action.nargs == 0
+    if is_switch and not isinstance(value, bool):
+        raise ValueError(f"{action.dest} is true or false, not {written}.")
+    if isinstance(value, bool) and (is_switch or action.nargs == "?"):
+        if value:
+            return [flag]
+        return [action.option_strings[1]] if isinstance(action, SWITCH) else []
+    if isinstance(value, dict):
+        return [f"{flag}={json.dumps(value)}"]
+    if not isinstance(written, list):
+        return [f"{flag}={written}"]
+    if action.nargs != "+":
+        raise ValueError(f"{action.dest} takes one value, not a list.")
+    return [f"{flag}={part}" for part in written]
+
+
+def config_words(path: str, actions: Mapping[str, argparse.Action], overridden: Collection[str]) -> list[str]:
+    """Reads a file's flags as a command line, without those that the real one has."""
+    words = []
+    with blame(f"--config {path}"):
+        text = Path(path).read_text(encoding="utf-8-sig")
+        try:
+            values, written = yaml.safe_load(text), yaml.load(text, TextLoader)
+        except yaml.YAMLError as error:
+            raise ValueError(" ".join(str(error).split())) from error
+        if not isinstance(values, dict):
+            raise ValueError("expected a flag's name and its value on each line, as `max-steps: 100`.")
+        for key, value in zip(written, values.values(), strict=True):
+            name = key.lstrip("-").replace("-", "_")
+            if name not in actions or name == "config":
+                raise UserError(f"--config {path}: {unknown_flag(key, actions.keys() - {'config'})}")
+            if name not in overridden and value is not None:
+                words += words_for(actions[name], written[key], value)
+    return words
+
+
+def run_config(options: Options) -> str:
+    """The flags that were given, and those for which another machine might choose another default."""
+    entries = {}
+    for name, value in options.values().items():
+        is_chosen = name in CHOSEN_BY_MACHINE and name not in options.without
+        if (name in options.given or is_chosen) and name not in NOT_REPEATED:
+            entries[name.replace("_", "-")] = list(value) if isinstance(value, tuple) else value
+    heading = f"# With --config {RUN_CONFIG} and a new --output, this repeats the run.\n"
+    return heading + yaml.safe_dump(entries, sort_keys=False, allow_unicode=True)

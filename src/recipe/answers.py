@@ -1,0 +1,130 @@
+"""A trained model's own answers, for samples.md and evaluation.jsonl."""
+
+import contextlib
+import functools
+import json
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from src.data.chat import Chat
+from src.data.items import Item
+from src.devices import gather_shards, own_shard
+from src.errors import say
+from src.files import write_text
+from src.model.memory import MemoryPlan
+from src.model.network import Role
+from src.model.sources import context_length
+from src.output.merge import generation_settings, stop_ids
+from src.output.report import (
+    JUDGED_SAMPLES,
+    LONG_ANSWER_TOKENS,
+    SAMPLE_TOKENS,
+    Answers,
+    greedy_answers,
+    sample_damage,
+    samples_page,
+)
+from src.output.verdict import Finding
+from src.recipe.job import Job
+from src.rollout.sampling import Sampler, SamplingOptions
+from src.sequences import Tokens
+from src.training.evaluation import Details
+
+EVALUATION_FILE = "evaluation.jsonl"
+SEARCHED_ITEMS = 100  # of the held-out and of the training items, among which distinct prompts are looked for
+LONGER_THAN_THE_DATA = 2  # times the record's own answer, after which a response counts as never ending
+Rescore = Callable[[Sequence[Item], Sequence[Tokens]], list[float]]
+
+
+class Samples(NamedTuple):
+    page: str = ""  # samples.md
+    damage: Sequence[Finding] = ()
+
+
+def answers_within_memory(role: Role, prompts: list[Tokens], settings: dict[str, Any], length: int) -> list[Tokens]:
+    """Answers all prompts together or, where that runs out of memory, one at a time."""
+    if role.network.sharded:  # other shards would be in the middle of a pass
+        return greedy_answers(role, prompts, settings, length)
+    with contextlib.suppress(torch.OutOfMemoryError):
+        return greedy_answers(role, prompts, settings, length)
+    return [greedy_answers(role, [prompt], settings, length)[0] for prompt in prompts]
+
+
+def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | None = None) -> Samples:
+    shown = job.options.output.show_samples
+    settings = generation_settings(job.start.base, job.chat)
+    distinct = {item.key: item for item in job.held_out[:SEARCHED_ITEMS] + job.items[:SEARCHED_ITEMS]}
+    items = list(distinct.values())[: max(shown, JUDGED_SAMPLES)]
+    prompts = [item.example.prompt for item in items]
+    if job.hardware.end_graph:  # decoding would compile for every length, and every host is fast in fp32
+        policy.network.model.cpu().float()
+
+    sides = {}
+    for name, role in (("Reference", reference), ("Trained", policy)):
+        ids = answers_within_memory(role, prompts, settings, SAMPLE_TOKENS)
+        sides[name] = Answers(ids, settings["eos_token_id"], score(items, ids) if score else [])
+        say(f"{name} answers of up to {SAMPLE_TOKENS} tokens: {sides[name]}")
+
+    held_out = len({item.key for item in job.held_out})
+    if held_out:
+        page = samples_page(prompts[: min(shown, held_out)], sides, job.chat, "held-out")
+    else:
+        page = samples_page(prompts[:shown], sides, job.chat, "training")
+    data_answers = [item.example.answers[0] for item in items if item.example.answers]
+    long_answers = functools.partial(answers_within_memory, policy, prompts, settings, LONG_ANSWER_TOKENS)
+    return Samples(page, sample_damage(sides["Reference"], sides["Trained"], data_answers, long_answers))
+
+
+def whole_responses(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]:
+    """Answers every held-out prompt greedily, through the built-in engine."""
+    context = context_length(policy.network.config)
+    stops = stop_ids(job.start.base, job.chat)
+    examples = [item.example for item in own_shard(job.held_out)]
+    prompts = [example.prompt for example in examples]
+    draws = []
+    for prompt, answers in examples:
+        length = max(LONGER_THAN_THE_DATA * max(map(len, answers)), LONG_ANSWER_TOKENS)
+        draws.append(torch.zeros(min(length, context - len(prompt))))
+    try:
+        responses = Sampler(policy, memory, SamplingOptions(temperature=0), stops).sample(policy, prompts, draws)
+    except torch.OutOfMemoryError:  # the result is worth more than its responses
+        say("There is no memory for those answers.")
+        return gather_shards([{} for _ in prompts])
+    lines: list[Details] = []
+    for prompt, response in zip(prompts, responses, strict=True):
+        lines.append({"response": job.chat.decode_after(prompt, response.ids), "ended": int(response.ids[-1]) in stops})
+    return gather_shards(lines)
+
+
+def responses_if_wanted(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]:
+    """RL's evaluations have sampled already. A sharded model may not fit a process, and a TPU would compile anew."""
+    output = job.options.output
+    is_wanted = output.show_samples and (job.folder or output.output) and not job.data_kind.is_prompts
+    is_text = bool(job.held_out) and job.held_out.fact("prompt_tokens").max() == 1
+    if not is_wanted or not job.held_out or is_text or policy.network.sharded or job.hardware.end_graph:
+        return []
+    say(f"Answering {len(job.held_out)} held-out prompts for {EVALUATION_FILE}.")
+    return whole_responses(job, policy, memory)
+
+
+def example_lines(job: Job, details: Sequence[Details], responses: Sequence[Details]) -> list[Details]:
+    """Returns a line for each held-out example: its prompt, the data's answers, the model's own, and its figures."""
+    lines = []
+    for index, (item, figures) in enumerate(zip(job.held_out, details, strict=True)):
+        prompt, answers = item.example
+        if item.conversation and job.data_kind.is_prompts:
+            line: Details = {"prompt": Chat.plain(item.conversation.prompt)}
+        else:
+            line = {"prompt": job.chat.tokenizer.decode(prompt)}
+            line["answers"] = [job.chat.decode_after(prompt, answer) for answer in answers]
+        lines.append(line | (responses[index] if responses else {}) | figures)
+    return lines
+
+
+def write_example_lines(folder: Path, lines: Iterable[Details]) -> None:
+    path = folder / EVALUATION_FILE
+    write_text(path, "".join(json.dumps(line) + "\n" for line in lines))
+    say(f"Each example's figures: {path}")

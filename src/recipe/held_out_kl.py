@@ -1,0 +1,60 @@
+"""A student's KL from its teacher, on its own answers to the held-out prompts."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from src.devices import gather_shards, own_shard
+from src.errors import say
+from src.model.network import Role
+from src.recipe.held_out_rewards import HELD_OUT_STREAM
+from src.recipe.reinforcement import RolloutLoop
+from src.recipe.teachers import Teacher
+from src.rollout.episodes import Episode
+from src.sequences import mean_of_known
+from src.training.evaluation import Evaluation, Gain
+
+
+class Measured(NamedTuple):
+    episodes: list[Episode]  # of this process
+    means: list[float]  # each prompt's KL, in nats a token
+    scores: list[float]  # each prompt's part of all tokens' KL, scaled so that they average to minus that
+
+
+def measure_kl(loop: RolloutLoop, teacher: Teacher, student: Role) -> Measured:
+    episodes = loop.rollouts.collect(student, own_shard(loop.job.held_out), HELD_OUT_STREAM, show=True)
+    states = teacher.states(episodes, loop.memory)
+    sequences = [episode.trajectory.example for episode in episodes]
+
+    def compute() -> list[Tensor]:
+        by_episode: dict[int, Tensor] = {}
+        for indices, examples in loop.memory.sequence_batches(student.activate(), sequences):
+            own_states = [states[index] for index in indices]
+            kl = teacher.compare(student, examples, torch.cat(own_states)).kl.cpu()
+            by_episode |= zip(indices, kl.split(list(map(len, own_states))), strict=True)
+        return [by_episode[index] for index in range(len(episodes))]
+
+    all_kl = gather_shards(loop.memory.retrying(compute))
+    mean_length = mean_of_known(map(len, all_kl))
+    means = [float(kl.mean()) for kl in all_kl]
+    return Measured(episodes, means, scores=[-float(kl.sum()) / mean_length for kl in all_kl])
+
+
+def held_out_kl(loop: RolloutLoop, teacher: Teacher) -> Evaluation:
+    state, rollouts = loop.run.state, loop.rollouts
+    rollouts.engine.sync(loop.policy)  # it may have got an earlier step's weights back
+    if state.start_scores is None and not loop.job.is_alone:
+        state.start_scores = measure_kl(loop, teacher, loop.reference).scores
+    episodes, means, scores = measure_kl(loop, teacher, loop.policy)
+    start_scores = state.start_scores or scores
+
+    metrics = rollouts.summarize(episodes, kl=None)
+    metrics |= {"kl": -mean_of_known(scores), "kl_start": -mean_of_known(start_scores), "count": len(scores)}
+    say(
+        f"held out: KL {metrics['kl_start']:.4f} -> {metrics['kl']:.4f} nats a token (paired standard error "
+        f"{Gain.between(start_scores, scores).error:.4f}), {metrics['cut_off']:.0%} cut off, of {len(scores)} prompts"
+    )
+    described = gather_shards(list(map(rollouts.described, episodes)))
+    details = [{"kl": mean, "episodes": [episode]} for mean, episode in zip(means, described, strict=True)]
+    return Evaluation(metrics, scores, start_scores, details)

@@ -1,0 +1,35 @@
+"""Telling a script that its user has edited from the released one, whose runs are not its own."""
+
+import functools
+import hashlib
+import importlib
+import linecache
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+RELEASED_SCRIPTS: list[str] = []  # their hashes, which the builder of common.py fills in
+
+
+def script_hash(text: str) -> str:
+    """Line ends and the space before them change when a file is copied through a notebook or an editor."""
+    lines = [line.rstrip() for line in text.strip().splitlines()]
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
+
+
+def file_of(function: Callable[..., Any]) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function.__code__.co_filename
+
+
+def edited_scripts(files: Iterable[str]) -> str | None:
+    """Returns the hashes of those files that are not as released, or None. A notebook's cell counts as a file."""
+    hashes = {script_hash("".join(linecache.getlines(file))) for file in files}
+    return " ".join(sorted(hashes.difference(RELEASED_SCRIPTS))) or None
+
+
+def run_installed_command() -> None:
+    """Runs train_dpo.py for the command train-dpo. pip's own wrapper would take what `main` returns for a failure."""
+    importlib.import_module(Path(sys.argv[0]).stem.replace("-", "_")).main()

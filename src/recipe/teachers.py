@@ -1,0 +1,246 @@
+"""A teacher: its files, the prompts that it sees, and its distribution over the student's tokens."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from src.data.chat import Chat
+from src.data.encoding import Encoder
+from src.data.messages import LITERAL, Conversation, Unusable, leading_system, message
+from src.data.template import names_option, set_template
+from src.devices import to_device
+from src.errors import UserError, say
+from src.flags import flag
+from src.model.adapter_files import Adapter, is_same_base, read_adapter
+from src.model.adapters import Adapters
+from src.model.checks import probe_tokens
+from src.model.fitting import check_disk, training_bytes
+from src.model.head import chunked_figures
+from src.model.loading import default_quantize, load_model
+from src.model.memory import MemoryPlan
+from src.model.network import ForwardPath, Network, Role
+from src.model.policy import SideAdapter
+from src.model.sources import Source, context_length, tokenizer_source
+from src.recipe.job import WEIGHTS_OF, Job
+from src.rollout.episodes import Episode
+from src.rollout.sampling import SamplingOptions
+from src.sequences import Example, Tokens
+
+TEMPLATE_TOKENS = 256  # by which a prompt may be longer in the teacher's template before it is cut
+Divergence = Callable[[Tensor, Tensor], Tensor]  # from the student's and the teacher's [tokens, vocabulary] to [tokens]
+
+
+@dataclass(frozen=True)
+class TeacherOptions:
+    """teacher"""
+
+    teacher: str | None = flag(
+        None, "a model or an adapter with the student's vocabulary; by default the student's start"
+    )
+    teacher_prompt: str | None = flag(None, "a system message that only the teacher gets", metavar="TEXT")
+    teacher_quantize: str = flag(
+        None, "by default nf4 only where a GPU is too small", choices=["nf4", "none"], needs="teacher"
+    )
+
+
+def end_of_turn_id(chat: Chat) -> int:
+    """The token with which a model of this template ends its answers."""
+    written = [index for index in chat.encode_one(chat.end_of_turn) if index in chat.ending_ids]
+    return written[0] if written else chat.tokenizer.eos_token_id
+
+
+class TeacherFiles:
+    """Read and checked before any model loads."""
+
+    def __init__(self, job: Job) -> None:
+        own = job.options[TeacherOptions]
+        if not own.teacher and not own.teacher_prompt:
+            raise UserError("give a --teacher, or a --teacher-prompt with which the starting model is the teacher.")
+        self.system_prompt = own.teacher_prompt
+        self.adapter: Adapter | None = None
+        self.base: Source | None = None  # None where the student's serves
+        self.chat = job.chat
+        if own.teacher:
+            self.find(own.teacher, job)
+            self.chat = self.load_chat(job)
+
+        self.context = context_length((self.base or job.start.base).config)
+        has_same_template = self.chat.tokenizer.chat_template == job.chat.tokenizer.chat_template
+        self.is_prompted_alike = has_same_template and not self.system_prompt
+        further = len(self.chat.encode_one(self.system_prompt or "")) + TEMPLATE_TOKENS
+        data = dataclasses.replace(job.options.data, max_prompt_length=job.options.data.max_prompt_length + further)
+        self.encoder = Encoder(data, self.chat, job.data_kind)
+        self.check_prompts(job)
+
+    def find(self, name: str, job: Job) -> None:
+        model = job.options.model
+        commit = dict(model.commits).get(name)
+        if not Source(name, commit, "--teacher", trust_remote_code=False).file("adapter_config.json"):
+            self.base = Source.find(name, "--teacher", model)
+            return
+        self.adapter = read_adapter(name, "--teacher", model, own_base=True)
+        made_for = self.adapter.config.base_model_name_or_path or model.base
+        if not is_same_base(made_for, model.base) and not model.allow_other_base:
+            self.base = Source.find(made_for, "--teacher", model)
+        elif model.full_finetune:  # the student's base won't stay as it is
+            self.base = job.start.base
+
+    def load_chat(self, job: Job) -> Chat:
+        """The teacher sees prompts in its own template or, without one, in the student's."""
+        base = self.base or job.start.base
+        tokenizer = tokenizer_source(base, self.adapter.source if self.adapter else None).tokenizer()
+        if tokenizer.get_vocab() != job.chat.tokenizer.get_vocab():
+            raise UserError(
+                f"--teacher {job.options[TeacherOptions].teacher} has another vocabulary than --base, so their "
+                "probabilities can't be compared. Take a teacher of the student's family."
+            )
+        if not tokenizer.chat_template:
+            return job.chat
+        data = job.options.data
+        given = json.loads(data.template_options or "{}")
+        known = {name: value for name, value in given.items() if names_option(tokenizer.chat_template, name)}
+        if known:
+            set_template(tokenizer, dataclasses.replace(data, chat_template=None, template_options=json.dumps(known)))
+        return Chat(tokenizer, raw=data.raw, date=data.date)
+
+    def added_to(self, job: Job) -> Job:
+        """Returns the job with these files, and with the hashes that a resume must find unchanged."""
+        quantize = "none"
+        if self.base:
+            student_bytes = training_bytes(job.start.base, job.options.model)
+            options = dataclasses.replace(job.options.model, full_finetune=False, shard=False)
+            quantize = default_quantize(self.base, options, job.hardware.device, taken=student_bytes)
+        hashes = [part.fingerprint() if part else None for part in (self.base, self.adapter)]
+        sources = [self.base, self.adapter.source if self.adapter else None]
+        job = job.using(sources, {f"{WEIGHTS_OF} --teacher": hashes})
+        return job.fill(teacher_quantize=quantize).holding(self)
+
+    def prompt_ids(self, conversation: Conversation, student_ids: Tokens) -> Tokens:
+        if self.is_prompted_alike:
+            return student_ids
+        if self.system_prompt:
+            if conversation.prompt[-1]["role"] == LITERAL:
+                raise Unusable("rendered text, which can't take a --teacher-prompt")
+            own = leading_system(conversation.prompt)
+            system = message("system", "\n\n".join([self.system_prompt, *(turn["content"] for turn in own)]))
+            conversation = conversation._replace(prompt=[system, *conversation.prompt[len(own) :]])
+        return self.encoder.prompt_ids(conversation)
+
+    def check_prompts(self, job: Job) -> None:
+        """Renders every prompt once now, since a refusal in mid-run would end the run for good."""
+        student_context = context_length(job.start.base.config)
+        new_tokens = job.options[SamplingOptions].max_new_tokens
+        for item in job.items + job.held_out:
+            assert item.conversation
+            try:
+                length = len(self.prompt_ids(item.conversation, item.example.prompt))
+            except Unusable as error:
+                raise UserError(f"the teacher can't read record {item.conversation.number}: {error}.") from error
+            if length + min(new_tokens, student_context - len(item.example.prompt)) > self.context:
+                raise UserError(
+                    f"record {item.conversation.number} has {length} tokens for the teacher, and a response must "
+                    f"fit its context of {self.context} too. Lower --max-new-tokens, or shorten the prompts."
+                )
+
+    def load(self, job: Job) -> tuple[Role, Role, "Teacher"]:
+        """Loads the student, the student as it starts, and the teacher."""
+        if self.base:
+            check_disk(self.base)
+        others = []
+        if self.adapter and not self.base:
+            others.append(SideAdapter("teacher", self.adapter, trains=False))
+        student, start = job.load_policy(others)
+        if self.base:
+            role = self.load_model(self.base, job, student.network.device)
+        elif self.adapter:
+            role = Role(student.network, ("teacher",))
+        else:
+            role = start
+        for network in (student.network, role.network):
+            if network.path == ForwardPath.OWN:
+                raise UserError(f"this kit can't distil {network.config.model_type} models, whose head is their own.")
+        return student, start, Teacher(self, role, student, job)
+
+    def load_model(self, base: Source, job: Job, device: torch.device) -> Role:
+        quantize = job.options[TeacherOptions].teacher_quantize
+        if quantize == "nf4":
+            say("The teacher is held in NF4.")
+        options = dataclasses.replace(job.options.model, quantize=quantize, full_finetune=False, shard=False)
+        adapters = Adapters(load_model(base, options, device))
+        names: tuple[str, ...] = ()
+        if self.adapter:
+            names = ("teacher",)
+            adapters.load("teacher", self.adapter, train=False)
+        adapters.use(names)
+        return Role(Network(adapters, options, probe_tokens(self.chat.tokenizer)), names)
+
+
+class TokenFigures(NamedTuple):
+    """For each of the student's tokens, [tokens]."""
+
+    losses: Tensor
+    kl: Tensor  # of the student's distribution from the teacher's
+    log_probs: Tensor  # of the token, under the student
+
+
+class Teacher:
+    def __init__(self, files: TeacherFiles, role: Role, student: Role, job: Job) -> None:
+        self.files = files
+        self.role = role
+        self.temperature = job.options[SamplingOptions].scoring_temperature
+        # Heads of one family are padded to different sizes.
+        self.vocabulary = min(role.network.config.vocab_size, student.network.config.vocab_size)
+        # Where their turns end with different tokens, the teacher's probabilities of those two change places.
+        self.order: Tensor | None = None
+        endings = [end_of_turn_id(chat) for chat in (files.chat, job.chat)]
+        if endings[0] != endings[1]:
+            order = np.arange(self.vocabulary)
+            order[endings] = endings[::-1]
+            self.order = to_device([order], student.network.device)
+
+    @torch.no_grad()
+    def states(self, episodes: Sequence[Episode], memory: MemoryPlan) -> list[Tensor]:
+        """Returns the teacher's state before each token of each episode, on the host. Logits would be far larger."""
+        examples = []
+        for episode in episodes:
+            prompt = self.files.prompt_ids(episode.sample.conversation, episode.trajectory.prompt)
+            examples.append(Example(prompt, (np.minimum(episode.trajectory.ids, self.vocabulary - 1),)))
+        return memory.retrying(lambda: memory.per_token(self.role, examples, self.role.network.hidden_states))
+
+    def log_probs_of(self, role: Role, hidden: Tensor) -> Tensor:
+        network = role.activate()  # the head may have a LoRA
+        logits = network.logits(hidden.to(network.device), self.temperature)
+        return F.log_softmax(logits[:, : self.vocabulary], -1, dtype=torch.float32)
+
+    def compare(
+        self, student: Role, examples: Sequence[Example], states: Tensor, loss: Divergence | None = None
+    ) -> TokenFigures:
+        """Makes the student's pass over the examples, and compares it with the teacher's `states`, in chunks."""
+
+        def figures_of(hidden: Tensor, teacher_hidden: Tensor, tokens: Tensor) -> Tensor:
+            with torch.no_grad():
+                of_teacher = self.log_probs_of(self.role, teacher_hidden).to(hidden.device)
+                if self.order is not None:
+                    of_teacher = of_teacher[:, self.order]
+            of_student = self.log_probs_of(student, hidden)
+            with torch.no_grad():
+                kl = torch.linalg.vecdot(of_student.exp(), of_student - of_teacher)
+                log_probs = of_student.gather(1, tokens[:, None])[:, 0]
+            losses = loss(of_student, of_teacher) if loss else kl
+            return torch.stack([losses, kl, log_probs], 1)
+
+        network = student.activate()
+        hidden = network.hidden_states(network.as_sampled(examples))
+        tokens = network.targets(examples).clamp(max=self.vocabulary - 1)
+        states = states.to(network.device, non_blocking=True)
+        figures = chunked_figures(
+            figures_of, hidden, states, tokens, vocabulary=self.vocabulary, trains=network.head_trains
+        )
+        return TokenFigures(*figures.unbind(1))

@@ -1,0 +1,67 @@
+"""Where users' code runs while the main thread decodes: one event loop, and threads for plain functions."""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any
+
+from src.sequences import T
+
+Call = tuple[Callable[[], Any], Future]
+
+
+@functools.cache
+def event_loop() -> asyncio.AbstractEventLoop:
+    """Returns the one event loop for all calls, since a function's clients and semaphores are bound to it."""
+    loop = asyncio.new_event_loop()
+
+    def run() -> None:
+        while True:
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):  # the caller gets them through its future
+                loop.run_forever()
+
+    threading.Thread(target=run, daemon=True).start()
+    return loop
+
+
+def in_background(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    return asyncio.run_coroutine_threadsafe(coroutine, event_loop())
+
+
+def run_call(function: Callable[[], Any], future: Future) -> None:
+    if not future.set_running_or_notify_cancel():
+        return
+    try:
+        future.set_result(function())
+    except BaseException as error:
+        future.set_exception(error)
+
+
+def serve_calls(calls: queue.SimpleQueue[Call | None]) -> None:
+    for call in iter(calls.get, None):
+        run_call(*call)
+        del call  # it may be all that keeps the worker alive
+
+
+class Worker:
+    """A thread that runs calls in their order. Unlike an executor's, it lets the process end while a call hangs."""
+
+    def __init__(self) -> None:
+        self.calls: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
+        threading.Thread(target=serve_calls, args=(self.calls,), daemon=True).start()
+        weakref.finalize(self, self.calls.put, None)
+
+    async def call(self, function: Callable[..., Any], /, *inputs: Any, **named: Any) -> Any:
+        """Calls a plain function in this thread. An async one goes on in the event loop."""
+        future: Future = Future()
+        self.calls.put((functools.partial(function, *inputs, **named), future))
+        result = await asyncio.wrap_future(future)
+        if inspect.isawaitable(result):
+            return await result
+        return result

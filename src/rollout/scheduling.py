@@ -1,0 +1,114 @@
+"""Which episodes a decoder works on next: they wait for room, run, and pause while an environment answers."""
+
+import itertools
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from src.rollout.decoders import Decoder, Episodes
+from src.rollout.trajectories import Response, Rollout, wait_for_replies
+
+DRAWN_FIELDS = 4  # a token's id, and its numbers in a Response
+REPLY_INTERVAL = 8  # steps. Replies that have come meanwhile share one pass
+REPLY_SECONDS = 0.05  # that replies get to share a pass when nothing else runs
+
+
+class Scheduler:
+    """Decodes each rollout until it is over, or has used the `draws` that it was given for this round."""
+
+    def __init__(
+        self, decoder: Decoder, rollouts: Sequence[Rollout], draws: list[Tensor], stop_ids: Collection[int]
+    ) -> None:
+        self.decoder = decoder
+        self.rollouts = rollouts
+        self.stop_ids = list(stop_ids)
+        self.uniform = nn.utils.rnn.pad_sequence(draws, batch_first=True).numpy()  # [episodes, tokens]
+        self.limits = np.array([len(own) for own in draws])
+        self.drawn = np.zeros((*self.uniform.shape, DRAWN_FIELDS), np.float32)  # [episodes, tokens, fields]
+        self.lengths = np.zeros(len(draws), np.int64)  # with the environment's tokens
+        self.turn_starts = np.zeros(len(draws), np.int64)
+        self.waiting: Episodes = np.arange(len(draws))
+        self.running: Episodes = self.waiting[:0]
+        self.paused: list[int] = []
+
+    def run(self) -> None:
+        for step in itertools.count():
+            if len(self.waiting):
+                self.start()
+            if self.paused and not len(self.running):
+                wait_for_replies([self.rollouts[episode] for episode in self.paused], REPLY_SECONDS)
+                self.resume()
+            elif self.paused and step % REPLY_INTERVAL == 0:
+                self.resume()
+            if len(self.running):
+                self.step()
+            elif not len(self.waiting) and not self.paused:
+                return
+
+    def start(self) -> None:
+        first_rows = self.decoder.start(self.waiting, self.uniform[self.waiting, 0])
+        started, self.waiting = np.split(self.waiting, [len(first_rows)])
+        if len(started):
+            self.running = np.concatenate([self.running, self.record(started, first_rows)])
+
+    def step(self) -> None:
+        running = self.running
+        lengths = self.lengths[running]
+        last_tokens = self.drawn[running, lengths - 1, 0].astype(np.int64)
+        rows = self.decoder.step(running, lengths, last_tokens, self.uniform[running, lengths])
+        self.running = self.record(running, rows)
+
+    def record(self, episodes: Episodes, rows: np.ndarray) -> Episodes:
+        """Stores each episode's new token. Returns the episodes whose turn goes on."""
+        self.drawn[episodes, self.lengths[episodes]] = rows
+        self.lengths[episodes] += 1
+        has_stopped = np.isin(rows[:, 0], self.stop_ids) | (self.lengths[episodes] == self.limits[episodes])
+        leaving = []
+        for episode in episodes[has_stopped]:
+            rollout = self.rollouts[episode]
+            rollout.add(self.turn_of(episode), self.stop_ids)
+            if rollout.reply and self.decoder.can_extend:
+                self.paused.append(episode)
+            else:
+                leaving.append(episode)
+        if leaving:
+            self.decoder.release(np.array(leaving))
+        return episodes[~has_stopped]
+
+    def turn_of(self, episode: int) -> Response:
+        rows = self.drawn[episode, self.turn_starts[episode] : self.lengths[episode]]
+        ids, log_probs, entropy, values = torch.from_numpy(rows.T.copy())
+        return Response(ids.int().numpy(), log_probs, entropy, values)
+
+    def resume(self) -> None:
+        """Lets the paused episodes whose replies have come run on, in the cache that they have kept."""
+        unanswered, resuming, leaving = [], [], []
+        for episode in sorted(self.paused):
+            rollout = self.rollouts[episode]
+            rollout.take_reply()
+            if rollout.reply:
+                unanswered.append(episode)
+            elif rollout.is_over or self.lengths[episode] + len(rollout.given) >= self.limits[episode]:
+                leaving.append(episode)
+            else:
+                resuming.append(episode)
+        self.paused = unanswered
+        if leaving:
+            self.decoder.release(np.array(leaving))
+        if resuming:
+            self.append_replies(np.array(resuming))
+            self.running = np.union1d(self.running, resuming)
+
+    def append_replies(self, episodes: Episodes) -> None:
+        """The cache always lacks an episode's latest token, which the next step computes."""
+        lengths_before = self.lengths[episodes]
+        uncached = []
+        for episode, start in zip(episodes, lengths_before, strict=True):
+            given = self.rollouts[episode].given
+            end = start + len(given)
+            self.drawn[episode, start:end, 0] = given
+            self.lengths[episode] = self.turn_starts[episode] = end
+            uncached.append(self.drawn[episode, start - 1 : end - 1, 0].astype(np.int32))
+        self.decoder.extend(episodes, lengths_before, uncached)

@@ -1,0 +1,141 @@
+"""The user's tools and environment class, which is one as TRL's `environment_factory` takes."""
+
+import inspect
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import transformers
+
+from src.errors import UserError, blame
+from src.flags import COUNT, POSITIVE, flag
+from src.options import Options
+from src.rollout.background import Worker, in_background
+from src.rollout.user_code import UserCode, user_code_at
+
+NOT_TOOLS = ("reset", "respond", "get_reward")  # of an environment's public methods
+TURNS_NEED = "tools environment"
+
+
+@dataclass(frozen=True)
+class ToolOptions:
+    """tools and environments"""
+
+    tools: tuple[str, ...] = flag((), "typed and documented functions that the model may call", metavar="FILE:NAME")
+    environment: str | None = flag(
+        None, "a class with reset(**record), whose other public methods are tools", metavar="FILE:CLASS"
+    )
+    max_turns: int = flag(8, "turns of the model in an episode, at most", type=COUNT, needs=TURNS_NEED)
+    tool_timeout: float = flag(
+        60.0, "seconds after which a call's result is an error", type=POSITIVE, free=True, needs=TURNS_NEED
+    )
+
+
+class Definition(NamedTuple):
+    """A function or a class of the user's."""
+
+    label: str
+    code: UserCode
+    callable: Callable[..., Any]
+
+    @staticmethod
+    def find(flag: str, specification: str, options: Options) -> "Definition":
+        location, _, name = specification.rpartition(":")
+        code = user_code_at(location, options)
+        label = f"{flag} {specification}"
+        return Definition(label, code, code.find(name, label))
+
+
+class Instance:
+    """An object of the environment class. All its calls are in one thread, as a database connection needs."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self.worker = Worker()
+        self.has_hung = False
+        with definition.code.blamed(definition.label):
+            self.object = in_background(self.worker.call(definition.callable)).result()
+
+    def has(self, method: str) -> bool:
+        return callable(getattr(type(self.object), method, None))
+
+    def tools(self) -> dict[str, Callable[..., Any]]:
+        names = (name for name, _ in inspect.getmembers(type(self.object), inspect.isfunction))
+        return {name: getattr(self.object, name) for name in names if name not in NOT_TOOLS and name[0] != "_"}
+
+    async def call(self, method: str, /, *inputs: Any, **named: Any) -> Any:
+        """Calls one of NOT_TOOLS. A failure there is no fault of the model's, so it ends the run."""
+        with self.definition.code.blamed(f"{method} of {self.definition.label}"):
+            return await self.worker.call(getattr(self.object, method), *inputs, **named)
+
+    def leave_hung_call(self) -> None:
+        """A thread can't be stopped, so later calls get another."""
+        self.worker = Worker()
+        self.has_hung = True
+
+
+class Toolbox:
+    def __init__(self, options: Options) -> None:
+        self.options = options[ToolOptions]
+        self.functions: dict[str, Definition] = {}
+        self.schemas: list[dict[str, Any]] = []
+        for specification in self.options.tools:
+            function = Definition.find("--tools", specification, options)
+            self.functions[self.describe(function.callable, function.label)] = function
+
+        self.environment: Definition | None = None
+        self.idle: list[Instance] = []  # as in TRL, an instance is made once and reset often
+        self.reward_name: str | None = None
+        if self.options.environment:
+            self.environment = Definition.find("--environment", self.options.environment, options)
+            self.study(Instance(self.environment))
+
+    @staticmethod
+    def of(options: Options) -> "Toolbox | None":
+        if not options[ToolOptions].tools and not options[ToolOptions].environment:
+            return None
+        if Toolbox not in options.loaded:
+            options.loaded[Toolbox] = Toolbox(options)
+        return options.loaded[Toolbox]
+
+    def describe(self, tool: Callable[..., Any], label: str) -> str:
+        """Adds the tool's schema, and returns its name."""
+        with blame(label, "A tool needs type hints, and a docstring with an `Args:` section."):
+            schema = transformers.utils.get_json_schema(tool)
+        name = schema["function"]["name"]
+        if name in self.names:
+            raise UserError(f"{label}: another tool is called {name} too. Rename one.")
+        self.schemas.append(schema)
+        return name
+
+    def study(self, instance: Instance) -> None:
+        label = instance.definition.label
+        if not instance.has("reset"):
+            raise UserError(f"{label} needs a method reset(self, **record), which begins an episode.")
+        for method in instance.tools().values():
+            self.describe(method, label)
+        if instance.has("get_reward"):
+            self.reward_name = type(instance.object).__name__
+        self.idle.append(instance)
+
+    @property
+    def names(self) -> list[str]:
+        return [schema["function"]["name"] for schema in self.schemas]
+
+    @property
+    def schemas_as_json(self) -> str | None:
+        return json.dumps(self.schemas) if self.schemas else None
+
+    @property
+    def definitions(self) -> list[Definition]:
+        return list(filter(None, [*self.functions.values(), self.environment]))
+
+    def lend(self) -> Instance | None:
+        if not self.environment:
+            return None
+        return self.idle.pop() if self.idle else Instance(self.environment)
+
+    def take_back(self, instance: Instance | None) -> None:
+        if instance and not instance.has_hung:
+            self.idle.append(instance)

@@ -1,0 +1,147 @@
+"""A chat template in an episode of several turns: reading the policy's calls, and writing what lies between turns."""
+
+import contextlib
+import copy
+import re
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from src.data.chat import CONTENT_TAGS, ESCAPE, MATCHES_NOTHING, Chat
+from src.data.extensions import CALLS_IN_CONTENT
+from src.data.messages import Conversation, Message, Unusable, message
+from src.data.template import ASKING, CALLING, RESULT, TRIAL_CALL, TRIAL_TOOL, without_template_options
+from src.errors import UserError, first_line
+from src.sequences import Tokens
+
+ResponseTemplate = dict[str, Any]  # as transformers' `parse_response` takes it
+LAST_WORDS = "trial_value"  # of a stand-in for the policy's turn
+TRIAL_CONVERSATION = Conversation(number=1, prompt=[ASKING], answers=[], tools=[TRIAL_TOOL], record={})
+JSON_IN_TAGS: ResponseTemplate = {
+    "defaults": {"role": "assistant"},
+    "start_anchor_pattern": r"\A(?s:.*?)(?=(?:<think>\s*)?\Z)",  # of the prompt, only an opened thought counts
+    "fields": {
+        "reasoning_content": {"open": "<think>", "close_pattern": r"</think>\s*", "content": "text"},
+        "tool_calls": {
+            "open_pattern": r"\s*<tool_call>",
+            "close_pattern": r"</tool_call>\s*",
+            "repeats": True,
+            "content": "json",
+            "transform": {"type": "function", "function": "{content}"},
+        },
+        "content": {"content": "text"},
+    },
+}
+
+
+class MalformedCall(Exception):
+    """The policy has begun a tool call that can't be read."""
+
+
+def response_templates(chat: Chat) -> Iterator[ResponseTemplate]:
+    """Yields the ways to read this template's calls, the likeliest first."""
+    tokenizer = chat.tokenizer
+    if getattr(tokenizer, "response_template", None):
+        yield tokenizer.response_template
+    template = tokenizer.get_chat_template(tools=[TRIAL_TOOL])
+    if CALLS_IN_CONTENT not in template:  # TRL can't know an extended one, and takes seconds to import
+        from trl.chat_template_utils import add_response_schema
+
+        twin = copy.copy(tokenizer)
+        twin.chat_template = without_template_options(template)
+        with contextlib.suppress(ValueError):
+            yield add_response_schema(twin).response_template
+    yield JSON_IN_TAGS
+
+
+def call_id(place: int) -> str:
+    return f"call{place:05}"  # some templates insist on nine characters
+
+
+class TurnFormat:
+    def __init__(self, chat: Chat, stop_ids: Collection[int], *, has_tools: bool) -> None:
+        """Refuses a template with which an episode could not go on."""
+        self.chat = chat
+        endings = [chat.tokenizer.decode([index]) for index in stop_ids]
+        self.ending = re.compile("|".join(map(re.escape, filter(None, endings))))
+        tags = [token.content for token in chat.added.values() if CONTENT_TAGS.search(token.content)]
+        self.content_tag = re.compile("|".join(map(re.escape, tags)) or MATCHES_NOTHING)
+        self.response_template: ResponseTemplate | None = None
+        try:
+            self.between(TRIAL_CONVERSATION, [ASKING])
+            if has_tools:
+                self.between(TRIAL_CONVERSATION, [RESULT])
+                self.find_response_template()
+        except Unusable as error:
+            raise UserError(f"episodes of several turns need another --chat-template: {error}.") from error
+
+    def find_response_template(self) -> None:
+        """Takes the first that reads a call back as the chat template has written it."""
+        prompt = self.chat.render(TRIAL_CONVERSATION)
+        whole = self.chat.answer_text(TRIAL_CONVERSATION, prompt, CALLING)
+        ending = self.ending.search(whole)
+        turn = whole[: ending.end()] if ending else whole
+        for candidate in response_templates(self.chat):
+            self.response_template = candidate
+            with contextlib.suppress(MalformedCall):
+                calls = self.parse_text(prompt, turn, [TRIAL_TOOL]).get("tool_calls", [])
+                if [call["function"] for call in calls] == [TRIAL_CALL["function"]]:
+                    return
+        raise Unusable("neither transformers nor TRL can read this one's tool calls, and they are no <tool_call> JSON")
+
+    def parse(self, context: Tokens, turn: Tokens, tools: list[Any] | None) -> Message:
+        """Returns the policy's `turn` as a message. Raises MalformedCall."""
+        if not self.response_template:
+            return self.as_text(context, turn)
+        before, text = (self.chat.tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in (context, turn))
+        return self.parse_text(before, text, tools)
+
+    def as_text(self, context: Tokens, turn: Tokens) -> Message:
+        return message("assistant", self.ending.sub("", self.chat.decode_after(context, turn)))
+
+    def parse_text(self, before: str, text: str, tools: list[Any] | None) -> Message:
+        if self.response_template is JSON_IN_TAGS:
+            text = self.ending.sub("", text)
+        try:
+            turn = self.chat.tokenizer.parse_response(text, self.response_template, prefix=before, tools=tools)
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise MalformedCall(first_line(error)) from error
+        turn["content"] = self.ending.sub("", turn.get("content") or "")
+        for place, call in enumerate(turn.get("tool_calls", []), 1):
+            function = call.get("function") if isinstance(call, dict) else None
+            is_named = isinstance(function, dict) and isinstance(function.get("name"), str)
+            if not function or not is_named or not isinstance(function.setdefault("arguments", {}), dict):
+                raise MalformedCall("a call needs a name, and its arguments as an object")
+            call.setdefault("id", call_id(place))
+        return turn
+
+    def between(self, conversation: Conversation, replies: Sequence[Message]) -> Tokens:
+        """Returns the template's tokens from the policy's stop token, through the `replies`, up to its next turn.
+
+        They are rendered after a stand-in for the episode so far, since a template may rewrite earlier turns.
+        """
+        stand_in = message("assistant", LAST_WORDS)
+        if replies[0]["role"] == "tool":
+            calls: list[Message] = []
+            for reply in replies:
+                function = {"name": self.chat.escape(reply["name"]), "arguments": {"key": "?"}}
+                calls.append({"type": "function", "id": reply["tool_call_id"], "function": function})
+            calls[0]["function"]["arguments"] = {"key": LAST_WORDS}
+            stand_in = message("assistant", "") | {"tool_calls": calls}
+        replies = [reply | {"content": self.as_plain_text(reply["content"])} for reply in replies]
+        whole = self.chat.render(conversation._replace(prompt=[ASKING, stand_in, *replies]))
+
+        _, _, rest = whole.partition(LAST_WORDS)
+        # Some templates close an earlier turn with another token than the one that the model stopped at.
+        ending = self.chat.control_pattern.match(rest) if stand_in["content"] else None
+        ending = ending or self.ending.search(rest)
+        if not ending:
+            raise Unusable("this one ends no turn of the assistant with a stop token")
+        # The stop token is tokenized too, since at the start of a text some tokenizers add a space.
+        return np.array(self.chat.encode_one(rest[ending.start() :])[1:], np.int32)
+
+    def as_plain_text(self, text: str) -> str:
+        """`render` escapes control tokens. A reply also may not write those that a model does, such as <tool_call>."""
+        text = text.encode(errors="replace").decode()  # a tokenizer refuses lone surrogates
+        return self.content_tag.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], text)

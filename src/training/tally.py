@@ -1,0 +1,101 @@
+"""A step's or an evaluation's metrics, summed over micro-batches and processes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from src.devices import gather
+from src.training.evaluation import Details, Evaluation, Gain
+
+
+class Terms(NamedTuple):
+    """One micro-batch's part of a sum."""
+
+    examples: Sequence[int]  # of each term, by its index in the batch. Any further terms are padding
+    weighted: Tensor
+
+
+class Tally:
+    """Weighted sums that stay on the device until a step ends. With weights that add up to 1, they are means."""
+
+    def __init__(self, *, standard_errors: bool = False) -> None:
+        """With `standard_errors`, as in an evaluation, each example's part of each sum is kept too."""
+        self.sums: dict[str, Any] = {}
+        self.standard_errors = standard_errors
+        self.examples: Sequence[int] = ()  # of the current micro-batch
+        self.terms: dict[str, list[Terms]] = defaultdict(list)
+        self.weights: list[Terms] = []
+
+    def add_loss(self, losses: Tensor, weights: Tensor, examples: Sequence[int]) -> Tensor:
+        """Begins a micro-batch by adding its weighted losses, and returns their sum.
+
+        `examples` has each loss's example, and holds for the micro-batch's other values too.
+        """
+        self.examples = examples
+        if self.standard_errors:
+            self.weights.append(Terms(examples, weights))
+        return self.add("loss", losses, weights)
+
+    def add(self, name: str, values: Tensor, weights: Tensor | float) -> Tensor:
+        """Adds the weighted values to the sum `name`. Returns this part of it, with its gradient."""
+        weighted = values * weights
+        part = weighted.sum()
+        entries = {name: part}
+        if self.standard_errors:
+            entries[f"{name} squared"] = (values * weighted).sum()
+            self.terms[name].append(Terms(self.examples, weighted))
+        for key, entry in entries.items():
+            # From a zero, so that the first micro-batch has the graph of the others on a device that compiles.
+            before = self.sums[key] if key in self.sums else torch.zeros(()).to(entry.device, non_blocking=True)
+            self.sums[key] = before + entry.detach()
+        return part
+
+    def scores(self, count: int) -> list[float]:
+        """Returns a score for each of `count` examples: its part in the loss, scaled so that they average to -loss."""
+        return [-count * part for part in by_example(self.terms["loss"], count)]
+
+    def details(self, start_scores: list[float]) -> list[Details]:
+        """Returns each example's own means."""
+        count = len(start_scores)
+        parts = {name: by_example(self.terms[name], count) for name in dict.fromkeys(gather(list(self.terms)))}
+        parts["loss_start"] = [-score / count for score in start_scores]
+        weights = by_example(self.weights, count)
+        return [{name: own[index] / weight for name, own in parts.items()} for index, weight in enumerate(weights)]
+
+    def evaluation(self, start_scores: list[float]) -> Evaluation:
+        """Turns a tally of the held-out examples into an `Evaluation`, given their scores at the start."""
+        count = len(start_scores)
+        start = Gain.between([0.0] * count, start_scores)
+        metrics = self.totals(count) | {"loss_start": -start.mean, "loss_start_error": start.error}
+        return Evaluation(metrics, self.scores(count), start_scores, self.details(start_scores))
+
+    def totals(self, count: int = 0) -> dict[str, float]:
+        """Returns the sums over all processes, read from the device in one go.
+
+        Standard errors are for `count` examples.
+        """
+        values = torch.stack(list(self.sums.values())).tolist() if self.sums else []
+        totals: dict[str, float] = defaultdict(float)
+        for name, value in gather(list(zip(self.sums, values, strict=True))):
+            totals[name] += value
+        for name in [name for name in totals if f"{name} squared" in totals]:
+            variance = max(totals.pop(f"{name} squared") - totals[name] ** 2, 0)
+            totals[f"{name}_error"] = math.sqrt(variance / max(count - 1, 1))
+        if count:
+            totals["count"] = count
+        return dict(totals)
+
+
+def by_example(parts: Sequence[Terms], count: int) -> list[float]:
+    """Sums the terms of each of `count` examples, over all processes."""
+    own: list[tuple[int, float]] = []
+    for examples, weighted in parts:
+        own += zip(examples, weighted.tolist(), strict=False)
+    sums = [0.0] * count
+    for example, term in gather(own):
+        sums[example] += term
+    return sums

@@ -1,0 +1,116 @@
+"""--eval-only, evaluation.jsonl and --chat."""
+
+import io
+import json
+import re
+import statistics
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from references import own_log_probs
+
+import common
+import train_dpo
+import train_grpo
+import train_reward
+import train_sft
+
+LETTERS = f"{tiny.ROOT}/tests/helpers/rewards.py:letter_a"
+
+
+def evaluate(script, **options):
+    return script.main(tiny.flags(**{"eval_only": True, "output": None} | options))
+
+
+def lines_of(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def greedy(model, turns, length):
+    tokenizer = tiny.tokenizer()
+    ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    output = model.generate(ids.to(tiny.DEVICE), max_new_tokens=length, do_sample=False)
+    return tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
+
+
+@torch.no_grad()
+def own_loss(model, pair):
+    tokenizer = tiny.tokenizer()
+    prompt = tokenizer.apply_chat_template(pair["prompt"], add_generation_prompt=True)["input_ids"]
+    answer = tokenizer.encode(pair["chosen"][0]["content"] + "<|im_end|>")
+    return -own_log_probs(model, [(np.array(prompt), [np.array(answer)])]).mean().item()
+
+
+@pytest.mark.parametrize("flag", ["data", "eval_data"])
+def test_every_example_is_scored_and_answered(base, sft, flag, capsys):
+    pairs = tiny.random_pairs(5)
+    data = {flag: tiny.write_jsonl("test.jsonl", pairs)}
+    outcome = evaluate(train_sft, base=base, adapter=sft, output="scores", show_samples=1, **data)
+    assert "to train on" not in capsys.readouterr().out
+    lines = lines_of("scores/evaluation.jsonl")
+    assert outcome.metrics["eval_count"] == 5 and lines == outcome.examples
+    for line, pair in zip(lines, pairs, strict=True):
+        assert line["answers"] == [pair["chosen"][0]["content"]] and pair["prompt"][0]["content"] in line["prompt"]
+        assert line["loss"] == pytest.approx(own_loss(tiny.load(base, sft), pair), rel=1e-4)
+        assert line["loss_start"] == pytest.approx(own_loss(tiny.load(base), pair), rel=1e-4)
+    assert lines[0]["response"] == greedy(tiny.load(base, sft), pairs[0]["prompt"], 256)
+
+
+def test_a_model_without_an_adapter_is_scored_greedily(base, pairs):
+    options = {"base": base, "data": pairs, "reward_function": LETTERS, "max_new_tokens": 9, "temperature": 0}
+    outcome = evaluate(train_grpo, **options)
+    responses = [greedy(tiny.load(base), pair["prompt"], 9) for pair in tiny.random_pairs(22)]
+    assert [[each["response"] for each in line["episodes"]] for line in outcome.examples] == [[r] for r in responses]
+    assert outcome.verdict.startswith(f"The reward is {statistics.mean(r.count('a') for r in responses):.3f} ±")
+
+
+def test_several_models_give_one_table_with_paired_errors(base, pairs, sft, capsys):
+    tiny.train(train_dpo, base=base, data=pairs, max_steps=2, lr=1e-2, merge=True)
+    outcome = evaluate(train_dpo, base=base, data=pairs, adapter=[sft, "out/checkpoint-2", "out/merged"])
+    rows = [re.split(r"\s{3,}", row) for row in capsys.readouterr().out.splitlines()[-3:]]
+    first, second = ([line["loss"] for line in outcome.examples if line["model"] == row[0]] for row in rows[:2])
+    differences = np.subtract(second, first)
+    assert rows[1][1] == f"{np.mean(second):.4f}"
+    assert rows[1][3] == f"{differences.mean():+.4f} ± {differences.std(ddof=1) / 22**0.5:.4f}"
+    assert rows[2][0] == "out/merged"
+
+
+def test_a_run_leaves_the_figures_of_its_result_and_no_evaluation_replaces_them(base, pairs, monkeypatch, capsys):
+    monkeypatch.setattr(common.Candidates, "result", lambda candidates, _: candidates.best)
+    flipped = [pair | {"chosen": pair["rejected"], "rejected": pair["chosen"]} for pair in tiny.random_pairs(8, seed=3)]
+    options = {"base": base, "data": pairs, "eval_data": tiny.write_jsonl("held.jsonl", flipped)}
+    outcome = train_reward.main(tiny.flags(max_steps=6, lr=1e-2, show_samples=None, **options))
+    assert (outcome.folder, outcome.metrics["step"]) == (Path("out"), 0)
+    assert [line["margin"] for line in lines_of("out/evaluation.jsonl")] == [0] * 8
+    refused = tiny.refusal(train_reward, capsys, adapter="out", eval_only=True, show_samples=None, **options)
+    assert "holds a run" in refused
+
+
+def test_a_chat_keeps_its_turns_and_loads_once(base, sft, monkeypatch, capsys):
+    loads, load = [], common.load_model
+    monkeypatch.setattr(common, "load_model", lambda *inputs: loads.append(1) or load(*inputs))
+    monkeypatch.setattr(common, "CHAT_ANSWER_TOKENS", 6)
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"the cat\n\n{'dog ' * 600}\nred\n/new\nred\n"))
+    train_sft.main(tiny.flags(base=base, adapter=sft, chat=True, output=None))
+    model, cat, red = tiny.load(base, sft), common.message("user", "the cat"), common.message("user", "red")
+    first = greedy(model, [cat], 6)
+    answers = [first, greedy(model, [cat, common.message("assistant", first), red], 6), greedy(model, [red], 6)]
+    printed = capsys.readouterr().out
+    assert re.search(".*".join(f"> {re.escape(common.printable(answer))}\n" for answer in answers), printed, re.S)
+    assert "doesn't fit the model's context" in printed and len(loads) == 1
+
+
+def test_what_a_reward_logs_reaches_the_metrics_and_the_rollouts(base, pairs):
+    Path("mine.py").write_text(
+        "import numpy\ndef f(completions, log_metric, log_extra, **_):\n"
+        "    log_metric('parsed', 0.25), log_metric('parsed', 0.75), log_metric('step', 9)\n"
+        "    log_extra('place', numpy.arange(len(completions)))\n"
+        "    return list(range(len(completions)))"
+    )
+    options = {"base": base, "data": pairs, "max_new_tokens": 2, "max_steps": 1, "batch_size": 8}
+    (line,) = tiny.train(train_grpo, reward_function="mine.py:f", **options)
+    assert (line["parsed"], line["eval_parsed"], line["logged_step"], line["step"]) == (0.5, 0.5, 9, 1)
+    assert [each["extra"] for each in lines_of("out/rollouts.jsonl")] == [{"place": place} for place in range(8)]

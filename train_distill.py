@@ -1,0 +1,129 @@
+"""Teach a language model from a teacher: it samples answers, and learns the teacher's distribution on its own tokens.
+
+python train_distill.py --teacher HuggingFaceTB/SmolLM2-360M-Instruct --data prompts.jsonl --output out
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from common import (
+    RL_GROUPS,
+    RL_HELPS,
+    RL_WITHOUT,
+    Episode,
+    Evaluation,
+    Job,
+    MicroBatch,
+    Options,
+    Outcome,
+    PolicyUpdate,
+    Recipe,
+    Role,
+    RolloutLoop,
+    StepLimit,
+    Tally,
+    Targets,
+    Teacher,
+    TeacherFiles,
+    TeacherOptions,
+    TrainingSample,
+    Watch,
+    bounded,
+    execute,
+    flag,
+    held_out_kl,
+    open_run,
+    read_rewards,
+    read_rl_job,
+)
+
+
+@dataclass(frozen=True)
+class DistillOptions:
+    """distillation"""
+
+    beta: float = flag(
+        1.0, "the divergence: 1 is the reverse KL, 0 the forward KL, and 0.5 Jensen-Shannon", type=bounded(float, 0, 1)
+    )
+
+
+GROUPS = (TeacherOptions, DistillOptions, *RL_GROUPS)
+DEFAULTS = {
+    "batch_size": 16,
+    "temperature": 1.0,
+    "save_steps": 50,
+    "sample": Path(__file__).parent / "examples/pairs.jsonl",
+}
+REWARD_FLAGS = ("reward_function", "reward_model", "reward_label", "reward_adapter", "reward_weights")
+TOOL_FLAGS = ("tools", "environment", "max_turns", "tool_timeout")
+RECIPE = Recipe("distill", __doc__, GROUPS, DEFAULTS, (*RL_WITHOUT, *REWARD_FLAGS, *TOOL_FLAGS), RL_HELPS)
+STEP_LIMIT = StepLimit(nats=24, interval=16, growth=2)  # as in SFT, every token has a target and is meant to move
+PROMPT_LENGTH = 2048
+
+
+def prepare(options: Options) -> Job:
+    job = read_rl_job(options, PROMPT_LENGTH, quantize=None)
+    return TeacherFiles(job).added_to(job)
+
+
+def kl_divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
+    return torch.linalg.vecdot(log_p.exp(), log_p - log_q)
+
+
+def divergence(beta: float, student: Tensor, teacher: Tensor) -> Tensor:
+    """Of log-probabilities, [tokens, vocabulary] (Agarwal et al., arXiv 2306.13649, eq. 1)."""
+    if beta == 1:
+        return kl_divergence(student, teacher)
+    if beta == 0:
+        return kl_divergence(teacher, student)
+    mixture = torch.logaddexp(student + math.log(1 - beta), teacher + math.log(beta))
+    return beta * kl_divergence(teacher, mixture) + (1 - beta) * kl_divergence(student, mixture)
+
+
+def distillation_loss(teacher: Teacher, student: Role, beta: float, batch: MicroBatch, tally: Tally) -> Tensor:
+    tokens = teacher.compare(student, batch.examples, batch.teacher_states, functools.partial(divergence, beta))
+    batch.add_sampler_gap(tokens.log_probs, tally)
+    tally.add("kl", tokens.kl, batch.token_weight)
+    return tally.add("policy_loss", tokens.losses, batch.token_weight)
+
+
+def training_samples(episodes: list[Episode], teacher_states: list[Tensor]) -> list[TrainingSample]:
+    return [
+        TrainingSample(episode.trajectory, Targets(episode.response.log_probs), states)
+        for episode, states in zip(episodes, teacher_states, strict=True)
+    ]
+
+
+def train(job: Job) -> Outcome:
+    beta = job.options[DistillOptions].beta
+    with open_run(job) as run:
+        student, start, teacher = job[TeacherFiles].load(job)
+        loop = RolloutLoop(job, run, read_rewards(job, needed=False), student, start)
+        optimizer = job.optimizer({"policy": student.network.model}, loop.memory, STEP_LIMIT)
+        loss = functools.partial(distillation_loss, teacher, student, beta)
+        update = PolicyUpdate(optimizer, student, loop.trust, loss)
+
+        def evaluate() -> Evaluation:
+            return held_out_kl(loop, teacher)
+
+        watch = Watch(("kl", "response_length", "cut_off"), evaluate if job.held_out else None, loop.distance)
+        for episodes in loop.steps(optimizer, lambda: watch):
+            run.log(loop.rollouts.summarize(episodes, kl=None))
+            samples = training_samples(episodes, teacher.states(episodes, loop.memory))
+            run.log(update.step([samples], loop.probe(episodes)))
+
+        return loop.finish()
+
+
+def main(argv: Sequence[str] | None = None) -> Outcome | None:
+    return execute(RECIPE, argv, prepare, train)
+
+
+if __name__ == "__main__":
+    main()
