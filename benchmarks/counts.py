@@ -3,6 +3,7 @@
 python -m benchmarks.counts train_dpo --base MODEL --data pairs.jsonl
 
 The flags go to the script. A step is the difference between a run of two steps and a run of one, at a fixed rate.
+Without a script, it counts one layer on the GPU path instead.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ import os
 import sys
 import tempfile
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,20 +22,51 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+aten = torch.ops.aten
+PRODUCTS = (aten.mm, aten.addmm, aten.addmm_)
 READS = {"item", "tolist", "cpu", "nonzero", "unique", "equal", "__bool__", "__float__", "__int__", "__index__"}
+
+
+class Totals(NamedTuple):
+    operators: float
+    bytes: float
+    other_bytes: float  # outside the products with weights
+    attention_bytes: float
+    flops: float
+
+
+def tensor_bytes(parts: object) -> int:
+    return sum(leaf.nbytes for leaf in tree_leaves(parts) if isinstance(leaf, torch.Tensor))
+
+
+def moved_bytes(op: Any, inputs: Any, options: dict[str, Any], output: object) -> int:
+    """Most operators read their inputs and write their outputs whole. A cache is touched only in part."""
+    if op.overloadpacket in (aten.index_copy_, aten.index_put_):
+        return 2 * tensor_bytes(inputs[1:])
+    if options.get("seqused_k") is not None:
+        query, keys, values, query_starts = inputs[:4]
+        slots = int(options["seqused_k"][query_starts.diff() > 0].sum())
+        return tensor_bytes((query, output)) + slots * tensor_bytes((keys[0], values[0]))
+    if op._schema.is_mutable and "copy" in str(op):
+        return tensor_bytes(inputs)
+    return tensor_bytes((inputs, output))
 
 
 class Counts(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.totals = np.zeros(3)
+        self.totals = np.zeros(len(Totals._fields))
+        self.attention_weight = 0.0  # with which the current operators count as attention
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output = op(*args, **(kwargs or {}))
-        if not op.is_view:
-            moved = sum(leaf.nbytes for leaf in tree_leaves((args, output)) if isinstance(leaf, torch.Tensor))
+    def __torch_dispatch__(self, op: Any, types: object, inputs: Any = (), options: Any = None) -> object:
+        options = options or {}
+        output = op(*inputs, **options)
+        if not op.is_view and op is not aten._unsafe_view.default:
+            moved = moved_bytes(op, inputs, options, output)
+            other = 0 if op.overloadpacket in PRODUCTS else moved
             formula = flop_registry.get(op.overloadpacket)
-            self.totals += (1, moved, formula(*args, **(kwargs or {}), out_val=output) if formula else 0)
+            flops = formula(*inputs, **options, out_val=output) if formula else 0
+            self.totals += Totals(1, moved, other, other * self.attention_weight, flops)
         return output
 
 
@@ -67,9 +99,13 @@ class Waits(TorchFunctionMode):
 
 
 def main() -> None:
+    if len(sys.argv) == 1:
+        return importlib.import_module("benchmarks.layer_counts").show_layers()  # it imports this module
     script, *flags = sys.argv[1:]
     totals, lines = [], []
-    quiet = ["--eval-fraction", "0", "--lr", "1e-6", *["--show-samples", "0"] * (script != "train_reward")]
+    quiet = ["--eval-fraction", "0", "--lr", "1e-6"]
+    if script != "train_reward":
+        quiet += ["--show-samples", "0"]
     for steps in (1, 2):
         with tempfile.TemporaryDirectory() as output, contextlib.redirect_stdout(io.StringIO()):
             module = importlib.import_module(script)
@@ -77,8 +113,10 @@ def main() -> None:
                 module.main([*flags, *quiet, "--max-steps", str(steps), "--output", output])
         totals.append(counts.totals)
         lines.append(waits.lines)
-    (launches, moved, flops), waiting = totals[1] - totals[0], lines[1] - lines[0]
-    print(f"{launches:,.0f} operators, {moved / 1e9:.2f} GB moved, {flops / 1e9:.2f} GFLOP, {waiting.total()} waits")
+    step = Totals(*(totals[1] - totals[0]))
+    waiting = lines[1] - lines[0]
+    work = f"{step.operators:,.0f} operators, {step.bytes / 1e9:.2f} GB moved, {step.flops / 1e9:.2f} GFLOP"
+    print(f"{work}, {waiting.total()} waits")
     for line, count in waiting.most_common():
         print(f"{count:6} {line}")
 

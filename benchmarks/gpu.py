@@ -12,9 +12,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import full_size, grpo, harness, ppo, sampling, supervised
+from benchmarks import distill, full_size, grpo, harness, ppo, sampling, supervised
 
 TESTS = ["packed_pass", "ppo_sampling", "moe", "patches", "dpo", "sft", "reward", "grpo", "ppo", "ppo_multiadapter"]
+TESTS += ["trajectories", "distill"]
 # The most telling first. Each is a benchmark and its flags, in which the capitals stand for data.
 JOBS = {
     "dpo-0.5b": (supervised, "dpo --base 0.5b --steps 7 --data SHORT LONG_PROMPTS LONG_ANSWERS"),
@@ -30,6 +31,7 @@ JOBS = {
     "sampling-4b": (sampling, ""),
     "full-size": (full_size, ""),
     "grpo-8b": (grpo, "--base 8b --steps 2 --max-new-tokens 48 --trl-micro-batches 4 --data LONG_PROMPTS"),
+    "distill-0.5b": (distill, "--base 0.5b --teacher 4b --steps 2 --max-new-tokens 48 --data SHORT"),
     "dpo-8b-nf4": (supervised, "dpo --base 8b --steps 5 --quantize nf4 --data SHORT"),
     "ppo-8b": (ppo, "--base 8b --trl-micro-batches 4"),
 }
@@ -37,25 +39,18 @@ JOBS = {
 
 def commands(args: argparse.Namespace, workspace: str) -> dict[str, list[str]]:
     data = dict(zip(("SHORT", "LONG_PROMPTS", "LONG_ANSWERS"), args.pairs, strict=True))
-    extras = {
-        supervised: ["--trl-micro-batches", "4"],
-        ppo: [
-            "--trl",
-            args.trl,
-            "--steps",
-            "2",
-            "--max-new-tokens",
-            "48",
-            *["--data", args.prompts] * bool(args.prompts),
-        ],
-    }
-    return {
-        name: [sys.executable, "-m", module.__name__, *extras.get(module, [])]
-        + ["--workspace", workspace] * (module not in (full_size, sampling))
-        + [data.get(word, word) for word in flags.split()]
-        for name, (module, flags) in JOBS.items()
-        if name.startswith(tuple(args.only))
-    }
+    ppo_flags = ["--trl", args.trl, "--steps", "2", "--max-new-tokens", "48"]
+    if args.prompts:
+        ppo_flags += ["--data", args.prompts]
+    extras = {supervised: ["--trl-micro-batches", "4"], ppo: ppo_flags}
+    chosen = {}
+    for name, (module, flags) in JOBS.items():
+        command = [sys.executable, "-m", module.__name__, *extras.get(module, [])]
+        if module not in (full_size, sampling):
+            command += ["--workspace", workspace]
+        if name.startswith(tuple(args.only)):
+            chosen[name] = command + [data.get(word, word) for word in flags.split()]
+    return chosen
 
 
 def outcome(name: str, process: subprocess.Popen, deadline: float) -> tuple[str, bool]:
@@ -95,7 +90,8 @@ def main() -> None:
             text, has_failed = outcome(name, process, until)
             print(text, flush=True)
             report.write(text)
-            failed.extend([name] * has_failed)
+            if has_failed:
+                failed.append(name)
 
         # Side by side, since tiny models leave the GPU idle.
         pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", "--disable-warnings"]

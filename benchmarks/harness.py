@@ -192,14 +192,14 @@ class Clock(transformers.TrainerCallback):
         )
 
 
-def run_script(script: Any, args: argparse.Namespace, flags: list[Any], clock: Clock) -> None:
+def run_script(script: Any, args: argparse.Namespace, flags: list[Any], clock: Clock) -> common.Outcome:
     """One of ours, with nothing held out and no samples."""
     shared = f"--eval-fraction 0 --batch-size {args.batch_size} --dtype {args.dtype}"
     shared += f" --quantize {args.quantize}" * ("quantize" not in script.RECIPE.without)
     shared += " --show-samples 0" * ("show_samples" not in script.RECIPE.without)
     clock.watch(common.Progress, "show", "step")
     with tempfile.TemporaryDirectory() as output:
-        script.main([*map(str, flags), "--output", output, *shared.split(), *args.flags.split()])
+        return script.main([*map(str, flags), "--output", output, *shared.split(), *args.flags.split()])
 
 
 def now() -> float:

@@ -1,6 +1,8 @@
 """The commands in the docs, in their order, with tiny models in place of the named ones."""
 
+import glob
 import importlib
+import io
 import re
 import shlex
 import shutil
@@ -9,28 +11,59 @@ from pathlib import Path
 import pytest
 import tiny
 
+import common
+import train_dpo
+import train_sft
+
 PAGES = {
     path.name: path.read_text(encoding="utf-8") for path in [tiny.ROOT / "README.md", *tiny.ROOT.glob("docs/*.md")]
 }
 SCRIPTS = [path.stem for path in tiny.ROOT.glob("train_*.py")]
 
 
+def words_of(line, base):
+    """A command with a tiny model and few steps."""
+    _, script, *words = shlex.split(line.rpartition("&& ")[2])
+    argv = [match for word in words for match in (sorted(glob.glob(word)) if "*" in word else [word])]
+    if re.search("ppo|grpo|distill", script):
+        argv += ["--max-new-tokens", "8"]
+    if "--teacher" in argv:
+        argv += ["--teacher", base]
+    return script.removesuffix(".py"), [*argv, "--base", base, "--max-steps", "2"]
+
+
 @pytest.mark.parametrize("page", [name for name, text in PAGES.items() if "```sh" in text])
-def test_commands_run(page, base):
+def test_commands_run(page, monkeypatch, capsys):
+    base = tiny.save_model(Path("base").resolve(), max_position_embeddings=1024)
     shutil.copytree(tiny.ROOT / "examples", "examples")
     shutil.copy("examples/pairs.jsonl", "pairs.jsonl")
-    for code, name in re.findall(r"```python\n(# (\w+\.py)\n.*?)```", PAGES[page], re.S):
+    monkeypatch.setattr(common, "LONG_ANSWER_TOKENS", 8)
+    monkeypatch.setattr(common, "CHAT_ANSWER_TOKENS", 8)
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
+    for code, name in re.findall(r"```\w+\n(# (\w+\.\w+)\n.*?)```", PAGES[page], re.S):
         Path(name).write_text(code)
-    reward = tiny.save_model("classifier", auto=tiny.CLASSIFIER, id2label={0: "NEGATIVE", 1: "POSITIVE"})
-    blocks = "".join(re.findall(r"```sh\n(.*?)```", PAGES[page], re.S)).replace("\\\n", "")
-    for line in re.sub(r"\S+sst-2-english", reward, blocks).splitlines():
-        _, script, *argv = shlex.split(line.rpartition("&& ")[2])
-        argv += ["--max-new-tokens", "8"] * bool(re.search("ppo|grpo", script))
-        before = len(list(Path().rglob("run.json")))
-        importlib.import_module(script.removesuffix(".py")).main([*argv, "--base", base, "--max-steps", "2"])
-        assert (len(list(Path().rglob("run.json"))) == before) == ("--dry-run" in argv or "--eval-only" in argv)
-    for result in re.findall(r"--output (\S+)", blocks):
-        assert Path(result, "adapter_model.safetensors").exists()
+    for line in "".join(re.findall(r"```sh\n(.*?)```", PAGES[page], re.S)).replace("\\\n", "").splitlines():
+        script, argv = words_of(line, base)
+        outcome = importlib.import_module(script).main(argv)
+        if {"--dry-run", "--chat", "--prompt"} & set(argv):
+            assert outcome is None and capsys.readouterr().out
+        elif "--eval-only" in argv:
+            assert outcome.examples
+        else:
+            assert (outcome.folder / "adapter_model.safetensors").exists()
+
+    monkeypatch.setitem(train_dpo.RECIPE.defaults, "base", base)
+    monkeypatch.syspath_prepend(Path.cwd())
+    for code in re.findall(r"```python\n(import .*?)```", PAGES[page], re.S):
+        exec(code, {})
+
+
+@pytest.mark.parametrize("records", re.findall(r"```json\n(.*?)```", PAGES["data.md"], re.S))
+def test_each_sample_record_is_read_whole(records, base, capsys):
+    Path("sample.json").write_text(records)
+    train_sft.main(["--base", base, "--data", "sample.json", "--dry-run"])
+    printed = capsys.readouterr().out
+    assert re.search(r"kept [12] of", printed) and "Not reading" not in printed
 
 
 def test_flags_have_help_and_a_use_and_the_docs_name_no_others():
@@ -57,6 +90,9 @@ def test_flags_have_help_and_a_use_and_the_docs_name_no_others():
 def test_links_lead_somewhere():
     for name, text in PAGES.items():
         for page, anchor in re.findall(r"\]\((?:docs/)?([\w.-]*)#?([\w-]*)\)", text):
+            if page.endswith(".png"):
+                assert (tiny.ROOT / "docs" / page).exists()
+                continue
             titles = re.findall(r"^#+ (.*)", PAGES[page or name], re.M)
             anchors = [title.lower().replace(" ", "-").replace(".", "") for title in titles]
             assert anchor in ["", *anchors], (name, anchor)

@@ -70,6 +70,7 @@ def run_all(commands, base, pairs, **options):
         flags = ["--base", base, "--data", pairs, "--max-steps", "1", "--output", str(Path(f"out-{index}").resolve())]
         flags += ["--allow-cpu"] * ("tpu" in path.name) + ["--show-samples", "0"] * ("reward" not in path.name)
         flags += ["--reward-function", "reward.py:f", "--max-new-tokens", "2"] * bool(re.search("ppo|grpo", path.name))
+        flags += ["--teacher-prompt", "good", "--max-new-tokens", "2"] * ("distill" in path.name)
         code += ["[sys.modules.pop(name) for name in list(sys.modules) if name == 'common' or name[:6] == 'train_']"]
         code += [f"sys.path[0], sys.argv = {str(folder)!r}, {[str(path), *flags]}"]
         code += [
