@@ -62,6 +62,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from http import HTTPStatus
 from multiprocessing.pool import AsyncResult, ThreadPool
@@ -553,7 +554,8 @@ def unknown_flag(given: str, known: Collection[str]) -> str:
 RUN_CONFIG = "run.yaml"
 # A repeat goes to a place of its own, so that it replaces nothing.
 NOT_REPEATED = ("config", "output", "hub_repo", "hub_public", "run_name", "allow_other_data", "allow_other_script")
-CHOSEN_BY_MACHINE = ("dtype", "quantize", "batch_size")
+RUN_LENGTHS = {"epochs", "max_steps"}  # either on the command line replaces both in a file
+CHOSEN_BY_MACHINE = ("dtype", "quantize", "teacher_quantize", "batch_size")
 
 
 class TextLoader(yaml.BaseLoader):
@@ -588,6 +590,8 @@ def words_for(action: argparse.Action, written: Any, value: Any) -> list[str]:
 
 def config_words(path: str, actions: Mapping[str, argparse.Action], overridden: Collection[str]) -> list[str]:
     """Reads a file's flags as a command line, without those that the real one has."""
+    if RUN_LENGTHS.intersection(overridden):
+        overridden = {*overridden, *RUN_LENGTHS}
     words = []
     with blame(f"--config {path}"):
         text = Path(path).read_text(encoding="utf-8-sig")
@@ -2952,7 +2956,8 @@ def pair_layout(columns: Columns, data_kind: DataKind) -> Layout | None:
     candidates = [*BESIDE_ANSWERS, *DOUBTFUL_PROMPTS]
     if "text" in columns.named:
         candidates.append("text")
-    return Layout(PAIR, columns.prompt_among(*candidates), min(pairs, key=columns.named.isdisjoint))
+    named_pairs = [pair for pair in pairs if columns.named.intersection(pair)]
+    return Layout(PAIR, columns.prompt_among(*candidates), answers=(named_pairs or pairs)[0])
 
 
 def judged_layout(columns: Columns, prompt: str | None) -> Layout | None:
@@ -2965,7 +2970,8 @@ def judged_layout(columns: Columns, prompt: str | None) -> Layout | None:
     judgements = [names for names in possible_judgements(answers) if columns.names.issuperset(names)]
     if not judgements:
         return None
-    return Layout(JUDGED, prompt, answers, min(judgements, key=lambda names: names[0] not in columns.named))
+    named_judgements = [names for names in judgements if names[0] in columns.named]
+    return Layout(JUDGED, prompt, answers, judgement=(named_judgements or judgements)[0])
 
 
 def side_columns(columns: Columns) -> tuple[str, ...]:
@@ -2989,13 +2995,14 @@ def possible_judgements(answers: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
 
 def ranked_layout(columns: Columns, prompt: str | None) -> Layout | None:
     """Matches one column with a list of answers."""
-    answers = columns.first(*columns.lists_among("output", *LIST_COLUMNS))
-    if not (answers and prompt):
+    list_column = columns.first(*columns.lists_among("output", *LIST_COLUMNS))
+    if not (list_column and prompt):
         return None
-    label_may_judge = answers != "output" or "label" in columns.named
+    # A list in `output` is ranked by its order already, so a `label` beside it is taken to be about something else.
+    label_may_judge = list_column != "output" or "label" in columns.named
     winners = WINNER_COLUMNS if label_may_judge else SURE_WINNER_COLUMNS
     judgement = columns.first(*columns.lists_among(*SCORE_COLUMNS), *winners)
-    return Layout(RANKED, prompt, (answers,), (judgement,) if judgement else ())
+    return Layout(RANKED, prompt, (list_column,), (judgement,) if judgement else ())
 
 
 def single_answer_layout(columns: Columns, prompt: str | None, data_kind: DataKind) -> Layout | None:
@@ -4616,7 +4623,7 @@ class Reader:
         else:
             self.sources = options.eval_data
             self.selection = Selection("--eval-split", options.eval_split, "test", options.data_config, header_score)
-        self.limit = options.max_samples if flag == "--data" else None  # of each source's records
+        self.limit = options.max_samples if flag == "--data" or not options.data else None  # of each source's records
         self.source_ends: list[int] = []  # the number of each source's last record
         self.name = f"{flag} {' '.join(self.sources)}"
         self.total = 0  # records so far
@@ -6408,7 +6415,8 @@ def training_bytes(source: Source, options: ModelOptions) -> float:
     return weights / getattr(torch, options.dtype).itemsize * FULL_FINETUNE_BYTES
 
 
-def check_gpus(source: Source, options: ModelOptions, device: torch.device) -> None:
+def check_gpus(source: Source, options: ModelOptions, device: torch.device, taken: float = 0.0) -> None:
+    """Another model will have `taken` so many bytes of one GPU."""
     if not is_gpu(device):
         return
     gpus = 1
@@ -6418,7 +6426,7 @@ def check_gpus(source: Source, options: ModelOptions, device: torch.device) -> N
         gpus = torch.cuda.device_count()
     free = free_memory(device)
     room = free - WORKING_BYTES
-    needed = training_bytes(source, options)
+    needed = training_bytes(source, options) + taken
     if needed <= gpus * room:
         return
 
@@ -6428,8 +6436,8 @@ def check_gpus(source: Source, options: ModelOptions, device: torch.device) -> N
         ways.append(f"{math.ceil(needed / room)} of these {how}")
     if options.full_finetune:
         ways.append("a LoRA")
-    elif weight_bytes(source, options.dtype, "nf4") <= gpus * room:
-        ways.append("--quantize nf4")
+    elif weight_bytes(source, options.dtype, "nf4") + taken <= gpus * room:
+        ways.append("--teacher-quantize nf4" if taken else "--quantize nf4")
     raise UserError(
         f"{source} needs {needed / GIGABYTE:.1f} GB before any pass, and this run has "
         f"{gpus} x {free / GIGABYTE:.1f} GB of GPU memory. It takes at least one of: {'; '.join(ways)}."
@@ -9370,23 +9378,23 @@ def completed(saved: Settings, options: Options, folder: RunFolder) -> Settings:
     return saved | added | {"defaults": [*saved["defaults"], *added]}
 
 
-def adopt(options: Options, saved: Settings) -> Options:
-    """The options as that run had them: its defaults, its date, its commits and its split."""
+def with_saved_defaults(options: Options, saved: Settings) -> Options:
+    """Returns the options with the saved run's defaults, date, commits and way of holding out (`exact_prompts`)."""
     values = options.values()
     kept = {}
     for name in bearing_flags(options):
         is_default_in_both = spelled(name) in saved["defaults"] and name not in options.given
-        may_repeat = isinstance(values[name], tuple)
-        if is_default_in_both and not may_repeat:
+        is_repeatable = isinstance(values[name], tuple)  # its default is always (), which run.json has as null
+        if is_default_in_both and not is_repeatable:
             kept[name] = saved[spelled(name)]
     commits = tuple(saved.get("commits", {}).items())
     return options.replace(**kept, date=saved.get("date"), commits=commits, exact_prompts=saved["exact_prompts"])
 
 
-def may_be(options: Options, saved: Settings, but: Collection[str] = ()) -> bool:
-    """Whether the flags that are already settled are that run's."""
+def could_be_same_run(options: Options, saved: Settings, ignoring: Collection[str] = ()) -> bool:
+    """Whether the flags match the saved run's so far. One that is None is filled in later, so it isn't compared."""
     settled = {name: value for name, value in settings_of(options, {}).items() if value is not None}
-    return all(saved.get(name) == value for name, value in settled.items() if name not in (*NOTES, *but))
+    return all(saved.get(name) == value for name, value in settled.items() if name not in (*NOTES, *ignoring))
 
 
 def differences(saved: Settings, settings: Settings) -> dict[str, str]:
@@ -9398,8 +9406,11 @@ def differences(saved: Settings, settings: Settings) -> dict[str, str]:
     }
 
 
-def default_folder(options: Options, inputs: Mapping[str, Any]) -> RunFolder:
-    """Names the folder by a hash of what the user chose, so that neither a new flag nor a new default renames it."""
+def new_default_folder(options: Options, inputs: Mapping[str, Any]) -> RunFolder:
+    """Returns an unused folder, for a command that continues no saved run.
+
+    Its name is a hash of what the user chose, so that neither a new flag nor a new default changes it.
+    """
     values = options.values()
     chosen = {
         name: values[name]
@@ -11045,6 +11056,7 @@ def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: floa
 # The parts of learning from a model's own samples: an engine samples turns, and an environment answers them.
 
 NO_TOKENS = np.zeros(0, np.int32)
+REPLY_SECONDS = 0.05
 
 
 class Response(NamedTuple):
@@ -11113,6 +11125,9 @@ class Environment(Protocol):
     def respond(self, trajectory: Trajectory) -> Future[Tokens | None]:
         """Begins on the tokens that come between the policy's last turn and its next. None ends the episode."""
 
+    def watching(self) -> AbstractContextManager[object]:
+        """Goes around a wait for those tokens, during which a signal must still be able to stop the run."""
+
 
 class Rollout:
     """An episode under way. An engine adds the policy's tokens to it, and it gets the environment's by itself."""
@@ -11169,9 +11184,13 @@ class Rollout:
             self.given = tokens
 
 
-def wait_for_replies(rollouts: Iterable[Rollout], seconds: float | None = None) -> None:
-    """Waits until all have come, or at most so long."""
-    concurrent.futures.wait([rollout.reply for rollout in rollouts if rollout.reply], seconds)
+def wait_for_replies(rollouts: Iterable[Rollout], until: str = concurrent.futures.FIRST_COMPLETED) -> None:
+    """Gives all replies a moment, so that they share a pass, and then waits `until` the first or all have come."""
+    asked = {rollout.reply: rollout.environment for rollout in rollouts if rollout.reply and rollout.environment}
+    _, pending = concurrent.futures.wait(asked, REPLY_SECONDS)
+    if pending:
+        with asked[pending.pop()].watching():
+            concurrent.futures.wait(asked, return_when=until)
 
 
 class Engine(Protocol):
@@ -11195,7 +11214,6 @@ class Engine(Protocol):
 
 DRAWN_FIELDS = 4  # a token's id, and its numbers in a Response
 REPLY_INTERVAL = 8  # steps. Replies that have come meanwhile share one pass
-REPLY_SECONDS = 0.05  # that replies get to share a pass when nothing else runs
 
 
 class Scheduler:
@@ -11221,7 +11239,7 @@ class Scheduler:
             if len(self.waiting):
                 self.start()
             if self.paused and not len(self.running):
-                wait_for_replies([self.rollouts[episode] for episode in self.paused], REPLY_SECONDS)
+                wait_for_replies(self.rollouts[episode] for episode in self.paused)
                 self.resume()
             elif self.paused and step % REPLY_INTERVAL == 0:
                 self.resume()
@@ -11460,7 +11478,7 @@ class Sampler:
         """
         for limit in (role.network.rope_switch + 1, sys.maxsize):
             while True:
-                wait_for_replies(rollouts)
+                wait_for_replies(rollouts, until=concurrent.futures.ALL_COMPLETED)
                 for rollout in rollouts:
                     rollout.take_reply()
                 going_on = [rollout for rollout in rollouts if rollout.wants_tokens and len(rollout.context) < limit]
@@ -11544,8 +11562,8 @@ def whole_responses(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]
         draws.append(torch.zeros(min(length, context - len(prompt))))
     try:
         responses = Sampler(policy, memory, SamplingOptions(temperature=0), stops).sample(policy, prompts, draws)
-    except torch.OutOfMemoryError:  # the result is worth more than its responses
-        say("There is no memory for those answers.")
+    except (torch.OutOfMemoryError, UserError) as error:  # the result is worth more than its responses
+        say(f"Going on without those answers: {first_line(error)}")
         return gather_shards([{} for _ in prompts])
     lines: list[Details] = []
     for prompt, response in zip(prompts, responses, strict=True):
@@ -11715,7 +11733,7 @@ class StopRequests:
             is_saved = self.save_once()
             self.call_started = started
             if is_saved:
-                print("Stopped inside a reward function. The steps before are saved, and the same command resumes.")
+                print("Stopped inside a reward function or tool. The steps before are saved. The same command resumes.")
                 raise Stopped(SIGNAL_STATUS + number)
         if is_second_interrupt:
             raise KeyboardInterrupt
@@ -12215,34 +12233,57 @@ def finish(
 # ---- src/recipe/comparing.py -----------------------------------------------------------------------------------------
 # --eval-only: the figures of one model or of several, side by side.
 
+WITHOUT_REFERENCE = "likelihood_accuracy"  # DPO's one metric that needs none
+
 
 def options_for(name: str, options: Options) -> Options:
     """A folder with a whole model, such as merged/, takes the place of the base."""
-    if Path(name, "config.json").exists() and not Path(name, "adapter_config.json").exists():
-        return options.replace(base=name, adapter=None, sft_adapter=None)
-    return options.replace(adapter=name)
+    if not Path(name, "config.json").exists() or Path(name, "adapter_config.json").exists():
+        return options.replace(adapter=name)
+    if "teacher" in options.values():  # by default it is the start, which is about to be replaced
+        options = options.fill(teacher=options.model.sft_adapter or options.model.base)
+    return options.replace(base=name, adapter=None, sft_adapter=None)
 
 
-def change(before: list[float], after: list[float], sign: int) -> str:
+class Figures(NamedTuple):
+    """One model's metric on each example, scaled so that they average to the metric."""
+
+    now: list[float]
+    at_start: list[float] | None
+
+
+def figures_of(evaluation: Evaluation, metric: str) -> Figures:
+    if metric == WITHOUT_REFERENCE:
+        return Figures([example[metric] for example in evaluation.details], at_start=None)
+    sign = 1 if metric == "reward" else -1
+    return Figures([sign * score for score in evaluation.scores], [sign * score for score in evaluation.start_scores])
+
+
+def compared_metric(evaluations: Collection[Evaluation]) -> str:
+    """A whole model is its own reference, so beside one, DPO's loss says nothing."""
+    if any(WITHOUT_REFERENCE in each.metrics and "margin" not in each.metrics for each in evaluations):
+        return WITHOUT_REFERENCE
+    return next(name for name in ("reward", "loss", "kl") if all(name in each.metrics for each in evaluations))
+
+
+def change(before: list[float] | None, after: list[float]) -> str:
+    if before is None or before == after:
+        return ""
     if len(before) != len(after):  # their templates have dropped other records
         return "other examples"
-    if before == after:
-        return ""
     gain = Gain.between(before, after)
-    return f"{sign * gain.mean:+.4f} ± {gain.error:.4f}"
+    return f"{gain.mean:+.4f} ± {gain.error:.4f}"
 
 
 def comparison(outcomes: Mapping[str, Outcome]) -> str:
     """A table of each model's figure, and of its differences, example by example, from its start and from the first."""
     evaluations = {name: outcome.evaluation for name, outcome in outcomes.items() if outcome.evaluation}
-    first_name, first = next(iter(evaluations.items()))
-    metric = next(name for name in ("reward", "loss", "kl") if name in first.metrics)
-    sign = 1 if metric == "reward" else -1
-    rows: list[tuple[str, ...]] = [("model", metric, "against the start", f"against {first_name}")]
-    for name, each in evaluations.items():
-        from_start = change(each.start_scores, each.scores, sign)
-        from_first = change(first.scores, each.scores, sign)
-        rows.append((name, f"{each.metrics[metric]:.4f}", from_start, from_first))
+    metric = compared_metric(evaluations.values())
+    figures = {name: figures_of(evaluation, metric) for name, evaluation in evaluations.items()}
+    first = next(iter(figures))
+    rows = [("model", metric, "against the start", f"against {first}")]
+    for name, (now, at_start) in figures.items():
+        rows.append((name, f"{mean_of_known(now):.4f}", change(at_start, now), change(figures[first].now, now)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -12316,7 +12357,7 @@ def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
         raise refusal(folder, {"recipe": f"its recipe is {saved['recipe']}"})
 
     saved = completed(saved, options, folder)
-    job = prepare(adopt(options, saved))
+    job = prepare(with_saved_defaults(options, saved))
     if folder.is_exceeded_by(job.steps) and job.steps < folder.saved_steps:
         raise UserError(
             f"{folder} has a result of {folder.result_steps} steps, and has gone on to step {folder.saved_steps}. "
@@ -12340,8 +12381,8 @@ def earlier_runs(options: Options) -> Iterator[tuple[RunFolder, Settings]]:
 
 def continued_job(folder: RunFolder, saved: Settings, options: Options, prepare: Prepare) -> Job | None:
     """Returns the job that continues the folder's run, or None if this command describes another run."""
-    adopted = adopt(options, saved)
-    if not may_be(adopted, saved):
+    adopted = with_saved_defaults(options, saved)
+    if not could_be_same_run(adopted, saved):
         return None
     job = prepare(adopted)
     changes = differences(saved, job.settings)
@@ -12367,7 +12408,7 @@ def continued_job(folder: RunFolder, saved: Settings, options: Options, prepare:
 def name_shorter_runs(options: Options, job: Job) -> None:
     """Tells the user of finished runs that differ only in being shorter, and could be continued."""
     for folder, saved in earlier_runs(options):
-        has_these_flags = may_be(adopt(options, saved), saved, but=LENGTH_FLAGS)
+        has_these_flags = could_be_same_run(with_saved_defaults(options, saved), saved, ignoring=LENGTH_FLAGS)
         if has_these_flags and folder.is_exceeded_by(job.steps) and saved.get("the data") == job.inputs["the data"]:
             say(f"This is a new run. To go on from the shorter one in {folder.path} instead, add {folder}.")
 
@@ -12386,13 +12427,13 @@ def find_job(options: Options, prepare: Prepare) -> Job:
             return continued
     job = prepare(options)
     name_shorter_runs(options, job)
-    return dataclasses.replace(job, folder=default_folder(job.options, job.inputs))
+    return dataclasses.replace(job, folder=new_default_folder(job.options, job.inputs))
 
 
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
 # Telling a script that its user has edited from the released one, whose runs are not its own.
 
-RELEASED_SCRIPTS: list[str] = ['3efa2ec6ff67b709', 'c15a950e39c4548c', '937a91f940882222', '9fdf2c8a01b84894', '9cf5b0d467f75971', '2a1e3fc67d084c3f', '5a7b6c64db0fc384', 'ce6c665ef51cfd79']  # their hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['3efa2ec6ff67b709', '2885746e0f9158fe', '937a91f940882222', '5e398bf18f9891e4', '9cf5b0d467f75971', '2a1e3fc67d084c3f', '5a7b6c64db0fc384', 'ce6c665ef51cfd79']  # their hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:
@@ -12479,21 +12520,27 @@ MISTAKE_STATUS = 2
 Train = Callable[[Job], Outcome]
 
 
+def collect_garbage_rarely() -> None:
+    """Keeps the garbage collector from walking all imported objects, which would be a tenth of the start-up time."""
+    gc.freeze()
+    gc.set_threshold(COLLECTION_THRESHOLD)
+    atexit.register(gc.unfreeze)  # or extension modules report leaks
+
+
 def execute(recipe: Recipe, argv: Sequence[str] | None, prepare: Prepare, train: Train) -> Outcome | None:
     """Parses the command line, prepares the job and trains. A mistake in the input ends in one message and status 2.
 
     Returns None where the command has neither trained nor evaluated, as in a dry run.
     """
     set_up_libraries()
-    if argv is None:  # the process is ours, and collections that walk all imported objects are a tenth of its start
-        gc.freeze()
-        gc.set_threshold(COLLECTION_THRESHOLD)
-        atexit.register(gc.unfreeze)  # or extension modules report leaks
-    caller = sys._getframe(1).f_code.co_filename  # a variant may have no function of its own but `main`
-    script = edited_scripts([caller, file_of(prepare), file_of(train)])
+    if argv is None:  # it runs as a program, and not inside someone else's
+        collect_garbage_rarely()
+    # An edited script has runs of its own. The caller counts too, since it may import `prepare` and `train`.
+    caller_file = sys._getframe(1).f_code.co_filename
+    edit_hash = edited_scripts([caller_file, file_of(prepare), file_of(train)])
     try:
         options = recipe.parse(sys.argv[1:] if argv is None else argv)
-        return carry_out(dataclasses.replace(options, script=script), prepare, train)
+        return carry_out(dataclasses.replace(options, script=edit_hash), prepare, train)
     except NothingToTrain:
         return None
     except UserError as error:
@@ -12503,11 +12550,12 @@ def execute(recipe: Recipe, argv: Sequence[str] | None, prepare: Prepare, train:
 
 def carry_out(options: Options, prepare: Prepare, train: Train) -> Outcome | None:
     training = options.training
-    if training.chat:
-        Talk(options).converse()
-        return None
-    if training.prompt is not None:
-        Talk(options).answer_once(training.prompt)
+    if training.chat or training.prompt is not None:
+        talk = Talk(options_for(options.model.adapter, options) if options.model.adapter else options)
+        if training.prompt is None:
+            talk.converse()
+        else:
+            talk.answer_once(training.prompt)
         return None
     if training.eval_only:
         return evaluate_models(options, functools.partial(run_job, prepare=prepare, train=train))
@@ -12582,13 +12630,13 @@ def open_run(job: Job) -> Iterator[Run]:
         if folder:
             on_main(functools.partial(folder.start, job.settings))
             on_main(functools.partial(write_text, folder.path / RUN_CONFIG, run_config(job.options)))
-        with contextlib.ExitStack() as training:
+        with contextlib.ExitStack() as during_training:
             yield Run(
                 folder,
                 job.settings,
                 job.options,
                 job.steps,
-                training,
+                during_training,
                 export_result=functools.partial(export_job_result, job),
                 has_held_out=bool(job.held_out),
             )
@@ -12777,6 +12825,8 @@ def run_call(function: Callable[[], Any], future: Future) -> None:
         return
     try:
         future.set_result(function())
+    except StopIteration as error:  # asyncio can't pass it on, and would leave the caller waiting
+        future.set_exception(RuntimeError("StopIteration").with_traceback(error.__traceback__))
     except BaseException as error:
         future.set_exception(error)
 
@@ -12969,9 +13019,11 @@ TURNS_NEED = "tools environment"
 class ToolOptions:
     """tools and environments"""
 
-    tools: tuple[str, ...] = flag((), "typed and documented functions that the model may call", metavar="FILE:NAME")
+    tools: tuple[str, ...] = flag(
+        (), "typed and documented functions that the model may call", metavar="FILE:NAME", unless="chat"
+    )
     environment: str | None = flag(
-        None, "a class with reset(**record), whose other public methods are tools", metavar="FILE:CLASS"
+        None, "a class with reset(**record), whose other public methods are tools", metavar="FILE:CLASS", unless="chat"
     )
     max_turns: int = flag(8, "turns of the model in an episode, at most", type=COUNT, needs=TURNS_NEED)
     tool_timeout: float = flag(
@@ -13001,7 +13053,7 @@ class Instance:
         self.definition = definition
         self.worker = Worker()
         self.has_hung = False
-        with definition.code.blamed(definition.label):
+        with definition.code.blamed(definition.label), contextlib.chdir(Path.cwd()):
             self.object = in_background(self.worker.call(definition.callable)).result()
 
     def has(self, method: str) -> bool:
@@ -13012,8 +13064,14 @@ class Instance:
         return {name: getattr(self.object, name) for name in names if name not in NOT_TOOLS and name[0] != "_"}
 
     async def call(self, method: str, /, *inputs: Any, **named: Any) -> Any:
-        """Calls one of NOT_TOOLS. A failure there is no fault of the model's, so it ends the run."""
-        with self.definition.code.blamed(f"{method} of {self.definition.label}"):
+        """Calls one of NOT_TOOLS. A failure there is no fault of the model's, so it ends the run.
+
+        After a call that hangs, the object may be in any state, and a failure only gives None.
+        """
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.definition.code.blamed(f"{method} of {self.definition.label}"))
+            if self.has_hung:
+                stack.enter_context(contextlib.suppress(Exception))
             return await self.worker.call(getattr(self.object, method), *inputs, **named)
 
     def leave_hung_call(self) -> None:
@@ -13918,6 +13976,7 @@ class Dialogues:
         self.format = TurnFormat(chat, stop_ids, has_tools=bool(toolbox.schemas))
         self.encoder = Encoder(data, chat, DataKind.TASKS)
         self.failed_tools: set[str] = set()
+        self.watching: Watching = contextlib.nullcontext
 
     def begin(self, item: Item) -> "Dialogue":
         """Resets an environment. As in TRL, what that returns is added to the prompt's last message."""
@@ -13984,6 +14043,9 @@ class Dialogue:
 
     def respond(self, trajectory: Trajectory) -> Future[Tokens | None]:
         return in_background(self.next_tokens(trajectory))
+
+    def watching(self) -> contextlib.AbstractContextManager[object]:
+        return self.shared.watching("A tool or the --environment")
 
     async def next_tokens(self, trajectory: Trajectory) -> Tokens | None:
         replies = await self.replies_to(trajectory)
@@ -14055,7 +14117,7 @@ class Dialogue:
             if not limit.expired():
                 self.shared.note_error(name, error)
                 return self.failure(Failure.ERROR, str(error))
-        if owner:
+        if owner and not inspect.iscoroutinefunction(tool):  # an async one has been cancelled
             owner.leave_hung_call()
         return self.failure(Failure.TIMEOUT, f"Tool {name} gave no result in {seconds:g} seconds.")
 
@@ -14214,8 +14276,7 @@ class Rollouts:
         return Sample(item.conversation, prompt, ids, text, without_thoughts(prompt_end, prefill + text))
 
     def play(self, role: Role, rollouts: list[Rollout]) -> None:
-        with contextlib.chdir(Path.cwd()):  # a tool may go elsewhere
-            self.memory.retrying(functools.partial(self.engine.play, role, rollouts))
+        self.memory.retrying(functools.partial(self.engine.play, role, rollouts))
         if not all(rollout.trajectory.sampled.log_probs.isfinite().all() for rollout in rollouts):
             raise SystemExit(
                 "error: the model's probabilities are not finite. Try a wider --dtype, with a new --output."
@@ -14244,7 +14305,7 @@ class Rollouts:
         return self.scored(rollouts, list(map(self.sample_of, self.in_groups(items), responses)))
 
     def of_several_turns(self, role: Role, items: Sequence[Item], stream: int, shared: Dialogues) -> list[Episode]:
-        with self.rewards.watching("--environment"):
+        with shared.watching("The reset of --environment"):
             dialogues = [shared.begin(item) for item in self.in_groups(items)]
         prompts = [dialogue.prompt for dialogue in dialogues]
         rollouts = list(map(self.rollout, prompts, self.draws(len(items), stream), dialogues))
@@ -14261,7 +14322,8 @@ class Rollouts:
         """Samples and scores a group of episodes for each item. A group stays in one process, and in order."""
         self.seeded(stream)
         if self.dialogues:
-            self.latest = self.of_several_turns(role, items, stream, self.dialogues)
+            with contextlib.chdir(Path.cwd()):  # a tool or an environment may go elsewhere
+                self.latest = self.of_several_turns(role, items, stream, self.dialogues)
         else:
             self.latest = self.of_one_turn(role, items, stream)
         if show:
@@ -15003,13 +15065,13 @@ class VllmServer:
             return f"{error}."
         return f"{error}. From {self.process.log}:\n{self.process.last_errors()}\n"
 
-    def surviving(self, work: Callable[[], T], is_stopping: Callable[[], bool]) -> T:
-        """Runs `work`. If a server that we started fails, it is restarted and `work` gets one more try."""
+    def surviving(self, work: Callable[[], T], may_restart: Callable[[], bool]) -> T:
+        """Runs `work`. If a server that we started fails, it may be restarted, and `work` gets one more try."""
         try:
             try:
                 return work()
             except ServerFailure as error:
-                if not self.process or is_stopping():
+                if not self.process or not may_restart():
                     raise
                 say(f"vLLM has failed: {error}. Starting it again.")
             self.start()
@@ -15147,19 +15209,21 @@ class Batch:
     """The requests of all processes that have no answer yet."""
 
     requests: dict[Ticket, Request]
+    sampling: SamplingOptions
     completions: Completions
     server_start: int  # a server that has started again has forgotten them
     adapter: Path | None = None
+    has_restarted: bool = False  # a batch that fails twice would fail for ever
 
 
-def requests_for(rollouts: Mapping[int, Rollout]) -> dict[Ticket, Request]:
+def requests_for(rollouts: Mapping[int, Rollout], *, in_groups: bool = True) -> dict[Ticket, Request]:
     """Makes one request of each run of equal prompts. Its seed is its first episode's next random number.
 
     Later turns go alone, so that a sample doesn't depend on which replies happened to come together.
     """
     groups: list[list[int]] = []
     for index, rollout in rollouts.items():
-        before = rollouts.get(index - 1)
+        before = rollouts.get(index - 1) if in_groups else None
         if before and before.length == rollout.length == 0 and np.array_equal(before.context, rollout.context):
             groups[-1].append(index)
         else:
@@ -15224,15 +15288,15 @@ class VllmEngine:
                 if not self.early or folder != self.early.adapter:
                     self.server.unload(folder)
 
-    def body_of(self, request: Request, adapter: Path | None, top_p: float) -> Json:
+    def body_of(self, request: Request, adapter: Path | None, sampling: SamplingOptions) -> Json:
         return {
             "model": adapter.name if adapter else self.own_server.base_name,
             "prompt": request.prompt,
             "n": request.responses,
             "max_tokens": request.max_tokens,
             "seed": request.seed,
-            "temperature": self.options.temperature,
-            "top_p": top_p,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
             "stop_token_ids": sorted(self.stop_ids),
             "logprobs": 0,
             "return_token_ids": True,
@@ -15244,21 +15308,22 @@ class VllmEngine:
         }
 
     def new_batch(self, requests: dict[Ticket, Request]) -> Batch:
-        return Batch(requests, Completions(self.own_server.client), self.own_server.starts)
+        return Batch(requests, self.options, Completions(self.own_server.client), self.own_server.starts)
 
-    def submit(self, role: Role, batch: Batch, top_p: float) -> None:
+    def submit(self, role: Role, batch: Batch) -> None:
         """Sends those of the batch's requests that the server doesn't have."""
         if batch.server_start != self.own_server.starts:
             batch.server_start = self.own_server.starts
+            batch.has_restarted = True
             batch.completions = Completions(self.own_server.client)
         for ticket, request in batch.requests.items():
             if ticket not in batch.completions.pending:
                 batch.adapter = self.adapter_of(role)
-                batch.completions.submit(ticket, self.body_of(request, batch.adapter, top_p))
+                batch.completions.submit(ticket, self.body_of(request, batch.adapter, batch.sampling))
 
-    def advance(self, role: Role, batch: Batch, top_p: float) -> dict[Ticket, list[Response]]:
+    def advance(self, role: Role, batch: Batch) -> dict[Ticket, list[Response]]:
         """Returns the responses that come within a moment."""
-        self.submit(role, batch, top_p)
+        self.submit(role, batch)
         answers = batch.completions.finished(self.is_stopping)
         for ticket in answers:
             del batch.requests[ticket]
@@ -15272,20 +15337,24 @@ class VllmEngine:
             self.batch, self.early = self.early, None
         else:
             self.batch = self.new_batch(requests)
-        advance = functools.partial(self.advance, role, self.batch, self.options.top_p)
-        return self.own_server.surviving(advance, self.is_stopping)
+        batch = self.batch
+        return self.surviving(batch, lambda: self.advance(role, batch))
+
+    def surviving(self, batch: Batch, work: Callable[[], T]) -> T:
+        return self.own_server.surviving(work, may_restart=lambda: not batch.has_restarted and not self.is_stopping())
 
     def play(self, role: Role, rollouts: Sequence[Rollout]) -> None:
         self.batch = None
         asked: set[int] = set()  # the rollouts that the server works on
         while not all(gather([rollout.is_over for rollout in rollouts])):
-            if not asked:
-                wait_for_replies(rollouts, MOMENT_SECONDS)
+            if not asked and not any(rollout.wants_tokens for rollout in rollouts):
+                wait_for_replies(rollouts)
             for rollout in rollouts:
                 rollout.take_reply()
             wanting = {index: each for index, each in enumerate(rollouts) if each.wants_tokens and index not in asked}
             asked.update(wanting)
-            requests = dict(gather(list(requests_for(wanting).items())))
+            own = requests_for(wanting, in_groups=self.options.temperature > 0)  # vLLM refuses a greedy group
+            requests = dict(gather(list(own.items())))
 
             for ticket, responses in from_main(functools.partial(self.exchange, role, requests)).items():
                 if ticket.process == process_rank():
@@ -15297,16 +15366,17 @@ class VllmEngine:
         requests = dict(gather(list(requests_for(dict(enumerate(rollouts))).items())))
 
         def submit() -> None:
-            self.early = self.new_batch(requests)
-            self.submit(role, self.early, self.options.top_p)
+            batch = self.early = self.new_batch(requests)
+            self.surviving(batch, lambda: self.submit(role, batch))
 
-        on_main(lambda: self.own_server.surviving(submit, self.is_stopping))
+        on_main(submit)
 
     def trial_responses(self, policy: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
         batch = self.new_batch(requests_for(dict(enumerate(map(Rollout, prompts, draws)))))
+        batch.sampling = SamplingOptions(temperature=self.options.scoring_temperature, top_p=1.0)
         answered: dict[Ticket, list[Response]] = {}
         while batch.requests:
-            answered |= self.advance(policy, batch, top_p=1)
+            answered |= self.advance(policy, batch)
         return [response for ticket in sorted(answered) for response in answered[ticket]]
 
     @torch.no_grad()
@@ -15478,6 +15548,9 @@ class RolloutLoop:
         self.reference = reference
         self.options = job.options[SamplingOptions]
         rewards.load(policy.network, run.stops.watching)
+        dialogues = dialogues_of(job)
+        if dialogues:
+            dialogues.watching = run.stops.watching
 
         items = job.items + job.held_out
         longest = items[int(items.fact("prompt_tokens").argmax())].example.prompt
@@ -15486,7 +15559,7 @@ class RolloutLoop:
         if vllm.vllm:  # before the plan, since it may take a part of our GPU
             folder = run.folder.path if run.folder else None
             # What an environment adds to a prompt is not known yet.
-            prompt_length = job.options.data.max_prompt_length if dialogues_of(job) else len(longest)
+            prompt_length = job.options.data.max_prompt_length if dialogues else len(longest)
             server = connect_vllm(job.options, job.start.base, policy, prompt_length, folder, run.stack)
         likely = Example(longest, (np.zeros(likely_length(self.options)),))
         self.memory = MemoryPlan([policy, *others], likely, job.options.training)
@@ -15498,7 +15571,7 @@ class RolloutLoop:
         else:
             engine = Sampler(policy, self.memory, self.options, stops)
         self.overlaps = vllm.overlap and not engine.is_the_policy
-        self.rollouts = Rollouts(engine, self.memory, rewards, dialogues_of(job), job.chat, job.options, job.steps)
+        self.rollouts = Rollouts(engine, self.memory, rewards, dialogues, job.chat, job.options, job.steps)
         self.trust = SamplerTrust.of(engine, policy.network, self.options, is_behind=self.overlaps)
 
     def make_update(self, optimizer: Optimizer, loss: Loss, critic: Critic | None = None) -> PolicyUpdate:
@@ -15631,15 +15704,19 @@ class TeacherOptions:
         None, "a model or an adapter with the student's vocabulary; by default the student's start"
     )
     teacher_prompt: str | None = flag(None, "a system message that only the teacher gets", metavar="TEXT")
-    teacher_quantize: str = flag(
-        None, "by default nf4 only where a GPU is too small", choices=["nf4", "none"], needs="teacher"
-    )
+    teacher_quantize: str = flag(None, "by default nf4 only where a GPU is too small", choices=["nf4", "none"])
 
 
 def end_of_turn_id(chat: Chat) -> int:
     """The token with which a model of this template ends its answers."""
     written = [index for index in chat.encode_one(chat.end_of_turn) if index in chat.ending_ids]
     return written[0] if written else chat.tokenizer.eos_token_id
+
+
+def student_bytes(job: Job) -> float:
+    """On one GPU."""
+    size = training_bytes(job.start.base, job.options.model)
+    return size / process_count() if job.options.model.shard else size
 
 
 class TeacherFiles:
@@ -15653,13 +15730,15 @@ class TeacherFiles:
         self.adapter: Adapter | None = None
         self.base: Source | None = None  # None where the student's serves
         self.chat = job.chat
+        self.shared_tokens: int | None = None  # where one side has added tokens that the other lacks
         if own.teacher:
             self.find(own.teacher, job)
             self.chat = self.load_chat(job)
+            self.compare_vocabularies(own.teacher, job.chat)
 
         self.context = context_length((self.base or job.start.base).config)
         has_same_template = self.chat.tokenizer.chat_template == job.chat.tokenizer.chat_template
-        self.is_prompted_alike = has_same_template and not self.system_prompt
+        self.is_prompted_alike = has_same_template and not self.system_prompt and not self.shared_tokens
         further = len(self.chat.encode_one(self.system_prompt or "")) + TEMPLATE_TOKENS
         data = dataclasses.replace(job.options.data, max_prompt_length=job.options.data.max_prompt_length + further)
         self.encoder = Encoder(data, self.chat, job.data_kind)
@@ -15679,30 +15758,40 @@ class TeacherFiles:
             self.base = job.start.base
 
     def load_chat(self, job: Job) -> Chat:
-        """The teacher sees prompts in its own template or, without one, in the student's."""
+        """The teacher sees prompts as it was trained to: in its own template or, without one, as plain text."""
         base = self.base or job.start.base
         tokenizer = tokenizer_source(base, self.adapter.source if self.adapter else None).tokenizer()
-        if tokenizer.get_vocab() != job.chat.tokenizer.get_vocab():
-            raise UserError(
-                f"--teacher {job.options[TeacherOptions].teacher} has another vocabulary than --base, so their "
-                "probabilities can't be compared. Take a teacher of the student's family."
-            )
-        if not tokenizer.chat_template:
-            return job.chat
         data = job.options.data
         given = json.loads(data.template_options or "{}")
-        known = {name: value for name, value in given.items() if names_option(tokenizer.chat_template, name)}
+        known = {name: value for name, value in given.items() if names_option(tokenizer.chat_template or "", name)}
         if known:
             set_template(tokenizer, dataclasses.replace(data, chat_template=None, template_options=json.dumps(known)))
         return Chat(tokenizer, raw=data.raw, date=data.date)
+
+    def compare_vocabularies(self, name: str, student: Chat) -> None:
+        """The two may differ only in tokens that one has added at the end, such as a pad token."""
+        smaller, larger = sorted((self.chat, student), key=lambda chat: len(chat.tokenizer))
+        shared = smaller.tokenizer.get_vocab()
+        everything = larger.tokenizer.get_vocab()
+        further_ids = set(everything.values()) - set(shared.values())
+        are_only_added = further_ids <= larger.added.keys() and end_of_turn_id(larger) not in further_ids
+        if not shared.items() <= everything.items() or not are_only_added:
+            raise UserError(
+                f"--teacher {name} has another vocabulary than --base, so their probabilities can't be compared. "
+                "Take a teacher of the student's family."
+            )
+        self.shared_tokens = min(further_ids, default=None)
+
+    def options_of(self, job: Job) -> ModelOptions:
+        """Each process holds the whole teacher, frozen."""
+        quantize = job.options[TeacherOptions].teacher_quantize
+        return dataclasses.replace(job.options.model, quantize=quantize, full_finetune=False, shard=False)
 
     def added_to(self, job: Job) -> Job:
         """Returns the job with these files, and with the hashes that a resume must find unchanged."""
         quantize = "none"
         if self.base:
-            student_bytes = training_bytes(job.start.base, job.options.model)
-            options = dataclasses.replace(job.options.model, full_finetune=False, shard=False)
-            quantize = default_quantize(self.base, options, job.hardware.device, taken=student_bytes)
+            quantize = default_quantize(self.base, self.options_of(job), job.hardware.device, taken=student_bytes(job))
         hashes = [part.fingerprint() if part else None for part in (self.base, self.adapter)]
         sources = [self.base, self.adapter.source if self.adapter else None]
         job = job.using(sources, {f"{WEIGHTS_OF} --teacher": hashes})
@@ -15739,6 +15828,7 @@ class TeacherFiles:
         """Loads the student, the student as it starts, and the teacher."""
         if self.base:
             check_disk(self.base)
+            check_gpus(self.base, self.options_of(job), job.hardware.device, taken=student_bytes(job))
         others = []
         if self.adapter and not self.base:
             others.append(SideAdapter("teacher", self.adapter, trains=False))
@@ -15755,10 +15845,9 @@ class TeacherFiles:
         return student, start, Teacher(self, role, student, job)
 
     def load_model(self, base: Source, job: Job, device: torch.device) -> Role:
-        quantize = job.options[TeacherOptions].teacher_quantize
-        if quantize == "nf4":
+        options = self.options_of(job)
+        if options.quantize == "nf4":
             say("The teacher is held in NF4.")
-        options = dataclasses.replace(job.options.model, quantize=quantize, full_finetune=False, shard=False)
         adapters = Adapters(load_model(base, options, device))
         names: tuple[str, ...] = ()
         if self.adapter:
@@ -15782,7 +15871,8 @@ class Teacher:
         self.role = role
         self.temperature = job.options[SamplingOptions].scoring_temperature
         # Heads of one family are padded to different sizes.
-        self.vocabulary = min(role.network.config.vocab_size, student.network.config.vocab_size)
+        sizes = (role.network.config.vocab_size, student.network.config.vocab_size, files.shared_tokens)
+        self.vocabulary = min(filter(None, sizes))
         # Where their turns end with different tokens, the teacher's probabilities of those two change places.
         self.order: Tensor | None = None
         endings = [end_of_turn_id(chat) for chat in (files.chat, job.chat)]

@@ -163,6 +163,7 @@ class Preferences:
         self.scorer = scorer
         self.run = run
         self.dpo = job.options[DpoOptions]
+        self.is_its_own_reference = job.is_alone
         self.max_length = job.options.data.max_length
         self.items = job.items + job.held_out
         self.held_out = list(range(len(job.items), len(self.items)))
@@ -222,17 +223,21 @@ class Preferences:
                     loss = loss + self.dpo.hold_weight * held
                 optimizer.backward(loss)
             else:
-                tally.add("drift", (log_probs - pairs.reference)[:, 0] * pairs.present[:, 0], pairs.weights)
-                tally.add("chosen_start", pairs.reference[:, 0] * pairs.present[:, 0], pairs.weights)
                 of_chosen, of_rejected = (log_probs / pairs.lengths).unbind(1)  # a figure that needs no reference
                 tally.add("likelihood_accuracy", (of_chosen > of_rejected).float(), pairs.weights)
-
-            chosen, rejected = rewards_of(log_probs.detach(), pairs, self.dpo).unbind(1)
-            tally.add("accuracy", (chosen > rejected).float(), pairs.weights)
-            tally.add("margin", chosen - rejected, pairs.weights)
-            tally.add("chosen_reward", chosen, pairs.weights)
-            tally.add("rejected_reward", rejected, pairs.weights)
+            if not self.is_its_own_reference:
+                self.add_metrics(tally, log_probs.detach(), pairs, is_held_out=optimizer is None)
         return tally
+
+    def add_metrics(self, tally: Tally, log_probs: Tensor, pairs: Pairs, *, is_held_out: bool) -> None:
+        chosen, rejected = rewards_of(log_probs, pairs, self.dpo).unbind(1)
+        tally.add("accuracy", (chosen > rejected).float(), pairs.weights)
+        tally.add("margin", chosen - rejected, pairs.weights)
+        tally.add("chosen_reward", chosen, pairs.weights)
+        tally.add("rejected_reward", rejected, pairs.weights)
+        if is_held_out:
+            tally.add("drift", (log_probs - pairs.reference)[:, 0] * pairs.present[:, 0], pairs.weights)
+            tally.add("chosen_start", pairs.reference[:, 0] * pairs.present[:, 0], pairs.weights)
 
     def start_scores(self) -> list[float]:
         """Each held-out item's loss under the reference, negated: the baseline of evaluations. It takes no pass."""

@@ -99,13 +99,19 @@ def prepare(options: Options) -> Job:
     if size % own.samples_per_prompt:
         raise UserError(f"--batch-size {size} counts episodes, so it must be a multiple of --samples-per-prompt.")
     job = read_rl_job(options, PROMPT_LENGTH, quantize=None, group=own.samples_per_prompt)
-    if own.loss == "gspo":  # the values of Zheng et al., arXiv 2507.18071
-        job = job.fill(average="sequences", clip=3e-4, clip_high=own.clip or 4e-4)
+    return with_method_defaults(job, own)
+
+
+def with_method_defaults(job: Job, own: GroupOptions) -> Job:
+    """Fills the flags that are still unset, so the first value wins: the user's, the loss's, RLOO's, then GRPO's."""
     if own.loss == "cispo":  # the value of Khatri et al., arXiv 2510.13786
         job = job.fill(average="tokens", clip_high=5.0)
+    job = job.fill(clip_high=own.clip)  # a --clip that is given alone sets both limits
+    if own.loss == "gspo":  # the values of Zheng et al., arXiv 2507.18071
+        job = job.fill(average="sequences", clip=3e-4, clip_high=4e-4)
     if own.advantage == "rloo":
         job = job.fill(scale_rewards=False, average="sums")
-    return job.fill(scale_rewards=True, average="tokens", clip=CLIP, clip_high=own.clip or CLIP)
+    return job.fill(scale_rewards=True, average="tokens", clip=CLIP, clip_high=CLIP)
 
 
 def group_advantages(rewards: np.ndarray, own: GroupOptions) -> np.ndarray:
@@ -140,8 +146,7 @@ def training_samples(
     episodes: list[Episode], advantages: np.ndarray, reference: list[Tensor] | None, own: GroupOptions
 ) -> list[TrainingSample]:
     """Pairs episodes with their targets. Without a KL in the loss, one with no advantage is left out to save a pass."""
-    if own.advantage == "rloo":
-        reference = None
+    has_kl_loss = reference is not None and own.advantage != "rloo"
     lengths = [episode.trajectory.length for episode in episodes]
     if own.mask_cut_off:
         lengths = [length if episode.ended else 0 for length, episode in zip(lengths, episodes, strict=True)]
@@ -150,13 +155,15 @@ def training_samples(
 
     samples = []
     for index, (episode, advantage, length) in enumerate(zip(episodes, advantages.flat, lengths, strict=True)):
-        if not length or not (advantage or reference):
+        has_something_to_learn = advantage != 0 or has_kl_loss
+        if length == 0 or not has_something_to_learn:
             continue
+        # "sums" divides by the length too, since `grpo_loss` repeats the whole response's loss on each token.
         divisor = all_tokens if own.average == "tokens" else len(all_lengths) * length
         targets = Targets(
             sampled_log_probs=episode.response.log_probs,
             advantages=torch.full((length,), float(advantage)),
-            reference_log_probs=reference[index] if reference else None,
+            reference_log_probs=reference[index] if reference and has_kl_loss else None,
             weights=torch.full((length,), 1 / divisor),
         )
         samples.append(TrainingSample(episode.trajectory, targets))
@@ -183,7 +190,9 @@ def grpo_loss(own: GroupOptions, batch: MicroBatch, scores: Scores, tally: Tally
         losses, clipped = policy_loss(log_ratios, batch.advantages, own.clip, own.clip_high)
     if targets.reference_log_probs is not None:
         distance = targets.reference_log_probs - scores.log_probs
-        losses = losses + own.kl_coef * (distance.expm1() - distance) * log_ratios.exp()
+        kl = distance.expm1() - distance  # Schulman's estimator k3
+        # As in TRL, the policy loss's own ratio corrects the KL's gradient for the tokens being samples.
+        losses = losses + own.kl_coef * kl * log_ratios.exp()
     tally.add("clip_fraction", clipped, batch.token_weight)
     return tally.add("policy_loss", losses, targets.weights)
 
@@ -205,6 +214,14 @@ def is_at_its_best(line: dict[str, float], history: list[dict[str, float]]) -> b
     is_highest = math.isclose(line["reward"], highest)
     may_be_good = line["reward"] > 0 or any(other["reward"] < line["reward"] for other in history)
     return is_highest and may_be_good
+
+
+def warn_if_idle(line: dict[str, float], earlier: list[dict[str, float]]) -> None:
+    """Warns at the first of several steps that have nothing to learn from, unless that is because all is learned."""
+    reason = idle_reason([line])
+    is_new = reason and reason != idle_reason(earlier[-1:])
+    if is_new and not is_at_its_best(line, earlier):
+        say(f"Nothing can be learned from this step. It needs {reason}.")
 
 
 def train(job: Job) -> Outcome:
@@ -231,9 +248,7 @@ def train(job: Job) -> Outcome:
 
             samples = training_samples(episodes, advantages, reference_log_probs, own)
             run.log(update.step([samples] * own.ppo_epochs, loop.probe(episodes)))
-            reason = idle_reason([run.metrics])
-            if reason and reason != idle_reason(run.history[-1:]) and not is_at_its_best(run.metrics, run.history):
-                say(f"Nothing can be learned from this step. It needs {reason}.")
+            warn_if_idle(run.metrics, run.history)
 
         return loop.finish(lacks=idle_reason(run.judged()))
 

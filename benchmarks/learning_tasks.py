@@ -26,19 +26,17 @@ class Task(NamedTuple):
 
     @property
     def is_rl(self) -> bool:
-        return self.script in ("ppo", "grpo", "distill")
+        return self.script in ("ppo", "grpo")
 
 
 # Adapters that tasks start from. Each is written to a folder of its name.
 STARTS = {
     "chain-sft": Task("sft", f"--base {SMOL} --chat-template {EXAMPLES}/chatml.jinja --epochs 6"),
     "chain-reward": Task("reward", f"--base {SMOL} --sft-adapter chain-sft --epochs 2"),
-    "calls-sft": Task("sft", f"--base {CHAT} --data {EXAMPLES}/tool_calls.jsonl --epochs 3"),
     "friendly-sft": Task("sft", f"--base {CHAT} --epochs 3"),
     "json-sft": Task("sft", f"--base {CHAT} --data orders-sft.jsonl --lr 1e-3 --epochs 2"),
 }
 POLITENESS = "--data politeness.jsonl --eval-data politeness-held.jsonl"
-SHORT_DISTILLATION = "--eval-fraction 0.25 --max-new-tokens 32 --max-steps 20"
 TASKS = {
     "chain": Task(
         "ppo",
@@ -71,18 +69,10 @@ TASKS = {
     "sample": Task("dpo", f"--base {CHAT}"),
     "larger": Task("dpo", f"--base {LARGER} --data few-pairs.jsonl --eval-data few-pairs-held.jsonl"),
     # The rule for the rate was settled before these were first run.
-    "teacher": Task("distill", f"--base {CHAT} --teacher {MIDDLE} {SHORT_DISTILLATION}"),
-    "style": Task("distill", f"--base {CHAT} --teacher friendly-sft {SHORT_DISTILLATION}", needs=("friendly-sft",)),
-    "stock": Task(
-        "grpo",
-        f"--base {CHAT} --sft-adapter calls-sft --data {EXAMPLES}/stock.jsonl --tools {EXAMPLES}/tools.py:stock "
-        f"--reward-function {EXAMPLES}/rewards.py:numeric_answer",
-        needs=("calls-sft",),
-    ),
-    "shop": Task(
-        "grpo",
-        f"--base {CHAT} --data {EXAMPLES}/orders.jsonl --environment {EXAMPLES}/environments.py:Shop "
-        "--max-new-tokens 64 --max-steps 20",
+    "style": Task(
+        "distill",
+        f"--base {CHAT} --teacher friendly-sft --eval-fraction 0.25 --max-new-tokens 16 --max-steps 20",
+        needs=("friendly-sft",),
     ),
     "middle": Task("dpo", f"--base {MIDDLE} --data {EXAMPLES}/pairs.jsonl --eval-fraction 0.25"),
     "helpful": Task("dpo", "--base distilbert/distilgpt2 --data helpful.jsonl --eval-fraction 0.3 --max-length 256"),

@@ -16,7 +16,8 @@ from src.suggestions import unknown_flag
 RUN_CONFIG = "run.yaml"
 # A repeat goes to a place of its own, so that it replaces nothing.
 NOT_REPEATED = ("config", "output", "hub_repo", "hub_public", "run_name", "allow_other_data", "allow_other_script")
-CHOSEN_BY_MACHINE = ("dtype", "quantize", "batch_size")
+RUN_LENGTHS = {"epochs", "max_steps"}  # either on the command line replaces both in a file
+CHOSEN_BY_MACHINE = ("dtype", "quantize", "teacher_quantize", "batch_size")
 
 
 class TextLoader(yaml.BaseLoader):
@@ -51,6 +52,8 @@ def words_for(action: argparse.Action, written: Any, value: Any) -> list[str]:
 
 def config_words(path: str, actions: Mapping[str, argparse.Action], overridden: Collection[str]) -> list[str]:
     """Reads a file's flags as a command line, without those that the real one has."""
+    if RUN_LENGTHS.intersection(overridden):
+        overridden = {*overridden, *RUN_LENGTHS}
     words = []
     with blame(f"--config {path}"):
         text = Path(path).read_text(encoding="utf-8-sig")

@@ -180,7 +180,8 @@ def pair_layout(columns: Columns, data_kind: DataKind) -> Layout | None:
     candidates = [*BESIDE_ANSWERS, *DOUBTFUL_PROMPTS]
     if "text" in columns.named:
         candidates.append("text")
-    return Layout(PAIR, columns.prompt_among(*candidates), min(pairs, key=columns.named.isdisjoint))
+    named_pairs = [pair for pair in pairs if columns.named.intersection(pair)]
+    return Layout(PAIR, columns.prompt_among(*candidates), answers=(named_pairs or pairs)[0])
 
 
 def judged_layout(columns: Columns, prompt: str | None) -> Layout | None:
@@ -193,7 +194,8 @@ def judged_layout(columns: Columns, prompt: str | None) -> Layout | None:
     judgements = [names for names in possible_judgements(answers) if columns.names.issuperset(names)]
     if not judgements:
         return None
-    return Layout(JUDGED, prompt, answers, min(judgements, key=lambda names: names[0] not in columns.named))
+    named_judgements = [names for names in judgements if names[0] in columns.named]
+    return Layout(JUDGED, prompt, answers, judgement=(named_judgements or judgements)[0])
 
 
 def side_columns(columns: Columns) -> tuple[str, ...]:
@@ -217,13 +219,14 @@ def possible_judgements(answers: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
 
 def ranked_layout(columns: Columns, prompt: str | None) -> Layout | None:
     """Matches one column with a list of answers."""
-    answers = columns.first(*columns.lists_among("output", *LIST_COLUMNS))
-    if not (answers and prompt):
+    list_column = columns.first(*columns.lists_among("output", *LIST_COLUMNS))
+    if not (list_column and prompt):
         return None
-    label_may_judge = answers != "output" or "label" in columns.named
+    # A list in `output` is ranked by its order already, so a `label` beside it is taken to be about something else.
+    label_may_judge = list_column != "output" or "label" in columns.named
     winners = WINNER_COLUMNS if label_may_judge else SURE_WINNER_COLUMNS
     judgement = columns.first(*columns.lists_among(*SCORE_COLUMNS), *winners)
-    return Layout(RANKED, prompt, (answers,), (judgement,) if judgement else ())
+    return Layout(RANKED, prompt, (list_column,), (judgement,) if judgement else ())
 
 
 def single_answer_layout(columns: Columns, prompt: str | None, data_kind: DataKind) -> Layout | None:

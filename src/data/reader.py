@@ -96,7 +96,7 @@ class Reader:
         else:
             self.sources = options.eval_data
             self.selection = Selection("--eval-split", options.eval_split, "test", options.data_config, header_score)
-        self.limit = options.max_samples if flag == "--data" else None  # of each source's records
+        self.limit = options.max_samples if flag == "--data" or not options.data else None  # of each source's records
         self.source_ends: list[int] = []  # the number of each source's last record
         self.name = f"{flag} {' '.join(self.sources)}"
         self.total = 0  # records so far

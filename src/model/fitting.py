@@ -45,7 +45,8 @@ def training_bytes(source: Source, options: ModelOptions) -> float:
     return weights / getattr(torch, options.dtype).itemsize * FULL_FINETUNE_BYTES
 
 
-def check_gpus(source: Source, options: ModelOptions, device: torch.device) -> None:
+def check_gpus(source: Source, options: ModelOptions, device: torch.device, taken: float = 0.0) -> None:
+    """Another model will have `taken` so many bytes of one GPU."""
     if not is_gpu(device):
         return
     gpus = 1
@@ -55,7 +56,7 @@ def check_gpus(source: Source, options: ModelOptions, device: torch.device) -> N
         gpus = torch.cuda.device_count()
     free = free_memory(device)
     room = free - WORKING_BYTES
-    needed = training_bytes(source, options)
+    needed = training_bytes(source, options) + taken
     if needed <= gpus * room:
         return
 
@@ -65,8 +66,8 @@ def check_gpus(source: Source, options: ModelOptions, device: torch.device) -> N
         ways.append(f"{math.ceil(needed / room)} of these {how}")
     if options.full_finetune:
         ways.append("a LoRA")
-    elif weight_bytes(source, options.dtype, "nf4") <= gpus * room:
-        ways.append("--quantize nf4")
+    elif weight_bytes(source, options.dtype, "nf4") + taken <= gpus * room:
+        ways.append("--teacher-quantize nf4" if taken else "--quantize nf4")
     raise UserError(
         f"{source} needs {needed / GIGABYTE:.1f} GB before any pass, and this run has "
         f"{gpus} x {free / GIGABYTE:.1f} GB of GPU memory. It takes at least one of: {'; '.join(ways)}."

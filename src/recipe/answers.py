@@ -12,7 +12,7 @@ import torch
 from src.data.chat import Chat
 from src.data.items import Item
 from src.devices import gather_shards, own_shard
-from src.errors import say
+from src.errors import UserError, first_line, say
 from src.files import write_text
 from src.model.memory import MemoryPlan
 from src.model.network import Role
@@ -90,8 +90,8 @@ def whole_responses(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]
         draws.append(torch.zeros(min(length, context - len(prompt))))
     try:
         responses = Sampler(policy, memory, SamplingOptions(temperature=0), stops).sample(policy, prompts, draws)
-    except torch.OutOfMemoryError:  # the result is worth more than its responses
-        say("There is no memory for those answers.")
+    except (torch.OutOfMemoryError, UserError) as error:  # the result is worth more than its responses
+        say(f"Going on without those answers: {first_line(error)}")
         return gather_shards([{} for _ in prompts])
     lines: list[Details] = []
     for prompt, response in zip(prompts, responses, strict=True):

@@ -23,7 +23,7 @@ from src.output.hub import create_repository, upload
 from src.output.merge import merge
 from src.output.result import export_result
 from src.parsing import Recipe
-from src.recipe.comparing import evaluate_models
+from src.recipe.comparing import evaluate_models, options_for
 from src.recipe.finishing import Outcome
 from src.recipe.job import Job
 from src.recipe.resuming import Prepare, find_job
@@ -40,21 +40,27 @@ MISTAKE_STATUS = 2
 Train = Callable[[Job], Outcome]
 
 
+def collect_garbage_rarely() -> None:
+    """Keeps the garbage collector from walking all imported objects, which would be a tenth of the start-up time."""
+    gc.freeze()
+    gc.set_threshold(COLLECTION_THRESHOLD)
+    atexit.register(gc.unfreeze)  # or extension modules report leaks
+
+
 def execute(recipe: Recipe, argv: Sequence[str] | None, prepare: Prepare, train: Train) -> Outcome | None:
     """Parses the command line, prepares the job and trains. A mistake in the input ends in one message and status 2.
 
     Returns None where the command has neither trained nor evaluated, as in a dry run.
     """
     set_up_libraries()
-    if argv is None:  # the process is ours, and collections that walk all imported objects are a tenth of its start
-        gc.freeze()
-        gc.set_threshold(COLLECTION_THRESHOLD)
-        atexit.register(gc.unfreeze)  # or extension modules report leaks
-    caller = sys._getframe(1).f_code.co_filename  # a variant may have no function of its own but `main`
-    script = edited_scripts([caller, file_of(prepare), file_of(train)])
+    if argv is None:  # it runs as a program, and not inside someone else's
+        collect_garbage_rarely()
+    # An edited script has runs of its own. The caller counts too, since it may import `prepare` and `train`.
+    caller_file = sys._getframe(1).f_code.co_filename
+    edit_hash = edited_scripts([caller_file, file_of(prepare), file_of(train)])
     try:
         options = recipe.parse(sys.argv[1:] if argv is None else argv)
-        return carry_out(dataclasses.replace(options, script=script), prepare, train)
+        return carry_out(dataclasses.replace(options, script=edit_hash), prepare, train)
     except NothingToTrain:
         return None
     except UserError as error:
@@ -64,11 +70,12 @@ def execute(recipe: Recipe, argv: Sequence[str] | None, prepare: Prepare, train:
 
 def carry_out(options: Options, prepare: Prepare, train: Train) -> Outcome | None:
     training = options.training
-    if training.chat:
-        Talk(options).converse()
-        return None
-    if training.prompt is not None:
-        Talk(options).answer_once(training.prompt)
+    if training.chat or training.prompt is not None:
+        talk = Talk(options_for(options.model.adapter, options) if options.model.adapter else options)
+        if training.prompt is None:
+            talk.converse()
+        else:
+            talk.answer_once(training.prompt)
         return None
     if training.eval_only:
         return evaluate_models(options, functools.partial(run_job, prepare=prepare, train=train))
@@ -143,13 +150,13 @@ def open_run(job: Job) -> Iterator[Run]:
         if folder:
             on_main(functools.partial(folder.start, job.settings))
             on_main(functools.partial(write_text, folder.path / RUN_CONFIG, run_config(job.options)))
-        with contextlib.ExitStack() as training:
+        with contextlib.ExitStack() as during_training:
             yield Run(
                 folder,
                 job.settings,
                 job.options,
                 job.steps,
-                training,
+                during_training,
                 export_result=functools.partial(export_job_result, job),
                 has_held_out=bool(job.held_out),
             )

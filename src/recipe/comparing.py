@@ -1,45 +1,70 @@
 """--eval-only: the figures of one model or of several, side by side."""
 
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from src.devices import leave_processes, on_main
 from src.errors import UserError, blame, say
 from src.options import Options
 from src.recipe.answers import write_example_lines
 from src.recipe.finishing import Outcome
+from src.sequences import mean_of_known
 from src.training.checkpoints import read_settings
-from src.training.evaluation import Gain
+from src.training.evaluation import Evaluation, Gain
+
+WITHOUT_REFERENCE = "likelihood_accuracy"  # DPO's one metric that needs none
 
 
 def options_for(name: str, options: Options) -> Options:
     """A folder with a whole model, such as merged/, takes the place of the base."""
-    if Path(name, "config.json").exists() and not Path(name, "adapter_config.json").exists():
-        return options.replace(base=name, adapter=None, sft_adapter=None)
-    return options.replace(adapter=name)
+    if not Path(name, "config.json").exists() or Path(name, "adapter_config.json").exists():
+        return options.replace(adapter=name)
+    if "teacher" in options.values():  # by default it is the start, which is about to be replaced
+        options = options.fill(teacher=options.model.sft_adapter or options.model.base)
+    return options.replace(base=name, adapter=None, sft_adapter=None)
 
 
-def change(before: list[float], after: list[float], sign: int) -> str:
+class Figures(NamedTuple):
+    """One model's metric on each example, scaled so that they average to the metric."""
+
+    now: list[float]
+    at_start: list[float] | None
+
+
+def figures_of(evaluation: Evaluation, metric: str) -> Figures:
+    if metric == WITHOUT_REFERENCE:
+        return Figures([example[metric] for example in evaluation.details], at_start=None)
+    sign = 1 if metric == "reward" else -1
+    return Figures([sign * score for score in evaluation.scores], [sign * score for score in evaluation.start_scores])
+
+
+def compared_metric(evaluations: Collection[Evaluation]) -> str:
+    """A whole model is its own reference, so beside one, DPO's loss says nothing."""
+    if any(WITHOUT_REFERENCE in each.metrics and "margin" not in each.metrics for each in evaluations):
+        return WITHOUT_REFERENCE
+    return next(name for name in ("reward", "loss", "kl") if all(name in each.metrics for each in evaluations))
+
+
+def change(before: list[float] | None, after: list[float]) -> str:
+    if before is None or before == after:
+        return ""
     if len(before) != len(after):  # their templates have dropped other records
         return "other examples"
-    if before == after:
-        return ""
     gain = Gain.between(before, after)
-    return f"{sign * gain.mean:+.4f} ± {gain.error:.4f}"
+    return f"{gain.mean:+.4f} ± {gain.error:.4f}"
 
 
 def comparison(outcomes: Mapping[str, Outcome]) -> str:
     """A table of each model's figure, and of its differences, example by example, from its start and from the first."""
     evaluations = {name: outcome.evaluation for name, outcome in outcomes.items() if outcome.evaluation}
-    first_name, first = next(iter(evaluations.items()))
-    metric = next(name for name in ("reward", "loss", "kl") if name in first.metrics)
-    sign = 1 if metric == "reward" else -1
-    rows: list[tuple[str, ...]] = [("model", metric, "against the start", f"against {first_name}")]
-    for name, each in evaluations.items():
-        from_start = change(each.start_scores, each.scores, sign)
-        from_first = change(first.scores, each.scores, sign)
-        rows.append((name, f"{each.metrics[metric]:.4f}", from_start, from_first))
+    metric = compared_metric(evaluations.values())
+    figures = {name: figures_of(evaluation, metric) for name, evaluation in evaluations.items()}
+    first = next(iter(figures))
+    rows = [("model", metric, "against the start", f"against {first}")]
+    for name, (now, at_start) in figures.items():
+        rows.append((name, f"{mean_of_known(now):.4f}", change(at_start, now), change(figures[first].now, now)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

@@ -152,6 +152,9 @@ class RolloutLoop:
         self.reference = reference
         self.options = job.options[SamplingOptions]
         rewards.load(policy.network, run.stops.watching)
+        dialogues = dialogues_of(job)
+        if dialogues:
+            dialogues.watching = run.stops.watching
 
         items = job.items + job.held_out
         longest = items[int(items.fact("prompt_tokens").argmax())].example.prompt
@@ -160,7 +163,7 @@ class RolloutLoop:
         if vllm.vllm:  # before the plan, since it may take a part of our GPU
             folder = run.folder.path if run.folder else None
             # What an environment adds to a prompt is not known yet.
-            prompt_length = job.options.data.max_prompt_length if dialogues_of(job) else len(longest)
+            prompt_length = job.options.data.max_prompt_length if dialogues else len(longest)
             server = connect_vllm(job.options, job.start.base, policy, prompt_length, folder, run.stack)
         likely = Example(longest, (np.zeros(likely_length(self.options)),))
         self.memory = MemoryPlan([policy, *others], likely, job.options.training)
@@ -172,7 +175,7 @@ class RolloutLoop:
         else:
             engine = Sampler(policy, self.memory, self.options, stops)
         self.overlaps = vllm.overlap and not engine.is_the_policy
-        self.rollouts = Rollouts(engine, self.memory, rewards, dialogues_of(job), job.chat, job.options, job.steps)
+        self.rollouts = Rollouts(engine, self.memory, rewards, dialogues, job.chat, job.options, job.steps)
         self.trust = SamplerTrust.of(engine, policy.network, self.options, is_behind=self.overlaps)
 
     def make_update(self, optimizer: Optimizer, loss: Loss, critic: Critic | None = None) -> PolicyUpdate:

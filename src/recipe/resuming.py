@@ -8,7 +8,15 @@ from src.errors import UserError, blame, say
 from src.options import Options
 from src.recipe.job import WEIGHTS_OF, Job
 from src.training.checkpoints import LENGTH_FLAGS, RunFolder, Settings
-from src.training.identity import DATA_INPUTS, SCRIPT, adopt, completed, default_folder, differences, may_be
+from src.training.identity import (
+    DATA_INPUTS,
+    SCRIPT,
+    completed,
+    could_be_same_run,
+    differences,
+    new_default_folder,
+    with_saved_defaults,
+)
 
 Prepare = Callable[[Options], Job]
 DEFAULT_FOLDERS = "outputs/{recipe}-????????"
@@ -47,7 +55,7 @@ def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
         raise refusal(folder, {"recipe": f"its recipe is {saved['recipe']}"})
 
     saved = completed(saved, options, folder)
-    job = prepare(adopt(options, saved))
+    job = prepare(with_saved_defaults(options, saved))
     if folder.is_exceeded_by(job.steps) and job.steps < folder.saved_steps:
         raise UserError(
             f"{folder} has a result of {folder.result_steps} steps, and has gone on to step {folder.saved_steps}. "
@@ -71,8 +79,8 @@ def earlier_runs(options: Options) -> Iterator[tuple[RunFolder, Settings]]:
 
 def continued_job(folder: RunFolder, saved: Settings, options: Options, prepare: Prepare) -> Job | None:
     """Returns the job that continues the folder's run, or None if this command describes another run."""
-    adopted = adopt(options, saved)
-    if not may_be(adopted, saved):
+    adopted = with_saved_defaults(options, saved)
+    if not could_be_same_run(adopted, saved):
         return None
     job = prepare(adopted)
     changes = differences(saved, job.settings)
@@ -98,7 +106,7 @@ def continued_job(folder: RunFolder, saved: Settings, options: Options, prepare:
 def name_shorter_runs(options: Options, job: Job) -> None:
     """Tells the user of finished runs that differ only in being shorter, and could be continued."""
     for folder, saved in earlier_runs(options):
-        has_these_flags = may_be(adopt(options, saved), saved, but=LENGTH_FLAGS)
+        has_these_flags = could_be_same_run(with_saved_defaults(options, saved), saved, ignoring=LENGTH_FLAGS)
         if has_these_flags and folder.is_exceeded_by(job.steps) and saved.get("the data") == job.inputs["the data"]:
             say(f"This is a new run. To go on from the shorter one in {folder.path} instead, add {folder}.")
 
@@ -117,4 +125,4 @@ def find_job(options: Options, prepare: Prepare) -> Job:
             return continued
     job = prepare(options)
     name_shorter_runs(options, job)
-    return dataclasses.replace(job, folder=default_folder(job.options, job.inputs))
+    return dataclasses.replace(job, folder=new_default_folder(job.options, job.inputs))

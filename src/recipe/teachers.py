@@ -15,19 +15,20 @@ from src.data.chat import Chat
 from src.data.encoding import Encoder
 from src.data.messages import LITERAL, Conversation, Unusable, leading_system, message
 from src.data.template import names_option, set_template
-from src.devices import to_device
+from src.devices import process_count, to_device
 from src.errors import UserError, say
 from src.flags import flag
 from src.model.adapter_files import Adapter, is_same_base, read_adapter
 from src.model.adapters import Adapters
 from src.model.checks import probe_tokens
-from src.model.fitting import check_disk, training_bytes
+from src.model.fitting import check_disk, check_gpus, training_bytes
 from src.model.head import chunked_figures
 from src.model.loading import default_quantize, load_model
 from src.model.memory import MemoryPlan
 from src.model.network import ForwardPath, Network, Role
 from src.model.policy import SideAdapter
 from src.model.sources import Source, context_length, tokenizer_source
+from src.options import ModelOptions
 from src.recipe.job import WEIGHTS_OF, Job
 from src.rollout.episodes import Episode
 from src.rollout.sampling import SamplingOptions
@@ -45,15 +46,19 @@ class TeacherOptions:
         None, "a model or an adapter with the student's vocabulary; by default the student's start"
     )
     teacher_prompt: str | None = flag(None, "a system message that only the teacher gets", metavar="TEXT")
-    teacher_quantize: str = flag(
-        None, "by default nf4 only where a GPU is too small", choices=["nf4", "none"], needs="teacher"
-    )
+    teacher_quantize: str = flag(None, "by default nf4 only where a GPU is too small", choices=["nf4", "none"])
 
 
 def end_of_turn_id(chat: Chat) -> int:
     """The token with which a model of this template ends its answers."""
     written = [index for index in chat.encode_one(chat.end_of_turn) if index in chat.ending_ids]
     return written[0] if written else chat.tokenizer.eos_token_id
+
+
+def student_bytes(job: Job) -> float:
+    """On one GPU."""
+    size = training_bytes(job.start.base, job.options.model)
+    return size / process_count() if job.options.model.shard else size
 
 
 class TeacherFiles:
@@ -67,13 +72,15 @@ class TeacherFiles:
         self.adapter: Adapter | None = None
         self.base: Source | None = None  # None where the student's serves
         self.chat = job.chat
+        self.shared_tokens: int | None = None  # where one side has added tokens that the other lacks
         if own.teacher:
             self.find(own.teacher, job)
             self.chat = self.load_chat(job)
+            self.compare_vocabularies(own.teacher, job.chat)
 
         self.context = context_length((self.base or job.start.base).config)
         has_same_template = self.chat.tokenizer.chat_template == job.chat.tokenizer.chat_template
-        self.is_prompted_alike = has_same_template and not self.system_prompt
+        self.is_prompted_alike = has_same_template and not self.system_prompt and not self.shared_tokens
         further = len(self.chat.encode_one(self.system_prompt or "")) + TEMPLATE_TOKENS
         data = dataclasses.replace(job.options.data, max_prompt_length=job.options.data.max_prompt_length + further)
         self.encoder = Encoder(data, self.chat, job.data_kind)
@@ -93,30 +100,40 @@ class TeacherFiles:
             self.base = job.start.base
 
     def load_chat(self, job: Job) -> Chat:
-        """The teacher sees prompts in its own template or, without one, in the student's."""
+        """The teacher sees prompts as it was trained to: in its own template or, without one, as plain text."""
         base = self.base or job.start.base
         tokenizer = tokenizer_source(base, self.adapter.source if self.adapter else None).tokenizer()
-        if tokenizer.get_vocab() != job.chat.tokenizer.get_vocab():
-            raise UserError(
-                f"--teacher {job.options[TeacherOptions].teacher} has another vocabulary than --base, so their "
-                "probabilities can't be compared. Take a teacher of the student's family."
-            )
-        if not tokenizer.chat_template:
-            return job.chat
         data = job.options.data
         given = json.loads(data.template_options or "{}")
-        known = {name: value for name, value in given.items() if names_option(tokenizer.chat_template, name)}
+        known = {name: value for name, value in given.items() if names_option(tokenizer.chat_template or "", name)}
         if known:
             set_template(tokenizer, dataclasses.replace(data, chat_template=None, template_options=json.dumps(known)))
         return Chat(tokenizer, raw=data.raw, date=data.date)
+
+    def compare_vocabularies(self, name: str, student: Chat) -> None:
+        """The two may differ only in tokens that one has added at the end, such as a pad token."""
+        smaller, larger = sorted((self.chat, student), key=lambda chat: len(chat.tokenizer))
+        shared = smaller.tokenizer.get_vocab()
+        everything = larger.tokenizer.get_vocab()
+        further_ids = set(everything.values()) - set(shared.values())
+        are_only_added = further_ids <= larger.added.keys() and end_of_turn_id(larger) not in further_ids
+        if not shared.items() <= everything.items() or not are_only_added:
+            raise UserError(
+                f"--teacher {name} has another vocabulary than --base, so their probabilities can't be compared. "
+                "Take a teacher of the student's family."
+            )
+        self.shared_tokens = min(further_ids, default=None)
+
+    def options_of(self, job: Job) -> ModelOptions:
+        """Each process holds the whole teacher, frozen."""
+        quantize = job.options[TeacherOptions].teacher_quantize
+        return dataclasses.replace(job.options.model, quantize=quantize, full_finetune=False, shard=False)
 
     def added_to(self, job: Job) -> Job:
         """Returns the job with these files, and with the hashes that a resume must find unchanged."""
         quantize = "none"
         if self.base:
-            student_bytes = training_bytes(job.start.base, job.options.model)
-            options = dataclasses.replace(job.options.model, full_finetune=False, shard=False)
-            quantize = default_quantize(self.base, options, job.hardware.device, taken=student_bytes)
+            quantize = default_quantize(self.base, self.options_of(job), job.hardware.device, taken=student_bytes(job))
         hashes = [part.fingerprint() if part else None for part in (self.base, self.adapter)]
         sources = [self.base, self.adapter.source if self.adapter else None]
         job = job.using(sources, {f"{WEIGHTS_OF} --teacher": hashes})
@@ -153,6 +170,7 @@ class TeacherFiles:
         """Loads the student, the student as it starts, and the teacher."""
         if self.base:
             check_disk(self.base)
+            check_gpus(self.base, self.options_of(job), job.hardware.device, taken=student_bytes(job))
         others = []
         if self.adapter and not self.base:
             others.append(SideAdapter("teacher", self.adapter, trains=False))
@@ -169,10 +187,9 @@ class TeacherFiles:
         return student, start, Teacher(self, role, student, job)
 
     def load_model(self, base: Source, job: Job, device: torch.device) -> Role:
-        quantize = job.options[TeacherOptions].teacher_quantize
-        if quantize == "nf4":
+        options = self.options_of(job)
+        if options.quantize == "nf4":
             say("The teacher is held in NF4.")
-        options = dataclasses.replace(job.options.model, quantize=quantize, full_finetune=False, shard=False)
         adapters = Adapters(load_model(base, options, device))
         names: tuple[str, ...] = ()
         if self.adapter:
@@ -196,7 +213,8 @@ class Teacher:
         self.role = role
         self.temperature = job.options[SamplingOptions].scoring_temperature
         # Heads of one family are padded to different sizes.
-        self.vocabulary = min(role.network.config.vocab_size, student.network.config.vocab_size)
+        sizes = (role.network.config.vocab_size, student.network.config.vocab_size, files.shared_tokens)
+        self.vocabulary = min(filter(None, sizes))
         # Where their turns end with different tokens, the teacher's probabilities of those two change places.
         self.order: Tensor | None = None
         endings = [end_of_turn_id(chat) for chat in (files.chat, job.chat)]

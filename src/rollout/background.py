@@ -39,6 +39,8 @@ def run_call(function: Callable[[], Any], future: Future) -> None:
         return
     try:
         future.set_result(function())
+    except StopIteration as error:  # asyncio can't pass it on, and would leave the caller waiting
+        future.set_exception(RuntimeError("StopIteration").with_traceback(error.__traceback__))
     except BaseException as error:
         future.set_exception(error)
 

@@ -1,8 +1,10 @@
 """An episode of several turns, in messages: the policy's calls are run, and its other turns are responded to."""
 
 import asyncio
+import contextlib
 import copy
 import enum
+import inspect
 from collections import Counter
 from collections.abc import Collection
 from concurrent.futures import Future
@@ -18,7 +20,7 @@ from src.errors import UserError, say
 from src.options import DataOptions
 from src.rollout.background import Worker, in_background
 from src.rollout.forms import Sample
-from src.rollout.rewards import trial_sample
+from src.rollout.rewards import Watching, trial_sample
 from src.rollout.tools import Instance, Toolbox
 from src.rollout.trajectories import Trajectory
 from src.rollout.turns import MalformedCall, TurnFormat, call_id
@@ -44,6 +46,7 @@ class Dialogues:
         self.format = TurnFormat(chat, stop_ids, has_tools=bool(toolbox.schemas))
         self.encoder = Encoder(data, chat, DataKind.TASKS)
         self.failed_tools: set[str] = set()
+        self.watching: Watching = contextlib.nullcontext
 
     def begin(self, item: Item) -> "Dialogue":
         """Resets an environment. As in TRL, what that returns is added to the prompt's last message."""
@@ -110,6 +113,9 @@ class Dialogue:
 
     def respond(self, trajectory: Trajectory) -> Future[Tokens | None]:
         return in_background(self.next_tokens(trajectory))
+
+    def watching(self) -> contextlib.AbstractContextManager[object]:
+        return self.shared.watching("A tool or the --environment")
 
     async def next_tokens(self, trajectory: Trajectory) -> Tokens | None:
         replies = await self.replies_to(trajectory)
@@ -181,7 +187,7 @@ class Dialogue:
             if not limit.expired():
                 self.shared.note_error(name, error)
                 return self.failure(Failure.ERROR, str(error))
-        if owner:
+        if owner and not inspect.iscoroutinefunction(tool):  # an async one has been cancelled
             owner.leave_hung_call()
         return self.failure(Failure.TIMEOUT, f"Tool {name} gave no result in {seconds:g} seconds.")
 

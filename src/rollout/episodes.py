@@ -158,8 +158,7 @@ class Rollouts:
         return Sample(item.conversation, prompt, ids, text, without_thoughts(prompt_end, prefill + text))
 
     def play(self, role: Role, rollouts: list[Rollout]) -> None:
-        with contextlib.chdir(Path.cwd()):  # a tool may go elsewhere
-            self.memory.retrying(functools.partial(self.engine.play, role, rollouts))
+        self.memory.retrying(functools.partial(self.engine.play, role, rollouts))
         if not all(rollout.trajectory.sampled.log_probs.isfinite().all() for rollout in rollouts):
             raise SystemExit(
                 "error: the model's probabilities are not finite. Try a wider --dtype, with a new --output."
@@ -188,7 +187,7 @@ class Rollouts:
         return self.scored(rollouts, list(map(self.sample_of, self.in_groups(items), responses)))
 
     def of_several_turns(self, role: Role, items: Sequence[Item], stream: int, shared: Dialogues) -> list[Episode]:
-        with self.rewards.watching("--environment"):
+        with shared.watching("The reset of --environment"):
             dialogues = [shared.begin(item) for item in self.in_groups(items)]
         prompts = [dialogue.prompt for dialogue in dialogues]
         rollouts = list(map(self.rollout, prompts, self.draws(len(items), stream), dialogues))
@@ -205,7 +204,8 @@ class Rollouts:
         """Samples and scores a group of episodes for each item. A group stays in one process, and in order."""
         self.seeded(stream)
         if self.dialogues:
-            self.latest = self.of_several_turns(role, items, stream, self.dialogues)
+            with contextlib.chdir(Path.cwd()):  # a tool or an environment may go elsewhere
+                self.latest = self.of_several_turns(role, items, stream, self.dialogues)
         else:
             self.latest = self.of_one_turn(role, items, stream)
         if show:

@@ -3,6 +3,7 @@
 An episode's draws are the uniform random numbers from which its tokens are sampled, one a token.
 """
 
+import concurrent.futures
 import functools
 import math
 import sys
@@ -184,7 +185,7 @@ class Sampler:
         """
         for limit in (role.network.rope_switch + 1, sys.maxsize):
             while True:
-                wait_for_replies(rollouts)
+                wait_for_replies(rollouts, until=concurrent.futures.ALL_COMPLETED)
                 for rollout in rollouts:
                     rollout.take_reply()
                 going_on = [rollout for rollout in rollouts if rollout.wants_tokens and len(rollout.context) < limit]

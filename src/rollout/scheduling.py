@@ -12,7 +12,6 @@ from src.rollout.trajectories import Response, Rollout, wait_for_replies
 
 DRAWN_FIELDS = 4  # a token's id, and its numbers in a Response
 REPLY_INTERVAL = 8  # steps. Replies that have come meanwhile share one pass
-REPLY_SECONDS = 0.05  # that replies get to share a pass when nothing else runs
 
 
 class Scheduler:
@@ -38,7 +37,7 @@ class Scheduler:
             if len(self.waiting):
                 self.start()
             if self.paused and not len(self.running):
-                wait_for_replies([self.rollouts[episode] for episode in self.paused], REPLY_SECONDS)
+                wait_for_replies(self.rollouts[episode] for episode in self.paused)
                 self.resume()
             elif self.paused and step % REPLY_INTERVAL == 0:
                 self.resume()

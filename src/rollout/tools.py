@@ -1,9 +1,11 @@
 """The user's tools and environment class, which is one as TRL's `environment_factory` takes."""
 
+import contextlib
 import inspect
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import transformers
@@ -22,9 +24,11 @@ TURNS_NEED = "tools environment"
 class ToolOptions:
     """tools and environments"""
 
-    tools: tuple[str, ...] = flag((), "typed and documented functions that the model may call", metavar="FILE:NAME")
+    tools: tuple[str, ...] = flag(
+        (), "typed and documented functions that the model may call", metavar="FILE:NAME", unless="chat"
+    )
     environment: str | None = flag(
-        None, "a class with reset(**record), whose other public methods are tools", metavar="FILE:CLASS"
+        None, "a class with reset(**record), whose other public methods are tools", metavar="FILE:CLASS", unless="chat"
     )
     max_turns: int = flag(8, "turns of the model in an episode, at most", type=COUNT, needs=TURNS_NEED)
     tool_timeout: float = flag(
@@ -54,7 +58,7 @@ class Instance:
         self.definition = definition
         self.worker = Worker()
         self.has_hung = False
-        with definition.code.blamed(definition.label):
+        with definition.code.blamed(definition.label), contextlib.chdir(Path.cwd()):
             self.object = in_background(self.worker.call(definition.callable)).result()
 
     def has(self, method: str) -> bool:
@@ -65,8 +69,14 @@ class Instance:
         return {name: getattr(self.object, name) for name in names if name not in NOT_TOOLS and name[0] != "_"}
 
     async def call(self, method: str, /, *inputs: Any, **named: Any) -> Any:
-        """Calls one of NOT_TOOLS. A failure there is no fault of the model's, so it ends the run."""
-        with self.definition.code.blamed(f"{method} of {self.definition.label}"):
+        """Calls one of NOT_TOOLS. A failure there is no fault of the model's, so it ends the run.
+
+        After a call that hangs, the object may be in any state, and a failure only gives None.
+        """
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.definition.code.blamed(f"{method} of {self.definition.label}"))
+            if self.has_hung:
+                stack.enter_context(contextlib.suppress(Exception))
             return await self.worker.call(getattr(self.object, method), *inputs, **named)
 
     def leave_hung_call(self) -> None:

@@ -3,6 +3,7 @@
 import concurrent.futures
 from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -13,6 +14,7 @@ from src.model.network import Role
 from src.sequences import Example, Tokens
 
 NO_TOKENS = np.zeros(0, np.int32)
+REPLY_SECONDS = 0.05
 
 
 class Response(NamedTuple):
@@ -81,6 +83,9 @@ class Environment(Protocol):
     def respond(self, trajectory: Trajectory) -> Future[Tokens | None]:
         """Begins on the tokens that come between the policy's last turn and its next. None ends the episode."""
 
+    def watching(self) -> AbstractContextManager[object]:
+        """Goes around a wait for those tokens, during which a signal must still be able to stop the run."""
+
 
 class Rollout:
     """An episode under way. An engine adds the policy's tokens to it, and it gets the environment's by itself."""
@@ -137,9 +142,13 @@ class Rollout:
             self.given = tokens
 
 
-def wait_for_replies(rollouts: Iterable[Rollout], seconds: float | None = None) -> None:
-    """Waits until all have come, or at most so long."""
-    concurrent.futures.wait([rollout.reply for rollout in rollouts if rollout.reply], seconds)
+def wait_for_replies(rollouts: Iterable[Rollout], until: str = concurrent.futures.FIRST_COMPLETED) -> None:
+    """Gives all replies a moment, so that they share a pass, and then waits `until` the first or all have come."""
+    asked = {rollout.reply: rollout.environment for rollout in rollouts if rollout.reply and rollout.environment}
+    _, pending = concurrent.futures.wait(asked, REPLY_SECONDS)
+    if pending:
+        with asked[pending.pop()].watching():
+            concurrent.futures.wait(asked, return_when=until)
 
 
 class Engine(Protocol):

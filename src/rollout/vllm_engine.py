@@ -26,10 +26,10 @@ from src.options import Options
 from src.rollout.sampling import SamplingOptions, probe_episodes
 from src.rollout.tools import Toolbox
 from src.rollout.trajectories import Response, Rollout, wait_for_replies
-from src.rollout.vllm_client import MOMENT_SECONDS, Completions, Json, ServerFailure, VllmClient
+from src.rollout.vllm_client import Completions, Json, ServerFailure, VllmClient
 from src.rollout.vllm_process import ServerProcess, model_flags, server_placement
 from src.rollout.vllm_server import VllmServer
-from src.sequences import Example, Tokens
+from src.sequences import Example, T, Tokens
 
 VLLM_LOG = "vllm.log"
 SEEDS = 2**24  # as many as an fp32 draw tells apart
@@ -134,19 +134,21 @@ class Batch:
     """The requests of all processes that have no answer yet."""
 
     requests: dict[Ticket, Request]
+    sampling: SamplingOptions
     completions: Completions
     server_start: int  # a server that has started again has forgotten them
     adapter: Path | None = None
+    has_restarted: bool = False  # a batch that fails twice would fail for ever
 
 
-def requests_for(rollouts: Mapping[int, Rollout]) -> dict[Ticket, Request]:
+def requests_for(rollouts: Mapping[int, Rollout], *, in_groups: bool = True) -> dict[Ticket, Request]:
     """Makes one request of each run of equal prompts. Its seed is its first episode's next random number.
 
     Later turns go alone, so that a sample doesn't depend on which replies happened to come together.
     """
     groups: list[list[int]] = []
     for index, rollout in rollouts.items():
-        before = rollouts.get(index - 1)
+        before = rollouts.get(index - 1) if in_groups else None
         if before and before.length == rollout.length == 0 and np.array_equal(before.context, rollout.context):
             groups[-1].append(index)
         else:
@@ -211,15 +213,15 @@ class VllmEngine:
                 if not self.early or folder != self.early.adapter:
                     self.server.unload(folder)
 
-    def body_of(self, request: Request, adapter: Path | None, top_p: float) -> Json:
+    def body_of(self, request: Request, adapter: Path | None, sampling: SamplingOptions) -> Json:
         return {
             "model": adapter.name if adapter else self.own_server.base_name,
             "prompt": request.prompt,
             "n": request.responses,
             "max_tokens": request.max_tokens,
             "seed": request.seed,
-            "temperature": self.options.temperature,
-            "top_p": top_p,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
             "stop_token_ids": sorted(self.stop_ids),
             "logprobs": 0,
             "return_token_ids": True,
@@ -231,21 +233,22 @@ class VllmEngine:
         }
 
     def new_batch(self, requests: dict[Ticket, Request]) -> Batch:
-        return Batch(requests, Completions(self.own_server.client), self.own_server.starts)
+        return Batch(requests, self.options, Completions(self.own_server.client), self.own_server.starts)
 
-    def submit(self, role: Role, batch: Batch, top_p: float) -> None:
+    def submit(self, role: Role, batch: Batch) -> None:
         """Sends those of the batch's requests that the server doesn't have."""
         if batch.server_start != self.own_server.starts:
             batch.server_start = self.own_server.starts
+            batch.has_restarted = True
             batch.completions = Completions(self.own_server.client)
         for ticket, request in batch.requests.items():
             if ticket not in batch.completions.pending:
                 batch.adapter = self.adapter_of(role)
-                batch.completions.submit(ticket, self.body_of(request, batch.adapter, top_p))
+                batch.completions.submit(ticket, self.body_of(request, batch.adapter, batch.sampling))
 
-    def advance(self, role: Role, batch: Batch, top_p: float) -> dict[Ticket, list[Response]]:
+    def advance(self, role: Role, batch: Batch) -> dict[Ticket, list[Response]]:
         """Returns the responses that come within a moment."""
-        self.submit(role, batch, top_p)
+        self.submit(role, batch)
         answers = batch.completions.finished(self.is_stopping)
         for ticket in answers:
             del batch.requests[ticket]
@@ -259,20 +262,24 @@ class VllmEngine:
             self.batch, self.early = self.early, None
         else:
             self.batch = self.new_batch(requests)
-        advance = functools.partial(self.advance, role, self.batch, self.options.top_p)
-        return self.own_server.surviving(advance, self.is_stopping)
+        batch = self.batch
+        return self.surviving(batch, lambda: self.advance(role, batch))
+
+    def surviving(self, batch: Batch, work: Callable[[], T]) -> T:
+        return self.own_server.surviving(work, may_restart=lambda: not batch.has_restarted and not self.is_stopping())
 
     def play(self, role: Role, rollouts: Sequence[Rollout]) -> None:
         self.batch = None
         asked: set[int] = set()  # the rollouts that the server works on
         while not all(gather([rollout.is_over for rollout in rollouts])):
-            if not asked:
-                wait_for_replies(rollouts, MOMENT_SECONDS)
+            if not asked and not any(rollout.wants_tokens for rollout in rollouts):
+                wait_for_replies(rollouts)
             for rollout in rollouts:
                 rollout.take_reply()
             wanting = {index: each for index, each in enumerate(rollouts) if each.wants_tokens and index not in asked}
             asked.update(wanting)
-            requests = dict(gather(list(requests_for(wanting).items())))
+            own = requests_for(wanting, in_groups=self.options.temperature > 0)  # vLLM refuses a greedy group
+            requests = dict(gather(list(own.items())))
 
             for ticket, responses in from_main(functools.partial(self.exchange, role, requests)).items():
                 if ticket.process == process_rank():
@@ -284,16 +291,17 @@ class VllmEngine:
         requests = dict(gather(list(requests_for(dict(enumerate(rollouts))).items())))
 
         def submit() -> None:
-            self.early = self.new_batch(requests)
-            self.submit(role, self.early, self.options.top_p)
+            batch = self.early = self.new_batch(requests)
+            self.surviving(batch, lambda: self.submit(role, batch))
 
-        on_main(lambda: self.own_server.surviving(submit, self.is_stopping))
+        on_main(submit)
 
     def trial_responses(self, policy: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
         batch = self.new_batch(requests_for(dict(enumerate(map(Rollout, prompts, draws)))))
+        batch.sampling = SamplingOptions(temperature=self.options.scoring_temperature, top_p=1.0)
         answered: dict[Ticket, list[Response]] = {}
         while batch.requests:
-            answered |= self.advance(policy, batch, top_p=1)
+            answered |= self.advance(policy, batch)
         return [response for ticket in sorted(answered) for response in answered[ticket]]
 
     @torch.no_grad()

@@ -64,13 +64,13 @@ class VllmServer:
             return f"{error}."
         return f"{error}. From {self.process.log}:\n{self.process.last_errors()}\n"
 
-    def surviving(self, work: Callable[[], T], is_stopping: Callable[[], bool]) -> T:
-        """Runs `work`. If a server that we started fails, it is restarted and `work` gets one more try."""
+    def surviving(self, work: Callable[[], T], may_restart: Callable[[], bool]) -> T:
+        """Runs `work`. If a server that we started fails, it may be restarted, and `work` gets one more try."""
         try:
             try:
                 return work()
             except ServerFailure as error:
-                if not self.process or is_stopping():
+                if not self.process or not may_restart():
                     raise
                 say(f"vLLM has failed: {error}. Starting it again.")
             self.start()

@@ -59,23 +59,23 @@ def completed(saved: Settings, options: Options, folder: RunFolder) -> Settings:
     return saved | added | {"defaults": [*saved["defaults"], *added]}
 
 
-def adopt(options: Options, saved: Settings) -> Options:
-    """The options as that run had them: its defaults, its date, its commits and its split."""
+def with_saved_defaults(options: Options, saved: Settings) -> Options:
+    """Returns the options with the saved run's defaults, date, commits and way of holding out (`exact_prompts`)."""
     values = options.values()
     kept = {}
     for name in bearing_flags(options):
         is_default_in_both = spelled(name) in saved["defaults"] and name not in options.given
-        may_repeat = isinstance(values[name], tuple)
-        if is_default_in_both and not may_repeat:
+        is_repeatable = isinstance(values[name], tuple)  # its default is always (), which run.json has as null
+        if is_default_in_both and not is_repeatable:
             kept[name] = saved[spelled(name)]
     commits = tuple(saved.get("commits", {}).items())
     return options.replace(**kept, date=saved.get("date"), commits=commits, exact_prompts=saved["exact_prompts"])
 
 
-def may_be(options: Options, saved: Settings, but: Collection[str] = ()) -> bool:
-    """Whether the flags that are already settled are that run's."""
+def could_be_same_run(options: Options, saved: Settings, ignoring: Collection[str] = ()) -> bool:
+    """Whether the flags match the saved run's so far. One that is None is filled in later, so it isn't compared."""
     settled = {name: value for name, value in settings_of(options, {}).items() if value is not None}
-    return all(saved.get(name) == value for name, value in settled.items() if name not in (*NOTES, *but))
+    return all(saved.get(name) == value for name, value in settled.items() if name not in (*NOTES, *ignoring))
 
 
 def differences(saved: Settings, settings: Settings) -> dict[str, str]:
@@ -87,8 +87,11 @@ def differences(saved: Settings, settings: Settings) -> dict[str, str]:
     }
 
 
-def default_folder(options: Options, inputs: Mapping[str, Any]) -> RunFolder:
-    """Names the folder by a hash of what the user chose, so that neither a new flag nor a new default renames it."""
+def new_default_folder(options: Options, inputs: Mapping[str, Any]) -> RunFolder:
+    """Returns an unused folder, for a command that continues no saved run.
+
+    Its name is a hash of what the user chose, so that neither a new flag nor a new default changes it.
+    """
     values = options.values()
     chosen = {
         name: values[name]

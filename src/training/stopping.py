@@ -73,7 +73,7 @@ class StopRequests:
             is_saved = self.save_once()
             self.call_started = started
             if is_saved:
-                print("Stopped inside a reward function. The steps before are saved, and the same command resumes.")
+                print("Stopped inside a reward function or tool. The steps before are saved. The same command resumes.")
                 raise Stopped(SIGNAL_STATUS + number)
         if is_second_interrupt:
             raise KeyboardInterrupt

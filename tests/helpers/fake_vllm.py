@@ -66,6 +66,8 @@ class Server(http.server.ThreadingHTTPServer):
 
     @torch.no_grad()
     def completions(self, model, prompt, n, max_tokens, seed, temperature, stop_token_ids, **_):
+        assert temperature or n == 1
+        temperature = temperature or 1e-6
         self.requests.append(model)
         generator, ids, log_probs = torch.Generator().manual_seed(seed), torch.tensor([prompt] * n), []
         for _ in range(max_tokens):

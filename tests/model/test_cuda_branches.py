@@ -219,6 +219,7 @@ def test_no_recipe_mixes_tensors_of_the_host_and_of_the_device(base, pairs, rewa
         ("train_reward", {"show_samples": None}),
         ("train_grpo", {"base": hybrid, "reward_function": NOISY, "kl_coef": 0.1, "top_p": 0.9} | sampled),
         ("train_ppo", {"reward_model": reward_adapter} | sampled),
+        ("train_distill", {"teacher": hybrid, "teacher_quantize": "nf4"} | sampled),
         ("train_ppo_multiadapter", {"reward_adapter": reward_adapter, "quantize": "nf4"} | sampled),
     ]
     shared = {"base": base, "data": pairs, "max_steps": 1, "dtype": "float16"}

@@ -69,13 +69,16 @@ def test_a_model_without_an_adapter_is_scored_greedily(base, pairs):
 
 def test_several_models_give_one_table_with_paired_errors(base, pairs, sft, capsys):
     tiny.train(train_dpo, base=base, data=pairs, max_steps=2, lr=1e-2, merge=True)
-    outcome = evaluate(train_dpo, base=base, data=pairs, adapter=[sft, "out/checkpoint-2", "out/merged"])
-    rows = [re.split(r"\s{3,}", row) for row in capsys.readouterr().out.splitlines()[-3:]]
-    first, second = ([line["loss"] for line in outcome.examples if line["model"] == row[0]] for row in rows[:2])
+    evaluate(train_dpo, base=base, data=pairs, adapter=["out", "out/merged"])
+    header, adapter, merged = (row.split() for row in capsys.readouterr().out.splitlines()[-3:])
+    assert (header[1], adapter[1:]) == ("likelihood_accuracy", merged[1:])
+
+    outcome = evaluate(train_dpo, base=base, data=pairs, adapter=[sft, "out/checkpoint-2"])
+    rows = [re.split(r"\s{3,}", row) for row in capsys.readouterr().out.splitlines()[-2:]]
+    first, second = ([line["loss"] for line in outcome.examples if line["model"] == row[0]] for row in rows)
     differences = np.subtract(second, first)
     assert rows[1][1] == f"{np.mean(second):.4f}"
     assert rows[1][3] == f"{differences.mean():+.4f} ± {differences.std(ddof=1) / 22**0.5:.4f}"
-    assert rows[2][0] == "out/merged"
 
 
 def test_a_run_leaves_the_figures_of_its_result_and_no_evaluation_replaces_them(base, pairs, monkeypatch, capsys):

@@ -27,6 +27,7 @@ def test_a_config_file_takes_either_spelling_and_the_command_line_wins():
     expected |= {"merge": True, "gradient_checkpointing": "on", "output": "010"}
     assert values.items() >= (expected | {"template_options": '{"enable_thinking": false}'}).items()
     assert train_dpo.RECIPE.parse(["--config", "run.yaml", "--data", "c"]).data.data == ("c",)
+    assert train_dpo.RECIPE.parse(["--config", "run.yaml", "--epochs", "2"]).training.max_steps is None
 
 
 @pytest.mark.parametrize(
@@ -103,9 +104,10 @@ def test_lora_dropout_is_pefts_in_training_and_absent_otherwise(base):
     example = network.random_example(9, 4)
     torch.manual_seed(0)
     ours = network.score([example]).log_probs
+    model = tiny.trainable(base, adapter).train()
     torch.manual_seed(0)
     ids = torch.tensor([[*example.prompt, *example.answers[0]]], device=tiny.DEVICE)
-    logits = tiny.trainable(base, adapter).train()(ids[:, :-1]).logits[0, -4:]
+    logits = model(ids[:, :-1]).logits[0, -4:]
     tiny.assert_close(ours, -torch.nn.functional.cross_entropy(logits, ids[0, -4:], reduction="none"))
     with torch.no_grad():
         plain = network_of(base, adapter).score([example]).log_probs

@@ -141,6 +141,31 @@ def test_the_token_limit_covers_the_whole_episode_and_the_last_call_is_not_run(o
     assert line["tool_calls"] == 0
 
 
+def test_an_environment_that_hangs_in_a_tool_or_changes_the_directory_costs_no_run(options, monkeypatch):
+    scripted.say_turns(monkeypatch, [[call("nap"), "a"], ["a"]])
+    Path("mine.py").write_text(
+        "import os, scripted, time\nclass Sleepy(scripted.Counter):\n"
+        "    def reset(self, **record):\n        os.chdir('/')\n        return super().reset(**record)\n"
+        "    def nap(self):\n        'Naps.'\n        time.sleep(600)"
+    )
+    (line,) = tiny.train(train_grpo, environment="mine.py:Sleepy", tool_timeout=0.2, **options)
+    rewards = [json.loads(text)["rewards"]["Sleepy"] for text in Path("out/rollouts.jsonl").read_text().splitlines()]
+    assert (line["tool_timeouts"], rewards) == (0.5, [None, 5])
+
+
+def test_a_signal_stops_a_run_whose_simulated_user_hangs(options, monkeypatch):
+    scripted.say_turns(monkeypatch, [["a"]])
+    monkeypatch.setattr(common, "GRACE_SECONDS", 0.2)
+    Path("mine.py").write_text(
+        "import os, time\nturns = []\nclass Slow:\n    def reset(self, **_): ...\n"
+        "    def respond(self, text):\n        turns.append(text)\n"
+        "        if len(turns) == 3: os.kill(os.getpid(), 15), time.sleep(600)"
+    )
+    with pytest.raises(SystemExit, match="143"):
+        tiny.train(train_grpo, environment="mine.py:Slow", **options | {"max_steps": 3})
+    assert Path("out/checkpoint-1").exists()
+
+
 def test_a_dry_run_shows_the_tools_and_resets_once(options, capsys):
     Path("mine.py").write_text(
         "import scripted\nclass Loud(scripted.Counter):\n"
@@ -162,6 +187,7 @@ def test_a_dry_run_shows_the_tools_and_resets_once(options, capsys):
             "environment",
             "ZeroDivisionError: division by zero at line 2",
         ),
+        ("class f:\n def reset(self, **_): next(iter([]))", "environment", "StopIteration at line 2"),
         ("class f:\n def reset(self, **_): return 3", "environment", "must return text or None"),
         ("class f:\n def reset(self, **_): ...\n def respond(self, text): raise KeyError", "environment", "respond of"),
     ],

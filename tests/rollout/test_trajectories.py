@@ -1,5 +1,6 @@
 """Episodes of several turns: only sampled tokens are counted and trained on."""
 
+import contextlib
 import threading
 from concurrent.futures import Future
 
@@ -21,6 +22,8 @@ REPLY = np.array([7, 8, 9], np.int32)
 
 class Replying:
     """Its replies differ in length, and some take a while."""
+
+    watching = contextlib.nullcontext
 
     def respond(self, trajectory):
         turns = np.diff(trajectory.is_sampled.astype(int), prepend=0).clip(0).sum()

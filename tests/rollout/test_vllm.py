@@ -210,3 +210,29 @@ def test_episodes_of_several_turns_and_distillation_go_through_the_server(server
     assert all(line["sampler_gap"] < 1e-4 and line["turns"] > 2 for line in lines)
     lines = tiny.train(train_distill, teacher=sft, output="student", **options)
     assert all(line["sampler_gap"] < 1e-4 < line["kl"] for line in lines)
+
+
+def test_a_greedy_evaluation_equals_the_built_in_engines(server, options, sft):
+    options |= {"adapter": sft, "eval_only": True, "temperature": 0, "output": None, "batch_size": None}
+    served, own = (train_grpo.main(tiny.flags(vllm=vllm, **options)).examples for vllm in (server.url, None))
+    assert [line["episodes"][0]["response"] for line in served] == [line["episodes"][0]["response"] for line in own]
+
+
+def test_a_batch_that_fails_again_after_a_restart_ends_the_run(server, options, monkeypatch):
+    def failing_slowly(**_):
+        time.sleep(0.3)
+        raise MemoryError
+
+    def start_again(own):
+        own.starts += 1
+        assert own.starts < 5
+
+    def break_the_server(_):
+        server.completions = failing_slowly
+        own = types.SimpleNamespace(stop=dict, log="vllm.log", last_errors=str)
+        monkeypatch.setattr(common.VllmServer, "start", start_again)
+        monkeypatch.setattr(common.VllmServer, "process", property(lambda _: own), raising=False)
+
+    tiny.during_step(monkeypatch, 2, break_the_server)
+    with pytest.raises(SystemExit, match="vLLM has failed"):
+        tiny.train(train_grpo, vllm=server.url, **options)

@@ -43,9 +43,9 @@ CHOICES = {
         {"num_iterations": 2, "epsilon": 0.05, "epsilon_high": 0.1, "beta": 0.5},
     ),
     "gspo": (
-        {"loss": "gspo", "ppo_epochs": 2},
+        {"loss": "gspo", "ppo_epochs": 2, "clip": 0.08, "clip_high": 0.1},
         {"importance_sampling_level": "sequence", "loss_type": "grpo", "num_iterations": 2}
-        | {"epsilon": 3e-4, "epsilon_high": 4e-4},
+        | {"epsilon": 0.08, "epsilon_high": 0.1},
     ),
     "cispo": (
         {"loss": "cispo", "ppo_epochs": 2, "clip_high": 1.05},
