@@ -101,6 +101,10 @@ def gpu(monkeypatch):
         of_x = scale * (scaled - normed * (scaled * normed).mean(-1, keepdim=True))
         return of_x.to(x.dtype), (gradient * normed).flatten(0, -2).sum(0).to(x.dtype) if wanted[1] else None
 
+    def efficient_attention(query, key, value, mask, _, scale=None, **__):
+        scores = scale * query.float() @ key.float().mT + mask
+        return (scores.softmax(-1) @ value.float()).to(query.dtype), scores.logsumexp(-1), *torch.zeros(2)
+
     def fused_norm(x, shape, weight=None, eps=None):
         return torch.ops.aten._fused_rms_norm(x, shape, weight, eps)[0]
 
@@ -127,6 +131,7 @@ def gpu(monkeypatch):
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", forward, "CPU")
         library.impl("_flash_attention_backward", backward, "CPU")
+        library.impl("_scaled_dot_product_efficient_attention", efficient_attention, "CPU")
         library.impl("_fused_rms_norm", norm, "CPU")
         library.impl("_fused_rms_norm_backward", norm_backward, "CPU")
         yield state

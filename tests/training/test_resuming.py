@@ -157,7 +157,7 @@ def test_a_reward_file_gets_its_own_common(ppo):
     code = "import common\ndef f(p, *_):\n    from common import SCORE\n    return [SCORE + common.SCORE] * len(p)"
     Path("mine/reward.py").write_text(code)
     assert tiny.train(train_ppo, reward_function="mine/reward.py:f", **ppo)[0]["reward"] == 14
-    common.user_code_at([])
+    common.user_code_at("other.py", train_ppo.RECIPE.parse([]))
     assert str(Path("mine").resolve()) not in sys.path
 
 
