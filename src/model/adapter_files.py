@@ -51,7 +51,10 @@ class Adapter:
         return hash_arrays(self.weights[key].float().numpy() for key in sorted(self.weights))
 
     def without_head(self) -> tuple["Adapter", Tensor | None]:
-        """Splits off the `score` head, whatever the configuration says: PEFT would drop the head silently."""
+        """Returns the adapter without its `score` head, and that head's weight, or None.
+
+        The head is taken from the weights even if the config doesn't list it, since PEFT would then drop it silently.
+        """
         config = copy.deepcopy(self.config)
         config.modules_to_save = saved_modules_but(config, SCORE_HEAD_NAMES)
         weights = dict(self.weights)
@@ -131,7 +134,10 @@ def check_base(adapter: Adapter, options: ModelOptions) -> None:
 
 
 def is_same_base(recorded: str, given: str) -> bool:
-    """Whether two names may be the same model. It is False only where they prove otherwise: a folder may hold any."""
+    """Whether two names may be the same model.
+
+    It is False only for two different folders, or two different Hub names. A folder may hold any Hub model.
+    """
     if Path(recorded).is_dir() and Path(given).is_dir():
         return Path(recorded).samefile(given)
     if Path(recorded).is_dir() or Path(given).is_dir() or recorded.startswith(("/", ".")):
@@ -140,6 +146,7 @@ def is_same_base(recorded: str, given: str) -> bool:
 
 
 def bare_model_name(hub_name: str) -> str:
+    """Returns a Hub name in lower case, without its owner and without the parts that NAME_VARIANT matches."""
     return NAME_VARIANT.sub("", Path(hub_name).name.lower())
 
 
@@ -169,13 +176,14 @@ def named_for(model: Any, adapter: Adapter) -> Adapter:
         path, rest = MODULE_END.split(key.removeprefix(ADAPTER_PREFIX), maxsplit=1)
         own_path = own_paths.get(path) or own_paths.get(class_neutral(path))
         if not own_path:
-            if key.startswith(idle):  # it does nothing, so it needs no place
+            if key.startswith(idle):  # a LoRA whose B is zero changes nothing, so it can be dropped
                 continue
             own_path = path
         weights[ADAPTER_PREFIX + own_path + rest] = weight
         if ".lora_" in rest:
             targets.add(own_path)
-    if weights.keys() <= adapter.weights.keys():
+    is_none_renamed = weights.keys() <= adapter.weights.keys()
+    if is_none_renamed:
         return adapter
     return Adapter(retargeted_config(adapter.config, targets), weights, adapter.source)
 

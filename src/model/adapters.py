@@ -32,8 +32,8 @@ def takes_lora(model: Any, name: str, layer: nn.Module) -> bool:
     A router that also picks the experts can't, nor can a layer whose weight a Mamba kernel reads directly.
     """
     owner, _, last = name.rpartition(".")
-    is_bare = last == "out_proj" and hasattr(model.get_submodule(owner), "D")  # D is the state space's skip
-    return isinstance(layer, nn.Linear | Conv1D) and not is_bare and "Router" not in str(type(layer))
+    is_mamba_output = last == "out_proj" and hasattr(model.get_submodule(owner), "D")  # D is Mamba's skip weight
+    return isinstance(layer, nn.Linear | Conv1D) and not is_mamba_output and "Router" not in str(type(layer))
 
 
 def new_lora_config(model: Any, options: ModelOptions, saved_whole: Sequence[str] = ()) -> peft.LoraConfig:
@@ -75,6 +75,7 @@ class Factor(NamedTuple):
 
 
 def is_plain_lora(layer: Any) -> bool:
+    """Whether this is PEFT's LoRA on a linear or NF4 layer, with no LoRA bias and no variant such as DoRA."""
     is_linear = isinstance(layer, LoraLayer) and type(layer).__name__ in ("Linear", "Linear4bit")
     return is_linear and not layer.lora_variant and not any(layer.lora_bias.values())
 
@@ -137,22 +138,25 @@ class Adapters:
         self.active = None
 
     def prepare_weights(self, added: str) -> None:
+        """Freezes all but the trained adapters' weights, and casts those and all LoRA weights to fp32."""
         for path, parameter in self.model.named_parameters():
             parts = path.split(".")
             if parameter.is_meta and added in parts:  # on an empty model, only the adapter holds numbers
                 torch.utils.swap_tensors(parameter, nn.Parameter(torch.zeros_like(parameter, device="cpu")))
-            parameter.requires_grad_(not self.trained.isdisjoint(parts))
+            is_trained = not self.trained.isdisjoint(parts)
+            parameter.requires_grad_(is_trained)
             if parameter.requires_grad or ".lora_" in path:
                 parameter.data = parameter.data.float()  # half precision rounds small updates away
 
     def prepare_layers(self) -> None:
+        """Lists the layers that hold adapter weights, and gives each the forward function that suits it."""
         self.layers = [part for part in self.model.modules() if isinstance(part, LoraLayer | AuxiliaryTrainingWrapper)]
         for layer in self.layers:
             if isinstance(layer, AuxiliaryTrainingWrapper):
                 replace_forward(layer, functools.partial(saved_module_forward, layer, self.model.config.dtype))
             elif is_plain_lora(layer):
                 replace_forward(layer, functools.partial(lora_forward, layer, self.dropout))
-            else:  # it may have been plain before this adapter
+            else:  # PEFT's own forward is put back, since the layer may have had ours before this adapter
                 replace_forward(layer, functools.partial(type(layer).forward, layer))
 
     def load(self, name: str, adapter: Adapter, *, train: bool) -> None:

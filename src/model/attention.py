@@ -53,19 +53,22 @@ def attend_segment(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpe
         output = blockwise_attention(query, key, value, spec)
     elif prefix > count or (spec.window and prefix + count > spec.window):
         output = attention(query, key, value, segment_mask(count, prefix, spec.window, key.dtype, key.device), spec)
-    else:  # blank queries for a short prefix cost less than a mask, which skips no blocks
+    else:
+        # Zero queries are added for the prefix, so that plain causal attention applies. For a short prefix that costs
+        # less than a mask, with which the kernel skips no blocks.
         output = attention(F.pad(query, (0, 0, prefix, 0)), key, value, None, spec)[:, :, prefix:]
     return output.squeeze(0).transpose(0, 1)
 
 
 def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-    """A block of queries at a time, against the keys up to its end."""
+    """Computes causal attention for one block of queries at a time, against the keys up to the block's end."""
 
     def attend(block: Tensor, end: int) -> Tensor:
         mask = segment_mask(block.shape[2], end - block.shape[2], spec.window, key.dtype, key.device)
         return explicit_attention(block, key[:, :, :end], value[:, :, :end], mask, spec, wide=not spec.is_plain)
 
-    if spec.is_plain:  # what all keys have in common cancels in the softmax. Without it, bf16 can hold the scores
+    if spec.is_plain:
+        # Subtracting the first key from all keys leaves the softmax the same, and makes the scores fit bf16.
         key = key - key[:, :, :1].detach()
     outputs = []
     end = key.shape[2] - query.shape[2]
@@ -79,7 +82,10 @@ def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, spec: Attenti
 
 
 def segment_mask(count: int, prefix: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """For `count` queries that follow `prefix` keys. Every layer builds it anew, so it avoids a table of distances."""
+    """Returns the additive causal mask for `count` queries that follow `prefix` keys, [count, prefix + count].
+
+    It is built without a table of distances, since every layer builds it anew.
+    """
     hidden = torch.full((count, prefix + count), -math.inf, dtype=dtype, device=device)
     if window:
         return hidden.triu(prefix + 1) + hidden.tril(prefix - window)
@@ -99,11 +105,14 @@ def causal_mask(distance: Tensor, window: int | None, dtype: torch.dtype) -> Ten
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, spec: AttentionSpec) -> Tensor:
-    """Over [batch, heads, tokens, size]; causal without a mask. A soft cap and sinks need a mask."""
+    """Computes attention over [batch, heads, tokens, size]. Without a mask it is causal.
+
+    A soft cap and sinks need a mask.
+    """
     if not spec.is_plain:
         assert mask is not None
         return explicit_attention(query, key, value, mask, spec)
-    if not query.is_cpu:  # there, only the slowest kernel takes grouped heads with a mask
+    if not query.is_cpu:  # key heads are repeated, since only a GPU's slowest kernel takes grouped heads with a mask
         key, value = (repeat_kv(states, query.shape[1] // states.shape[1]) for states in (key, value))
     grouped = query.shape[1] != key.shape[1]
     return F.scaled_dot_product_attention(
@@ -112,9 +121,10 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sp
 
 
 def masked_scores(query: Tensor, key: Tensor, mask: Tensor, spec: AttentionSpec, wide: bool = True) -> Tensor:
-    """The query heads that share a key head count as one longer sequence in the product.
+    """Returns the scaled attention scores plus the mask, [batch, heads, queries, keys].
 
-    The scores are `wide`, in fp32, as in the fused kernels: some models' run to thousands, and differ by ones.
+    The query heads that share a key head count as one longer sequence in the product. With `wide`, the scores are in
+    fp32, as in the fused kernels: some models' scores run to thousands, and differ by ones.
     """
     if wide:
         query = query.float()
@@ -134,7 +144,7 @@ def weighted_values(weights: Tensor, value: Tensor) -> Tensor:
 def explicit_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, spec: AttentionSpec, wide: bool = True
 ) -> Tensor:
-    """As two matrix products."""
+    """Computes attention as two matrix products and a softmax, without a fused kernel."""
     scores = masked_scores(query, key, mask, spec, wide)
     if spec.sinks is None:
         return weighted_values(scores.softmax(-1), value)
@@ -145,7 +155,10 @@ def explicit_attention(
 def attention_with_log_sum(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, spec: AttentionSpec, *, may_fuse: bool
 ) -> tuple[Tensor, Tensor]:
-    """Without sinks. By the log-sum-exp of their scores, results over different keys can be merged."""
+    """Returns the attention's output, and the log-sum-exp of each query's scores. It ignores sinks.
+
+    With the log-sum-exp, results over different keys can be merged.
+    """
     size = key.shape[3]
     if may_fuse and not spec.cap and size == value.shape[3] and size % FLASH_SIZE_MULTIPLE == 0:
         return masked_attention(query, key, value, mask, spec.scale)

@@ -48,6 +48,7 @@ def failure_of(check: Callable[[], None]) -> str | None:
 
 
 def passes_check(name: str, check: Callable[[], None]) -> bool:
+    """Runs a check, and returns whether it passed. If not, it tells the user that the run goes on without `name`."""
     failure = failure_of(check)
     if failure:
         say(f"Going on without {name}: {failure}")
@@ -84,7 +85,9 @@ class Yardstick:
         self.check_gap(mean_gap(results, self.expected))
 
     def check_gap(self, gap: float) -> None:
-        if not gap <= NOISE_FACTOR * self.noise + LEAST_TOLERANCE:
+        """Raises Mismatch if the gap is larger than rounding explains, or is NaN."""
+        is_close = gap <= NOISE_FACTOR * self.noise + LEAST_TOLERANCE
+        if not is_close:
             raise Mismatch(f"its results differ by {gap:.2g} a token, where rounding explains {self.noise:.2g}.")
 
 
@@ -98,6 +101,8 @@ def random_states(shape: Sequence[int], dtype: torch.dtype, device: torch.device
 
 @torch.enable_grad()
 def check_with_gradients(fast: Callable[..., Tensor], plain: Callable[..., Tensor], inputs: Sequence[Tensor]) -> None:
+    """Raises Mismatch if `fast` and `plain` differ on these inputs, in their outputs or in their gradients."""
+
     def output_and_gradients(compute: Callable[..., Tensor]) -> list[Tensor]:
         leaves = [part.detach().requires_grad_() for part in inputs]
         output = compute(*leaves)

@@ -54,6 +54,7 @@ class Levels:
         self.ends = [ending_at[place] for place in last_places]  # each sequence's last stretch: its depth and index
 
     def starting_states(self, depth: int, above: Tensor) -> Tensor:
+        """Returns the state from which each stretch at this depth starts, given the last states of the level above."""
         parents = self.parents[depth]
         return above if parents is None else above.index_select(0, parents.to(above.device))
 
@@ -79,6 +80,8 @@ class SequenceTree:
             self.previous[own[1:]] = own[:-1]
 
     def levels(self, longest: int) -> Levels:
+        """Cuts the row into stretches of at most `longest` tokens, and groups them by their depth in the tree."""
+        # A stretch ends wherever a sequence branches off or ends.
         branches = np.flatnonzero(self.previous != np.arange(len(self.previous)) - 1)
         cuts = {0, *branches.tolist(), *(self.previous[branches] + 1).tolist()}
         cuts.update(place + 1 for place in self.last_places)
@@ -98,6 +101,7 @@ class SequenceTree:
 
     @functools.cached_property
     def chunks(self) -> ChunkLayout:
+        """The row cut into chunks of CHUNK places, in the order of their levels."""
         levels = self.levels(CHUNK)
         starts = np.array([[stretch.start] for stretch in levels.stretches])
         ends = np.array([[stretch.end] for stretch in levels.stretches])
@@ -121,6 +125,7 @@ class SequenceTree:
 
 
 def unit_length(states: Tensor, scale: float = 1.0) -> Tensor:
+    """Scales each vector along the last dimension to an L2 norm of `scale`."""
     size = states.shape[-1]
     return F.rms_norm(states, (size,), eps=UNIT_EPSILON / size) * (scale * size**-0.5)
 
@@ -128,10 +133,10 @@ def unit_length(states: Tensor, scale: float = 1.0) -> Tensor:
 def delta_rule_in_chunks(
     inputs: DeltaInputs, tree: SequenceTree, *, keep_states: bool, start: Tensor | None = None
 ) -> tuple[Tensor, list[Tensor]]:
-    """The outputs, [tokens, value heads, size], and if wanted each sequence's last state. By default they `start` at 0.
+    """Returns the outputs, [tokens, value heads, size], and with `keep_states` each sequence's last state.
 
-    Only the state is carried through a loop. transformers' version does all in it, on slices whose backward pass takes
-    time quadratic in the length.
+    The states begin at `start`, or else at zero. Only the state is carried through a loop. transformers' version does
+    all its work in that loop, on slices whose backward pass takes time quadratic in the length.
     """
     levels, *indices = tree.chunks
     places, is_token, order = (index.to(inputs.value.device) for index in indices)
@@ -189,7 +194,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, sign: int) -> Tensor
 
 
 def delta_rule_by_fla(inputs: DeltaInputs, tree: SequenceTree, *, keep_states: bool) -> tuple[Tensor, list[Tensor]]:
-    """The same through flash-linear-attention, a level at a time."""
+    """Computes what `delta_rule_in_chunks` does, with one call of flash-linear-attention for each level."""
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     levels, places, starts = tree.branches

@@ -29,6 +29,7 @@ class ExpertQuantizer(Bnb4BitHfQuantizer):
         self.expert_states: dict[str, Any] = {}
 
     def takes_stack(self, name: str) -> bool:
+        """Whether this weight is a stack of experts that has yet to be quantized."""
         return not self.pre_quantized and is_expert_stack(name)
 
     def param_needs_quantization(self, model: Any, name: str, **options: Any) -> bool:
@@ -123,7 +124,8 @@ def quantized_experts_forward(experts: Any, forward: Forward, *inputs: Tensor, *
         with parametrize.cached():
             return forward(*inputs, **options)
 
-    has_lora = any(len(stack) > 1 for stack in experts.parametrizations.values())  # only during this call
+    # A LoRA is a stack's second parametrization, which is there only during this call.
+    has_lora = any(len(stack) > 1 for stack in experts.parametrizations.values())
     if torch.is_grad_enabled() and not has_lora:  # the backward pass dequantizes again, so that no stack is kept
         return checkpoint(with_whole_stacks, *inputs, use_reentrant=False, preserve_rng_state=False)
     if len(inputs) == 3 and can_pick_experts(experts) and inputs[1].numel() <= ROUTED_SHARE * experts.num_experts:

@@ -21,7 +21,8 @@ WORKING_BYTES = 1.5e9  # for the shortest of passes
 
 def check_disk(source: Source) -> None:
     """Refuses a download that won't fit the disk. A checkpoint large enough to matter has an index with its size."""
-    index = source.file("model.safetensors.index.json") if source.commit else None
+    is_on_hub = bool(source.commit)
+    index = source.file("model.safetensors.index.json") if is_on_hub else None
     if not index:
         return
     listing = json.loads(index.read_text())
@@ -46,13 +47,16 @@ def training_bytes(source: Source, options: ModelOptions) -> float:
 
 
 def check_gpus(source: Source, options: ModelOptions, device: torch.device, taken: float = 0.0) -> None:
-    """Another model will have `taken` so many bytes of one GPU."""
+    """Refuses a model that won't fit the GPUs, and says what would make it fit.
+
+    `taken` is the bytes of one GPU that another model will use.
+    """
     if not is_gpu(device):
         return
     gpus = 1
     if options.shard:
         gpus = process_count()
-    elif process_count() == 1:  # it spreads a model over all that it sees
+    elif process_count() == 1:  # a lone process spreads a model over all visible GPUs
         gpus = torch.cuda.device_count()
     free = free_memory(device)
     room = free - WORKING_BYTES
@@ -60,14 +64,17 @@ def check_gpus(source: Source, options: ModelOptions, device: torch.device, take
     if needed <= gpus * room:
         return
 
-    ways = [f"a GPU with {math.ceil((needed + WORKING_BYTES) / GIGABYTE)} GB"]
+    gigabytes_of_one_gpu = math.ceil((needed + WORKING_BYTES) / GIGABYTE)
+    ways = [f"a GPU with {gigabytes_of_one_gpu} GB"]
     if room > 0:
         how = "with --shard" if options.full_finetune else "in one process"
-        ways.append(f"{math.ceil(needed / room)} of these {how}")
+        gpus_needed = math.ceil(needed / room)
+        ways.append(f"{gpus_needed} of these {how}")
     if options.full_finetune:
         ways.append("a LoRA")
     elif weight_bytes(source, options.dtype, "nf4") + taken <= gpus * room:
-        ways.append("--teacher-quantize nf4" if taken else "--quantize nf4")
+        is_teacher = bool(taken)  # only a teacher is checked beside another model
+        ways.append("--teacher-quantize nf4" if is_teacher else "--quantize nf4")
     raise UserError(
         f"{source} needs {needed / GIGABYTE:.1f} GB before any pass, and this run has "
         f"{gpus} x {free / GIGABYTE:.1f} GB of GPU memory. It takes at least one of: {'; '.join(ways)}."

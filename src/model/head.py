@@ -22,7 +22,10 @@ def picked_log_probs(logits_of: Logits, hidden: Tensor, targets: Tensor) -> Tens
 
 
 def picked_log_probs_with_gradient(logits_of: Logits, hidden: Tensor, targets: Tensor) -> Tensor:
-    """Under a frozen head each token's gradient is known now, while its logits are at hand."""
+    """Returns the targets' log-probabilities under a frozen head, and keeps no logits for the backward pass.
+
+    Each token's gradient with respect to its hidden state is computed now, while its logits are at hand.
+    """
     detached = hidden.detach().requires_grad_()
     logits = logits_of(detached)
     all_log_probs = F.log_softmax(logits.detach(), -1, dtype=torch.float32)
@@ -30,17 +33,22 @@ def picked_log_probs_with_gradient(logits_of: Logits, hidden: Tensor, targets: T
     errors = all_log_probs.exp_().scatter_(1, targets[:, None], log_probs.expm1())  # probabilities less the target
     (slope,) = torch.autograd.grad(logits, detached, errors.to(logits.dtype))
 
+    # Subtracting these zeros leaves the values as they are, and gives them the gradient `-slope`.
     zeros_with_gradient = hidden - hidden.detach()
     return log_probs.squeeze(1) - (zeros_with_gradient.float() * slope).sum(-1)
 
 
 def chunk_tokens(hidden: Tensor, vocabulary: int) -> int:
+    """Returns for how many tokens at a time the logits are computed."""
     tokens = (CPU_CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS) // vocabulary
     return max(tokens - tokens % CHUNK_MULTIPLE, SMALLEST_CHUNK)
 
 
 def chunked_log_probs(logits_of: Logits, hidden: Tensor, targets: Tensor, vocabulary: int, *, trains: bool) -> Tensor:
-    """`trains` says whether the head has weights that need a gradient."""
+    """Returns the targets' log-probabilities, computed for a chunk of tokens at a time.
+
+    `trains` says whether the head has weights that need a gradient.
+    """
     compute: Callable[[Logits, Tensor, Tensor], Tensor] = picked_log_probs
     if trains and torch.is_grad_enabled():
         compute = functools.partial(checkpoint, picked_log_probs, use_reentrant=False)
@@ -64,7 +72,10 @@ def figures_with_gradient(figures_of: Callable[..., Tensor], hidden: Tensor, *ot
 def chunked_figures(
     figures_of: Callable[..., Tensor], hidden: Tensor, *others: Tensor, vocabulary: int, trains: bool
 ) -> Tensor:
-    """For any loss over the whole vocabulary. `figures_of` gives [tokens, figures], of which the first is the loss."""
+    """Computes any loss over the whole vocabulary, for a chunk of tokens at a time.
+
+    `figures_of` gives several numbers for each token, [tokens, figures], of which the first is the loss.
+    """
     compute = figures_of
     if trains and torch.is_grad_enabled():
         compute = functools.partial(checkpoint, figures_of, use_reentrant=False)

@@ -66,6 +66,7 @@ def padded_lora_b(lora_b: Tensor, own_rank: int, rank: int) -> Tensor:
 
 
 def describe_plain_lora(config: Any, rank: int, scale: float, base: str) -> None:
+    """Changes the config in place to that of a causal model's LoRA, with one rank and scale for all layers."""
     alpha = float(scale * rank)
     config.r = rank
     config.lora_alpha = int(alpha) if alpha.is_integer() else alpha
@@ -80,6 +81,7 @@ def describe_plain_lora(config: Any, rank: int, scale: float, base: str) -> None
 
 
 def name_targets(config: Any, model: Any, layers: dict[str, nn.Module]) -> None:
+    """Sets the config's target modules and parameters to exactly these LoRA layers."""
     modules, parameters = [], []
     for path, layer in layers.items():
         if hasattr(layer, "parameter_name"):

@@ -24,7 +24,7 @@ NORM_TOLERANCE = 1e-5  # in fp32
 def check_flash(
     layers: Sequence[AttentionLayer], probe: list[Example], dtype: torch.dtype, device: torch.device
 ) -> None:
-    """On each kind of layer that the model has."""
+    """Compares flash attention with the plain path, on each kind of attention layer that the model has."""
     fast, plain = Row(probe, device, Kernels(flash=True)), Row(probe, device)
     tokens = plain.ids.shape[1]
     kinds = {(layer.spec.window, layer.query, layer.key, layer.value) for layer in layers if layer.spec.is_plain}
@@ -38,7 +38,10 @@ def check_flash(
 
 
 def check_fla(layer: DeltaLayer, probe: list[Example], dtype: torch.dtype, device: torch.device) -> None:
-    """Its backward pass fails, or is wrong, with some versions of Triton."""
+    """Compares flash-linear-attention with our own delta rule.
+
+    Its backward pass fails, or is wrong, with some versions of Triton.
+    """
     fast, plain = Row(probe, device, Kernels(fla=True)), Row(probe, device)
     tokens = plain.ids.shape[1]
     shapes = [layer.key, layer.key, layer.value, (layer.value.number,), (layer.value.number,)]
@@ -62,7 +65,7 @@ def plain_norm(norm: Any, x: Tensor) -> Tensor:
 
 
 def offset_norm(norm: Any, x: Tensor) -> Tensor:
-    """The weight is stored less 1. Half precision would round that sum, so it is never formed."""
+    """RMSNorm that multiplies by 1 + weight. That sum is never formed, since half precision would round it."""
     normed = F.rms_norm(x, x.shape[-1:], eps=epsilon_of(norm))
     return torch.addcmul(normed, normed, norm.weight.to(x.dtype))
 
@@ -72,14 +75,15 @@ def gated_norm(norm: Any, x: Tensor, gate: Tensor) -> Tensor:
 
 
 def fused_form(norm: Any, dtype: torch.dtype) -> Forward | None:
-    """The one of those three that gives this norm's numbers."""
+    """Returns whichever of `plain_norm`, `offset_norm` and `gated_norm` gives this norm's results, or None."""
     twin = copy.deepcopy(norm).float()
     shape = (3, len(norm.weight))
     twin.weight.copy_(random_states(shape[1:], torch.float32, norm.weight.device))
     x, gate = (random_states(shape, torch.float32, norm.weight.device, seed) + 1 for seed in (1, 2))
     inputs = [x]
     forms: list[Forward] = [plain_norm, offset_norm]
-    if len(inspect.signature(twin.forward).parameters) > 1:  # also where the gate may be left out
+    takes_gate = len(inspect.signature(twin.forward).parameters) > 1  # an optional gate counts too
+    if takes_gate:
         inputs = [x, gate]
         forms = [gated_norm]
     for form in forms:

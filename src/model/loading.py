@@ -65,7 +65,7 @@ def quantization_method(config: Any) -> str | None:
 def weight_bytes(source: Source, dtype: str, quantize: str) -> float:
     """Estimates the memory that the loaded weights take. Embeddings are never quantized."""
     stored = quantization_method(source.config)
-    is_quantized = stored not in DEQUANTIZED if stored else quantize == "nf4"
+    is_quantized = (stored not in DEQUANTIZED) if stored else (quantize == "nf4")
     total = 0.0
     for name, weight in empty_model(source).named_parameters():
         if is_quantized and LAYER_NUMBER.search(name):
@@ -78,7 +78,7 @@ def weight_bytes(source: Source, dtype: str, quantize: str) -> float:
 def default_quantize(source: Source, options: ModelOptions, device: torch.device, taken: float = 0.0) -> str:
     """Picks NF4 only for a model that would leave a GPU too little room to work in: it is slower and less exact.
 
-    Another model will have `taken` so many bytes.
+    `taken` is the bytes that another model will use.
     """
     if not is_gpu(device) or options.shard or options.full_finetune:
         return "none"
@@ -107,6 +107,7 @@ def placement(source: Source, options: ModelOptions, device: torch.device) -> di
 
 
 def devices_of(model: Any) -> set[int | str]:
+    """Returns the devices in the model's `hf_device_map`, or an empty set if it has no such map."""
     return set(getattr(model, "hf_device_map", {}).values())
 
 
@@ -119,7 +120,7 @@ def load_model(
     may_lack: tuple[str, ...] = (),
     **extra: Any,
 ) -> Any:
-    """A frozen model in evaluation mode, where it stays: that is what keeps dropout off.
+    """Loads a model, frozen and in evaluation mode. It stays in that mode, which keeps its dropout off.
 
     A weight that isn't in the files is an error, never random, unless its name holds one of `may_lack`.
     """
@@ -136,10 +137,11 @@ def load_model(
     extra |= source.loading | placement(source, options, device)
     with blame(str(source)), nf4_quantizer_replaced(ExpertQuantizer):
         model, report = kind.from_pretrained(source.name, dtype=dtype, output_loading_info=True, **extra)
-    if devices_of(model) & {"cpu", "disk"} and extra["device_map"] == "balanced":
+    is_offloaded = devices_of(model) & {"cpu", "disk"} and extra["device_map"] == "balanced"
+    if is_offloaded:
         raise UserError(f"{source} doesn't fit on the GPUs. Use --quantize nf4, or take more or larger ones.")
     missing = sorted(name for name in report["missing_keys"] if not any(part in name for part in may_lack))
-    if kind is transformers.AutoModelForImageTextToText:  # text never reaches the towers
+    if kind is transformers.AutoModelForImageTextToText:  # a tower may lack weights, since text never reaches it
         missing = sorted(text_weights(model).keys() & missing)
     if missing:
         raise UserError(

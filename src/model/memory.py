@@ -74,11 +74,13 @@ class PassCost:
         return max(int((self.room - live * self.fixed_bytes) / bytes_a_token), 1)
 
     def fewest_checkpoints(self, tokens: int) -> int:
+        """Returns the fewest layers to checkpoint for so many tokens to fit, or all layers if none is enough."""
         enough = (count for count in range(self.layers) if self.fitting_tokens(count) >= tokens)
         return next(enough, self.layers)
 
 
 def recomputed(forward: Forward, *inputs: object, **options: object) -> object:
+    """Runs `forward` with gradient checkpointing, if gradients are on."""
     if not torch.is_grad_enabled():
         return forward(*inputs, **options)
     return checkpoint(functools.partial(forward, **options), *inputs, use_reentrant=False)
@@ -101,7 +103,7 @@ class MemoryPlan:
         self.budget = options.micro_batch_tokens or min(self.limit, saturating)  # those that a pass is filled to
 
     def plan_for(self, network: Network, longest: Example, saturating: int) -> int:
-        """Checkpoints its layers, and returns how many tokens then fit."""
+        """Checkpoints as many of the network's layers as it needs, and returns how many tokens then fit in a pass."""
         if network.sharded and network.tokens([longest]) > network.rope_switch:
             raise UserError(
                 f"--shard needs equal passes, which this model has only up to {network.rope_switch} tokens."
@@ -153,7 +155,8 @@ class MemoryPlan:
         groups = self.group(network, examples)
         passes = max(gather([len(groups)])) if network.sharded else len(groups)
         yield from groups
-        for _ in range(passes - len(groups)):
+        idle_passes = passes - len(groups)
+        for _ in range(idle_passes):
             hidden = network.hidden_states([network.random_example(2, 1)])
             if hidden.requires_grad:
                 (0 * hidden.sum()).backward()
@@ -191,7 +194,10 @@ class MemoryPlan:
         return [results[index] for index in range(len(examples))]
 
     def retrying(self, work: Callable[[], T]) -> T:
-        """Do `work`, again with less memory for as long as it runs out. It must not wait for other processes."""
+        """Runs `work`. Each time memory runs out, it shortens the passes or checkpoints all layers, and tries again.
+
+        `work` must not wait for other processes.
+        """
         before = self.limit, self.budget
         while True:
             with contextlib.suppress(torch.OutOfMemoryError):

@@ -112,6 +112,7 @@ class Network:
     # ---- Finding the pass
 
     def prepare_layers(self) -> None:
+        """Patches the linear-attention layers and the last layer for packed rows, and fuses the norms on a GPU."""
         for module in self.model.modules():
             if type(module).__name__.endswith("GatedDeltaNet"):
                 replace_forward(module, wrapped_forward(module, functools.partial(packed_delta_net, module)))
@@ -141,20 +142,23 @@ class Network:
         return any(weight.requires_grad for weight in self.model.get_output_embeddings().parameters())
 
     def own_results(self) -> Tensor:
+        """Returns what faster paths must match on the probe: log-probabilities or, without a head, hidden states."""
         return self.own_scores(self.probe).log_probs if self.has_head else self.hidden_states(self.probe)
 
     def check_states(self, hidden: Tensor) -> None:
+        """Raises Mismatch unless these hidden states of the probe give the model's own results."""
         self.yardstick.check(self.log_probs(hidden, self.targets(self.probe)) if self.has_head else hidden)
 
     def check_pass(self) -> None:
         self.check_states(self.hidden_states(self.probe))
 
     def check_packing(self) -> None:
+        """Switches the model to packed attention, and raises unless a packed row gives its own results."""
         transformers.AttentionInterface.register("packed", packed_attention)
         self.model.set_attn_implementation("packed")
         row = Row(self.probe, self.device)
         hidden = self.packed_states(row)
-        # A short probe can't see a small leak or a lost window.
+        # The layers that ran are compared with the config, since a short probe can't show a small leak or lost window.
         windows = [layer.spec.window if isinstance(layer, AttentionLayer) else "linear_attention" for layer in row.seen]
         if windows != expected_windows(self.config):
             raise Mismatch("some of its layers mix tokens in a way of their own.")
@@ -162,6 +166,7 @@ class Network:
         self.seen = row.seen
 
     def choose_path(self) -> None:
+        """Sets `path` to the first that gives the model's own results: packed, padded rows, or its own forward."""
         failure = failure_of(self.check_packing)
         if not failure:
             self.path = ForwardPath.PACKED
@@ -183,6 +188,7 @@ class Network:
         return bool((first - second).norm() > LOOKAHEAD_TOLERANCES[self.dtype] * first.norm())
 
     def choose_kernels(self) -> None:
+        """Turns on those GPU kernels that pass their checks."""
         if not self.cuda_kernels:
             return
         on_probe = (self.probe, self.dtype, self.device)
@@ -195,9 +201,14 @@ class Network:
         self.kernels = Kernels(flash, fla)
 
     def join_operators(self) -> None:
+        """Computes LoRA layers that share an input together, and rotates queries and keys together.
+
+        That takes fewer operators. It is undone if the probe's results change.
+        """
         self.siblings = find_siblings(self.layers, lambda: self.hidden_states(self.probe[:1]))
         patches = [joint_rotation(self.layers)]
-        # FSDP gathers a LoRA's weights only while its layer runs, and with dropout each LoRA has an input of its own.
+        # LoRAs stay apart under FSDP, which gathers their weights only while their layer runs, and with dropout, which
+        # gives each an input of its own.
         if not self.sharded and not self.adapters.dropout:
             with_loras = (list(filter(is_plain_lora, siblings)) for siblings in self.siblings)
             self.joined = [JoinedLoras(siblings, self.dtype) for siblings in with_loras if siblings]
@@ -277,6 +288,7 @@ class Network:
             joined.waiting.clear()
 
     def autocast(self) -> Patch:
+        """Returns autocast to the compute type if the weights are wider than that, and else an empty context."""
         if not self.is_wide:
             return contextlib.nullcontext()
         return torch.autocast(self.device.type, self.dtype, cache_enabled=False)  # the cache would hold every weight
@@ -382,7 +394,8 @@ class Network:
         pieces = []
         for prompt, answers in examples:
             cut = self.rope_switch + 1 - len(prompt)
-            if not 0 < cut < max(map(len, answers)):
+            crosses_switch = 0 < cut < max(map(len, answers))
+            if not crosses_switch:
                 pieces.append(Example(prompt, answers))
                 continue
             for answer in answers:

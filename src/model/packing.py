@@ -35,7 +35,7 @@ def packed_attention(
         cap=options.get("softcap"),
         sinks=options.get("s_aux"),
     )
-    # Under autocast, rotary embeddings leave fp32.
+    # Queries and keys are cast to the values' type, since under autocast the rotary embedding returns them in fp32.
     output = options["row"].attend(query.to(value.dtype), key.to(value.dtype), value, spec)
     return output.reshape(batch, tokens, heads, -1), None
 

@@ -72,6 +72,7 @@ class RoleAdapters(NamedTuple):
 
 
 def add_policy_adapters(adapters: Adapters, start: Start, options: Options) -> RoleAdapters:
+    """Adds the policy's and the reference's adapters to the model, and returns the names that each role uses."""
     torch.manual_seed(options.training.seed)
     if start.trained:
         adapters.load("policy", start.trained, train=True)
@@ -93,10 +94,12 @@ def add_policy_adapters(adapters: Adapters, start: Start, options: Options) -> R
 def full_finetune_roles(
     model: Any, options: ModelOptions, text: Tokens, shard_to: torch.device | None
 ) -> tuple[Role, Role]:
+    """Returns the policy and the reference of a full fine-tune, each on a network of its own."""
     # The reference keeps the loaded weights, and the policy gets copies in fp32.
     shared_weights = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in model.parameters()}
     twin = copy.deepcopy(model, shared_weights)
-    # Only matrix products run in the compute type, so a model that keeps their weights in it equals the policy.
+    # The reference's other weights become fp32, while its linear layers stay in the compute type. It then equals the
+    # policy, in which only matrix products run in that type.
     for layer in twin.modules():
         if not isinstance(layer, nn.Linear):
             for weight in layer.parameters(recurse=False):
@@ -107,7 +110,7 @@ def full_finetune_roles(
     trained = set(text_weights(model).values())
     for weight in trained:
         weight.requires_grad_(True)
-        if not shard_to:  # sharding widens them a layer at a time
+        if not shard_to:  # this makes the fp32 copy, which sharding does by itself, a layer at a time
             move_to(weight.device, [weight])
     return Role(Network(Adapters(model), options, text, shard_to)), Role(reference)
 

@@ -21,6 +21,7 @@ class NeedsFloat32(Exception):
 
 @torch.no_grad()
 def mean_loss(model: Any, texts: Sequence[Tokens]) -> float:
+    """Returns the model's mean loss a token on the texts' endings, each as long as the shortest text."""
     length = min(map(len, texts))
     endings = [torch.from_numpy(text[-length:]) for text in texts]
     ids = torch.stack(endings).long().to(model.device)
@@ -29,7 +30,10 @@ def mean_loss(model: Any, texts: Sequence[Tokens]) -> float:
 
 
 def check_half_precision(model: Any, texts: Sequence[Tokens]) -> None:
-    """Compare the model's loss on the texts with its loss in float32, if that fits. The model stays as it is."""
+    """Raises NeedsFloat32 if the model's loss on the texts is much higher in half precision than in float32.
+
+    The check is skipped if float32 weights would not fit. The model stays as it is.
+    """
     tensors = itertools.chain(model.parameters(), model.buffers())
     narrow = [(tensor, tensor.dtype) for tensor in tensors if tensor.dtype in (torch.bfloat16, torch.float16)]
     growth = sum(tensor.nbytes for tensor, _ in narrow)

@@ -32,7 +32,7 @@ def is_projection(layer: Any) -> bool:
 
 
 def dense_weight(base: Any, dtype: torch.dtype) -> Tensor:
-    """[outputs, inputs]"""
+    """Returns a layer's weight as a plain matrix, [outputs, inputs], dequantized if it is NF4."""
     weight = base.weight
     if isinstance(base, Conv1D):
         weight = weight.T
@@ -44,7 +44,7 @@ def dense_weight(base: Any, dtype: torch.dtype) -> Tensor:
 
 
 def find_siblings(layers: Sequence[nn.Module], run_pass: Callable[[], object]) -> list[list[nn.Module]]:
-    """The layers' projections, in groups that one module gives the very same tensor during a pass."""
+    """Runs a pass, and returns the groups of siblings: projections of one module that get the very same tensor."""
     inputs: dict[nn.Module, Tensor] = {}
     owners: dict[nn.Module, nn.Module] = {}
 
@@ -75,7 +75,8 @@ def computed_together(siblings: Sequence[nn.Module], compute: Outputs, waiting: 
     """The first sibling to get an input computes the outputs of all, and the others pick theirs up from `waiting`."""
 
     def forward(place: int, x: Tensor) -> Tensor:
-        if place not in waiting or waiting[place][0] is not x:
+        is_computed = place in waiting and waiting[place][0] is x
+        if not is_computed:
             for other, output in enumerate(compute(x.flatten(0, -2))):
                 waiting[other] = (x, output)
         _, output = waiting.pop(place)
@@ -107,7 +108,7 @@ class StackedLora:
         self.scales = scales.repeat_interleave(torch.tensor(self.ranks))[:, None].to(self.lora_a.device)
 
     def add_to(self, outputs: Sequence[Tensor], x: Tensor) -> Tensor:
-        """Returns the low-rank states."""
+        """Adds this adapter's part to the siblings' outputs in place, and returns its low-rank states."""
         low_rank = F.linear(x, self.lora_a)
         for place, states, lora_b in zip(self.places, low_rank.split(self.ranks, 1), self.lora_bs, strict=True):
             outputs[place].addmm_(states, lora_b.T)
@@ -120,7 +121,7 @@ class StackedLora:
     def weight_gradients(
         self, gradients: Sequence[Tensor], x: Tensor, low_rank: Tensor, low_rank_gradient: Tensor
     ) -> list[Tensor]:
-        """In the order of `weights`."""
+        """Returns the gradients of the A's and then of the B's, in the order of `weights`."""
         of_as = (low_rank_gradient.T @ x * self.scales).split(self.ranks)
         all_states = low_rank.split(self.ranks, 1)
         of_bs = [gradients[place].T @ states for place, states in zip(self.places, all_states, strict=True)]
@@ -129,7 +130,7 @@ class StackedLora:
 
 @torch.no_grad()
 def refresh_copies(loras: Sequence[StackedLora]) -> None:
-    """A whole model's, in three operators."""
+    """Copies the LoRAs' current weights into their stacked copies. A whole model takes three operators."""
     factors = [factor for lora in loras for factor in lora.factors]
     if not factors:
         return
@@ -139,9 +140,10 @@ def refresh_copies(loras: Sequence[StackedLora]) -> None:
 
 
 def project(x: Tensor, bases: Sequence[nn.Module], loras: Sequence[StackedLora]) -> tuple[list[Tensor], list[Tensor]]:
-    """Each sibling's output, and each adapter's low-rank states.
+    """Returns each sibling's output, and each adapter's low-rank states.
 
-    The base products stay apart. One joint output would need its gradients joined, and leave slices to what follows.
+    Each base layer keeps a product of its own. With one joint output, the backward pass would have to join the
+    gradients, and the following operators would get slices.
     """
     outputs = [base.forward(x) for base in bases]
     return outputs, [lora.add_to(outputs, x) for lora in loras]

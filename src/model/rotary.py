@@ -16,9 +16,10 @@ ROTATION_NAME = "apply_rotary_pos_emb"
 
 
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: int) -> tuple[Tensor, Tensor]:
-    """Queries and keys are [batch, heads, tokens, size], and angles [batch, tokens, rotated size].
+    """Applies the rotary embedding to queries and keys, [batch, heads, tokens, size].
 
-    The first half of a head's rotated part pairs with its second half. A direction of -1 gives the transpose.
+    `cos` and `sin` are [batch, tokens, rotated size]. The first half of a head's rotated part pairs with its second
+    half. A direction of -1 gives the transpose, which swaps the two halves of `sin`.
     """
     both = torch.cat([query.transpose(1, 2), key.transpose(1, 2)], 2)  # [batch, tokens, heads, size]
     rotated_size = cos.shape[2]
@@ -48,15 +49,19 @@ class Rotating(torch.autograd.Function):
 
 
 def rotate_or(theirs: Forward, *inputs: Tensor, **options: object) -> Any:
-    """A call of any other form, or in mixed types, stays the model's."""
+    """Uses our rotation for a call with just a query, key, cos and sin of one dtype, and `theirs` for any other."""
     forms = [(part.ndim, part.dtype) if isinstance(part, Tensor) else None for part in inputs]
-    if options or forms != [(dimensions, inputs[0].dtype) for dimensions in (4, 4, 3, 3)]:
+    is_usual_call = not options and forms == [(dimensions, inputs[0].dtype) for dimensions in (4, 4, 3, 3)]
+    if not is_usual_call:
         return theirs(*inputs, **options)
     return Rotating.apply(*inputs)
 
 
 def rotates_alike(theirs: Forward) -> bool:
-    """Some models pair neighbours, and some functions take other arguments."""
+    """Whether the model's rotary function gives the same results as ours, on random inputs.
+
+    Some models pair neighbouring dimensions instead, and some functions take other arguments.
+    """
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(shape, generator=generator) for shape in ((1, 4, 3, 8), (1, 2, 3, 8), (1, 3, 8), (1, 3, 8))]
     with contextlib.suppress(TypeError, ValueError, RuntimeError, IndexError):
@@ -66,7 +71,10 @@ def rotates_alike(theirs: Forward) -> bool:
 
 @contextlib.contextmanager
 def joint_rotation(layers: Sequence[nn.Module]) -> Iterator[None]:
-    """Only while one of these layers runs, since other models of the process use the same function."""
+    """Makes these layers use our rotation inside the block, if it gives the same results as theirs.
+
+    The function is replaced only while one of them runs, since other models of the process use it too.
+    """
     names = model_functions(layers[0]) if layers else {}
     if ROTATION_NAME not in names or not rotates_alike(names[ROTATION_NAME]):
         yield

@@ -47,6 +47,7 @@ def heads_of(states: Tensor) -> Heads:
 
 
 def shared_tokens(first: np.ndarray, second: np.ndarray) -> int:
+    """Returns the length of the two sequences' common prefix."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length
@@ -78,7 +79,10 @@ class Segmentation:
         return torch.cat([attend_segment(*segment, spec) for segment in zip(*parts, strict=True)])
 
     def convolve(self, convolution: nn.Conv1d, with_run_ups: Tensor) -> Tensor:
-        """A causal convolution over [tokens, channels], in which each segment follows the inputs that it needs."""
+        """Computes a causal convolution over [tokens, channels], and returns the outputs of the segments' tokens.
+
+        In the input, each segment comes after its run-up: the kernel size - 1 inputs that precede it in its sequence.
+        """
         run_up = convolution.kernel_size[0] - 1
         outputs = depthwise_convolution(convolution, with_run_ups[None])[0]
         segment_of_token = np.repeat(np.arange(len(self.query_lengths)), self.query_lengths)
@@ -132,6 +136,7 @@ class Row:
         self.distinct_predictors = self.put(np.unique(np.concatenate(predictors)))
 
     def put(self, *arrays: np.ndarray) -> Tensor:
+        """Concatenates the arrays into one tensor on the row's device."""
         return to_device(arrays, self.device)
 
     @functools.cached_property
@@ -142,7 +147,8 @@ class Row:
         """In: [1, heads, tokens, size]. Out: [tokens, heads, size]."""
         query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
         self.seen.append(AttentionLayer(spec, heads_of(query), heads_of(key), heads_of(value)))
-        if self.key_lengths != self.query_lengths:
+        shares_prefixes = self.key_lengths != self.query_lengths
+        if shares_prefixes:  # each sequence gets its own copy of the shared keys and values
             places = self.keys.to(key.device)
             key = key.index_select(0, places)
             value = value.index_select(0, places)
@@ -165,10 +171,12 @@ class Row:
 
 
 def last_places(places: np.ndarray, count: int) -> np.ndarray:
+    """Returns the last `count` places, padded on the left with NOTHING if there are fewer."""
     return np.concatenate([np.full(count, NOTHING), places])[-count:]
 
 
 def gather_or_zeros(states: Tensor, places: Tensor) -> Tensor:
+    """Returns the rows of `states` at these places, and a row of zeros where a place is NOTHING."""
     return F.pad(states, (0, 0, 1, 0)).index_select(0, places.to(states.device) - NOTHING)
 
 

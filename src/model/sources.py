@@ -48,6 +48,7 @@ class Source:
 
     @property
     def loading(self) -> dict[str, Any]:
+        """The keyword arguments that every `from_pretrained` of this source needs."""
         return {"revision": self.commit, "trust_remote_code": self.trust_remote_code}
 
     def file(self, name: str) -> Path | None:
@@ -101,7 +102,8 @@ class Source:
         return text
 
     def tokenizer(self) -> Any:
-        self.file("chat_template.jinja")  # transformers takes a failed download for a missing template
+        # The template is fetched first so that a Hub error is raised. transformers would take it for a missing file.
+        self.file("chat_template.jinja")
         with blame(f"the tokenizer of {self.name}"):
             return transformers.AutoTokenizer.from_pretrained(self.name, **self.loading)
 

@@ -35,6 +35,7 @@ def in_background(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
 
 
 def run_call(function: Callable[[], Any], future: Future) -> None:
+    """Calls the function unless the future was cancelled, and puts its result or its error in the future."""
     if not future.set_running_or_notify_cancel():
         return
     try:
@@ -46,9 +47,10 @@ def run_call(function: Callable[[], Any], future: Future) -> None:
 
 
 def serve_calls(calls: queue.SimpleQueue[Call | None]) -> None:
+    """Runs the queue's calls in their order, until it gets None."""
     for call in iter(calls.get, None):
         run_call(*call)
-        del call  # it may be all that keeps the worker alive
+        del call  # while we wait for the next, this reference could keep the Worker from being collected
 
 
 class Worker:

@@ -42,6 +42,7 @@ class Prefill:
         return self.row.attend(query, key, value, spec)
 
     def keep(self, states: Tensor) -> None:
+        """Stores each prompt's recurrent state of the current layer in that prompt's strip."""
         self.prompts.tensor(Entry(RECURRENT, next(self.calls)), states)[self.strips.to(states.device)] = states
 
     def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
@@ -77,7 +78,10 @@ class DecodingStep:
         self.calls = itertools.count()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-        """In: [rows, heads, 1, size]."""
+        """Caches the new keys and values, attends to the response and to the prompt apart, and merges the two.
+
+        The inputs are [rows, heads, 1, size].
+        """
         call = next(self.calls)
         keys = self.responses.write(Entry(KEYS, call), self.slots, key[:, :, 0])
         values = self.responses.write(Entry(VALUES, call), self.slots, value[:, :, 0])
@@ -88,7 +92,7 @@ class DecodingStep:
         shared = self.of_prompts.attend(
             query, stored[Entry(KEYS, call)], stored[Entry(VALUES, call)], spec, self.kernel
         )
-        if spec.window:
+        if spec.window:  # a prompt that lies wholly before the window gets no weight in the merge
             is_out_of_sight = self.of_prompts.is_out_of_sight(spec.window).to(query.device)
             shared = shared._replace(log_sum=shared.log_sum.masked_fill(is_out_of_sight[:, None, None], -math.inf))
         return merged_attention(own, shared, spec.sinks)
@@ -156,7 +160,7 @@ class Extension:
         return torch.cat(parts)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-        """In: [1, heads, tokens, size]."""
+        """Caches the added keys and values, and attends to the whole sequences. In: [1, heads, tokens, size]."""
         call = next(self.calls)
         query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
         keys = self.whole_sequences(Entry(KEYS, call), key)

@@ -31,6 +31,7 @@ MOST_REWARD_TOKENS = 10**7  # a tokenizer without a limit reports one too large 
 
 
 def reward_notes(adapter: Adapter | None) -> dict[str, Any]:
+    """Returns what train_reward.py has noted in the adapter's REWARD_NOTES file, or nothing without that file."""
     if not (adapter and adapter.source):
         return {}
     path = adapter.source.file(REWARD_NOTES)
@@ -75,6 +76,7 @@ class Classifier:
         return tokenizer_source(self.base, self.sources[-1]).tokenizer()
 
     def label_index(self, label: str | None) -> int:
+        """Returns the index of the label that --reward-label gives by name or number. A lone label needs no flag."""
         choices = [str(index) for index in range(self.labels)]
         if self.labels == self.config.num_labels and self.config.id2label:
             choices = [str(name) for name in self.config.id2label.values()]
@@ -89,7 +91,8 @@ class Classifier:
     def load(self, device: torch.device, quantize: str) -> tuple[Adapters, Tensor | None]:
         """Loads the model. Also returns its head's weights, if it is a decoder that scores a token's state."""
         load = functools.partial(load_model, self.base, dataclasses.replace(self.options, quantize=quantize), device)
-        if self.head is not None or not self.has_head:
+        needs_body_only = self.head is not None or not self.has_head  # the head is the adapter's, or there is none
+        if needs_body_only:
             model = load(may_lack=("lm_head",))
             model.set_output_embeddings(None)
             return Adapters(model), self.head
@@ -109,7 +112,7 @@ class RewardInput:
     def __init__(
         self, tokenizer: Any, config: Any, adapter: Adapter | None, items: Sequence[Item], date: str | None
     ) -> None:
-        """Renders every prompt once now, since a refusal in mid-run would end the run for good."""
+        """Checks now that the template can render every prompt, since a failure in mid-run would recur on resuming."""
         tokenizer.truncation_side = "left"  # too long a text keeps its response
         notes = reward_notes(adapter)
         self.chat = Chat(tokenizer, raw=notes.get("raw", False), date=date)

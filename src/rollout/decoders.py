@@ -92,7 +92,7 @@ class GroupDecoder:
         self.last_states: dict[int, Tensor] = {}  # of each prefilled prompt
 
     def prefill(self) -> None:
-        """As many further prompts as there are free strips for, since a pass costs much the same for one."""
+        """Caches as many further prompts as there are free strips for, since a pass costs much the same for one."""
         first = self.prefilled
         self.prefilled = min(first + len(self.prompts.free), len(self.distinct))
         self.prompts.lend(np.arange(first, self.prefilled))
@@ -106,7 +106,8 @@ class GroupDecoder:
 
     def start(self, waiting: Episodes, uniform: np.ndarray) -> np.ndarray:
         episodes = waiting[: len(self.responses.free)]
-        if len(episodes) and self.prompt_of[episodes[-1]] >= self.prefilled:
+        needs_prefill = len(episodes) > 0 and self.prompt_of[episodes[-1]] >= self.prefilled
+        if needs_prefill:
             self.prefill()
         episodes = episodes[self.prompt_of[episodes] < self.prefilled]
         if not len(episodes):
@@ -120,7 +121,7 @@ class GroupDecoder:
         return self.draw(hidden, self.network.logits(hidden), own_uniform).cpu().numpy()
 
     def copy_recurrent_states(self, episodes: Episodes) -> None:
-        """A response goes on from where its prompt has left each linear-attention layer."""
+        """Copies the linear-attention states of each episode's prompt to its response's strip, to go on from there."""
         sources = to_device([self.prompts.strip_of[self.prompt_of[episodes]]], self.network.device)
         targets = to_device([self.responses.strip_of[episodes]], self.network.device)
         for name, states in self.prompts.tensors.items():
@@ -146,19 +147,24 @@ class GroupDecoder:
             network.run(row.ids, row.positions, row=row)
 
     def release(self, ended: Episodes) -> None:
+        """Frees the strips of ended episodes and of prompts with no episode left, and may shrink the cache."""
         self.responses.take_back(ended)
         np.subtract.at(self.unended, self.prompt_of[ended], 1)
         prompts = np.unique(self.prompt_of[ended])
         self.prompts.take_back(prompts[self.unended[prompts] == 0])
-        # Waiting episodes will take the free strips, flash attention skips them, and a graph needs its tensors fixed.
+        # Free strips stay if waiting episodes will take them, flash attention skips them, or a graph needs its tensors.
         if self.waiting or self.kernel == AttentionKernel.FLASH or self.graph.enabled:
             return
         for strips in (self.prompts, self.responses):
-            if strips.count - len(strips.free) <= USED_SHARE * strips.count:
+            in_use = strips.count - len(strips.free)
+            if in_use <= USED_SHARE * strips.count:
                 strips.drop_free()
 
     def batch_rows(self, live: int) -> int:
-        """A graph has one batch size, which idle rows fill up."""
+        """Returns the next step's batch size: `live`, or a CUDA graph's fixed size, which idle rows fill up.
+
+        Once few enough episodes are left, it drops the graph, so that a smaller one is recorded.
+        """
         if not self.graph.enabled:
             return live
         smaller = self.graph_rows // GRAPH_SHRINKING
@@ -229,7 +235,7 @@ class LibraryDecoder:
         self.mask = torch.empty(0)  # [running, tokens so far]
 
     def start(self, waiting: Episodes, uniform: np.ndarray) -> np.ndarray:
-        if len(self.running):
+        if len(self.running):  # the next batch starts only when this one has ended
             return np.zeros(0)
         self.running = waiting[: self.batch_size]
         self.cache = None
@@ -254,7 +260,8 @@ class LibraryDecoder:
         model, new = self.network.model, ids.shape[1]
         positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -new:]
         # A purely recurrent model takes a mask of the new tokens alone.
-        mask = self.mask if hasattr(self.network.config, "num_attention_heads") else self.mask[:, -new:]
+        has_attention = hasattr(self.network.config, "num_attention_heads")
+        mask = self.mask if has_attention else self.mask[:, -new:]
         with head_inputs(model) as states:
             output = model(
                 ids, attention_mask=mask, position_ids=positions, cache=self.cache, use_cache=True, logits_to_keep=1

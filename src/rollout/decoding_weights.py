@@ -19,6 +19,7 @@ USUAL_ROWS = 32
 
 
 def linear_function(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """Returns a function for this linear layer. On a CPU that supports its dtype, the weight is packed once."""
     is_native = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and has_bf16_instructions())
     if weight.is_cpu and is_native and torch.backends.mkldnn.is_available():
         return prepacked_linear(weight, bias, USUAL_ROWS)
@@ -26,9 +27,10 @@ def linear_function(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], T
 
 
 def one_matrix(siblings: Sequence[nn.Module], dtype: torch.dtype) -> Outputs:
-    """One product gives the siblings' outputs and their LoRAs' low-rank states, and a second adds those.
+    """Returns a function that computes the outputs of all siblings, the layers that share an input, from one matrix.
 
-    Only fp32 weights are merged. Half precision would round a young adapter away, and sample from another policy.
+    In fp32 the LoRAs are merged into that matrix. Half precision would round a small update away, and so sample from
+    another policy. There the product also gives the LoRAs' low-rank states, and a second product adds their part.
     """
     weights, biases, lora_as, lora_bs = [], [], [], []
     for sibling in siblings:
@@ -68,7 +70,7 @@ def one_matrix(siblings: Sequence[nn.Module], dtype: torch.dtype) -> Outputs:
 
 @contextlib.contextmanager
 def unsharded(network: Network) -> Iterator[None]:
-    """Processes decode for different numbers of steps, so each holds the layers whole for that time."""
+    """Gathers a sharded network's layers for the whole block, since processes decode for different numbers of steps."""
     layers = network.layers if network.sharded else []
     for layer in layers:
         layer.set_reshard_after_forward(False)
@@ -86,7 +88,10 @@ def weight_count(layer: nn.Module) -> int:
 
 @contextlib.contextmanager
 def weights_for_decoding(network: Network) -> Iterator[None]:
-    """Where memory allows."""
+    """Inside the block, computes each group of siblings, and the head, with `one_matrix`.
+
+    That takes a second copy of their weights, so it does nothing if memory is short.
+    """
     groups = list(network.siblings)
     head = network.model.get_output_embeddings()
     if is_projection(head):

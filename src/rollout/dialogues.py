@@ -49,7 +49,10 @@ class Dialogues:
         self.watching: Watching = contextlib.nullcontext
 
     def begin(self, item: Item) -> "Dialogue":
-        """Resets an environment. As in TRL, what that returns is added to the prompt's last message."""
+        """Starts an episode, and resets its environment if there is one.
+
+        As in TRL, what `reset` returns is added to the prompt's last message.
+        """
         conversation, prompt = item.conversation, item.example.prompt
         assert conversation
         if self.format.chat.is_plain(conversation.prompt):
@@ -89,6 +92,7 @@ class Dialogues:
 
 
 def checked_text(given: object, method: str, instance: Instance) -> str | None:
+    """Returns what an environment's method gave, and refuses anything but text or None."""
     if not isinstance(given, str | None):
         raise UserError(
             f"{method} of {instance.definition.label} must return text or None, not {type(given).__name__}."
@@ -118,6 +122,7 @@ class Dialogue:
         return self.shared.watching("A tool or the --environment")
 
     async def next_tokens(self, trajectory: Trajectory) -> Tokens | None:
+        """Returns the tokens of the replies to the policy's latest turn, or None if the episode ends."""
         replies = await self.replies_to(trajectory)
         if not replies or self.is_last_turn:
             return None
@@ -132,7 +137,10 @@ class Dialogue:
         return self.counts["turns"] >= self.toolbox.options.max_turns
 
     def read_turn(self, trajectory: Trajectory) -> MalformedCall | None:
-        """Adds the policy's latest turn to the messages. One with a malformed call stays text."""
+        """Adds the policy's latest turn to the messages.
+
+        If it has a malformed call, it is added as plain text, and the fault is returned.
+        """
         self.read_tokens = len(trajectory.ids)
         self.counts["turns"] += 1
         turn = trajectory.last_turn
@@ -145,6 +153,7 @@ class Dialogue:
         return None
 
     async def replies_to(self, trajectory: Trajectory) -> list[Message]:
+        """Reads the policy's latest turn, and returns the tools' results or the environment's response, if any."""
         fault = self.read_turn(trajectory)
         calls = self.messages[-1].get("tool_calls", [])
         if fault:
@@ -172,6 +181,7 @@ class Dialogue:
         ]
 
     async def result_of(self, function: Message) -> str:
+        """Runs one tool call, and returns its result as text. An unknown tool, error or timeout gives an error text."""
         name = function["name"]
         if name not in self.toolbox.names:
             return self.failure(Failure.UNKNOWN, f"Tool {name} not found.")
@@ -192,14 +202,16 @@ class Dialogue:
         return self.failure(Failure.TIMEOUT, f"Tool {name} gave no result in {seconds:g} seconds.")
 
     def failure(self, kind: Failure, text: str) -> str:
+        """Counts a failed call, and returns the result that the model sees for it."""
         self.counts[kind] += 1
         return str({"error": text})  # as in TRL
 
     def close(self, trajectory: Trajectory) -> None:
         """Makes the messages those of the finished trajectory, which ends in a turn of the policy."""
-        if self.read_tokens < len(trajectory.ids):  # that turn was cut off
+        has_unread_turn = self.read_tokens < len(trajectory.ids)  # a turn that was cut off has not been read
+        if has_unread_turn:
             self.read_turn(trajectory)
-        while self.messages[-1]["role"] != "assistant":  # a reply found no room
+        while self.messages[-1]["role"] != "assistant":  # replies that did not fit the token limit are dropped
             self.messages.pop()
 
     def metrics(self) -> dict[str, float]:

@@ -42,7 +42,8 @@ def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: floa
     probs = log_probs.exp()
     entropy = -torch.linalg.vecdot(probs, log_probs)
     quantiles = 1 - uniform[:, None]  # above 0, so that a token without probability is never drawn
-    if not temperature:
+    is_greedy = temperature == 0
+    if is_greedy:
         tokens = log_probs.argmax(-1, keepdim=True)
     elif top_p < 1:
         probs, order = probs.sort(-1, descending=True)

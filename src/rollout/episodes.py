@@ -83,6 +83,7 @@ def logged_metrics(log: RewardLog) -> dict[str, float]:
 
 
 def known(value: float) -> float | None:
+    """Returns the value, or None in place of NaN."""
     return None if math.isnan(value) else value
 
 
@@ -124,20 +125,24 @@ class Rollouts:
     def draws(self, items: int, stream: int) -> list[Tensor]:
         """Returns the draws of this process's episodes.
 
-        They depend on an episode's index in the batch, not the process.
+        `items` is the number of this process's prompts. The draws depend on an episode's index in the whole batch, not
+        on the process.
         """
         group = self.rewards.group
         draws = []
-        for item in itertools.islice(itertools.count(process_rank(), process_count()), items):
+        indices_in_batch = itertools.islice(itertools.count(process_rank(), process_count()), items)
+        for item in indices_in_batch:
             for episode in range(item * group, (item + 1) * group):
                 generator = np.random.default_rng(np.random.SeedSequence([self.seed, stream], spawn_key=[episode]))
                 draws.append(torch.from_numpy(generator.random(self.sampling.max_new_tokens, np.float32)))
         return draws
 
     def rollout(self, prompt: Tokens, draws: Tensor, environment: Environment | None = None) -> Rollout:
+        """Starts a rollout, with no more draws than the model's context has room for after the prompt."""
         return Rollout(prompt, draws[: self.context - len(prompt)], environment)
 
     def plain_rollouts(self, items: Sequence[Item], stream: int) -> list[Rollout]:
+        """Returns a group of rollouts for each item, without an environment."""
         prompts = self.in_groups(item.example.prompt for item in items)
         return list(map(self.rollout, prompts, self.draws(len(items), stream)))
 
@@ -149,6 +154,7 @@ class Rollouts:
         return [part for part in parts for _ in range(self.rewards.group)]
 
     def sample_of(self, item: Item, ids: Tokens) -> Sample:
+        """Decodes a response to the item's prompt into a Sample, as rewards get it."""
         assert item.conversation
         prompt = item.example.prompt
         has_ended = ids[-1] in self.engine.stop_ids
@@ -158,6 +164,7 @@ class Rollouts:
         return Sample(item.conversation, prompt, ids, text, without_thoughts(prompt_end, prefill + text))
 
     def play(self, role: Role, rollouts: list[Rollout]) -> None:
+        """Samples the rollouts to their ends, and stops the run if a log-probability is not finite."""
         self.memory.retrying(functools.partial(self.engine.play, role, rollouts))
         if not all(rollout.trajectory.sampled.log_probs.isfinite().all() for rollout in rollouts):
             raise SystemExit(
@@ -204,7 +211,7 @@ class Rollouts:
         """Samples and scores a group of episodes for each item. A group stays in one process, and in order."""
         self.seeded(stream)
         if self.dialogues:
-            with contextlib.chdir(Path.cwd()):  # a tool or an environment may go elsewhere
+            with contextlib.chdir(Path.cwd()):  # this restores the directory, which the user's code may change
                 self.latest = self.of_several_turns(role, items, stream, self.dialogues)
         else:
             self.latest = self.of_one_turn(role, items, stream)
@@ -214,7 +221,8 @@ class Rollouts:
 
     def show(self, episodes: Sequence[Episode]) -> None:
         """Prints the first episode of each of the first prompts."""
-        for episode in episodes[:: self.rewards.group][: self.shown]:
+        first_of_each_group = episodes[:: self.rewards.group]
+        for episode in first_of_each_group[: self.shown]:
             sample = episode.sample
             question = sample.conversation.prompt[-1]["content"][-SHOWN_QUESTION:]
             turns = " -> ".join(repr(turn_text(turn)[:SHOWN_RESPONSE]) for turn in sample.messages)
@@ -255,7 +263,7 @@ class Rollouts:
         rows = gather(list(map(self.episode_metrics, episodes)))
         names = dict.fromkeys(name for row in rows for name in row)
         metrics = {name: mean_of_known(row.get(name, math.nan) for row in rows) for name in names}
-        metrics["entropy"] /= metrics["response_length"]
+        metrics["entropy"] /= metrics["response_length"]  # this turns a sum per episode into a mean per token
         if self.rewards.names:
             known_rewards = [row["reward"] for row in rows if not math.isnan(row["reward"])]
             metrics["highest_reward"] = max(known_rewards, default=0.0)
@@ -287,6 +295,7 @@ class Rollouts:
         return self.by_prompt(self.rewards.score(samples, self.memory, self.progress).totals.tolist())
 
     def score_answers(self, items: Sequence[Item], answers: Sequence[Tokens]) -> list[float]:
+        """Returns the reward of one given answer for each item. It is repeated, since functions get whole groups."""
         return self.rescore(items, [self.in_groups([ids]) for ids in answers])
 
     def by_prompt(self, rewards: Iterable[float]) -> list[float]:

@@ -40,6 +40,7 @@ class Sample(NamedTuple):
 
     @property
     def before_answer(self) -> Conversation:
+        """The conversation up to the last turn, which is left out."""
         return self.conversation._replace(prompt=[*self.conversation.prompt, *self.turns[:-1]])
 
     def __str__(self) -> str:
@@ -111,6 +112,7 @@ class Signature:
         self.takes_any_name = inspect.Parameter.VAR_KEYWORD in kinds
 
     def form(self, columns: Collection[str]) -> Form:
+        """Tells the function's form from the names of its parameters. `columns` are those of the data."""
         names = set(self.names)
         if "solution_strs" in names:
             return Form.VERL_BATCH
@@ -120,8 +122,8 @@ class Signature:
             return Form.OPENRLHF
         # TRL's form starts with its responses, or names them and takes any keyword.
         may_be_anywhere = self.takes_any_name and "records" not in names
-        telling = self.names if may_be_anywhere else self.names[:1]
-        if {"completions", "completion_ids"}.intersection(telling):
+        deciding_names = self.names if may_be_anywhere else self.names[:1]
+        if {"completions", "completion_ids"}.intersection(deciding_names):
             return Form.TRL
         first_three = self.positional[:3]
         trl_gives_them = {*TRL_KEYWORDS, FINAL_ANSWERS, *columns}.issuperset(first_three)
@@ -145,7 +147,7 @@ class Signature:
             ) from error
 
     def try_binding(self, form: Form, columns: Collection[str]) -> None:
-        """Raises a TypeError that says what doesn't fit."""
+        """Raises a TypeError that says why, if the function can't be called in this form."""
         if form == Form.OURS:
             self.whole.bind("prompts", "responses", "records")
             for name, misplaced in zip(self.positional, MISPLACED.values(), strict=False):
@@ -160,6 +162,7 @@ class Signature:
 
 
 def truth_of(record: Record) -> Any:
+    """Returns the record's ground truth, from the first of TRUTH_COLUMNS that it has, or None."""
     cells = (cell_at(record, name) for name in TRUTH_COLUMNS)
     return next((cell for cell in cells if cell is not None), None)
 

@@ -53,6 +53,7 @@ class RewardFunction:
             self.check_without_truth()
 
     def check_without_truth(self) -> None:
+        """For data without a ground truth: refuses a function that needs one, and warns of OpenRLHF's empty labels."""
         if {"ground_truth", "ground_truths"}.intersection(self.signature.names) and self.form != Form.TRL:
             raise UserError(f"{self.label} needs a ground truth. Name its column with --columns ground_truth=NAME.")
         if self.form == Form.OPENRLHF:
@@ -69,6 +70,7 @@ class RewardFunction:
             yield
 
     def call(self, *positional: Any, **offered: Any) -> Any:
+        """Calls the function with those of the `offered` keywords that it accepts, and waits for an async one."""
         given = self.function(*positional, **self.signature.taken(offered))
         if inspect.iscoroutine(given):
             return in_background(given).result()
@@ -147,6 +149,7 @@ class RewardFunction:
         return finite_reward(score, self.definition(), sample)
 
     def definition(self) -> str:
+        """Returns the function's label for a message, with the line of its definition where that is known."""
         if inspect.isfunction(self.function):
             return f"{self.label} (line {self.function.__code__.co_firstlineno})"
         return self.label

@@ -74,7 +74,8 @@ class GraphRunner:
         self.input = packed.to(device, non_blocking=True)
         if not self.enabled:
             return unpack_and_step()
-        output, self.enabled = try_without_waiting(unpack_and_step)
+        output, can_be_recorded = try_without_waiting(unpack_and_step)
+        self.enabled = can_be_recorded
         if self.enabled:
             self.graph, self.output = record_graph(unpack_and_step)
         else:

@@ -136,12 +136,14 @@ class Rewards:
             raise UserError(f"--reward-weights has {len(self.weights)} numbers, for {len(names)} rewards.")
 
     def take_model(self, model: Classifier, label: str | None, items: Sequence[Item], date: str | None) -> None:
+        """Checks --reward-model, and prepares its label and its input. It loads no weights."""
         if not model.has_head:
             raise UserError(f"{model.name}: its files hold no classifier head. Pass a trained reward model.")
         self.label = model.label_index(label)
         self.inputs["model"] = RewardInput(model.tokenizer(), model.config, model.adapter, items, date)
 
     def take_adapter(self, adapter: Adapter, base: Source, items: Sequence[Item], date: str | None) -> None:
+        """Checks --reward-adapter, prepares its input, and splits it into its head and a LoRA for the policy's base."""
         lora, self.head = adapter.without_head()
         if self.head is None:
             raise UserError(f"{adapter.source}: its file holds no `score` head. Train one with train_reward.py.")
@@ -151,6 +153,7 @@ class Rewards:
         self.adapters.append(SideAdapter("reward", lora, trains=False))
 
     def show_trial(self, trial: Sample) -> None:
+        """Prints what each reward function gives for a made-up response."""
         progress = types.SimpleNamespace(global_step=0, max_steps=1)
         count = max(self.group, 2)  # some compare responses with each other
         for function in self.functions:
@@ -174,7 +177,8 @@ class Rewards:
             names = ("reward",)
             adapters.load("reward", source.adapter, train=False)
         adapters.use(names)
-        if weight is None:
+        needs_own_forward = weight is None  # as an encoder or a custom head does
+        if needs_own_forward:
             self.scorers["model"] = functools.partial(padded_scores, adapters.model, self.label)
             return
         network = Network(adapters, source.options, probe_tokens(self.inputs["model"].chat.tokenizer))
@@ -182,12 +186,14 @@ class Rewards:
         self.scorers["model"] = functools.partial(last_token_scores, role)
 
     def fingerprint(self) -> str:
+        """Hashes the source code of the reward functions, the tools and the environment."""
         code = [function.code for function in self.functions]
         if self.toolbox:
             code += [definition.code for definition in self.toolbox.definitions]
         return hash_arrays(np.frombuffer(each.source(), np.uint8) for each in code)
 
     def model_scores(self, samples: Sequence[Sample], memory: MemoryPlan) -> list[list[float]]:
+        """Returns a list of the samples' scores for each of --reward-model and --reward-adapter that the run has."""
         columns = []
         for name, reader in self.inputs.items():
             sequences = [reader.encode(sample.before_answer, sample.answer) for sample in samples]

@@ -44,7 +44,7 @@ class SamplingOptions:
 
     @property
     def scoring_temperature(self) -> float:
-        """Greedy tokens have the model's own probabilities."""
+        """The temperature for log-probabilities. It is 1 in greedy decoding, and else that of sampling."""
         return self.temperature or 1.0
 
 
@@ -103,12 +103,15 @@ class Sampler:
         with network.checking(), torch.no_grad():
             if is_gpu(network.device) and network.path == ForwardPath.PACKED:
                 self.choose_kernels(policy)
-            else:  # a model that can't decode is refused now. Its weights need no preparing for that
+            else:
+                # Two tokens are decoded, so that a model that can't decode is refused now. That needs no
+                # `weights_for_decoding`.
                 with unsharded(network), network.autocast():
                     network.cast_loras()
                     self.decode_in_rounds(policy, [Rollout(network.probe[0].prompt, torch.zeros(2))])
 
     def choose_kernels(self, policy: Role) -> None:
+        """Picks the fastest attention kernel that passes `check`, and turns on CUDA graphs if they pass it too."""
         network = policy.network
         check = functools.partial(self.check, policy)
         candidates = [AttentionKernel.MASKED]
@@ -134,6 +137,7 @@ class Sampler:
         examples = [Example(prompt, (response.ids,)) for prompt, response in zip(prompts, responses, strict=True)]
         expected = network.score_sampled(examples, temperature).log_probs.cpu()
         gap = mean_gap(torch.cat([response.log_probs for response in responses]), expected)
+        # A temperature below 1 magnifies rounding errors, so the gap is scaled back.
         network.yardstick.check_gap(gap * min(temperature, 1))
 
     def start_early(self, role: Role, rollouts: Sequence[Rollout]) -> None:
@@ -195,7 +199,7 @@ class Sampler:
 
     @torch.no_grad()
     def play(self, role: Role, rollouts: Sequence[Rollout]) -> None:
-        """Equal prompts that are neighbours share their cache."""
+        """Samples until all rollouts are over. Equal prompts that are neighbours share their cache."""
         network = role.activate()
         self.most_responses = sys.maxsize
         with unsharded(network), weights_for_decoding(network), network.autocast():

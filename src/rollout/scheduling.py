@@ -47,6 +47,7 @@ class Scheduler:
                 return
 
     def start(self) -> None:
+        """Starts as many waiting episodes as the decoder has room for, and records their first tokens."""
         first_rows = self.decoder.start(self.waiting, self.uniform[self.waiting, 0])
         started, self.waiting = np.split(self.waiting, [len(first_rows)])
         if len(started):
@@ -77,6 +78,7 @@ class Scheduler:
         return episodes[~has_stopped]
 
     def turn_of(self, episode: int) -> Response:
+        """Returns the tokens that an episode has drawn in its current turn of this round."""
         rows = self.drawn[episode, self.turn_starts[episode] : self.lengths[episode]]
         ids, log_probs, entropy, values = torch.from_numpy(rows.T.copy())
         return Response(ids.int().numpy(), log_probs, entropy, values)
@@ -101,7 +103,11 @@ class Scheduler:
             self.running = np.union1d(self.running, resuming)
 
     def append_replies(self, episodes: Episodes) -> None:
-        """The cache always lacks an episode's latest token, which the next step computes."""
+        """Appends the environment's tokens to each episode, and extends the cache by as many.
+
+        The cache always lacks an episode's latest token, which the next step computes. So it gets the token before the
+        reply, and the reply without its last token.
+        """
         lengths_before = self.lengths[episodes]
         uncached = []
         for episode, start in zip(episodes, lengths_before, strict=True):

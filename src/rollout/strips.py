@@ -17,6 +17,7 @@ SLOT_MULTIPLE = 16  # which attention kernels want of a mask's width
 
 
 def whole_slots(count: int) -> int:
+    """Rounds up to a multiple of SLOT_MULTIPLE."""
     return count + -count % SLOT_MULTIPLE
 
 
@@ -47,7 +48,7 @@ class Strips:
     """
 
     def __init__(self, count: int, capacity: int, holders: int, *, has_spare: bool = False) -> None:
-        self.count = count + has_spare
+        self.count = count + 1 if has_spare else count
         self.capacity = whole_slots(capacity)
         self.free = list(reversed(range(count)))
         self.strip_of = np.full(holders, -1)
@@ -61,6 +62,7 @@ class Strips:
         self.strip_of[holders] = -1
 
     def drop_free(self) -> None:
+        """Shrinks every tensor to the strips that are in use, and renumbers those."""
         holders = np.flatnonzero(self.strip_of >= 0)
         for name, tensor in self.tensors.items():
             self.tensors[name] = tensor.index_select(0, to_device([self.strip_of[holders]], tensor.device))
@@ -69,14 +71,17 @@ class Strips:
         self.free = []
 
     def tensor(self, name: Entry, like: Tensor, *, has_slots: bool = False) -> Tensor:
-        """[strips, ...], or [strips, slots, ...], for entries such as those along the first dimension of `like`."""
+        """Returns the tensor of that name, [strips, ...] or [strips, slots, ...]. The first call makes it of zeros.
+
+        `like` is [entries, ...], and gives the further dimensions, the dtype and the device.
+        """
         if name not in self.tensors:
             leading = (self.count, self.capacity) if has_slots else (self.count,)
             self.tensors[name] = like.new_zeros(*leading, *like.shape[1:])
         return self.tensors[name]
 
     def write(self, name: Entry, slots: Tensor, entries: Tensor) -> Tensor:
-        """`slots` count through all strips. Returns all that is kept under that name."""
+        """Stores the entries at `slots`, which are numbered through all strips. Returns that name's whole tensor."""
         stored = self.tensor(name, entries, has_slots=True)
         stored.flatten(0, 1).index_copy_(0, slots.to(entries.device), entries)
         return stored
@@ -148,19 +153,24 @@ class StripReader:
         return self.known_masks[key]
 
     def first_visible(self, window: int | None) -> Tensor:
-        """[rows]. No kernel copes with a row that sees nothing, so each sees at least its strip's last token."""
+        """Returns the first slot of its strip that each row attends to, [rows].
+
+        Each row sees at least its strip's last token, since no kernel copes with a row that sees nothing.
+        """
         if not window:
             return torch.zeros_like(self.readers.length)
         return torch.minimum(self.readers.position + 1 - window, self.readers.length - 1).clamp(min=0)
 
     def is_out_of_sight(self, window: int) -> Tensor:
+        """Whether each row's whole strip lies before its window, [rows]."""
         return self.readers.position + 1 - window >= self.readers.length
 
     def make_segments(self, window: int | None, group: int, device: torch.device) -> Segments:
+        """Tells flash attention which slots each run of rows reads. `group` is the query heads of a key head."""
         readers = self.readers
         rows, seats = len(readers.strip), readers.seating.shape[1]
         run_starts = readers.run_starts
-        if window:  # then each row sees other slots
+        if window:  # each row is a run of its own, since each sees other slots
             run_starts = torch.arange(rows + 1, device=run_starts.device)
         leaders = run_starts.clamp(max=rows - 1)
         first = self.first_visible(window)
@@ -173,7 +183,7 @@ class StripReader:
         )
 
     def make_mask(self, window: int | None, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """[strips, 1, seats x group, span]"""
+        """Returns the additive mask of the slots that each row sees, [strips, 1, seats x group, span]."""
         seating = self.readers.seating[:, :, None]
         slots = torch.arange(self.span, device=seating.device)
         is_visible = (slots >= self.first_visible(window)[seating]) & (slots < self.readers.length[seating])
@@ -190,6 +200,7 @@ class StripReader:
             output, log_sum = flash_attention(query, keys, values, segments, spec.scale, causal=False)
             return PartialAttention(output.unflatten(0, (rows, group)), log_sum.T.unflatten(0, (rows, group)))
 
+        # The queries are grouped by the strip that they read, and the results are put back in the order of the rows.
         seating = self.readers.seating.to(query.device)
         seated = query.index_select(0, seating.flatten())
         seated = seated.view(len(seating), -1, *query.shape[2:])  # [strips, seats x group, key heads, size]

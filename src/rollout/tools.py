@@ -80,7 +80,7 @@ class Instance:
             return await self.worker.call(getattr(self.object, method), *inputs, **named)
 
     def leave_hung_call(self) -> None:
-        """A thread can't be stopped, so later calls get another."""
+        """Abandons a call that hangs, and gives later calls a new thread, since a thread can't be stopped."""
         self.worker = Worker()
         self.has_hung = True
 
@@ -103,6 +103,7 @@ class Toolbox:
 
     @staticmethod
     def of(options: Options) -> "Toolbox | None":
+        """Returns the run's toolbox, which is built once, or None without --tools and --environment."""
         if not options[ToolOptions].tools and not options[ToolOptions].environment:
             return None
         if Toolbox not in options.loaded:
@@ -120,6 +121,7 @@ class Toolbox:
         return name
 
     def study(self, instance: Instance) -> None:
+        """Checks the environment's first instance, registers its tools and its reward, and keeps it for use."""
         label = instance.definition.label
         if not instance.has("reset"):
             raise UserError(f"{label} needs a method reset(self, **record), which begins an episode.")
@@ -142,6 +144,7 @@ class Toolbox:
         return list(filter(None, [*self.functions.values(), self.environment]))
 
     def lend(self) -> Instance | None:
+        """Returns an idle instance of the environment, or else a new one. Without an environment, it returns None."""
         if not self.environment:
             return None
         return self.idle.pop() if self.idle else Instance(self.environment)

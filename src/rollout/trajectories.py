@@ -81,10 +81,10 @@ class Environment(Protocol):
     """What answers the policy's turns in one episode."""
 
     def respond(self, trajectory: Trajectory) -> Future[Tokens | None]:
-        """Begins on the tokens that come between the policy's last turn and its next. None ends the episode."""
+        """Starts computing the tokens between the policy's last turn and its next. A None result ends the episode."""
 
     def watching(self) -> AbstractContextManager[object]:
-        """Goes around a wait for those tokens, during which a signal must still be able to stop the run."""
+        """Returns the context in which to wait for those tokens, so that a signal can still stop the run."""
 
 
 class Rollout:
@@ -122,7 +122,8 @@ class Rollout:
         self.trajectory = self.trajectory.with_turn(self.given, response)
         self.given = NO_TOKENS
         if response.ids[-1] not in stop_ids:
-            self.is_over = self.is_cut_off = self.length == len(self.draws)
+            is_at_token_limit = self.length == len(self.draws)
+            self.is_over = self.is_cut_off = is_at_token_limit
         elif self.environment:
             self.reply = self.environment.respond(self.trajectory)
         else:
@@ -136,7 +137,7 @@ class Rollout:
         self.reply = None
         if tokens is None:
             self.is_over = True
-        elif len(tokens) >= len(self.unused_draws):
+        elif len(tokens) >= len(self.unused_draws):  # the reply would leave no room for a token of the policy
             self.is_over = self.is_cut_off = True
         else:
             self.given = tokens

@@ -77,7 +77,7 @@ class TurnFormat:
             raise UserError(f"episodes of several turns need another --chat-template: {error}.") from error
 
     def find_response_template(self) -> None:
-        """Takes the first that reads a call back as the chat template has written it."""
+        """Sets `response_template` to the first candidate that can parse a tool call written by the chat template."""
         prompt = self.chat.render(TRIAL_CONVERSATION)
         whole = self.chat.answer_text(TRIAL_CONVERSATION, prompt, CALLING)
         ending = self.ending.search(whole)
@@ -98,9 +98,11 @@ class TurnFormat:
         return self.parse_text(before, text, tools)
 
     def as_text(self, context: Tokens, turn: Tokens) -> Message:
+        """Returns the policy's `turn` as a message of plain text, without looking for tool calls."""
         return message("assistant", self.ending.sub("", self.chat.decode_after(context, turn)))
 
     def parse_text(self, before: str, text: str, tools: list[Any] | None) -> Message:
+        """Parses a turn's text into a message, in which each call has arguments and an id. Raises MalformedCall."""
         if self.response_template is JSON_IN_TAGS:
             text = self.ending.sub("", text)
         try:
@@ -111,7 +113,9 @@ class TurnFormat:
         for place, call in enumerate(turn.get("tool_calls", []), 1):
             function = call.get("function") if isinstance(call, dict) else None
             is_named = isinstance(function, dict) and isinstance(function.get("name"), str)
-            if not function or not is_named or not isinstance(function.setdefault("arguments", {}), dict):
+            if function and is_named:
+                function.setdefault("arguments", {})
+            if not function or not is_named or not isinstance(function["arguments"], dict):
                 raise MalformedCall("a call needs a name, and its arguments as an object")
             call.setdefault("id", call_id(place))
         return turn
@@ -134,14 +138,15 @@ class TurnFormat:
 
         _, _, rest = whole.partition(LAST_WORDS)
         # Some templates close an earlier turn with another token than the one that the model stopped at.
-        ending = self.chat.control_pattern.match(rest) if stand_in["content"] else None
+        is_text_turn = bool(stand_in["content"])
+        ending = self.chat.control_pattern.match(rest) if is_text_turn else None
         ending = ending or self.ending.search(rest)
         if not ending:
             raise Unusable("this one ends no turn of the assistant with a stop token")
-        # The stop token is tokenized too, since at the start of a text some tokenizers add a space.
+        # The stop token is tokenized too and then dropped, since at the start of a text some tokenizers add a space.
         return np.array(self.chat.encode_one(rest[ending.start() :])[1:], np.int32)
 
     def as_plain_text(self, text: str) -> str:
-        """`render` escapes control tokens. A reply also may not write those that a model does, such as <tool_call>."""
+        """Escapes the tags that only the model may write, such as <tool_call>. `render` escapes control tokens."""
         text = text.encode(errors="replace").decode()  # a tokenizer refuses lone surrogates
         return self.content_tag.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], text)

@@ -44,6 +44,7 @@ class UserCode:
 
     @functools.cached_property
     def has_own_common(self) -> bool:
+        """Whether another module with our module's name, `common`, lies beside the user's file."""
         theirs = beside(self.file.parent, OWN_MODULE) if self.file else []
         return any(not path.samefile(__file__) for path in theirs)
 
@@ -64,7 +65,7 @@ class UserCode:
         self.module.__file__ = str(self.file)
         sys.modules[name] = self.module
         LOADED.callback(sys.modules.pop, name, None)
-        # From the source, since cached bytecode misses an edit within the same second.
+        # The file is compiled from its source, since cached bytecode misses an edit within the same second.
         exec(compile(self.file.read_bytes(), self.file, "exec", dont_inherit=True), vars(self.module))
         return self.module
 
@@ -98,6 +99,7 @@ class UserCode:
             raise UserError(f"{label} failed with {self.describe(error)}{remark(error)}") from error
 
     def describe(self, error: BaseException) -> str:
+        """Returns the error's type and message, with the innermost line of the user's code that led to it."""
         text = f"{type(error).__name__}: {error}"
         folder = str(self.source_file.parent) if self.source_file else ""
         lines = traceback.extract_tb(error.__traceback__)
@@ -109,6 +111,7 @@ class UserCode:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        """Runs the block in the code's own working directory and with its own `common`, and then restores ours."""
         with contextlib.chdir(self.directory), self.with_their_common():
             try:
                 yield
@@ -156,7 +159,10 @@ def beside(folder: Path, name: str) -> list[Path]:
 
 
 def module_name(file: Path) -> str:
-    """The file's own name, unless that would hide another module."""
+    """Returns the file's stem if importing that gives this file, and else a name made from its whole path.
+
+    So it never hides another module.
+    """
     name = file.stem
     origin = None
     if name in sys.modules:

@@ -1,6 +1,5 @@
 """Speaking to a vLLM server over HTTP: its adapters, and completions in token ids."""
 
-import itertools
 import re
 import time
 from collections.abc import Callable
@@ -52,6 +51,7 @@ class VllmClient:
         return answer
 
     def base_model(self) -> Json:
+        """Returns the server's description of its base model, as opposed to its adapters."""
         return next(model for model in self.request("/v1/models").json()["data"] if not model.get("parent"))
 
     def load_adapter(self, folder: Path) -> None:
@@ -85,7 +85,8 @@ class Completions:
 
     def finished(self, is_stopping: Callable[[], bool]) -> dict[Any, Json]:
         """Waits a moment, and returns the answers that have come."""
-        for oldest in itertools.islice(self.pending.values(), 1):
+        if self.pending:
+            oldest = next(iter(self.pending.values()))
             oldest.wait(MOMENT_SECONDS)
         answers = {ticket: request.get().json() for ticket, request in self.pending.items() if request.ready()}
         self.pending = {ticket: request for ticket, request in self.pending.items() if ticket not in answers}
@@ -96,7 +97,10 @@ class Completions:
         return answers
 
     def check_progress(self, patience: float) -> None:
-        """Long responses take any time, so only the time without progress is limited."""
+        """Raises ServerFailure if the server has made no token for `patience` seconds.
+
+        Only the time without progress is limited, since a long response may take any time.
+        """
         now = time.monotonic()
         if self.progress_at is None:
             self.progress_at = self.counted_at = now

@@ -200,6 +200,7 @@ class VllmEngine:
         return self.server
 
     def adapter_of(self, role: Role) -> Path | None:
+        """Returns the folder of the role's adapter on the server, and loads it if need be. The bare base gives None."""
         if role.adapters and role.adapters not in self.served:
             adapter = joined_adapter(role.network.adapters, role.adapters, self.own_server.base_name)
             self.served[role.adapters] = self.own_server.load(adapter)
@@ -210,7 +211,8 @@ class VllmEngine:
         if self.server:
             self.served = {}
             for folder in list(self.server.loaded):
-                if not self.early or folder != self.early.adapter:
+                is_used_by_early_batch = self.early and folder == self.early.adapter
+                if not is_used_by_early_batch:
                     self.server.unload(folder)
 
     def body_of(self, request: Request, adapter: Path | None, sampling: SamplingOptions) -> Json:
@@ -237,7 +239,8 @@ class VllmEngine:
 
     def submit(self, role: Role, batch: Batch) -> None:
         """Sends those of the batch's requests that the server doesn't have."""
-        if batch.server_start != self.own_server.starts:
+        server_has_restarted = batch.server_start != self.own_server.starts
+        if server_has_restarted:
             batch.server_start = self.own_server.starts
             batch.has_restarted = True
             batch.completions = Completions(self.own_server.client)
@@ -247,7 +250,7 @@ class VllmEngine:
                 batch.completions.submit(ticket, self.body_of(request, batch.adapter, batch.sampling))
 
     def advance(self, role: Role, batch: Batch) -> dict[Ticket, list[Response]]:
-        """Returns the responses that come within a moment."""
+        """Sends the batch's unsent requests, waits a moment, and returns the responses that have come."""
         self.submit(role, batch)
         answers = batch.completions.finished(self.is_stopping)
         for ticket in answers:
@@ -266,6 +269,7 @@ class VllmEngine:
         return self.surviving(batch, lambda: self.advance(role, batch))
 
     def surviving(self, batch: Batch, work: Callable[[], T]) -> T:
+        """Runs `work`. A failed server may be restarted once for each batch, unless the run is stopping."""
         return self.own_server.surviving(work, may_restart=lambda: not batch.has_restarted and not self.is_stopping())
 
     def play(self, role: Role, rollouts: Sequence[Rollout]) -> None:
@@ -308,7 +312,7 @@ class VllmEngine:
     def check(self, policy: Role) -> None:
         """Checks that the server applies a trial adapter as we do.
 
-        Other weights than ours are the usual silent fault.
+        The usual fault is a server that samples from other weights than ours, and reports no error.
         """
         network, temperature = policy.activate(), self.options.scoring_temperature
         prompts, draws = probe_episodes(network)
@@ -327,7 +331,9 @@ class VllmEngine:
 
         effect = mean_gap(expected, network.score_sampled(examples, temperature).log_probs.cpu())
         gap = mean_gap(expected, torch.cat([response.log_probs for response in responses]))
-        if not gap <= MISSED_SHARE * effect + NOISE_FACTOR * network.yardstick.noise / min(temperature, 1):
+        rounding = NOISE_FACTOR * network.yardstick.noise / min(temperature, 1)  # a temperature below 1 magnifies it
+        is_close = gap <= MISSED_SHARE * effect + rounding  # false for NaN
+        if not is_close:
             raise UserError(
                 f"--vllm: a trial adapter moves this model by {effect:.2f} nats a token, and the server is off by "
                 f"{gap:.2f}. It has another base, skips some of --lora-targets, or lacks --logprobs-mode "

@@ -61,7 +61,7 @@ def splits_evenly(config: Any, gpus: int) -> bool:
 def server_placement(network: Network) -> Placement:
     """Places the server on the GPUs that no trainer uses, or else on this process's."""
     if not is_gpu(network.device):
-        # Its CPU build crashes on a seeded request whose prompt it has split.
+        # Chunked prefill is turned off, since vLLM's CPU build crashes on a seeded request whose prompt it has split.
         return Placement(["--no-enable-chunked-prefill"], {})
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     names = visible if any(visible) else [str(index) for index in range(torch.cuda.device_count())]
@@ -140,6 +140,7 @@ class ServerProcess:
             self.supervisor = None
 
     def last_errors(self) -> str:
+        """Returns the log's last lines that name an error or, if there are none, its last lines."""
         lines = self.log.read_text(encoding="utf-8", errors="replace").splitlines()
         errors = [line for line in lines if "Error:" in line] or lines
         return "\n".join(errors[-SHOWN_LOG_LINES:])

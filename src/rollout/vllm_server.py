@@ -29,6 +29,7 @@ class VllmServer:
         self.starts = 0
 
     def connect(self, longest: int) -> None:
+        """Starts or reaches the server, reads its model's name, and checks that it takes `longest` tokens."""
         try:
             self.start()
             model = self.client.base_model()
@@ -43,6 +44,7 @@ class VllmServer:
             )
 
     def start(self) -> None:
+        """Starts or restarts a server of our own, waits until it answers, and loads our adapters on it again."""
         if not self.process:
             return
         self.process.stop()
@@ -60,6 +62,7 @@ class VllmServer:
             self.client.load_adapter(folder)
 
     def described(self, error: ServerFailure) -> str:
+        """Returns the error as text, with the last errors from the log if the server is our own."""
         if not self.process:
             return f"{error}."
         return f"{error}. From {self.process.log}:\n{self.process.last_errors()}\n"
@@ -89,7 +92,7 @@ class VllmServer:
 
     def unload(self, folder: Path) -> None:
         self.loaded.remove(folder)
-        with contextlib.suppress(ServerFailure):  # the next request will find that out
+        with contextlib.suppress(ServerFailure):  # if the server has failed, the next request will fail too
             self.client.unload_adapter(folder)
         discard(folder)
 
