@@ -3835,9 +3835,10 @@ def omitted_from(conversation: Conversation, prompt_text: str, answer_texts: lis
     The thoughts of an earlier turn that is trained on don't count, since that turn has an example of its own.
     """
     omitted: set[str] = set()
+    trains_earlier_turns = conversation.earlier > 0
     for turn in conversation.prompt:
-        is_trained = conversation.earlier > 0 and turn.get("weight") != 0
-        omitted.update(omitted_from_turn(turn, prompt_text, with_thoughts=not is_trained))
+        has_own_example = trains_earlier_turns and turn.get("weight") != 0
+        omitted.update(omitted_from_turn(turn, prompt_text, with_thoughts=not has_own_example))
     for answer, text in zip(conversation.answers, answer_texts, strict=False):
         omitted.update(omitted_from_turn(answer, text, with_thoughts=True))
     for tool in conversation.tools or []:
@@ -4623,7 +4624,8 @@ class Reader:
         else:
             self.sources = options.eval_data
             self.selection = Selection("--eval-split", options.eval_split, "test", options.data_config, header_score)
-        self.limit = options.max_samples if flag == "--data" or not options.data else None  # of each source's records
+        is_main_source = flag == "--data" or not options.data  # --eval-only may have --eval-data alone
+        self.limit = options.max_samples if is_main_source else None  # of each source's records
         self.source_ends: list[int] = []  # the number of each source's last record
         self.name = f"{flag} {' '.join(self.sources)}"
         self.total = 0  # records so far
@@ -4653,7 +4655,10 @@ class Reader:
                 raise UserError(place + first_line(error)) from error
 
     def layout_of(self, record: Record) -> Layout | None:
-        """Finds a record's layout. Its filled columns are tried first, since several layouts may share a table."""
+        """Finds a record's layout, and announces it if it is new.
+
+        The filled columns are tried first, since several layouts may share a table.
+        """
         lists = frozenset(name for name in record.keys() & LIST_HOLDERS if self.holds_answers(record, name))
         filled = frozenset(name for name, cell in record.items() if cell != "" and not is_missing(cell))
 
@@ -4665,7 +4670,8 @@ class Reader:
             layout = layout_by(frozenset(record))
         if layout is None:
             return None
-        # `chosen` and `rejected` may only name the sides, as "a" and "b".
+        # Sometimes `chosen` holds no answer, but the winner's side, such as "a". Without `rejected` the record is no
+        # pair, and `chosen` is read as the judgement of two other columns.
         if layout.answers == ("chosen", "rejected") and re.fullmatch(SIDE, str(record["chosen"]).lower()):
             judged = layout_by(filled - {"rejected"})
             if judged and judged.name == JUDGED:
@@ -4777,16 +4783,18 @@ class Reader:
             say(f"--labels has no effect on {self.name}.")
 
     def grouped_by_prompt(self, entries: list[RecordEntry]) -> Iterator[list[RecordEntry]]:
-        """Groups the rows that give one answer each to the same prompt. Any other record is a group of its own."""
+        """Groups the rows that give one scored answer each to the same prompt. Any other record stands alone."""
         takes_thumbs = self.data_kind in (DataKind.LABELLED, DataKind.DEMONSTRATIONS)
-        groups: dict[int | str, list[RecordEntry]] = defaultdict(list)
+        groups: dict[int | str, list[RecordEntry]] = defaultdict(list)  # by the record's number, or by the prompt
         for entry in entries:
             number, record, layout = entry
             with self.notes.dropping(number):
                 prompt = layout.prompt_in(record)
                 if not layout.answers:  # the answer is the conversation's last turn
                     prompt = as_messages(unpack_messages(prompt))[:-1]
-                if layout.name != ROWS or (takes_thumbs and has_thumb(layout)):
+                # A thumb judges an answer by itself, where a score needs the prompt's other answers.
+                stands_alone = layout.name != ROWS or (takes_thumbs and has_thumb(layout))
+                if stands_alone:
                     groups[number].append(entry)
                 else:
                     context = [record.get(name) for name in CONTEXT_COLUMNS]
@@ -4799,33 +4807,41 @@ class Reader:
         number, _, layout = rows[0]
         if layout.answers:
             answers = [row.record.get(layout.answers[0]) for row in rows]
-        else:
+        else:  # the prompt's column holds the whole conversation, whose last turn is the answer
             answers = [layout.prompt_in(row.record) for row in rows]
         column = layout.judgement[0]
         scores = [row.record.get(column) for row in rows]
-        if self.data_kind == DataKind.DEMONSTRATIONS and len(rows) == 1 and as_thumb(scores[0]) != 0:
+        is_thumbs_down = as_thumb(scores[0]) == 0
+        if self.data_kind == DataKind.DEMONSTRATIONS and len(rows) == 1 and not is_thumbs_down:
             # A lone demonstration is good unless its label says otherwise.
             return Ranking(answers, ranks=[1], why="")
         return judge.by_scores(column, scores, number, answers)
 
     def conversation(self, entry: RecordEntry, ranking: Ranking) -> Conversation:
+        """Parses a record whose answers are ranked, and adds what stands around its prompt."""
         number, record, layout = entry
         prompt, tools = prompt_and_tools(record, layout)
+        # These two may rewrite the record into another layout, `cells.layout`. `layout` stays the file's own.
         cells = with_arena_turns(without_tag_as_prompt(Cells(record, layout, prompt, ranking)))
         parse = self.parser.for_layout(cells.layout)
         parsed = parse(cells)
-        if parse == self.parser.plain_text:
+        is_plain_text = parse == self.parser.plain_text
+        takes_one_of_several = parse == self.parser.best_answer
+        if is_plain_text:
             return Conversation(number=number, prompt=[], answers=parsed.answers, tools=None, record=record)
-        if parse == self.parser.best_answer and ranking.why == UNSCORED:
+        if takes_one_of_several and ranking.why == UNSCORED:
             self.notes.add("of a list of answers, the first is taken", number)
         if not cells.layout.prompt:
             self.check_shared_beginning(parsed.prompt, cells)
 
         system = self.options.system_prompt
         tools = self.options.tool_schemas or tools
+        trains_earlier_turns = parsed.earlier > 0  # then a context belongs to the first question
         conversation = Conversation(
             number=number,
-            prompt=complete_prompt(parsed.prompt, record, cells.layout, self.chat, system, at_start=parsed.earlier > 0),
+            prompt=complete_prompt(
+                parsed.prompt, record, cells.layout, self.chat, system, at_start=trains_earlier_turns
+            ),
             answers=parsed.answers,
             tools=as_objects(tools, "tools") or None,
             record=record,
@@ -4845,11 +4861,14 @@ class Reader:
 
         Answers often begin alike, so their prefix is no proof of a prompt.
         """
-        if not (self.chat.templated and prompt and prompt[-1]["role"] == LITERAL):
+        is_common_prefix = bool(prompt) and prompt[-1]["role"] == LITERAL  # as the parser marks text cut from answers
+        if not is_common_prefix or not self.chat.templated:  # without a template, any prefix is a valid prompt
+            return
+        if self.chat.is_rendered(prompt[-1]["content"]):  # the template's tokens show that it is a real prompt
             return
         others = (cell for name, cell in cells.record.items() if name not in cells.layout.answers)
         has_other_text = any(cell for cell in others if isinstance(cell, str | list | dict))
-        if (has_other_text or self.has_prompt_column) and not self.chat.is_rendered(prompt[-1]["content"]):
+        if has_other_text or self.has_prompt_column:
             raise Unusable("no prompt")
 
     def note_unread(self, conversation: Conversation, layout: Layout) -> None:
@@ -5187,6 +5206,7 @@ class Source:
 
     @property
     def loading(self) -> dict[str, Any]:
+        """The keyword arguments that every `from_pretrained` of this source needs."""
         return {"revision": self.commit, "trust_remote_code": self.trust_remote_code}
 
     def file(self, name: str) -> Path | None:
@@ -5240,7 +5260,8 @@ class Source:
         return text
 
     def tokenizer(self) -> Any:
-        self.file("chat_template.jinja")  # transformers takes a failed download for a missing template
+        # The template is fetched first so that a Hub error is raised. transformers would take it for a missing file.
+        self.file("chat_template.jinja")
         with blame(f"the tokenizer of {self.name}"):
             return transformers.AutoTokenizer.from_pretrained(self.name, **self.loading)
 
@@ -5329,7 +5350,10 @@ class Adapter:
         return hash_arrays(self.weights[key].float().numpy() for key in sorted(self.weights))
 
     def without_head(self) -> tuple["Adapter", Tensor | None]:
-        """Splits off the `score` head, whatever the configuration says: PEFT would drop the head silently."""
+        """Returns the adapter without its `score` head, and that head's weight, or None.
+
+        The head is taken from the weights even if the config doesn't list it, since PEFT would then drop it silently.
+        """
         config = copy.deepcopy(self.config)
         config.modules_to_save = saved_modules_but(config, SCORE_HEAD_NAMES)
         weights = dict(self.weights)
@@ -5409,7 +5433,10 @@ def check_base(adapter: Adapter, options: ModelOptions) -> None:
 
 
 def is_same_base(recorded: str, given: str) -> bool:
-    """Whether two names may be the same model. It is False only where they prove otherwise: a folder may hold any."""
+    """Whether two names may be the same model.
+
+    It is False only for two different folders, or two different Hub names. A folder may hold any Hub model.
+    """
     if Path(recorded).is_dir() and Path(given).is_dir():
         return Path(recorded).samefile(given)
     if Path(recorded).is_dir() or Path(given).is_dir() or recorded.startswith(("/", ".")):
@@ -5418,6 +5445,7 @@ def is_same_base(recorded: str, given: str) -> bool:
 
 
 def bare_model_name(hub_name: str) -> str:
+    """Returns a Hub name in lower case, without its owner and without the parts that NAME_VARIANT matches."""
     return NAME_VARIANT.sub("", Path(hub_name).name.lower())
 
 
@@ -5447,13 +5475,14 @@ def named_for(model: Any, adapter: Adapter) -> Adapter:
         path, rest = MODULE_END.split(key.removeprefix(ADAPTER_PREFIX), maxsplit=1)
         own_path = own_paths.get(path) or own_paths.get(class_neutral(path))
         if not own_path:
-            if key.startswith(idle):  # it does nothing, so it needs no place
+            if key.startswith(idle):  # a LoRA whose B is zero changes nothing, so it can be dropped
                 continue
             own_path = path
         weights[ADAPTER_PREFIX + own_path + rest] = weight
         if ".lora_" in rest:
             targets.add(own_path)
-    if weights.keys() <= adapter.weights.keys():
+    is_none_renamed = weights.keys() <= adapter.weights.keys()
+    if is_none_renamed:
         return adapter
     return Adapter(retargeted_config(adapter.config, targets), weights, adapter.source)
 
@@ -5503,6 +5532,7 @@ class ExpertQuantizer(Bnb4BitHfQuantizer):
         self.expert_states: dict[str, Any] = {}
 
     def takes_stack(self, name: str) -> bool:
+        """Whether this weight is a stack of experts that has yet to be quantized."""
         return not self.pre_quantized and is_expert_stack(name)
 
     def param_needs_quantization(self, model: Any, name: str, **options: Any) -> bool:
@@ -5597,7 +5627,8 @@ def quantized_experts_forward(experts: Any, forward: Forward, *inputs: Tensor, *
         with parametrize.cached():
             return forward(*inputs, **options)
 
-    has_lora = any(len(stack) > 1 for stack in experts.parametrizations.values())  # only during this call
+    # A LoRA is a stack's second parametrization, which is there only during this call.
+    has_lora = any(len(stack) > 1 for stack in experts.parametrizations.values())
     if torch.is_grad_enabled() and not has_lora:  # the backward pass dequantizes again, so that no stack is kept
         return checkpoint(with_whole_stacks, *inputs, use_reentrant=False, preserve_rng_state=False)
     if len(inputs) == 3 and can_pick_experts(experts) and inputs[1].numel() <= ROUTED_SHARE * experts.num_experts:
@@ -5657,7 +5688,7 @@ def quantization_method(config: Any) -> str | None:
 def weight_bytes(source: Source, dtype: str, quantize: str) -> float:
     """Estimates the memory that the loaded weights take. Embeddings are never quantized."""
     stored = quantization_method(source.config)
-    is_quantized = stored not in DEQUANTIZED if stored else quantize == "nf4"
+    is_quantized = (stored not in DEQUANTIZED) if stored else (quantize == "nf4")
     total = 0.0
     for name, weight in empty_model(source).named_parameters():
         if is_quantized and LAYER_NUMBER.search(name):
@@ -5670,7 +5701,7 @@ def weight_bytes(source: Source, dtype: str, quantize: str) -> float:
 def default_quantize(source: Source, options: ModelOptions, device: torch.device, taken: float = 0.0) -> str:
     """Picks NF4 only for a model that would leave a GPU too little room to work in: it is slower and less exact.
 
-    Another model will have `taken` so many bytes.
+    `taken` is the bytes that another model will use.
     """
     if not is_gpu(device) or options.shard or options.full_finetune:
         return "none"
@@ -5699,6 +5730,7 @@ def placement(source: Source, options: ModelOptions, device: torch.device) -> di
 
 
 def devices_of(model: Any) -> set[int | str]:
+    """Returns the devices in the model's `hf_device_map`, or an empty set if it has no such map."""
     return set(getattr(model, "hf_device_map", {}).values())
 
 
@@ -5711,7 +5743,7 @@ def load_model(
     may_lack: tuple[str, ...] = (),
     **extra: Any,
 ) -> Any:
-    """A frozen model in evaluation mode, where it stays: that is what keeps dropout off.
+    """Loads a model, frozen and in evaluation mode. It stays in that mode, which keeps its dropout off.
 
     A weight that isn't in the files is an error, never random, unless its name holds one of `may_lack`.
     """
@@ -5728,10 +5760,11 @@ def load_model(
     extra |= source.loading | placement(source, options, device)
     with blame(str(source)), nf4_quantizer_replaced(ExpertQuantizer):
         model, report = kind.from_pretrained(source.name, dtype=dtype, output_loading_info=True, **extra)
-    if devices_of(model) & {"cpu", "disk"} and extra["device_map"] == "balanced":
+    is_offloaded = devices_of(model) & {"cpu", "disk"} and extra["device_map"] == "balanced"
+    if is_offloaded:
         raise UserError(f"{source} doesn't fit on the GPUs. Use --quantize nf4, or take more or larger ones.")
     missing = sorted(name for name in report["missing_keys"] if not any(part in name for part in may_lack))
-    if kind is transformers.AutoModelForImageTextToText:  # text never reaches the towers
+    if kind is transformers.AutoModelForImageTextToText:  # a tower may lack weights, since text never reaches it
         missing = sorted(text_weights(model).keys() & missing)
     if missing:
         raise UserError(
@@ -5756,8 +5789,8 @@ def takes_lora(model: Any, name: str, layer: nn.Module) -> bool:
     A router that also picks the experts can't, nor can a layer whose weight a Mamba kernel reads directly.
     """
     owner, _, last = name.rpartition(".")
-    is_bare = last == "out_proj" and hasattr(model.get_submodule(owner), "D")  # D is the state space's skip
-    return isinstance(layer, nn.Linear | Conv1D) and not is_bare and "Router" not in str(type(layer))
+    is_mamba_output = last == "out_proj" and hasattr(model.get_submodule(owner), "D")  # D is Mamba's skip weight
+    return isinstance(layer, nn.Linear | Conv1D) and not is_mamba_output and "Router" not in str(type(layer))
 
 
 def new_lora_config(model: Any, options: ModelOptions, saved_whole: Sequence[str] = ()) -> peft.LoraConfig:
@@ -5799,6 +5832,7 @@ class Factor(NamedTuple):
 
 
 def is_plain_lora(layer: Any) -> bool:
+    """Whether this is PEFT's LoRA on a linear or NF4 layer, with no LoRA bias and no variant such as DoRA."""
     is_linear = isinstance(layer, LoraLayer) and type(layer).__name__ in ("Linear", "Linear4bit")
     return is_linear and not layer.lora_variant and not any(layer.lora_bias.values())
 
@@ -5861,22 +5895,25 @@ class Adapters:
         self.active = None
 
     def prepare_weights(self, added: str) -> None:
+        """Freezes all but the trained adapters' weights, and casts those and all LoRA weights to fp32."""
         for path, parameter in self.model.named_parameters():
             parts = path.split(".")
             if parameter.is_meta and added in parts:  # on an empty model, only the adapter holds numbers
                 torch.utils.swap_tensors(parameter, nn.Parameter(torch.zeros_like(parameter, device="cpu")))
-            parameter.requires_grad_(not self.trained.isdisjoint(parts))
+            is_trained = not self.trained.isdisjoint(parts)
+            parameter.requires_grad_(is_trained)
             if parameter.requires_grad or ".lora_" in path:
                 parameter.data = parameter.data.float()  # half precision rounds small updates away
 
     def prepare_layers(self) -> None:
+        """Lists the layers that hold adapter weights, and gives each the forward function that suits it."""
         self.layers = [part for part in self.model.modules() if isinstance(part, LoraLayer | AuxiliaryTrainingWrapper)]
         for layer in self.layers:
             if isinstance(layer, AuxiliaryTrainingWrapper):
                 replace_forward(layer, functools.partial(saved_module_forward, layer, self.model.config.dtype))
             elif is_plain_lora(layer):
                 replace_forward(layer, functools.partial(lora_forward, layer, self.dropout))
-            else:  # it may have been plain before this adapter
+            else:  # PEFT's own forward is put back, since the layer may have had ours before this adapter
                 replace_forward(layer, functools.partial(type(layer).forward, layer))
 
     def load(self, name: str, adapter: Adapter, *, train: bool) -> None:
@@ -5964,19 +6001,22 @@ def attend_segment(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpe
         output = blockwise_attention(query, key, value, spec)
     elif prefix > count or (spec.window and prefix + count > spec.window):
         output = attention(query, key, value, segment_mask(count, prefix, spec.window, key.dtype, key.device), spec)
-    else:  # blank queries for a short prefix cost less than a mask, which skips no blocks
+    else:
+        # Zero queries are added for the prefix, so that plain causal attention applies. For a short prefix that costs
+        # less than a mask, with which the kernel skips no blocks.
         output = attention(F.pad(query, (0, 0, prefix, 0)), key, value, None, spec)[:, :, prefix:]
     return output.squeeze(0).transpose(0, 1)
 
 
 def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-    """A block of queries at a time, against the keys up to its end."""
+    """Computes causal attention for one block of queries at a time, against the keys up to the block's end."""
 
     def attend(block: Tensor, end: int) -> Tensor:
         mask = segment_mask(block.shape[2], end - block.shape[2], spec.window, key.dtype, key.device)
         return explicit_attention(block, key[:, :, :end], value[:, :, :end], mask, spec, wide=not spec.is_plain)
 
-    if spec.is_plain:  # what all keys have in common cancels in the softmax. Without it, bf16 can hold the scores
+    if spec.is_plain:
+        # Subtracting the first key from all keys leaves the softmax the same, and makes the scores fit bf16.
         key = key - key[:, :, :1].detach()
     outputs = []
     end = key.shape[2] - query.shape[2]
@@ -5990,7 +6030,10 @@ def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, spec: Attenti
 
 
 def segment_mask(count: int, prefix: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """For `count` queries that follow `prefix` keys. Every layer builds it anew, so it avoids a table of distances."""
+    """Returns the additive causal mask for `count` queries that follow `prefix` keys, [count, prefix + count].
+
+    It is built without a table of distances, since every layer builds it anew.
+    """
     hidden = torch.full((count, prefix + count), -math.inf, dtype=dtype, device=device)
     if window:
         return hidden.triu(prefix + 1) + hidden.tril(prefix - window)
@@ -6010,11 +6053,14 @@ def causal_mask(distance: Tensor, window: int | None, dtype: torch.dtype) -> Ten
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, spec: AttentionSpec) -> Tensor:
-    """Over [batch, heads, tokens, size]; causal without a mask. A soft cap and sinks need a mask."""
+    """Computes attention over [batch, heads, tokens, size]. Without a mask it is causal.
+
+    A soft cap and sinks need a mask.
+    """
     if not spec.is_plain:
         assert mask is not None
         return explicit_attention(query, key, value, mask, spec)
-    if not query.is_cpu:  # there, only the slowest kernel takes grouped heads with a mask
+    if not query.is_cpu:  # key heads are repeated, since only a GPU's slowest kernel takes grouped heads with a mask
         key, value = (repeat_kv(states, query.shape[1] // states.shape[1]) for states in (key, value))
     grouped = query.shape[1] != key.shape[1]
     return F.scaled_dot_product_attention(
@@ -6023,9 +6069,10 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sp
 
 
 def masked_scores(query: Tensor, key: Tensor, mask: Tensor, spec: AttentionSpec, wide: bool = True) -> Tensor:
-    """The query heads that share a key head count as one longer sequence in the product.
+    """Returns the scaled attention scores plus the mask, [batch, heads, queries, keys].
 
-    The scores are `wide`, in fp32, as in the fused kernels: some models' run to thousands, and differ by ones.
+    The query heads that share a key head count as one longer sequence in the product. With `wide`, the scores are in
+    fp32, as in the fused kernels: some models' scores run to thousands, and differ by ones.
     """
     if wide:
         query = query.float()
@@ -6045,7 +6092,7 @@ def weighted_values(weights: Tensor, value: Tensor) -> Tensor:
 def explicit_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, spec: AttentionSpec, wide: bool = True
 ) -> Tensor:
-    """As two matrix products."""
+    """Computes attention as two matrix products and a softmax, without a fused kernel."""
     scores = masked_scores(query, key, mask, spec, wide)
     if spec.sinks is None:
         return weighted_values(scores.softmax(-1), value)
@@ -6056,7 +6103,10 @@ def explicit_attention(
 def attention_with_log_sum(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, spec: AttentionSpec, *, may_fuse: bool
 ) -> tuple[Tensor, Tensor]:
-    """Without sinks. By the log-sum-exp of their scores, results over different keys can be merged."""
+    """Returns the attention's output, and the log-sum-exp of each query's scores. It ignores sinks.
+
+    With the log-sum-exp, results over different keys can be merged.
+    """
     size = key.shape[3]
     if may_fuse and not spec.cap and size == value.shape[3] and size % FLASH_SIZE_MULTIPLE == 0:
         return masked_attention(query, key, value, mask, spec.scale)
@@ -6102,6 +6152,7 @@ def failure_of(check: Callable[[], None]) -> str | None:
 
 
 def passes_check(name: str, check: Callable[[], None]) -> bool:
+    """Runs a check, and returns whether it passed. If not, it tells the user that the run goes on without `name`."""
     failure = failure_of(check)
     if failure:
         say(f"Going on without {name}: {failure}")
@@ -6138,7 +6189,9 @@ class Yardstick:
         self.check_gap(mean_gap(results, self.expected))
 
     def check_gap(self, gap: float) -> None:
-        if not gap <= NOISE_FACTOR * self.noise + LEAST_TOLERANCE:
+        """Raises Mismatch if the gap is larger than rounding explains, or is NaN."""
+        is_close = gap <= NOISE_FACTOR * self.noise + LEAST_TOLERANCE
+        if not is_close:
             raise Mismatch(f"its results differ by {gap:.2g} a token, where rounding explains {self.noise:.2g}.")
 
 
@@ -6152,6 +6205,8 @@ def random_states(shape: Sequence[int], dtype: torch.dtype, device: torch.device
 
 @torch.enable_grad()
 def check_with_gradients(fast: Callable[..., Tensor], plain: Callable[..., Tensor], inputs: Sequence[Tensor]) -> None:
+    """Raises Mismatch if `fast` and `plain` differ on these inputs, in their outputs or in their gradients."""
+
     def output_and_gradients(compute: Callable[..., Tensor]) -> list[Tensor]:
         leaves = [part.detach().requires_grad_() for part in inputs]
         output = compute(*leaves)
@@ -6208,6 +6263,7 @@ class Levels:
         self.ends = [ending_at[place] for place in last_places]  # each sequence's last stretch: its depth and index
 
     def starting_states(self, depth: int, above: Tensor) -> Tensor:
+        """Returns the state from which each stretch at this depth starts, given the last states of the level above."""
         parents = self.parents[depth]
         return above if parents is None else above.index_select(0, parents.to(above.device))
 
@@ -6233,6 +6289,8 @@ class SequenceTree:
             self.previous[own[1:]] = own[:-1]
 
     def levels(self, longest: int) -> Levels:
+        """Cuts the row into stretches of at most `longest` tokens, and groups them by their depth in the tree."""
+        # A stretch ends wherever a sequence branches off or ends.
         branches = np.flatnonzero(self.previous != np.arange(len(self.previous)) - 1)
         cuts = {0, *branches.tolist(), *(self.previous[branches] + 1).tolist()}
         cuts.update(place + 1 for place in self.last_places)
@@ -6252,6 +6310,7 @@ class SequenceTree:
 
     @functools.cached_property
     def chunks(self) -> ChunkLayout:
+        """The row cut into chunks of CHUNK places, in the order of their levels."""
         levels = self.levels(CHUNK)
         starts = np.array([[stretch.start] for stretch in levels.stretches])
         ends = np.array([[stretch.end] for stretch in levels.stretches])
@@ -6275,6 +6334,7 @@ class SequenceTree:
 
 
 def unit_length(states: Tensor, scale: float = 1.0) -> Tensor:
+    """Scales each vector along the last dimension to an L2 norm of `scale`."""
     size = states.shape[-1]
     return F.rms_norm(states, (size,), eps=UNIT_EPSILON / size) * (scale * size**-0.5)
 
@@ -6282,10 +6342,10 @@ def unit_length(states: Tensor, scale: float = 1.0) -> Tensor:
 def delta_rule_in_chunks(
     inputs: DeltaInputs, tree: SequenceTree, *, keep_states: bool, start: Tensor | None = None
 ) -> tuple[Tensor, list[Tensor]]:
-    """The outputs, [tokens, value heads, size], and if wanted each sequence's last state. By default they `start` at 0.
+    """Returns the outputs, [tokens, value heads, size], and with `keep_states` each sequence's last state.
 
-    Only the state is carried through a loop. transformers' version does all in it, on slices whose backward pass takes
-    time quadratic in the length.
+    The states begin at `start`, or else at zero. Only the state is carried through a loop. transformers' version does
+    all its work in that loop, on slices whose backward pass takes time quadratic in the length.
     """
     levels, *indices = tree.chunks
     places, is_token, order = (index.to(inputs.value.device) for index in indices)
@@ -6343,7 +6403,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, sign: int) -> Tensor
 
 
 def delta_rule_by_fla(inputs: DeltaInputs, tree: SequenceTree, *, keep_states: bool) -> tuple[Tensor, list[Tensor]]:
-    """The same through flash-linear-attention, a level at a time."""
+    """Computes what `delta_rule_in_chunks` does, with one call of flash-linear-attention for each level."""
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     levels, places, starts = tree.branches
@@ -6391,7 +6451,8 @@ WORKING_BYTES = 1.5e9  # for the shortest of passes
 
 def check_disk(source: Source) -> None:
     """Refuses a download that won't fit the disk. A checkpoint large enough to matter has an index with its size."""
-    index = source.file("model.safetensors.index.json") if source.commit else None
+    is_on_hub = bool(source.commit)
+    index = source.file("model.safetensors.index.json") if is_on_hub else None
     if not index:
         return
     listing = json.loads(index.read_text())
@@ -6416,13 +6477,16 @@ def training_bytes(source: Source, options: ModelOptions) -> float:
 
 
 def check_gpus(source: Source, options: ModelOptions, device: torch.device, taken: float = 0.0) -> None:
-    """Another model will have `taken` so many bytes of one GPU."""
+    """Refuses a model that won't fit the GPUs, and says what would make it fit.
+
+    `taken` is the bytes of one GPU that another model will use.
+    """
     if not is_gpu(device):
         return
     gpus = 1
     if options.shard:
         gpus = process_count()
-    elif process_count() == 1:  # it spreads a model over all that it sees
+    elif process_count() == 1:  # a lone process spreads a model over all visible GPUs
         gpus = torch.cuda.device_count()
     free = free_memory(device)
     room = free - WORKING_BYTES
@@ -6430,14 +6494,17 @@ def check_gpus(source: Source, options: ModelOptions, device: torch.device, take
     if needed <= gpus * room:
         return
 
-    ways = [f"a GPU with {math.ceil((needed + WORKING_BYTES) / GIGABYTE)} GB"]
+    gigabytes_of_one_gpu = math.ceil((needed + WORKING_BYTES) / GIGABYTE)
+    ways = [f"a GPU with {gigabytes_of_one_gpu} GB"]
     if room > 0:
         how = "with --shard" if options.full_finetune else "in one process"
-        ways.append(f"{math.ceil(needed / room)} of these {how}")
+        gpus_needed = math.ceil(needed / room)
+        ways.append(f"{gpus_needed} of these {how}")
     if options.full_finetune:
         ways.append("a LoRA")
     elif weight_bytes(source, options.dtype, "nf4") + taken <= gpus * room:
-        ways.append("--teacher-quantize nf4" if taken else "--quantize nf4")
+        is_teacher = bool(taken)  # only a teacher is checked beside another model
+        ways.append("--teacher-quantize nf4" if is_teacher else "--quantize nf4")
     raise UserError(
         f"{source} needs {needed / GIGABYTE:.1f} GB before any pass, and this run has "
         f"{gpus} x {free / GIGABYTE:.1f} GB of GPU memory. It takes at least one of: {'; '.join(ways)}."
@@ -6461,7 +6528,10 @@ def picked_log_probs(logits_of: Logits, hidden: Tensor, targets: Tensor) -> Tens
 
 
 def picked_log_probs_with_gradient(logits_of: Logits, hidden: Tensor, targets: Tensor) -> Tensor:
-    """Under a frozen head each token's gradient is known now, while its logits are at hand."""
+    """Returns the targets' log-probabilities under a frozen head, and keeps no logits for the backward pass.
+
+    Each token's gradient with respect to its hidden state is computed now, while its logits are at hand.
+    """
     detached = hidden.detach().requires_grad_()
     logits = logits_of(detached)
     all_log_probs = F.log_softmax(logits.detach(), -1, dtype=torch.float32)
@@ -6469,17 +6539,22 @@ def picked_log_probs_with_gradient(logits_of: Logits, hidden: Tensor, targets: T
     errors = all_log_probs.exp_().scatter_(1, targets[:, None], log_probs.expm1())  # probabilities less the target
     (slope,) = torch.autograd.grad(logits, detached, errors.to(logits.dtype))
 
+    # Subtracting these zeros leaves the values as they are, and gives them the gradient `-slope`.
     zeros_with_gradient = hidden - hidden.detach()
     return log_probs.squeeze(1) - (zeros_with_gradient.float() * slope).sum(-1)
 
 
 def chunk_tokens(hidden: Tensor, vocabulary: int) -> int:
+    """Returns for how many tokens at a time the logits are computed."""
     tokens = (CPU_CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS) // vocabulary
     return max(tokens - tokens % CHUNK_MULTIPLE, SMALLEST_CHUNK)
 
 
 def chunked_log_probs(logits_of: Logits, hidden: Tensor, targets: Tensor, vocabulary: int, *, trains: bool) -> Tensor:
-    """`trains` says whether the head has weights that need a gradient."""
+    """Returns the targets' log-probabilities, computed for a chunk of tokens at a time.
+
+    `trains` says whether the head has weights that need a gradient.
+    """
     compute: Callable[[Logits, Tensor, Tensor], Tensor] = picked_log_probs
     if trains and torch.is_grad_enabled():
         compute = functools.partial(checkpoint, picked_log_probs, use_reentrant=False)
@@ -6503,7 +6578,10 @@ def figures_with_gradient(figures_of: Callable[..., Tensor], hidden: Tensor, *ot
 def chunked_figures(
     figures_of: Callable[..., Tensor], hidden: Tensor, *others: Tensor, vocabulary: int, trains: bool
 ) -> Tensor:
-    """For any loss over the whole vocabulary. `figures_of` gives [tokens, figures], of which the first is the loss."""
+    """Computes any loss over the whole vocabulary, for a chunk of tokens at a time.
+
+    `figures_of` gives several numbers for each token, [tokens, figures], of which the first is the loss.
+    """
     compute = figures_of
     if trains and torch.is_grad_enabled():
         compute = functools.partial(checkpoint, figures_of, use_reentrant=False)
@@ -6568,6 +6646,7 @@ def padded_lora_b(lora_b: Tensor, own_rank: int, rank: int) -> Tensor:
 
 
 def describe_plain_lora(config: Any, rank: int, scale: float, base: str) -> None:
+    """Changes the config in place to that of a causal model's LoRA, with one rank and scale for all layers."""
     alpha = float(scale * rank)
     config.r = rank
     config.lora_alpha = int(alpha) if alpha.is_integer() else alpha
@@ -6582,6 +6661,7 @@ def describe_plain_lora(config: Any, rank: int, scale: float, base: str) -> None
 
 
 def name_targets(config: Any, model: Any, layers: dict[str, nn.Module]) -> None:
+    """Sets the config's target modules and parameters to exactly these LoRA layers."""
     modules, parameters = [], []
     for path, layer in layers.items():
         if hasattr(layer, "parameter_name"):
@@ -6640,6 +6720,7 @@ def heads_of(states: Tensor) -> Heads:
 
 
 def shared_tokens(first: np.ndarray, second: np.ndarray) -> int:
+    """Returns the length of the two sequences' common prefix."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length
@@ -6671,7 +6752,10 @@ class Segmentation:
         return torch.cat([attend_segment(*segment, spec) for segment in zip(*parts, strict=True)])
 
     def convolve(self, convolution: nn.Conv1d, with_run_ups: Tensor) -> Tensor:
-        """A causal convolution over [tokens, channels], in which each segment follows the inputs that it needs."""
+        """Computes a causal convolution over [tokens, channels], and returns the outputs of the segments' tokens.
+
+        In the input, each segment comes after its run-up: the kernel size - 1 inputs that precede it in its sequence.
+        """
         run_up = convolution.kernel_size[0] - 1
         outputs = depthwise_convolution(convolution, with_run_ups[None])[0]
         segment_of_token = np.repeat(np.arange(len(self.query_lengths)), self.query_lengths)
@@ -6725,6 +6809,7 @@ class Row:
         self.distinct_predictors = self.put(np.unique(np.concatenate(predictors)))
 
     def put(self, *arrays: np.ndarray) -> Tensor:
+        """Concatenates the arrays into one tensor on the row's device."""
         return to_device(arrays, self.device)
 
     @functools.cached_property
@@ -6735,7 +6820,8 @@ class Row:
         """In: [1, heads, tokens, size]. Out: [tokens, heads, size]."""
         query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
         self.seen.append(AttentionLayer(spec, heads_of(query), heads_of(key), heads_of(value)))
-        if self.key_lengths != self.query_lengths:
+        shares_prefixes = self.key_lengths != self.query_lengths
+        if shares_prefixes:  # each sequence gets its own copy of the shared keys and values
             places = self.keys.to(key.device)
             key = key.index_select(0, places)
             value = value.index_select(0, places)
@@ -6758,10 +6844,12 @@ class Row:
 
 
 def last_places(places: np.ndarray, count: int) -> np.ndarray:
+    """Returns the last `count` places, padded on the left with NOTHING if there are fewer."""
     return np.concatenate([np.full(count, NOTHING), places])[-count:]
 
 
 def gather_or_zeros(states: Tensor, places: Tensor) -> Tensor:
+    """Returns the rows of `states` at these places, and a row of zeros where a place is NOTHING."""
     return F.pad(states, (0, 0, 1, 0)).index_select(0, places.to(states.device) - NOTHING)
 
 
@@ -6782,7 +6870,7 @@ NORM_TOLERANCE = 1e-5  # in fp32
 def check_flash(
     layers: Sequence[AttentionLayer], probe: list[Example], dtype: torch.dtype, device: torch.device
 ) -> None:
-    """On each kind of layer that the model has."""
+    """Compares flash attention with the plain path, on each kind of attention layer that the model has."""
     fast, plain = Row(probe, device, Kernels(flash=True)), Row(probe, device)
     tokens = plain.ids.shape[1]
     kinds = {(layer.spec.window, layer.query, layer.key, layer.value) for layer in layers if layer.spec.is_plain}
@@ -6796,7 +6884,10 @@ def check_flash(
 
 
 def check_fla(layer: DeltaLayer, probe: list[Example], dtype: torch.dtype, device: torch.device) -> None:
-    """Its backward pass fails, or is wrong, with some versions of Triton."""
+    """Compares flash-linear-attention with our own delta rule.
+
+    Its backward pass fails, or is wrong, with some versions of Triton.
+    """
     fast, plain = Row(probe, device, Kernels(fla=True)), Row(probe, device)
     tokens = plain.ids.shape[1]
     shapes = [layer.key, layer.key, layer.value, (layer.value.number,), (layer.value.number,)]
@@ -6820,7 +6911,7 @@ def plain_norm(norm: Any, x: Tensor) -> Tensor:
 
 
 def offset_norm(norm: Any, x: Tensor) -> Tensor:
-    """The weight is stored less 1. Half precision would round that sum, so it is never formed."""
+    """RMSNorm that multiplies by 1 + weight. That sum is never formed, since half precision would round it."""
     normed = F.rms_norm(x, x.shape[-1:], eps=epsilon_of(norm))
     return torch.addcmul(normed, normed, norm.weight.to(x.dtype))
 
@@ -6830,14 +6921,15 @@ def gated_norm(norm: Any, x: Tensor, gate: Tensor) -> Tensor:
 
 
 def fused_form(norm: Any, dtype: torch.dtype) -> Forward | None:
-    """The one of those three that gives this norm's numbers."""
+    """Returns whichever of `plain_norm`, `offset_norm` and `gated_norm` gives this norm's results, or None."""
     twin = copy.deepcopy(norm).float()
     shape = (3, len(norm.weight))
     twin.weight.copy_(random_states(shape[1:], torch.float32, norm.weight.device))
     x, gate = (random_states(shape, torch.float32, norm.weight.device, seed) + 1 for seed in (1, 2))
     inputs = [x]
     forms: list[Forward] = [plain_norm, offset_norm]
-    if len(inspect.signature(twin.forward).parameters) > 1:  # also where the gate may be left out
+    takes_gate = len(inspect.signature(twin.forward).parameters) > 1  # an optional gate counts too
+    if takes_gate:
         inputs = [x, gate]
         forms = [gated_norm]
     for form in forms:
@@ -6894,7 +6986,7 @@ def packed_attention(
         cap=options.get("softcap"),
         sinks=options.get("s_aux"),
     )
-    # Under autocast, rotary embeddings leave fp32.
+    # Queries and keys are cast to the values' type, since under autocast the rotary embedding returns them in fp32.
     output = options["row"].attend(query.to(value.dtype), key.to(value.dtype), value, spec)
     return output.reshape(batch, tokens, heads, -1), None
 
@@ -6958,7 +7050,7 @@ def is_projection(layer: Any) -> bool:
 
 
 def dense_weight(base: Any, dtype: torch.dtype) -> Tensor:
-    """[outputs, inputs]"""
+    """Returns a layer's weight as a plain matrix, [outputs, inputs], dequantized if it is NF4."""
     weight = base.weight
     if isinstance(base, Conv1D):
         weight = weight.T
@@ -6970,7 +7062,7 @@ def dense_weight(base: Any, dtype: torch.dtype) -> Tensor:
 
 
 def find_siblings(layers: Sequence[nn.Module], run_pass: Callable[[], object]) -> list[list[nn.Module]]:
-    """The layers' projections, in groups that one module gives the very same tensor during a pass."""
+    """Runs a pass, and returns the groups of siblings: projections of one module that get the very same tensor."""
     inputs: dict[nn.Module, Tensor] = {}
     owners: dict[nn.Module, nn.Module] = {}
 
@@ -7001,7 +7093,8 @@ def computed_together(siblings: Sequence[nn.Module], compute: Outputs, waiting: 
     """The first sibling to get an input computes the outputs of all, and the others pick theirs up from `waiting`."""
 
     def forward(place: int, x: Tensor) -> Tensor:
-        if place not in waiting or waiting[place][0] is not x:
+        is_computed = place in waiting and waiting[place][0] is x
+        if not is_computed:
             for other, output in enumerate(compute(x.flatten(0, -2))):
                 waiting[other] = (x, output)
         _, output = waiting.pop(place)
@@ -7033,7 +7126,7 @@ class StackedLora:
         self.scales = scales.repeat_interleave(torch.tensor(self.ranks))[:, None].to(self.lora_a.device)
 
     def add_to(self, outputs: Sequence[Tensor], x: Tensor) -> Tensor:
-        """Returns the low-rank states."""
+        """Adds this adapter's part to the siblings' outputs in place, and returns its low-rank states."""
         low_rank = F.linear(x, self.lora_a)
         for place, states, lora_b in zip(self.places, low_rank.split(self.ranks, 1), self.lora_bs, strict=True):
             outputs[place].addmm_(states, lora_b.T)
@@ -7046,7 +7139,7 @@ class StackedLora:
     def weight_gradients(
         self, gradients: Sequence[Tensor], x: Tensor, low_rank: Tensor, low_rank_gradient: Tensor
     ) -> list[Tensor]:
-        """In the order of `weights`."""
+        """Returns the gradients of the A's and then of the B's, in the order of `weights`."""
         of_as = (low_rank_gradient.T @ x * self.scales).split(self.ranks)
         all_states = low_rank.split(self.ranks, 1)
         of_bs = [gradients[place].T @ states for place, states in zip(self.places, all_states, strict=True)]
@@ -7055,7 +7148,7 @@ class StackedLora:
 
 @torch.no_grad()
 def refresh_copies(loras: Sequence[StackedLora]) -> None:
-    """A whole model's, in three operators."""
+    """Copies the LoRAs' current weights into their stacked copies. A whole model takes three operators."""
     factors = [factor for lora in loras for factor in lora.factors]
     if not factors:
         return
@@ -7065,9 +7158,10 @@ def refresh_copies(loras: Sequence[StackedLora]) -> None:
 
 
 def project(x: Tensor, bases: Sequence[nn.Module], loras: Sequence[StackedLora]) -> tuple[list[Tensor], list[Tensor]]:
-    """Each sibling's output, and each adapter's low-rank states.
+    """Returns each sibling's output, and each adapter's low-rank states.
 
-    The base products stay apart. One joint output would need its gradients joined, and leave slices to what follows.
+    Each base layer keeps a product of its own. With one joint output, the backward pass would have to join the
+    gradients, and the following operators would get slices.
     """
     outputs = [base.forward(x) for base in bases]
     return outputs, [lora.add_to(outputs, x) for lora in loras]
@@ -7136,9 +7230,10 @@ ROTATION_NAME = "apply_rotary_pos_emb"
 
 
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: int) -> tuple[Tensor, Tensor]:
-    """Queries and keys are [batch, heads, tokens, size], and angles [batch, tokens, rotated size].
+    """Applies the rotary embedding to queries and keys, [batch, heads, tokens, size].
 
-    The first half of a head's rotated part pairs with its second half. A direction of -1 gives the transpose.
+    `cos` and `sin` are [batch, tokens, rotated size]. The first half of a head's rotated part pairs with its second
+    half. A direction of -1 gives the transpose, which swaps the two halves of `sin`.
     """
     both = torch.cat([query.transpose(1, 2), key.transpose(1, 2)], 2)  # [batch, tokens, heads, size]
     rotated_size = cos.shape[2]
@@ -7168,15 +7263,19 @@ class Rotating(torch.autograd.Function):
 
 
 def rotate_or(theirs: Forward, *inputs: Tensor, **options: object) -> Any:
-    """A call of any other form, or in mixed types, stays the model's."""
+    """Uses our rotation for a call with just a query, key, cos and sin of one dtype, and `theirs` for any other."""
     forms = [(part.ndim, part.dtype) if isinstance(part, Tensor) else None for part in inputs]
-    if options or forms != [(dimensions, inputs[0].dtype) for dimensions in (4, 4, 3, 3)]:
+    is_usual_call = not options and forms == [(dimensions, inputs[0].dtype) for dimensions in (4, 4, 3, 3)]
+    if not is_usual_call:
         return theirs(*inputs, **options)
     return Rotating.apply(*inputs)
 
 
 def rotates_alike(theirs: Forward) -> bool:
-    """Some models pair neighbours, and some functions take other arguments."""
+    """Whether the model's rotary function gives the same results as ours, on random inputs.
+
+    Some models pair neighbouring dimensions instead, and some functions take other arguments.
+    """
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(shape, generator=generator) for shape in ((1, 4, 3, 8), (1, 2, 3, 8), (1, 3, 8), (1, 3, 8))]
     with contextlib.suppress(TypeError, ValueError, RuntimeError, IndexError):
@@ -7186,7 +7285,10 @@ def rotates_alike(theirs: Forward) -> bool:
 
 @contextlib.contextmanager
 def joint_rotation(layers: Sequence[nn.Module]) -> Iterator[None]:
-    """Only while one of these layers runs, since other models of the process use the same function."""
+    """Makes these layers use our rotation inside the block, if it gives the same results as theirs.
+
+    The function is replaced only while one of them runs, since other models of the process use it too.
+    """
     names = model_functions(layers[0]) if layers else {}
     if ROTATION_NAME not in names or not rotates_alike(names[ROTATION_NAME]):
         yield
@@ -7314,6 +7416,7 @@ class Network:
     # ---- Finding the pass
 
     def prepare_layers(self) -> None:
+        """Patches the linear-attention layers and the last layer for packed rows, and fuses the norms on a GPU."""
         for module in self.model.modules():
             if type(module).__name__.endswith("GatedDeltaNet"):
                 replace_forward(module, wrapped_forward(module, functools.partial(packed_delta_net, module)))
@@ -7343,20 +7446,23 @@ class Network:
         return any(weight.requires_grad for weight in self.model.get_output_embeddings().parameters())
 
     def own_results(self) -> Tensor:
+        """Returns what faster paths must match on the probe: log-probabilities or, without a head, hidden states."""
         return self.own_scores(self.probe).log_probs if self.has_head else self.hidden_states(self.probe)
 
     def check_states(self, hidden: Tensor) -> None:
+        """Raises Mismatch unless these hidden states of the probe give the model's own results."""
         self.yardstick.check(self.log_probs(hidden, self.targets(self.probe)) if self.has_head else hidden)
 
     def check_pass(self) -> None:
         self.check_states(self.hidden_states(self.probe))
 
     def check_packing(self) -> None:
+        """Switches the model to packed attention, and raises unless a packed row gives its own results."""
         transformers.AttentionInterface.register("packed", packed_attention)
         self.model.set_attn_implementation("packed")
         row = Row(self.probe, self.device)
         hidden = self.packed_states(row)
-        # A short probe can't see a small leak or a lost window.
+        # The layers that ran are compared with the config, since a short probe can't show a small leak or lost window.
         windows = [layer.spec.window if isinstance(layer, AttentionLayer) else "linear_attention" for layer in row.seen]
         if windows != expected_windows(self.config):
             raise Mismatch("some of its layers mix tokens in a way of their own.")
@@ -7364,6 +7470,7 @@ class Network:
         self.seen = row.seen
 
     def choose_path(self) -> None:
+        """Sets `path` to the first that gives the model's own results: packed, padded rows, or its own forward."""
         failure = failure_of(self.check_packing)
         if not failure:
             self.path = ForwardPath.PACKED
@@ -7385,6 +7492,7 @@ class Network:
         return bool((first - second).norm() > LOOKAHEAD_TOLERANCES[self.dtype] * first.norm())
 
     def choose_kernels(self) -> None:
+        """Turns on those GPU kernels that pass their checks."""
         if not self.cuda_kernels:
             return
         on_probe = (self.probe, self.dtype, self.device)
@@ -7397,9 +7505,14 @@ class Network:
         self.kernels = Kernels(flash, fla)
 
     def join_operators(self) -> None:
+        """Computes LoRA layers that share an input together, and rotates queries and keys together.
+
+        That takes fewer operators. It is undone if the probe's results change.
+        """
         self.siblings = find_siblings(self.layers, lambda: self.hidden_states(self.probe[:1]))
         patches = [joint_rotation(self.layers)]
-        # FSDP gathers a LoRA's weights only while its layer runs, and with dropout each LoRA has an input of its own.
+        # LoRAs stay apart under FSDP, which gathers their weights only while their layer runs, and with dropout, which
+        # gives each an input of its own.
         if not self.sharded and not self.adapters.dropout:
             with_loras = (list(filter(is_plain_lora, siblings)) for siblings in self.siblings)
             self.joined = [JoinedLoras(siblings, self.dtype) for siblings in with_loras if siblings]
@@ -7479,6 +7592,7 @@ class Network:
             joined.waiting.clear()
 
     def autocast(self) -> Patch:
+        """Returns autocast to the compute type if the weights are wider than that, and else an empty context."""
         if not self.is_wide:
             return contextlib.nullcontext()
         return torch.autocast(self.device.type, self.dtype, cache_enabled=False)  # the cache would hold every weight
@@ -7584,7 +7698,8 @@ class Network:
         pieces = []
         for prompt, answers in examples:
             cut = self.rope_switch + 1 - len(prompt)
-            if not 0 < cut < max(map(len, answers)):
+            crosses_switch = 0 < cut < max(map(len, answers))
+            if not crosses_switch:
                 pieces.append(Example(prompt, answers))
                 continue
             for answer in answers:
@@ -7707,11 +7822,13 @@ class PassCost:
         return max(int((self.room - live * self.fixed_bytes) / bytes_a_token), 1)
 
     def fewest_checkpoints(self, tokens: int) -> int:
+        """Returns the fewest layers to checkpoint for so many tokens to fit, or all layers if none is enough."""
         enough = (count for count in range(self.layers) if self.fitting_tokens(count) >= tokens)
         return next(enough, self.layers)
 
 
 def recomputed(forward: Forward, *inputs: object, **options: object) -> object:
+    """Runs `forward` with gradient checkpointing, if gradients are on."""
     if not torch.is_grad_enabled():
         return forward(*inputs, **options)
     return checkpoint(functools.partial(forward, **options), *inputs, use_reentrant=False)
@@ -7734,7 +7851,7 @@ class MemoryPlan:
         self.budget = options.micro_batch_tokens or min(self.limit, saturating)  # those that a pass is filled to
 
     def plan_for(self, network: Network, longest: Example, saturating: int) -> int:
-        """Checkpoints its layers, and returns how many tokens then fit."""
+        """Checkpoints as many of the network's layers as it needs, and returns how many tokens then fit in a pass."""
         if network.sharded and network.tokens([longest]) > network.rope_switch:
             raise UserError(
                 f"--shard needs equal passes, which this model has only up to {network.rope_switch} tokens."
@@ -7786,7 +7903,8 @@ class MemoryPlan:
         groups = self.group(network, examples)
         passes = max(gather([len(groups)])) if network.sharded else len(groups)
         yield from groups
-        for _ in range(passes - len(groups)):
+        idle_passes = passes - len(groups)
+        for _ in range(idle_passes):
             hidden = network.hidden_states([network.random_example(2, 1)])
             if hidden.requires_grad:
                 (0 * hidden.sum()).backward()
@@ -7824,7 +7942,10 @@ class MemoryPlan:
         return [results[index] for index in range(len(examples))]
 
     def retrying(self, work: Callable[[], T]) -> T:
-        """Do `work`, again with less memory for as long as it runs out. It must not wait for other processes."""
+        """Runs `work`. Each time memory runs out, it shortens the passes or checkpoints all layers, and tries again.
+
+        `work` must not wait for other processes.
+        """
         before = self.limit, self.budget
         while True:
             with contextlib.suppress(torch.OutOfMemoryError):
@@ -7865,6 +7986,7 @@ class NeedsFloat32(Exception):
 
 @torch.no_grad()
 def mean_loss(model: Any, texts: Sequence[Tokens]) -> float:
+    """Returns the model's mean loss a token on the texts' endings, each as long as the shortest text."""
     length = min(map(len, texts))
     endings = [torch.from_numpy(text[-length:]) for text in texts]
     ids = torch.stack(endings).long().to(model.device)
@@ -7873,7 +7995,10 @@ def mean_loss(model: Any, texts: Sequence[Tokens]) -> float:
 
 
 def check_half_precision(model: Any, texts: Sequence[Tokens]) -> None:
-    """Compare the model's loss on the texts with its loss in float32, if that fits. The model stays as it is."""
+    """Raises NeedsFloat32 if the model's loss on the texts is much higher in half precision than in float32.
+
+    The check is skipped if float32 weights would not fit. The model stays as it is.
+    """
     tensors = itertools.chain(model.parameters(), model.buffers())
     narrow = [(tensor, tensor.dtype) for tensor in tensors if tensor.dtype in (torch.bfloat16, torch.float16)]
     growth = sum(tensor.nbytes for tensor, _ in narrow)
@@ -7950,6 +8075,7 @@ class RoleAdapters(NamedTuple):
 
 
 def add_policy_adapters(adapters: Adapters, start: Start, options: Options) -> RoleAdapters:
+    """Adds the policy's and the reference's adapters to the model, and returns the names that each role uses."""
     torch.manual_seed(options.training.seed)
     if start.trained:
         adapters.load("policy", start.trained, train=True)
@@ -7971,10 +8097,12 @@ def add_policy_adapters(adapters: Adapters, start: Start, options: Options) -> R
 def full_finetune_roles(
     model: Any, options: ModelOptions, text: Tokens, shard_to: torch.device | None
 ) -> tuple[Role, Role]:
+    """Returns the policy and the reference of a full fine-tune, each on a network of its own."""
     # The reference keeps the loaded weights, and the policy gets copies in fp32.
     shared_weights = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in model.parameters()}
     twin = copy.deepcopy(model, shared_weights)
-    # Only matrix products run in the compute type, so a model that keeps their weights in it equals the policy.
+    # The reference's other weights become fp32, while its linear layers stay in the compute type. It then equals the
+    # policy, in which only matrix products run in that type.
     for layer in twin.modules():
         if not isinstance(layer, nn.Linear):
             for weight in layer.parameters(recurse=False):
@@ -7985,7 +8113,7 @@ def full_finetune_roles(
     trained = set(text_weights(model).values())
     for weight in trained:
         weight.requires_grad_(True)
-        if not shard_to:  # sharding widens them a layer at a time
+        if not shard_to:  # this makes the fp32 copy, which sharding does by itself, a layer at a time
             move_to(weight.device, [weight])
     return Role(Network(Adapters(model), options, text, shard_to)), Role(reference)
 
@@ -9172,8 +9300,9 @@ class RunFolder:
         """
         if self.is_finished:
             own = read_settings(self.path) or {}
-            settings = settings | {name: own[name] for name in RESULT_NOTES if name in own}
-            settings["steps"] = self.result_steps
+            # run.json goes on describing the old result. Its steps may be known only from the checkpoints.
+            old_result = {name: own[name] for name in RESULT_NOTES if name in own}
+            settings = settings | old_result | {"steps": self.result_steps}
             say(f"The result of {settings['steps']} steps stays in {self.path} until this run replaces it.")
         write_settings(self.path, settings)
         self.set_damaged_aside()
@@ -9508,7 +9637,8 @@ class Candidates:
         return not Gain.between(self.scores[0], start_scores).is_clear
 
     def add(self, step: int, evaluation: Evaluation, copy_weights: Callable[[], Weights]) -> None:
-        # `forget` comes only on a resume, before any evaluation. While the start is best, `best_weights` holds it.
+        """Records an evaluation, which becomes the best if it is no worse. Other steps' scores are dropped."""
+        # This frees the start's copy once a step beats it. Only `forget` needs it, which never follows an evaluation.
         self.start_weights = {}
         self.scores |= {0: evaluation.start_scores, step: evaluation.scores}
         if self.gain(self.best, step).mean >= 0:
@@ -9522,13 +9652,14 @@ class Candidates:
     def result(self, last: int) -> int:
         """Returns the step that becomes the result: the last, unless the best is clearly better.
 
-        With enough examples the start need not be clearly better, since what gains nothing only adds noise.
+        If every evaluation was below the start, on enough examples, it is the start even if the gap is small.
         """
         if last not in self.scores:
             return last
         gain = self.gain(self.best, last)
-        start_beats_all = self.best == 0 and gain.examples >= TRUSTED_EXAMPLES
-        if gain.is_clear_fall or start_beats_all:
+        never_reached_start = self.best == 0
+        has_enough_examples = gain.examples >= TRUSTED_EXAMPLES
+        if gain.is_clear_fall or (never_reached_start and has_enough_examples):
             return self.best
         return last
 
@@ -10226,6 +10357,7 @@ SLOT_MULTIPLE = 16  # which attention kernels want of a mask's width
 
 
 def whole_slots(count: int) -> int:
+    """Rounds up to a multiple of SLOT_MULTIPLE."""
     return count + -count % SLOT_MULTIPLE
 
 
@@ -10256,7 +10388,7 @@ class Strips:
     """
 
     def __init__(self, count: int, capacity: int, holders: int, *, has_spare: bool = False) -> None:
-        self.count = count + has_spare
+        self.count = count + 1 if has_spare else count
         self.capacity = whole_slots(capacity)
         self.free = list(reversed(range(count)))
         self.strip_of = np.full(holders, -1)
@@ -10270,6 +10402,7 @@ class Strips:
         self.strip_of[holders] = -1
 
     def drop_free(self) -> None:
+        """Shrinks every tensor to the strips that are in use, and renumbers those."""
         holders = np.flatnonzero(self.strip_of >= 0)
         for name, tensor in self.tensors.items():
             self.tensors[name] = tensor.index_select(0, to_device([self.strip_of[holders]], tensor.device))
@@ -10278,14 +10411,17 @@ class Strips:
         self.free = []
 
     def tensor(self, name: Entry, like: Tensor, *, has_slots: bool = False) -> Tensor:
-        """[strips, ...], or [strips, slots, ...], for entries such as those along the first dimension of `like`."""
+        """Returns the tensor of that name, [strips, ...] or [strips, slots, ...]. The first call makes it of zeros.
+
+        `like` is [entries, ...], and gives the further dimensions, the dtype and the device.
+        """
         if name not in self.tensors:
             leading = (self.count, self.capacity) if has_slots else (self.count,)
             self.tensors[name] = like.new_zeros(*leading, *like.shape[1:])
         return self.tensors[name]
 
     def write(self, name: Entry, slots: Tensor, entries: Tensor) -> Tensor:
-        """`slots` count through all strips. Returns all that is kept under that name."""
+        """Stores the entries at `slots`, which are numbered through all strips. Returns that name's whole tensor."""
         stored = self.tensor(name, entries, has_slots=True)
         stored.flatten(0, 1).index_copy_(0, slots.to(entries.device), entries)
         return stored
@@ -10357,19 +10493,24 @@ class StripReader:
         return self.known_masks[key]
 
     def first_visible(self, window: int | None) -> Tensor:
-        """[rows]. No kernel copes with a row that sees nothing, so each sees at least its strip's last token."""
+        """Returns the first slot of its strip that each row attends to, [rows].
+
+        Each row sees at least its strip's last token, since no kernel copes with a row that sees nothing.
+        """
         if not window:
             return torch.zeros_like(self.readers.length)
         return torch.minimum(self.readers.position + 1 - window, self.readers.length - 1).clamp(min=0)
 
     def is_out_of_sight(self, window: int) -> Tensor:
+        """Whether each row's whole strip lies before its window, [rows]."""
         return self.readers.position + 1 - window >= self.readers.length
 
     def make_segments(self, window: int | None, group: int, device: torch.device) -> Segments:
+        """Tells flash attention which slots each run of rows reads. `group` is the query heads of a key head."""
         readers = self.readers
         rows, seats = len(readers.strip), readers.seating.shape[1]
         run_starts = readers.run_starts
-        if window:  # then each row sees other slots
+        if window:  # each row is a run of its own, since each sees other slots
             run_starts = torch.arange(rows + 1, device=run_starts.device)
         leaders = run_starts.clamp(max=rows - 1)
         first = self.first_visible(window)
@@ -10382,7 +10523,7 @@ class StripReader:
         )
 
     def make_mask(self, window: int | None, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """[strips, 1, seats x group, span]"""
+        """Returns the additive mask of the slots that each row sees, [strips, 1, seats x group, span]."""
         seating = self.readers.seating[:, :, None]
         slots = torch.arange(self.span, device=seating.device)
         is_visible = (slots >= self.first_visible(window)[seating]) & (slots < self.readers.length[seating])
@@ -10399,6 +10540,7 @@ class StripReader:
             output, log_sum = flash_attention(query, keys, values, segments, spec.scale, causal=False)
             return PartialAttention(output.unflatten(0, (rows, group)), log_sum.T.unflatten(0, (rows, group)))
 
+        # The queries are grouped by the strip that they read, and the results are put back in the order of the rows.
         seating = self.readers.seating.to(query.device)
         seated = query.index_select(0, seating.flatten())
         seated = seated.view(len(seating), -1, *query.shape[2:])  # [strips, seats x group, key heads, size]
@@ -10455,6 +10597,7 @@ class Prefill:
         return self.row.attend(query, key, value, spec)
 
     def keep(self, states: Tensor) -> None:
+        """Stores each prompt's recurrent state of the current layer in that prompt's strip."""
         self.prompts.tensor(Entry(RECURRENT, next(self.calls)), states)[self.strips.to(states.device)] = states
 
     def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
@@ -10490,7 +10633,10 @@ class DecodingStep:
         self.calls = itertools.count()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-        """In: [rows, heads, 1, size]."""
+        """Caches the new keys and values, attends to the response and to the prompt apart, and merges the two.
+
+        The inputs are [rows, heads, 1, size].
+        """
         call = next(self.calls)
         keys = self.responses.write(Entry(KEYS, call), self.slots, key[:, :, 0])
         values = self.responses.write(Entry(VALUES, call), self.slots, value[:, :, 0])
@@ -10501,7 +10647,7 @@ class DecodingStep:
         shared = self.of_prompts.attend(
             query, stored[Entry(KEYS, call)], stored[Entry(VALUES, call)], spec, self.kernel
         )
-        if spec.window:
+        if spec.window:  # a prompt that lies wholly before the window gets no weight in the merge
             is_out_of_sight = self.of_prompts.is_out_of_sight(spec.window).to(query.device)
             shared = shared._replace(log_sum=shared.log_sum.masked_fill(is_out_of_sight[:, None, None], -math.inf))
         return merged_attention(own, shared, spec.sinks)
@@ -10569,7 +10715,7 @@ class Extension:
         return torch.cat(parts)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-        """In: [1, heads, tokens, size]."""
+        """Caches the added keys and values, and attends to the whole sequences. In: [1, heads, tokens, size]."""
         call = next(self.calls)
         query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
         keys = self.whole_sequences(Entry(KEYS, call), key)
@@ -10657,7 +10803,8 @@ class GraphRunner:
         self.input = packed.to(device, non_blocking=True)
         if not self.enabled:
             return unpack_and_step()
-        output, self.enabled = try_without_waiting(unpack_and_step)
+        output, can_be_recorded = try_without_waiting(unpack_and_step)
+        self.enabled = can_be_recorded
         if self.enabled:
             self.graph, self.output = record_graph(unpack_and_step)
         else:
@@ -10742,7 +10889,7 @@ class GroupDecoder:
         self.last_states: dict[int, Tensor] = {}  # of each prefilled prompt
 
     def prefill(self) -> None:
-        """As many further prompts as there are free strips for, since a pass costs much the same for one."""
+        """Caches as many further prompts as there are free strips for, since a pass costs much the same for one."""
         first = self.prefilled
         self.prefilled = min(first + len(self.prompts.free), len(self.distinct))
         self.prompts.lend(np.arange(first, self.prefilled))
@@ -10756,7 +10903,8 @@ class GroupDecoder:
 
     def start(self, waiting: Episodes, uniform: np.ndarray) -> np.ndarray:
         episodes = waiting[: len(self.responses.free)]
-        if len(episodes) and self.prompt_of[episodes[-1]] >= self.prefilled:
+        needs_prefill = len(episodes) > 0 and self.prompt_of[episodes[-1]] >= self.prefilled
+        if needs_prefill:
             self.prefill()
         episodes = episodes[self.prompt_of[episodes] < self.prefilled]
         if not len(episodes):
@@ -10770,7 +10918,7 @@ class GroupDecoder:
         return self.draw(hidden, self.network.logits(hidden), own_uniform).cpu().numpy()
 
     def copy_recurrent_states(self, episodes: Episodes) -> None:
-        """A response goes on from where its prompt has left each linear-attention layer."""
+        """Copies the linear-attention states of each episode's prompt to its response's strip, to go on from there."""
         sources = to_device([self.prompts.strip_of[self.prompt_of[episodes]]], self.network.device)
         targets = to_device([self.responses.strip_of[episodes]], self.network.device)
         for name, states in self.prompts.tensors.items():
@@ -10796,19 +10944,24 @@ class GroupDecoder:
             network.run(row.ids, row.positions, row=row)
 
     def release(self, ended: Episodes) -> None:
+        """Frees the strips of ended episodes and of prompts with no episode left, and may shrink the cache."""
         self.responses.take_back(ended)
         np.subtract.at(self.unended, self.prompt_of[ended], 1)
         prompts = np.unique(self.prompt_of[ended])
         self.prompts.take_back(prompts[self.unended[prompts] == 0])
-        # Waiting episodes will take the free strips, flash attention skips them, and a graph needs its tensors fixed.
+        # Free strips stay if waiting episodes will take them, flash attention skips them, or a graph needs its tensors.
         if self.waiting or self.kernel == AttentionKernel.FLASH or self.graph.enabled:
             return
         for strips in (self.prompts, self.responses):
-            if strips.count - len(strips.free) <= USED_SHARE * strips.count:
+            in_use = strips.count - len(strips.free)
+            if in_use <= USED_SHARE * strips.count:
                 strips.drop_free()
 
     def batch_rows(self, live: int) -> int:
-        """A graph has one batch size, which idle rows fill up."""
+        """Returns the next step's batch size: `live`, or a CUDA graph's fixed size, which idle rows fill up.
+
+        Once few enough episodes are left, it drops the graph, so that a smaller one is recorded.
+        """
         if not self.graph.enabled:
             return live
         smaller = self.graph_rows // GRAPH_SHRINKING
@@ -10879,7 +11032,7 @@ class LibraryDecoder:
         self.mask = torch.empty(0)  # [running, tokens so far]
 
     def start(self, waiting: Episodes, uniform: np.ndarray) -> np.ndarray:
-        if len(self.running):
+        if len(self.running):  # the next batch starts only when this one has ended
             return np.zeros(0)
         self.running = waiting[: self.batch_size]
         self.cache = None
@@ -10904,7 +11057,8 @@ class LibraryDecoder:
         model, new = self.network.model, ids.shape[1]
         positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -new:]
         # A purely recurrent model takes a mask of the new tokens alone.
-        mask = self.mask if hasattr(self.network.config, "num_attention_heads") else self.mask[:, -new:]
+        has_attention = hasattr(self.network.config, "num_attention_heads")
+        mask = self.mask if has_attention else self.mask[:, -new:]
         with head_inputs(model) as states:
             output = model(
                 ids, attention_mask=mask, position_ids=positions, cache=self.cache, use_cache=True, logits_to_keep=1
@@ -10922,6 +11076,7 @@ USUAL_ROWS = 32
 
 
 def linear_function(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """Returns a function for this linear layer. On a CPU that supports its dtype, the weight is packed once."""
     is_native = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and has_bf16_instructions())
     if weight.is_cpu and is_native and torch.backends.mkldnn.is_available():
         return prepacked_linear(weight, bias, USUAL_ROWS)
@@ -10929,9 +11084,10 @@ def linear_function(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], T
 
 
 def one_matrix(siblings: Sequence[nn.Module], dtype: torch.dtype) -> Outputs:
-    """One product gives the siblings' outputs and their LoRAs' low-rank states, and a second adds those.
+    """Returns a function that computes the outputs of all siblings, the layers that share an input, from one matrix.
 
-    Only fp32 weights are merged. Half precision would round a young adapter away, and sample from another policy.
+    In fp32 the LoRAs are merged into that matrix. Half precision would round a small update away, and so sample from
+    another policy. There the product also gives the LoRAs' low-rank states, and a second product adds their part.
     """
     weights, biases, lora_as, lora_bs = [], [], [], []
     for sibling in siblings:
@@ -10971,7 +11127,7 @@ def one_matrix(siblings: Sequence[nn.Module], dtype: torch.dtype) -> Outputs:
 
 @contextlib.contextmanager
 def unsharded(network: Network) -> Iterator[None]:
-    """Processes decode for different numbers of steps, so each holds the layers whole for that time."""
+    """Gathers a sharded network's layers for the whole block, since processes decode for different numbers of steps."""
     layers = network.layers if network.sharded else []
     for layer in layers:
         layer.set_reshard_after_forward(False)
@@ -10989,7 +11145,10 @@ def weight_count(layer: nn.Module) -> int:
 
 @contextlib.contextmanager
 def weights_for_decoding(network: Network) -> Iterator[None]:
-    """Where memory allows."""
+    """Inside the block, computes each group of siblings, and the head, with `one_matrix`.
+
+    That takes a second copy of their weights, so it does nothing if memory is short.
+    """
     groups = list(network.siblings)
     head = network.model.get_output_embeddings()
     if is_projection(head):
@@ -11041,7 +11200,8 @@ def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: floa
     probs = log_probs.exp()
     entropy = -torch.linalg.vecdot(probs, log_probs)
     quantiles = 1 - uniform[:, None]  # above 0, so that a token without probability is never drawn
-    if not temperature:
+    is_greedy = temperature == 0
+    if is_greedy:
         tokens = log_probs.argmax(-1, keepdim=True)
     elif top_p < 1:
         probs, order = probs.sort(-1, descending=True)
@@ -11123,10 +11283,10 @@ class Environment(Protocol):
     """What answers the policy's turns in one episode."""
 
     def respond(self, trajectory: Trajectory) -> Future[Tokens | None]:
-        """Begins on the tokens that come between the policy's last turn and its next. None ends the episode."""
+        """Starts computing the tokens between the policy's last turn and its next. A None result ends the episode."""
 
     def watching(self) -> AbstractContextManager[object]:
-        """Goes around a wait for those tokens, during which a signal must still be able to stop the run."""
+        """Returns the context in which to wait for those tokens, so that a signal can still stop the run."""
 
 
 class Rollout:
@@ -11164,7 +11324,8 @@ class Rollout:
         self.trajectory = self.trajectory.with_turn(self.given, response)
         self.given = NO_TOKENS
         if response.ids[-1] not in stop_ids:
-            self.is_over = self.is_cut_off = self.length == len(self.draws)
+            is_at_token_limit = self.length == len(self.draws)
+            self.is_over = self.is_cut_off = is_at_token_limit
         elif self.environment:
             self.reply = self.environment.respond(self.trajectory)
         else:
@@ -11178,7 +11339,7 @@ class Rollout:
         self.reply = None
         if tokens is None:
             self.is_over = True
-        elif len(tokens) >= len(self.unused_draws):
+        elif len(tokens) >= len(self.unused_draws):  # the reply would leave no room for a token of the policy
             self.is_over = self.is_cut_off = True
         else:
             self.given = tokens
@@ -11249,6 +11410,7 @@ class Scheduler:
                 return
 
     def start(self) -> None:
+        """Starts as many waiting episodes as the decoder has room for, and records their first tokens."""
         first_rows = self.decoder.start(self.waiting, self.uniform[self.waiting, 0])
         started, self.waiting = np.split(self.waiting, [len(first_rows)])
         if len(started):
@@ -11279,6 +11441,7 @@ class Scheduler:
         return episodes[~has_stopped]
 
     def turn_of(self, episode: int) -> Response:
+        """Returns the tokens that an episode has drawn in its current turn of this round."""
         rows = self.drawn[episode, self.turn_starts[episode] : self.lengths[episode]]
         ids, log_probs, entropy, values = torch.from_numpy(rows.T.copy())
         return Response(ids.int().numpy(), log_probs, entropy, values)
@@ -11303,7 +11466,11 @@ class Scheduler:
             self.running = np.union1d(self.running, resuming)
 
     def append_replies(self, episodes: Episodes) -> None:
-        """The cache always lacks an episode's latest token, which the next step computes."""
+        """Appends the environment's tokens to each episode, and extends the cache by as many.
+
+        The cache always lacks an episode's latest token, which the next step computes. So it gets the token before the
+        reply, and the reply without its last token.
+        """
         lengths_before = self.lengths[episodes]
         uncached = []
         for episode, start in zip(episodes, lengths_before, strict=True):
@@ -11337,7 +11504,7 @@ class SamplingOptions:
 
     @property
     def scoring_temperature(self) -> float:
-        """Greedy tokens have the model's own probabilities."""
+        """The temperature for log-probabilities. It is 1 in greedy decoding, and else that of sampling."""
         return self.temperature or 1.0
 
 
@@ -11396,12 +11563,15 @@ class Sampler:
         with network.checking(), torch.no_grad():
             if is_gpu(network.device) and network.path == ForwardPath.PACKED:
                 self.choose_kernels(policy)
-            else:  # a model that can't decode is refused now. Its weights need no preparing for that
+            else:
+                # Two tokens are decoded, so that a model that can't decode is refused now. That needs no
+                # `weights_for_decoding`.
                 with unsharded(network), network.autocast():
                     network.cast_loras()
                     self.decode_in_rounds(policy, [Rollout(network.probe[0].prompt, torch.zeros(2))])
 
     def choose_kernels(self, policy: Role) -> None:
+        """Picks the fastest attention kernel that passes `check`, and turns on CUDA graphs if they pass it too."""
         network = policy.network
         check = functools.partial(self.check, policy)
         candidates = [AttentionKernel.MASKED]
@@ -11427,6 +11597,7 @@ class Sampler:
         examples = [Example(prompt, (response.ids,)) for prompt, response in zip(prompts, responses, strict=True)]
         expected = network.score_sampled(examples, temperature).log_probs.cpu()
         gap = mean_gap(torch.cat([response.log_probs for response in responses]), expected)
+        # A temperature below 1 magnifies rounding errors, so the gap is scaled back.
         network.yardstick.check_gap(gap * min(temperature, 1))
 
     def start_early(self, role: Role, rollouts: Sequence[Rollout]) -> None:
@@ -11488,7 +11659,7 @@ class Sampler:
 
     @torch.no_grad()
     def play(self, role: Role, rollouts: Sequence[Rollout]) -> None:
-        """Equal prompts that are neighbours share their cache."""
+        """Samples until all rollouts are over. Equal prompts that are neighbours share their cache."""
         network = role.activate()
         self.most_responses = sys.maxsize
         with unsharded(network), weights_for_decoding(network), network.autocast():
@@ -11855,16 +12026,17 @@ class Run:
     def begin(self, optimizer: Optimizer, role: Role, *, files: JsonFiles | None = None, rewards: str = "") -> None:
         """Resume, if there is a checkpoint. `state` must have its starting values by now.
 
-        The result is the `role`, with further `files`. `rewards` is a hash of the reward functions' code, which people
-        mend on the way.
+        The result is the `role`, with further `files`. `rewards` is a hash of the reward functions' code, by which a
+        resume notices that they were edited.
         """
         self.trainee = Trainee(optimizer, role, files or {})
         if not self.folder:
             return
         if self.has_held_out:
             self.candidates = Candidates(optimizer.copy_weights())
-        for newest in self.folder.checkpoints()[-1:]:
-            self.resume(self.folder, newest, rewards)
+        checkpoints = self.folder.checkpoints()
+        if checkpoints:
+            self.resume(self.folder, checkpoints[-1], rewards)
         self.state.rewards_hash = rewards
         if len(set(gather([self.step]))) > 1:
             raise UserError(f"{self.folder}: the machines see different checkpoints. Use a shared folder.")
@@ -11895,11 +12067,14 @@ class Run:
 
     @property
     def rate(self) -> float:
-        """The run's --lr or, where its rate was measured, the --lr whose steps add up to the same."""
+        """The run's --lr or, without one, the --lr whose schedule would give the same sum of rates."""
         if self.optimizer.step_size.is_fixed:
             return self.optimizer.step_size.now.peak
-        factors = (rate_factor(step, self.step, self.training) for step in range(self.step))
-        return float(f"{sum(line['lr'] for line in self.history) / sum(factors):.2g}")
+        steps_done = self.step
+        sum_of_rates = sum(line["lr"] for line in self.history)
+        sum_of_factors = sum(rate_factor(step, steps_done, self.training) for step in range(steps_done))
+        equivalent = sum_of_rates / sum_of_factors
+        return float(f"{equivalent:.2g}")  # two significant digits
 
     @property
     def result_step(self) -> int:
@@ -11931,9 +12106,13 @@ class Run:
     def train(self, folder: RunFolder, batches: Iterable[T], watch: Watch) -> Iterator[T]:
         self.stack.push(self.save_after_failure)
         with contextlib.ExitStack() as loop:
-            self.stack.enter_context(loop)  # a failing step leaves this generator suspended
+            # A step's error is raised in the recipe, not in this generator, so this `with` would stay open. The run's
+            # own stack then closes `loop`. Closing it twice is harmless.
+            self.stack.enter_context(loop)
             loop.enter_context(self.stops.listening())
-            self.tidy_folder(folder, watch)
+            if self.step > 0:
+                self.catch_up_after_resume(folder, watch)
+            self.rewind_logs(folder)
             progress = Progress(self.history, self.total_steps, self.output, folder.path, self.settings, loop)
             saved_at = time.monotonic()
             for batch in itertools.islice(batches, self.step, None):
@@ -11954,15 +12133,18 @@ class Run:
                     saved_at = time.monotonic()
                 self.stop_if_asked()
 
-    def tidy_folder(self, folder: RunFolder, watch: Watch) -> None:
-        """Puts the folder back to what it was right after the step that the run starts from."""
-        if self.history:
-            if not self.candidates.scores:
-                on_main(lambda: folder.set_best_aside(self.step))
-            if self.evaluation_is_due() and self.step not in self.candidates.scores:
-                self.evaluate(watch)  # it failed before
-            else:
-                self.keep_best()  # a finished run's result is about to be replaced
+    def catch_up_after_resume(self, folder: RunFolder, watch: Watch) -> None:
+        """Brings best/ and the evaluations to where they would be right after the checkpoint's step."""
+        if not self.candidates.scores:  # there were none yet, or the data or the rewards have changed
+            on_main(lambda: folder.set_best_aside(self.step))
+        evaluation_was_missed = self.evaluation_is_due() and self.step not in self.candidates.scores
+        if evaluation_was_missed:
+            self.evaluate(watch)
+        else:  # a finished run whose last step was its best has no best/ yet, and needs one before it trains on
+            self.keep_best()
+
+    def rewind_logs(self, folder: RunFolder) -> None:
+        """Removes what the logs hold of steps after the one that the run starts from."""
         lines = "".join(json.dumps(line) + "\n" for line in self.history)
         on_main(lambda: write_text(folder.path / "metrics.jsonl", lines))
         on_main(lambda: folder.cut_log(ROLLOUT_LOG, self.step))
@@ -11991,7 +12173,9 @@ class Run:
         with torch.no_grad():
             self.evaluation = evaluation = watch.evaluate()
         self.history[-1] |= {f"eval_{name}": value for name, value in evaluation.metrics.items()}
-        self.candidates.add(self.step, evaluation, self.optimizer.copy_weights if self.folder else dict)
+        is_training = self.folder is not None  # --eval-only has no step to go back to, so it copies no weights
+        copy_weights = self.optimizer.copy_weights if is_training else lambda: {}
+        self.candidates.add(self.step, evaluation, copy_weights)
         self.keep_best()
 
     def keep_best(self) -> None:
@@ -12043,9 +12227,14 @@ class Run:
                 RunFolder(self.directory / self.folder.path).save(*self.checkpoint())
         return self.is_saved()
 
-    def save_after_failure(self, kind: Any, *_: Any) -> None:
-        has_failed = kind not in (None, KeyboardInterrupt)
-        if has_failed and self.step and not self.is_saved() and self.save_alone():
+    def save_after_failure(self, error_type: Any, *_: Any) -> None:
+        """An ExitStack's callback, which saves the finished steps when the run ends in an error."""
+        if error_type in (None, KeyboardInterrupt):  # a second Ctrl-C asks not to wait
+            return
+        if self.step == 0 or self.is_saved():
+            return
+        has_saved = self.save_alone()
+        if has_saved:
             print(f"Stopped in step {self.step + 1}. The steps before it are saved.", flush=True)
 
     def stop_if_asked(self) -> None:
@@ -12433,7 +12622,7 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
 # Telling a script that its user has edited from the released one, whose runs are not its own.
 
-RELEASED_SCRIPTS: list[str] = ['3efa2ec6ff67b709', '2885746e0f9158fe', '937a91f940882222', '5e398bf18f9891e4', '9cf5b0d467f75971', '2a1e3fc67d084c3f', '5a7b6c64db0fc384', 'ce6c665ef51cfd79']  # their hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['f1d35c50d38c5ed7', '2885746e0f9158fe', '937a91f940882222', '5e398bf18f9891e4', '9cf5b0d467f75971', '2a1e3fc67d084c3f', '5a7b6c64db0fc384', 'ce6c665ef51cfd79']  # their hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:
@@ -12673,6 +12862,7 @@ MOST_REWARD_TOKENS = 10**7  # a tokenizer without a limit reports one too large 
 
 
 def reward_notes(adapter: Adapter | None) -> dict[str, Any]:
+    """Returns what train_reward.py has noted in the adapter's REWARD_NOTES file, or nothing without that file."""
     if not (adapter and adapter.source):
         return {}
     path = adapter.source.file(REWARD_NOTES)
@@ -12717,6 +12907,7 @@ class Classifier:
         return tokenizer_source(self.base, self.sources[-1]).tokenizer()
 
     def label_index(self, label: str | None) -> int:
+        """Returns the index of the label that --reward-label gives by name or number. A lone label needs no flag."""
         choices = [str(index) for index in range(self.labels)]
         if self.labels == self.config.num_labels and self.config.id2label:
             choices = [str(name) for name in self.config.id2label.values()]
@@ -12731,7 +12922,8 @@ class Classifier:
     def load(self, device: torch.device, quantize: str) -> tuple[Adapters, Tensor | None]:
         """Loads the model. Also returns its head's weights, if it is a decoder that scores a token's state."""
         load = functools.partial(load_model, self.base, dataclasses.replace(self.options, quantize=quantize), device)
-        if self.head is not None or not self.has_head:
+        needs_body_only = self.head is not None or not self.has_head  # the head is the adapter's, or there is none
+        if needs_body_only:
             model = load(may_lack=("lm_head",))
             model.set_output_embeddings(None)
             return Adapters(model), self.head
@@ -12751,7 +12943,7 @@ class RewardInput:
     def __init__(
         self, tokenizer: Any, config: Any, adapter: Adapter | None, items: Sequence[Item], date: str | None
     ) -> None:
-        """Renders every prompt once now, since a refusal in mid-run would end the run for good."""
+        """Checks now that the template can render every prompt, since a failure in mid-run would recur on resuming."""
         tokenizer.truncation_side = "left"  # too long a text keeps its response
         notes = reward_notes(adapter)
         self.chat = Chat(tokenizer, raw=notes.get("raw", False), date=date)
@@ -12821,6 +13013,7 @@ def in_background(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
 
 
 def run_call(function: Callable[[], Any], future: Future) -> None:
+    """Calls the function unless the future was cancelled, and puts its result or its error in the future."""
     if not future.set_running_or_notify_cancel():
         return
     try:
@@ -12832,9 +13025,10 @@ def run_call(function: Callable[[], Any], future: Future) -> None:
 
 
 def serve_calls(calls: queue.SimpleQueue[Call | None]) -> None:
+    """Runs the queue's calls in their order, until it gets None."""
     for call in iter(calls.get, None):
         run_call(*call)
-        del call  # it may be all that keeps the worker alive
+        del call  # while we wait for the next, this reference could keep the Worker from being collected
 
 
 class Worker:
@@ -12884,6 +13078,7 @@ class UserCode:
 
     @functools.cached_property
     def has_own_common(self) -> bool:
+        """Whether another module with our module's name, `common`, lies beside the user's file."""
         theirs = beside(self.file.parent, OWN_MODULE) if self.file else []
         return any(not path.samefile(__file__) for path in theirs)
 
@@ -12904,7 +13099,7 @@ class UserCode:
         self.module.__file__ = str(self.file)
         sys.modules[name] = self.module
         LOADED.callback(sys.modules.pop, name, None)
-        # From the source, since cached bytecode misses an edit within the same second.
+        # The file is compiled from its source, since cached bytecode misses an edit within the same second.
         exec(compile(self.file.read_bytes(), self.file, "exec", dont_inherit=True), vars(self.module))
         return self.module
 
@@ -12938,6 +13133,7 @@ class UserCode:
             raise UserError(f"{label} failed with {self.describe(error)}{remark(error)}") from error
 
     def describe(self, error: BaseException) -> str:
+        """Returns the error's type and message, with the innermost line of the user's code that led to it."""
         text = f"{type(error).__name__}: {error}"
         folder = str(self.source_file.parent) if self.source_file else ""
         lines = traceback.extract_tb(error.__traceback__)
@@ -12949,6 +13145,7 @@ class UserCode:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        """Runs the block in the code's own working directory and with its own `common`, and then restores ours."""
         with contextlib.chdir(self.directory), self.with_their_common():
             try:
                 yield
@@ -12996,7 +13193,10 @@ def beside(folder: Path, name: str) -> list[Path]:
 
 
 def module_name(file: Path) -> str:
-    """The file's own name, unless that would hide another module."""
+    """Returns the file's stem if importing that gives this file, and else a name made from its whole path.
+
+    So it never hides another module.
+    """
     name = file.stem
     origin = None
     if name in sys.modules:
@@ -13075,7 +13275,7 @@ class Instance:
             return await self.worker.call(getattr(self.object, method), *inputs, **named)
 
     def leave_hung_call(self) -> None:
-        """A thread can't be stopped, so later calls get another."""
+        """Abandons a call that hangs, and gives later calls a new thread, since a thread can't be stopped."""
         self.worker = Worker()
         self.has_hung = True
 
@@ -13098,6 +13298,7 @@ class Toolbox:
 
     @staticmethod
     def of(options: Options) -> "Toolbox | None":
+        """Returns the run's toolbox, which is built once, or None without --tools and --environment."""
         if not options[ToolOptions].tools and not options[ToolOptions].environment:
             return None
         if Toolbox not in options.loaded:
@@ -13115,6 +13316,7 @@ class Toolbox:
         return name
 
     def study(self, instance: Instance) -> None:
+        """Checks the environment's first instance, registers its tools and its reward, and keeps it for use."""
         label = instance.definition.label
         if not instance.has("reset"):
             raise UserError(f"{label} needs a method reset(self, **record), which begins an episode.")
@@ -13137,6 +13339,7 @@ class Toolbox:
         return list(filter(None, [*self.functions.values(), self.environment]))
 
     def lend(self) -> Instance | None:
+        """Returns an idle instance of the environment, or else a new one. Without an environment, it returns None."""
         if not self.environment:
             return None
         return self.idle.pop() if self.idle else Instance(self.environment)
@@ -13172,6 +13375,7 @@ class Sample(NamedTuple):
 
     @property
     def before_answer(self) -> Conversation:
+        """The conversation up to the last turn, which is left out."""
         return self.conversation._replace(prompt=[*self.conversation.prompt, *self.turns[:-1]])
 
     def __str__(self) -> str:
@@ -13243,6 +13447,7 @@ class Signature:
         self.takes_any_name = inspect.Parameter.VAR_KEYWORD in kinds
 
     def form(self, columns: Collection[str]) -> Form:
+        """Tells the function's form from the names of its parameters. `columns` are those of the data."""
         names = set(self.names)
         if "solution_strs" in names:
             return Form.VERL_BATCH
@@ -13252,8 +13457,8 @@ class Signature:
             return Form.OPENRLHF
         # TRL's form starts with its responses, or names them and takes any keyword.
         may_be_anywhere = self.takes_any_name and "records" not in names
-        telling = self.names if may_be_anywhere else self.names[:1]
-        if {"completions", "completion_ids"}.intersection(telling):
+        deciding_names = self.names if may_be_anywhere else self.names[:1]
+        if {"completions", "completion_ids"}.intersection(deciding_names):
             return Form.TRL
         first_three = self.positional[:3]
         trl_gives_them = {*TRL_KEYWORDS, FINAL_ANSWERS, *columns}.issuperset(first_three)
@@ -13277,7 +13482,7 @@ class Signature:
             ) from error
 
     def try_binding(self, form: Form, columns: Collection[str]) -> None:
-        """Raises a TypeError that says what doesn't fit."""
+        """Raises a TypeError that says why, if the function can't be called in this form."""
         if form == Form.OURS:
             self.whole.bind("prompts", "responses", "records")
             for name, misplaced in zip(self.positional, MISPLACED.values(), strict=False):
@@ -13292,6 +13497,7 @@ class Signature:
 
 
 def truth_of(record: Record) -> Any:
+    """Returns the record's ground truth, from the first of TRUTH_COLUMNS that it has, or None."""
     cells = (cell_at(record, name) for name in TRUTH_COLUMNS)
     return next((cell for cell in cells if cell is not None), None)
 
@@ -13374,6 +13580,7 @@ class RewardFunction:
             self.check_without_truth()
 
     def check_without_truth(self) -> None:
+        """For data without a ground truth: refuses a function that needs one, and warns of OpenRLHF's empty labels."""
         if {"ground_truth", "ground_truths"}.intersection(self.signature.names) and self.form != Form.TRL:
             raise UserError(f"{self.label} needs a ground truth. Name its column with --columns ground_truth=NAME.")
         if self.form == Form.OPENRLHF:
@@ -13390,6 +13597,7 @@ class RewardFunction:
             yield
 
     def call(self, *positional: Any, **offered: Any) -> Any:
+        """Calls the function with those of the `offered` keywords that it accepts, and waits for an async one."""
         given = self.function(*positional, **self.signature.taken(offered))
         if inspect.iscoroutine(given):
             return in_background(given).result()
@@ -13468,6 +13676,7 @@ class RewardFunction:
         return finite_reward(score, self.definition(), sample)
 
     def definition(self) -> str:
+        """Returns the function's label for a message, with the line of its definition where that is known."""
         if inspect.isfunction(self.function):
             return f"{self.label} (line {self.function.__code__.co_firstlineno})"
         return self.label
@@ -13602,12 +13811,14 @@ class Rewards:
             raise UserError(f"--reward-weights has {len(self.weights)} numbers, for {len(names)} rewards.")
 
     def take_model(self, model: Classifier, label: str | None, items: Sequence[Item], date: str | None) -> None:
+        """Checks --reward-model, and prepares its label and its input. It loads no weights."""
         if not model.has_head:
             raise UserError(f"{model.name}: its files hold no classifier head. Pass a trained reward model.")
         self.label = model.label_index(label)
         self.inputs["model"] = RewardInput(model.tokenizer(), model.config, model.adapter, items, date)
 
     def take_adapter(self, adapter: Adapter, base: Source, items: Sequence[Item], date: str | None) -> None:
+        """Checks --reward-adapter, prepares its input, and splits it into its head and a LoRA for the policy's base."""
         lora, self.head = adapter.without_head()
         if self.head is None:
             raise UserError(f"{adapter.source}: its file holds no `score` head. Train one with train_reward.py.")
@@ -13617,6 +13828,7 @@ class Rewards:
         self.adapters.append(SideAdapter("reward", lora, trains=False))
 
     def show_trial(self, trial: Sample) -> None:
+        """Prints what each reward function gives for a made-up response."""
         progress = types.SimpleNamespace(global_step=0, max_steps=1)
         count = max(self.group, 2)  # some compare responses with each other
         for function in self.functions:
@@ -13640,7 +13852,8 @@ class Rewards:
             names = ("reward",)
             adapters.load("reward", source.adapter, train=False)
         adapters.use(names)
-        if weight is None:
+        needs_own_forward = weight is None  # as an encoder or a custom head does
+        if needs_own_forward:
             self.scorers["model"] = functools.partial(padded_scores, adapters.model, self.label)
             return
         network = Network(adapters, source.options, probe_tokens(self.inputs["model"].chat.tokenizer))
@@ -13648,12 +13861,14 @@ class Rewards:
         self.scorers["model"] = functools.partial(last_token_scores, role)
 
     def fingerprint(self) -> str:
+        """Hashes the source code of the reward functions, the tools and the environment."""
         code = [function.code for function in self.functions]
         if self.toolbox:
             code += [definition.code for definition in self.toolbox.definitions]
         return hash_arrays(np.frombuffer(each.source(), np.uint8) for each in code)
 
     def model_scores(self, samples: Sequence[Sample], memory: MemoryPlan) -> list[list[float]]:
+        """Returns a list of the samples' scores for each of --reward-model and --reward-adapter that the run has."""
         columns = []
         for name, reader in self.inputs.items():
             sequences = [reader.encode(sample.before_answer, sample.answer) for sample in samples]
@@ -13883,7 +14098,7 @@ class TurnFormat:
             raise UserError(f"episodes of several turns need another --chat-template: {error}.") from error
 
     def find_response_template(self) -> None:
-        """Takes the first that reads a call back as the chat template has written it."""
+        """Sets `response_template` to the first candidate that can parse a tool call written by the chat template."""
         prompt = self.chat.render(TRIAL_CONVERSATION)
         whole = self.chat.answer_text(TRIAL_CONVERSATION, prompt, CALLING)
         ending = self.ending.search(whole)
@@ -13904,9 +14119,11 @@ class TurnFormat:
         return self.parse_text(before, text, tools)
 
     def as_text(self, context: Tokens, turn: Tokens) -> Message:
+        """Returns the policy's `turn` as a message of plain text, without looking for tool calls."""
         return message("assistant", self.ending.sub("", self.chat.decode_after(context, turn)))
 
     def parse_text(self, before: str, text: str, tools: list[Any] | None) -> Message:
+        """Parses a turn's text into a message, in which each call has arguments and an id. Raises MalformedCall."""
         if self.response_template is JSON_IN_TAGS:
             text = self.ending.sub("", text)
         try:
@@ -13917,7 +14134,9 @@ class TurnFormat:
         for place, call in enumerate(turn.get("tool_calls", []), 1):
             function = call.get("function") if isinstance(call, dict) else None
             is_named = isinstance(function, dict) and isinstance(function.get("name"), str)
-            if not function or not is_named or not isinstance(function.setdefault("arguments", {}), dict):
+            if function and is_named:
+                function.setdefault("arguments", {})
+            if not function or not is_named or not isinstance(function["arguments"], dict):
                 raise MalformedCall("a call needs a name, and its arguments as an object")
             call.setdefault("id", call_id(place))
         return turn
@@ -13940,15 +14159,16 @@ class TurnFormat:
 
         _, _, rest = whole.partition(LAST_WORDS)
         # Some templates close an earlier turn with another token than the one that the model stopped at.
-        ending = self.chat.control_pattern.match(rest) if stand_in["content"] else None
+        is_text_turn = bool(stand_in["content"])
+        ending = self.chat.control_pattern.match(rest) if is_text_turn else None
         ending = ending or self.ending.search(rest)
         if not ending:
             raise Unusable("this one ends no turn of the assistant with a stop token")
-        # The stop token is tokenized too, since at the start of a text some tokenizers add a space.
+        # The stop token is tokenized too and then dropped, since at the start of a text some tokenizers add a space.
         return np.array(self.chat.encode_one(rest[ending.start() :])[1:], np.int32)
 
     def as_plain_text(self, text: str) -> str:
-        """`render` escapes control tokens. A reply also may not write those that a model does, such as <tool_call>."""
+        """Escapes the tags that only the model may write, such as <tool_call>. `render` escapes control tokens."""
         text = text.encode(errors="replace").decode()  # a tokenizer refuses lone surrogates
         return self.content_tag.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], text)
 
@@ -13979,7 +14199,10 @@ class Dialogues:
         self.watching: Watching = contextlib.nullcontext
 
     def begin(self, item: Item) -> "Dialogue":
-        """Resets an environment. As in TRL, what that returns is added to the prompt's last message."""
+        """Starts an episode, and resets its environment if there is one.
+
+        As in TRL, what `reset` returns is added to the prompt's last message.
+        """
         conversation, prompt = item.conversation, item.example.prompt
         assert conversation
         if self.format.chat.is_plain(conversation.prompt):
@@ -14019,6 +14242,7 @@ class Dialogues:
 
 
 def checked_text(given: object, method: str, instance: Instance) -> str | None:
+    """Returns what an environment's method gave, and refuses anything but text or None."""
     if not isinstance(given, str | None):
         raise UserError(
             f"{method} of {instance.definition.label} must return text or None, not {type(given).__name__}."
@@ -14048,6 +14272,7 @@ class Dialogue:
         return self.shared.watching("A tool or the --environment")
 
     async def next_tokens(self, trajectory: Trajectory) -> Tokens | None:
+        """Returns the tokens of the replies to the policy's latest turn, or None if the episode ends."""
         replies = await self.replies_to(trajectory)
         if not replies or self.is_last_turn:
             return None
@@ -14062,7 +14287,10 @@ class Dialogue:
         return self.counts["turns"] >= self.toolbox.options.max_turns
 
     def read_turn(self, trajectory: Trajectory) -> MalformedCall | None:
-        """Adds the policy's latest turn to the messages. One with a malformed call stays text."""
+        """Adds the policy's latest turn to the messages.
+
+        If it has a malformed call, it is added as plain text, and the fault is returned.
+        """
         self.read_tokens = len(trajectory.ids)
         self.counts["turns"] += 1
         turn = trajectory.last_turn
@@ -14075,6 +14303,7 @@ class Dialogue:
         return None
 
     async def replies_to(self, trajectory: Trajectory) -> list[Message]:
+        """Reads the policy's latest turn, and returns the tools' results or the environment's response, if any."""
         fault = self.read_turn(trajectory)
         calls = self.messages[-1].get("tool_calls", [])
         if fault:
@@ -14102,6 +14331,7 @@ class Dialogue:
         ]
 
     async def result_of(self, function: Message) -> str:
+        """Runs one tool call, and returns its result as text. An unknown tool, error or timeout gives an error text."""
         name = function["name"]
         if name not in self.toolbox.names:
             return self.failure(Failure.UNKNOWN, f"Tool {name} not found.")
@@ -14122,14 +14352,16 @@ class Dialogue:
         return self.failure(Failure.TIMEOUT, f"Tool {name} gave no result in {seconds:g} seconds.")
 
     def failure(self, kind: Failure, text: str) -> str:
+        """Counts a failed call, and returns the result that the model sees for it."""
         self.counts[kind] += 1
         return str({"error": text})  # as in TRL
 
     def close(self, trajectory: Trajectory) -> None:
         """Makes the messages those of the finished trajectory, which ends in a turn of the policy."""
-        if self.read_tokens < len(trajectory.ids):  # that turn was cut off
+        has_unread_turn = self.read_tokens < len(trajectory.ids)  # a turn that was cut off has not been read
+        if has_unread_turn:
             self.read_turn(trajectory)
-        while self.messages[-1]["role"] != "assistant":  # a reply found no room
+        while self.messages[-1]["role"] != "assistant":  # replies that did not fit the token limit are dropped
             self.messages.pop()
 
     def metrics(self) -> dict[str, float]:
@@ -14201,6 +14433,7 @@ def logged_metrics(log: RewardLog) -> dict[str, float]:
 
 
 def known(value: float) -> float | None:
+    """Returns the value, or None in place of NaN."""
     return None if math.isnan(value) else value
 
 
@@ -14242,20 +14475,24 @@ class Rollouts:
     def draws(self, items: int, stream: int) -> list[Tensor]:
         """Returns the draws of this process's episodes.
 
-        They depend on an episode's index in the batch, not the process.
+        `items` is the number of this process's prompts. The draws depend on an episode's index in the whole batch, not
+        on the process.
         """
         group = self.rewards.group
         draws = []
-        for item in itertools.islice(itertools.count(process_rank(), process_count()), items):
+        indices_in_batch = itertools.islice(itertools.count(process_rank(), process_count()), items)
+        for item in indices_in_batch:
             for episode in range(item * group, (item + 1) * group):
                 generator = np.random.default_rng(np.random.SeedSequence([self.seed, stream], spawn_key=[episode]))
                 draws.append(torch.from_numpy(generator.random(self.sampling.max_new_tokens, np.float32)))
         return draws
 
     def rollout(self, prompt: Tokens, draws: Tensor, environment: Environment | None = None) -> Rollout:
+        """Starts a rollout, with no more draws than the model's context has room for after the prompt."""
         return Rollout(prompt, draws[: self.context - len(prompt)], environment)
 
     def plain_rollouts(self, items: Sequence[Item], stream: int) -> list[Rollout]:
+        """Returns a group of rollouts for each item, without an environment."""
         prompts = self.in_groups(item.example.prompt for item in items)
         return list(map(self.rollout, prompts, self.draws(len(items), stream)))
 
@@ -14267,6 +14504,7 @@ class Rollouts:
         return [part for part in parts for _ in range(self.rewards.group)]
 
     def sample_of(self, item: Item, ids: Tokens) -> Sample:
+        """Decodes a response to the item's prompt into a Sample, as rewards get it."""
         assert item.conversation
         prompt = item.example.prompt
         has_ended = ids[-1] in self.engine.stop_ids
@@ -14276,6 +14514,7 @@ class Rollouts:
         return Sample(item.conversation, prompt, ids, text, without_thoughts(prompt_end, prefill + text))
 
     def play(self, role: Role, rollouts: list[Rollout]) -> None:
+        """Samples the rollouts to their ends, and stops the run if a log-probability is not finite."""
         self.memory.retrying(functools.partial(self.engine.play, role, rollouts))
         if not all(rollout.trajectory.sampled.log_probs.isfinite().all() for rollout in rollouts):
             raise SystemExit(
@@ -14322,7 +14561,7 @@ class Rollouts:
         """Samples and scores a group of episodes for each item. A group stays in one process, and in order."""
         self.seeded(stream)
         if self.dialogues:
-            with contextlib.chdir(Path.cwd()):  # a tool or an environment may go elsewhere
+            with contextlib.chdir(Path.cwd()):  # this restores the directory, which the user's code may change
                 self.latest = self.of_several_turns(role, items, stream, self.dialogues)
         else:
             self.latest = self.of_one_turn(role, items, stream)
@@ -14332,7 +14571,8 @@ class Rollouts:
 
     def show(self, episodes: Sequence[Episode]) -> None:
         """Prints the first episode of each of the first prompts."""
-        for episode in episodes[:: self.rewards.group][: self.shown]:
+        first_of_each_group = episodes[:: self.rewards.group]
+        for episode in first_of_each_group[: self.shown]:
             sample = episode.sample
             question = sample.conversation.prompt[-1]["content"][-SHOWN_QUESTION:]
             turns = " -> ".join(repr(turn_text(turn)[:SHOWN_RESPONSE]) for turn in sample.messages)
@@ -14373,7 +14613,7 @@ class Rollouts:
         rows = gather(list(map(self.episode_metrics, episodes)))
         names = dict.fromkeys(name for row in rows for name in row)
         metrics = {name: mean_of_known(row.get(name, math.nan) for row in rows) for name in names}
-        metrics["entropy"] /= metrics["response_length"]
+        metrics["entropy"] /= metrics["response_length"]  # this turns a sum per episode into a mean per token
         if self.rewards.names:
             known_rewards = [row["reward"] for row in rows if not math.isnan(row["reward"])]
             metrics["highest_reward"] = max(known_rewards, default=0.0)
@@ -14405,6 +14645,7 @@ class Rollouts:
         return self.by_prompt(self.rewards.score(samples, self.memory, self.progress).totals.tolist())
 
     def score_answers(self, items: Sequence[Item], answers: Sequence[Tokens]) -> list[float]:
+        """Returns the reward of one given answer for each item. It is repeated, since functions get whole groups."""
         return self.rescore(items, [self.in_groups([ids]) for ids in answers])
 
     def by_prompt(self, rewards: Iterable[float]) -> list[float]:
@@ -14822,6 +15063,7 @@ class VllmClient:
         return answer
 
     def base_model(self) -> Json:
+        """Returns the server's description of its base model, as opposed to its adapters."""
         return next(model for model in self.request("/v1/models").json()["data"] if not model.get("parent"))
 
     def load_adapter(self, folder: Path) -> None:
@@ -14855,7 +15097,8 @@ class Completions:
 
     def finished(self, is_stopping: Callable[[], bool]) -> dict[Any, Json]:
         """Waits a moment, and returns the answers that have come."""
-        for oldest in itertools.islice(self.pending.values(), 1):
+        if self.pending:
+            oldest = next(iter(self.pending.values()))
             oldest.wait(MOMENT_SECONDS)
         answers = {ticket: request.get().json() for ticket, request in self.pending.items() if request.ready()}
         self.pending = {ticket: request for ticket, request in self.pending.items() if ticket not in answers}
@@ -14866,7 +15109,10 @@ class Completions:
         return answers
 
     def check_progress(self, patience: float) -> None:
-        """Long responses take any time, so only the time without progress is limited."""
+        """Raises ServerFailure if the server has made no token for `patience` seconds.
+
+        Only the time without progress is limited, since a long response may take any time.
+        """
         now = time.monotonic()
         if self.progress_at is None:
             self.progress_at = self.counted_at = now
@@ -14927,7 +15173,7 @@ def splits_evenly(config: Any, gpus: int) -> bool:
 def server_placement(network: Network) -> Placement:
     """Places the server on the GPUs that no trainer uses, or else on this process's."""
     if not is_gpu(network.device):
-        # Its CPU build crashes on a seeded request whose prompt it has split.
+        # Chunked prefill is turned off, since vLLM's CPU build crashes on a seeded request whose prompt it has split.
         return Placement(["--no-enable-chunked-prefill"], {})
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     names = visible if any(visible) else [str(index) for index in range(torch.cuda.device_count())]
@@ -15006,6 +15252,7 @@ class ServerProcess:
             self.supervisor = None
 
     def last_errors(self) -> str:
+        """Returns the log's last lines that name an error or, if there are none, its last lines."""
         lines = self.log.read_text(encoding="utf-8", errors="replace").splitlines()
         errors = [line for line in lines if "Error:" in line] or lines
         return "\n".join(errors[-SHOWN_LOG_LINES:])
@@ -15030,6 +15277,7 @@ class VllmServer:
         self.starts = 0
 
     def connect(self, longest: int) -> None:
+        """Starts or reaches the server, reads its model's name, and checks that it takes `longest` tokens."""
         try:
             self.start()
             model = self.client.base_model()
@@ -15044,6 +15292,7 @@ class VllmServer:
             )
 
     def start(self) -> None:
+        """Starts or restarts a server of our own, waits until it answers, and loads our adapters on it again."""
         if not self.process:
             return
         self.process.stop()
@@ -15061,6 +15310,7 @@ class VllmServer:
             self.client.load_adapter(folder)
 
     def described(self, error: ServerFailure) -> str:
+        """Returns the error as text, with the last errors from the log if the server is our own."""
         if not self.process:
             return f"{error}."
         return f"{error}. From {self.process.log}:\n{self.process.last_errors()}\n"
@@ -15090,7 +15340,7 @@ class VllmServer:
 
     def unload(self, folder: Path) -> None:
         self.loaded.remove(folder)
-        with contextlib.suppress(ServerFailure):  # the next request will find that out
+        with contextlib.suppress(ServerFailure):  # if the server has failed, the next request will fail too
             self.client.unload_adapter(folder)
         discard(folder)
 
@@ -15275,6 +15525,7 @@ class VllmEngine:
         return self.server
 
     def adapter_of(self, role: Role) -> Path | None:
+        """Returns the folder of the role's adapter on the server, and loads it if need be. The bare base gives None."""
         if role.adapters and role.adapters not in self.served:
             adapter = joined_adapter(role.network.adapters, role.adapters, self.own_server.base_name)
             self.served[role.adapters] = self.own_server.load(adapter)
@@ -15285,7 +15536,8 @@ class VllmEngine:
         if self.server:
             self.served = {}
             for folder in list(self.server.loaded):
-                if not self.early or folder != self.early.adapter:
+                is_used_by_early_batch = self.early and folder == self.early.adapter
+                if not is_used_by_early_batch:
                     self.server.unload(folder)
 
     def body_of(self, request: Request, adapter: Path | None, sampling: SamplingOptions) -> Json:
@@ -15312,7 +15564,8 @@ class VllmEngine:
 
     def submit(self, role: Role, batch: Batch) -> None:
         """Sends those of the batch's requests that the server doesn't have."""
-        if batch.server_start != self.own_server.starts:
+        server_has_restarted = batch.server_start != self.own_server.starts
+        if server_has_restarted:
             batch.server_start = self.own_server.starts
             batch.has_restarted = True
             batch.completions = Completions(self.own_server.client)
@@ -15322,7 +15575,7 @@ class VllmEngine:
                 batch.completions.submit(ticket, self.body_of(request, batch.adapter, batch.sampling))
 
     def advance(self, role: Role, batch: Batch) -> dict[Ticket, list[Response]]:
-        """Returns the responses that come within a moment."""
+        """Sends the batch's unsent requests, waits a moment, and returns the responses that have come."""
         self.submit(role, batch)
         answers = batch.completions.finished(self.is_stopping)
         for ticket in answers:
@@ -15341,6 +15594,7 @@ class VllmEngine:
         return self.surviving(batch, lambda: self.advance(role, batch))
 
     def surviving(self, batch: Batch, work: Callable[[], T]) -> T:
+        """Runs `work`. A failed server may be restarted once for each batch, unless the run is stopping."""
         return self.own_server.surviving(work, may_restart=lambda: not batch.has_restarted and not self.is_stopping())
 
     def play(self, role: Role, rollouts: Sequence[Rollout]) -> None:
@@ -15383,7 +15637,7 @@ class VllmEngine:
     def check(self, policy: Role) -> None:
         """Checks that the server applies a trial adapter as we do.
 
-        Other weights than ours are the usual silent fault.
+        The usual fault is a server that samples from other weights than ours, and reports no error.
         """
         network, temperature = policy.activate(), self.options.scoring_temperature
         prompts, draws = probe_episodes(network)
@@ -15402,7 +15656,9 @@ class VllmEngine:
 
         effect = mean_gap(expected, network.score_sampled(examples, temperature).log_probs.cpu())
         gap = mean_gap(expected, torch.cat([response.log_probs for response in responses]))
-        if not gap <= MISSED_SHARE * effect + NOISE_FACTOR * network.yardstick.noise / min(temperature, 1):
+        rounding = NOISE_FACTOR * network.yardstick.noise / min(temperature, 1)  # a temperature below 1 magnifies it
+        is_close = gap <= MISSED_SHARE * effect + rounding  # false for NaN
+        if not is_close:
             raise UserError(
                 f"--vllm: a trial adapter moves this model by {effect:.2f} nats a token, and the server is off by "
                 f"{gap:.2f}. It has another base, skips some of --lora-targets, or lacks --logprobs-mode "

@@ -63,7 +63,7 @@ DEFAULTS = {
 REWARD_FLAGS = ("reward_function", "reward_model", "reward_label", "reward_adapter", "reward_weights")
 TOOL_FLAGS = ("tools", "environment", "max_turns", "tool_timeout")
 RECIPE = Recipe("distill", __doc__, GROUPS, DEFAULTS, (*RL_WITHOUT, *REWARD_FLAGS, *TOOL_FLAGS), RL_HELPS)
-STEP_LIMIT = StepLimit(nats=24, interval=16, growth=2)  # as in SFT, every token has a target and is meant to move
+STEP_LIMIT = StepLimit(nats=6, interval=16, growth=2)
 PROMPT_LENGTH = 2048
 
 

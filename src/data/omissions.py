@@ -41,9 +41,10 @@ def omitted_from(conversation: Conversation, prompt_text: str, answer_texts: lis
     The thoughts of an earlier turn that is trained on don't count, since that turn has an example of its own.
     """
     omitted: set[str] = set()
+    trains_earlier_turns = conversation.earlier > 0
     for turn in conversation.prompt:
-        is_trained = conversation.earlier > 0 and turn.get("weight") != 0
-        omitted.update(omitted_from_turn(turn, prompt_text, with_thoughts=not is_trained))
+        has_own_example = trains_earlier_turns and turn.get("weight") != 0
+        omitted.update(omitted_from_turn(turn, prompt_text, with_thoughts=not has_own_example))
     for answer, text in zip(conversation.answers, answer_texts, strict=False):
         omitted.update(omitted_from_turn(answer, text, with_thoughts=True))
     for tool in conversation.tools or []:

@@ -96,7 +96,8 @@ class Reader:
         else:
             self.sources = options.eval_data
             self.selection = Selection("--eval-split", options.eval_split, "test", options.data_config, header_score)
-        self.limit = options.max_samples if flag == "--data" or not options.data else None  # of each source's records
+        is_main_source = flag == "--data" or not options.data  # --eval-only may have --eval-data alone
+        self.limit = options.max_samples if is_main_source else None  # of each source's records
         self.source_ends: list[int] = []  # the number of each source's last record
         self.name = f"{flag} {' '.join(self.sources)}"
         self.total = 0  # records so far
@@ -126,7 +127,10 @@ class Reader:
                 raise UserError(place + first_line(error)) from error
 
     def layout_of(self, record: Record) -> Layout | None:
-        """Finds a record's layout. Its filled columns are tried first, since several layouts may share a table."""
+        """Finds a record's layout, and announces it if it is new.
+
+        The filled columns are tried first, since several layouts may share a table.
+        """
         lists = frozenset(name for name in record.keys() & LIST_HOLDERS if self.holds_answers(record, name))
         filled = frozenset(name for name, cell in record.items() if cell != "" and not is_missing(cell))
 
@@ -138,7 +142,8 @@ class Reader:
             layout = layout_by(frozenset(record))
         if layout is None:
             return None
-        # `chosen` and `rejected` may only name the sides, as "a" and "b".
+        # Sometimes `chosen` holds no answer, but the winner's side, such as "a". Without `rejected` the record is no
+        # pair, and `chosen` is read as the judgement of two other columns.
         if layout.answers == ("chosen", "rejected") and re.fullmatch(SIDE, str(record["chosen"]).lower()):
             judged = layout_by(filled - {"rejected"})
             if judged and judged.name == JUDGED:
@@ -250,16 +255,18 @@ class Reader:
             say(f"--labels has no effect on {self.name}.")
 
     def grouped_by_prompt(self, entries: list[RecordEntry]) -> Iterator[list[RecordEntry]]:
-        """Groups the rows that give one answer each to the same prompt. Any other record is a group of its own."""
+        """Groups the rows that give one scored answer each to the same prompt. Any other record stands alone."""
         takes_thumbs = self.data_kind in (DataKind.LABELLED, DataKind.DEMONSTRATIONS)
-        groups: dict[int | str, list[RecordEntry]] = defaultdict(list)
+        groups: dict[int | str, list[RecordEntry]] = defaultdict(list)  # by the record's number, or by the prompt
         for entry in entries:
             number, record, layout = entry
             with self.notes.dropping(number):
                 prompt = layout.prompt_in(record)
                 if not layout.answers:  # the answer is the conversation's last turn
                     prompt = as_messages(unpack_messages(prompt))[:-1]
-                if layout.name != ROWS or (takes_thumbs and has_thumb(layout)):
+                # A thumb judges an answer by itself, where a score needs the prompt's other answers.
+                stands_alone = layout.name != ROWS or (takes_thumbs and has_thumb(layout))
+                if stands_alone:
                     groups[number].append(entry)
                 else:
                     context = [record.get(name) for name in CONTEXT_COLUMNS]
@@ -272,33 +279,41 @@ class Reader:
         number, _, layout = rows[0]
         if layout.answers:
             answers = [row.record.get(layout.answers[0]) for row in rows]
-        else:
+        else:  # the prompt's column holds the whole conversation, whose last turn is the answer
             answers = [layout.prompt_in(row.record) for row in rows]
         column = layout.judgement[0]
         scores = [row.record.get(column) for row in rows]
-        if self.data_kind == DataKind.DEMONSTRATIONS and len(rows) == 1 and as_thumb(scores[0]) != 0:
+        is_thumbs_down = as_thumb(scores[0]) == 0
+        if self.data_kind == DataKind.DEMONSTRATIONS and len(rows) == 1 and not is_thumbs_down:
             # A lone demonstration is good unless its label says otherwise.
             return Ranking(answers, ranks=[1], why="")
         return judge.by_scores(column, scores, number, answers)
 
     def conversation(self, entry: RecordEntry, ranking: Ranking) -> Conversation:
+        """Parses a record whose answers are ranked, and adds what stands around its prompt."""
         number, record, layout = entry
         prompt, tools = prompt_and_tools(record, layout)
+        # These two may rewrite the record into another layout, `cells.layout`. `layout` stays the file's own.
         cells = with_arena_turns(without_tag_as_prompt(Cells(record, layout, prompt, ranking)))
         parse = self.parser.for_layout(cells.layout)
         parsed = parse(cells)
-        if parse == self.parser.plain_text:
+        is_plain_text = parse == self.parser.plain_text
+        takes_one_of_several = parse == self.parser.best_answer
+        if is_plain_text:
             return Conversation(number=number, prompt=[], answers=parsed.answers, tools=None, record=record)
-        if parse == self.parser.best_answer and ranking.why == UNSCORED:
+        if takes_one_of_several and ranking.why == UNSCORED:
             self.notes.add("of a list of answers, the first is taken", number)
         if not cells.layout.prompt:
             self.check_shared_beginning(parsed.prompt, cells)
 
         system = self.options.system_prompt
         tools = self.options.tool_schemas or tools
+        trains_earlier_turns = parsed.earlier > 0  # then a context belongs to the first question
         conversation = Conversation(
             number=number,
-            prompt=complete_prompt(parsed.prompt, record, cells.layout, self.chat, system, at_start=parsed.earlier > 0),
+            prompt=complete_prompt(
+                parsed.prompt, record, cells.layout, self.chat, system, at_start=trains_earlier_turns
+            ),
             answers=parsed.answers,
             tools=as_objects(tools, "tools") or None,
             record=record,
@@ -318,11 +333,14 @@ class Reader:
 
         Answers often begin alike, so their prefix is no proof of a prompt.
         """
-        if not (self.chat.templated and prompt and prompt[-1]["role"] == LITERAL):
+        is_common_prefix = bool(prompt) and prompt[-1]["role"] == LITERAL  # as the parser marks text cut from answers
+        if not is_common_prefix or not self.chat.templated:  # without a template, any prefix is a valid prompt
+            return
+        if self.chat.is_rendered(prompt[-1]["content"]):  # the template's tokens show that it is a real prompt
             return
         others = (cell for name, cell in cells.record.items() if name not in cells.layout.answers)
         has_other_text = any(cell for cell in others if isinstance(cell, str | list | dict))
-        if (has_other_text or self.has_prompt_column) and not self.chat.is_rendered(prompt[-1]["content"]):
+        if has_other_text or self.has_prompt_column:
             raise Unusable("no prompt")
 
     def note_unread(self, conversation: Conversation, layout: Layout) -> None:

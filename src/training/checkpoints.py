@@ -167,8 +167,9 @@ class RunFolder:
         """
         if self.is_finished:
             own = read_settings(self.path) or {}
-            settings = settings | {name: own[name] for name in RESULT_NOTES if name in own}
-            settings["steps"] = self.result_steps
+            # run.json goes on describing the old result. Its steps may be known only from the checkpoints.
+            old_result = {name: own[name] for name in RESULT_NOTES if name in own}
+            settings = settings | old_result | {"steps": self.result_steps}
             say(f"The result of {settings['steps']} steps stays in {self.path} until this run replaces it.")
         write_settings(self.path, settings)
         self.set_damaged_aside()

@@ -87,7 +87,8 @@ class Candidates:
         return not Gain.between(self.scores[0], start_scores).is_clear
 
     def add(self, step: int, evaluation: Evaluation, copy_weights: Callable[[], Weights]) -> None:
-        # `forget` comes only on a resume, before any evaluation. While the start is best, `best_weights` holds it.
+        """Records an evaluation, which becomes the best if it is no worse. Other steps' scores are dropped."""
+        # This frees the start's copy once a step beats it. Only `forget` needs it, which never follows an evaluation.
         self.start_weights = {}
         self.scores |= {0: evaluation.start_scores, step: evaluation.scores}
         if self.gain(self.best, step).mean >= 0:
@@ -101,13 +102,14 @@ class Candidates:
     def result(self, last: int) -> int:
         """Returns the step that becomes the result: the last, unless the best is clearly better.
 
-        With enough examples the start need not be clearly better, since what gains nothing only adds noise.
+        If every evaluation was below the start, on enough examples, it is the start even if the gap is small.
         """
         if last not in self.scores:
             return last
         gain = self.gain(self.best, last)
-        start_beats_all = self.best == 0 and gain.examples >= TRUSTED_EXAMPLES
-        if gain.is_clear_fall or start_beats_all:
+        never_reached_start = self.best == 0
+        has_enough_examples = gain.examples >= TRUSTED_EXAMPLES
+        if gain.is_clear_fall or (never_reached_start and has_enough_examples):
             return self.best
         return last
 

@@ -103,16 +103,17 @@ class Run:
     def begin(self, optimizer: Optimizer, role: Role, *, files: JsonFiles | None = None, rewards: str = "") -> None:
         """Resume, if there is a checkpoint. `state` must have its starting values by now.
 
-        The result is the `role`, with further `files`. `rewards` is a hash of the reward functions' code, which people
-        mend on the way.
+        The result is the `role`, with further `files`. `rewards` is a hash of the reward functions' code, by which a
+        resume notices that they were edited.
         """
         self.trainee = Trainee(optimizer, role, files or {})
         if not self.folder:
             return
         if self.has_held_out:
             self.candidates = Candidates(optimizer.copy_weights())
-        for newest in self.folder.checkpoints()[-1:]:
-            self.resume(self.folder, newest, rewards)
+        checkpoints = self.folder.checkpoints()
+        if checkpoints:
+            self.resume(self.folder, checkpoints[-1], rewards)
         self.state.rewards_hash = rewards
         if len(set(gather([self.step]))) > 1:
             raise UserError(f"{self.folder}: the machines see different checkpoints. Use a shared folder.")
@@ -143,11 +144,14 @@ class Run:
 
     @property
     def rate(self) -> float:
-        """The run's --lr or, where its rate was measured, the --lr whose steps add up to the same."""
+        """The run's --lr or, without one, the --lr whose schedule would give the same sum of rates."""
         if self.optimizer.step_size.is_fixed:
             return self.optimizer.step_size.now.peak
-        factors = (rate_factor(step, self.step, self.training) for step in range(self.step))
-        return float(f"{sum(line['lr'] for line in self.history) / sum(factors):.2g}")
+        steps_done = self.step
+        sum_of_rates = sum(line["lr"] for line in self.history)
+        sum_of_factors = sum(rate_factor(step, steps_done, self.training) for step in range(steps_done))
+        equivalent = sum_of_rates / sum_of_factors
+        return float(f"{equivalent:.2g}")  # two significant digits
 
     @property
     def result_step(self) -> int:
@@ -179,9 +183,13 @@ class Run:
     def train(self, folder: RunFolder, batches: Iterable[T], watch: Watch) -> Iterator[T]:
         self.stack.push(self.save_after_failure)
         with contextlib.ExitStack() as loop:
-            self.stack.enter_context(loop)  # a failing step leaves this generator suspended
+            # A step's error is raised in the recipe, not in this generator, so this `with` would stay open. The run's
+            # own stack then closes `loop`. Closing it twice is harmless.
+            self.stack.enter_context(loop)
             loop.enter_context(self.stops.listening())
-            self.tidy_folder(folder, watch)
+            if self.step > 0:
+                self.catch_up_after_resume(folder, watch)
+            self.rewind_logs(folder)
             progress = Progress(self.history, self.total_steps, self.output, folder.path, self.settings, loop)
             saved_at = time.monotonic()
             for batch in itertools.islice(batches, self.step, None):
@@ -202,15 +210,18 @@ class Run:
                     saved_at = time.monotonic()
                 self.stop_if_asked()
 
-    def tidy_folder(self, folder: RunFolder, watch: Watch) -> None:
-        """Puts the folder back to what it was right after the step that the run starts from."""
-        if self.history:
-            if not self.candidates.scores:
-                on_main(lambda: folder.set_best_aside(self.step))
-            if self.evaluation_is_due() and self.step not in self.candidates.scores:
-                self.evaluate(watch)  # it failed before
-            else:
-                self.keep_best()  # a finished run's result is about to be replaced
+    def catch_up_after_resume(self, folder: RunFolder, watch: Watch) -> None:
+        """Brings best/ and the evaluations to where they would be right after the checkpoint's step."""
+        if not self.candidates.scores:  # there were none yet, or the data or the rewards have changed
+            on_main(lambda: folder.set_best_aside(self.step))
+        evaluation_was_missed = self.evaluation_is_due() and self.step not in self.candidates.scores
+        if evaluation_was_missed:
+            self.evaluate(watch)
+        else:  # a finished run whose last step was its best has no best/ yet, and needs one before it trains on
+            self.keep_best()
+
+    def rewind_logs(self, folder: RunFolder) -> None:
+        """Removes what the logs hold of steps after the one that the run starts from."""
         lines = "".join(json.dumps(line) + "\n" for line in self.history)
         on_main(lambda: write_text(folder.path / "metrics.jsonl", lines))
         on_main(lambda: folder.cut_log(ROLLOUT_LOG, self.step))
@@ -239,7 +250,9 @@ class Run:
         with torch.no_grad():
             self.evaluation = evaluation = watch.evaluate()
         self.history[-1] |= {f"eval_{name}": value for name, value in evaluation.metrics.items()}
-        self.candidates.add(self.step, evaluation, self.optimizer.copy_weights if self.folder else dict)
+        is_training = self.folder is not None  # --eval-only has no step to go back to, so it copies no weights
+        copy_weights = self.optimizer.copy_weights if is_training else lambda: {}
+        self.candidates.add(self.step, evaluation, copy_weights)
         self.keep_best()
 
     def keep_best(self) -> None:
@@ -291,9 +304,14 @@ class Run:
                 RunFolder(self.directory / self.folder.path).save(*self.checkpoint())
         return self.is_saved()
 
-    def save_after_failure(self, kind: Any, *_: Any) -> None:
-        has_failed = kind not in (None, KeyboardInterrupt)
-        if has_failed and self.step and not self.is_saved() and self.save_alone():
+    def save_after_failure(self, error_type: Any, *_: Any) -> None:
+        """An ExitStack's callback, which saves the finished steps when the run ends in an error."""
+        if error_type in (None, KeyboardInterrupt):  # a second Ctrl-C asks not to wait
+            return
+        if self.step == 0 or self.is_saved():
+            return
+        has_saved = self.save_alone()
+        if has_saved:
             print(f"Stopped in step {self.step + 1}. The steps before it are saved.", flush=True)
 
     def stop_if_asked(self) -> None:
