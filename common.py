@@ -7970,7 +7970,7 @@ class MemoryPlan:
 
     def __str__(self) -> str:
         count = self.checkpointed[self.first]
-        return f"{self.budget} tokens a pass, {count} of {len(self.first.layers)} layers checkpointed"
+        return f"{self.budget} tokens a pass, {count} of {len(self.first.layers)} layers recomputed to save memory"
 
 
 # ---- src/model/precision.py ------------------------------------------------------------------------------------------
@@ -8229,7 +8229,9 @@ class Verdict(NamedTuple):
             advice = self.damage[0].advice.replace(LOWER_RATE, self.lower_rate())
             return f"Damaged: {findings}; {evidence}. Train again with {advice}."
         if not self.has_moved:
-            return f"Barely moved: {evidence}. Train again with {self.lacks or self.higher_rate()}."
+            text = f"Barely moved: the model is {self.distance:.1f} nats from its start, and {evidence}."
+            was_trained_now = self.rate is not None
+            return f"{text} Train again with {self.lacks or self.higher_rate()}." if was_trained_now else text
         if self.is_the_start:
             advice = self.lacks or f"more or cleaner data, or with {self.lower_rate()}"
             return f"The run did harm, or at best gained nothing: {evidence}. Train again with {advice}."
@@ -8255,7 +8257,10 @@ class Verdict(NamedTuple):
                 f"step {self.last_step}. To avoid that, train with {self.advice_after_a_fall()}."
             )
         if held_out.examples < ENOUGH_HELD_OUT:
-            remarks.append("Too few examples are held out to be sure: raise --eval-fraction, or pass --eval-data.")
+            remarks.append(
+                f"Too few examples are held out to be sure: get {ENOUGH_HELD_OUT} or more with --eval-fraction or "
+                "--eval-data."
+            )
         return remarks
 
     def evidence(self) -> str:
@@ -8266,7 +8271,8 @@ class Verdict(NamedTuple):
             return f"{training}, with nothing held out"
         end = held_out.last if self.is_the_start else held_out.result
         examples = "1 example" if held_out.examples == 1 else f"{held_out.examples} examples"
-        text = f"the held-out {self.metric} went from {held_out.start:.3f} to {end:.3f} ± {held_out.error:.3f}"
+        change = f"{end - held_out.start:+.3f} ± {held_out.error:.3f}"
+        text = f"the held-out {self.metric} went from {held_out.start:.3f} to {end:.3f} ({change})"
         if self.metric == "reward" and self.rate:
             return f"{text} on {examples}, and {training}"
         return f"{text} on {examples}"
@@ -8332,11 +8338,10 @@ class Verdict(NamedTuple):
         return f"--lr {self.rate / change:.2g}" if self.rate else "a lower --lr"
 
     def higher_rate(self) -> str:
-        if not self.rate:
-            return "a higher --lr or more steps"
+        assert self.rate
         more_steps = f"--max-steps {RATE_CHANGE * self.last_step}"
         if self.is_measured:
-            return f"{more_steps}, or with data that leaves more to learn"
+            return f"{more_steps}, unless the start is as good as this data asks"
         return f"--lr {self.rate * RATE_CHANGE:.2g} or {more_steps}"
 
 
@@ -8428,7 +8433,8 @@ class Answers(NamedTuple):
 
     def __str__(self) -> str:
         counts = ", ".join(f"{count} {name}" for name, count in self.counts().items())
-        return f"{np.mean(list(map(len, self.ids))):.0f} tokens on average; of {len(self.ids)}, {counts}"
+        length = np.mean(list(map(len, self.ids)))
+        return f"of {len(self.ids)} greedy answers, cut at {SAMPLE_TOKENS} tokens, {counts}. They average {length:.0f} tokens."
 
 
 def sample_damage(
@@ -8504,7 +8510,7 @@ def samples_page(prompts: list[Tokens], sides: Mapping[str, Answers], chat: Chat
 
 def episodes_page(sides: Mapping[str, Sequence[tuple[Tokens, float]]], chat: Chat, source: str) -> str:
     """Each side has a whole episode's tokens and its reward for each prompt."""
-    text = f"# Sampled episodes of {source} prompts\n"
+    text = f"# Episodes of {source} prompts\n"
     for number, episodes in enumerate(zip(*sides.values(), strict=True), 1):
         text += f"\n## Prompt {number}\n"
         for name, (ids, reward) in zip(sides, episodes, strict=True):
@@ -11709,7 +11715,7 @@ def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | Non
     for name, role in (("Reference", reference), ("Trained", policy)):
         ids = answers_within_memory(role, prompts, settings, SAMPLE_TOKENS)
         sides[name] = Answers(ids, settings["eos_token_id"], score(items, ids) if score else [])
-        say(f"{name} answers of up to {SAMPLE_TOKENS} tokens: {sides[name]}")
+        say(f"{name} model: {sides[name]}")
 
     held_out = len({item.key for item in job.held_out})
     if held_out:
@@ -12470,7 +12476,8 @@ def comparison(outcomes: Mapping[str, Outcome]) -> str:
     metric = compared_metric(evaluations.values())
     figures = {name: figures_of(evaluation, metric) for name, evaluation in evaluations.items()}
     first = next(iter(figures))
-    rows = [("model", metric, "against the start", f"against {first}")]
+    better = "higher" if metric in ("reward", WITHOUT_REFERENCE) else "lower"
+    rows = [("model", f"{metric} ({better} is better)", "against the start", f"against {first}")]
     for name, (now, at_start) in figures.items():
         rows.append((name, f"{mean_of_known(now):.4f}", change(at_start, now), change(figures[first].now, now)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -13833,7 +13840,7 @@ class Rewards:
         count = max(self.group, 2)  # some compare responses with each other
         for function in self.functions:
             scores = function([trial] * count, progress, RewardLog(count))
-            say(f"{function.label} gives a trial response {scores[0]}")
+            say(f"{function.label} works: it gives a trial response {scores[0]}. That response is made up.")
         if not self.names:
             say(f"The run would be refused without a reward: {NO_REWARD}")
 
@@ -14238,7 +14245,10 @@ class Dialogues:
         self.failed_tools.add(name)
         definition = self.toolbox.functions.get(name) or self.toolbox.environment
         assert definition
-        say(f"The tool {name} failed with {definition.code.describe(error)}\nThe model sees such errors as results.")
+        say(
+            f"The tool {name} failed with {definition.code.describe(error)}\n"
+            "The model sees such errors as results. That is as it should be if it gave wrong arguments."
+        )
 
 
 def checked_text(given: object, method: str, instance: Instance) -> str | None:
@@ -14557,27 +14567,30 @@ class Rollouts:
         return episodes
 
     @torch.no_grad()
-    def collect(self, role: Role, items: Sequence[Item], stream: int, *, show: bool) -> list[Episode]:
-        """Samples and scores a group of episodes for each item. A group stays in one process, and in order."""
+    def collect(self, role: Role, items: Sequence[Item], stream: int, *, label: str = "") -> list[Episode]:
+        """Samples and scores a group of episodes for each item. A group stays in one process, and in order.
+
+        With a `label`, the first few are printed under it.
+        """
         self.seeded(stream)
         if self.dialogues:
             with contextlib.chdir(Path.cwd()):  # this restores the directory, which the user's code may change
                 self.latest = self.of_several_turns(role, items, stream, self.dialogues)
         else:
             self.latest = self.of_one_turn(role, items, stream)
-        if show:
-            self.show(self.latest)
+        if label:
+            self.show(self.latest, label)
         return self.latest
 
-    def show(self, episodes: Sequence[Episode]) -> None:
+    def show(self, episodes: Sequence[Episode], label: str) -> None:
         """Prints the first episode of each of the first prompts."""
         first_of_each_group = episodes[:: self.rewards.group]
         for episode in first_of_each_group[: self.shown]:
             sample = episode.sample
             question = sample.conversation.prompt[-1]["content"][-SHOWN_QUESTION:]
             turns = " -> ".join(repr(turn_text(turn)[:SHOWN_RESPONSE]) for turn in sample.messages)
-            reward = f"reward {episode.reward:.3f}" if self.rewards.names else "sample"
-            say(f"{reward}: {question!r} -> {turns}")
+            reward = f", reward {episode.reward:.3f}" if self.rewards.names else ""
+            say(f"{label}{reward}: {question!r} -> {turns}")
 
     @torch.no_grad()
     def per_sampled_token(
@@ -14691,8 +14704,8 @@ class HeldOutRewards:
         self.reference = reference
         self.state = state
 
-    def sample(self, role: Role) -> list[Episode]:
-        return self.rollouts.collect(role, self.items, HELD_OUT_STREAM, show=True)
+    def sample(self, role: Role, when: str) -> list[Episode]:
+        return self.rollouts.collect(role, self.items, HELD_OUT_STREAM, label=f"held-out prompt {when}")
 
     def scores(self, episodes: Sequence[Episode]) -> list[float]:
         return gather_shards(self.rollouts.by_prompt(episode.reward for episode in episodes))
@@ -14705,12 +14718,12 @@ class HeldOutRewards:
         """
         state, rollouts = self.state, self.rollouts
         if rollouts.dialogues:
-            state.start_scores = self.scores(self.sample(start))
+            state.start_scores = self.scores(self.sample(start, "at the start"))
         elif rollouts.rewards.functions and state.start_responses is not None:
             rollouts.seeded(HELD_OUT_STREAM)
             state.start_scores = gather_shards(rollouts.rescore(self.items, own_shard(state.start_responses)))
         elif rollouts.rewards.functions or state.start_scores is None:
-            episodes = self.sample(start)
+            episodes = self.sample(start, "at the start")
             responses = (episode.response.ids.tolist() for episode in episodes)
             state.start_scores = self.scores(episodes)
             state.start_responses = gather_shards(list(chunked(responses, rollouts.rewards.group)))
@@ -14737,7 +14750,7 @@ class HeldOutRewards:
 
     def evaluate(self) -> Evaluation:
         self.rollouts.engine.sync(self.policy)  # it may have got an earlier step's weights back
-        episodes = self.sample(self.policy)
+        episodes = self.sample(self.policy, "now")
         scores = self.scores(episodes)
         start_scores = self.state.start_scores or scores
         gain = Gain.between(start_scores, scores)
@@ -15861,7 +15874,8 @@ class RolloutLoop:
         run, rollouts = self.run, self.rollouts
         step = run.step + 1
         rollouts.progress.global_step = run.step
-        episodes = rollouts.collect(role, items, stream=step, show=run.step % SHOWING_INTERVAL == 0)
+        is_shown = run.step % SHOWING_INTERVAL == 0
+        episodes = rollouts.collect(role, items, stream=step, label="training" if is_shown else "")
         run.stop_if_asked()  # nothing has changed yet, and a dying machine may not wait for the update
         lines = gather([rollouts.log_line(episode, step) for episode in episodes])
         if run.folder and is_main_process():
@@ -15897,7 +15911,7 @@ class RolloutLoop:
         rollouts = self.rollouts
         episodes = rollouts.latest
         if episodes is None:  # the run was resumed after its last step
-            episodes = rollouts.collect(self.policy, distance_items(self.job), HELD_OUT_STREAM, show=False)
+            episodes = rollouts.collect(self.policy, distance_items(self.job), HELD_OUT_STREAM)
         episodes = spread_over(episodes, DISTANCE_EPISODES)
         return nats_between(rollouts.log_probs(self.reference, episodes), rollouts.log_probs(self.policy, episodes))
 
@@ -15921,7 +15935,7 @@ class RolloutLoop:
         rollouts.engine.sync(self.policy)
         sides = {}
         for name, role in (("Reference", self.reference), ("Trained", self.policy)):
-            episodes = rollouts.collect(role, own_shard(items), HELD_OUT_STREAM, show=False)[:: rollouts.rewards.group]
+            episodes = rollouts.collect(role, own_shard(items), HELD_OUT_STREAM)[:: rollouts.rewards.group]
             texts = [np.concatenate([each.trajectory.prompt, each.trajectory.ids]) for each in episodes]
             sides[name] = gather_shards([(ids, each.reward) for ids, each in zip(texts, episodes, strict=True)])
         return Samples(episodes_page(sides, job.chat, "held-out" if job.held_out else "training"))
@@ -16188,8 +16202,10 @@ class Measured(NamedTuple):
     scores: list[float]  # each prompt's part of all tokens' KL, scaled so that they average to minus that
 
 
-def measure_kl(loop: RolloutLoop, teacher: Teacher, student: Role) -> Measured:
-    episodes = loop.rollouts.collect(student, own_shard(loop.job.held_out), HELD_OUT_STREAM, show=True)
+def measure_kl(loop: RolloutLoop, teacher: Teacher, student: Role, when: str) -> Measured:
+    episodes = loop.rollouts.collect(
+        student, own_shard(loop.job.held_out), HELD_OUT_STREAM, label=f"held-out prompt {when}"
+    )
     states = teacher.states(episodes, loop.memory)
     sequences = [episode.trajectory.example for episode in episodes]
 
@@ -16211,8 +16227,8 @@ def held_out_kl(loop: RolloutLoop, teacher: Teacher) -> Evaluation:
     state, rollouts = loop.run.state, loop.rollouts
     rollouts.engine.sync(loop.policy)  # it may have got an earlier step's weights back
     if state.start_scores is None and not loop.job.is_alone:
-        state.start_scores = measure_kl(loop, teacher, loop.reference).scores
-    episodes, means, scores = measure_kl(loop, teacher, loop.policy)
+        state.start_scores = measure_kl(loop, teacher, loop.reference, "at the start").scores
+    episodes, means, scores = measure_kl(loop, teacher, loop.policy, "now")
     start_scores = state.start_scores or scores
 
     metrics = rollouts.summarize(episodes, kl=None)
@@ -16233,8 +16249,7 @@ HELD_OUT_FIGURES = {  # those that a recipe measures are shown, with so many dig
     "loss": ("{}", 4),
     "margin": ("margin {}", 3),
     "accuracy": ("accuracy {} (chance is 0.5)", 3),
-    "likelihood_accuracy": ("chosen answer likelier in {}", 3),
-    "drift": ("drift of the chosen answers {} nats", 1),
+    "drift": ("the chosen answers' log-probability changed by {} nats", 1),
 }
 
 

@@ -222,4 +222,4 @@ class MemoryPlan:
 
     def __str__(self) -> str:
         count = self.checkpointed[self.first]
-        return f"{self.budget} tokens a pass, {count} of {len(self.first.layers)} layers checkpointed"
+        return f"{self.budget} tokens a pass, {count} of {len(self.first.layers)} layers recomputed to save memory"

@@ -74,7 +74,8 @@ class Answers(NamedTuple):
 
     def __str__(self) -> str:
         counts = ", ".join(f"{count} {name}" for name, count in self.counts().items())
-        return f"{np.mean(list(map(len, self.ids))):.0f} tokens on average; of {len(self.ids)}, {counts}"
+        length = np.mean(list(map(len, self.ids)))
+        return f"of {len(self.ids)} greedy answers, cut at {SAMPLE_TOKENS} tokens, {counts}. They average {length:.0f} tokens."
 
 
 def sample_damage(
@@ -150,7 +151,7 @@ def samples_page(prompts: list[Tokens], sides: Mapping[str, Answers], chat: Chat
 
 def episodes_page(sides: Mapping[str, Sequence[tuple[Tokens, float]]], chat: Chat, source: str) -> str:
     """Each side has a whole episode's tokens and its reward for each prompt."""
-    text = f"# Sampled episodes of {source} prompts\n"
+    text = f"# Episodes of {source} prompts\n"
     for number, episodes in enumerate(zip(*sides.values(), strict=True), 1):
         text += f"\n## Prompt {number}\n"
         for name, (ids, reward) in zip(sides, episodes, strict=True):

@@ -82,7 +82,9 @@ class Verdict(NamedTuple):
             advice = self.damage[0].advice.replace(LOWER_RATE, self.lower_rate())
             return f"Damaged: {findings}; {evidence}. Train again with {advice}."
         if not self.has_moved:
-            return f"Barely moved: {evidence}. Train again with {self.lacks or self.higher_rate()}."
+            text = f"Barely moved: the model is {self.distance:.1f} nats from its start, and {evidence}."
+            was_trained_now = self.rate is not None
+            return f"{text} Train again with {self.lacks or self.higher_rate()}." if was_trained_now else text
         if self.is_the_start:
             advice = self.lacks or f"more or cleaner data, or with {self.lower_rate()}"
             return f"The run did harm, or at best gained nothing: {evidence}. Train again with {advice}."
@@ -108,7 +110,10 @@ class Verdict(NamedTuple):
                 f"step {self.last_step}. To avoid that, train with {self.advice_after_a_fall()}."
             )
         if held_out.examples < ENOUGH_HELD_OUT:
-            remarks.append("Too few examples are held out to be sure: raise --eval-fraction, or pass --eval-data.")
+            remarks.append(
+                f"Too few examples are held out to be sure: get {ENOUGH_HELD_OUT} or more with --eval-fraction or "
+                "--eval-data."
+            )
         return remarks
 
     def evidence(self) -> str:
@@ -119,7 +124,8 @@ class Verdict(NamedTuple):
             return f"{training}, with nothing held out"
         end = held_out.last if self.is_the_start else held_out.result
         examples = "1 example" if held_out.examples == 1 else f"{held_out.examples} examples"
-        text = f"the held-out {self.metric} went from {held_out.start:.3f} to {end:.3f} ± {held_out.error:.3f}"
+        change = f"{end - held_out.start:+.3f} ± {held_out.error:.3f}"
+        text = f"the held-out {self.metric} went from {held_out.start:.3f} to {end:.3f} ({change})"
         if self.metric == "reward" and self.rate:
             return f"{text} on {examples}, and {training}"
         return f"{text} on {examples}"
@@ -185,11 +191,10 @@ class Verdict(NamedTuple):
         return f"--lr {self.rate / change:.2g}" if self.rate else "a lower --lr"
 
     def higher_rate(self) -> str:
-        if not self.rate:
-            return "a higher --lr or more steps"
+        assert self.rate
         more_steps = f"--max-steps {RATE_CHANGE * self.last_step}"
         if self.is_measured:
-            return f"{more_steps}, or with data that leaves more to learn"
+            return f"{more_steps}, unless the start is as good as this data asks"
         return f"--lr {self.rate * RATE_CHANGE:.2g} or {more_steps}"
 
 

@@ -66,7 +66,7 @@ def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | Non
     for name, role in (("Reference", reference), ("Trained", policy)):
         ids = answers_within_memory(role, prompts, settings, SAMPLE_TOKENS)
         sides[name] = Answers(ids, settings["eos_token_id"], score(items, ids) if score else [])
-        say(f"{name} answers of up to {SAMPLE_TOKENS} tokens: {sides[name]}")
+        say(f"{name} model: {sides[name]}")
 
     held_out = len({item.key for item in job.held_out})
     if held_out:

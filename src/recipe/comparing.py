@@ -62,7 +62,8 @@ def comparison(outcomes: Mapping[str, Outcome]) -> str:
     metric = compared_metric(evaluations.values())
     figures = {name: figures_of(evaluation, metric) for name, evaluation in evaluations.items()}
     first = next(iter(figures))
-    rows = [("model", metric, "against the start", f"against {first}")]
+    better = "higher" if metric in ("reward", WITHOUT_REFERENCE) else "lower"
+    rows = [("model", f"{metric} ({better} is better)", "against the start", f"against {first}")]
     for name, (now, at_start) in figures.items():
         rows.append((name, f"{mean_of_known(now):.4f}", change(at_start, now), change(figures[first].now, now)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -22,8 +22,10 @@ class Measured(NamedTuple):
     scores: list[float]  # each prompt's part of all tokens' KL, scaled so that they average to minus that
 
 
-def measure_kl(loop: RolloutLoop, teacher: Teacher, student: Role) -> Measured:
-    episodes = loop.rollouts.collect(student, own_shard(loop.job.held_out), HELD_OUT_STREAM, show=True)
+def measure_kl(loop: RolloutLoop, teacher: Teacher, student: Role, when: str) -> Measured:
+    episodes = loop.rollouts.collect(
+        student, own_shard(loop.job.held_out), HELD_OUT_STREAM, label=f"held-out prompt {when}"
+    )
     states = teacher.states(episodes, loop.memory)
     sequences = [episode.trajectory.example for episode in episodes]
 
@@ -45,8 +47,8 @@ def held_out_kl(loop: RolloutLoop, teacher: Teacher) -> Evaluation:
     state, rollouts = loop.run.state, loop.rollouts
     rollouts.engine.sync(loop.policy)  # it may have got an earlier step's weights back
     if state.start_scores is None and not loop.job.is_alone:
-        state.start_scores = measure_kl(loop, teacher, loop.reference).scores
-    episodes, means, scores = measure_kl(loop, teacher, loop.policy)
+        state.start_scores = measure_kl(loop, teacher, loop.reference, "at the start").scores
+    episodes, means, scores = measure_kl(loop, teacher, loop.policy, "now")
     start_scores = state.start_scores or scores
 
     metrics = rollouts.summarize(episodes, kl=None)

@@ -26,8 +26,8 @@ class HeldOutRewards:
         self.reference = reference
         self.state = state
 
-    def sample(self, role: Role) -> list[Episode]:
-        return self.rollouts.collect(role, self.items, HELD_OUT_STREAM, show=True)
+    def sample(self, role: Role, when: str) -> list[Episode]:
+        return self.rollouts.collect(role, self.items, HELD_OUT_STREAM, label=f"held-out prompt {when}")
 
     def scores(self, episodes: Sequence[Episode]) -> list[float]:
         return gather_shards(self.rollouts.by_prompt(episode.reward for episode in episodes))
@@ -40,12 +40,12 @@ class HeldOutRewards:
         """
         state, rollouts = self.state, self.rollouts
         if rollouts.dialogues:
-            state.start_scores = self.scores(self.sample(start))
+            state.start_scores = self.scores(self.sample(start, "at the start"))
         elif rollouts.rewards.functions and state.start_responses is not None:
             rollouts.seeded(HELD_OUT_STREAM)
             state.start_scores = gather_shards(rollouts.rescore(self.items, own_shard(state.start_responses)))
         elif rollouts.rewards.functions or state.start_scores is None:
-            episodes = self.sample(start)
+            episodes = self.sample(start, "at the start")
             responses = (episode.response.ids.tolist() for episode in episodes)
             state.start_scores = self.scores(episodes)
             state.start_responses = gather_shards(list(chunked(responses, rollouts.rewards.group)))
@@ -72,7 +72,7 @@ class HeldOutRewards:
 
     def evaluate(self) -> Evaluation:
         self.rollouts.engine.sync(self.policy)  # it may have got an earlier step's weights back
-        episodes = self.sample(self.policy)
+        episodes = self.sample(self.policy, "now")
         scores = self.scores(episodes)
         start_scores = self.state.start_scores or scores
         gain = Gain.between(start_scores, scores)

@@ -209,7 +209,8 @@ class RolloutLoop:
         run, rollouts = self.run, self.rollouts
         step = run.step + 1
         rollouts.progress.global_step = run.step
-        episodes = rollouts.collect(role, items, stream=step, show=run.step % SHOWING_INTERVAL == 0)
+        is_shown = run.step % SHOWING_INTERVAL == 0
+        episodes = rollouts.collect(role, items, stream=step, label="training" if is_shown else "")
         run.stop_if_asked()  # nothing has changed yet, and a dying machine may not wait for the update
         lines = gather([rollouts.log_line(episode, step) for episode in episodes])
         if run.folder and is_main_process():
@@ -245,7 +246,7 @@ class RolloutLoop:
         rollouts = self.rollouts
         episodes = rollouts.latest
         if episodes is None:  # the run was resumed after its last step
-            episodes = rollouts.collect(self.policy, distance_items(self.job), HELD_OUT_STREAM, show=False)
+            episodes = rollouts.collect(self.policy, distance_items(self.job), HELD_OUT_STREAM)
         episodes = spread_over(episodes, DISTANCE_EPISODES)
         return nats_between(rollouts.log_probs(self.reference, episodes), rollouts.log_probs(self.policy, episodes))
 
@@ -269,7 +270,7 @@ class RolloutLoop:
         rollouts.engine.sync(self.policy)
         sides = {}
         for name, role in (("Reference", self.reference), ("Trained", self.policy)):
-            episodes = rollouts.collect(role, own_shard(items), HELD_OUT_STREAM, show=False)[:: rollouts.rewards.group]
+            episodes = rollouts.collect(role, own_shard(items), HELD_OUT_STREAM)[:: rollouts.rewards.group]
             texts = [np.concatenate([each.trajectory.prompt, each.trajectory.ids]) for each in episodes]
             sides[name] = gather_shards([(ids, each.reward) for ids, each in zip(texts, episodes, strict=True)])
         return Samples(episodes_page(sides, job.chat, "held-out" if job.held_out else "training"))

@@ -21,8 +21,7 @@ HELD_OUT_FIGURES = {  # those that a recipe measures are shown, with so many dig
     "loss": ("{}", 4),
     "margin": ("margin {}", 3),
     "accuracy": ("accuracy {} (chance is 0.5)", 3),
-    "likelihood_accuracy": ("chosen answer likelier in {}", 3),
-    "drift": ("drift of the chosen answers {} nats", 1),
+    "drift": ("the chosen answers' log-probability changed by {} nats", 1),
 }
 
 

@@ -88,7 +88,10 @@ class Dialogues:
         self.failed_tools.add(name)
         definition = self.toolbox.functions.get(name) or self.toolbox.environment
         assert definition
-        say(f"The tool {name} failed with {definition.code.describe(error)}\nThe model sees such errors as results.")
+        say(
+            f"The tool {name} failed with {definition.code.describe(error)}\n"
+            "The model sees such errors as results. That is as it should be if it gave wrong arguments."
+        )
 
 
 def checked_text(given: object, method: str, instance: Instance) -> str | None:

@@ -207,27 +207,30 @@ class Rollouts:
         return episodes
 
     @torch.no_grad()
-    def collect(self, role: Role, items: Sequence[Item], stream: int, *, show: bool) -> list[Episode]:
-        """Samples and scores a group of episodes for each item. A group stays in one process, and in order."""
+    def collect(self, role: Role, items: Sequence[Item], stream: int, *, label: str = "") -> list[Episode]:
+        """Samples and scores a group of episodes for each item. A group stays in one process, and in order.
+
+        With a `label`, the first few are printed under it.
+        """
         self.seeded(stream)
         if self.dialogues:
             with contextlib.chdir(Path.cwd()):  # this restores the directory, which the user's code may change
                 self.latest = self.of_several_turns(role, items, stream, self.dialogues)
         else:
             self.latest = self.of_one_turn(role, items, stream)
-        if show:
-            self.show(self.latest)
+        if label:
+            self.show(self.latest, label)
         return self.latest
 
-    def show(self, episodes: Sequence[Episode]) -> None:
+    def show(self, episodes: Sequence[Episode], label: str) -> None:
         """Prints the first episode of each of the first prompts."""
         first_of_each_group = episodes[:: self.rewards.group]
         for episode in first_of_each_group[: self.shown]:
             sample = episode.sample
             question = sample.conversation.prompt[-1]["content"][-SHOWN_QUESTION:]
             turns = " -> ".join(repr(turn_text(turn)[:SHOWN_RESPONSE]) for turn in sample.messages)
-            reward = f"reward {episode.reward:.3f}" if self.rewards.names else "sample"
-            say(f"{reward}: {question!r} -> {turns}")
+            reward = f", reward {episode.reward:.3f}" if self.rewards.names else ""
+            say(f"{label}{reward}: {question!r} -> {turns}")
 
     @torch.no_grad()
     def per_sampled_token(

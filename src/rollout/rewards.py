@@ -158,7 +158,7 @@ class Rewards:
         count = max(self.group, 2)  # some compare responses with each other
         for function in self.functions:
             scores = function([trial] * count, progress, RewardLog(count))
-            say(f"{function.label} gives a trial response {scores[0]}")
+            say(f"{function.label} works: it gives a trial response {scores[0]}. That response is made up.")
         if not self.names:
             say(f"The run would be refused without a reward: {NO_REWARD}")
 
