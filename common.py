@@ -8434,7 +8434,8 @@ class Answers(NamedTuple):
     def __str__(self) -> str:
         counts = ", ".join(f"{count} {name}" for name, count in self.counts().items())
         length = np.mean(list(map(len, self.ids)))
-        return f"of {len(self.ids)} greedy answers, cut at {SAMPLE_TOKENS} tokens, {counts}. They average {length:.0f} tokens."
+        answers = f"{len(self.ids)} greedy answers of up to {SAMPLE_TOKENS} tokens"
+        return f"of {answers}, {counts}. They average {length:.0f} tokens."
 
 
 def sample_damage(
@@ -13859,8 +13860,7 @@ class Rewards:
             names = ("reward",)
             adapters.load("reward", source.adapter, train=False)
         adapters.use(names)
-        needs_own_forward = weight is None  # as an encoder or a custom head does
-        if needs_own_forward:
+        if weight is None:  # an encoder or a custom head, which scores through its own forward
             self.scorers["model"] = functools.partial(padded_scores, adapters.model, self.label)
             return
         network = Network(adapters, source.options, probe_tokens(self.inputs["model"].chat.tokenizer))

@@ -75,7 +75,8 @@ class Answers(NamedTuple):
     def __str__(self) -> str:
         counts = ", ".join(f"{count} {name}" for name, count in self.counts().items())
         length = np.mean(list(map(len, self.ids)))
-        return f"of {len(self.ids)} greedy answers, cut at {SAMPLE_TOKENS} tokens, {counts}. They average {length:.0f} tokens."
+        answers = f"{len(self.ids)} greedy answers of up to {SAMPLE_TOKENS} tokens"
+        return f"of {answers}, {counts}. They average {length:.0f} tokens."
 
 
 def sample_damage(

@@ -177,8 +177,7 @@ class Rewards:
             names = ("reward",)
             adapters.load("reward", source.adapter, train=False)
         adapters.use(names)
-        needs_own_forward = weight is None  # as an encoder or a custom head does
-        if needs_own_forward:
+        if weight is None:  # an encoder or a custom head, which scores through its own forward
             self.scorers["model"] = functools.partial(padded_scores, adapters.model, self.label)
             return
         network = Network(adapters, source.options, probe_tokens(self.inputs["model"].chat.tokenizer))
