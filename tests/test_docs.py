@@ -1,6 +1,5 @@
 """The commands in the docs, in their order, with tiny models in place of the named ones."""
 
-import glob
 import importlib
 import io
 import re
@@ -23,8 +22,7 @@ SCRIPTS = [path.stem for path in tiny.ROOT.glob("train_*.py")]
 
 def words_of(line, base):
     """A command with a tiny model and few steps."""
-    _, script, *words = shlex.split(line.rpartition("&& ")[2])
-    argv = [match for word in words for match in (sorted(glob.glob(word)) if "*" in word else [word])]
+    _, script, *argv = shlex.split(line.rpartition("&& ")[2])
     if re.search("ppo|grpo|distill", script):
         argv += ["--max-new-tokens", "8"]
     if "--teacher" in argv:

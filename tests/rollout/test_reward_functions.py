@@ -85,7 +85,7 @@ def test_two_ctrl_cs_save_a_run_that_hangs_in_a_regular_expression(grpo):
     for _ in range(2):
         process.send_signal(signal.SIGINT)
         time.sleep(0.3)
-    assert tiny.finish(process, 128 + signal.SIGINT).endswith("are saved, and the same command resumes.\n")
+    assert tiny.finish(process, 128 + signal.SIGINT).endswith("are saved. The same command resumes.\n")
     assert Path("out/checkpoint-2").exists()
 
 

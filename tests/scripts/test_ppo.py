@@ -81,7 +81,7 @@ def test_every_stop_token_ends_a_response_and_is_trained_on(build):
     scene = build(base=base)
     stops = scene.rollouts.engine.stop_ids
     assert stops == {2, *range(100, 160)}
-    episodes = scene.rollouts.collect(scene.policy, scene.job.items[:6], 1, show=False)
+    episodes = scene.rollouts.collect(scene.policy, scene.job.items[:6], 1)
     assert any(episode.ended for episode in episodes)
     for episode, log_probs in zip(episodes, scene.rollouts.log_probs(scene.policy, episodes), strict=True):
         assert (episode.trajectory.ids[-1] in stops) == episode.ended
