@@ -1116,7 +1116,8 @@ class Recipe:
         )
         fields = {name: field for name, field in flags_of(self.all_groups()).items() if name not in self.without}
         sections: dict[str | None, Sequence[str]] = {"usual flags": USUAL_FLAGS}
-        for group in (*self.groups, *self.all_groups()):
+        own_groups_first = sorted(self.all_groups(), key=lambda group: group not in self.groups)
+        for group in own_groups_first:
             sections[group.__doc__] = list(flags_of([group]))
         for title, names in sections.items():
             section = parser.add_argument_group(title)
@@ -2429,6 +2430,11 @@ BORDER_CHARACTERS = 24
 BORDER_TOKENS = 4
 
 
+def escape_matches(tokens: re.Pattern[str], text: str) -> str:
+    """Puts ESCAPE after the first character of each of these tokens in the text."""
+    return tokens.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], text)
+
+
 class Chat:
     MARK = "\ue000mark\ue000"  # private-use characters, to find where a template puts content
 
@@ -2560,7 +2566,7 @@ class Chat:
     def escape(self, value: Any) -> Any:
         """Marks the control tokens in messages, tools or text, so that they are tokenized as ordinary text."""
         if isinstance(value, str):
-            return self.control_pattern.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], value)
+            return escape_matches(self.control_pattern, value)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(part) for key, part in value.items()}
         if isinstance(value, list):
@@ -5941,6 +5947,15 @@ class Adapters:
             return torch.equal(own.cpu(), weight.to(own.dtype))
         return False
 
+    def use_frozen(self, name: str, adapter: Adapter | None) -> tuple[str, ...]:
+        """Loads the adapter, if there is one, and makes it the only active one. Returns the active names."""
+        names: tuple[str, ...] = ()
+        if adapter:
+            names = (name,)
+            self.load(name, adapter, train=False)
+        self.use(names)
+        return names
+
     def use(self, names: tuple[str, ...]) -> None:
         """Activates these adapters alone. With checkpointing, they must still be active in the backward pass."""
         if names == self.active:
@@ -6441,250 +6456,6 @@ def delta_rule_step(inputs: DeltaInputs, state: Tensor) -> Tensor:
         return (query @ state)[:, :, 0].to(inputs.value.dtype)
 
 
-# ---- src/model/fitting.py --------------------------------------------------------------------------------------------
-# Whether a model will fit the disk and the GPUs, found out before its weights download.
-
-GIGABYTE = 1e9
-FULL_FINETUNE_BYTES = 16  # a weight: itself, its gradient and Adam's two moments, in fp32
-WORKING_BYTES = 1.5e9  # for the shortest of passes
-
-
-def check_disk(source: Source) -> None:
-    """Refuses a download that won't fit the disk. A checkpoint large enough to matter has an index with its size."""
-    is_on_hub = bool(source.commit)
-    index = source.file("model.safetensors.index.json") if is_on_hub else None
-    if not index:
-        return
-    listing = json.loads(index.read_text())
-    shards = (index.with_name(name) for name in set(listing["weight_map"].values()))
-    present = sum(shard.stat().st_size for shard in shards if shard.exists())
-    missing = listing.get("metadata", {}).get("total_size", 0) - present
-    cache = Path(huggingface_hub.constants.HF_HUB_CACHE)
-    free = shutil.disk_usage(cache).free
-    if missing > free:
-        raise UserError(
-            f"{source} has {missing / GIGABYTE:.0f} GB to download, and {cache} has {free / GIGABYTE:.0f} GB free. "
-            "Free space, or set HF_HOME to a folder on a larger disk."
-        )
-
-
-def training_bytes(source: Source, options: ModelOptions) -> float:
-    """Estimates the memory of the weights and the optimizer's state. A LoRA's part is small, and left out."""
-    weights = weight_bytes(source, options.dtype, options.quantize)
-    if not options.full_finetune:
-        return weights
-    return weights / getattr(torch, options.dtype).itemsize * FULL_FINETUNE_BYTES
-
-
-def check_gpus(source: Source, options: ModelOptions, device: torch.device, taken: float = 0.0) -> None:
-    """Refuses a model that won't fit the GPUs, and says what would make it fit.
-
-    `taken` is the bytes of one GPU that another model will use.
-    """
-    if not is_gpu(device):
-        return
-    gpus = 1
-    if options.shard:
-        gpus = process_count()
-    elif process_count() == 1:  # a lone process spreads a model over all visible GPUs
-        gpus = torch.cuda.device_count()
-    free = free_memory(device)
-    room = free - WORKING_BYTES
-    needed = training_bytes(source, options) + taken
-    if needed <= gpus * room:
-        return
-
-    gigabytes_of_one_gpu = math.ceil((needed + WORKING_BYTES) / GIGABYTE)
-    ways = [f"a GPU with {gigabytes_of_one_gpu} GB"]
-    if room > 0:
-        how = "with --shard" if options.full_finetune else "in one process"
-        gpus_needed = math.ceil(needed / room)
-        ways.append(f"{gpus_needed} of these {how}")
-    if options.full_finetune:
-        ways.append("a LoRA")
-    elif weight_bytes(source, options.dtype, "nf4") + taken <= gpus * room:
-        is_teacher = bool(taken)  # only a teacher is checked beside another model
-        ways.append("--teacher-quantize nf4" if is_teacher else "--quantize nf4")
-    raise UserError(
-        f"{source} needs {needed / GIGABYTE:.1f} GB before any pass, and this run has "
-        f"{gpus} x {free / GIGABYTE:.1f} GB of GPU memory. It takes at least one of: {'; '.join(ways)}."
-    )
-
-
-# ---- src/model/head.py -----------------------------------------------------------------------------------------------
-# From hidden states to log-probabilities, without ever holding all tokens' logits.
-
-Logits = Callable[[Tensor], Tensor]  # from [tokens, width] to [tokens, vocabulary]
-
-CPU_CHUNK_LOGITS = 2**23  # which stay in the processor's cache
-GPU_CHUNK_LOGITS = 2**26
-CHUNK_MULTIPLE = 32  # tokens, as matrix kernels like them
-SMALLEST_CHUNK = 64
-
-
-def picked_log_probs(logits_of: Logits, hidden: Tensor, targets: Tensor) -> Tensor:
-    log_probs = F.log_softmax(logits_of(hidden), -1, dtype=torch.float32)
-    return log_probs.gather(1, targets[:, None]).squeeze(1)
-
-
-def picked_log_probs_with_gradient(logits_of: Logits, hidden: Tensor, targets: Tensor) -> Tensor:
-    """Returns the targets' log-probabilities under a frozen head, and keeps no logits for the backward pass.
-
-    Each token's gradient with respect to its hidden state is computed now, while its logits are at hand.
-    """
-    detached = hidden.detach().requires_grad_()
-    logits = logits_of(detached)
-    all_log_probs = F.log_softmax(logits.detach(), -1, dtype=torch.float32)
-    log_probs = all_log_probs.gather(1, targets[:, None])
-    errors = all_log_probs.exp_().scatter_(1, targets[:, None], log_probs.expm1())  # probabilities less the target
-    (slope,) = torch.autograd.grad(logits, detached, errors.to(logits.dtype))
-
-    # Subtracting these zeros leaves the values as they are, and gives them the gradient `-slope`.
-    zeros_with_gradient = hidden - hidden.detach()
-    return log_probs.squeeze(1) - (zeros_with_gradient.float() * slope).sum(-1)
-
-
-def chunk_tokens(hidden: Tensor, vocabulary: int) -> int:
-    """Returns for how many tokens at a time the logits are computed."""
-    tokens = (CPU_CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS) // vocabulary
-    return max(tokens - tokens % CHUNK_MULTIPLE, SMALLEST_CHUNK)
-
-
-def chunked_log_probs(logits_of: Logits, hidden: Tensor, targets: Tensor, vocabulary: int, *, trains: bool) -> Tensor:
-    """Returns the targets' log-probabilities, computed for a chunk of tokens at a time.
-
-    `trains` says whether the head has weights that need a gradient.
-    """
-    compute: Callable[[Logits, Tensor, Tensor], Tensor] = picked_log_probs
-    if trains and torch.is_grad_enabled():
-        compute = functools.partial(checkpoint, picked_log_probs, use_reentrant=False)
-    elif hidden.requires_grad:
-        compute = picked_log_probs_with_gradient
-
-    size = chunk_tokens(hidden, vocabulary)
-    chunks = zip(hidden.split(size), targets.split(size), strict=True)
-    return torch.cat([compute(logits_of, states, ids) for states, ids in chunks])
-
-
-def figures_with_gradient(figures_of: Callable[..., Tensor], hidden: Tensor, *others: Tensor) -> Tensor:
-    """Takes the gradient of each token's first figure now, so that its logits need not be kept."""
-    detached = hidden.detach().requires_grad_()
-    figures = figures_of(detached, *others)
-    (slope,) = torch.autograd.grad(figures[:, 0].sum(), detached)
-    zeros_with_gradient = ((hidden - hidden.detach()).float() * slope).sum(-1, keepdim=True)
-    return figures.detach() + F.pad(zeros_with_gradient, (0, figures.shape[1] - 1))
-
-
-def chunked_figures(
-    figures_of: Callable[..., Tensor], hidden: Tensor, *others: Tensor, vocabulary: int, trains: bool
-) -> Tensor:
-    """Computes any loss over the whole vocabulary, for a chunk of tokens at a time.
-
-    `figures_of` gives several numbers for each token, [tokens, figures], of which the first is the loss.
-    """
-    compute = figures_of
-    if trains and torch.is_grad_enabled():
-        compute = functools.partial(checkpoint, figures_of, use_reentrant=False)
-    elif hidden.requires_grad:
-        compute = functools.partial(figures_with_gradient, figures_of)
-    size = chunk_tokens(hidden, vocabulary)
-    chunks = zip(*(part.split(size) for part in (hidden, *others)), strict=True)
-    return torch.cat([compute(*chunk) for chunk in chunks])
-
-
-# ---- src/model/joining.py --------------------------------------------------------------------------------------------
-# Several of a model's LoRAs as one adapter that does the same, exactly: B1 A1 + B2 A2 = [B1 B2] [A1; A2].
-
-A_FACTORS = ("A.weight", "embedding_A")  # what follows ".lora_" in a weight's name
-B_FACTORS = ("B.weight", "embedding_B")
-
-
-def joined_adapter(adapters: Adapters, names: tuple[str, ...], base: str) -> Adapter:
-    """Joins the named LoRAs into one with a single rank and scale, lora_alpha / r, since some servers read no more."""
-    config = copy.deepcopy(adapters.peft.peft_config[names[0]])
-    # A lone adapter keeps its scale, so that it trains further at the same pace.
-    scale = lora_scale(config) if len(names) == 1 else 1
-    parts: dict[str, list[Tensor]] = defaultdict(list)
-    ranks: Counter[str] = Counter()  # of each adapted layer, over all adapters
-    for name in names:
-        for key, weight in adapters.weights(name).items():
-            path, _, factor = key.partition(".lora_")
-            own_scale = scale
-            if factor in (*A_FACTORS, "B.bias"):
-                own_scale = adapters.peft.get_submodule(path).scaling[name]
-            if factor in A_FACTORS:
-                ranks[path] += adapters.peft.get_submodule(path).r[name]
-            parts[key].append(whole(weight).cpu() * (own_scale / scale))
-
-    rank = max(ranks.values())
-    weights = {}
-    for key, own_parts in parts.items():
-        path, _, factor = key.partition(".lora_")
-        if factor in A_FACTORS:
-            weights[key] = padded_lora_a(torch.cat(own_parts), ranks[path], rank)
-        elif factor in B_FACTORS:
-            weights[key] = padded_lora_b(torch.cat(own_parts, 1), ranks[path], rank)
-        else:
-            (weights[key],) = own_parts
-
-    describe_plain_lora(config, rank, scale, base)
-    layers = {path.removeprefix(ADAPTER_PREFIX): adapters.peft.get_submodule(path) for path in ranks}
-    name_targets(config, adapters.model, layers)
-    return Adapter(config, weights)
-
-
-def padded_lora_a(lora_a: Tensor, own_rank: int, rank: int) -> Tensor:
-    """Pads A, [experts * own_rank, inputs], with zeros to `rank` rows an expert. A plain layer is one expert."""
-    by_expert = lora_a.unflatten(0, (-1, own_rank)).movedim(1, -1)
-    return F.pad(by_expert, (0, rank - own_rank)).movedim(-1, 1).flatten(0, 1)
-
-
-def padded_lora_b(lora_b: Tensor, own_rank: int, rank: int) -> Tensor:
-    """Pads B, [outputs, own_rank * experts], with columns of zeros to match `padded_lora_a`."""
-    experts = lora_b.shape[1] // own_rank
-    return F.pad(lora_b.movedim(1, -1), (0, experts * (rank - own_rank))).movedim(-1, 1)
-
-
-def describe_plain_lora(config: Any, rank: int, scale: float, base: str) -> None:
-    """Changes the config in place to that of a causal model's LoRA, with one rank and scale for all layers."""
-    alpha = float(scale * rank)
-    config.r = rank
-    config.lora_alpha = int(alpha) if alpha.is_integer() else alpha
-    config.use_rslora = False
-    config.rank_pattern = {}
-    config.alpha_pattern = {}
-    config.init_lora_weights = True
-    config.task_type = "CAUSAL_LM"
-    config.inference_mode = True
-    config.base_model_name_or_path = base
-    config.auto_mapping = None
-
-
-def name_targets(config: Any, model: Any, layers: dict[str, nn.Module]) -> None:
-    """Sets the config's target modules and parameters to exactly these LoRA layers."""
-    modules, parameters = [], []
-    for path, layer in layers.items():
-        if hasattr(layer, "parameter_name"):
-            parameters.append(f"{path.replace('.base_layer', '')}.{layer.parameter_name}")
-        else:
-            modules.append(path)
-    config.target_modules = target_names(model, modules)
-    config.target_parameters = sorted(parameters) or None
-    config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
-
-
-def target_names(model: Any, paths: list[str]) -> list[str]:
-    """Names under which PEFT finds these layers in this class, and fails on a class that names them otherwise."""
-    if model_class(model.config) is transformers.AutoModelForCausalLM:
-        short_names = {path.rpartition(".")[2] for path in paths}
-        parts = itertools.chain(model.named_modules(), model.named_parameters())  # experts are parameters
-        matched = {path for path, _ in parts if path.rpartition(".")[2] in short_names}
-        return sorted(short_names if matched == set(paths) else paths)
-    if "lm_head" in paths:
-        return [*sorted(paths), TEXT_CLASS_GUARD]
-    return sorted(paths)
-
-
 # ---- src/model/row.py ------------------------------------------------------------------------------------------------
 # Sequences side by side in one row, and the parts of a layer that must keep them apart.
 
@@ -6959,6 +6730,89 @@ def fuse_norms(model: nn.Module, dtype: torch.dtype) -> None:
             replace_forward(norm, functools.partial(form, norm))
 
 
+# ---- src/model/head.py -----------------------------------------------------------------------------------------------
+# From hidden states to log-probabilities, without ever holding all tokens' logits.
+
+Logits = Callable[[Tensor], Tensor]  # from [tokens, width] to [tokens, vocabulary]
+Chunkwise = Callable[..., Tensor]  # its inputs, the hidden states first, and its output have a row for each token
+
+CPU_CHUNK_LOGITS = 2**23  # which stay in the processor's cache
+GPU_CHUNK_LOGITS = 2**26
+CHUNK_MULTIPLE = 32  # tokens, as matrix kernels like them
+SMALLEST_CHUNK = 64
+
+
+def picked_log_probs(logits_of: Logits, hidden: Tensor, targets: Tensor) -> Tensor:
+    log_probs = F.log_softmax(logits_of(hidden), -1, dtype=torch.float32)
+    return log_probs.gather(1, targets[:, None]).squeeze(1)
+
+
+def picked_log_probs_with_gradient(logits_of: Logits, hidden: Tensor, targets: Tensor) -> Tensor:
+    """Returns the targets' log-probabilities under a frozen head, and keeps no logits for the backward pass.
+
+    Each token's gradient with respect to its hidden state is computed now, while its logits are at hand.
+    """
+    detached = hidden.detach().requires_grad_()
+    logits = logits_of(detached)
+    all_log_probs = F.log_softmax(logits.detach(), -1, dtype=torch.float32)
+    log_probs = all_log_probs.gather(1, targets[:, None])
+    errors = all_log_probs.exp_().scatter_(1, targets[:, None], log_probs.expm1())  # probabilities less the target
+    (slope,) = torch.autograd.grad(logits, detached, errors.to(logits.dtype))
+
+    # Subtracting these zeros leaves the values as they are, and gives them the gradient `-slope`.
+    zeros_with_gradient = hidden - hidden.detach()
+    return log_probs.squeeze(1) - (zeros_with_gradient.float() * slope).sum(-1)
+
+
+def chunk_tokens(hidden: Tensor, vocabulary: int) -> int:
+    """Returns for how many tokens at a time the logits are computed."""
+    tokens = (CPU_CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS) // vocabulary
+    return max(tokens - tokens % CHUNK_MULTIPLE, SMALLEST_CHUNK)
+
+
+def in_chunks(
+    plain: Chunkwise, with_gradient: Chunkwise, hidden: Tensor, *others: Tensor, vocabulary: int, trains: bool
+) -> Tensor:
+    """Computes `plain` for a chunk of tokens at a time, and keeps no chunk's logits for the backward pass.
+
+    If the head `trains`, they are recomputed. If it is frozen, `with_gradient` takes the gradient at once.
+    """
+    compute = plain
+    if trains and torch.is_grad_enabled():
+        compute = functools.partial(checkpoint, plain, use_reentrant=False)
+    elif hidden.requires_grad:
+        compute = with_gradient
+
+    size = chunk_tokens(hidden, vocabulary)
+    chunks = zip(*(part.split(size) for part in (hidden, *others)), strict=True)
+    return torch.cat([compute(*chunk) for chunk in chunks])
+
+
+def chunked_log_probs(logits_of: Logits, hidden: Tensor, targets: Tensor, vocabulary: int, *, trains: bool) -> Tensor:
+    """Returns the targets' log-probabilities."""
+    plain = functools.partial(picked_log_probs, logits_of)
+    with_gradient = functools.partial(picked_log_probs_with_gradient, logits_of)
+    return in_chunks(plain, with_gradient, hidden, targets, vocabulary=vocabulary, trains=trains)
+
+
+def figures_with_gradient(figures_of: Chunkwise, hidden: Tensor, *others: Tensor) -> Tensor:
+    """Takes the gradient of each token's first figure now, so that its logits need not be kept."""
+    detached = hidden.detach().requires_grad_()
+    figures = figures_of(detached, *others)
+    (slope,) = torch.autograd.grad(figures[:, 0].sum(), detached)
+    zeros_with_gradient = ((hidden - hidden.detach()).float() * slope).sum(-1, keepdim=True)
+    return figures.detach() + F.pad(zeros_with_gradient, (0, figures.shape[1] - 1))
+
+
+def chunked_figures(figures_of: Chunkwise, hidden: Tensor, *others: Tensor, vocabulary: int, trains: bool) -> Tensor:
+    """Computes any loss over the whole vocabulary.
+
+    `figures_of` gives several numbers for each token, [tokens, figures], of which the first is the loss.
+    """
+    with_gradient = functools.partial(figures_with_gradient, figures_of)
+    return in_chunks(figures_of, with_gradient, hidden, *others, vocabulary=vocabulary, trains=trains)
+
+
 # ---- src/model/packing.py --------------------------------------------------------------------------------------------
 # Hooks through which a model's layers hand the operations that mix tokens to a packed row, or to a cache.
 
@@ -7223,88 +7077,6 @@ class JoinedLoras:
         return Projecting.apply(x, self.bases, self.selected, *weights)
 
 
-# ---- src/model/rotary.py ---------------------------------------------------------------------------------------------
-# Rotary position embeddings for queries and keys together, in a third of transformers' operators.
-
-ROTATION_NAME = "apply_rotary_pos_emb"
-
-
-def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: int) -> tuple[Tensor, Tensor]:
-    """Applies the rotary embedding to queries and keys, [batch, heads, tokens, size].
-
-    `cos` and `sin` are [batch, tokens, rotated size]. The first half of a head's rotated part pairs with its second
-    half. A direction of -1 gives the transpose, which swaps the two halves of `sin`.
-    """
-    both = torch.cat([query.transpose(1, 2), key.transpose(1, 2)], 2)  # [batch, tokens, heads, size]
-    rotated_size = cos.shape[2]
-    half = rotated_size // 2
-    if rotated_size < both.shape[3]:
-        cos = F.pad(cos, (0, both.shape[3] - rotated_size), value=1.0)
-    first_sin, second_sin = sin[:, :, None].chunk(2, 3)[::direction]
-
-    result = both * cos[:, :, None]
-    result[..., :half].addcmul_(both[..., half:rotated_size], first_sin, value=-direction)
-    result[..., half:rotated_size].addcmul_(both[..., :half], second_sin, value=direction)
-    query, key = result.transpose(1, 2).split([query.shape[1], key.shape[1]], 1)
-    return query, key
-
-
-class Rotating(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(cos, sin)
-        return rotate(query, key, cos, sin, 1)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        query_gradient, key_gradient = gradients
-        cos, sin = ctx.saved_tensors
-        return *rotate(query_gradient, key_gradient, cos, sin, -1), None, None
-
-
-def rotate_or(theirs: Forward, *inputs: Tensor, **options: object) -> Any:
-    """Uses our rotation for a call with just a query, key, cos and sin of one dtype, and `theirs` for any other."""
-    forms = [(part.ndim, part.dtype) if isinstance(part, Tensor) else None for part in inputs]
-    is_usual_call = not options and forms == [(dimensions, inputs[0].dtype) for dimensions in (4, 4, 3, 3)]
-    if not is_usual_call:
-        return theirs(*inputs, **options)
-    return Rotating.apply(*inputs)
-
-
-def rotates_alike(theirs: Forward) -> bool:
-    """Whether the model's rotary function gives the same results as ours, on random inputs.
-
-    Some models pair neighbouring dimensions instead, and some functions take other arguments.
-    """
-    generator = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(shape, generator=generator) for shape in ((1, 4, 3, 8), (1, 2, 3, 8), (1, 3, 8), (1, 3, 8))]
-    with contextlib.suppress(TypeError, ValueError, RuntimeError, IndexError):
-        return torch.allclose(torch.cat(theirs(*inputs), 1), torch.cat(Rotating.apply(*inputs), 1), atol=1e-5)
-    return False
-
-
-@contextlib.contextmanager
-def joint_rotation(layers: Sequence[nn.Module]) -> Iterator[None]:
-    """Makes these layers use our rotation inside the block, if it gives the same results as theirs.
-
-    The function is replaced only while one of them runs, since other models of the process use it too.
-    """
-    names = model_functions(layers[0]) if layers else {}
-    if ROTATION_NAME not in names or not rotates_alike(names[ROTATION_NAME]):
-        yield
-        return
-    ours = {ROTATION_NAME: functools.partial(rotate_or, names[ROTATION_NAME])}
-
-    def with_our_rotation(forward: Forward, *inputs: object, **options: object) -> Any:
-        with replaced(names, **ours):
-            return forward(*inputs, **options)
-
-    with contextlib.ExitStack() as patches:
-        for layer in layers:
-            patches.enter_context(forward_replaced(layer, wrapped_forward(layer, with_our_rotation)))
-        yield
-
-
 # ---- src/model/sharding.py -------------------------------------------------------------------------------------------
 # A model split among the processes by FSDP2.
 
@@ -7340,8 +7112,6 @@ def shard(model: Any, layers: Sequence[nn.Module], device: torch.device, dtype: 
 # The probe is a few short examples, on which each faster path is compared with the model's own forward. The rope's switch
 # is the length past which longrope changes its frequencies.
 
-LOOKAHEAD_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.05, torch.float16: 0.05}  # of a state's norm
-
 
 class Scores(NamedTuple):
     """One entry for each answer token, in the order of the examples and their answers."""
@@ -7362,20 +7132,10 @@ def rope_switch_of(config: Any) -> int:
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else sys.maxsize
 
 
-def expected_windows(config: Any) -> list[int | str | None]:
-    """For each layer, the window of its attention, or its kind where it has no attention."""
-    window = getattr(config, "sliding_window", None)
-    kinds = getattr(config, "layer_types", None)
-    if not kinds:
-        return [window or None] * config.num_hidden_layers
-    windows = {"full_attention": None, "sliding_attention": window}
-    return [windows.get(kind, kind) for kind in kinds]
-
-
 class Network:
-    """A language model with its adapters, and the fastest forward pass that gives the model's own results.
+    """A language model with its adapters and its forward pass.
 
-    The constructor finds that pass, on the tokens of a `text`. Afterwards only the active adapters change.
+    `fastest_network` builds one, and sets the path that gives the model's own results.
     """
 
     def __init__(
@@ -7408,12 +7168,8 @@ class Network:
         self.is_wide = next(self.model.get_input_embeddings().parameters()).dtype != self.dtype
         with self.checking(), torch.no_grad():
             self.yardstick = Yardstick(self.own_results, self.model.get_input_embeddings(), self.dtype)
-            self.choose_path()
-            self.choose_kernels()
-            if options.stays_on_device and self.path != ForwardPath.OWN:
-                self.join_operators()
 
-    # ---- Finding the pass
+    # ---- Setting up
 
     def prepare_layers(self) -> None:
         """Patches the linear-attention layers and the last layer for packed rows, and fuses the norms on a GPU."""
@@ -7448,91 +7204,6 @@ class Network:
     def own_results(self) -> Tensor:
         """Returns what faster paths must match on the probe: log-probabilities or, without a head, hidden states."""
         return self.own_scores(self.probe).log_probs if self.has_head else self.hidden_states(self.probe)
-
-    def check_states(self, hidden: Tensor) -> None:
-        """Raises Mismatch unless these hidden states of the probe give the model's own results."""
-        self.yardstick.check(self.log_probs(hidden, self.targets(self.probe)) if self.has_head else hidden)
-
-    def check_pass(self) -> None:
-        self.check_states(self.hidden_states(self.probe))
-
-    def check_packing(self) -> None:
-        """Switches the model to packed attention, and raises unless a packed row gives its own results."""
-        transformers.AttentionInterface.register("packed", packed_attention)
-        self.model.set_attn_implementation("packed")
-        row = Row(self.probe, self.device)
-        hidden = self.packed_states(row)
-        # The layers that ran are compared with the config, since a short probe can't show a small leak or lost window.
-        windows = [layer.spec.window if isinstance(layer, AttentionLayer) else "linear_attention" for layer in row.seen]
-        if windows != expected_windows(self.config):
-            raise Mismatch("some of its layers mix tokens in a way of their own.")
-        self.check_states(hidden)
-        self.seen = row.seen
-
-    def choose_path(self) -> None:
-        """Sets `path` to the first that gives the model's own results: packed, padded rows, or its own forward."""
-        failure = failure_of(self.check_packing)
-        if not failure:
-            self.path = ForwardPath.PACKED
-            return
-        kind = self.config.model_type
-        self.model.set_attn_implementation(self.own_attention)
-        if self.has_head and self.sees_ahead():
-            raise ValueError("their tokens see the ones that follow. Pass a causal language model.")
-        if failure_of(self.check_pass):
-            self.path = ForwardPath.OWN
-            if self.sharded:
-                raise UserError(f"--shard needs equal passes in all processes, which {kind} prevents.")
-        say(f"Running one sequence a row, which is slower, since {kind} can't be packed: {failure}")
-
-    def sees_ahead(self) -> bool:
-        """Whether the state before an answer depends on that answer, as it does in a model that is not causal."""
-        prompt, answers = self.random_example(2, 6, 6)
-        first, second = (self.own_scores([Example(prompt, (answer,))]).hidden[0].float() for answer in answers)
-        return bool((first - second).norm() > LOOKAHEAD_TOLERANCES[self.dtype] * first.norm())
-
-    def choose_kernels(self) -> None:
-        """Turns on those GPU kernels that pass their checks."""
-        if not self.cuda_kernels:
-            return
-        on_probe = (self.probe, self.dtype, self.device)
-        flash = passes_check("flash attention", lambda: check_flash(self.attention_layers, *on_probe))
-        fla = False
-        if self.delta_layers and importlib.util.find_spec("fla"):
-            fla = passes_check("flash-linear-attention", lambda: check_fla(self.delta_layers[0], *on_probe))
-        elif self.delta_layers:
-            say("This model's linear attention may be faster after `pip install flash-linear-attention tilelang`.")
-        self.kernels = Kernels(flash, fla)
-
-    def join_operators(self) -> None:
-        """Computes LoRA layers that share an input together, and rotates queries and keys together.
-
-        That takes fewer operators. It is undone if the probe's results change.
-        """
-        self.siblings = find_siblings(self.layers, lambda: self.hidden_states(self.probe[:1]))
-        patches = [joint_rotation(self.layers)]
-        # LoRAs stay apart under FSDP, which gathers their weights only while their layer runs, and with dropout, which
-        # gives each an input of its own.
-        if not self.sharded and not self.adapters.dropout:
-            with_loras = (list(filter(is_plain_lora, siblings)) for siblings in self.siblings)
-            self.joined = [JoinedLoras(siblings, self.dtype) for siblings in with_loras if siblings]
-            patches += [computed_together(joined.siblings, joined, joined.waiting) for joined in self.joined]
-        if not self.try_patches("joined projections and rotations", patches):
-            self.siblings = []
-            self.joined = []
-
-    def try_patches(self, name: str, patches: Sequence[Patch]) -> bool:
-        """Applies the patches, and keeps them only if the probe's results stay the same.
-
-        Returns whether it kept them.
-        """
-        with contextlib.ExitStack() as trial:
-            for patch in patches:
-                trial.enter_context(patch)
-            has_passed = passes_check(name, self.check_pass)
-            if has_passed:
-                self.patches.enter_context(trial.pop_all())
-        return has_passed
 
     # ---- What it is
 
@@ -7717,6 +7388,377 @@ def head_inputs(model: Any) -> Iterator[list[Tensor]]:
         yield states
 
 
+# ---- src/model/rotary.py ---------------------------------------------------------------------------------------------
+# Rotary position embeddings for queries and keys together, in a third of transformers' operators.
+
+ROTATION_NAME = "apply_rotary_pos_emb"
+
+
+def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: int) -> tuple[Tensor, Tensor]:
+    """Applies the rotary embedding to queries and keys, [batch, heads, tokens, size].
+
+    `cos` and `sin` are [batch, tokens, rotated size]. The first half of a head's rotated part pairs with its second
+    half. A direction of -1 gives the transpose, which swaps the two halves of `sin`.
+    """
+    both = torch.cat([query.transpose(1, 2), key.transpose(1, 2)], 2)  # [batch, tokens, heads, size]
+    rotated_size = cos.shape[2]
+    half = rotated_size // 2
+    if rotated_size < both.shape[3]:
+        cos = F.pad(cos, (0, both.shape[3] - rotated_size), value=1.0)
+    first_sin, second_sin = sin[:, :, None].chunk(2, 3)[::direction]
+
+    result = both * cos[:, :, None]
+    result[..., :half].addcmul_(both[..., half:rotated_size], first_sin, value=-direction)
+    result[..., half:rotated_size].addcmul_(both[..., :half], second_sin, value=direction)
+    query, key = result.transpose(1, 2).split([query.shape[1], key.shape[1]], 1)
+    return query, key
+
+
+class Rotating(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(cos, sin)
+        return rotate(query, key, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        query_gradient, key_gradient = gradients
+        cos, sin = ctx.saved_tensors
+        return *rotate(query_gradient, key_gradient, cos, sin, -1), None, None
+
+
+def rotate_or(theirs: Forward, *inputs: Tensor, **options: object) -> Any:
+    """Uses our rotation for a call with just a query, key, cos and sin of one dtype, and `theirs` for any other."""
+    forms = [(part.ndim, part.dtype) if isinstance(part, Tensor) else None for part in inputs]
+    is_usual_call = not options and forms == [(dimensions, inputs[0].dtype) for dimensions in (4, 4, 3, 3)]
+    if not is_usual_call:
+        return theirs(*inputs, **options)
+    return Rotating.apply(*inputs)
+
+
+def rotates_alike(theirs: Forward) -> bool:
+    """Whether the model's rotary function gives the same results as ours, on random inputs.
+
+    Some models pair neighbouring dimensions instead, and some functions take other arguments.
+    """
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(shape, generator=generator) for shape in ((1, 4, 3, 8), (1, 2, 3, 8), (1, 3, 8), (1, 3, 8))]
+    with contextlib.suppress(TypeError, ValueError, RuntimeError, IndexError):
+        return torch.allclose(torch.cat(theirs(*inputs), 1), torch.cat(Rotating.apply(*inputs), 1), atol=1e-5)
+    return False
+
+
+@contextlib.contextmanager
+def joint_rotation(layers: Sequence[nn.Module]) -> Iterator[None]:
+    """Makes these layers use our rotation inside the block, if it gives the same results as theirs.
+
+    The function is replaced only while one of them runs, since other models of the process use it too.
+    """
+    names = model_functions(layers[0]) if layers else {}
+    if ROTATION_NAME not in names or not rotates_alike(names[ROTATION_NAME]):
+        yield
+        return
+    ours = {ROTATION_NAME: functools.partial(rotate_or, names[ROTATION_NAME])}
+
+    def with_our_rotation(forward: Forward, *inputs: object, **options: object) -> Any:
+        with replaced(names, **ours):
+            return forward(*inputs, **options)
+
+    with contextlib.ExitStack() as patches:
+        for layer in layers:
+            patches.enter_context(forward_replaced(layer, wrapped_forward(layer, with_our_rotation)))
+        yield
+
+
+# ---- src/model/fast_paths.py -----------------------------------------------------------------------------------------
+# Finding a network's fastest pass: each faster path is taken only if it gives the model's own results on the probe.
+
+LOOKAHEAD_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.05, torch.float16: 0.05}  # of a state's norm
+
+
+def fastest_network(
+    adapters: Adapters, options: ModelOptions, text: Tokens, shard_to: torch.device | None = None
+) -> Network:
+    """Builds a network and finds its pass, on the tokens of a `text`. Afterwards only the active adapters change."""
+    network = Network(adapters, options, text, shard_to)
+    with network.checking(), torch.no_grad():
+        choose_path(network)
+        choose_kernels(network)
+        if options.stays_on_device and network.path != ForwardPath.OWN:
+            join_operators(network)
+    return network
+
+
+def expected_windows(config: Any) -> list[int | str | None]:
+    """For each layer, the window of its attention, or its kind where it has no attention."""
+    window = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None)
+    if not kinds:
+        return [window or None] * config.num_hidden_layers
+    windows = {"full_attention": None, "sliding_attention": window}
+    return [windows.get(kind, kind) for kind in kinds]
+
+
+def check_states(network: Network, hidden: Tensor) -> None:
+    """Raises Mismatch unless these hidden states of the probe give the model's own results."""
+    network.yardstick.check(network.log_probs(hidden, network.targets(network.probe)) if network.has_head else hidden)
+
+
+def check_pass(network: Network) -> None:
+    check_states(network, network.hidden_states(network.probe))
+
+
+def check_packing(network: Network) -> None:
+    """Switches the model to packed attention, and raises unless a packed row gives its own results."""
+    transformers.AttentionInterface.register("packed", packed_attention)
+    network.model.set_attn_implementation("packed")
+    row = Row(network.probe, network.device)
+    hidden = network.packed_states(row)
+    # The layers that ran are compared with the config, since a short probe can't show a small leak or lost window.
+    windows = [layer.spec.window if isinstance(layer, AttentionLayer) else "linear_attention" for layer in row.seen]
+    if windows != expected_windows(network.config):
+        raise Mismatch("some of its layers mix tokens in a way of their own.")
+    check_states(network, hidden)
+    network.seen = row.seen
+
+
+def choose_path(network: Network) -> None:
+    """Sets `path` to the first that gives the model's own results: packed, padded rows, or its own forward."""
+    failure = failure_of(lambda: check_packing(network))
+    if not failure:
+        network.path = ForwardPath.PACKED
+        return
+    kind = network.config.model_type
+    network.model.set_attn_implementation(network.own_attention)
+    if network.has_head and sees_ahead(network):
+        raise ValueError("their tokens see the ones that follow. Pass a causal language model.")
+    if failure_of(lambda: check_pass(network)):
+        network.path = ForwardPath.OWN
+        if network.sharded:
+            raise UserError(f"--shard needs equal passes in all processes, which {kind} prevents.")
+    say(f"Running one sequence a row, which is slower, since {kind} can't be packed: {failure}")
+
+
+def sees_ahead(network: Network) -> bool:
+    """Whether the state before an answer depends on that answer, as it does in a model that is not causal."""
+    prompt, answers = network.random_example(2, 6, 6)
+    first, second = (network.own_scores([Example(prompt, (answer,))]).hidden[0].float() for answer in answers)
+    return bool((first - second).norm() > LOOKAHEAD_TOLERANCES[network.dtype] * first.norm())
+
+
+def choose_kernels(network: Network) -> None:
+    """Turns on those GPU kernels that pass their checks."""
+    if not network.cuda_kernels:
+        return
+    on_probe = (network.probe, network.dtype, network.device)
+    flash = passes_check("flash attention", lambda: check_flash(network.attention_layers, *on_probe))
+    fla = False
+    if network.delta_layers and importlib.util.find_spec("fla"):
+        fla = passes_check("flash-linear-attention", lambda: check_fla(network.delta_layers[0], *on_probe))
+    elif network.delta_layers:
+        say("This model's linear attention may be faster after `pip install flash-linear-attention tilelang`.")
+    network.kernels = Kernels(flash, fla)
+
+
+def join_operators(network: Network) -> None:
+    """Computes LoRA layers that share an input together, and rotates queries and keys together.
+
+    That takes fewer operators. It is undone if the probe's results change.
+    """
+    network.siblings = find_siblings(network.layers, lambda: network.hidden_states(network.probe[:1]))
+    patches = [joint_rotation(network.layers)]
+    # LoRAs stay apart under FSDP, which gathers their weights only while their layer runs, and with dropout, which
+    # gives each an input of its own.
+    if not network.sharded and not network.adapters.dropout:
+        with_loras = (list(filter(is_plain_lora, siblings)) for siblings in network.siblings)
+        network.joined = [JoinedLoras(siblings, network.dtype) for siblings in with_loras if siblings]
+        patches += [computed_together(joined.siblings, joined, joined.waiting) for joined in network.joined]
+    if not try_patches(network, "joined projections and rotations", patches):
+        network.siblings = []
+        network.joined = []
+
+
+def try_patches(network: Network, name: str, patches: Sequence[Patch]) -> bool:
+    """Applies the patches, and keeps them only if the probe's results stay the same.
+
+    Returns whether it kept them.
+    """
+    with contextlib.ExitStack() as trial:
+        for patch in patches:
+            trial.enter_context(patch)
+        has_passed = passes_check(name, lambda: check_pass(network))
+        if has_passed:
+            network.patches.enter_context(trial.pop_all())
+    return has_passed
+
+
+# ---- src/model/fitting.py --------------------------------------------------------------------------------------------
+# Whether a model will fit the disk and the GPUs, found out before its weights download.
+
+GIGABYTE = 1e9
+FULL_FINETUNE_BYTES = 16  # a weight: itself, its gradient and Adam's two moments, in fp32
+WORKING_BYTES = 1.5e9  # for the shortest of passes
+
+
+def check_disk(source: Source) -> None:
+    """Refuses a download that won't fit the disk. A checkpoint large enough to matter has an index with its size."""
+    is_on_hub = bool(source.commit)
+    index = source.file("model.safetensors.index.json") if is_on_hub else None
+    if not index:
+        return
+    listing = json.loads(index.read_text())
+    shards = (index.with_name(name) for name in set(listing["weight_map"].values()))
+    present = sum(shard.stat().st_size for shard in shards if shard.exists())
+    missing = listing.get("metadata", {}).get("total_size", 0) - present
+    cache = Path(huggingface_hub.constants.HF_HUB_CACHE)
+    free = shutil.disk_usage(cache).free
+    if missing > free:
+        raise UserError(
+            f"{source} has {missing / GIGABYTE:.0f} GB to download, and {cache} has {free / GIGABYTE:.0f} GB free. "
+            "Free space, or set HF_HOME to a folder on a larger disk."
+        )
+
+
+def training_bytes(source: Source, options: ModelOptions) -> float:
+    """Estimates the memory of the weights and the optimizer's state. A LoRA's part is small, and left out."""
+    weights = weight_bytes(source, options.dtype, options.quantize)
+    if not options.full_finetune:
+        return weights
+    return weights / getattr(torch, options.dtype).itemsize * FULL_FINETUNE_BYTES
+
+
+def check_gpus(source: Source, options: ModelOptions, device: torch.device, taken: float = 0.0) -> None:
+    """Refuses a model that won't fit the GPUs, and says what would make it fit.
+
+    `taken` is the bytes of one GPU that another model will use.
+    """
+    if not is_gpu(device):
+        return
+    gpus = 1
+    if options.shard:
+        gpus = process_count()
+    elif process_count() == 1:  # a lone process spreads a model over all visible GPUs
+        gpus = torch.cuda.device_count()
+    free = free_memory(device)
+    room = free - WORKING_BYTES
+    needed = training_bytes(source, options) + taken
+    if needed <= gpus * room:
+        return
+
+    gigabytes_of_one_gpu = math.ceil((needed + WORKING_BYTES) / GIGABYTE)
+    ways = [f"a GPU with {gigabytes_of_one_gpu} GB"]
+    if room > 0:
+        how = "with --shard" if options.full_finetune else "in one process"
+        gpus_needed = math.ceil(needed / room)
+        ways.append(f"{gpus_needed} of these {how}")
+    if options.full_finetune:
+        ways.append("a LoRA")
+    elif weight_bytes(source, options.dtype, "nf4") + taken <= gpus * room:
+        is_teacher = bool(taken)  # only a teacher is checked beside another model
+        ways.append("--teacher-quantize nf4" if is_teacher else "--quantize nf4")
+    raise UserError(
+        f"{source} needs {needed / GIGABYTE:.1f} GB before any pass, and this run has "
+        f"{gpus} x {free / GIGABYTE:.1f} GB of GPU memory. It takes at least one of: {'; '.join(ways)}."
+    )
+
+
+# ---- src/model/joining.py --------------------------------------------------------------------------------------------
+# Several of a model's LoRAs as one adapter that does the same, exactly: B1 A1 + B2 A2 = [B1 B2] [A1; A2].
+
+A_FACTORS = ("A.weight", "embedding_A")  # what follows ".lora_" in a weight's name
+B_FACTORS = ("B.weight", "embedding_B")
+
+
+def joined_adapter(adapters: Adapters, names: tuple[str, ...], base: str) -> Adapter:
+    """Joins the named LoRAs into one with a single rank and scale, lora_alpha / r, since some servers read no more."""
+    config = copy.deepcopy(adapters.peft.peft_config[names[0]])
+    # A lone adapter keeps its scale, so that it trains further at the same pace.
+    scale = lora_scale(config) if len(names) == 1 else 1
+    parts: dict[str, list[Tensor]] = defaultdict(list)
+    ranks: Counter[str] = Counter()  # of each adapted layer, over all adapters
+    for name in names:
+        for key, weight in adapters.weights(name).items():
+            path, _, factor = key.partition(".lora_")
+            own_scale = scale
+            if factor in (*A_FACTORS, "B.bias"):
+                own_scale = adapters.peft.get_submodule(path).scaling[name]
+            if factor in A_FACTORS:
+                ranks[path] += adapters.peft.get_submodule(path).r[name]
+            parts[key].append(whole(weight).cpu() * (own_scale / scale))
+
+    rank = max(ranks.values())
+    weights = {}
+    for key, own_parts in parts.items():
+        path, _, factor = key.partition(".lora_")
+        if factor in A_FACTORS:
+            weights[key] = padded_lora_a(torch.cat(own_parts), ranks[path], rank)
+        elif factor in B_FACTORS:
+            weights[key] = padded_lora_b(torch.cat(own_parts, 1), ranks[path], rank)
+        else:
+            (weights[key],) = own_parts
+
+    describe_plain_lora(config, rank, scale, base)
+    layers = {path.removeprefix(ADAPTER_PREFIX): adapters.peft.get_submodule(path) for path in ranks}
+    name_targets(config, adapters.model, layers)
+    return Adapter(config, weights)
+
+
+def padded_lora_a(lora_a: Tensor, own_rank: int, rank: int) -> Tensor:
+    """Pads A, [experts * own_rank, inputs], with zeros to `rank` rows an expert. A plain layer is one expert."""
+    by_expert = lora_a.unflatten(0, (-1, own_rank)).movedim(1, -1)
+    return F.pad(by_expert, (0, rank - own_rank)).movedim(-1, 1).flatten(0, 1)
+
+
+def padded_lora_b(lora_b: Tensor, own_rank: int, rank: int) -> Tensor:
+    """Pads B, [outputs, own_rank * experts], with columns of zeros to match `padded_lora_a`."""
+    experts = lora_b.shape[1] // own_rank
+    return F.pad(lora_b.movedim(1, -1), (0, experts * (rank - own_rank))).movedim(-1, 1)
+
+
+def describe_plain_lora(config: Any, rank: int, scale: float, base: str) -> None:
+    """Changes the config in place to that of a causal model's LoRA, with one rank and scale for all layers."""
+    alpha = float(scale * rank)
+    config.r = rank
+    config.lora_alpha = int(alpha) if alpha.is_integer() else alpha
+    config.use_rslora = False
+    config.rank_pattern = {}
+    config.alpha_pattern = {}
+    config.init_lora_weights = True
+    config.task_type = "CAUSAL_LM"
+    config.inference_mode = True
+    config.base_model_name_or_path = base
+    config.auto_mapping = None
+
+
+def name_targets(config: Any, model: Any, layers: dict[str, nn.Module]) -> None:
+    """Sets the config's target modules and parameters to exactly these LoRA layers."""
+    modules, parameters = [], []
+    for path, layer in layers.items():
+        if hasattr(layer, "parameter_name"):
+            parameters.append(f"{path.replace('.base_layer', '')}.{layer.parameter_name}")
+        else:
+            modules.append(path)
+    config.target_modules = target_names(model, modules)
+    config.target_parameters = sorted(parameters) or None
+    config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
+
+
+def target_names(model: Any, paths: list[str]) -> list[str]:
+    """Names under which PEFT finds these layers in this class, and fails on a class that names them otherwise."""
+    if model_class(model.config) is transformers.AutoModelForCausalLM:
+        short_names = {path.rpartition(".")[2] for path in paths}
+        parts = itertools.chain(model.named_modules(), model.named_parameters())  # experts are parameters
+        matched = {path for path, _ in parts if path.rpartition(".")[2] in short_names}
+        return sorted(short_names if matched == set(paths) else paths)
+    if "lm_head" in paths:
+        return [*sorted(paths), TEXT_CLASS_GUARD]
+    return sorted(paths)
+
+
+# ---- src/model/roles.py ----------------------------------------------------------------------------------------------
+# A role: a network with some of its adapters, and perhaps a head that gives numbers.
+
+
 class Role(NamedTuple):
     """A network with some of its adapters. With a head, it maps the state at a token to a number."""
 
@@ -7834,6 +7876,15 @@ def recomputed(forward: Forward, *inputs: object, **options: object) -> object:
     return checkpoint(functools.partial(forward, **options), *inputs, use_reentrant=False)
 
 
+def rows_by_example(examples: Sequence[Example], outputs: Sequence[tuple[list[int], Tensor]]) -> list[Tensor]:
+    """Gives each example its rows, on the host. An output is a micro-batch's indices, and a row for each token."""
+    results: dict[int, Tensor] = {}
+    for indices, output in outputs:
+        lengths = [len(examples[index].answers[0]) for index in indices]
+        results |= zip(indices, output.cpu().split(lengths), strict=True)
+    return [results[index] for index in range(len(examples))]
+
+
 class MemoryPlan:
     """Checkpoints only as many layers as a worthwhile pass needs, then fills the memory that is left."""
 
@@ -7935,11 +7986,7 @@ class MemoryPlan:
     ) -> list[Tensor]:
         """Run `compute`, which gives a row for each answer token, in micro-batches. Each example gets its rows."""
         outputs = [(indices, compute(part)) for indices, part in self.sequence_batches(role.activate(), examples)]
-        results: dict[int, Tensor] = {}
-        for indices, output in outputs:
-            lengths = [len(examples[index].answers[0]) for index in indices]
-            results |= zip(indices, output.cpu().split(lengths), strict=True)
-        return [results[index] for index in range(len(examples))]
+        return rows_by_example(examples, outputs)
 
     def retrying(self, work: Callable[[], T]) -> T:
         """Runs `work`. Each time memory runs out, it shortens the passes or checkpoints all layers, and tries again.
@@ -8108,14 +8155,14 @@ def full_finetune_roles(
             for weight in layer.parameters(recurse=False):
                 if not shard_to or weight.ndim < 3:  # FSDP gathers stacks of experts in the compute type too
                     weight.data = weight.data.float()
-    reference = Network(Adapters(twin), options, text, shard_to)
+    reference = fastest_network(Adapters(twin), options, text, shard_to)
 
     trained = set(text_weights(model).values())
     for weight in trained:
         weight.requires_grad_(True)
         if not shard_to:  # this makes the fp32 copy, which sharding does by itself, a layer at a time
             move_to(weight.device, [weight])
-    return Role(Network(Adapters(model), options, text, shard_to)), Role(reference)
+    return Role(fastest_network(Adapters(model), options, text, shard_to)), Role(reference)
 
 
 def load_policy(
@@ -8146,7 +8193,7 @@ def load_policy(
     for other in others:
         adapters.load(other.name, other.adapter, train=other.trains)
     adapters.use(names.policy)
-    network = Network(adapters, options.model, text, shard_to)
+    network = fastest_network(adapters, options.model, text, shard_to)
     return Role(network, names.policy), Role(network, names.reference)
 
 
@@ -9581,6 +9628,11 @@ class Evaluation(NamedTuple):
     details: Sequence[Details] = ()
 
 
+def score_sign(metric: str) -> int:
+    """Returns the factor from a score to this metric. A reward is its own score, and a loss or a KL is its negative."""
+    return 1 if metric == "reward" else -1
+
+
 class Watch(NamedTuple):
     """What a recipe shows and judges by."""
 
@@ -9859,23 +9911,22 @@ class Tally:
         return part
 
     def scores(self, count: int) -> list[float]:
-        """Returns a score for each of `count` examples: its part in the loss, scaled so that they average to -loss."""
-        return [-count * part for part in by_example(self.terms["loss"], count)]
-
-    def details(self, start_scores: list[float]) -> list[Details]:
-        """Returns each example's own means."""
-        count = len(start_scores)
-        parts = {name: by_example(self.terms[name], count) for name in dict.fromkeys(gather(list(self.terms)))}
-        parts["loss_start"] = [-score / count for score in start_scores]
-        weights = by_example(self.weights, count)
-        return [{name: own[index] / weight for name, own in parts.items()} for index, weight in enumerate(weights)]
+        """Returns a score for each of `count` examples."""
+        return as_scores(by_example(self.terms["loss"], count))
 
     def evaluation(self, start_scores: list[float]) -> Evaluation:
         """Turns a tally of the held-out examples into an `Evaluation`, given their scores at the start."""
         count = len(start_scores)
         start = Gain.between([0.0] * count, start_scores)
         metrics = self.totals(count) | {"loss_start": -start.mean, "loss_start_error": start.error}
-        return Evaluation(metrics, self.scores(count), start_scores, self.details(start_scores))
+        parts = {name: by_example(self.terms[name], count) for name in dict.fromkeys(gather(list(self.terms)))}
+        parts["loss_start"] = [-score / count for score in start_scores]
+        return Evaluation(metrics, as_scores(parts["loss"]), start_scores, self.details(parts, count))
+
+    def details(self, parts: dict[str, list[float]], count: int) -> list[Details]:
+        """Turns each example's parts of the sums into its own means."""
+        weights = by_example(self.weights, count)
+        return [{name: own[index] / weight for name, own in parts.items()} for index, weight in enumerate(weights)]
 
     def totals(self, count: int = 0) -> dict[str, float]:
         """Returns the sums over all processes, read from the device in one go.
@@ -9892,6 +9943,11 @@ class Tally:
         if count:
             totals["count"] = count
         return dict(totals)
+
+
+def as_scores(losses: list[float]) -> list[float]:
+    """Scales the examples' parts of the loss so that they average to minus the loss."""
+    return [-len(losses) * part for part in losses]
 
 
 def by_example(parts: Sequence[Terms], count: int) -> list[float]:
@@ -11750,11 +11806,16 @@ def whole_responses(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]
 
 
 def responses_if_wanted(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]:
-    """RL's evaluations have sampled already. A sharded model may not fit a process, and a TPU would compile anew."""
+    """Returns the policy's response to each held-out prompt, where evaluation.jsonl is to have them."""
     output = job.options.output
-    is_wanted = output.show_samples and (job.folder or output.output) and not job.data_kind.is_prompts
-    is_text = bool(job.held_out) and job.held_out.fact("prompt_tokens").max() == 1
-    if not is_wanted or not job.held_out or is_text or policy.network.sharded or job.hardware.end_graph:
+    is_wanted = output.show_samples and (job.folder or output.output)
+    if not is_wanted or not job.held_out:
+        return []
+    if job.data_kind.is_prompts:  # RL's evaluations have sampled already
+        return []
+    if job.held_out.fact("prompt_tokens").max() == 1:  # plain text has no prompt to answer
+        return []
+    if policy.network.sharded or job.hardware.end_graph:  # it may not fit a process, and a TPU would compile anew
         return []
     say(f"Answering {len(job.held_out)} held-out prompts for {EVALUATION_FILE}.")
     return whole_responses(job, policy, memory)
@@ -12262,6 +12323,7 @@ class Run:
 # The end of a run: its sample answers, its verdict, and the files that it leaves.
 
 CARD_DIGITS = 6
+WITHOUT_REFERENCE = "likelihood_accuracy"  # DPO's one metric that needs none
 
 
 class Outcome(NamedTuple):
@@ -12290,7 +12352,7 @@ def held_out_figures(run: Run, metric: str) -> HeldOut | None:
     scores = run.candidates.scores
     if run.step not in scores:
         return None
-    sign = 1 if metric == "reward" else -1
+    sign = score_sign(metric)
     start, result, last = (sign * mean_of_known(scores[step]) for step in (0, run.result_step, run.step))
     gain = run.candidates.gain(0, run.result_step or run.step)
     return HeldOut(
@@ -12309,8 +12371,8 @@ def lone_verdict(run: Run) -> str:
     assert run.evaluation
     metrics, scores = run.evaluation.metrics, run.evaluation.scores
     mean = Gain.between([0.0] * len(scores), scores)
-    if "likelihood_accuracy" in metrics:  # DPO's loss is that of a model against its reference
-        share = f"{metrics['likelihood_accuracy']:.3f} ± {metrics['likelihood_accuracy_error']:.3f}"
+    if WITHOUT_REFERENCE in metrics:  # DPO's loss is that of a model against its reference
+        share = f"{metrics[WITHOUT_REFERENCE]:.3f} ± {metrics[WITHOUT_REFERENCE + '_error']:.3f}"
         return f"The chosen answer is the likelier one, token for token, in {share} of {mean.examples} examples."
     return f"The {run.shown[0]} is {metrics[run.shown[0]]:.3f} ± {mean.error:.3f} on {mean.examples} examples."
 
@@ -12429,8 +12491,6 @@ def finish(
 # ---- src/recipe/comparing.py -----------------------------------------------------------------------------------------
 # --eval-only: the figures of one model or of several, side by side.
 
-WITHOUT_REFERENCE = "likelihood_accuracy"  # DPO's one metric that needs none
-
 
 def options_for(name: str, options: Options) -> Options:
     """A folder with a whole model, such as merged/, takes the place of the base."""
@@ -12451,7 +12511,7 @@ class Figures(NamedTuple):
 def figures_of(evaluation: Evaluation, metric: str) -> Figures:
     if metric == WITHOUT_REFERENCE:
         return Figures([example[metric] for example in evaluation.details], at_start=None)
-    sign = 1 if metric == "reward" else -1
+    sign = score_sign(metric)
     return Figures([sign * score for score in evaluation.scores], [sign * score for score in evaluation.start_scores])
 
 
@@ -12630,7 +12690,7 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
 # Telling a script that its user has edited from the released one, whose runs are not its own.
 
-RELEASED_SCRIPTS: list[str] = ['f1d35c50d38c5ed7', '2885746e0f9158fe', '937a91f940882222', '5e398bf18f9891e4', '9cf5b0d467f75971', '2a1e3fc67d084c3f', '5a7b6c64db0fc384', 'ce6c665ef51cfd79']  # their hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['65add2d20607e371', '2885746e0f9158fe', '937a91f940882222', '5e398bf18f9891e4', '9cf5b0d467f75971', '2a1e3fc67d084c3f', '5a7b6c64db0fc384', '50d84a34ebb8e982']  # their hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:
@@ -13188,6 +13248,23 @@ def user_code_at(location: str, options: Options) -> UserCode:
     return options.loaded[UserCode].setdefault(location, UserCode(location))
 
 
+class Definition(NamedTuple):
+    """A function or a class of the user's."""
+
+    label: str
+    name: str
+    code: UserCode
+    callable: Callable[..., Any]
+
+    @staticmethod
+    def find(flag: str, specification: str, options: Options) -> "Definition":
+        """Loads what a flag's FILE:NAME names."""
+        location, _, name = specification.rpartition(":")
+        code = user_code_at(location, options)
+        label = f"{flag} {specification}"
+        return Definition(label, name, code, code.find(name, label))
+
+
 def leave_search_path(folder: str) -> None:
     """Removes the folder's last entry from sys.path. An earlier one is not ours."""
     indices = [index for index, entry in enumerate(sys.path) if entry == folder]
@@ -13237,21 +13314,6 @@ class ToolOptions:
     tool_timeout: float = flag(
         60.0, "seconds after which a call's result is an error", type=POSITIVE, free=True, needs=TURNS_NEED
     )
-
-
-class Definition(NamedTuple):
-    """A function or a class of the user's."""
-
-    label: str
-    code: UserCode
-    callable: Callable[..., Any]
-
-    @staticmethod
-    def find(flag: str, specification: str, options: Options) -> "Definition":
-        location, _, name = specification.rpartition(":")
-        code = user_code_at(location, options)
-        label = f"{flag} {specification}"
-        return Definition(label, code, code.find(name, label))
 
 
 class Instance:
@@ -13573,13 +13635,13 @@ SHOWN_RETURN_VALUE = 200  # characters, in a message
 
 
 class RewardFunction:
-    def __init__(self, code: UserCode, name: str, columns: Collection[str], first: Sample, chat: Chat) -> None:
+    def __init__(self, definition: Definition, columns: Collection[str], first: Sample, chat: Chat) -> None:
         """`first` is a sample of the data."""
-        self.code = code
-        self.name = name
-        self.label = f"--reward-function {code.location}:{name}" if code.location else f"--reward-function {name}"
+        self.code = definition.code
+        self.name = definition.name
+        self.label = definition.label
+        self.function = definition.callable
         self.chat = chat
-        self.function: Any = code.find(name, self.label)
         self.signature = Signature(self.function)
         self.signature.check(self.label, columns)
         self.form = self.signature.form(columns)
@@ -13768,8 +13830,8 @@ def trial_sample(item: Item, chat: Chat) -> Sample:
 def load_functions(options: Options, columns: Collection[str], trial: Sample, chat: Chat) -> list[RewardFunction]:
     functions = []
     for specification in options[RewardOptions].reward_function:
-        location, _, name = specification.rpartition(":")
-        functions.append(RewardFunction(user_code_at(location, options), name, columns, trial, chat))
+        definition = Definition.find("--reward-function", specification, options)
+        functions.append(RewardFunction(definition, columns, trial, chat))
     return functions
 
 
@@ -13855,15 +13917,11 @@ class Rewards:
 
     def load_model(self, source: Classifier, device: torch.device) -> None:
         adapters, weight = source.load(device, reward_notes(source.adapter).get("quantize", "none"))
-        names: tuple[str, ...] = ()
-        if source.adapter:
-            names = ("reward",)
-            adapters.load("reward", source.adapter, train=False)
-        adapters.use(names)
+        names = adapters.use_frozen("reward", source.adapter)
         if weight is None:  # an encoder or a custom head, which scores through its own forward
             self.scorers["model"] = functools.partial(padded_scores, adapters.model, self.label)
             return
-        network = Network(adapters, source.options, probe_tokens(self.inputs["model"].chat.tokenizer))
+        network = fastest_network(adapters, source.options, probe_tokens(self.inputs["model"].chat.tokenizer))
         role = Role(network, names, make_head(network, weight[self.label, None], source.name, train=False))
         self.scorers["model"] = functools.partial(last_token_scores, role)
 
@@ -14034,7 +14092,7 @@ class RoleFiles:
         else:
             adapters.add("critic", new_lora_config(adapters.model, job.options.model), train=True)
         adapters.use(("critic",))
-        network = Network(adapters, job.options.model, probe_tokens(job.chat.tokenizer))
+        network = fastest_network(adapters, job.options.model, probe_tokens(job.chat.tokenizer))
         if weight is not None:
             weight = weight[self.label(source), None]
         return Role(network, ("critic",), make_head(network, weight, source.name, train=True))
@@ -14081,6 +14139,14 @@ def response_templates(chat: Chat) -> Iterator[ResponseTemplate]:
         with contextlib.suppress(ValueError):
             yield add_response_schema(twin).response_template
     yield JSON_IN_TAGS
+
+
+def is_well_formed(call: object) -> bool:
+    """Whether a parsed call has a name, and either no arguments or an object of them."""
+    function = call.get("function") if isinstance(call, dict) else None
+    if not isinstance(function, dict):
+        return False
+    return isinstance(function.get("name"), str) and isinstance(function.get("arguments", {}), dict)
 
 
 def call_id(place: int) -> str:
@@ -14139,12 +14205,9 @@ class TurnFormat:
             raise MalformedCall(first_line(error)) from error
         turn["content"] = self.ending.sub("", turn.get("content") or "")
         for place, call in enumerate(turn.get("tool_calls", []), 1):
-            function = call.get("function") if isinstance(call, dict) else None
-            is_named = isinstance(function, dict) and isinstance(function.get("name"), str)
-            if function and is_named:
-                function.setdefault("arguments", {})
-            if not function or not is_named or not isinstance(function["arguments"], dict):
+            if not is_well_formed(call):
                 raise MalformedCall("a call needs a name, and its arguments as an object")
+            call["function"].setdefault("arguments", {})
             call.setdefault("id", call_id(place))
         return turn
 
@@ -14177,7 +14240,7 @@ class TurnFormat:
     def as_plain_text(self, text: str) -> str:
         """Escapes the tags that only the model may write, such as <tool_call>. `render` escapes control tokens."""
         text = text.encode(errors="replace").decode()  # a tokenizer refuses lone surrogates
-        return self.content_tag.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], text)
+        return escape_matches(self.content_tag, text)
 
 
 # ---- src/rollout/dialogues.py ----------------------------------------------------------------------------------------
@@ -16119,12 +16182,12 @@ class TeacherFiles:
         if options.quantize == "nf4":
             say("The teacher is held in NF4.")
         adapters = Adapters(load_model(base, options, device))
-        names: tuple[str, ...] = ()
-        if self.adapter:
-            names = ("teacher",)
-            adapters.load("teacher", self.adapter, train=False)
-        adapters.use(names)
-        return Role(Network(adapters, options, probe_tokens(self.chat.tokenizer)), names)
+        names = adapters.use_frozen("teacher", self.adapter)
+        return Role(fastest_network(adapters, options, probe_tokens(self.chat.tokenizer)), names)
+
+
+def kl_divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
+    return torch.linalg.vecdot(log_p.exp(), log_p - log_q)
 
 
 class TokenFigures(NamedTuple):
@@ -16166,7 +16229,7 @@ class Teacher:
         return F.log_softmax(logits[:, : self.vocabulary], -1, dtype=torch.float32)
 
     def compare(
-        self, student: Role, examples: Sequence[Example], states: Tensor, loss: Divergence | None = None
+        self, student: Role, examples: Sequence[Example], states: Tensor, loss: Divergence = kl_divergence
     ) -> TokenFigures:
         """Makes the student's pass over the examples, and compares it with the teacher's `states`, in chunks."""
 
@@ -16176,10 +16239,10 @@ class Teacher:
                 if self.order is not None:
                     of_teacher = of_teacher[:, self.order]
             of_student = self.log_probs_of(student, hidden)
+            losses = loss(of_student, of_teacher)
             with torch.no_grad():
-                kl = torch.linalg.vecdot(of_student.exp(), of_student - of_teacher)
+                kl = losses.detach() if loss is kl_divergence else kl_divergence(of_student, of_teacher)
                 log_probs = of_student.gather(1, tokens[:, None])[:, 0]
-            losses = loss(of_student, of_teacher) if loss else kl
             return torch.stack([losses, kl, log_probs], 1)
 
         network = student.activate()
@@ -16210,12 +16273,11 @@ def measure_kl(loop: RolloutLoop, teacher: Teacher, student: Role, when: str) ->
     sequences = [episode.trajectory.example for episode in episodes]
 
     def compute() -> list[Tensor]:
-        by_episode: dict[int, Tensor] = {}
+        outputs = []
         for indices, examples in loop.memory.sequence_batches(student.activate(), sequences):
-            own_states = [states[index] for index in indices]
-            kl = teacher.compare(student, examples, torch.cat(own_states)).kl.cpu()
-            by_episode |= zip(indices, kl.split(list(map(len, own_states))), strict=True)
-        return [by_episode[index] for index in range(len(episodes))]
+            own_states = torch.cat([states[index] for index in indices])
+            outputs.append((indices, teacher.compare(student, examples, own_states).kl))
+        return rows_by_example(sequences, outputs)
 
     all_kl = gather_shards(loop.memory.retrying(compute))
     mean_length = mean_of_known(map(len, all_kl))
@@ -16485,6 +16547,7 @@ __all__ = [
     "RL_GROUPS",
     "RL_HELPS",
     "RL_WITHOUT",
+    "SHARE",
     "SWITCH",
     "Critic",
     "DataKind",
@@ -16534,6 +16597,7 @@ __all__ = [
     "flag",
     "gather",
     "held_out_kl",
+    "kl_divergence",
     "make_head",
     "mean_chosen_length",
     "mean_of_known",

@@ -5,7 +5,7 @@ python train_distill.py --teacher HuggingFaceTB/SmolLM2-360M-Instruct --data pro
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,6 +38,7 @@ from common import (
     execute,
     flag,
     held_out_kl,
+    kl_divergence,
     open_run,
     read_rewards,
     read_rl_job,
@@ -72,22 +73,26 @@ def prepare(options: Options) -> Job:
     return TeacherFiles(job).added_to(job)
 
 
-def kl_divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
-    return torch.linalg.vecdot(log_p.exp(), log_p - log_q)
+def forward_kl(student: Tensor, teacher: Tensor) -> Tensor:
+    return kl_divergence(teacher, student)
 
 
-def divergence(beta: float, student: Tensor, teacher: Tensor) -> Tensor:
+def jensen_shannon(beta: float, student: Tensor, teacher: Tensor) -> Tensor:
     """Of log-probabilities, [tokens, vocabulary] (Agarwal et al., arXiv 2306.13649, eq. 1)."""
-    if beta == 1:
-        return kl_divergence(student, teacher)
-    if beta == 0:
-        return kl_divergence(teacher, student)
     mixture = torch.logaddexp(student + math.log(1 - beta), teacher + math.log(beta))
     return beta * kl_divergence(teacher, mixture) + (1 - beta) * kl_divergence(student, mixture)
 
 
+def divergence_for(beta: float) -> Callable[[Tensor, Tensor], Tensor]:
+    if beta == 1:
+        return kl_divergence  # the reverse KL, which then serves as the metric too
+    if beta == 0:
+        return forward_kl
+    return functools.partial(jensen_shannon, beta)
+
+
 def distillation_loss(teacher: Teacher, student: Role, beta: float, batch: MicroBatch, tally: Tally) -> Tensor:
-    tokens = teacher.compare(student, batch.examples, batch.teacher_states, functools.partial(divergence, beta))
+    tokens = teacher.compare(student, batch.examples, batch.teacher_states, divergence_for(beta))
     batch.add_sampler_gap(tokens.log_probs, tally)
     tally.add("kl", tokens.kl, batch.token_weight)
     return tally.add("policy_loss", tokens.losses, batch.token_weight)

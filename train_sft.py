@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from common import (
+    SHARE,
     DataKind,
     Evaluation,
     Item,
@@ -27,7 +28,6 @@ from common import (
     StepLimit,
     Tally,
     Watch,
-    bounded,
     evaluate_loss,
     execute,
     finish,
@@ -47,7 +47,7 @@ class SftOptions:
     lora_dropout: float = flag(
         0.0,
         "share of the LoRA's inputs dropped in training",
-        type=bounded(float, 0, 1, ends="[)"),
+        type=SHARE,
         unless="full_finetune",
     )
 

@@ -40,7 +40,7 @@ def random_policy(shape: str) -> common.Role:
     adapters = common.Adapters(model.requires_grad_(False).eval())
     adapters.add("policy", common.new_lora_config(model, options), train=True)
     adapters.use(("policy",))
-    return common.Role(common.Network(adapters, options, np.arange(100)), ("policy",))
+    return common.Role(common.fastest_network(adapters, options, np.arange(100)), ("policy",))
 
 
 def needed_bytes(network: common.Network, prompt_tokens: int, lengths: np.ndarray) -> int:

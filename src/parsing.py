@@ -62,7 +62,8 @@ class Recipe:
         )
         fields = {name: field for name, field in flags_of(self.all_groups()).items() if name not in self.without}
         sections: dict[str | None, Sequence[str]] = {"usual flags": USUAL_FLAGS}
-        for group in (*self.groups, *self.all_groups()):
+        own_groups_first = sorted(self.all_groups(), key=lambda group: group not in self.groups)
+        for group in own_groups_first:
             sections[group.__doc__] = list(flags_of([group]))
         for title, names in sections.items():
             section = parser.add_argument_group(title)

@@ -4,9 +4,10 @@ from src.data.items import Item
 from src.data.layouts import DataKind
 from src.devices import Hardware, gather, process_count
 from src.errors import UserError, say
-from src.flags import COUNT, NON_NEGATIVE, POSITIVE, SWITCH, bounded, flag, spelled
+from src.flags import COUNT, NON_NEGATIVE, POSITIVE, SHARE, SWITCH, bounded, flag, spelled
 from src.model.memory import MemoryPlan
-from src.model.network import Role, Scores, make_head
+from src.model.network import Scores
+from src.model.roles import Role, make_head
 from src.options import Options
 from src.output.verdict import Finding
 from src.parsing import Recipe
@@ -27,7 +28,7 @@ from src.recipe.scoring import (
     pair_table,
 )
 from src.recipe.supervised import ItemBatch, Lengths, evaluate_loss, own_micro_batches, read_supervised_job
-from src.recipe.teachers import Teacher, TeacherFiles, TeacherOptions
+from src.recipe.teachers import Teacher, TeacherFiles, TeacherOptions, kl_divergence
 from src.recipe.update import Critic, MicroBatch, PolicyUpdate, Targets, TrainingSample, policy_loss
 from src.rollout.classifiers import REWARD_NOTES
 from src.rollout.episodes import Episode
@@ -47,6 +48,7 @@ __all__ = [
     "RL_GROUPS",
     "RL_HELPS",
     "RL_WITHOUT",
+    "SHARE",
     "SWITCH",
     "Critic",
     "DataKind",
@@ -96,6 +98,7 @@ __all__ = [
     "flag",
     "gather",
     "held_out_kl",
+    "kl_divergence",
     "make_head",
     "mean_chosen_length",
     "mean_of_known",

@@ -35,6 +35,11 @@ BORDER_CHARACTERS = 24
 BORDER_TOKENS = 4
 
 
+def escape_matches(tokens: re.Pattern[str], text: str) -> str:
+    """Puts ESCAPE after the first character of each of these tokens in the text."""
+    return tokens.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], text)
+
+
 class Chat:
     MARK = "\ue000mark\ue000"  # private-use characters, to find where a template puts content
 
@@ -166,7 +171,7 @@ class Chat:
     def escape(self, value: Any) -> Any:
         """Marks the control tokens in messages, tools or text, so that they are tokenized as ordinary text."""
         if isinstance(value, str):
-            return self.control_pattern.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], value)
+            return escape_matches(self.control_pattern, value)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(part) for key, part in value.items()}
         if isinstance(value, list):

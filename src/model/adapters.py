@@ -184,6 +184,15 @@ class Adapters:
             return torch.equal(own.cpu(), weight.to(own.dtype))
         return False
 
+    def use_frozen(self, name: str, adapter: Adapter | None) -> tuple[str, ...]:
+        """Loads the adapter, if there is one, and makes it the only active one. Returns the active names."""
+        names: tuple[str, ...] = ()
+        if adapter:
+            names = (name,)
+            self.load(name, adapter, train=False)
+        self.use(names)
+        return names
+
     def use(self, names: tuple[str, ...]) -> None:
         """Activates these adapters alone. With checkpointing, they must still be active in the backward pass."""
         if names == self.active:

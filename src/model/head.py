@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 Logits = Callable[[Tensor], Tensor]  # from [tokens, width] to [tokens, vocabulary]
+Chunkwise = Callable[..., Tensor]  # its inputs, the hidden states first, and its output have a row for each token
 
 CPU_CHUNK_LOGITS = 2**23  # which stay in the processor's cache
 GPU_CHUNK_LOGITS = 2**26
@@ -44,23 +45,32 @@ def chunk_tokens(hidden: Tensor, vocabulary: int) -> int:
     return max(tokens - tokens % CHUNK_MULTIPLE, SMALLEST_CHUNK)
 
 
-def chunked_log_probs(logits_of: Logits, hidden: Tensor, targets: Tensor, vocabulary: int, *, trains: bool) -> Tensor:
-    """Returns the targets' log-probabilities, computed for a chunk of tokens at a time.
+def in_chunks(
+    plain: Chunkwise, with_gradient: Chunkwise, hidden: Tensor, *others: Tensor, vocabulary: int, trains: bool
+) -> Tensor:
+    """Computes `plain` for a chunk of tokens at a time, and keeps no chunk's logits for the backward pass.
 
-    `trains` says whether the head has weights that need a gradient.
+    If the head `trains`, they are recomputed. If it is frozen, `with_gradient` takes the gradient at once.
     """
-    compute: Callable[[Logits, Tensor, Tensor], Tensor] = picked_log_probs
+    compute = plain
     if trains and torch.is_grad_enabled():
-        compute = functools.partial(checkpoint, picked_log_probs, use_reentrant=False)
+        compute = functools.partial(checkpoint, plain, use_reentrant=False)
     elif hidden.requires_grad:
-        compute = picked_log_probs_with_gradient
+        compute = with_gradient
 
     size = chunk_tokens(hidden, vocabulary)
-    chunks = zip(hidden.split(size), targets.split(size), strict=True)
-    return torch.cat([compute(logits_of, states, ids) for states, ids in chunks])
+    chunks = zip(*(part.split(size) for part in (hidden, *others)), strict=True)
+    return torch.cat([compute(*chunk) for chunk in chunks])
 
 
-def figures_with_gradient(figures_of: Callable[..., Tensor], hidden: Tensor, *others: Tensor) -> Tensor:
+def chunked_log_probs(logits_of: Logits, hidden: Tensor, targets: Tensor, vocabulary: int, *, trains: bool) -> Tensor:
+    """Returns the targets' log-probabilities."""
+    plain = functools.partial(picked_log_probs, logits_of)
+    with_gradient = functools.partial(picked_log_probs_with_gradient, logits_of)
+    return in_chunks(plain, with_gradient, hidden, targets, vocabulary=vocabulary, trains=trains)
+
+
+def figures_with_gradient(figures_of: Chunkwise, hidden: Tensor, *others: Tensor) -> Tensor:
     """Takes the gradient of each token's first figure now, so that its logits need not be kept."""
     detached = hidden.detach().requires_grad_()
     figures = figures_of(detached, *others)
@@ -69,18 +79,10 @@ def figures_with_gradient(figures_of: Callable[..., Tensor], hidden: Tensor, *ot
     return figures.detach() + F.pad(zeros_with_gradient, (0, figures.shape[1] - 1))
 
 
-def chunked_figures(
-    figures_of: Callable[..., Tensor], hidden: Tensor, *others: Tensor, vocabulary: int, trains: bool
-) -> Tensor:
-    """Computes any loss over the whole vocabulary, for a chunk of tokens at a time.
+def chunked_figures(figures_of: Chunkwise, hidden: Tensor, *others: Tensor, vocabulary: int, trains: bool) -> Tensor:
+    """Computes any loss over the whole vocabulary.
 
     `figures_of` gives several numbers for each token, [tokens, figures], of which the first is the loss.
     """
-    compute = figures_of
-    if trains and torch.is_grad_enabled():
-        compute = functools.partial(checkpoint, figures_of, use_reentrant=False)
-    elif hidden.requires_grad:
-        compute = functools.partial(figures_with_gradient, figures_of)
-    size = chunk_tokens(hidden, vocabulary)
-    chunks = zip(*(part.split(size) for part in (hidden, *others)), strict=True)
-    return torch.cat([compute(*chunk) for chunk in chunks])
+    with_gradient = functools.partial(figures_with_gradient, figures_of)
+    return in_chunks(figures_of, with_gradient, hidden, *others, vocabulary=vocabulary, trains=trains)

@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from src.devices import free_memory, gather, is_gpu, local_part
 from src.errors import UserError
-from src.model.network import ForwardPath, Network, Role
+from src.model.network import ForwardPath, Network
+from src.model.roles import Role
 from src.model.sources import context_length
 from src.options import TrainingOptions
 from src.patches import Forward, replace_forward, wrapped_forward
@@ -84,6 +85,15 @@ def recomputed(forward: Forward, *inputs: object, **options: object) -> object:
     if not torch.is_grad_enabled():
         return forward(*inputs, **options)
     return checkpoint(functools.partial(forward, **options), *inputs, use_reentrant=False)
+
+
+def rows_by_example(examples: Sequence[Example], outputs: Sequence[tuple[list[int], Tensor]]) -> list[Tensor]:
+    """Gives each example its rows, on the host. An output is a micro-batch's indices, and a row for each token."""
+    results: dict[int, Tensor] = {}
+    for indices, output in outputs:
+        lengths = [len(examples[index].answers[0]) for index in indices]
+        results |= zip(indices, output.cpu().split(lengths), strict=True)
+    return [results[index] for index in range(len(examples))]
 
 
 class MemoryPlan:
@@ -187,11 +197,7 @@ class MemoryPlan:
     ) -> list[Tensor]:
         """Run `compute`, which gives a row for each answer token, in micro-batches. Each example gets its rows."""
         outputs = [(indices, compute(part)) for indices, part in self.sequence_batches(role.activate(), examples)]
-        results: dict[int, Tensor] = {}
-        for indices, output in outputs:
-            lengths = [len(examples[index].answers[0]) for index in indices]
-            results |= zip(indices, output.cpu().split(lengths), strict=True)
-        return [results[index] for index in range(len(examples))]
+        return rows_by_example(examples, outputs)
 
     def retrying(self, work: Callable[[], T]) -> T:
         """Runs `work`. Each time memory runs out, it shortens the passes or checkpoints all layers, and tries again.

@@ -7,7 +7,6 @@ is the length past which longrope changes its frequencies.
 import contextlib
 import enum
 import functools
-import importlib.util
 import itertools
 import sys
 from collections.abc import Iterator, Sequence
@@ -16,27 +15,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from src.devices import is_gpu, to_device
-from src.errors import UserError, blame, first_line, say
-from src.model.adapters import Adapters, is_plain_lora
-from src.model.checks import Mismatch, Yardstick, failure_of, passes_check, probe_examples
+from src.errors import UserError, blame, first_line
+from src.model.adapters import Adapters
+from src.model.checks import Yardstick, passes_check, probe_examples
 from src.model.head import chunked_log_probs
-from src.model.kernels import check_fla, check_flash, fuse_norms
+from src.model.kernels import fuse_norms
 from src.model.loading import devices_of, text_body
-from src.model.packing import last_layer_forward, packed_attention, packed_delta_net
-from src.model.projections import JoinedLoras, computed_together, find_siblings, refresh_copies
-from src.model.rotary import joint_rotation
+from src.model.packing import last_layer_forward, packed_delta_net
+from src.model.projections import JoinedLoras, refresh_copies
 from src.model.row import AttentionLayer, DeltaLayer, Kernels, Row
 from src.model.sharding import shard
 from src.options import ModelOptions
 from src.patches import Patch, replace_forward, wrapped_forward
 from src.sequences import Example, Tokens, sequences_of
-
-LOOKAHEAD_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.05, torch.float16: 0.05}  # of a state's norm
 
 
 class Scores(NamedTuple):
@@ -58,20 +53,10 @@ def rope_switch_of(config: Any) -> int:
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else sys.maxsize
 
 
-def expected_windows(config: Any) -> list[int | str | None]:
-    """For each layer, the window of its attention, or its kind where it has no attention."""
-    window = getattr(config, "sliding_window", None)
-    kinds = getattr(config, "layer_types", None)
-    if not kinds:
-        return [window or None] * config.num_hidden_layers
-    windows = {"full_attention": None, "sliding_attention": window}
-    return [windows.get(kind, kind) for kind in kinds]
-
-
 class Network:
-    """A language model with its adapters, and the fastest forward pass that gives the model's own results.
+    """A language model with its adapters and its forward pass.
 
-    The constructor finds that pass, on the tokens of a `text`. Afterwards only the active adapters change.
+    `fastest_network` builds one, and sets the path that gives the model's own results.
     """
 
     def __init__(
@@ -104,12 +89,8 @@ class Network:
         self.is_wide = next(self.model.get_input_embeddings().parameters()).dtype != self.dtype
         with self.checking(), torch.no_grad():
             self.yardstick = Yardstick(self.own_results, self.model.get_input_embeddings(), self.dtype)
-            self.choose_path()
-            self.choose_kernels()
-            if options.stays_on_device and self.path != ForwardPath.OWN:
-                self.join_operators()
 
-    # ---- Finding the pass
+    # ---- Setting up
 
     def prepare_layers(self) -> None:
         """Patches the linear-attention layers and the last layer for packed rows, and fuses the norms on a GPU."""
@@ -144,91 +125,6 @@ class Network:
     def own_results(self) -> Tensor:
         """Returns what faster paths must match on the probe: log-probabilities or, without a head, hidden states."""
         return self.own_scores(self.probe).log_probs if self.has_head else self.hidden_states(self.probe)
-
-    def check_states(self, hidden: Tensor) -> None:
-        """Raises Mismatch unless these hidden states of the probe give the model's own results."""
-        self.yardstick.check(self.log_probs(hidden, self.targets(self.probe)) if self.has_head else hidden)
-
-    def check_pass(self) -> None:
-        self.check_states(self.hidden_states(self.probe))
-
-    def check_packing(self) -> None:
-        """Switches the model to packed attention, and raises unless a packed row gives its own results."""
-        transformers.AttentionInterface.register("packed", packed_attention)
-        self.model.set_attn_implementation("packed")
-        row = Row(self.probe, self.device)
-        hidden = self.packed_states(row)
-        # The layers that ran are compared with the config, since a short probe can't show a small leak or lost window.
-        windows = [layer.spec.window if isinstance(layer, AttentionLayer) else "linear_attention" for layer in row.seen]
-        if windows != expected_windows(self.config):
-            raise Mismatch("some of its layers mix tokens in a way of their own.")
-        self.check_states(hidden)
-        self.seen = row.seen
-
-    def choose_path(self) -> None:
-        """Sets `path` to the first that gives the model's own results: packed, padded rows, or its own forward."""
-        failure = failure_of(self.check_packing)
-        if not failure:
-            self.path = ForwardPath.PACKED
-            return
-        kind = self.config.model_type
-        self.model.set_attn_implementation(self.own_attention)
-        if self.has_head and self.sees_ahead():
-            raise ValueError("their tokens see the ones that follow. Pass a causal language model.")
-        if failure_of(self.check_pass):
-            self.path = ForwardPath.OWN
-            if self.sharded:
-                raise UserError(f"--shard needs equal passes in all processes, which {kind} prevents.")
-        say(f"Running one sequence a row, which is slower, since {kind} can't be packed: {failure}")
-
-    def sees_ahead(self) -> bool:
-        """Whether the state before an answer depends on that answer, as it does in a model that is not causal."""
-        prompt, answers = self.random_example(2, 6, 6)
-        first, second = (self.own_scores([Example(prompt, (answer,))]).hidden[0].float() for answer in answers)
-        return bool((first - second).norm() > LOOKAHEAD_TOLERANCES[self.dtype] * first.norm())
-
-    def choose_kernels(self) -> None:
-        """Turns on those GPU kernels that pass their checks."""
-        if not self.cuda_kernels:
-            return
-        on_probe = (self.probe, self.dtype, self.device)
-        flash = passes_check("flash attention", lambda: check_flash(self.attention_layers, *on_probe))
-        fla = False
-        if self.delta_layers and importlib.util.find_spec("fla"):
-            fla = passes_check("flash-linear-attention", lambda: check_fla(self.delta_layers[0], *on_probe))
-        elif self.delta_layers:
-            say("This model's linear attention may be faster after `pip install flash-linear-attention tilelang`.")
-        self.kernels = Kernels(flash, fla)
-
-    def join_operators(self) -> None:
-        """Computes LoRA layers that share an input together, and rotates queries and keys together.
-
-        That takes fewer operators. It is undone if the probe's results change.
-        """
-        self.siblings = find_siblings(self.layers, lambda: self.hidden_states(self.probe[:1]))
-        patches = [joint_rotation(self.layers)]
-        # LoRAs stay apart under FSDP, which gathers their weights only while their layer runs, and with dropout, which
-        # gives each an input of its own.
-        if not self.sharded and not self.adapters.dropout:
-            with_loras = (list(filter(is_plain_lora, siblings)) for siblings in self.siblings)
-            self.joined = [JoinedLoras(siblings, self.dtype) for siblings in with_loras if siblings]
-            patches += [computed_together(joined.siblings, joined, joined.waiting) for joined in self.joined]
-        if not self.try_patches("joined projections and rotations", patches):
-            self.siblings = []
-            self.joined = []
-
-    def try_patches(self, name: str, patches: Sequence[Patch]) -> bool:
-        """Applies the patches, and keeps them only if the probe's results stay the same.
-
-        Returns whether it kept them.
-        """
-        with contextlib.ExitStack() as trial:
-            for patch in patches:
-                trial.enter_context(patch)
-            has_passed = passes_check(name, self.check_pass)
-            if has_passed:
-                self.patches.enter_context(trial.pop_all())
-        return has_passed
 
     # ---- What it is
 
@@ -411,49 +307,3 @@ def head_inputs(model: Any) -> Iterator[list[Tensor]]:
     states: list[Tensor] = []
     with model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])):
         yield states
-
-
-class Role(NamedTuple):
-    """A network with some of its adapters. With a head, it maps the state at a token to a number."""
-
-    network: Network
-    adapters: tuple[str, ...] = ()
-    head: nn.Linear | None = None
-
-    def activate(self) -> Network:
-        self.network.activate(self.adapters)
-        return self.network
-
-    def make_way_for(self, other: "Role") -> None:
-        """Parks this role's network on the host if `other` doesn't share it, as with a full fine-tune's reference."""
-        if self.network is not other.network:
-            self.network.park()
-
-    def apply_head(self, hidden: Tensor) -> Tensor:
-        assert self.head
-        return self.head(hidden.float()).squeeze(-1)
-
-    def numbers(self, examples: Sequence[Example]) -> Tensor:
-        """Returns the head's output at the state before each answer token, [tokens]."""
-        return self.apply_head(self.activate().hidden_states(examples))
-
-    def last_numbers(self, examples: Sequence[Example]) -> Tensor:
-        """Returns the head's output after each answer's last token, [answers].
-
-        That token is found by length: a search for padding would stop early where pad is EOS.
-        """
-        # A pass gives the state before each answer token, so each answer gets one more.
-        longer = [Example(prompt, tuple(np.append(answer, 0) for answer in answers)) for prompt, answers in examples]
-        ends = np.cumsum([len(answer) for _, answer in sequences_of(longer)]) - 1
-        hidden = self.activate().hidden_states(longer)
-        return self.apply_head(hidden[to_device([ends], self.network.device)])
-
-
-def make_head(network: Network, weight: Tensor | None, name: str, *, train: bool) -> nn.Linear:
-    """Builds a linear head with one output. Without a `weight`, it starts at zero."""
-    width = getattr(network.config, "word_embed_proj_dim", network.config.hidden_size)  # OPT projects its output
-    head = nn.Linear(width, 1, bias=False, device=network.device)
-    if weight is not None and weight.shape != head.weight.shape:
-        raise UserError(f"{name}: its head has the shape {list(weight.shape)}, not {list(head.weight.shape)}.")
-    head.weight.data.copy_(torch.zeros(()) if weight is None else weight)
-    return head.requires_grad_(train)

@@ -13,9 +13,10 @@ from src.devices import is_gpu
 from src.errors import UserError
 from src.model.adapter_files import Adapter, lora_scale, read_adapter, read_sft_adapter
 from src.model.adapters import Adapters, new_lora_config
+from src.model.fast_paths import fastest_network
 from src.model.loading import load_model, text_weights
-from src.model.network import Network, Role
 from src.model.precision import check_half_precision
+from src.model.roles import Role
 from src.model.sharding import move_to
 from src.model.sources import Source
 from src.options import ModelOptions, Options
@@ -105,14 +106,14 @@ def full_finetune_roles(
             for weight in layer.parameters(recurse=False):
                 if not shard_to or weight.ndim < 3:  # FSDP gathers stacks of experts in the compute type too
                     weight.data = weight.data.float()
-    reference = Network(Adapters(twin), options, text, shard_to)
+    reference = fastest_network(Adapters(twin), options, text, shard_to)
 
     trained = set(text_weights(model).values())
     for weight in trained:
         weight.requires_grad_(True)
         if not shard_to:  # this makes the fp32 copy, which sharding does by itself, a layer at a time
             move_to(weight.device, [weight])
-    return Role(Network(Adapters(model), options, text, shard_to)), Role(reference)
+    return Role(fastest_network(Adapters(model), options, text, shard_to)), Role(reference)
 
 
 def load_policy(
@@ -143,5 +144,5 @@ def load_policy(
     for other in others:
         adapters.load(other.name, other.adapter, train=other.trains)
     adapters.use(names.policy)
-    network = Network(adapters, options.model, text, shard_to)
+    network = fastest_network(adapters, options.model, text, shard_to)
     return Role(network, names.policy), Role(network, names.reference)

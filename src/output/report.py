@@ -11,7 +11,7 @@ import transformers
 from src.data.chat import Chat
 from src.devices import pad_left
 from src.errors import printable
-from src.model.network import Role
+from src.model.roles import Role
 from src.model.sources import context_length
 from src.output.verdict import LOWER_RATE, Finding
 from src.sequences import Tokens

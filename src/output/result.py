@@ -13,7 +13,7 @@ from src.files import put_in_place, staged, write_json
 from src.model.adapter_files import Adapter
 from src.model.joining import joined_adapter
 from src.model.loading import text_weights
-from src.model.network import Role
+from src.model.roles import Role
 from src.model.sources import Source
 from src.output.merge import generation_settings, replacing, write_model
 from src.output.weights import round_without_bias

@@ -15,7 +15,7 @@ from src.devices import gather_shards, own_shard
 from src.errors import UserError, first_line, say
 from src.files import write_text
 from src.model.memory import MemoryPlan
-from src.model.network import Role
+from src.model.roles import Role
 from src.model.sources import context_length
 from src.output.merge import generation_settings, stop_ids
 from src.output.report import (
@@ -100,11 +100,16 @@ def whole_responses(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]
 
 
 def responses_if_wanted(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]:
-    """RL's evaluations have sampled already. A sharded model may not fit a process, and a TPU would compile anew."""
+    """Returns the policy's response to each held-out prompt, where evaluation.jsonl is to have them."""
     output = job.options.output
-    is_wanted = output.show_samples and (job.folder or output.output) and not job.data_kind.is_prompts
-    is_text = bool(job.held_out) and job.held_out.fact("prompt_tokens").max() == 1
-    if not is_wanted or not job.held_out or is_text or policy.network.sharded or job.hardware.end_graph:
+    is_wanted = output.show_samples and (job.folder or output.output)
+    if not is_wanted or not job.held_out:
+        return []
+    if job.data_kind.is_prompts:  # RL's evaluations have sampled already
+        return []
+    if job.held_out.fact("prompt_tokens").max() == 1:  # plain text has no prompt to answer
+        return []
+    if policy.network.sharded or job.hardware.end_graph:  # it may not fit a process, and a TPU would compile anew
         return []
     say(f"Answering {len(job.held_out)} held-out prompts for {EVALUATION_FILE}.")
     return whole_responses(job, policy, memory)

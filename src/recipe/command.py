@@ -16,8 +16,8 @@ from src.files import write_atomically, write_text
 from src.libraries import set_up_libraries
 from src.model.adapter_files import read_any_adapter
 from src.model.fitting import GIGABYTE, check_disk, check_gpus, training_bytes
-from src.model.network import Role
 from src.model.precision import NeedsFloat32
+from src.model.roles import Role
 from src.options import Options
 from src.output.hub import create_repository, upload
 from src.output.merge import merge

@@ -9,12 +9,10 @@ from src.devices import leave_processes, on_main
 from src.errors import UserError, blame, say
 from src.options import Options
 from src.recipe.answers import write_example_lines
-from src.recipe.finishing import Outcome
+from src.recipe.finishing import WITHOUT_REFERENCE, Outcome
 from src.sequences import mean_of_known
 from src.training.checkpoints import read_settings
-from src.training.evaluation import Evaluation, Gain
-
-WITHOUT_REFERENCE = "likelihood_accuracy"  # DPO's one metric that needs none
+from src.training.evaluation import Evaluation, Gain, score_sign
 
 
 def options_for(name: str, options: Options) -> Options:
@@ -36,7 +34,7 @@ class Figures(NamedTuple):
 def figures_of(evaluation: Evaluation, metric: str) -> Figures:
     if metric == WITHOUT_REFERENCE:
         return Figures([example[metric] for example in evaluation.details], at_start=None)
-    sign = 1 if metric == "reward" else -1
+    sign = score_sign(metric)
     return Figures([sign * score for score in evaluation.scores], [sign * score for score in evaluation.start_scores])
 
 

@@ -16,8 +16,9 @@ from src.flags import flag
 from src.model.adapter_files import Adapter, read_adapter
 from src.model.adapters import new_lora_config
 from src.model.checks import probe_tokens
-from src.model.network import Network, Role, make_head
+from src.model.fast_paths import fastest_network
 from src.model.policy import SideAdapter
+from src.model.roles import Role, make_head
 from src.model.sources import Source, context_length
 from src.options import Options
 from src.output.result import export_adapter
@@ -145,7 +146,7 @@ class RoleFiles:
         else:
             adapters.add("critic", new_lora_config(adapters.model, job.options.model), train=True)
         adapters.use(("critic",))
-        network = Network(adapters, job.options.model, probe_tokens(job.chat.tokenizer))
+        network = fastest_network(adapters, job.options.model, probe_tokens(job.chat.tokenizer))
         if weight is not None:
             weight = weight[self.label(source), None]
         return Role(network, ("critic",), make_head(network, weight, source.name, train=True))

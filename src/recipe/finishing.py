@@ -11,22 +11,21 @@ import torch
 from src.devices import on_main
 from src.errors import say
 from src.files import write_atomically, write_text
-from src.model.network import Role
+from src.model.roles import Role
 from src.output.card import Summary, loading_code, model_card
-from src.output.report import (
-    draw_curves,
-)
+from src.output.report import draw_curves
 from src.output.result import write_files
 from src.output.verdict import Finding, HeldOut, Verdict
 from src.recipe.answers import Samples, example_lines, responses_if_wanted, sample_answers, write_example_lines
 from src.recipe.job import Job
 from src.sequences import mean_of_known
 from src.training.checkpoints import RunFolder, write_settings
-from src.training.evaluation import Details, Evaluation, Gain, Metrics
+from src.training.evaluation import Details, Evaluation, Gain, Metrics, score_sign
 from src.training.progress import public_settings
 from src.training.run import Run, Write
 
 CARD_DIGITS = 6
+WITHOUT_REFERENCE = "likelihood_accuracy"  # DPO's one metric that needs none
 
 
 class Outcome(NamedTuple):
@@ -55,7 +54,7 @@ def held_out_figures(run: Run, metric: str) -> HeldOut | None:
     scores = run.candidates.scores
     if run.step not in scores:
         return None
-    sign = 1 if metric == "reward" else -1
+    sign = score_sign(metric)
     start, result, last = (sign * mean_of_known(scores[step]) for step in (0, run.result_step, run.step))
     gain = run.candidates.gain(0, run.result_step or run.step)
     return HeldOut(
@@ -74,8 +73,8 @@ def lone_verdict(run: Run) -> str:
     assert run.evaluation
     metrics, scores = run.evaluation.metrics, run.evaluation.scores
     mean = Gain.between([0.0] * len(scores), scores)
-    if "likelihood_accuracy" in metrics:  # DPO's loss is that of a model against its reference
-        share = f"{metrics['likelihood_accuracy']:.3f} ± {metrics['likelihood_accuracy_error']:.3f}"
+    if WITHOUT_REFERENCE in metrics:  # DPO's loss is that of a model against its reference
+        share = f"{metrics[WITHOUT_REFERENCE]:.3f} ± {metrics[WITHOUT_REFERENCE + '_error']:.3f}"
         return f"The chosen answer is the likelier one, token for token, in {share} of {mean.examples} examples."
     return f"The {run.shown[0]} is {metrics[run.shown[0]]:.3f} ± {mean.error:.3f} on {mean.examples} examples."
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from src.devices import gather_shards, own_shard
 from src.errors import say
-from src.model.network import Role
+from src.model.memory import rows_by_example
+from src.model.roles import Role
 from src.recipe.held_out_rewards import HELD_OUT_STREAM
 from src.recipe.reinforcement import RolloutLoop
 from src.recipe.teachers import Teacher
@@ -30,12 +31,11 @@ def measure_kl(loop: RolloutLoop, teacher: Teacher, student: Role, when: str) ->
     sequences = [episode.trajectory.example for episode in episodes]
 
     def compute() -> list[Tensor]:
-        by_episode: dict[int, Tensor] = {}
+        outputs = []
         for indices, examples in loop.memory.sequence_batches(student.activate(), sequences):
-            own_states = [states[index] for index in indices]
-            kl = teacher.compare(student, examples, torch.cat(own_states)).kl.cpu()
-            by_episode |= zip(indices, kl.split(list(map(len, own_states))), strict=True)
-        return [by_episode[index] for index in range(len(episodes))]
+            own_states = torch.cat([states[index] for index in indices])
+            outputs.append((indices, teacher.compare(student, examples, own_states).kl))
+        return rows_by_example(sequences, outputs)
 
     all_kl = gather_shards(loop.memory.retrying(compute))
     mean_length = mean_of_known(map(len, all_kl))

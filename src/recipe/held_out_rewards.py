@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from src.data.items import Item
 from src.devices import gather, gather_shards, own_shard
 from src.errors import say
-from src.model.network import Role
+from src.model.roles import Role
 from src.rollout.episodes import Episode, Rollouts, known
 from src.sequences import chunked, mean_of_known
 from src.training.evaluation import Details, Evaluation, Gain

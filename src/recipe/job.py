@@ -21,8 +21,9 @@ from src.errors import UserError, say
 from src.model.checks import probe_tokens
 from src.model.loading import default_quantize
 from src.model.memory import MemoryPlan
-from src.model.network import Network, Role
+from src.model.network import Network
 from src.model.policy import SideAdapter, Start, load_policy
+from src.model.roles import Role
 from src.model.sources import Source, tokenizer_source
 from src.options import DataOptions, Options, TrainingOptions
 from src.output.merge import check_mergeable

@@ -11,7 +11,7 @@ from torch import Tensor
 from src.data.items import Item
 from src.devices import own_shard
 from src.model.memory import MemoryPlan
-from src.model.network import Role
+from src.model.roles import Role
 from src.recipe.job import Job
 from src.sequences import Example
 from src.training.step_size import Predictions, Probe, nats_between

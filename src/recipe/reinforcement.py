@@ -11,8 +11,8 @@ from src.data.layouts import DataKind
 from src.devices import gather, gather_shards, own_shard, pick_hardware, process_count
 from src.errors import UserError, is_main_process, say
 from src.model.memory import MemoryPlan
-from src.model.network import Role
 from src.model.policy import Start
+from src.model.roles import Role
 from src.model.sources import context_length
 from src.options import Options
 from src.output.merge import stop_ids

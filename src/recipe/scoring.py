@@ -10,7 +10,7 @@ from torch import Tensor
 from src.data.items import Item
 from src.devices import gather_shards, own_shard
 from src.model.memory import MemoryPlan
-from src.model.network import Role
+from src.model.roles import Role
 from src.recipe.job import Job
 from src.recipe.supervised import ItemBatch
 from src.sequences import Example, sequences_of

@@ -8,8 +8,8 @@ from src.data.messages import Conversation, Message, message
 from src.devices import pick_hardware
 from src.errors import say
 from src.model.checks import probe_tokens
-from src.model.network import Role
 from src.model.policy import Start, load_policy
+from src.model.roles import Role
 from src.model.sources import context_length
 from src.options import Options
 from src.output.merge import generation_settings

@@ -21,12 +21,14 @@ from src.flags import flag
 from src.model.adapter_files import Adapter, is_same_base, read_adapter
 from src.model.adapters import Adapters
 from src.model.checks import probe_tokens
+from src.model.fast_paths import fastest_network
 from src.model.fitting import check_disk, check_gpus, training_bytes
 from src.model.head import chunked_figures
 from src.model.loading import default_quantize, load_model
 from src.model.memory import MemoryPlan
-from src.model.network import ForwardPath, Network, Role
+from src.model.network import ForwardPath
 from src.model.policy import SideAdapter
+from src.model.roles import Role
 from src.model.sources import Source, context_length, tokenizer_source
 from src.options import ModelOptions
 from src.recipe.job import WEIGHTS_OF, Job
@@ -191,12 +193,12 @@ class TeacherFiles:
         if options.quantize == "nf4":
             say("The teacher is held in NF4.")
         adapters = Adapters(load_model(base, options, device))
-        names: tuple[str, ...] = ()
-        if self.adapter:
-            names = ("teacher",)
-            adapters.load("teacher", self.adapter, train=False)
-        adapters.use(names)
-        return Role(Network(adapters, options, probe_tokens(self.chat.tokenizer)), names)
+        names = adapters.use_frozen("teacher", self.adapter)
+        return Role(fastest_network(adapters, options, probe_tokens(self.chat.tokenizer)), names)
+
+
+def kl_divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
+    return torch.linalg.vecdot(log_p.exp(), log_p - log_q)
 
 
 class TokenFigures(NamedTuple):
@@ -238,7 +240,7 @@ class Teacher:
         return F.log_softmax(logits[:, : self.vocabulary], -1, dtype=torch.float32)
 
     def compare(
-        self, student: Role, examples: Sequence[Example], states: Tensor, loss: Divergence | None = None
+        self, student: Role, examples: Sequence[Example], states: Tensor, loss: Divergence = kl_divergence
     ) -> TokenFigures:
         """Makes the student's pass over the examples, and compares it with the teacher's `states`, in chunks."""
 
@@ -248,10 +250,10 @@ class Teacher:
                 if self.order is not None:
                     of_teacher = of_teacher[:, self.order]
             of_student = self.log_probs_of(student, hidden)
+            losses = loss(of_student, of_teacher)
             with torch.no_grad():
-                kl = torch.linalg.vecdot(of_student.exp(), of_student - of_teacher)
+                kl = losses.detach() if loss is kl_divergence else kl_divergence(of_student, of_teacher)
                 log_probs = of_student.gather(1, tokens[:, None])[:, 0]
-            losses = loss(of_student, of_teacher) if loss else kl
             return torch.stack([losses, kl, log_probs], 1)
 
         network = student.activate()

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from src.devices import gather, to_device
-from src.model.network import Network, Role, Scores
+from src.model.network import Network, Scores
+from src.model.roles import Role
 from src.rollout.sampling import SamplingOptions
 from src.rollout.trajectories import Engine, Trajectory
 from src.sequences import Example

@@ -20,7 +20,7 @@ from src.model.adapter_files import ADAPTER_PREFIX, HEAD_KEY, Adapter, read_adap
 from src.model.adapters import Adapters
 from src.model.loading import load_model
 from src.model.memory import MemoryPlan
-from src.model.network import Role
+from src.model.roles import Role
 from src.model.sources import Source, context_length, tokenizer_source
 from src.options import ModelOptions
 from src.sequences import NO_ANSWER, Example, Tokens, chunked

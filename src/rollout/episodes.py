@@ -26,7 +26,7 @@ from src.data.messages import Message
 from src.devices import gather, own_shard, process_count, process_rank
 from src.errors import say
 from src.model.memory import MemoryPlan
-from src.model.network import Role
+from src.model.roles import Role
 from src.model.sources import context_length
 from src.options import Options
 from src.rollout.dialogues import Dialogues, Failure

@@ -29,7 +29,7 @@ from src.rollout.forms import (
     truth_of,
     verl_arguments,
 )
-from src.rollout.user_code import UserCode
+from src.rollout.user_code import Definition
 
 LARGEST_REWARD = 1e12  # its square, summed over a batch, is still finite in fp32
 # The errors of a function that is given strings and takes them for messages.
@@ -38,13 +38,13 @@ SHOWN_RETURN_VALUE = 200  # characters, in a message
 
 
 class RewardFunction:
-    def __init__(self, code: UserCode, name: str, columns: Collection[str], first: Sample, chat: Chat) -> None:
+    def __init__(self, definition: Definition, columns: Collection[str], first: Sample, chat: Chat) -> None:
         """`first` is a sample of the data."""
-        self.code = code
-        self.name = name
-        self.label = f"--reward-function {code.location}:{name}" if code.location else f"--reward-function {name}"
+        self.code = definition.code
+        self.name = definition.name
+        self.label = definition.label
+        self.function = definition.callable
         self.chat = chat
-        self.function: Any = code.find(name, self.label)
         self.signature = Signature(self.function)
         self.signature.check(self.label, columns)
         self.form = self.signature.form(columns)

@@ -18,9 +18,11 @@ from src.errors import UserError, say
 from src.flags import bounded, flag
 from src.model.adapter_files import Adapter, read_adapter
 from src.model.checks import probe_tokens
+from src.model.fast_paths import fastest_network
 from src.model.memory import MemoryPlan
-from src.model.network import Network, Role, make_head
+from src.model.network import Network
 from src.model.policy import SideAdapter
+from src.model.roles import Role, make_head
 from src.model.sources import Source, tokenizer_source
 from src.options import ModelOptions, Options
 from src.rollout.background import in_background
@@ -28,7 +30,7 @@ from src.rollout.classifiers import Classifier, RewardInput, last_token_scores, 
 from src.rollout.forms import RewardLog, Sample
 from src.rollout.functions import RewardFunction, finite_reward
 from src.rollout.tools import Toolbox
-from src.rollout.user_code import user_code_at
+from src.rollout.user_code import Definition
 from src.sequences import Tokens, hash_arrays
 
 
@@ -85,8 +87,8 @@ def trial_sample(item: Item, chat: Chat) -> Sample:
 def load_functions(options: Options, columns: Collection[str], trial: Sample, chat: Chat) -> list[RewardFunction]:
     functions = []
     for specification in options[RewardOptions].reward_function:
-        location, _, name = specification.rpartition(":")
-        functions.append(RewardFunction(user_code_at(location, options), name, columns, trial, chat))
+        definition = Definition.find("--reward-function", specification, options)
+        functions.append(RewardFunction(definition, columns, trial, chat))
     return functions
 
 
@@ -172,15 +174,11 @@ class Rewards:
 
     def load_model(self, source: Classifier, device: torch.device) -> None:
         adapters, weight = source.load(device, reward_notes(source.adapter).get("quantize", "none"))
-        names: tuple[str, ...] = ()
-        if source.adapter:
-            names = ("reward",)
-            adapters.load("reward", source.adapter, train=False)
-        adapters.use(names)
+        names = adapters.use_frozen("reward", source.adapter)
         if weight is None:  # an encoder or a custom head, which scores through its own forward
             self.scorers["model"] = functools.partial(padded_scores, adapters.model, self.label)
             return
-        network = Network(adapters, source.options, probe_tokens(self.inputs["model"].chat.tokenizer))
+        network = fastest_network(adapters, source.options, probe_tokens(self.inputs["model"].chat.tokenizer))
         role = Role(network, names, make_head(network, weight[self.label, None], source.name, train=False))
         self.scorers["model"] = functools.partial(last_token_scores, role)
 

@@ -17,7 +17,8 @@ from src.devices import free_memory, is_gpu
 from src.flags import COUNT, NON_NEGATIVE, bounded, flag
 from src.model.checks import mean_gap, passes_check
 from src.model.memory import MemoryPlan
-from src.model.network import ForwardPath, Network, Role
+from src.model.network import ForwardPath, Network
+from src.model.roles import Role
 from src.rollout.decoders import CacheSize, Decoder, GroupDecoder, LibraryDecoder, distinct_neighbours
 from src.rollout.decoding_weights import unsharded, weights_for_decoding
 from src.rollout.drawing import draw_tokens

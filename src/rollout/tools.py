@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import transformers
 
@@ -14,7 +14,7 @@ from src.errors import UserError, blame
 from src.flags import COUNT, POSITIVE, flag
 from src.options import Options
 from src.rollout.background import Worker, in_background
-from src.rollout.user_code import UserCode, user_code_at
+from src.rollout.user_code import Definition
 
 NOT_TOOLS = ("reset", "respond", "get_reward")  # of an environment's public methods
 TURNS_NEED = "tools environment"
@@ -34,21 +34,6 @@ class ToolOptions:
     tool_timeout: float = flag(
         60.0, "seconds after which a call's result is an error", type=POSITIVE, free=True, needs=TURNS_NEED
     )
-
-
-class Definition(NamedTuple):
-    """A function or a class of the user's."""
-
-    label: str
-    code: UserCode
-    callable: Callable[..., Any]
-
-    @staticmethod
-    def find(flag: str, specification: str, options: Options) -> "Definition":
-        location, _, name = specification.rpartition(":")
-        code = user_code_at(location, options)
-        label = f"{flag} {specification}"
-        return Definition(label, code, code.find(name, label))
 
 
 class Instance:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from src.model.network import Role
+from src.model.roles import Role
 from src.sequences import Example, Tokens
 
 NO_TOKENS = np.zeros(0, np.int32)

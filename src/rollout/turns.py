@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from src.data.chat import CONTENT_TAGS, ESCAPE, MATCHES_NOTHING, Chat
+from src.data.chat import CONTENT_TAGS, MATCHES_NOTHING, Chat, escape_matches
 from src.data.extensions import CALLS_IN_CONTENT
 from src.data.messages import Conversation, Message, Unusable, message
 from src.data.template import ASKING, CALLING, RESULT, TRIAL_CALL, TRIAL_TOOL, without_template_options
@@ -53,6 +53,14 @@ def response_templates(chat: Chat) -> Iterator[ResponseTemplate]:
         with contextlib.suppress(ValueError):
             yield add_response_schema(twin).response_template
     yield JSON_IN_TAGS
+
+
+def is_well_formed(call: object) -> bool:
+    """Whether a parsed call has a name, and either no arguments or an object of them."""
+    function = call.get("function") if isinstance(call, dict) else None
+    if not isinstance(function, dict):
+        return False
+    return isinstance(function.get("name"), str) and isinstance(function.get("arguments", {}), dict)
 
 
 def call_id(place: int) -> str:
@@ -111,12 +119,9 @@ class TurnFormat:
             raise MalformedCall(first_line(error)) from error
         turn["content"] = self.ending.sub("", turn.get("content") or "")
         for place, call in enumerate(turn.get("tool_calls", []), 1):
-            function = call.get("function") if isinstance(call, dict) else None
-            is_named = isinstance(function, dict) and isinstance(function.get("name"), str)
-            if function and is_named:
-                function.setdefault("arguments", {})
-            if not function or not is_named or not isinstance(function["arguments"], dict):
+            if not is_well_formed(call):
                 raise MalformedCall("a call needs a name, and its arguments as an object")
+            call["function"].setdefault("arguments", {})
             call.setdefault("id", call_id(place))
         return turn
 
@@ -149,4 +154,4 @@ class TurnFormat:
     def as_plain_text(self, text: str) -> str:
         """Escapes the tags that only the model may write, such as <tool_call>. `render` escapes control tokens."""
         text = text.encode(errors="replace").decode()  # a tokenizer refuses lone surrogates
-        return self.content_tag.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], text)
+        return escape_matches(self.content_tag, text)

@@ -11,7 +11,7 @@ import traceback
 import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -144,6 +144,23 @@ def user_code_at(location: str, options: Options) -> UserCode:
         LOADED.close()  # an earlier command in this process, as in a notebook
         options.loaded[UserCode] = {}
     return options.loaded[UserCode].setdefault(location, UserCode(location))
+
+
+class Definition(NamedTuple):
+    """A function or a class of the user's."""
+
+    label: str
+    name: str
+    code: UserCode
+    callable: Callable[..., Any]
+
+    @staticmethod
+    def find(flag: str, specification: str, options: Options) -> "Definition":
+        """Loads what a flag's FILE:NAME names."""
+        location, _, name = specification.rpartition(":")
+        code = user_code_at(location, options)
+        label = f"{flag} {specification}"
+        return Definition(label, name, code, code.find(name, label))
 
 
 def leave_search_path(folder: str) -> None:

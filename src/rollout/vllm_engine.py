@@ -20,7 +20,7 @@ from src.files import PARTIAL
 from src.flags import flag
 from src.model.checks import NOISE_FACTOR, mean_gap, random_states
 from src.model.joining import joined_adapter
-from src.model.network import Role
+from src.model.roles import Role
 from src.model.sources import Source, context_length
 from src.options import Options
 from src.rollout.sampling import SamplingOptions, probe_episodes

@@ -24,6 +24,11 @@ class Evaluation(NamedTuple):
     details: Sequence[Details] = ()
 
 
+def score_sign(metric: str) -> int:
+    """Returns the factor from a score to this metric. A reward is its own score, and a loss or a KL is its negative."""
+    return 1 if metric == "reward" else -1
+
+
 class Watch(NamedTuple):
     """What a recipe shows and judges by."""
 

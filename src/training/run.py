@@ -15,7 +15,7 @@ from torch import Tensor
 from src.devices import gather, leave_processes, on_main, process_rank
 from src.errors import Stopped, UserError, is_main_process, say
 from src.files import remove_whole, write_atomically, write_text
-from src.model.network import Role
+from src.model.roles import Role
 from src.options import Options
 from src.sequences import T
 from src.training.checkpoints import RunFolder, Settings, read_settings

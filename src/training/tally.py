@@ -55,23 +55,22 @@ class Tally:
         return part
 
     def scores(self, count: int) -> list[float]:
-        """Returns a score for each of `count` examples: its part in the loss, scaled so that they average to -loss."""
-        return [-count * part for part in by_example(self.terms["loss"], count)]
-
-    def details(self, start_scores: list[float]) -> list[Details]:
-        """Returns each example's own means."""
-        count = len(start_scores)
-        parts = {name: by_example(self.terms[name], count) for name in dict.fromkeys(gather(list(self.terms)))}
-        parts["loss_start"] = [-score / count for score in start_scores]
-        weights = by_example(self.weights, count)
-        return [{name: own[index] / weight for name, own in parts.items()} for index, weight in enumerate(weights)]
+        """Returns a score for each of `count` examples."""
+        return as_scores(by_example(self.terms["loss"], count))
 
     def evaluation(self, start_scores: list[float]) -> Evaluation:
         """Turns a tally of the held-out examples into an `Evaluation`, given their scores at the start."""
         count = len(start_scores)
         start = Gain.between([0.0] * count, start_scores)
         metrics = self.totals(count) | {"loss_start": -start.mean, "loss_start_error": start.error}
-        return Evaluation(metrics, self.scores(count), start_scores, self.details(start_scores))
+        parts = {name: by_example(self.terms[name], count) for name in dict.fromkeys(gather(list(self.terms)))}
+        parts["loss_start"] = [-score / count for score in start_scores]
+        return Evaluation(metrics, as_scores(parts["loss"]), start_scores, self.details(parts, count))
+
+    def details(self, parts: dict[str, list[float]], count: int) -> list[Details]:
+        """Turns each example's parts of the sums into its own means."""
+        weights = by_example(self.weights, count)
+        return [{name: own[index] / weight for name, own in parts.items()} for index, weight in enumerate(weights)]
 
     def totals(self, count: int = 0) -> dict[str, float]:
         """Returns the sums over all processes, read from the device in one go.
@@ -88,6 +87,11 @@ class Tally:
         if count:
             totals["count"] = count
         return dict(totals)
+
+
+def as_scores(losses: list[float]) -> list[float]:
+    """Scales the examples' parts of the loss so that they average to minus the loss."""
+    return [-len(losses) * part for part in losses]
 
 
 def by_example(parts: Sequence[Terms], count: int) -> list[float]:

@@ -51,7 +51,7 @@ def network_of(base, adapter, dtype="float32", quantize="none"):
     adapters = common.Adapters(common.load_model(common.Source.find(base, "--base", options), options, DEVICE))
     adapters.load("default", common.read_adapter(adapter, "--adapter", options), train=True)
     adapters.use(("default",))
-    return common.Network(adapters, options, common.probe_tokens(tiny.tokenizer()))
+    return common.fastest_network(adapters, options, common.probe_tokens(tiny.tokenizer()))
 
 
 def role_of(network):
