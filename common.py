@@ -12690,7 +12690,7 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
 # Telling a script that its user has edited from the released one, whose runs are not its own.
 
-RELEASED_SCRIPTS: list[str] = ['65add2d20607e371', '2885746e0f9158fe', '937a91f940882222', '5e398bf18f9891e4', '9cf5b0d467f75971', '2a1e3fc67d084c3f', '5a7b6c64db0fc384', '50d84a34ebb8e982']  # their hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['65add2d20607e371', 'dccb59adddb1abc2', '937a91f940882222', '5e398bf18f9891e4', '9cf5b0d467f75971', '2a1e3fc67d084c3f', '5a7b6c64db0fc384', '50d84a34ebb8e982']  # their hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:

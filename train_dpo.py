@@ -58,7 +58,7 @@ LOSSES = ["sigmoid", "ipo", "hinge", "robust", "apo_zero", "kto", "simpo", "orpo
 WITHOUT_REFERENCE = ("simpo", "orpo")
 REFERENCE_LOOKAHEAD = 16  # steps whose reference passes run together, in full rows
 STEP_LIMIT = StepLimit(nats=5, interval=32, growth=3)
-FREE_FALL = 2  # nats that a chosen answer may lose before --hold-weight acts
+FREE_FALL = 2  # nats that a chosen answer may lose before its fall is penalized
 DAMAGING_FALL = 10  # nats, and also this share of the chosen answers' log-probability, since long ones drift further:
 DAMAGING_SHARE = 0.25
 ALMOST_CERTAIN = -1e-6  # a log-probability whose odds are still finite
@@ -74,7 +74,7 @@ class DpoOptions:
     sft_weight: float = flag(None, "of an added loss on the chosen tokens: 0, or 1 for orpo", type=NON_NEGATIVE)
     hold_weight: float = flag(
         None,
-        "of a loss that holds up a chosen answer once it falls: 1, or 0 for simpo and orpo. 0 gives plain DPO",
+        "of a loss that holds up the chosen answers: 1, or 0 for simpo and orpo. 0 gives plain DPO",
         type=NON_NEGATIVE,
         neutral=0.0,
     )
@@ -148,10 +148,22 @@ def preference_loss(log_probs: Tensor, pairs: Pairs, kl: Tensor | float, dpo: Dp
     return -F.logsigmoid(margin)  # Rafailov et al., arXiv 2305.18290, eq. 7
 
 
+def sft_loss(log_probs: Tensor, pairs: Pairs) -> Tensor:
+    """The chosen answer's negative log-probability, scaled so that a batch's mean is a mean over tokens."""
+    return -log_probs[:, 0] * pairs.present[:, 0] * pairs.constants["token_weight"]
+
+
 def hold_loss(log_probs: Tensor, pairs: Pairs, dpo: DpoOptions) -> Tensor:
-    """Penalizes a chosen answer that falls far below the reference. DPO sees only the margin (arXiv 2402.13228)."""
+    """Holds up the chosen answer, of which DPO sees only the margin.
+
+    A fall far below the reference costs (arXiv 2402.13228). And what the rejected answer loses is drawn to the chosen
+    one (arXiv 2404.19733), where it would else go to any other words.
+    """
     fall = (pairs.reference - log_probs)[:, 0] * pairs.present[:, 0]
-    return dpo.beta * F.relu(fall - FREE_FALL)
+    penalty = dpo.beta * F.relu(fall - FREE_FALL)
+    if dpo.sft_weight:  # which draws it there already
+        return penalty
+    return penalty + sft_loss(log_probs, pairs)
 
 
 class Preferences:
@@ -199,8 +211,8 @@ class Preferences:
         return max(float((policy - reference).mean()), 0.0)
 
     def losses(self, log_probs: Tensor, pairs: Pairs) -> Tensor:
-        sft_loss = -log_probs[:, 0] * pairs.present[:, 0] * pairs.constants["token_weight"]
-        return preference_loss(log_probs, pairs, pairs.constants["kl"], self.dpo) + self.dpo.sft_weight * sft_loss
+        preference = preference_loss(log_probs, pairs, pairs.constants["kl"], self.dpo)
+        return preference + self.dpo.sft_weight * sft_loss(log_probs, pairs)
 
     def token_weight(self, batch: list[int]) -> float:
         """One over the mean length of the batch's chosen answers, which makes the SFT loss a mean over tokens."""

@@ -29,6 +29,7 @@ LOSSES = {
 def test_losses_and_gradients_equal_trls(base, sft, loss, monkeypatch):
     steps = 20 if loss == "sigmoid" else 3
     ours, theirs = LOSSES[loss]
+    ours = {"hold_weight": 0} | ours
     records = tiny.random_pairs(4 * steps)
     gradients = tiny.spy_on_gradients(monkeypatch)
     data = tiny.write_jsonl("pairs.jsonl", records)
@@ -48,6 +49,23 @@ def test_losses_and_gradients_equal_trls(base, sft, loss, monkeypatch):
     assert len(gradients) == 2 * steps
     for step in range(3):
         tiny.assert_close(gradients[step], gradients[steps + step])
+
+
+def test_the_default_has_the_gradients_of_trls_dpo_with_sft_and_the_plain_loss(base, sft, monkeypatch):
+    records = tiny.random_pairs(4)
+    gradients = tiny.spy_on_gradients(monkeypatch)
+    data = tiny.write_jsonl("pairs.jsonl", records)
+    (line,) = tiny.train(train_dpo, base=base, data=data, adapter=sft, eval_fraction=0, lr=2e-3, micro_batch_tokens=90)
+
+    trainer = trl.DPOTrainer(
+        tiny.trainable(base, sft),
+        args=trl.DPOConfig(**tiny.trl_settings(1), loss_type=["sigmoid", "sft"]),
+        train_dataset=datasets.Dataset.from_list(tiny.in_our_order(records)),
+        processing_class=tiny.tokenizer(),
+    )
+    assert [line["loss"] + line["hold_loss"]] == pytest.approx(tiny.trl_losses(trainer), rel=1e-4)
+    assert line["loss"] == pytest.approx(math.log(2))
+    tiny.assert_close(*gradients)
 
 
 @pytest.mark.parametrize("start", [None, "adapter", "sft_adapter"])

@@ -144,10 +144,13 @@ def test_ppo_learns_the_same_whatever_its_rewards_are_offset_by(ppo):
     tiny.assert_close(tiny.weights("high"), tiny.weights("low"), 1e-2)
 
 
-def test_the_hold_loss_by_hand():
+@pytest.mark.parametrize(("sft_weight", "expected"), [(0.2, [0, 0, 0.5]), (0, [1.25, 3, 4.75])])
+def test_the_hold_loss_by_hand(sft_weight, expected):
     pairs = common.Pairs(None, torch.ones(3, 2), None, torch.full((3, 2), -10.0), None, None, None, None)
+    pairs = pairs._replace(constants={"token_weight": 0.25})
     log_probs = torch.tensor([[-5.0, -40], [-12, -40], [-17, -40]])
-    assert train_dpo.hold_loss(log_probs, pairs, train_dpo.DpoOptions(beta=0.1)).tolist() == pytest.approx([0, 0, 0.5])
+    options = train_dpo.DpoOptions(beta=0.1, sft_weight=sft_weight)
+    assert train_dpo.hold_loss(log_probs, pairs, options).tolist() == pytest.approx(expected)
 
 
 def test_dpo_holds_up_chosen_answers_that_plain_dpo_lets_fall(base):
