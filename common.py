@@ -1204,6 +1204,7 @@ class Selection(NamedTuple):
         return self.split or self.default_split
 
     def pick(self, names: Collection[str]) -> str:
+        """Returns the wanted split's name. Raises an error if it is not among `names`."""
         split = self.split_name
         if split not in names:
             raise UserError(f"no split {split!r}. Pick one of {', '.join(map(str, names))} with {self.flag}.")
@@ -1218,6 +1219,7 @@ class Selection(NamedTuple):
 
 
 def kind_of(path: Path) -> str:
+    """Returns the file's suffix in lower case, ignoring .gz: ".jsonl" for data.jsonl.gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
@@ -1226,7 +1228,7 @@ def glob_files(pattern: Path) -> list[Path]:
 
 
 def find_files(path: Path, wanted: Selection) -> list[Path]:
-    """What a glob matches, or a folder's data files."""
+    """Returns the files that a glob matches, or a folder's data files of the wanted split, in natural order."""
     if path.is_dir():
         files = files_of_split(path, wanted)
     else:
@@ -1238,12 +1240,12 @@ def find_files(path: Path, wanted: Selection) -> list[Path]:
 
 
 def natural_order(file: Path) -> list[str]:
-    """A key that puts part-2 before part-10."""
+    """Returns a sort key that puts part-2 before part-10."""
     return [part.zfill(NUMBER_WIDTH) for part in re.split(r"(\d+)", str(file))]
 
 
 def split_named(name: str, splits: Collection[str] = SPLITS) -> str | None:
-    """The split that is a word of a file's name, as "train" is of "training_set.csv" but not of "restrain.csv"."""
+    """Returns the split that is a word of a file's name: "train" for "training_set.csv", None for "restrain.csv"."""
     any_split = "|".join(map(re.escape, splits))
     found = re.search(rf"(?<![a-z])({any_split})(ing)?(?![a-z])", name)
     return found[1] if found else None
@@ -1272,7 +1274,7 @@ def files_of_split(folder: Path, wanted: Selection) -> list[Path]:
         if wanted.split and not found_splits:
             wanted.refuse_split()
         elif wanted.split or len(found_splits) > 1:
-            wanted.pick(sorted(found_splits))
+            wanted.pick(sorted(found_splits))  # raises the error that lists them
         return list(names)
 
     left_out = sorted(names[file] for file in names.keys() - chosen)
@@ -1289,6 +1291,7 @@ VALUE_START = re.compile(r"[^\s,]")
 
 
 def read_json(file: TextIO, wanted: Selection) -> Iterator[Any]:
+    """Yields the records of a JSON or JSONL file. Of an object that holds splits, it takes the wanted one."""
     values = json_values(file)
     head = list(itertools.islice(values, 2))  # enough to tell whether the file is one value
     is_one_object = len(head) == 1 and isinstance(head[0], dict)
@@ -1349,7 +1352,7 @@ def is_column(value: object) -> bool:
 
 
 def unwrap(value: dict[str, Any]) -> list[Any]:
-    """The records of a file that is one object: a wrapper, one of pandas' layouts, or itself the only record."""
+    """Returns the records of a file that is one object: a wrapper, one of pandas' layouts, or a single record."""
     # {"columns": ["prompt"], "data": [["Hi"]]}
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
         return [dict(zip(value["columns"], row, strict=True)) for row in value["data"]]
@@ -1392,13 +1395,13 @@ class TableHeader(NamedTuple):
 
 
 def find_header(file: TextIO, wanted: Selection) -> TableHeader:
-    """The line that names the columns, below any title."""
+    """Finds the line that names the columns, which may be below a title, and the separator of its cells."""
     lines = [line[:HEADER_CHARACTERS] for line in itertools.islice(file, HEADER_LINES)]
     if not lines:
         return TableHeader(lines_before=0, separator=",", is_spaced=False)
 
     def fitness(candidate: tuple[int, str]) -> tuple[int, int, int]:
-        """The most known names win, then the earliest line, and then the most cells."""
+        """Scores a line and a separator: by known names, then by the earliest line, then by the most cells."""
         index, separator = candidate
         cells = next(csv.reader([lines[index]], delimiter=separator))
         return wanted.header_score(cells), -index, len(cells)
@@ -1439,6 +1442,7 @@ def has_bare_quotes(rows: Iterable[list[str]]) -> bool:
 
 
 def read_table(file: TextIO, wanted: Selection, longest_cell: int) -> Iterator[dict[str, str]]:
+    """Yields each row of a CSV or TSV file as a dict from the columns' names to text."""
     wanted.refuse_split()
     csv.field_size_limit(longest_cell)
     header = find_header(file, wanted)
@@ -1480,6 +1484,7 @@ PATH_OR_GLOB = re.compile(r"^[./~]|[*?[]")
 
 
 def is_hub_name(source: str) -> bool:
+    """Whether the source is taken for a Hub data set: it neither exists here nor looks like a path."""
     path = Path(source).expanduser()
     return not (path.exists() or kind_of(path) in FILE_KINDS or PATH_OR_GLOB.search(source))
 
@@ -1490,6 +1495,7 @@ def is_saved_dataset(path: Path) -> bool:
 
 
 def read_records(source: str, wanted: Selection) -> Iterator[Any]:
+    """Yields the records of a Hub data set, a saved data set, a file, a folder or a glob."""
     path = Path(source).expanduser()
     if is_hub_name(source) or is_saved_dataset(path):
         yield from read_dataset(source, wanted)
@@ -1535,6 +1541,7 @@ def read_file(path: Path, wanted: Selection) -> Iterator[Any]:
 
 
 def open_dataset(source: str, wanted: Selection) -> Any:
+    """Opens a Hub data set, a Parquet file or a `save_to_disk` folder with `datasets`, at the wanted split."""
     import datasets  # slow to import, and most runs read a text file
 
     if not shows_bars():
@@ -1564,6 +1571,7 @@ def without_padding_fields(value: Any, feature: Any, in_tools: bool = False) -> 
 
 
 def read_dataset(source: str, wanted: Selection) -> Iterator[Record]:
+    """Yields the records of a source that `datasets` opens, without the nulls that Arrow adds to tools."""
     dataset = open_dataset(source, wanted)
     features = dataset.features
     if not any(f"'{name}'" in str(features) for name in TOOL_FIELDS):
@@ -1600,6 +1608,8 @@ class Unusable(Exception):
 
 
 class Conversation(NamedTuple):
+    """One usable record as messages, whatever its layout was."""
+
     number: int  # of the record, from 1
     prompt: list[Message]
     answers: list[Message]  # the best first
@@ -1628,11 +1638,12 @@ def ends_in_answer(turns: list[Message]) -> bool:
 
 
 def leading_system(turns: list[Message]) -> list[Message]:
-    """The system message that the turns begin with, as a list of one or none."""
+    """Returns the system message that the turns begin with, as a list of one or none."""
     return turns[:1] if turns and turns[0]["role"] == "system" else []
 
 
 def has_substance(turn: Message) -> bool:
+    """Whether the turn has any text or a tool call."""
     return bool(turn["content"].strip()) or "tool_calls" in turn
 
 
@@ -1670,6 +1681,7 @@ def unpack_messages(value: Any) -> Any:
 
 
 def as_objects(value: Any, name: str) -> list[dict[str, Any]]:
+    """Reads a cell as a list of dicts without null fields. `name` says what they are, for the error."""
     objects = unpack(value) or []
     if not isinstance(objects, list):
         objects = [objects]
@@ -1683,6 +1695,7 @@ def without_null_fields(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def without_nulls(value: Any) -> Any:
+    """Removes the null fields of dicts at every depth."""
     if isinstance(value, dict):
         return {name: without_nulls(part) for name, part in without_null_fields(value).items()}
     if isinstance(value, list):
@@ -1723,6 +1736,7 @@ def as_tool_call(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_text(value: Any) -> str:
+    """Reads a string, an integer or a list of text parts as text. A missing value gives ""."""
     if is_missing(value):
         return ""
     if isinstance(value, list):  # content parts
@@ -1760,6 +1774,7 @@ def split_content(value: Any) -> Content:
 
 
 def calls_in_part(part: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the tool calls in one typed part of a message's content."""
     if "name" not in part:  # {"type": "tool_call", "value": '{"name": "f", "arguments": {}}'}
         return as_objects(part.get("value") or part.get("tool_call") or part.get("function"), "tool calls")
     # {"type": "tool_use", "id": "1", "name": "f", "input": {}}
@@ -1768,14 +1783,17 @@ def calls_in_part(part: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def is_off(value: Any) -> bool:
+    """Whether the value is 0 or false, also as text."""
     return value == 0 or str(value).strip().lower() in ("false", "0", "0.0")
 
 
 def is_switch(value: object) -> bool:
+    """Whether the value is 0, 1, false or true, also as text."""
     return is_off(value) or str(value).lower() in ("true", "1", "1.0")
 
 
 def fields_of(turn: dict[str, Any]) -> dict[str, Any]:
+    """Returns a turn's fields that are not null, with their keys in lower case."""
     return {key.strip().lower(): item for key, item in turn.items() if item is not None}
 
 
@@ -1791,6 +1809,7 @@ def role_of(speaker: str) -> str:
 
 
 def as_message(fields: dict[str, Any]) -> Message:
+    """Turns one turn's fields into a message with a standard role, its text, and any thought and tool calls."""
     speaker = speaker_of(fields)
     role = role_of(speaker)
     content = split_content(fields.get("content", fields.get("value")))
@@ -1834,7 +1853,7 @@ def split_results(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def as_messages(value: Any) -> list[Message]:
-    """OpenAI's or ShareGPT's messages, one or several, in the form that chat templates take."""
+    """Puts OpenAI's or ShareGPT's messages, one or several, in the form that chat templates take."""
     turns = value if isinstance(value, list) else [value]
     if not all(isinstance(turn, dict) for turn in turns):
         raise Unusable("a list that does not hold messages")
@@ -1846,7 +1865,7 @@ def as_messages(value: Any) -> list[Message]:
 
 
 def as_answer_turns(cell: Any) -> list[Message]:
-    """A cell's messages, or its text as the assistant's turn."""
+    """Returns a cell's messages, or its text as one turn of the assistant."""
     if isinstance(cell, list | dict):
         return as_messages(cell)
     return [message("assistant", as_text(cell))]
@@ -1873,7 +1892,7 @@ def unread_keys(cell: Any) -> set[str]:
 
 
 def parse_transcript(text: str) -> list[Message] | None:
-    """The turns of "Human: ... Assistant: ...", or None for other text."""
+    """Parses "Human: ... Assistant: ..." into turns. Returns None for other text."""
     if not re.match(r"\s*" + SPEAKER, text) or "\nAssistant:" not in text:
         return None
     gap = "\n\n" if "\n\nAssistant:" in text else "\n"
@@ -1916,6 +1935,8 @@ FACTS = np.dtype(
 
 
 class PackedItem(NamedTuple):
+    """An item as a table stores it: pickled, and with the bytes of its element of FACTS."""
+
     pickled: bytes
     facts: bytes
 
@@ -2039,6 +2060,10 @@ def cache_key(files: Sequence[Path], tokenizer: Any, settings: object) -> str:
 
 class TokenCache:
     def __init__(self, make_key: Callable[[], str]) -> None:
+        """Takes the cache's lock, which `table` releases.
+
+        `make_key` is called again after a build, to notice data that changed while it was read.
+        """
         self.make_key = make_key
         self.key = make_key()
         with blame("the cache of tokenized data", "Set HF_ASSETS_CACHE to a folder that can be written."):
@@ -2058,6 +2083,7 @@ class TokenCache:
             self.lock.release()
 
     def open(self) -> ItemTable:
+        """Opens the cached table read-only, and prints again what was printed while it was built."""
         table = ItemTable(sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro&immutable=1", uri=True))
         table.fact_bytes = table.get("facts")
         messages = table.get("said")
@@ -2069,6 +2095,7 @@ class TokenCache:
         return table
 
     def build(self, fill: Callable[[ItemTable], None]) -> ItemTable:
+        """Lets `fill` write a new table under a temporary name, which becomes the cache once it is complete."""
         partial = self.path.with_name(f"{PARTIAL}{self.path.name}")
         discard(partial)
         try:
@@ -2091,6 +2118,7 @@ class TokenCache:
         return table
 
     def remove_unused(self) -> None:
+        """Removes the caches of other data that no run has opened for UNUSED_SECONDS."""
         for folder in self.path.parent.parent.iterdir():
             with contextlib.suppress(OSError):  # another run may be removing it too
                 if time.time() - folder.stat().st_mtime > UNUSED_SECONDS and folder != self.path.parent:
@@ -2129,6 +2157,7 @@ BODY
 
 
 def for_each_turn(name: str, body: str) -> str:
+    """Builds an extension that runs the Jinja `body` on each turn. The body appends to `rewritten.turns`."""
     return EACH_TURN.replace("NAME", name).replace("BODY", body.strip("\n"))
 
 
@@ -2321,6 +2350,7 @@ class Template:
     def render(
         self, messages: list[Message], tools: list[Any] | None, *, open_answer: bool, options: Mapping[str, Any]
     ) -> str:
+        """Renders the messages with the template, extended for any part of them that it has no place for."""
         original = self.text_for_tools if tools else self.text
         text = self.extended(original, parts_of(messages, tools))
         return self.run(text, messages, tools, {**options, "add_generation_prompt": open_answer})
@@ -2334,6 +2364,7 @@ class Template:
             raise Unusable(f"the chat template fails: {first_line(error)[:SHOWN_TEMPLATE_ERROR]}") from error
 
     def has_place(self, text: str, place: Place) -> bool:
+        """Whether the template `text` shows the place's trial content when it renders it."""
         open_answer = place.messages[-1]["role"] != "assistant"
         try:
             return place.text in self.run(text, place.messages, place.tools, {"add_generation_prompt": open_answer})
@@ -2348,6 +2379,7 @@ class Template:
         return text
 
     def extended(self, original: str, parts: frozenset[str]) -> str:
+        """Returns the template `original` with the extensions that these parts need. The result is cached."""
         if (original, parts) not in self.extended_texts:
             text = original
             for place in PLACES:
@@ -2357,7 +2389,7 @@ class Template:
         return self.extended_texts[original, parts]
 
     def to_save(self, parts: Collection[str]) -> str | dict[str, str]:
-        """The tokenizer's `chat_template` for data that holds these parts."""
+        """Returns the `chat_template` to save with a tokenizer, for data that holds these parts."""
         if isinstance(self.original, str):
             return self.extended(self.original, frozenset(parts))
         templates = dict(self.original)
@@ -2371,6 +2403,7 @@ class Template:
 
 
 def names_option(template: str | dict[str, str], name: str) -> bool:
+    """Whether the template's source has `name` as a whole word, and so may read it as a variable."""
     return name.isidentifier() and bool(re.search(rf"\b{name}\b", str(template)))
 
 
@@ -2384,10 +2417,12 @@ def with_template_options(template: str, options: Mapping[str, Any]) -> str:
 
 
 def without_template_options(template: str) -> str:
+    """Removes the defaults that `with_template_options` has put before a template."""
     return OPTION_DEFAULTS.sub("", template)
 
 
 def set_template(tokenizer: Any, options: DataOptions) -> None:
+    """Applies --chat-template and --template-options to the tokenizer."""
     if options.chat_template:
         with blame(f"--chat-template {options.chat_template}"):
             tokenizer.chat_template = Path(options.chat_template).read_text(encoding="utf-8-sig")
@@ -2439,7 +2474,7 @@ class Chat:
     MARK = "\ue000mark\ue000"  # private-use characters, to find where a template puts content
 
     def __init__(self, tokenizer: Any, *, raw: bool = False, date: str | None = None) -> None:
-        """`date` is the day that a template prints."""
+        """With `raw`, the chat template is not used. `date` is the day that a template prints, by default today."""
         self.tokenizer = tokenizer
         self.raw = raw
         self.templated = bool(tokenizer.chat_template) and not raw
@@ -2499,9 +2534,10 @@ class Chat:
         return ""
 
     def find_controls(self, exchange: str) -> dict[int, str]:
-        """The tokens that give a conversation its structure, which only the template may write.
+        """Returns the control tokens by id: those that give a conversation its structure.
 
-        Any other added token, such as a user's own <answer>, is that token in a message too, as it is in a server.
+        `exchange` is a rendered question and answer. Any other added token, such as a user's own <answer>, is that
+        token in a message too, as it is in a server.
         """
         written = str(self.tokenizer.chat_template) + exchange
         if self.templated:  # some templates build their role tokens from parts
@@ -2511,8 +2547,9 @@ class Chat:
         named = {self.tokenizer.bos_token, self.tokenizer.eos_token, self.tokenizer.pad_token, self.tokenizer.unk_token}
         controls = {}
         for index, token in self.added.items():
-            evidence = written if token.special else exchange
-            is_structure = token.content in named or token.content in evidence
+            # A token that isn't marked as special counts only if even a plain exchange has it.
+            searched_text = written if token.special else exchange
+            is_structure = token.content in named or token.content in searched_text
             if is_structure and len(token.content.strip()) > 1 and not CONTENT_TAGS.search(token.content):
                 controls[index] = token.content
         return controls
@@ -2521,7 +2558,10 @@ class Chat:
         return bool(self.template and self.template.has_option(name))
 
     def extend_template(self, parts: Collection[str]) -> None:
-        """Give the tokenizer, which is saved with the result, the template that data with these parts goes through."""
+        """Sets the tokenizer's template to one that has a place for these parts, such as tools or a system message.
+
+        The tokenizer is saved with the result, so a server renders conversations as training did.
+        """
         if not self.template:
             return
         self.tokenizer.chat_template = self.template.to_save(parts)
@@ -2550,6 +2590,7 @@ class Chat:
         open_answer: bool,
         options: dict[str, Any] | None = None,
     ) -> str:
+        """Renders messages through the template. `open_answer` is transformers' `add_generation_prompt`."""
         assert self.template
         return self.template.render(messages, tools, open_answer=open_answer, options=options or {})
 
@@ -2561,6 +2602,7 @@ class Chat:
         return "".join(f"{turn['role'].title()}: {turn['content']}\n\n" for turn in messages) + "Assistant:"
 
     def is_plain(self, prompt: list[Message]) -> bool:
+        """Whether the prompt reaches the model without going through a chat template."""
         return not self.templated or prompt[-1]["role"] == LITERAL
 
     def escape(self, value: Any) -> Any:
@@ -2610,6 +2652,7 @@ class Chat:
         return tokenizer
 
     def encode(self, texts: list[str], **options: Any) -> list[list[int]]:
+        """Tokenizes the texts, by default without adding special tokens. Escaped control tokens become plain text."""
         backend = None if options else getattr(self.tokenizer, "backend_tokenizer", None)
         options = {"add_special_tokens": False, "return_attention_mask": False} | options
         if backend:  # called directly, the backend doesn't compute offsets
@@ -2659,6 +2702,7 @@ class Chat:
         return self.encode(texts, add_special_tokens=lacks_specials, **options)
 
     def ending_of(self, text: str) -> str | None:
+        """Returns the EOS or end-of-turn token with which the text ends, or None."""
         text = text.rstrip()
         return next((ending for ending in self.endings if text.endswith(ending)), None)
 
@@ -2689,6 +2733,7 @@ class Chat:
         return text + self.missing_ending(text, answer)
 
     def plain_answer_text(self, conversation: Conversation, prompt_text: str, content: str) -> str:
+        """Renders the text that follows a plain prompt. After one that came rendered, it gets an end of turn."""
         text = self.render(conversation, message("assistant", content))[len(prompt_text) :]
         if prompt_text.endswith("Assistant:") and not text[0].isspace():
             text = " " + text
@@ -2724,7 +2769,7 @@ class Chat:
         return self.answer_text(conversation, prompt_text, begun).partition(self.MARK)[0]
 
     def calls_text(self, conversation: Conversation, answer: Message) -> str:
-        """What the template writes for an answer's tool calls, up to the end of the turn."""
+        """Returns what the template writes for an answer's tool calls, up to the end of the turn."""
         answer = {key: value for key, value in answer.items() if key != "reasoning_content"}
         opening, _, _ = self.render(conversation, message("assistant", self.MARK)).partition(self.MARK)
         without_text = self.render(conversation, answer | {"content": ""})
@@ -2758,6 +2803,7 @@ class Chat:
         """
         results: dict[int, list[int]] = {}
         prompt_ends = [text[-BORDER_CHARACTERS:] for text in prompt_texts]
+        # A lead is the text put before an answer. Each round takes the answers that merged with their last lead.
         for leads in (prompt_ends, ["\n"] * len(answer_texts), [""] * len(answer_texts)):
             todo = [index for index in range(len(answer_texts)) if index not in results]
             distinct = list({leads[index] for index in todo})
@@ -2782,7 +2828,7 @@ def without_gap(content: str) -> str:
 
 
 def without_thoughts(prompt: str, response: str) -> str:
-    """What is left of a response after its thinking block, which the prompt may have opened."""
+    """Returns the response after its thinking block, which the prompt may have opened, or "" if that never ends."""
     *thoughts, answer = THOUGHT_END.split(response)
     if thoughts:
         return answer.lstrip("\n")
@@ -2812,6 +2858,8 @@ class DataKind(enum.Enum):
 
 
 class Layout(NamedTuple):
+    """The columns of a record that hold its prompt, its answers and their judgement."""
+
     name: str
     prompt: str | None
     answers: tuple[str, ...] = ()  # a column for each answer, or one column with a list of them
@@ -2854,6 +2902,7 @@ ANSWER_WORDS = ("completion", "response", "solution", "answer", "output", "candi
 
 
 def pair_names() -> Iterator[tuple[str, str]]:
+    """Yields the names that a pair's chosen and rejected columns may have."""
     yield "chosen", "rejected"
     yield "preferred_output", "non_preferred_output"
     for word in (*ANSWER_WORDS, "messages"):
@@ -2889,6 +2938,7 @@ KNOWN_COLUMNS = {
 
 @functools.lru_cache
 def column_name(name: str) -> str:
+    """Normalizes a column's name: "Chosen Response" becomes "chosen_response"."""
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
@@ -2897,6 +2947,7 @@ def is_known_column(name: str) -> bool:
 
 
 def side_of(column: str) -> str:
+    """Returns the side that a column's name ends in, such as "a" for response_a."""
     return re.findall(rf"({SIDE})$", column)[0]
 
 
@@ -2910,12 +2961,14 @@ class Columns(NamedTuple):
     def first(self, *candidates: str) -> str | None:
         """Returns the first candidate that the record has, preferring one that --columns names."""
         present = [name for name in candidates if name in self.names]
-        return min(present, key=lambda name: name not in self.named, default=None)
+        named = [name for name in present if name in self.named]
+        return next(iter(named or present), None)
 
     def lists_among(self, *candidates: str) -> list[str]:
         return [name for name in candidates if name in self.lists]
 
     def prompt_among(self, *candidates: str) -> str | None:
+        """Returns the candidate that holds the record's prompt, or None."""
         prompt = self.first(*candidates)
         if prompt == "input":  # beside a `query` or a `problem`, `input` is only what that asks about
             return self.first("query", "problem") or prompt
@@ -2947,6 +3000,7 @@ def find_layout(columns: Columns, data_kind: DataKind) -> Layout | None:
 
 
 def prompt_column(columns: Columns, data_kind: DataKind) -> str | None:
+    """Returns the prompt's column, or None. `text` counts only if the user names it or the recipe takes prompts."""
     text_may_be_prompt = "text" in columns.named or (columns.has_text and data_kind.is_prompts)
     candidates = [name for name in PROMPT_COLUMNS if name != "text" or text_may_be_prompt]
     return columns.prompt_among(*candidates)
@@ -3085,6 +3139,7 @@ SHOWN_SCORES = 8
 
 
 def as_number(value: Any) -> float | None:
+    """Reads a cell as a finite number, or returns None. It takes "4,5" as 4.5, and true and false as 1 and 0."""
     plain = DECIMAL_COMMA.sub(r"\1.\2", value) if isinstance(value, str) else value
     try:
         number = float(plain)
@@ -3094,7 +3149,7 @@ def as_number(value: Any) -> float | None:
 
 
 def as_thumb(value: Any) -> float | None:
-    """1 for good, 0 for bad, and None for anything else."""
+    """Returns 1 for a label that means good, 0 for one that means bad, and None for anything else."""
     number = as_number(value)
     if number is not None:
         return max(number, 0.0) if number in (-1, 0, 1) else None
@@ -3130,6 +3185,7 @@ def text_of_answer(answer: dict[str, Any]) -> Any:
 
 
 def score_key(answers: list[dict[str, Any]]) -> str | None:
+    """Returns the key under which these answers hold their scores, or None."""
     for key in SCORE_WORDS:
         if any(key in answer for answer in answers):
             return key
@@ -3138,7 +3194,8 @@ def score_key(answers: list[dict[str, Any]]) -> str | None:
 
 def words_for_winner(label: str) -> list[str]:
     """Returns the words of a label that are about the better answer: ["a"] for both "a>b" and "b<a"."""
-    better = label.rpartition("<")[2].partition(">")[0]
+    _, _, after_less_than = label.rpartition("<")
+    better, _, _ = after_less_than.partition(">")
     for noun in SIDE_NOUNS:
         better = better.replace(noun, f"{noun}_")  # "responseb" is "response b"
     better = better.replace("_is_a_", "_is_")  # in "b is a better answer", "a" is no side
@@ -3173,6 +3230,7 @@ def named_side(label: Any, layout: Layout, record: Record, values: list[Any]) ->
 
 
 def has_winner(layout: Layout) -> bool:
+    """Whether the layout's judgement is one column that names the best answer."""
     return layout.name != ROWS and len(layout.judgement) == 1 and layout.judgement[0] in WINNER_COLUMNS
 
 
@@ -3187,6 +3245,7 @@ class Judge:
         self.numeric_labels = {label for label in map(as_number, labels) if label is not None}
 
     def ranking(self, entry: RecordEntry) -> Ranking:
+        """Ranks the answers of one record, by its winner or its scores."""
         if entry.layout.name == RANKED:
             return self.ranking_of_list(entry)
         number, record, layout = entry
@@ -3217,6 +3276,7 @@ class Judge:
         return Ranking.in_order(values, UNSCORED)
 
     def by_winner(self, entry: RecordEntry, values: list[Any]) -> Ranking:
+        """Gives rank 1 to the answer that the record's label names, and 0 to the other `values`."""
         number, record, layout = entry
         column = layout.judgement[0]
         label = record.get(column)
@@ -3263,7 +3323,10 @@ class Judge:
         return None
 
     def given_meaning(self, choices: Mapping[str, str], number: int, doubt: str, values: list[Any]) -> str:
-        """Returns the value of --labels. If that is not one of the `choices`, it raises an error that lists them."""
+        """Returns the value of --labels. If that is not one of the `choices`, it raises an error that lists them.
+
+        The error shows the record's `number`, the cells that are in `doubt`, and the answers in `values`.
+        """
         if self.meaning not in choices:
             answers = "".join(f"\n  {str(value)[:SHOWN_ANSWER_CHARACTERS]!r}" for value in values[:SHOWN_ANSWERS])
             flags = "".join(f"\n  --labels {name}, if {meaning}" for name, meaning in choices.items())
@@ -3320,6 +3383,7 @@ class SingleAnswer(NamedTuple):
 
 
 def parse_prompt(value: Any, chat: Chat) -> list[Message]:
+    """Turns a prompt's cell into messages. It may hold messages, rendered text, a transcript or a plain question."""
     if isinstance(value, list | dict):
         return as_messages(value)
     text = as_text(value)
@@ -3339,13 +3403,17 @@ def parse_prompt(value: Any, chat: Chat) -> list[Message]:
 
 
 def holds_question(answer: Any) -> bool:
+    """Whether an answer's cell is a conversation with a turn of the user in it."""
     value = unpack_messages(answer)
     turns = as_messages(value) if isinstance(value, list) else parse_transcript(str(value))
     return any(turn["role"] == "user" for turn in turns or [])
 
 
 def parse_ranked(prompt_cell: Any, ranking: Ranking, layout: Layout, chat: Chat, all_pairs: bool) -> Parsed:
-    """The prompt, and the best and the worst answer or all of them, with their ranks."""
+    """Parses the prompt with its best and its worst answer, and their ranks.
+
+    With `all_pairs`, the answers between those are kept too, if they are usable and distinct.
+    """
     best, *between, worst = best_first(ranking)
     if best.rank == worst.rank:
         raise Unusable(TIE)
@@ -3375,7 +3443,7 @@ def best_first(ranking: Ranking) -> list[RankedCell]:
 
 
 def parse_pair(prompt_cell: Any, chosen: Any, rejected: Any, chat: Chat, has_prompt_column: bool) -> Parsed:
-    """The prompt and the two answers. Each answer's side may begin with some of the prompt, or with all of it."""
+    """Parses a prompt and its two answers. Each answer's cell may begin with some of the prompt, or with all of it."""
     prompt = parse_prompt(prompt_cell, chat)
     sides = [as_answer_turns(chosen), as_answer_turns(rejected)]
     if not all(side and has_substance(side[-1]) for side in sides):
@@ -3391,7 +3459,8 @@ def parse_pair(prompt_cell: Any, chosen: Any, rejected: Any, chat: Chat, has_pro
         elif not has_prompt_column or (is_plain and parse_transcript(chosen) and parse_transcript(rejected)):
             sides = split_texts(chosen, rejected, chat)  # each text holds the prompt too, as in HH-RLHF
 
-    shared = sides[0][: shared_length(sides[0][:-1], sides[1][:-1])]
+    shared_turns = shared_length(sides[0][:-1], sides[1][:-1])
+    shared = sides[0][:shared_turns]
     if not all(len(side) == len(shared) + 1 and ends_in_answer(side) for side in sides):
         raise Unusable("the answers are not one assistant turn after a shared beginning")
     answers = [side[-1] for side in sides]
@@ -3427,7 +3496,7 @@ def end_of_prompt(shared: str, chat: Chat) -> int:
 
 
 def joined_prompt(prompt: list[Message], shared: list[Message]) -> list[Message]:
-    """The prompt's column and the turns that both answers begin with, so that nothing is said twice.
+    """Joins the prompt's turns and the `shared` ones that both answers begin with, so that nothing is said twice.
 
     With S for a system message, U for the user and A for the assistant, the cases are, in order:
 
@@ -3459,9 +3528,10 @@ def with_system_of(prompt: list[Message], turns: list[Message]) -> list[Message]
 
 
 def parse_single(prompt_cell: Any, answer_cell: Any, chat: Chat) -> SingleAnswer:
-    """A conversation, split at its last assistant turn. It may be in either cell, or begin in one and end in the other.
+    """Parses a conversation, and splits it at its last assistant turn.
 
-    `given_turns` is how many turns the record itself calls the prompt, and 0 where it draws no such line.
+    It may be in either cell, or begin in one and end in the other. The result's `given_turns` is how many turns the
+    record itself calls the prompt, and 0 where it draws no such line.
     """
     prompt = parse_prompt(prompt_cell, chat)
     cell = with_json_as_text(unpack_messages(answer_cell))
@@ -3488,7 +3558,7 @@ def with_json_as_text(cell: Any) -> Any:
 
 
 def repeated_turns(prompt: list[Message], answer: list[Message]) -> int:
-    """How many of the prompt's last turns the answer begins with."""
+    """Counts how many of the prompt's last turns the answer begins with."""
     for count in range(len(answer), 0, -1):
         if prompt[-count:] == answer[:count]:
             return count
@@ -3496,6 +3566,7 @@ def repeated_turns(prompt: list[Message], answer: list[Message]) -> int:
 
 
 def split_at_last_answer(turns: list[Message], given_turns: int) -> SingleAnswer:
+    """Makes the assistant's last turn the answer, and the turns before it the prompt. Later turns are dropped."""
     for index in reversed(range(len(turns))):
         if turns[index]["role"] == "assistant":
             return SingleAnswer(turns[:index], turns[index], given_turns)
@@ -3515,7 +3586,7 @@ class Fitted(NamedTuple):
 
 
 def shorten(chat: Chat, conversation: Conversation, ids: list[int], limit: int, lead: str = "") -> list[int]:
-    """Cut a prompt to `limit` tokens, oldest content first, so that every turn keeps its header.
+    """Cuts a prompt to `limit` tokens, oldest content first, so that every turn keeps its header.
 
     `lead` is the start of the assistant's turn that belongs to the prompt.
     """
@@ -3541,8 +3612,9 @@ def shorten_turns(chat: Chat, conversation: Conversation, ids: list[int], limit:
     turns = [dict(turn) for turn in conversation.prompt[len(system) :]]  # copies, since `remove_oldest` edits them
     overhead = len(tokens([*system, message("user", "")]))
     if system:
-        question = len(chat.encode_one(turns[-1]["content"]))
-        if overhead + min(question, int(QUESTION_SHARE * limit)) > limit:
+        question_tokens = len(chat.encode_one(turns[-1]["content"]))
+        least_for_question = min(question_tokens, int(QUESTION_SHARE * limit))
+        if overhead + least_for_question > limit:  # the system message would crowd the question out
             system = []
             overhead = len(tokens([message("user", "")]))
             ids = tokens(turns)
@@ -3553,7 +3625,8 @@ def shorten_turns(chat: Chat, conversation: Conversation, ids: list[int], limit:
         start = starts[max(first_to_fit - 1, 0)]  # a part of the exchange before it may fit too
         turns = turns[start:]
         ids = tokens(system + turns)
-    while len(ids) > limit > overhead and has_content(turns):
+    has_room = limit > overhead
+    while len(ids) > limit and has_room and has_content(turns):
         turns = remove_oldest(chat, turns, len(ids) - limit, conversation.instruction)
         ids = tokens(system + turns)
     if len(ids) <= limit and has_content(turns):
@@ -3582,9 +3655,9 @@ def without_first_tokens(chat: Chat, text: str, count: int) -> tuple[str, int]:
 
 
 def remove_oldest(chat: Chat, turns: list[Message], count: int, instruction: str) -> list[Message]:
-    """Remove up to `count` tokens from the oldest content, or an exchange that has none left.
+    """Removes up to `count` tokens from the oldest exchange, and drops it once it is empty, unless it is the last.
 
-    An instruction outlasts the context before it and the input after it.
+    Within a turn, the `instruction` is cut only after the context before it and the input after it.
     """
     starts = exchange_starts(turns)
     end = starts[1] if len(starts) > 1 else len(turns)
@@ -3612,11 +3685,14 @@ def fit_example(
     answers: list[list[int]],
     options: DataOptions,
 ) -> Fitted:
-    """Fits an example into the length limits, by cutting the prompt first and then the answers' ends."""
+    """Fits an example into the length limits, by cutting the prompt first and then the answers' ends.
+
+    `cut_prompt` returns the prompt, cut to a given number of tokens.
+    """
     cuts = []
     longest = max(map(len, answers), default=0)
     limit = options.max_prompt_length
-    if answers:  # the prompt may have what they don't need
+    if answers:  # the prompt may use the room that the answers leave
         limit = max(options.max_length - longest, limit)
     if len(prompt) > limit:
         prompt = cut_prompt(limit)
@@ -3664,6 +3740,8 @@ NAMED_RECORDS = 10
 
 
 class Notes:
+    """For each note, such as "prompt cut", the numbers of the records that it applies to."""
+
     def __init__(self) -> None:
         self.records: dict[str, list[int]] = defaultdict(list)
 
@@ -3687,7 +3765,7 @@ class Notes:
             self.add(f"{DROPPED}nested too deeply", number)
 
     def drops(self) -> dict[str, int]:
-        """How many records were dropped for each reason."""
+        """Returns how many records were dropped for each reason."""
         return {
             note.removeprefix(DROPPED): len(numbers)
             for note, numbers in self.records.items()
@@ -3772,7 +3850,8 @@ def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: Notes) -
             if questions:
                 if start == len(system):
                     notes.add("late turns see only the turns before them that fit", conversation.number)
-                start = next((at for at in questions if end - offsets[at] <= room // 2), questions[-1])
+                starts_within_half = (at for at in questions if end - offsets[at] <= room // 2)
+                start = next(starts_within_half, questions[-1])
         yield conversation._replace(prompt=system + turns[start:index], answers=[turn])
 
 
@@ -3790,11 +3869,13 @@ def joined_turns(examples: list[Example], limit: int) -> list[MaskedExample]:
 
 
 def goes_on_from(earlier: Example, later: Example) -> bool:
+    """Whether the later example's prompt begins with all of the earlier one, its answer included."""
     so_far = np.concatenate([earlier.prompt, *earlier.answers])
     return np.array_equal(later.prompt[: len(so_far)], so_far)
 
 
 def with_next_turn(earlier: MaskedExample, later: Example) -> MaskedExample:
+    """Extends the earlier example to the end of the later one's answer. The tokens in between are not trained on."""
     prompt = earlier.example.prompt
     (answer,) = later.answers
     before_answer = later.prompt[len(prompt) :]
@@ -3815,6 +3896,7 @@ def is_shown(part: str, text: str) -> bool:
 
 
 def strings_in(value: Any) -> Iterator[str]:
+    """Yields the strings in nested lists and dicts, without the keys."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict):
@@ -3825,6 +3907,7 @@ def strings_in(value: Any) -> Iterator[str]:
 
 
 def omitted_from_turn(turn: Message, text: str, *, with_thoughts: bool) -> Iterator[str]:
+    """Yields a name for each part of the turn that the rendered `text` lacks."""
     inline_thought, _, content = turn["content"].rpartition("</think>")
     if not is_shown(content, text):
         yield "the text beside a tool call" if "tool_calls" in turn else f"a turn of the {turn['role']}"
@@ -3873,6 +3956,8 @@ class EncodedChunk(NamedTuple):
 
 
 class Texts(NamedTuple):
+    """A conversation's prompt and answers, rendered but not yet tokenized."""
+
     conversation: Conversation
     prompt: str
     answers: list[str]
@@ -3903,7 +3988,7 @@ def text_key(turns: Iterable[Message]) -> int:
 
 
 def empty_thought_before(answers: list[str]) -> str:
-    """The empty thinking block that they all begin with, if there is one."""
+    """Returns the empty thinking block that all the answers begin with, or "" if there is none."""
     leads = set()
     for answer in answers:
         found = EMPTY_THOUGHT.match(answer)
@@ -3960,6 +4045,7 @@ class Encoder:
         return [self.texts(conversation)]
 
     def texts(self, conversation: Conversation) -> Texts:
+        """Renders one prompt and its answers, in the way that the kind of data asks for."""
         if not conversation.prompt:
             return self.plain_texts(conversation)
         if self.chat.is_plain(conversation.prompt) and TOOLS in parts_in(conversation):
@@ -3971,6 +4057,7 @@ class Encoder:
         return self.answered_texts(conversation)
 
     def plain_texts(self, conversation: Conversation) -> Texts:
+        """Renders a text without a prompt as one answer that ends in an EOS."""
         text = conversation.answers[0]["content"]
         if not text.strip():
             raise Unusable("an empty text")
@@ -3991,12 +4078,14 @@ class Encoder:
         return Texts(conversation, "", wholes)
 
     def prompt_texts(self, conversation: Conversation) -> Texts:
+        """Renders a prompt to sample from, with its prefill if it has one."""
         prompt = self.chat.render(conversation)
         self.note_omissions(conversation, prompt, [])
         prefill = self.chat.prefill_text(conversation, prompt) if conversation.prefill else ""
         return Texts(conversation, prompt + prefill, [], lead=prefill)
 
     def answered_texts(self, conversation: Conversation) -> Texts:
+        """Renders a prompt, and each answer as the text that follows it."""
         prompt = self.chat.render(conversation)
         answers = [self.chat.answer_text(conversation, prompt, answer) for answer in conversation.answers]
         self.note_omissions(conversation, prompt, answers)
@@ -4005,12 +4094,14 @@ class Encoder:
         return Texts(conversation, prompt + lead, [answer.removeprefix(lead) for answer in answers], lead)
 
     def note_omissions(self, conversation: Conversation, prompt: str, answers: list[str]) -> None:
+        """Notes each kind of content that the conversation has and its rendered texts lack."""
         prompt = prompt.replace(ESCAPE, "")
         answers = [answer.replace(ESCAPE, "") for answer in answers]
         for part in sorted(omitted_from(conversation, prompt, answers)):
             self.notes.add(f"the chat template leaves out {part}", conversation.number)
 
     def tokenize(self, batch: list[Texts]) -> Iterator[TokenizedTexts]:
+        """Tokenizes all the prompts together and all the answers together, and yields each entry's own."""
         prompts = self.chat.encode([texts.prompt for texts in batch])
         prompt_of_each_answer = []
         all_answers = []
@@ -4024,6 +4115,7 @@ class Encoder:
             yield TokenizedTexts(texts, prompt, list(itertools.islice(answer_ids, len(texts.answers))))
 
     def examples(self, piece: TokenizedTexts) -> list[Example]:
+        """Fits tokenized texts into the length limits. That gives one example, or several for a long plain text."""
         texts, prompt, answers = piece
         conversation = texts.conversation
         if not conversation.prompt:
@@ -4075,7 +4167,7 @@ class Encoder:
         in_both = shared_length(prompt, shared)
         answers_start = shared[in_both:]
         if self.chat.is_plain(conversation.prompt) or len(answers_start) > limit // 2:
-            return shared[:1] + shared[1 - limit :]
+            return shared[:1] + shared[1 - limit :]  # the first token, which may be a BOS, and the end
         cut = shorten(self.chat, conversation, prompt, limit - len(answers_start))
         unshared_end = len(prompt) - in_both
         return cut[: len(cut) - unshared_end] + answers_start
@@ -4152,6 +4244,7 @@ def show_first(items: Items, chat: Chat) -> None:
 
 
 def masked_text(ids: Tokens, loss_mask: np.ndarray, chat: Chat) -> str:
+    """Decodes the tokens, with [[ ]] around each stretch that is trained on."""
     shown = ""
     for is_trained, places in itertools.groupby(range(len(ids)), key=lambda place: loss_mask[place]):
         text = chat.tokenizer.decode(ids[list(places)])
@@ -4160,6 +4253,7 @@ def masked_text(ids: Tokens, loss_mask: np.ndarray, chat: Chat) -> str:
 
 
 def labelled_answers(item: Item, chat: Chat) -> str:
+    """Decodes each answer as in [[chosen: Hi]]. A prompt without answers gets a placeholder."""
     if len(item.ranks) > 1:
         labels = ["chosen", *["between"] * (len(item.ranks) - 2), "rejected"]
     else:
@@ -4171,6 +4265,7 @@ def labelled_answers(item: Item, chat: Chat) -> str:
 
 
 def exported(conversation: Conversation, data_kind: DataKind) -> Record:
+    """Turns a conversation into the record that --export-data writes."""
     if not conversation.prompt:
         return {"text": conversation.answers[0]["content"]}
     is_literal = conversation.prompt[-1]["role"] == LITERAL
@@ -4203,6 +4298,7 @@ def trimmed_answer(answer: Message) -> Message:
 
 
 def answer_columns(answers: list[Any], ranks: tuple[float, ...]) -> Record:
+    """Returns the columns that hold these answers: a labelled completion, a pair, or a list with scores."""
     if not answers:
         return {}
     if len(answers) == 1:
@@ -4257,6 +4353,7 @@ class Parser:
         self.all_pairs = all_pairs
 
     def for_layout(self, layout: Layout) -> Callable[[Cells], Parsed]:
+        """Returns the method that parses records of this layout for the recipe's kind of data."""
         if self.data_kind == DataKind.DEMONSTRATIONS:
             if layout == Layout(ALONE, "text"):
                 return self.plain_text
@@ -4289,12 +4386,14 @@ class Parser:
             answer_cell = None  # that column only sums the conversation up
         single = parse_single(prompt_cell, answer_cell, self.chat)
 
+        # Turns that the record gives as its prompt are not trained on, unless it has a `history`.
         earlier = ALL_TURNS
         if single.given_turns and not cells.record.get("history"):
             earlier = len(single.prompt) - single.given_turns
         return Parsed(single.prompt, [single.answer], (rank,), earlier)
 
     def compared_answers(self, cells: Cells) -> Parsed:
+        """Parses a prompt with two or more answers, from the best to the worst."""
         prompt_cell = cells.prompt if cells.layout.answers else None
         return parse_ranked(prompt_cell, cells.ranking, cells.layout, self.chat, self.all_pairs)
 
@@ -4333,6 +4432,7 @@ def without_tag_as_prompt(cells: Cells) -> Cells:
 
 
 def as_texts(cell: Any) -> list[str]:
+    """Returns the cell as a list of strings, or an empty list if it is anything else."""
     parts = as_answer_list(cell) or []
     return parts if all(isinstance(part, str) for part in parts) else []
 
@@ -4393,6 +4493,8 @@ def cell_at(value: Any, path: str) -> Any:
 
 
 class Renaming:
+    """Applies --columns. In its ours=theirs, `ours` is a name that layouts know, and `theirs` is the file's."""
+
     def __init__(self, columns: str | None, data_kind: DataKind) -> None:
         """`columns` is the value of --columns."""
         self.data_kind = data_kind
@@ -4407,6 +4509,7 @@ class Renaming:
         return sum(is_known_column(name) or name in self.renames.values() for name in names)
 
     def normalize(self, number: int, record: object) -> Record:
+        """Checks a record, and returns it with normalized column names and with --columns applied."""
         if not isinstance(record, dict):
             raise UserError(f"expected records with named columns, such as prompt, but record {number} has none.")
         if sum(len(str(value)) for value in record.values()) > MAX_RECORD_CHARACTERS:
@@ -4421,7 +4524,7 @@ class Renaming:
         return kept | self.named_cells(columns)
 
     def named_cells(self, record: Record) -> Record:
-        """The cells that --columns names, under our names."""
+        """Returns the cells that --columns names, under our names."""
         names = set(map(column_name, record))
         cells = {}
         for ours, theirs in self.renames.items():
@@ -4433,7 +4536,7 @@ class Renaming:
         return cells
 
     def absent_from(self, records: list[Record]) -> set[str]:
-        """The file's columns that --columns names, and that none of the records has."""
+        """Returns the file's columns that --columns names, and that none of the records has."""
         absent = {self.renames[ours] for ours in self.named}
         for record in records:
             absent -= {self.renames[ours] for ours in self.named_cells(record)}
@@ -4494,7 +4597,10 @@ def margin_of(record: Record) -> float:
 def complete_prompt(
     prompt: list[Message], record: Record, layout: Layout, chat: Chat, system_prompt: str | None, *, at_start: bool
 ) -> list[Message]:
-    """Adds the record's context, history and system message to the prompt."""
+    """Adds the record's context, history and system message to the prompt.
+
+    The context goes with the user's last turn or, with `at_start`, the first.
+    """
     if not any(turn["content"].strip() for turn in prompt if turn["role"] != "system"):
         raise Unusable("no prompt")
     if prompt[-1]["role"] in ("assistant", "system"):
@@ -4549,6 +4655,7 @@ def with_context(prompt: list[Message], record: Record, layout: Layout, at_start
 
 
 def with_earlier_turns(prompt: list[Message], turns: list[Message]) -> list[Message]:
+    """Puts `turns` before the prompt, unless it has them already. A turn where the two meet is kept once."""
     if turns[0] in prompt:
         return prompt
     if turns[-1] == prompt[0]:
@@ -4570,9 +4677,9 @@ def holds_text(prompt: list[Message], text: str) -> bool:
 
 
 def with_text_at_question(prompt: list[Message], column: str, text: str, at_start: bool) -> list[Message]:
-    """Puts a `context` before the user's last turn's text, or an `input` after it.
+    """Puts a `context` before the text of the user's last turn, or an `input` after it.
 
-    With `at_start`, it is the first turn.
+    With `at_start`, the user's first turn gets it instead.
     """
     questions = [index for index, turn in enumerate(prompt) if turn["role"] == "user"]
     if not questions:
@@ -4616,6 +4723,8 @@ def with_progress(records: Iterator[T]) -> Iterator[T]:
 
 
 class Reader:
+    """Iterates over the conversations of --data or of --eval-data, and notes what it drops."""
+
     def __init__(self, options: DataOptions, flag: str, chat: Chat, data_kind: DataKind) -> None:
         """`flag` is --data or --eval-data."""
         self.options = options
@@ -4640,6 +4749,7 @@ class Reader:
         self.has_prompt_column = False
 
     def files(self) -> list[Path]:
+        """Lists every file that the records may depend on."""
         files = []
         try:
             for source in self.sources:
@@ -4649,6 +4759,7 @@ class Reader:
         return files
 
     def records(self) -> Iterator[Any]:
+        """Yields the raw records of each source in turn, and notes in `source_ends` where each one ends."""
         count = 0
         for source in self.sources:
             try:
@@ -4687,6 +4798,7 @@ class Reader:
         return layout
 
     def announce_layout(self, layout: Layout, record: Record) -> None:
+        """Tells the user which columns are read in this layout, and which are not."""
         self.announced_layouts.add(layout)
         is_for_reward = self.data_kind == DataKind.TASKS
         readable = {*layout.columns, *CONTEXT_COLUMNS, OPTIONS_COLUMN}
@@ -4705,6 +4817,7 @@ class Reader:
             say(f"--columns has no effect on {', '.join(sorted(unused))} in this layout.")
 
     def content_of(self, layout: Layout) -> str:
+        """Returns the words by which the user is told what this layout holds."""
         if self.data_kind.is_prompts:
             return "prompts"
         if layout.name == ALONE:
@@ -4779,6 +4892,7 @@ class Reader:
         yield from self.judged_conversations(judged)
 
     def judged_conversations(self, entries: list[RecordEntry]) -> Iterator[Conversation]:
+        """Yields the conversations of the records that have a winner, scores, a thumb or a list of answers."""
         judge = Judge(entries, self.options.labels)
         for group in with_progress(self.grouped_by_prompt(entries)):
             first = group[0]
@@ -4808,6 +4922,7 @@ class Reader:
         return iter(groups.values())
 
     def ranking_of_rows(self, rows: list[RecordEntry], judge: Judge) -> Ranking:
+        """Ranks the answers of rows that have the same prompt and one answer each."""
         for joined in rows[1:]:
             self.notes.add(JOINED, joined.number)
         number, _, layout = rows[0]
@@ -4878,6 +4993,7 @@ class Reader:
             raise Unusable("no prompt")
 
     def note_unread(self, conversation: Conversation, layout: Layout) -> None:
+        """Notes the messages' keys and the template options that have no effect."""
         cells = (conversation.record.get(column) for column in (*layout.columns, "history"))
         for key in sorted(set().union(*map(unread_keys, cells))):
             self.notes.add(f"a message's `{key[:SHOWN_KEY]}` is not read", conversation.number)
@@ -4886,6 +5002,7 @@ class Reader:
                 self.notes.add(f"the chat template has no option `{str(name)[:SHOWN_KEY]}`", conversation.number)
 
     def report(self, kept: int) -> None:
+        """Prints how many records were kept, and the notes. Refuses data of which all or most is unusable."""
         say(f"kept {kept} of {self.total} records")
         self.notes.show()
         if not kept:
@@ -4957,6 +5074,7 @@ class ChunkEncoder(torch.utils.data.Dataset):
 
 
 def encoded_chunks(encoder: Encoder, chunks: Iterable[list[Conversation]], workers: int) -> Iterator[EncodedChunk]:
+    """Encodes the chunks in order, in `workers` forked processes or, with 0, in this one."""
     if not workers:
         yield from map(encoder.encode, chunks)
         return
@@ -4982,7 +5100,7 @@ def worker_count() -> int:
 
 
 def tokenize(reader: Reader, encoder: Encoder, table: ItemTable, workers: int = 0) -> Tokenized:
-    """Append the reader's items to the table, and say what was kept."""
+    """Appends the reader's items to the table, without repeated RL prompts, and says what was kept."""
     first_row = len(table)
     kept = 0
     parts: set[str] = set()
@@ -5021,17 +5139,20 @@ LARGE_DATA_BYTES = 2**21  # less is tokenized in a few seconds, and leaves no co
 
 
 class Contents(NamedTuple):
-    """What a table holds."""
+    """What is stored beside a table's items, so that a cached table can be used without reading the data."""
 
     data_rows: int  # how many rows came from --data. The rows after them are from --eval-data
-    parts: list[str]
-    columns: list[str]
-    sources: np.ndarray  # of each row from --data
+    parts: list[str]  # what the conversations hold beside text, such as tools
+    columns: list[str]  # of the records
+    sources: np.ndarray  # for each row from --data, the index of its source
 
 
 class Dataset:
     def __init__(self, options: DataOptions, chat: Chat, data_kind: DataKind, pad: int | None) -> None:
-        """`pad` is the model's pad token. A reward model scores the last token that is not padding."""
+        """Reads and tokenizes the data, or takes it from the cache.
+
+        `pad` is the model's pad token. A reward model scores the last token that is not padding.
+        """
         self.options = options
         self.chat = chat
         self.data_kind = data_kind
@@ -5063,6 +5184,7 @@ class Dataset:
         chat.extend_template(contents.parts)
 
     def fill(self, table: ItemTable) -> None:
+        """Tokenizes --data and then --eval-data into the table. With --export-data, it exports and ends the command."""
         workers = worker_count() if self.is_large else 0
         data = tokenize(self.readers[0], self.encoder, table, workers)
         if self.options.export_data:
@@ -5092,7 +5214,7 @@ class Dataset:
         return min(HELD_OUT_SHARE, MAX_HELD_OUT / questions)
 
     def split(self, fraction: float) -> tuple[Items, Items]:
-        """The items to train on, and the held-out ones."""
+        """Returns the items to train on, and the held-out ones. `fraction` counts only without --eval-data."""
         if self.options.evaluates_all:
             return self.items, self.items
         if self.given_held_out is not None:
@@ -5107,7 +5229,8 @@ class Dataset:
         for source, weight in enumerate(self.options.data_weights):
             own = np.flatnonzero(self.sources[items.rows] == source)
             counts[own] = int(weight)
-            counts[generator.choice(own, math.ceil(weight % 1 * len(own)), replace=False)] += 1
+            extra_count = math.ceil(weight % 1 * len(own))
+            counts[generator.choice(own, extra_count, replace=False)] += 1
         return items[np.repeat(np.arange(len(items)), counts)]
 
     def hashes(self, fraction: float) -> dict[str, str]:
@@ -5132,9 +5255,9 @@ def question_keys(items: Items, data_rows: int) -> np.ndarray:
 
 
 def choose_held_out(keys: np.ndarray, fraction: float) -> np.ndarray:
-    """A mask over the items that takes whole questions, so that none is on both sides.
+    """Returns a mask of the items to hold out. It takes whole questions, so that none is on both sides.
 
-    A question that a large part of the data shares stays, or it would take that part with it.
+    A question that a large part of the data shares stays in training, or it would take that part with it.
     """
     distinct, first_places, counts = np.unique(keys, return_index=True, return_counts=True)
     order = first_places.argsort()
@@ -5149,6 +5272,7 @@ def choose_held_out(keys: np.ndarray, fraction: float) -> np.ndarray:
 
 
 def data_hashes(items: Items, data_kind: DataKind) -> dict[str, str]:
+    """Hashes the items' tokens, and their labels or records. The keys name them in a refused resume's message."""
     token_arrays = itertools.chain.from_iterable(item.token_arrays() for item in items)
     hashes = {"the data": hash_arrays(token_arrays)}
     if data_kind.is_prompts:

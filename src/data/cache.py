@@ -51,6 +51,10 @@ def cache_key(files: Sequence[Path], tokenizer: Any, settings: object) -> str:
 
 class TokenCache:
     def __init__(self, make_key: Callable[[], str]) -> None:
+        """Takes the cache's lock, which `table` releases.
+
+        `make_key` is called again after a build, to notice data that changed while it was read.
+        """
         self.make_key = make_key
         self.key = make_key()
         with blame("the cache of tokenized data", "Set HF_ASSETS_CACHE to a folder that can be written."):
@@ -70,6 +74,7 @@ class TokenCache:
             self.lock.release()
 
     def open(self) -> ItemTable:
+        """Opens the cached table read-only, and prints again what was printed while it was built."""
         table = ItemTable(sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro&immutable=1", uri=True))
         table.fact_bytes = table.get("facts")
         messages = table.get("said")
@@ -81,6 +86,7 @@ class TokenCache:
         return table
 
     def build(self, fill: Callable[[ItemTable], None]) -> ItemTable:
+        """Lets `fill` write a new table under a temporary name, which becomes the cache once it is complete."""
         partial = self.path.with_name(f"{PARTIAL}{self.path.name}")
         discard(partial)
         try:
@@ -103,6 +109,7 @@ class TokenCache:
         return table
 
     def remove_unused(self) -> None:
+        """Removes the caches of other data that no run has opened for UNUSED_SECONDS."""
         for folder in self.path.parent.parent.iterdir():
             with contextlib.suppress(OSError):  # another run may be removing it too
                 if time.time() - folder.stat().st_mtime > UNUSED_SECONDS and folder != self.path.parent:

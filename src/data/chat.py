@@ -44,7 +44,7 @@ class Chat:
     MARK = "\ue000mark\ue000"  # private-use characters, to find where a template puts content
 
     def __init__(self, tokenizer: Any, *, raw: bool = False, date: str | None = None) -> None:
-        """`date` is the day that a template prints."""
+        """With `raw`, the chat template is not used. `date` is the day that a template prints, by default today."""
         self.tokenizer = tokenizer
         self.raw = raw
         self.templated = bool(tokenizer.chat_template) and not raw
@@ -104,9 +104,10 @@ class Chat:
         return ""
 
     def find_controls(self, exchange: str) -> dict[int, str]:
-        """The tokens that give a conversation its structure, which only the template may write.
+        """Returns the control tokens by id: those that give a conversation its structure.
 
-        Any other added token, such as a user's own <answer>, is that token in a message too, as it is in a server.
+        `exchange` is a rendered question and answer. Any other added token, such as a user's own <answer>, is that
+        token in a message too, as it is in a server.
         """
         written = str(self.tokenizer.chat_template) + exchange
         if self.templated:  # some templates build their role tokens from parts
@@ -116,8 +117,9 @@ class Chat:
         named = {self.tokenizer.bos_token, self.tokenizer.eos_token, self.tokenizer.pad_token, self.tokenizer.unk_token}
         controls = {}
         for index, token in self.added.items():
-            evidence = written if token.special else exchange
-            is_structure = token.content in named or token.content in evidence
+            # A token that isn't marked as special counts only if even a plain exchange has it.
+            searched_text = written if token.special else exchange
+            is_structure = token.content in named or token.content in searched_text
             if is_structure and len(token.content.strip()) > 1 and not CONTENT_TAGS.search(token.content):
                 controls[index] = token.content
         return controls
@@ -126,7 +128,10 @@ class Chat:
         return bool(self.template and self.template.has_option(name))
 
     def extend_template(self, parts: Collection[str]) -> None:
-        """Give the tokenizer, which is saved with the result, the template that data with these parts goes through."""
+        """Sets the tokenizer's template to one that has a place for these parts, such as tools or a system message.
+
+        The tokenizer is saved with the result, so a server renders conversations as training did.
+        """
         if not self.template:
             return
         self.tokenizer.chat_template = self.template.to_save(parts)
@@ -155,6 +160,7 @@ class Chat:
         open_answer: bool,
         options: dict[str, Any] | None = None,
     ) -> str:
+        """Renders messages through the template. `open_answer` is transformers' `add_generation_prompt`."""
         assert self.template
         return self.template.render(messages, tools, open_answer=open_answer, options=options or {})
 
@@ -166,6 +172,7 @@ class Chat:
         return "".join(f"{turn['role'].title()}: {turn['content']}\n\n" for turn in messages) + "Assistant:"
 
     def is_plain(self, prompt: list[Message]) -> bool:
+        """Whether the prompt reaches the model without going through a chat template."""
         return not self.templated or prompt[-1]["role"] == LITERAL
 
     def escape(self, value: Any) -> Any:
@@ -215,6 +222,7 @@ class Chat:
         return tokenizer
 
     def encode(self, texts: list[str], **options: Any) -> list[list[int]]:
+        """Tokenizes the texts, by default without adding special tokens. Escaped control tokens become plain text."""
         backend = None if options else getattr(self.tokenizer, "backend_tokenizer", None)
         options = {"add_special_tokens": False, "return_attention_mask": False} | options
         if backend:  # called directly, the backend doesn't compute offsets
@@ -264,6 +272,7 @@ class Chat:
         return self.encode(texts, add_special_tokens=lacks_specials, **options)
 
     def ending_of(self, text: str) -> str | None:
+        """Returns the EOS or end-of-turn token with which the text ends, or None."""
         text = text.rstrip()
         return next((ending for ending in self.endings if text.endswith(ending)), None)
 
@@ -294,6 +303,7 @@ class Chat:
         return text + self.missing_ending(text, answer)
 
     def plain_answer_text(self, conversation: Conversation, prompt_text: str, content: str) -> str:
+        """Renders the text that follows a plain prompt. After one that came rendered, it gets an end of turn."""
         text = self.render(conversation, message("assistant", content))[len(prompt_text) :]
         if prompt_text.endswith("Assistant:") and not text[0].isspace():
             text = " " + text
@@ -329,7 +339,7 @@ class Chat:
         return self.answer_text(conversation, prompt_text, begun).partition(self.MARK)[0]
 
     def calls_text(self, conversation: Conversation, answer: Message) -> str:
-        """What the template writes for an answer's tool calls, up to the end of the turn."""
+        """Returns what the template writes for an answer's tool calls, up to the end of the turn."""
         answer = {key: value for key, value in answer.items() if key != "reasoning_content"}
         opening, _, _ = self.render(conversation, message("assistant", self.MARK)).partition(self.MARK)
         without_text = self.render(conversation, answer | {"content": ""})
@@ -363,6 +373,7 @@ class Chat:
         """
         results: dict[int, list[int]] = {}
         prompt_ends = [text[-BORDER_CHARACTERS:] for text in prompt_texts]
+        # A lead is the text put before an answer. Each round takes the answers that merged with their last lead.
         for leads in (prompt_ends, ["\n"] * len(answer_texts), [""] * len(answer_texts)):
             todo = [index for index in range(len(answer_texts)) if index not in results]
             distinct = list({leads[index] for index in todo})
@@ -387,7 +398,7 @@ def without_gap(content: str) -> str:
 
 
 def without_thoughts(prompt: str, response: str) -> str:
-    """What is left of a response after its thinking block, which the prompt may have opened."""
+    """Returns the response after its thinking block, which the prompt may have opened, or "" if that never ends."""
     *thoughts, answer = THOUGHT_END.split(response)
     if thoughts:
         return answer.lstrip("\n")

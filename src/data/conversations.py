@@ -48,6 +48,7 @@ class SingleAnswer(NamedTuple):
 
 
 def parse_prompt(value: Any, chat: Chat) -> list[Message]:
+    """Turns a prompt's cell into messages. It may hold messages, rendered text, a transcript or a plain question."""
     if isinstance(value, list | dict):
         return as_messages(value)
     text = as_text(value)
@@ -67,13 +68,17 @@ def parse_prompt(value: Any, chat: Chat) -> list[Message]:
 
 
 def holds_question(answer: Any) -> bool:
+    """Whether an answer's cell is a conversation with a turn of the user in it."""
     value = unpack_messages(answer)
     turns = as_messages(value) if isinstance(value, list) else parse_transcript(str(value))
     return any(turn["role"] == "user" for turn in turns or [])
 
 
 def parse_ranked(prompt_cell: Any, ranking: Ranking, layout: Layout, chat: Chat, all_pairs: bool) -> Parsed:
-    """The prompt, and the best and the worst answer or all of them, with their ranks."""
+    """Parses the prompt with its best and its worst answer, and their ranks.
+
+    With `all_pairs`, the answers between those are kept too, if they are usable and distinct.
+    """
     best, *between, worst = best_first(ranking)
     if best.rank == worst.rank:
         raise Unusable(TIE)
@@ -103,7 +108,7 @@ def best_first(ranking: Ranking) -> list[RankedCell]:
 
 
 def parse_pair(prompt_cell: Any, chosen: Any, rejected: Any, chat: Chat, has_prompt_column: bool) -> Parsed:
-    """The prompt and the two answers. Each answer's side may begin with some of the prompt, or with all of it."""
+    """Parses a prompt and its two answers. Each answer's cell may begin with some of the prompt, or with all of it."""
     prompt = parse_prompt(prompt_cell, chat)
     sides = [as_answer_turns(chosen), as_answer_turns(rejected)]
     if not all(side and has_substance(side[-1]) for side in sides):
@@ -119,7 +124,8 @@ def parse_pair(prompt_cell: Any, chosen: Any, rejected: Any, chat: Chat, has_pro
         elif not has_prompt_column or (is_plain and parse_transcript(chosen) and parse_transcript(rejected)):
             sides = split_texts(chosen, rejected, chat)  # each text holds the prompt too, as in HH-RLHF
 
-    shared = sides[0][: shared_length(sides[0][:-1], sides[1][:-1])]
+    shared_turns = shared_length(sides[0][:-1], sides[1][:-1])
+    shared = sides[0][:shared_turns]
     if not all(len(side) == len(shared) + 1 and ends_in_answer(side) for side in sides):
         raise Unusable("the answers are not one assistant turn after a shared beginning")
     answers = [side[-1] for side in sides]
@@ -155,7 +161,7 @@ def end_of_prompt(shared: str, chat: Chat) -> int:
 
 
 def joined_prompt(prompt: list[Message], shared: list[Message]) -> list[Message]:
-    """The prompt's column and the turns that both answers begin with, so that nothing is said twice.
+    """Joins the prompt's turns and the `shared` ones that both answers begin with, so that nothing is said twice.
 
     With S for a system message, U for the user and A for the assistant, the cases are, in order:
 
@@ -187,9 +193,10 @@ def with_system_of(prompt: list[Message], turns: list[Message]) -> list[Message]
 
 
 def parse_single(prompt_cell: Any, answer_cell: Any, chat: Chat) -> SingleAnswer:
-    """A conversation, split at its last assistant turn. It may be in either cell, or begin in one and end in the other.
+    """Parses a conversation, and splits it at its last assistant turn.
 
-    `given_turns` is how many turns the record itself calls the prompt, and 0 where it draws no such line.
+    It may be in either cell, or begin in one and end in the other. The result's `given_turns` is how many turns the
+    record itself calls the prompt, and 0 where it draws no such line.
     """
     prompt = parse_prompt(prompt_cell, chat)
     cell = with_json_as_text(unpack_messages(answer_cell))
@@ -216,7 +223,7 @@ def with_json_as_text(cell: Any) -> Any:
 
 
 def repeated_turns(prompt: list[Message], answer: list[Message]) -> int:
-    """How many of the prompt's last turns the answer begins with."""
+    """Counts how many of the prompt's last turns the answer begins with."""
     for count in range(len(answer), 0, -1):
         if prompt[-count:] == answer[:count]:
             return count
@@ -224,6 +231,7 @@ def repeated_turns(prompt: list[Message], answer: list[Message]) -> int:
 
 
 def split_at_last_answer(turns: list[Message], given_turns: int) -> SingleAnswer:
+    """Makes the assistant's last turn the answer, and the turns before it the prompt. Later turns are dropped."""
     for index in reversed(range(len(turns))):
         if turns[index]["role"] == "assistant":
             return SingleAnswer(turns[:index], turns[index], given_turns)

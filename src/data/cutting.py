@@ -23,7 +23,7 @@ class Fitted(NamedTuple):
 
 
 def shorten(chat: Chat, conversation: Conversation, ids: list[int], limit: int, lead: str = "") -> list[int]:
-    """Cut a prompt to `limit` tokens, oldest content first, so that every turn keeps its header.
+    """Cuts a prompt to `limit` tokens, oldest content first, so that every turn keeps its header.
 
     `lead` is the start of the assistant's turn that belongs to the prompt.
     """
@@ -49,8 +49,9 @@ def shorten_turns(chat: Chat, conversation: Conversation, ids: list[int], limit:
     turns = [dict(turn) for turn in conversation.prompt[len(system) :]]  # copies, since `remove_oldest` edits them
     overhead = len(tokens([*system, message("user", "")]))
     if system:
-        question = len(chat.encode_one(turns[-1]["content"]))
-        if overhead + min(question, int(QUESTION_SHARE * limit)) > limit:
+        question_tokens = len(chat.encode_one(turns[-1]["content"]))
+        least_for_question = min(question_tokens, int(QUESTION_SHARE * limit))
+        if overhead + least_for_question > limit:  # the system message would crowd the question out
             system = []
             overhead = len(tokens([message("user", "")]))
             ids = tokens(turns)
@@ -61,7 +62,8 @@ def shorten_turns(chat: Chat, conversation: Conversation, ids: list[int], limit:
         start = starts[max(first_to_fit - 1, 0)]  # a part of the exchange before it may fit too
         turns = turns[start:]
         ids = tokens(system + turns)
-    while len(ids) > limit > overhead and has_content(turns):
+    has_room = limit > overhead
+    while len(ids) > limit and has_room and has_content(turns):
         turns = remove_oldest(chat, turns, len(ids) - limit, conversation.instruction)
         ids = tokens(system + turns)
     if len(ids) <= limit and has_content(turns):
@@ -90,9 +92,9 @@ def without_first_tokens(chat: Chat, text: str, count: int) -> tuple[str, int]:
 
 
 def remove_oldest(chat: Chat, turns: list[Message], count: int, instruction: str) -> list[Message]:
-    """Remove up to `count` tokens from the oldest content, or an exchange that has none left.
+    """Removes up to `count` tokens from the oldest exchange, and drops it once it is empty, unless it is the last.
 
-    An instruction outlasts the context before it and the input after it.
+    Within a turn, the `instruction` is cut only after the context before it and the input after it.
     """
     starts = exchange_starts(turns)
     end = starts[1] if len(starts) > 1 else len(turns)
@@ -120,11 +122,14 @@ def fit_example(
     answers: list[list[int]],
     options: DataOptions,
 ) -> Fitted:
-    """Fits an example into the length limits, by cutting the prompt first and then the answers' ends."""
+    """Fits an example into the length limits, by cutting the prompt first and then the answers' ends.
+
+    `cut_prompt` returns the prompt, cut to a given number of tokens.
+    """
     cuts = []
     longest = max(map(len, answers), default=0)
     limit = options.max_prompt_length
-    if answers:  # the prompt may have what they don't need
+    if answers:  # the prompt may use the room that the answers leave
         limit = max(options.max_length - longest, limit)
     if len(prompt) > limit:
         prompt = cut_prompt(limit)

@@ -35,17 +35,20 @@ LARGE_DATA_BYTES = 2**21  # less is tokenized in a few seconds, and leaves no co
 
 
 class Contents(NamedTuple):
-    """What a table holds."""
+    """What is stored beside a table's items, so that a cached table can be used without reading the data."""
 
     data_rows: int  # how many rows came from --data. The rows after them are from --eval-data
-    parts: list[str]
-    columns: list[str]
-    sources: np.ndarray  # of each row from --data
+    parts: list[str]  # what the conversations hold beside text, such as tools
+    columns: list[str]  # of the records
+    sources: np.ndarray  # for each row from --data, the index of its source
 
 
 class Dataset:
     def __init__(self, options: DataOptions, chat: Chat, data_kind: DataKind, pad: int | None) -> None:
-        """`pad` is the model's pad token. A reward model scores the last token that is not padding."""
+        """Reads and tokenizes the data, or takes it from the cache.
+
+        `pad` is the model's pad token. A reward model scores the last token that is not padding.
+        """
         self.options = options
         self.chat = chat
         self.data_kind = data_kind
@@ -77,6 +80,7 @@ class Dataset:
         chat.extend_template(contents.parts)
 
     def fill(self, table: ItemTable) -> None:
+        """Tokenizes --data and then --eval-data into the table. With --export-data, it exports and ends the command."""
         workers = worker_count() if self.is_large else 0
         data = tokenize(self.readers[0], self.encoder, table, workers)
         if self.options.export_data:
@@ -106,7 +110,7 @@ class Dataset:
         return min(HELD_OUT_SHARE, MAX_HELD_OUT / questions)
 
     def split(self, fraction: float) -> tuple[Items, Items]:
-        """The items to train on, and the held-out ones."""
+        """Returns the items to train on, and the held-out ones. `fraction` counts only without --eval-data."""
         if self.options.evaluates_all:
             return self.items, self.items
         if self.given_held_out is not None:
@@ -121,7 +125,8 @@ class Dataset:
         for source, weight in enumerate(self.options.data_weights):
             own = np.flatnonzero(self.sources[items.rows] == source)
             counts[own] = int(weight)
-            counts[generator.choice(own, math.ceil(weight % 1 * len(own)), replace=False)] += 1
+            extra_count = math.ceil(weight % 1 * len(own))
+            counts[generator.choice(own, extra_count, replace=False)] += 1
         return items[np.repeat(np.arange(len(items)), counts)]
 
     def hashes(self, fraction: float) -> dict[str, str]:
@@ -146,9 +151,9 @@ def question_keys(items: Items, data_rows: int) -> np.ndarray:
 
 
 def choose_held_out(keys: np.ndarray, fraction: float) -> np.ndarray:
-    """A mask over the items that takes whole questions, so that none is on both sides.
+    """Returns a mask of the items to hold out. It takes whole questions, so that none is on both sides.
 
-    A question that a large part of the data shares stays, or it would take that part with it.
+    A question that a large part of the data shares stays in training, or it would take that part with it.
     """
     distinct, first_places, counts = np.unique(keys, return_index=True, return_counts=True)
     order = first_places.argsort()
@@ -163,6 +168,7 @@ def choose_held_out(keys: np.ndarray, fraction: float) -> np.ndarray:
 
 
 def data_hashes(items: Items, data_kind: DataKind) -> dict[str, str]:
+    """Hashes the items' tokens, and their labels or records. The keys name them in a refused resume's message."""
     token_arrays = itertools.chain.from_iterable(item.token_arrays() for item in items)
     hashes = {"the data": hash_arrays(token_arrays)}
     if data_kind.is_prompts:

@@ -77,7 +77,8 @@ def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: Notes) -
             if questions:
                 if start == len(system):
                     notes.add("late turns see only the turns before them that fit", conversation.number)
-                start = next((at for at in questions if end - offsets[at] <= room // 2), questions[-1])
+                starts_within_half = (at for at in questions if end - offsets[at] <= room // 2)
+                start = next(starts_within_half, questions[-1])
         yield conversation._replace(prompt=system + turns[start:index], answers=[turn])
 
 
@@ -95,11 +96,13 @@ def joined_turns(examples: list[Example], limit: int) -> list[MaskedExample]:
 
 
 def goes_on_from(earlier: Example, later: Example) -> bool:
+    """Whether the later example's prompt begins with all of the earlier one, its answer included."""
     so_far = np.concatenate([earlier.prompt, *earlier.answers])
     return np.array_equal(later.prompt[: len(so_far)], so_far)
 
 
 def with_next_turn(earlier: MaskedExample, later: Example) -> MaskedExample:
+    """Extends the earlier example to the end of the later one's answer. The tokens in between are not trained on."""
     prompt = earlier.example.prompt
     (answer,) = later.answers
     before_answer = later.prompt[len(prompt) :]

@@ -39,6 +39,8 @@ class EncodedChunk(NamedTuple):
 
 
 class Texts(NamedTuple):
+    """A conversation's prompt and answers, rendered but not yet tokenized."""
+
     conversation: Conversation
     prompt: str
     answers: list[str]
@@ -69,7 +71,7 @@ def text_key(turns: Iterable[Message]) -> int:
 
 
 def empty_thought_before(answers: list[str]) -> str:
-    """The empty thinking block that they all begin with, if there is one."""
+    """Returns the empty thinking block that all the answers begin with, or "" if there is none."""
     leads = set()
     for answer in answers:
         found = EMPTY_THOUGHT.match(answer)
@@ -126,6 +128,7 @@ class Encoder:
         return [self.texts(conversation)]
 
     def texts(self, conversation: Conversation) -> Texts:
+        """Renders one prompt and its answers, in the way that the kind of data asks for."""
         if not conversation.prompt:
             return self.plain_texts(conversation)
         if self.chat.is_plain(conversation.prompt) and TOOLS in parts_in(conversation):
@@ -137,6 +140,7 @@ class Encoder:
         return self.answered_texts(conversation)
 
     def plain_texts(self, conversation: Conversation) -> Texts:
+        """Renders a text without a prompt as one answer that ends in an EOS."""
         text = conversation.answers[0]["content"]
         if not text.strip():
             raise Unusable("an empty text")
@@ -157,12 +161,14 @@ class Encoder:
         return Texts(conversation, "", wholes)
 
     def prompt_texts(self, conversation: Conversation) -> Texts:
+        """Renders a prompt to sample from, with its prefill if it has one."""
         prompt = self.chat.render(conversation)
         self.note_omissions(conversation, prompt, [])
         prefill = self.chat.prefill_text(conversation, prompt) if conversation.prefill else ""
         return Texts(conversation, prompt + prefill, [], lead=prefill)
 
     def answered_texts(self, conversation: Conversation) -> Texts:
+        """Renders a prompt, and each answer as the text that follows it."""
         prompt = self.chat.render(conversation)
         answers = [self.chat.answer_text(conversation, prompt, answer) for answer in conversation.answers]
         self.note_omissions(conversation, prompt, answers)
@@ -171,12 +177,14 @@ class Encoder:
         return Texts(conversation, prompt + lead, [answer.removeprefix(lead) for answer in answers], lead)
 
     def note_omissions(self, conversation: Conversation, prompt: str, answers: list[str]) -> None:
+        """Notes each kind of content that the conversation has and its rendered texts lack."""
         prompt = prompt.replace(ESCAPE, "")
         answers = [answer.replace(ESCAPE, "") for answer in answers]
         for part in sorted(omitted_from(conversation, prompt, answers)):
             self.notes.add(f"the chat template leaves out {part}", conversation.number)
 
     def tokenize(self, batch: list[Texts]) -> Iterator[TokenizedTexts]:
+        """Tokenizes all the prompts together and all the answers together, and yields each entry's own."""
         prompts = self.chat.encode([texts.prompt for texts in batch])
         prompt_of_each_answer = []
         all_answers = []
@@ -190,6 +198,7 @@ class Encoder:
             yield TokenizedTexts(texts, prompt, list(itertools.islice(answer_ids, len(texts.answers))))
 
     def examples(self, piece: TokenizedTexts) -> list[Example]:
+        """Fits tokenized texts into the length limits. That gives one example, or several for a long plain text."""
         texts, prompt, answers = piece
         conversation = texts.conversation
         if not conversation.prompt:
@@ -241,7 +250,7 @@ class Encoder:
         in_both = shared_length(prompt, shared)
         answers_start = shared[in_both:]
         if self.chat.is_plain(conversation.prompt) or len(answers_start) > limit // 2:
-            return shared[:1] + shared[1 - limit :]
+            return shared[:1] + shared[1 - limit :]  # the first token, which may be a BOS, and the end
         cut = shorten(self.chat, conversation, prompt, limit - len(answers_start))
         unshared_end = len(prompt) - in_both
         return cut[: len(cut) - unshared_end] + answers_start

@@ -41,6 +41,7 @@ def show_first(items: Items, chat: Chat) -> None:
 
 
 def masked_text(ids: Tokens, loss_mask: np.ndarray, chat: Chat) -> str:
+    """Decodes the tokens, with [[ ]] around each stretch that is trained on."""
     shown = ""
     for is_trained, places in itertools.groupby(range(len(ids)), key=lambda place: loss_mask[place]):
         text = chat.tokenizer.decode(ids[list(places)])
@@ -49,6 +50,7 @@ def masked_text(ids: Tokens, loss_mask: np.ndarray, chat: Chat) -> str:
 
 
 def labelled_answers(item: Item, chat: Chat) -> str:
+    """Decodes each answer as in [[chosen: Hi]]. A prompt without answers gets a placeholder."""
     if len(item.ranks) > 1:
         labels = ["chosen", *["between"] * (len(item.ranks) - 2), "rejected"]
     else:
@@ -60,6 +62,7 @@ def labelled_answers(item: Item, chat: Chat) -> str:
 
 
 def exported(conversation: Conversation, data_kind: DataKind) -> Record:
+    """Turns a conversation into the record that --export-data writes."""
     if not conversation.prompt:
         return {"text": conversation.answers[0]["content"]}
     is_literal = conversation.prompt[-1]["role"] == LITERAL
@@ -92,6 +95,7 @@ def trimmed_answer(answer: Message) -> Message:
 
 
 def answer_columns(answers: list[Any], ranks: tuple[float, ...]) -> Record:
+    """Returns the columns that hold these answers: a labelled completion, a pair, or a list with scores."""
     if not answers:
         return {}
     if len(answers) == 1:

@@ -20,6 +20,7 @@ BODY
 
 
 def for_each_turn(name: str, body: str) -> str:
+    """Builds an extension that runs the Jinja `body` on each turn. The body appends to `rewritten.turns`."""
     return EACH_TURN.replace("NAME", name).replace("BODY", body.strip("\n"))
 
 

@@ -41,6 +41,8 @@ FACTS = np.dtype(
 
 
 class PackedItem(NamedTuple):
+    """An item as a table stores it: pickled, and with the bytes of its element of FACTS."""
+
     pickled: bytes
     facts: bytes
 

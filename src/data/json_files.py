@@ -14,6 +14,7 @@ VALUE_START = re.compile(r"[^\s,]")
 
 
 def read_json(file: TextIO, wanted: Selection) -> Iterator[Any]:
+    """Yields the records of a JSON or JSONL file. Of an object that holds splits, it takes the wanted one."""
     values = json_values(file)
     head = list(itertools.islice(values, 2))  # enough to tell whether the file is one value
     is_one_object = len(head) == 1 and isinstance(head[0], dict)
@@ -74,7 +75,7 @@ def is_column(value: object) -> bool:
 
 
 def unwrap(value: dict[str, Any]) -> list[Any]:
-    """The records of a file that is one object: a wrapper, one of pandas' layouts, or itself the only record."""
+    """Returns the records of a file that is one object: a wrapper, one of pandas' layouts, or a single record."""
     # {"columns": ["prompt"], "data": [["Hi"]]}
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
         return [dict(zip(value["columns"], row, strict=True)) for row in value["data"]]

@@ -72,6 +72,7 @@ SHOWN_SCORES = 8
 
 
 def as_number(value: Any) -> float | None:
+    """Reads a cell as a finite number, or returns None. It takes "4,5" as 4.5, and true and false as 1 and 0."""
     plain = DECIMAL_COMMA.sub(r"\1.\2", value) if isinstance(value, str) else value
     try:
         number = float(plain)
@@ -81,7 +82,7 @@ def as_number(value: Any) -> float | None:
 
 
 def as_thumb(value: Any) -> float | None:
-    """1 for good, 0 for bad, and None for anything else."""
+    """Returns 1 for a label that means good, 0 for one that means bad, and None for anything else."""
     number = as_number(value)
     if number is not None:
         return max(number, 0.0) if number in (-1, 0, 1) else None
@@ -117,6 +118,7 @@ def text_of_answer(answer: dict[str, Any]) -> Any:
 
 
 def score_key(answers: list[dict[str, Any]]) -> str | None:
+    """Returns the key under which these answers hold their scores, or None."""
     for key in SCORE_WORDS:
         if any(key in answer for answer in answers):
             return key
@@ -125,7 +127,8 @@ def score_key(answers: list[dict[str, Any]]) -> str | None:
 
 def words_for_winner(label: str) -> list[str]:
     """Returns the words of a label that are about the better answer: ["a"] for both "a>b" and "b<a"."""
-    better = label.rpartition("<")[2].partition(">")[0]
+    _, _, after_less_than = label.rpartition("<")
+    better, _, _ = after_less_than.partition(">")
     for noun in SIDE_NOUNS:
         better = better.replace(noun, f"{noun}_")  # "responseb" is "response b"
     better = better.replace("_is_a_", "_is_")  # in "b is a better answer", "a" is no side
@@ -160,6 +163,7 @@ def named_side(label: Any, layout: Layout, record: Record, values: list[Any]) ->
 
 
 def has_winner(layout: Layout) -> bool:
+    """Whether the layout's judgement is one column that names the best answer."""
     return layout.name != ROWS and len(layout.judgement) == 1 and layout.judgement[0] in WINNER_COLUMNS
 
 
@@ -174,6 +178,7 @@ class Judge:
         self.numeric_labels = {label for label in map(as_number, labels) if label is not None}
 
     def ranking(self, entry: RecordEntry) -> Ranking:
+        """Ranks the answers of one record, by its winner or its scores."""
         if entry.layout.name == RANKED:
             return self.ranking_of_list(entry)
         number, record, layout = entry
@@ -204,6 +209,7 @@ class Judge:
         return Ranking.in_order(values, UNSCORED)
 
     def by_winner(self, entry: RecordEntry, values: list[Any]) -> Ranking:
+        """Gives rank 1 to the answer that the record's label names, and 0 to the other `values`."""
         number, record, layout = entry
         column = layout.judgement[0]
         label = record.get(column)
@@ -250,7 +256,10 @@ class Judge:
         return None
 
     def given_meaning(self, choices: Mapping[str, str], number: int, doubt: str, values: list[Any]) -> str:
-        """Returns the value of --labels. If that is not one of the `choices`, it raises an error that lists them."""
+        """Returns the value of --labels. If that is not one of the `choices`, it raises an error that lists them.
+
+        The error shows the record's `number`, the cells that are in `doubt`, and the answers in `values`.
+        """
         if self.meaning not in choices:
             answers = "".join(f"\n  {str(value)[:SHOWN_ANSWER_CHARACTERS]!r}" for value in values[:SHOWN_ANSWERS])
             flags = "".join(f"\n  --labels {name}, if {meaning}" for name, meaning in choices.items())

@@ -30,6 +30,8 @@ class DataKind(enum.Enum):
 
 
 class Layout(NamedTuple):
+    """The columns of a record that hold its prompt, its answers and their judgement."""
+
     name: str
     prompt: str | None
     answers: tuple[str, ...] = ()  # a column for each answer, or one column with a list of them
@@ -72,6 +74,7 @@ ANSWER_WORDS = ("completion", "response", "solution", "answer", "output", "candi
 
 
 def pair_names() -> Iterator[tuple[str, str]]:
+    """Yields the names that a pair's chosen and rejected columns may have."""
     yield "chosen", "rejected"
     yield "preferred_output", "non_preferred_output"
     for word in (*ANSWER_WORDS, "messages"):
@@ -107,6 +110,7 @@ KNOWN_COLUMNS = {
 
 @functools.lru_cache
 def column_name(name: str) -> str:
+    """Normalizes a column's name: "Chosen Response" becomes "chosen_response"."""
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
@@ -115,6 +119,7 @@ def is_known_column(name: str) -> bool:
 
 
 def side_of(column: str) -> str:
+    """Returns the side that a column's name ends in, such as "a" for response_a."""
     return re.findall(rf"({SIDE})$", column)[0]
 
 
@@ -128,12 +133,14 @@ class Columns(NamedTuple):
     def first(self, *candidates: str) -> str | None:
         """Returns the first candidate that the record has, preferring one that --columns names."""
         present = [name for name in candidates if name in self.names]
-        return min(present, key=lambda name: name not in self.named, default=None)
+        named = [name for name in present if name in self.named]
+        return next(iter(named or present), None)
 
     def lists_among(self, *candidates: str) -> list[str]:
         return [name for name in candidates if name in self.lists]
 
     def prompt_among(self, *candidates: str) -> str | None:
+        """Returns the candidate that holds the record's prompt, or None."""
         prompt = self.first(*candidates)
         if prompt == "input":  # beside a `query` or a `problem`, `input` is only what that asks about
             return self.first("query", "problem") or prompt
@@ -165,6 +172,7 @@ def find_layout(columns: Columns, data_kind: DataKind) -> Layout | None:
 
 
 def prompt_column(columns: Columns, data_kind: DataKind) -> str | None:
+    """Returns the prompt's column, or None. `text` counts only if the user names it or the recipe takes prompts."""
     text_may_be_prompt = "text" in columns.named or (columns.has_text and data_kind.is_prompts)
     candidates = [name for name in PROMPT_COLUMNS if name != "text" or text_may_be_prompt]
     return columns.prompt_among(*candidates)

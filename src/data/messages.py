@@ -34,6 +34,8 @@ class Unusable(Exception):
 
 
 class Conversation(NamedTuple):
+    """One usable record as messages, whatever its layout was."""
+
     number: int  # of the record, from 1
     prompt: list[Message]
     answers: list[Message]  # the best first
@@ -62,11 +64,12 @@ def ends_in_answer(turns: list[Message]) -> bool:
 
 
 def leading_system(turns: list[Message]) -> list[Message]:
-    """The system message that the turns begin with, as a list of one or none."""
+    """Returns the system message that the turns begin with, as a list of one or none."""
     return turns[:1] if turns and turns[0]["role"] == "system" else []
 
 
 def has_substance(turn: Message) -> bool:
+    """Whether the turn has any text or a tool call."""
     return bool(turn["content"].strip()) or "tool_calls" in turn
 
 
@@ -104,6 +107,7 @@ def unpack_messages(value: Any) -> Any:
 
 
 def as_objects(value: Any, name: str) -> list[dict[str, Any]]:
+    """Reads a cell as a list of dicts without null fields. `name` says what they are, for the error."""
     objects = unpack(value) or []
     if not isinstance(objects, list):
         objects = [objects]
@@ -117,6 +121,7 @@ def without_null_fields(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def without_nulls(value: Any) -> Any:
+    """Removes the null fields of dicts at every depth."""
     if isinstance(value, dict):
         return {name: without_nulls(part) for name, part in without_null_fields(value).items()}
     if isinstance(value, list):
@@ -157,6 +162,7 @@ def as_tool_call(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_text(value: Any) -> str:
+    """Reads a string, an integer or a list of text parts as text. A missing value gives ""."""
     if is_missing(value):
         return ""
     if isinstance(value, list):  # content parts
@@ -194,6 +200,7 @@ def split_content(value: Any) -> Content:
 
 
 def calls_in_part(part: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the tool calls in one typed part of a message's content."""
     if "name" not in part:  # {"type": "tool_call", "value": '{"name": "f", "arguments": {}}'}
         return as_objects(part.get("value") or part.get("tool_call") or part.get("function"), "tool calls")
     # {"type": "tool_use", "id": "1", "name": "f", "input": {}}
@@ -202,14 +209,17 @@ def calls_in_part(part: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def is_off(value: Any) -> bool:
+    """Whether the value is 0 or false, also as text."""
     return value == 0 or str(value).strip().lower() in ("false", "0", "0.0")
 
 
 def is_switch(value: object) -> bool:
+    """Whether the value is 0, 1, false or true, also as text."""
     return is_off(value) or str(value).lower() in ("true", "1", "1.0")
 
 
 def fields_of(turn: dict[str, Any]) -> dict[str, Any]:
+    """Returns a turn's fields that are not null, with their keys in lower case."""
     return {key.strip().lower(): item for key, item in turn.items() if item is not None}
 
 
@@ -225,6 +235,7 @@ def role_of(speaker: str) -> str:
 
 
 def as_message(fields: dict[str, Any]) -> Message:
+    """Turns one turn's fields into a message with a standard role, its text, and any thought and tool calls."""
     speaker = speaker_of(fields)
     role = role_of(speaker)
     content = split_content(fields.get("content", fields.get("value")))
@@ -268,7 +279,7 @@ def split_results(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def as_messages(value: Any) -> list[Message]:
-    """OpenAI's or ShareGPT's messages, one or several, in the form that chat templates take."""
+    """Puts OpenAI's or ShareGPT's messages, one or several, in the form that chat templates take."""
     turns = value if isinstance(value, list) else [value]
     if not all(isinstance(turn, dict) for turn in turns):
         raise Unusable("a list that does not hold messages")
@@ -280,7 +291,7 @@ def as_messages(value: Any) -> list[Message]:
 
 
 def as_answer_turns(cell: Any) -> list[Message]:
-    """A cell's messages, or its text as the assistant's turn."""
+    """Returns a cell's messages, or its text as one turn of the assistant."""
     if isinstance(cell, list | dict):
         return as_messages(cell)
     return [message("assistant", as_text(cell))]
@@ -307,7 +318,7 @@ def unread_keys(cell: Any) -> set[str]:
 
 
 def parse_transcript(text: str) -> list[Message] | None:
-    """The turns of "Human: ... Assistant: ...", or None for other text."""
+    """Parses "Human: ... Assistant: ..." into turns. Returns None for other text."""
     if not re.match(r"\s*" + SPEAKER, text) or "\nAssistant:" not in text:
         return None
     gap = "\n\n" if "\n\nAssistant:" in text else "\n"

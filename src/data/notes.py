@@ -12,6 +12,8 @@ NAMED_RECORDS = 10
 
 
 class Notes:
+    """For each note, such as "prompt cut", the numbers of the records that it applies to."""
+
     def __init__(self) -> None:
         self.records: dict[str, list[int]] = defaultdict(list)
 
@@ -35,7 +37,7 @@ class Notes:
             self.add(f"{DROPPED}nested too deeply", number)
 
     def drops(self) -> dict[str, int]:
-        """How many records were dropped for each reason."""
+        """Returns how many records were dropped for each reason."""
         return {
             note.removeprefix(DROPPED): len(numbers)
             for note, numbers in self.records.items()

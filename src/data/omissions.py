@@ -15,6 +15,7 @@ def is_shown(part: str, text: str) -> bool:
 
 
 def strings_in(value: Any) -> Iterator[str]:
+    """Yields the strings in nested lists and dicts, without the keys."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict):
@@ -25,6 +26,7 @@ def strings_in(value: Any) -> Iterator[str]:
 
 
 def omitted_from_turn(turn: Message, text: str, *, with_thoughts: bool) -> Iterator[str]:
+    """Yields a name for each part of the turn that the rendered `text` lacks."""
     inline_thought, _, content = turn["content"].rpartition("</think>")
     if not is_shown(content, text):
         yield "the text beside a tool call" if "tool_calls" in turn else f"a turn of the {turn['role']}"

@@ -42,6 +42,7 @@ class Parser:
         self.all_pairs = all_pairs
 
     def for_layout(self, layout: Layout) -> Callable[[Cells], Parsed]:
+        """Returns the method that parses records of this layout for the recipe's kind of data."""
         if self.data_kind == DataKind.DEMONSTRATIONS:
             if layout == Layout(ALONE, "text"):
                 return self.plain_text
@@ -74,12 +75,14 @@ class Parser:
             answer_cell = None  # that column only sums the conversation up
         single = parse_single(prompt_cell, answer_cell, self.chat)
 
+        # Turns that the record gives as its prompt are not trained on, unless it has a `history`.
         earlier = ALL_TURNS
         if single.given_turns and not cells.record.get("history"):
             earlier = len(single.prompt) - single.given_turns
         return Parsed(single.prompt, [single.answer], (rank,), earlier)
 
     def compared_answers(self, cells: Cells) -> Parsed:
+        """Parses a prompt with two or more answers, from the best to the worst."""
         prompt_cell = cells.prompt if cells.layout.answers else None
         return parse_ranked(prompt_cell, cells.ranking, cells.layout, self.chat, self.all_pairs)
 
@@ -118,6 +121,7 @@ def without_tag_as_prompt(cells: Cells) -> Cells:
 
 
 def as_texts(cell: Any) -> list[str]:
+    """Returns the cell as a list of strings, or an empty list if it is anything else."""
     parts = as_answer_list(cell) or []
     return parts if all(isinstance(part, str) for part in parts) else []
 

@@ -82,6 +82,8 @@ def with_progress(records: Iterator[T]) -> Iterator[T]:
 
 
 class Reader:
+    """Iterates over the conversations of --data or of --eval-data, and notes what it drops."""
+
     def __init__(self, options: DataOptions, flag: str, chat: Chat, data_kind: DataKind) -> None:
         """`flag` is --data or --eval-data."""
         self.options = options
@@ -106,6 +108,7 @@ class Reader:
         self.has_prompt_column = False
 
     def files(self) -> list[Path]:
+        """Lists every file that the records may depend on."""
         files = []
         try:
             for source in self.sources:
@@ -115,6 +118,7 @@ class Reader:
         return files
 
     def records(self) -> Iterator[Any]:
+        """Yields the raw records of each source in turn, and notes in `source_ends` where each one ends."""
         count = 0
         for source in self.sources:
             try:
@@ -153,6 +157,7 @@ class Reader:
         return layout
 
     def announce_layout(self, layout: Layout, record: Record) -> None:
+        """Tells the user which columns are read in this layout, and which are not."""
         self.announced_layouts.add(layout)
         is_for_reward = self.data_kind == DataKind.TASKS
         readable = {*layout.columns, *CONTEXT_COLUMNS, OPTIONS_COLUMN}
@@ -171,6 +176,7 @@ class Reader:
             say(f"--columns has no effect on {', '.join(sorted(unused))} in this layout.")
 
     def content_of(self, layout: Layout) -> str:
+        """Returns the words by which the user is told what this layout holds."""
         if self.data_kind.is_prompts:
             return "prompts"
         if layout.name == ALONE:
@@ -245,6 +251,7 @@ class Reader:
         yield from self.judged_conversations(judged)
 
     def judged_conversations(self, entries: list[RecordEntry]) -> Iterator[Conversation]:
+        """Yields the conversations of the records that have a winner, scores, a thumb or a list of answers."""
         judge = Judge(entries, self.options.labels)
         for group in with_progress(self.grouped_by_prompt(entries)):
             first = group[0]
@@ -274,6 +281,7 @@ class Reader:
         return iter(groups.values())
 
     def ranking_of_rows(self, rows: list[RecordEntry], judge: Judge) -> Ranking:
+        """Ranks the answers of rows that have the same prompt and one answer each."""
         for joined in rows[1:]:
             self.notes.add(JOINED, joined.number)
         number, _, layout = rows[0]
@@ -344,6 +352,7 @@ class Reader:
             raise Unusable("no prompt")
 
     def note_unread(self, conversation: Conversation, layout: Layout) -> None:
+        """Notes the messages' keys and the template options that have no effect."""
         cells = (conversation.record.get(column) for column in (*layout.columns, "history"))
         for key in sorted(set().union(*map(unread_keys, cells))):
             self.notes.add(f"a message's `{key[:SHOWN_KEY]}` is not read", conversation.number)
@@ -352,6 +361,7 @@ class Reader:
                 self.notes.add(f"the chat template has no option `{str(name)[:SHOWN_KEY]}`", conversation.number)
 
     def report(self, kept: int) -> None:
+        """Prints how many records were kept, and the notes. Refuses data of which all or most is unusable."""
         say(f"kept {kept} of {self.total} records")
         self.notes.show()
         if not kept:

@@ -19,6 +19,7 @@ PATH_OR_GLOB = re.compile(r"^[./~]|[*?[]")
 
 
 def is_hub_name(source: str) -> bool:
+    """Whether the source is taken for a Hub data set: it neither exists here nor looks like a path."""
     path = Path(source).expanduser()
     return not (path.exists() or kind_of(path) in FILE_KINDS or PATH_OR_GLOB.search(source))
 
@@ -29,6 +30,7 @@ def is_saved_dataset(path: Path) -> bool:
 
 
 def read_records(source: str, wanted: Selection) -> Iterator[Any]:
+    """Yields the records of a Hub data set, a saved data set, a file, a folder or a glob."""
     path = Path(source).expanduser()
     if is_hub_name(source) or is_saved_dataset(path):
         yield from read_dataset(source, wanted)
@@ -74,6 +76,7 @@ def read_file(path: Path, wanted: Selection) -> Iterator[Any]:
 
 
 def open_dataset(source: str, wanted: Selection) -> Any:
+    """Opens a Hub data set, a Parquet file or a `save_to_disk` folder with `datasets`, at the wanted split."""
     import datasets  # slow to import, and most runs read a text file
 
     if not shows_bars():
@@ -103,6 +106,7 @@ def without_padding_fields(value: Any, feature: Any, in_tools: bool = False) -> 
 
 
 def read_dataset(source: str, wanted: Selection) -> Iterator[Record]:
+    """Yields the records of a source that `datasets` opens, without the nulls that Arrow adds to tools."""
     dataset = open_dataset(source, wanted)
     features = dataset.features
     if not any(f"'{name}'" in str(features) for name in TOOL_FIELDS):

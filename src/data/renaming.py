@@ -40,6 +40,8 @@ def cell_at(value: Any, path: str) -> Any:
 
 
 class Renaming:
+    """Applies --columns. In its ours=theirs, `ours` is a name that layouts know, and `theirs` is the file's."""
+
     def __init__(self, columns: str | None, data_kind: DataKind) -> None:
         """`columns` is the value of --columns."""
         self.data_kind = data_kind
@@ -54,6 +56,7 @@ class Renaming:
         return sum(is_known_column(name) or name in self.renames.values() for name in names)
 
     def normalize(self, number: int, record: object) -> Record:
+        """Checks a record, and returns it with normalized column names and with --columns applied."""
         if not isinstance(record, dict):
             raise UserError(f"expected records with named columns, such as prompt, but record {number} has none.")
         if sum(len(str(value)) for value in record.values()) > MAX_RECORD_CHARACTERS:
@@ -68,7 +71,7 @@ class Renaming:
         return kept | self.named_cells(columns)
 
     def named_cells(self, record: Record) -> Record:
-        """The cells that --columns names, under our names."""
+        """Returns the cells that --columns names, under our names."""
         names = set(map(column_name, record))
         cells = {}
         for ours, theirs in self.renames.items():
@@ -80,7 +83,7 @@ class Renaming:
         return cells
 
     def absent_from(self, records: list[Record]) -> set[str]:
-        """The file's columns that --columns names, and that none of the records has."""
+        """Returns the file's columns that --columns names, and that none of the records has."""
         absent = {self.renames[ours] for ours in self.named}
         for record in records:
             absent -= {self.renames[ours] for ours in self.named_cells(record)}

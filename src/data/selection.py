@@ -30,6 +30,7 @@ class Selection(NamedTuple):
         return self.split or self.default_split
 
     def pick(self, names: Collection[str]) -> str:
+        """Returns the wanted split's name. Raises an error if it is not among `names`."""
         split = self.split_name
         if split not in names:
             raise UserError(f"no split {split!r}. Pick one of {', '.join(map(str, names))} with {self.flag}.")
@@ -44,6 +45,7 @@ class Selection(NamedTuple):
 
 
 def kind_of(path: Path) -> str:
+    """Returns the file's suffix in lower case, ignoring .gz: ".jsonl" for data.jsonl.gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
@@ -52,7 +54,7 @@ def glob_files(pattern: Path) -> list[Path]:
 
 
 def find_files(path: Path, wanted: Selection) -> list[Path]:
-    """What a glob matches, or a folder's data files."""
+    """Returns the files that a glob matches, or a folder's data files of the wanted split, in natural order."""
     if path.is_dir():
         files = files_of_split(path, wanted)
     else:
@@ -64,12 +66,12 @@ def find_files(path: Path, wanted: Selection) -> list[Path]:
 
 
 def natural_order(file: Path) -> list[str]:
-    """A key that puts part-2 before part-10."""
+    """Returns a sort key that puts part-2 before part-10."""
     return [part.zfill(NUMBER_WIDTH) for part in re.split(r"(\d+)", str(file))]
 
 
 def split_named(name: str, splits: Collection[str] = SPLITS) -> str | None:
-    """The split that is a word of a file's name, as "train" is of "training_set.csv" but not of "restrain.csv"."""
+    """Returns the split that is a word of a file's name: "train" for "training_set.csv", None for "restrain.csv"."""
     any_split = "|".join(map(re.escape, splits))
     found = re.search(rf"(?<![a-z])({any_split})(ing)?(?![a-z])", name)
     return found[1] if found else None
@@ -98,7 +100,7 @@ def files_of_split(folder: Path, wanted: Selection) -> list[Path]:
         if wanted.split and not found_splits:
             wanted.refuse_split()
         elif wanted.split or len(found_splits) > 1:
-            wanted.pick(sorted(found_splits))
+            wanted.pick(sorted(found_splits))  # raises the error that lists them
         return list(names)
 
     left_out = sorted(names[file] for file in names.keys() - chosen)

@@ -65,7 +65,10 @@ def margin_of(record: Record) -> float:
 def complete_prompt(
     prompt: list[Message], record: Record, layout: Layout, chat: Chat, system_prompt: str | None, *, at_start: bool
 ) -> list[Message]:
-    """Adds the record's context, history and system message to the prompt."""
+    """Adds the record's context, history and system message to the prompt.
+
+    The context goes with the user's last turn or, with `at_start`, the first.
+    """
     if not any(turn["content"].strip() for turn in prompt if turn["role"] != "system"):
         raise Unusable("no prompt")
     if prompt[-1]["role"] in ("assistant", "system"):
@@ -120,6 +123,7 @@ def with_context(prompt: list[Message], record: Record, layout: Layout, at_start
 
 
 def with_earlier_turns(prompt: list[Message], turns: list[Message]) -> list[Message]:
+    """Puts `turns` before the prompt, unless it has them already. A turn where the two meet is kept once."""
     if turns[0] in prompt:
         return prompt
     if turns[-1] == prompt[0]:
@@ -141,9 +145,9 @@ def holds_text(prompt: list[Message], text: str) -> bool:
 
 
 def with_text_at_question(prompt: list[Message], column: str, text: str, at_start: bool) -> list[Message]:
-    """Puts a `context` before the user's last turn's text, or an `input` after it.
+    """Puts a `context` before the text of the user's last turn, or an `input` after it.
 
-    With `at_start`, it is the first turn.
+    With `at_start`, the user's first turn gets it instead.
     """
     questions = [index for index, turn in enumerate(prompt) if turn["role"] == "user"]
     if not questions:

@@ -22,13 +22,13 @@ class TableHeader(NamedTuple):
 
 
 def find_header(file: TextIO, wanted: Selection) -> TableHeader:
-    """The line that names the columns, below any title."""
+    """Finds the line that names the columns, which may be below a title, and the separator of its cells."""
     lines = [line[:HEADER_CHARACTERS] for line in itertools.islice(file, HEADER_LINES)]
     if not lines:
         return TableHeader(lines_before=0, separator=",", is_spaced=False)
 
     def fitness(candidate: tuple[int, str]) -> tuple[int, int, int]:
-        """The most known names win, then the earliest line, and then the most cells."""
+        """Scores a line and a separator: by known names, then by the earliest line, then by the most cells."""
         index, separator = candidate
         cells = next(csv.reader([lines[index]], delimiter=separator))
         return wanted.header_score(cells), -index, len(cells)
@@ -69,6 +69,7 @@ def has_bare_quotes(rows: Iterable[list[str]]) -> bool:
 
 
 def read_table(file: TextIO, wanted: Selection, longest_cell: int) -> Iterator[dict[str, str]]:
+    """Yields each row of a CSV or TSV file as a dict from the columns' names to text."""
     wanted.refuse_split()
     csv.field_size_limit(longest_cell)
     header = find_header(file, wanted)

@@ -97,6 +97,7 @@ class Template:
     def render(
         self, messages: list[Message], tools: list[Any] | None, *, open_answer: bool, options: Mapping[str, Any]
     ) -> str:
+        """Renders the messages with the template, extended for any part of them that it has no place for."""
         original = self.text_for_tools if tools else self.text
         text = self.extended(original, parts_of(messages, tools))
         return self.run(text, messages, tools, {**options, "add_generation_prompt": open_answer})
@@ -110,6 +111,7 @@ class Template:
             raise Unusable(f"the chat template fails: {first_line(error)[:SHOWN_TEMPLATE_ERROR]}") from error
 
     def has_place(self, text: str, place: Place) -> bool:
+        """Whether the template `text` shows the place's trial content when it renders it."""
         open_answer = place.messages[-1]["role"] != "assistant"
         try:
             return place.text in self.run(text, place.messages, place.tools, {"add_generation_prompt": open_answer})
@@ -124,6 +126,7 @@ class Template:
         return text
 
     def extended(self, original: str, parts: frozenset[str]) -> str:
+        """Returns the template `original` with the extensions that these parts need. The result is cached."""
         if (original, parts) not in self.extended_texts:
             text = original
             for place in PLACES:
@@ -133,7 +136,7 @@ class Template:
         return self.extended_texts[original, parts]
 
     def to_save(self, parts: Collection[str]) -> str | dict[str, str]:
-        """The tokenizer's `chat_template` for data that holds these parts."""
+        """Returns the `chat_template` to save with a tokenizer, for data that holds these parts."""
         if isinstance(self.original, str):
             return self.extended(self.original, frozenset(parts))
         templates = dict(self.original)
@@ -147,6 +150,7 @@ class Template:
 
 
 def names_option(template: str | dict[str, str], name: str) -> bool:
+    """Whether the template's source has `name` as a whole word, and so may read it as a variable."""
     return name.isidentifier() and bool(re.search(rf"\b{name}\b", str(template)))
 
 
@@ -160,10 +164,12 @@ def with_template_options(template: str, options: Mapping[str, Any]) -> str:
 
 
 def without_template_options(template: str) -> str:
+    """Removes the defaults that `with_template_options` has put before a template."""
     return OPTION_DEFAULTS.sub("", template)
 
 
 def set_template(tokenizer: Any, options: DataOptions) -> None:
+    """Applies --chat-template and --template-options to the tokenizer."""
     if options.chat_template:
         with blame(f"--chat-template {options.chat_template}"):
             tokenizer.chat_template = Path(options.chat_template).read_text(encoding="utf-8-sig")

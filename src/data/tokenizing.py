@@ -41,6 +41,7 @@ class ChunkEncoder(torch.utils.data.Dataset):
 
 
 def encoded_chunks(encoder: Encoder, chunks: Iterable[list[Conversation]], workers: int) -> Iterator[EncodedChunk]:
+    """Encodes the chunks in order, in `workers` forked processes or, with 0, in this one."""
     if not workers:
         yield from map(encoder.encode, chunks)
         return
@@ -66,7 +67,7 @@ def worker_count() -> int:
 
 
 def tokenize(reader: Reader, encoder: Encoder, table: ItemTable, workers: int = 0) -> Tokenized:
-    """Append the reader's items to the table, and say what was kept."""
+    """Appends the reader's items to the table, without repeated RL prompts, and says what was kept."""
     first_row = len(table)
     kept = 0
     parts: set[str] = set()
