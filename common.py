@@ -8378,6 +8378,8 @@ class HeldOut(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """A run's figures. As a string, it is the sentences that say what the run gained and what to try next."""
+
     metric: str  # "loss", "kl" or "reward"
     history: History
     result_step: int
@@ -8392,6 +8394,7 @@ class Verdict(NamedTuple):
         return " ".join([self.headline(), *self.remarks()])
 
     def headline(self) -> str:
+        """Returns the first judgement that applies, with its evidence and any advice."""
         evidence = self.evidence()
         if self.has_done_harm:
             return f"The run did harm: {evidence}. Train again with {self.advice_after_a_fall()}."
@@ -8401,8 +8404,9 @@ class Verdict(NamedTuple):
             return f"Damaged: {findings}; {evidence}. Train again with {advice}."
         if not self.has_moved:
             text = f"Barely moved: the model is {self.distance:.1f} nats from its start, and {evidence}."
-            was_trained_now = self.rate is not None
-            return f"{text} Train again with {self.lacks or self.higher_rate()}." if was_trained_now else text
+            if self.rate is None:  # the model was only evaluated
+                return text
+            return f"{text} Train again with {self.lacks or self.higher_rate()}."
         if self.is_the_start:
             advice = self.lacks or f"more or cleaner data, or with {self.lower_rate()}"
             return f"The run did harm, or at best gained nothing: {evidence}. Train again with {advice}."
@@ -8414,6 +8418,7 @@ class Verdict(NamedTuple):
         return f"Moved and gained nothing: {evidence}. Train again with {advice}."
 
     def remarks(self) -> list[str]:
+        """Returns further sentences: on overfitting, on which step is the result, and on too few held-out examples."""
         held_out = self.held_out
         if not held_out:
             return []
@@ -8435,6 +8440,7 @@ class Verdict(NamedTuple):
         return remarks
 
     def evidence(self) -> str:
+        """Returns a clause that says how the held-out metric changed or, without one, the training metric."""
         trend = self.trend
         held_out = self.held_out
         training = f"the training {self.metric} went from {trend.first:.3f} to {trend.last:.3f}"
@@ -8454,6 +8460,7 @@ class Verdict(NamedTuple):
 
     @property
     def is_the_start(self) -> bool:
+        """Whether the run has trained, and its result is still the model that it began with."""
         return self.result_step == 0 and self.last_step > 0
 
     @property
@@ -8466,6 +8473,7 @@ class Verdict(NamedTuple):
 
     @property
     def has_moved(self) -> bool:
+        """Whether the model differs enough from its start, by its distance or by what it has gained."""
         held_out = self.held_out
         if held_out and self.metric != "reward" and held_out.result < (1 - LARGE_FALL_SHARE) * held_out.start:
             return True
@@ -8475,6 +8483,7 @@ class Verdict(NamedTuple):
 
     @property
     def has_learned(self) -> bool:
+        """Whether the held-out metric has clearly improved or, where that can't tell, the training metric."""
         trend = self.trend
         held_out = self.held_out
         if held_out and held_out.has_improved:
@@ -8492,6 +8501,7 @@ class Verdict(NamedTuple):
 
     @property
     def has_overfitted(self) -> bool:
+        """Whether the held-out loss has stopped improving, and the training loss is far below it."""
         held_out = self.held_out
         if not held_out or self.metric != "loss" or not self.rate:
             return False
@@ -8499,6 +8509,7 @@ class Verdict(NamedTuple):
         return has_peaked and self.trend.last < OVERFITTED_SHARE * min(held_out.start, held_out.last)
 
     def advice_after_a_fall(self) -> str:
+        """Returns what to train with next, after the held-out metric has got worse."""
         if self.has_overfitted:
             return "fewer --epochs or more data"
         if not self.has_moved:
@@ -8509,6 +8520,7 @@ class Verdict(NamedTuple):
         return f"--lr {self.rate / change:.2g}" if self.rate else "a lower --lr"
 
     def higher_rate(self) -> str:
+        """Returns the flags that would move the model further. For a measured rate, that is only more steps."""
         assert self.rate
         more_steps = f"--max-steps {RATE_CHANGE * self.last_step}"
         if self.is_measured:
@@ -8524,7 +8536,7 @@ MORE_CUT_OFF_SHARE = 0.4  # of the episodes
 
 
 def rollout_damage(history: History) -> list[Finding]:
-    """What the training episodes show to have gone wrong, whatever their reward."""
+    """Finds faults in the training episodes, whatever their reward: lost variety, or responses that don't end."""
     entropy = Trend.of(history, "entropy")
     length = Trend.of(history, "response_length")
     commonest = Trend.of(history, "commonest_share")
@@ -8584,6 +8596,7 @@ def up_to_first_stop(ids: Tokens, stops: list[int]) -> Tokens:
 
 
 def repeats_itself(ids: Tokens) -> bool:
+    """Whether too few of the answer's n-grams are distinct."""
     ngrams = [tuple(ids[at : at + NGRAM_TOKENS]) for at in range(len(ids) - NGRAM_TOKENS + 1)]
     return len(ngrams) >= FEWEST_NGRAMS and len(set(ngrams)) <= DISTINCT_NGRAM_SHARE * len(ngrams)
 
@@ -8596,6 +8609,7 @@ class Answers(NamedTuple):
     rewards: list[float]
 
     def counts(self) -> dict[str, int]:
+        """Counts the answers that end, that repeat themselves and that are empty, under the words for each."""
         return {
             "end": sum(ids[-1] in self.stops for ids in self.ids),
             "repeat themselves": sum(map(repeats_itself, self.ids)),
@@ -8625,6 +8639,7 @@ def sample_damage(
 
 
 def risen_faults(reference: Answers, trained: Answers) -> list[Finding]:
+    """Returns a finding for repetition, and one for empty answers, if training has made it clearly commoner."""
     before = reference.counts()
     after = trained.counts()
     count = len(trained.ids)
@@ -8637,7 +8652,7 @@ def risen_faults(reference: Answers, trained: Answers) -> list[Finding]:
 
 
 def collapse(reference: Answers, trained: Answers, targets: Sequence[Tokens]) -> list[Finding]:
-    """One answer to every prompt is a fault, unless the reference or the data has only one too."""
+    """Returns a finding if the model gives one answer to every prompt, unless the reference or the data does too."""
     if not are_alike(trained.ids) or are_alike(reference.ids) or are_alike(targets):
         return []
     advice = f"more answers that follow from their prompts, or {LOWER_RATE}" if targets else LOWER_RATE
@@ -8647,7 +8662,10 @@ def collapse(reference: Answers, trained: Answers, targets: Sequence[Tokens]) ->
 def lost_endings(
     reference: Answers, trained: Answers, targets: Sequence[Tokens], long_answers: Callable[[], list[Tokens]]
 ) -> list[Finding]:
-    """A model that learns long answers rightly runs past a sample, so only short targets raise an expectation."""
+    """Returns a finding if answers that used to end no longer do, even when they get more room.
+
+    A model that learns long answers rightly runs past a sample, so endings are expected only for short `targets`.
+    """
     count = len(trained.ids)
     ended_before = reference.counts()["end"]
     short_targets = sum(len(target) <= SHORT_TARGET_TOKENS for target in targets)
@@ -8671,6 +8689,7 @@ def indented(text: str) -> str:
 
 
 def samples_page(prompts: list[Tokens], sides: Mapping[str, Answers], chat: Chat, source: str) -> str:
+    """Returns samples.md: each prompt with each model's answer. `source` is "held-out" or "training"."""
     text = f"# Greedy answers of up to {SAMPLE_TOKENS} tokens to {source} prompts\n"
     for index, prompt in enumerate(prompts):
         text += f"\n## Prompt {index + 1}\n\n{indented(chat.tokenizer.decode(prompt))}"
@@ -8681,7 +8700,10 @@ def samples_page(prompts: list[Tokens], sides: Mapping[str, Answers], chat: Chat
 
 
 def episodes_page(sides: Mapping[str, Sequence[tuple[Tokens, float]]], chat: Chat, source: str) -> str:
-    """Each side has a whole episode's tokens and its reward for each prompt."""
+    """Returns samples.md for episodes of several turns.
+
+    `sides` maps a model's name to its episode for each prompt: all of its tokens, and its reward.
+    """
     text = f"# Episodes of {source} prompts\n"
     for number, episodes in enumerate(zip(*sides.values(), strict=True), 1):
         text += f"\n## Prompt {number}\n"
@@ -8691,11 +8713,13 @@ def episodes_page(sides: Mapping[str, Sequence[tuple[Tokens, float]]], chat: Cha
 
 
 def draw_curves(history: list[dict[str, float]], names: Sequence[str], path: Path) -> None:
+    """Draws a panel for each of the metrics in `names`, with its training and its held-out curve, as a PNG."""
     from matplotlib.figure import Figure
 
     width, height = PANEL_INCHES
-    sheet = Figure((width * len(names), height), layout="constrained")
-    for name, axes in zip(names, sheet.subplots(1, len(names), squeeze=False)[0], strict=True):
+    figure = Figure((width * len(names), height), layout="constrained")
+    (panels,) = figure.subplots(1, len(names), squeeze=False)
+    for name, axes in zip(names, panels, strict=True):
         for key, label, style in ((name, "training", "-"), (f"eval_{name}", "held out", "o-")):
             points = [(line["step"], line[key]) for line in history if key in line]
             if points:
@@ -8703,7 +8727,7 @@ def draw_curves(history: list[dict[str, float]], names: Sequence[str], path: Pat
         axes.set(title=name.replace("_", " "), xlabel="step")
         axes.locator_params("x", integer=True)
         axes.legend()
-    sheet.savefig(path, format="png", dpi=CURVES_DPI)
+    figure.savefig(path, format="png", dpi=CURVES_DPI)
 
 
 # ---- src/output/card.py ----------------------------------------------------------------------------------------------
@@ -8739,7 +8763,7 @@ class Summary(NamedTuple):
 
 
 def summary_text(options: Options, base_name: str, summary: Summary) -> str:
-    """What the model was trained for, and how well it did."""
+    """Returns the card's opening: what the model was trained for, the verdict, and a table of held-out figures."""
     is_plain_name = re.fullmatch(r"[\w./-]+", base_name)  # any other could be taken for markup
     base = f"`{base_name}`" if is_plain_name else "its base model"
     what = "A full fine-tune of" if options.model.full_finetune else "A LoRA adapter for"
@@ -8752,13 +8776,18 @@ def summary_text(options: Options, base_name: str, summary: Summary) -> str:
     text += f"\n| on {metrics['eval_count']:,} held-out examples | at the start | trained |\n| --- | --- | --- |\n"
     for name, title in HEADLINE_METRICS.items():
         if f"eval_{name}" in metrics:
-            cells = [f"{metrics[key]:.3f}" if key in metrics else "" for key in (f"eval_{name}_start", f"eval_{name}")]
-            text += f"| {title} | {' | '.join(cells)} |\n"
+            start = metrics.get(f"eval_{name}_start")
+            start_cell = "" if start is None else f"{start:.3f}"
+            trained = metrics[f"eval_{name}"]
+            text += f"| {title} | {start_cell} | {trained:.3f} |\n"
     return text
 
 
 def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, str], *, scores: bool) -> str:
-    """Returns code that loads the result and prints an answer or a score. `names` are the base's and the result's."""
+    """Returns code that loads the result and prints an answer or, with `scores`, a reward model's score.
+
+    `names` are the base's and the result's.
+    """
     base_name, result = names
     classifies = scores and type(base.whole_config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     kind = "AutoModelForSequenceClassification" if classifies else model_class(base.whole_config).__name__
@@ -8811,6 +8840,10 @@ def quantization_code(model: ModelOptions, base: Source) -> QuantizationCode:
 
 
 def usage_lines(chat: Chat, *, scores: bool, classifies: bool) -> list[str]:
+    """Returns the lines of code that run the loaded model on a greeting.
+
+    With `scores` it is a reward model, and with `classifies` one that was loaded as a sequence classifier.
+    """
     turns = [message("user", "Hello!")]
     if scores:
         turns.append(message("assistant", "Hi!"))
@@ -8888,7 +8921,7 @@ def adapter_commands(
 
 
 def serving_section(output: Path, base: str, commit: str | None, repository: str | None, parsers: ParserFlags) -> str:
-    """The card's commands for vLLM, SGLang and llama.cpp."""
+    """Returns the card's section with the commands for vLLM, SGLang and llama.cpp."""
     folder = shlex.quote(Path(repository or output.resolve()).name)
     download = []
     if repository:
@@ -8922,6 +8955,7 @@ def model_card(
     summary: Summary,
     sections: Mapping[str, Mapping[str, Any]],
 ) -> str:
+    """Returns the text of the result's README.md. Each of the `sections` becomes a heading and its values."""
     name = public_name(base.name)
     repository = options.output.hub_repo
     scores = options.recipe == "reward"
@@ -9021,6 +9055,7 @@ def round_without_bias(weight: Tensor, dtype: torch.dtype, seed: int, name: str)
         error = part - near
         far = torch.nextafter(near, torch.where(error > 0, math.inf, -math.inf).to(dtype))
         gap = (far.float() - near).abs()
+        # The farther neighbour is taken with probability |error| / gap, so the mean is the exact value.
         take_far = torch.rand(part.shape, generator=generator) * gap < error.abs()
         near.copy_(torch.where(take_far, far, near))
     return rounded
@@ -9063,7 +9098,7 @@ class StoredWeights:
 
     @property
     def tied(self) -> dict[str, str]:
-        """From the head's name to that of the embeddings."""
+        """A map from the name of each tied output head to that of its embeddings."""
         return self.model.all_tied_weights_keys
 
     def rounding_name(self, group: str, key: str) -> str:
@@ -9074,7 +9109,7 @@ class StoredWeights:
         return key
 
     def convert(self, group: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """A group's tensors as the model holds them."""
+        """Converts a group's stored tensors, and returns them by name as the model holds them."""
         key, pattern = next(iter(self.groups[group].items()))
         if pattern is None:
             return {group: tensors[key]}
@@ -9085,18 +9120,21 @@ class StoredWeights:
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
     def changed(self, group: str, changes: dict[str, Change]) -> dict[str, Tensor]:
-        """A group's tensors after the changes, in fp32."""
+        """Returns a group's tensors after the changes, in fp32, under their keys in the files."""
         stored = {key: self.read(self.shard_of[key])[key].to(torch.float32, copy=True) for key in self.groups[group]}
-        if not any(self.groups[group].values()):
+        needs_conversion = any(self.groups[group].values())
+        if not needs_conversion:
             return {key: changes[group](tensor) for key, tensor in stored.items()}
-        # Conversion only moves numbers, so moving an index for each shows where each has to go back to.
+        # A change applies to a weight as the model holds it. Conversion only rearranges numbers, so converting their
+        # indices instead shows which stored numbers make up that weight, and where the changed ones go back to.
         joined = torch.cat([tensor.flatten() for tensor in stored.values()])
         sizes = [tensor.numel() for tensor in stored.values()]
 
         def as_stored(flat: Tensor) -> dict[str, Tensor]:
             return {key: part.view(stored[key].shape) for key, part in zip(stored, flat.split(sizes), strict=True)}
 
-        for name, indices in self.convert(group, as_stored(torch.arange(len(joined)))).items():
+        stored_indices = as_stored(torch.arange(len(joined)))
+        for name, indices in self.convert(group, stored_indices).items():
             if name in changes:
                 joined[indices] = changes[name](joined[indices])
         return as_stored(joined)
@@ -9141,7 +9179,7 @@ def untied_heads(
     tensors: dict[str, Tensor],
     updates: dict[str, Tensor],
 ) -> Iterator[tuple[str, Tensor]]:
-    """Each head that was tied to this group and now differs from it, with its weight in fp32.
+    """Yields each head that was tied to this group and now differs from it, with its weight in fp32.
 
     `tensors` has the group as it was, and `updates` as it is now, if it has changed.
     """
@@ -9188,15 +9226,17 @@ def check_mergeable(start: Start) -> None:
 
 
 def stop_ids(base: Source, chat: Chat) -> list[int]:
-    """The base's stop tokens, and the end of turn that is trained."""
+    """Returns the base's stop tokens, and the end of turn that is trained."""
     return list(dict.fromkeys([*base.stop_ids(), *sorted(chat.ending_ids)]))
 
 
 def generation_settings(base: Source, chat: Chat) -> dict[str, Any]:
+    """Returns the content of the result's generation_config.json: the base's, with all the stop tokens."""
     return base.generation_config().to_diff_dict() | {"eos_token_id": stop_ids(base, chat), "_from_model_config": False}
 
 
 def copy_side_files(base: Source, source: Path, folder: Path) -> None:
+    """Copies the base's files other than weights, such as its config and licence, from `source` to `folder`."""
     if base.commit:
         with contextlib.suppress(OSError):  # without the Hub, the files that the cache holds will do
             huggingface_hub.snapshot_download(base.name, revision=base.commit, ignore_patterns=[*NOT_COPIED, "*/*"])
@@ -9220,12 +9260,14 @@ def write_model(changes: dict[str, Change], folder: Path, base: Source, chat: Ch
         write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", generation_settings(base, chat))
 
-    of_base = base.tokenizer()
-    if any(getattr(chat.tokenizer, name) != getattr(of_base, name) for name in ("chat_template", "eos_token", "vocab")):
+    base_tokenizer = base.tokenizer()
+    compared = ("chat_template", "eos_token", "vocab")
+    if any(getattr(chat.tokenizer, name) != getattr(base_tokenizer, name) for name in compared):
         replace_tokenizer(folder, chat)
 
 
 def replace_tokenizer(folder: Path, chat: Chat) -> None:
+    """Writes the run's tokenizer and template over those that were copied from the base."""
     for stale in ("chat_template.json", "chat_template.jinja", "special_tokens_map.json", "additional_chat_templates"):
         discard(folder / stale)
     tokenizer = copy.deepcopy(chat.tokenizer)
@@ -9233,12 +9275,15 @@ def replace_tokenizer(folder: Path, chat: Chat) -> None:
     # would then write other text.
     if chat.templated and "eos_token" not in str(tokenizer.chat_template):
         by_preference = f"{chat.end_of_turn}{tokenizer.eos_token}{chat.end_of_call}"
-        tokenizer.eos_token = min(chat.endings, key=by_preference.index)
+        tokenizer.eos_token = min(chat.endings, key=by_preference.index)  # the ending that comes first in that text
     tokenizer.save_pretrained(folder)
 
 
 def merged_weight(layer: Any, attribute: str, weight: Tensor) -> Tensor:
-    """Returns `weight` with the layer's LoRA merged in by PEFT. The layer is empty, and holds it only meanwhile."""
+    """Returns `weight` with the layer's LoRA merged in by PEFT.
+
+    The layer has no weights of its own. It is given `weight` as its `attribute` for the merge, and is emptied again.
+    """
     parameters = layer.get_base_layer()._parameters
     empty = dict(parameters)
     for name, shaped in empty.items():
@@ -9254,7 +9299,7 @@ def merged_weight(layer: Any, attribute: str, weight: Tensor) -> Tensor:
 
 
 def replacing(weights: dict[str, Tensor]) -> dict[str, Change]:
-    """Changes that put these weights in the place of the base's."""
+    """Returns the changes that put these weights in the place of the base's."""
 
     def replacement(new: Tensor) -> Change:
         return lambda _old: new.detach().cpu().float()
@@ -9263,6 +9308,7 @@ def replacing(weights: dict[str, Tensor]) -> dict[str, Change]:
 
 
 def merge(adapter: Adapter, folder: Path, base: Source, chat: Chat, seed: int) -> None:
+    """Writes the base to `folder` with the adapter merged in, without loading the whole model."""
     model = empty_model(base)
     Adapters(model).load("result", adapter, train=False)
     changes: dict[str, Change] = {}
@@ -9286,7 +9332,7 @@ def merge(adapter: Adapter, folder: Path, base: Source, chat: Chat, seed: int) -
 def export_adapter(role: Role, base: Source, seed: int) -> Adapter:
     """Joins the role's LoRAs, and its head if it has one, into one adapter.
 
-    Layers that are saved whole are rounded here, before a loader does so with a bias.
+    Layers that are saved whole are rounded stochastically here, since a loader would round small updates away.
     """
     adapter = joined_adapter(role.network.adapters, role.adapters, base.name)
     dtype = base.config.dtype
@@ -9300,7 +9346,7 @@ def export_adapter(role: Role, base: Source, seed: int) -> Adapter:
 
 def export_result(role: Role, base: Source, chat: Chat, seed: int, files: Mapping[str, Any]) -> Callable[[Path], None]:
     """Gathers the weights, which all processes must do. Returns a function that writes them and the JSON `files`."""
-    if not role.adapters:
+    if not role.adapters:  # a full fine-tune
         weights = {}
         for name, shard in text_weights(role.network.model).items():
             weight = whole(shard)

@@ -53,7 +53,7 @@ class Summary(NamedTuple):
 
 
 def summary_text(options: Options, base_name: str, summary: Summary) -> str:
-    """What the model was trained for, and how well it did."""
+    """Returns the card's opening: what the model was trained for, the verdict, and a table of held-out figures."""
     is_plain_name = re.fullmatch(r"[\w./-]+", base_name)  # any other could be taken for markup
     base = f"`{base_name}`" if is_plain_name else "its base model"
     what = "A full fine-tune of" if options.model.full_finetune else "A LoRA adapter for"
@@ -66,13 +66,18 @@ def summary_text(options: Options, base_name: str, summary: Summary) -> str:
     text += f"\n| on {metrics['eval_count']:,} held-out examples | at the start | trained |\n| --- | --- | --- |\n"
     for name, title in HEADLINE_METRICS.items():
         if f"eval_{name}" in metrics:
-            cells = [f"{metrics[key]:.3f}" if key in metrics else "" for key in (f"eval_{name}_start", f"eval_{name}")]
-            text += f"| {title} | {' | '.join(cells)} |\n"
+            start = metrics.get(f"eval_{name}_start")
+            start_cell = "" if start is None else f"{start:.3f}"
+            trained = metrics[f"eval_{name}"]
+            text += f"| {title} | {start_cell} | {trained:.3f} |\n"
     return text
 
 
 def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, str], *, scores: bool) -> str:
-    """Returns code that loads the result and prints an answer or a score. `names` are the base's and the result's."""
+    """Returns code that loads the result and prints an answer or, with `scores`, a reward model's score.
+
+    `names` are the base's and the result's.
+    """
     base_name, result = names
     classifies = scores and type(base.whole_config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     kind = "AutoModelForSequenceClassification" if classifies else model_class(base.whole_config).__name__
@@ -125,6 +130,10 @@ def quantization_code(model: ModelOptions, base: Source) -> QuantizationCode:
 
 
 def usage_lines(chat: Chat, *, scores: bool, classifies: bool) -> list[str]:
+    """Returns the lines of code that run the loaded model on a greeting.
+
+    With `scores` it is a reward model, and with `classifies` one that was loaded as a sequence classifier.
+    """
     turns = [message("user", "Hello!")]
     if scores:
         turns.append(message("assistant", "Hi!"))
@@ -202,7 +211,7 @@ def adapter_commands(
 
 
 def serving_section(output: Path, base: str, commit: str | None, repository: str | None, parsers: ParserFlags) -> str:
-    """The card's commands for vLLM, SGLang and llama.cpp."""
+    """Returns the card's section with the commands for vLLM, SGLang and llama.cpp."""
     folder = shlex.quote(Path(repository or output.resolve()).name)
     download = []
     if repository:
@@ -236,6 +245,7 @@ def model_card(
     summary: Summary,
     sections: Mapping[str, Mapping[str, Any]],
 ) -> str:
+    """Returns the text of the result's README.md. Each of the `sections` becomes a heading and its values."""
     name = public_name(base.name)
     repository = options.output.hub_repo
     scores = options.recipe == "reward"

@@ -46,15 +46,17 @@ def check_mergeable(start: Start) -> None:
 
 
 def stop_ids(base: Source, chat: Chat) -> list[int]:
-    """The base's stop tokens, and the end of turn that is trained."""
+    """Returns the base's stop tokens, and the end of turn that is trained."""
     return list(dict.fromkeys([*base.stop_ids(), *sorted(chat.ending_ids)]))
 
 
 def generation_settings(base: Source, chat: Chat) -> dict[str, Any]:
+    """Returns the content of the result's generation_config.json: the base's, with all the stop tokens."""
     return base.generation_config().to_diff_dict() | {"eos_token_id": stop_ids(base, chat), "_from_model_config": False}
 
 
 def copy_side_files(base: Source, source: Path, folder: Path) -> None:
+    """Copies the base's files other than weights, such as its config and licence, from `source` to `folder`."""
     if base.commit:
         with contextlib.suppress(OSError):  # without the Hub, the files that the cache holds will do
             huggingface_hub.snapshot_download(base.name, revision=base.commit, ignore_patterns=[*NOT_COPIED, "*/*"])
@@ -78,12 +80,14 @@ def write_model(changes: dict[str, Change], folder: Path, base: Source, chat: Ch
         write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", generation_settings(base, chat))
 
-    of_base = base.tokenizer()
-    if any(getattr(chat.tokenizer, name) != getattr(of_base, name) for name in ("chat_template", "eos_token", "vocab")):
+    base_tokenizer = base.tokenizer()
+    compared = ("chat_template", "eos_token", "vocab")
+    if any(getattr(chat.tokenizer, name) != getattr(base_tokenizer, name) for name in compared):
         replace_tokenizer(folder, chat)
 
 
 def replace_tokenizer(folder: Path, chat: Chat) -> None:
+    """Writes the run's tokenizer and template over those that were copied from the base."""
     for stale in ("chat_template.json", "chat_template.jinja", "special_tokens_map.json", "additional_chat_templates"):
         discard(folder / stale)
     tokenizer = copy.deepcopy(chat.tokenizer)
@@ -91,12 +95,15 @@ def replace_tokenizer(folder: Path, chat: Chat) -> None:
     # would then write other text.
     if chat.templated and "eos_token" not in str(tokenizer.chat_template):
         by_preference = f"{chat.end_of_turn}{tokenizer.eos_token}{chat.end_of_call}"
-        tokenizer.eos_token = min(chat.endings, key=by_preference.index)
+        tokenizer.eos_token = min(chat.endings, key=by_preference.index)  # the ending that comes first in that text
     tokenizer.save_pretrained(folder)
 
 
 def merged_weight(layer: Any, attribute: str, weight: Tensor) -> Tensor:
-    """Returns `weight` with the layer's LoRA merged in by PEFT. The layer is empty, and holds it only meanwhile."""
+    """Returns `weight` with the layer's LoRA merged in by PEFT.
+
+    The layer has no weights of its own. It is given `weight` as its `attribute` for the merge, and is emptied again.
+    """
     parameters = layer.get_base_layer()._parameters
     empty = dict(parameters)
     for name, shaped in empty.items():
@@ -112,7 +119,7 @@ def merged_weight(layer: Any, attribute: str, weight: Tensor) -> Tensor:
 
 
 def replacing(weights: dict[str, Tensor]) -> dict[str, Change]:
-    """Changes that put these weights in the place of the base's."""
+    """Returns the changes that put these weights in the place of the base's."""
 
     def replacement(new: Tensor) -> Change:
         return lambda _old: new.detach().cpu().float()
@@ -121,6 +128,7 @@ def replacing(weights: dict[str, Tensor]) -> dict[str, Change]:
 
 
 def merge(adapter: Adapter, folder: Path, base: Source, chat: Chat, seed: int) -> None:
+    """Writes the base to `folder` with the adapter merged in, without loading the whole model."""
     model = empty_model(base)
     Adapters(model).load("result", adapter, train=False)
     changes: dict[str, Change] = {}

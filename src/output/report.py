@@ -54,6 +54,7 @@ def up_to_first_stop(ids: Tokens, stops: list[int]) -> Tokens:
 
 
 def repeats_itself(ids: Tokens) -> bool:
+    """Whether too few of the answer's n-grams are distinct."""
     ngrams = [tuple(ids[at : at + NGRAM_TOKENS]) for at in range(len(ids) - NGRAM_TOKENS + 1)]
     return len(ngrams) >= FEWEST_NGRAMS and len(set(ngrams)) <= DISTINCT_NGRAM_SHARE * len(ngrams)
 
@@ -66,6 +67,7 @@ class Answers(NamedTuple):
     rewards: list[float]
 
     def counts(self) -> dict[str, int]:
+        """Counts the answers that end, that repeat themselves and that are empty, under the words for each."""
         return {
             "end": sum(ids[-1] in self.stops for ids in self.ids),
             "repeat themselves": sum(map(repeats_itself, self.ids)),
@@ -95,6 +97,7 @@ def sample_damage(
 
 
 def risen_faults(reference: Answers, trained: Answers) -> list[Finding]:
+    """Returns a finding for repetition, and one for empty answers, if training has made it clearly commoner."""
     before = reference.counts()
     after = trained.counts()
     count = len(trained.ids)
@@ -107,7 +110,7 @@ def risen_faults(reference: Answers, trained: Answers) -> list[Finding]:
 
 
 def collapse(reference: Answers, trained: Answers, targets: Sequence[Tokens]) -> list[Finding]:
-    """One answer to every prompt is a fault, unless the reference or the data has only one too."""
+    """Returns a finding if the model gives one answer to every prompt, unless the reference or the data does too."""
     if not are_alike(trained.ids) or are_alike(reference.ids) or are_alike(targets):
         return []
     advice = f"more answers that follow from their prompts, or {LOWER_RATE}" if targets else LOWER_RATE
@@ -117,7 +120,10 @@ def collapse(reference: Answers, trained: Answers, targets: Sequence[Tokens]) ->
 def lost_endings(
     reference: Answers, trained: Answers, targets: Sequence[Tokens], long_answers: Callable[[], list[Tokens]]
 ) -> list[Finding]:
-    """A model that learns long answers rightly runs past a sample, so only short targets raise an expectation."""
+    """Returns a finding if answers that used to end no longer do, even when they get more room.
+
+    A model that learns long answers rightly runs past a sample, so endings are expected only for short `targets`.
+    """
     count = len(trained.ids)
     ended_before = reference.counts()["end"]
     short_targets = sum(len(target) <= SHORT_TARGET_TOKENS for target in targets)
@@ -141,6 +147,7 @@ def indented(text: str) -> str:
 
 
 def samples_page(prompts: list[Tokens], sides: Mapping[str, Answers], chat: Chat, source: str) -> str:
+    """Returns samples.md: each prompt with each model's answer. `source` is "held-out" or "training"."""
     text = f"# Greedy answers of up to {SAMPLE_TOKENS} tokens to {source} prompts\n"
     for index, prompt in enumerate(prompts):
         text += f"\n## Prompt {index + 1}\n\n{indented(chat.tokenizer.decode(prompt))}"
@@ -151,7 +158,10 @@ def samples_page(prompts: list[Tokens], sides: Mapping[str, Answers], chat: Chat
 
 
 def episodes_page(sides: Mapping[str, Sequence[tuple[Tokens, float]]], chat: Chat, source: str) -> str:
-    """Each side has a whole episode's tokens and its reward for each prompt."""
+    """Returns samples.md for episodes of several turns.
+
+    `sides` maps a model's name to its episode for each prompt: all of its tokens, and its reward.
+    """
     text = f"# Episodes of {source} prompts\n"
     for number, episodes in enumerate(zip(*sides.values(), strict=True), 1):
         text += f"\n## Prompt {number}\n"
@@ -161,11 +171,13 @@ def episodes_page(sides: Mapping[str, Sequence[tuple[Tokens, float]]], chat: Cha
 
 
 def draw_curves(history: list[dict[str, float]], names: Sequence[str], path: Path) -> None:
+    """Draws a panel for each of the metrics in `names`, with its training and its held-out curve, as a PNG."""
     from matplotlib.figure import Figure
 
     width, height = PANEL_INCHES
-    sheet = Figure((width * len(names), height), layout="constrained")
-    for name, axes in zip(names, sheet.subplots(1, len(names), squeeze=False)[0], strict=True):
+    figure = Figure((width * len(names), height), layout="constrained")
+    (panels,) = figure.subplots(1, len(names), squeeze=False)
+    for name, axes in zip(names, panels, strict=True):
         for key, label, style in ((name, "training", "-"), (f"eval_{name}", "held out", "o-")):
             points = [(line["step"], line[key]) for line in history if key in line]
             if points:
@@ -173,4 +185,4 @@ def draw_curves(history: list[dict[str, float]], names: Sequence[str], path: Pat
         axes.set(title=name.replace("_", " "), xlabel="step")
         axes.locator_params("x", integer=True)
         axes.legend()
-    sheet.savefig(path, format="png", dpi=CURVES_DPI)
+    figure.savefig(path, format="png", dpi=CURVES_DPI)

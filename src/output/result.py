@@ -22,7 +22,7 @@ from src.output.weights import round_without_bias
 def export_adapter(role: Role, base: Source, seed: int) -> Adapter:
     """Joins the role's LoRAs, and its head if it has one, into one adapter.
 
-    Layers that are saved whole are rounded here, before a loader does so with a bias.
+    Layers that are saved whole are rounded stochastically here, since a loader would round small updates away.
     """
     adapter = joined_adapter(role.network.adapters, role.adapters, base.name)
     dtype = base.config.dtype
@@ -36,7 +36,7 @@ def export_adapter(role: Role, base: Source, seed: int) -> Adapter:
 
 def export_result(role: Role, base: Source, chat: Chat, seed: int, files: Mapping[str, Any]) -> Callable[[Path], None]:
     """Gathers the weights, which all processes must do. Returns a function that writes them and the JSON `files`."""
-    if not role.adapters:
+    if not role.adapters:  # a full fine-tune
         weights = {}
         for name, shard in text_weights(role.network.model).items():
             weight = whole(shard)

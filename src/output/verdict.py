@@ -60,6 +60,8 @@ class HeldOut(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """A run's figures. As a string, it is the sentences that say what the run gained and what to try next."""
+
     metric: str  # "loss", "kl" or "reward"
     history: History
     result_step: int
@@ -74,6 +76,7 @@ class Verdict(NamedTuple):
         return " ".join([self.headline(), *self.remarks()])
 
     def headline(self) -> str:
+        """Returns the first judgement that applies, with its evidence and any advice."""
         evidence = self.evidence()
         if self.has_done_harm:
             return f"The run did harm: {evidence}. Train again with {self.advice_after_a_fall()}."
@@ -83,8 +86,9 @@ class Verdict(NamedTuple):
             return f"Damaged: {findings}; {evidence}. Train again with {advice}."
         if not self.has_moved:
             text = f"Barely moved: the model is {self.distance:.1f} nats from its start, and {evidence}."
-            was_trained_now = self.rate is not None
-            return f"{text} Train again with {self.lacks or self.higher_rate()}." if was_trained_now else text
+            if self.rate is None:  # the model was only evaluated
+                return text
+            return f"{text} Train again with {self.lacks or self.higher_rate()}."
         if self.is_the_start:
             advice = self.lacks or f"more or cleaner data, or with {self.lower_rate()}"
             return f"The run did harm, or at best gained nothing: {evidence}. Train again with {advice}."
@@ -96,6 +100,7 @@ class Verdict(NamedTuple):
         return f"Moved and gained nothing: {evidence}. Train again with {advice}."
 
     def remarks(self) -> list[str]:
+        """Returns further sentences: on overfitting, on which step is the result, and on too few held-out examples."""
         held_out = self.held_out
         if not held_out:
             return []
@@ -117,6 +122,7 @@ class Verdict(NamedTuple):
         return remarks
 
     def evidence(self) -> str:
+        """Returns a clause that says how the held-out metric changed or, without one, the training metric."""
         trend = self.trend
         held_out = self.held_out
         training = f"the training {self.metric} went from {trend.first:.3f} to {trend.last:.3f}"
@@ -136,6 +142,7 @@ class Verdict(NamedTuple):
 
     @property
     def is_the_start(self) -> bool:
+        """Whether the run has trained, and its result is still the model that it began with."""
         return self.result_step == 0 and self.last_step > 0
 
     @property
@@ -148,6 +155,7 @@ class Verdict(NamedTuple):
 
     @property
     def has_moved(self) -> bool:
+        """Whether the model differs enough from its start, by its distance or by what it has gained."""
         held_out = self.held_out
         if held_out and self.metric != "reward" and held_out.result < (1 - LARGE_FALL_SHARE) * held_out.start:
             return True
@@ -157,6 +165,7 @@ class Verdict(NamedTuple):
 
     @property
     def has_learned(self) -> bool:
+        """Whether the held-out metric has clearly improved or, where that can't tell, the training metric."""
         trend = self.trend
         held_out = self.held_out
         if held_out and held_out.has_improved:
@@ -174,6 +183,7 @@ class Verdict(NamedTuple):
 
     @property
     def has_overfitted(self) -> bool:
+        """Whether the held-out loss has stopped improving, and the training loss is far below it."""
         held_out = self.held_out
         if not held_out or self.metric != "loss" or not self.rate:
             return False
@@ -181,6 +191,7 @@ class Verdict(NamedTuple):
         return has_peaked and self.trend.last < OVERFITTED_SHARE * min(held_out.start, held_out.last)
 
     def advice_after_a_fall(self) -> str:
+        """Returns what to train with next, after the held-out metric has got worse."""
         if self.has_overfitted:
             return "fewer --epochs or more data"
         if not self.has_moved:
@@ -191,6 +202,7 @@ class Verdict(NamedTuple):
         return f"--lr {self.rate / change:.2g}" if self.rate else "a lower --lr"
 
     def higher_rate(self) -> str:
+        """Returns the flags that would move the model further. For a measured rate, that is only more steps."""
         assert self.rate
         more_steps = f"--max-steps {RATE_CHANGE * self.last_step}"
         if self.is_measured:
@@ -206,7 +218,7 @@ MORE_CUT_OFF_SHARE = 0.4  # of the episodes
 
 
 def rollout_damage(history: History) -> list[Finding]:
-    """What the training episodes show to have gone wrong, whatever their reward."""
+    """Finds faults in the training episodes, whatever their reward: lost variety, or responses that don't end."""
     entropy = Trend.of(history, "entropy")
     length = Trend.of(history, "response_length")
     commonest = Trend.of(history, "commonest_share")

@@ -34,6 +34,7 @@ def round_without_bias(weight: Tensor, dtype: torch.dtype, seed: int, name: str)
         error = part - near
         far = torch.nextafter(near, torch.where(error > 0, math.inf, -math.inf).to(dtype))
         gap = (far.float() - near).abs()
+        # The farther neighbour is taken with probability |error| / gap, so the mean is the exact value.
         take_far = torch.rand(part.shape, generator=generator) * gap < error.abs()
         near.copy_(torch.where(take_far, far, near))
     return rounded
@@ -76,7 +77,7 @@ class StoredWeights:
 
     @property
     def tied(self) -> dict[str, str]:
-        """From the head's name to that of the embeddings."""
+        """A map from the name of each tied output head to that of its embeddings."""
         return self.model.all_tied_weights_keys
 
     def rounding_name(self, group: str, key: str) -> str:
@@ -87,7 +88,7 @@ class StoredWeights:
         return key
 
     def convert(self, group: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """A group's tensors as the model holds them."""
+        """Converts a group's stored tensors, and returns them by name as the model holds them."""
         key, pattern = next(iter(self.groups[group].items()))
         if pattern is None:
             return {group: tensors[key]}
@@ -98,18 +99,21 @@ class StoredWeights:
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
     def changed(self, group: str, changes: dict[str, Change]) -> dict[str, Tensor]:
-        """A group's tensors after the changes, in fp32."""
+        """Returns a group's tensors after the changes, in fp32, under their keys in the files."""
         stored = {key: self.read(self.shard_of[key])[key].to(torch.float32, copy=True) for key in self.groups[group]}
-        if not any(self.groups[group].values()):
+        needs_conversion = any(self.groups[group].values())
+        if not needs_conversion:
             return {key: changes[group](tensor) for key, tensor in stored.items()}
-        # Conversion only moves numbers, so moving an index for each shows where each has to go back to.
+        # A change applies to a weight as the model holds it. Conversion only rearranges numbers, so converting their
+        # indices instead shows which stored numbers make up that weight, and where the changed ones go back to.
         joined = torch.cat([tensor.flatten() for tensor in stored.values()])
         sizes = [tensor.numel() for tensor in stored.values()]
 
         def as_stored(flat: Tensor) -> dict[str, Tensor]:
             return {key: part.view(stored[key].shape) for key, part in zip(stored, flat.split(sizes), strict=True)}
 
-        for name, indices in self.convert(group, as_stored(torch.arange(len(joined)))).items():
+        stored_indices = as_stored(torch.arange(len(joined)))
+        for name, indices in self.convert(group, stored_indices).items():
             if name in changes:
                 joined[indices] = changes[name](joined[indices])
         return as_stored(joined)
@@ -154,7 +158,7 @@ def untied_heads(
     tensors: dict[str, Tensor],
     updates: dict[str, Tensor],
 ) -> Iterator[tuple[str, Tensor]]:
-    """Each head that was tied to this group and now differs from it, with its weight in fp32.
+    """Yields each head that was tied to this group and now differs from it, with its weight in fp32.
 
     `tensors` has the group as it was, and `updates` as it is now, if it has changed.
     """
