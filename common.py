@@ -10417,6 +10417,7 @@ class Job:
         return settings_of(self.options, self.inputs)
 
     def fill(self, **defaults: Any) -> "Job":
+        """Returns the job with these values for the options that are still None."""
         return dataclasses.replace(self, options=self.options.fill(**defaults))
 
     def using(self, sources: Iterable[Source | None], inputs: Mapping[str, Any]) -> "Job":
@@ -10440,12 +10441,13 @@ class Job:
         if model.dtype == "float32" or is_settled or is_quantized or model.shard or device_compiles:
             return []
         examples = (item.example for item in self.items[:TRIAL_TEXTS])
-        texts = (np.concatenate([prompt, *answers[:1]])[-TRIAL_TEXT_TOKENS:] for prompt, answers in examples)
-        return [text for text in texts if len(text) > 1]
+        texts = (np.concatenate([prompt, *answers[:1]]) for prompt, answers in examples)
+        return [text[-TRIAL_TEXT_TOKENS:] for text in texts if len(text) > 1]
 
     def optimizer(
         self, trained: Mapping[str, nn.Module], memory: MemoryPlan, limit: StepLimit, updates_a_step: int = 1
     ) -> Optimizer:
+        """Builds the optimizer of the `trained` modules. Without --lr, its rate is measured within `limit`."""
         training = self.options.training
         width = self.start.base.config.hidden_size
         highest_rate = HIGHEST_RATE / self.start.gain(self.options.model) / math.sqrt(width)
@@ -10453,7 +10455,7 @@ class Job:
         return Optimizer(trained, training, self.hardware, memory, step_size)
 
     def longest(self, network: Network) -> Example:
-        """The longest example in tokens, or the longest with the padding that some networks add."""
+        """Returns the example that takes the most tokens in this network's pass, counting any padding."""
         items = self.items + self.held_out
         packed = items.fact("prompt_tokens") + items.fact("answer_tokens")
         padded = items.fact("answers") * (items.fact("prompt_tokens") + items.fact("longest_answer"))
@@ -10462,6 +10464,7 @@ class Job:
 
 
 def load_chat(source: Source, base: Source, options: DataOptions) -> Chat:
+    """Loads the tokenizer of `source`, checks it against the base, and applies the template's flags."""
     tokenizer = source.tokenizer()
     if tokenizer.eos_token is None:
         raise UserError(f"{source}: its tokenizer has no EOS token, so an answer could never end.")
@@ -10472,10 +10475,12 @@ def load_chat(source: Source, base: Source, options: DataOptions) -> Chat:
 
 
 def chat_source(start: Start) -> Source:
+    """Returns where the tokenizer and its template come from: the starting adapter or the base."""
     return tokenizer_source(start.base, start.adapter.source if start.adapter else None)
 
 
 def read_data(options: DataOptions, source: Source, base: Source, data_kind: DataKind) -> Dataset:
+    """Reads and tokenizes --data, or else the script's sample, and checks that the base has all of its tokens."""
     chat = load_chat(source, base, options)
     if not options.data and not (options.evaluates_all and options.eval_data):
         sample = options.sample
@@ -10494,6 +10499,7 @@ def read_data(options: DataOptions, source: Source, base: Source, data_kind: Dat
 
 
 def with_precision(options: Options, base: Source, hardware: Hardware) -> Options:
+    """Fills in --dtype and --quantize for this hardware, where they are not set."""
     options = options.fill(dtype=default_dtype(hardware.device))
     if options.model.quantize:
         return options
@@ -10509,6 +10515,7 @@ def read_data_once(options: Options, start: Start, data_kind: DataKind) -> Datas
 
 
 def step_count(training: TrainingOptions, batches_an_epoch: float, least_steps: int) -> int:
+    """Returns the run's steps: from --max-steps, from --epochs, or else one epoch and at least `least_steps`."""
     if training.max_steps:
         return training.max_steps
     if training.epochs:
@@ -10555,6 +10562,7 @@ def read_job(
         raise UserError("--eval-only needs held-out data: pass --eval-data, or an --eval-fraction above 0.")
 
     per_step = training.batch_size // samples
+    # In RL a batch goes on into the next epoch, so an epoch need not be a whole number of batches.
     batches = len(items) / per_step if data_kind.is_prompts else math.ceil(len(items) / per_step)
     steps = step_count(training, batches, least_steps)
     epochs = 1 if data_kind.is_prompts else round(steps / batches)
@@ -11930,6 +11938,7 @@ def answers_within_memory(role: Role, prompts: list[Tokens], settings: dict[str,
 
 
 def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | None = None) -> Samples:
+    """Lets the reference and the policy answer a few prompts. Returns samples.md, and the faults that they show."""
     shown = job.options.output.show_samples
     settings = generation_settings(job.start.base, job.chat)
     distinct = {item.key: item for item in job.held_out[:SEARCHED_ITEMS] + job.items[:SEARCHED_ITEMS]}
@@ -11963,6 +11972,7 @@ def whole_responses(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]
     draws = []
     for prompt, answers in examples:
         length = max(LONGER_THAN_THE_DATA * max(map(len, answers)), LONG_ANSWER_TOKENS)
+        # The sampler takes a random number for each token that it may write. Greedy decoding ignores their values.
         draws.append(torch.zeros(min(length, context - len(prompt))))
     try:
         responses = Sampler(policy, memory, SamplingOptions(temperature=0), stops).sample(policy, prompts, draws)
@@ -12001,7 +12011,9 @@ def example_lines(job: Job, details: Sequence[Details], responses: Sequence[Deta
         else:
             line = {"prompt": job.chat.tokenizer.decode(prompt)}
             line["answers"] = [job.chat.decode_after(prompt, answer) for answer in answers]
-        lines.append(line | (responses[index] if responses else {}) | figures)
+        if responses:
+            line |= responses[index]
+        lines.append(line | figures)
     return lines
 
 
@@ -12519,12 +12531,14 @@ def samples_if_possible(sample: Callable[[], Samples], policy: Role) -> Samples:
 
 
 def held_out_figures(run: Run, metric: str) -> HeldOut | None:
+    """Returns the held-out metric at the start, at the result and at the last step, or None if not evaluated."""
     scores = run.candidates.scores
     if run.step not in scores:
         return None
     sign = score_sign(metric)
     start, result, last = (sign * mean_of_known(scores[step]) for step in (0, run.result_step, run.step))
-    gain = run.candidates.gain(0, run.result_step or run.step)
+    compared_step = run.result_step or run.step  # where the result is the start, the last step shows what training did
+    gain = run.candidates.gain(0, compared_step)
     return HeldOut(
         start=start,
         result=result,
@@ -12537,10 +12551,10 @@ def held_out_figures(run: Run, metric: str) -> HeldOut | None:
 
 
 def lone_verdict(run: Run) -> str:
-    """For a model that has no start to be compared with."""
+    """Returns the verdict on a model that has no start to be compared with: its metric and standard error."""
     assert run.evaluation
     metrics, scores = run.evaluation.metrics, run.evaluation.scores
-    mean = Gain.between([0.0] * len(scores), scores)
+    mean = Gain.between([0.0] * len(scores), scores)  # the gain over zero is the scores' own mean and error
     if WITHOUT_REFERENCE in metrics:  # DPO's loss is that of a model against its reference
         share = f"{metrics[WITHOUT_REFERENCE]:.3f} ± {metrics[WITHOUT_REFERENCE + '_error']:.3f}"
         return f"The chosen answer is the likelier one, token for token, in {share} of {mean.examples} examples."
@@ -12548,6 +12562,7 @@ def lone_verdict(run: Run) -> str:
 
 
 def result_metrics(run: Run) -> Metrics:
+    """Returns the training metrics of the result's step, with those of its evaluation under `eval_` names."""
     metrics: Metrics = dict(run.until_result()[-1]) if run.result_step else {"step": 0}
     if run.evaluation:
         metrics |= {f"eval_{name}": value for name, value in run.evaluation.metrics.items()}
@@ -12570,6 +12585,7 @@ def verdict_on(run: Run, damage: Sequence[Finding], lacks: str) -> Verdict:
 
 
 def card_of(job: Job, run: Run, folder: RunFolder, verdict: str) -> str:
+    """Returns the model card, with the metrics of the result's step and the run's flags."""
     line = run.until_result()[-1] if run.result_step else {}
     results: dict[str, object] = {}
     for name, value in line.items():
@@ -12584,6 +12600,7 @@ def card_of(job: Job, run: Run, folder: RunFolder, verdict: str) -> str:
 
 
 def write_reports(run: Run, folder: RunFolder, samples: Samples) -> None:
+    """Writes samples.md if there are samples, and curves.png if matplotlib is installed."""
     if samples.page:
         path = folder.path / "samples.md"
         write_text(path, samples.page)
@@ -12595,6 +12612,7 @@ def write_reports(run: Run, folder: RunFolder, samples: Samples) -> None:
 
 
 def checkpoint_note(run: Run, folder: RunFolder) -> str:
+    """Returns a sentence that says where the last checkpoint is, and the best one."""
     last = f"The last checkpoint is {folder.checkpoints()[-1]}"
     if run.candidates.best == run.step:
         return f"{last}, also the best."
@@ -12611,10 +12629,10 @@ def finish(
     lacks: str = "",
     sample: Callable[[], Samples] | None = None,
 ) -> Outcome:
-    """Write the result and say what it is worth. `roles` are the policy and the reference, if they can answer.
+    """Writes the result and says what it is worth. The card comes last, and marks the run as finished.
 
-    `damage` and `lacks` are what the recipe has found, and `sample` is its own way to samples.md. The card comes last
-    and marks the run as finished.
+    `roles` are the policy and the reference, if they can answer. `damage` is the faults that the recipe has found, and
+    `lacks` is what its steps lacked if they had nothing to learn from. `sample` is its own way to make samples.md.
     """
     folder = job.folder
     files: list[str] = []
@@ -12627,9 +12645,11 @@ def finish(
     responses = []
     samples = Samples()
     if roles:
-        responses = responses_if_wanted(job, roles[0], run.optimizer.memory)
-    if roles and job.options.output.show_samples:
-        samples = samples_if_possible(sample or functools.partial(sample_answers, job, *roles), roles[0])
+        policy, reference = roles
+        responses = responses_if_wanted(job, policy, run.optimizer.memory)
+        if job.options.output.show_samples:
+            sample = sample or functools.partial(sample_answers, job, policy, reference)
+            samples = samples_if_possible(sample, policy)
     verdict = lone_verdict(run) if job.is_alone else str(verdict_on(run, [*samples.damage, *damage], lacks))
     examples = example_lines(job, run.evaluation.details, responses) if run.evaluation else []
     outcome = Outcome(
@@ -12663,8 +12683,9 @@ def finish(
 
 
 def options_for(name: str, options: Options) -> Options:
-    """A folder with a whole model, such as merged/, takes the place of the base."""
-    if not Path(name, "config.json").exists() or Path(name, "adapter_config.json").exists():
+    """Returns the options that load the model `name`: as the adapter or, if it is a whole model, as the base."""
+    is_whole_model = Path(name, "config.json").exists() and not Path(name, "adapter_config.json").exists()
+    if not is_whole_model:
         return options.replace(adapter=name)
     if "teacher" in options.values():  # by default it is the start, which is about to be replaced
         options = options.fill(teacher=options.model.sft_adapter or options.model.base)
@@ -12686,13 +12707,17 @@ def figures_of(evaluation: Evaluation, metric: str) -> Figures:
 
 
 def compared_metric(evaluations: Collection[Evaluation]) -> str:
-    """A whole model is its own reference, so beside one, DPO's loss says nothing."""
+    """Returns the name of the metric by which these evaluations can be compared.
+
+    A whole model is its own reference, so DPO's loss says nothing of it. Then a metric that needs none is taken.
+    """
     if any(WITHOUT_REFERENCE in each.metrics and "margin" not in each.metrics for each in evaluations):
         return WITHOUT_REFERENCE
     return next(name for name in ("reward", "loss", "kl") if all(name in each.metrics for each in evaluations))
 
 
 def change(before: list[float] | None, after: list[float]) -> str:
+    """Formats the mean paired difference and its standard error as a table's cell. It is empty without a change."""
     if before is None or before == after:
         return ""
     if len(before) != len(after):  # their templates have dropped other records
@@ -12702,7 +12727,7 @@ def change(before: list[float] | None, after: list[float]) -> str:
 
 
 def comparison(outcomes: Mapping[str, Outcome]) -> str:
-    """A table of each model's figure, and of its differences, example by example, from its start and from the first."""
+    """Returns a table of each model's figure, and its paired differences from its start and from the first model."""
     evaluations = {name: outcome.evaluation for name, outcome in outcomes.items() if outcome.evaluation}
     metric = compared_metric(evaluations.values())
     figures = {name: figures_of(evaluation, metric) for name, evaluation in evaluations.items()}
@@ -12726,13 +12751,13 @@ def evaluate_models(options: Options, evaluate: Callable[[Options], Outcome]) ->
 
     model = options.model
     if model.adapter:
-        each = {name: options_for(name, options) for name in (model.adapter, *model.further_adapters)}
+        options_by_model = {name: options_for(name, options) for name in (model.adapter, *model.further_adapters)}
     else:
-        each = {model.sft_adapter or model.base: options}
+        options_by_model = {model.sft_adapter or model.base: options}
     outcomes = {}
-    for name, own in each.items():
+    for name, model_options in options_by_model.items():
         say(f"Evaluating {name}.")
-        outcomes[name] = evaluate(own)
+        outcomes[name] = evaluate(model_options)
         gc.collect()  # frees its weights for the next
     if len(outcomes) > 1:
         say(f"\n{comparison(outcomes)}")
@@ -12752,6 +12777,7 @@ DEFAULT_FOLDERS = "outputs/{recipe}-????????"
 
 
 def refusal(folder: RunFolder, changes: Mapping[str, str]) -> UserError:
+    """Returns the error for a folder whose run differs by these `changes`, with any flag that would allow them."""
     could_go_on = changes.keys() <= set(DATA_INPUTS) and folder.has_unfinished_steps
     advice = ", or go on with the data as it is now with --allow-other-data" if could_go_on else ""
     if changes.keys() == {SCRIPT}:
@@ -12763,6 +12789,7 @@ def refusal(folder: RunFolder, changes: Mapping[str, str]) -> UserError:
 
 
 def allowed_changes(folder: RunFolder, job: Job) -> list[str]:
+    """Returns the names of the settings in which the job may differ from the folder's run."""
     allowed: list[str] = []
     if job.options.output.allow_other_data and folder.has_unfinished_steps:
         allowed += DATA_INPUTS
@@ -12841,7 +12868,7 @@ def name_shorter_runs(options: Options, job: Job) -> None:
 
 
 def find_job(options: Options, prepare: Prepare) -> Job:
-    """The job of an earlier run that this command continues, with that run's defaults, or a new one."""
+    """Returns the job of an earlier run that this command continues, with that run's defaults, or else a new one."""
     if options.data.dry_run or options.data.export_data or options.training.eval_only:
         return prepare(options)
     if options.output.output:
@@ -12864,7 +12891,7 @@ RELEASED_SCRIPTS: list[str] = ['65add2d20607e371', '2885746e0f9158fe', '937a91f9
 
 
 def script_hash(text: str) -> str:
-    """Line ends and the space before them change when a file is copied through a notebook or an editor."""
+    """Hashes a script without its line ends and trailing spaces, which a notebook or an editor may change."""
     lines = [line.rstrip() for line in text.strip().splitlines()]
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
 
@@ -12916,11 +12943,13 @@ class Talk:
         return self.chat.decode_after(prompt, ids)
 
     def answer_once(self, text: str) -> None:
+        """Prints the model's answer to the text. With an adapter, the reference's answer comes first."""
         roles = {"Reference": self.reference, "Adapter": self.policy} if self.has_adapter else {"Model": self.policy}
         for name, role in roles.items():
             say(f"{name}:\n{indented(self.answer(role, [message('user', text)], LONG_ANSWER_TOKENS))}")
 
     def converse(self) -> None:
+        """Chats with the user in the terminal, until Ctrl-D or Ctrl-C."""
         say(f"Type a message. {NEW_CHAT} begins again, and Ctrl-D ends the chat.")
         turns: list[Message] = []
         with contextlib.suppress(EOFError, KeyboardInterrupt):
@@ -12976,9 +13005,12 @@ def execute(recipe: Recipe, argv: Sequence[str] | None, prepare: Prepare, train:
 
 
 def carry_out(options: Options, prepare: Prepare, train: Train) -> Outcome | None:
+    """Does what the options ask for: a chat, one answer, an evaluation or a training run."""
     training = options.training
     if training.chat or training.prompt is not None:
-        talk = Talk(options_for(options.model.adapter, options) if options.model.adapter else options)
+        if options.model.adapter:
+            options = options_for(options.model.adapter, options)
+        talk = Talk(options)
         if training.prompt is None:
             talk.converse()
         else:
@@ -12990,6 +13022,7 @@ def carry_out(options: Options, prepare: Prepare, train: Train) -> Outcome | Non
 
 
 def run_job(options: Options, prepare: Prepare, train: Train) -> Outcome:
+    """Finds or prepares the job and runs `train` on it, again in float32 if half precision proves too coarse."""
     job = find_job(options, prepare)
     if options.output.hub_repo and job.folder:
         name = from_main(lambda: create_repository(options.output))
@@ -13004,6 +13037,7 @@ def run_job(options: Options, prepare: Prepare, train: Train) -> Outcome:
 
 
 def announce(job: Job) -> None:
+    """Prints the size of the data, the steps and the precision. A dry run also gets the tokens and the memory."""
     model = job.options.model
     training = job.options.training
     unit = "prompts" if job.data_kind.is_prompts else "examples"
@@ -14163,6 +14197,7 @@ class Roles(NamedTuple):
 
     @property
     def value_shares_policy(self) -> bool:
+        """Whether the value is only a head on the policy, so that one pass gives both."""
         return self.value.network is self.policy.network and self.value.adapters == self.policy.adapters
 
     def trained_modules(self) -> dict[str, torch.nn.Module]:
@@ -14178,6 +14213,7 @@ class Roles(NamedTuple):
             on_main(lambda: write_atomically(folder.path / "value", functools.partial(self.write_value, job)))
 
     def write_value(self, job: Job, folder: Path) -> None:
+        """Writes the value's head alone if it is on the policy, and otherwise its adapter with the head."""
         assert self.value.head
         folder.mkdir()
         if self.value_shares_policy:
@@ -14219,6 +14255,7 @@ class RoleFiles:
         return job.holding(self)
 
     def check(self, job: Job) -> None:
+        """Refuses a --value-model whose context, tokens or labels don't fit the job."""
         if not self.model:
             return
         longest_prompt = (job.items + job.held_out).fact("prompt_tokens").max()
@@ -14228,7 +14265,7 @@ class RoleFiles:
         value_vocab = self.model.tokenizer().get_vocab()
         if any(value_vocab.get(token) != index for token, index in job.chat.tokenizer.get_vocab().items()):
             raise UserError(f"{self.model.name} has other tokens than the policy, whose tokens it must value.")
-        self.label(self.model)
+        self.label(self.model)  # refuses a --reward-label that the model lacks
 
     def label(self, model: Classifier) -> int:
         """Returns the index of the label whose logit the value starts from."""
@@ -14236,6 +14273,7 @@ class RoleFiles:
         return model.label_index(self.reward_label) if has_several else 0
 
     def load(self, job: Job, rewards: Rewards) -> Roles:
+        """Loads the policy, the reference and the value. Only a --value-model gets a network of its own."""
         others = []
         if self.reference:
             others.append(SideAdapter("reference", self.reference, trains=False))
@@ -14253,6 +14291,7 @@ class RoleFiles:
         return Roles(policy, reference, value, job.start.base)
 
     def load_model(self, source: Classifier, job: Job, device: torch.device) -> Role:
+        """Loads --value-model as a role with a trainable LoRA and head."""
         adapters, weight = source.load(device, job.options.model.quantize)
         if source.has_head and weight is None:
             raise UserError(f"{source.name} can't value single tokens. Pass a decoder with a linear `score` head.")
@@ -14264,7 +14303,7 @@ class RoleFiles:
         adapters.use(("critic",))
         network = fastest_network(adapters, job.options.model, probe_tokens(job.chat.tokenizer))
         if weight is not None:
-            weight = weight[self.label(source), None]
+            weight = weight[self.label(source), None]  # [1, width]
         return Role(network, ("critic",), make_head(network, weight, source.name, train=True))
 
 
@@ -14938,9 +14977,11 @@ class HeldOutRewards:
         self.state = state
 
     def sample(self, role: Role, when: str) -> list[Episode]:
+        """Plays this process's held-out prompts. `when` goes into their label in the log."""
         return self.rollouts.collect(role, self.items, HELD_OUT_STREAM, label=f"held-out prompt {when}")
 
     def scores(self, episodes: Sequence[Episode]) -> list[float]:
+        """Returns each held-out prompt's mean reward, over all processes."""
         return gather_shards(self.rollouts.by_prompt(episode.reward for episode in episodes))
 
     def measure_start(self, start: Role) -> list[float]:
@@ -14963,6 +15004,10 @@ class HeldOutRewards:
         return state.start_scores
 
     def summarize(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        """Returns the episodes' metrics. With a reference, those include the KL and `sampler_gap`.
+
+        That gap is how far the sampler's log-probabilities are from the training pass's, in nats a token.
+        """
         if not self.reference:
             return self.rollouts.summarize(episodes, None)
         policy_log_probs = self.rollouts.log_probs(self.policy, episodes)
@@ -14975,7 +15020,9 @@ class HeldOutRewards:
         return metrics | {"sampler_gap": mean_of_known(gather(gaps)) / metrics["response_length"]}
 
     def details(self, episodes: Sequence[Episode], scores: list[float], start_scores: list[float]) -> list[Details]:
-        groups = gather_shards(list(chunked(map(self.rollouts.described, episodes), self.rollouts.rewards.group)))
+        """Returns each prompt's figures for evaluation.jsonl: its reward now and at the start, and its episodes."""
+        described = map(self.rollouts.described, episodes)
+        groups = gather_shards(list(chunked(described, self.rollouts.rewards.group)))
         return [
             {"reward": known(score), "reward_start": known(start), "episodes": group}
             for score, start, group in zip(scores, start_scores, groups, strict=True)
@@ -15011,7 +15058,7 @@ Predict = Callable[[Role, Sequence[Item]], Predictions]
 
 
 def token_predictions(memory: MemoryPlan, role: Role, items: Sequence[Item]) -> Predictions:
-    """The log-probabilities of each answer's tokens or, in a demonstration, of the trained ones."""
+    """Returns the log-probabilities of each answer's tokens or, in a demonstration, of the trained ones."""
     examples, masks = [], []
     for item in items:
         for answer in item.example.answers:
@@ -15032,6 +15079,7 @@ def drawn_items(job: Job, count: int, seed: int) -> list[Item]:
 
 
 def distance_items(job: Job) -> list[Item]:
+    """Returns this process's shard of the fixed items on which the distance from the start is measured."""
     return drawn_items(job, min(DISTANCE_EXAMPLES, job.options.training.batch_size), seed=0)
 
 
@@ -15043,7 +15091,7 @@ class Probes:
     predict: Predict
 
     def for_step(self, step: int) -> Probe:
-        """Returns a probe on random items. An update moves its own batch far more than the rest of the data."""
+        """Returns a probe on random items, and not on the step's batch, which an update moves far more."""
         count = max(int(PROBE_SHARE * self.job.options.training.batch_size), FEWEST_PROBED)
         return functools.partial(self.predict, self.policy, drawn_items(self.job, count, step))
 
@@ -15123,12 +15171,14 @@ class MicroBatch(NamedTuple):
         return numbers.index_select(0, to_device([np.flatnonzero(is_sampled)], numbers.device))
 
     def add_sampler_gap(self, log_probs: Tensor, tally: Tally) -> None:
+        """Tallies how far these log-probabilities are from the sampler's, as a mean over the tokens."""
         tally.add("sampler_gap", (log_probs.detach() - self.targets.sampled_log_probs).abs(), self.token_weight)
 
     def log_ratios(self, log_probs: Tensor) -> Tensor:
         """Returns each token's log-ratio of the policy now to the policy before this step, [tokens]."""
         if self.targets.old_log_probs is not None:
             return log_probs - self.targets.old_log_probs
+        # The step's first pass over a sample stands in for the old policy, and is kept for its later passes.
         first = []
         for sample, own in zip(self.samples, log_probs.detach().split(self.lengths), strict=True):
             if sample.first_log_probs is None:
@@ -15145,7 +15195,10 @@ class Critic(NamedTuple):
 
 
 def policy_loss(log_ratios: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    """The clipped objective (Schulman et al., arXiv 1707.06347, eq. 7), negated, and where it clipped."""
+    """Returns each token's negated clipped objective, and whether it was clipped.
+
+    This is eq. 7 of Schulman et al., arXiv 1707.06347, with the ratio clipped to [1 - low, 1 + high].
+    """
     ratios = log_ratios.exp()
     plain = -advantages * ratios
     clipped = -advantages * ratios.clamp(1 - low, 1 + high)
@@ -15160,7 +15213,9 @@ class SamplerTrust(NamedTuple):
 
     @staticmethod
     def of(engine: Engine, network: Network, options: SamplingOptions, *, is_behind: bool) -> "SamplerTrust":
-        allowed = (LEAST_ALLOWED_GAP + GAP_NOISE_FACTOR * network.yardstick.noise) / min(options.scoring_temperature, 1)
+        """Works out the allowed gap. With `is_behind`, the sampler has the weights of the step before."""
+        rounding_gap = LEAST_ALLOWED_GAP + GAP_NOISE_FACTOR * network.yardstick.noise
+        allowed = rounding_gap / min(options.scoring_temperature, 1)  # a low temperature magnifies the logits' errors
         if not engine.is_the_policy:
             allowed -= math.log(options.top_p)  # a server's probabilities are those within the nucleus
         if is_behind:
@@ -15224,7 +15279,8 @@ class PolicyUpdate:
     ) -> Metrics:
         """Takes an optimizer step on each of this process's mini-batches. Returns the means of their metrics.
 
-        It ends early once the loss reports an `update_kl` above `most_kl`.
+        It ends early once the loss reports an `update_kl` above `most_kl`. `probe` and `signal` go to
+        `Optimizer.update`.
         """
         updates: list[Metrics] = []
         for samples in mini_batches:
@@ -15258,6 +15314,7 @@ class PolicyUpdate:
         return tally
 
     def micro_batches(self, role: Role, samples: list[TrainingSample], token_weight: float) -> Iterator[MicroBatch]:
+        """Activates the role, and yields the samples in micro-batches that fit, with their targets on the device."""
         network = role.activate()
         sequences = [sample.trajectory.example for sample in samples]
         for indices, examples in self.optimizer.memory.sequence_batches(network, sequences):
@@ -15964,7 +16021,10 @@ def with_prompt_length(options: Options, context: int, prompt_length: int) -> Op
 
 
 def read_rl_job(options: Options, prompt_length: int, quantize: str | None, group: int = 1) -> Job:
-    """Reads the job and its rewards' files. A step has `group` responses to each of its prompts."""
+    """Reads the job and its rewards' files. A step has `group` responses to each of its prompts.
+
+    `prompt_length` and `quantize` are the recipe's defaults for --max-prompt-length and --quantize.
+    """
     start = Start.read(options.model)
     rewards = RewardFiles.read(options[RewardOptions], options.model)
     options = with_prompt_length(options, context_length(start.base.config), prompt_length)
@@ -15994,6 +16054,7 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, grou
 
 
 def with_reward_files(job: Job, rewards: RewardFiles) -> Job:
+    """Returns the job with the reward's files, and with the hashes that a resume must find unchanged."""
     model, adapter = rewards
     if model:
         lora = model.adapter.fingerprint() if model.adapter else None
@@ -16024,7 +16085,7 @@ def read_rewards(job: Job, group: int = 1, *, needed: bool = True) -> Rewards:
 def spread_over(episodes: Sequence[Episode], count: int) -> list[Episode]:
     """Picks this process's part of about `count` episodes, from as many prompts as it can.
 
-    Of neighbours, it takes the one with the least likely token: that is where the policy is undecided.
+    From each stretch of episodes, it takes the one with the least likely token: that is where the policy is undecided.
     """
     own_count = max(count // process_count(), 1)
     chunks = chunked(episodes, max(len(episodes) // own_count, 1))
@@ -16043,7 +16104,7 @@ class RolloutLoop:
     def __init__(
         self, job: Job, run: Run, rewards: Rewards, policy: Role, reference: Role, others: Sequence[Role] = ()
     ) -> None:
-        """`others` are further roles that memory is to be planned for."""
+        """Loads the rewards, plans memory and starts the engine. `others` are further roles to plan memory for."""
         self.job = job
         self.run = run
         self.policy = policy
@@ -16091,6 +16152,7 @@ class RolloutLoop:
         run.begin(optimizer, self.policy, rewards=rollouts.rewards.fingerprint())
         rollouts.engine.sync(self.policy)
         prompts_a_step = run.training.batch_size // rollouts.rewards.group
+        # Each batch comes with the following one, which vLLM may sample during the update. The last has an empty one.
         batches = itertools.chain(self.job.full_batches(prompts_a_step), [[]])
         for batch, following in run.steps(itertools.pairwise(batches), make_watch()):
             episodes = self.roll_out(sampling or self.policy, own_shard(batch))
@@ -16104,6 +16166,7 @@ class RolloutLoop:
         return self.rollouts.seeded(self.run.step + 1)
 
     def roll_out(self, role: Role, items: Sequence[Item]) -> list[Episode]:
+        """Samples and scores this process's episodes for the next step, and appends them to rollouts.jsonl."""
         run, rollouts = self.run, self.rollouts
         step = run.step + 1
         rollouts.progress.global_step = run.step
@@ -16119,6 +16182,10 @@ class RolloutLoop:
         return episodes
 
     def watch_rewards(self, *, kl: bool) -> Watch:
+        """Returns the `Watch` of a run that is judged by its reward, after measuring the start's held-out reward.
+
+        With `kl`, the KL from the reference is shown and evaluated too.
+        """
         job, run = self.job, self.run
         if run.step == 0:
             self.rollouts.check_on_pairs(job.held_out + job.items)
@@ -16141,6 +16208,7 @@ class RolloutLoop:
         return self.reference if policy_has_moved else self.policy
 
     def distance(self) -> float:
+        """Measures how far the policy is from the reference on some of the latest episodes, in nats."""
         rollouts = self.rollouts
         episodes = rollouts.latest
         if episodes is None:  # the run was resumed after its last step
@@ -16162,24 +16230,28 @@ class RolloutLoop:
         return functools.partial(self.rollouts.log_probs, self.policy, probed)
 
     def sample_episodes(self) -> Samples:
-        """samples.md for episodes of several turns, which a greedy first turn would not show."""
+        """Makes samples.md from whole episodes of several turns, which a greedy first turn would not show."""
         job, rollouts = self.job, self.rollouts
         items = (job.held_out or job.items)[: job.options.output.show_samples]
         rollouts.engine.sync(self.policy)
         sides = {}
         for name, role in (("Reference", self.reference), ("Trained", self.policy)):
-            episodes = rollouts.collect(role, own_shard(items), HELD_OUT_STREAM)[:: rollouts.rewards.group]
+            all_episodes = rollouts.collect(role, own_shard(items), HELD_OUT_STREAM)
+            episodes = all_episodes[:: rollouts.rewards.group]  # the first for each prompt
             texts = [np.concatenate([each.trajectory.prompt, each.trajectory.ids]) for each in episodes]
             sides[name] = gather_shards([(ids, each.reward) for ids, each in zip(texts, episodes, strict=True)])
         return Samples(episodes_page(sides, job.chat, "held-out" if job.held_out else "training"))
 
     def finish(self, lacks: str = "") -> Outcome:
+        """Writes the result and the verdict. `lacks` is what the steps lacked, if they had nothing to learn from."""
         rollouts = self.rollouts
         roles = (self.policy, self.reference)
-        score = rollouts.score_answers if rollouts.rewards.names else None
-        sample = (
-            self.sample_episodes if rollouts.dialogues else functools.partial(sample_answers, self.job, *roles, score)
-        )
+        sample: Callable[[], Samples]
+        if rollouts.dialogues:
+            sample = self.sample_episodes
+        else:
+            score = rollouts.score_answers if rollouts.rewards.names else None
+            sample = functools.partial(sample_answers, self.job, *roles, score)
         return finish(self.job, self.run, roles, rollout_damage(self.run.until_result()), lacks, sample)
 
 

@@ -54,6 +54,7 @@ def answers_within_memory(role: Role, prompts: list[Tokens], settings: dict[str,
 
 
 def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | None = None) -> Samples:
+    """Lets the reference and the policy answer a few prompts. Returns samples.md, and the faults that they show."""
     shown = job.options.output.show_samples
     settings = generation_settings(job.start.base, job.chat)
     distinct = {item.key: item for item in job.held_out[:SEARCHED_ITEMS] + job.items[:SEARCHED_ITEMS]}
@@ -87,6 +88,7 @@ def whole_responses(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]
     draws = []
     for prompt, answers in examples:
         length = max(LONGER_THAN_THE_DATA * max(map(len, answers)), LONG_ANSWER_TOKENS)
+        # The sampler takes a random number for each token that it may write. Greedy decoding ignores their values.
         draws.append(torch.zeros(min(length, context - len(prompt))))
     try:
         responses = Sampler(policy, memory, SamplingOptions(temperature=0), stops).sample(policy, prompts, draws)
@@ -125,7 +127,9 @@ def example_lines(job: Job, details: Sequence[Details], responses: Sequence[Deta
         else:
             line = {"prompt": job.chat.tokenizer.decode(prompt)}
             line["answers"] = [job.chat.decode_after(prompt, answer) for answer in answers]
-        lines.append(line | (responses[index] if responses else {}) | figures)
+        if responses:
+            line |= responses[index]
+        lines.append(line | figures)
     return lines
 
 

@@ -69,9 +69,12 @@ def execute(recipe: Recipe, argv: Sequence[str] | None, prepare: Prepare, train:
 
 
 def carry_out(options: Options, prepare: Prepare, train: Train) -> Outcome | None:
+    """Does what the options ask for: a chat, one answer, an evaluation or a training run."""
     training = options.training
     if training.chat or training.prompt is not None:
-        talk = Talk(options_for(options.model.adapter, options) if options.model.adapter else options)
+        if options.model.adapter:
+            options = options_for(options.model.adapter, options)
+        talk = Talk(options)
         if training.prompt is None:
             talk.converse()
         else:
@@ -83,6 +86,7 @@ def carry_out(options: Options, prepare: Prepare, train: Train) -> Outcome | Non
 
 
 def run_job(options: Options, prepare: Prepare, train: Train) -> Outcome:
+    """Finds or prepares the job and runs `train` on it, again in float32 if half precision proves too coarse."""
     job = find_job(options, prepare)
     if options.output.hub_repo and job.folder:
         name = from_main(lambda: create_repository(options.output))
@@ -97,6 +101,7 @@ def run_job(options: Options, prepare: Prepare, train: Train) -> Outcome:
 
 
 def announce(job: Job) -> None:
+    """Prints the size of the data, the steps and the precision. A dry run also gets the tokens and the memory."""
     model = job.options.model
     training = job.options.training
     unit = "prompts" if job.data_kind.is_prompts else "examples"

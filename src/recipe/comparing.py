@@ -16,8 +16,9 @@ from src.training.evaluation import Evaluation, Gain, score_sign
 
 
 def options_for(name: str, options: Options) -> Options:
-    """A folder with a whole model, such as merged/, takes the place of the base."""
-    if not Path(name, "config.json").exists() or Path(name, "adapter_config.json").exists():
+    """Returns the options that load the model `name`: as the adapter or, if it is a whole model, as the base."""
+    is_whole_model = Path(name, "config.json").exists() and not Path(name, "adapter_config.json").exists()
+    if not is_whole_model:
         return options.replace(adapter=name)
     if "teacher" in options.values():  # by default it is the start, which is about to be replaced
         options = options.fill(teacher=options.model.sft_adapter or options.model.base)
@@ -39,13 +40,17 @@ def figures_of(evaluation: Evaluation, metric: str) -> Figures:
 
 
 def compared_metric(evaluations: Collection[Evaluation]) -> str:
-    """A whole model is its own reference, so beside one, DPO's loss says nothing."""
+    """Returns the name of the metric by which these evaluations can be compared.
+
+    A whole model is its own reference, so DPO's loss says nothing of it. Then a metric that needs none is taken.
+    """
     if any(WITHOUT_REFERENCE in each.metrics and "margin" not in each.metrics for each in evaluations):
         return WITHOUT_REFERENCE
     return next(name for name in ("reward", "loss", "kl") if all(name in each.metrics for each in evaluations))
 
 
 def change(before: list[float] | None, after: list[float]) -> str:
+    """Formats the mean paired difference and its standard error as a table's cell. It is empty without a change."""
     if before is None or before == after:
         return ""
     if len(before) != len(after):  # their templates have dropped other records
@@ -55,7 +60,7 @@ def change(before: list[float] | None, after: list[float]) -> str:
 
 
 def comparison(outcomes: Mapping[str, Outcome]) -> str:
-    """A table of each model's figure, and of its differences, example by example, from its start and from the first."""
+    """Returns a table of each model's figure, and its paired differences from its start and from the first model."""
     evaluations = {name: outcome.evaluation for name, outcome in outcomes.items() if outcome.evaluation}
     metric = compared_metric(evaluations.values())
     figures = {name: figures_of(evaluation, metric) for name, evaluation in evaluations.items()}
@@ -79,13 +84,13 @@ def evaluate_models(options: Options, evaluate: Callable[[Options], Outcome]) ->
 
     model = options.model
     if model.adapter:
-        each = {name: options_for(name, options) for name in (model.adapter, *model.further_adapters)}
+        options_by_model = {name: options_for(name, options) for name in (model.adapter, *model.further_adapters)}
     else:
-        each = {model.sft_adapter or model.base: options}
+        options_by_model = {model.sft_adapter or model.base: options}
     outcomes = {}
-    for name, own in each.items():
+    for name, model_options in options_by_model.items():
         say(f"Evaluating {name}.")
-        outcomes[name] = evaluate(own)
+        outcomes[name] = evaluate(model_options)
         gc.collect()  # frees its weights for the next
     if len(outcomes) > 1:
         say(f"\n{comparison(outcomes)}")

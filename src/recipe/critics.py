@@ -47,6 +47,7 @@ class Roles(NamedTuple):
 
     @property
     def value_shares_policy(self) -> bool:
+        """Whether the value is only a head on the policy, so that one pass gives both."""
         return self.value.network is self.policy.network and self.value.adapters == self.policy.adapters
 
     def trained_modules(self) -> dict[str, torch.nn.Module]:
@@ -62,6 +63,7 @@ class Roles(NamedTuple):
             on_main(lambda: write_atomically(folder.path / "value", functools.partial(self.write_value, job)))
 
     def write_value(self, job: Job, folder: Path) -> None:
+        """Writes the value's head alone if it is on the policy, and otherwise its adapter with the head."""
         assert self.value.head
         folder.mkdir()
         if self.value_shares_policy:
@@ -103,6 +105,7 @@ class RoleFiles:
         return job.holding(self)
 
     def check(self, job: Job) -> None:
+        """Refuses a --value-model whose context, tokens or labels don't fit the job."""
         if not self.model:
             return
         longest_prompt = (job.items + job.held_out).fact("prompt_tokens").max()
@@ -112,7 +115,7 @@ class RoleFiles:
         value_vocab = self.model.tokenizer().get_vocab()
         if any(value_vocab.get(token) != index for token, index in job.chat.tokenizer.get_vocab().items()):
             raise UserError(f"{self.model.name} has other tokens than the policy, whose tokens it must value.")
-        self.label(self.model)
+        self.label(self.model)  # refuses a --reward-label that the model lacks
 
     def label(self, model: Classifier) -> int:
         """Returns the index of the label whose logit the value starts from."""
@@ -120,6 +123,7 @@ class RoleFiles:
         return model.label_index(self.reward_label) if has_several else 0
 
     def load(self, job: Job, rewards: Rewards) -> Roles:
+        """Loads the policy, the reference and the value. Only a --value-model gets a network of its own."""
         others = []
         if self.reference:
             others.append(SideAdapter("reference", self.reference, trains=False))
@@ -137,6 +141,7 @@ class RoleFiles:
         return Roles(policy, reference, value, job.start.base)
 
     def load_model(self, source: Classifier, job: Job, device: torch.device) -> Role:
+        """Loads --value-model as a role with a trainable LoRA and head."""
         adapters, weight = source.load(device, job.options.model.quantize)
         if source.has_head and weight is None:
             raise UserError(f"{source.name} can't value single tokens. Pass a decoder with a linear `score` head.")
@@ -148,5 +153,5 @@ class RoleFiles:
         adapters.use(("critic",))
         network = fastest_network(adapters, job.options.model, probe_tokens(job.chat.tokenizer))
         if weight is not None:
-            weight = weight[self.label(source), None]
+            weight = weight[self.label(source), None]  # [1, width]
         return Role(network, ("critic",), make_head(network, weight, source.name, train=True))

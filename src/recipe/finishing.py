@@ -51,12 +51,14 @@ def samples_if_possible(sample: Callable[[], Samples], policy: Role) -> Samples:
 
 
 def held_out_figures(run: Run, metric: str) -> HeldOut | None:
+    """Returns the held-out metric at the start, at the result and at the last step, or None if not evaluated."""
     scores = run.candidates.scores
     if run.step not in scores:
         return None
     sign = score_sign(metric)
     start, result, last = (sign * mean_of_known(scores[step]) for step in (0, run.result_step, run.step))
-    gain = run.candidates.gain(0, run.result_step or run.step)
+    compared_step = run.result_step or run.step  # where the result is the start, the last step shows what training did
+    gain = run.candidates.gain(0, compared_step)
     return HeldOut(
         start=start,
         result=result,
@@ -69,10 +71,10 @@ def held_out_figures(run: Run, metric: str) -> HeldOut | None:
 
 
 def lone_verdict(run: Run) -> str:
-    """For a model that has no start to be compared with."""
+    """Returns the verdict on a model that has no start to be compared with: its metric and standard error."""
     assert run.evaluation
     metrics, scores = run.evaluation.metrics, run.evaluation.scores
-    mean = Gain.between([0.0] * len(scores), scores)
+    mean = Gain.between([0.0] * len(scores), scores)  # the gain over zero is the scores' own mean and error
     if WITHOUT_REFERENCE in metrics:  # DPO's loss is that of a model against its reference
         share = f"{metrics[WITHOUT_REFERENCE]:.3f} ± {metrics[WITHOUT_REFERENCE + '_error']:.3f}"
         return f"The chosen answer is the likelier one, token for token, in {share} of {mean.examples} examples."
@@ -80,6 +82,7 @@ def lone_verdict(run: Run) -> str:
 
 
 def result_metrics(run: Run) -> Metrics:
+    """Returns the training metrics of the result's step, with those of its evaluation under `eval_` names."""
     metrics: Metrics = dict(run.until_result()[-1]) if run.result_step else {"step": 0}
     if run.evaluation:
         metrics |= {f"eval_{name}": value for name, value in run.evaluation.metrics.items()}
@@ -102,6 +105,7 @@ def verdict_on(run: Run, damage: Sequence[Finding], lacks: str) -> Verdict:
 
 
 def card_of(job: Job, run: Run, folder: RunFolder, verdict: str) -> str:
+    """Returns the model card, with the metrics of the result's step and the run's flags."""
     line = run.until_result()[-1] if run.result_step else {}
     results: dict[str, object] = {}
     for name, value in line.items():
@@ -116,6 +120,7 @@ def card_of(job: Job, run: Run, folder: RunFolder, verdict: str) -> str:
 
 
 def write_reports(run: Run, folder: RunFolder, samples: Samples) -> None:
+    """Writes samples.md if there are samples, and curves.png if matplotlib is installed."""
     if samples.page:
         path = folder.path / "samples.md"
         write_text(path, samples.page)
@@ -127,6 +132,7 @@ def write_reports(run: Run, folder: RunFolder, samples: Samples) -> None:
 
 
 def checkpoint_note(run: Run, folder: RunFolder) -> str:
+    """Returns a sentence that says where the last checkpoint is, and the best one."""
     last = f"The last checkpoint is {folder.checkpoints()[-1]}"
     if run.candidates.best == run.step:
         return f"{last}, also the best."
@@ -143,10 +149,10 @@ def finish(
     lacks: str = "",
     sample: Callable[[], Samples] | None = None,
 ) -> Outcome:
-    """Write the result and say what it is worth. `roles` are the policy and the reference, if they can answer.
+    """Writes the result and says what it is worth. The card comes last, and marks the run as finished.
 
-    `damage` and `lacks` are what the recipe has found, and `sample` is its own way to samples.md. The card comes last
-    and marks the run as finished.
+    `roles` are the policy and the reference, if they can answer. `damage` is the faults that the recipe has found, and
+    `lacks` is what its steps lacked if they had nothing to learn from. `sample` is its own way to make samples.md.
     """
     folder = job.folder
     files: list[str] = []
@@ -159,9 +165,11 @@ def finish(
     responses = []
     samples = Samples()
     if roles:
-        responses = responses_if_wanted(job, roles[0], run.optimizer.memory)
-    if roles and job.options.output.show_samples:
-        samples = samples_if_possible(sample or functools.partial(sample_answers, job, *roles), roles[0])
+        policy, reference = roles
+        responses = responses_if_wanted(job, policy, run.optimizer.memory)
+        if job.options.output.show_samples:
+            sample = sample or functools.partial(sample_answers, job, policy, reference)
+            samples = samples_if_possible(sample, policy)
     verdict = lone_verdict(run) if job.is_alone else str(verdict_on(run, [*samples.damage, *damage], lacks))
     examples = example_lines(job, run.evaluation.details, responses) if run.evaluation else []
     outcome = Outcome(

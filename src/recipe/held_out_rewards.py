@@ -27,9 +27,11 @@ class HeldOutRewards:
         self.state = state
 
     def sample(self, role: Role, when: str) -> list[Episode]:
+        """Plays this process's held-out prompts. `when` goes into their label in the log."""
         return self.rollouts.collect(role, self.items, HELD_OUT_STREAM, label=f"held-out prompt {when}")
 
     def scores(self, episodes: Sequence[Episode]) -> list[float]:
+        """Returns each held-out prompt's mean reward, over all processes."""
         return gather_shards(self.rollouts.by_prompt(episode.reward for episode in episodes))
 
     def measure_start(self, start: Role) -> list[float]:
@@ -52,6 +54,10 @@ class HeldOutRewards:
         return state.start_scores
 
     def summarize(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        """Returns the episodes' metrics. With a reference, those include the KL and `sampler_gap`.
+
+        That gap is how far the sampler's log-probabilities are from the training pass's, in nats a token.
+        """
         if not self.reference:
             return self.rollouts.summarize(episodes, None)
         policy_log_probs = self.rollouts.log_probs(self.policy, episodes)
@@ -64,7 +70,9 @@ class HeldOutRewards:
         return metrics | {"sampler_gap": mean_of_known(gather(gaps)) / metrics["response_length"]}
 
     def details(self, episodes: Sequence[Episode], scores: list[float], start_scores: list[float]) -> list[Details]:
-        groups = gather_shards(list(chunked(map(self.rollouts.described, episodes), self.rollouts.rewards.group)))
+        """Returns each prompt's figures for evaluation.jsonl: its reward now and at the start, and its episodes."""
+        described = map(self.rollouts.described, episodes)
+        groups = gather_shards(list(chunked(described, self.rollouts.rewards.group)))
         return [
             {"reward": known(score), "reward_start": known(start), "episodes": group}
             for score, start, group in zip(scores, start_scores, groups, strict=True)

@@ -86,6 +86,7 @@ class Job:
         return settings_of(self.options, self.inputs)
 
     def fill(self, **defaults: Any) -> "Job":
+        """Returns the job with these values for the options that are still None."""
         return dataclasses.replace(self, options=self.options.fill(**defaults))
 
     def using(self, sources: Iterable[Source | None], inputs: Mapping[str, Any]) -> "Job":
@@ -109,12 +110,13 @@ class Job:
         if model.dtype == "float32" or is_settled or is_quantized or model.shard or device_compiles:
             return []
         examples = (item.example for item in self.items[:TRIAL_TEXTS])
-        texts = (np.concatenate([prompt, *answers[:1]])[-TRIAL_TEXT_TOKENS:] for prompt, answers in examples)
-        return [text for text in texts if len(text) > 1]
+        texts = (np.concatenate([prompt, *answers[:1]]) for prompt, answers in examples)
+        return [text[-TRIAL_TEXT_TOKENS:] for text in texts if len(text) > 1]
 
     def optimizer(
         self, trained: Mapping[str, nn.Module], memory: MemoryPlan, limit: StepLimit, updates_a_step: int = 1
     ) -> Optimizer:
+        """Builds the optimizer of the `trained` modules. Without --lr, its rate is measured within `limit`."""
         training = self.options.training
         width = self.start.base.config.hidden_size
         highest_rate = HIGHEST_RATE / self.start.gain(self.options.model) / math.sqrt(width)
@@ -122,7 +124,7 @@ class Job:
         return Optimizer(trained, training, self.hardware, memory, step_size)
 
     def longest(self, network: Network) -> Example:
-        """The longest example in tokens, or the longest with the padding that some networks add."""
+        """Returns the example that takes the most tokens in this network's pass, counting any padding."""
         items = self.items + self.held_out
         packed = items.fact("prompt_tokens") + items.fact("answer_tokens")
         padded = items.fact("answers") * (items.fact("prompt_tokens") + items.fact("longest_answer"))
@@ -131,6 +133,7 @@ class Job:
 
 
 def load_chat(source: Source, base: Source, options: DataOptions) -> Chat:
+    """Loads the tokenizer of `source`, checks it against the base, and applies the template's flags."""
     tokenizer = source.tokenizer()
     if tokenizer.eos_token is None:
         raise UserError(f"{source}: its tokenizer has no EOS token, so an answer could never end.")
@@ -141,10 +144,12 @@ def load_chat(source: Source, base: Source, options: DataOptions) -> Chat:
 
 
 def chat_source(start: Start) -> Source:
+    """Returns where the tokenizer and its template come from: the starting adapter or the base."""
     return tokenizer_source(start.base, start.adapter.source if start.adapter else None)
 
 
 def read_data(options: DataOptions, source: Source, base: Source, data_kind: DataKind) -> Dataset:
+    """Reads and tokenizes --data, or else the script's sample, and checks that the base has all of its tokens."""
     chat = load_chat(source, base, options)
     if not options.data and not (options.evaluates_all and options.eval_data):
         sample = options.sample
@@ -163,6 +168,7 @@ def read_data(options: DataOptions, source: Source, base: Source, data_kind: Dat
 
 
 def with_precision(options: Options, base: Source, hardware: Hardware) -> Options:
+    """Fills in --dtype and --quantize for this hardware, where they are not set."""
     options = options.fill(dtype=default_dtype(hardware.device))
     if options.model.quantize:
         return options
@@ -178,6 +184,7 @@ def read_data_once(options: Options, start: Start, data_kind: DataKind) -> Datas
 
 
 def step_count(training: TrainingOptions, batches_an_epoch: float, least_steps: int) -> int:
+    """Returns the run's steps: from --max-steps, from --epochs, or else one epoch and at least `least_steps`."""
     if training.max_steps:
         return training.max_steps
     if training.epochs:
@@ -224,6 +231,7 @@ def read_job(
         raise UserError("--eval-only needs held-out data: pass --eval-data, or an --eval-fraction above 0.")
 
     per_step = training.batch_size // samples
+    # In RL a batch goes on into the next epoch, so an epoch need not be a whole number of batches.
     batches = len(items) / per_step if data_kind.is_prompts else math.ceil(len(items) / per_step)
     steps = step_count(training, batches, least_steps)
     epochs = 1 if data_kind.is_prompts else round(steps / batches)

@@ -23,7 +23,7 @@ Predict = Callable[[Role, Sequence[Item]], Predictions]
 
 
 def token_predictions(memory: MemoryPlan, role: Role, items: Sequence[Item]) -> Predictions:
-    """The log-probabilities of each answer's tokens or, in a demonstration, of the trained ones."""
+    """Returns the log-probabilities of each answer's tokens or, in a demonstration, of the trained ones."""
     examples, masks = [], []
     for item in items:
         for answer in item.example.answers:
@@ -44,6 +44,7 @@ def drawn_items(job: Job, count: int, seed: int) -> list[Item]:
 
 
 def distance_items(job: Job) -> list[Item]:
+    """Returns this process's shard of the fixed items on which the distance from the start is measured."""
     return drawn_items(job, min(DISTANCE_EXAMPLES, job.options.training.batch_size), seed=0)
 
 
@@ -55,7 +56,7 @@ class Probes:
     predict: Predict
 
     def for_step(self, step: int) -> Probe:
-        """Returns a probe on random items. An update moves its own batch far more than the rest of the data."""
+        """Returns a probe on random items, and not on the step's batch, which an update moves far more."""
         count = max(int(PROBE_SHARE * self.job.options.training.batch_size), FEWEST_PROBED)
         return functools.partial(self.predict, self.policy, drawn_items(self.job, count, step))
 

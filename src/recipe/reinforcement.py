@@ -66,7 +66,10 @@ def with_prompt_length(options: Options, context: int, prompt_length: int) -> Op
 
 
 def read_rl_job(options: Options, prompt_length: int, quantize: str | None, group: int = 1) -> Job:
-    """Reads the job and its rewards' files. A step has `group` responses to each of its prompts."""
+    """Reads the job and its rewards' files. A step has `group` responses to each of its prompts.
+
+    `prompt_length` and `quantize` are the recipe's defaults for --max-prompt-length and --quantize.
+    """
     start = Start.read(options.model)
     rewards = RewardFiles.read(options[RewardOptions], options.model)
     options = with_prompt_length(options, context_length(start.base.config), prompt_length)
@@ -96,6 +99,7 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, grou
 
 
 def with_reward_files(job: Job, rewards: RewardFiles) -> Job:
+    """Returns the job with the reward's files, and with the hashes that a resume must find unchanged."""
     model, adapter = rewards
     if model:
         lora = model.adapter.fingerprint() if model.adapter else None
@@ -126,7 +130,7 @@ def read_rewards(job: Job, group: int = 1, *, needed: bool = True) -> Rewards:
 def spread_over(episodes: Sequence[Episode], count: int) -> list[Episode]:
     """Picks this process's part of about `count` episodes, from as many prompts as it can.
 
-    Of neighbours, it takes the one with the least likely token: that is where the policy is undecided.
+    From each stretch of episodes, it takes the one with the least likely token: that is where the policy is undecided.
     """
     own_count = max(count // process_count(), 1)
     chunks = chunked(episodes, max(len(episodes) // own_count, 1))
@@ -145,7 +149,7 @@ class RolloutLoop:
     def __init__(
         self, job: Job, run: Run, rewards: Rewards, policy: Role, reference: Role, others: Sequence[Role] = ()
     ) -> None:
-        """`others` are further roles that memory is to be planned for."""
+        """Loads the rewards, plans memory and starts the engine. `others` are further roles to plan memory for."""
         self.job = job
         self.run = run
         self.policy = policy
@@ -193,6 +197,7 @@ class RolloutLoop:
         run.begin(optimizer, self.policy, rewards=rollouts.rewards.fingerprint())
         rollouts.engine.sync(self.policy)
         prompts_a_step = run.training.batch_size // rollouts.rewards.group
+        # Each batch comes with the following one, which vLLM may sample during the update. The last has an empty one.
         batches = itertools.chain(self.job.full_batches(prompts_a_step), [[]])
         for batch, following in run.steps(itertools.pairwise(batches), make_watch()):
             episodes = self.roll_out(sampling or self.policy, own_shard(batch))
@@ -206,6 +211,7 @@ class RolloutLoop:
         return self.rollouts.seeded(self.run.step + 1)
 
     def roll_out(self, role: Role, items: Sequence[Item]) -> list[Episode]:
+        """Samples and scores this process's episodes for the next step, and appends them to rollouts.jsonl."""
         run, rollouts = self.run, self.rollouts
         step = run.step + 1
         rollouts.progress.global_step = run.step
@@ -221,6 +227,10 @@ class RolloutLoop:
         return episodes
 
     def watch_rewards(self, *, kl: bool) -> Watch:
+        """Returns the `Watch` of a run that is judged by its reward, after measuring the start's held-out reward.
+
+        With `kl`, the KL from the reference is shown and evaluated too.
+        """
         job, run = self.job, self.run
         if run.step == 0:
             self.rollouts.check_on_pairs(job.held_out + job.items)
@@ -243,6 +253,7 @@ class RolloutLoop:
         return self.reference if policy_has_moved else self.policy
 
     def distance(self) -> float:
+        """Measures how far the policy is from the reference on some of the latest episodes, in nats."""
         rollouts = self.rollouts
         episodes = rollouts.latest
         if episodes is None:  # the run was resumed after its last step
@@ -264,24 +275,28 @@ class RolloutLoop:
         return functools.partial(self.rollouts.log_probs, self.policy, probed)
 
     def sample_episodes(self) -> Samples:
-        """samples.md for episodes of several turns, which a greedy first turn would not show."""
+        """Makes samples.md from whole episodes of several turns, which a greedy first turn would not show."""
         job, rollouts = self.job, self.rollouts
         items = (job.held_out or job.items)[: job.options.output.show_samples]
         rollouts.engine.sync(self.policy)
         sides = {}
         for name, role in (("Reference", self.reference), ("Trained", self.policy)):
-            episodes = rollouts.collect(role, own_shard(items), HELD_OUT_STREAM)[:: rollouts.rewards.group]
+            all_episodes = rollouts.collect(role, own_shard(items), HELD_OUT_STREAM)
+            episodes = all_episodes[:: rollouts.rewards.group]  # the first for each prompt
             texts = [np.concatenate([each.trajectory.prompt, each.trajectory.ids]) for each in episodes]
             sides[name] = gather_shards([(ids, each.reward) for ids, each in zip(texts, episodes, strict=True)])
         return Samples(episodes_page(sides, job.chat, "held-out" if job.held_out else "training"))
 
     def finish(self, lacks: str = "") -> Outcome:
+        """Writes the result and the verdict. `lacks` is what the steps lacked, if they had nothing to learn from."""
         rollouts = self.rollouts
         roles = (self.policy, self.reference)
-        score = rollouts.score_answers if rollouts.rewards.names else None
-        sample = (
-            self.sample_episodes if rollouts.dialogues else functools.partial(sample_answers, self.job, *roles, score)
-        )
+        sample: Callable[[], Samples]
+        if rollouts.dialogues:
+            sample = self.sample_episodes
+        else:
+            score = rollouts.score_answers if rollouts.rewards.names else None
+            sample = functools.partial(sample_answers, self.job, *roles, score)
         return finish(self.job, self.run, roles, rollout_damage(self.run.until_result()), lacks, sample)
 
 

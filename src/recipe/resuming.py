@@ -23,6 +23,7 @@ DEFAULT_FOLDERS = "outputs/{recipe}-????????"
 
 
 def refusal(folder: RunFolder, changes: Mapping[str, str]) -> UserError:
+    """Returns the error for a folder whose run differs by these `changes`, with any flag that would allow them."""
     could_go_on = changes.keys() <= set(DATA_INPUTS) and folder.has_unfinished_steps
     advice = ", or go on with the data as it is now with --allow-other-data" if could_go_on else ""
     if changes.keys() == {SCRIPT}:
@@ -34,6 +35,7 @@ def refusal(folder: RunFolder, changes: Mapping[str, str]) -> UserError:
 
 
 def allowed_changes(folder: RunFolder, job: Job) -> list[str]:
+    """Returns the names of the settings in which the job may differ from the folder's run."""
     allowed: list[str] = []
     if job.options.output.allow_other_data and folder.has_unfinished_steps:
         allowed += DATA_INPUTS
@@ -112,7 +114,7 @@ def name_shorter_runs(options: Options, job: Job) -> None:
 
 
 def find_job(options: Options, prepare: Prepare) -> Job:
-    """The job of an earlier run that this command continues, with that run's defaults, or a new one."""
+    """Returns the job of an earlier run that this command continues, with that run's defaults, or else a new one."""
     if options.data.dry_run or options.data.export_data or options.training.eval_only:
         return prepare(options)
     if options.output.output:

@@ -13,7 +13,7 @@ RELEASED_SCRIPTS: list[str] = []  # their hashes, which the builder of common.py
 
 
 def script_hash(text: str) -> str:
-    """Line ends and the space before them change when a file is copied through a notebook or an editor."""
+    """Hashes a script without its line ends and trailing spaces, which a notebook or an editor may change."""
     lines = [line.rstrip() for line in text.strip().splitlines()]
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
 

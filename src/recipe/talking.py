@@ -44,11 +44,13 @@ class Talk:
         return self.chat.decode_after(prompt, ids)
 
     def answer_once(self, text: str) -> None:
+        """Prints the model's answer to the text. With an adapter, the reference's answer comes first."""
         roles = {"Reference": self.reference, "Adapter": self.policy} if self.has_adapter else {"Model": self.policy}
         for name, role in roles.items():
             say(f"{name}:\n{indented(self.answer(role, [message('user', text)], LONG_ANSWER_TOKENS))}")
 
     def converse(self) -> None:
+        """Chats with the user in the terminal, until Ctrl-D or Ctrl-C."""
         say(f"Type a message. {NEW_CHAT} begins again, and Ctrl-D ends the chat.")
         turns: list[Message] = []
         with contextlib.suppress(EOFError, KeyboardInterrupt):

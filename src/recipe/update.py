@@ -87,12 +87,14 @@ class MicroBatch(NamedTuple):
         return numbers.index_select(0, to_device([np.flatnonzero(is_sampled)], numbers.device))
 
     def add_sampler_gap(self, log_probs: Tensor, tally: Tally) -> None:
+        """Tallies how far these log-probabilities are from the sampler's, as a mean over the tokens."""
         tally.add("sampler_gap", (log_probs.detach() - self.targets.sampled_log_probs).abs(), self.token_weight)
 
     def log_ratios(self, log_probs: Tensor) -> Tensor:
         """Returns each token's log-ratio of the policy now to the policy before this step, [tokens]."""
         if self.targets.old_log_probs is not None:
             return log_probs - self.targets.old_log_probs
+        # The step's first pass over a sample stands in for the old policy, and is kept for its later passes.
         first = []
         for sample, own in zip(self.samples, log_probs.detach().split(self.lengths), strict=True):
             if sample.first_log_probs is None:
@@ -109,7 +111,10 @@ class Critic(NamedTuple):
 
 
 def policy_loss(log_ratios: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    """The clipped objective (Schulman et al., arXiv 1707.06347, eq. 7), negated, and where it clipped."""
+    """Returns each token's negated clipped objective, and whether it was clipped.
+
+    This is eq. 7 of Schulman et al., arXiv 1707.06347, with the ratio clipped to [1 - low, 1 + high].
+    """
     ratios = log_ratios.exp()
     plain = -advantages * ratios
     clipped = -advantages * ratios.clamp(1 - low, 1 + high)
@@ -124,7 +129,9 @@ class SamplerTrust(NamedTuple):
 
     @staticmethod
     def of(engine: Engine, network: Network, options: SamplingOptions, *, is_behind: bool) -> "SamplerTrust":
-        allowed = (LEAST_ALLOWED_GAP + GAP_NOISE_FACTOR * network.yardstick.noise) / min(options.scoring_temperature, 1)
+        """Works out the allowed gap. With `is_behind`, the sampler has the weights of the step before."""
+        rounding_gap = LEAST_ALLOWED_GAP + GAP_NOISE_FACTOR * network.yardstick.noise
+        allowed = rounding_gap / min(options.scoring_temperature, 1)  # a low temperature magnifies the logits' errors
         if not engine.is_the_policy:
             allowed -= math.log(options.top_p)  # a server's probabilities are those within the nucleus
         if is_behind:
@@ -188,7 +195,8 @@ class PolicyUpdate:
     ) -> Metrics:
         """Takes an optimizer step on each of this process's mini-batches. Returns the means of their metrics.
 
-        It ends early once the loss reports an `update_kl` above `most_kl`.
+        It ends early once the loss reports an `update_kl` above `most_kl`. `probe` and `signal` go to
+        `Optimizer.update`.
         """
         updates: list[Metrics] = []
         for samples in mini_batches:
@@ -222,6 +230,7 @@ class PolicyUpdate:
         return tally
 
     def micro_batches(self, role: Role, samples: list[TrainingSample], token_weight: float) -> Iterator[MicroBatch]:
+        """Activates the role, and yields the samples in micro-batches that fit, with their targets on the device."""
         network = role.activate()
         sequences = [sample.trajectory.example for sample in samples]
         for indices, examples in self.optimizer.memory.sequence_batches(network, sequences):
