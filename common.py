@@ -9390,7 +9390,7 @@ Settings = dict[str, Any]  # the content of a run.json
 
 
 def read_settings(folder: Path) -> Settings | None:
-    """None unless this kit wrote the folder's run.json, and it is whole."""
+    """Returns the content of the folder's run.json, or None unless this kit wrote it and it is whole."""
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
         settings = json.loads((folder / "run.json").read_bytes())
         if settings["alignkit_format"] > CHECKPOINT_FORMAT:
@@ -9412,7 +9412,7 @@ def step_of(checkpoint: Path) -> int:
 
 
 def damage_in(checkpoint: Path) -> str | None:
-    """What is wrong with a checkpoint, by the checksums that torch.save writes."""
+    """Says what is wrong with a checkpoint, by the checksums that torch.save writes. Returns None if it is sound."""
     settings = read_settings(checkpoint)
     if settings is None:
         return "run.json is missing or cut"
@@ -9440,6 +9440,7 @@ class RunFolder:
 
     @property
     def is_finished(self) -> bool:
+        """Whether the folder has a whole result. The card is written last, so it marks one."""
         return (self.path / "README.md").exists()
 
     @property
@@ -9456,6 +9457,7 @@ class RunFolder:
 
     @property
     def has_unfinished_steps(self) -> bool:
+        """Whether the run has no result yet, or has a checkpoint beyond its result."""
         return not self.is_finished or self.saved_steps > self.result_steps
 
     def is_exceeded_by(self, steps: int) -> bool:
@@ -9480,6 +9482,7 @@ class RunFolder:
         return None
 
     def check_is_ours(self) -> None:
+        """Refuses a folder that holds files but no run of this kit."""
         has_files = any(not path.name.startswith(".") for path in self.path.glob("*"))
         if has_files and not any(map(read_settings, [self.path, *self.checkpoints()])):
             file = self.path / "run.json"
@@ -9549,6 +9552,7 @@ class RunFolder:
             say(f"{best} can't be compared with later evaluations. It is kept as {aside.name}.")
 
     def set_damaged_aside(self) -> None:
+        """Renames the newest checkpoints for as long as they are damaged, so that a resume takes a sound one."""
         for folder in reversed(self.checkpoints()):
             aside = folder.with_name(f"damaged-{folder.name}")
             with writing(folder):
@@ -9567,6 +9571,7 @@ class RunFolder:
             raise UserError(f"{checkpoint} can't be read ({reason}). Remove it and run again.") from error
 
     def save_shard(self, state: dict[str, Any], rank: int) -> None:
+        """Writes this process's state to a hidden file, which `save` moves into the checkpoint."""
         write_atomically(self.path / f".{state_file(rank)}", functools.partial(save_on_host, state))
 
     def save(self, state: dict[str, Any], settings: Settings, write_result: Callable[[Path], None] | None) -> None:
@@ -9584,7 +9589,7 @@ class RunFolder:
         write_atomically(self.path / f"checkpoint-{state['step']}", write)
 
     def cut_log(self, name: str, step: int) -> None:
-        """Remove the lines of later steps than `step`, which a resume will write again."""
+        """Removes a log's lines of later steps than `step`, which a resume will write again."""
         path = self.path / name
         if not path.exists():
             return
@@ -9609,6 +9614,7 @@ class RunFolder:
 
 
 def save_on_host(state: dict[str, Any], path: Path) -> None:
+    """Saves the state with all of its tensors moved to the CPU."""
     torch.save(torch.utils._pytree.tree_map_only(Tensor, Tensor.cpu, state), path)
 
 
@@ -9708,6 +9714,7 @@ def bearing_flags(options: Options) -> dict[str, dataclasses.Field]:
 
 
 def settings_of(options: Options, inputs: Mapping[str, Any]) -> Settings:
+    """Returns the content of a run.json: the flags that bear on the weights, the inputs' hashes, and the notes."""
     values = options.values()
     names = bearing_flags(options)
     flags = {spelled(name): as_setting(values[name]) for name in names}
@@ -9804,7 +9811,7 @@ def score_sign(metric: str) -> int:
 
 
 class Watch(NamedTuple):
-    """What a recipe shows and judges by."""
+    """What a recipe gives its run to follow progress by: the metrics to show, an evaluation and a distance."""
 
     shown: tuple[str, ...]  # metrics. The first, `loss`, `kl` or `reward`, is the one that the verdict is about
     evaluate: Callable[[], Evaluation] | None
@@ -9820,9 +9827,10 @@ class Gain(NamedTuple):
 
     @staticmethod
     def between(before: Iterable[float], after: Iterable[float]) -> "Gain":
+        """Compares the scores example by example. A pair with a NaN is left out."""
         differences = np.array([new - old for old, new in zip(before, after, strict=True)])
         known = differences[~np.isnan(differences)]
-        if len(known) < 2:
+        if len(known) < 2:  # the sum of one difference or none is the mean, without NumPy's NaN for none
             return Gain(float(known.sum()), 0.0, len(known))
         error = float(known.std(ddof=1)) / math.sqrt(len(known))
         return Gain(float(known.mean()), error, len(known))
@@ -10081,7 +10089,7 @@ class Tally:
         return part
 
     def scores(self, count: int) -> list[float]:
-        """Returns a score for each of `count` examples."""
+        """Returns a score for each of `count` examples. The scores average to minus the loss."""
         return as_scores(by_example(self.terms["loss"], count))
 
     def evaluation(self, start_scores: list[float]) -> Evaluation:
@@ -10089,12 +10097,13 @@ class Tally:
         count = len(start_scores)
         start = Gain.between([0.0] * count, start_scores)
         metrics = self.totals(count) | {"loss_start": -start.mean, "loss_start_error": start.error}
-        parts = {name: by_example(self.terms[name], count) for name in dict.fromkeys(gather(list(self.terms)))}
+        names = dict.fromkeys(gather(list(self.terms)))  # all processes must sum the same ones, in the same order
+        parts = {name: by_example(self.terms[name], count) for name in names}
         parts["loss_start"] = [-score / count for score in start_scores]
         return Evaluation(metrics, as_scores(parts["loss"]), start_scores, self.details(parts, count))
 
     def details(self, parts: dict[str, list[float]], count: int) -> list[Details]:
-        """Turns each example's parts of the sums into its own means."""
+        """Returns each example's own metrics: its `parts` of the sums, divided by its weight."""
         weights = by_example(self.weights, count)
         return [{name: own[index] / weight for name, own in parts.items()} for index, weight in enumerate(weights)]
 
@@ -10107,7 +10116,8 @@ class Tally:
         totals: dict[str, float] = defaultdict(float)
         for name, value in gather(list(zip(self.sums, values, strict=True))):
             totals[name] += value
-        for name in [name for name in totals if f"{name} squared" in totals]:
+        names_with_squares = [name for name in totals if f"{name} squared" in totals]
+        for name in names_with_squares:
             variance = max(totals.pop(f"{name} squared") - totals[name] ** 2, 0)
             totals[f"{name}_error"] = math.sqrt(variance / max(count - 1, 1))
         if count:
@@ -10188,6 +10198,7 @@ class Optimizer:
 
     @property
     def rate(self) -> float:
+        """The learning rate of the step under way."""
         return self.step_size.now.peak * self.rate_factor
 
     def begin_step(self, rate_factor: float) -> None:
@@ -10215,7 +10226,10 @@ class Optimizer:
         self.scaler.scale(loss).backward()
 
     def accumulate(self, passes: Callable[[], Tally]) -> dict[str, float]:
-        """Run an update's passes within memory. Gradients and metrics are summed over the processes."""
+        """Runs an update's forward and backward `passes`, again if memory runs out, and returns their metrics.
+
+        Gradients and metrics are summed over the processes.
+        """
 
         def attempt() -> Tally:
             self.adam.zero_grad()
@@ -10231,6 +10245,7 @@ class Optimizer:
         return metrics
 
     def sum_gradients(self) -> None:
+        """Replaces each gradient with its sum over the processes. A missing one counts as zeros."""
         for name, weight in self.sharded.items():  # FSDP has averaged these
             self.parameters[name].grad = local_part(weight.grad) * process_count()
             weight.grad = None
@@ -10252,7 +10267,7 @@ class Optimizer:
         return math.hypot(*norms) / self.scaler.get_scale()
 
     def update(self, loss: float, probe: Probe, signal: float | None = None) -> dict[str, float]:
-        """Clip and apply the gradients. Nothing that isn't finite reaches the weights.
+        """Clips and applies the gradients. Nothing that isn't finite reaches the weights.
 
         A default rate is measured on the `probe`. `signal` says how much there was to learn from, where the gradient's
         norm doesn't.
@@ -10277,12 +10292,17 @@ class Optimizer:
             self.end_graph()
         if not math.isfinite(norm):
             return {"grad_norm": 0.0}
-        self.limit_update(probe, min(norm, self.options.max_grad_norm) if signal is None else signal)
+        if signal is None:
+            signal = min(norm, self.options.max_grad_norm)
+        self.limit_update(probe, signal)
         return {"grad_norm": norm}
 
     @torch.no_grad()
     def decay_weights(self) -> None:
-        """AdamW's decay, apart from its update, which a trial redoes. As in TRL, norms and biases don't decay."""
+        """Applies AdamW's weight decay. As in TRL, norms and biases don't decay.
+
+        It is kept out of Adam's own update, since `redo_update` rescales that.
+        """
         matrices = [weight for weight in self.parameters.values() if weight.ndim > 1 and weight.grad is not None]
         torch._foreach_mul_(matrices, 1 - self.rate * self.options.weight_decay)
 
@@ -10290,6 +10310,7 @@ class Optimizer:
         """Where a trial is due, measures the latest update on the probe, and redoes it at the rate that is allowed."""
 
         def start_trials() -> Trial:
+            """Undoes the update to probe the old weights. Returns what measures the update at any rate."""
             self.redo_update(0.0)
             before = probe()
 
@@ -10306,7 +10327,10 @@ class Optimizer:
 
     @torch.no_grad()
     def redo_update(self, rate: float) -> None:
-        """Make the latest update one at another rate. Adam's moments give its direction, so no copy is needed."""
+        """Changes the weights as if the latest update had been made at `rate`. A rate of 0 undoes it.
+
+        Adam's moments give the update's direction, so no copy of the weights is needed.
+        """
         (group,) = self.adam.param_groups
         change = group["lr"] - rate
         if not change:
@@ -12028,7 +12052,7 @@ def write_example_lines(folder: Path, lines: Iterable[Details]) -> None:
 
 
 def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The flags, with local paths cut to their last part."""
+    """Returns the settings that are flags with a value, with local paths cut to their last part."""
 
     def public(value: Any) -> Any:
         if isinstance(value, list):
@@ -12042,6 +12066,7 @@ def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 def start_tracker(
     options: OutputOptions, folder: Path, settings: Mapping[str, Any], stack: contextlib.ExitStack
 ) -> Any:
+    """Starts wandb or TensorBoard with the run's flags, and returns the tracker. Closing `stack` finishes it."""
     accelerate.PartialState(cpu=not torch.cuda.is_available())
     name = options.run_name or folder.name
     if options.report_to == "wandb":
@@ -12077,6 +12102,7 @@ class Progress:
         return round(time.monotonic() - self.started, 3)
 
     def show(self, line: dict[str, float], names: Sequence[str]) -> None:
+        """Sends a step's metrics to the tracker, and shows those in `names` on the bar or in a line of the log."""
         step = int(line["step"])
         if self.tracker:
             metrics = {name: value for name, value in line.items() if name not in ("step", "seconds")}
@@ -12134,6 +12160,7 @@ class StopRequests:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
+        """Handles the stop signals inside the block, and then restores the earlier handlers."""
         give_children_default_handlers()
         with contextlib.ExitStack() as handlers:
             for number in STOP_SIGNALS:
@@ -12144,6 +12171,10 @@ class StopRequests:
             yield
 
     def handle(self, number: int, _: FrameType | None) -> None:
+        """Notes the signal. If the user's code has been running for long, it saves and exits at once.
+
+        A second Ctrl-C doesn't wait for the step's end.
+        """
         is_repeated = number == self.number and not self.is_reminder
         is_second_interrupt = is_repeated and number == signal.SIGINT
         self.is_reminder = False
@@ -12160,6 +12191,7 @@ class StopRequests:
             raise KeyboardInterrupt
 
     def save_once(self) -> bool:
+        """Saves under a lock, since the signal handler and the watchdog's thread may both try to."""
         with self.saving:
             return self.save()
 
@@ -12207,6 +12239,8 @@ ExportResult = Callable[[Role, JsonFiles], Write]  # all processes gather the re
 
 
 class Trainee(NamedTuple):
+    """What a run trains: the optimizer, the role that becomes the result, and JSON files to save with it."""
+
     optimizer: Optimizer
     role: Role
     files: JsonFiles
@@ -12225,6 +12259,7 @@ class RecipeState:
     start_responses: list[list[list[int]]] | None = None  # to each held-out prompt, a group of token ids
 
     def restore(self, saved: dict[str, Any], *, is_same_data: bool) -> None:
+        """Takes the saved values. If the data has changed, those that are known by example are left out."""
         for name, value in saved.items():
             if is_same_data or name not in ("reference_log_probs", "start_scores", "start_responses"):
                 setattr(self, name, value)
@@ -12270,11 +12305,12 @@ class Run:
         return self.trainee.optimizer
 
     def export(self) -> Write:
+        """Gathers the weights as they are now, which all processes must do. Returns what writes them to a folder."""
         assert self.trainee
         return self.export_result(self.trainee.role, self.trainee.files)
 
     def begin(self, optimizer: Optimizer, role: Role, *, files: JsonFiles | None = None, rewards: str = "") -> None:
-        """Resume, if there is a checkpoint. `state` must have its starting values by now.
+        """Sets what is trained, and resumes if there is a checkpoint. `state` must have its starting values by now.
 
         The result is the `role`, with further `files`. `rewards` is a hash of the reward functions' code, by which a
         resume notices that they were edited.
@@ -12293,6 +12329,7 @@ class Run:
         say(f"Training {optimizer.size:,} weights, with {optimizer.memory}. Writing to {self.folder.path}.")
 
     def resume(self, folder: RunFolder, checkpoint: Path, rewards: str) -> None:
+        """Restores the run from the checkpoint, without the scores that other data or rewards have made stale."""
         state = upgraded_state(folder.load_state(checkpoint, process_rank() if self.optimizer.sharded else 0))
         self.optimizer.restore(state)
         self.optimizer.memory.restore(state["memory"])
@@ -12309,6 +12346,7 @@ class Run:
             self.note_changed_rewards()
 
     def note_changed_rewards(self) -> None:
+        """Tells the user, and from here on judges the run only by steps with the new reward."""
         say(
             "The reward function has changed since the checkpoint. Going on: the gain is measured with it as it is now."
         )
@@ -12328,9 +12366,11 @@ class Run:
 
     @property
     def result_step(self) -> int:
+        """The step whose weights become the result: the last one, or a better one before it."""
         return self.candidates.result(self.step) if self.folder else self.step
 
     def log(self, metrics: Metrics) -> None:
+        """Adds metrics to the line of the step under way."""
         self.metrics |= metrics
 
     def steps(self, batches: Iterable[T], watch: Watch) -> Iterator[T]:
@@ -12354,6 +12394,7 @@ class Run:
                 self.evaluation = watch.evaluate()
 
     def train(self, folder: RunFolder, batches: Iterable[T], watch: Watch) -> Iterator[T]:
+        """Yields each batch that is left. When the recipe has trained on it, logs, evaluates and saves as is due."""
         self.stack.push(self.save_after_failure)
         with contextlib.ExitStack() as loop:
             # A step's error is raised in the recipe, not in this generator, so this `with` would stay open. The run's
@@ -12377,7 +12418,8 @@ class Run:
                     folder.append("metrics.jsonl", self.history[-1:])
                     progress.show(self.history[-1], self.shown)
 
-                next_step_ends = time.monotonic() + (time.monotonic() - started)
+                step_seconds = time.monotonic() - started
+                next_step_ends = time.monotonic() + step_seconds
                 if self.checkpoint_is_due(is_late=next_step_ends - saved_at > SAVE_SECONDS):
                     self.save_checkpoint()
                     saved_at = time.monotonic()
@@ -12405,19 +12447,22 @@ class Run:
         self.optimizer.end_step()
 
     def checkpoint_is_due(self, *, is_late: bool) -> bool:
+        """Whether to save now. `is_late` says that waiting a step would leave over SAVE_SECONDS unsaved."""
         return self.step % self.output.save_steps == 0 or self.step == self.total_steps or any(gather([is_late]))
 
     def evaluation_is_due(self) -> bool:
         return self.step == self.total_steps or self.step % (self.training.eval_steps or self.total_steps) == 0
 
     def judged(self) -> list[Metrics]:
-        """The steps whose figures can be compared: those since a reward last changed."""
+        """Returns the metrics of the steps that can be compared: those since a reward last changed."""
         return self.history[min(self.state.judged_from, len(self.history) - 1) :]
 
     def until_result(self) -> list[Metrics]:
+        """Returns the metrics of the steps up to the result's."""
         return self.history[: self.result_step]
 
     def evaluate(self, watch: Watch) -> None:
+        """Evaluates the model, adds the metrics to the latest step's line, and keeps the weights if they are best."""
         if not watch.evaluate:
             return
         with torch.no_grad():
@@ -12429,6 +12474,7 @@ class Run:
         self.keep_best()
 
     def keep_best(self) -> None:
+        """Writes best/ if the current step is the best. At the last step, it removes best/ instead."""
         if not self.folder or self.candidates.best != self.step:
             return
         best = self.folder.path / "best"
@@ -12449,6 +12495,7 @@ class Run:
         return state, self.settings, write
 
     def save_checkpoint(self) -> None:
+        """Writes a checkpoint and removes those beyond --keep-checkpoints. All processes call this."""
         folder = self.folder
         assert folder
         state, settings, write = self.checkpoint()
@@ -12463,12 +12510,13 @@ class Run:
         on_main(save)
 
     def is_saved(self) -> bool:
+        """Whether the latest finished step has a checkpoint, or there is no folder to save to."""
         return not self.folder or (self.directory / self.folder.path / f"checkpoint-{self.step}").exists()
 
     def save_alone(self) -> bool:
-        """Saves without the other processes, which may be waiting anywhere.
+        """Saves the finished steps without the other processes, which may be waiting anywhere.
 
-        Returns False if it can't, as in a shard.
+        Returns False if it can't, as in a sharded run.
         """
         if not self.folder or not self.step or self.is_saved():
             return True

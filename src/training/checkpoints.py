@@ -33,7 +33,7 @@ Settings = dict[str, Any]  # the content of a run.json
 
 
 def read_settings(folder: Path) -> Settings | None:
-    """None unless this kit wrote the folder's run.json, and it is whole."""
+    """Returns the content of the folder's run.json, or None unless this kit wrote it and it is whole."""
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
         settings = json.loads((folder / "run.json").read_bytes())
         if settings["alignkit_format"] > CHECKPOINT_FORMAT:
@@ -55,7 +55,7 @@ def step_of(checkpoint: Path) -> int:
 
 
 def damage_in(checkpoint: Path) -> str | None:
-    """What is wrong with a checkpoint, by the checksums that torch.save writes."""
+    """Says what is wrong with a checkpoint, by the checksums that torch.save writes. Returns None if it is sound."""
     settings = read_settings(checkpoint)
     if settings is None:
         return "run.json is missing or cut"
@@ -83,6 +83,7 @@ class RunFolder:
 
     @property
     def is_finished(self) -> bool:
+        """Whether the folder has a whole result. The card is written last, so it marks one."""
         return (self.path / "README.md").exists()
 
     @property
@@ -99,6 +100,7 @@ class RunFolder:
 
     @property
     def has_unfinished_steps(self) -> bool:
+        """Whether the run has no result yet, or has a checkpoint beyond its result."""
         return not self.is_finished or self.saved_steps > self.result_steps
 
     def is_exceeded_by(self, steps: int) -> bool:
@@ -123,6 +125,7 @@ class RunFolder:
         return None
 
     def check_is_ours(self) -> None:
+        """Refuses a folder that holds files but no run of this kit."""
         has_files = any(not path.name.startswith(".") for path in self.path.glob("*"))
         if has_files and not any(map(read_settings, [self.path, *self.checkpoints()])):
             file = self.path / "run.json"
@@ -192,6 +195,7 @@ class RunFolder:
             say(f"{best} can't be compared with later evaluations. It is kept as {aside.name}.")
 
     def set_damaged_aside(self) -> None:
+        """Renames the newest checkpoints for as long as they are damaged, so that a resume takes a sound one."""
         for folder in reversed(self.checkpoints()):
             aside = folder.with_name(f"damaged-{folder.name}")
             with writing(folder):
@@ -210,6 +214,7 @@ class RunFolder:
             raise UserError(f"{checkpoint} can't be read ({reason}). Remove it and run again.") from error
 
     def save_shard(self, state: dict[str, Any], rank: int) -> None:
+        """Writes this process's state to a hidden file, which `save` moves into the checkpoint."""
         write_atomically(self.path / f".{state_file(rank)}", functools.partial(save_on_host, state))
 
     def save(self, state: dict[str, Any], settings: Settings, write_result: Callable[[Path], None] | None) -> None:
@@ -227,7 +232,7 @@ class RunFolder:
         write_atomically(self.path / f"checkpoint-{state['step']}", write)
 
     def cut_log(self, name: str, step: int) -> None:
-        """Remove the lines of later steps than `step`, which a resume will write again."""
+        """Removes a log's lines of later steps than `step`, which a resume will write again."""
         path = self.path / name
         if not path.exists():
             return
@@ -252,4 +257,5 @@ class RunFolder:
 
 
 def save_on_host(state: dict[str, Any], path: Path) -> None:
+    """Saves the state with all of its tensors moved to the CPU."""
     torch.save(torch.utils._pytree.tree_map_only(Tensor, Tensor.cpu, state), path)

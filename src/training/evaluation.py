@@ -30,7 +30,7 @@ def score_sign(metric: str) -> int:
 
 
 class Watch(NamedTuple):
-    """What a recipe shows and judges by."""
+    """What a recipe gives its run to follow progress by: the metrics to show, an evaluation and a distance."""
 
     shown: tuple[str, ...]  # metrics. The first, `loss`, `kl` or `reward`, is the one that the verdict is about
     evaluate: Callable[[], Evaluation] | None
@@ -46,9 +46,10 @@ class Gain(NamedTuple):
 
     @staticmethod
     def between(before: Iterable[float], after: Iterable[float]) -> "Gain":
+        """Compares the scores example by example. A pair with a NaN is left out."""
         differences = np.array([new - old for old, new in zip(before, after, strict=True)])
         known = differences[~np.isnan(differences)]
-        if len(known) < 2:
+        if len(known) < 2:  # the sum of one difference or none is the mean, without NumPy's NaN for none
             return Gain(float(known.sum()), 0.0, len(known))
         error = float(known.std(ddof=1)) / math.sqrt(len(known))
         return Gain(float(known.mean()), error, len(known))

@@ -36,6 +36,7 @@ def bearing_flags(options: Options) -> dict[str, dataclasses.Field]:
 
 
 def settings_of(options: Options, inputs: Mapping[str, Any]) -> Settings:
+    """Returns the content of a run.json: the flags that bear on the weights, the inputs' hashes, and the notes."""
     values = options.values()
     names = bearing_flags(options)
     flags = {spelled(name): as_setting(values[name]) for name in names}

@@ -72,6 +72,7 @@ class Optimizer:
 
     @property
     def rate(self) -> float:
+        """The learning rate of the step under way."""
         return self.step_size.now.peak * self.rate_factor
 
     def begin_step(self, rate_factor: float) -> None:
@@ -99,7 +100,10 @@ class Optimizer:
         self.scaler.scale(loss).backward()
 
     def accumulate(self, passes: Callable[[], Tally]) -> dict[str, float]:
-        """Run an update's passes within memory. Gradients and metrics are summed over the processes."""
+        """Runs an update's forward and backward `passes`, again if memory runs out, and returns their metrics.
+
+        Gradients and metrics are summed over the processes.
+        """
 
         def attempt() -> Tally:
             self.adam.zero_grad()
@@ -115,6 +119,7 @@ class Optimizer:
         return metrics
 
     def sum_gradients(self) -> None:
+        """Replaces each gradient with its sum over the processes. A missing one counts as zeros."""
         for name, weight in self.sharded.items():  # FSDP has averaged these
             self.parameters[name].grad = local_part(weight.grad) * process_count()
             weight.grad = None
@@ -136,7 +141,7 @@ class Optimizer:
         return math.hypot(*norms) / self.scaler.get_scale()
 
     def update(self, loss: float, probe: Probe, signal: float | None = None) -> dict[str, float]:
-        """Clip and apply the gradients. Nothing that isn't finite reaches the weights.
+        """Clips and applies the gradients. Nothing that isn't finite reaches the weights.
 
         A default rate is measured on the `probe`. `signal` says how much there was to learn from, where the gradient's
         norm doesn't.
@@ -161,12 +166,17 @@ class Optimizer:
             self.end_graph()
         if not math.isfinite(norm):
             return {"grad_norm": 0.0}
-        self.limit_update(probe, min(norm, self.options.max_grad_norm) if signal is None else signal)
+        if signal is None:
+            signal = min(norm, self.options.max_grad_norm)
+        self.limit_update(probe, signal)
         return {"grad_norm": norm}
 
     @torch.no_grad()
     def decay_weights(self) -> None:
-        """AdamW's decay, apart from its update, which a trial redoes. As in TRL, norms and biases don't decay."""
+        """Applies AdamW's weight decay. As in TRL, norms and biases don't decay.
+
+        It is kept out of Adam's own update, since `redo_update` rescales that.
+        """
         matrices = [weight for weight in self.parameters.values() if weight.ndim > 1 and weight.grad is not None]
         torch._foreach_mul_(matrices, 1 - self.rate * self.options.weight_decay)
 
@@ -174,6 +184,7 @@ class Optimizer:
         """Where a trial is due, measures the latest update on the probe, and redoes it at the rate that is allowed."""
 
         def start_trials() -> Trial:
+            """Undoes the update to probe the old weights. Returns what measures the update at any rate."""
             self.redo_update(0.0)
             before = probe()
 
@@ -190,7 +201,10 @@ class Optimizer:
 
     @torch.no_grad()
     def redo_update(self, rate: float) -> None:
-        """Make the latest update one at another rate. Adam's moments give its direction, so no copy is needed."""
+        """Changes the weights as if the latest update had been made at `rate`. A rate of 0 undoes it.
+
+        Adam's moments give the update's direction, so no copy of the weights is needed.
+        """
         (group,) = self.adam.param_groups
         change = group["lr"] - rate
         if not change:

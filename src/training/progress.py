@@ -17,7 +17,7 @@ from src.options import OutputOptions
 
 
 def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The flags, with local paths cut to their last part."""
+    """Returns the settings that are flags with a value, with local paths cut to their last part."""
 
     def public(value: Any) -> Any:
         if isinstance(value, list):
@@ -31,6 +31,7 @@ def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 def start_tracker(
     options: OutputOptions, folder: Path, settings: Mapping[str, Any], stack: contextlib.ExitStack
 ) -> Any:
+    """Starts wandb or TensorBoard with the run's flags, and returns the tracker. Closing `stack` finishes it."""
     accelerate.PartialState(cpu=not torch.cuda.is_available())
     name = options.run_name or folder.name
     if options.report_to == "wandb":
@@ -66,6 +67,7 @@ class Progress:
         return round(time.monotonic() - self.started, 3)
 
     def show(self, line: dict[str, float], names: Sequence[str]) -> None:
+        """Sends a step's metrics to the tracker, and shows those in `names` on the bar or in a line of the log."""
         step = int(line["step"])
         if self.tracker:
             metrics = {name: value for name, value in line.items() if name not in ("step", "seconds")}

@@ -34,6 +34,8 @@ ExportResult = Callable[[Role, JsonFiles], Write]  # all processes gather the re
 
 
 class Trainee(NamedTuple):
+    """What a run trains: the optimizer, the role that becomes the result, and JSON files to save with it."""
+
     optimizer: Optimizer
     role: Role
     files: JsonFiles
@@ -52,6 +54,7 @@ class RecipeState:
     start_responses: list[list[list[int]]] | None = None  # to each held-out prompt, a group of token ids
 
     def restore(self, saved: dict[str, Any], *, is_same_data: bool) -> None:
+        """Takes the saved values. If the data has changed, those that are known by example are left out."""
         for name, value in saved.items():
             if is_same_data or name not in ("reference_log_probs", "start_scores", "start_responses"):
                 setattr(self, name, value)
@@ -97,11 +100,12 @@ class Run:
         return self.trainee.optimizer
 
     def export(self) -> Write:
+        """Gathers the weights as they are now, which all processes must do. Returns what writes them to a folder."""
         assert self.trainee
         return self.export_result(self.trainee.role, self.trainee.files)
 
     def begin(self, optimizer: Optimizer, role: Role, *, files: JsonFiles | None = None, rewards: str = "") -> None:
-        """Resume, if there is a checkpoint. `state` must have its starting values by now.
+        """Sets what is trained, and resumes if there is a checkpoint. `state` must have its starting values by now.
 
         The result is the `role`, with further `files`. `rewards` is a hash of the reward functions' code, by which a
         resume notices that they were edited.
@@ -120,6 +124,7 @@ class Run:
         say(f"Training {optimizer.size:,} weights, with {optimizer.memory}. Writing to {self.folder.path}.")
 
     def resume(self, folder: RunFolder, checkpoint: Path, rewards: str) -> None:
+        """Restores the run from the checkpoint, without the scores that other data or rewards have made stale."""
         state = upgraded_state(folder.load_state(checkpoint, process_rank() if self.optimizer.sharded else 0))
         self.optimizer.restore(state)
         self.optimizer.memory.restore(state["memory"])
@@ -136,6 +141,7 @@ class Run:
             self.note_changed_rewards()
 
     def note_changed_rewards(self) -> None:
+        """Tells the user, and from here on judges the run only by steps with the new reward."""
         say(
             "The reward function has changed since the checkpoint. Going on: the gain is measured with it as it is now."
         )
@@ -155,9 +161,11 @@ class Run:
 
     @property
     def result_step(self) -> int:
+        """The step whose weights become the result: the last one, or a better one before it."""
         return self.candidates.result(self.step) if self.folder else self.step
 
     def log(self, metrics: Metrics) -> None:
+        """Adds metrics to the line of the step under way."""
         self.metrics |= metrics
 
     def steps(self, batches: Iterable[T], watch: Watch) -> Iterator[T]:
@@ -181,6 +189,7 @@ class Run:
                 self.evaluation = watch.evaluate()
 
     def train(self, folder: RunFolder, batches: Iterable[T], watch: Watch) -> Iterator[T]:
+        """Yields each batch that is left. When the recipe has trained on it, logs, evaluates and saves as is due."""
         self.stack.push(self.save_after_failure)
         with contextlib.ExitStack() as loop:
             # A step's error is raised in the recipe, not in this generator, so this `with` would stay open. The run's
@@ -204,7 +213,8 @@ class Run:
                     folder.append("metrics.jsonl", self.history[-1:])
                     progress.show(self.history[-1], self.shown)
 
-                next_step_ends = time.monotonic() + (time.monotonic() - started)
+                step_seconds = time.monotonic() - started
+                next_step_ends = time.monotonic() + step_seconds
                 if self.checkpoint_is_due(is_late=next_step_ends - saved_at > SAVE_SECONDS):
                     self.save_checkpoint()
                     saved_at = time.monotonic()
@@ -232,19 +242,22 @@ class Run:
         self.optimizer.end_step()
 
     def checkpoint_is_due(self, *, is_late: bool) -> bool:
+        """Whether to save now. `is_late` says that waiting a step would leave over SAVE_SECONDS unsaved."""
         return self.step % self.output.save_steps == 0 or self.step == self.total_steps or any(gather([is_late]))
 
     def evaluation_is_due(self) -> bool:
         return self.step == self.total_steps or self.step % (self.training.eval_steps or self.total_steps) == 0
 
     def judged(self) -> list[Metrics]:
-        """The steps whose figures can be compared: those since a reward last changed."""
+        """Returns the metrics of the steps that can be compared: those since a reward last changed."""
         return self.history[min(self.state.judged_from, len(self.history) - 1) :]
 
     def until_result(self) -> list[Metrics]:
+        """Returns the metrics of the steps up to the result's."""
         return self.history[: self.result_step]
 
     def evaluate(self, watch: Watch) -> None:
+        """Evaluates the model, adds the metrics to the latest step's line, and keeps the weights if they are best."""
         if not watch.evaluate:
             return
         with torch.no_grad():
@@ -256,6 +269,7 @@ class Run:
         self.keep_best()
 
     def keep_best(self) -> None:
+        """Writes best/ if the current step is the best. At the last step, it removes best/ instead."""
         if not self.folder or self.candidates.best != self.step:
             return
         best = self.folder.path / "best"
@@ -276,6 +290,7 @@ class Run:
         return state, self.settings, write
 
     def save_checkpoint(self) -> None:
+        """Writes a checkpoint and removes those beyond --keep-checkpoints. All processes call this."""
         folder = self.folder
         assert folder
         state, settings, write = self.checkpoint()
@@ -290,12 +305,13 @@ class Run:
         on_main(save)
 
     def is_saved(self) -> bool:
+        """Whether the latest finished step has a checkpoint, or there is no folder to save to."""
         return not self.folder or (self.directory / self.folder.path / f"checkpoint-{self.step}").exists()
 
     def save_alone(self) -> bool:
-        """Saves without the other processes, which may be waiting anywhere.
+        """Saves the finished steps without the other processes, which may be waiting anywhere.
 
-        Returns False if it can't, as in a shard.
+        Returns False if it can't, as in a sharded run.
         """
         if not self.folder or not self.step or self.is_saved():
             return True

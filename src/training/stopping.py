@@ -53,6 +53,7 @@ class StopRequests:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
+        """Handles the stop signals inside the block, and then restores the earlier handlers."""
         give_children_default_handlers()
         with contextlib.ExitStack() as handlers:
             for number in STOP_SIGNALS:
@@ -63,6 +64,10 @@ class StopRequests:
             yield
 
     def handle(self, number: int, _: FrameType | None) -> None:
+        """Notes the signal. If the user's code has been running for long, it saves and exits at once.
+
+        A second Ctrl-C doesn't wait for the step's end.
+        """
         is_repeated = number == self.number and not self.is_reminder
         is_second_interrupt = is_repeated and number == signal.SIGINT
         self.is_reminder = False
@@ -79,6 +84,7 @@ class StopRequests:
             raise KeyboardInterrupt
 
     def save_once(self) -> bool:
+        """Saves under a lock, since the signal handler and the watchdog's thread may both try to."""
         with self.saving:
             return self.save()
 

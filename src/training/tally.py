@@ -55,7 +55,7 @@ class Tally:
         return part
 
     def scores(self, count: int) -> list[float]:
-        """Returns a score for each of `count` examples."""
+        """Returns a score for each of `count` examples. The scores average to minus the loss."""
         return as_scores(by_example(self.terms["loss"], count))
 
     def evaluation(self, start_scores: list[float]) -> Evaluation:
@@ -63,12 +63,13 @@ class Tally:
         count = len(start_scores)
         start = Gain.between([0.0] * count, start_scores)
         metrics = self.totals(count) | {"loss_start": -start.mean, "loss_start_error": start.error}
-        parts = {name: by_example(self.terms[name], count) for name in dict.fromkeys(gather(list(self.terms)))}
+        names = dict.fromkeys(gather(list(self.terms)))  # all processes must sum the same ones, in the same order
+        parts = {name: by_example(self.terms[name], count) for name in names}
         parts["loss_start"] = [-score / count for score in start_scores]
         return Evaluation(metrics, as_scores(parts["loss"]), start_scores, self.details(parts, count))
 
     def details(self, parts: dict[str, list[float]], count: int) -> list[Details]:
-        """Turns each example's parts of the sums into its own means."""
+        """Returns each example's own metrics: its `parts` of the sums, divided by its weight."""
         weights = by_example(self.weights, count)
         return [{name: own[index] / weight for name, own in parts.items()} for index, weight in enumerate(weights)]
 
@@ -81,7 +82,8 @@ class Tally:
         totals: dict[str, float] = defaultdict(float)
         for name, value in gather(list(zip(self.sums, values, strict=True))):
             totals[name] += value
-        for name in [name for name in totals if f"{name} squared" in totals]:
+        names_with_squares = [name for name in totals if f"{name} squared" in totals]
+        for name in names_with_squares:
             variance = max(totals.pop(f"{name} squared") - totals[name] ** 2, 0)
             totals[f"{name}_error"] = math.sqrt(variance / max(count - 1, 1))
         if count:
