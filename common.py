@@ -157,12 +157,13 @@ def say(text: str) -> None:
 
 
 def first_line(error: BaseException) -> str:
+    """Returns the first line of the error's message, or the name of its type if it has none."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 @contextlib.contextmanager
 def blame(subject: str, advice: str = "") -> Iterator[None]:
-    """Report a library's refusal to load something as a mistake in `subject`."""
+    """Turns any error inside the block into a UserError that names `subject`, such as a flag, and gives `advice`."""
     try:
         yield
     except UserError:
@@ -176,7 +177,7 @@ def blame(subject: str, advice: str = "") -> Iterator[None]:
 
 
 def bounded(kind: type, low: float, high: float = math.inf, *, ends: str = "[]") -> Callable[[str], float]:
-    """An argparse type for a finite number in an interval. In `ends`, a round bracket excludes that end."""
+    """Returns an argparse type for a finite number in an interval. In `ends`, a round bracket excludes that end."""
     excludes_low = ends[0] == "("
     excludes_high = ends[1] == ")"
     limits = f"above {low}" if excludes_low else f"at least {low}"
@@ -202,12 +203,16 @@ SWITCH = argparse.BooleanOptionalAction
 
 
 def flag(default: Any, text: str, *, free: bool = False, needs: str = "", unless: str = "", **parsing: Any) -> Any:
-    """A field that is set from the command line. A default of None is worked out later, or means "none".
+    """Declares a field that is set from the command line. A default of None is worked out later, or means "none".
 
+    `text`: its help.
     `free`: it doesn't change the trained weights, or the data's hash covers it, so a resume may change it.
     `neutral`: the value that a run from before this flag had, where that is not the default.
     `repeats`: it takes several values, although its field has one.
-    `needs`, `unless`: other flags, of which it has an effect only with one, or with none.
+    `needs`: other fields' names, with spaces between. It has an effect only with one of those flags.
+    `unless`: likewise, the flags with any of which it has no effect.
+
+    Any other keyword goes to argparse's `add_argument`.
     """
     neutral = parsing.pop("neutral", default)
     if default is False:
@@ -231,7 +236,7 @@ def spelled(name: str) -> str:
 
 
 def flags_of(groups: Iterable[Any]) -> dict[str, dataclasses.Field]:
-    """The fields of these dataclasses, or of their instances, that were declared with `flag`."""
+    """Returns the fields of these dataclasses, or of their instances, that were declared with `flag`."""
     flags = {}
     for group in groups:
         for field in dataclasses.fields(group):
@@ -257,7 +262,7 @@ def add_flag(section: Any, field: dataclasses.Field, default: object, text: str 
 
 
 def ignored_flags(groups: Sequence[object], values: Mapping[str, object], argv: Sequence[str]) -> Iterator[str]:
-    """A sentence for each flag that was given and has no effect."""
+    """Yields a sentence for each flag that has no effect, or that is given more than once and takes one value."""
 
     def is_on(name: str) -> bool:
         return bool(values.get(name)) and values[name] != "none"
@@ -291,25 +296,30 @@ class Example(NamedTuple):
 
 
 def sequences_of(examples: Sequence[Example]) -> list[tuple[Tokens, Tokens]]:
+    """Returns a (prompt, answer) pair for each answer of each example."""
     return [(prompt, answer) for prompt, answers in examples for answer in answers]
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Returns the length of the two sequences' common prefix."""
     different = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(different, min(len(first), len(second)))
 
 
 def chunked(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Yields the items in lists of `size`. The last list may be shorter."""
     iterator = iter(items)
-    return iter(lambda: list(itertools.islice(iterator, size)), [])
+    return iter(lambda: list(itertools.islice(iterator, size)), [])  # calls the function until it returns []
 
 
 def shuffled_epochs(count: int, seed: int) -> Iterator[list[int]]:
+    """Yields a new permutation of `count` indices for each epoch, without end."""
     generator = np.random.default_rng(seed)
     return (generator.permutation(count).tolist() for _ in itertools.count())
 
 
 def mean_of_known(values: Iterable[float]) -> float:
+    """Returns the mean of the values that are not NaN, or 0 if there are none."""
     known = [value for value in values if not math.isnan(value)]
     return sum(known) / max(len(known), 1)
 
@@ -470,9 +480,11 @@ class Options:
         return self[OutputOptions]
 
     def values(self) -> dict[str, Any]:
+        """Returns the fields of all groups in one dict, by name."""
         return {name: value for group in self.groups for name, value in vars(group).items()}
 
     def replace(self, **values: Any) -> "Options":
+        """Returns the options with these values, each set in the group that has a field of that name."""
         groups = []
         for group in self.groups:
             own = {name: value for name, value in values.items() if name in vars(group)}
@@ -538,9 +550,12 @@ TRL_NAMES = {
 
 
 def unknown_flag(given: str, known: Collection[str]) -> str:
-    """One line that names the nearest of the `known` fields."""
+    """Returns a message that suggests the nearest of the `known` fields, by our name for it or by TRL's."""
     name = given.lstrip("-").replace("-", "_")
-    meanings = {theirs: ours for names, ours in TRL_NAMES.items() for theirs in names.split() if ours in known}
+    meanings: dict[str, str] = {}
+    for trl_names, ours in TRL_NAMES.items():
+        if ours in known:
+            meanings |= dict.fromkeys(trl_names.split(), ours)
     meanings |= {ours: ours for ours in known}
     nearest = difflib.get_close_matches(name, meanings, n=1, cutoff=LEAST_LIKENESS)
     if not nearest:
@@ -570,7 +585,10 @@ class TextLoader(yaml.BaseLoader):
 
 
 def words_for(action: argparse.Action, written: Any, value: Any) -> list[str]:
-    """Turns one entry into words of a command line. It is given as it is `written`, and as YAML's `value`."""
+    """Turns one entry of a config file into words of a command line.
+
+    `written` is the entry's text as it is in the file, and `value` is what YAML makes of it.
+    """
     flag = action.option_strings[0]
     is_switch = action.nargs == 0
     if is_switch and not isinstance(value, bool):
@@ -578,7 +596,9 @@ def words_for(action: argparse.Action, written: Any, value: Any) -> list[str]:
     if isinstance(value, bool) and (is_switch or action.nargs == "?"):
         if value:
             return [flag]
-        return [action.option_strings[1]] if isinstance(action, SWITCH) else []
+        if isinstance(action, SWITCH):
+            return [action.option_strings[1]]  # the flag's negative form
+        return []
     if isinstance(value, dict):
         return [f"{flag}={json.dumps(value)}"]
     if not isinstance(written, list):
@@ -589,7 +609,7 @@ def words_for(action: argparse.Action, written: Any, value: Any) -> list[str]:
 
 
 def config_words(path: str, actions: Mapping[str, argparse.Action], overridden: Collection[str]) -> list[str]:
-    """Reads a file's flags as a command line, without those that the real one has."""
+    """Reads a file's flags as words of a command line, without the `overridden` ones that the real one has."""
     if RUN_LENGTHS.intersection(overridden):
         overridden = {*overridden, *RUN_LENGTHS}
     words = []
@@ -611,7 +631,7 @@ def config_words(path: str, actions: Mapping[str, argparse.Action], overridden: 
 
 
 def run_config(options: Options) -> str:
-    """The flags that were given, and those for which another machine might choose another default."""
+    """Returns run.yaml: the flags that were given, and those whose default may differ on another machine."""
     entries = {}
     for name, value in options.values().items():
         is_chosen = name in CHOSEN_BY_MACHINE and name not in options.without
@@ -629,6 +649,7 @@ MALLOC_OPTIONS = {-1: 2**31 - 1, -3: 2**25}  # M_TRIM_THRESHOLD, M_MMAP_THRESHOL
 
 
 def set_up_libraries() -> None:
+    """Quiets transformers and PEFT, and tunes CUDA or, on a CPU, malloc for training."""
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     os.environ.setdefault("USE_HUB_KERNELS", "0")
     transformers.logging.set_verbosity_error()  # what its loading warnings hint at is checked here, as errors
@@ -999,6 +1020,7 @@ DISK_FULL = re.compile("No space|quota|file write failed|unexpected pos")  # the
 
 
 def discard(path: Path) -> None:
+    """Removes a file or a folder, if it exists."""
     if path.is_file():
         path.unlink()
     shutil.rmtree(path, ignore_errors=True)
@@ -1044,6 +1066,7 @@ def remove_whole(path: Path) -> None:
 
 
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
+    """Lets `write` make a file or folder at a temporary path, and then renames that to `path`."""
     with staged(path) as partial:
         write(partial)
         put_in_place(partial, path)
@@ -1077,7 +1100,7 @@ USUAL_FLAGS = (
 
 class FlagParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """Gives one line, where argparse would print the usage of every flag before it."""
+        """Raises a one-line error, where argparse would print the usage of every flag before it."""
         raise UserError(message)
 
     @property
@@ -1085,6 +1108,7 @@ class FlagParser(argparse.ArgumentParser):
         return {action.dest: action for action in self._actions if action.dest != "help"}
 
     def given(self, words: Sequence[str]) -> dict[str, Any]:
+        """Parses the words, and returns the values of only those flags that they give. Refuses unknown ones."""
         found, unknown = self.parse_known_args(words)
         if unknown and unknown[0].startswith("-"):
             self.error(unknown_flag(unknown[0].partition("=")[0], self.actions))
@@ -1108,6 +1132,7 @@ class Recipe:
         return (DataOptions, ModelOptions, TrainingOptions, OutputOptions, *self.groups)
 
     def parser(self) -> FlagParser:
+        """Builds the parser. Its help lists the usual flags, then the recipe's own groups, then the shared ones."""
         parser = FlagParser(
             usage="%(prog)s [flags]",
             description=self.description,
@@ -1122,12 +1147,13 @@ class Recipe:
         for title, names in sections.items():
             section = parser.add_argument_group(title)
             for name in names:
-                field = fields.pop(name, None)
+                field = fields.pop(name, None)  # a flag goes only into the first section that lists it
                 if field:
                     add_flag(section, field, self.defaults.get(name, field.default), self.helps.get(name))
         return parser
 
     def parse(self, argv: Sequence[str]) -> Options:
+        """Turns a command line into options. It overrides a --config file, which overrides the recipe's defaults."""
         parser = self.parser()
         words = list(argv)
         given = parser.given(words)
@@ -1150,6 +1176,7 @@ class Recipe:
 
 
 def implied_values(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the values that follow from the given flags, as --eval-only follows from --chat."""
     values: dict[str, Any] = {}
     if "adapter" in given:
         values |= {"adapter": given["adapter"][0], "further_adapters": given["adapter"][1:]}

@@ -32,7 +32,10 @@ class TextLoader(yaml.BaseLoader):
 
 
 def words_for(action: argparse.Action, written: Any, value: Any) -> list[str]:
-    """Turns one entry into words of a command line. It is given as it is `written`, and as YAML's `value`."""
+    """Turns one entry of a config file into words of a command line.
+
+    `written` is the entry's text as it is in the file, and `value` is what YAML makes of it.
+    """
     flag = action.option_strings[0]
     is_switch = action.nargs == 0
     if is_switch and not isinstance(value, bool):
@@ -40,7 +43,9 @@ def words_for(action: argparse.Action, written: Any, value: Any) -> list[str]:
     if isinstance(value, bool) and (is_switch or action.nargs == "?"):
         if value:
             return [flag]
-        return [action.option_strings[1]] if isinstance(action, SWITCH) else []
+        if isinstance(action, SWITCH):
+            return [action.option_strings[1]]  # the flag's negative form
+        return []
     if isinstance(value, dict):
         return [f"{flag}={json.dumps(value)}"]
     if not isinstance(written, list):
@@ -51,7 +56,7 @@ def words_for(action: argparse.Action, written: Any, value: Any) -> list[str]:
 
 
 def config_words(path: str, actions: Mapping[str, argparse.Action], overridden: Collection[str]) -> list[str]:
-    """Reads a file's flags as a command line, without those that the real one has."""
+    """Reads a file's flags as words of a command line, without the `overridden` ones that the real one has."""
     if RUN_LENGTHS.intersection(overridden):
         overridden = {*overridden, *RUN_LENGTHS}
     words = []
@@ -73,7 +78,7 @@ def config_words(path: str, actions: Mapping[str, argparse.Action], overridden: 
 
 
 def run_config(options: Options) -> str:
-    """The flags that were given, and those for which another machine might choose another default."""
+    """Returns run.yaml: the flags that were given, and those whose default may differ on another machine."""
     entries = {}
     for name, value in options.values().items():
         is_chosen = name in CHOSEN_BY_MACHINE and name not in options.without

@@ -60,12 +60,13 @@ def say(text: str) -> None:
 
 
 def first_line(error: BaseException) -> str:
+    """Returns the first line of the error's message, or the name of its type if it has none."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 @contextlib.contextmanager
 def blame(subject: str, advice: str = "") -> Iterator[None]:
-    """Report a library's refusal to load something as a mistake in `subject`."""
+    """Turns any error inside the block into a UserError that names `subject`, such as a flag, and gives `advice`."""
     try:
         yield
     except UserError:

@@ -17,6 +17,7 @@ DISK_FULL = re.compile("No space|quota|file write failed|unexpected pos")  # the
 
 
 def discard(path: Path) -> None:
+    """Removes a file or a folder, if it exists."""
     if path.is_file():
         path.unlink()
     shutil.rmtree(path, ignore_errors=True)
@@ -62,6 +63,7 @@ def remove_whole(path: Path) -> None:
 
 
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
+    """Lets `write` make a file or folder at a temporary path, and then renames that to `path`."""
     with staged(path) as partial:
         write(partial)
         put_in_place(partial, path)

@@ -9,7 +9,7 @@ from typing import Any
 
 
 def bounded(kind: type, low: float, high: float = math.inf, *, ends: str = "[]") -> Callable[[str], float]:
-    """An argparse type for a finite number in an interval. In `ends`, a round bracket excludes that end."""
+    """Returns an argparse type for a finite number in an interval. In `ends`, a round bracket excludes that end."""
     excludes_low = ends[0] == "("
     excludes_high = ends[1] == ")"
     limits = f"above {low}" if excludes_low else f"at least {low}"
@@ -35,12 +35,16 @@ SWITCH = argparse.BooleanOptionalAction
 
 
 def flag(default: Any, text: str, *, free: bool = False, needs: str = "", unless: str = "", **parsing: Any) -> Any:
-    """A field that is set from the command line. A default of None is worked out later, or means "none".
+    """Declares a field that is set from the command line. A default of None is worked out later, or means "none".
 
+    `text`: its help.
     `free`: it doesn't change the trained weights, or the data's hash covers it, so a resume may change it.
     `neutral`: the value that a run from before this flag had, where that is not the default.
     `repeats`: it takes several values, although its field has one.
-    `needs`, `unless`: other flags, of which it has an effect only with one, or with none.
+    `needs`: other fields' names, with spaces between. It has an effect only with one of those flags.
+    `unless`: likewise, the flags with any of which it has no effect.
+
+    Any other keyword goes to argparse's `add_argument`.
     """
     neutral = parsing.pop("neutral", default)
     if default is False:
@@ -64,7 +68,7 @@ def spelled(name: str) -> str:
 
 
 def flags_of(groups: Iterable[Any]) -> dict[str, dataclasses.Field]:
-    """The fields of these dataclasses, or of their instances, that were declared with `flag`."""
+    """Returns the fields of these dataclasses, or of their instances, that were declared with `flag`."""
     flags = {}
     for group in groups:
         for field in dataclasses.fields(group):
@@ -90,7 +94,7 @@ def add_flag(section: Any, field: dataclasses.Field, default: object, text: str 
 
 
 def ignored_flags(groups: Sequence[object], values: Mapping[str, object], argv: Sequence[str]) -> Iterator[str]:
-    """A sentence for each flag that was given and has no effect."""
+    """Yields a sentence for each flag that has no effect, or that is given more than once and takes one value."""
 
     def is_on(name: str) -> bool:
         return bool(values.get(name)) and values[name] != "none"

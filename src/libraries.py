@@ -20,6 +20,7 @@ MALLOC_OPTIONS = {-1: 2**31 - 1, -3: 2**25}  # M_TRIM_THRESHOLD, M_MMAP_THRESHOL
 
 
 def set_up_libraries() -> None:
+    """Quiets transformers and PEFT, and tunes CUDA or, on a CPU, malloc for training."""
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     os.environ.setdefault("USE_HUB_KERNELS", "0")
     transformers.logging.set_verbosity_error()  # what its loading warnings hint at is checked here, as errors

@@ -154,9 +154,11 @@ class Options:
         return self[OutputOptions]
 
     def values(self) -> dict[str, Any]:
+        """Returns the fields of all groups in one dict, by name."""
         return {name: value for group in self.groups for name, value in vars(group).items()}
 
     def replace(self, **values: Any) -> "Options":
+        """Returns the options with these values, each set in the group that has a field of that name."""
         groups = []
         for group in self.groups:
             own = {name: value for name, value in values.items() if name in vars(group)}

@@ -23,7 +23,7 @@ USUAL_FLAGS = (
 
 class FlagParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """Gives one line, where argparse would print the usage of every flag before it."""
+        """Raises a one-line error, where argparse would print the usage of every flag before it."""
         raise UserError(message)
 
     @property
@@ -31,6 +31,7 @@ class FlagParser(argparse.ArgumentParser):
         return {action.dest: action for action in self._actions if action.dest != "help"}
 
     def given(self, words: Sequence[str]) -> dict[str, Any]:
+        """Parses the words, and returns the values of only those flags that they give. Refuses unknown ones."""
         found, unknown = self.parse_known_args(words)
         if unknown and unknown[0].startswith("-"):
             self.error(unknown_flag(unknown[0].partition("=")[0], self.actions))
@@ -54,6 +55,7 @@ class Recipe:
         return (DataOptions, ModelOptions, TrainingOptions, OutputOptions, *self.groups)
 
     def parser(self) -> FlagParser:
+        """Builds the parser. Its help lists the usual flags, then the recipe's own groups, then the shared ones."""
         parser = FlagParser(
             usage="%(prog)s [flags]",
             description=self.description,
@@ -68,12 +70,13 @@ class Recipe:
         for title, names in sections.items():
             section = parser.add_argument_group(title)
             for name in names:
-                field = fields.pop(name, None)
+                field = fields.pop(name, None)  # a flag goes only into the first section that lists it
                 if field:
                     add_flag(section, field, self.defaults.get(name, field.default), self.helps.get(name))
         return parser
 
     def parse(self, argv: Sequence[str]) -> Options:
+        """Turns a command line into options. It overrides a --config file, which overrides the recipe's defaults."""
         parser = self.parser()
         words = list(argv)
         given = parser.given(words)
@@ -96,6 +99,7 @@ class Recipe:
 
 
 def implied_values(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the values that follow from the given flags, as --eval-only follows from --chat."""
     values: dict[str, Any] = {}
     if "adapter" in given:
         values |= {"adapter": given["adapter"][0], "further_adapters": given["adapter"][1:]}

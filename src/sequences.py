@@ -19,25 +19,30 @@ class Example(NamedTuple):
 
 
 def sequences_of(examples: Sequence[Example]) -> list[tuple[Tokens, Tokens]]:
+    """Returns a (prompt, answer) pair for each answer of each example."""
     return [(prompt, answer) for prompt, answers in examples for answer in answers]
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Returns the length of the two sequences' common prefix."""
     different = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(different, min(len(first), len(second)))
 
 
 def chunked(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Yields the items in lists of `size`. The last list may be shorter."""
     iterator = iter(items)
-    return iter(lambda: list(itertools.islice(iterator, size)), [])
+    return iter(lambda: list(itertools.islice(iterator, size)), [])  # calls the function until it returns []
 
 
 def shuffled_epochs(count: int, seed: int) -> Iterator[list[int]]:
+    """Yields a new permutation of `count` indices for each epoch, without end."""
     generator = np.random.default_rng(seed)
     return (generator.permutation(count).tolist() for _ in itertools.count())
 
 
 def mean_of_known(values: Iterable[float]) -> float:
+    """Returns the mean of the values that are not NaN, or 0 if there are none."""
     known = [value for value in values if not math.isnan(value)]
     return sum(known) / max(len(known), 1)
 

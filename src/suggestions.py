@@ -55,9 +55,12 @@ TRL_NAMES = {
 
 
 def unknown_flag(given: str, known: Collection[str]) -> str:
-    """One line that names the nearest of the `known` fields."""
+    """Returns a message that suggests the nearest of the `known` fields, by our name for it or by TRL's."""
     name = given.lstrip("-").replace("-", "_")
-    meanings = {theirs: ours for names, ours in TRL_NAMES.items() for theirs in names.split() if ours in known}
+    meanings: dict[str, str] = {}
+    for trl_names, ours in TRL_NAMES.items():
+        if ours in known:
+            meanings |= dict.fromkeys(trl_names.split(), ours)
     meanings |= {ours: ours for ours in known}
     nearest = difflib.get_close_matches(name, meanings, n=1, cutoff=LEAST_LIKENESS)
     if not nearest:
