@@ -157,12 +157,13 @@ def say(text: str) -> None:
 
 
 def first_line(error: BaseException) -> str:
+    """Returns the first line of the error's message, or the name of its type if it has none."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 @contextlib.contextmanager
 def blame(subject: str, advice: str = "") -> Iterator[None]:
-    """Report a library's refusal to load something as a mistake in `subject`."""
+    """Turns any error inside the block into a UserError that names `subject`, such as a flag, and gives `advice`."""
     try:
         yield
     except UserError:
@@ -176,7 +177,7 @@ def blame(subject: str, advice: str = "") -> Iterator[None]:
 
 
 def bounded(kind: type, low: float, high: float = math.inf, *, ends: str = "[]") -> Callable[[str], float]:
-    """An argparse type for a finite number in an interval. In `ends`, a round bracket excludes that end."""
+    """Returns an argparse type for a finite number in an interval. In `ends`, a round bracket excludes that end."""
     excludes_low = ends[0] == "("
     excludes_high = ends[1] == ")"
     limits = f"above {low}" if excludes_low else f"at least {low}"
@@ -202,12 +203,16 @@ SWITCH = argparse.BooleanOptionalAction
 
 
 def flag(default: Any, text: str, *, free: bool = False, needs: str = "", unless: str = "", **parsing: Any) -> Any:
-    """A field that is set from the command line. A default of None is worked out later, or means "none".
+    """Declares a field that is set from the command line. A default of None is worked out later, or means "none".
 
+    `text`: its help.
     `free`: it doesn't change the trained weights, or the data's hash covers it, so a resume may change it.
     `neutral`: the value that a run from before this flag had, where that is not the default.
     `repeats`: it takes several values, although its field has one.
-    `needs`, `unless`: other flags, of which it has an effect only with one, or with none.
+    `needs`: other fields' names, with spaces between. It has an effect only with one of those flags.
+    `unless`: likewise, the flags with any of which it has no effect.
+
+    Any other keyword goes to argparse's `add_argument`.
     """
     neutral = parsing.pop("neutral", default)
     if default is False:
@@ -231,7 +236,7 @@ def spelled(name: str) -> str:
 
 
 def flags_of(groups: Iterable[Any]) -> dict[str, dataclasses.Field]:
-    """The fields of these dataclasses, or of their instances, that were declared with `flag`."""
+    """Returns the fields of these dataclasses, or of their instances, that were declared with `flag`."""
     flags = {}
     for group in groups:
         for field in dataclasses.fields(group):
@@ -257,7 +262,7 @@ def add_flag(section: Any, field: dataclasses.Field, default: object, text: str 
 
 
 def ignored_flags(groups: Sequence[object], values: Mapping[str, object], argv: Sequence[str]) -> Iterator[str]:
-    """A sentence for each flag that was given and has no effect."""
+    """Yields a sentence for each flag that has no effect, or that is given more than once and takes one value."""
 
     def is_on(name: str) -> bool:
         return bool(values.get(name)) and values[name] != "none"
@@ -291,25 +296,30 @@ class Example(NamedTuple):
 
 
 def sequences_of(examples: Sequence[Example]) -> list[tuple[Tokens, Tokens]]:
+    """Returns a (prompt, answer) pair for each answer of each example."""
     return [(prompt, answer) for prompt, answers in examples for answer in answers]
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Returns the length of the two sequences' common prefix."""
     different = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(different, min(len(first), len(second)))
 
 
 def chunked(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Yields the items in lists of `size`. The last list may be shorter."""
     iterator = iter(items)
-    return iter(lambda: list(itertools.islice(iterator, size)), [])
+    return iter(lambda: list(itertools.islice(iterator, size)), [])  # calls the function until it returns []
 
 
 def shuffled_epochs(count: int, seed: int) -> Iterator[list[int]]:
+    """Yields a new permutation of `count` indices for each epoch, without end."""
     generator = np.random.default_rng(seed)
     return (generator.permutation(count).tolist() for _ in itertools.count())
 
 
 def mean_of_known(values: Iterable[float]) -> float:
+    """Returns the mean of the values that are not NaN, or 0 if there are none."""
     known = [value for value in values if not math.isnan(value)]
     return sum(known) / max(len(known), 1)
 
@@ -470,9 +480,11 @@ class Options:
         return self[OutputOptions]
 
     def values(self) -> dict[str, Any]:
+        """Returns the fields of all groups in one dict, by name."""
         return {name: value for group in self.groups for name, value in vars(group).items()}
 
     def replace(self, **values: Any) -> "Options":
+        """Returns the options with these values, each set in the group that has a field of that name."""
         groups = []
         for group in self.groups:
             own = {name: value for name, value in values.items() if name in vars(group)}
@@ -538,9 +550,12 @@ TRL_NAMES = {
 
 
 def unknown_flag(given: str, known: Collection[str]) -> str:
-    """One line that names the nearest of the `known` fields."""
+    """Returns a message that suggests the nearest of the `known` fields, by our name for it or by TRL's."""
     name = given.lstrip("-").replace("-", "_")
-    meanings = {theirs: ours for names, ours in TRL_NAMES.items() for theirs in names.split() if ours in known}
+    meanings: dict[str, str] = {}
+    for trl_names, ours in TRL_NAMES.items():
+        if ours in known:
+            meanings |= dict.fromkeys(trl_names.split(), ours)
     meanings |= {ours: ours for ours in known}
     nearest = difflib.get_close_matches(name, meanings, n=1, cutoff=LEAST_LIKENESS)
     if not nearest:
@@ -570,7 +585,10 @@ class TextLoader(yaml.BaseLoader):
 
 
 def words_for(action: argparse.Action, written: Any, value: Any) -> list[str]:
-    """Turns one entry into words of a command line. It is given as it is `written`, and as YAML's `value`."""
+    """Turns one entry of a config file into words of a command line.
+
+    `written` is the entry's text as it is in the file, and `value` is what YAML makes of it.
+    """
     flag = action.option_strings[0]
     is_switch = action.nargs == 0
     if is_switch and not isinstance(value, bool):
@@ -578,7 +596,9 @@ def words_for(action: argparse.Action, written: Any, value: Any) -> list[str]:
     if isinstance(value, bool) and (is_switch or action.nargs == "?"):
         if value:
             return [flag]
-        return [action.option_strings[1]] if isinstance(action, SWITCH) else []
+        if isinstance(action, SWITCH):
+            return [action.option_strings[1]]  # the flag's negative form
+        return []
     if isinstance(value, dict):
         return [f"{flag}={json.dumps(value)}"]
     if not isinstance(written, list):
@@ -589,7 +609,7 @@ def words_for(action: argparse.Action, written: Any, value: Any) -> list[str]:
 
 
 def config_words(path: str, actions: Mapping[str, argparse.Action], overridden: Collection[str]) -> list[str]:
-    """Reads a file's flags as a command line, without those that the real one has."""
+    """Reads a file's flags as words of a command line, without the `overridden` ones that the real one has."""
     if RUN_LENGTHS.intersection(overridden):
         overridden = {*overridden, *RUN_LENGTHS}
     words = []
@@ -611,7 +631,7 @@ def config_words(path: str, actions: Mapping[str, argparse.Action], overridden: 
 
 
 def run_config(options: Options) -> str:
-    """The flags that were given, and those for which another machine might choose another default."""
+    """Returns run.yaml: the flags that were given, and those whose default may differ on another machine."""
     entries = {}
     for name, value in options.values().items():
         is_chosen = name in CHOSEN_BY_MACHINE and name not in options.without
@@ -629,6 +649,7 @@ MALLOC_OPTIONS = {-1: 2**31 - 1, -3: 2**25}  # M_TRIM_THRESHOLD, M_MMAP_THRESHOL
 
 
 def set_up_libraries() -> None:
+    """Quiets transformers and PEFT, and tunes CUDA or, on a CPU, malloc for training."""
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     os.environ.setdefault("USE_HUB_KERNELS", "0")
     transformers.logging.set_verbosity_error()  # what its loading warnings hint at is checked here, as errors
@@ -999,6 +1020,7 @@ DISK_FULL = re.compile("No space|quota|file write failed|unexpected pos")  # the
 
 
 def discard(path: Path) -> None:
+    """Removes a file or a folder, if it exists."""
     if path.is_file():
         path.unlink()
     shutil.rmtree(path, ignore_errors=True)
@@ -1044,6 +1066,7 @@ def remove_whole(path: Path) -> None:
 
 
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
+    """Lets `write` make a file or folder at a temporary path, and then renames that to `path`."""
     with staged(path) as partial:
         write(partial)
         put_in_place(partial, path)
@@ -1077,7 +1100,7 @@ USUAL_FLAGS = (
 
 class FlagParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """Gives one line, where argparse would print the usage of every flag before it."""
+        """Raises a one-line error, where argparse would print the usage of every flag before it."""
         raise UserError(message)
 
     @property
@@ -1085,6 +1108,7 @@ class FlagParser(argparse.ArgumentParser):
         return {action.dest: action for action in self._actions if action.dest != "help"}
 
     def given(self, words: Sequence[str]) -> dict[str, Any]:
+        """Parses the words, and returns the values of only those flags that they give. Refuses unknown ones."""
         found, unknown = self.parse_known_args(words)
         if unknown and unknown[0].startswith("-"):
             self.error(unknown_flag(unknown[0].partition("=")[0], self.actions))
@@ -1108,6 +1132,7 @@ class Recipe:
         return (DataOptions, ModelOptions, TrainingOptions, OutputOptions, *self.groups)
 
     def parser(self) -> FlagParser:
+        """Builds the parser. Its help lists the usual flags, then the recipe's own groups, then the shared ones."""
         parser = FlagParser(
             usage="%(prog)s [flags]",
             description=self.description,
@@ -1122,12 +1147,13 @@ class Recipe:
         for title, names in sections.items():
             section = parser.add_argument_group(title)
             for name in names:
-                field = fields.pop(name, None)
+                field = fields.pop(name, None)  # a flag goes only into the first section that lists it
                 if field:
                     add_flag(section, field, self.defaults.get(name, field.default), self.helps.get(name))
         return parser
 
     def parse(self, argv: Sequence[str]) -> Options:
+        """Turns a command line into options. It overrides a --config file, which overrides the recipe's defaults."""
         parser = self.parser()
         words = list(argv)
         given = parser.given(words)
@@ -1150,6 +1176,7 @@ class Recipe:
 
 
 def implied_values(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the values that follow from the given flags, as --eval-only follows from --chat."""
     values: dict[str, Any] = {}
     if "adapter" in given:
         values |= {"adapter": given["adapter"][0], "further_adapters": given["adapter"][1:]}
@@ -1204,6 +1231,7 @@ class Selection(NamedTuple):
         return self.split or self.default_split
 
     def pick(self, names: Collection[str]) -> str:
+        """Returns the wanted split's name. Raises an error if it is not among `names`."""
         split = self.split_name
         if split not in names:
             raise UserError(f"no split {split!r}. Pick one of {', '.join(map(str, names))} with {self.flag}.")
@@ -1218,6 +1246,7 @@ class Selection(NamedTuple):
 
 
 def kind_of(path: Path) -> str:
+    """Returns the file's suffix in lower case, ignoring .gz: ".jsonl" for data.jsonl.gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
@@ -1226,7 +1255,7 @@ def glob_files(pattern: Path) -> list[Path]:
 
 
 def find_files(path: Path, wanted: Selection) -> list[Path]:
-    """What a glob matches, or a folder's data files."""
+    """Returns the files that a glob matches, or a folder's data files of the wanted split, in natural order."""
     if path.is_dir():
         files = files_of_split(path, wanted)
     else:
@@ -1238,12 +1267,12 @@ def find_files(path: Path, wanted: Selection) -> list[Path]:
 
 
 def natural_order(file: Path) -> list[str]:
-    """A key that puts part-2 before part-10."""
+    """Returns a sort key that puts part-2 before part-10."""
     return [part.zfill(NUMBER_WIDTH) for part in re.split(r"(\d+)", str(file))]
 
 
 def split_named(name: str, splits: Collection[str] = SPLITS) -> str | None:
-    """The split that is a word of a file's name, as "train" is of "training_set.csv" but not of "restrain.csv"."""
+    """Returns the split that is a word of a file's name: "train" for "training_set.csv", None for "restrain.csv"."""
     any_split = "|".join(map(re.escape, splits))
     found = re.search(rf"(?<![a-z])({any_split})(ing)?(?![a-z])", name)
     return found[1] if found else None
@@ -1272,7 +1301,7 @@ def files_of_split(folder: Path, wanted: Selection) -> list[Path]:
         if wanted.split and not found_splits:
             wanted.refuse_split()
         elif wanted.split or len(found_splits) > 1:
-            wanted.pick(sorted(found_splits))
+            wanted.pick(sorted(found_splits))  # raises the error that lists them
         return list(names)
 
     left_out = sorted(names[file] for file in names.keys() - chosen)
@@ -1289,6 +1318,7 @@ VALUE_START = re.compile(r"[^\s,]")
 
 
 def read_json(file: TextIO, wanted: Selection) -> Iterator[Any]:
+    """Yields the records of a JSON or JSONL file. Of an object that holds splits, it takes the wanted one."""
     values = json_values(file)
     head = list(itertools.islice(values, 2))  # enough to tell whether the file is one value
     is_one_object = len(head) == 1 and isinstance(head[0], dict)
@@ -1349,7 +1379,7 @@ def is_column(value: object) -> bool:
 
 
 def unwrap(value: dict[str, Any]) -> list[Any]:
-    """The records of a file that is one object: a wrapper, one of pandas' layouts, or itself the only record."""
+    """Returns the records of a file that is one object: a wrapper, one of pandas' layouts, or a single record."""
     # {"columns": ["prompt"], "data": [["Hi"]]}
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
         return [dict(zip(value["columns"], row, strict=True)) for row in value["data"]]
@@ -1392,13 +1422,13 @@ class TableHeader(NamedTuple):
 
 
 def find_header(file: TextIO, wanted: Selection) -> TableHeader:
-    """The line that names the columns, below any title."""
+    """Finds the line that names the columns, which may be below a title, and the separator of its cells."""
     lines = [line[:HEADER_CHARACTERS] for line in itertools.islice(file, HEADER_LINES)]
     if not lines:
         return TableHeader(lines_before=0, separator=",", is_spaced=False)
 
     def fitness(candidate: tuple[int, str]) -> tuple[int, int, int]:
-        """The most known names win, then the earliest line, and then the most cells."""
+        """Scores a line and a separator: by known names, then by the earliest line, then by the most cells."""
         index, separator = candidate
         cells = next(csv.reader([lines[index]], delimiter=separator))
         return wanted.header_score(cells), -index, len(cells)
@@ -1439,6 +1469,7 @@ def has_bare_quotes(rows: Iterable[list[str]]) -> bool:
 
 
 def read_table(file: TextIO, wanted: Selection, longest_cell: int) -> Iterator[dict[str, str]]:
+    """Yields each row of a CSV or TSV file as a dict from the columns' names to text."""
     wanted.refuse_split()
     csv.field_size_limit(longest_cell)
     header = find_header(file, wanted)
@@ -1480,6 +1511,7 @@ PATH_OR_GLOB = re.compile(r"^[./~]|[*?[]")
 
 
 def is_hub_name(source: str) -> bool:
+    """Whether the source is taken for a Hub data set: it neither exists here nor looks like a path."""
     path = Path(source).expanduser()
     return not (path.exists() or kind_of(path) in FILE_KINDS or PATH_OR_GLOB.search(source))
 
@@ -1490,6 +1522,7 @@ def is_saved_dataset(path: Path) -> bool:
 
 
 def read_records(source: str, wanted: Selection) -> Iterator[Any]:
+    """Yields the records of a Hub data set, a saved data set, a file, a folder or a glob."""
     path = Path(source).expanduser()
     if is_hub_name(source) or is_saved_dataset(path):
         yield from read_dataset(source, wanted)
@@ -1535,6 +1568,7 @@ def read_file(path: Path, wanted: Selection) -> Iterator[Any]:
 
 
 def open_dataset(source: str, wanted: Selection) -> Any:
+    """Opens a Hub data set, a Parquet file or a `save_to_disk` folder with `datasets`, at the wanted split."""
     import datasets  # slow to import, and most runs read a text file
 
     if not shows_bars():
@@ -1564,6 +1598,7 @@ def without_padding_fields(value: Any, feature: Any, in_tools: bool = False) -> 
 
 
 def read_dataset(source: str, wanted: Selection) -> Iterator[Record]:
+    """Yields the records of a source that `datasets` opens, without the nulls that Arrow adds to tools."""
     dataset = open_dataset(source, wanted)
     features = dataset.features
     if not any(f"'{name}'" in str(features) for name in TOOL_FIELDS):
@@ -1600,6 +1635,8 @@ class Unusable(Exception):
 
 
 class Conversation(NamedTuple):
+    """One usable record as messages, whatever its layout was."""
+
     number: int  # of the record, from 1
     prompt: list[Message]
     answers: list[Message]  # the best first
@@ -1628,11 +1665,12 @@ def ends_in_answer(turns: list[Message]) -> bool:
 
 
 def leading_system(turns: list[Message]) -> list[Message]:
-    """The system message that the turns begin with, as a list of one or none."""
+    """Returns the system message that the turns begin with, as a list of one or none."""
     return turns[:1] if turns and turns[0]["role"] == "system" else []
 
 
 def has_substance(turn: Message) -> bool:
+    """Whether the turn has any text or a tool call."""
     return bool(turn["content"].strip()) or "tool_calls" in turn
 
 
@@ -1670,6 +1708,7 @@ def unpack_messages(value: Any) -> Any:
 
 
 def as_objects(value: Any, name: str) -> list[dict[str, Any]]:
+    """Reads a cell as a list of dicts without null fields. `name` says what they are, for the error."""
     objects = unpack(value) or []
     if not isinstance(objects, list):
         objects = [objects]
@@ -1683,6 +1722,7 @@ def without_null_fields(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def without_nulls(value: Any) -> Any:
+    """Removes the null fields of dicts at every depth."""
     if isinstance(value, dict):
         return {name: without_nulls(part) for name, part in without_null_fields(value).items()}
     if isinstance(value, list):
@@ -1723,6 +1763,7 @@ def as_tool_call(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_text(value: Any) -> str:
+    """Reads a string, an integer or a list of text parts as text. A missing value gives ""."""
     if is_missing(value):
         return ""
     if isinstance(value, list):  # content parts
@@ -1760,6 +1801,7 @@ def split_content(value: Any) -> Content:
 
 
 def calls_in_part(part: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the tool calls in one typed part of a message's content."""
     if "name" not in part:  # {"type": "tool_call", "value": '{"name": "f", "arguments": {}}'}
         return as_objects(part.get("value") or part.get("tool_call") or part.get("function"), "tool calls")
     # {"type": "tool_use", "id": "1", "name": "f", "input": {}}
@@ -1768,14 +1810,17 @@ def calls_in_part(part: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def is_off(value: Any) -> bool:
+    """Whether the value is 0 or false, also as text."""
     return value == 0 or str(value).strip().lower() in ("false", "0", "0.0")
 
 
 def is_switch(value: object) -> bool:
+    """Whether the value is 0, 1, false or true, also as text."""
     return is_off(value) or str(value).lower() in ("true", "1", "1.0")
 
 
 def fields_of(turn: dict[str, Any]) -> dict[str, Any]:
+    """Returns a turn's fields that are not null, with their keys in lower case."""
     return {key.strip().lower(): item for key, item in turn.items() if item is not None}
 
 
@@ -1791,6 +1836,7 @@ def role_of(speaker: str) -> str:
 
 
 def as_message(fields: dict[str, Any]) -> Message:
+    """Turns one turn's fields into a message with a standard role, its text, and any thought and tool calls."""
     speaker = speaker_of(fields)
     role = role_of(speaker)
     content = split_content(fields.get("content", fields.get("value")))
@@ -1834,7 +1880,7 @@ def split_results(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def as_messages(value: Any) -> list[Message]:
-    """OpenAI's or ShareGPT's messages, one or several, in the form that chat templates take."""
+    """Puts OpenAI's or ShareGPT's messages, one or several, in the form that chat templates take."""
     turns = value if isinstance(value, list) else [value]
     if not all(isinstance(turn, dict) for turn in turns):
         raise Unusable("a list that does not hold messages")
@@ -1846,7 +1892,7 @@ def as_messages(value: Any) -> list[Message]:
 
 
 def as_answer_turns(cell: Any) -> list[Message]:
-    """A cell's messages, or its text as the assistant's turn."""
+    """Returns a cell's messages, or its text as one turn of the assistant."""
     if isinstance(cell, list | dict):
         return as_messages(cell)
     return [message("assistant", as_text(cell))]
@@ -1873,7 +1919,7 @@ def unread_keys(cell: Any) -> set[str]:
 
 
 def parse_transcript(text: str) -> list[Message] | None:
-    """The turns of "Human: ... Assistant: ...", or None for other text."""
+    """Parses "Human: ... Assistant: ..." into turns. Returns None for other text."""
     if not re.match(r"\s*" + SPEAKER, text) or "\nAssistant:" not in text:
         return None
     gap = "\n\n" if "\n\nAssistant:" in text else "\n"
@@ -1916,6 +1962,8 @@ FACTS = np.dtype(
 
 
 class PackedItem(NamedTuple):
+    """An item as a table stores it: pickled, and with the bytes of its element of FACTS."""
+
     pickled: bytes
     facts: bytes
 
@@ -2039,6 +2087,10 @@ def cache_key(files: Sequence[Path], tokenizer: Any, settings: object) -> str:
 
 class TokenCache:
     def __init__(self, make_key: Callable[[], str]) -> None:
+        """Takes the cache's lock, which `table` releases.
+
+        `make_key` is called again after a build, to notice data that changed while it was read.
+        """
         self.make_key = make_key
         self.key = make_key()
         with blame("the cache of tokenized data", "Set HF_ASSETS_CACHE to a folder that can be written."):
@@ -2058,6 +2110,7 @@ class TokenCache:
             self.lock.release()
 
     def open(self) -> ItemTable:
+        """Opens the cached table read-only, and prints again what was printed while it was built."""
         table = ItemTable(sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro&immutable=1", uri=True))
         table.fact_bytes = table.get("facts")
         messages = table.get("said")
@@ -2069,6 +2122,7 @@ class TokenCache:
         return table
 
     def build(self, fill: Callable[[ItemTable], None]) -> ItemTable:
+        """Lets `fill` write a new table under a temporary name, which becomes the cache once it is complete."""
         partial = self.path.with_name(f"{PARTIAL}{self.path.name}")
         discard(partial)
         try:
@@ -2091,6 +2145,7 @@ class TokenCache:
         return table
 
     def remove_unused(self) -> None:
+        """Removes the caches of other data that no run has opened for UNUSED_SECONDS."""
         for folder in self.path.parent.parent.iterdir():
             with contextlib.suppress(OSError):  # another run may be removing it too
                 if time.time() - folder.stat().st_mtime > UNUSED_SECONDS and folder != self.path.parent:
@@ -2129,6 +2184,7 @@ BODY
 
 
 def for_each_turn(name: str, body: str) -> str:
+    """Builds an extension that runs the Jinja `body` on each turn. The body appends to `rewritten.turns`."""
     return EACH_TURN.replace("NAME", name).replace("BODY", body.strip("\n"))
 
 
@@ -2321,6 +2377,7 @@ class Template:
     def render(
         self, messages: list[Message], tools: list[Any] | None, *, open_answer: bool, options: Mapping[str, Any]
     ) -> str:
+        """Renders the messages with the template, extended for any part of them that it has no place for."""
         original = self.text_for_tools if tools else self.text
         text = self.extended(original, parts_of(messages, tools))
         return self.run(text, messages, tools, {**options, "add_generation_prompt": open_answer})
@@ -2334,6 +2391,7 @@ class Template:
             raise Unusable(f"the chat template fails: {first_line(error)[:SHOWN_TEMPLATE_ERROR]}") from error
 
     def has_place(self, text: str, place: Place) -> bool:
+        """Whether the template `text` shows the place's trial content when it renders it."""
         open_answer = place.messages[-1]["role"] != "assistant"
         try:
             return place.text in self.run(text, place.messages, place.tools, {"add_generation_prompt": open_answer})
@@ -2348,6 +2406,7 @@ class Template:
         return text
 
     def extended(self, original: str, parts: frozenset[str]) -> str:
+        """Returns the template `original` with the extensions that these parts need. The result is cached."""
         if (original, parts) not in self.extended_texts:
             text = original
             for place in PLACES:
@@ -2357,7 +2416,7 @@ class Template:
         return self.extended_texts[original, parts]
 
     def to_save(self, parts: Collection[str]) -> str | dict[str, str]:
-        """The tokenizer's `chat_template` for data that holds these parts."""
+        """Returns the `chat_template` to save with a tokenizer, for data that holds these parts."""
         if isinstance(self.original, str):
             return self.extended(self.original, frozenset(parts))
         templates = dict(self.original)
@@ -2371,6 +2430,7 @@ class Template:
 
 
 def names_option(template: str | dict[str, str], name: str) -> bool:
+    """Whether the template's source has `name` as a whole word, and so may read it as a variable."""
     return name.isidentifier() and bool(re.search(rf"\b{name}\b", str(template)))
 
 
@@ -2384,10 +2444,12 @@ def with_template_options(template: str, options: Mapping[str, Any]) -> str:
 
 
 def without_template_options(template: str) -> str:
+    """Removes the defaults that `with_template_options` has put before a template."""
     return OPTION_DEFAULTS.sub("", template)
 
 
 def set_template(tokenizer: Any, options: DataOptions) -> None:
+    """Applies --chat-template and --template-options to the tokenizer."""
     if options.chat_template:
         with blame(f"--chat-template {options.chat_template}"):
             tokenizer.chat_template = Path(options.chat_template).read_text(encoding="utf-8-sig")
@@ -2439,7 +2501,7 @@ class Chat:
     MARK = "\ue000mark\ue000"  # private-use characters, to find where a template puts content
 
     def __init__(self, tokenizer: Any, *, raw: bool = False, date: str | None = None) -> None:
-        """`date` is the day that a template prints."""
+        """With `raw`, the chat template is not used. `date` is the day that a template prints, by default today."""
         self.tokenizer = tokenizer
         self.raw = raw
         self.templated = bool(tokenizer.chat_template) and not raw
@@ -2499,9 +2561,10 @@ class Chat:
         return ""
 
     def find_controls(self, exchange: str) -> dict[int, str]:
-        """The tokens that give a conversation its structure, which only the template may write.
+        """Returns the control tokens by id: those that give a conversation its structure.
 
-        Any other added token, such as a user's own <answer>, is that token in a message too, as it is in a server.
+        `exchange` is a rendered question and answer. Any other added token, such as a user's own <answer>, is that
+        token in a message too, as it is in a server.
         """
         written = str(self.tokenizer.chat_template) + exchange
         if self.templated:  # some templates build their role tokens from parts
@@ -2511,8 +2574,9 @@ class Chat:
         named = {self.tokenizer.bos_token, self.tokenizer.eos_token, self.tokenizer.pad_token, self.tokenizer.unk_token}
         controls = {}
         for index, token in self.added.items():
-            evidence = written if token.special else exchange
-            is_structure = token.content in named or token.content in evidence
+            # A token that isn't marked as special counts only if even a plain exchange has it.
+            searched_text = written if token.special else exchange
+            is_structure = token.content in named or token.content in searched_text
             if is_structure and len(token.content.strip()) > 1 and not CONTENT_TAGS.search(token.content):
                 controls[index] = token.content
         return controls
@@ -2521,7 +2585,10 @@ class Chat:
         return bool(self.template and self.template.has_option(name))
 
     def extend_template(self, parts: Collection[str]) -> None:
-        """Give the tokenizer, which is saved with the result, the template that data with these parts goes through."""
+        """Sets the tokenizer's template to one that has a place for these parts, such as tools or a system message.
+
+        The tokenizer is saved with the result, so a server renders conversations as training did.
+        """
         if not self.template:
             return
         self.tokenizer.chat_template = self.template.to_save(parts)
@@ -2550,6 +2617,7 @@ class Chat:
         open_answer: bool,
         options: dict[str, Any] | None = None,
     ) -> str:
+        """Renders messages through the template. `open_answer` is transformers' `add_generation_prompt`."""
         assert self.template
         return self.template.render(messages, tools, open_answer=open_answer, options=options or {})
 
@@ -2561,6 +2629,7 @@ class Chat:
         return "".join(f"{turn['role'].title()}: {turn['content']}\n\n" for turn in messages) + "Assistant:"
 
     def is_plain(self, prompt: list[Message]) -> bool:
+        """Whether the prompt reaches the model without going through a chat template."""
         return not self.templated or prompt[-1]["role"] == LITERAL
 
     def escape(self, value: Any) -> Any:
@@ -2610,6 +2679,7 @@ class Chat:
         return tokenizer
 
     def encode(self, texts: list[str], **options: Any) -> list[list[int]]:
+        """Tokenizes the texts, by default without adding special tokens. Escaped control tokens become plain text."""
         backend = None if options else getattr(self.tokenizer, "backend_tokenizer", None)
         options = {"add_special_tokens": False, "return_attention_mask": False} | options
         if backend:  # called directly, the backend doesn't compute offsets
@@ -2659,6 +2729,7 @@ class Chat:
         return self.encode(texts, add_special_tokens=lacks_specials, **options)
 
     def ending_of(self, text: str) -> str | None:
+        """Returns the EOS or end-of-turn token with which the text ends, or None."""
         text = text.rstrip()
         return next((ending for ending in self.endings if text.endswith(ending)), None)
 
@@ -2689,6 +2760,7 @@ class Chat:
         return text + self.missing_ending(text, answer)
 
     def plain_answer_text(self, conversation: Conversation, prompt_text: str, content: str) -> str:
+        """Renders the text that follows a plain prompt. After one that came rendered, it gets an end of turn."""
         text = self.render(conversation, message("assistant", content))[len(prompt_text) :]
         if prompt_text.endswith("Assistant:") and not text[0].isspace():
             text = " " + text
@@ -2724,7 +2796,7 @@ class Chat:
         return self.answer_text(conversation, prompt_text, begun).partition(self.MARK)[0]
 
     def calls_text(self, conversation: Conversation, answer: Message) -> str:
-        """What the template writes for an answer's tool calls, up to the end of the turn."""
+        """Returns what the template writes for an answer's tool calls, up to the end of the turn."""
         answer = {key: value for key, value in answer.items() if key != "reasoning_content"}
         opening, _, _ = self.render(conversation, message("assistant", self.MARK)).partition(self.MARK)
         without_text = self.render(conversation, answer | {"content": ""})
@@ -2758,6 +2830,7 @@ class Chat:
         """
         results: dict[int, list[int]] = {}
         prompt_ends = [text[-BORDER_CHARACTERS:] for text in prompt_texts]
+        # A lead is the text put before an answer. Each round takes the answers that merged with their last lead.
         for leads in (prompt_ends, ["\n"] * len(answer_texts), [""] * len(answer_texts)):
             todo = [index for index in range(len(answer_texts)) if index not in results]
             distinct = list({leads[index] for index in todo})
@@ -2782,7 +2855,7 @@ def without_gap(content: str) -> str:
 
 
 def without_thoughts(prompt: str, response: str) -> str:
-    """What is left of a response after its thinking block, which the prompt may have opened."""
+    """Returns the response after its thinking block, which the prompt may have opened, or "" if that never ends."""
     *thoughts, answer = THOUGHT_END.split(response)
     if thoughts:
         return answer.lstrip("\n")
@@ -2812,6 +2885,8 @@ class DataKind(enum.Enum):
 
 
 class Layout(NamedTuple):
+    """The columns of a record that hold its prompt, its answers and their judgement."""
+
     name: str
     prompt: str | None
     answers: tuple[str, ...] = ()  # a column for each answer, or one column with a list of them
@@ -2854,6 +2929,7 @@ ANSWER_WORDS = ("completion", "response", "solution", "answer", "output", "candi
 
 
 def pair_names() -> Iterator[tuple[str, str]]:
+    """Yields the names that a pair's chosen and rejected columns may have."""
     yield "chosen", "rejected"
     yield "preferred_output", "non_preferred_output"
     for word in (*ANSWER_WORDS, "messages"):
@@ -2889,6 +2965,7 @@ KNOWN_COLUMNS = {
 
 @functools.lru_cache
 def column_name(name: str) -> str:
+    """Normalizes a column's name: "Chosen Response" becomes "chosen_response"."""
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
@@ -2897,6 +2974,7 @@ def is_known_column(name: str) -> bool:
 
 
 def side_of(column: str) -> str:
+    """Returns the side that a column's name ends in, such as "a" for response_a."""
     return re.findall(rf"({SIDE})$", column)[0]
 
 
@@ -2910,12 +2988,14 @@ class Columns(NamedTuple):
     def first(self, *candidates: str) -> str | None:
         """Returns the first candidate that the record has, preferring one that --columns names."""
         present = [name for name in candidates if name in self.names]
-        return min(present, key=lambda name: name not in self.named, default=None)
+        named = [name for name in present if name in self.named]
+        return next(iter(named or present), None)
 
     def lists_among(self, *candidates: str) -> list[str]:
         return [name for name in candidates if name in self.lists]
 
     def prompt_among(self, *candidates: str) -> str | None:
+        """Returns the candidate that holds the record's prompt, or None."""
         prompt = self.first(*candidates)
         if prompt == "input":  # beside a `query` or a `problem`, `input` is only what that asks about
             return self.first("query", "problem") or prompt
@@ -2947,6 +3027,7 @@ def find_layout(columns: Columns, data_kind: DataKind) -> Layout | None:
 
 
 def prompt_column(columns: Columns, data_kind: DataKind) -> str | None:
+    """Returns the prompt's column, or None. `text` counts only if the user names it or the recipe takes prompts."""
     text_may_be_prompt = "text" in columns.named or (columns.has_text and data_kind.is_prompts)
     candidates = [name for name in PROMPT_COLUMNS if name != "text" or text_may_be_prompt]
     return columns.prompt_among(*candidates)
@@ -3085,6 +3166,7 @@ SHOWN_SCORES = 8
 
 
 def as_number(value: Any) -> float | None:
+    """Reads a cell as a finite number, or returns None. It takes "4,5" as 4.5, and true and false as 1 and 0."""
     plain = DECIMAL_COMMA.sub(r"\1.\2", value) if isinstance(value, str) else value
     try:
         number = float(plain)
@@ -3094,7 +3176,7 @@ def as_number(value: Any) -> float | None:
 
 
 def as_thumb(value: Any) -> float | None:
-    """1 for good, 0 for bad, and None for anything else."""
+    """Returns 1 for a label that means good, 0 for one that means bad, and None for anything else."""
     number = as_number(value)
     if number is not None:
         return max(number, 0.0) if number in (-1, 0, 1) else None
@@ -3130,6 +3212,7 @@ def text_of_answer(answer: dict[str, Any]) -> Any:
 
 
 def score_key(answers: list[dict[str, Any]]) -> str | None:
+    """Returns the key under which these answers hold their scores, or None."""
     for key in SCORE_WORDS:
         if any(key in answer for answer in answers):
             return key
@@ -3138,7 +3221,8 @@ def score_key(answers: list[dict[str, Any]]) -> str | None:
 
 def words_for_winner(label: str) -> list[str]:
     """Returns the words of a label that are about the better answer: ["a"] for both "a>b" and "b<a"."""
-    better = label.rpartition("<")[2].partition(">")[0]
+    _, _, after_less_than = label.rpartition("<")
+    better, _, _ = after_less_than.partition(">")
     for noun in SIDE_NOUNS:
         better = better.replace(noun, f"{noun}_")  # "responseb" is "response b"
     better = better.replace("_is_a_", "_is_")  # in "b is a better answer", "a" is no side
@@ -3173,6 +3257,7 @@ def named_side(label: Any, layout: Layout, record: Record, values: list[Any]) ->
 
 
 def has_winner(layout: Layout) -> bool:
+    """Whether the layout's judgement is one column that names the best answer."""
     return layout.name != ROWS and len(layout.judgement) == 1 and layout.judgement[0] in WINNER_COLUMNS
 
 
@@ -3187,6 +3272,7 @@ class Judge:
         self.numeric_labels = {label for label in map(as_number, labels) if label is not None}
 
     def ranking(self, entry: RecordEntry) -> Ranking:
+        """Ranks the answers of one record, by its winner or its scores."""
         if entry.layout.name == RANKED:
             return self.ranking_of_list(entry)
         number, record, layout = entry
@@ -3217,6 +3303,7 @@ class Judge:
         return Ranking.in_order(values, UNSCORED)
 
     def by_winner(self, entry: RecordEntry, values: list[Any]) -> Ranking:
+        """Gives rank 1 to the answer that the record's label names, and 0 to the other `values`."""
         number, record, layout = entry
         column = layout.judgement[0]
         label = record.get(column)
@@ -3263,7 +3350,10 @@ class Judge:
         return None
 
     def given_meaning(self, choices: Mapping[str, str], number: int, doubt: str, values: list[Any]) -> str:
-        """Returns the value of --labels. If that is not one of the `choices`, it raises an error that lists them."""
+        """Returns the value of --labels. If that is not one of the `choices`, it raises an error that lists them.
+
+        The error shows the record's `number`, the cells that are in `doubt`, and the answers in `values`.
+        """
         if self.meaning not in choices:
             answers = "".join(f"\n  {str(value)[:SHOWN_ANSWER_CHARACTERS]!r}" for value in values[:SHOWN_ANSWERS])
             flags = "".join(f"\n  --labels {name}, if {meaning}" for name, meaning in choices.items())
@@ -3320,6 +3410,7 @@ class SingleAnswer(NamedTuple):
 
 
 def parse_prompt(value: Any, chat: Chat) -> list[Message]:
+    """Turns a prompt's cell into messages. It may hold messages, rendered text, a transcript or a plain question."""
     if isinstance(value, list | dict):
         return as_messages(value)
     text = as_text(value)
@@ -3339,13 +3430,17 @@ def parse_prompt(value: Any, chat: Chat) -> list[Message]:
 
 
 def holds_question(answer: Any) -> bool:
+    """Whether an answer's cell is a conversation with a turn of the user in it."""
     value = unpack_messages(answer)
     turns = as_messages(value) if isinstance(value, list) else parse_transcript(str(value))
     return any(turn["role"] == "user" for turn in turns or [])
 
 
 def parse_ranked(prompt_cell: Any, ranking: Ranking, layout: Layout, chat: Chat, all_pairs: bool) -> Parsed:
-    """The prompt, and the best and the worst answer or all of them, with their ranks."""
+    """Parses the prompt with its best and its worst answer, and their ranks.
+
+    With `all_pairs`, the answers between those are kept too, if they are usable and distinct.
+    """
     best, *between, worst = best_first(ranking)
     if best.rank == worst.rank:
         raise Unusable(TIE)
@@ -3375,7 +3470,7 @@ def best_first(ranking: Ranking) -> list[RankedCell]:
 
 
 def parse_pair(prompt_cell: Any, chosen: Any, rejected: Any, chat: Chat, has_prompt_column: bool) -> Parsed:
-    """The prompt and the two answers. Each answer's side may begin with some of the prompt, or with all of it."""
+    """Parses a prompt and its two answers. Each answer's cell may begin with some of the prompt, or with all of it."""
     prompt = parse_prompt(prompt_cell, chat)
     sides = [as_answer_turns(chosen), as_answer_turns(rejected)]
     if not all(side and has_substance(side[-1]) for side in sides):
@@ -3391,7 +3486,8 @@ def parse_pair(prompt_cell: Any, chosen: Any, rejected: Any, chat: Chat, has_pro
         elif not has_prompt_column or (is_plain and parse_transcript(chosen) and parse_transcript(rejected)):
             sides = split_texts(chosen, rejected, chat)  # each text holds the prompt too, as in HH-RLHF
 
-    shared = sides[0][: shared_length(sides[0][:-1], sides[1][:-1])]
+    shared_turns = shared_length(sides[0][:-1], sides[1][:-1])
+    shared = sides[0][:shared_turns]
     if not all(len(side) == len(shared) + 1 and ends_in_answer(side) for side in sides):
         raise Unusable("the answers are not one assistant turn after a shared beginning")
     answers = [side[-1] for side in sides]
@@ -3427,7 +3523,7 @@ def end_of_prompt(shared: str, chat: Chat) -> int:
 
 
 def joined_prompt(prompt: list[Message], shared: list[Message]) -> list[Message]:
-    """The prompt's column and the turns that both answers begin with, so that nothing is said twice.
+    """Joins the prompt's turns and the `shared` ones that both answers begin with, so that nothing is said twice.
 
     With S for a system message, U for the user and A for the assistant, the cases are, in order:
 
@@ -3459,9 +3555,10 @@ def with_system_of(prompt: list[Message], turns: list[Message]) -> list[Message]
 
 
 def parse_single(prompt_cell: Any, answer_cell: Any, chat: Chat) -> SingleAnswer:
-    """A conversation, split at its last assistant turn. It may be in either cell, or begin in one and end in the other.
+    """Parses a conversation, and splits it at its last assistant turn.
 
-    `given_turns` is how many turns the record itself calls the prompt, and 0 where it draws no such line.
+    It may be in either cell, or begin in one and end in the other. The result's `given_turns` is how many turns the
+    record itself calls the prompt, and 0 where it draws no such line.
     """
     prompt = parse_prompt(prompt_cell, chat)
     cell = with_json_as_text(unpack_messages(answer_cell))
@@ -3488,7 +3585,7 @@ def with_json_as_text(cell: Any) -> Any:
 
 
 def repeated_turns(prompt: list[Message], answer: list[Message]) -> int:
-    """How many of the prompt's last turns the answer begins with."""
+    """Counts how many of the prompt's last turns the answer begins with."""
     for count in range(len(answer), 0, -1):
         if prompt[-count:] == answer[:count]:
             return count
@@ -3496,6 +3593,7 @@ def repeated_turns(prompt: list[Message], answer: list[Message]) -> int:
 
 
 def split_at_last_answer(turns: list[Message], given_turns: int) -> SingleAnswer:
+    """Makes the assistant's last turn the answer, and the turns before it the prompt. Later turns are dropped."""
     for index in reversed(range(len(turns))):
         if turns[index]["role"] == "assistant":
             return SingleAnswer(turns[:index], turns[index], given_turns)
@@ -3515,7 +3613,7 @@ class Fitted(NamedTuple):
 
 
 def shorten(chat: Chat, conversation: Conversation, ids: list[int], limit: int, lead: str = "") -> list[int]:
-    """Cut a prompt to `limit` tokens, oldest content first, so that every turn keeps its header.
+    """Cuts a prompt to `limit` tokens, oldest content first, so that every turn keeps its header.
 
     `lead` is the start of the assistant's turn that belongs to the prompt.
     """
@@ -3541,8 +3639,9 @@ def shorten_turns(chat: Chat, conversation: Conversation, ids: list[int], limit:
     turns = [dict(turn) for turn in conversation.prompt[len(system) :]]  # copies, since `remove_oldest` edits them
     overhead = len(tokens([*system, message("user", "")]))
     if system:
-        question = len(chat.encode_one(turns[-1]["content"]))
-        if overhead + min(question, int(QUESTION_SHARE * limit)) > limit:
+        question_tokens = len(chat.encode_one(turns[-1]["content"]))
+        least_for_question = min(question_tokens, int(QUESTION_SHARE * limit))
+        if overhead + least_for_question > limit:  # the system message would crowd the question out
             system = []
             overhead = len(tokens([message("user", "")]))
             ids = tokens(turns)
@@ -3553,7 +3652,8 @@ def shorten_turns(chat: Chat, conversation: Conversation, ids: list[int], limit:
         start = starts[max(first_to_fit - 1, 0)]  # a part of the exchange before it may fit too
         turns = turns[start:]
         ids = tokens(system + turns)
-    while len(ids) > limit > overhead and has_content(turns):
+    has_room = limit > overhead
+    while len(ids) > limit and has_room and has_content(turns):
         turns = remove_oldest(chat, turns, len(ids) - limit, conversation.instruction)
         ids = tokens(system + turns)
     if len(ids) <= limit and has_content(turns):
@@ -3582,9 +3682,9 @@ def without_first_tokens(chat: Chat, text: str, count: int) -> tuple[str, int]:
 
 
 def remove_oldest(chat: Chat, turns: list[Message], count: int, instruction: str) -> list[Message]:
-    """Remove up to `count` tokens from the oldest content, or an exchange that has none left.
+    """Removes up to `count` tokens from the oldest exchange, and drops it once it is empty, unless it is the last.
 
-    An instruction outlasts the context before it and the input after it.
+    Within a turn, the `instruction` is cut only after the context before it and the input after it.
     """
     starts = exchange_starts(turns)
     end = starts[1] if len(starts) > 1 else len(turns)
@@ -3612,11 +3712,14 @@ def fit_example(
     answers: list[list[int]],
     options: DataOptions,
 ) -> Fitted:
-    """Fits an example into the length limits, by cutting the prompt first and then the answers' ends."""
+    """Fits an example into the length limits, by cutting the prompt first and then the answers' ends.
+
+    `cut_prompt` returns the prompt, cut to a given number of tokens.
+    """
     cuts = []
     longest = max(map(len, answers), default=0)
     limit = options.max_prompt_length
-    if answers:  # the prompt may have what they don't need
+    if answers:  # the prompt may use the room that the answers leave
         limit = max(options.max_length - longest, limit)
     if len(prompt) > limit:
         prompt = cut_prompt(limit)
@@ -3664,6 +3767,8 @@ NAMED_RECORDS = 10
 
 
 class Notes:
+    """For each note, such as "prompt cut", the numbers of the records that it applies to."""
+
     def __init__(self) -> None:
         self.records: dict[str, list[int]] = defaultdict(list)
 
@@ -3687,7 +3792,7 @@ class Notes:
             self.add(f"{DROPPED}nested too deeply", number)
 
     def drops(self) -> dict[str, int]:
-        """How many records were dropped for each reason."""
+        """Returns how many records were dropped for each reason."""
         return {
             note.removeprefix(DROPPED): len(numbers)
             for note, numbers in self.records.items()
@@ -3772,7 +3877,8 @@ def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: Notes) -
             if questions:
                 if start == len(system):
                     notes.add("late turns see only the turns before them that fit", conversation.number)
-                start = next((at for at in questions if end - offsets[at] <= room // 2), questions[-1])
+                starts_within_half = (at for at in questions if end - offsets[at] <= room // 2)
+                start = next(starts_within_half, questions[-1])
         yield conversation._replace(prompt=system + turns[start:index], answers=[turn])
 
 
@@ -3790,11 +3896,13 @@ def joined_turns(examples: list[Example], limit: int) -> list[MaskedExample]:
 
 
 def goes_on_from(earlier: Example, later: Example) -> bool:
+    """Whether the later example's prompt begins with all of the earlier one, its answer included."""
     so_far = np.concatenate([earlier.prompt, *earlier.answers])
     return np.array_equal(later.prompt[: len(so_far)], so_far)
 
 
 def with_next_turn(earlier: MaskedExample, later: Example) -> MaskedExample:
+    """Extends the earlier example to the end of the later one's answer. The tokens in between are not trained on."""
     prompt = earlier.example.prompt
     (answer,) = later.answers
     before_answer = later.prompt[len(prompt) :]
@@ -3815,6 +3923,7 @@ def is_shown(part: str, text: str) -> bool:
 
 
 def strings_in(value: Any) -> Iterator[str]:
+    """Yields the strings in nested lists and dicts, without the keys."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict):
@@ -3825,6 +3934,7 @@ def strings_in(value: Any) -> Iterator[str]:
 
 
 def omitted_from_turn(turn: Message, text: str, *, with_thoughts: bool) -> Iterator[str]:
+    """Yields a name for each part of the turn that the rendered `text` lacks."""
     inline_thought, _, content = turn["content"].rpartition("</think>")
     if not is_shown(content, text):
         yield "the text beside a tool call" if "tool_calls" in turn else f"a turn of the {turn['role']}"
@@ -3873,6 +3983,8 @@ class EncodedChunk(NamedTuple):
 
 
 class Texts(NamedTuple):
+    """A conversation's prompt and answers, rendered but not yet tokenized."""
+
     conversation: Conversation
     prompt: str
     answers: list[str]
@@ -3903,7 +4015,7 @@ def text_key(turns: Iterable[Message]) -> int:
 
 
 def empty_thought_before(answers: list[str]) -> str:
-    """The empty thinking block that they all begin with, if there is one."""
+    """Returns the empty thinking block that all the answers begin with, or "" if there is none."""
     leads = set()
     for answer in answers:
         found = EMPTY_THOUGHT.match(answer)
@@ -3960,6 +4072,7 @@ class Encoder:
         return [self.texts(conversation)]
 
     def texts(self, conversation: Conversation) -> Texts:
+        """Renders one prompt and its answers, in the way that the kind of data asks for."""
         if not conversation.prompt:
             return self.plain_texts(conversation)
         if self.chat.is_plain(conversation.prompt) and TOOLS in parts_in(conversation):
@@ -3971,6 +4084,7 @@ class Encoder:
         return self.answered_texts(conversation)
 
     def plain_texts(self, conversation: Conversation) -> Texts:
+        """Renders a text without a prompt as one answer that ends in an EOS."""
         text = conversation.answers[0]["content"]
         if not text.strip():
             raise Unusable("an empty text")
@@ -3991,12 +4105,14 @@ class Encoder:
         return Texts(conversation, "", wholes)
 
     def prompt_texts(self, conversation: Conversation) -> Texts:
+        """Renders a prompt to sample from, with its prefill if it has one."""
         prompt = self.chat.render(conversation)
         self.note_omissions(conversation, prompt, [])
         prefill = self.chat.prefill_text(conversation, prompt) if conversation.prefill else ""
         return Texts(conversation, prompt + prefill, [], lead=prefill)
 
     def answered_texts(self, conversation: Conversation) -> Texts:
+        """Renders a prompt, and each answer as the text that follows it."""
         prompt = self.chat.render(conversation)
         answers = [self.chat.answer_text(conversation, prompt, answer) for answer in conversation.answers]
         self.note_omissions(conversation, prompt, answers)
@@ -4005,12 +4121,14 @@ class Encoder:
         return Texts(conversation, prompt + lead, [answer.removeprefix(lead) for answer in answers], lead)
 
     def note_omissions(self, conversation: Conversation, prompt: str, answers: list[str]) -> None:
+        """Notes each kind of content that the conversation has and its rendered texts lack."""
         prompt = prompt.replace(ESCAPE, "")
         answers = [answer.replace(ESCAPE, "") for answer in answers]
         for part in sorted(omitted_from(conversation, prompt, answers)):
             self.notes.add(f"the chat template leaves out {part}", conversation.number)
 
     def tokenize(self, batch: list[Texts]) -> Iterator[TokenizedTexts]:
+        """Tokenizes all the prompts together and all the answers together, and yields each entry's own."""
         prompts = self.chat.encode([texts.prompt for texts in batch])
         prompt_of_each_answer = []
         all_answers = []
@@ -4024,6 +4142,7 @@ class Encoder:
             yield TokenizedTexts(texts, prompt, list(itertools.islice(answer_ids, len(texts.answers))))
 
     def examples(self, piece: TokenizedTexts) -> list[Example]:
+        """Fits tokenized texts into the length limits. That gives one example, or several for a long plain text."""
         texts, prompt, answers = piece
         conversation = texts.conversation
         if not conversation.prompt:
@@ -4075,7 +4194,7 @@ class Encoder:
         in_both = shared_length(prompt, shared)
         answers_start = shared[in_both:]
         if self.chat.is_plain(conversation.prompt) or len(answers_start) > limit // 2:
-            return shared[:1] + shared[1 - limit :]
+            return shared[:1] + shared[1 - limit :]  # the first token, which may be a BOS, and the end
         cut = shorten(self.chat, conversation, prompt, limit - len(answers_start))
         unshared_end = len(prompt) - in_both
         return cut[: len(cut) - unshared_end] + answers_start
@@ -4152,6 +4271,7 @@ def show_first(items: Items, chat: Chat) -> None:
 
 
 def masked_text(ids: Tokens, loss_mask: np.ndarray, chat: Chat) -> str:
+    """Decodes the tokens, with [[ ]] around each stretch that is trained on."""
     shown = ""
     for is_trained, places in itertools.groupby(range(len(ids)), key=lambda place: loss_mask[place]):
         text = chat.tokenizer.decode(ids[list(places)])
@@ -4160,6 +4280,7 @@ def masked_text(ids: Tokens, loss_mask: np.ndarray, chat: Chat) -> str:
 
 
 def labelled_answers(item: Item, chat: Chat) -> str:
+    """Decodes each answer as in [[chosen: Hi]]. A prompt without answers gets a placeholder."""
     if len(item.ranks) > 1:
         labels = ["chosen", *["between"] * (len(item.ranks) - 2), "rejected"]
     else:
@@ -4171,6 +4292,7 @@ def labelled_answers(item: Item, chat: Chat) -> str:
 
 
 def exported(conversation: Conversation, data_kind: DataKind) -> Record:
+    """Turns a conversation into the record that --export-data writes."""
     if not conversation.prompt:
         return {"text": conversation.answers[0]["content"]}
     is_literal = conversation.prompt[-1]["role"] == LITERAL
@@ -4203,6 +4325,7 @@ def trimmed_answer(answer: Message) -> Message:
 
 
 def answer_columns(answers: list[Any], ranks: tuple[float, ...]) -> Record:
+    """Returns the columns that hold these answers: a labelled completion, a pair, or a list with scores."""
     if not answers:
         return {}
     if len(answers) == 1:
@@ -4257,6 +4380,7 @@ class Parser:
         self.all_pairs = all_pairs
 
     def for_layout(self, layout: Layout) -> Callable[[Cells], Parsed]:
+        """Returns the method that parses records of this layout for the recipe's kind of data."""
         if self.data_kind == DataKind.DEMONSTRATIONS:
             if layout == Layout(ALONE, "text"):
                 return self.plain_text
@@ -4289,12 +4413,14 @@ class Parser:
             answer_cell = None  # that column only sums the conversation up
         single = parse_single(prompt_cell, answer_cell, self.chat)
 
+        # Turns that the record gives as its prompt are not trained on, unless it has a `history`.
         earlier = ALL_TURNS
         if single.given_turns and not cells.record.get("history"):
             earlier = len(single.prompt) - single.given_turns
         return Parsed(single.prompt, [single.answer], (rank,), earlier)
 
     def compared_answers(self, cells: Cells) -> Parsed:
+        """Parses a prompt with two or more answers, from the best to the worst."""
         prompt_cell = cells.prompt if cells.layout.answers else None
         return parse_ranked(prompt_cell, cells.ranking, cells.layout, self.chat, self.all_pairs)
 
@@ -4333,6 +4459,7 @@ def without_tag_as_prompt(cells: Cells) -> Cells:
 
 
 def as_texts(cell: Any) -> list[str]:
+    """Returns the cell as a list of strings, or an empty list if it is anything else."""
     parts = as_answer_list(cell) or []
     return parts if all(isinstance(part, str) for part in parts) else []
 
@@ -4393,6 +4520,8 @@ def cell_at(value: Any, path: str) -> Any:
 
 
 class Renaming:
+    """Applies --columns. In its ours=theirs, `ours` is a name that layouts know, and `theirs` is the file's."""
+
     def __init__(self, columns: str | None, data_kind: DataKind) -> None:
         """`columns` is the value of --columns."""
         self.data_kind = data_kind
@@ -4407,6 +4536,7 @@ class Renaming:
         return sum(is_known_column(name) or name in self.renames.values() for name in names)
 
     def normalize(self, number: int, record: object) -> Record:
+        """Checks a record, and returns it with normalized column names and with --columns applied."""
         if not isinstance(record, dict):
             raise UserError(f"expected records with named columns, such as prompt, but record {number} has none.")
         if sum(len(str(value)) for value in record.values()) > MAX_RECORD_CHARACTERS:
@@ -4421,7 +4551,7 @@ class Renaming:
         return kept | self.named_cells(columns)
 
     def named_cells(self, record: Record) -> Record:
-        """The cells that --columns names, under our names."""
+        """Returns the cells that --columns names, under our names."""
         names = set(map(column_name, record))
         cells = {}
         for ours, theirs in self.renames.items():
@@ -4433,7 +4563,7 @@ class Renaming:
         return cells
 
     def absent_from(self, records: list[Record]) -> set[str]:
-        """The file's columns that --columns names, and that none of the records has."""
+        """Returns the file's columns that --columns names, and that none of the records has."""
         absent = {self.renames[ours] for ours in self.named}
         for record in records:
             absent -= {self.renames[ours] for ours in self.named_cells(record)}
@@ -4494,7 +4624,10 @@ def margin_of(record: Record) -> float:
 def complete_prompt(
     prompt: list[Message], record: Record, layout: Layout, chat: Chat, system_prompt: str | None, *, at_start: bool
 ) -> list[Message]:
-    """Adds the record's context, history and system message to the prompt."""
+    """Adds the record's context, history and system message to the prompt.
+
+    The context goes with the user's last turn or, with `at_start`, the first.
+    """
     if not any(turn["content"].strip() for turn in prompt if turn["role"] != "system"):
         raise Unusable("no prompt")
     if prompt[-1]["role"] in ("assistant", "system"):
@@ -4549,6 +4682,7 @@ def with_context(prompt: list[Message], record: Record, layout: Layout, at_start
 
 
 def with_earlier_turns(prompt: list[Message], turns: list[Message]) -> list[Message]:
+    """Puts `turns` before the prompt, unless it has them already. A turn where the two meet is kept once."""
     if turns[0] in prompt:
         return prompt
     if turns[-1] == prompt[0]:
@@ -4570,9 +4704,9 @@ def holds_text(prompt: list[Message], text: str) -> bool:
 
 
 def with_text_at_question(prompt: list[Message], column: str, text: str, at_start: bool) -> list[Message]:
-    """Puts a `context` before the user's last turn's text, or an `input` after it.
+    """Puts a `context` before the text of the user's last turn, or an `input` after it.
 
-    With `at_start`, it is the first turn.
+    With `at_start`, the user's first turn gets it instead.
     """
     questions = [index for index, turn in enumerate(prompt) if turn["role"] == "user"]
     if not questions:
@@ -4616,6 +4750,8 @@ def with_progress(records: Iterator[T]) -> Iterator[T]:
 
 
 class Reader:
+    """Iterates over the conversations of --data or of --eval-data, and notes what it drops."""
+
     def __init__(self, options: DataOptions, flag: str, chat: Chat, data_kind: DataKind) -> None:
         """`flag` is --data or --eval-data."""
         self.options = options
@@ -4640,6 +4776,7 @@ class Reader:
         self.has_prompt_column = False
 
     def files(self) -> list[Path]:
+        """Lists every file that the records may depend on."""
         files = []
         try:
             for source in self.sources:
@@ -4649,6 +4786,7 @@ class Reader:
         return files
 
     def records(self) -> Iterator[Any]:
+        """Yields the raw records of each source in turn, and notes in `source_ends` where each one ends."""
         count = 0
         for source in self.sources:
             try:
@@ -4687,6 +4825,7 @@ class Reader:
         return layout
 
     def announce_layout(self, layout: Layout, record: Record) -> None:
+        """Tells the user which columns are read in this layout, and which are not."""
         self.announced_layouts.add(layout)
         is_for_reward = self.data_kind == DataKind.TASKS
         readable = {*layout.columns, *CONTEXT_COLUMNS, OPTIONS_COLUMN}
@@ -4705,6 +4844,7 @@ class Reader:
             say(f"--columns has no effect on {', '.join(sorted(unused))} in this layout.")
 
     def content_of(self, layout: Layout) -> str:
+        """Returns the words by which the user is told what this layout holds."""
         if self.data_kind.is_prompts:
             return "prompts"
         if layout.name == ALONE:
@@ -4779,6 +4919,7 @@ class Reader:
         yield from self.judged_conversations(judged)
 
     def judged_conversations(self, entries: list[RecordEntry]) -> Iterator[Conversation]:
+        """Yields the conversations of the records that have a winner, scores, a thumb or a list of answers."""
         judge = Judge(entries, self.options.labels)
         for group in with_progress(self.grouped_by_prompt(entries)):
             first = group[0]
@@ -4808,6 +4949,7 @@ class Reader:
         return iter(groups.values())
 
     def ranking_of_rows(self, rows: list[RecordEntry], judge: Judge) -> Ranking:
+        """Ranks the answers of rows that have the same prompt and one answer each."""
         for joined in rows[1:]:
             self.notes.add(JOINED, joined.number)
         number, _, layout = rows[0]
@@ -4878,6 +5020,7 @@ class Reader:
             raise Unusable("no prompt")
 
     def note_unread(self, conversation: Conversation, layout: Layout) -> None:
+        """Notes the messages' keys and the template options that have no effect."""
         cells = (conversation.record.get(column) for column in (*layout.columns, "history"))
         for key in sorted(set().union(*map(unread_keys, cells))):
             self.notes.add(f"a message's `{key[:SHOWN_KEY]}` is not read", conversation.number)
@@ -4886,6 +5029,7 @@ class Reader:
                 self.notes.add(f"the chat template has no option `{str(name)[:SHOWN_KEY]}`", conversation.number)
 
     def report(self, kept: int) -> None:
+        """Prints how many records were kept, and the notes. Refuses data of which all or most is unusable."""
         say(f"kept {kept} of {self.total} records")
         self.notes.show()
         if not kept:
@@ -4957,6 +5101,7 @@ class ChunkEncoder(torch.utils.data.Dataset):
 
 
 def encoded_chunks(encoder: Encoder, chunks: Iterable[list[Conversation]], workers: int) -> Iterator[EncodedChunk]:
+    """Encodes the chunks in order, in `workers` forked processes or, with 0, in this one."""
     if not workers:
         yield from map(encoder.encode, chunks)
         return
@@ -4982,7 +5127,7 @@ def worker_count() -> int:
 
 
 def tokenize(reader: Reader, encoder: Encoder, table: ItemTable, workers: int = 0) -> Tokenized:
-    """Append the reader's items to the table, and say what was kept."""
+    """Appends the reader's items to the table, without repeated RL prompts, and says what was kept."""
     first_row = len(table)
     kept = 0
     parts: set[str] = set()
@@ -5021,17 +5166,20 @@ LARGE_DATA_BYTES = 2**21  # less is tokenized in a few seconds, and leaves no co
 
 
 class Contents(NamedTuple):
-    """What a table holds."""
+    """What is stored beside a table's items, so that a cached table can be used without reading the data."""
 
     data_rows: int  # how many rows came from --data. The rows after them are from --eval-data
-    parts: list[str]
-    columns: list[str]
-    sources: np.ndarray  # of each row from --data
+    parts: list[str]  # what the conversations hold beside text, such as tools
+    columns: list[str]  # of the records
+    sources: np.ndarray  # for each row from --data, the index of its source
 
 
 class Dataset:
     def __init__(self, options: DataOptions, chat: Chat, data_kind: DataKind, pad: int | None) -> None:
-        """`pad` is the model's pad token. A reward model scores the last token that is not padding."""
+        """Reads and tokenizes the data, or takes it from the cache.
+
+        `pad` is the model's pad token. A reward model scores the last token that is not padding.
+        """
         self.options = options
         self.chat = chat
         self.data_kind = data_kind
@@ -5063,6 +5211,7 @@ class Dataset:
         chat.extend_template(contents.parts)
 
     def fill(self, table: ItemTable) -> None:
+        """Tokenizes --data and then --eval-data into the table. With --export-data, it exports and ends the command."""
         workers = worker_count() if self.is_large else 0
         data = tokenize(self.readers[0], self.encoder, table, workers)
         if self.options.export_data:
@@ -5092,7 +5241,7 @@ class Dataset:
         return min(HELD_OUT_SHARE, MAX_HELD_OUT / questions)
 
     def split(self, fraction: float) -> tuple[Items, Items]:
-        """The items to train on, and the held-out ones."""
+        """Returns the items to train on, and the held-out ones. `fraction` counts only without --eval-data."""
         if self.options.evaluates_all:
             return self.items, self.items
         if self.given_held_out is not None:
@@ -5107,7 +5256,8 @@ class Dataset:
         for source, weight in enumerate(self.options.data_weights):
             own = np.flatnonzero(self.sources[items.rows] == source)
             counts[own] = int(weight)
-            counts[generator.choice(own, math.ceil(weight % 1 * len(own)), replace=False)] += 1
+            extra_count = math.ceil(weight % 1 * len(own))
+            counts[generator.choice(own, extra_count, replace=False)] += 1
         return items[np.repeat(np.arange(len(items)), counts)]
 
     def hashes(self, fraction: float) -> dict[str, str]:
@@ -5132,9 +5282,9 @@ def question_keys(items: Items, data_rows: int) -> np.ndarray:
 
 
 def choose_held_out(keys: np.ndarray, fraction: float) -> np.ndarray:
-    """A mask over the items that takes whole questions, so that none is on both sides.
+    """Returns a mask of the items to hold out. It takes whole questions, so that none is on both sides.
 
-    A question that a large part of the data shares stays, or it would take that part with it.
+    A question that a large part of the data shares stays in training, or it would take that part with it.
     """
     distinct, first_places, counts = np.unique(keys, return_index=True, return_counts=True)
     order = first_places.argsort()
@@ -5149,6 +5299,7 @@ def choose_held_out(keys: np.ndarray, fraction: float) -> np.ndarray:
 
 
 def data_hashes(items: Items, data_kind: DataKind) -> dict[str, str]:
+    """Hashes the items' tokens, and their labels or records. The keys name them in a refused resume's message."""
     token_arrays = itertools.chain.from_iterable(item.token_arrays() for item in items)
     hashes = {"the data": hash_arrays(token_arrays)}
     if data_kind.is_prompts:
@@ -8254,6 +8405,8 @@ class HeldOut(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """A run's figures. As a string, it is the sentences that say what the run gained and what to try next."""
+
     metric: str  # "loss", "kl" or "reward"
     history: History
     result_step: int
@@ -8268,6 +8421,7 @@ class Verdict(NamedTuple):
         return " ".join([self.headline(), *self.remarks()])
 
     def headline(self) -> str:
+        """Returns the first judgement that applies, with its evidence and any advice."""
         evidence = self.evidence()
         if self.has_done_harm:
             return f"The run did harm: {evidence}. Train again with {self.advice_after_a_fall()}."
@@ -8277,8 +8431,9 @@ class Verdict(NamedTuple):
             return f"Damaged: {findings}; {evidence}. Train again with {advice}."
         if not self.has_moved:
             text = f"Barely moved: the model is {self.distance:.1f} nats from its start, and {evidence}."
-            was_trained_now = self.rate is not None
-            return f"{text} Train again with {self.lacks or self.higher_rate()}." if was_trained_now else text
+            if self.rate is None:  # the model was only evaluated
+                return text
+            return f"{text} Train again with {self.lacks or self.higher_rate()}."
         if self.is_the_start:
             advice = self.lacks or f"more or cleaner data, or with {self.lower_rate()}"
             return f"The run did harm, or at best gained nothing: {evidence}. Train again with {advice}."
@@ -8290,6 +8445,7 @@ class Verdict(NamedTuple):
         return f"Moved and gained nothing: {evidence}. Train again with {advice}."
 
     def remarks(self) -> list[str]:
+        """Returns further sentences: on overfitting, on which step is the result, and on too few held-out examples."""
         held_out = self.held_out
         if not held_out:
             return []
@@ -8311,6 +8467,7 @@ class Verdict(NamedTuple):
         return remarks
 
     def evidence(self) -> str:
+        """Returns a clause that says how the held-out metric changed or, without one, the training metric."""
         trend = self.trend
         held_out = self.held_out
         training = f"the training {self.metric} went from {trend.first:.3f} to {trend.last:.3f}"
@@ -8330,6 +8487,7 @@ class Verdict(NamedTuple):
 
     @property
     def is_the_start(self) -> bool:
+        """Whether the run has trained, and its result is still the model that it began with."""
         return self.result_step == 0 and self.last_step > 0
 
     @property
@@ -8342,6 +8500,7 @@ class Verdict(NamedTuple):
 
     @property
     def has_moved(self) -> bool:
+        """Whether the model differs enough from its start, by its distance or by what it has gained."""
         held_out = self.held_out
         if held_out and self.metric != "reward" and held_out.result < (1 - LARGE_FALL_SHARE) * held_out.start:
             return True
@@ -8351,6 +8510,7 @@ class Verdict(NamedTuple):
 
     @property
     def has_learned(self) -> bool:
+        """Whether the held-out metric has clearly improved or, where that can't tell, the training metric."""
         trend = self.trend
         held_out = self.held_out
         if held_out and held_out.has_improved:
@@ -8368,6 +8528,7 @@ class Verdict(NamedTuple):
 
     @property
     def has_overfitted(self) -> bool:
+        """Whether the held-out loss has stopped improving, and the training loss is far below it."""
         held_out = self.held_out
         if not held_out or self.metric != "loss" or not self.rate:
             return False
@@ -8375,6 +8536,7 @@ class Verdict(NamedTuple):
         return has_peaked and self.trend.last < OVERFITTED_SHARE * min(held_out.start, held_out.last)
 
     def advice_after_a_fall(self) -> str:
+        """Returns what to train with next, after the held-out metric has got worse."""
         if self.has_overfitted:
             return "fewer --epochs or more data"
         if not self.has_moved:
@@ -8385,6 +8547,7 @@ class Verdict(NamedTuple):
         return f"--lr {self.rate / change:.2g}" if self.rate else "a lower --lr"
 
     def higher_rate(self) -> str:
+        """Returns the flags that would move the model further. For a measured rate, that is only more steps."""
         assert self.rate
         more_steps = f"--max-steps {RATE_CHANGE * self.last_step}"
         if self.is_measured:
@@ -8400,7 +8563,7 @@ MORE_CUT_OFF_SHARE = 0.4  # of the episodes
 
 
 def rollout_damage(history: History) -> list[Finding]:
-    """What the training episodes show to have gone wrong, whatever their reward."""
+    """Finds faults in the training episodes, whatever their reward: lost variety, or responses that don't end."""
     entropy = Trend.of(history, "entropy")
     length = Trend.of(history, "response_length")
     commonest = Trend.of(history, "commonest_share")
@@ -8460,6 +8623,7 @@ def up_to_first_stop(ids: Tokens, stops: list[int]) -> Tokens:
 
 
 def repeats_itself(ids: Tokens) -> bool:
+    """Whether too few of the answer's n-grams are distinct."""
     ngrams = [tuple(ids[at : at + NGRAM_TOKENS]) for at in range(len(ids) - NGRAM_TOKENS + 1)]
     return len(ngrams) >= FEWEST_NGRAMS and len(set(ngrams)) <= DISTINCT_NGRAM_SHARE * len(ngrams)
 
@@ -8472,6 +8636,7 @@ class Answers(NamedTuple):
     rewards: list[float]
 
     def counts(self) -> dict[str, int]:
+        """Counts the answers that end, that repeat themselves and that are empty, under the words for each."""
         return {
             "end": sum(ids[-1] in self.stops for ids in self.ids),
             "repeat themselves": sum(map(repeats_itself, self.ids)),
@@ -8501,6 +8666,7 @@ def sample_damage(
 
 
 def risen_faults(reference: Answers, trained: Answers) -> list[Finding]:
+    """Returns a finding for repetition, and one for empty answers, if training has made it clearly commoner."""
     before = reference.counts()
     after = trained.counts()
     count = len(trained.ids)
@@ -8513,7 +8679,7 @@ def risen_faults(reference: Answers, trained: Answers) -> list[Finding]:
 
 
 def collapse(reference: Answers, trained: Answers, targets: Sequence[Tokens]) -> list[Finding]:
-    """One answer to every prompt is a fault, unless the reference or the data has only one too."""
+    """Returns a finding if the model gives one answer to every prompt, unless the reference or the data does too."""
     if not are_alike(trained.ids) or are_alike(reference.ids) or are_alike(targets):
         return []
     advice = f"more answers that follow from their prompts, or {LOWER_RATE}" if targets else LOWER_RATE
@@ -8523,7 +8689,10 @@ def collapse(reference: Answers, trained: Answers, targets: Sequence[Tokens]) ->
 def lost_endings(
     reference: Answers, trained: Answers, targets: Sequence[Tokens], long_answers: Callable[[], list[Tokens]]
 ) -> list[Finding]:
-    """A model that learns long answers rightly runs past a sample, so only short targets raise an expectation."""
+    """Returns a finding if answers that used to end no longer do, even when they get more room.
+
+    A model that learns long answers rightly runs past a sample, so endings are expected only for short `targets`.
+    """
     count = len(trained.ids)
     ended_before = reference.counts()["end"]
     short_targets = sum(len(target) <= SHORT_TARGET_TOKENS for target in targets)
@@ -8547,6 +8716,7 @@ def indented(text: str) -> str:
 
 
 def samples_page(prompts: list[Tokens], sides: Mapping[str, Answers], chat: Chat, source: str) -> str:
+    """Returns samples.md: each prompt with each model's answer. `source` is "held-out" or "training"."""
     text = f"# Greedy answers of up to {SAMPLE_TOKENS} tokens to {source} prompts\n"
     for index, prompt in enumerate(prompts):
         text += f"\n## Prompt {index + 1}\n\n{indented(chat.tokenizer.decode(prompt))}"
@@ -8557,7 +8727,10 @@ def samples_page(prompts: list[Tokens], sides: Mapping[str, Answers], chat: Chat
 
 
 def episodes_page(sides: Mapping[str, Sequence[tuple[Tokens, float]]], chat: Chat, source: str) -> str:
-    """Each side has a whole episode's tokens and its reward for each prompt."""
+    """Returns samples.md for episodes of several turns.
+
+    `sides` maps a model's name to its episode for each prompt: all of its tokens, and its reward.
+    """
     text = f"# Episodes of {source} prompts\n"
     for number, episodes in enumerate(zip(*sides.values(), strict=True), 1):
         text += f"\n## Prompt {number}\n"
@@ -8567,11 +8740,13 @@ def episodes_page(sides: Mapping[str, Sequence[tuple[Tokens, float]]], chat: Cha
 
 
 def draw_curves(history: list[dict[str, float]], names: Sequence[str], path: Path) -> None:
+    """Draws a panel for each of the metrics in `names`, with its training and its held-out curve, as a PNG."""
     from matplotlib.figure import Figure
 
     width, height = PANEL_INCHES
-    sheet = Figure((width * len(names), height), layout="constrained")
-    for name, axes in zip(names, sheet.subplots(1, len(names), squeeze=False)[0], strict=True):
+    figure = Figure((width * len(names), height), layout="constrained")
+    (panels,) = figure.subplots(1, len(names), squeeze=False)
+    for name, axes in zip(names, panels, strict=True):
         for key, label, style in ((name, "training", "-"), (f"eval_{name}", "held out", "o-")):
             points = [(line["step"], line[key]) for line in history if key in line]
             if points:
@@ -8579,7 +8754,7 @@ def draw_curves(history: list[dict[str, float]], names: Sequence[str], path: Pat
         axes.set(title=name.replace("_", " "), xlabel="step")
         axes.locator_params("x", integer=True)
         axes.legend()
-    sheet.savefig(path, format="png", dpi=CURVES_DPI)
+    figure.savefig(path, format="png", dpi=CURVES_DPI)
 
 
 # ---- src/output/card.py ----------------------------------------------------------------------------------------------
@@ -8615,7 +8790,7 @@ class Summary(NamedTuple):
 
 
 def summary_text(options: Options, base_name: str, summary: Summary) -> str:
-    """What the model was trained for, and how well it did."""
+    """Returns the card's opening: what the model was trained for, the verdict, and a table of held-out figures."""
     is_plain_name = re.fullmatch(r"[\w./-]+", base_name)  # any other could be taken for markup
     base = f"`{base_name}`" if is_plain_name else "its base model"
     what = "A full fine-tune of" if options.model.full_finetune else "A LoRA adapter for"
@@ -8628,13 +8803,18 @@ def summary_text(options: Options, base_name: str, summary: Summary) -> str:
     text += f"\n| on {metrics['eval_count']:,} held-out examples | at the start | trained |\n| --- | --- | --- |\n"
     for name, title in HEADLINE_METRICS.items():
         if f"eval_{name}" in metrics:
-            cells = [f"{metrics[key]:.3f}" if key in metrics else "" for key in (f"eval_{name}_start", f"eval_{name}")]
-            text += f"| {title} | {' | '.join(cells)} |\n"
+            start = metrics.get(f"eval_{name}_start")
+            start_cell = "" if start is None else f"{start:.3f}"
+            trained = metrics[f"eval_{name}"]
+            text += f"| {title} | {start_cell} | {trained:.3f} |\n"
     return text
 
 
 def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, str], *, scores: bool) -> str:
-    """Returns code that loads the result and prints an answer or a score. `names` are the base's and the result's."""
+    """Returns code that loads the result and prints an answer or, with `scores`, a reward model's score.
+
+    `names` are the base's and the result's.
+    """
     base_name, result = names
     classifies = scores and type(base.whole_config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     kind = "AutoModelForSequenceClassification" if classifies else model_class(base.whole_config).__name__
@@ -8687,6 +8867,10 @@ def quantization_code(model: ModelOptions, base: Source) -> QuantizationCode:
 
 
 def usage_lines(chat: Chat, *, scores: bool, classifies: bool) -> list[str]:
+    """Returns the lines of code that run the loaded model on a greeting.
+
+    With `scores` it is a reward model, and with `classifies` one that was loaded as a sequence classifier.
+    """
     turns = [message("user", "Hello!")]
     if scores:
         turns.append(message("assistant", "Hi!"))
@@ -8764,7 +8948,7 @@ def adapter_commands(
 
 
 def serving_section(output: Path, base: str, commit: str | None, repository: str | None, parsers: ParserFlags) -> str:
-    """The card's commands for vLLM, SGLang and llama.cpp."""
+    """Returns the card's section with the commands for vLLM, SGLang and llama.cpp."""
     folder = shlex.quote(Path(repository or output.resolve()).name)
     download = []
     if repository:
@@ -8798,6 +8982,7 @@ def model_card(
     summary: Summary,
     sections: Mapping[str, Mapping[str, Any]],
 ) -> str:
+    """Returns the text of the result's README.md. Each of the `sections` becomes a heading and its values."""
     name = public_name(base.name)
     repository = options.output.hub_repo
     scores = options.recipe == "reward"
@@ -8897,6 +9082,7 @@ def round_without_bias(weight: Tensor, dtype: torch.dtype, seed: int, name: str)
         error = part - near
         far = torch.nextafter(near, torch.where(error > 0, math.inf, -math.inf).to(dtype))
         gap = (far.float() - near).abs()
+        # The farther neighbour is taken with probability |error| / gap, so the mean is the exact value.
         take_far = torch.rand(part.shape, generator=generator) * gap < error.abs()
         near.copy_(torch.where(take_far, far, near))
     return rounded
@@ -8939,7 +9125,7 @@ class StoredWeights:
 
     @property
     def tied(self) -> dict[str, str]:
-        """From the head's name to that of the embeddings."""
+        """A map from the name of each tied output head to that of its embeddings."""
         return self.model.all_tied_weights_keys
 
     def rounding_name(self, group: str, key: str) -> str:
@@ -8950,7 +9136,7 @@ class StoredWeights:
         return key
 
     def convert(self, group: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """A group's tensors as the model holds them."""
+        """Converts a group's stored tensors, and returns them by name as the model holds them."""
         key, pattern = next(iter(self.groups[group].items()))
         if pattern is None:
             return {group: tensors[key]}
@@ -8961,18 +9147,21 @@ class StoredWeights:
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
     def changed(self, group: str, changes: dict[str, Change]) -> dict[str, Tensor]:
-        """A group's tensors after the changes, in fp32."""
+        """Returns a group's tensors after the changes, in fp32, under their keys in the files."""
         stored = {key: self.read(self.shard_of[key])[key].to(torch.float32, copy=True) for key in self.groups[group]}
-        if not any(self.groups[group].values()):
+        needs_conversion = any(self.groups[group].values())
+        if not needs_conversion:
             return {key: changes[group](tensor) for key, tensor in stored.items()}
-        # Conversion only moves numbers, so moving an index for each shows where each has to go back to.
+        # A change applies to a weight as the model holds it. Conversion only rearranges numbers, so converting their
+        # indices instead shows which stored numbers make up that weight, and where the changed ones go back to.
         joined = torch.cat([tensor.flatten() for tensor in stored.values()])
         sizes = [tensor.numel() for tensor in stored.values()]
 
         def as_stored(flat: Tensor) -> dict[str, Tensor]:
             return {key: part.view(stored[key].shape) for key, part in zip(stored, flat.split(sizes), strict=True)}
 
-        for name, indices in self.convert(group, as_stored(torch.arange(len(joined)))).items():
+        stored_indices = as_stored(torch.arange(len(joined)))
+        for name, indices in self.convert(group, stored_indices).items():
             if name in changes:
                 joined[indices] = changes[name](joined[indices])
         return as_stored(joined)
@@ -9017,7 +9206,7 @@ def untied_heads(
     tensors: dict[str, Tensor],
     updates: dict[str, Tensor],
 ) -> Iterator[tuple[str, Tensor]]:
-    """Each head that was tied to this group and now differs from it, with its weight in fp32.
+    """Yields each head that was tied to this group and now differs from it, with its weight in fp32.
 
     `tensors` has the group as it was, and `updates` as it is now, if it has changed.
     """
@@ -9064,15 +9253,17 @@ def check_mergeable(start: Start) -> None:
 
 
 def stop_ids(base: Source, chat: Chat) -> list[int]:
-    """The base's stop tokens, and the end of turn that is trained."""
+    """Returns the base's stop tokens, and the end of turn that is trained."""
     return list(dict.fromkeys([*base.stop_ids(), *sorted(chat.ending_ids)]))
 
 
 def generation_settings(base: Source, chat: Chat) -> dict[str, Any]:
+    """Returns the content of the result's generation_config.json: the base's, with all the stop tokens."""
     return base.generation_config().to_diff_dict() | {"eos_token_id": stop_ids(base, chat), "_from_model_config": False}
 
 
 def copy_side_files(base: Source, source: Path, folder: Path) -> None:
+    """Copies the base's files other than weights, such as its config and licence, from `source` to `folder`."""
     if base.commit:
         with contextlib.suppress(OSError):  # without the Hub, the files that the cache holds will do
             huggingface_hub.snapshot_download(base.name, revision=base.commit, ignore_patterns=[*NOT_COPIED, "*/*"])
@@ -9096,12 +9287,14 @@ def write_model(changes: dict[str, Change], folder: Path, base: Source, chat: Ch
         write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", generation_settings(base, chat))
 
-    of_base = base.tokenizer()
-    if any(getattr(chat.tokenizer, name) != getattr(of_base, name) for name in ("chat_template", "eos_token", "vocab")):
+    base_tokenizer = base.tokenizer()
+    compared = ("chat_template", "eos_token", "vocab")
+    if any(getattr(chat.tokenizer, name) != getattr(base_tokenizer, name) for name in compared):
         replace_tokenizer(folder, chat)
 
 
 def replace_tokenizer(folder: Path, chat: Chat) -> None:
+    """Writes the run's tokenizer and template over those that were copied from the base."""
     for stale in ("chat_template.json", "chat_template.jinja", "special_tokens_map.json", "additional_chat_templates"):
         discard(folder / stale)
     tokenizer = copy.deepcopy(chat.tokenizer)
@@ -9109,12 +9302,15 @@ def replace_tokenizer(folder: Path, chat: Chat) -> None:
     # would then write other text.
     if chat.templated and "eos_token" not in str(tokenizer.chat_template):
         by_preference = f"{chat.end_of_turn}{tokenizer.eos_token}{chat.end_of_call}"
-        tokenizer.eos_token = min(chat.endings, key=by_preference.index)
+        tokenizer.eos_token = min(chat.endings, key=by_preference.index)  # the ending that comes first in that text
     tokenizer.save_pretrained(folder)
 
 
 def merged_weight(layer: Any, attribute: str, weight: Tensor) -> Tensor:
-    """Returns `weight` with the layer's LoRA merged in by PEFT. The layer is empty, and holds it only meanwhile."""
+    """Returns `weight` with the layer's LoRA merged in by PEFT.
+
+    The layer has no weights of its own. It is given `weight` as its `attribute` for the merge, and is emptied again.
+    """
     parameters = layer.get_base_layer()._parameters
     empty = dict(parameters)
     for name, shaped in empty.items():
@@ -9130,7 +9326,7 @@ def merged_weight(layer: Any, attribute: str, weight: Tensor) -> Tensor:
 
 
 def replacing(weights: dict[str, Tensor]) -> dict[str, Change]:
-    """Changes that put these weights in the place of the base's."""
+    """Returns the changes that put these weights in the place of the base's."""
 
     def replacement(new: Tensor) -> Change:
         return lambda _old: new.detach().cpu().float()
@@ -9139,6 +9335,7 @@ def replacing(weights: dict[str, Tensor]) -> dict[str, Change]:
 
 
 def merge(adapter: Adapter, folder: Path, base: Source, chat: Chat, seed: int) -> None:
+    """Writes the base to `folder` with the adapter merged in, without loading the whole model."""
     model = empty_model(base)
     Adapters(model).load("result", adapter, train=False)
     changes: dict[str, Change] = {}
@@ -9162,7 +9359,7 @@ def merge(adapter: Adapter, folder: Path, base: Source, chat: Chat, seed: int) -
 def export_adapter(role: Role, base: Source, seed: int) -> Adapter:
     """Joins the role's LoRAs, and its head if it has one, into one adapter.
 
-    Layers that are saved whole are rounded here, before a loader does so with a bias.
+    Layers that are saved whole are rounded stochastically here, since a loader would round small updates away.
     """
     adapter = joined_adapter(role.network.adapters, role.adapters, base.name)
     dtype = base.config.dtype
@@ -9176,7 +9373,7 @@ def export_adapter(role: Role, base: Source, seed: int) -> Adapter:
 
 def export_result(role: Role, base: Source, chat: Chat, seed: int, files: Mapping[str, Any]) -> Callable[[Path], None]:
     """Gathers the weights, which all processes must do. Returns a function that writes them and the JSON `files`."""
-    if not role.adapters:
+    if not role.adapters:  # a full fine-tune
         weights = {}
         for name, shard in text_weights(role.network.model).items():
             weight = whole(shard)
@@ -9220,7 +9417,7 @@ Settings = dict[str, Any]  # the content of a run.json
 
 
 def read_settings(folder: Path) -> Settings | None:
-    """None unless this kit wrote the folder's run.json, and it is whole."""
+    """Returns the content of the folder's run.json, or None unless this kit wrote it and it is whole."""
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
         settings = json.loads((folder / "run.json").read_bytes())
         if settings["alignkit_format"] > CHECKPOINT_FORMAT:
@@ -9242,7 +9439,7 @@ def step_of(checkpoint: Path) -> int:
 
 
 def damage_in(checkpoint: Path) -> str | None:
-    """What is wrong with a checkpoint, by the checksums that torch.save writes."""
+    """Says what is wrong with a checkpoint, by the checksums that torch.save writes. Returns None if it is sound."""
     settings = read_settings(checkpoint)
     if settings is None:
         return "run.json is missing or cut"
@@ -9270,6 +9467,7 @@ class RunFolder:
 
     @property
     def is_finished(self) -> bool:
+        """Whether the folder has a whole result. The card is written last, so it marks one."""
         return (self.path / "README.md").exists()
 
     @property
@@ -9286,6 +9484,7 @@ class RunFolder:
 
     @property
     def has_unfinished_steps(self) -> bool:
+        """Whether the run has no result yet, or has a checkpoint beyond its result."""
         return not self.is_finished or self.saved_steps > self.result_steps
 
     def is_exceeded_by(self, steps: int) -> bool:
@@ -9310,6 +9509,7 @@ class RunFolder:
         return None
 
     def check_is_ours(self) -> None:
+        """Refuses a folder that holds files but no run of this kit."""
         has_files = any(not path.name.startswith(".") for path in self.path.glob("*"))
         if has_files and not any(map(read_settings, [self.path, *self.checkpoints()])):
             file = self.path / "run.json"
@@ -9379,6 +9579,7 @@ class RunFolder:
             say(f"{best} can't be compared with later evaluations. It is kept as {aside.name}.")
 
     def set_damaged_aside(self) -> None:
+        """Renames the newest checkpoints for as long as they are damaged, so that a resume takes a sound one."""
         for folder in reversed(self.checkpoints()):
             aside = folder.with_name(f"damaged-{folder.name}")
             with writing(folder):
@@ -9397,6 +9598,7 @@ class RunFolder:
             raise UserError(f"{checkpoint} can't be read ({reason}). Remove it and run again.") from error
 
     def save_shard(self, state: dict[str, Any], rank: int) -> None:
+        """Writes this process's state to a hidden file, which `save` moves into the checkpoint."""
         write_atomically(self.path / f".{state_file(rank)}", functools.partial(save_on_host, state))
 
     def save(self, state: dict[str, Any], settings: Settings, write_result: Callable[[Path], None] | None) -> None:
@@ -9414,7 +9616,7 @@ class RunFolder:
         write_atomically(self.path / f"checkpoint-{state['step']}", write)
 
     def cut_log(self, name: str, step: int) -> None:
-        """Remove the lines of later steps than `step`, which a resume will write again."""
+        """Removes a log's lines of later steps than `step`, which a resume will write again."""
         path = self.path / name
         if not path.exists():
             return
@@ -9439,6 +9641,7 @@ class RunFolder:
 
 
 def save_on_host(state: dict[str, Any], path: Path) -> None:
+    """Saves the state with all of its tensors moved to the CPU."""
     torch.save(torch.utils._pytree.tree_map_only(Tensor, Tensor.cpu, state), path)
 
 
@@ -9538,6 +9741,7 @@ def bearing_flags(options: Options) -> dict[str, dataclasses.Field]:
 
 
 def settings_of(options: Options, inputs: Mapping[str, Any]) -> Settings:
+    """Returns the content of a run.json: the flags that bear on the weights, the inputs' hashes, and the notes."""
     values = options.values()
     names = bearing_flags(options)
     flags = {spelled(name): as_setting(values[name]) for name in names}
@@ -9634,7 +9838,7 @@ def score_sign(metric: str) -> int:
 
 
 class Watch(NamedTuple):
-    """What a recipe shows and judges by."""
+    """What a recipe gives its run to follow progress by: the metrics to show, an evaluation and a distance."""
 
     shown: tuple[str, ...]  # metrics. The first, `loss`, `kl` or `reward`, is the one that the verdict is about
     evaluate: Callable[[], Evaluation] | None
@@ -9650,9 +9854,10 @@ class Gain(NamedTuple):
 
     @staticmethod
     def between(before: Iterable[float], after: Iterable[float]) -> "Gain":
+        """Compares the scores example by example. A pair with a NaN is left out."""
         differences = np.array([new - old for old, new in zip(before, after, strict=True)])
         known = differences[~np.isnan(differences)]
-        if len(known) < 2:
+        if len(known) < 2:  # the sum of one difference or none is the mean, without NumPy's NaN for none
             return Gain(float(known.sum()), 0.0, len(known))
         error = float(known.std(ddof=1)) / math.sqrt(len(known))
         return Gain(float(known.mean()), error, len(known))
@@ -9911,7 +10116,7 @@ class Tally:
         return part
 
     def scores(self, count: int) -> list[float]:
-        """Returns a score for each of `count` examples."""
+        """Returns a score for each of `count` examples. The scores average to minus the loss."""
         return as_scores(by_example(self.terms["loss"], count))
 
     def evaluation(self, start_scores: list[float]) -> Evaluation:
@@ -9919,12 +10124,13 @@ class Tally:
         count = len(start_scores)
         start = Gain.between([0.0] * count, start_scores)
         metrics = self.totals(count) | {"loss_start": -start.mean, "loss_start_error": start.error}
-        parts = {name: by_example(self.terms[name], count) for name in dict.fromkeys(gather(list(self.terms)))}
+        names = dict.fromkeys(gather(list(self.terms)))  # all processes must sum the same ones, in the same order
+        parts = {name: by_example(self.terms[name], count) for name in names}
         parts["loss_start"] = [-score / count for score in start_scores]
         return Evaluation(metrics, as_scores(parts["loss"]), start_scores, self.details(parts, count))
 
     def details(self, parts: dict[str, list[float]], count: int) -> list[Details]:
-        """Turns each example's parts of the sums into its own means."""
+        """Returns each example's own metrics: its `parts` of the sums, divided by its weight."""
         weights = by_example(self.weights, count)
         return [{name: own[index] / weight for name, own in parts.items()} for index, weight in enumerate(weights)]
 
@@ -9937,7 +10143,8 @@ class Tally:
         totals: dict[str, float] = defaultdict(float)
         for name, value in gather(list(zip(self.sums, values, strict=True))):
             totals[name] += value
-        for name in [name for name in totals if f"{name} squared" in totals]:
+        names_with_squares = [name for name in totals if f"{name} squared" in totals]
+        for name in names_with_squares:
             variance = max(totals.pop(f"{name} squared") - totals[name] ** 2, 0)
             totals[f"{name}_error"] = math.sqrt(variance / max(count - 1, 1))
         if count:
@@ -10018,6 +10225,7 @@ class Optimizer:
 
     @property
     def rate(self) -> float:
+        """The learning rate of the step under way."""
         return self.step_size.now.peak * self.rate_factor
 
     def begin_step(self, rate_factor: float) -> None:
@@ -10045,7 +10253,10 @@ class Optimizer:
         self.scaler.scale(loss).backward()
 
     def accumulate(self, passes: Callable[[], Tally]) -> dict[str, float]:
-        """Run an update's passes within memory. Gradients and metrics are summed over the processes."""
+        """Runs an update's forward and backward `passes`, again if memory runs out, and returns their metrics.
+
+        Gradients and metrics are summed over the processes.
+        """
 
         def attempt() -> Tally:
             self.adam.zero_grad()
@@ -10061,6 +10272,7 @@ class Optimizer:
         return metrics
 
     def sum_gradients(self) -> None:
+        """Replaces each gradient with its sum over the processes. A missing one counts as zeros."""
         for name, weight in self.sharded.items():  # FSDP has averaged these
             self.parameters[name].grad = local_part(weight.grad) * process_count()
             weight.grad = None
@@ -10082,7 +10294,7 @@ class Optimizer:
         return math.hypot(*norms) / self.scaler.get_scale()
 
     def update(self, loss: float, probe: Probe, signal: float | None = None) -> dict[str, float]:
-        """Clip and apply the gradients. Nothing that isn't finite reaches the weights.
+        """Clips and applies the gradients. Nothing that isn't finite reaches the weights.
 
         A default rate is measured on the `probe`. `signal` says how much there was to learn from, where the gradient's
         norm doesn't.
@@ -10107,12 +10319,17 @@ class Optimizer:
             self.end_graph()
         if not math.isfinite(norm):
             return {"grad_norm": 0.0}
-        self.limit_update(probe, min(norm, self.options.max_grad_norm) if signal is None else signal)
+        if signal is None:
+            signal = min(norm, self.options.max_grad_norm)
+        self.limit_update(probe, signal)
         return {"grad_norm": norm}
 
     @torch.no_grad()
     def decay_weights(self) -> None:
-        """AdamW's decay, apart from its update, which a trial redoes. As in TRL, norms and biases don't decay."""
+        """Applies AdamW's weight decay. As in TRL, norms and biases don't decay.
+
+        It is kept out of Adam's own update, since `redo_update` rescales that.
+        """
         matrices = [weight for weight in self.parameters.values() if weight.ndim > 1 and weight.grad is not None]
         torch._foreach_mul_(matrices, 1 - self.rate * self.options.weight_decay)
 
@@ -10120,6 +10337,7 @@ class Optimizer:
         """Where a trial is due, measures the latest update on the probe, and redoes it at the rate that is allowed."""
 
         def start_trials() -> Trial:
+            """Undoes the update to probe the old weights. Returns what measures the update at any rate."""
             self.redo_update(0.0)
             before = probe()
 
@@ -10136,7 +10354,10 @@ class Optimizer:
 
     @torch.no_grad()
     def redo_update(self, rate: float) -> None:
-        """Make the latest update one at another rate. Adam's moments give its direction, so no copy is needed."""
+        """Changes the weights as if the latest update had been made at `rate`. A rate of 0 undoes it.
+
+        Adam's moments give the update's direction, so no copy of the weights is needed.
+        """
         (group,) = self.adam.param_groups
         change = group["lr"] - rate
         if not change:
@@ -10247,6 +10468,7 @@ class Job:
         return settings_of(self.options, self.inputs)
 
     def fill(self, **defaults: Any) -> "Job":
+        """Returns the job with these values for the options that are still None."""
         return dataclasses.replace(self, options=self.options.fill(**defaults))
 
     def using(self, sources: Iterable[Source | None], inputs: Mapping[str, Any]) -> "Job":
@@ -10270,12 +10492,13 @@ class Job:
         if model.dtype == "float32" or is_settled or is_quantized or model.shard or device_compiles:
             return []
         examples = (item.example for item in self.items[:TRIAL_TEXTS])
-        texts = (np.concatenate([prompt, *answers[:1]])[-TRIAL_TEXT_TOKENS:] for prompt, answers in examples)
-        return [text for text in texts if len(text) > 1]
+        texts = (np.concatenate([prompt, *answers[:1]]) for prompt, answers in examples)
+        return [text[-TRIAL_TEXT_TOKENS:] for text in texts if len(text) > 1]
 
     def optimizer(
         self, trained: Mapping[str, nn.Module], memory: MemoryPlan, limit: StepLimit, updates_a_step: int = 1
     ) -> Optimizer:
+        """Builds the optimizer of the `trained` modules. Without --lr, its rate is measured within `limit`."""
         training = self.options.training
         width = self.start.base.config.hidden_size
         highest_rate = HIGHEST_RATE / self.start.gain(self.options.model) / math.sqrt(width)
@@ -10283,7 +10506,7 @@ class Job:
         return Optimizer(trained, training, self.hardware, memory, step_size)
 
     def longest(self, network: Network) -> Example:
-        """The longest example in tokens, or the longest with the padding that some networks add."""
+        """Returns the example that takes the most tokens in this network's pass, counting any padding."""
         items = self.items + self.held_out
         packed = items.fact("prompt_tokens") + items.fact("answer_tokens")
         padded = items.fact("answers") * (items.fact("prompt_tokens") + items.fact("longest_answer"))
@@ -10292,6 +10515,7 @@ class Job:
 
 
 def load_chat(source: Source, base: Source, options: DataOptions) -> Chat:
+    """Loads the tokenizer of `source`, checks it against the base, and applies the template's flags."""
     tokenizer = source.tokenizer()
     if tokenizer.eos_token is None:
         raise UserError(f"{source}: its tokenizer has no EOS token, so an answer could never end.")
@@ -10302,10 +10526,12 @@ def load_chat(source: Source, base: Source, options: DataOptions) -> Chat:
 
 
 def chat_source(start: Start) -> Source:
+    """Returns where the tokenizer and its template come from: the starting adapter or the base."""
     return tokenizer_source(start.base, start.adapter.source if start.adapter else None)
 
 
 def read_data(options: DataOptions, source: Source, base: Source, data_kind: DataKind) -> Dataset:
+    """Reads and tokenizes --data, or else the script's sample, and checks that the base has all of its tokens."""
     chat = load_chat(source, base, options)
     if not options.data and not (options.evaluates_all and options.eval_data):
         sample = options.sample
@@ -10324,6 +10550,7 @@ def read_data(options: DataOptions, source: Source, base: Source, data_kind: Dat
 
 
 def with_precision(options: Options, base: Source, hardware: Hardware) -> Options:
+    """Fills in --dtype and --quantize for this hardware, where they are not set."""
     options = options.fill(dtype=default_dtype(hardware.device))
     if options.model.quantize:
         return options
@@ -10339,6 +10566,7 @@ def read_data_once(options: Options, start: Start, data_kind: DataKind) -> Datas
 
 
 def step_count(training: TrainingOptions, batches_an_epoch: float, least_steps: int) -> int:
+    """Returns the run's steps: from --max-steps, from --epochs, or else one epoch and at least `least_steps`."""
     if training.max_steps:
         return training.max_steps
     if training.epochs:
@@ -10385,6 +10613,7 @@ def read_job(
         raise UserError("--eval-only needs held-out data: pass --eval-data, or an --eval-fraction above 0.")
 
     per_step = training.batch_size // samples
+    # In RL a batch goes on into the next epoch, so an epoch need not be a whole number of batches.
     batches = len(items) / per_step if data_kind.is_prompts else math.ceil(len(items) / per_step)
     steps = step_count(training, batches, least_steps)
     epochs = 1 if data_kind.is_prompts else round(steps / batches)
@@ -11760,6 +11989,7 @@ def answers_within_memory(role: Role, prompts: list[Tokens], settings: dict[str,
 
 
 def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | None = None) -> Samples:
+    """Lets the reference and the policy answer a few prompts. Returns samples.md, and the faults that they show."""
     shown = job.options.output.show_samples
     settings = generation_settings(job.start.base, job.chat)
     distinct = {item.key: item for item in job.held_out[:SEARCHED_ITEMS] + job.items[:SEARCHED_ITEMS]}
@@ -11793,6 +12023,7 @@ def whole_responses(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]
     draws = []
     for prompt, answers in examples:
         length = max(LONGER_THAN_THE_DATA * max(map(len, answers)), LONG_ANSWER_TOKENS)
+        # The sampler takes a random number for each token that it may write. Greedy decoding ignores their values.
         draws.append(torch.zeros(min(length, context - len(prompt))))
     try:
         responses = Sampler(policy, memory, SamplingOptions(temperature=0), stops).sample(policy, prompts, draws)
@@ -11831,7 +12062,9 @@ def example_lines(job: Job, details: Sequence[Details], responses: Sequence[Deta
         else:
             line = {"prompt": job.chat.tokenizer.decode(prompt)}
             line["answers"] = [job.chat.decode_after(prompt, answer) for answer in answers]
-        lines.append(line | (responses[index] if responses else {}) | figures)
+        if responses:
+            line |= responses[index]
+        lines.append(line | figures)
     return lines
 
 
@@ -11846,7 +12079,7 @@ def write_example_lines(folder: Path, lines: Iterable[Details]) -> None:
 
 
 def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The flags, with local paths cut to their last part."""
+    """Returns the settings that are flags with a value, with local paths cut to their last part."""
 
     def public(value: Any) -> Any:
         if isinstance(value, list):
@@ -11860,6 +12093,7 @@ def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 def start_tracker(
     options: OutputOptions, folder: Path, settings: Mapping[str, Any], stack: contextlib.ExitStack
 ) -> Any:
+    """Starts wandb or TensorBoard with the run's flags, and returns the tracker. Closing `stack` finishes it."""
     accelerate.PartialState(cpu=not torch.cuda.is_available())
     name = options.run_name or folder.name
     if options.report_to == "wandb":
@@ -11895,6 +12129,7 @@ class Progress:
         return round(time.monotonic() - self.started, 3)
 
     def show(self, line: dict[str, float], names: Sequence[str]) -> None:
+        """Sends a step's metrics to the tracker, and shows those in `names` on the bar or in a line of the log."""
         step = int(line["step"])
         if self.tracker:
             metrics = {name: value for name, value in line.items() if name not in ("step", "seconds")}
@@ -11952,6 +12187,7 @@ class StopRequests:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
+        """Handles the stop signals inside the block, and then restores the earlier handlers."""
         give_children_default_handlers()
         with contextlib.ExitStack() as handlers:
             for number in STOP_SIGNALS:
@@ -11962,6 +12198,10 @@ class StopRequests:
             yield
 
     def handle(self, number: int, _: FrameType | None) -> None:
+        """Notes the signal. If the user's code has been running for long, it saves and exits at once.
+
+        A second Ctrl-C doesn't wait for the step's end.
+        """
         is_repeated = number == self.number and not self.is_reminder
         is_second_interrupt = is_repeated and number == signal.SIGINT
         self.is_reminder = False
@@ -11978,6 +12218,7 @@ class StopRequests:
             raise KeyboardInterrupt
 
     def save_once(self) -> bool:
+        """Saves under a lock, since the signal handler and the watchdog's thread may both try to."""
         with self.saving:
             return self.save()
 
@@ -12025,6 +12266,8 @@ ExportResult = Callable[[Role, JsonFiles], Write]  # all processes gather the re
 
 
 class Trainee(NamedTuple):
+    """What a run trains: the optimizer, the role that becomes the result, and JSON files to save with it."""
+
     optimizer: Optimizer
     role: Role
     files: JsonFiles
@@ -12043,6 +12286,7 @@ class RecipeState:
     start_responses: list[list[list[int]]] | None = None  # to each held-out prompt, a group of token ids
 
     def restore(self, saved: dict[str, Any], *, is_same_data: bool) -> None:
+        """Takes the saved values. If the data has changed, those that are known by example are left out."""
         for name, value in saved.items():
             if is_same_data or name not in ("reference_log_probs", "start_scores", "start_responses"):
                 setattr(self, name, value)
@@ -12088,11 +12332,12 @@ class Run:
         return self.trainee.optimizer
 
     def export(self) -> Write:
+        """Gathers the weights as they are now, which all processes must do. Returns what writes them to a folder."""
         assert self.trainee
         return self.export_result(self.trainee.role, self.trainee.files)
 
     def begin(self, optimizer: Optimizer, role: Role, *, files: JsonFiles | None = None, rewards: str = "") -> None:
-        """Resume, if there is a checkpoint. `state` must have its starting values by now.
+        """Sets what is trained, and resumes if there is a checkpoint. `state` must have its starting values by now.
 
         The result is the `role`, with further `files`. `rewards` is a hash of the reward functions' code, by which a
         resume notices that they were edited.
@@ -12111,6 +12356,7 @@ class Run:
         say(f"Training {optimizer.size:,} weights, with {optimizer.memory}. Writing to {self.folder.path}.")
 
     def resume(self, folder: RunFolder, checkpoint: Path, rewards: str) -> None:
+        """Restores the run from the checkpoint, without the scores that other data or rewards have made stale."""
         state = upgraded_state(folder.load_state(checkpoint, process_rank() if self.optimizer.sharded else 0))
         self.optimizer.restore(state)
         self.optimizer.memory.restore(state["memory"])
@@ -12127,6 +12373,7 @@ class Run:
             self.note_changed_rewards()
 
     def note_changed_rewards(self) -> None:
+        """Tells the user, and from here on judges the run only by steps with the new reward."""
         say(
             "The reward function has changed since the checkpoint. Going on: the gain is measured with it as it is now."
         )
@@ -12146,9 +12393,11 @@ class Run:
 
     @property
     def result_step(self) -> int:
+        """The step whose weights become the result: the last one, or a better one before it."""
         return self.candidates.result(self.step) if self.folder else self.step
 
     def log(self, metrics: Metrics) -> None:
+        """Adds metrics to the line of the step under way."""
         self.metrics |= metrics
 
     def steps(self, batches: Iterable[T], watch: Watch) -> Iterator[T]:
@@ -12172,6 +12421,7 @@ class Run:
                 self.evaluation = watch.evaluate()
 
     def train(self, folder: RunFolder, batches: Iterable[T], watch: Watch) -> Iterator[T]:
+        """Yields each batch that is left. When the recipe has trained on it, logs, evaluates and saves as is due."""
         self.stack.push(self.save_after_failure)
         with contextlib.ExitStack() as loop:
             # A step's error is raised in the recipe, not in this generator, so this `with` would stay open. The run's
@@ -12195,7 +12445,8 @@ class Run:
                     folder.append("metrics.jsonl", self.history[-1:])
                     progress.show(self.history[-1], self.shown)
 
-                next_step_ends = time.monotonic() + (time.monotonic() - started)
+                step_seconds = time.monotonic() - started
+                next_step_ends = time.monotonic() + step_seconds
                 if self.checkpoint_is_due(is_late=next_step_ends - saved_at > SAVE_SECONDS):
                     self.save_checkpoint()
                     saved_at = time.monotonic()
@@ -12223,19 +12474,22 @@ class Run:
         self.optimizer.end_step()
 
     def checkpoint_is_due(self, *, is_late: bool) -> bool:
+        """Whether to save now. `is_late` says that waiting a step would leave over SAVE_SECONDS unsaved."""
         return self.step % self.output.save_steps == 0 or self.step == self.total_steps or any(gather([is_late]))
 
     def evaluation_is_due(self) -> bool:
         return self.step == self.total_steps or self.step % (self.training.eval_steps or self.total_steps) == 0
 
     def judged(self) -> list[Metrics]:
-        """The steps whose figures can be compared: those since a reward last changed."""
+        """Returns the metrics of the steps that can be compared: those since a reward last changed."""
         return self.history[min(self.state.judged_from, len(self.history) - 1) :]
 
     def until_result(self) -> list[Metrics]:
+        """Returns the metrics of the steps up to the result's."""
         return self.history[: self.result_step]
 
     def evaluate(self, watch: Watch) -> None:
+        """Evaluates the model, adds the metrics to the latest step's line, and keeps the weights if they are best."""
         if not watch.evaluate:
             return
         with torch.no_grad():
@@ -12247,6 +12501,7 @@ class Run:
         self.keep_best()
 
     def keep_best(self) -> None:
+        """Writes best/ if the current step is the best. At the last step, it removes best/ instead."""
         if not self.folder or self.candidates.best != self.step:
             return
         best = self.folder.path / "best"
@@ -12267,6 +12522,7 @@ class Run:
         return state, self.settings, write
 
     def save_checkpoint(self) -> None:
+        """Writes a checkpoint and removes those beyond --keep-checkpoints. All processes call this."""
         folder = self.folder
         assert folder
         state, settings, write = self.checkpoint()
@@ -12281,12 +12537,13 @@ class Run:
         on_main(save)
 
     def is_saved(self) -> bool:
+        """Whether the latest finished step has a checkpoint, or there is no folder to save to."""
         return not self.folder or (self.directory / self.folder.path / f"checkpoint-{self.step}").exists()
 
     def save_alone(self) -> bool:
-        """Saves without the other processes, which may be waiting anywhere.
+        """Saves the finished steps without the other processes, which may be waiting anywhere.
 
-        Returns False if it can't, as in a shard.
+        Returns False if it can't, as in a sharded run.
         """
         if not self.folder or not self.step or self.is_saved():
             return True
@@ -12349,12 +12606,14 @@ def samples_if_possible(sample: Callable[[], Samples], policy: Role) -> Samples:
 
 
 def held_out_figures(run: Run, metric: str) -> HeldOut | None:
+    """Returns the held-out metric at the start, at the result and at the last step, or None if not evaluated."""
     scores = run.candidates.scores
     if run.step not in scores:
         return None
     sign = score_sign(metric)
     start, result, last = (sign * mean_of_known(scores[step]) for step in (0, run.result_step, run.step))
-    gain = run.candidates.gain(0, run.result_step or run.step)
+    compared_step = run.result_step or run.step  # where the result is the start, the last step shows what training did
+    gain = run.candidates.gain(0, compared_step)
     return HeldOut(
         start=start,
         result=result,
@@ -12367,10 +12626,10 @@ def held_out_figures(run: Run, metric: str) -> HeldOut | None:
 
 
 def lone_verdict(run: Run) -> str:
-    """For a model that has no start to be compared with."""
+    """Returns the verdict on a model that has no start to be compared with: its metric and standard error."""
     assert run.evaluation
     metrics, scores = run.evaluation.metrics, run.evaluation.scores
-    mean = Gain.between([0.0] * len(scores), scores)
+    mean = Gain.between([0.0] * len(scores), scores)  # the gain over zero is the scores' own mean and error
     if WITHOUT_REFERENCE in metrics:  # DPO's loss is that of a model against its reference
         share = f"{metrics[WITHOUT_REFERENCE]:.3f} ± {metrics[WITHOUT_REFERENCE + '_error']:.3f}"
         return f"The chosen answer is the likelier one, token for token, in {share} of {mean.examples} examples."
@@ -12378,6 +12637,7 @@ def lone_verdict(run: Run) -> str:
 
 
 def result_metrics(run: Run) -> Metrics:
+    """Returns the training metrics of the result's step, with those of its evaluation under `eval_` names."""
     metrics: Metrics = dict(run.until_result()[-1]) if run.result_step else {"step": 0}
     if run.evaluation:
         metrics |= {f"eval_{name}": value for name, value in run.evaluation.metrics.items()}
@@ -12400,6 +12660,7 @@ def verdict_on(run: Run, damage: Sequence[Finding], lacks: str) -> Verdict:
 
 
 def card_of(job: Job, run: Run, folder: RunFolder, verdict: str) -> str:
+    """Returns the model card, with the metrics of the result's step and the run's flags."""
     line = run.until_result()[-1] if run.result_step else {}
     results: dict[str, object] = {}
     for name, value in line.items():
@@ -12414,6 +12675,7 @@ def card_of(job: Job, run: Run, folder: RunFolder, verdict: str) -> str:
 
 
 def write_reports(run: Run, folder: RunFolder, samples: Samples) -> None:
+    """Writes samples.md if there are samples, and curves.png if matplotlib is installed."""
     if samples.page:
         path = folder.path / "samples.md"
         write_text(path, samples.page)
@@ -12425,6 +12687,7 @@ def write_reports(run: Run, folder: RunFolder, samples: Samples) -> None:
 
 
 def checkpoint_note(run: Run, folder: RunFolder) -> str:
+    """Returns a sentence that says where the last checkpoint is, and the best one."""
     last = f"The last checkpoint is {folder.checkpoints()[-1]}"
     if run.candidates.best == run.step:
         return f"{last}, also the best."
@@ -12441,10 +12704,10 @@ def finish(
     lacks: str = "",
     sample: Callable[[], Samples] | None = None,
 ) -> Outcome:
-    """Write the result and say what it is worth. `roles` are the policy and the reference, if they can answer.
+    """Writes the result and says what it is worth. The card comes last, and marks the run as finished.
 
-    `damage` and `lacks` are what the recipe has found, and `sample` is its own way to samples.md. The card comes last
-    and marks the run as finished.
+    `roles` are the policy and the reference, if they can answer. `damage` is the faults that the recipe has found, and
+    `lacks` is what its steps lacked if they had nothing to learn from. `sample` is its own way to make samples.md.
     """
     folder = job.folder
     files: list[str] = []
@@ -12457,9 +12720,11 @@ def finish(
     responses = []
     samples = Samples()
     if roles:
-        responses = responses_if_wanted(job, roles[0], run.optimizer.memory)
-    if roles and job.options.output.show_samples:
-        samples = samples_if_possible(sample or functools.partial(sample_answers, job, *roles), roles[0])
+        policy, reference = roles
+        responses = responses_if_wanted(job, policy, run.optimizer.memory)
+        if job.options.output.show_samples:
+            sample = sample or functools.partial(sample_answers, job, policy, reference)
+            samples = samples_if_possible(sample, policy)
     verdict = lone_verdict(run) if job.is_alone else str(verdict_on(run, [*samples.damage, *damage], lacks))
     examples = example_lines(job, run.evaluation.details, responses) if run.evaluation else []
     outcome = Outcome(
@@ -12493,8 +12758,9 @@ def finish(
 
 
 def options_for(name: str, options: Options) -> Options:
-    """A folder with a whole model, such as merged/, takes the place of the base."""
-    if not Path(name, "config.json").exists() or Path(name, "adapter_config.json").exists():
+    """Returns the options that load the model `name`: as the adapter or, if it is a whole model, as the base."""
+    is_whole_model = Path(name, "config.json").exists() and not Path(name, "adapter_config.json").exists()
+    if not is_whole_model:
         return options.replace(adapter=name)
     if "teacher" in options.values():  # by default it is the start, which is about to be replaced
         options = options.fill(teacher=options.model.sft_adapter or options.model.base)
@@ -12516,13 +12782,17 @@ def figures_of(evaluation: Evaluation, metric: str) -> Figures:
 
 
 def compared_metric(evaluations: Collection[Evaluation]) -> str:
-    """A whole model is its own reference, so beside one, DPO's loss says nothing."""
+    """Returns the name of the metric by which these evaluations can be compared.
+
+    A whole model is its own reference, so DPO's loss says nothing of it. Then a metric that needs none is taken.
+    """
     if any(WITHOUT_REFERENCE in each.metrics and "margin" not in each.metrics for each in evaluations):
         return WITHOUT_REFERENCE
     return next(name for name in ("reward", "loss", "kl") if all(name in each.metrics for each in evaluations))
 
 
 def change(before: list[float] | None, after: list[float]) -> str:
+    """Formats the mean paired difference and its standard error as a table's cell. It is empty without a change."""
     if before is None or before == after:
         return ""
     if len(before) != len(after):  # their templates have dropped other records
@@ -12532,7 +12802,7 @@ def change(before: list[float] | None, after: list[float]) -> str:
 
 
 def comparison(outcomes: Mapping[str, Outcome]) -> str:
-    """A table of each model's figure, and of its differences, example by example, from its start and from the first."""
+    """Returns a table of each model's figure, and its paired differences from its start and from the first model."""
     evaluations = {name: outcome.evaluation for name, outcome in outcomes.items() if outcome.evaluation}
     metric = compared_metric(evaluations.values())
     figures = {name: figures_of(evaluation, metric) for name, evaluation in evaluations.items()}
@@ -12556,13 +12826,13 @@ def evaluate_models(options: Options, evaluate: Callable[[Options], Outcome]) ->
 
     model = options.model
     if model.adapter:
-        each = {name: options_for(name, options) for name in (model.adapter, *model.further_adapters)}
+        options_by_model = {name: options_for(name, options) for name in (model.adapter, *model.further_adapters)}
     else:
-        each = {model.sft_adapter or model.base: options}
+        options_by_model = {model.sft_adapter or model.base: options}
     outcomes = {}
-    for name, own in each.items():
+    for name, model_options in options_by_model.items():
         say(f"Evaluating {name}.")
-        outcomes[name] = evaluate(own)
+        outcomes[name] = evaluate(model_options)
         gc.collect()  # frees its weights for the next
     if len(outcomes) > 1:
         say(f"\n{comparison(outcomes)}")
@@ -12582,6 +12852,7 @@ DEFAULT_FOLDERS = "outputs/{recipe}-????????"
 
 
 def refusal(folder: RunFolder, changes: Mapping[str, str]) -> UserError:
+    """Returns the error for a folder whose run differs by these `changes`, with any flag that would allow them."""
     could_go_on = changes.keys() <= set(DATA_INPUTS) and folder.has_unfinished_steps
     advice = ", or go on with the data as it is now with --allow-other-data" if could_go_on else ""
     if changes.keys() == {SCRIPT}:
@@ -12593,6 +12864,7 @@ def refusal(folder: RunFolder, changes: Mapping[str, str]) -> UserError:
 
 
 def allowed_changes(folder: RunFolder, job: Job) -> list[str]:
+    """Returns the names of the settings in which the job may differ from the folder's run."""
     allowed: list[str] = []
     if job.options.output.allow_other_data and folder.has_unfinished_steps:
         allowed += DATA_INPUTS
@@ -12671,7 +12943,7 @@ def name_shorter_runs(options: Options, job: Job) -> None:
 
 
 def find_job(options: Options, prepare: Prepare) -> Job:
-    """The job of an earlier run that this command continues, with that run's defaults, or a new one."""
+    """Returns the job of an earlier run that this command continues, with that run's defaults, or else a new one."""
     if options.data.dry_run or options.data.export_data or options.training.eval_only:
         return prepare(options)
     if options.output.output:
@@ -12694,7 +12966,7 @@ RELEASED_SCRIPTS: list[str] = ['65add2d20607e371', 'dccb59adddb1abc2', '937a91f9
 
 
 def script_hash(text: str) -> str:
-    """Line ends and the space before them change when a file is copied through a notebook or an editor."""
+    """Hashes a script without its line ends and trailing spaces, which a notebook or an editor may change."""
     lines = [line.rstrip() for line in text.strip().splitlines()]
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
 
@@ -12746,11 +13018,13 @@ class Talk:
         return self.chat.decode_after(prompt, ids)
 
     def answer_once(self, text: str) -> None:
+        """Prints the model's answer to the text. With an adapter, the reference's answer comes first."""
         roles = {"Reference": self.reference, "Adapter": self.policy} if self.has_adapter else {"Model": self.policy}
         for name, role in roles.items():
             say(f"{name}:\n{indented(self.answer(role, [message('user', text)], LONG_ANSWER_TOKENS))}")
 
     def converse(self) -> None:
+        """Chats with the user in the terminal, until Ctrl-D or Ctrl-C."""
         say(f"Type a message. {NEW_CHAT} begins again, and Ctrl-D ends the chat.")
         turns: list[Message] = []
         with contextlib.suppress(EOFError, KeyboardInterrupt):
@@ -12806,9 +13080,12 @@ def execute(recipe: Recipe, argv: Sequence[str] | None, prepare: Prepare, train:
 
 
 def carry_out(options: Options, prepare: Prepare, train: Train) -> Outcome | None:
+    """Does what the options ask for: a chat, one answer, an evaluation or a training run."""
     training = options.training
     if training.chat or training.prompt is not None:
-        talk = Talk(options_for(options.model.adapter, options) if options.model.adapter else options)
+        if options.model.adapter:
+            options = options_for(options.model.adapter, options)
+        talk = Talk(options)
         if training.prompt is None:
             talk.converse()
         else:
@@ -12820,6 +13097,7 @@ def carry_out(options: Options, prepare: Prepare, train: Train) -> Outcome | Non
 
 
 def run_job(options: Options, prepare: Prepare, train: Train) -> Outcome:
+    """Finds or prepares the job and runs `train` on it, again in float32 if half precision proves too coarse."""
     job = find_job(options, prepare)
     if options.output.hub_repo and job.folder:
         name = from_main(lambda: create_repository(options.output))
@@ -12834,6 +13112,7 @@ def run_job(options: Options, prepare: Prepare, train: Train) -> Outcome:
 
 
 def announce(job: Job) -> None:
+    """Prints the size of the data, the steps and the precision. A dry run also gets the tokens and the memory."""
     model = job.options.model
     training = job.options.training
     unit = "prompts" if job.data_kind.is_prompts else "examples"
@@ -13993,6 +14272,7 @@ class Roles(NamedTuple):
 
     @property
     def value_shares_policy(self) -> bool:
+        """Whether the value is only a head on the policy, so that one pass gives both."""
         return self.value.network is self.policy.network and self.value.adapters == self.policy.adapters
 
     def trained_modules(self) -> dict[str, torch.nn.Module]:
@@ -14008,6 +14288,7 @@ class Roles(NamedTuple):
             on_main(lambda: write_atomically(folder.path / "value", functools.partial(self.write_value, job)))
 
     def write_value(self, job: Job, folder: Path) -> None:
+        """Writes the value's head alone if it is on the policy, and otherwise its adapter with the head."""
         assert self.value.head
         folder.mkdir()
         if self.value_shares_policy:
@@ -14049,6 +14330,7 @@ class RoleFiles:
         return job.holding(self)
 
     def check(self, job: Job) -> None:
+        """Refuses a --value-model whose context, tokens or labels don't fit the job."""
         if not self.model:
             return
         longest_prompt = (job.items + job.held_out).fact("prompt_tokens").max()
@@ -14058,7 +14340,7 @@ class RoleFiles:
         value_vocab = self.model.tokenizer().get_vocab()
         if any(value_vocab.get(token) != index for token, index in job.chat.tokenizer.get_vocab().items()):
             raise UserError(f"{self.model.name} has other tokens than the policy, whose tokens it must value.")
-        self.label(self.model)
+        self.label(self.model)  # refuses a --reward-label that the model lacks
 
     def label(self, model: Classifier) -> int:
         """Returns the index of the label whose logit the value starts from."""
@@ -14066,6 +14348,7 @@ class RoleFiles:
         return model.label_index(self.reward_label) if has_several else 0
 
     def load(self, job: Job, rewards: Rewards) -> Roles:
+        """Loads the policy, the reference and the value. Only a --value-model gets a network of its own."""
         others = []
         if self.reference:
             others.append(SideAdapter("reference", self.reference, trains=False))
@@ -14083,6 +14366,7 @@ class RoleFiles:
         return Roles(policy, reference, value, job.start.base)
 
     def load_model(self, source: Classifier, job: Job, device: torch.device) -> Role:
+        """Loads --value-model as a role with a trainable LoRA and head."""
         adapters, weight = source.load(device, job.options.model.quantize)
         if source.has_head and weight is None:
             raise UserError(f"{source.name} can't value single tokens. Pass a decoder with a linear `score` head.")
@@ -14094,7 +14378,7 @@ class RoleFiles:
         adapters.use(("critic",))
         network = fastest_network(adapters, job.options.model, probe_tokens(job.chat.tokenizer))
         if weight is not None:
-            weight = weight[self.label(source), None]
+            weight = weight[self.label(source), None]  # [1, width]
         return Role(network, ("critic",), make_head(network, weight, source.name, train=True))
 
 
@@ -14768,9 +15052,11 @@ class HeldOutRewards:
         self.state = state
 
     def sample(self, role: Role, when: str) -> list[Episode]:
+        """Plays this process's held-out prompts. `when` goes into their label in the log."""
         return self.rollouts.collect(role, self.items, HELD_OUT_STREAM, label=f"held-out prompt {when}")
 
     def scores(self, episodes: Sequence[Episode]) -> list[float]:
+        """Returns each held-out prompt's mean reward, over all processes."""
         return gather_shards(self.rollouts.by_prompt(episode.reward for episode in episodes))
 
     def measure_start(self, start: Role) -> list[float]:
@@ -14793,6 +15079,10 @@ class HeldOutRewards:
         return state.start_scores
 
     def summarize(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        """Returns the episodes' metrics. With a reference, those include the KL and `sampler_gap`.
+
+        That gap is how far the sampler's log-probabilities are from the training pass's, in nats a token.
+        """
         if not self.reference:
             return self.rollouts.summarize(episodes, None)
         policy_log_probs = self.rollouts.log_probs(self.policy, episodes)
@@ -14805,7 +15095,9 @@ class HeldOutRewards:
         return metrics | {"sampler_gap": mean_of_known(gather(gaps)) / metrics["response_length"]}
 
     def details(self, episodes: Sequence[Episode], scores: list[float], start_scores: list[float]) -> list[Details]:
-        groups = gather_shards(list(chunked(map(self.rollouts.described, episodes), self.rollouts.rewards.group)))
+        """Returns each prompt's figures for evaluation.jsonl: its reward now and at the start, and its episodes."""
+        described = map(self.rollouts.described, episodes)
+        groups = gather_shards(list(chunked(described, self.rollouts.rewards.group)))
         return [
             {"reward": known(score), "reward_start": known(start), "episodes": group}
             for score, start, group in zip(scores, start_scores, groups, strict=True)
@@ -14841,7 +15133,7 @@ Predict = Callable[[Role, Sequence[Item]], Predictions]
 
 
 def token_predictions(memory: MemoryPlan, role: Role, items: Sequence[Item]) -> Predictions:
-    """The log-probabilities of each answer's tokens or, in a demonstration, of the trained ones."""
+    """Returns the log-probabilities of each answer's tokens or, in a demonstration, of the trained ones."""
     examples, masks = [], []
     for item in items:
         for answer in item.example.answers:
@@ -14862,6 +15154,7 @@ def drawn_items(job: Job, count: int, seed: int) -> list[Item]:
 
 
 def distance_items(job: Job) -> list[Item]:
+    """Returns this process's shard of the fixed items on which the distance from the start is measured."""
     return drawn_items(job, min(DISTANCE_EXAMPLES, job.options.training.batch_size), seed=0)
 
 
@@ -14873,7 +15166,7 @@ class Probes:
     predict: Predict
 
     def for_step(self, step: int) -> Probe:
-        """Returns a probe on random items. An update moves its own batch far more than the rest of the data."""
+        """Returns a probe on random items, and not on the step's batch, which an update moves far more."""
         count = max(int(PROBE_SHARE * self.job.options.training.batch_size), FEWEST_PROBED)
         return functools.partial(self.predict, self.policy, drawn_items(self.job, count, step))
 
@@ -14953,12 +15246,14 @@ class MicroBatch(NamedTuple):
         return numbers.index_select(0, to_device([np.flatnonzero(is_sampled)], numbers.device))
 
     def add_sampler_gap(self, log_probs: Tensor, tally: Tally) -> None:
+        """Tallies how far these log-probabilities are from the sampler's, as a mean over the tokens."""
         tally.add("sampler_gap", (log_probs.detach() - self.targets.sampled_log_probs).abs(), self.token_weight)
 
     def log_ratios(self, log_probs: Tensor) -> Tensor:
         """Returns each token's log-ratio of the policy now to the policy before this step, [tokens]."""
         if self.targets.old_log_probs is not None:
             return log_probs - self.targets.old_log_probs
+        # The step's first pass over a sample stands in for the old policy, and is kept for its later passes.
         first = []
         for sample, own in zip(self.samples, log_probs.detach().split(self.lengths), strict=True):
             if sample.first_log_probs is None:
@@ -14975,7 +15270,10 @@ class Critic(NamedTuple):
 
 
 def policy_loss(log_ratios: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    """The clipped objective (Schulman et al., arXiv 1707.06347, eq. 7), negated, and where it clipped."""
+    """Returns each token's negated clipped objective, and whether it was clipped.
+
+    This is eq. 7 of Schulman et al., arXiv 1707.06347, with the ratio clipped to [1 - low, 1 + high].
+    """
     ratios = log_ratios.exp()
     plain = -advantages * ratios
     clipped = -advantages * ratios.clamp(1 - low, 1 + high)
@@ -14990,7 +15288,9 @@ class SamplerTrust(NamedTuple):
 
     @staticmethod
     def of(engine: Engine, network: Network, options: SamplingOptions, *, is_behind: bool) -> "SamplerTrust":
-        allowed = (LEAST_ALLOWED_GAP + GAP_NOISE_FACTOR * network.yardstick.noise) / min(options.scoring_temperature, 1)
+        """Works out the allowed gap. With `is_behind`, the sampler has the weights of the step before."""
+        rounding_gap = LEAST_ALLOWED_GAP + GAP_NOISE_FACTOR * network.yardstick.noise
+        allowed = rounding_gap / min(options.scoring_temperature, 1)  # a low temperature magnifies the logits' errors
         if not engine.is_the_policy:
             allowed -= math.log(options.top_p)  # a server's probabilities are those within the nucleus
         if is_behind:
@@ -15054,7 +15354,8 @@ class PolicyUpdate:
     ) -> Metrics:
         """Takes an optimizer step on each of this process's mini-batches. Returns the means of their metrics.
 
-        It ends early once the loss reports an `update_kl` above `most_kl`.
+        It ends early once the loss reports an `update_kl` above `most_kl`. `probe` and `signal` go to
+        `Optimizer.update`.
         """
         updates: list[Metrics] = []
         for samples in mini_batches:
@@ -15088,6 +15389,7 @@ class PolicyUpdate:
         return tally
 
     def micro_batches(self, role: Role, samples: list[TrainingSample], token_weight: float) -> Iterator[MicroBatch]:
+        """Activates the role, and yields the samples in micro-batches that fit, with their targets on the device."""
         network = role.activate()
         sequences = [sample.trajectory.example for sample in samples]
         for indices, examples in self.optimizer.memory.sequence_batches(network, sequences):
@@ -15794,7 +16096,10 @@ def with_prompt_length(options: Options, context: int, prompt_length: int) -> Op
 
 
 def read_rl_job(options: Options, prompt_length: int, quantize: str | None, group: int = 1) -> Job:
-    """Reads the job and its rewards' files. A step has `group` responses to each of its prompts."""
+    """Reads the job and its rewards' files. A step has `group` responses to each of its prompts.
+
+    `prompt_length` and `quantize` are the recipe's defaults for --max-prompt-length and --quantize.
+    """
     start = Start.read(options.model)
     rewards = RewardFiles.read(options[RewardOptions], options.model)
     options = with_prompt_length(options, context_length(start.base.config), prompt_length)
@@ -15824,6 +16129,7 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, grou
 
 
 def with_reward_files(job: Job, rewards: RewardFiles) -> Job:
+    """Returns the job with the reward's files, and with the hashes that a resume must find unchanged."""
     model, adapter = rewards
     if model:
         lora = model.adapter.fingerprint() if model.adapter else None
@@ -15854,7 +16160,7 @@ def read_rewards(job: Job, group: int = 1, *, needed: bool = True) -> Rewards:
 def spread_over(episodes: Sequence[Episode], count: int) -> list[Episode]:
     """Picks this process's part of about `count` episodes, from as many prompts as it can.
 
-    Of neighbours, it takes the one with the least likely token: that is where the policy is undecided.
+    From each stretch of episodes, it takes the one with the least likely token: that is where the policy is undecided.
     """
     own_count = max(count // process_count(), 1)
     chunks = chunked(episodes, max(len(episodes) // own_count, 1))
@@ -15873,7 +16179,7 @@ class RolloutLoop:
     def __init__(
         self, job: Job, run: Run, rewards: Rewards, policy: Role, reference: Role, others: Sequence[Role] = ()
     ) -> None:
-        """`others` are further roles that memory is to be planned for."""
+        """Loads the rewards, plans memory and starts the engine. `others` are further roles to plan memory for."""
         self.job = job
         self.run = run
         self.policy = policy
@@ -15921,6 +16227,7 @@ class RolloutLoop:
         run.begin(optimizer, self.policy, rewards=rollouts.rewards.fingerprint())
         rollouts.engine.sync(self.policy)
         prompts_a_step = run.training.batch_size // rollouts.rewards.group
+        # Each batch comes with the following one, which vLLM may sample during the update. The last has an empty one.
         batches = itertools.chain(self.job.full_batches(prompts_a_step), [[]])
         for batch, following in run.steps(itertools.pairwise(batches), make_watch()):
             episodes = self.roll_out(sampling or self.policy, own_shard(batch))
@@ -15934,6 +16241,7 @@ class RolloutLoop:
         return self.rollouts.seeded(self.run.step + 1)
 
     def roll_out(self, role: Role, items: Sequence[Item]) -> list[Episode]:
+        """Samples and scores this process's episodes for the next step, and appends them to rollouts.jsonl."""
         run, rollouts = self.run, self.rollouts
         step = run.step + 1
         rollouts.progress.global_step = run.step
@@ -15949,6 +16257,10 @@ class RolloutLoop:
         return episodes
 
     def watch_rewards(self, *, kl: bool) -> Watch:
+        """Returns the `Watch` of a run that is judged by its reward, after measuring the start's held-out reward.
+
+        With `kl`, the KL from the reference is shown and evaluated too.
+        """
         job, run = self.job, self.run
         if run.step == 0:
             self.rollouts.check_on_pairs(job.held_out + job.items)
@@ -15971,6 +16283,7 @@ class RolloutLoop:
         return self.reference if policy_has_moved else self.policy
 
     def distance(self) -> float:
+        """Measures how far the policy is from the reference on some of the latest episodes, in nats."""
         rollouts = self.rollouts
         episodes = rollouts.latest
         if episodes is None:  # the run was resumed after its last step
@@ -15992,24 +16305,28 @@ class RolloutLoop:
         return functools.partial(self.rollouts.log_probs, self.policy, probed)
 
     def sample_episodes(self) -> Samples:
-        """samples.md for episodes of several turns, which a greedy first turn would not show."""
+        """Makes samples.md from whole episodes of several turns, which a greedy first turn would not show."""
         job, rollouts = self.job, self.rollouts
         items = (job.held_out or job.items)[: job.options.output.show_samples]
         rollouts.engine.sync(self.policy)
         sides = {}
         for name, role in (("Reference", self.reference), ("Trained", self.policy)):
-            episodes = rollouts.collect(role, own_shard(items), HELD_OUT_STREAM)[:: rollouts.rewards.group]
+            all_episodes = rollouts.collect(role, own_shard(items), HELD_OUT_STREAM)
+            episodes = all_episodes[:: rollouts.rewards.group]  # the first for each prompt
             texts = [np.concatenate([each.trajectory.prompt, each.trajectory.ids]) for each in episodes]
             sides[name] = gather_shards([(ids, each.reward) for ids, each in zip(texts, episodes, strict=True)])
         return Samples(episodes_page(sides, job.chat, "held-out" if job.held_out else "training"))
 
     def finish(self, lacks: str = "") -> Outcome:
+        """Writes the result and the verdict. `lacks` is what the steps lacked, if they had nothing to learn from."""
         rollouts = self.rollouts
         roles = (self.policy, self.reference)
-        score = rollouts.score_answers if rollouts.rewards.names else None
-        sample = (
-            self.sample_episodes if rollouts.dialogues else functools.partial(sample_answers, self.job, *roles, score)
-        )
+        sample: Callable[[], Samples]
+        if rollouts.dialogues:
+            sample = self.sample_episodes
+        else:
+            score = rollouts.score_answers if rollouts.rewards.names else None
+            sample = functools.partial(sample_answers, self.job, *roles, score)
         return finish(self.job, self.run, roles, rollout_damage(self.run.until_result()), lacks, sample)
 
 
