@@ -4194,7 +4194,7 @@ class Encoder:
         in_both = shared_length(prompt, shared)
         answers_start = shared[in_both:]
         if self.chat.is_plain(conversation.prompt) or len(answers_start) > limit // 2:
-            return shared[:1] + shared[1 - limit :]  # the first token, which may be a BOS, and the end
+            return shared[:1] + shared[len(shared) - limit + 1 :]  # the first token, which may be a BOS, and the end
         cut = shorten(self.chat, conversation, prompt, limit - len(answers_start))
         unshared_end = len(prompt) - in_both
         return cut[: len(cut) - unshared_end] + answers_start
@@ -12962,7 +12962,7 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
 # Telling a script that its user has edited from the released one, whose runs are not its own.
 
-RELEASED_SCRIPTS: list[str] = ['65add2d20607e371', 'dccb59adddb1abc2', '937a91f940882222', '5e398bf18f9891e4', '9cf5b0d467f75971', '2a1e3fc67d084c3f', '5a7b6c64db0fc384', '50d84a34ebb8e982']  # their hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['65add2d20607e371', '0dec3123e8322352', '937a91f940882222', '5e398bf18f9891e4', '9cf5b0d467f75971', '2a1e3fc67d084c3f', '5a7b6c64db0fc384', '50d84a34ebb8e982']  # their hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:

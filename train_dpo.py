@@ -59,6 +59,7 @@ WITHOUT_REFERENCE = ("simpo", "orpo")
 REFERENCE_LOOKAHEAD = 16  # steps whose reference passes run together, in full rows
 STEP_LIMIT = StepLimit(nats=5, interval=32, growth=3)
 FREE_FALL = 2  # nats that a chosen answer may lose before its fall is penalized
+HOLDING_SFT_WEIGHT = 0.2  # as in Llama 3 (arXiv 2407.21783). At 1, the preferences are learned much more slowly
 DAMAGING_FALL = 10  # nats, and also this share of the chosen answers' log-probability, since long ones drift further:
 DAMAGING_SHARE = 0.25
 ALMOST_CERTAIN = -1e-6  # a log-probability whose odds are still finite
@@ -163,7 +164,7 @@ def hold_loss(log_probs: Tensor, pairs: Pairs, dpo: DpoOptions) -> Tensor:
     penalty = dpo.beta * F.relu(fall - FREE_FALL)
     if dpo.sft_weight:  # which draws it there already
         return penalty
-    return penalty + sft_loss(log_probs, pairs)
+    return penalty + HOLDING_SFT_WEIGHT * sft_loss(log_probs, pairs)
 
 
 class Preferences:

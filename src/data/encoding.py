@@ -250,7 +250,7 @@ class Encoder:
         in_both = shared_length(prompt, shared)
         answers_start = shared[in_both:]
         if self.chat.is_plain(conversation.prompt) or len(answers_start) > limit // 2:
-            return shared[:1] + shared[1 - limit :]  # the first token, which may be a BOS, and the end
+            return shared[:1] + shared[len(shared) - limit + 1 :]  # the first token, which may be a BOS, and the end
         cut = shorten(self.chat, conversation, prompt, limit - len(answers_start))
         unshared_end = len(prompt) - in_both
         return cut[: len(cut) - unshared_end] + answers_start

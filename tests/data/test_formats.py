@@ -283,3 +283,11 @@ def test_a_reward_is_trained_without_thoughts_and_keeps_its_system_message_when_
         text = tokenizer.decode([*item.example.prompt, *answer])
         assert text.startswith(f"<|im_start|>system\nS{END}<|im_start|>user\n")
         assert text.endswith(f"cat {END}<|im_start|>assistant\n<think>\n\n</think>\n\n{letter}{END}")
+
+
+@pytest.mark.parametrize("limit", [1, 2, 5])
+def test_a_rewards_plain_prompt_is_cut_to_any_limit(limit):
+    record = {"prompt": "the cat " * 50, "chosen": " good" * 50, "rejected": " bad" * 50}
+    options = {"max_length": 20, "max_prompt_length": limit, "raw": True}
+    (item,) = items_of([record], tiny.tokenizer(), common.DataKind.SCORED, **options)
+    assert len(item.example.prompt) == limit

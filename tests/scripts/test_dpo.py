@@ -59,7 +59,7 @@ def test_the_default_has_the_gradients_of_trls_dpo_with_sft_and_the_plain_loss(b
 
     trainer = trl.DPOTrainer(
         tiny.trainable(base, sft),
-        args=trl.DPOConfig(**tiny.trl_settings(1), loss_type=["sigmoid", "sft"]),
+        args=trl.DPOConfig(**tiny.trl_settings(1), loss_type=["sigmoid", "sft"], loss_weights=[1.0, 0.2]),
         train_dataset=datasets.Dataset.from_list(tiny.in_our_order(records)),
         processing_class=tiny.tokenizer(),
     )

@@ -144,7 +144,7 @@ def test_ppo_learns_the_same_whatever_its_rewards_are_offset_by(ppo):
     tiny.assert_close(tiny.weights("high"), tiny.weights("low"), 1e-2)
 
 
-@pytest.mark.parametrize(("sft_weight", "expected"), [(0.2, [0, 0, 0.5]), (0, [1.25, 3, 4.75])])
+@pytest.mark.parametrize(("sft_weight", "expected"), [(1, [0, 0, 0.5]), (0, [0.25, 0.6, 1.35])])
 def test_the_hold_loss_by_hand(sft_weight, expected):
     pairs = common.Pairs(None, torch.ones(3, 2), None, torch.full((3, 2), -10.0), None, None, None, None)
     pairs = pairs._replace(constants={"token_weight": 0.25})
