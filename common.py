@@ -3966,7 +3966,7 @@ def omitted_from(conversation: Conversation, prompt_text: str, answer_texts: lis
 # ---- src/data/encoding.py --------------------------------------------------------------------------------------------
 # From conversations to tokens: one loop for every recipe.
 
-KEY_BYTES = 8  # as many as FACTS holds
+KEY_BYTES = 8  # an item's keys are stored as uint64
 
 
 class EncodedRecord(NamedTuple):
@@ -4005,6 +4005,7 @@ class ItemKeys(NamedTuple):
 
 
 def key_of(content: bytes) -> int:
+    """Hashes the content to an integer of KEY_BYTES bytes."""
     return int.from_bytes(hashlib.sha256(content).digest()[:KEY_BYTES])
 
 
@@ -4096,12 +4097,14 @@ class Encoder:
         """Renders a whole conversation for each answer, without that answer's thoughts."""
         answers = []
         for answer in conversation.answers:
-            shown = message("assistant", without_thoughts("", self.chat.bare_content(conversation, answer)))
+            content = self.chat.bare_content(conversation, answer)
+            shown = message("assistant", without_thoughts(prompt="", response=content))
             if "tool_calls" in answer:
                 shown["tool_calls"] = answer["tool_calls"]
             answers.append(shown)
         wholes = [self.chat.scored_text(conversation, answer) for answer in answers]
-        self.note_omissions(conversation._replace(answers=answers), wholes[0], wholes)
+        # Every whole conversation holds the prompt, so the first can stand in for it.
+        self.note_omissions(conversation._replace(answers=answers), prompt=wholes[0], answers=wholes)
         return Texts(conversation, "", wholes)
 
     def prompt_texts(self, conversation: Conversation) -> Texts:
@@ -4122,6 +4125,7 @@ class Encoder:
 
     def note_omissions(self, conversation: Conversation, prompt: str, answers: list[str]) -> None:
         """Notes each kind of content that the conversation has and its rendered texts lack."""
+        # Rendering puts ESCAPE inside special tokens that a message quotes. The messages themselves don't have it.
         prompt = prompt.replace(ESCAPE, "")
         answers = [answer.replace(ESCAPE, "") for answer in answers]
         for part in sorted(omitted_from(conversation, prompt, answers)):
@@ -4177,6 +4181,7 @@ class Encoder:
     def scored_example(self, texts: Texts, wholes: list[list[int]]) -> Fitted:
         """Splits whole conversations into their common prefix, which becomes the prompt, and the rest of each."""
         if self.chat.is_plain(texts.conversation.prompt):
+            # No template has written special tokens such as a BOS, so tokenize again and let the tokenizer add them.
             wholes = self.chat.scored_ids(texts.conversation, texts.answers)
         wholes = [without_padding(ids, self.pad) for ids in wholes]
         shared = min(shared_length(wholes[0], ids) for ids in wholes)
@@ -4189,21 +4194,29 @@ class Encoder:
         return fit_example(self.chat, cut_prompt, prompt, answers, self.options)
 
     def shorten_shared(self, conversation: Conversation, shared: list[int], limit: int) -> list[int]:
-        """Cuts the conversations' common prefix to `limit` tokens. It may end within the prompt or in the answers."""
+        """Cuts `shared`, the common prefix of a record's whole conversations, to `limit` tokens.
+
+        That prefix is not quite the rendered prompt: it may lack the prompt's last tokens, and may go on into
+        what all the answers start with. Where it can, this cuts the prompt by turns, and then ends it as `shared` ends.
+        """
         prompt = self.chat.encode_one(self.chat.render(conversation))
         in_both = shared_length(prompt, shared)
         answers_start = shared[in_both:]
         if self.chat.is_plain(conversation.prompt) or len(answers_start) > limit // 2:
             return shared[:1] + shared[1 - limit :]  # the first token, which may be a BOS, and the end
         cut = shorten(self.chat, conversation, prompt, limit - len(answers_start))
-        unshared_end = len(prompt) - in_both
-        return cut[: len(cut) - unshared_end] + answers_start
+        only_in_prompt = len(prompt) - in_both
+        return cut[: len(cut) - only_in_prompt] + answers_start
 
     def keys(self, prompt: list[Message], example: Example) -> ItemKeys:
-        """Returns the keys that keep the same question from being both trained on and held out."""
+        """Returns the keys that keep the same question from being both trained on and held out.
+
+        `key` hashes the prompt's text without its system message, and `prompt_key` with it. `exact_prompts` keeps the
+        split of a run begun with 0.3.0 or earlier: both are then one hash, which only identical prompts share.
+        """
         if not self.options.exact_prompts:
             question = [turn for turn in prompt if turn["role"] != "system"]
-            return ItemKeys(text_key(question), text_key(prompt))
+            return ItemKeys(key=text_key(question), prompt_key=text_key(prompt))
         if self.data_kind in (DataKind.SCORED, DataKind.DEMONSTRATIONS):
             key = key_of(json.dumps(prompt, default=str).encode())
         else:
@@ -10012,7 +10025,12 @@ class StepSize:
         self.now = RateState(peak=fixed or FIRST_GUESS_SHARE * highest)
 
     def after_update(self, signal: float, start_trials: Callable[[], Trial]) -> None:
-        """Adjusts the peak rate if a trial is due. `signal` says how much the update had to learn from, in any unit."""
+        """Adjusts the peak rate if a trial is due.
+
+        `signal` says how much the update had to learn from, in any unit: its gradient norm, say, or the rewards'
+        spread. `start_trials` runs the probe on the weights from before the update, and returns the function that
+        tries the update at any rate. That costs a forward pass, so it is called only if a trial is due.
+        """
         if self.is_fixed or not signal:
             return
         now = self.now
@@ -10048,6 +10066,7 @@ class StepSize:
         # The noise is measured at the first update, and again after a high reading, which may be only rounding.
         if nats > aim or now.updates == 1:
             now.noise = min(trial(NOISE_TRIAL * rate), MOST_NOISE)
+        # A reading far above the aim is no longer proportional to the rate, so the trial is repeated at a lower one.
         for _ in range(MOST_TRIALS - 1):
             aim = max(aim, TRIAL_OVER_NOISE * now.noise)
             if nats <= SATURATED * aim:
@@ -11585,7 +11604,11 @@ class Rollout:
     """An episode under way. An engine adds the policy's tokens to it, and it gets the environment's by itself."""
 
     def __init__(self, prompt: Tokens, draws: Tensor, environment: Environment | None = None) -> None:
-        """`draws` has a uniform random number for each token that may follow the prompt, whoever writes it."""
+        """`draws` are the uniform random numbers that decide which tokens are sampled.
+
+        There is one for each position after the prompt, so their count is also the episode's token limit. The
+        environment's tokens use up draws too.
+        """
         self.trajectory = Trajectory.starting_with(prompt)
         self.draws = draws
         self.environment = environment
@@ -11638,12 +11661,17 @@ class Rollout:
 
 
 def wait_for_replies(rollouts: Iterable[Rollout], until: str = concurrent.futures.FIRST_COMPLETED) -> None:
-    """Gives all replies a moment, so that they share a pass, and then waits `until` the first or all have come."""
-    asked = {rollout.reply: rollout.environment for rollout in rollouts if rollout.reply and rollout.environment}
-    _, pending = concurrent.futures.wait(asked, REPLY_SECONDS)
+    """Blocks until the first of the environments' replies has come, or all of them with `until=ALL_COMPLETED`.
+
+    It first waits up to REPLY_SECONDS for all, so that replies that come close together share a forward pass.
+    """
+    environment_of = {each.reply: each.environment for each in rollouts if each.reply and each.environment}
+    replies = list(environment_of)
+    _, pending = concurrent.futures.wait(replies, timeout=REPLY_SECONDS)
     if pending:
-        with asked[pending.pop()].watching():
-            concurrent.futures.wait(asked, return_when=until)
+        any_busy_environment = environment_of[pending.pop()]
+        with any_busy_environment.watching():
+            concurrent.futures.wait(replies, return_when=until)
 
 
 class Engine(Protocol):
@@ -11656,7 +11684,10 @@ class Engine(Protocol):
         """Samples the policy's turns until all rollouts are over. After a failure, a second call goes on from there."""
 
     def start_early(self, role: Role, rollouts: Sequence[Rollout]) -> None:
-        """May begin now, with the current weights, on rollouts like those that `play` will later be given."""
+        """Lets the engine sample a later batch in the background, with the current weights. It may do nothing.
+
+        These rollouts stay as they are. A later `play` gets the samples if it has the same prompts and draws.
+        """
 
     def sync(self, policy: Role) -> None:
         """Sample from these weights from now on."""

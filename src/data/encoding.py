@@ -22,7 +22,7 @@ from src.data.template import TOOLS, parts_of
 from src.options import DataOptions
 from src.sequences import Example, Tokens, shared_length
 
-KEY_BYTES = 8  # as many as FACTS holds
+KEY_BYTES = 8  # an item's keys are stored as uint64
 
 
 class EncodedRecord(NamedTuple):
@@ -61,6 +61,7 @@ class ItemKeys(NamedTuple):
 
 
 def key_of(content: bytes) -> int:
+    """Hashes the content to an integer of KEY_BYTES bytes."""
     return int.from_bytes(hashlib.sha256(content).digest()[:KEY_BYTES])
 
 
@@ -152,12 +153,14 @@ class Encoder:
         """Renders a whole conversation for each answer, without that answer's thoughts."""
         answers = []
         for answer in conversation.answers:
-            shown = message("assistant", without_thoughts("", self.chat.bare_content(conversation, answer)))
+            content = self.chat.bare_content(conversation, answer)
+            shown = message("assistant", without_thoughts(prompt="", response=content))
             if "tool_calls" in answer:
                 shown["tool_calls"] = answer["tool_calls"]
             answers.append(shown)
         wholes = [self.chat.scored_text(conversation, answer) for answer in answers]
-        self.note_omissions(conversation._replace(answers=answers), wholes[0], wholes)
+        # Every whole conversation holds the prompt, so the first can stand in for it.
+        self.note_omissions(conversation._replace(answers=answers), prompt=wholes[0], answers=wholes)
         return Texts(conversation, "", wholes)
 
     def prompt_texts(self, conversation: Conversation) -> Texts:
@@ -178,6 +181,7 @@ class Encoder:
 
     def note_omissions(self, conversation: Conversation, prompt: str, answers: list[str]) -> None:
         """Notes each kind of content that the conversation has and its rendered texts lack."""
+        # Rendering puts ESCAPE inside special tokens that a message quotes. The messages themselves don't have it.
         prompt = prompt.replace(ESCAPE, "")
         answers = [answer.replace(ESCAPE, "") for answer in answers]
         for part in sorted(omitted_from(conversation, prompt, answers)):
@@ -233,6 +237,7 @@ class Encoder:
     def scored_example(self, texts: Texts, wholes: list[list[int]]) -> Fitted:
         """Splits whole conversations into their common prefix, which becomes the prompt, and the rest of each."""
         if self.chat.is_plain(texts.conversation.prompt):
+            # No template has written special tokens such as a BOS, so tokenize again and let the tokenizer add them.
             wholes = self.chat.scored_ids(texts.conversation, texts.answers)
         wholes = [without_padding(ids, self.pad) for ids in wholes]
         shared = min(shared_length(wholes[0], ids) for ids in wholes)
@@ -245,21 +250,29 @@ class Encoder:
         return fit_example(self.chat, cut_prompt, prompt, answers, self.options)
 
     def shorten_shared(self, conversation: Conversation, shared: list[int], limit: int) -> list[int]:
-        """Cuts the conversations' common prefix to `limit` tokens. It may end within the prompt or in the answers."""
+        """Cuts `shared`, the common prefix of a record's whole conversations, to `limit` tokens.
+
+        That prefix is not quite the rendered prompt: it may lack the prompt's last tokens, and may go on into
+        what all the answers start with. Where it can, this cuts the prompt by turns, and then ends it as `shared` ends.
+        """
         prompt = self.chat.encode_one(self.chat.render(conversation))
         in_both = shared_length(prompt, shared)
         answers_start = shared[in_both:]
         if self.chat.is_plain(conversation.prompt) or len(answers_start) > limit // 2:
             return shared[:1] + shared[1 - limit :]  # the first token, which may be a BOS, and the end
         cut = shorten(self.chat, conversation, prompt, limit - len(answers_start))
-        unshared_end = len(prompt) - in_both
-        return cut[: len(cut) - unshared_end] + answers_start
+        only_in_prompt = len(prompt) - in_both
+        return cut[: len(cut) - only_in_prompt] + answers_start
 
     def keys(self, prompt: list[Message], example: Example) -> ItemKeys:
-        """Returns the keys that keep the same question from being both trained on and held out."""
+        """Returns the keys that keep the same question from being both trained on and held out.
+
+        `key` hashes the prompt's text without its system message, and `prompt_key` with it. `exact_prompts` keeps the
+        split of a run begun with 0.3.0 or earlier: both are then one hash, which only identical prompts share.
+        """
         if not self.options.exact_prompts:
             question = [turn for turn in prompt if turn["role"] != "system"]
-            return ItemKeys(text_key(question), text_key(prompt))
+            return ItemKeys(key=text_key(question), prompt_key=text_key(prompt))
         if self.data_kind in (DataKind.SCORED, DataKind.DEMONSTRATIONS):
             key = key_of(json.dumps(prompt, default=str).encode())
         else:

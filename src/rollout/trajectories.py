@@ -91,7 +91,11 @@ class Rollout:
     """An episode under way. An engine adds the policy's tokens to it, and it gets the environment's by itself."""
 
     def __init__(self, prompt: Tokens, draws: Tensor, environment: Environment | None = None) -> None:
-        """`draws` has a uniform random number for each token that may follow the prompt, whoever writes it."""
+        """`draws` are the uniform random numbers that decide which tokens are sampled.
+
+        There is one for each position after the prompt, so their count is also the episode's token limit. The
+        environment's tokens use up draws too.
+        """
         self.trajectory = Trajectory.starting_with(prompt)
         self.draws = draws
         self.environment = environment
@@ -144,12 +148,17 @@ class Rollout:
 
 
 def wait_for_replies(rollouts: Iterable[Rollout], until: str = concurrent.futures.FIRST_COMPLETED) -> None:
-    """Gives all replies a moment, so that they share a pass, and then waits `until` the first or all have come."""
-    asked = {rollout.reply: rollout.environment for rollout in rollouts if rollout.reply and rollout.environment}
-    _, pending = concurrent.futures.wait(asked, REPLY_SECONDS)
+    """Blocks until the first of the environments' replies has come, or all of them with `until=ALL_COMPLETED`.
+
+    It first waits up to REPLY_SECONDS for all, so that replies that come close together share a forward pass.
+    """
+    environment_of = {each.reply: each.environment for each in rollouts if each.reply and each.environment}
+    replies = list(environment_of)
+    _, pending = concurrent.futures.wait(replies, timeout=REPLY_SECONDS)
     if pending:
-        with asked[pending.pop()].watching():
-            concurrent.futures.wait(asked, return_when=until)
+        any_busy_environment = environment_of[pending.pop()]
+        with any_busy_environment.watching():
+            concurrent.futures.wait(replies, return_when=until)
 
 
 class Engine(Protocol):
@@ -162,7 +171,10 @@ class Engine(Protocol):
         """Samples the policy's turns until all rollouts are over. After a failure, a second call goes on from there."""
 
     def start_early(self, role: Role, rollouts: Sequence[Rollout]) -> None:
-        """May begin now, with the current weights, on rollouts like those that `play` will later be given."""
+        """Lets the engine sample a later batch in the background, with the current weights. It may do nothing.
+
+        These rollouts stay as they are. A later `play` gets the samples if it has the same prompts and draws.
+        """
 
     def sync(self, policy: Role) -> None:
         """Sample from these weights from now on."""

@@ -78,7 +78,12 @@ class StepSize:
         self.now = RateState(peak=fixed or FIRST_GUESS_SHARE * highest)
 
     def after_update(self, signal: float, start_trials: Callable[[], Trial]) -> None:
-        """Adjusts the peak rate if a trial is due. `signal` says how much the update had to learn from, in any unit."""
+        """Adjusts the peak rate if a trial is due.
+
+        `signal` says how much the update had to learn from, in any unit: its gradient norm, say, or the rewards'
+        spread. `start_trials` runs the probe on the weights from before the update, and returns the function that
+        tries the update at any rate. That costs a forward pass, so it is called only if a trial is due.
+        """
         if self.is_fixed or not signal:
             return
         now = self.now
@@ -114,6 +119,7 @@ class StepSize:
         # The noise is measured at the first update, and again after a high reading, which may be only rounding.
         if nats > aim or now.updates == 1:
             now.noise = min(trial(NOISE_TRIAL * rate), MOST_NOISE)
+        # A reading far above the aim is no longer proportional to the rate, so the trial is repeated at a lower one.
         for _ in range(MOST_TRIALS - 1):
             aim = max(aim, TRIAL_OVER_NOISE * now.noise)
             if nats <= SATURATED * aim:
