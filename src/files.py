@@ -80,5 +80,5 @@ def write_json(path: Path, content: object) -> None:
 def public_name(name: str) -> str:
     """Cuts a local path to its last part, since its folders are nobody else's business. A Hub name stays whole."""
     path = name.rpartition(":")[0] or name  # a reward function is named as FILE:NAME
-    is_local = os.path.exists(path) or name.startswith(("/", ".", "~"))
+    is_local = os.path.exists(name) or os.path.exists(path) or name.startswith(("/", ".", "~"))
     return Path(name).name if is_local else name
