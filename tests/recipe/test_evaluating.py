@@ -13,6 +13,7 @@ import torch
 from references import own_log_probs
 
 import common
+import train_distill
 import train_dpo
 import train_grpo
 import train_reward
@@ -104,6 +105,37 @@ def test_a_chat_keeps_its_turns_and_loads_once(base, sft, monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert re.search(".*".join(f"> {re.escape(common.printable(answer))}\n" for answer in answers), printed, re.S)
     assert "doesn't fit the model's context" in printed and len(loads) == 1
+
+
+def test_a_chat_takes_a_whole_model_as_its_adapter(base, monkeypatch, capsys):
+    other = tiny.save_model("other", seed=3)
+    monkeypatch.setattr(common, "CHAT_ANSWER_TOKENS", 6)
+    monkeypatch.setattr("sys.stdin", io.StringIO("the cat\n"))
+    train_sft.main(tiny.flags(base=base, adapter=other, chat=True, output=None))
+    answer = greedy(tiny.load(other), [common.message("user", "the cat")], 6)
+    assert f"> {common.printable(answer)}\n" in capsys.readouterr().out
+
+
+def test_a_whole_models_default_teacher_is_the_base(base, pairs):
+    options = {"base": base, "data": pairs, "teacher_prompt": "good", "max_new_tokens": 4}
+    other = tiny.save_model("other", seed=3)
+    by_default = evaluate(train_distill, adapter=other, **options).metrics["eval_kl"]
+    of_base, of_itself = (
+        evaluate(train_distill, **options | {"base": other, "teacher": teacher}).metrics["eval_kl"]
+        for teacher in (base, other)
+    )
+    assert by_default == pytest.approx(of_base) != of_itself
+
+
+def test_a_run_finishes_without_memory_for_its_closing_responses(base, pairs, monkeypatch):
+    def hungry(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(common.Sampler, "sample", hungry)
+    tiny.train(train_sft, base=base, data=pairs, max_steps=1, eval_fraction=0.1, show_samples=1)
+    lines = lines_of("out/evaluation.jsonl")
+    assert lines and all("loss" in line and "response" not in line for line in lines)
+    assert Path("out/README.md").exists()
 
 
 def test_what_a_reward_logs_reaches_the_metrics_and_the_rollouts(base, pairs):

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import psutil
 import pytest
+import scripted
 import tiny
 import torch
 
 import common
+import train_distill
 import train_dpo
 import train_grpo
 import train_ppo
@@ -105,6 +107,27 @@ def test_grpo_keeps_a_group_in_one_process_and_samples_as_one_process_does(ppo):
     both, one = (sorted(Path(output, "rollouts.jsonl").read_text().splitlines()) for output in ("out", "one"))
     assert len(both) == 18
     assert both == one
+
+
+def test_distillation_gives_one_processs_result(base, pairs):
+    options = {"base": base, "data": pairs, "teacher": tiny.save_model("teacher", seed=3), "max_new_tokens": 8}
+    options |= {"batch_size": 5, "max_steps": 3, "lr": 1e-3, "eval_fraction": 0.01}  # a process has nothing held out
+    tiny.train(train_distill, output="one", **options)
+    in_two_processes("train_distill", **options)
+    for name in ("kl", "grad_norm", "eval_kl", "eval_kl_start"):
+        assert tiny.column(name) == pytest.approx(tiny.column(name, "one"), rel=1e-3)
+    tiny.assert_close(tiny.weights(), tiny.weights("one"), 1e-2)
+
+
+def test_episodes_of_several_turns_give_one_processs_result(base, pairs):
+    options = {"base": base, "data": pairs, "environment": f"{scripted.__file__}:Parrot", "max_new_tokens": 200}
+    options |= {"samples_per_prompt": 3, "batch_size": 9, "max_steps": 2, "lr": 1e-3, "eval_fraction": 0.01}
+    tiny.train(train_grpo, output="one", **options)
+    in_two_processes("train_grpo", **options)
+    assert tiny.column("turns")[0] > 1
+    for name in ("turns", "reward", "grad_norm", "eval_reward"):
+        assert tiny.column(name) == pytest.approx(tiny.column(name, "one"), rel=1e-3)
+    tiny.assert_close(tiny.weights(), tiny.weights("one"), 1e-2)
 
 
 def test_ppo_samples_differ_and_statistics_span_the_processes(ppo):
