@@ -1220,10 +1220,10 @@ NUMBER_WIDTH = 20  # digits, more than any number in a file's name has
 class Selection(NamedTuple):
     """Which part of a source is wanted."""
 
-    flag: str
+    flag: str  # --split or --eval-split, for messages
     split: str | None  # as given
     default_split: str
-    config: str | None
+    config: str | None  # of a Hub data set
     header_score: Callable[[list[str]], int]  # how many of a row's cells are known column names
 
     @property
@@ -1326,7 +1326,7 @@ def read_json(file: TextIO, wanted: Selection) -> Iterator[Any]:
     if holds_splits(whole_file):
         yield from whole_file[wanted.pick(whole_file)]
         return
-    wanted.refuse_split()
+    wanted.refuse_split()  # raises an error only if the user has asked for a split
     if whole_file:
         yield from unwrap(whole_file)
         return
@@ -1469,8 +1469,11 @@ def has_bare_quotes(rows: Iterable[list[str]]) -> bool:
 
 
 def read_table(file: TextIO, wanted: Selection, longest_cell: int) -> Iterator[dict[str, str]]:
-    """Yields each row of a CSV or TSV file as a dict from the columns' names to text."""
-    wanted.refuse_split()
+    """Yields each row of a CSV or TSV file as a dict from the columns' names to text.
+
+    `longest_cell` is the most characters that a cell may have.
+    """
+    wanted.refuse_split()  # raises an error only if the user has asked for a split, which a table lacks
     csv.field_size_limit(longest_cell)
     header = find_header(file, wanted)
     # With tabs, some programs quote cells, as in CSV, and others never do.
@@ -1501,7 +1504,9 @@ def read_table(file: TextIO, wanted: Selection, longest_cell: int) -> Iterator[d
 
 
 # ---- src/data/records.py ---------------------------------------------------------------------------------------------
-# From any container to dictionaries.
+# From a file, a folder or a Hub data set to records: one dict a row.
+#
+# `wanted` says which split and configuration of the source to read.
 
 Record = dict[str, Any]
 MAX_RECORD_CHARACTERS = 4_000_000
@@ -1531,7 +1536,7 @@ def read_records(source: str, wanted: Selection) -> Iterator[Any]:
     else:
         for file in find_files(path, wanted):
             try:
-                yield from read_file(file, wanted._replace(split=None))
+                yield from read_file(file, wanted._replace(split=None))  # `find_files` has picked the split
             except UserError as error:
                 raise UserError(f"{file.name}: {error}") from error
 
@@ -1579,12 +1584,15 @@ def open_dataset(source: str, wanted: Selection) -> Any:
     dataset = datasets.Dataset.from_parquet(str(path)) if path.is_file() else datasets.load_from_disk(path)
     if isinstance(dataset, datasets.DatasetDict):
         return dataset[wanted.pick(dataset)]
-    wanted.refuse_split()
+    wanted.refuse_split()  # raises an error only if the user has asked for a split
     return dataset
 
 
 def without_padding_fields(value: Any, feature: Any, in_tools: bool = False) -> Any:
-    """Removes the nulls with which Arrow gives each tool and call the fields of all others. JSON text keeps its own."""
+    """Removes the nulls with which Arrow gives each tool and call the fields of all others. JSON text keeps its own.
+
+    `feature` is the value's type in `datasets`, and `in_tools` says that the value lies within one of TOOL_FIELDS.
+    """
     if isinstance(feature, dict) and isinstance(value, dict):
         fields = {}
         for name, part in value.items():
@@ -1610,6 +1618,8 @@ def read_dataset(source: str, wanted: Selection) -> Iterator[Record]:
 
 # ---- src/data/messages.py --------------------------------------------------------------------------------------------
 # From the values in a record to messages, as chat templates take them.
+#
+# A cell is a record's value in one column. A turn is one message, and a thought is the reasoning before an answer.
 
 Message = dict[str, Any]
 LITERAL = "literal"  # the role of text that reaches the model as it is
@@ -1641,13 +1651,13 @@ class Conversation(NamedTuple):
     prompt: list[Message]
     answers: list[Message]  # the best first
     tools: list[Any] | None
-    record: Record
+    record: Record  # its cells, by column
     ranks: tuple[float, ...] = ()  # of the answers, higher for better. A lone answer is good with 1 and bad with 0
     why: str = ""  # the reason for the answers' order, as the user is told it
-    earlier: int = 0  # a demonstration also trains on the assistant's turns among this many at the prompt's end
-    template_options: dict[str, Any] | None = None
+    earlier: int = 0  # SFT also trains on the assistant's turns among this many at the prompt's end
+    template_options: dict[str, Any] | None = None  # the record's `chat_template_kwargs`
     prefill: str = ""  # the start of the assistant's turn, from which a sampled response goes on
-    margin: float = 0.0
+    margin: float = 0.0  # by which a reward model should prefer the chosen answer
     instruction: str = ""  # the part of the question that an `input` follows, and that is cut last
 
     def prompt_with_prefill(self) -> list[Message]:
@@ -1743,7 +1753,10 @@ def has_null_property(value: Any) -> bool:
 
 
 def without_table_padding(conversation: Conversation) -> Conversation:
-    """Removes all nulls from a conversation that was exported from a table, where real ones look like padding."""
+    """Removes all nulls from a conversation that was exported from a table, and leaves any other as it is.
+
+    A table pads each tool and call with the fields of all the others, as nulls. Real nulls can't be told from those.
+    """
     if not has_null_property(conversation.tools):
         return conversation
     return conversation._replace(
@@ -1936,9 +1949,10 @@ class Item(NamedTuple):
     """One tokenized example with its labels. A batch is a list of these."""
 
     example: Example
-    conversation: Conversation | None  # where it is needed later
-    ranks: tuple[float, ...] = ()
-    loss_mask: np.ndarray = np.zeros(0, bool)  # which tokens of a demonstration are the assistant's
+    conversation: Conversation | None  # the messages. Kept only for RL, --export-data or showing the item
+    ranks: tuple[float, ...] = ()  # of the answers, higher for better. A lone answer is good with 1 and bad with 0
+    loss_mask: np.ndarray = np.zeros(0, bool)  # in SFT, which of the answer's tokens are trained on
+    # Two hashes of the prompt, by which the held-out data is split off.
     key: int = 0  # equal for the same question, whatever its system message, case or spacing
     prompt_key: int = 0  # equal only if the system message is the same too
     margin: float = 0.0  # by which a reward model should prefer the chosen answer
@@ -2053,6 +2067,8 @@ class Items(Sequence[Item]):
 
 # ---- src/data/cache.py -----------------------------------------------------------------------------------------------
 # Large data is tokenized once a machine. A cache file is named by a hash of all that its content depends on.
+#
+# It holds an `ItemTable`: a SQLite database of tokenized examples, the items, and of a few named values.
 
 UNUSED_SECONDS = 14 * 24 * 3600  # after which a cache file is removed
 TEXT_LIBRARIES = ("transformers", "tokenizers", "jinja2", "numpy", "datasets")
@@ -2112,7 +2128,7 @@ class TokenCache:
     def open(self) -> ItemTable:
         """Opens the cached table read-only, and prints again what was printed while it was built."""
         table = ItemTable(sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro&immutable=1", uri=True))
-        table.fact_bytes = table.get("facts")
+        table.fact_bytes = table.get("facts")  # each item's lengths and hashes, which stay in memory
         messages = table.get("said")
         with contextlib.suppress(OSError):
             os.utime(self.path.parent)  # `remove_unused` goes by this time
@@ -2127,7 +2143,7 @@ class TokenCache:
         discard(partial)
         try:
             table = ItemTable.create(str(partial))
-            with recording() as messages:
+            with recording() as messages:  # collects what `say` prints
                 fill(table)
             table.put("facts", table.fact_bytes)
             table.put("said", messages)
@@ -2157,7 +2173,7 @@ class TokenCache:
         with contextlib.suppress(OSError, ValueError):
             return json.loads(path.read_bytes())
         value = compute()
-        with contextlib.suppress(SystemExit):  # the cache may be gone by now
+        with contextlib.suppress(SystemExit):  # as `write_json` fails. The cache may be gone by now
             write_json(path, value)
         return value
 
@@ -2301,6 +2317,9 @@ THOUGHTS_IN_CONTENT = for_each_turn(
 
 # ---- src/data/template.py --------------------------------------------------------------------------------------------
 # The chat template: the one place where messages become text, in training and in serving.
+#
+# Some templates refuse or leave out a system message, tools or thoughts, which are called parts here. An extension is
+# Jinja that goes before such a template, and rewrites that part into turns that the template does show.
 
 # What a conversation may hold, and a template may lack a place for.
 SYSTEM = "a system message"
@@ -2368,6 +2387,7 @@ class Template:
     """A tokenizer's chat template, or its named ones, extended for what each conversation holds."""
 
     def __init__(self, tokenizer: Any, now: datetime.datetime) -> None:
+        """`now` is the time that a template gets from `strftime_now`."""
         self.original: str | dict[str, str] = tokenizer.chat_template
         self.text: str = tokenizer.get_chat_template()
         self.text_for_tools: str = tokenizer.get_chat_template(tools=[TRIAL_TOOL])
@@ -2377,7 +2397,10 @@ class Template:
     def render(
         self, messages: list[Message], tools: list[Any] | None, *, open_answer: bool, options: Mapping[str, Any]
     ) -> str:
-        """Renders the messages with the template, extended for any part of them that it has no place for."""
+        """Renders the messages with the template, extended for any part of them that it has no place for.
+
+        `open_answer` is transformers' `add_generation_prompt`, and `options` are further variables for the template.
+        """
         original = self.text_for_tools if tools else self.text
         text = self.extended(original, parts_of(messages, tools))
         return self.run(text, messages, tools, {**options, "add_generation_prompt": open_answer})
@@ -2473,7 +2496,9 @@ def set_template(tokenizer: Any, options: DataOptions) -> None:
 # From messages to the text and tokens that a model sees at inference.
 #
 # A control token is one that only the template may write, such as <|im_start|>. A prompt is plain if it doesn't go
-# through a template. A thought is the text of a thinking block.
+# through a template. A thought is the text of a thinking block. A message with the role LITERAL is text that must reach
+# the model as it is, such as a prompt that came already rendered. ASKING, CALLING and RESULT are dummy turns for trying a
+# template out: a question, a call of TRIAL_TOOL and its result. `Unusable` drops the record at hand.
 
 ESCAPE = "\ufdd0"  # a noncharacter. Inside a special token's text, it keeps the tokenizer from seeing that token
 EMPTY_THOUGHT = re.compile(r"\s*(<think>\s*)?</think>\n*")
@@ -2523,7 +2548,7 @@ class Chat:
 
         written = self.end_of_turn + self.end_of_call
         written_endings = [token.content for token in self.added.values() if token.content in written]
-        self.endings = (tokenizer.eos_token, *written_endings)
+        self.endings = (tokenizer.eos_token, *written_endings)  # the tokens that can end an answer
         self.ending_ids = {tokenizer.convert_tokens_to_ids(token) for token in self.endings if token}
         self.controls = self.find_controls(exchange)
         self.control_pattern = re.compile("|".join(map(re.escape, self.controls.values())) or MATCHES_NOTHING)
@@ -2532,15 +2557,15 @@ class Chat:
         """Finds what the template writes around a turn. Returns a rendered question and answer."""
         answer = message("assistant", self.MARK)
         try:
-            prompt = self.apply([message("user", self.MARK)], None, open_answer=True)
+            prompt = self.apply([message("user", self.MARK)], tools=None, open_answer=True)
             before, shown, self.header = prompt.partition(self.MARK)
-            whole = self.apply([ASKING, answer], None, open_answer=False)
+            whole = self.apply([ASKING, answer], tools=None, open_answer=False)
             if not shown:
                 raise Unusable("the chat template leaves out a message's `content`")
         except Unusable as error:
             raise UserError(f"{error}. Pass a working --chat-template, or --raw.") from error
         opening, _, self.end_of_turn = whole.partition(self.MARK)
-        gap = opening.removeprefix(self.apply([ASKING], None, open_answer=True))
+        gap = opening.removeprefix(self.apply([ASKING], tools=None, open_answer=True))
         self.answer_gap = gap if gap.isspace() else ""
         self.openings = tuple(TEMPLATE_TAG.findall(before))
         if not self.end_of_turn:  # as in GLM, whose turns end with the token that opens the next
@@ -2553,7 +2578,7 @@ class Chat:
         """Returns the special token that the template writes between `turns` and `following`, or "" if none."""
         with contextlib.suppress(Unusable):
             last_line = self.apply(turns, [TRIAL_TOOL], open_answer=False).splitlines()[-1]
-            last_word = last_line[-len(self.MARK) :]
+            last_word = last_line[-len(self.MARK) :]  # by which the end of `turns` is found in the longer text
             _, _, rest = self.apply([*turns, following], [TRIAL_TOOL], open_answer=True).rpartition(last_word)
             for token in self.added.values():
                 if token.special and rest.startswith(token.content):
@@ -2582,6 +2607,7 @@ class Chat:
         return controls
 
     def has_option(self, name: str) -> bool:
+        """Whether the template has a variable of this name, such as `enable_thinking`."""
         return bool(self.template and self.template.has_option(name))
 
     def extend_template(self, parts: Collection[str]) -> None:
@@ -2724,7 +2750,7 @@ class Chat:
 
     def scored_ids(self, conversation: Conversation, texts: list[str], **options: Any) -> list[list[int]]:
         """Tokenizes results of `scored_text`. Plain text without a BOS gets the tokenizer's special tokens."""
-        has_bos = texts[0].startswith(self.tokenizer.bos_token or "\0")
+        has_bos = texts[0].startswith(self.tokenizer.bos_token or "\0")  # false if the tokenizer has no BOS
         lacks_specials = self.is_plain(conversation.prompt) and not has_bos
         return self.encode(texts, add_special_tokens=lacks_specials, **options)
 
@@ -2791,7 +2817,10 @@ class Chat:
         return self.end_of_turn if self.end_of_turn in self.endings else self.tokenizer.eos_token
 
     def prefill_text(self, conversation: Conversation, prompt_text: str) -> str:
-        """Renders the prefill that goes between the prompt and a sampled response, like `continue_final_message`."""
+        """Renders the prefill: the given start of an answer, from which sampling goes on after `prompt_text`.
+
+        This is like transformers' `continue_final_message`.
+        """
         begun = message("assistant", conversation.prefill + self.MARK)
         return self.answer_text(conversation, prompt_text, begun).partition(self.MARK)[0]
 
@@ -2814,7 +2843,10 @@ class Chat:
 
     @staticmethod
     def loses_thought(content: str, own_thought: str | None, rendered: str) -> bool:
-        """Whether the template has dropped or garbled the answer's thought in `rendered`."""
+        """Whether the template has dropped or garbled the answer's thought in `rendered`.
+
+        The thought is `own_thought`, the answer's `reasoning_content`, or else in <think> tags in its `content`.
+        """
         if own_thought:
             return own_thought.strip() not in rendered
         thought, closed, _ = content.partition("</think>")
@@ -2866,7 +2898,8 @@ def without_thoughts(prompt: str, response: str) -> str:
 # ---- src/data/layouts.py ---------------------------------------------------------------------------------------------
 # Which of a record's columns hold the prompt, the answers and the judgement.
 #
-# A thumb is a good-or-bad label of a single answer. A side is the "a" or "b" of a column such as response_a.
+# A thumb is a good-or-bad label of a single answer. A side is the "a" or "b" of a column such as response_a. A judgement
+# is the columns that say which answer is better: a winner, scores or a thumb. A recipe is a training script.
 
 
 class DataKind(enum.Enum):
@@ -2877,7 +2910,7 @@ class DataKind(enum.Enum):
     PAIRS = enum.auto()
     LABELLED = enum.auto()  # pairs, or single answers that are good or bad
     SCORED = enum.auto()  # pairs, as a reward model sees them
-    DEMONSTRATIONS = enum.auto()
+    DEMONSTRATIONS = enum.auto()  # conversations or texts to imitate, as in SFT
 
     @property
     def is_prompts(self) -> bool:
@@ -2887,7 +2920,7 @@ class DataKind(enum.Enum):
 class Layout(NamedTuple):
     """The columns of a record that hold its prompt, its answers and their judgement."""
 
-    name: str
+    name: str  # PAIR, JUDGED, RANKED, ROWS or ALONE
     prompt: str | None
     answers: tuple[str, ...] = ()  # a column for each answer, or one column with a list of them
     judgement: tuple[str, ...] = ()
@@ -2983,7 +3016,7 @@ class Columns(NamedTuple):
 
     names: frozenset[str]
     lists: frozenset[str]  # those that hold several answers or scores
-    named: frozenset[str]  # those that --columns names, which come before all others
+    named: frozenset[str]  # those that the user has set with --columns, which come before all others
 
     def first(self, *candidates: str) -> str | None:
         """Returns the first candidate that the record has, preferring one that --columns names."""
@@ -3052,6 +3085,7 @@ def judged_layout(columns: Columns, prompt: str | None) -> Layout | None:
     answers = side_columns(columns)
     if len(answers) < 2:
         return None
+    # Only whole conversations, as in conversation_a, can do without a prompt's column.
     if not prompt and not answers[0].startswith("conversation"):
         return None
     judgements = [names for names in possible_judgements(answers) if columns.names.issuperset(names)]
@@ -3089,11 +3123,12 @@ def ranked_layout(columns: Columns, prompt: str | None) -> Layout | None:
     label_may_judge = list_column != "output" or "label" in columns.named
     winners = WINNER_COLUMNS if label_may_judge else SURE_WINNER_COLUMNS
     judgement = columns.first(*columns.lists_among(*SCORE_COLUMNS), *winners)
-    return Layout(RANKED, prompt, (list_column,), (judgement,) if judgement else ())
+    return Layout(RANKED, prompt, answers=(list_column,), judgement=(judgement,) if judgement else ())
 
 
 def single_answer_layout(columns: Columns, prompt: str | None, data_kind: DataKind) -> Layout | None:
     """Matches one answer, a whole conversation or a text. Only a demonstration can do without a score or a thumb."""
+    # These kinds take an answer by itself, and so prefer a thumb. The others compare answers, and prefer a score.
     if data_kind in (DataKind.LABELLED, DataKind.DEMONSTRATIONS):
         judge = columns.first(*THUMB_COLUMNS, *SCORE_COLUMNS)
     else:
@@ -3105,19 +3140,22 @@ def single_answer_layout(columns: Columns, prompt: str | None, data_kind: DataKi
 
     answer = columns.first(*ANSWER_WORDS)
     if answer and prompt:
-        return Layout(ROWS, prompt, (answer,), judgement)
+        return Layout(ROWS, prompt, answers=(answer,), judgement=judgement)
     chat = columns.first(*CHAT_COLUMNS)
     if chat:
-        return Layout(ROWS if judge else ALONE, chat, (), judgement)
+        return Layout(ROWS if judge else ALONE, prompt=chat, answers=(), judgement=judgement)
     if is_demonstration and columns.has_text and not answer and prompt in (None, "text"):
-        return Layout(ALONE, "text")
+        return Layout(ALONE, prompt="text")
     return None
 
 
 # ---- src/data/judgements.py ------------------------------------------------------------------------------------------
 # From a winner, scores, ranks or a thumb to the order of a record's answers.
 #
-# A thumb is a good-or-bad label of a single answer. A side is one of the answers that a record compares.
+# A thumb is a good-or-bad label of a single answer. A side is one of the answers that a record compares. A layout names a
+# record's columns: `layout.answers` hold the answers, and `layout.judgement` the winner or the scores. In a JUDGED layout
+# each answer has a column, such as response_a. In RANKED one column lists them all, and in ROWS each has a record of its
+# own. `Unusable` drops the record.
 
 
 class Ranking(NamedTuple):
@@ -3135,7 +3173,7 @@ class Ranking(NamedTuple):
 class RecordEntry(NamedTuple):
     """A record whose layout is known."""
 
-    number: int
+    number: int  # of the record in the data, from 1
     record: Record
     layout: Layout
 
@@ -3180,7 +3218,7 @@ def as_thumb(value: Any) -> float | None:
     number = as_number(value)
     if number is not None:
         return max(number, 0.0) if number in (-1, 0, 1) else None
-    text = column_name(str(value))
+    text = column_name(str(value))  # "Thumbs up" becomes "thumbs_up"
     if re.fullmatch(GOOD_THUMB, text):
         return 1.0
     if re.fullmatch(BAD_THUMB, text):
@@ -3230,10 +3268,13 @@ def words_for_winner(label: str) -> list[str]:
 
 
 def named_side(label: Any, layout: Layout, record: Record, values: list[Any]) -> int:
-    """Returns the index of the answer that a label names: by its column, model, text, letter or position."""
-    text = column_name(str(label))
+    """Returns the index of the answer that a label names: by its column, model, text, letter or position.
+
+    `values` are the record's answers.
+    """
+    text = column_name(str(label))  # in lower case, with underscores for spaces
     columns = list(layout.answers) if layout.name == JUDGED else []
-    sides = [side_of(column) for column in columns]
+    sides = [side_of(column) for column in columns]  # "a" for response_a
     models = [column_name(str(record.get(f"model_{side}"))) for side in sides]
     for names in (sides, columns, models):
         if names.count(text) == 1:
@@ -3298,6 +3339,7 @@ class Judge:
             column = layout.judgement[0]
             scores = as_answer_list(record.get(column)) or []
             return self.by_scores(column, scores, number, values)
+        # Only a list in `output` is ranked by its order alone, with the best first.
         if layout.answers != ("output",) or record.keys() & UNREAD_JUDGEMENTS:
             raise Unusable("a list of answers without scores, ranks or a winner")
         return Ranking.in_order(values, UNSCORED)
@@ -3322,7 +3364,10 @@ class Judge:
         return Ranking(values, ranks, f"`{column}` is {label}, which names {winner}")
 
     def numbered_side(self, label: float, layout: Layout, number: int, values: list[Any]) -> float:
-        """Turns a numeric label into the winner's index. An index that no answer has means a tie."""
+        """Turns a numeric label into the winner's index. An index that no answer has means a tie.
+
+        `values` are the record's answers, and `number` is the record's, for an error.
+        """
         column = layout.judgement[0]
         count = len(values)
         labels = self.numeric_labels
@@ -3364,7 +3409,10 @@ class Judge:
         return str(self.meaning)
 
     def by_scores(self, column: str, cells: Sequence[Any], number: int, values: list[Any]) -> Ranking:
-        """Ranks the answers by `cells`, their scores as `column` holds them. An answer without one is left out."""
+        """Ranks the answers by `cells`, their scores as `column` holds them. An answer without one is left out.
+
+        `values` are the answers, and `number` is their record's, for an error.
+        """
         as_score = as_thumb if column in THUMB_COLUMNS else as_number
         if len(cells) != len(values):
             raise Unusable("more or fewer scores than answers")
@@ -3378,6 +3426,7 @@ class Judge:
             raise Unusable(f"no usable `{column}`")
 
         shown = f"`{column}` {', '.join(map(str, cells[:SHOWN_SCORES]))}"
+        # A rank may count up or down. Any other score is better when higher, unless --labels says otherwise.
         is_in_doubt = "rank" in column or self.meaning in SCORE_MEANINGS
         if is_in_doubt and self.given_meaning(SCORE_MEANINGS, number, shown, values) == "low-wins":
             return Ranking(scored_values, [-score for score in scores], f"{shown}, of which the lowest wins")
@@ -3386,6 +3435,9 @@ class Judge:
 
 # ---- src/data/conversations.py ---------------------------------------------------------------------------------------
 # From a record's prompt and answers to one conversation, wherever the record draws the line between them.
+#
+# A cell is a record's value in one column. A transcript is text like "Human: ... Assistant: ...". A message with the role
+# LITERAL is text that reaches the model as it is, without a chat template. `Unusable` drops the record.
 
 CHANCE_CHARACTERS = 40  # a text up to this long may turn up in another by chance
 
@@ -3393,9 +3445,9 @@ CHANCE_CHARACTERS = 40  # a text up to this long may turn up in another by chanc
 class Parsed(NamedTuple):
     prompt: list[Message]
     answers: list[Message]
-    ranks: tuple[float, ...] = ()
+    ranks: tuple[float, ...] = ()  # of the answers, higher for better
     earlier: int = 0  # how many of the prompt's last turns are trained on too
-    prefill: str = ""
+    prefill: str = ""  # the given start of an answer, from which sampling goes on
 
 
 class RankedCell(NamedTuple):
@@ -3420,7 +3472,7 @@ def parse_prompt(value: Any, chat: Chat) -> list[Message]:
         return [message(LITERAL, text)]
     turns = parse_transcript(text)
     if turns:
-        is_open = turns[-1] == message("assistant", "")
+        is_open = turns[-1] == message("assistant", "")  # the text ends in "Assistant:"
         # Any other text that looks like turns may be a user quoting a dialogue.
         if is_open or text.startswith("\n\nHuman:"):
             if not chat.templated:
@@ -3497,7 +3549,10 @@ def parse_pair(prompt_cell: Any, chosen: Any, rejected: Any, chat: Chat, has_pro
 
 
 def both_repeat(prompt: str, chosen: str, rejected: str, *, is_plain: bool) -> bool:
-    """Whether the answers begin with their prompt, and not by chance: "Hello" may well be how an answer begins."""
+    """Whether the answers begin with their prompt, and not by chance: "Hello" may well be how an answer begins.
+
+    `is_plain` says that the prompt is a bare question, and neither a transcript nor rendered by a chat template.
+    """
     may_be_chance = is_plain and len(prompt) <= CHANCE_CHARACTERS
     return bool(prompt) and chosen.startswith(prompt) and rejected.startswith(prompt) and not may_be_chance
 
@@ -3516,7 +3571,7 @@ def split_texts(chosen: str, rejected: str, chat: Chat) -> list[list[Message]]:
 
 def end_of_prompt(shared: str, chat: Chat) -> int:
     """Finds the prompt's end in two texts' common prefix: after the last assistant's header, or else the last word."""
-    for header in (chat.header, "\nAssistant:"):
+    for header in (chat.header, "\nAssistant:"):  # as the chat template opens an answer, or a transcript
         if header and header in shared:
             return shared.rindex(header) + len(header)
     return max(shared.rfind(" "), shared.rfind("\n"), 0)
@@ -3602,6 +3657,8 @@ def split_at_last_answer(turns: list[Message], given_turns: int) -> SingleAnswer
 
 # ---- src/data/cutting.py ---------------------------------------------------------------------------------------------
 # Fitting a prompt and its answers into the length limits.
+#
+# A prompt is plain if it doesn't go through a chat template. A header is what the template writes to open a turn.
 
 QUESTION_SHARE = 1 / 4  # of a prompt's limit. A system message is left out if it leaves the question less
 MANY_TURNS = 8  # with more turns, the first to keep is found by bisection, since each try renders all that is left
@@ -3613,9 +3670,9 @@ class Fitted(NamedTuple):
 
 
 def shorten(chat: Chat, conversation: Conversation, ids: list[int], limit: int, lead: str = "") -> list[int]:
-    """Cuts a prompt to `limit` tokens, oldest content first, so that every turn keeps its header.
+    """Cuts a prompt's `ids` to `limit` tokens, oldest content first, so that every turn keeps its header.
 
-    `lead` is the start of the assistant's turn that belongs to the prompt.
+    `lead` is text that follows the assistant's header and counts as prompt: a prefill, or an empty thinking block.
     """
     if not chat.is_plain(conversation.prompt):
         shortened = shorten_turns(chat, conversation, ids, limit, lead)
@@ -3630,7 +3687,10 @@ def shorten(chat: Chat, conversation: Conversation, ids: list[int], limit: int, 
 
 
 def shorten_turns(chat: Chat, conversation: Conversation, ids: list[int], limit: int, lead: str) -> list[int] | None:
-    """Cuts the oldest turns' content until the prompt fits. Returns None if the template's own text leaves no room."""
+    """Cuts the oldest turns' content until the prompt fits. Returns None if the template's own text leaves no room.
+
+    The arguments are those of `shorten`.
+    """
 
     def tokens(messages: list[Message]) -> list[int]:
         return chat.encode_one(chat.render(conversation._replace(prompt=messages)) + lead)
@@ -3684,7 +3744,8 @@ def without_first_tokens(chat: Chat, text: str, count: int) -> tuple[str, int]:
 def remove_oldest(chat: Chat, turns: list[Message], count: int, instruction: str) -> list[Message]:
     """Removes up to `count` tokens from the oldest exchange, and drops it once it is empty, unless it is the last.
 
-    Within a turn, the `instruction` is cut only after the context before it and the input after it.
+    `instruction` is the task's own text in a turn, or "". It is cut only after the context before it and the input
+    after it.
     """
     starts = exchange_starts(turns)
     end = starts[1] if len(starts) > 1 else len(turns)
@@ -3744,9 +3805,9 @@ def cut_answer(chat: Chat, ids: list[int], room: int) -> list[int]:
 
 
 def with_lengths(options: Options, context: int, length: int, prompt_share: float) -> Options:
-    """Fills in the recipe's length limits, shrunk to fit the model's context.
+    """Fills in the length limits that the user didn't give, shrunk to fit the model's `context` of tokens.
 
-    Limits that the user gave never change.
+    `length` is the script's default for --max-length, and --max-prompt-length is `prompt_share` of --max-length.
     """
     options = options.fill(max_length=min(length, context))
     options = options.fill(max_prompt_length=max(int(prompt_share * options.data.max_length), 1))
@@ -3773,6 +3834,7 @@ class Notes:
         self.records: dict[str, list[int]] = defaultdict(list)
 
     def add(self, note: str, number: int) -> None:
+        """Notes the record with this `number`. The same note twice in a row on one record counts once."""
         numbers = self.records[note]
         if not numbers or numbers[-1] != number:
             numbers.append(number)
@@ -3810,6 +3872,9 @@ class Notes:
 
 # ---- src/data/demonstrations.py --------------------------------------------------------------------------------------
 # From a conversation to its trained turns, each with the turns before it, and from those back to few sequences.
+#
+# A demonstration is a conversation for SFT. Its answer is trained on, and so are the assistant's turns among the last
+# `conversation.earlier` of its prompt. `limit` is always the most tokens that a sequence may have.
 
 GREETING = 24  # characters, up to which the user has only said something like "Hi"
 ONE_EXCHANGE = 3  # turns, with a system message
@@ -3844,7 +3909,8 @@ def turn_offsets(turns: list[Message], chat: Chat, limit: int) -> list[int]:
     most_tokens = sum(len(turn["content"]) + TURN_OVERHEAD for turn in turns)  # at one token a character
     if len(turns) <= ONE_EXCHANGE or most_tokens <= limit:
         return [0] * (len(turns) + 1)
-    # The header begins with the end of the user's turn, so these two strings hold the template's tokens for two turns.
+    # `chat.header` is all that the template writes between the user's text and the assistant's. With the end of the
+    # assistant's turn, that makes the template's tokens for two turns.
     overhead = len(chat.encode_one(chat.header + chat.end_of_turn)) // 2 + TURN_SLACK
     lengths = [len(ids) + overhead for ids in chat.encode([turn["content"] for turn in turns])]
     return [0, *itertools.accumulate(lengths)]
@@ -3867,9 +3933,9 @@ def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: Notes) -
 
     for index in range(max(first_trained, start + 1), len(turns)):
         turn = turns[index]
-        if turn["role"] != "assistant" or turn.get("weight") == 0:
+        if turn["role"] != "assistant" or turn.get("weight") == 0:  # a weight of 0 marks a turn as not trained on
             continue
-        if index < len(conversation.prompt) and not has_substance(turn):
+        if index < len(conversation.prompt) and not has_substance(turn):  # neither text nor a tool call
             continue
         end = offsets[index + 1]
         if end - offsets[start] > room:
@@ -3951,9 +4017,9 @@ def omitted_from(conversation: Conversation, prompt_text: str, answer_texts: lis
     The thoughts of an earlier turn that is trained on don't count, since that turn has an example of its own.
     """
     omitted: set[str] = set()
-    trains_earlier_turns = conversation.earlier > 0
+    trains_earlier_turns = conversation.earlier > 0  # as SFT does with the assistant's turns in a prompt
     for turn in conversation.prompt:
-        has_own_example = trains_earlier_turns and turn.get("weight") != 0
+        has_own_example = trains_earlier_turns and turn.get("weight") != 0  # 0 marks a turn as not trained on
         omitted.update(omitted_from_turn(turn, prompt_text, with_thoughts=not has_own_example))
     for answer, text in zip(conversation.answers, answer_texts, strict=False):
         omitted.update(omitted_from_turn(answer, text, with_thoughts=True))
@@ -3964,13 +4030,17 @@ def omitted_from(conversation: Conversation, prompt_text: str, answer_texts: lis
 
 
 # ---- src/data/encoding.py --------------------------------------------------------------------------------------------
-# From conversations to tokens: one loop for every recipe.
+# From conversations to tokens: one loop for every training script.
+#
+# An example is a prompt's tokens with those of its answers, and an item is an example with its labels. The kind of data
+# is DEMONSTRATIONS for SFT, SCORED for a reward model, `is_prompts` for RL, and else answers to compare, as for DPO.
+# Notes count what was cut or dropped, for the user: `Unusable` inside `notes.dropping` drops that record.
 
 KEY_BYTES = 8  # an item's keys are stored as uint64
 
 
 class EncodedRecord(NamedTuple):
-    number: int
+    number: int  # of the record in the data, from 1
     items: list[PackedItem]
     task: bytes  # equal for prompts that a reward can't tell apart; empty in other data
 
@@ -3978,7 +4048,7 @@ class EncodedRecord(NamedTuple):
 class EncodedChunk(NamedTuple):
     records: list[EncodedRecord]
     notes: Notes
-    parts: set[str]  # what its conversations hold beside text
+    parts: set[str]  # which of tools, thoughts and a system message its conversations hold
     columns: set[str]
 
 
@@ -3998,7 +4068,7 @@ class TokenizedTexts(NamedTuple):
 
 
 class ItemKeys(NamedTuple):
-    """The `key` and `prompt_key` of an `Item`."""
+    """Two hashes of a prompt, without and with its system message, by which the held-out data is split off."""
 
     key: int
     prompt_key: int
@@ -4091,7 +4161,7 @@ class Encoder:
             raise Unusable("an empty text")
         if not text.rstrip().endswith(self.chat.endings):
             text += self.chat.tokenizer.eos_token
-        return Texts(conversation, "", [text])
+        return Texts(conversation, prompt="", answers=[text])
 
     def scored_texts(self, conversation: Conversation) -> Texts:
         """Renders a whole conversation for each answer, without that answer's thoughts."""
@@ -4105,14 +4175,14 @@ class Encoder:
         wholes = [self.chat.scored_text(conversation, answer) for answer in answers]
         # Every whole conversation holds the prompt, so the first can stand in for it.
         self.note_omissions(conversation._replace(answers=answers), prompt=wholes[0], answers=wholes)
-        return Texts(conversation, "", wholes)
+        return Texts(conversation, prompt="", answers=wholes)
 
     def prompt_texts(self, conversation: Conversation) -> Texts:
-        """Renders a prompt to sample from, with its prefill if it has one."""
+        """Renders a prompt to sample from, with its prefill, the given start of the answer, if it has one."""
         prompt = self.chat.render(conversation)
-        self.note_omissions(conversation, prompt, [])
+        self.note_omissions(conversation, prompt, answers=[])
         prefill = self.chat.prefill_text(conversation, prompt) if conversation.prefill else ""
-        return Texts(conversation, prompt + prefill, [], lead=prefill)
+        return Texts(conversation, prompt + prefill, answers=[], lead=prefill)
 
     def answered_texts(self, conversation: Conversation) -> Texts:
         """Renders a prompt, and each answer as the text that follows it."""
@@ -4151,6 +4221,7 @@ class Encoder:
         conversation = texts.conversation
         if not conversation.prompt:
             return self.text_windows(self.chat.with_bos(answers[0], conversation.answers))
+        # For a reward model, each of the `answers` is a whole conversation, and the prompt is split off below.
         if not prompt and self.data_kind != DataKind.SCORED:
             raise Unusable("no prompt")
         if self.data_kind == DataKind.DEMONSTRATIONS:
@@ -4169,7 +4240,7 @@ class Encoder:
         ids = np.array(tokens, np.int32)
         length = self.options.max_length
         windows = (ids[at : at + length] for at in range(0, len(ids) - 1, length - 1))
-        return [Example(window[:1], (window[1:],)) for window in windows]
+        return [Example(prompt=window[:1], answers=(window[1:],)) for window in windows]
 
     def up_to_end_of_turn(self, ids: list[int]) -> list[int]:
         """Cuts what follows the last end of turn, since the template writes that and the model doesn't."""
@@ -4243,6 +4314,7 @@ class Encoder:
         """Returns the hash by which repeated RL prompts are dropped. Other data gets an empty one."""
         if not self.data_kind.is_prompts:
             return b""
+        # In TASKS a reward may read the record's other columns, so equal prompts with other columns are no repeats.
         record = json.dumps(conversation.record, default=str) if self.data_kind == DataKind.TASKS else ""
         return hashlib.sha256(examples[0].prompt.tobytes() + record.encode()).digest()
 
@@ -4259,6 +4331,9 @@ def without_padding(ids: list[int], pad: int | None) -> list[int]:
 
 # ---- src/data/exporting.py -------------------------------------------------------------------------------------------
 # Showing the data as the model sees it, and writing it out as clean records.
+#
+# An item is one tokenized example with its labels. Its `ranks` order its answers, higher for better. A lone answer has 1
+# if it is good and 0 if it is bad.
 
 # The columns that an exported record has in a form of its own.
 REWRITTEN_COLUMNS = {*PROMPT_COLUMNS, *CONTEXT_COLUMNS, *itertools.chain(*PAIR_COLUMNS)}
@@ -4267,19 +4342,19 @@ REWRITTEN_COLUMNS = {*PROMPT_COLUMNS, *CONTEXT_COLUMNS, *itertools.chain(*PAIR_C
 def show_first(items: Items, chat: Chat) -> None:
     """Prints the data's token lengths, and its first item as the model sees it."""
     first = items[0]
-    lengths = items.fact("prompt_tokens")
+    lengths = items.fact("prompt_tokens")  # `fact` gives a number for each item
     say(f"prompt tokens: median {int(np.median(lengths))}, longest {lengths.max()}")
     if first.example.answers:
         median = int(np.median(items.fact("answer_tokens") / items.fact("answers")))
         say(f"answer tokens: median {median}, longest {items.fact('longest_answer').max()}")
 
     prompt = chat.tokenizer.decode(first.example.prompt)
-    if len(first.loss_mask):
+    if len(first.loss_mask):  # only SFT's items have one
         answers = masked_text(first.example.answers[0], first.loss_mask, chat)
     else:
         answers = labelled_answers(first, chat)
     say(f"The first example. Only the text in [[ ]] is trained on.\n{prompt}{answers}")
-    if first.conversation and first.conversation.why:
+    if first.conversation and first.conversation.why:  # the reason for its answers' order
         say(f"In record {first.conversation.number}, {first.conversation.why}.")
 
 
@@ -4308,7 +4383,7 @@ def exported(conversation: Conversation, data_kind: DataKind) -> Record:
     """Turns a conversation into the record that --export-data writes."""
     if not conversation.prompt:
         return {"text": conversation.answers[0]["content"]}
-    is_literal = conversation.prompt[-1]["role"] == LITERAL
+    is_literal = conversation.prompt[-1]["role"] == LITERAL  # text that bypasses the chat template
     prompt: str | list[Message]
     answers: list[Any]  # as cells: each a text, or a list of one message
     if is_literal:
@@ -4320,12 +4395,12 @@ def exported(conversation: Conversation, data_kind: DataKind) -> Record:
 
     if data_kind != DataKind.DEMONSTRATIONS:
         record = {"prompt": prompt, **answer_columns(answers, conversation.ranks)}
-    elif conversation.earlier and not is_literal:
+    elif conversation.earlier and not is_literal:  # some turns of the prompt are trained on too
         record = several_trained_turns(conversation, answers[0])
     else:
         record = {"prompt": prompt, "completion": answers[0]}
 
-    if data_kind == DataKind.TASKS:
+    if data_kind == DataKind.TASKS:  # a reward function may read any other column
         for name, cell in conversation.record.items():
             if column_name(name) not in REWRITTEN_COLUMNS:
                 record[name] = cell
@@ -4334,6 +4409,7 @@ def exported(conversation: Conversation, data_kind: DataKind) -> Record:
 
 
 def trimmed_answer(answer: Message) -> Message:
+    """Removes line breaks around the answer's text, and the single space that may have followed "Assistant:"."""
     return answer | {"content": without_gap(answer["content"].strip("\n"))}
 
 
@@ -4349,9 +4425,9 @@ def answer_columns(answers: list[Any], ranks: tuple[float, ...]) -> Record:
 
 
 def several_trained_turns(conversation: Conversation, answer: list[Message]) -> Record:
-    """Builds the record of a demonstration with several trained turns. Only untrained turns stay in `prompt`."""
+    """Builds the record of an SFT conversation with several trained turns. Only untrained turns stay in `prompt`."""
     turns = conversation.prompt
-    untrained = len(turns) - conversation.earlier
+    untrained = len(turns) - conversation.earlier  # training begins `earlier` turns before the prompt's end
     if untrained <= 0:
         return {"messages": turns + answer}
     return {"prompt": turns[:untrained], "completion": turns[untrained:] + answer}
@@ -4372,9 +4448,14 @@ def export_data(path: Path, items: Sequence[Item], data_kind: DataKind) -> None:
 
 # ---- src/data/parsers.py ---------------------------------------------------------------------------------------------
 # One small parser for each kind of record, and the choice among them.
+#
+# A layout names a record's columns. It is a PAIR (chosen, rejected), JUDGED (response_a, response_b and a winner), ROWS
+# (one answer a record), a list of answers, or ALONE (only a prompt, a conversation or a text). The kind of data is what a
+# script takes: DEMONSTRATIONS for SFT, LABELLED for KTO, prompts for RL, and else answers to compare. A thumb is a
+# good-or-bad label of one answer. `Unusable` drops the record.
 
 BAD = "an answer that is labelled bad"
-ALL_TURNS = sys.maxsize
+ALL_TURNS = sys.maxsize  # as `earlier`, the number of a prompt's last turns that are trained on too
 
 
 class Cells(NamedTuple):
@@ -4383,7 +4464,7 @@ class Cells(NamedTuple):
     record: Record
     layout: Layout
     prompt: Any
-    ranking: Ranking
+    ranking: Ranking  # the answers' cells as `values`, and their `ranks`, higher for better
 
 
 class Parser:
@@ -4393,9 +4474,9 @@ class Parser:
         self.all_pairs = all_pairs
 
     def for_layout(self, layout: Layout) -> Callable[[Cells], Parsed]:
-        """Returns the method that parses records of this layout for the recipe's kind of data."""
+        """Returns the method that parses records of this layout for the script's kind of data."""
         if self.data_kind == DataKind.DEMONSTRATIONS:
-            if layout == Layout(ALONE, "text"):
+            if layout == Layout(ALONE, prompt="text"):
                 return self.plain_text
             if layout.name != PAIR:
                 return self.best_answer
@@ -4409,7 +4490,8 @@ class Parser:
         return self.compared_answers
 
     def plain_text(self, cells: Cells) -> Parsed:
-        return Parsed([], [message(LITERAL, as_text(cells.prompt))])
+        """Takes the whole text as an answer without a prompt. The role LITERAL keeps it out of the chat template."""
+        return Parsed(prompt=[], answers=[message(LITERAL, as_text(cells.prompt))])
 
     def best_answer(self, cells: Cells) -> Parsed:
         """Parses a whole conversation, or a prompt with its only or its best answer."""
@@ -4423,17 +4505,18 @@ class Parser:
             prompt_cell = unpack_messages(answer_cell) or prompt_cell
             answer_cell = None
         elif cells.layout.prompt in CHAT_COLUMNS and ends_in_answer(parse_prompt(prompt_cell, self.chat)):
-            answer_cell = None  # that column only sums the conversation up
+            answer_cell = None  # the conversation is whole, and the answer's column only sums it up
         single = parse_single(prompt_cell, answer_cell, self.chat)
 
-        # Turns that the record gives as its prompt are not trained on, unless it has a `history`.
+        # The `given_turns`, which the record itself calls its prompt, are not trained on, unless it has a `history`.
         earlier = ALL_TURNS
         if single.given_turns and not cells.record.get("history"):
             earlier = len(single.prompt) - single.given_turns
-        return Parsed(single.prompt, [single.answer], (rank,), earlier)
+        return Parsed(single.prompt, answers=[single.answer], ranks=(rank,), earlier=earlier)
 
     def compared_answers(self, cells: Cells) -> Parsed:
         """Parses a prompt with two or more answers, from the best to the worst."""
+        # Without an answer's column, what was ranked is whole conversations, which hold their prompt.
         prompt_cell = cells.prompt if cells.layout.answers else None
         return parse_ranked(prompt_cell, cells.ranking, cells.layout, self.chat, self.all_pairs)
 
@@ -4444,11 +4527,11 @@ class Parser:
         """
         prompt = parse_prompt(cells.prompt, self.chat)
         prefill = ""
-        if cells.layout == Layout(ALONE, "prompt") and ends_in_answer(prompt):
+        if cells.layout == Layout(ALONE, prompt="prompt") and ends_in_answer(prompt):
             prefill = prompt[-1]["content"]
         while ends_in_answer(prompt):
             prompt.pop()
-        return Parsed(prompt, [], prefill=prefill)
+        return Parsed(prompt, answers=[], prefill=prefill)
 
     def prompt_with_any_pair(self, cells: Cells) -> Parsed:
         """Parses a prompt with its answers if they are usable, and else the prompt alone."""
@@ -4479,13 +4562,13 @@ def as_texts(cell: Any) -> list[str]:
 
 def with_arena_turns(cells: Cells) -> Cells:
     """Turns Chatbot Arena's list of questions, and each side's list of replies, into a conversation for each side."""
-    sides = (cell for name, cell in cells.record.items() if SIDE_COLUMN.fullmatch(name))
+    sides = (cell for name, cell in cells.record.items() if SIDE_COLUMN.fullmatch(name))  # as response_a
     if not any(map(as_texts, sides)):
         return cells
     questions = as_texts(cells.prompt)
     if not questions:
         return cells
-    if cells.layout.name != JUDGED:
+    if cells.layout.name != JUDGED:  # the sides are not compared, as in RL, so the first question is the prompt
         return cells._replace(prompt=questions[0])
 
     def conversation(replies: Any) -> list[Message]:
@@ -4499,7 +4582,9 @@ def with_arena_turns(cells: Cells) -> Cells:
 
 
 # ---- src/data/renaming.py --------------------------------------------------------------------------------------------
-# From a record as the file has it to the columns that layouts know, with --columns applied.
+# From a record as the file has it to the column names that we know, such as `prompt`, with --columns applied.
+#
+# Data of the kind TASKS is for RL whose reward functions read a record's columns, so there any name will do as ours.
 
 
 def read_renames(columns: str | None, data_kind: DataKind) -> dict[str, str]:
@@ -4533,13 +4618,13 @@ def cell_at(value: Any, path: str) -> Any:
 
 
 class Renaming:
-    """Applies --columns. In its ours=theirs, `ours` is a name that layouts know, and `theirs` is the file's."""
+    """Applies --columns. In its ours=theirs, `ours` is a name that we know, and `theirs` is the file's."""
 
     def __init__(self, columns: str | None, data_kind: DataKind) -> None:
         """`columns` is the value of --columns."""
         self.data_kind = data_kind
         self.renames = read_renames(columns, data_kind)
-        self.named = frozenset(ours for ours, theirs in self.renames.items() if theirs)
+        self.named = frozenset(ours for ours, theirs in self.renames.items() if theirs)  # what --columns sets
         # The file's columns that are no longer read under their own names.
         self.replaced = {theirs or ours for ours, theirs in self.renames.items() if is_known_column(ours)}
 
@@ -4549,7 +4634,10 @@ class Renaming:
         return sum(is_known_column(name) or name in self.renames.values() for name in names)
 
     def normalize(self, number: int, record: object) -> Record:
-        """Checks a record, and returns it with normalized column names and with --columns applied."""
+        """Checks a record, and returns it with snake_case column names and with --columns applied.
+
+        `number` is the record's, for an error.
+        """
         if not isinstance(record, dict):
             raise UserError(f"expected records with named columns, such as prompt, but record {number} has none.")
         if sum(len(str(value)) for value in record.values()) > MAX_RECORD_CHARACTERS:
@@ -4593,6 +4681,9 @@ class Renaming:
 
 # ---- src/data/surroundings.py ----------------------------------------------------------------------------------------
 # What a record holds around its prompt and answers: context, history, a system message, tools and options.
+#
+# `layout.prompt` is the name of the record's prompt column. A message with the role LITERAL is text that reaches the
+# model as it is, without a chat template. `Unusable` drops the record.
 
 
 def prompt_and_tools(record: Record, layout: Layout) -> tuple[Any, Any]:
@@ -4609,7 +4700,7 @@ def prompt_and_tools(record: Record, layout: Layout) -> tuple[Any, Any]:
 
 
 def instruction_of(record: Record, layout: Layout) -> str:
-    """Returns the question if an `input` follows it, so that it can be cut last. Otherwise returns ""."""
+    """Returns the question if an `input` follows it, or else "". A prompt that is too long loses this part last."""
     question = layout.prompt_in(record)
     has_input = layout.prompt != "input" and bool(record.get("input"))
     if has_input and isinstance(question, str) and question.strip():
@@ -4625,6 +4716,7 @@ def template_options_of(record: Record) -> dict[str, Any] | None:
 
 
 def margin_of(record: Record) -> float:
+    """Returns how far a reward model should score the chosen answer above the other. An empty cell gives 0."""
     cell = record.get("margin")
     if str(cell).strip().lower() in ("", "none", "nan"):
         return 0.0
@@ -4639,7 +4731,8 @@ def complete_prompt(
 ) -> list[Message]:
     """Adds the record's context, history and system message to the prompt.
 
-    The context goes with the user's last turn or, with `at_start`, the first.
+    The context goes with the user's last turn or, with `at_start`, the first. `system_prompt` is for a record without a
+    system message of its own.
     """
     if not any(turn["content"].strip() for turn in prompt if turn["role"] != "system"):
         raise Unusable("no prompt")
@@ -4681,6 +4774,7 @@ def with_context(prompt: list[Message], record: Record, layout: Layout, at_start
     """Adds the record's `context` and `input` to the prompt, unless it has them already."""
     for column in ("context", "input"):
         cell = record.get(column)
+        # `prompt_and_tools` has already joined an `instruction` with its `input`.
         is_read = column == layout.prompt or (column == "input" and layout.prompt == "instruction")
         if is_read or cell in (None, "", [], {}):
             continue
@@ -4732,6 +4826,13 @@ def with_text_at_question(prompt: list[Message], column: str, text: str, at_star
 
 # ---- src/data/reader.py ----------------------------------------------------------------------------------------------
 # The conversations of a data source, and the account of what was dropped or cut.
+#
+# A layout names the columns that hold a record's prompt, its answers and their judgement: a winner, scores, or a thumb,
+# which is a good-or-bad label. It is a PAIR (chosen, rejected), JUDGED (response_a, response_b), RANKED (a list of
+# answers), ROWS (one answer a record) or ALONE (only a prompt, a conversation or a text).
+#
+# The kind of data is what a script takes: DEMONSTRATIONS for SFT, LABELLED for KTO, SCORED for a reward model, and TASKS
+# for RL whose rewards read a record's other columns. `Unusable` inside `notes.dropping` drops that record.
 
 JOINED = "joined to an earlier record with the same prompt"
 REPEATED = "a repeated prompt"
@@ -4771,14 +4872,22 @@ class Reader:
         self.chat = chat
         self.data_kind = data_kind
         self.parser = Parser(chat, data_kind, options.all_pairs)
-        self.renaming = Renaming(options.columns, data_kind)
+        self.renaming = Renaming(options.columns, data_kind)  # applies --columns
         header_score = self.renaming.header_score
         if flag == "--data":
             self.sources = options.data
-            self.selection = Selection("--split", options.split, "train", options.data_config, header_score)
+            self.selection = Selection(
+                "--split", options.split, default_split="train", config=options.data_config, header_score=header_score
+            )
         else:
             self.sources = options.eval_data
-            self.selection = Selection("--eval-split", options.eval_split, "test", options.data_config, header_score)
+            self.selection = Selection(
+                "--eval-split",
+                options.eval_split,
+                default_split="test",
+                config=options.data_config,
+                header_score=header_score,
+            )
         is_main_source = flag == "--data" or not options.data  # --eval-only may have --eval-data alone
         self.limit = options.max_samples if is_main_source else None  # of each source's records
         self.source_ends: list[int] = []  # the number of each source's last record
@@ -4852,7 +4961,7 @@ class Reader:
             fate = "Rewards get" if is_for_reward else "Not reading"
             text += f" {fate} {column_list(unread)}."
         say(text)
-        unused = self.renaming.named - read
+        unused = self.renaming.named - read  # `named` are the columns that --columns sets
         if unused and not is_for_reward:
             say(f"--columns has no effect on {', '.join(sorted(unused))} in this layout.")
 
@@ -4867,6 +4976,7 @@ class Reader:
         return {PAIR: "pairs of answers", JUDGED: "judged answers", RANKED: "lists of answers"}[layout.name]
 
     def reads_margin(self, layout: Layout) -> bool:
+        """Whether a `margin` column applies: how far a reward model should score the chosen answer above the other."""
         return self.data_kind == DataKind.SCORED and layout.name in (PAIR, JUDGED)
 
     def holds_answers(self, record: Record, name: str) -> bool:
@@ -4926,7 +5036,7 @@ class Reader:
                 if layout.judgement or layout.name == RANKED:
                     judged.append(entry)
                     continue
-                ranking = Ranking.in_order([record[name] for name in layout.answers])
+                ranking = Ranking.in_order([record[name] for name in layout.answers])  # a pair's chosen is first
                 conversation = self.conversation(entry, ranking)
                 yield conversation._replace(record=self.renaming.for_rewards(original))
         yield from self.judged_conversations(judged)
@@ -4979,7 +5089,7 @@ class Reader:
         return judge.by_scores(column, scores, number, answers)
 
     def conversation(self, entry: RecordEntry, ranking: Ranking) -> Conversation:
-        """Parses a record whose answers are ranked, and adds what stands around its prompt."""
+        """Parses a record whose answers are ranked, and adds its context, history, system message and tools."""
         number, record, layout = entry
         prompt, tools = prompt_and_tools(record, layout)
         # These two may rewrite the record into another layout, `cells.layout`. `layout` stays the file's own.
@@ -4990,13 +5100,13 @@ class Reader:
         takes_one_of_several = parse == self.parser.best_answer
         if is_plain_text:
             return Conversation(number=number, prompt=[], answers=parsed.answers, tools=None, record=record)
-        if takes_one_of_several and ranking.why == UNSCORED:
+        if takes_one_of_several and ranking.why == UNSCORED:  # the list's order is all that ranks it
             self.notes.add("of a list of answers, the first is taken", number)
         if not cells.layout.prompt:
             self.check_shared_beginning(parsed.prompt, cells)
 
         system = self.options.system_prompt
-        tools = self.options.tool_schemas or tools
+        tools = self.options.tool_schemas or tools  # those of --tools or --environment replace the record's
         trains_earlier_turns = parsed.earlier > 0  # then a context belongs to the first question
         conversation = Conversation(
             number=number,
@@ -5048,6 +5158,7 @@ class Reader:
         if not kept:
             notes = "; ".join(self.notes.records)
             raise UserError(f"{self.name}: no usable record ({notes}). Check the data and --columns.")
+        # Ties, repeated prompts and answers that are labelled bad are dropped from sound data too.
         faults = {reason: count for reason, count in self.notes.drops().items() if reason not in (TIE, REPEATED, BAD)}
         if sum(faults.values()) > max(FAULTY_SHARE * self.total, FAULTY_RECORDS) and not self.options.export_data:
             commonest = max(faults, key=faults.__getitem__)
@@ -5087,7 +5198,7 @@ def check_prompt_is_the_question(layout: Layout, records: list[Record]) -> None:
 
 
 # ---- src/data/tokenizing.py ------------------------------------------------------------------------------------------
-# From a source's records to a table of items, on all cores.
+# From a source's records to a table of items, which are tokenized examples, on all cores.
 
 CHUNK_RECORDS = 512  # that a worker is given at a time
 MOST_WORKERS = 16  # more would wait for the one process that reads
@@ -5095,9 +5206,9 @@ MOST_WORKERS = 16  # more would wait for the one process that reads
 
 class Tokenized(NamedTuple):
     items: Items
-    parts: set[str]  # what the conversations hold beside text
+    parts: set[str]  # which of tools, thoughts and a system message the conversations hold
     columns: set[str]  # of the records
-    sources: np.ndarray  # for each item, which of the sources it is from
+    sources: np.ndarray  # for each item, which of the flag's files, folders or data sets it is from
 
 
 class ChunkEncoder(torch.utils.data.Dataset):
@@ -5145,7 +5256,7 @@ def tokenize(reader: Reader, encoder: Encoder, table: ItemTable, workers: int = 
     kept = 0
     parts: set[str] = set()
     columns: set[str] = set()
-    tasks: set[bytes] = set()
+    tasks: set[bytes] = set()  # the hashes of the RL prompts so far. In other data, a record's `task` is empty
     numbers = []  # of each item's record
     for chunk in encoded_chunks(encoder, chunked(reader, CHUNK_RECORDS), workers):
         reader.notes.include(chunk.notes)
@@ -5162,12 +5273,16 @@ def tokenize(reader: Reader, encoder: Encoder, table: ItemTable, workers: int = 
                 numbers.append(record.number)
             kept += 1
     reader.report(kept)
+    # `source_ends` has the number of each source's last record.
     sources = np.searchsorted(reader.source_ends, numbers).astype(np.int32)
     return Tokenized(Items(table, np.arange(first_row, len(table))), parts, columns, sources)
 
 
 # ---- src/data/dataset.py ---------------------------------------------------------------------------------------------
 # A run's training and held-out items: reading them once, splitting them and hashing them.
+#
+# An item is one tokenized example with its labels, and a row of a SQLite table. `items.fact(name)` gives one number for
+# each item, without loading any. A source is one of the files, folders or data sets that --data names.
 
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT = 500  # prompts, by default
@@ -5208,6 +5323,7 @@ class Dataset:
         if self.is_large and not options.export_data:
             # The split, a dry run and a date that the template doesn't print leave the tokens as they are.
             relevant = dataclasses.replace(options, eval_fraction=0.0, data_weights=(), dry_run=False, date=chat.date)
+            # The cache's key covers the files, the tokenizer and these settings.
             self.cache = TokenCache(functools.partial(cache_key, files, chat.tokenizer, (relevant, data_kind, pad)))
             table = self.cache.table(self.fill)
         else:
@@ -5217,7 +5333,7 @@ class Dataset:
         contents: Contents = table.get("contents")
         self.columns = contents.columns
         self.sources = contents.sources
-        self.everything = Items(table, np.arange(len(table)))
+        self.everything = Items(table, np.arange(len(table)))  # of --data, and then of --eval-data
         self.items = self.everything[: contents.data_rows]
         self.keys = question_keys(self.everything, contents.data_rows)
         self.given_held_out = self.unseen_rows() if len(self.readers) > 1 else None
@@ -5230,7 +5346,7 @@ class Dataset:
         if self.options.export_data:
             export_data(Path(self.options.export_data), data.items, self.data_kind)
             raise NothingToTrain
-        if self.options.all_pairs and data.items.fact("answers").max() <= 2:
+        if self.options.all_pairs and data.items.fact("answers").max() <= 2:  # each item's count of answers
             say("--all-pairs has no effect: no prompt has more than two answers.")
         show_first(data.items, self.chat)
         parts = set(data.parts)
@@ -5255,7 +5371,7 @@ class Dataset:
 
     def split(self, fraction: float) -> tuple[Items, Items]:
         """Returns the items to train on, and the held-out ones. `fraction` counts only without --eval-data."""
-        if self.options.evaluates_all:
+        if self.options.evaluates_all:  # --eval-only, where nothing says which part to score
             return self.items, self.items
         if self.given_held_out is not None:
             return self.weighted(self.items), self.given_held_out
@@ -5274,7 +5390,7 @@ class Dataset:
         return items[np.repeat(np.arange(len(items)), counts)]
 
     def hashes(self, fraction: float) -> dict[str, str]:
-        """Returns the hashes by which a resume checks that its data is unchanged."""
+        """Returns the hashes by which a resume checks that its data is unchanged. `fraction` is as in `split`."""
         items, held_out = self.split(fraction)
         compute = functools.partial(data_hashes, items + held_out, self.data_kind)
         if self.cache:
@@ -5288,7 +5404,7 @@ def question_keys(items: Items, data_rows: int) -> np.ndarray:
     Where many items share a question, such as "Sum it up", the real question is in the system message, so the key
     covers that too.
     """
-    keys = items.fact("key")
+    keys = items.fact("key")  # a hash of the prompt without its system message. `prompt_key` includes that
     distinct, counts = np.unique(keys[:data_rows], return_counts=True)
     common = distinct[counts > max(HELD_OUT_SHARE * data_rows, COMMON_PROMPT)]
     return np.where(np.isin(keys, common), items.fact("prompt_key"), keys)
@@ -5297,7 +5413,8 @@ def question_keys(items: Items, data_rows: int) -> np.ndarray:
 def choose_held_out(keys: np.ndarray, fraction: float) -> np.ndarray:
     """Returns a mask of the items to hold out. It takes whole questions, so that none is on both sides.
 
-    A question that a large part of the data shares stays in training, or it would take that part with it.
+    A question that a large part of the data shares stays in training, or it would take that part with it. `keys` has a
+    hash of each item's question, and `fraction` is the share of the questions to take.
     """
     distinct, first_places, counts = np.unique(keys, return_index=True, return_counts=True)
     order = first_places.argsort()
@@ -5321,7 +5438,7 @@ def data_hashes(items: Items, data_kind: DataKind) -> dict[str, str]:
 
 
 def label_arrays(items: Items) -> Iterator[np.ndarray]:
-    """Yields the loss masks, ranks and margins.
+    """Yields the loss masks, the answers' ranks, and the margins by which a chosen answer should win.
 
     A pair needs no ranks, since its answers' order shows the better one.
     """

@@ -1,4 +1,7 @@
-"""Large data is tokenized once a machine. A cache file is named by a hash of all that its content depends on."""
+"""Large data is tokenized once a machine. A cache file is named by a hash of all that its content depends on.
+
+It holds an `ItemTable`: a SQLite database of tokenized examples, the items, and of a few named values.
+"""
 
 import contextlib
 import hashlib
@@ -76,7 +79,7 @@ class TokenCache:
     def open(self) -> ItemTable:
         """Opens the cached table read-only, and prints again what was printed while it was built."""
         table = ItemTable(sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro&immutable=1", uri=True))
-        table.fact_bytes = table.get("facts")
+        table.fact_bytes = table.get("facts")  # each item's lengths and hashes, which stay in memory
         messages = table.get("said")
         with contextlib.suppress(OSError):
             os.utime(self.path.parent)  # `remove_unused` goes by this time
@@ -91,7 +94,7 @@ class TokenCache:
         discard(partial)
         try:
             table = ItemTable.create(str(partial))
-            with recording() as messages:
+            with recording() as messages:  # collects what `say` prints
                 fill(table)
             table.put("facts", table.fact_bytes)
             table.put("said", messages)
@@ -121,6 +124,6 @@ class TokenCache:
         with contextlib.suppress(OSError, ValueError):
             return json.loads(path.read_bytes())
         value = compute()
-        with contextlib.suppress(SystemExit):  # the cache may be gone by now
+        with contextlib.suppress(SystemExit):  # as `write_json` fails. The cache may be gone by now
             write_json(path, value)
         return value

@@ -1,7 +1,9 @@
 """From messages to the text and tokens that a model sees at inference.
 
 A control token is one that only the template may write, such as <|im_start|>. A prompt is plain if it doesn't go
-through a template. A thought is the text of a thinking block.
+through a template. A thought is the text of a thinking block. A message with the role LITERAL is text that must reach
+the model as it is, such as a prompt that came already rendered. ASKING, CALLING and RESULT are dummy turns for trying a
+template out: a question, a call of TRIAL_TOOL and its result. `Unusable` drops the record at hand.
 """
 
 import contextlib
@@ -66,7 +68,7 @@ class Chat:
 
         written = self.end_of_turn + self.end_of_call
         written_endings = [token.content for token in self.added.values() if token.content in written]
-        self.endings = (tokenizer.eos_token, *written_endings)
+        self.endings = (tokenizer.eos_token, *written_endings)  # the tokens that can end an answer
         self.ending_ids = {tokenizer.convert_tokens_to_ids(token) for token in self.endings if token}
         self.controls = self.find_controls(exchange)
         self.control_pattern = re.compile("|".join(map(re.escape, self.controls.values())) or MATCHES_NOTHING)
@@ -75,15 +77,15 @@ class Chat:
         """Finds what the template writes around a turn. Returns a rendered question and answer."""
         answer = message("assistant", self.MARK)
         try:
-            prompt = self.apply([message("user", self.MARK)], None, open_answer=True)
+            prompt = self.apply([message("user", self.MARK)], tools=None, open_answer=True)
             before, shown, self.header = prompt.partition(self.MARK)
-            whole = self.apply([ASKING, answer], None, open_answer=False)
+            whole = self.apply([ASKING, answer], tools=None, open_answer=False)
             if not shown:
                 raise Unusable("the chat template leaves out a message's `content`")
         except Unusable as error:
             raise UserError(f"{error}. Pass a working --chat-template, or --raw.") from error
         opening, _, self.end_of_turn = whole.partition(self.MARK)
-        gap = opening.removeprefix(self.apply([ASKING], None, open_answer=True))
+        gap = opening.removeprefix(self.apply([ASKING], tools=None, open_answer=True))
         self.answer_gap = gap if gap.isspace() else ""
         self.openings = tuple(TEMPLATE_TAG.findall(before))
         if not self.end_of_turn:  # as in GLM, whose turns end with the token that opens the next
@@ -96,7 +98,7 @@ class Chat:
         """Returns the special token that the template writes between `turns` and `following`, or "" if none."""
         with contextlib.suppress(Unusable):
             last_line = self.apply(turns, [TRIAL_TOOL], open_answer=False).splitlines()[-1]
-            last_word = last_line[-len(self.MARK) :]
+            last_word = last_line[-len(self.MARK) :]  # by which the end of `turns` is found in the longer text
             _, _, rest = self.apply([*turns, following], [TRIAL_TOOL], open_answer=True).rpartition(last_word)
             for token in self.added.values():
                 if token.special and rest.startswith(token.content):
@@ -125,6 +127,7 @@ class Chat:
         return controls
 
     def has_option(self, name: str) -> bool:
+        """Whether the template has a variable of this name, such as `enable_thinking`."""
         return bool(self.template and self.template.has_option(name))
 
     def extend_template(self, parts: Collection[str]) -> None:
@@ -267,7 +270,7 @@ class Chat:
 
     def scored_ids(self, conversation: Conversation, texts: list[str], **options: Any) -> list[list[int]]:
         """Tokenizes results of `scored_text`. Plain text without a BOS gets the tokenizer's special tokens."""
-        has_bos = texts[0].startswith(self.tokenizer.bos_token or "\0")
+        has_bos = texts[0].startswith(self.tokenizer.bos_token or "\0")  # false if the tokenizer has no BOS
         lacks_specials = self.is_plain(conversation.prompt) and not has_bos
         return self.encode(texts, add_special_tokens=lacks_specials, **options)
 
@@ -334,7 +337,10 @@ class Chat:
         return self.end_of_turn if self.end_of_turn in self.endings else self.tokenizer.eos_token
 
     def prefill_text(self, conversation: Conversation, prompt_text: str) -> str:
-        """Renders the prefill that goes between the prompt and a sampled response, like `continue_final_message`."""
+        """Renders the prefill: the given start of an answer, from which sampling goes on after `prompt_text`.
+
+        This is like transformers' `continue_final_message`.
+        """
         begun = message("assistant", conversation.prefill + self.MARK)
         return self.answer_text(conversation, prompt_text, begun).partition(self.MARK)[0]
 
@@ -357,7 +363,10 @@ class Chat:
 
     @staticmethod
     def loses_thought(content: str, own_thought: str | None, rendered: str) -> bool:
-        """Whether the template has dropped or garbled the answer's thought in `rendered`."""
+        """Whether the template has dropped or garbled the answer's thought in `rendered`.
+
+        The thought is `own_thought`, the answer's `reasoning_content`, or else in <think> tags in its `content`.
+        """
         if own_thought:
             return own_thought.strip() not in rendered
         thought, closed, _ = content.partition("</think>")

@@ -1,4 +1,8 @@
-"""From a record's prompt and answers to one conversation, wherever the record draws the line between them."""
+"""From a record's prompt and answers to one conversation, wherever the record draws the line between them.
+
+A cell is a record's value in one column. A transcript is text like "Human: ... Assistant: ...". A message with the role
+LITERAL is text that reaches the model as it is, without a chat template. `Unusable` drops the record.
+"""
 
 import contextlib
 import json
@@ -31,9 +35,9 @@ CHANCE_CHARACTERS = 40  # a text up to this long may turn up in another by chanc
 class Parsed(NamedTuple):
     prompt: list[Message]
     answers: list[Message]
-    ranks: tuple[float, ...] = ()
+    ranks: tuple[float, ...] = ()  # of the answers, higher for better
     earlier: int = 0  # how many of the prompt's last turns are trained on too
-    prefill: str = ""
+    prefill: str = ""  # the given start of an answer, from which sampling goes on
 
 
 class RankedCell(NamedTuple):
@@ -58,7 +62,7 @@ def parse_prompt(value: Any, chat: Chat) -> list[Message]:
         return [message(LITERAL, text)]
     turns = parse_transcript(text)
     if turns:
-        is_open = turns[-1] == message("assistant", "")
+        is_open = turns[-1] == message("assistant", "")  # the text ends in "Assistant:"
         # Any other text that looks like turns may be a user quoting a dialogue.
         if is_open or text.startswith("\n\nHuman:"):
             if not chat.templated:
@@ -135,7 +139,10 @@ def parse_pair(prompt_cell: Any, chosen: Any, rejected: Any, chat: Chat, has_pro
 
 
 def both_repeat(prompt: str, chosen: str, rejected: str, *, is_plain: bool) -> bool:
-    """Whether the answers begin with their prompt, and not by chance: "Hello" may well be how an answer begins."""
+    """Whether the answers begin with their prompt, and not by chance: "Hello" may well be how an answer begins.
+
+    `is_plain` says that the prompt is a bare question, and neither a transcript nor rendered by a chat template.
+    """
     may_be_chance = is_plain and len(prompt) <= CHANCE_CHARACTERS
     return bool(prompt) and chosen.startswith(prompt) and rejected.startswith(prompt) and not may_be_chance
 
@@ -154,7 +161,7 @@ def split_texts(chosen: str, rejected: str, chat: Chat) -> list[list[Message]]:
 
 def end_of_prompt(shared: str, chat: Chat) -> int:
     """Finds the prompt's end in two texts' common prefix: after the last assistant's header, or else the last word."""
-    for header in (chat.header, "\nAssistant:"):
+    for header in (chat.header, "\nAssistant:"):  # as the chat template opens an answer, or a transcript
         if header and header in shared:
             return shared.rindex(header) + len(header)
     return max(shared.rfind(" "), shared.rfind("\n"), 0)

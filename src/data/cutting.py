@@ -1,4 +1,7 @@
-"""Fitting a prompt and its answers into the length limits."""
+"""Fitting a prompt and its answers into the length limits.
+
+A prompt is plain if it doesn't go through a chat template. A header is what the template writes to open a turn.
+"""
 
 import bisect
 import itertools
@@ -23,9 +26,9 @@ class Fitted(NamedTuple):
 
 
 def shorten(chat: Chat, conversation: Conversation, ids: list[int], limit: int, lead: str = "") -> list[int]:
-    """Cuts a prompt to `limit` tokens, oldest content first, so that every turn keeps its header.
+    """Cuts a prompt's `ids` to `limit` tokens, oldest content first, so that every turn keeps its header.
 
-    `lead` is the start of the assistant's turn that belongs to the prompt.
+    `lead` is text that follows the assistant's header and counts as prompt: a prefill, or an empty thinking block.
     """
     if not chat.is_plain(conversation.prompt):
         shortened = shorten_turns(chat, conversation, ids, limit, lead)
@@ -40,7 +43,10 @@ def shorten(chat: Chat, conversation: Conversation, ids: list[int], limit: int, 
 
 
 def shorten_turns(chat: Chat, conversation: Conversation, ids: list[int], limit: int, lead: str) -> list[int] | None:
-    """Cuts the oldest turns' content until the prompt fits. Returns None if the template's own text leaves no room."""
+    """Cuts the oldest turns' content until the prompt fits. Returns None if the template's own text leaves no room.
+
+    The arguments are those of `shorten`.
+    """
 
     def tokens(messages: list[Message]) -> list[int]:
         return chat.encode_one(chat.render(conversation._replace(prompt=messages)) + lead)
@@ -94,7 +100,8 @@ def without_first_tokens(chat: Chat, text: str, count: int) -> tuple[str, int]:
 def remove_oldest(chat: Chat, turns: list[Message], count: int, instruction: str) -> list[Message]:
     """Removes up to `count` tokens from the oldest exchange, and drops it once it is empty, unless it is the last.
 
-    Within a turn, the `instruction` is cut only after the context before it and the input after it.
+    `instruction` is the task's own text in a turn, or "". It is cut only after the context before it and the input
+    after it.
     """
     starts = exchange_starts(turns)
     end = starts[1] if len(starts) > 1 else len(turns)
@@ -154,9 +161,9 @@ def cut_answer(chat: Chat, ids: list[int], room: int) -> list[int]:
 
 
 def with_lengths(options: Options, context: int, length: int, prompt_share: float) -> Options:
-    """Fills in the recipe's length limits, shrunk to fit the model's context.
+    """Fills in the length limits that the user didn't give, shrunk to fit the model's `context` of tokens.
 
-    Limits that the user gave never change.
+    `length` is the script's default for --max-length, and --max-prompt-length is `prompt_share` of --max-length.
     """
     options = options.fill(max_length=min(length, context))
     options = options.fill(max_prompt_length=max(int(prompt_share * options.data.max_length), 1))

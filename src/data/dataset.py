@@ -1,4 +1,8 @@
-"""A run's training and held-out items: reading them once, splitting them and hashing them."""
+"""A run's training and held-out items: reading them once, splitting them and hashing them.
+
+An item is one tokenized example with its labels, and a row of a SQLite table. `items.fact(name)` gives one number for
+each item, without loading any. A source is one of the files, folders or data sets that --data names.
+"""
 
 import dataclasses
 import functools
@@ -64,6 +68,7 @@ class Dataset:
         if self.is_large and not options.export_data:
             # The split, a dry run and a date that the template doesn't print leave the tokens as they are.
             relevant = dataclasses.replace(options, eval_fraction=0.0, data_weights=(), dry_run=False, date=chat.date)
+            # The cache's key covers the files, the tokenizer and these settings.
             self.cache = TokenCache(functools.partial(cache_key, files, chat.tokenizer, (relevant, data_kind, pad)))
             table = self.cache.table(self.fill)
         else:
@@ -73,7 +78,7 @@ class Dataset:
         contents: Contents = table.get("contents")
         self.columns = contents.columns
         self.sources = contents.sources
-        self.everything = Items(table, np.arange(len(table)))
+        self.everything = Items(table, np.arange(len(table)))  # of --data, and then of --eval-data
         self.items = self.everything[: contents.data_rows]
         self.keys = question_keys(self.everything, contents.data_rows)
         self.given_held_out = self.unseen_rows() if len(self.readers) > 1 else None
@@ -86,7 +91,7 @@ class Dataset:
         if self.options.export_data:
             export_data(Path(self.options.export_data), data.items, self.data_kind)
             raise NothingToTrain
-        if self.options.all_pairs and data.items.fact("answers").max() <= 2:
+        if self.options.all_pairs and data.items.fact("answers").max() <= 2:  # each item's count of answers
             say("--all-pairs has no effect: no prompt has more than two answers.")
         show_first(data.items, self.chat)
         parts = set(data.parts)
@@ -111,7 +116,7 @@ class Dataset:
 
     def split(self, fraction: float) -> tuple[Items, Items]:
         """Returns the items to train on, and the held-out ones. `fraction` counts only without --eval-data."""
-        if self.options.evaluates_all:
+        if self.options.evaluates_all:  # --eval-only, where nothing says which part to score
             return self.items, self.items
         if self.given_held_out is not None:
             return self.weighted(self.items), self.given_held_out
@@ -130,7 +135,7 @@ class Dataset:
         return items[np.repeat(np.arange(len(items)), counts)]
 
     def hashes(self, fraction: float) -> dict[str, str]:
-        """Returns the hashes by which a resume checks that its data is unchanged."""
+        """Returns the hashes by which a resume checks that its data is unchanged. `fraction` is as in `split`."""
         items, held_out = self.split(fraction)
         compute = functools.partial(data_hashes, items + held_out, self.data_kind)
         if self.cache:
@@ -144,7 +149,7 @@ def question_keys(items: Items, data_rows: int) -> np.ndarray:
     Where many items share a question, such as "Sum it up", the real question is in the system message, so the key
     covers that too.
     """
-    keys = items.fact("key")
+    keys = items.fact("key")  # a hash of the prompt without its system message. `prompt_key` includes that
     distinct, counts = np.unique(keys[:data_rows], return_counts=True)
     common = distinct[counts > max(HELD_OUT_SHARE * data_rows, COMMON_PROMPT)]
     return np.where(np.isin(keys, common), items.fact("prompt_key"), keys)
@@ -153,7 +158,8 @@ def question_keys(items: Items, data_rows: int) -> np.ndarray:
 def choose_held_out(keys: np.ndarray, fraction: float) -> np.ndarray:
     """Returns a mask of the items to hold out. It takes whole questions, so that none is on both sides.
 
-    A question that a large part of the data shares stays in training, or it would take that part with it.
+    A question that a large part of the data shares stays in training, or it would take that part with it. `keys` has a
+    hash of each item's question, and `fraction` is the share of the questions to take.
     """
     distinct, first_places, counts = np.unique(keys, return_index=True, return_counts=True)
     order = first_places.argsort()
@@ -177,7 +183,7 @@ def data_hashes(items: Items, data_kind: DataKind) -> dict[str, str]:
 
 
 def label_arrays(items: Items) -> Iterator[np.ndarray]:
-    """Yields the loss masks, ranks and margins.
+    """Yields the loss masks, the answers' ranks, and the margins by which a chosen answer should win.
 
     A pair needs no ranks, since its answers' order shows the better one.
     """

@@ -1,4 +1,8 @@
-"""From a conversation to its trained turns, each with the turns before it, and from those back to few sequences."""
+"""From a conversation to its trained turns, each with the turns before it, and from those back to few sequences.
+
+A demonstration is a conversation for SFT. Its answer is trained on, and so are the assistant's turns among the last
+`conversation.earlier` of its prompt. `limit` is always the most tokens that a sequence may have.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -44,7 +48,8 @@ def turn_offsets(turns: list[Message], chat: Chat, limit: int) -> list[int]:
     most_tokens = sum(len(turn["content"]) + TURN_OVERHEAD for turn in turns)  # at one token a character
     if len(turns) <= ONE_EXCHANGE or most_tokens <= limit:
         return [0] * (len(turns) + 1)
-    # The header begins with the end of the user's turn, so these two strings hold the template's tokens for two turns.
+    # `chat.header` is all that the template writes between the user's text and the assistant's. With the end of the
+    # assistant's turn, that makes the template's tokens for two turns.
     overhead = len(chat.encode_one(chat.header + chat.end_of_turn)) // 2 + TURN_SLACK
     lengths = [len(ids) + overhead for ids in chat.encode([turn["content"] for turn in turns])]
     return [0, *itertools.accumulate(lengths)]
@@ -67,9 +72,9 @@ def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: Notes) -
 
     for index in range(max(first_trained, start + 1), len(turns)):
         turn = turns[index]
-        if turn["role"] != "assistant" or turn.get("weight") == 0:
+        if turn["role"] != "assistant" or turn.get("weight") == 0:  # a weight of 0 marks a turn as not trained on
             continue
-        if index < len(conversation.prompt) and not has_substance(turn):
+        if index < len(conversation.prompt) and not has_substance(turn):  # neither text nor a tool call
             continue
         end = offsets[index + 1]
         if end - offsets[start] > room:

@@ -1,4 +1,9 @@
-"""From conversations to tokens: one loop for every recipe."""
+"""From conversations to tokens: one loop for every training script.
+
+An example is a prompt's tokens with those of its answers, and an item is an example with its labels. The kind of data
+is DEMONSTRATIONS for SFT, SCORED for a reward model, `is_prompts` for RL, and else answers to compare, as for DPO.
+Notes count what was cut or dropped, for the user: `Unusable` inside `notes.dropping` drops that record.
+"""
 
 import functools
 import hashlib
@@ -26,7 +31,7 @@ KEY_BYTES = 8  # an item's keys are stored as uint64
 
 
 class EncodedRecord(NamedTuple):
-    number: int
+    number: int  # of the record in the data, from 1
     items: list[PackedItem]
     task: bytes  # equal for prompts that a reward can't tell apart; empty in other data
 
@@ -34,7 +39,7 @@ class EncodedRecord(NamedTuple):
 class EncodedChunk(NamedTuple):
     records: list[EncodedRecord]
     notes: Notes
-    parts: set[str]  # what its conversations hold beside text
+    parts: set[str]  # which of tools, thoughts and a system message its conversations hold
     columns: set[str]
 
 
@@ -54,7 +59,7 @@ class TokenizedTexts(NamedTuple):
 
 
 class ItemKeys(NamedTuple):
-    """The `key` and `prompt_key` of an `Item`."""
+    """Two hashes of a prompt, without and with its system message, by which the held-out data is split off."""
 
     key: int
     prompt_key: int
@@ -147,7 +152,7 @@ class Encoder:
             raise Unusable("an empty text")
         if not text.rstrip().endswith(self.chat.endings):
             text += self.chat.tokenizer.eos_token
-        return Texts(conversation, "", [text])
+        return Texts(conversation, prompt="", answers=[text])
 
     def scored_texts(self, conversation: Conversation) -> Texts:
         """Renders a whole conversation for each answer, without that answer's thoughts."""
@@ -161,14 +166,14 @@ class Encoder:
         wholes = [self.chat.scored_text(conversation, answer) for answer in answers]
         # Every whole conversation holds the prompt, so the first can stand in for it.
         self.note_omissions(conversation._replace(answers=answers), prompt=wholes[0], answers=wholes)
-        return Texts(conversation, "", wholes)
+        return Texts(conversation, prompt="", answers=wholes)
 
     def prompt_texts(self, conversation: Conversation) -> Texts:
-        """Renders a prompt to sample from, with its prefill if it has one."""
+        """Renders a prompt to sample from, with its prefill, the given start of the answer, if it has one."""
         prompt = self.chat.render(conversation)
-        self.note_omissions(conversation, prompt, [])
+        self.note_omissions(conversation, prompt, answers=[])
         prefill = self.chat.prefill_text(conversation, prompt) if conversation.prefill else ""
-        return Texts(conversation, prompt + prefill, [], lead=prefill)
+        return Texts(conversation, prompt + prefill, answers=[], lead=prefill)
 
     def answered_texts(self, conversation: Conversation) -> Texts:
         """Renders a prompt, and each answer as the text that follows it."""
@@ -207,6 +212,7 @@ class Encoder:
         conversation = texts.conversation
         if not conversation.prompt:
             return self.text_windows(self.chat.with_bos(answers[0], conversation.answers))
+        # For a reward model, each of the `answers` is a whole conversation, and the prompt is split off below.
         if not prompt and self.data_kind != DataKind.SCORED:
             raise Unusable("no prompt")
         if self.data_kind == DataKind.DEMONSTRATIONS:
@@ -225,7 +231,7 @@ class Encoder:
         ids = np.array(tokens, np.int32)
         length = self.options.max_length
         windows = (ids[at : at + length] for at in range(0, len(ids) - 1, length - 1))
-        return [Example(window[:1], (window[1:],)) for window in windows]
+        return [Example(prompt=window[:1], answers=(window[1:],)) for window in windows]
 
     def up_to_end_of_turn(self, ids: list[int]) -> list[int]:
         """Cuts what follows the last end of turn, since the template writes that and the model doesn't."""
@@ -299,6 +305,7 @@ class Encoder:
         """Returns the hash by which repeated RL prompts are dropped. Other data gets an empty one."""
         if not self.data_kind.is_prompts:
             return b""
+        # In TASKS a reward may read the record's other columns, so equal prompts with other columns are no repeats.
         record = json.dumps(conversation.record, default=str) if self.data_kind == DataKind.TASKS else ""
         return hashlib.sha256(examples[0].prompt.tobytes() + record.encode()).digest()
 

@@ -1,4 +1,8 @@
-"""Showing the data as the model sees it, and writing it out as clean records."""
+"""Showing the data as the model sees it, and writing it out as clean records.
+
+An item is one tokenized example with its labels. Its `ranks` order its answers, higher for better. A lone answer has 1
+if it is good and 0 if it is bad.
+"""
 
 import itertools
 import json
@@ -24,19 +28,19 @@ REWRITTEN_COLUMNS = {*PROMPT_COLUMNS, *CONTEXT_COLUMNS, *itertools.chain(*PAIR_C
 def show_first(items: Items, chat: Chat) -> None:
     """Prints the data's token lengths, and its first item as the model sees it."""
     first = items[0]
-    lengths = items.fact("prompt_tokens")
+    lengths = items.fact("prompt_tokens")  # `fact` gives a number for each item
     say(f"prompt tokens: median {int(np.median(lengths))}, longest {lengths.max()}")
     if first.example.answers:
         median = int(np.median(items.fact("answer_tokens") / items.fact("answers")))
         say(f"answer tokens: median {median}, longest {items.fact('longest_answer').max()}")
 
     prompt = chat.tokenizer.decode(first.example.prompt)
-    if len(first.loss_mask):
+    if len(first.loss_mask):  # only SFT's items have one
         answers = masked_text(first.example.answers[0], first.loss_mask, chat)
     else:
         answers = labelled_answers(first, chat)
     say(f"The first example. Only the text in [[ ]] is trained on.\n{prompt}{answers}")
-    if first.conversation and first.conversation.why:
+    if first.conversation and first.conversation.why:  # the reason for its answers' order
         say(f"In record {first.conversation.number}, {first.conversation.why}.")
 
 
@@ -65,7 +69,7 @@ def exported(conversation: Conversation, data_kind: DataKind) -> Record:
     """Turns a conversation into the record that --export-data writes."""
     if not conversation.prompt:
         return {"text": conversation.answers[0]["content"]}
-    is_literal = conversation.prompt[-1]["role"] == LITERAL
+    is_literal = conversation.prompt[-1]["role"] == LITERAL  # text that bypasses the chat template
     prompt: str | list[Message]
     answers: list[Any]  # as cells: each a text, or a list of one message
     if is_literal:
@@ -77,12 +81,12 @@ def exported(conversation: Conversation, data_kind: DataKind) -> Record:
 
     if data_kind != DataKind.DEMONSTRATIONS:
         record = {"prompt": prompt, **answer_columns(answers, conversation.ranks)}
-    elif conversation.earlier and not is_literal:
+    elif conversation.earlier and not is_literal:  # some turns of the prompt are trained on too
         record = several_trained_turns(conversation, answers[0])
     else:
         record = {"prompt": prompt, "completion": answers[0]}
 
-    if data_kind == DataKind.TASKS:
+    if data_kind == DataKind.TASKS:  # a reward function may read any other column
         for name, cell in conversation.record.items():
             if column_name(name) not in REWRITTEN_COLUMNS:
                 record[name] = cell
@@ -91,6 +95,7 @@ def exported(conversation: Conversation, data_kind: DataKind) -> Record:
 
 
 def trimmed_answer(answer: Message) -> Message:
+    """Removes line breaks around the answer's text, and the single space that may have followed "Assistant:"."""
     return answer | {"content": without_gap(answer["content"].strip("\n"))}
 
 
@@ -106,9 +111,9 @@ def answer_columns(answers: list[Any], ranks: tuple[float, ...]) -> Record:
 
 
 def several_trained_turns(conversation: Conversation, answer: list[Message]) -> Record:
-    """Builds the record of a demonstration with several trained turns. Only untrained turns stay in `prompt`."""
+    """Builds the record of an SFT conversation with several trained turns. Only untrained turns stay in `prompt`."""
     turns = conversation.prompt
-    untrained = len(turns) - conversation.earlier
+    untrained = len(turns) - conversation.earlier  # training begins `earlier` turns before the prompt's end
     if untrained <= 0:
         return {"messages": turns + answer}
     return {"prompt": turns[:untrained], "completion": turns[untrained:] + answer}

@@ -15,9 +15,10 @@ class Item(NamedTuple):
     """One tokenized example with its labels. A batch is a list of these."""
 
     example: Example
-    conversation: Conversation | None  # where it is needed later
-    ranks: tuple[float, ...] = ()
-    loss_mask: np.ndarray = np.zeros(0, bool)  # which tokens of a demonstration are the assistant's
+    conversation: Conversation | None  # the messages. Kept only for RL, --export-data or showing the item
+    ranks: tuple[float, ...] = ()  # of the answers, higher for better. A lone answer is good with 1 and bad with 0
+    loss_mask: np.ndarray = np.zeros(0, bool)  # in SFT, which of the answer's tokens are trained on
+    # Two hashes of the prompt, by which the held-out data is split off.
     key: int = 0  # equal for the same question, whatever its system message, case or spacing
     prompt_key: int = 0  # equal only if the system message is the same too
     margin: float = 0.0  # by which a reward model should prefer the chosen answer

@@ -22,7 +22,7 @@ def read_json(file: TextIO, wanted: Selection) -> Iterator[Any]:
     if holds_splits(whole_file):
         yield from whole_file[wanted.pick(whole_file)]
         return
-    wanted.refuse_split()
+    wanted.refuse_split()  # raises an error only if the user has asked for a split
     if whole_file:
         yield from unwrap(whole_file)
         return

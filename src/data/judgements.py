@@ -1,6 +1,9 @@
 """From a winner, scores, ranks or a thumb to the order of a record's answers.
 
-A thumb is a good-or-bad label of a single answer. A side is one of the answers that a record compares.
+A thumb is a good-or-bad label of a single answer. A side is one of the answers that a record compares. A layout names a
+record's columns: `layout.answers` hold the answers, and `layout.judgement` the winner or the scores. In a JUDGED layout
+each answer has a column, such as response_a. In RANKED one column lists them all, and in ROWS each has a record of its
+own. `Unusable` drops the record.
 """
 
 import contextlib
@@ -41,7 +44,7 @@ class Ranking(NamedTuple):
 class RecordEntry(NamedTuple):
     """A record whose layout is known."""
 
-    number: int
+    number: int  # of the record in the data, from 1
     record: Record
     layout: Layout
 
@@ -86,7 +89,7 @@ def as_thumb(value: Any) -> float | None:
     number = as_number(value)
     if number is not None:
         return max(number, 0.0) if number in (-1, 0, 1) else None
-    text = column_name(str(value))
+    text = column_name(str(value))  # "Thumbs up" becomes "thumbs_up"
     if re.fullmatch(GOOD_THUMB, text):
         return 1.0
     if re.fullmatch(BAD_THUMB, text):
@@ -136,10 +139,13 @@ def words_for_winner(label: str) -> list[str]:
 
 
 def named_side(label: Any, layout: Layout, record: Record, values: list[Any]) -> int:
-    """Returns the index of the answer that a label names: by its column, model, text, letter or position."""
-    text = column_name(str(label))
+    """Returns the index of the answer that a label names: by its column, model, text, letter or position.
+
+    `values` are the record's answers.
+    """
+    text = column_name(str(label))  # in lower case, with underscores for spaces
     columns = list(layout.answers) if layout.name == JUDGED else []
-    sides = [side_of(column) for column in columns]
+    sides = [side_of(column) for column in columns]  # "a" for response_a
     models = [column_name(str(record.get(f"model_{side}"))) for side in sides]
     for names in (sides, columns, models):
         if names.count(text) == 1:
@@ -204,6 +210,7 @@ class Judge:
             column = layout.judgement[0]
             scores = as_answer_list(record.get(column)) or []
             return self.by_scores(column, scores, number, values)
+        # Only a list in `output` is ranked by its order alone, with the best first.
         if layout.answers != ("output",) or record.keys() & UNREAD_JUDGEMENTS:
             raise Unusable("a list of answers without scores, ranks or a winner")
         return Ranking.in_order(values, UNSCORED)
@@ -228,7 +235,10 @@ class Judge:
         return Ranking(values, ranks, f"`{column}` is {label}, which names {winner}")
 
     def numbered_side(self, label: float, layout: Layout, number: int, values: list[Any]) -> float:
-        """Turns a numeric label into the winner's index. An index that no answer has means a tie."""
+        """Turns a numeric label into the winner's index. An index that no answer has means a tie.
+
+        `values` are the record's answers, and `number` is the record's, for an error.
+        """
         column = layout.judgement[0]
         count = len(values)
         labels = self.numeric_labels
@@ -270,7 +280,10 @@ class Judge:
         return str(self.meaning)
 
     def by_scores(self, column: str, cells: Sequence[Any], number: int, values: list[Any]) -> Ranking:
-        """Ranks the answers by `cells`, their scores as `column` holds them. An answer without one is left out."""
+        """Ranks the answers by `cells`, their scores as `column` holds them. An answer without one is left out.
+
+        `values` are the answers, and `number` is their record's, for an error.
+        """
         as_score = as_thumb if column in THUMB_COLUMNS else as_number
         if len(cells) != len(values):
             raise Unusable("more or fewer scores than answers")
@@ -284,6 +297,7 @@ class Judge:
             raise Unusable(f"no usable `{column}`")
 
         shown = f"`{column}` {', '.join(map(str, cells[:SHOWN_SCORES]))}"
+        # A rank may count up or down. Any other score is better when higher, unless --labels says otherwise.
         is_in_doubt = "rank" in column or self.meaning in SCORE_MEANINGS
         if is_in_doubt and self.given_meaning(SCORE_MEANINGS, number, shown, values) == "low-wins":
             return Ranking(scored_values, [-score for score in scores], f"{shown}, of which the lowest wins")

@@ -1,6 +1,7 @@
 """Which of a record's columns hold the prompt, the answers and the judgement.
 
-A thumb is a good-or-bad label of a single answer. A side is the "a" or "b" of a column such as response_a.
+A thumb is a good-or-bad label of a single answer. A side is the "a" or "b" of a column such as response_a. A judgement
+is the columns that say which answer is better: a winner, scores or a thumb. A recipe is a training script.
 """
 
 import enum
@@ -22,7 +23,7 @@ class DataKind(enum.Enum):
     PAIRS = enum.auto()
     LABELLED = enum.auto()  # pairs, or single answers that are good or bad
     SCORED = enum.auto()  # pairs, as a reward model sees them
-    DEMONSTRATIONS = enum.auto()
+    DEMONSTRATIONS = enum.auto()  # conversations or texts to imitate, as in SFT
 
     @property
     def is_prompts(self) -> bool:
@@ -32,7 +33,7 @@ class DataKind(enum.Enum):
 class Layout(NamedTuple):
     """The columns of a record that hold its prompt, its answers and their judgement."""
 
-    name: str
+    name: str  # PAIR, JUDGED, RANKED, ROWS or ALONE
     prompt: str | None
     answers: tuple[str, ...] = ()  # a column for each answer, or one column with a list of them
     judgement: tuple[str, ...] = ()
@@ -128,7 +129,7 @@ class Columns(NamedTuple):
 
     names: frozenset[str]
     lists: frozenset[str]  # those that hold several answers or scores
-    named: frozenset[str]  # those that --columns names, which come before all others
+    named: frozenset[str]  # those that the user has set with --columns, which come before all others
 
     def first(self, *candidates: str) -> str | None:
         """Returns the first candidate that the record has, preferring one that --columns names."""
@@ -197,6 +198,7 @@ def judged_layout(columns: Columns, prompt: str | None) -> Layout | None:
     answers = side_columns(columns)
     if len(answers) < 2:
         return None
+    # Only whole conversations, as in conversation_a, can do without a prompt's column.
     if not prompt and not answers[0].startswith("conversation"):
         return None
     judgements = [names for names in possible_judgements(answers) if columns.names.issuperset(names)]
@@ -234,11 +236,12 @@ def ranked_layout(columns: Columns, prompt: str | None) -> Layout | None:
     label_may_judge = list_column != "output" or "label" in columns.named
     winners = WINNER_COLUMNS if label_may_judge else SURE_WINNER_COLUMNS
     judgement = columns.first(*columns.lists_among(*SCORE_COLUMNS), *winners)
-    return Layout(RANKED, prompt, (list_column,), (judgement,) if judgement else ())
+    return Layout(RANKED, prompt, answers=(list_column,), judgement=(judgement,) if judgement else ())
 
 
 def single_answer_layout(columns: Columns, prompt: str | None, data_kind: DataKind) -> Layout | None:
     """Matches one answer, a whole conversation or a text. Only a demonstration can do without a score or a thumb."""
+    # These kinds take an answer by itself, and so prefer a thumb. The others compare answers, and prefer a score.
     if data_kind in (DataKind.LABELLED, DataKind.DEMONSTRATIONS):
         judge = columns.first(*THUMB_COLUMNS, *SCORE_COLUMNS)
     else:
@@ -250,10 +253,10 @@ def single_answer_layout(columns: Columns, prompt: str | None, data_kind: DataKi
 
     answer = columns.first(*ANSWER_WORDS)
     if answer and prompt:
-        return Layout(ROWS, prompt, (answer,), judgement)
+        return Layout(ROWS, prompt, answers=(answer,), judgement=judgement)
     chat = columns.first(*CHAT_COLUMNS)
     if chat:
-        return Layout(ROWS if judge else ALONE, chat, (), judgement)
+        return Layout(ROWS if judge else ALONE, prompt=chat, answers=(), judgement=judgement)
     if is_demonstration and columns.has_text and not answer and prompt in (None, "text"):
-        return Layout(ALONE, "text")
+        return Layout(ALONE, prompt="text")
     return None

@@ -1,4 +1,7 @@
-"""From the values in a record to messages, as chat templates take them."""
+"""From the values in a record to messages, as chat templates take them.
+
+A cell is a record's value in one column. A turn is one message, and a thought is the reasoning before an answer.
+"""
 
 import ast
 import contextlib
@@ -40,13 +43,13 @@ class Conversation(NamedTuple):
     prompt: list[Message]
     answers: list[Message]  # the best first
     tools: list[Any] | None
-    record: Record
+    record: Record  # its cells, by column
     ranks: tuple[float, ...] = ()  # of the answers, higher for better. A lone answer is good with 1 and bad with 0
     why: str = ""  # the reason for the answers' order, as the user is told it
-    earlier: int = 0  # a demonstration also trains on the assistant's turns among this many at the prompt's end
-    template_options: dict[str, Any] | None = None
+    earlier: int = 0  # SFT also trains on the assistant's turns among this many at the prompt's end
+    template_options: dict[str, Any] | None = None  # the record's `chat_template_kwargs`
     prefill: str = ""  # the start of the assistant's turn, from which a sampled response goes on
-    margin: float = 0.0
+    margin: float = 0.0  # by which a reward model should prefer the chosen answer
     instruction: str = ""  # the part of the question that an `input` follows, and that is cut last
 
     def prompt_with_prefill(self) -> list[Message]:
@@ -142,7 +145,10 @@ def has_null_property(value: Any) -> bool:
 
 
 def without_table_padding(conversation: Conversation) -> Conversation:
-    """Removes all nulls from a conversation that was exported from a table, where real ones look like padding."""
+    """Removes all nulls from a conversation that was exported from a table, and leaves any other as it is.
+
+    A table pads each tool and call with the fields of all the others, as nulls. Real nulls can't be told from those.
+    """
     if not has_null_property(conversation.tools):
         return conversation
     return conversation._replace(

@@ -18,6 +18,7 @@ class Notes:
         self.records: dict[str, list[int]] = defaultdict(list)
 
     def add(self, note: str, number: int) -> None:
+        """Notes the record with this `number`. The same note twice in a row on one record counts once."""
         numbers = self.records[note]
         if not numbers or numbers[-1] != number:
             numbers.append(number)

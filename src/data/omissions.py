@@ -43,9 +43,9 @@ def omitted_from(conversation: Conversation, prompt_text: str, answer_texts: lis
     The thoughts of an earlier turn that is trained on don't count, since that turn has an example of its own.
     """
     omitted: set[str] = set()
-    trains_earlier_turns = conversation.earlier > 0
+    trains_earlier_turns = conversation.earlier > 0  # as SFT does with the assistant's turns in a prompt
     for turn in conversation.prompt:
-        has_own_example = trains_earlier_turns and turn.get("weight") != 0
+        has_own_example = trains_earlier_turns and turn.get("weight") != 0  # 0 marks a turn as not trained on
         omitted.update(omitted_from_turn(turn, prompt_text, with_thoughts=not has_own_example))
     for answer, text in zip(conversation.answers, answer_texts, strict=False):
         omitted.update(omitted_from_turn(answer, text, with_thoughts=True))

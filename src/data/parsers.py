@@ -1,4 +1,10 @@
-"""One small parser for each kind of record, and the choice among them."""
+"""One small parser for each kind of record, and the choice among them.
+
+A layout names a record's columns. It is a PAIR (chosen, rejected), JUDGED (response_a, response_b and a winner), ROWS
+(one answer a record), a list of answers, or ALONE (only a prompt, a conversation or a text). The kind of data is what a
+script takes: DEMONSTRATIONS for SFT, LABELLED for KTO, prompts for RL, and else answers to compare. A thumb is a
+good-or-bad label of one answer. `Unusable` drops the record.
+"""
 
 import sys
 from collections.abc import Callable
@@ -23,7 +29,7 @@ from src.data.messages import LITERAL, Message, Unusable, as_text, ends_in_answe
 from src.data.records import Record
 
 BAD = "an answer that is labelled bad"
-ALL_TURNS = sys.maxsize
+ALL_TURNS = sys.maxsize  # as `earlier`, the number of a prompt's last turns that are trained on too
 
 
 class Cells(NamedTuple):
@@ -32,7 +38,7 @@ class Cells(NamedTuple):
     record: Record
     layout: Layout
     prompt: Any
-    ranking: Ranking
+    ranking: Ranking  # the answers' cells as `values`, and their `ranks`, higher for better
 
 
 class Parser:
@@ -42,9 +48,9 @@ class Parser:
         self.all_pairs = all_pairs
 
     def for_layout(self, layout: Layout) -> Callable[[Cells], Parsed]:
-        """Returns the method that parses records of this layout for the recipe's kind of data."""
+        """Returns the method that parses records of this layout for the script's kind of data."""
         if self.data_kind == DataKind.DEMONSTRATIONS:
-            if layout == Layout(ALONE, "text"):
+            if layout == Layout(ALONE, prompt="text"):
                 return self.plain_text
             if layout.name != PAIR:
                 return self.best_answer
@@ -58,7 +64,8 @@ class Parser:
         return self.compared_answers
 
     def plain_text(self, cells: Cells) -> Parsed:
-        return Parsed([], [message(LITERAL, as_text(cells.prompt))])
+        """Takes the whole text as an answer without a prompt. The role LITERAL keeps it out of the chat template."""
+        return Parsed(prompt=[], answers=[message(LITERAL, as_text(cells.prompt))])
 
     def best_answer(self, cells: Cells) -> Parsed:
         """Parses a whole conversation, or a prompt with its only or its best answer."""
@@ -72,17 +79,18 @@ class Parser:
             prompt_cell = unpack_messages(answer_cell) or prompt_cell
             answer_cell = None
         elif cells.layout.prompt in CHAT_COLUMNS and ends_in_answer(parse_prompt(prompt_cell, self.chat)):
-            answer_cell = None  # that column only sums the conversation up
+            answer_cell = None  # the conversation is whole, and the answer's column only sums it up
         single = parse_single(prompt_cell, answer_cell, self.chat)
 
-        # Turns that the record gives as its prompt are not trained on, unless it has a `history`.
+        # The `given_turns`, which the record itself calls its prompt, are not trained on, unless it has a `history`.
         earlier = ALL_TURNS
         if single.given_turns and not cells.record.get("history"):
             earlier = len(single.prompt) - single.given_turns
-        return Parsed(single.prompt, [single.answer], (rank,), earlier)
+        return Parsed(single.prompt, answers=[single.answer], ranks=(rank,), earlier=earlier)
 
     def compared_answers(self, cells: Cells) -> Parsed:
         """Parses a prompt with two or more answers, from the best to the worst."""
+        # Without an answer's column, what was ranked is whole conversations, which hold their prompt.
         prompt_cell = cells.prompt if cells.layout.answers else None
         return parse_ranked(prompt_cell, cells.ranking, cells.layout, self.chat, self.all_pairs)
 
@@ -93,11 +101,11 @@ class Parser:
         """
         prompt = parse_prompt(cells.prompt, self.chat)
         prefill = ""
-        if cells.layout == Layout(ALONE, "prompt") and ends_in_answer(prompt):
+        if cells.layout == Layout(ALONE, prompt="prompt") and ends_in_answer(prompt):
             prefill = prompt[-1]["content"]
         while ends_in_answer(prompt):
             prompt.pop()
-        return Parsed(prompt, [], prefill=prefill)
+        return Parsed(prompt, answers=[], prefill=prefill)
 
     def prompt_with_any_pair(self, cells: Cells) -> Parsed:
         """Parses a prompt with its answers if they are usable, and else the prompt alone."""
@@ -128,13 +136,13 @@ def as_texts(cell: Any) -> list[str]:
 
 def with_arena_turns(cells: Cells) -> Cells:
     """Turns Chatbot Arena's list of questions, and each side's list of replies, into a conversation for each side."""
-    sides = (cell for name, cell in cells.record.items() if SIDE_COLUMN.fullmatch(name))
+    sides = (cell for name, cell in cells.record.items() if SIDE_COLUMN.fullmatch(name))  # as response_a
     if not any(map(as_texts, sides)):
         return cells
     questions = as_texts(cells.prompt)
     if not questions:
         return cells
-    if cells.layout.name != JUDGED:
+    if cells.layout.name != JUDGED:  # the sides are not compared, as in RL, so the first question is the prompt
         return cells._replace(prompt=questions[0])
 
     def conversation(replies: Any) -> list[Message]:

@@ -1,4 +1,12 @@
-"""The conversations of a data source, and the account of what was dropped or cut."""
+"""The conversations of a data source, and the account of what was dropped or cut.
+
+A layout names the columns that hold a record's prompt, its answers and their judgement: a winner, scores, or a thumb,
+which is a good-or-bad label. It is a PAIR (chosen, rejected), JUDGED (response_a, response_b), RANKED (a list of
+answers), ROWS (one answer a record) or ALONE (only a prompt, a conversation or a text).
+
+The kind of data is what a script takes: DEMONSTRATIONS for SFT, LABELLED for KTO, SCORED for a reward model, and TASKS
+for RL whose rewards read a record's other columns. `Unusable` inside `notes.dropping` drops that record.
+"""
 
 import itertools
 import re
@@ -90,14 +98,22 @@ class Reader:
         self.chat = chat
         self.data_kind = data_kind
         self.parser = Parser(chat, data_kind, options.all_pairs)
-        self.renaming = Renaming(options.columns, data_kind)
+        self.renaming = Renaming(options.columns, data_kind)  # applies --columns
         header_score = self.renaming.header_score
         if flag == "--data":
             self.sources = options.data
-            self.selection = Selection("--split", options.split, "train", options.data_config, header_score)
+            self.selection = Selection(
+                "--split", options.split, default_split="train", config=options.data_config, header_score=header_score
+            )
         else:
             self.sources = options.eval_data
-            self.selection = Selection("--eval-split", options.eval_split, "test", options.data_config, header_score)
+            self.selection = Selection(
+                "--eval-split",
+                options.eval_split,
+                default_split="test",
+                config=options.data_config,
+                header_score=header_score,
+            )
         is_main_source = flag == "--data" or not options.data  # --eval-only may have --eval-data alone
         self.limit = options.max_samples if is_main_source else None  # of each source's records
         self.source_ends: list[int] = []  # the number of each source's last record
@@ -171,7 +187,7 @@ class Reader:
             fate = "Rewards get" if is_for_reward else "Not reading"
             text += f" {fate} {column_list(unread)}."
         say(text)
-        unused = self.renaming.named - read
+        unused = self.renaming.named - read  # `named` are the columns that --columns sets
         if unused and not is_for_reward:
             say(f"--columns has no effect on {', '.join(sorted(unused))} in this layout.")
 
@@ -186,6 +202,7 @@ class Reader:
         return {PAIR: "pairs of answers", JUDGED: "judged answers", RANKED: "lists of answers"}[layout.name]
 
     def reads_margin(self, layout: Layout) -> bool:
+        """Whether a `margin` column applies: how far a reward model should score the chosen answer above the other."""
         return self.data_kind == DataKind.SCORED and layout.name in (PAIR, JUDGED)
 
     def holds_answers(self, record: Record, name: str) -> bool:
@@ -245,7 +262,7 @@ class Reader:
                 if layout.judgement or layout.name == RANKED:
                     judged.append(entry)
                     continue
-                ranking = Ranking.in_order([record[name] for name in layout.answers])
+                ranking = Ranking.in_order([record[name] for name in layout.answers])  # a pair's chosen is first
                 conversation = self.conversation(entry, ranking)
                 yield conversation._replace(record=self.renaming.for_rewards(original))
         yield from self.judged_conversations(judged)
@@ -298,7 +315,7 @@ class Reader:
         return judge.by_scores(column, scores, number, answers)
 
     def conversation(self, entry: RecordEntry, ranking: Ranking) -> Conversation:
-        """Parses a record whose answers are ranked, and adds what stands around its prompt."""
+        """Parses a record whose answers are ranked, and adds its context, history, system message and tools."""
         number, record, layout = entry
         prompt, tools = prompt_and_tools(record, layout)
         # These two may rewrite the record into another layout, `cells.layout`. `layout` stays the file's own.
@@ -309,13 +326,13 @@ class Reader:
         takes_one_of_several = parse == self.parser.best_answer
         if is_plain_text:
             return Conversation(number=number, prompt=[], answers=parsed.answers, tools=None, record=record)
-        if takes_one_of_several and ranking.why == UNSCORED:
+        if takes_one_of_several and ranking.why == UNSCORED:  # the list's order is all that ranks it
             self.notes.add("of a list of answers, the first is taken", number)
         if not cells.layout.prompt:
             self.check_shared_beginning(parsed.prompt, cells)
 
         system = self.options.system_prompt
-        tools = self.options.tool_schemas or tools
+        tools = self.options.tool_schemas or tools  # those of --tools or --environment replace the record's
         trains_earlier_turns = parsed.earlier > 0  # then a context belongs to the first question
         conversation = Conversation(
             number=number,
@@ -367,6 +384,7 @@ class Reader:
         if not kept:
             notes = "; ".join(self.notes.records)
             raise UserError(f"{self.name}: no usable record ({notes}). Check the data and --columns.")
+        # Ties, repeated prompts and answers that are labelled bad are dropped from sound data too.
         faults = {reason: count for reason, count in self.notes.drops().items() if reason not in (TIE, REPEATED, BAD)}
         if sum(faults.values()) > max(FAULTY_SHARE * self.total, FAULTY_RECORDS) and not self.options.export_data:
             commonest = max(faults, key=faults.__getitem__)

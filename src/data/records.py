@@ -1,4 +1,7 @@
-"""From any container to dictionaries."""
+"""From a file, a folder or a Hub data set to records: one dict a row.
+
+`wanted` says which split and configuration of the source to read.
+"""
 
 import gzip
 import re
@@ -39,7 +42,7 @@ def read_records(source: str, wanted: Selection) -> Iterator[Any]:
     else:
         for file in find_files(path, wanted):
             try:
-                yield from read_file(file, wanted._replace(split=None))
+                yield from read_file(file, wanted._replace(split=None))  # `find_files` has picked the split
             except UserError as error:
                 raise UserError(f"{file.name}: {error}") from error
 
@@ -87,12 +90,15 @@ def open_dataset(source: str, wanted: Selection) -> Any:
     dataset = datasets.Dataset.from_parquet(str(path)) if path.is_file() else datasets.load_from_disk(path)
     if isinstance(dataset, datasets.DatasetDict):
         return dataset[wanted.pick(dataset)]
-    wanted.refuse_split()
+    wanted.refuse_split()  # raises an error only if the user has asked for a split
     return dataset
 
 
 def without_padding_fields(value: Any, feature: Any, in_tools: bool = False) -> Any:
-    """Removes the nulls with which Arrow gives each tool and call the fields of all others. JSON text keeps its own."""
+    """Removes the nulls with which Arrow gives each tool and call the fields of all others. JSON text keeps its own.
+
+    `feature` is the value's type in `datasets`, and `in_tools` says that the value lies within one of TOOL_FIELDS.
+    """
     if isinstance(feature, dict) and isinstance(value, dict):
         fields = {}
         for name, part in value.items():

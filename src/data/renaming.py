@@ -1,4 +1,7 @@
-"""From a record as the file has it to the columns that layouts know, with --columns applied."""
+"""From a record as the file has it to the column names that we know, such as `prompt`, with --columns applied.
+
+Data of the kind TASKS is for RL whose reward functions read a record's columns, so there any name will do as ours.
+"""
 
 import contextlib
 from typing import Any
@@ -40,13 +43,13 @@ def cell_at(value: Any, path: str) -> Any:
 
 
 class Renaming:
-    """Applies --columns. In its ours=theirs, `ours` is a name that layouts know, and `theirs` is the file's."""
+    """Applies --columns. In its ours=theirs, `ours` is a name that we know, and `theirs` is the file's."""
 
     def __init__(self, columns: str | None, data_kind: DataKind) -> None:
         """`columns` is the value of --columns."""
         self.data_kind = data_kind
         self.renames = read_renames(columns, data_kind)
-        self.named = frozenset(ours for ours, theirs in self.renames.items() if theirs)
+        self.named = frozenset(ours for ours, theirs in self.renames.items() if theirs)  # what --columns sets
         # The file's columns that are no longer read under their own names.
         self.replaced = {theirs or ours for ours, theirs in self.renames.items() if is_known_column(ours)}
 
@@ -56,7 +59,10 @@ class Renaming:
         return sum(is_known_column(name) or name in self.renames.values() for name in names)
 
     def normalize(self, number: int, record: object) -> Record:
-        """Checks a record, and returns it with normalized column names and with --columns applied."""
+        """Checks a record, and returns it with snake_case column names and with --columns applied.
+
+        `number` is the record's, for an error.
+        """
         if not isinstance(record, dict):
             raise UserError(f"expected records with named columns, such as prompt, but record {number} has none.")
         if sum(len(str(value)) for value in record.values()) > MAX_RECORD_CHARACTERS:

@@ -19,10 +19,10 @@ NUMBER_WIDTH = 20  # digits, more than any number in a file's name has
 class Selection(NamedTuple):
     """Which part of a source is wanted."""
 
-    flag: str
+    flag: str  # --split or --eval-split, for messages
     split: str | None  # as given
     default_split: str
-    config: str | None
+    config: str | None  # of a Hub data set
     header_score: Callable[[list[str]], int]  # how many of a row's cells are known column names
 
     @property

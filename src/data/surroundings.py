@@ -1,4 +1,8 @@
-"""What a record holds around its prompt and answers: context, history, a system message, tools and options."""
+"""What a record holds around its prompt and answers: context, history, a system message, tools and options.
+
+`layout.prompt` is the name of the record's prompt column. A message with the role LITERAL is text that reaches the
+model as it is, without a chat template. `Unusable` drops the record.
+"""
 
 import json
 from typing import Any
@@ -37,7 +41,7 @@ def prompt_and_tools(record: Record, layout: Layout) -> tuple[Any, Any]:
 
 
 def instruction_of(record: Record, layout: Layout) -> str:
-    """Returns the question if an `input` follows it, so that it can be cut last. Otherwise returns ""."""
+    """Returns the question if an `input` follows it, or else "". A prompt that is too long loses this part last."""
     question = layout.prompt_in(record)
     has_input = layout.prompt != "input" and bool(record.get("input"))
     if has_input and isinstance(question, str) and question.strip():
@@ -53,6 +57,7 @@ def template_options_of(record: Record) -> dict[str, Any] | None:
 
 
 def margin_of(record: Record) -> float:
+    """Returns how far a reward model should score the chosen answer above the other. An empty cell gives 0."""
     cell = record.get("margin")
     if str(cell).strip().lower() in ("", "none", "nan"):
         return 0.0
@@ -67,7 +72,8 @@ def complete_prompt(
 ) -> list[Message]:
     """Adds the record's context, history and system message to the prompt.
 
-    The context goes with the user's last turn or, with `at_start`, the first.
+    The context goes with the user's last turn or, with `at_start`, the first. `system_prompt` is for a record without a
+    system message of its own.
     """
     if not any(turn["content"].strip() for turn in prompt if turn["role"] != "system"):
         raise Unusable("no prompt")
@@ -109,6 +115,7 @@ def with_context(prompt: list[Message], record: Record, layout: Layout, at_start
     """Adds the record's `context` and `input` to the prompt, unless it has them already."""
     for column in ("context", "input"):
         cell = record.get(column)
+        # `prompt_and_tools` has already joined an `instruction` with its `input`.
         is_read = column == layout.prompt or (column == "input" and layout.prompt == "instruction")
         if is_read or cell in (None, "", [], {}):
             continue

@@ -69,8 +69,11 @@ def has_bare_quotes(rows: Iterable[list[str]]) -> bool:
 
 
 def read_table(file: TextIO, wanted: Selection, longest_cell: int) -> Iterator[dict[str, str]]:
-    """Yields each row of a CSV or TSV file as a dict from the columns' names to text."""
-    wanted.refuse_split()
+    """Yields each row of a CSV or TSV file as a dict from the columns' names to text.
+
+    `longest_cell` is the most characters that a cell may have.
+    """
+    wanted.refuse_split()  # raises an error only if the user has asked for a split, which a table lacks
     csv.field_size_limit(longest_cell)
     header = find_header(file, wanted)
     # With tabs, some programs quote cells, as in CSV, and others never do.

@@ -1,4 +1,8 @@
-"""The chat template: the one place where messages become text, in training and in serving."""
+"""The chat template: the one place where messages become text, in training and in serving.
+
+Some templates refuse or leave out a system message, tools or thoughts, which are called parts here. An extension is
+Jinja that goes before such a template, and rewrites that part into turns that the template does show.
+"""
 
 import datetime
 import json
@@ -88,6 +92,7 @@ class Template:
     """A tokenizer's chat template, or its named ones, extended for what each conversation holds."""
 
     def __init__(self, tokenizer: Any, now: datetime.datetime) -> None:
+        """`now` is the time that a template gets from `strftime_now`."""
         self.original: str | dict[str, str] = tokenizer.chat_template
         self.text: str = tokenizer.get_chat_template()
         self.text_for_tools: str = tokenizer.get_chat_template(tools=[TRIAL_TOOL])
@@ -97,7 +102,10 @@ class Template:
     def render(
         self, messages: list[Message], tools: list[Any] | None, *, open_answer: bool, options: Mapping[str, Any]
     ) -> str:
-        """Renders the messages with the template, extended for any part of them that it has no place for."""
+        """Renders the messages with the template, extended for any part of them that it has no place for.
+
+        `open_answer` is transformers' `add_generation_prompt`, and `options` are further variables for the template.
+        """
         original = self.text_for_tools if tools else self.text
         text = self.extended(original, parts_of(messages, tools))
         return self.run(text, messages, tools, {**options, "add_generation_prompt": open_answer})

@@ -1,4 +1,4 @@
-"""From a source's records to a table of items, on all cores."""
+"""From a source's records to a table of items, which are tokenized examples, on all cores."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -22,9 +22,9 @@ MOST_WORKERS = 16  # more would wait for the one process that reads
 
 class Tokenized(NamedTuple):
     items: Items
-    parts: set[str]  # what the conversations hold beside text
+    parts: set[str]  # which of tools, thoughts and a system message the conversations hold
     columns: set[str]  # of the records
-    sources: np.ndarray  # for each item, which of the sources it is from
+    sources: np.ndarray  # for each item, which of the flag's files, folders or data sets it is from
 
 
 class ChunkEncoder(torch.utils.data.Dataset):
@@ -72,7 +72,7 @@ def tokenize(reader: Reader, encoder: Encoder, table: ItemTable, workers: int = 
     kept = 0
     parts: set[str] = set()
     columns: set[str] = set()
-    tasks: set[bytes] = set()
+    tasks: set[bytes] = set()  # the hashes of the RL prompts so far. In other data, a record's `task` is empty
     numbers = []  # of each item's record
     for chunk in encoded_chunks(encoder, chunked(reader, CHUNK_RECORDS), workers):
         reader.notes.include(chunk.notes)
@@ -89,5 +89,6 @@ def tokenize(reader: Reader, encoder: Encoder, table: ItemTable, workers: int = 
                 numbers.append(record.number)
             kept += 1
     reader.report(kept)
+    # `source_ends` has the number of each source's last record.
     sources = np.searchsorted(reader.source_ends, numbers).astype(np.int32)
     return Tokenized(Items(table, np.arange(first_row, len(table))), parts, columns, sources)
