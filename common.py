@@ -248,7 +248,7 @@ def flags_of(groups: Iterable[Any]) -> dict[str, dataclasses.Field]:
 def add_flag(section: Any, field: dataclasses.Field, default: object, text: str | None) -> None:
     """Adds a flag to a section of a parser, without a default, so that parsing returns only what was given.
 
-    A recipe may have its own `text` for the help.
+    `default` is only shown in the help. `text`, if given, replaces the field's own help.
     """
     text = text or field.metadata["help"]
     parsing = field.metadata["parsing"]
@@ -262,7 +262,10 @@ def add_flag(section: Any, field: dataclasses.Field, default: object, text: str 
 
 
 def ignored_flags(groups: Sequence[object], values: Mapping[str, object], argv: Sequence[str]) -> Iterator[str]:
-    """Yields a sentence for each flag that has no effect, or that is given more than once and takes one value."""
+    """Yields a sentence for each flag that has no effect, or that is given more than once and takes one value.
+
+    `groups` are dataclasses of flags, and `values` has all their values by name. See `flag` for `needs` and `unless`.
+    """
 
     def is_on(name: str) -> bool:
         return bool(values.get(name)) and values[name] != "none"
@@ -287,10 +290,12 @@ def ignored_flags(groups: Sequence[object], values: Mapping[str, object], argv: 
 
 T = TypeVar("T")
 Tokens = np.ndarray  # one sequence of ids, as int32: an eighth of a list's memory
-NO_ANSWER = (np.zeros(1, np.int32),)  # as an example's answers, asks for the state after the prompt's last token
+NO_ANSWER = (np.zeros(1, np.int32),)  # a dummy answer, by which a pass gives the hidden state at the prompt's end
 
 
 class Example(NamedTuple):
+    """A prompt and the answers that each go on from it: two for a preference pair, and none for an RL prompt."""
+
     prompt: Tokens
     answers: tuple[Tokens, ...]
 
@@ -333,6 +338,10 @@ def hash_arrays(arrays: Iterable[np.ndarray]) -> str:
 
 # ---- src/options.py --------------------------------------------------------------------------------------------------
 # The flags that all scripts share, in typed and frozen groups.
+#
+# In `flag`, `free` says that a resumed run may change the value. A flag has an effect only with one of the flags that it
+# `needs`, and with none of those in `unless`. A field without `flag` is set by code. A group's docstring is its title in
+# --help. A recipe is a training script.
 
 NEW_LORA = "adapter full_finetune"  # which leave no new LoRA to describe
 
@@ -452,13 +461,13 @@ class OutputOptions:
 class Options:
     """The shared groups and a recipe's own. `options[Group]` gives one of the latter."""
 
-    recipe: str
-    groups: tuple[Any, ...]
-    given: frozenset[str]
-    command: str
+    recipe: str  # its name, such as "dpo"
+    groups: tuple[Any, ...]  # an instance of each dataclass of flags
+    given: frozenset[str]  # the fields that the user has set
+    command: str  # the command line, as a shell would take it
     without: tuple[str, ...] = ()  # shared flags that the recipe lacks
     script: str | None = None  # a hash, if the script is not as it was released
-    loaded: dict[Any, Any] = dataclasses.field(default_factory=dict, compare=False)  # data and code, once a command
+    loaded: dict[Any, Any] = dataclasses.field(default_factory=dict, compare=False)  # a cache of data and user code
 
     def __getitem__(self, kind: type[T]) -> T:
         return next(group for group in self.groups if isinstance(group, kind))
@@ -501,7 +510,7 @@ class Options:
 # What a user may have meant by a flag that doesn't exist.
 
 LEAST_LIKENESS = 0.6
-# From TRL's names to ours.
+# From TRL's names, with spaces between several, to ours.
 TRL_NAMES = {
     "model_name_or_path model": "base",
     "dataset_name dataset": "data",
@@ -577,7 +586,7 @@ class TextLoader(yaml.BaseLoader):
     """Keeps every value as it is written, since YAML's own types would turn `on` into True and `010` into 8."""
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-        names = [spelled(key.value.lstrip("-")) for key, _ in node.value]
+        names = [spelled(key.value.lstrip("-")) for key, _ in node.value]  # max_steps and max-steps are one flag
         for name in names:
             if names.count(name) > 1:
                 raise ValueError(f"{name.lstrip('-')} is there twice.")
@@ -596,7 +605,7 @@ def words_for(action: argparse.Action, written: Any, value: Any) -> list[str]:
     if isinstance(value, bool) and (is_switch or action.nargs == "?"):
         if value:
             return [flag]
-        if isinstance(action, SWITCH):
+        if isinstance(action, SWITCH):  # argparse's BooleanOptionalAction
             return [action.option_strings[1]]  # the flag's negative form
         return []
     if isinstance(value, dict):
@@ -609,7 +618,10 @@ def words_for(action: argparse.Action, written: Any, value: Any) -> list[str]:
 
 
 def config_words(path: str, actions: Mapping[str, argparse.Action], overridden: Collection[str]) -> list[str]:
-    """Reads a file's flags as words of a command line, without the `overridden` ones that the real one has."""
+    """Reads a file's flags as words of a command line, without the `overridden` ones that the real one has.
+
+    `actions` are the parser's, by their `dest`.
+    """
     if RUN_LENGTHS.intersection(overridden):
         overridden = {*overridden, *RUN_LENGTHS}
     words = []
@@ -634,7 +646,7 @@ def run_config(options: Options) -> str:
     """Returns run.yaml: the flags that were given, and those whose default may differ on another machine."""
     entries = {}
     for name, value in options.values().items():
-        is_chosen = name in CHOSEN_BY_MACHINE and name not in options.without
+        is_chosen = name in CHOSEN_BY_MACHINE and name not in options.without  # the flags that this script lacks
         if (name in options.given or is_chosen) and name not in NOT_REPEATED:
             entries[name.replace("_", "-")] = list(value) if isinstance(value, tuple) else value
     heading = f"# With --config {RUN_CONFIG} and a new --output, this repeats the run.\n"
@@ -685,7 +697,8 @@ def replaced(names: MutableMapping[str, Any], **values: Any) -> Iterator[None]:
 # ---- src/patches.py --------------------------------------------------------------------------------------------------
 # Every place where the kit reaches into a library, for want of a supported hook that is as fast.
 #
-# tests/test_patches.py fails when a library changes what one of them relies on.
+# tests/test_patches.py fails when a library changes what one of them relies on. `replaced(mapping, **values)` sets those
+# values for the time of a `with` block.
 
 Patch = contextlib.AbstractContextManager[Any]
 Forward = Callable[..., Any]
@@ -730,6 +743,7 @@ def nf4_quantizer_replaced(quantizer: type) -> Patch:
 
 @contextlib.contextmanager
 def loras_hidden(model: nn.Module) -> Iterator[None]:
+    """Puts each LoRA layer's base layer in its place, for the time of a `with` block."""
     children = [(owner, name, child) for owner in model.modules() for name, child in owner.named_children()]
     with contextlib.ExitStack() as stack:
         for owner, name, child in children:
@@ -741,6 +755,7 @@ def loras_hidden(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def adding_an_adapter() -> Iterator[None]:
+    """Patches PEFT for the time of a `with` block in which a model gets a further adapter."""
     convert_config = transformers_weight_conversion._convert_peft_config_moe
 
     def convert_for_bare_model(config: Any, model: Any) -> None:
@@ -765,7 +780,7 @@ def set_active_adapters(layer: Any, names: Sequence[str]) -> None:
 
 
 def saved_copies(wrapper: Any) -> set[str]:
-    """The adapters that hold their own copy of a layer."""
+    """Returns the names of the adapters that hold their own copy of a layer, in PEFT's `modules_to_save` wrapper."""
     return wrapper._adapters
 
 
@@ -816,8 +831,8 @@ def flash_attention(
 ) -> tuple[Tensor, Tensor]:
     """Attends over [tokens, heads, size]. Returns the output and the scores' log-sum-exp, [heads, tokens].
 
-    This is the kernel behind `varlen_attn`, which takes neither a scale nor a window in torch 2.9. Its causal mask
-    ends at each segment's last key.
+    This is the kernel behind `varlen_attn`, which takes neither a scale nor a window in torch 2.9. Its causal mask ends
+    at each segment's last key. With a `window`, a query sees only that many keys, its own included.
     """
     output, log_sum, *_ = torch.ops.aten._flash_attention_forward(
         query,
@@ -839,12 +854,16 @@ def flash_attention(
 
 
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """Calls the kernels behind `scaled_dot_product_attention`, to get the scores' log-sum-exp beside the output."""
+    """Calls the kernels behind `scaled_dot_product_attention`, to get the scores' log-sum-exp beside the output.
+
+    The states are [batch, heads, tokens, size], and `mask` is added to the scores.
+    """
     if query.is_cpu:
         attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
         return attend(query, key, value, attn_mask=mask, scale=scale)
     attend = torch.ops.aten._scaled_dot_product_efficient_attention
-    output, log_sum, *_ = attend(query, key, value, mask.expand(*query.shape[:3], -1), True, scale=scale)
+    bias = mask.expand(*query.shape[:3], -1)
+    output, log_sum, *_ = attend(query, key, value, bias, compute_log_sumexp=True, scale=scale)
     return output, log_sum[:, :, : query.shape[2]]  # which the kernel pads
 
 
@@ -855,17 +874,18 @@ def has_bf16_instructions() -> bool:
 def prepacked_linear(weight: Tensor, bias: Tensor | None, usual_rows: int) -> Callable[[Tensor], Tensor]:
     """Returns a linear function whose weight is rearranged only once.
 
-    A CPU's product rearranges the weight in every call, which is up to half the time for a few rows.
+    A CPU's product rearranges the weight in every call, which is up to half the time for a few rows. `usual_rows` is
+    the number of input rows that the arrangement is tuned for.
     """
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, usual_rows)
-    return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+    return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")  # no fused activation
 
 
 # ---- src/devices.py --------------------------------------------------------------------------------------------------
 # The hardware, and the processes that share it.
 
 PATIENCE = datetime.timedelta(hours=2)  # for the other processes, one of which may be saving or downloading
-GLOO_SECONDS = 0.2  # that its threads get to end
+GLOO_SECONDS = 0.2  # that the threads of Gloo, torch's backend for CPUs, get to end
 # By the CUDA version that a driver must have. A build for CUDA 12 runs on every driver for CUDA 12.
 TORCH_WHEELS = {(13, 0): "cu130", (12, 0): "cu126"}
 
@@ -920,6 +940,7 @@ def default_dtype(device: torch.device) -> str:
 
 
 def free_memory(device: torch.device) -> int:
+    """Returns the bytes that this process may still take, counting what torch has cached and doesn't use."""
     if is_gpu(device):
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
@@ -1015,7 +1036,7 @@ def local_part(tensor: Any) -> Tensor:
 # ---- src/files.py ----------------------------------------------------------------------------------------------------
 # Writing files that are whole once they have their names, whenever the machine dies.
 
-PARTIAL = ".partial-"
+PARTIAL = ".partial-"  # begins the name of what is still being written or removed
 DISK_FULL = re.compile("No space|quota|file write failed|unexpected pos")  # the last two are torch's words for it
 
 
@@ -1119,14 +1140,14 @@ class FlagParser(argparse.ArgumentParser):
 
 @dataclass(frozen=True)
 class Recipe:
-    """A script's command line."""
+    """A training script's command line: its name, its flags and their defaults."""
 
     name: str
     description: str | None
-    groups: tuple[type, ...]
-    defaults: Mapping[str, Any]
+    groups: tuple[type, ...]  # its own dataclasses of flags, beside the shared ones
+    defaults: Mapping[str, Any]  # by field name, in place of those that the fields declare
     without: tuple[str, ...] = ()  # shared flags that mean nothing to it
-    helps: Mapping[str, str] = dataclasses.field(default_factory=dict)  # for shared flags that it takes its own way
+    helps: Mapping[str, str] = dataclasses.field(default_factory=dict)  # its own help texts for shared flags
 
     def all_groups(self) -> tuple[type, ...]:
         return (DataOptions, ModelOptions, TrainingOptions, OutputOptions, *self.groups)
@@ -1143,7 +1164,7 @@ class Recipe:
         sections: dict[str | None, Sequence[str]] = {"usual flags": USUAL_FLAGS}
         own_groups_first = sorted(self.all_groups(), key=lambda group: group not in self.groups)
         for group in own_groups_first:
-            sections[group.__doc__] = list(flags_of([group]))
+            sections[group.__doc__] = list(flags_of([group]))  # a group's docstring is its title
         for title, names in sections.items():
             section = parser.add_argument_group(title)
             for name in names:
@@ -1183,6 +1204,7 @@ def implied_values(given: Mapping[str, Any]) -> dict[str, Any]:
     if given.get("chat"):
         values["eval_only"] = True
     if given.get("eval_only"):
+        # All of the data is scored, unless the flags say which part of it is held out.
         has_two_sources = "data" in given and "eval_data" in given
         has_share = "eval_fraction" in given and "eval_data" not in given
         values["evaluates_all"] = not has_two_sources and not has_share
@@ -8480,13 +8502,17 @@ def load_policy(
 
 # ---- src/output/verdict.py -------------------------------------------------------------------------------------------
 # What a run was worth, and what to change.
+#
+# The start is the model before training. The result is the step whose weights are kept: the last, an earlier and better
+# one, or step 0. The distance between two models is the largest change of a token's log-probability in an answer, as a
+# root mean square over a few answers. The rate is the learning rate.
 
-History = Sequence[Mapping[str, float]]
+History = Sequence[Mapping[str, float]]  # each step's metrics
 
 # The distance from the start at which a model has moved. Rounding in bf16 gives up to 0.7. RL changes fewer tokens,
 # so it needs less.
 MOVED_NATS = {"loss": 2.0, "kl": 1.0, "reward": 1.0}
-LARGE_FALL_SHARE = 0.2  # of the held-out loss, which shows that the model moved wherever the few probed examples are
+LARGE_FALL_SHARE = 0.2  # of the held-out loss, which shows that the model moved whatever its distance
 ENOUGH_HELD_OUT = 10  # examples
 OVERFITTED_SHARE = 0.7  # a training loss below this share of the held-out loss comes from learning by heart
 LEAST_FALL_SHARE = 0.1  # of the training loss, where nothing is held out
@@ -8527,8 +8553,8 @@ class HeldOut(NamedTuple):
 
     start: float
     result: float
-    last: float
-    error: float  # of the result's difference from the start
+    last: float  # at the last step
+    error: float  # the standard error of the result's difference from the start
     examples: int
     has_improved: bool  # from the start to the result, clearly
     has_worsened: bool
@@ -8543,8 +8569,8 @@ class Verdict(NamedTuple):
     held_out: HeldOut | None
     distance: float  # of the last step from the start, in nats
     rate: float | None  # None where nothing was trained
-    is_measured: bool = False  # whether the rate came from trials, and so is as high as is safe
-    damage: Sequence[Finding] = ()
+    is_measured: bool = False  # whether the run chose its own rate by trying updates, so that it is as high as is safe
+    damage: Sequence[Finding] = ()  # faults in the model's answers
     lacks: str = ""  # what the steps lacked, if they had nothing to learn from
 
     def __str__(self) -> str:
@@ -8607,7 +8633,7 @@ class Verdict(NamedTuple):
         examples = "1 example" if held_out.examples == 1 else f"{held_out.examples} examples"
         change = f"{end - held_out.start:+.3f} ± {held_out.error:.3f}"
         text = f"the held-out {self.metric} went from {held_out.start:.3f} to {end:.3f} ({change})"
-        if self.metric == "reward" and self.rate:
+        if self.metric == "reward" and self.rate:  # without a rate, nothing was trained
             return f"{text} on {examples}, and {training}"
         return f"{text} on {examples}"
 
@@ -8696,8 +8722,8 @@ def rollout_damage(history: History) -> list[Finding]:
     """Finds faults in the training episodes, whatever their reward: lost variety, or responses that don't end."""
     entropy = Trend.of(history, "entropy")
     length = Trend.of(history, "response_length")
-    commonest = Trend.of(history, "commonest_share")
-    cut_off = Trend.of(history, "cut_off")
+    commonest = Trend.of(history, "commonest_share")  # of a step's episodes that have its commonest response
+    cut_off = Trend.of(history, "cut_off")  # the share of responses that reach the token limit
     findings = []
     began_varied = COLLAPSE_FACTOR * commonest.first < ONE_RESPONSE_SHARE
     if began_varied and commonest.last > ONE_RESPONSE_SHARE:
@@ -8714,6 +8740,9 @@ def rollout_damage(history: History) -> list[Finding]:
 
 # ---- src/output/report.py --------------------------------------------------------------------------------------------
 # What a run did: sample answers, curves and a verdict.
+#
+# The reference is the model that the trained one is compared with. A `Finding` is a fault for the run's closing verdict,
+# with advice that is by default a lower learning rate. `targets` are the data's own answers to the prompts.
 
 SAMPLE_TOKENS = 48
 JUDGED_SAMPLES = 8  # at least so many answers are looked at, however few are shown
@@ -8735,14 +8764,17 @@ CURVES_DPI = 110
 def greedy_answers(
     role: Role, prompts: list[Tokens], settings: dict[str, Any], length: int = SAMPLE_TOKENS
 ) -> list[Tokens]:
-    """Answers with transformers' own `generate` and the saved stop tokens, as a user of the result would."""
+    """Answers with transformers' own `generate` and the saved stop tokens, as a user of the result would.
+
+    `role` is a model with some of its adapters active, and `settings` is the content of its generation_config.json.
+    """
     network = role.activate()
     stops = settings["eos_token_id"]
     ids, mask = pad_left(prompts, network.device)
     config = transformers.GenerationConfig.from_dict(settings)
     room = context_length(network.config) - ids.shape[1]
     config.update(max_new_tokens=max(min(length, room), 1), do_sample=False, pad_token_id=stops[0])
-    with network.unpacked() as model:
+    with network.unpacked() as model:  # with transformers' own attention in place of our packed one
         output = model.generate(ids, config, attention_mask=mask)
     return [up_to_first_stop(row, stops) for row in output[:, ids.shape[1] :].cpu().numpy()]
 
@@ -8762,8 +8794,8 @@ class Answers(NamedTuple):
     """One model's answers to the sample prompts."""
 
     ids: list[Tokens]
-    stops: list[int]
-    rewards: list[float]
+    stops: list[int]  # the ids that end an answer
+    rewards: list[float]  # empty where the run has no reward
 
     def counts(self) -> dict[str, int]:
         """Counts the answers that end, that repeat themselves and that are empty, under the words for each."""
@@ -8785,8 +8817,7 @@ def sample_damage(
 ) -> list[Finding]:
     """Finds the faults that training has brought into the sample answers.
 
-    `targets` are the data's own answers to the prompts, and empty in RL. `long_answers` samples the trained model
-    again, with room for LONG_ANSWER_TOKENS.
+    `targets` are empty in RL. `long_answers` samples the trained model again, with room for LONG_ANSWER_TOKENS.
     """
     findings = risen_faults(reference, trained)
     if len(trained.ids) >= FEWEST_TO_JUDGE:
@@ -8822,6 +8853,7 @@ def lost_endings(
     """Returns a finding if answers that used to end no longer do, even when they get more room.
 
     A model that learns long answers rightly runs past a sample, so endings are expected only for short `targets`.
+    `long_answers` samples the trained model again with that room.
     """
     count = len(trained.ids)
     ended_before = reference.counts()["end"]
@@ -8846,7 +8878,10 @@ def indented(text: str) -> str:
 
 
 def samples_page(prompts: list[Tokens], sides: Mapping[str, Answers], chat: Chat, source: str) -> str:
-    """Returns samples.md: each prompt with each model's answer. `source` is "held-out" or "training"."""
+    """Returns samples.md: each prompt with each model's answer.
+
+    `sides` maps a model's name to its answers. `source` is "held-out" or "training".
+    """
     text = f"# Greedy answers of up to {SAMPLE_TOKENS} tokens to {source} prompts\n"
     for index, prompt in enumerate(prompts):
         text += f"\n## Prompt {index + 1}\n\n{indented(chat.tokenizer.decode(prompt))}"
@@ -8870,7 +8905,10 @@ def episodes_page(sides: Mapping[str, Sequence[tuple[Tokens, float]]], chat: Cha
 
 
 def draw_curves(history: list[dict[str, float]], names: Sequence[str], path: Path) -> None:
-    """Draws a panel for each of the metrics in `names`, with its training and its held-out curve, as a PNG."""
+    """Draws a panel for each of the metrics in `names`, with its training and its held-out curve, as a PNG.
+
+    `history` has each step's metrics.
+    """
     from matplotlib.figure import Figure
 
     width, height = PANEL_INCHES
@@ -8889,6 +8927,9 @@ def draw_curves(history: list[dict[str, float]], names: Sequence[str], path: Pat
 
 # ---- src/output/card.py ----------------------------------------------------------------------------------------------
 # The model card, with the code that loads the result and the commands that serve it.
+#
+# `base` is the base model. Its `commit` is None for a local folder. Its `whole_config` is what transformers loads, and
+# `config` is the language model's part of that.
 
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")  # as configs name it
 
@@ -8915,7 +8956,7 @@ HEADLINE_METRICS = {
 class Summary(NamedTuple):
     examples: int  # that were trained on
     steps: int
-    verdict: str
+    verdict: str  # a few sentences on what the run gained
     metrics: Mapping[str, float]  # of the result
 
 
@@ -8924,7 +8965,7 @@ def summary_text(options: Options, base_name: str, summary: Summary) -> str:
     is_plain_name = re.fullmatch(r"[\w./-]+", base_name)  # any other could be taken for markup
     base = f"`{base_name}`" if is_plain_name else "its base model"
     what = "A full fine-tune of" if options.model.full_finetune else "A LoRA adapter for"
-    purpose = PURPOSES.get(options.recipe.partition("-")[0], "by a recipe of its own")
+    purpose = PURPOSES.get(options.recipe.partition("-")[0], "by a recipe of its own")  # "dpo" for "dpo-tpu"
     text = f"{what} {base}, trained {purpose}, in {summary.steps:,} steps on {summary.examples:,} examples.\n\n"
     text += f"{summary.verdict}\n"
     metrics = summary.metrics
@@ -8943,7 +8984,7 @@ def summary_text(options: Options, base_name: str, summary: Summary) -> str:
 def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, str], *, scores: bool) -> str:
     """Returns code that loads the result and prints an answer or, with `scores`, a reward model's score.
 
-    `names` are the base's and the result's.
+    `names` are what `from_pretrained` gets for the base and for the result.
     """
     base_name, result = names
     classifies = scores and type(base.whole_config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
@@ -8982,7 +9023,7 @@ class QuantizationCode(NamedTuple):
 def quantization_code(model: ModelOptions, base: Source) -> QuantizationCode:
     """Returns the code that quantizes or dequantizes the base as training did."""
     stored = quantization_method(base.config)
-    if stored in DEQUANTIZED:
+    if stored in DEQUANTIZED:  # FP8 and MXFP4, each with the name of its config class
         return QuantizationCode(lines=[], config=f"transformers.{DEQUANTIZED[stored]}(dequantize=True)")
     if stored or model.quantize != "nf4":
         return QuantizationCode(lines=[], config="")
@@ -8993,7 +9034,7 @@ def quantization_code(model: ModelOptions, base: Source) -> QuantizationCode:
         'nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", '
         f'bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype="{model.dtype}")'
     )
-    return QuantizationCode(lines, "nf4")
+    return QuantizationCode(lines, config="nf4")
 
 
 def usage_lines(chat: Chat, *, scores: bool, classifies: bool) -> list[str]:
@@ -9028,6 +9069,7 @@ class ParserFlags(NamedTuple):
 
 
 def parser_flags(chat: Chat) -> ParserFlags:
+    """Picks the flags by which of our Jinja extensions, for tool calls and for thoughts, the saved template holds."""
     template = chat.tokenizer.get_chat_template(tools=[TRIAL_TOOL]) if chat.templated else ""
     vllm = sglang = ""
     if CALLS_IN_CONTENT in template:
@@ -9038,7 +9080,7 @@ def parser_flags(chat: Chat) -> ParserFlags:
         has_tokens = {"\u0120</", "</", "think", ">"} <= chat.tokenizer.get_vocab().keys()
         vllm += " --reasoning-parser olmo3" if has_tokens else " --reasoning-parser qwen3"
         sglang += " --reasoning-parser qwen3"
-    return ParserFlags(vllm, sglang, " --jinja" if vllm else "")
+    return ParserFlags(vllm, sglang, llama_cpp=" --jinja" if vllm else "")
 
 
 def whole_model_commands(folder: str, parsers: ParserFlags) -> list[str]:
@@ -9053,7 +9095,10 @@ def whole_model_commands(folder: str, parsers: ParserFlags) -> list[str]:
 def adapter_commands(
     output: Path, folder: str, base: str, commit: str | None, rank: int, parsers: ParserFlags
 ) -> list[str]:
-    """Returns the commands that serve an adapter. `folder` is the user's copy of `output`."""
+    """Returns the commands that serve an adapter. `folder` is the user's copy of `output`.
+
+    `commit` is the base's revision on the Hub, and `rank` is the LoRA's.
+    """
     max_rank = vllm_rank_limit(rank)
     template = template_file = ""
     if (output / "chat_template.jinja").exists():
@@ -9078,7 +9123,10 @@ def adapter_commands(
 
 
 def serving_section(output: Path, base: str, commit: str | None, repository: str | None, parsers: ParserFlags) -> str:
-    """Returns the card's section with the commands for vLLM, SGLang and llama.cpp."""
+    """Returns the card's section with the commands for vLLM, SGLang and llama.cpp.
+
+    `commit` is the base's revision, and `repository` is where on the Hub the result goes, if anywhere.
+    """
     folder = shlex.quote(Path(repository or output.resolve()).name)
     download = []
     if repository:
@@ -9113,7 +9161,7 @@ def model_card(
     sections: Mapping[str, Mapping[str, Any]],
 ) -> str:
     """Returns the text of the result's README.md. Each of the `sections` becomes a heading and its values."""
-    name = public_name(base.name)
+    name = public_name(base.name)  # a local path without its folders
     repository = options.output.hub_repo
     scores = options.recipe == "reward"
     header = huggingface_hub.ModelCardData(
@@ -9138,7 +9186,7 @@ def model_card(
 # ---- src/output/hub.py -----------------------------------------------------------------------------------------------
 # Uploading the result.
 
-# A whole model is written with all side files of its base, whose folder may hold the user's own.
+# A whole model is written with its base's other files, which may be private. Only the following are uploaded.
 CONFIG_FILES = r"(adapter_|generation_|reward_|\w*processor_)?config\.json"
 WEIGHT_FILES = r".*\.(safetensors|index\.json)"
 TOKENIZER_FILES = r"(tokenizer|vocab|merges|added_tokens|special_tokens|tekken).*|.*\.(model|tiktoken)"
@@ -9169,7 +9217,7 @@ def content_to_upload(path: Path, output: Path, options: Options) -> Path | byte
     if path.name == "adapter_config.json":
         config = json.loads(path.read_text()) | {"base_model_name_or_path": public_name(options.model.base)}
         return json.dumps(config, indent=2).encode()
-    if path.name == "README.md":  # of a run that finished without --hub-repo, it loads the folder
+    if path.name == "README.md":  # if the run finished without --hub-repo, the card's code loads a local folder
         call = r"from_pretrained\((?:base, )?"
         folder = re.escape(repr(output.resolve().name))
         return re.sub(f"({call}){folder}", rf"\1{options.output.hub_repo!r}", path.read_text("utf-8")).encode()
@@ -9177,7 +9225,10 @@ def content_to_upload(path: Path, output: Path, options: Options) -> Path | byte
 
 
 def upload(output: Path, names: Sequence[str], options: Options) -> None:
-    """Uploads the model, tokenizer and card in one commit. Checkpoints, metrics, rollouts and samples stay here."""
+    """Uploads the model, tokenizer and card in one commit. Checkpoints, metrics, rollouts and samples stay here.
+
+    `names` are the result's files, relative to `output`.
+    """
     paths = [output / name for name in names if re.fullmatch(MODEL_FILES, name)]
     operations = []
     try:
@@ -9204,7 +9255,10 @@ OPEN_SHARDS = 2  # a group's tensors may lie on both sides of a shard's end
 
 
 def round_without_bias(weight: Tensor, dtype: torch.dtype, seed: int, name: str) -> Tensor:
-    """Rounds stochastically to `dtype`, since rounding to the nearest value would erase small updates."""
+    """Rounds stochastically to `dtype`, since rounding to the nearest value would erase small updates.
+
+    `seed` and the weight's `name` together decide the random numbers.
+    """
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
     exact = weight.detach().cpu().contiguous()
     rounded = exact.to(dtype, copy=True)
@@ -9225,7 +9279,7 @@ class StoredWeights:
     """
 
     def __init__(self, base: Source) -> None:
-        self.model = empty_model(base)
+        self.model = empty_model(base)  # on the meta device
         self.shards = base.shards()
         self.read = functools.lru_cache(OPEN_SHARDS)(transformers.modeling_utils.load_state_dict)
         self.shard_of: dict[str, Path] = {}
@@ -9298,7 +9352,11 @@ class StoredWeights:
 
 
 def write_weights(stored: StoredWeights, changes: dict[str, Change], folder: Path, seed: int) -> bool:
-    """Writes the base's shards with the changes. Returns whether the head had to be untied from the embeddings."""
+    """Writes the base's shards with the changes. Returns whether the head had to be untied from the embeddings.
+
+    `changes` goes by the model's names of the weights, and `seed` is for their rounding.
+    """
+    # For each group, the model's names of the weights that it becomes.
     names_in = {group: stored.convert(group, stored.empty).keys() for group in stored.groups}
     unmatched = changes.keys() - {*stored.tied, *stored.tied.values(), *itertools.chain(*names_in.values())}
     if unmatched:
@@ -9362,6 +9420,9 @@ def write_shard(tensors: dict[str, Tensor], original: Path, folder: Path) -> str
 
 # ---- src/output/merge.py ---------------------------------------------------------------------------------------------
 # A whole model as the result: an adapter merged into its base, or fully trained weights.
+#
+# A `Change` is a function from a weight of the base to the trained one, and `changes` has one by each changed weight's
+# name. `seed` is for the stochastic rounding of the new weights to the base's dtype.
 
 # Other copies of the weights, and what describes the base or its training.
 NOT_COPIED = (
@@ -9371,6 +9432,7 @@ NOT_COPIED = (
 
 
 def check_mergeable(start: Start) -> None:
+    """Refuses --merge if the base or the adapter that the run starts from doesn't allow it."""
     stored = quantization_method(start.base.config)
     adapter = start.adapter
     on_experts = adapter is not None and adapter.is_on_experts
@@ -9383,7 +9445,7 @@ def check_mergeable(start: Start) -> None:
 
 
 def stop_ids(base: Source, chat: Chat) -> list[int]:
-    """Returns the base's stop tokens, and the end of turn that is trained."""
+    """Returns the base's stop tokens, and the tokens with which the chat template ends an answer."""
     return list(dict.fromkeys([*base.stop_ids(), *sorted(chat.ending_ids)]))
 
 
@@ -9394,7 +9456,7 @@ def generation_settings(base: Source, chat: Chat) -> dict[str, Any]:
 
 def copy_side_files(base: Source, source: Path, folder: Path) -> None:
     """Copies the base's files other than weights, such as its config and licence, from `source` to `folder`."""
-    if base.commit:
+    if base.commit:  # it is from the Hub, whose cache may lack files that training didn't need
         with contextlib.suppress(OSError):  # without the Hub, the files that the cache holds will do
             huggingface_hub.snapshot_download(base.name, revision=base.commit, ignore_patterns=[*NOT_COPIED, "*/*"])
     for path in (*source.iterdir(), *source.glob("additional_chat_templates/*")):
@@ -9449,7 +9511,7 @@ def merged_weight(layer: Any, attribute: str, weight: Tensor) -> Tensor:
             parameters[name] = nn.Parameter(lent, requires_grad=False)
     layer.merged_adapters = []
     with torch.no_grad():
-        layer.merge(adapter_names=["result"])
+        layer.merge(adapter_names=["result"])  # the name under which the function `merge` loads it
     merged = parameters[attribute].data
     parameters.update(empty)
     return merged
@@ -9466,7 +9528,7 @@ def replacing(weights: dict[str, Tensor]) -> dict[str, Change]:
 
 def merge(adapter: Adapter, folder: Path, base: Source, chat: Chat, seed: int) -> None:
     """Writes the base to `folder` with the adapter merged in, without loading the whole model."""
-    model = empty_model(base)
+    model = empty_model(base)  # on the meta device
     Adapters(model).load("result", adapter, train=False)
     changes: dict[str, Change] = {}
     for path, layer in model.named_modules():
@@ -9484,6 +9546,9 @@ def merge(adapter: Adapter, folder: Path, base: Source, chat: Chat, seed: int) -
 
 # ---- src/output/result.py --------------------------------------------------------------------------------------------
 # The trained model, as the files that a user takes away.
+#
+# A role is a network with some of its LoRAs active, and perhaps a head that gives a score. `seed` is for the stochastic
+# rounding of weights to the base's dtype.
 
 
 def export_adapter(role: Role, base: Source, seed: int) -> Adapter:
@@ -9502,11 +9567,14 @@ def export_adapter(role: Role, base: Source, seed: int) -> Adapter:
 
 
 def export_result(role: Role, base: Source, chat: Chat, seed: int, files: Mapping[str, Any]) -> Callable[[Path], None]:
-    """Gathers the weights, which all processes must do. Returns a function that writes them and the JSON `files`."""
+    """Gathers the weights, which all processes must do. Returns a function that writes them to a folder.
+
+    `files` maps the names of further JSON files to their content. They are written beside an adapter.
+    """
     if not role.adapters:  # a full fine-tune
         weights = {}
         for name, shard in text_weights(role.network.model).items():
-            weight = whole(shard)
+            weight = whole(shard)  # gathered from all processes, if it is sharded
             if is_main_process():
                 weights[name] = weight
         return lambda folder: write_model(replacing(weights), folder, base, chat, seed)

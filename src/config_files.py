@@ -24,7 +24,7 @@ class TextLoader(yaml.BaseLoader):
     """Keeps every value as it is written, since YAML's own types would turn `on` into True and `010` into 8."""
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-        names = [spelled(key.value.lstrip("-")) for key, _ in node.value]
+        names = [spelled(key.value.lstrip("-")) for key, _ in node.value]  # max_steps and max-steps are one flag
         for name in names:
             if names.count(name) > 1:
                 raise ValueError(f"{name.lstrip('-')} is there twice.")
@@ -43,7 +43,7 @@ def words_for(action: argparse.Action, written: Any, value: Any) -> list[str]:
     if isinstance(value, bool) and (is_switch or action.nargs == "?"):
         if value:
             return [flag]
-        if isinstance(action, SWITCH):
+        if isinstance(action, SWITCH):  # argparse's BooleanOptionalAction
             return [action.option_strings[1]]  # the flag's negative form
         return []
     if isinstance(value, dict):
@@ -56,7 +56,10 @@ def words_for(action: argparse.Action, written: Any, value: Any) -> list[str]:
 
 
 def config_words(path: str, actions: Mapping[str, argparse.Action], overridden: Collection[str]) -> list[str]:
-    """Reads a file's flags as words of a command line, without the `overridden` ones that the real one has."""
+    """Reads a file's flags as words of a command line, without the `overridden` ones that the real one has.
+
+    `actions` are the parser's, by their `dest`.
+    """
     if RUN_LENGTHS.intersection(overridden):
         overridden = {*overridden, *RUN_LENGTHS}
     words = []
@@ -81,7 +84,7 @@ def run_config(options: Options) -> str:
     """Returns run.yaml: the flags that were given, and those whose default may differ on another machine."""
     entries = {}
     for name, value in options.values().items():
-        is_chosen = name in CHOSEN_BY_MACHINE and name not in options.without
+        is_chosen = name in CHOSEN_BY_MACHINE and name not in options.without  # the flags that this script lacks
         if (name in options.given or is_chosen) and name not in NOT_REPEATED:
             entries[name.replace("_", "-")] = list(value) if isinstance(value, tuple) else value
     heading = f"# With --config {RUN_CONFIG} and a new --output, this repeats the run.\n"

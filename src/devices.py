@@ -22,7 +22,7 @@ from src.patches import has_bf16_instructions
 from src.sequences import T, Tokens
 
 PATIENCE = datetime.timedelta(hours=2)  # for the other processes, one of which may be saving or downloading
-GLOO_SECONDS = 0.2  # that its threads get to end
+GLOO_SECONDS = 0.2  # that the threads of Gloo, torch's backend for CPUs, get to end
 # By the CUDA version that a driver must have. A build for CUDA 12 runs on every driver for CUDA 12.
 TORCH_WHEELS = {(13, 0): "cu130", (12, 0): "cu126"}
 
@@ -77,6 +77,7 @@ def default_dtype(device: torch.device) -> str:
 
 
 def free_memory(device: torch.device) -> int:
+    """Returns the bytes that this process may still take, counting what torch has cached and doesn't use."""
     if is_gpu(device):
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached

@@ -12,7 +12,7 @@ import safetensors.torch
 
 from src.errors import first_line
 
-PARTIAL = ".partial-"
+PARTIAL = ".partial-"  # begins the name of what is still being written or removed
 DISK_FULL = re.compile("No space|quota|file write failed|unexpected pos")  # the last two are torch's words for it
 
 

@@ -80,7 +80,7 @@ def flags_of(groups: Iterable[Any]) -> dict[str, dataclasses.Field]:
 def add_flag(section: Any, field: dataclasses.Field, default: object, text: str | None) -> None:
     """Adds a flag to a section of a parser, without a default, so that parsing returns only what was given.
 
-    A recipe may have its own `text` for the help.
+    `default` is only shown in the help. `text`, if given, replaces the field's own help.
     """
     text = text or field.metadata["help"]
     parsing = field.metadata["parsing"]
@@ -94,7 +94,10 @@ def add_flag(section: Any, field: dataclasses.Field, default: object, text: str 
 
 
 def ignored_flags(groups: Sequence[object], values: Mapping[str, object], argv: Sequence[str]) -> Iterator[str]:
-    """Yields a sentence for each flag that has no effect, or that is given more than once and takes one value."""
+    """Yields a sentence for each flag that has no effect, or that is given more than once and takes one value.
+
+    `groups` are dataclasses of flags, and `values` has all their values by name. See `flag` for `needs` and `unless`.
+    """
 
     def is_on(name: str) -> bool:
         return bool(values.get(name)) and values[name] != "none"

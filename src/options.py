@@ -1,4 +1,9 @@
-"""The flags that all scripts share, in typed and frozen groups."""
+"""The flags that all scripts share, in typed and frozen groups.
+
+In `flag`, `free` says that a resumed run may change the value. A flag has an effect only with one of the flags that it
+`needs`, and with none of those in `unless`. A field without `flag` is set by code. A group's docstring is its title in
+--help. A recipe is a training script.
+"""
 
 import dataclasses
 from dataclasses import dataclass
@@ -126,13 +131,13 @@ class OutputOptions:
 class Options:
     """The shared groups and a recipe's own. `options[Group]` gives one of the latter."""
 
-    recipe: str
-    groups: tuple[Any, ...]
-    given: frozenset[str]
-    command: str
+    recipe: str  # its name, such as "dpo"
+    groups: tuple[Any, ...]  # an instance of each dataclass of flags
+    given: frozenset[str]  # the fields that the user has set
+    command: str  # the command line, as a shell would take it
     without: tuple[str, ...] = ()  # shared flags that the recipe lacks
     script: str | None = None  # a hash, if the script is not as it was released
-    loaded: dict[Any, Any] = dataclasses.field(default_factory=dict, compare=False)  # data and code, once a command
+    loaded: dict[Any, Any] = dataclasses.field(default_factory=dict, compare=False)  # a cache of data and user code
 
     def __getitem__(self, kind: type[T]) -> T:
         return next(group for group in self.groups if isinstance(group, kind))

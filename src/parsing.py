@@ -42,14 +42,14 @@ class FlagParser(argparse.ArgumentParser):
 
 @dataclass(frozen=True)
 class Recipe:
-    """A script's command line."""
+    """A training script's command line: its name, its flags and their defaults."""
 
     name: str
     description: str | None
-    groups: tuple[type, ...]
-    defaults: Mapping[str, Any]
+    groups: tuple[type, ...]  # its own dataclasses of flags, beside the shared ones
+    defaults: Mapping[str, Any]  # by field name, in place of those that the fields declare
     without: tuple[str, ...] = ()  # shared flags that mean nothing to it
-    helps: Mapping[str, str] = dataclasses.field(default_factory=dict)  # for shared flags that it takes its own way
+    helps: Mapping[str, str] = dataclasses.field(default_factory=dict)  # its own help texts for shared flags
 
     def all_groups(self) -> tuple[type, ...]:
         return (DataOptions, ModelOptions, TrainingOptions, OutputOptions, *self.groups)
@@ -66,7 +66,7 @@ class Recipe:
         sections: dict[str | None, Sequence[str]] = {"usual flags": USUAL_FLAGS}
         own_groups_first = sorted(self.all_groups(), key=lambda group: group not in self.groups)
         for group in own_groups_first:
-            sections[group.__doc__] = list(flags_of([group]))
+            sections[group.__doc__] = list(flags_of([group]))  # a group's docstring is its title
         for title, names in sections.items():
             section = parser.add_argument_group(title)
             for name in names:
@@ -106,6 +106,7 @@ def implied_values(given: Mapping[str, Any]) -> dict[str, Any]:
     if given.get("chat"):
         values["eval_only"] = True
     if given.get("eval_only"):
+        # All of the data is scored, unless the flags say which part of it is held out.
         has_two_sources = "data" in given and "eval_data" in given
         has_share = "eval_fraction" in given and "eval_data" not in given
         values["evaluates_all"] = not has_two_sources and not has_share

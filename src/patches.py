@@ -1,6 +1,7 @@
 """Every place where the kit reaches into a library, for want of a supported hook that is as fast.
 
-tests/test_patches.py fails when a library changes what one of them relies on.
+tests/test_patches.py fails when a library changes what one of them relies on. `replaced(mapping, **values)` sets those
+values for the time of a `with` block.
 """
 
 import contextlib
@@ -63,6 +64,7 @@ def nf4_quantizer_replaced(quantizer: type) -> Patch:
 
 @contextlib.contextmanager
 def loras_hidden(model: nn.Module) -> Iterator[None]:
+    """Puts each LoRA layer's base layer in its place, for the time of a `with` block."""
     children = [(owner, name, child) for owner in model.modules() for name, child in owner.named_children()]
     with contextlib.ExitStack() as stack:
         for owner, name, child in children:
@@ -74,6 +76,7 @@ def loras_hidden(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def adding_an_adapter() -> Iterator[None]:
+    """Patches PEFT for the time of a `with` block in which a model gets a further adapter."""
     convert_config = transformers_weight_conversion._convert_peft_config_moe
 
     def convert_for_bare_model(config: Any, model: Any) -> None:
@@ -98,7 +101,7 @@ def set_active_adapters(layer: Any, names: Sequence[str]) -> None:
 
 
 def saved_copies(wrapper: Any) -> set[str]:
-    """The adapters that hold their own copy of a layer."""
+    """Returns the names of the adapters that hold their own copy of a layer, in PEFT's `modules_to_save` wrapper."""
     return wrapper._adapters
 
 
@@ -149,8 +152,8 @@ def flash_attention(
 ) -> tuple[Tensor, Tensor]:
     """Attends over [tokens, heads, size]. Returns the output and the scores' log-sum-exp, [heads, tokens].
 
-    This is the kernel behind `varlen_attn`, which takes neither a scale nor a window in torch 2.9. Its causal mask
-    ends at each segment's last key.
+    This is the kernel behind `varlen_attn`, which takes neither a scale nor a window in torch 2.9. Its causal mask ends
+    at each segment's last key. With a `window`, a query sees only that many keys, its own included.
     """
     output, log_sum, *_ = torch.ops.aten._flash_attention_forward(
         query,
@@ -172,12 +175,16 @@ def flash_attention(
 
 
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """Calls the kernels behind `scaled_dot_product_attention`, to get the scores' log-sum-exp beside the output."""
+    """Calls the kernels behind `scaled_dot_product_attention`, to get the scores' log-sum-exp beside the output.
+
+    The states are [batch, heads, tokens, size], and `mask` is added to the scores.
+    """
     if query.is_cpu:
         attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
         return attend(query, key, value, attn_mask=mask, scale=scale)
     attend = torch.ops.aten._scaled_dot_product_efficient_attention
-    output, log_sum, *_ = attend(query, key, value, mask.expand(*query.shape[:3], -1), True, scale=scale)
+    bias = mask.expand(*query.shape[:3], -1)
+    output, log_sum, *_ = attend(query, key, value, bias, compute_log_sumexp=True, scale=scale)
     return output, log_sum[:, :, : query.shape[2]]  # which the kernel pads
 
 
@@ -188,7 +195,8 @@ def has_bf16_instructions() -> bool:
 def prepacked_linear(weight: Tensor, bias: Tensor | None, usual_rows: int) -> Callable[[Tensor], Tensor]:
     """Returns a linear function whose weight is rearranged only once.
 
-    A CPU's product rearranges the weight in every call, which is up to half the time for a few rows.
+    A CPU's product rearranges the weight in every call, which is up to half the time for a few rows. `usual_rows` is
+    the number of input rows that the arrangement is tuned for.
     """
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, usual_rows)
-    return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+    return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")  # no fused activation

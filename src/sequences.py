@@ -10,10 +10,12 @@ import numpy as np
 
 T = TypeVar("T")
 Tokens = np.ndarray  # one sequence of ids, as int32: an eighth of a list's memory
-NO_ANSWER = (np.zeros(1, np.int32),)  # as an example's answers, asks for the state after the prompt's last token
+NO_ANSWER = (np.zeros(1, np.int32),)  # a dummy answer, by which a pass gives the hidden state at the prompt's end
 
 
 class Example(NamedTuple):
+    """A prompt and the answers that each go on from it: two for a preference pair, and none for an RL prompt."""
+
     prompt: Tokens
     answers: tuple[Tokens, ...]
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from src.flags import spelled
 
 LEAST_LIKENESS = 0.6
-# From TRL's names to ours.
+# From TRL's names, with spaces between several, to ours.
 TRL_NAMES = {
     "model_name_or_path model": "base",
     "dataset_name dataset": "data",

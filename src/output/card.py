@@ -1,4 +1,8 @@
-"""The model card, with the code that loads the result and the commands that serve it."""
+"""The model card, with the code that loads the result and the commands that serve it.
+
+`base` is the base model. Its `commit` is None for a local folder. Its `whole_config` is what transformers loads, and
+`config` is the language model's part of that.
+"""
 
 import importlib.metadata
 import json
@@ -48,7 +52,7 @@ HEADLINE_METRICS = {
 class Summary(NamedTuple):
     examples: int  # that were trained on
     steps: int
-    verdict: str
+    verdict: str  # a few sentences on what the run gained
     metrics: Mapping[str, float]  # of the result
 
 
@@ -57,7 +61,7 @@ def summary_text(options: Options, base_name: str, summary: Summary) -> str:
     is_plain_name = re.fullmatch(r"[\w./-]+", base_name)  # any other could be taken for markup
     base = f"`{base_name}`" if is_plain_name else "its base model"
     what = "A full fine-tune of" if options.model.full_finetune else "A LoRA adapter for"
-    purpose = PURPOSES.get(options.recipe.partition("-")[0], "by a recipe of its own")
+    purpose = PURPOSES.get(options.recipe.partition("-")[0], "by a recipe of its own")  # "dpo" for "dpo-tpu"
     text = f"{what} {base}, trained {purpose}, in {summary.steps:,} steps on {summary.examples:,} examples.\n\n"
     text += f"{summary.verdict}\n"
     metrics = summary.metrics
@@ -76,7 +80,7 @@ def summary_text(options: Options, base_name: str, summary: Summary) -> str:
 def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, str], *, scores: bool) -> str:
     """Returns code that loads the result and prints an answer or, with `scores`, a reward model's score.
 
-    `names` are the base's and the result's.
+    `names` are what `from_pretrained` gets for the base and for the result.
     """
     base_name, result = names
     classifies = scores and type(base.whole_config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
@@ -115,7 +119,7 @@ class QuantizationCode(NamedTuple):
 def quantization_code(model: ModelOptions, base: Source) -> QuantizationCode:
     """Returns the code that quantizes or dequantizes the base as training did."""
     stored = quantization_method(base.config)
-    if stored in DEQUANTIZED:
+    if stored in DEQUANTIZED:  # FP8 and MXFP4, each with the name of its config class
         return QuantizationCode(lines=[], config=f"transformers.{DEQUANTIZED[stored]}(dequantize=True)")
     if stored or model.quantize != "nf4":
         return QuantizationCode(lines=[], config="")
@@ -126,7 +130,7 @@ def quantization_code(model: ModelOptions, base: Source) -> QuantizationCode:
         'nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", '
         f'bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype="{model.dtype}")'
     )
-    return QuantizationCode(lines, "nf4")
+    return QuantizationCode(lines, config="nf4")
 
 
 def usage_lines(chat: Chat, *, scores: bool, classifies: bool) -> list[str]:
@@ -161,6 +165,7 @@ class ParserFlags(NamedTuple):
 
 
 def parser_flags(chat: Chat) -> ParserFlags:
+    """Picks the flags by which of our Jinja extensions, for tool calls and for thoughts, the saved template holds."""
     template = chat.tokenizer.get_chat_template(tools=[TRIAL_TOOL]) if chat.templated else ""
     vllm = sglang = ""
     if CALLS_IN_CONTENT in template:
@@ -171,7 +176,7 @@ def parser_flags(chat: Chat) -> ParserFlags:
         has_tokens = {"\u0120</", "</", "think", ">"} <= chat.tokenizer.get_vocab().keys()
         vllm += " --reasoning-parser olmo3" if has_tokens else " --reasoning-parser qwen3"
         sglang += " --reasoning-parser qwen3"
-    return ParserFlags(vllm, sglang, " --jinja" if vllm else "")
+    return ParserFlags(vllm, sglang, llama_cpp=" --jinja" if vllm else "")
 
 
 def whole_model_commands(folder: str, parsers: ParserFlags) -> list[str]:
@@ -186,7 +191,10 @@ def whole_model_commands(folder: str, parsers: ParserFlags) -> list[str]:
 def adapter_commands(
     output: Path, folder: str, base: str, commit: str | None, rank: int, parsers: ParserFlags
 ) -> list[str]:
-    """Returns the commands that serve an adapter. `folder` is the user's copy of `output`."""
+    """Returns the commands that serve an adapter. `folder` is the user's copy of `output`.
+
+    `commit` is the base's revision on the Hub, and `rank` is the LoRA's.
+    """
     max_rank = vllm_rank_limit(rank)
     template = template_file = ""
     if (output / "chat_template.jinja").exists():
@@ -211,7 +219,10 @@ def adapter_commands(
 
 
 def serving_section(output: Path, base: str, commit: str | None, repository: str | None, parsers: ParserFlags) -> str:
-    """Returns the card's section with the commands for vLLM, SGLang and llama.cpp."""
+    """Returns the card's section with the commands for vLLM, SGLang and llama.cpp.
+
+    `commit` is the base's revision, and `repository` is where on the Hub the result goes, if anywhere.
+    """
     folder = shlex.quote(Path(repository or output.resolve()).name)
     download = []
     if repository:
@@ -246,7 +257,7 @@ def model_card(
     sections: Mapping[str, Mapping[str, Any]],
 ) -> str:
     """Returns the text of the result's README.md. Each of the `sections` becomes a heading and its values."""
-    name = public_name(base.name)
+    name = public_name(base.name)  # a local path without its folders
     repository = options.output.hub_repo
     scores = options.recipe == "reward"
     header = huggingface_hub.ModelCardData(

@@ -11,7 +11,7 @@ from src.errors import UserError, first_line, say
 from src.files import public_name
 from src.options import Options, OutputOptions
 
-# A whole model is written with all side files of its base, whose folder may hold the user's own.
+# A whole model is written with its base's other files, which may be private. Only the following are uploaded.
 CONFIG_FILES = r"(adapter_|generation_|reward_|\w*processor_)?config\.json"
 WEIGHT_FILES = r".*\.(safetensors|index\.json)"
 TOKENIZER_FILES = r"(tokenizer|vocab|merges|added_tokens|special_tokens|tekken).*|.*\.(model|tiktoken)"
@@ -42,7 +42,7 @@ def content_to_upload(path: Path, output: Path, options: Options) -> Path | byte
     if path.name == "adapter_config.json":
         config = json.loads(path.read_text()) | {"base_model_name_or_path": public_name(options.model.base)}
         return json.dumps(config, indent=2).encode()
-    if path.name == "README.md":  # of a run that finished without --hub-repo, it loads the folder
+    if path.name == "README.md":  # if the run finished without --hub-repo, the card's code loads a local folder
         call = r"from_pretrained\((?:base, )?"
         folder = re.escape(repr(output.resolve().name))
         return re.sub(f"({call}){folder}", rf"\1{options.output.hub_repo!r}", path.read_text("utf-8")).encode()
@@ -50,7 +50,10 @@ def content_to_upload(path: Path, output: Path, options: Options) -> Path | byte
 
 
 def upload(output: Path, names: Sequence[str], options: Options) -> None:
-    """Uploads the model, tokenizer and card in one commit. Checkpoints, metrics, rollouts and samples stay here."""
+    """Uploads the model, tokenizer and card in one commit. Checkpoints, metrics, rollouts and samples stay here.
+
+    `names` are the result's files, relative to `output`.
+    """
     paths = [output / name for name in names if re.fullmatch(MODEL_FILES, name)]
     operations = []
     try:

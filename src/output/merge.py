@@ -1,4 +1,8 @@
-"""A whole model as the result: an adapter merged into its base, or fully trained weights."""
+"""A whole model as the result: an adapter merged into its base, or fully trained weights.
+
+A `Change` is a function from a weight of the base to the trained one, and `changes` has one by each changed weight's
+name. `seed` is for the stochastic rounding of the new weights to the base's dtype.
+"""
 
 import contextlib
 import copy
@@ -34,6 +38,7 @@ NOT_COPIED = (
 
 
 def check_mergeable(start: Start) -> None:
+    """Refuses --merge if the base or the adapter that the run starts from doesn't allow it."""
     stored = quantization_method(start.base.config)
     adapter = start.adapter
     on_experts = adapter is not None and adapter.is_on_experts
@@ -46,7 +51,7 @@ def check_mergeable(start: Start) -> None:
 
 
 def stop_ids(base: Source, chat: Chat) -> list[int]:
-    """Returns the base's stop tokens, and the end of turn that is trained."""
+    """Returns the base's stop tokens, and the tokens with which the chat template ends an answer."""
     return list(dict.fromkeys([*base.stop_ids(), *sorted(chat.ending_ids)]))
 
 
@@ -57,7 +62,7 @@ def generation_settings(base: Source, chat: Chat) -> dict[str, Any]:
 
 def copy_side_files(base: Source, source: Path, folder: Path) -> None:
     """Copies the base's files other than weights, such as its config and licence, from `source` to `folder`."""
-    if base.commit:
+    if base.commit:  # it is from the Hub, whose cache may lack files that training didn't need
         with contextlib.suppress(OSError):  # without the Hub, the files that the cache holds will do
             huggingface_hub.snapshot_download(base.name, revision=base.commit, ignore_patterns=[*NOT_COPIED, "*/*"])
     for path in (*source.iterdir(), *source.glob("additional_chat_templates/*")):
@@ -112,7 +117,7 @@ def merged_weight(layer: Any, attribute: str, weight: Tensor) -> Tensor:
             parameters[name] = nn.Parameter(lent, requires_grad=False)
     layer.merged_adapters = []
     with torch.no_grad():
-        layer.merge(adapter_names=["result"])
+        layer.merge(adapter_names=["result"])  # the name under which the function `merge` loads it
     merged = parameters[attribute].data
     parameters.update(empty)
     return merged
@@ -129,7 +134,7 @@ def replacing(weights: dict[str, Tensor]) -> dict[str, Change]:
 
 def merge(adapter: Adapter, folder: Path, base: Source, chat: Chat, seed: int) -> None:
     """Writes the base to `folder` with the adapter merged in, without loading the whole model."""
-    model = empty_model(base)
+    model = empty_model(base)  # on the meta device
     Adapters(model).load("result", adapter, train=False)
     changes: dict[str, Change] = {}
     for path, layer in model.named_modules():

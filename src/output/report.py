@@ -1,4 +1,8 @@
-"""What a run did: sample answers, curves and a verdict."""
+"""What a run did: sample answers, curves and a verdict.
+
+The reference is the model that the trained one is compared with. A `Finding` is a fault for the run's closing verdict,
+with advice that is by default a lower learning rate. `targets` are the data's own answers to the prompts.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -36,14 +40,17 @@ CURVES_DPI = 110
 def greedy_answers(
     role: Role, prompts: list[Tokens], settings: dict[str, Any], length: int = SAMPLE_TOKENS
 ) -> list[Tokens]:
-    """Answers with transformers' own `generate` and the saved stop tokens, as a user of the result would."""
+    """Answers with transformers' own `generate` and the saved stop tokens, as a user of the result would.
+
+    `role` is a model with some of its adapters active, and `settings` is the content of its generation_config.json.
+    """
     network = role.activate()
     stops = settings["eos_token_id"]
     ids, mask = pad_left(prompts, network.device)
     config = transformers.GenerationConfig.from_dict(settings)
     room = context_length(network.config) - ids.shape[1]
     config.update(max_new_tokens=max(min(length, room), 1), do_sample=False, pad_token_id=stops[0])
-    with network.unpacked() as model:
+    with network.unpacked() as model:  # with transformers' own attention in place of our packed one
         output = model.generate(ids, config, attention_mask=mask)
     return [up_to_first_stop(row, stops) for row in output[:, ids.shape[1] :].cpu().numpy()]
 
@@ -63,8 +70,8 @@ class Answers(NamedTuple):
     """One model's answers to the sample prompts."""
 
     ids: list[Tokens]
-    stops: list[int]
-    rewards: list[float]
+    stops: list[int]  # the ids that end an answer
+    rewards: list[float]  # empty where the run has no reward
 
     def counts(self) -> dict[str, int]:
         """Counts the answers that end, that repeat themselves and that are empty, under the words for each."""
@@ -86,8 +93,7 @@ def sample_damage(
 ) -> list[Finding]:
     """Finds the faults that training has brought into the sample answers.
 
-    `targets` are the data's own answers to the prompts, and empty in RL. `long_answers` samples the trained model
-    again, with room for LONG_ANSWER_TOKENS.
+    `targets` are empty in RL. `long_answers` samples the trained model again, with room for LONG_ANSWER_TOKENS.
     """
     findings = risen_faults(reference, trained)
     if len(trained.ids) >= FEWEST_TO_JUDGE:
@@ -123,6 +129,7 @@ def lost_endings(
     """Returns a finding if answers that used to end no longer do, even when they get more room.
 
     A model that learns long answers rightly runs past a sample, so endings are expected only for short `targets`.
+    `long_answers` samples the trained model again with that room.
     """
     count = len(trained.ids)
     ended_before = reference.counts()["end"]
@@ -147,7 +154,10 @@ def indented(text: str) -> str:
 
 
 def samples_page(prompts: list[Tokens], sides: Mapping[str, Answers], chat: Chat, source: str) -> str:
-    """Returns samples.md: each prompt with each model's answer. `source` is "held-out" or "training"."""
+    """Returns samples.md: each prompt with each model's answer.
+
+    `sides` maps a model's name to its answers. `source` is "held-out" or "training".
+    """
     text = f"# Greedy answers of up to {SAMPLE_TOKENS} tokens to {source} prompts\n"
     for index, prompt in enumerate(prompts):
         text += f"\n## Prompt {index + 1}\n\n{indented(chat.tokenizer.decode(prompt))}"
@@ -171,7 +181,10 @@ def episodes_page(sides: Mapping[str, Sequence[tuple[Tokens, float]]], chat: Cha
 
 
 def draw_curves(history: list[dict[str, float]], names: Sequence[str], path: Path) -> None:
-    """Draws a panel for each of the metrics in `names`, with its training and its held-out curve, as a PNG."""
+    """Draws a panel for each of the metrics in `names`, with its training and its held-out curve, as a PNG.
+
+    `history` has each step's metrics.
+    """
     from matplotlib.figure import Figure
 
     width, height = PANEL_INCHES

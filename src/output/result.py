@@ -1,4 +1,8 @@
-"""The trained model, as the files that a user takes away."""
+"""The trained model, as the files that a user takes away.
+
+A role is a network with some of its LoRAs active, and perhaps a head that gives a score. `seed` is for the stochastic
+rounding of weights to the base's dtype.
+"""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -35,11 +39,14 @@ def export_adapter(role: Role, base: Source, seed: int) -> Adapter:
 
 
 def export_result(role: Role, base: Source, chat: Chat, seed: int, files: Mapping[str, Any]) -> Callable[[Path], None]:
-    """Gathers the weights, which all processes must do. Returns a function that writes them and the JSON `files`."""
+    """Gathers the weights, which all processes must do. Returns a function that writes them to a folder.
+
+    `files` maps the names of further JSON files to their content. They are written beside an adapter.
+    """
     if not role.adapters:  # a full fine-tune
         weights = {}
         for name, shard in text_weights(role.network.model).items():
-            weight = whole(shard)
+            weight = whole(shard)  # gathered from all processes, if it is sharded
             if is_main_process():
                 weights[name] = weight
         return lambda folder: write_model(replacing(weights), folder, base, chat, seed)

@@ -1,4 +1,9 @@
-"""What a run was worth, and what to change."""
+"""What a run was worth, and what to change.
+
+The start is the model before training. The result is the step whose weights are kept: the last, an earlier and better
+one, or step 0. The distance between two models is the largest change of a token's log-probability in an answer, as a
+root mean square over a few answers. The rate is the learning rate.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-History = Sequence[Mapping[str, float]]
+History = Sequence[Mapping[str, float]]  # each step's metrics
 
 # The distance from the start at which a model has moved. Rounding in bf16 gives up to 0.7. RL changes fewer tokens,
 # so it needs less.
 MOVED_NATS = {"loss": 2.0, "kl": 1.0, "reward": 1.0}
-LARGE_FALL_SHARE = 0.2  # of the held-out loss, which shows that the model moved wherever the few probed examples are
+LARGE_FALL_SHARE = 0.2  # of the held-out loss, which shows that the model moved whatever its distance
 ENOUGH_HELD_OUT = 10  # examples
 OVERFITTED_SHARE = 0.7  # a training loss below this share of the held-out loss comes from learning by heart
 LEAST_FALL_SHARE = 0.1  # of the training loss, where nothing is held out
@@ -52,8 +57,8 @@ class HeldOut(NamedTuple):
 
     start: float
     result: float
-    last: float
-    error: float  # of the result's difference from the start
+    last: float  # at the last step
+    error: float  # the standard error of the result's difference from the start
     examples: int
     has_improved: bool  # from the start to the result, clearly
     has_worsened: bool
@@ -68,8 +73,8 @@ class Verdict(NamedTuple):
     held_out: HeldOut | None
     distance: float  # of the last step from the start, in nats
     rate: float | None  # None where nothing was trained
-    is_measured: bool = False  # whether the rate came from trials, and so is as high as is safe
-    damage: Sequence[Finding] = ()
+    is_measured: bool = False  # whether the run chose its own rate by trying updates, so that it is as high as is safe
+    damage: Sequence[Finding] = ()  # faults in the model's answers
     lacks: str = ""  # what the steps lacked, if they had nothing to learn from
 
     def __str__(self) -> str:
@@ -132,7 +137,7 @@ class Verdict(NamedTuple):
         examples = "1 example" if held_out.examples == 1 else f"{held_out.examples} examples"
         change = f"{end - held_out.start:+.3f} ± {held_out.error:.3f}"
         text = f"the held-out {self.metric} went from {held_out.start:.3f} to {end:.3f} ({change})"
-        if self.metric == "reward" and self.rate:
+        if self.metric == "reward" and self.rate:  # without a rate, nothing was trained
             return f"{text} on {examples}, and {training}"
         return f"{text} on {examples}"
 
@@ -221,8 +226,8 @@ def rollout_damage(history: History) -> list[Finding]:
     """Finds faults in the training episodes, whatever their reward: lost variety, or responses that don't end."""
     entropy = Trend.of(history, "entropy")
     length = Trend.of(history, "response_length")
-    commonest = Trend.of(history, "commonest_share")
-    cut_off = Trend.of(history, "cut_off")
+    commonest = Trend.of(history, "commonest_share")  # of a step's episodes that have its commonest response
+    cut_off = Trend.of(history, "cut_off")  # the share of responses that reach the token limit
     findings = []
     began_varied = COLLAPSE_FACTOR * commonest.first < ONE_RESPONSE_SHARE
     if began_varied and commonest.last > ONE_RESPONSE_SHARE:

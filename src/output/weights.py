@@ -26,7 +26,10 @@ OPEN_SHARDS = 2  # a group's tensors may lie on both sides of a shard's end
 
 
 def round_without_bias(weight: Tensor, dtype: torch.dtype, seed: int, name: str) -> Tensor:
-    """Rounds stochastically to `dtype`, since rounding to the nearest value would erase small updates."""
+    """Rounds stochastically to `dtype`, since rounding to the nearest value would erase small updates.
+
+    `seed` and the weight's `name` together decide the random numbers.
+    """
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
     exact = weight.detach().cpu().contiguous()
     rounded = exact.to(dtype, copy=True)
@@ -47,7 +50,7 @@ class StoredWeights:
     """
 
     def __init__(self, base: Source) -> None:
-        self.model = empty_model(base)
+        self.model = empty_model(base)  # on the meta device
         self.shards = base.shards()
         self.read = functools.lru_cache(OPEN_SHARDS)(transformers.modeling_utils.load_state_dict)
         self.shard_of: dict[str, Path] = {}
@@ -120,7 +123,11 @@ class StoredWeights:
 
 
 def write_weights(stored: StoredWeights, changes: dict[str, Change], folder: Path, seed: int) -> bool:
-    """Writes the base's shards with the changes. Returns whether the head had to be untied from the embeddings."""
+    """Writes the base's shards with the changes. Returns whether the head had to be untied from the embeddings.
+
+    `changes` goes by the model's names of the weights, and `seed` is for their rounding.
+    """
+    # For each group, the model's names of the weights that it becomes.
     names_in = {group: stored.convert(group, stored.empty).keys() for group in stored.groups}
     unmatched = changes.keys() - {*stored.tied, *stored.tied.values(), *itertools.chain(*names_in.values())}
     if unmatched:
