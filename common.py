@@ -13178,7 +13178,7 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
 # Telling a script that its user has edited from the released one, whose runs are not its own.
 
-RELEASED_SCRIPTS: list[str] = ['65add2d20607e371', '0dec3123e8322352', '937a91f940882222', '5e398bf18f9891e4', '9cf5b0d467f75971', '2a1e3fc67d084c3f', '5a7b6c64db0fc384', '50d84a34ebb8e982']  # their hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['990f87fe595e3057', '14275628a7f2a863', 'a2231a6f7c4cea84', '2e51007aac569efe', 'd2dfecf9f41ba87c', 'bf5c91f6897fec66', '9319e94cbd5d1dd0', 'a6e328c062e5b513']  # their hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:

@@ -59,17 +59,20 @@ DEFAULTS = {
     "batch_size": 16,
     "temperature": 1.0,
     "save_steps": 50,
-    "sample": Path(__file__).parent / "examples/pairs.jsonl",
+    "sample": Path(__file__).parent / "examples/pairs.jsonl",  # used if --data is not given
 }
 REWARD_FLAGS = ("reward_function", "reward_model", "reward_label", "reward_adapter", "reward_weights")
 TOOL_FLAGS = ("tools", "environment", "max_turns", "tool_timeout")
-RECIPE = Recipe("distill", __doc__, GROUPS, DEFAULTS, (*RL_WITHOUT, *REWARD_FLAGS, *TOOL_FLAGS), RL_HELPS)
+RECIPE = Recipe("distill", __doc__, GROUPS, DEFAULTS, without=(*RL_WITHOUT, *REWARD_FLAGS, *TOOL_FLAGS), helps=RL_HELPS)
+# Without --lr, the rate is set so that an update moves log-probabilities by at most about `nats` / sqrt(updates). That
+# is measured every `interval` updates, after which the rate may rise by the factor `growth`.
 STEP_LIMIT = StepLimit(nats=6, interval=16, growth=2)
-PROMPT_LENGTH = 2048
+PROMPT_LENGTH = 2048  # tokens, the default of --max-prompt-length
 
 
 def prepare(options: Options) -> Job:
-    job = read_rl_job(options, PROMPT_LENGTH, quantize=None)
+    """Reads the prompts and checks the teacher, before any weights are loaded."""
+    job = read_rl_job(options, PROMPT_LENGTH, quantize=None)  # None leaves --quantize to the GPU's size
     return TeacherFiles(job).added_to(job)
 
 
@@ -84,6 +87,7 @@ def jensen_shannon(beta: float, student: Tensor, teacher: Tensor) -> Tensor:
 
 
 def divergence_for(beta: float) -> Callable[[Tensor, Tensor], Tensor]:
+    """Returns the function from the student's and the teacher's log-probabilities to each token's loss."""
     if beta == 1:
         return kl_divergence  # the reverse KL, which then serves as the metric too
     if beta == 0:
@@ -92,15 +96,20 @@ def divergence_for(beta: float) -> Callable[[Tensor, Tensor], Tensor]:
 
 
 def distillation_loss(teacher: Teacher, student: Role, beta: float, batch: MicroBatch, tally: Tally) -> Tensor:
+    """Runs the student on a micro-batch, and returns that part of the mean loss over the step's tokens.
+
+    `tally.add` records a weighted sum as a metric, and returns it with its gradient.
+    """
     tokens = teacher.compare(student, batch.examples, batch.teacher_states, divergence_for(beta))
-    batch.add_sampler_gap(tokens.log_probs, tally)
+    batch.add_sampler_gap(tokens.log_probs, tally)  # for the check that sampling and training agree
     tally.add("kl", tokens.kl, batch.token_weight)
     return tally.add("policy_loss", tokens.losses, batch.token_weight)
 
 
 def training_samples(episodes: list[Episode], teacher_states: list[Tensor]) -> list[TrainingSample]:
+    """Pairs each episode, a sampled response, with the teacher's last hidden states on it, [tokens, width]."""
     return [
-        TrainingSample(episode.trajectory, Targets(episode.response.log_probs), states)
+        TrainingSample(episode.trajectory, Targets(sampled_log_probs=episode.response.log_probs), states)
         for episode, states in zip(episodes, teacher_states, strict=True)
     ]
 
@@ -108,20 +117,26 @@ def training_samples(episodes: list[Episode], teacher_states: list[Tensor]) -> l
 def train(job: Job) -> Outcome:
     beta = job.options[DistillOptions].beta
     with open_run(job) as run:
-        student, start, teacher = job[TeacherFiles].load(job)
+        student, start, teacher = job[TeacherFiles].load(job)  # `start` is the student before training
         loop = RolloutLoop(job, run, read_rewards(job, needed=False), student, start)
         optimizer = job.optimizer({"policy": student.network.model}, loop.memory, STEP_LIMIT)
         loss = functools.partial(distillation_loss, teacher, student, beta)
+        # `loop.trust` says how far the sampler's log-probabilities may be from those of the training pass.
         update = PolicyUpdate(optimizer, student, loop.trust, loss)
 
         def evaluate() -> Evaluation:
             return held_out_kl(loop, teacher)
 
-        watch = Watch(("kl", "response_length", "cut_off"), evaluate if job.held_out else None, loop.distance)
-        for episodes in loop.steps(optimizer, lambda: watch):
+        watch = Watch(
+            shown=("kl", "response_length", "cut_off"),
+            evaluate=evaluate if job.held_out else None,
+            distance=loop.distance,
+        )
+        for episodes in loop.steps(optimizer, make_watch=lambda: watch):
             run.log(loop.rollouts.summarize(episodes, kl=None))
             samples = training_samples(episodes, teacher.states(episodes, loop.memory))
-            run.log(update.step([samples], loop.probe(episodes)))
+            probe = loop.probe(episodes)  # a few episodes, on which the rate is measured
+            run.log(update.step(mini_batches=[samples], probe=probe))
 
         return loop.finish()
 

@@ -56,7 +56,9 @@ from common import (
 
 LOSSES = ["sigmoid", "ipo", "hinge", "robust", "apo_zero", "kto", "simpo", "orpo"]
 WITHOUT_REFERENCE = ("simpo", "orpo")
-REFERENCE_LOOKAHEAD = 16  # steps whose reference passes run together, in full rows
+REFERENCE_LOOKAHEAD = 16  # steps whose reference passes run together, so that their micro-batches are full
+# Without --lr, the rate is set so that an update moves log-probabilities by at most about `nats` / sqrt(updates). That
+# is measured every `interval` updates, after which the rate may rise by the factor `growth`.
 STEP_LIMIT = StepLimit(nats=5, interval=32, growth=3)
 FREE_FALL = 2  # nats that a chosen answer may lose before its fall is penalized
 HOLDING_SFT_WEIGHT = 0.2  # as in Llama 3 (arXiv 2407.21783). At 1, the preferences are learned much more slowly
@@ -77,7 +79,7 @@ class DpoOptions:
         None,
         "of a loss that holds up the chosen answers: 1, or 0 for simpo and orpo. 0 gives plain DPO",
         type=NON_NEGATIVE,
-        neutral=0.0,
+        neutral=0.0,  # for resuming a run from before this flag
     )
     simpo_margin: float = flag(0.5, "for simpo: the margin that it aims at", type=NON_NEGATIVE)
     bad_weight: float = flag(1.0, "for kto: the weight of a bad answer, against 1 for a good one", type=POSITIVE)
@@ -91,26 +93,32 @@ DEFAULTS = {
     "epochs": 1.0,
     "lr_schedule": "cosine",
     "warmup": 0.05,
-    "sample": Path(__file__).parent / "examples/pairs.jsonl",
+    "sample": Path(__file__).parent / "examples/pairs.jsonl",  # used if --data is not given
 }
 LENGTHS = Lengths(tokens=3072, prompt_share=0.75)
 RECIPE = Recipe("dpo", __doc__, (DpoOptions,), DEFAULTS, helps=LENGTHS.helps)
 
 
 def prepare(options: Options, hardware: Hardware | None = None, lengths: Lengths = LENGTHS) -> Job:
+    """Reads the data and settles the options, before any weights are loaded. `fill` sets those that are None."""
     dpo = options[DpoOptions]
     for name, loss in (("label_smoothing", "robust"), ("simpo_margin", "simpo"), ("bad_weight", "kto")):
         if getattr(dpo, name) != getattr(DpoOptions, name) and dpo.loss != loss:
             raise UserError(f"{spelled(name)} has no effect on --loss {dpo.loss}. Use --loss {loss}.")
     if dpo.hold_weight and dpo.loss in WITHOUT_REFERENCE:
         raise UserError(f"--hold-weight needs a reference, which --loss {dpo.loss} lacks. Use --sft-weight.")
-    data_kind = DataKind.LABELLED if dpo.loss == "kto" else DataKind.PAIRS
+    data_kind = DataKind.LABELLED if dpo.loss == "kto" else DataKind.PAIRS  # KTO also takes lone answers
     job = read_supervised_job(options, data_kind, lengths, hardware)
     return job.fill(
         beta=2.0 if dpo.loss == "simpo" else 0.1,
         sft_weight=1.0 if dpo.loss == "orpo" else 0.0,
         hold_weight=0.0 if dpo.loss in WITHOUT_REFERENCE else 1.0,
     )
+
+
+# In the losses below, `log_probs` has the policy's summed log-probability of each answer, [pairs, 2]: chosen, then
+# rejected. `pairs.reference` has the reference's, and `pairs.lengths` the answers' tokens, in the same shape.
+# `pairs.present` is 1, or 0 for the side that a lone good or bad answer lacks.
 
 
 def rewards_of(log_probs: Tensor, pairs: Pairs, dpo: DpoOptions) -> Tensor:
@@ -151,6 +159,7 @@ def preference_loss(log_probs: Tensor, pairs: Pairs, kl: Tensor | float, dpo: Dp
 
 def sft_loss(log_probs: Tensor, pairs: Pairs) -> Tensor:
     """The chosen answer's negative log-probability, scaled so that a batch's mean is a mean over tokens."""
+    # `token_weight` is one over the mean length of the batch's chosen answers.
     return -log_probs[:, 0] * pairs.present[:, 0] * pairs.constants["token_weight"]
 
 
@@ -168,7 +177,11 @@ def hold_loss(log_probs: Tensor, pairs: Pairs, dpo: DpoOptions) -> Tensor:
 
 
 class Preferences:
-    """The loss over a job's items, which it knows by their index: those to train on, then the held-out ones."""
+    """The loss over a job's items, which it knows by their index: those to train on, then the held-out ones.
+
+    An item is a tokenized prompt with its answers. A `Role` is a model with some of its adapters active, and the
+    `scorer` runs one on micro-batches.
+    """
 
     def __init__(self, job: Job, policy: Role, reference: Role, scorer: Scorer, run: Run) -> None:
         self.policy = policy
@@ -176,11 +189,11 @@ class Preferences:
         self.scorer = scorer
         self.run = run
         self.dpo = job.options[DpoOptions]
-        self.is_its_own_reference = job.is_alone
+        self.is_its_own_reference = job.is_alone  # --eval-only without an --adapter
         self.max_length = job.options.data.max_length
         self.items = job.items + job.held_out
         self.held_out = list(range(len(job.items), len(self.items)))
-        width = max(2, int(self.items.fact("answers").max()))
+        width = max(2, int(self.items.fact("answers").max()))  # the most answers that an item has
         run.state.reference_log_probs = torch.full((len(self.items), width), torch.nan)
 
     @property
@@ -190,7 +203,10 @@ class Preferences:
         return self.run.state.reference_log_probs
 
     def ensure_reference(self, needed: list[int], upcoming: Iterable[list[int]] = ()) -> None:
-        """Fills in the reference's log-probabilities. The upcoming ones share the passes of a missing one."""
+        """Fills in the reference's log-probabilities of the `needed` items.
+
+        If any is missing, those of the `upcoming` batches are computed in the same passes.
+        """
         known = self.reference_log_probs
         if known[needed, 0].isnan().any():
             missing = [index for index in dict.fromkeys(itertools.chain(needed, *upcoming)) if known[index, 0].isnan()]
@@ -220,7 +236,10 @@ class Preferences:
         return len(batch) / max(sum(mean_chosen_length(self.items[index]) for index in batch), 1)
 
     def measure(self, batch: list[int], kl: float, optimizer: Optimizer | None) -> Tally:
-        """Returns this process's part of a batch's metrics. With an optimizer, it also accumulates the gradients."""
+        """Returns this process's part of a batch's metrics. With an optimizer, it also accumulates the gradients.
+
+        `kl` is KTO's reference point. A `Tally` keeps weighted sums, and its `add` returns the sum that it has added.
+        """
         tally = Tally(standard_errors=optimizer is None)
         token_weight = self.token_weight(batch)
         items = [self.items[index] for index in batch]
@@ -229,7 +248,7 @@ class Preferences:
             pairs = pair_table(part, len(batch), self.scorer.put, reference, token_weight=token_weight, kl=kl)
 
             log_probs = self.scorer.log_probs(self.policy, part.examples)[pairs.answer_indices]
-            loss = tally.add_loss(self.losses(log_probs, pairs), pairs.weights, pairs.owners)
+            loss = tally.add_loss(self.losses(log_probs, pairs), pairs.weights, examples=pairs.owners)
             if optimizer:
                 if self.dpo.hold_weight:
                     held = tally.add("hold_loss", hold_loss(log_probs, pairs, self.dpo), pairs.weights)
@@ -243,6 +262,7 @@ class Preferences:
         return tally
 
     def add_metrics(self, tally: Tally, log_probs: Tensor, pairs: Pairs, *, is_held_out: bool) -> None:
+        """Tallies the implicit rewards and, for `drift_damage`, how far the held-out chosen answers have moved."""
         chosen, rejected = rewards_of(log_probs, pairs, self.dpo).unbind(1)
         tally.add("accuracy", (chosen > rejected).float(), pairs.weights)
         tally.add("margin", chosen - rejected, pairs.weights)
@@ -275,6 +295,8 @@ class Preferences:
 
 
 def drift_damage(history: list[dict[str, float]]) -> list[Finding]:
+    """Reports a fault if the held-out chosen answers have become far less likely. `history` has each step's metrics."""
+    # `eval_drift` is the change in their mean log-probability, and `eval_chosen_start` is the reference's mean.
     line = history[-1] if history else {}
     fall = -line.get("eval_drift", 0.0)
     if fall <= max(DAMAGING_FALL, -DAMAGING_SHARE * line.get("eval_chosen_start", 0.0)):
@@ -290,20 +312,22 @@ def train(job: Job, make_scorer: Callable[[Job, Role, Role], Scorer] = PackedSco
         optimizer = job.optimizer({"model": policy.network.model}, scorer.memory, STEP_LIMIT)
         preferences = Preferences(job, policy, reference, scorer, run)
         batches = list(job.batches(range(len(job.items))))
-        run.begin(optimizer, policy)
+        run.begin(optimizer, policy)  # resumes from a checkpoint, if there is one
 
+        # Probes are a few examples on which the rate is measured, and the model's distance from its start.
         probes = Probes(job, policy, reference, functools.partial(answer_predictions, scorer))
-        watch = Watch(("loss", "accuracy", "margin"), preferences.evaluate if job.held_out else None, probes.distance)
+        evaluate = preferences.evaluate if job.held_out else None
+        watch = Watch(shown=("loss", "accuracy", "margin"), evaluate=evaluate, distance=probes.distance)
         for batch in run.steps(batches, watch):
             if uses_reference:
-                # Without a lookahead, the reference packs the policy's rows, so the first margins are exactly 0.
+                # Step 0 has no lookahead: in the same micro-batches, both models round alike and the margins are 0.
                 upcoming = batches[run.step + 1 : run.step + REFERENCE_LOOKAHEAD] if run.step else []
                 preferences.ensure_reference(batch, upcoming)
             kl = preferences.mismatched_kl(batch)
             metrics = optimizer.accumulate(functools.partial(preferences.measure, batch, kl, optimizer))
             run.log(metrics | optimizer.update(metrics["loss"], probes.for_step(run.step)) | scorer.figures())
 
-        return finish(job, run, (policy, reference), drift_damage(run.until_result()))
+        return finish(job, run, roles=(policy, reference), damage=drift_damage(run.until_result()))
 
 
 def main(argv: Sequence[str] | None = None) -> Outcome | None:

@@ -53,11 +53,11 @@ DEFAULTS = {
     "eval_fraction": 0.0,
     "gradient_checkpointing": "off",
     "cuda_kernels": False,
-    "stays_on_device": False,
+    "stays_on_device": False,  # FixedScorer moves the model after it is loaded
     "sample": train_dpo.DEFAULTS["sample"],
 }
 WITHOUT = ("quantize", "gradient_checkpointing", "cuda_kernels", "shard", "full_finetune")
-RECIPE = Recipe("dpo-tpu", __doc__, (train_dpo.DpoOptions, TpuOptions), DEFAULTS, WITHOUT, LENGTHS.helps)
+RECIPE = Recipe("dpo-tpu", __doc__, (train_dpo.DpoOptions, TpuOptions), DEFAULTS, without=WITHOUT, helps=LENGTHS.helps)
 
 
 def find_hardware(allow_cpu: bool) -> Hardware:
@@ -93,7 +93,7 @@ def prepare(options: Options) -> Job:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UserError("start this script with plain python: under torch_xla, one process drives all chips.")
     if options.data.dry_run or options.data.export_data:  # these only read the data, and need no TPU
-        hardware = Hardware(torch.device("cpu"), "a TPU")
+        hardware = Hardware(torch.device("cpu"), name="a TPU")
     else:
         hardware = find_hardware(options[TpuOptions].allow_cpu)
     return train_dpo.prepare(options, hardware, LENGTHS)
@@ -112,7 +112,10 @@ def put_rows(array: np.ndarray, hardware: Hardware) -> Tensor:
 
 
 class FixedRows:
-    """One packed row for each chip, padded to one length. Padding, or filler, sees only itself and is in no answer."""
+    """One packed row for each chip, padded to one length. Padding, or filler, sees only itself and is in no answer.
+
+    A row holds its examples side by side, with a pair's prompt only once. A target is an answer's token.
+    """
 
     def __init__(self, rows: list[list[Example]], length: int, hardware: Hardware) -> None:
         shape = (hardware.chips, length)
@@ -130,6 +133,8 @@ class FixedRows:
             tokens = row.ids.shape[1]
             ids[chip, :tokens] = row.ids[0].numpy()
             positions[chip, :tokens] = row.positions[0].numpy()
+            # A segment is one prompt with one answer. `keys` are the places of all its tokens in the row, and `queries`
+            # counts those that it doesn't share with the segment before.
             for queries, keys in zip(row.query_lengths, row.keys.split(row.key_lengths), strict=True):
                 seen = keys.numpy()
                 seeing = seen[-queries:, None]  # a segment's queries are the last of its keys
@@ -152,6 +157,7 @@ class FixedRows:
         self.masks: dict[int | None, Tensor] = {}  # by window
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: common.AttentionSpec) -> Tensor:
+        """Computes a layer's attention, for which the model calls this. `spec` has its scale and sliding window."""
         window = spec.window
         if window not in self.masks:
             self.masks[window] = common.causal_mask(self.distance, window, query.dtype)
@@ -159,9 +165,10 @@ class FixedRows:
 
 
 def check_fixed_shapes(network: common.Network, longest_example: int) -> None:
-    """Refuses a model that can't run in fixed shapes.
+    """Refuses a model that can't run in fixed shapes, on examples of up to `longest_example` tokens.
 
-    Experts and linear attention have shapes that depend on the data, and some RoPEs change with the length.
+    Experts and linear attention have shapes that depend on the data, and some RoPEs change beyond a length,
+    `rope_switch`. The model must also take several sequences in one row, which is the "packed" path.
     """
     kinds = {type(module).__name__ for module in network.model.modules()}
     has_dynamic_layers = any("Experts" in kind or "Delta" in kind for kind in kinds)
@@ -175,15 +182,21 @@ def fixed_row_length(job: Job, sizes: list[int]) -> int:
     longest = max(sizes)
     if job.data_kind == common.DataKind.LABELLED:  # KTO puts answers after other prompts
         items = job.items + job.held_out
-        longest = int(items.fact("prompt_tokens").max() + items.fact("answer_tokens").max())
+        longest = int(items.fact("prompt_tokens").max() + items.fact("answer_tokens").max())  # over all items
     chip_tokens = training.batch_size * np.mean(sizes) / job.hardware.chips
     wanted = training.micro_batch_tokens or min(ROW_TOKENS, chip_tokens)
     return ROW_MULTIPLE * math.ceil(max(longest, wanted) / ROW_MULTIPLE)
 
 
 class FixedScorer:
+    """Computes log-probabilities for train_dpo.py in fixed shapes. A `Role` is the model with some adapters active.
+
+    `log_probs` and `token_log_probs` ignore their `examples`, and score the micro-batch that `micro_batches` last
+    yielded.
+    """
+
     def __init__(self, job: Job, policy: Role, _: Role) -> None:
-        """Fixes the shapes and moves the model to the device. On the host, loading and the probe compiled nothing."""
+        """Fixes the shapes and moves the model to the device. Until now it was on the host, so nothing compiled."""
         network = policy.network
         items = job.items + job.held_out
         sizes = [network.tokens([item.example]) for item in items]
@@ -195,6 +208,7 @@ class FixedScorer:
         training = dataclasses.replace(job.options.training, micro_batch_tokens=self.row_length)
         self.memory = MemoryPlan([policy], job.longest(network), training)
         most_examples = self.batch_size * self.hardware.chips  # in a micro-batch
+        # Results are padded to these counts of answers and of pairs. An item has a rank for each of its answers.
         self.answer_slots = most_examples * max(len(item.ranks) for item in items)
         self.pair_slots = most_examples * max(len(common.comparisons(item.ranks)) for item in items)
         self.rows: list[list[Example]] = []  # of the micro-batch under way, one for each chip
@@ -202,6 +216,7 @@ class FixedScorer:
         say(f"fixed shapes: {self.hardware.chips} x {self.row_length} tokens a pass")
 
     def micro_batches(self, role: Role, examples: Sequence[Example]) -> Iterator[list[int]]:
+        """Yields the examples' indices for each micro-batch, one row a chip, and keeps its rows in `self.rows`."""
         rows: list[list[int]] = []
         for indices in self.memory.group(role.network, examples):
             rows += common.chunked(indices, self.batch_size)  # there are slots for no more
@@ -221,6 +236,7 @@ class FixedScorer:
         return network.logits(hidden).float().log_softmax(-1).gather(2, rows.targets[..., None])
 
     def token_log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
+        """Returns the log-probability of each answer token, on the host."""
         rows = FixedRows(self.rows, self.row_length, self.hardware)
         log_probs = self.row_log_probs(role, rows)
         if self.hardware.end_graph:
@@ -229,6 +245,7 @@ class FixedScorer:
         return log_probs.cpu()[..., 0][is_answer]
 
     def log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
+        """Returns each answer's summed log-probability, padded with zeros, [answer_slots]."""
         rows = FixedRows(self.rows, self.row_length, self.hardware)
         log_probs = self.row_log_probs(role, rows)
         slots = torch.arange(self.answer_slots, dtype=torch.int32).to(log_probs.device)
@@ -244,6 +261,7 @@ class FixedScorer:
         return F.pad(rows, (0, 0, 0, self.pair_slots - len(rows))).to(self.hardware.device)
 
     def figures(self) -> dict[str, float]:
+        """Returns further metrics for a step's log: how many graphs XLA has compiled."""
         if self.hardware.device.type != "xla":
             return {}
         from torch_xla.debug.metrics import metric_data

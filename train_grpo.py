@@ -79,16 +79,22 @@ class GroupOptions:
 GROUPS = (*RL_GROUPS, GroupOptions)
 DEFAULTS = {"temperature": 1.0, "save_steps": 50, "sample": Path(__file__).parent / "examples/prompts.jsonl"}
 HELPS = RL_HELPS | {"batch_size": "episodes a step, over all devices; by default 4 times --samples-per-prompt"}
-RECIPE = Recipe("grpo", __doc__, GROUPS, DEFAULTS, RL_WITHOUT, HELPS)
+RECIPE = Recipe("grpo", __doc__, GROUPS, DEFAULTS, without=RL_WITHOUT, helps=HELPS)
+# Without --lr, the rate is set so that an update moves log-probabilities by at most about `nats` / sqrt(updates). That
+# is measured every `interval` updates, after which the rate may rise by the factor `growth`.
 STEP_LIMIT = StepLimit(nats=5, interval=8, growth=1.5)
 PROMPTS_A_STEP = 4
-PROMPT_LENGTH = 2048
+PROMPT_LENGTH = 2048  # tokens, the default of --max-prompt-length
 CLIP = 0.2
-IDLE_SHARE = 0.9  # of the groups or steps
+IDLE_SHARE = 0.9  # a run is idle if more than this share of its groups or steps have nothing to learn from
 DEVIATION_FLOOR = 1e-4  # as in TRL
 
 
 def prepare(options: Options) -> Job:
+    """Reads the prompts and settles the options, before any weights are loaded.
+
+    An episode is a prompt with one sampled response, and a group is the episodes of one prompt.
+    """
     if not options[SamplingOptions].temperature:  # greedy responses would all be the same
         options = options.replace(samples_per_prompt=1)
     own = options[GroupOptions]
@@ -128,13 +134,17 @@ def group_advantages(rewards: np.ndarray, own: GroupOptions) -> np.ndarray:
 
 
 def sampled_kl(episodes: list[Episode], reference: list[Tensor]) -> list[Tensor]:
+    """Returns each episode's log-ratios of the sampler to the `reference` log-probabilities, [tokens]."""
     return [
         episode.response.log_probs - of_reference for episode, of_reference in zip(episodes, reference, strict=True)
     ]
 
 
 def episode_advantages(episodes: list[Episode], reference: list[Tensor] | None, own: GroupOptions) -> np.ndarray:
-    """Returns the advantages, [groups, responses]. RLOO has the KL in its reward, where GRPO has it in its loss."""
+    """Returns the advantages, [groups, responses]. RLOO has the KL in its reward, where GRPO has it in its loss.
+
+    The episodes come group by group. `reference` has each one's reference log-probabilities, or is None without a KL.
+    """
     rewards = np.array([episode.reward for episode in episodes])
     if reference and own.advantage == "rloo":
         kl = [float(tokens.sum()) for tokens in sampled_kl(episodes, reference)]
@@ -145,12 +155,15 @@ def episode_advantages(episodes: list[Episode], reference: list[Tensor] | None, 
 def training_samples(
     episodes: list[Episode], advantages: np.ndarray, reference: list[Tensor] | None, own: GroupOptions
 ) -> list[TrainingSample]:
-    """Pairs episodes with their targets. Without a KL in the loss, one with no advantage is left out to save a pass."""
+    """Pairs episodes with their targets. Without a KL in the loss, one with no advantage is left out to save a pass.
+
+    `advantages` and `reference` are as in `episode_advantages`. The tokens' `weights` implement --average.
+    """
     has_kl_loss = reference is not None and own.advantage != "rloo"
-    lengths = [episode.trajectory.length for episode in episodes]
+    lengths = [episode.trajectory.length for episode in episodes]  # in sampled tokens
     if own.mask_cut_off:
         lengths = [length if episode.ended else 0 for length, episode in zip(lengths, episodes, strict=True)]
-    all_lengths = gather(lengths)
+    all_lengths = gather(lengths)  # of all processes
     all_tokens = sum(all_lengths)
 
     samples = []
@@ -177,9 +190,14 @@ def cispo_loss(log_ratios: Tensor, log_probs: Tensor, advantages: Tensor, highes
 
 
 def grpo_loss(own: GroupOptions, batch: MicroBatch, scores: Scores, tally: Tally) -> Tensor:
+    """Returns a micro-batch's part of the loss. Its tensors are [tokens], with the responses one after another.
+
+    `scores` is from the policy's pass. `tally.add` records a weighted sum as a metric, and returns it with its
+    gradient.
+    """
     targets = batch.targets
     assert targets.weights is not None
-    log_ratios = batch.log_ratios(scores.log_probs)
+    log_ratios = batch.log_ratios(scores.log_probs)  # of the policy now to the policy before this step
     if own.average == "sums":  # one ratio for a whole response, whose loss its tokens share
         log_ratios = torch.cat([response.sum().expand(len(response)) for response in log_ratios.split(batch.lengths)])
     if own.loss == "gspo":
@@ -198,7 +216,11 @@ def grpo_loss(own: GroupOptions, batch: MicroBatch, scores: Scores, tally: Tally
 
 
 def idle_reason(lines: list[dict[str, float]]) -> str:
-    """Says what these steps lacked if they had next to nothing to learn from, and otherwise returns ""."""
+    """Says what these steps lacked if they had next to nothing to learn from, and otherwise returns "".
+
+    `lines` has each step's metrics. `equal_groups` is the share of groups whose advantages are all 0. If that is low, a
+    step without `updates` had its responses left out by --mask-cut-off.
+    """
     if not lines:
         return ""
     if np.mean([line.get("equal_groups", 0) for line in lines]) > IDLE_SHARE:
@@ -209,7 +231,10 @@ def idle_reason(lines: list[dict[str, float]]) -> str:
 
 
 def is_at_its_best(line: dict[str, float], history: list[dict[str, float]]) -> bool:
-    """Whether every response of a step has the highest reward that the run has seen, and that may be a good one."""
+    """Whether every response of a step has the highest reward that the run has seen, and that may be a good one.
+
+    `line` is that step's metrics, whose `reward` is a mean, and `history` has those of the steps before.
+    """
     highest = max(other.get("highest_reward", other["reward"]) for other in (*history, line))
     is_highest = math.isclose(line["reward"], highest)
     may_be_good = line["reward"] > 0 or any(other["reward"] < line["reward"] for other in history)
@@ -231,12 +256,15 @@ def train(job: Job) -> Outcome:
         for name in sorted(job.options.given & {"clip", "clip_high"}):
             say(f"{spelled(name)} has no effect with one update a batch. Raise --ppo-epochs.")
     with open_run(job) as run:
-        policy, reference = job.load_policy(rewards.adapters)
+        policy, reference = job.load_policy(rewards.adapters)  # a --reward-adapter shares their base
         loop = RolloutLoop(job, run, rewards, policy, reference)
-        optimizer = job.optimizer({"policy": policy.network.model}, loop.memory, STEP_LIMIT, own.ppo_epochs)
+        optimizer = job.optimizer(
+            {"policy": policy.network.model}, loop.memory, STEP_LIMIT, updates_a_step=own.ppo_epochs
+        )
         update = loop.make_update(optimizer, functools.partial(grpo_loss, own))
 
-        for episodes in loop.steps(optimizer, functools.partial(loop.watch_rewards, kl=own.kl_coef > 0)):
+        make_watch = functools.partial(loop.watch_rewards, kl=own.kl_coef > 0)  # sets what is shown and evaluated
+        for episodes in loop.steps(optimizer, make_watch):
             reference_log_probs = None
             kl = None
             if own.kl_coef:
@@ -247,10 +275,11 @@ def train(job: Job) -> Outcome:
             run.log(loop.rollouts.summarize(episodes, kl) | {"equal_groups": float(np.mean(is_equal))})
 
             samples = training_samples(episodes, advantages, reference_log_probs, own)
-            run.log(update.step([samples] * own.ppo_epochs, loop.probe(episodes)))
+            probe = loop.probe(episodes)  # a few episodes, on which the rate is measured
+            run.log(update.step(mini_batches=[samples] * own.ppo_epochs, probe=probe))
             warn_if_idle(run.metrics, run.history)
 
-        return loop.finish(lacks=idle_reason(run.judged()))
+        return loop.finish(lacks=idle_reason(run.judged()))  # over the steps since the reward last changed
 
 
 def main(argv: Sequence[str] | None = None) -> Outcome | None:

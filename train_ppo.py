@@ -51,6 +51,8 @@ from common import (
     read_rl_job,
 )
 
+# Without --lr, the rate is set so that an update moves log-probabilities by at most about `nats` / sqrt(updates). That
+# is measured every `interval` updates, after which the rate may rise by the factor `growth`.
 STEP_LIMIT = StepLimit(nats=2.5, interval=32, growth=1.5)
 RATE_OVER_BUDGET = 0.05  # what is left of the learning rate above --kl-budget
 EARLY_STOP_FACTOR = 1.5  # times --early-stop-kl, as in TRL
@@ -88,18 +90,22 @@ GROUPS = (*RL_GROUPS, PpoOptions, ValueOptions)
 DEFAULTS: dict[str, object] = {
     "batch_size": 16,
     "save_steps": 50,
-    "sample": Path(__file__).parent / "examples/prompts.jsonl",
+    "sample": Path(__file__).parent / "examples/prompts.jsonl",  # used if --data is not given
 }
 HELPS = RL_HELPS | {
     "max_prompt_length": "tokens that a long prompt is cut to; by default 512, or what the context leaves",
     "quantize": "of the base; by default none, or what --reward-adapter was trained with",
 }
-RECIPE = Recipe("ppo", __doc__, GROUPS, DEFAULTS, RL_WITHOUT, HELPS)
+RECIPE = Recipe("ppo", __doc__, GROUPS, DEFAULTS, without=RL_WITHOUT, helps=HELPS)
 
 
 def prepare(options: Options, prompt_length: int = 512, quantize: str = "none") -> Job:
+    """Reads the prompts and settles the options, before any weights are loaded.
+
+    `prompt_length` and `quantize` are the defaults of --max-prompt-length and --quantize.
+    """
     job = read_rl_job(options, prompt_length, quantize)
-    job = RoleFiles(job.options).added_to(job)
+    job = RoleFiles(job.options).added_to(job)  # the files of the value model and the reference
     return job.fill(missing_eos_penalty=float(job.chat.templated))
 
 
@@ -119,12 +125,14 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float)
 
 
 def adapt_kl_coef(coefficient: float, kl: float, target: float, episodes: int, horizon: int) -> float:
-    """Ziegler et al., arXiv 1909.08593, section 2.2."""
+    """Returns the KL's coefficient after a step of so many `episodes` (Ziegler et al., arXiv 1909.08593, sec. 2.2)."""
     error = min(max(kl / target - 1, -LARGEST_KL_ERROR), LARGEST_KL_ERROR)
     return coefficient * (1 + error * episodes / horizon)
 
 
 # ---- Training ------------------------------------------------------------------------------------------------------
+# An episode is a prompt with one sampled response. A role is a model with some of its adapters active, and perhaps a
+# head: here the policy, the reference and the value. `gather` joins the lists of all processes.
 
 
 def old_log_probs(loop: RolloutLoop, episodes: list[Episode]) -> list[Tensor]:
@@ -132,15 +140,16 @@ def old_log_probs(loop: RolloutLoop, episodes: list[Episode]) -> list[Tensor]:
 
     The built-in sampler's own will do, but the first step takes a pass, so that its KL is exactly 0.
     """
-    if loop.rollouts.engine.is_the_policy and loop.run.step:
+    if loop.rollouts.engine.is_the_policy and loop.run.step:  # the built-in sampler, and not vLLM
         return [episode.response.log_probs for episode in episodes]
     return loop.rollouts.log_probs(loop.policy, episodes)
 
 
 def old_values(loop: RolloutLoop, roles: Roles, episodes: list[Episode]) -> list[Tensor]:
+    """Returns the value before each sampled token. The built-in sampler gives those of a head on the policy."""
     if loop.rollouts.engine.is_the_policy and roles.value_shares_policy:
         return [episode.response.values for episode in episodes]
-    return loop.rollouts.per_sampled_token(roles.value, episodes, roles.value.numbers)
+    return loop.rollouts.per_sampled_token(roles.value, episodes, compute=roles.value.numbers)
 
 
 def final_scores(episodes: list[Episode], ppo: PpoOptions) -> list[float]:
@@ -161,7 +170,10 @@ def make_targets(
     kl_coef: float,
     ppo: PpoOptions,
 ) -> list[Targets]:
-    """Computes each episode's advantages and returns, from a KL penalty on every token and the score on the last."""
+    """Computes each episode's advantages and returns, from a KL penalty on every token and the score on the last.
+
+    `log_probs`, `kl` and `values` have a tensor for each episode, [sampled tokens], from before the update.
+    """
     scores = final_scores(episodes, ppo)
     baseline = ppo.reward_baseline
     if baseline is None:
@@ -177,7 +189,13 @@ def make_targets(
     if ppo.whiten:
         advantages = whitened(advantages)
     return [
-        Targets(episode.response.log_probs, advantage, old_log_probs=old, old_values=value, returns=own_returns)
+        Targets(
+            sampled_log_probs=episode.response.log_probs,
+            advantages=advantage,
+            old_log_probs=old,
+            old_values=value,
+            returns=own_returns,
+        )
         for episode, advantage, old, value, own_returns in zip(
             episodes, advantages, log_probs, values, returns, strict=True
         )
@@ -200,17 +218,23 @@ def weighted_value_loss(ppo: PpoOptions, batch: MicroBatch, values: Tensor, tall
 
 
 def ppo_loss(ppo: PpoOptions, roles: Roles, batch: MicroBatch, scores: Scores, tally: Tally) -> Tensor:
+    """Returns a micro-batch's part of the loss, with the value loss if the value is only a head on the policy.
+
+    `scores` has the policy's log-probabilities and hidden states. `tally.add` records a weighted sum as a metric and
+    returns it, and `batch.token_weight` makes that a mean over the mini-batch's tokens.
+    """
     log_ratios = batch.log_ratios(scores.log_probs)
-    losses, clipped = policy_loss(log_ratios, batch.advantages, ppo.clip, ppo.clip)
+    losses, clipped = policy_loss(log_ratios, batch.advantages, low=ppo.clip, high=ppo.clip)
     loss = tally.add("policy_loss", losses, batch.token_weight)
     tally.add("clip_fraction", clipped, batch.token_weight)
-    tally.add("update_kl", log_ratios.expm1() - log_ratios, batch.token_weight)
+    tally.add("update_kl", log_ratios.expm1() - log_ratios, batch.token_weight)  # for --early-stop-kl
     if roles.value_shares_policy:
         loss = loss + weighted_value_loss(ppo, batch, roles.value.apply_head(scores.hidden), tally)
     return loss
 
 
 def mini_batch_count(options: Options) -> int:
+    """Returns the mini-batches in one pass over a batch, but no more than a process has episodes."""
     size = options.training.batch_size
     return min(math.ceil(size / options[PpoOptions].mini_batch_size), math.ceil(size / process_count()))
 
@@ -235,14 +259,15 @@ def train(job: Job) -> Outcome:
         loop = RolloutLoop(job, run, rewards, roles.policy, roles.reference, others=[roles.value, roles.reference])
         updates_a_step = ppo.ppo_epochs * mini_batch_count(job.options)
         optimizer = job.optimizer(roles.trained_modules(), loop.memory, STEP_LIMIT, updates_a_step)
-        critic = None
+        critic = None  # a value that needs a pass of its own
         if not roles.value_shares_policy:
             critic = Critic(roles.value, functools.partial(weighted_value_loss, ppo))
         update = loop.make_update(optimizer, functools.partial(ppo_loss, ppo, roles), critic)
         most_kl = EARLY_STOP_FACTOR * ppo.early_stop_kl if ppo.early_stop_kl else math.inf
-        run.state.kl_coef = ppo.kl_coef
+        run.state.kl_coef = ppo.kl_coef  # a resume replaces it with the checkpoint's
 
-        make_watch = functools.partial(loop.watch_rewards, kl=True)
+        make_watch = functools.partial(loop.watch_rewards, kl=True)  # sets what is shown and evaluated
+        # Without a critic, the value is the policy with a head, so sampling with it gives the values too.
         for episodes in loop.steps(optimizer, make_watch, sampling=roles.policy if critic else roles.value):
             log_probs = old_log_probs(loop, episodes)
             reference_log_probs = loop.rollouts.log_probs(roles.reference, episodes)
@@ -251,12 +276,13 @@ def train(job: Job) -> Outcome:
             run.log(metrics | {"kl_coef": run.state.kl_coef})
             first_step = run.history[0] if run.history else metrics  # a --ref-adapter starts at a distance
             if ppo.kl_budget and metrics["kl"] - first_step["kl"] > ppo.kl_budget:
-                optimizer.rate_factor *= RATE_OVER_BUDGET
+                optimizer.rate_factor *= RATE_OVER_BUDGET  # for this step only
 
             targets = make_targets(episodes, log_probs, kl, old_values(loop, roles, episodes), run.state.kl_coef, ppo)
             samples = [TrainingSample(episode.trajectory, own) for episode, own in zip(episodes, targets, strict=True)]
             batches = mini_batches(samples, job.options, loop.generator())
-            # Whitening gives the gradient its usual size even where the rewards have nothing left to say.
+            # The rate is measured on a probe of a few episodes, and rises only if `signal` shows something to learn.
+            # The gradient's norm can't show that, since whitening gives it its usual size whatever the rewards.
             signal = float(np.std(gather(final_scores(episodes, ppo))))
             run.log(update.step(batches, loop.probe(episodes), signal, most_kl))
             if ppo.adaptive_kl:

@@ -10,12 +10,14 @@ import train_ppo
 from common import Outcome, Recipe, execute
 
 DEFAULTS = {"max_new_tokens": 128, "temperature": 1.0, "kl_coef": 0.2, "adaptive_kl": True, "early_stop_kl": 0.1}
-WITHOUT = (*train_ppo.RECIPE.without, "full_finetune", "shard", "value_model")
+WITHOUT = (*train_ppo.RECIPE.without, "full_finetune", "shard", "value_model")  # flags that this script lacks
 HELPS = train_ppo.HELPS | {
     "max_prompt_length": "tokens that a long prompt is cut to; by default 4096, or what the context leaves",
     "quantize": "of the base; by default nf4, or what --reward-adapter was trained with",
 }
-RECIPE = Recipe("ppo-multiadapter", __doc__, train_ppo.GROUPS, train_ppo.DEFAULTS | DEFAULTS, WITHOUT, HELPS)
+RECIPE = Recipe(
+    "ppo-multiadapter", __doc__, train_ppo.GROUPS, train_ppo.DEFAULTS | DEFAULTS, without=WITHOUT, helps=HELPS
+)
 
 
 def main(argv: Sequence[str] | None = None) -> Outcome | None:

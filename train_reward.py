@@ -57,11 +57,13 @@ DEFAULTS = {
     "epochs": 1.0,
     "lr_schedule": "cosine",
     "warmup": 0.05,
-    "sample": Path(__file__).parent / "examples/pairs.jsonl",
+    "sample": Path(__file__).parent / "examples/pairs.jsonl",  # used if --data is not given
 }
-WITHOUT = ("full_finetune", "merge", "show_samples", "prompt", "chat")
+WITHOUT = ("full_finetune", "merge", "show_samples", "prompt", "chat")  # shared flags that this script lacks
 LENGTHS = Lengths(tokens=3072, prompt_share=0.75)
-RECIPE = Recipe("reward", __doc__, (ScoreOptions,), DEFAULTS, WITHOUT, LENGTHS.helps)
+RECIPE = Recipe("reward", __doc__, (ScoreOptions,), DEFAULTS, without=WITHOUT, helps=LENGTHS.helps)
+# Without --lr, the rate is set so that an update moves log-probabilities by at most about `nats` / sqrt(updates). That
+# is measured every `interval` updates, after which the rate may rise by the factor `growth`.
 STEP_LIMIT = StepLimit(nats=6, interval=32, growth=2)  # scores are log-odds, so their unit is the nat too
 
 
@@ -72,28 +74,36 @@ def prepare(options: Options) -> Job:
 
 
 def load_scorer(job: Job) -> tuple[Role, Role]:
-    """Loads the reward model and the reference. An --adapter keeps its head. A new head starts at zero."""
+    """Loads the reward model and the reference, each as a `Role`: a model with some of its adapters active.
+
+    An --adapter keeps its head. A new head starts at zero.
+    """
     head = None
-    if job.start.trained:
+    if job.start.trained:  # --adapter
         lora, head = job.start.trained.without_head()
         job = dataclasses.replace(job, start=job.start._replace(trained=lora))
     role, reference = job.load_policy()
-    return role._replace(head=make_head(role.network, head, "--adapter", train=True)), reference
+    return role._replace(head=make_head(role.network, head, name="--adapter", train=True)), reference
 
 
 def measure(
     role: Role, memory: MemoryPlan, batch: Sequence[Item], centering: float, optimizer: Optimizer | None
 ) -> Tally:
-    """Returns this process's part of a batch's Bradley-Terry loss and metrics. An optimizer also gets the gradients."""
-    tally = Tally(standard_errors=optimizer is None)
+    """Returns this process's part of a batch's Bradley-Terry loss and metrics. An optimizer also gets the gradients.
+
+    `memory` splits the batch into micro-batches that fit, and `centering` is --center-weight.
+    """
+    tally = Tally(standard_errors=optimizer is None)  # weighted sums of metrics over the micro-batches
     network = role.activate()
     for part in own_micro_batches(batch, functools.partial(memory.micro_batches, network)):
-        pairs = pair_table(part, len(batch), lambda rows: rows.to(network.device, non_blocking=True))
-        chosen, rejected = role.last_numbers(part.examples)[pairs.answer_indices].unbind(1)
+        pairs = pair_table(part, len(batch), put=lambda rows: rows.to(network.device, non_blocking=True))
+        scores = role.last_numbers(part.examples)  # the head's output at each answer's end, [answers]
+        chosen, rejected = scores[pairs.answer_indices].unbind(1)  # [pairs] each
         weights = pairs.weights
+        # `pairs.margins` is the data's `margin` column, or 0.
         # The second term is from Eisenstein et al., arXiv 2312.09244.
         losses = -F.logsigmoid(chosen - rejected - pairs.margins) + centering * (chosen + rejected) ** 2
-        loss = tally.add_loss(losses, weights, pairs.owners)
+        loss = tally.add_loss(losses, weights, examples=pairs.owners)
         if optimizer:
             optimizer.backward(loss)
         tally.add("accuracy", (chosen > rejected).float(), weights)
@@ -106,16 +116,18 @@ def measure(
 
 @torch.no_grad()
 def answer_scores(memory: MemoryPlan, role: Role, items: Sequence[Item]) -> list[Tensor]:
+    """Returns the score of each answer of the items, in their order, as scalar tensors on the host."""
     examples = [item.example for item in items]
 
     def compute() -> list[Tensor]:
         by_example: dict[int, Tensor] = {}
         for group in memory.micro_batches(role.activate(), examples):
             scores = role.last_numbers([examples[index] for index in group]).cpu()
-            by_example |= zip(group, scores.split([len(items[index].ranks) for index in group]), strict=True)
+            answer_counts = [len(items[index].ranks) for index in group]
+            by_example |= zip(group, scores.split(answer_counts), strict=True)
         return [score for index in range(len(items)) for score in by_example[index]]
 
-    return memory.retrying(compute)
+    return memory.retrying(compute)  # again in smaller passes, if memory runs out
 
 
 def scoring_notes(job: Job) -> dict[str, object]:
@@ -123,7 +135,7 @@ def scoring_notes(job: Job) -> dict[str, object]:
     return {
         "quantize": job.options.model.quantize,
         "raw": job.options.data.raw,
-        "skipped_token": getattr(job.start.base.config, "pad_token_id", None),
+        "skipped_token": getattr(job.start.base.config, "pad_token_id", None),  # never scored at a text's end
     }
 
 
@@ -136,7 +148,8 @@ def train(job: Job) -> Outcome:
         optimizer = job.optimizer({"model": scorer.network.model, "head": scorer.head}, memory, STEP_LIMIT)
         measure_held_out = functools.partial(measure, scorer, memory, job.held_out, centering, optimizer=None)
 
-        # Before a checkpoint replaces the weights. A new head, and the base that --eval-only compares with, score 0.
+        # `start_scores` are the held-out items' losses at the start, negated, and are measured before `run.begin`
+        # loads a checkpoint. A new head, and the base that --eval-only compares with, give every answer a reward of 0.
         if job.start.trained and not job.options.training.eval_only:
             with torch.no_grad():
                 start_scores = memory.retrying(measure_held_out).scores(len(job.held_out))
@@ -147,15 +160,20 @@ def train(job: Job) -> Outcome:
         def evaluate() -> Evaluation:
             return evaluate_loss(memory, measure_held_out, start_scores)
 
+        # Probes are a few examples on which the rate is measured, and the model's distance from its start.
         of_scores = Probes(job, scorer, reference, functools.partial(answer_scores, memory))
         # A model that a high rate has ruined scores all alike, as a new one does. Only its tokens tell the two apart.
         of_tokens = Probes(job, scorer, reference, functools.partial(token_predictions, memory))
-        watch = Watch(("loss", "accuracy", "margin"), evaluate if job.held_out else None, of_tokens.distance)
+        watch = Watch(
+            shown=("loss", "accuracy", "margin"),
+            evaluate=evaluate if job.held_out else None,
+            distance=of_tokens.distance,
+        )
         for batch in run.steps(job.batches(job.items), watch):
             metrics = optimizer.accumulate(functools.partial(measure, scorer, memory, batch, centering, optimizer))
             run.log(metrics | optimizer.update(metrics["loss"], of_scores.for_step(run.step)))
 
-        return finish(job, run, roles=None)
+        return finish(job, run, roles=None)  # a reward model has no sample answers to show
 
 
 def main(argv: Sequence[str] | None = None) -> Outcome | None:

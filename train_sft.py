@@ -58,17 +58,20 @@ DEFAULTS = {
     "lr_schedule": "cosine",
     "warmup": 0.05,
     "lora_targets": None,
-    "sample": Path(__file__).parent / "examples/pairs.jsonl",
+    "sample": Path(__file__).parent / "examples/pairs.jsonl",  # used if --data is not given
 }
 LENGTHS = Lengths(tokens=4096, prompt_share=0.5)
 HELPS = LENGTHS.helps | {
     "lora_targets": "layer names, as q_proj,v_proj; by default all-linear, and lm_head for a new end of turn"
 }
-RECIPE = Recipe("sft", __doc__, (SftOptions,), DEFAULTS, ("all_pairs",), HELPS)
+RECIPE = Recipe("sft", __doc__, (SftOptions,), DEFAULTS, without=("all_pairs",), helps=HELPS)
+# Without --lr, the rate is set so that an update moves log-probabilities by at most about `nats` / sqrt(updates). That
+# is measured every `interval` updates, after which the rate may rise by the factor `growth`.
 STEP_LIMIT = StepLimit(nats=24, interval=32, growth=2)  # an answer's tokens are meant to move far
 
 
 def prepare(options: Options) -> Job:
+    """Reads the data and settles the options, before any weights are loaded."""
     job = read_supervised_job(options, DataKind.DEMONSTRATIONS, LENGTHS)
     # A base may never have seen a new end of turn. Only the head can then tell it from other untrained tokens.
     has_new_ending = options.data.chat_template or not job.chat.ending_ids <= set(job.start.base.stop_ids())
@@ -78,9 +81,10 @@ def prepare(options: Options) -> Job:
 def measure(role: Role, memory: MemoryPlan, batch: Sequence[Item], optimizer: Optimizer | None = None) -> Tally:
     """Returns this process's part of the mean loss over a batch's trained tokens.
 
-    An optimizer also gets the gradients.
+    `role` is a model with some of its adapters active, and `memory` splits the batch into micro-batches that fit. An
+    optimizer also gets the gradients. Without one, this is an evaluation.
     """
-    tally = Tally(standard_errors=optimizer is None)
+    tally = Tally(standard_errors=optimizer is None)  # weighted sums of metrics over the micro-batches
     network = role.activate()
     tokens = sum(int(item.loss_mask.sum()) for item in batch)
     for part in own_micro_batches(batch, functools.partial(memory.micro_batches, network)):
@@ -96,31 +100,32 @@ def measure(role: Role, memory: MemoryPlan, batch: Sequence[Item], optimizer: Op
 
 
 def train(job: Job) -> Outcome:
-    adapter = job.start.trained
+    adapter = job.start.trained  # --adapter, if given
     if job.options.data.chat_template and adapter and not any("lm_head" in key for key in adapter.weights):
         say("--adapter doesn't cover lm_head, so it may not learn a new end of turn. As --sft-adapter, it would.")
     with open_run(job) as run:
         policy, reference = job.load_policy()
-        reference.make_way_for(policy)
+        reference.make_way_for(policy)  # moves a reference with weights of its own off the device
         memory = MemoryPlan([policy], job.longest(policy.network), job.options.training)
         optimizer = job.optimizer({"model": policy.network.model}, memory, STEP_LIMIT)
-        run.begin(optimizer, policy)
+        run.begin(optimizer, policy)  # resumes from a checkpoint, if there is one
 
         def evaluate() -> Evaluation:
-            if run.state.start_scores is None:
+            if run.state.start_scores is None:  # each held-out example's loss under the reference, negated
                 start = memory.retrying(lambda: measure(reference, memory, job.held_out))
                 run.state.start_scores = start.scores(len(job.held_out))
                 reference.make_way_for(policy)
             return evaluate_loss(memory, lambda: measure(policy, memory, job.held_out), run.state.start_scores)
 
+        # Probes are a few examples on which the rate is measured, and the model's distance from its start.
         probes = Probes(job, policy, reference, functools.partial(token_predictions, memory))
-        watch = Watch(("loss",), evaluate if job.held_out else None, probes.distance)
+        watch = Watch(shown=("loss",), evaluate=evaluate if job.held_out else None, distance=probes.distance)
         for batch in run.steps(job.batches(job.items), watch):
             torch.manual_seed(job.options.training.seed + run.step)  # so that a resumed run has the same dropout
             metrics = optimizer.accumulate(functools.partial(measure, policy, memory, batch, optimizer))
             run.log(metrics | optimizer.update(metrics["loss"], probes.for_step(run.step)))
 
-        return finish(job, run, (policy, reference))
+        return finish(job, run, roles=(policy, reference))
 
 
 def main(argv: Sequence[str] | None = None) -> Outcome | None:
