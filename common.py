@@ -5353,14 +5353,15 @@ FINGERPRINT_BLOCK_BYTES = 4096
 
 @dataclass(frozen=True)
 class Source:
-    name: str
-    commit: str | None
-    flag: str
+    name: str  # a path, or a name on the Hub
+    commit: str | None  # None for a folder
+    flag: str  # the command-line flag that gave the name, for messages
     trust_remote_code: bool
 
     @staticmethod
     def find(name: str, flag: str, options: ModelOptions, marker: str = "config.json") -> "Source":
         """Locates a folder or a Hub repository. `marker` is a file that it must hold, from which the commit is read."""
+        # `options.commits` pins each repository to the commit at which the run first found it.
         source = Source(name, dict(options.commits).get(name), flag, options.trust_remote_code)
         path = source.file(marker)
         if path and Path(name).is_dir():
@@ -5487,7 +5488,8 @@ def context_length(config: Any) -> int:
 VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 ADAPTER_PREFIX = "base_model.model."
 HEAD_KEY = ADAPTER_PREFIX + "score.weight"
-# The text class of a multimodal model has an lm_head too, and would load that part alone. It fails on this target.
+# An extra target for a multimodal model's LoRA on lm_head. The model's text-only class has an lm_head too, and would
+# silently load only that part of the LoRA. This target makes it fail instead.
 TEXT_CLASS_GUARD = "model.layers"
 SCORE_HEAD_NAMES = ("score", "scores", "classifier")
 # What names of the same weights differ by, as in Meta-Llama-3-8B and llama-3-8b-bnb-4bit.
@@ -5540,6 +5542,7 @@ class Adapter:
         return Adapter(config, weights, self.source)
 
     def with_head(self, head: Tensor) -> "Adapter":
+        """Returns the adapter as a sequence classifier's, with `head` as the weight of its `score` layer."""
         body = self.without_language_head()
         config = body.config
         config.task_type = "SEQ_CLS"
@@ -5564,8 +5567,11 @@ def lora_scale(config: peft.LoraConfig) -> float:
 
 
 def read_any_adapter(path: str, flag: str, options: ModelOptions) -> Adapter:
-    """Reads a LoRA for any base, and refuses the kinds that would change that base's weights."""
-    name = Source.find(path, flag, options, "adapter_config.json")
+    """Reads a LoRA for any base, and refuses the kinds that would change that base's weights.
+
+    `flag` is the command-line flag that gave the path, for messages.
+    """
+    name = Source.find(path, flag, options, marker="adapter_config.json")
     file = name.file("adapter_model.safetensors") or name.file("adapter_model.bin")
     if file is None:
         raise UserError(f"{name}: no adapter_model.safetensors there.")
@@ -5582,7 +5588,10 @@ def read_any_adapter(path: str, flag: str, options: ModelOptions) -> Adapter:
 
 
 def read_adapter(path: str, flag: str, options: ModelOptions, *, own_base: bool = False) -> Adapter:
-    """Reads a LoRA that only some of a model's roles use. It must be made for --base, unless it has its `own_base`."""
+    """Reads a LoRA that can be switched off, so that the policy, the reference and a reward may share one base.
+
+    It must be made for --base, unless `own_base` says that it will be loaded on a separate model.
+    """
     adapter = read_any_adapter(path, flag, options)
     config = adapter.config
     if config.layer_replication or config.trainable_token_indices or config.ensure_weight_tying:
@@ -5620,6 +5629,7 @@ def bare_model_name(hub_name: str) -> str:
 
 
 def read_sft_adapter(path: str, options: ModelOptions) -> Adapter:
+    """Reads --sft-adapter, which must be of a kind that can be joined with the trained LoRA into one adapter."""
     adapter = read_any_adapter(path, "--sft-adapter", options)
     check_base(adapter, options)
     if adapter.config.use_dora or adapter.config.lora_bias or adapter.is_on_experts:
@@ -5686,6 +5696,9 @@ def retargeted_config(original: peft.LoraConfig, targets: set[str]) -> peft.Lora
 
 # ---- src/model/experts.py --------------------------------------------------------------------------------------------
 # A mixture's experts in NF4: quantized as they load, and dequantized only for as long as they are needed.
+#
+# A stack is one projection's weights for all of a layer's experts, as a 3D parameter. bitsandbytes attaches the
+# dequantization to it as a torch parametrization.
 
 ROUTED_SHARE = 0.5  # of the experts. With more choices than that, dequantizing all of them moves fewer bytes
 
@@ -5778,7 +5791,8 @@ class RoutedExperts:
 def can_pick_experts(experts: Any) -> bool:
     """Whether single experts can be dequantized.
 
-    That needs transformers' shared form of experts, no LoRA on the stacks, and no block of scales across two experts.
+    That needs transformers' shared form of experts, which sets `has_gate`, no LoRA as a stack's second parametrization,
+    and no block of scales across two experts.
     """
     stacks = list(experts.parametrizations.values())
     if not hasattr(experts, "has_gate") or any(len(stack) > 1 for stack in stacks):
@@ -5875,8 +5889,9 @@ def default_quantize(source: Source, options: ModelOptions, device: torch.device
     """
     if not is_gpu(device) or options.shard or options.full_finetune:
         return "none"
+    # The process with the least free memory decides, so that all of them load the same model.
     room = UNQUANTIZED_SHARE * min(gather([free_memory(device)])) - taken
-    return "nf4" if weight_bytes(source, options.dtype, "none") > room else "none"
+    return "nf4" if weight_bytes(source, options.dtype, quantize="none") > room else "none"
 
 
 def nf4_config(dtype: torch.dtype) -> Any:
@@ -5915,6 +5930,7 @@ def load_model(
 ) -> Any:
     """Loads a model, frozen and in evaluation mode. It stays in that mode, which keeps its dropout off.
 
+    `kind` is a transformers Auto class, by default the checkpoint's, and `extra` goes to its `from_pretrained`.
     A weight that isn't in the files is an error, never random, unless its name holds one of `may_lack`.
     """
     dtype = getattr(torch, options.dtype)
@@ -5964,7 +5980,10 @@ def takes_lora(model: Any, name: str, layer: nn.Module) -> bool:
 
 
 def new_lora_config(model: Any, options: ModelOptions, saved_whole: Sequence[str] = ()) -> peft.LoraConfig:
-    """Builds a new LoRA's config. Targets are resolved here, so that one that matches nothing is an error."""
+    """Builds a new LoRA's config. Targets are resolved here, so that one that matches nothing is an error.
+
+    `saved_whole` are another adapter's `modules_to_save`, which get no LoRA.
+    """
     body = set(text_body(model).modules())
     layers = {}
     for name, module in model.named_modules():
@@ -6126,6 +6145,7 @@ class Adapters:
             return
         for layer in self.layers:
             if isinstance(layer, AuxiliaryTrainingWrapper):
+                # This wraps a layer of `modules_to_save`, of which only some adapters have a copy.
                 holders = [name for name in names if name in saved_copies(layer)]
                 set_active_adapters(layer, holders or ["none"])  # an unknown name selects the base's layer
             else:
@@ -6172,7 +6192,10 @@ def can_run_flash(device: torch.device) -> bool:
 
 
 def attend_segment(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-    """Causal attention over [tokens, heads, size], where the queries are the last of the keys' positions."""
+    """Causal attention within one sequence, over [tokens, heads, size].
+
+    There may be fewer queries than keys: they then belong to the last positions, and the keys before are the prefix.
+    """
     count = len(query)
     prefix = len(key) - count
     query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
@@ -6183,7 +6206,7 @@ def attend_segment(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpe
     else:
         # Zero queries are added for the prefix, so that plain causal attention applies. For a short prefix that costs
         # less than a mask, with which the kernel skips no blocks.
-        output = attention(F.pad(query, (0, 0, prefix, 0)), key, value, None, spec)[:, :, prefix:]
+        output = attention(F.pad(query, (0, 0, prefix, 0)), key, value, mask=None, spec=spec)[:, :, prefix:]
     return output.squeeze(0).transpose(0, 1)
 
 
@@ -6264,6 +6287,7 @@ def masked_scores(query: Tensor, key: Tensor, mask: Tensor, spec: AttentionSpec,
 
 
 def weighted_values(weights: Tensor, value: Tensor) -> Tensor:
+    """Computes `weights @ value`, [batch, heads, queries, size], where several query heads may share a value head."""
     grouped = weights.to(value.dtype).reshape(*value.shape[:2], -1, value.shape[2])
     return (grouped @ value).view(*weights.shape[:3], -1)
 
@@ -6343,7 +6367,7 @@ def probe_tokens(tokenizer: Any) -> Tokens:
 
 
 def probe_examples(text: Tokens) -> list[Example]:
-    """Two prompts with two answers each, the first of which continues its prompt."""
+    """Cuts the probe from PROBE_TEXT's tokens: two prompts with two answers each, the first being the continuation."""
     halves = np.split(np.resize(text, PROBE_TOKENS), 2)
     thirds = (np.split(half, 3) for half in halves)
     return [Example(prompt, (continuation, later[1:])) for prompt, continuation, later in thirds]
@@ -6353,6 +6377,7 @@ class Yardstick:
     """A model's own results on the probe, and how far rounding alone moves them."""
 
     def __init__(self, own_results: Callable[[], Tensor], embeddings: nn.Module, dtype: torch.dtype) -> None:
+        """`own_results` runs the probe through the model's own forward. `embeddings` is that model's input layer."""
         self.expected = own_results()
         uses_tf32 = dtype == torch.float32 and is_gpu(self.expected.device)
         epsilon = TF32_EPSILON if uses_tf32 else torch.finfo(dtype).eps
@@ -6401,6 +6426,9 @@ def check_with_gradients(fast: Callable[..., Tensor], plain: Callable[..., Tenso
 
 # ---- src/model/delta_rule.py -----------------------------------------------------------------------------------------
 # The gated delta rule of Qwen3.5's linear attention (Yang et al., arXiv 2412.06464), over a packed row.
+#
+# A packed row holds several sequences side by side, and a beginning that they share only once. A place is a token's
+# index in that row.
 
 CHUNK = 64  # tokens
 UNIT_EPSILON = 1e-6  # as in transformers and flash-linear-attention
@@ -6426,6 +6454,7 @@ class Levels:
     """A row's stretches by their depth. Those of one level start from the states in which the level above ended."""
 
     def __init__(self, levels: list[list[Stretch]], last_places: Sequence[int], device: torch.device) -> None:
+        """`last_places` has the place of each sequence's last token."""
         self.levels = levels
         self.device = device
         self.stretches = list(itertools.chain(*levels))
@@ -6447,6 +6476,7 @@ class Levels:
         return above if parents is None else above.index_select(0, parents.to(above.device))
 
     def last_states(self, by_level: Sequence[Tensor]) -> list[Tensor]:
+        """Picks each sequence's final state from the states in which each level's stretches ended."""
         return [by_level[depth][index] for depth, index in self.ends]
 
 
@@ -6461,6 +6491,7 @@ class SequenceTree:
     """Sequences that share their beginnings form a tree, along which a recurrent state flows."""
 
     def __init__(self, places: Sequence[np.ndarray], device: torch.device) -> None:
+        """`places` has an array for each sequence: where its tokens lie in the row."""
         self.device = device
         self.last_places = [int(own[-1]) for own in places]
         self.previous = np.full(max(self.last_places) + 1, -1)  # for each place, the one before it in its sequences
@@ -6547,7 +6578,8 @@ def delta_rule_in_chunks(
         decay = (in_chunks(inputs.decay[..., None]) * is_token).cumsum(2)  # from the chunk's start
 
         # Within each chunk, [chunks, heads, CHUNK, CHUNK].
-        between = (decay - decay.mT + segment_mask(CHUNK, 0, None, decay.dtype, decay.device)).exp()
+        causal = segment_mask(CHUNK, prefix=0, window=None, dtype=decay.dtype, device=decay.device)  # 0 or -inf
+        between = (decay - decay.mT + causal).exp()  # the share of a token's write that is left at a later token
         overlaps = for_value_heads(key @ key.mT) * between * beta
         scores = for_value_heads(query @ key.mT) * between
         identity = torch.eye(CHUNK, device=decay.device)
@@ -6566,12 +6598,12 @@ def delta_rule_in_chunks(
         for depth, (write, read, keys, kept) in enumerate(zip(*by_level, strict=True)):
             state = levels.starting_states(depth, state)
             first_states.append(state)
-            updates.append(add_product(write, read, state, -1))
-            state = add_product(state * kept, keys, updates[-1], 1)
+            updates.append(add_product(write, read, state, sign=-1))
+            state = add_product(state * kept, keys, updates[-1], sign=1)
             last_states.append(state)
 
         from_states = (for_value_heads(query) * decay.exp()) @ torch.cat(first_states)
-        outputs = add_product(from_states, scores, torch.cat(updates), 1)
+        outputs = add_product(from_states, scores, torch.cat(updates), sign=1)
     outputs = outputs.transpose(1, 2).to(inputs.value.dtype, memory_format=torch.contiguous_format)
     return outputs.flatten(0, 1).index_select(0, order), levels.last_states(last_states) if keep_states else []
 
@@ -6613,7 +6645,7 @@ def delta_rule_step(inputs: DeltaInputs, state: Tensor) -> Tensor:
     copies = inputs.value.shape[1] // inputs.key.shape[1]
     with torch.autocast(state.device.type, enabled=False):
         key = unit_length(inputs.key.float()).repeat_interleave(copies, 1)[:, :, None]
-        query = unit_length(inputs.query.float(), key.shape[3] ** -0.5).repeat_interleave(copies, 1)[:, :, None]
+        query = unit_length(inputs.query.float(), scale=key.shape[3] ** -0.5).repeat_interleave(copies, 1)[:, :, None]
         state.mul_(inputs.decay.float().exp()[..., None, None])
         update = (inputs.value[:, :, None] - key @ state) * inputs.beta[..., None, None]
         state.addcmul_(key.mT, update)
@@ -6627,7 +6659,7 @@ NOTHING = -1  # the place of what comes before a sequence's first token
 
 
 class Kernels(NamedTuple):
-    """Those of a GPU that have passed their checks."""
+    """Which of a GPU's fused kernels may be used."""
 
     flash: bool = False
     fla: bool = False  # flash-linear-attention
@@ -6662,7 +6694,10 @@ def shared_tokens(first: np.ndarray, second: np.ndarray) -> int:
 
 
 class Segmentation:
-    """A row's tokens, cut into segments. A segment's tokens are the last ones of its sequence."""
+    """A row's tokens, cut into one segment for each sequence.
+
+    A segment is its sequence's last tokens: those that no earlier sequence of the row, and no cache, already holds.
+    """
 
     def __init__(
         self, query_lengths: list[int], key_lengths: list[int], device: torch.device, kernels: Kernels
@@ -6714,8 +6749,8 @@ class Row:
         self.kernels = kernels or Kernels()
         self.seen: list[AttentionLayer | DeltaLayer] = []  # the layers that have run
         self.places: list[np.ndarray] = []  # for each sequence, where its tokens lie in the row
-        self.segments: list[np.ndarray] = []  # those of the sequences that add tokens
-        self.query_lengths: list[int] = []
+        self.segments: list[np.ndarray] = []  # the `places` of only those sequences that add tokens
+        self.query_lengths: list[int] = []  # how many tokens each of those adds
 
         ids, positions, predictors = [], [], []
         previous = places = np.zeros(0, np.int64)
@@ -6739,7 +6774,7 @@ class Row:
         self.segmentation = Segmentation(self.query_lengths, self.key_lengths, device, self.kernels)
         self.ids = self.put(*ids)[None]
         self.positions = self.put(*positions)[None]
-        self.keys = self.put(*self.segments)
+        self.keys = self.put(*self.segments)  # the places of each segment's keys
         self.predictors = self.put(*predictors)  # for each answer token, the place whose state predicts it
         self.distinct_predictors = self.put(np.unique(np.concatenate(predictors)))
 
@@ -6773,6 +6808,7 @@ class Row:
         return self.delta_rule_and_states(inputs, keep_states=False)[0]
 
     def delta_rule_and_states(self, inputs: DeltaInputs, *, keep_states: bool) -> tuple[Tensor, list[Tensor]]:
+        """Runs linear attention. With `keep_states`, it also returns each sequence's last recurrent state."""
         self.seen.append(DeltaLayer(heads_of(inputs.key), heads_of(inputs.value)))
         rule = delta_rule_by_fla if self.kernels.fla else delta_rule_in_chunks
         return rule(inputs, self.tree, keep_states=keep_states)
@@ -6797,6 +6833,9 @@ def depthwise_convolution(convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
 
 # ---- src/model/kernels.py --------------------------------------------------------------------------------------------
 # A GPU's fused kernels, and their checks.
+#
+# The probe is a few short examples. A `Row` packs them side by side, and computes attention and the delta rule over
+# them: with the `Kernels` that it is given, or else in plain PyTorch.
 
 SHORT_WINDOW = 4  # tokens, so that it matters on the probe
 NORM_TOLERANCE = 1e-5  # in fp32
@@ -6812,7 +6851,7 @@ def check_flash(
     for window, query, key, value in kinds:
         shapes = [(1, heads.number, tokens, heads.size) for heads in (query, key, value)]
         inputs = [random_states(shape, dtype, device, seed) for seed, shape in enumerate(shapes)]
-        spec = AttentionSpec(query.size**-0.5, SHORT_WINDOW if window else None)
+        spec = AttentionSpec(scale=query.size**-0.5, window=SHORT_WINDOW if window else None)
         check_with_gradients(
             functools.partial(fast.attend, spec=spec), functools.partial(plain.attend, spec=spec), inputs
         )
@@ -6885,6 +6924,7 @@ def is_rms_norm(module: nn.Module) -> bool:
 
 @torch.no_grad()
 def fuse_norms(model: nn.Module, dtype: torch.dtype) -> None:
+    """Replaces the forward of each RMSNorm for which `fused_form` finds an equal one."""
     norms = list(filter(is_rms_norm, model.modules()))
     one_of_each_kind = {type(norm): norm for norm in norms}
     forms = {kind: fused_form(norm, dtype) for kind, norm in one_of_each_kind.items()}
@@ -6953,14 +6993,17 @@ def in_chunks(
 
 
 def chunked_log_probs(logits_of: Logits, hidden: Tensor, targets: Tensor, vocabulary: int, *, trains: bool) -> Tensor:
-    """Returns the targets' log-probabilities."""
+    """Returns the targets' log-probabilities. `vocabulary` is its size, and `trains` says whether the head does."""
     plain = functools.partial(picked_log_probs, logits_of)
     with_gradient = functools.partial(picked_log_probs_with_gradient, logits_of)
     return in_chunks(plain, with_gradient, hidden, targets, vocabulary=vocabulary, trains=trains)
 
 
 def figures_with_gradient(figures_of: Chunkwise, hidden: Tensor, *others: Tensor) -> Tensor:
-    """Takes the gradient of each token's first figure now, so that its logits need not be kept."""
+    """Returns `figures_of`'s numbers, [tokens, figures], of which only the first, the loss, has a gradient.
+
+    That gradient is taken now, so that the logits need not be kept.
+    """
     detached = hidden.detach().requires_grad_()
     figures = figures_of(detached, *others)
     (slope,) = torch.autograd.grad(figures[:, 0].sum(), detached)
@@ -6979,6 +7022,8 @@ def chunked_figures(figures_of: Chunkwise, hidden: Tensor, *others: Tensor, voca
 
 # ---- src/model/packing.py --------------------------------------------------------------------------------------------
 # Hooks through which a model's layers hand the operations that mix tokens to a packed row, or to a cache.
+#
+# A packed `Row` holds several sequences side by side, which attention, convolution and recurrence must keep apart.
 
 
 class Mixer(Protocol):
@@ -7025,6 +7070,7 @@ def packed_delta_net(
         inputs = DeltaInputs(*(part.flatten(0, 1) for part in (query, key, value, g, beta)))
         return row.delta_rule(inputs).unflatten(0, batch_and_tokens), None
 
+    # For this call, the two functions are swapped in the globals of the layer's modeling file.
     with replaced(model_functions(layer), causal_conv1d_forward=convolve, torch_chunk_gated_delta_rule=delta_rule):
         return forward(hidden_states)
 
@@ -7032,7 +7078,7 @@ def packed_delta_net(
 def last_layer_forward(mlp: nn.Module, forward: Forward, *inputs: Any, **options: Any) -> Any:
     """Runs the last layer's MLP only on the tokens that predict an answer, since nothing attends to its output."""
     row = options.get("row")
-    if not isinstance(row, Row):
+    if not isinstance(row, Row):  # in decoding or on an unpacked path, the MLP runs on all tokens
         return forward(*inputs, **options)
 
     def on_predictors(mlp_forward: Forward, hidden_states: Tensor, *others: Any, **named: Any) -> Any:
@@ -7049,7 +7095,7 @@ def last_layer_forward(mlp: nn.Module, forward: Forward, *inputs: Any, **options
 
 
 # ---- src/model/projections.py ----------------------------------------------------------------------------------------
-# Linear layers that read the same input, computed together with their LoRAs.
+# Siblings, the linear layers that read the same input (such as q, k and v), computed together with their LoRAs.
 #
 # Below a few thousand tokens a GPU waits for Python, so what counts here is the number of operators.
 
@@ -7132,6 +7178,7 @@ class StackedLora:
 
     @torch.no_grad()
     def __init__(self, siblings: Sequence[Any], name: str, dtype: torch.dtype) -> None:
+        # A place is a sibling's index. Only some siblings may have this adapter.
         self.places = [place for place, sibling in enumerate(siblings) if name in sibling.lora_A]
         self.factors = [factor_of(siblings[place], name) for place in self.places]
         self.weights = [factor.lora_a for factor in self.factors] + [factor.lora_b for factor in self.factors]
@@ -7230,6 +7277,7 @@ class JoinedLoras:
         self.waiting: Waiting = {}
 
     def select(self, adapters: Sequence[str]) -> list[StackedLora]:
+        """Selects those of the named adapters that these siblings have. Returns their copies, for `refresh_copies`."""
         self.selected = [self.loras[name] for name in adapters if name in self.loras]
         return self.selected
 
@@ -7274,7 +7322,7 @@ def shard(model: Any, layers: Sequence[nn.Module], device: torch.device, dtype: 
 # The one forward pass: from examples to hidden states and log-probabilities.
 #
 # The probe is a few short examples, on which each faster path is compared with the model's own forward. The rope's switch
-# is the length past which longrope changes its frequencies.
+# is the length past which longrope changes its frequencies. An example is a prompt with one or more answers.
 
 
 class Scores(NamedTuple):
@@ -7285,7 +7333,7 @@ class Scores(NamedTuple):
 
 
 class ForwardPath(enum.StrEnum):
-    PACKED = "packed"
+    PACKED = "packed"  # all sequences side by side in one `Row`, without padding
     ROWS = "rows"  # one padded sequence a row
     OWN = "own"  # one sequence at a time, and the model computes its logits too
 
@@ -7305,6 +7353,7 @@ class Network:
     def __init__(
         self, adapters: Adapters, options: ModelOptions, text: Tokens, shard_to: torch.device | None = None
     ) -> None:
+        """The probe is cut from `text`. With `shard_to`, this process's device, the model is sharded by FSDP."""
         self.adapters = adapters
         self.model = adapters.model
         self.config = self.model.config.get_text_config()
@@ -7320,10 +7369,10 @@ class Network:
         self.path = ForwardPath.ROWS
         self.seen: list[AttentionLayer | DeltaLayer] = []  # the layers that mix tokens, if it packs
         self.kernels = Kernels()
-        self.siblings: list[list[nn.Module]] = []
-        self.joined: list[JoinedLoras] = []
+        self.siblings: list[list[nn.Module]] = []  # groups of linear layers that read the same input
+        self.joined: list[JoinedLoras] = []  # each computes such a group, from copies of its LoRAs in the compute type
         self.patches = contextlib.ExitStack()  # which hold for as long as the network exists
-        self.parked_from: torch.device | None = None
+        self.parked_from: torch.device | None = None  # its device, while `park` has it on the host
 
         self.prepare_layers()
         if shard_to is not None:
@@ -7388,6 +7437,7 @@ class Network:
         return [layer for layer in self.seen if isinstance(layer, DeltaLayer)]
 
     def random_example(self, prompt_length: int, *answer_lengths: int) -> Example:
+        """Returns random tokens: a prompt, and an answer for each of `answer_lengths`."""
         generator = np.random.default_rng(prompt_length)
         prompt = generator.integers(self.config.vocab_size, size=prompt_length)
         return Example(prompt, tuple(generator.integers(self.config.vocab_size, size=n) for n in answer_lengths))
@@ -7402,7 +7452,7 @@ class Network:
     # ---- Passes
 
     def park(self) -> None:
-        """Moves the model to the host, until a role next activates it."""
+        """Moves the model to the host, until the next call of `activate`."""
         if self.is_on_one_device and not self.parked_from:
             self.parked_from = self.device
             self.model.cpu()
@@ -7414,7 +7464,7 @@ class Network:
         self.adapters.use(adapters)
 
     def cast_loras(self) -> None:
-        """Refreshes the joined copies of the active LoRAs.
+        """Copies the active LoRAs' weights to `joined`, which computes with copies in the compute type.
 
         Call it before passes that must see their current weights.
         """
@@ -7422,7 +7472,7 @@ class Network:
         refresh_copies([lora for joined in self.joined for lora in joined.select(active)])
 
     def forget_failed_pass(self) -> None:
-        """Drops the outputs that a failed pass left waiting, which would keep all of its activations alive."""
+        """Drops the outputs that `joined` computed ahead in a failed pass, which would keep its activations alive."""
         for joined in self.joined:
             joined.waiting.clear()
 
@@ -7452,6 +7502,7 @@ class Network:
             return self.body(input_ids=ids, use_cache=False, **options).last_hidden_state.to(self.device)
 
     def packed_states(self, row: Row) -> Tensor:
+        """Computes `hidden_states` over a packed row. The layers get the row, to keep its sequences apart."""
         return self.run(row.ids, row.positions, row=row).squeeze(0).index_select(0, row.predictors)
 
     def padded_states(self, examples: Sequence[Example]) -> Tensor:
@@ -7526,6 +7577,7 @@ class Network:
         return Scores(hidden, self.log_probs(hidden, self.targets(examples)[kept], temperature))
 
     def score_sampled(self, examples: Sequence[Example], temperature: float) -> Scores:
+        """Scores answers that this model has sampled, with the rotary frequencies that they were sampled with."""
         return self.score(self.as_sampled(examples), temperature)
 
     def as_sampled(self, examples: Sequence[Example]) -> list[Example]:
@@ -7618,7 +7670,7 @@ def joint_rotation(layers: Sequence[nn.Module]) -> Iterator[None]:
 
     The function is replaced only while one of them runs, since other models of the process use it too.
     """
-    names = model_functions(layers[0]) if layers else {}
+    names = model_functions(layers[0]) if layers else {}  # the globals of the layers' modeling file
     if ROTATION_NAME not in names or not rotates_alike(names[ROTATION_NAME]):
         yield
         return
@@ -7636,6 +7688,9 @@ def joint_rotation(layers: Sequence[nn.Module]) -> Iterator[None]:
 
 # ---- src/model/fast_paths.py -----------------------------------------------------------------------------------------
 # Finding a network's fastest pass: each faster path is taken only if it gives the model's own results on the probe.
+#
+# The probe is a few short examples, and `network.yardstick` holds the model's own results on them. A packed row holds
+# several sequences side by side, without padding.
 
 LOOKAHEAD_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.05, torch.float16: 0.05}  # of a state's norm
 
@@ -7643,12 +7698,15 @@ LOOKAHEAD_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.05, torch.float16
 def fastest_network(
     adapters: Adapters, options: ModelOptions, text: Tokens, shard_to: torch.device | None = None
 ) -> Network:
-    """Builds a network and finds its pass, on the tokens of a `text`. Afterwards only the active adapters change."""
+    """Builds a network and picks its fastest correct pass. Add all adapters first: later they can only be switched.
+
+    The probe is cut from `text`. With `shard_to`, this process's device, the model is sharded by FSDP.
+    """
     network = Network(adapters, options, text, shard_to)
     with network.checking(), torch.no_grad():
         choose_path(network)
         choose_kernels(network)
-        if options.stays_on_device and network.path != ForwardPath.OWN:
+        if options.stays_on_device and network.path != ForwardPath.OWN:  # on a TPU, the compiler joins operators
             join_operators(network)
     return network
 
@@ -7665,7 +7723,8 @@ def expected_windows(config: Any) -> list[int | str | None]:
 
 def check_states(network: Network, hidden: Tensor) -> None:
     """Raises Mismatch unless these hidden states of the probe give the model's own results."""
-    network.yardstick.check(network.log_probs(hidden, network.targets(network.probe)) if network.has_head else hidden)
+    results = network.log_probs(hidden, network.targets(network.probe)) if network.has_head else hidden
+    network.yardstick.check(results)
 
 
 def check_pass(network: Network) -> None:
@@ -7705,7 +7764,7 @@ def choose_path(network: Network) -> None:
 
 def sees_ahead(network: Network) -> bool:
     """Whether the state before an answer depends on that answer, as it does in a model that is not causal."""
-    prompt, answers = network.random_example(2, 6, 6)
+    prompt, answers = network.random_example(2, 6, 6)  # a prompt of 2 tokens, and two answers of 6
     first, second = (network.own_scores([Example(prompt, (answer,))]).hidden[0].float() for answer in answers)
     return bool((first - second).norm() > LOOKAHEAD_TOLERANCES[network.dtype] * first.norm())
 
@@ -7725,7 +7784,7 @@ def choose_kernels(network: Network) -> None:
 
 
 def join_operators(network: Network) -> None:
-    """Computes LoRA layers that share an input together, and rotates queries and keys together.
+    """Computes siblings (linear layers that share an input) together, and rotates queries and keys together.
 
     That takes fewer operators. It is undone if the probe's results change.
     """
@@ -7817,7 +7876,7 @@ def check_gpus(source: Source, options: ModelOptions, device: torch.device, take
         ways.append(f"{gpus_needed} of these {how}")
     if options.full_finetune:
         ways.append("a LoRA")
-    elif weight_bytes(source, options.dtype, "nf4") + taken <= gpus * room:
+    elif weight_bytes(source, options.dtype, quantize="nf4") + taken <= gpus * room:
         is_teacher = bool(taken)  # only a teacher is checked beside another model
         ways.append("--teacher-quantize nf4" if is_teacher else "--quantize nf4")
     raise UserError(
@@ -7834,7 +7893,10 @@ B_FACTORS = ("B.weight", "embedding_B")
 
 
 def joined_adapter(adapters: Adapters, names: tuple[str, ...], base: str) -> Adapter:
-    """Joins the named LoRAs into one with a single rank and scale, lora_alpha / r, since some servers read no more."""
+    """Joins the named LoRAs into one with a single rank and scale, lora_alpha / r, since some servers read no more.
+
+    `base` is the base model's name, for the config. Each adapter's own scale is folded into its A.
+    """
     config = copy.deepcopy(adapters.peft.peft_config[names[0]])
     # A lone adapter keeps its scale, so that it trains further at the same pace.
     scale = lora_scale(config) if len(names) == 1 else 1
@@ -7898,7 +7960,7 @@ def name_targets(config: Any, model: Any, layers: dict[str, nn.Module]) -> None:
     """Sets the config's target modules and parameters to exactly these LoRA layers."""
     modules, parameters = [], []
     for path, layer in layers.items():
-        if hasattr(layer, "parameter_name"):
+        if hasattr(layer, "parameter_name"):  # a LoRA on a bare parameter, such as the experts' weights
             parameters.append(f"{path.replace('.base_layer', '')}.{layer.parameter_name}")
         else:
             modules.append(path)
@@ -7908,13 +7970,16 @@ def name_targets(config: Any, model: Any, layers: dict[str, nn.Module]) -> None:
 
 
 def target_names(model: Any, paths: list[str]) -> list[str]:
-    """Names under which PEFT finds these layers in this class, and fails on a class that names them otherwise."""
+    """Returns `target_modules` for the layers at these paths: short names such as q_proj where those are exact.
+
+    A multimodal model gets whole paths, so that PEFT fails on its text-only class instead of loading a part.
+    """
     if model_class(model.config) is transformers.AutoModelForCausalLM:
         short_names = {path.rpartition(".")[2] for path in paths}
         parts = itertools.chain(model.named_modules(), model.named_parameters())  # experts are parameters
         matched = {path for path, _ in parts if path.rpartition(".")[2] in short_names}
         return sorted(short_names if matched == set(paths) else paths)
-    if "lm_head" in paths:
+    if "lm_head" in paths:  # the text-only class has that path too, so a target that it fails on is added
         return [*sorted(paths), TEXT_CLASS_GUARD]
     return sorted(paths)
 
@@ -7924,7 +7989,10 @@ def target_names(model: Any, paths: list[str]) -> list[str]:
 
 
 class Role(NamedTuple):
-    """A network with some of its adapters. With a head, it maps the state at a token to a number."""
+    """A network with some of its adapters active, as the policy, the reference, the reward or the value.
+
+    With a head, it maps the state at a token to a number.
+    """
 
     network: Network
     adapters: tuple[str, ...] = ()
@@ -7935,7 +8003,7 @@ class Role(NamedTuple):
         return self.network
 
     def make_way_for(self, other: "Role") -> None:
-        """Parks this role's network on the host if `other` doesn't share it, as with a full fine-tune's reference."""
+        """Moves this role's network to the host if `other` doesn't share it, as with a full fine-tune's reference."""
         if self.network is not other.network:
             self.network.park()
 
@@ -7960,7 +8028,7 @@ class Role(NamedTuple):
 
 
 def make_head(network: Network, weight: Tensor | None, name: str, *, train: bool) -> nn.Linear:
-    """Builds a linear head with one output. Without a `weight`, it starts at zero."""
+    """Builds a linear head with one output. Without a `weight`, it starts at zero. `name` is for error messages."""
     width = getattr(network.config, "word_embed_proj_dim", network.config.hidden_size)  # OPT projects its output
     head = nn.Linear(width, 1, bias=False, device=network.device)
     if weight is not None and weight.shape != head.weight.shape:
@@ -7971,12 +8039,15 @@ def make_head(network: Network, weight: Tensor | None, name: str, *, train: bool
 
 # ---- src/model/memory.py ---------------------------------------------------------------------------------------------
 # The one owner of how much a forward pass takes on: its tokens, and the layers that are recomputed.
+#
+# An example is a prompt with its answers. A role, such as the policy or the reward, is a network with some of its
+# adapters active, and roles may share a network. To checkpoint a layer is to recompute it in the backward pass.
 
 PASS_SHARE = 0.75  # of the memory that the weights and the optimizer leave; the rest is lost to fragments
 OPTIMIZER_COPIES = 3  # of each trained weight: its gradient and Adam's two moments
 HEAD_BYTES = 2**30  # for a chunk of logits
 BACKWARD_LAYERS = 2  # the backward pass also holds a recomputed layer, and that layer's gradients
-PROBE_LENGTH = 32
+PROBE_LENGTH = 32  # tokens, of the shorter of the two passes that measure memory
 RECURRENT_PROBE_LENGTH = 64  # such layers pad to chunks of this many tokens, so a shorter probe would show no growth
 GPU_SATURATING_TOKENS = 16384  # longer rows cost memory and gain no speed
 CPU_SATURATING_TOKENS = 1024
@@ -7995,7 +8066,7 @@ def saved_bytes(network: Network, tokens: int) -> int:
             kept[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
-        network.hidden_states([network.random_example(tokens, 1)])
+        network.hidden_states([network.random_example(tokens, 1)])  # a prompt of `tokens`, and an answer of one token
     return sum(kept.values())
 
 
@@ -8041,7 +8112,10 @@ def recomputed(forward: Forward, *inputs: object, **options: object) -> object:
 
 
 def rows_by_example(examples: Sequence[Example], outputs: Sequence[tuple[list[int], Tensor]]) -> list[Tensor]:
-    """Gives each example its rows, on the host. An output is a micro-batch's indices, and a row for each token."""
+    """Splits the micro-batches' outputs by example, and moves them to the host. Each example has one answer.
+
+    An output is the indices of a micro-batch's examples, and a tensor with a row for each of their answer tokens.
+    """
     results: dict[int, Tensor] = {}
     for indices, output in outputs:
         lengths = [len(examples[index].answers[0]) for index in indices]
@@ -8053,6 +8127,7 @@ class MemoryPlan:
     """Checkpoints only as many layers as a worthwhile pass needs, then fills the memory that is left."""
 
     def __init__(self, roles: Sequence[Role], longest: Example, options: TrainingOptions) -> None:
+        """`longest` is the longest example that a pass must fit."""
         self.options = options
         self.checkpointed: dict[Network, int] = {}  # how many of its first layers
         self.first = roles[0].network
@@ -8066,7 +8141,11 @@ class MemoryPlan:
         self.budget = options.micro_batch_tokens or min(self.limit, saturating)  # those that a pass is filled to
 
     def plan_for(self, network: Network, longest: Example, saturating: int) -> int:
-        """Checkpoints as many of the network's layers as it needs, and returns how many tokens then fit in a pass."""
+        """Checkpoints as many of the network's layers as it needs, and returns how many tokens then fit in a pass.
+
+        `saturating` is the number of tokens beyond which a longer pass is no faster.
+        """
+        # Past `rope_switch` tokens longrope changes its frequencies, so long and short sequences need separate passes.
         if network.sharded and network.tokens([longest]) > network.rope_switch:
             raise UserError(
                 f"--shard needs equal passes, which this model has only up to {network.rope_switch} tokens."
@@ -8089,10 +8168,11 @@ class MemoryPlan:
         self.checkpointed[network] = max(count, done)
 
     def state(self) -> list[tuple[int, int]]:
+        """Returns the token budget and the number of checkpointed layers, for each network."""
         return [(self.budget, count) for count in self.checkpointed.values()]
 
     def restore(self, state: list[tuple[int, int]]) -> None:
-        """Restores a checkpoint's plan, since the same passes as before give the same rounding."""
+        """Restores the `state` of a run that is resumed, since the same passes as before give the same rounding."""
         budgets, counts = zip(*state, strict=True)
         self.budget = self.options.micro_batch_tokens or budgets[0]
         if self.options.gradient_checkpointing == "auto":
@@ -8110,7 +8190,7 @@ class MemoryPlan:
                     break
             else:
                 groups.append([index])
-        # Prompts that begin alike become neighbours, so that a row shares their beginning.
+        # Prompts that begin alike become neighbours, so that a packed pass computes their beginning only once.
         return [sorted(group, key=lambda index: examples[index].prompt.tobytes()) for group in groups]
 
     def micro_batches(self, network: Network, examples: Sequence[Example]) -> Iterator[list[int]]:
@@ -8120,7 +8200,7 @@ class MemoryPlan:
         yield from groups
         idle_passes = passes - len(groups)
         for _ in range(idle_passes):
-            hidden = network.hidden_states([network.random_example(2, 1)])
+            hidden = network.hidden_states([network.random_example(2, 1)])  # a 2-token prompt and a 1-token answer
             if hidden.requires_grad:
                 (0 * hidden.sum()).backward()
 
@@ -8214,7 +8294,7 @@ def check_half_precision(model: Any, texts: Sequence[Tokens]) -> None:
     narrow = [(tensor, tensor.dtype) for tensor in tensors if tensor.dtype in (torch.bfloat16, torch.float16)]
     growth = sum(tensor.nbytes for tensor, _ in narrow)
     fits = len(devices_of(model)) <= 1 and growth < FLOAT32_SHARE * free_memory(model.device)
-    if not all(gather([fits])):
+    if not all(gather([fits])):  # in every process
         return
 
     half_loss = mean_loss(model, texts)
@@ -8234,8 +8314,10 @@ def check_half_precision(model: Any, texts: Sequence[Tokens]) -> None:
 
 # ---- src/model/policy.py ---------------------------------------------------------------------------------------------
 # Building the policy and its reference on the base model.
+#
+# Each is a `Role`: a network, and the names of the adapters that are active when it runs.
 
-FULL_FINETUNE_GAIN = 1000.0  # so that its highest rate is about a thirtieth of a usual LoRA's
+FULL_FINETUNE_GAIN = 1000.0  # so that its highest learning rate is about a thirtieth of a usual LoRA's
 NEW_ROW_NORM = 3**-0.5  # of a new LoRA's A
 
 
@@ -8251,8 +8333,8 @@ class Start(NamedTuple):
     """What a run starts from."""
 
     base: Source
-    frozen: Adapter | None  # --sft-adapter
-    trained: Adapter | None  # --adapter
+    frozen: Adapter | None  # --sft-adapter, beside which a new LoRA trains
+    trained: Adapter | None  # --adapter, which trains further
 
     @staticmethod
     def read(options: ModelOptions) -> "Start":
@@ -8268,12 +8350,16 @@ class Start(NamedTuple):
         return self.trained or self.frozen
 
     def gain(self, options: ModelOptions) -> float:
-        """How far a step of Adam moves a layer's output, for each unit of the learning rate: scale times rank."""
+        """How far a step of Adam moves a layer's output, for each unit of the learning rate: scale times rank.
+
+        The run's highest learning rate is divided by this.
+        """
         if options.full_finetune:
             return FULL_FINETUNE_GAIN
         if not self.trained:
             return options.lora_alpha * (math.sqrt(options.lora_r) if options.rslora else 1)
-        # A joined adapter has its scale in the rows of its A, so their norms stand in for its rank.
+        # An adapter that was joined from several has their scales in the rows of its A, so their norms stand in for
+        # its rank.
         lora_as = [weight.float() for key, weight in self.trained.weights.items() if "lora_A" in key]
         ranks = [lora_a.norm(dim=-1).sum().item() / NEW_ROW_NORM for lora_a in lora_as]
         rank = float(np.mean(ranks)) if any(ranks) else self.trained.config.r
@@ -8292,17 +8378,17 @@ def add_policy_adapters(adapters: Adapters, start: Start, options: Options) -> R
         adapters.load("policy", start.trained, train=True)
         reference = start.frozen if options.training.eval_only else start.trained
         if not reference:
-            return RoleAdapters(("policy",), ())
+            return RoleAdapters(policy=("policy",), reference=())
         adapters.load("start", reference, train=False)
-        return RoleAdapters(("policy",), ("start",))
+        return RoleAdapters(policy=("policy",), reference=("start",))
 
     if not start.frozen:
         adapters.add("policy", new_lora_config(adapters.model, options.model), train=True)
-        return RoleAdapters(("policy",), ())
-    config = new_lora_config(adapters.model, options.model, start.frozen.config.modules_to_save or [])
+        return RoleAdapters(policy=("policy",), reference=())
+    config = new_lora_config(adapters.model, options.model, saved_whole=start.frozen.config.modules_to_save or [])
     adapters.load("start", start.frozen, train=False)
     adapters.add("policy", config, train=True)
-    return RoleAdapters(("start", "policy"), ("start",))
+    return RoleAdapters(policy=("start", "policy"), reference=("start",))
 
 
 def full_finetune_roles(
@@ -8337,9 +8423,9 @@ def load_policy(
     others: Sequence[SideAdapter] = (),
     trial_texts: Sequence[Tokens] = (),
 ) -> tuple[Role, Role]:
-    """Loads the policy and the reference. Their forward pass is checked on the `text`.
+    """Loads the policy and the reference. Their fast forward pass is compared with the model's own on `text`.
 
-    With `trial_texts`, a model that half precision harms raises NeedsFloat32.
+    With `trial_texts`, it raises NeedsFloat32 if the loss on them is much higher in half precision than in float32.
     """
     if options.model.full_finetune and others:
         raise UserError(f"{others[0].adapter.source} needs a base that stays as it is, unlike that of --full-finetune.")
@@ -10662,6 +10748,10 @@ def read_job(
 
 # ---- src/rollout/strips.py -------------------------------------------------------------------------------------------
 # The decoder's cache: a strip of slots for each prompt and for each response, and attention over strips.
+#
+# A slot holds one token's key and value. A row is one sequence of a decoding step's batch, and a CUDA graph's fixed
+# batch is filled up with idle rows. Several rows may read one prompt's strip: each then has one of that strip's seats,
+# so that attention can run with the strips as its batch.
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 SLOT_MULTIPLE = 16  # which attention kernels want of a mask's width
@@ -10699,6 +10789,7 @@ class Strips:
     """
 
     def __init__(self, count: int, capacity: int, holders: int, *, has_spare: bool = False) -> None:
+        """Makes `count` strips of at least `capacity` slots, for prompts or responses numbered below `holders`."""
         self.count = count + 1 if has_spare else count
         self.capacity = whole_slots(capacity)
         self.free = list(reversed(range(count)))
@@ -10834,7 +10925,10 @@ class StripReader:
         )
 
     def make_mask(self, window: int | None, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Returns the additive mask of the slots that each row sees, [strips, 1, seats x group, span]."""
+        """Returns the additive mask of the slots that each row sees, [strips, 1, seats x group, span].
+
+        `group` is the query heads of a key head.
+        """
         seating = self.readers.seating[:, :, None]
         slots = torch.arange(self.span, device=seating.device)
         is_visible = (slots >= self.first_visible(window)[seating]) & (slots < self.readers.length[seating])
@@ -10869,7 +10963,10 @@ class StripReader:
 
 
 def merged_attention(first: PartialAttention, second: PartialAttention, sinks: Tensor | None) -> Tensor:
-    """Attention over both parts' keys, [rows, key heads, query heads of a key head, size]."""
+    """Attention over both parts' keys, [rows, key heads, query heads of a key head, size].
+
+    `sinks` has each head's score of attending to nothing, in a model with attention sinks.
+    """
     second_share = torch.sigmoid(second.log_sum - first.log_sum)
     output = torch.lerp(first.output, second.output, second_share[..., None].to(first.output.dtype))
     if sinks is not None:
@@ -10883,6 +10980,10 @@ def merged_attention(first: PartialAttention, second: PartialAttention, sinks: T
 # The passes that use the cache.
 #
 # A prefill writes prompts to it, a step adds a token to each response, and an extension adds an environment's tokens.
+#
+# The cache is made of strips: one for each prompt and one for each response, with a slot for each token. The model's
+# layers call a pass's `attend`, `convolve` and `delta_rule` in place of their own operations. `calls` counts those
+# calls, and so tells which layer's `Entry` of the cache is meant.
 
 KEYS = "keys"
 VALUES = "values"
@@ -10890,9 +10991,10 @@ RECURRENT = "recurrent"  # a convolution's last inputs, or the delta rule's stat
 
 
 class Prefill:
-    """A row of prompts, whose layers also leave in the prompts' strips what later steps need."""
+    """A packed row of prompts, whose layers also leave in the prompts' strips what later steps need."""
 
     def __init__(self, row: Row, prompts: Strips, strips: np.ndarray) -> None:
+        """`prompts` is the cache of all prompts, and `strips` has the strip's number for each prompt of the row."""
         self.row = row
         self.prompts = prompts
         self.strips = row.put(strips)
@@ -10912,6 +11014,7 @@ class Prefill:
         self.prompts.tensor(Entry(RECURRENT, next(self.calls)), states)[self.strips.to(states.device)] = states
 
     def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
+        """Convolves the row, and keeps each prompt's last inputs, which its next token's convolution will need."""
         run_up = convolution.kernel_size[0] - 1
         places = self.row.put(*(last_places(own, run_up) for own in self.row.places))
         self.keep(gather_or_zeros(inputs, places).unflatten(0, (-1, run_up)))
@@ -10934,6 +11037,7 @@ class DecodingStep:
         of_responses: StripReader,
         kernel: AttentionKernel,
     ) -> None:
+        """The two readers know which strip each row reads, and how many of its slots are filled."""
         self.prompts = prompts
         self.responses = responses
         self.of_prompts = of_prompts
@@ -10951,6 +11055,7 @@ class DecodingStep:
         call = next(self.calls)
         keys = self.responses.write(Entry(KEYS, call), self.slots, key[:, :, 0])
         values = self.responses.write(Entry(VALUES, call), self.slots, value[:, :, 0])
+        # The query becomes [rows, query heads of a key head, key heads, size].
         query = query[:, :, 0].unflatten(1, (key.shape[1], -1)).transpose(1, 2).contiguous()
 
         own = self.of_responses.attend(query, keys, values, spec, self.kernel)
@@ -11034,6 +11139,7 @@ class Extension:
         return self.segmentation.attend(query, keys, values, spec)
 
     def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
+        """Convolves each addition after the last inputs that its strip has kept, and keeps the new last ones."""
         stored = self.responses.tensors[Entry(RECURRENT, next(self.calls))]
         strips = self.strips.to(stored.device)
         with_run_ups = [torch.cat(parts) for parts in zip(stored[strips], inputs.split(self.lengths), strict=True)]
@@ -11126,7 +11232,8 @@ class GraphRunner:
 # ---- src/rollout/decoders.py -----------------------------------------------------------------------------------------
 # From the tokens so far to the next one, for episodes that start and end at different times.
 #
-# A strip is the key-value cache of one prompt or of one response.
+# A strip is the key-value cache of one prompt or of one response. `uniform` holds a random number for each episode,
+# which decides its next token. A graph is a CUDA graph, and needs the same batch size and tensors at every step.
 
 Episodes = np.ndarray  # their numbers, in rising order
 # From states, logits and uniform numbers to a row for each sequence: a token's id, log-probability, entropy and value.
@@ -11167,7 +11274,7 @@ class StepInputs(NamedTuple, Generic[Array]):
 
 
 class GroupDecoder:
-    """For models that pack. Neighbours with one prompt share its computation and its strip."""
+    """For models whose sequences can be packed into one row. Neighbours with one prompt share its prefill and strip."""
 
     can_extend = True
 
@@ -11181,6 +11288,7 @@ class GroupDecoder:
         graph: GraphRunner,
         kernel: AttentionKernel,
     ) -> None:
+        """`prompts` has one for each episode. `memory` splits a prefill into passes that fit."""
         self.network = network
         self.memory = memory
         self.draw = draw
@@ -11204,6 +11312,7 @@ class GroupDecoder:
         first = self.prefilled
         self.prefilled = min(first + len(self.prompts.free), len(self.distinct))
         self.prompts.lend(np.arange(first, self.prefilled))
+        # With NO_ANSWER, a row's `predictors` are the places of its prompts' last tokens.
         examples = [Example(prompt, NO_ANSWER) for prompt in self.distinct[first : self.prefilled]]
         for group in self.memory.group(self.network, examples):
             prompts = first + np.array(group)
@@ -11244,7 +11353,7 @@ class GroupDecoder:
             addition = Addition(
                 tokens=own,
                 strip=int(self.responses.strip_of[episode]),
-                filled=int(length) - 1,
+                filled=int(length) - 1,  # the latest token is not yet cached
                 prompt_strip=int(self.prompts.strip_of[prompt]),
                 prompt_length=int(self.prompt_lengths[prompt]),
             )
@@ -11286,7 +11395,8 @@ class GroupDecoder:
         rows = self.batch_rows(len(running))
         prompts = self.prompt_of[running]
         prompt_lengths = self.prompt_lengths[prompts]
-        if self.graph.enabled:  # it has one shape for all steps
+        # A span is how many slots of each strip attention reads.
+        if self.graph.enabled:  # a graph has one shape for all steps
             rows_per_prompt = self.largest_group
             prompt_span, response_span = self.prompts.capacity, self.responses.capacity
         else:
@@ -11370,7 +11480,7 @@ class LibraryDecoder:
         # A purely recurrent model takes a mask of the new tokens alone.
         has_attention = hasattr(self.network.config, "num_attention_heads")
         mask = self.mask if has_attention else self.mask[:, -new:]
-        with head_inputs(model) as states:
+        with head_inputs(model) as states:  # the hidden states that reach lm_head
             output = model(
                 ids, attention_mask=mask, position_ids=positions, cache=self.cache, use_cache=True, logits_to_keep=1
             )
@@ -11383,7 +11493,7 @@ class LibraryDecoder:
 # Weights as decoding wants them: what each of its steps would repeat is done once.
 
 COPY_SHARE = 0.25  # of free memory, that a second copy of the weights may take
-USUAL_ROWS = 32
+USUAL_ROWS = 32  # the batch size that a CPU's packed weights are laid out for
 
 
 def linear_function(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
@@ -11456,7 +11566,7 @@ def weight_count(layer: nn.Module) -> int:
 
 @contextlib.contextmanager
 def weights_for_decoding(network: Network) -> Iterator[None]:
-    """Inside the block, computes each group of siblings, and the head, with `one_matrix`.
+    """Inside the block, computes each group of layers that share an input, and the head, with `one_matrix`.
 
     That takes a second copy of their weights, so it does nothing if memory is short.
     """
@@ -11504,7 +11614,10 @@ def quantile_places(probs: Tensor, quantiles: Tensor) -> Tensor:
 
 
 def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Samples a token for each row. Also returns its log-probability over the whole vocabulary, and the entropy."""
+    """Samples a token for each row. Also returns its log-probability over the whole vocabulary, and the entropy.
+
+    `uniform` has a random number in [0, 1) for each row, which decides its token.
+    """
     if temperature not in (0, 1):
         logits = logits.float() / temperature
     log_probs = F.log_softmax(logits, -1, dtype=torch.float32)
@@ -11525,6 +11638,8 @@ def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: floa
 
 # ---- src/rollout/trajectories.py -------------------------------------------------------------------------------------
 # The parts of learning from a model's own samples: an engine samples turns, and an environment answers them.
+#
+# A role is a network with some of its adapters active, such as the policy, and perhaps a head that gives values.
 
 NO_TOKENS = np.zeros(0, np.int32)
 REPLY_SECONDS = 0.05
@@ -11695,8 +11810,11 @@ class Engine(Protocol):
 
 # ---- src/rollout/scheduling.py ---------------------------------------------------------------------------------------
 # Which episodes a decoder works on next: they wait for room, run, and pause while an environment answers.
+#
+# An episode is known by its index in `rollouts`. Its draws are uniform random numbers, one to sample each token. A
+# rollout's `reply` is the environment's pending answer, and `given` has that answer's tokens once it is taken.
 
-DRAWN_FIELDS = 4  # a token's id, and its numbers in a Response
+DRAWN_FIELDS = 4  # a token's id, log-probability, entropy and value
 REPLY_INTERVAL = 8  # steps. Replies that have come meanwhile share one pass
 
 
@@ -11747,7 +11865,7 @@ class Scheduler:
         self.running = self.record(running, rows)
 
     def record(self, episodes: Episodes, rows: np.ndarray) -> Episodes:
-        """Stores each episode's new token. Returns the episodes whose turn goes on."""
+        """Stores each episode's new token, a row of DRAWN_FIELDS. Returns the episodes whose turn goes on."""
         self.drawn[episodes, self.lengths[episodes]] = rows
         self.lengths[episodes] += 1
         has_stopped = np.isin(rows[:, 0], self.stop_ids) | (self.lengths[episodes] == self.limits[episodes])
@@ -11755,7 +11873,7 @@ class Scheduler:
         for episode in episodes[has_stopped]:
             rollout = self.rollouts[episode]
             rollout.add(self.turn_of(episode), self.stop_ids)
-            if rollout.reply and self.decoder.can_extend:
+            if rollout.reply and self.decoder.can_extend:  # it keeps its cache, to which the reply will be added
                 self.paused.append(episode)
             else:
                 leaving.append(episode)
@@ -11808,7 +11926,9 @@ class Scheduler:
 # ---- src/rollout/sampling.py -----------------------------------------------------------------------------------------
 # The built-in engine: drawing responses from a policy, as many at a time as memory allows.
 #
-# An episode's draws are the uniform random numbers from which its tokens are sampled, one a token.
+# An episode's draws are the uniform random numbers from which its tokens are sampled, one a token. A rollout is an
+# episode under way. A role is a network with some of its adapters active, and perhaps a value head. A network's probe
+# is a few short examples for checks.
 
 CACHE_SHARE = 0.8  # of free memory; the rest is for the prefill
 LOGIT_BYTES = 32  # for each entry of the vocabulary, in the fp32 tensors that drawing a token makes
@@ -11840,6 +11960,7 @@ def token_bytes(network: Network) -> int:
     """Returns the size of one token's keys and values, over all layers."""
     if network.path != ForwardPath.PACKED:
         return 2 * len(network.layers) * network.config.hidden_size * network.dtype.itemsize
+    # A layer's `key` and `value` are each (heads, size).
     numbers = sum(math.prod(layer.key) + math.prod(layer.value) for layer in network.attention_layers)
     return numbers * network.dtype.itemsize
 
@@ -11867,13 +11988,13 @@ def plan_cache(network: Network, prompts: list[Tokens], new_tokens: int, most_re
 
 
 def probe_episodes(network: Network) -> tuple[list[Tokens], list[Tensor]]:
-    """Prompts and draws for a check at the start."""
+    """Returns the probe's prompts, once for each of their answers, and fixed draws for them."""
     prompts = [prompt for prompt, answers in network.probe for _ in answers]
     return prompts, list(torch.rand(len(prompts), CHECKED_TOKENS, generator=torch.Generator().manual_seed(0)))
 
 
 class Sampler:
-    is_the_policy = True
+    is_the_policy = True  # its log-probabilities are the policy's own, but for rounding
 
     def __init__(self, policy: Role, memory: MemoryPlan, options: SamplingOptions, stop_ids: Collection[int]) -> None:
         self.memory = memory
@@ -11891,7 +12012,7 @@ class Sampler:
                 # `weights_for_decoding`.
                 with unsharded(network), network.autocast():
                     network.cast_loras()
-                    self.decode_in_rounds(policy, [Rollout(network.probe[0].prompt, torch.zeros(2))])
+                    self.decode_in_rounds(policy, [Rollout(network.probe[0].prompt, draws=torch.zeros(2))])
 
     def choose_kernels(self, policy: Role) -> None:
         """Picks the fastest attention kernel that passes `check`, and turns on CUDA graphs if they pass it too."""
@@ -11921,7 +12042,7 @@ class Sampler:
         expected = network.score_sampled(examples, temperature).log_probs.cpu()
         gap = mean_gap(torch.cat([response.log_probs for response in responses]), expected)
         # A temperature below 1 magnifies rounding errors, so the gap is scaled back.
-        network.yardstick.check_gap(gap * min(temperature, 1))
+        network.yardstick.check_gap(gap * min(temperature, 1))  # raises if rounding can't explain it
 
     def start_early(self, role: Role, rollouts: Sequence[Rollout]) -> None:
         """Does nothing: it shares its device with the training pass, so nothing would be gained."""
@@ -11930,7 +12051,7 @@ class Sampler:
         """Does nothing: it samples from the policy's own weights."""
 
     def draw(self, role: Role, hidden: Tensor, logits: Tensor, uniform: Tensor) -> Tensor:
-        """Samples a token a row. Returns its id, log-probability, entropy and value, [rows, DRAWN_FIELDS].
+        """Samples a token a row. Returns its id, log-probability, entropy and value, [rows, 4].
 
         They are one tensor for the sake of one transfer. fp32 holds an id exactly.
         """
@@ -11952,6 +12073,7 @@ class Sampler:
         contexts = [rollout.context for rollout in rollouts]
         draws = []
         for rollout, context in zip(rollouts, contexts, strict=True):
+            # A round's cache holds LIKELY_LENGTH new tokens, or as many as the rollout already has if that is more.
             room = min(limit - len(context), max(rollout.length, LIKELY_LENGTH))
             draws.append(rollout.unused_draws[:room])
         size = plan_cache(role.network, contexts, max(map(len, draws)), self.most_responses)
@@ -13248,6 +13370,7 @@ def reward_notes(adapter: Adapter | None) -> dict[str, Any]:
 
 
 def read_if_adapter(name: str, flag: str, options: ModelOptions) -> Adapter | None:
+    """Reads `name` as an adapter with a base of its own, or returns None if it has no adapter_config.json."""
     source = Source(name, dict(options.commits).get(name), flag, trust_remote_code=False)
     if not source.file("adapter_config.json"):
         return None
@@ -13258,6 +13381,7 @@ class Classifier:
     """The files of a reward or value model, which are checked before any weights load."""
 
     def __init__(self, name: str, flag: str, options: ModelOptions) -> None:
+        """`name` is a folder or a Hub name, and `flag` is the command-line flag that gave it."""
         self.name = f"{flag} {name}"
         self.options = options
         self.adapter = read_if_adapter(name, flag, options)
@@ -13321,14 +13445,18 @@ class RewardInput:
     def __init__(
         self, tokenizer: Any, config: Any, adapter: Adapter | None, items: Sequence[Item], date: str | None
     ) -> None:
-        """Checks now that the template can render every prompt, since a failure in mid-run would recur on resuming."""
+        """Checks now that the template can render every prompt, since a failure in mid-run would recur on resuming.
+
+        `items` are the run's data, and `date` is what a template is told that today is.
+        """
         tokenizer.truncation_side = "left"  # too long a text keeps its response
         notes = reward_notes(adapter)
-        self.chat = Chat(tokenizer, raw=notes.get("raw", False), date=date)
+        self.chat = Chat(tokenizer, raw=notes.get("raw", False), date=date)  # raw means without a chat template
         self.pad = notes.get("skipped_token")
         self.limit = min(context_length(config), tokenizer.model_max_length, MOST_REWARD_TOKENS)
         for conversation in filter(None, (item.conversation for item in items)):
             try:
+                # MARK is a placeholder that no real text holds.
                 if Chat.MARK not in self.chat.scored_text(conversation, message("assistant", Chat.MARK)):
                     raise Unusable("its chat template leaves out the response")
             except Unusable as error:
@@ -13342,12 +13470,15 @@ class RewardInput:
 
 def last_token_scores(role: Role, memory: MemoryPlan, sequences: list[Tokens]) -> list[float]:
     """Scores each sequence at its last token, found by length: a search for the pad id stops early if pad is EOS."""
-    examples = [Example(ids, NO_ANSWER) for ids in sequences]
+    examples = [Example(ids, NO_ANSWER) for ids in sequences]  # NO_ANSWER asks for the state after the last token
     return [score.item() for score in memory.per_token(role, examples, role.numbers)]
 
 
 def padded_scores(model: Any, label: int, memory: MemoryPlan, sequences: list[Tokens]) -> list[float]:
-    """Scores with the classifier's own forward, in batches of similar length, as encoders and custom heads need."""
+    """Scores with the classifier's own forward, in batches of similar length, as encoders and custom heads need.
+
+    `label` is the index of the logit that is the score. `memory.budget` is the tokens of one batch.
+    """
     order = sorted(range(len(sequences)), key=lambda index: len(sequences[index]))
     pad = model.config.pad_token_id
     if pad is None or any(pad in ids for ids in sequences):  # the model couldn't tell padding from text
@@ -13502,7 +13633,7 @@ class UserCode:
 
     @contextlib.contextmanager
     def blamed(self, label: str, remark: Callable[[BaseException], str] = lambda _: "") -> Iterator[None]:
-        """Reports a failure inside the block as the user's, with its line."""
+        """Reports a failure inside the block as the user's, with its line. `remark` gives text to add to that."""
         try:
             yield
         except (torch.OutOfMemoryError, Stopped):
@@ -13552,7 +13683,7 @@ class UserCode:
 
 def user_code_at(location: str, options: Options) -> UserCode:
     """Returns the code at a location. A command loads it once, so that its functions share their state."""
-    if UserCode not in options.loaded:
+    if UserCode not in options.loaded:  # that is a cache which lasts for one command
         LOADED.close()  # an earlier command in this process, as in a notebook
         options.loaded[UserCode] = {}
     return options.loaded[UserCode].setdefault(location, UserCode(location))
@@ -13607,7 +13738,7 @@ def module_name(file: Path) -> str:
 # The user's tools and environment class, which is one as TRL's `environment_factory` takes.
 
 NOT_TOOLS = ("reset", "respond", "get_reward")  # of an environment's public methods
-TURNS_NEED = "tools environment"
+TURNS_NEED = "tools environment"  # the flags without one of which --max-turns and --tool-timeout do nothing
 
 
 @dataclass(frozen=True)
@@ -13633,6 +13764,7 @@ class Instance:
         self.definition = definition
         self.worker = Worker()
         self.has_hung = False
+        # `blamed` reports an error as the user's. `chdir` restores the directory, which their code may change.
         with definition.code.blamed(definition.label), contextlib.chdir(Path.cwd()):
             self.object = in_background(self.worker.call(definition.callable)).result()
 
@@ -13661,6 +13793,8 @@ class Instance:
 
 
 class Toolbox:
+    """The user's tool functions and their schemas, and a pool of the environment's instances."""
+
     def __init__(self, options: Options) -> None:
         self.options = options[ToolOptions]
         self.functions: dict[str, Definition] = {}
@@ -13671,7 +13805,7 @@ class Toolbox:
 
         self.environment: Definition | None = None
         self.idle: list[Instance] = []  # as in TRL, an instance is made once and reset often
-        self.reward_name: str | None = None
+        self.reward_name: str | None = None  # the environment's class name, if it has a get_reward
         if self.options.environment:
             self.environment = Definition.find("--environment", self.options.environment, options)
             self.study(Instance(self.environment))
@@ -13743,10 +13877,10 @@ class Sample(NamedTuple):
     prompt_ids: Tokens
     ids: Tokens
     text: str
-    answer: str  # the prefill and the text, without thoughts
+    answer: str  # the data's own start of the response (its prefill) and the text, without thoughts
     # With tools or an environment: all messages after the prompt. The text and the answer are the last turn's.
     turns: Sequence[Message] = ()
-    instance: Instance | None = None  # of the environment
+    instance: Instance | None = None  # the object of the --environment class that ran this episode
 
     @property
     def messages(self) -> list[Message]:
@@ -13883,16 +14017,19 @@ def truth_of(record: Record) -> Any:
 
 
 def has_message_prompts(record: Record) -> bool:
+    """Whether the record's prompt column holds chat messages, as opposed to a string."""
     cells = {column_name(name): cell for name, cell in record.items() if cell is not None}
     prompt = next((cells[name] for name in PROMPT_COLUMNS if name in cells), "")
     return isinstance(unpack_messages(prompt), list)
 
 
 def plain_prompt(conversation: Conversation) -> str:
+    """Returns the prompt as text without a chat template, and then its prefill, the given start of the response."""
     return Chat.plain(conversation.prompt) + conversation.prefill
 
 
 def trl_arguments(samples: Sequence[Sample], trainer_state: object, log: RewardLog, *, as_messages: bool) -> Arguments:
+    """Builds the keywords that TRL's GRPOTrainer gives a reward: a list for each column of the data, and its own."""
     conversations = [sample.conversation for sample in samples]
     records = [conversation.record for conversation in conversations]
     arguments: Arguments = {}
@@ -13937,6 +14074,9 @@ def verl_arguments(sample: Sample) -> Arguments:
 
 # ---- src/rollout/functions.py ----------------------------------------------------------------------------------------
 # Calling a user's reward function, and checking what it gives.
+#
+# A function's form is the signature that it follows: TRL's, verl's, OpenRLHF's, or our (prompts, responses, records). A
+# sample is one response, with its prompt and its record of the data.
 
 LARGEST_REWARD = 1e12  # its square, summed over a batch, is still finite in fp32
 # The errors of a function that is given strings and takes them for messages.
@@ -13946,7 +14086,7 @@ SHOWN_RETURN_VALUE = 200  # characters, in a message
 
 class RewardFunction:
     def __init__(self, definition: Definition, columns: Collection[str], first: Sample, chat: Chat) -> None:
-        """`first` is a sample of the data."""
+        """`columns` are the data's column names, and `first` is a sample that shows whether it has a ground truth."""
         self.code = definition.code
         self.name = definition.name
         self.label = definition.label
@@ -13988,6 +14128,7 @@ class RewardFunction:
         first = samples[0]
         as_messages = self.wants_messages or bool(first.turns) or has_message_prompts(first.conversation.record)
         arguments = trl_arguments(samples, progress, log, as_messages=as_messages)
+        # Beyond TRL's keywords, a function may ask for the responses without their thoughts.
         if FINAL_ANSWERS in self.signature.names:
             arguments[FINAL_ANSWERS] = [sample.answer for sample in samples]
         try:
@@ -14000,6 +14141,7 @@ class RewardFunction:
 
     def call_as_verl(self, sample: Sample) -> Any:
         arguments = verl_arguments(sample)
+        # verl's functions call the response by one of several names.
         name = next(name for name in VERL_RESPONSE_NAMES if name in self.signature.names)
         arguments[name] = arguments.pop("solution_str")
         return self.call(**arguments)
@@ -14063,6 +14205,7 @@ class RewardFunction:
 
 
 def finite_reward(score: Any, giver: str, sample: Sample) -> float:
+    """Returns the score as a float, or refuses it. `giver` names the function in the message."""
     is_number = isinstance(score, int | float | np.number | np.bool_ | Tensor)
     if not (is_number and abs(score) <= LARGEST_REWARD):
         raise UserError(
@@ -14085,6 +14228,9 @@ def culprit_of(error: BaseException, samples: Sequence[Sample]) -> Sample:
 
 # ---- src/rollout/rewards.py ------------------------------------------------------------------------------------------
 # All of a run's rewards, and their weighted sum.
+#
+# Items are the data's prompts, and a sample is a response to one. The rewards are the user's functions, a separate
+# --reward-model, a --reward-adapter on the policy's base, and the environment's `get_reward`.
 
 
 @dataclass(frozen=True)
@@ -14108,7 +14254,7 @@ class RewardOptions:
     )
 
 
-Watching = Callable[[str], contextlib.AbstractContextManager[object]]  # goes around a function's call, given its label
+Watching = Callable[[str], contextlib.AbstractContextManager[object]]  # a watchdog for user code, given its label
 TRIAL_RESPONSE = "A trial response."
 NO_REWARD = "--reward-adapter, --reward-model or --reward-function, or an --environment with get_reward."
 
@@ -14132,6 +14278,7 @@ class Scored(NamedTuple):
 
 
 def trial_sample(item: Item, chat: Chat) -> Sample:
+    """Returns a made-up response to the item's prompt, on which reward functions can be tried before training."""
     assert item.conversation
     ids = np.array(chat.encode_one(TRIAL_RESPONSE), np.int32)
     return Sample(item.conversation, item.example.prompt, ids, text=TRIAL_RESPONSE, answer=TRIAL_RESPONSE)
@@ -14161,15 +14308,15 @@ class Rewards:
         columns: Collection[str],
         group: int = 1,
     ) -> None:
-        """A function always gets whole groups of `group` responses to a prompt."""
+        """`columns` are the data's column names. Functions always get whole groups of `group` responses to a prompt."""
         own = options[RewardOptions]
         self.group = group
         self.watching: Watching = contextlib.nullcontext
         self.model = files.model
-        self.label = 0  # of the model
+        self.label = 0  # which of the model's logits is the reward
         self.head: Tensor | None = None  # of the adapter
         self.adapters: list[SideAdapter] = []  # to be put on the policy's base
-        self.inputs: dict[str, RewardInput] = {}
+        self.inputs: dict[str, RewardInput] = {}  # the tokenizing for "model" and for "adapter"
         self.scorers: dict[str, Callable[[MemoryPlan, list[Tokens]], list[float]]] = {}
 
         trial = trial_sample(items[0], chat)
@@ -14218,15 +14365,19 @@ class Rewards:
             say(f"The run would be refused without a reward: {NO_REWARD}")
 
     def load(self, policy: Network, watching: Watching) -> None:
+        """Loads --reward-model, and gives --reward-adapter its head. The `policy` must already hold `self.adapters`."""
         self.watching = watching
         if self.model:
             self.load_model(self.model, policy.device)
         if self.adapters:
-            role = Role(policy, ("reward",), make_head(policy, self.head, "--reward-adapter", train=False))
+            role = Role(
+                policy, adapters=("reward",), head=make_head(policy, self.head, "--reward-adapter", train=False)
+            )
             self.scorers["adapter"] = functools.partial(last_token_scores, role)
 
     def load_model(self, source: Classifier, device: torch.device) -> None:
-        adapters, weight = source.load(device, reward_notes(source.adapter).get("quantize", "none"))
+        quantize_as_trained = reward_notes(source.adapter).get("quantize", "none")
+        adapters, weight = source.load(device, quantize_as_trained)  # the weight is the head's, [labels, width]
         names = adapters.use_frozen("reward", source.adapter)
         if weight is None:  # an encoder or a custom head, which scores through its own forward
             self.scorers["model"] = functools.partial(padded_scores, adapters.model, self.label)
@@ -14264,6 +14415,7 @@ class Rewards:
         return scores
 
     def score(self, samples: Sequence[Sample], memory: MemoryPlan, progress: types.SimpleNamespace) -> Scored:
+        """Scores the samples with every reward. A function in TRL's form gets `progress` as its `trainer_state`."""
         log = RewardLog(len(samples))
         if not samples or not self.names:
             return Scored(np.zeros((len(samples), len(self.names))), np.full(len(samples), np.nan), log)
@@ -14415,9 +14567,12 @@ class RoleFiles:
 
 # ---- src/rollout/turns.py --------------------------------------------------------------------------------------------
 # A chat template in an episode of several turns: reading the policy's calls, and writing what lies between turns.
+#
+# Templates are tried on a made-up exchange: ASKING is a user's turn, CALLING is an assistant's turn that makes
+# TRIAL_CALL to TRIAL_TOOL, and RESULT is that tool's reply.
 
 ResponseTemplate = dict[str, Any]  # as transformers' `parse_response` takes it
-LAST_WORDS = "trial_value"  # of a stand-in for the policy's turn
+LAST_WORDS = "trial_value"  # ends a stand-in for the policy's turn, so that this can be found once rendered
 TRIAL_CONVERSATION = Conversation(number=1, prompt=[ASKING], answers=[], tools=[TRIAL_TOOL], record={})
 JSON_IN_TAGS: ResponseTemplate = {
     "defaults": {"role": "assistant"},
@@ -14446,7 +14601,8 @@ def response_templates(chat: Chat) -> Iterator[ResponseTemplate]:
     if getattr(tokenizer, "response_template", None):
         yield tokenizer.response_template
     template = tokenizer.get_chat_template(tools=[TRIAL_TOOL])
-    if CALLS_IN_CONTENT not in template:  # TRL can't know an extended one, and takes seconds to import
+    is_extended = CALLS_IN_CONTENT in template  # we have added tool calls to a template that had none
+    if not is_extended:  # TRL can't know an extended one, and takes seconds to import
         from trl.chat_template_utils import add_response_schema
 
         twin = copy.copy(tokenizer)
@@ -14473,7 +14629,7 @@ class TurnFormat:
         """Refuses a template with which an episode could not go on."""
         self.chat = chat
         endings = [chat.tokenizer.decode([index]) for index in stop_ids]
-        self.ending = re.compile("|".join(map(re.escape, filter(None, endings))))
+        self.ending = re.compile("|".join(map(re.escape, filter(None, endings))))  # matches any stop token
         tags = [token.content for token in chat.added.values() if CONTENT_TAGS.search(token.content)]
         self.content_tag = re.compile("|".join(map(re.escape, tags)) or MATCHES_NOTHING)
         self.response_template: ResponseTemplate | None = None
@@ -14500,7 +14656,7 @@ class TurnFormat:
         raise Unusable("neither transformers nor TRL can read this one's tool calls, and they are no <tool_call> JSON")
 
     def parse(self, context: Tokens, turn: Tokens, tools: list[Any] | None) -> Message:
-        """Returns the policy's `turn` as a message. Raises MalformedCall."""
+        """Returns the policy's `turn` as a message. `context` is all the tokens before it. Raises MalformedCall."""
         if not self.response_template:
             return self.as_text(context, turn)
         before, text = (self.chat.tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in (context, turn))
@@ -14560,6 +14716,8 @@ class TurnFormat:
 
 # ---- src/rollout/dialogues.py ----------------------------------------------------------------------------------------
 # An episode of several turns, in messages: the policy's calls are run, and its other turns are responded to.
+#
+# An `Instance` is an object of the user's --environment class, and the toolbox holds it and the --tools functions.
 
 UNKNOWN_TOOL = "unknown"  # the name in the result of a call that can't be read
 
@@ -14581,10 +14739,10 @@ class Dialogues:
         self.format = TurnFormat(chat, stop_ids, has_tools=bool(toolbox.schemas))
         self.encoder = Encoder(data, chat, DataKind.TASKS)
         self.failed_tools: set[str] = set()
-        self.watching: Watching = contextlib.nullcontext
+        self.watching: Watching = contextlib.nullcontext  # a run sets its watchdog for user code that hangs
 
     def begin(self, item: Item) -> "Dialogue":
-        """Starts an episode, and resets its environment if there is one.
+        """Starts an episode on one of the data's prompts, and resets its environment if there is one.
 
         As in TRL, what `reset` returns is added to the prompt's last message.
         """
@@ -14594,7 +14752,7 @@ class Dialogues:
             raise UserError(f"record {conversation.number} is rendered text. Several turns need a prompt in messages.")
         instance = self.toolbox.lend()
         if not instance:
-            return Dialogue(self, conversation, prompt, None)
+            return Dialogue(self, conversation, prompt, instance=None)
 
         record = copy.deepcopy({"prompt": conversation.prompt} | conversation.record)
         observation = checked_text(in_background(instance.call("reset", **record)).result(), "reset", instance)
@@ -14639,7 +14797,7 @@ def checked_text(given: object, method: str, instance: Instance) -> str | None:
 
 
 class Dialogue:
-    """The environment of one episode."""
+    """The other side of one episode: it reads the policy's turns, and answers with tool results or a user's turn."""
 
     def __init__(
         self, shared: Dialogues, conversation: Conversation, prompt: Tokens, instance: Instance | None
@@ -14697,7 +14855,7 @@ class Dialogue:
         if fault:
             self.counts["tool_calls"] += 1
             result = self.failure(Failure.MALFORMED, f"The tool call can't be read: {fault}")
-            return [tool_result(UNKNOWN_TOOL, call_id(1), result)]
+            return [tool_result(UNKNOWN_TOOL, call_id(place=1), result)]
         if calls:
             return [] if self.is_last_turn else await self.run_calls(calls)
         if self.instance and self.instance.has("respond"):  # also in the last turn, which may be the winning move
@@ -14723,8 +14881,8 @@ class Dialogue:
         name = function["name"]
         if name not in self.toolbox.names:
             return self.failure(Failure.UNKNOWN, f"Tool {name} not found.")
-        owner = None if name in self.toolbox.functions else self.instance
-        worker = owner.worker if owner else Worker()
+        owner = None if name in self.toolbox.functions else self.instance  # a tool is a function, or a method
+        worker = owner.worker if owner else Worker()  # a thread
         tool = owner.tools()[name] if owner else self.toolbox.functions[name].callable
         seconds = self.toolbox.options.tool_timeout
         limit = asyncio.timeout(seconds)
@@ -14760,7 +14918,7 @@ class Dialogue:
         """The finished episode, as rewards get it."""
         self.close(trajectory)
         text = self.messages[-1]["content"]
-        answer = without_thoughts("", text)
+        answer = without_thoughts(prompt="", response=text)
         return Sample(self.conversation, self.prompt, trajectory.ids, text, answer, self.messages, self.instance)
 
 
@@ -14773,6 +14931,10 @@ def tool_result(name: str, call: str, content: str) -> Message:
 #
 # An episode's draws are the uniform random numbers from which its tokens are sampled, one a token. A stream is the number
 # that seeds them: the step's, or 0 for the held-out prompts.
+#
+# An item is one prompt of the data, and its group is the episodes that are sampled for it. A role is a network with
+# some of its adapters active, such as the policy. A `Rollout` is an episode under way, and a `Sample` is a finished
+# one as reward functions get it.
 
 CHECKED_PAIRS = 64
 SEARCHED_FOR_PAIRS = 1000  # items
@@ -14800,7 +14962,7 @@ class Episode(NamedTuple):
     sample: Sample
     trajectory: Trajectory
     ended: bool  # and was not cut off
-    rewards: list[float]
+    rewards: list[float]  # one from each reward function or model
     reward: float  # their weighted sum, NaN where none applies
     metrics: Mapping[str, float] = {}  # its turns and calls, and what reward functions have logged of its batch
     extras: Mapping[str, Any] = {}  # what they have logged of it
@@ -14831,6 +14993,8 @@ def turn_text(turn: Message) -> str:
 
 
 class Rollouts:
+    """Samples episodes through an engine, scores them, and reports on them."""
+
     def __init__(
         self,
         engine: Engine,
@@ -14841,7 +15005,7 @@ class Rollouts:
         options: Options,
         steps: int,
     ) -> None:
-        """Without `dialogues`, an episode has one turn."""
+        """Without `dialogues`, an episode has one turn. `steps` is the run's total, for reward functions."""
         self.engine = engine
         self.memory = memory
         self.rewards = rewards
@@ -14885,6 +15049,7 @@ class Rollouts:
         return list(map(self.rollout, prompts, self.draws(len(items), stream)))
 
     def start_early(self, role: Role, items: Sequence[Item], stream: int) -> None:
+        """Lets an engine that can do so begin a later `collect` of these items in the background."""
         self.engine.start_early(role, self.plain_rollouts(items, stream))
 
     def in_groups(self, parts: Iterable[T]) -> list[T]:
@@ -14898,11 +15063,12 @@ class Rollouts:
         has_ended = ids[-1] in self.engine.stop_ids
         text = self.chat.decode_after(prompt, ids[:-1] if has_ended else ids)
         prefill = item.conversation.prefill
+        # A prefill is the data's own start of the response. Without one, the template may have opened a <think>.
         prompt_end = "" if prefill else self.chat.tokenizer.decode(prompt[-THOUGHT_OPENING:])
         return Sample(item.conversation, prompt, ids, text, without_thoughts(prompt_end, prefill + text))
 
     def play(self, role: Role, rollouts: list[Rollout]) -> None:
-        """Samples the rollouts to their ends, and stops the run if a log-probability is not finite."""
+        """Samples the rollouts to their ends, retrying if memory runs out. A non-finite log-probability is fatal."""
         self.memory.retrying(functools.partial(self.engine.play, role, rollouts))
         if not all(rollout.trajectory.sampled.log_probs.isfinite().all() for rollout in rollouts):
             raise SystemExit(
@@ -15000,7 +15166,10 @@ class Rollouts:
         }
 
     def summarize(self, episodes: Sequence[Episode], kl: Sequence[Tensor] | None) -> dict[str, float]:
-        """Returns the metrics' means over the episodes of all processes."""
+        """Returns the metrics' means over the episodes of all processes.
+
+        `kl` has each episode's KL to the reference, by token. Its metric is the mean of the episodes' sums.
+        """
         rows = gather(list(map(self.episode_metrics, episodes)))
         names = dict.fromkeys(name for row in rows for name in row)
         metrics = {name: mean_of_known(row.get(name, math.nan) for row in rows) for name in names}
@@ -15056,7 +15225,7 @@ class Rollouts:
         samples = []
         for pair in own_shard(pairs):
             for text in (pair.answers[0]["content"], pair.answers[-1]["content"]):  # the best and the worst
-                answer = without_thoughts("", text)
+                answer = without_thoughts(prompt="", response=text)
                 samples.append(Sample(pair, prompt_ids=no_tokens, ids=no_tokens, text=text, answer=answer))
         for name, scores in zip(self.rewards.inputs, self.rewards.model_scores(samples, self.memory), strict=True):
             wins = gather([chosen > rejected for chosen, rejected in chunked(scores, 2)])
@@ -15463,6 +15632,7 @@ class VllmClient:
         self.http.close()
 
     def request(self, path: str, body: Json | None = None, seconds: float | None = ANSWER_SECONDS) -> httpx2.Response:
+        """POSTs the body, or GETs without one. `seconds` is the timeout, and None means no limit."""
         try:
             answer = self.http.request("GET" if body is None else "POST", path, json=body, timeout=seconds)
         except httpx2.TransportError as error:
@@ -15480,7 +15650,7 @@ class VllmClient:
         self.request("/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
 
     def unload_adapter(self, folder: Path) -> None:
-        self.request("/v1/unload_lora_adapter", {"lora_name": folder.name}, CLOSING_SECONDS)
+        self.request("/v1/unload_lora_adapter", {"lora_name": folder.name}, seconds=CLOSING_SECONDS)
 
     def generated_tokens(self) -> float:
         """Returns the server's count of generated tokens, or 0 if it doesn't tell."""
@@ -15502,10 +15672,14 @@ class Completions:
         self.counted_at = 0.0
 
     def submit(self, ticket: Any, body: Json) -> None:
+        """Sends a request in the background, without a timeout: `check_progress` notices a server that hangs."""
         self.pending[ticket] = self.client.threads.apply_async(self.client.request, ("/v1/completions", body, None))
 
     def finished(self, is_stopping: Callable[[], bool]) -> dict[Any, Json]:
-        """Waits a moment, and returns the answers that have come."""
+        """Waits a moment, and returns the answers that have come.
+
+        `is_stopping` says whether the run has been asked to stop, in which case a stalled server gets less time.
+        """
         if self.pending:
             oldest = next(iter(self.pending.values()))
             oldest.wait(MOMENT_SECONDS)
@@ -15569,8 +15743,8 @@ os.killpg(0, signal.SIGKILL)
 
 
 class Placement(NamedTuple):
-    flags: list[str]
-    variables: dict[str, str]
+    flags: list[str]  # for `vllm serve`
+    variables: dict[str, str]  # for its environment
 
 
 def splits_evenly(config: Any, gpus: int) -> bool:
@@ -15583,7 +15757,7 @@ def server_placement(network: Network) -> Placement:
     """Places the server on the GPUs that no trainer uses, or else on this process's."""
     if not is_gpu(network.device):
         # Chunked prefill is turned off, since vLLM's CPU build crashes on a seeded request whose prompt it has split.
-        return Placement(["--no-enable-chunked-prefill"], {})
+        return Placement(["--no-enable-chunked-prefill"], variables={})
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     names = visible if any(visible) else [str(index) for index in range(torch.cuda.device_count())]
     trainers = max(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), len(devices_of(network.model)))
@@ -15603,6 +15777,7 @@ def server_placement(network: Network) -> Placement:
 
 
 def model_flags(base: Source, dtype: str, longest: int, rank: int) -> list[str]:
+    """Returns the flags of `vllm serve` for episodes of up to `longest` tokens and a LoRA of this `rank`."""
     flags = ["--dtype", dtype, "--max-model-len", str(longest)]
     flags += ["--enable-lora", "--max-lora-rank", str(vllm_rank_limit(rank)), "--max-loras", str(LORAS_AT_ONCE)]
     # Otherwise it samples with the checkpoint's settings, and gives log-probabilities without the temperature.
@@ -15764,6 +15939,10 @@ class VllmServer:
 
 # ---- src/rollout/vllm_engine.py --------------------------------------------------------------------------------------
 # The engine that samples through a vLLM server. The first process speaks to it for all.
+#
+# A rollout is an episode under way, and its draws are uniform random numbers, one for each token that it may still get.
+# A role is a network with some of its adapters active. A network's probe is a few short examples for checks. `on_main`
+# and `from_main` run a function in the first process while the others wait, and the latter gives them its result.
 
 VLLM_LOG = "vllm.log"
 SEEDS = 2**24  # as many as an fp32 draw tells apart
@@ -15819,7 +15998,10 @@ def check_program(program: str) -> None:
 def connect_vllm(
     options: Options, base: Source, policy: Role, longest_prompt: int, folder: Path | None, stack: contextlib.ExitStack
 ) -> VllmServer | None:
-    """Starts or reaches the server, and returns it in the first process only. It is closed with the `stack`."""
+    """Starts or reaches the server, and returns it in the first process only. It is closed with the `stack`.
+
+    `folder` takes the server's log and the adapters' temporary files. Without it, they go to a temporary folder.
+    """
     location = options[VllmOptions].vllm
     assert location
     longest = max(longest_prompt + options[SamplingOptions].max_new_tokens, TRIAL_TOKENS)
@@ -15870,15 +16052,16 @@ class Batch:
     requests: dict[Ticket, Request]
     sampling: SamplingOptions
     completions: Completions
-    server_start: int  # a server that has started again has forgotten them
+    server_start: int  # the server's count of starts when they were sent, since a restart forgets them
     adapter: Path | None = None
     has_restarted: bool = False  # a batch that fails twice would fail for ever
 
 
 def requests_for(rollouts: Mapping[int, Rollout], *, in_groups: bool = True) -> dict[Ticket, Request]:
-    """Makes one request of each run of equal prompts. Its seed is its first episode's next random number.
+    """Makes one request for each stretch of neighbours with one prompt, seeded by the first one's next draw.
 
-    Later turns go alone, so that a sample doesn't depend on which replies happened to come together.
+    The keys are the rollouts' indices. Later turns go alone, so that a sample doesn't depend on which replies happened
+    to come together. Without `in_groups`, all go alone.
     """
     groups: list[list[int]] = []
     for index, rollout in rollouts.items():
@@ -15908,7 +16091,7 @@ def responses_from(answer: Json) -> list[Response]:
 
 
 class VllmEngine:
-    is_the_policy = False
+    is_the_policy = False  # the server's log-probabilities are only close to the policy's, and it gives no values
 
     def __init__(
         self,
@@ -15918,7 +16101,7 @@ class VllmEngine:
         stop_ids: Collection[int],
         is_stopping: Callable[[], bool],
     ) -> None:
-        """Only the first process has the `server`."""
+        """Only the first process has the `server`. `is_stopping` says whether a signal has asked the run to stop."""
         self.server = server
         self.options = options
         self.stop_ids = set(stop_ids)
@@ -16007,6 +16190,7 @@ class VllmEngine:
         return self.own_server.surviving(work, may_restart=lambda: not batch.has_restarted and not self.is_stopping())
 
     def play(self, role: Role, rollouts: Sequence[Rollout]) -> None:
+        """Samples until the rollouts of all processes are over. Every process must call it."""
         self.batch = None
         asked: set[int] = set()  # the rollouts that the server works on
         while not all(gather([rollout.is_over for rollout in rollouts])):
@@ -16026,6 +16210,7 @@ class VllmEngine:
                         asked.remove(index)
 
     def start_early(self, role: Role, rollouts: Sequence[Rollout]) -> None:
+        """Sends a later batch's requests now. `play` takes that batch over if it comes to make the same requests."""
         requests = dict(gather(list(requests_for(dict(enumerate(rollouts))).items())))
 
         def submit() -> None:
@@ -16081,6 +16266,7 @@ def trial_weights(policy: Role) -> Iterator[None]:
     """Adds noise to the policy's LoRA inside the block, enough to tell it from the base."""
     network = policy.network
     named = network.model.named_parameters()
+    # The policy's last adapter is the one that trains.
     lora_bs = [weight for name, weight in named if "lora_B" in name and policy.adapters[-1] in name.split(".")]
     originals = [weight.clone() for weight in lora_bs]
     before = network.score(network.probe).log_probs

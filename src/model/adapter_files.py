@@ -18,7 +18,8 @@ from src.sequences import hash_arrays
 VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 ADAPTER_PREFIX = "base_model.model."
 HEAD_KEY = ADAPTER_PREFIX + "score.weight"
-# The text class of a multimodal model has an lm_head too, and would load that part alone. It fails on this target.
+# An extra target for a multimodal model's LoRA on lm_head. The model's text-only class has an lm_head too, and would
+# silently load only that part of the LoRA. This target makes it fail instead.
 TEXT_CLASS_GUARD = "model.layers"
 SCORE_HEAD_NAMES = ("score", "scores", "classifier")
 # What names of the same weights differ by, as in Meta-Llama-3-8B and llama-3-8b-bnb-4bit.
@@ -71,6 +72,7 @@ class Adapter:
         return Adapter(config, weights, self.source)
 
     def with_head(self, head: Tensor) -> "Adapter":
+        """Returns the adapter as a sequence classifier's, with `head` as the weight of its `score` layer."""
         body = self.without_language_head()
         config = body.config
         config.task_type = "SEQ_CLS"
@@ -95,8 +97,11 @@ def lora_scale(config: peft.LoraConfig) -> float:
 
 
 def read_any_adapter(path: str, flag: str, options: ModelOptions) -> Adapter:
-    """Reads a LoRA for any base, and refuses the kinds that would change that base's weights."""
-    name = Source.find(path, flag, options, "adapter_config.json")
+    """Reads a LoRA for any base, and refuses the kinds that would change that base's weights.
+
+    `flag` is the command-line flag that gave the path, for messages.
+    """
+    name = Source.find(path, flag, options, marker="adapter_config.json")
     file = name.file("adapter_model.safetensors") or name.file("adapter_model.bin")
     if file is None:
         raise UserError(f"{name}: no adapter_model.safetensors there.")
@@ -113,7 +118,10 @@ def read_any_adapter(path: str, flag: str, options: ModelOptions) -> Adapter:
 
 
 def read_adapter(path: str, flag: str, options: ModelOptions, *, own_base: bool = False) -> Adapter:
-    """Reads a LoRA that only some of a model's roles use. It must be made for --base, unless it has its `own_base`."""
+    """Reads a LoRA that can be switched off, so that the policy, the reference and a reward may share one base.
+
+    It must be made for --base, unless `own_base` says that it will be loaded on a separate model.
+    """
     adapter = read_any_adapter(path, flag, options)
     config = adapter.config
     if config.layer_replication or config.trainable_token_indices or config.ensure_weight_tying:
@@ -151,6 +159,7 @@ def bare_model_name(hub_name: str) -> str:
 
 
 def read_sft_adapter(path: str, options: ModelOptions) -> Adapter:
+    """Reads --sft-adapter, which must be of a kind that can be joined with the trained LoRA into one adapter."""
     adapter = read_any_adapter(path, "--sft-adapter", options)
     check_base(adapter, options)
     if adapter.config.use_dora or adapter.config.lora_bias or adapter.is_on_experts:

@@ -37,7 +37,10 @@ def takes_lora(model: Any, name: str, layer: nn.Module) -> bool:
 
 
 def new_lora_config(model: Any, options: ModelOptions, saved_whole: Sequence[str] = ()) -> peft.LoraConfig:
-    """Builds a new LoRA's config. Targets are resolved here, so that one that matches nothing is an error."""
+    """Builds a new LoRA's config. Targets are resolved here, so that one that matches nothing is an error.
+
+    `saved_whole` are another adapter's `modules_to_save`, which get no LoRA.
+    """
     body = set(text_body(model).modules())
     layers = {}
     for name, module in model.named_modules():
@@ -199,6 +202,7 @@ class Adapters:
             return
         for layer in self.layers:
             if isinstance(layer, AuxiliaryTrainingWrapper):
+                # This wraps a layer of `modules_to_save`, of which only some adapters have a copy.
                 holders = [name for name in names if name in saved_copies(layer)]
                 set_active_adapters(layer, holders or ["none"])  # an unknown name selects the base's layer
             else:

@@ -45,7 +45,10 @@ def can_run_flash(device: torch.device) -> bool:
 
 
 def attend_segment(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-    """Causal attention over [tokens, heads, size], where the queries are the last of the keys' positions."""
+    """Causal attention within one sequence, over [tokens, heads, size].
+
+    There may be fewer queries than keys: they then belong to the last positions, and the keys before are the prefix.
+    """
     count = len(query)
     prefix = len(key) - count
     query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
@@ -56,7 +59,7 @@ def attend_segment(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpe
     else:
         # Zero queries are added for the prefix, so that plain causal attention applies. For a short prefix that costs
         # less than a mask, with which the kernel skips no blocks.
-        output = attention(F.pad(query, (0, 0, prefix, 0)), key, value, None, spec)[:, :, prefix:]
+        output = attention(F.pad(query, (0, 0, prefix, 0)), key, value, mask=None, spec=spec)[:, :, prefix:]
     return output.squeeze(0).transpose(0, 1)
 
 
@@ -137,6 +140,7 @@ def masked_scores(query: Tensor, key: Tensor, mask: Tensor, spec: AttentionSpec,
 
 
 def weighted_values(weights: Tensor, value: Tensor) -> Tensor:
+    """Computes `weights @ value`, [batch, heads, queries, size], where several query heads may share a value head."""
     grouped = weights.to(value.dtype).reshape(*value.shape[:2], -1, value.shape[2])
     return (grouped @ value).view(*weights.shape[:3], -1)
 

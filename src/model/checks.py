@@ -60,7 +60,7 @@ def probe_tokens(tokenizer: Any) -> Tokens:
 
 
 def probe_examples(text: Tokens) -> list[Example]:
-    """Two prompts with two answers each, the first of which continues its prompt."""
+    """Cuts the probe from PROBE_TEXT's tokens: two prompts with two answers each, the first being the continuation."""
     halves = np.split(np.resize(text, PROBE_TOKENS), 2)
     thirds = (np.split(half, 3) for half in halves)
     return [Example(prompt, (continuation, later[1:])) for prompt, continuation, later in thirds]
@@ -70,6 +70,7 @@ class Yardstick:
     """A model's own results on the probe, and how far rounding alone moves them."""
 
     def __init__(self, own_results: Callable[[], Tensor], embeddings: nn.Module, dtype: torch.dtype) -> None:
+        """`own_results` runs the probe through the model's own forward. `embeddings` is that model's input layer."""
         self.expected = own_results()
         uses_tf32 = dtype == torch.float32 and is_gpu(self.expected.device)
         epsilon = TF32_EPSILON if uses_tf32 else torch.finfo(dtype).eps

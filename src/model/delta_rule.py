@@ -1,4 +1,8 @@
-"""The gated delta rule of Qwen3.5's linear attention (Yang et al., arXiv 2412.06464), over a packed row."""
+"""The gated delta rule of Qwen3.5's linear attention (Yang et al., arXiv 2412.06464), over a packed row.
+
+A packed row holds several sequences side by side, and a beginning that they share only once. A place is a token's
+index in that row.
+"""
 
 import functools
 import itertools
@@ -38,6 +42,7 @@ class Levels:
     """A row's stretches by their depth. Those of one level start from the states in which the level above ended."""
 
     def __init__(self, levels: list[list[Stretch]], last_places: Sequence[int], device: torch.device) -> None:
+        """`last_places` has the place of each sequence's last token."""
         self.levels = levels
         self.device = device
         self.stretches = list(itertools.chain(*levels))
@@ -59,6 +64,7 @@ class Levels:
         return above if parents is None else above.index_select(0, parents.to(above.device))
 
     def last_states(self, by_level: Sequence[Tensor]) -> list[Tensor]:
+        """Picks each sequence's final state from the states in which each level's stretches ended."""
         return [by_level[depth][index] for depth, index in self.ends]
 
 
@@ -73,6 +79,7 @@ class SequenceTree:
     """Sequences that share their beginnings form a tree, along which a recurrent state flows."""
 
     def __init__(self, places: Sequence[np.ndarray], device: torch.device) -> None:
+        """`places` has an array for each sequence: where its tokens lie in the row."""
         self.device = device
         self.last_places = [int(own[-1]) for own in places]
         self.previous = np.full(max(self.last_places) + 1, -1)  # for each place, the one before it in its sequences
@@ -159,7 +166,8 @@ def delta_rule_in_chunks(
         decay = (in_chunks(inputs.decay[..., None]) * is_token).cumsum(2)  # from the chunk's start
 
         # Within each chunk, [chunks, heads, CHUNK, CHUNK].
-        between = (decay - decay.mT + segment_mask(CHUNK, 0, None, decay.dtype, decay.device)).exp()
+        causal = segment_mask(CHUNK, prefix=0, window=None, dtype=decay.dtype, device=decay.device)  # 0 or -inf
+        between = (decay - decay.mT + causal).exp()  # the share of a token's write that is left at a later token
         overlaps = for_value_heads(key @ key.mT) * between * beta
         scores = for_value_heads(query @ key.mT) * between
         identity = torch.eye(CHUNK, device=decay.device)
@@ -178,12 +186,12 @@ def delta_rule_in_chunks(
         for depth, (write, read, keys, kept) in enumerate(zip(*by_level, strict=True)):
             state = levels.starting_states(depth, state)
             first_states.append(state)
-            updates.append(add_product(write, read, state, -1))
-            state = add_product(state * kept, keys, updates[-1], 1)
+            updates.append(add_product(write, read, state, sign=-1))
+            state = add_product(state * kept, keys, updates[-1], sign=1)
             last_states.append(state)
 
         from_states = (for_value_heads(query) * decay.exp()) @ torch.cat(first_states)
-        outputs = add_product(from_states, scores, torch.cat(updates), 1)
+        outputs = add_product(from_states, scores, torch.cat(updates), sign=1)
     outputs = outputs.transpose(1, 2).to(inputs.value.dtype, memory_format=torch.contiguous_format)
     return outputs.flatten(0, 1).index_select(0, order), levels.last_states(last_states) if keep_states else []
 
@@ -225,7 +233,7 @@ def delta_rule_step(inputs: DeltaInputs, state: Tensor) -> Tensor:
     copies = inputs.value.shape[1] // inputs.key.shape[1]
     with torch.autocast(state.device.type, enabled=False):
         key = unit_length(inputs.key.float()).repeat_interleave(copies, 1)[:, :, None]
-        query = unit_length(inputs.query.float(), key.shape[3] ** -0.5).repeat_interleave(copies, 1)[:, :, None]
+        query = unit_length(inputs.query.float(), scale=key.shape[3] ** -0.5).repeat_interleave(copies, 1)[:, :, None]
         state.mul_(inputs.decay.float().exp()[..., None, None])
         update = (inputs.value[:, :, None] - key @ state) * inputs.beta[..., None, None]
         state.addcmul_(key.mT, update)

@@ -1,4 +1,8 @@
-"""A mixture's experts in NF4: quantized as they load, and dequantized only for as long as they are needed."""
+"""A mixture's experts in NF4: quantized as they load, and dequantized only for as long as they are needed.
+
+A stack is one projection's weights for all of a layer's experts, as a 3D parameter. bitsandbytes attaches the
+dequantization to it as a torch parametrization.
+"""
 
 import functools
 import math
@@ -105,7 +109,8 @@ class RoutedExperts:
 def can_pick_experts(experts: Any) -> bool:
     """Whether single experts can be dequantized.
 
-    That needs transformers' shared form of experts, no LoRA on the stacks, and no block of scales across two experts.
+    That needs transformers' shared form of experts, which sets `has_gate`, no LoRA as a stack's second parametrization,
+    and no block of scales across two experts.
     """
     stacks = list(experts.parametrizations.values())
     if not hasattr(experts, "has_gate") or any(len(stack) > 1 for stack in stacks):

@@ -1,4 +1,8 @@
-"""Finding a network's fastest pass: each faster path is taken only if it gives the model's own results on the probe."""
+"""Finding a network's fastest pass: each faster path is taken only if it gives the model's own results on the probe.
+
+The probe is a few short examples, and `network.yardstick` holds the model's own results on them. A packed row holds
+several sequences side by side, without padding.
+"""
 
 import contextlib
 import importlib.util
@@ -28,12 +32,15 @@ LOOKAHEAD_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.05, torch.float16
 def fastest_network(
     adapters: Adapters, options: ModelOptions, text: Tokens, shard_to: torch.device | None = None
 ) -> Network:
-    """Builds a network and finds its pass, on the tokens of a `text`. Afterwards only the active adapters change."""
+    """Builds a network and picks its fastest correct pass. Add all adapters first: later they can only be switched.
+
+    The probe is cut from `text`. With `shard_to`, this process's device, the model is sharded by FSDP.
+    """
     network = Network(adapters, options, text, shard_to)
     with network.checking(), torch.no_grad():
         choose_path(network)
         choose_kernels(network)
-        if options.stays_on_device and network.path != ForwardPath.OWN:
+        if options.stays_on_device and network.path != ForwardPath.OWN:  # on a TPU, the compiler joins operators
             join_operators(network)
     return network
 
@@ -50,7 +57,8 @@ def expected_windows(config: Any) -> list[int | str | None]:
 
 def check_states(network: Network, hidden: Tensor) -> None:
     """Raises Mismatch unless these hidden states of the probe give the model's own results."""
-    network.yardstick.check(network.log_probs(hidden, network.targets(network.probe)) if network.has_head else hidden)
+    results = network.log_probs(hidden, network.targets(network.probe)) if network.has_head else hidden
+    network.yardstick.check(results)
 
 
 def check_pass(network: Network) -> None:
@@ -90,7 +98,7 @@ def choose_path(network: Network) -> None:
 
 def sees_ahead(network: Network) -> bool:
     """Whether the state before an answer depends on that answer, as it does in a model that is not causal."""
-    prompt, answers = network.random_example(2, 6, 6)
+    prompt, answers = network.random_example(2, 6, 6)  # a prompt of 2 tokens, and two answers of 6
     first, second = (network.own_scores([Example(prompt, (answer,))]).hidden[0].float() for answer in answers)
     return bool((first - second).norm() > LOOKAHEAD_TOLERANCES[network.dtype] * first.norm())
 
@@ -110,7 +118,7 @@ def choose_kernels(network: Network) -> None:
 
 
 def join_operators(network: Network) -> None:
-    """Computes LoRA layers that share an input together, and rotates queries and keys together.
+    """Computes siblings (linear layers that share an input) together, and rotates queries and keys together.
 
     That takes fewer operators. It is undone if the probe's results change.
     """

@@ -72,7 +72,7 @@ def check_gpus(source: Source, options: ModelOptions, device: torch.device, take
         ways.append(f"{gpus_needed} of these {how}")
     if options.full_finetune:
         ways.append("a LoRA")
-    elif weight_bytes(source, options.dtype, "nf4") + taken <= gpus * room:
+    elif weight_bytes(source, options.dtype, quantize="nf4") + taken <= gpus * room:
         is_teacher = bool(taken)  # only a teacher is checked beside another model
         ways.append("--teacher-quantize nf4" if is_teacher else "--quantize nf4")
     raise UserError(

@@ -64,14 +64,17 @@ def in_chunks(
 
 
 def chunked_log_probs(logits_of: Logits, hidden: Tensor, targets: Tensor, vocabulary: int, *, trains: bool) -> Tensor:
-    """Returns the targets' log-probabilities."""
+    """Returns the targets' log-probabilities. `vocabulary` is its size, and `trains` says whether the head does."""
     plain = functools.partial(picked_log_probs, logits_of)
     with_gradient = functools.partial(picked_log_probs_with_gradient, logits_of)
     return in_chunks(plain, with_gradient, hidden, targets, vocabulary=vocabulary, trains=trains)
 
 
 def figures_with_gradient(figures_of: Chunkwise, hidden: Tensor, *others: Tensor) -> Tensor:
-    """Takes the gradient of each token's first figure now, so that its logits need not be kept."""
+    """Returns `figures_of`'s numbers, [tokens, figures], of which only the first, the loss, has a gradient.
+
+    That gradient is taken now, so that the logits need not be kept.
+    """
     detached = hidden.detach().requires_grad_()
     figures = figures_of(detached, *others)
     (slope,) = torch.autograd.grad(figures[:, 0].sum(), detached)

@@ -20,7 +20,10 @@ B_FACTORS = ("B.weight", "embedding_B")
 
 
 def joined_adapter(adapters: Adapters, names: tuple[str, ...], base: str) -> Adapter:
-    """Joins the named LoRAs into one with a single rank and scale, lora_alpha / r, since some servers read no more."""
+    """Joins the named LoRAs into one with a single rank and scale, lora_alpha / r, since some servers read no more.
+
+    `base` is the base model's name, for the config. Each adapter's own scale is folded into its A.
+    """
     config = copy.deepcopy(adapters.peft.peft_config[names[0]])
     # A lone adapter keeps its scale, so that it trains further at the same pace.
     scale = lora_scale(config) if len(names) == 1 else 1
@@ -84,7 +87,7 @@ def name_targets(config: Any, model: Any, layers: dict[str, nn.Module]) -> None:
     """Sets the config's target modules and parameters to exactly these LoRA layers."""
     modules, parameters = [], []
     for path, layer in layers.items():
-        if hasattr(layer, "parameter_name"):
+        if hasattr(layer, "parameter_name"):  # a LoRA on a bare parameter, such as the experts' weights
             parameters.append(f"{path.replace('.base_layer', '')}.{layer.parameter_name}")
         else:
             modules.append(path)
@@ -94,12 +97,15 @@ def name_targets(config: Any, model: Any, layers: dict[str, nn.Module]) -> None:
 
 
 def target_names(model: Any, paths: list[str]) -> list[str]:
-    """Names under which PEFT finds these layers in this class, and fails on a class that names them otherwise."""
+    """Returns `target_modules` for the layers at these paths: short names such as q_proj where those are exact.
+
+    A multimodal model gets whole paths, so that PEFT fails on its text-only class instead of loading a part.
+    """
     if model_class(model.config) is transformers.AutoModelForCausalLM:
         short_names = {path.rpartition(".")[2] for path in paths}
         parts = itertools.chain(model.named_modules(), model.named_parameters())  # experts are parameters
         matched = {path for path, _ in parts if path.rpartition(".")[2] in short_names}
         return sorted(short_names if matched == set(paths) else paths)
-    if "lm_head" in paths:
+    if "lm_head" in paths:  # the text-only class has that path too, so a target that it fails on is added
         return [*sorted(paths), TEXT_CLASS_GUARD]
     return sorted(paths)

@@ -1,4 +1,8 @@
-"""A GPU's fused kernels, and their checks."""
+"""A GPU's fused kernels, and their checks.
+
+The probe is a few short examples. A `Row` packs them side by side, and computes attention and the delta rule over
+them: with the `Kernels` that it is given, or else in plain PyTorch.
+"""
 
 import copy
 import functools
@@ -31,7 +35,7 @@ def check_flash(
     for window, query, key, value in kinds:
         shapes = [(1, heads.number, tokens, heads.size) for heads in (query, key, value)]
         inputs = [random_states(shape, dtype, device, seed) for seed, shape in enumerate(shapes)]
-        spec = AttentionSpec(query.size**-0.5, SHORT_WINDOW if window else None)
+        spec = AttentionSpec(scale=query.size**-0.5, window=SHORT_WINDOW if window else None)
         check_with_gradients(
             functools.partial(fast.attend, spec=spec), functools.partial(plain.attend, spec=spec), inputs
         )
@@ -104,6 +108,7 @@ def is_rms_norm(module: nn.Module) -> bool:
 
 @torch.no_grad()
 def fuse_norms(model: nn.Module, dtype: torch.dtype) -> None:
+    """Replaces the forward of each RMSNorm for which `fused_form` finds an equal one."""
     norms = list(filter(is_rms_norm, model.modules()))
     one_of_each_kind = {type(norm): norm for norm in norms}
     forms = {kind: fused_form(norm, dtype) for kind, norm in one_of_each_kind.items()}

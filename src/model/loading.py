@@ -82,8 +82,9 @@ def default_quantize(source: Source, options: ModelOptions, device: torch.device
     """
     if not is_gpu(device) or options.shard or options.full_finetune:
         return "none"
+    # The process with the least free memory decides, so that all of them load the same model.
     room = UNQUANTIZED_SHARE * min(gather([free_memory(device)])) - taken
-    return "nf4" if weight_bytes(source, options.dtype, "none") > room else "none"
+    return "nf4" if weight_bytes(source, options.dtype, quantize="none") > room else "none"
 
 
 def nf4_config(dtype: torch.dtype) -> Any:
@@ -122,6 +123,7 @@ def load_model(
 ) -> Any:
     """Loads a model, frozen and in evaluation mode. It stays in that mode, which keeps its dropout off.
 
+    `kind` is a transformers Auto class, by default the checkpoint's, and `extra` goes to its `from_pretrained`.
     A weight that isn't in the files is an error, never random, unless its name holds one of `may_lack`.
     """
     dtype = getattr(torch, options.dtype)

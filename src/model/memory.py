@@ -1,4 +1,8 @@
-"""The one owner of how much a forward pass takes on: its tokens, and the layers that are recomputed."""
+"""The one owner of how much a forward pass takes on: its tokens, and the layers that are recomputed.
+
+An example is a prompt with its answers. A role, such as the policy or the reward, is a network with some of its
+adapters active, and roles may share a network. To checkpoint a layer is to recompute it in the backward pass.
+"""
 
 import contextlib
 import functools
@@ -23,7 +27,7 @@ PASS_SHARE = 0.75  # of the memory that the weights and the optimizer leave; the
 OPTIMIZER_COPIES = 3  # of each trained weight: its gradient and Adam's two moments
 HEAD_BYTES = 2**30  # for a chunk of logits
 BACKWARD_LAYERS = 2  # the backward pass also holds a recomputed layer, and that layer's gradients
-PROBE_LENGTH = 32
+PROBE_LENGTH = 32  # tokens, of the shorter of the two passes that measure memory
 RECURRENT_PROBE_LENGTH = 64  # such layers pad to chunks of this many tokens, so a shorter probe would show no growth
 GPU_SATURATING_TOKENS = 16384  # longer rows cost memory and gain no speed
 CPU_SATURATING_TOKENS = 1024
@@ -42,7 +46,7 @@ def saved_bytes(network: Network, tokens: int) -> int:
             kept[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
-        network.hidden_states([network.random_example(tokens, 1)])
+        network.hidden_states([network.random_example(tokens, 1)])  # a prompt of `tokens`, and an answer of one token
     return sum(kept.values())
 
 
@@ -88,7 +92,10 @@ def recomputed(forward: Forward, *inputs: object, **options: object) -> object:
 
 
 def rows_by_example(examples: Sequence[Example], outputs: Sequence[tuple[list[int], Tensor]]) -> list[Tensor]:
-    """Gives each example its rows, on the host. An output is a micro-batch's indices, and a row for each token."""
+    """Splits the micro-batches' outputs by example, and moves them to the host. Each example has one answer.
+
+    An output is the indices of a micro-batch's examples, and a tensor with a row for each of their answer tokens.
+    """
     results: dict[int, Tensor] = {}
     for indices, output in outputs:
         lengths = [len(examples[index].answers[0]) for index in indices]
@@ -100,6 +107,7 @@ class MemoryPlan:
     """Checkpoints only as many layers as a worthwhile pass needs, then fills the memory that is left."""
 
     def __init__(self, roles: Sequence[Role], longest: Example, options: TrainingOptions) -> None:
+        """`longest` is the longest example that a pass must fit."""
         self.options = options
         self.checkpointed: dict[Network, int] = {}  # how many of its first layers
         self.first = roles[0].network
@@ -113,7 +121,11 @@ class MemoryPlan:
         self.budget = options.micro_batch_tokens or min(self.limit, saturating)  # those that a pass is filled to
 
     def plan_for(self, network: Network, longest: Example, saturating: int) -> int:
-        """Checkpoints as many of the network's layers as it needs, and returns how many tokens then fit in a pass."""
+        """Checkpoints as many of the network's layers as it needs, and returns how many tokens then fit in a pass.
+
+        `saturating` is the number of tokens beyond which a longer pass is no faster.
+        """
+        # Past `rope_switch` tokens longrope changes its frequencies, so long and short sequences need separate passes.
         if network.sharded and network.tokens([longest]) > network.rope_switch:
             raise UserError(
                 f"--shard needs equal passes, which this model has only up to {network.rope_switch} tokens."
@@ -136,10 +148,11 @@ class MemoryPlan:
         self.checkpointed[network] = max(count, done)
 
     def state(self) -> list[tuple[int, int]]:
+        """Returns the token budget and the number of checkpointed layers, for each network."""
         return [(self.budget, count) for count in self.checkpointed.values()]
 
     def restore(self, state: list[tuple[int, int]]) -> None:
-        """Restores a checkpoint's plan, since the same passes as before give the same rounding."""
+        """Restores the `state` of a run that is resumed, since the same passes as before give the same rounding."""
         budgets, counts = zip(*state, strict=True)
         self.budget = self.options.micro_batch_tokens or budgets[0]
         if self.options.gradient_checkpointing == "auto":
@@ -157,7 +170,7 @@ class MemoryPlan:
                     break
             else:
                 groups.append([index])
-        # Prompts that begin alike become neighbours, so that a row shares their beginning.
+        # Prompts that begin alike become neighbours, so that a packed pass computes their beginning only once.
         return [sorted(group, key=lambda index: examples[index].prompt.tobytes()) for group in groups]
 
     def micro_batches(self, network: Network, examples: Sequence[Example]) -> Iterator[list[int]]:
@@ -167,7 +180,7 @@ class MemoryPlan:
         yield from groups
         idle_passes = passes - len(groups)
         for _ in range(idle_passes):
-            hidden = network.hidden_states([network.random_example(2, 1)])
+            hidden = network.hidden_states([network.random_example(2, 1)])  # a 2-token prompt and a 1-token answer
             if hidden.requires_grad:
                 (0 * hidden.sum()).backward()
 

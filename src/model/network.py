@@ -1,7 +1,7 @@
 """The one forward pass: from examples to hidden states and log-probabilities.
 
 The probe is a few short examples, on which each faster path is compared with the model's own forward. The rope's switch
-is the length past which longrope changes its frequencies.
+is the length past which longrope changes its frequencies. An example is a prompt with one or more answers.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ class Scores(NamedTuple):
 
 
 class ForwardPath(enum.StrEnum):
-    PACKED = "packed"
+    PACKED = "packed"  # all sequences side by side in one `Row`, without padding
     ROWS = "rows"  # one padded sequence a row
     OWN = "own"  # one sequence at a time, and the model computes its logits too
 
@@ -62,6 +62,7 @@ class Network:
     def __init__(
         self, adapters: Adapters, options: ModelOptions, text: Tokens, shard_to: torch.device | None = None
     ) -> None:
+        """The probe is cut from `text`. With `shard_to`, this process's device, the model is sharded by FSDP."""
         self.adapters = adapters
         self.model = adapters.model
         self.config = self.model.config.get_text_config()
@@ -77,10 +78,10 @@ class Network:
         self.path = ForwardPath.ROWS
         self.seen: list[AttentionLayer | DeltaLayer] = []  # the layers that mix tokens, if it packs
         self.kernels = Kernels()
-        self.siblings: list[list[nn.Module]] = []
-        self.joined: list[JoinedLoras] = []
+        self.siblings: list[list[nn.Module]] = []  # groups of linear layers that read the same input
+        self.joined: list[JoinedLoras] = []  # each computes such a group, from copies of its LoRAs in the compute type
         self.patches = contextlib.ExitStack()  # which hold for as long as the network exists
-        self.parked_from: torch.device | None = None
+        self.parked_from: torch.device | None = None  # its device, while `park` has it on the host
 
         self.prepare_layers()
         if shard_to is not None:
@@ -145,6 +146,7 @@ class Network:
         return [layer for layer in self.seen if isinstance(layer, DeltaLayer)]
 
     def random_example(self, prompt_length: int, *answer_lengths: int) -> Example:
+        """Returns random tokens: a prompt, and an answer for each of `answer_lengths`."""
         generator = np.random.default_rng(prompt_length)
         prompt = generator.integers(self.config.vocab_size, size=prompt_length)
         return Example(prompt, tuple(generator.integers(self.config.vocab_size, size=n) for n in answer_lengths))
@@ -159,7 +161,7 @@ class Network:
     # ---- Passes
 
     def park(self) -> None:
-        """Moves the model to the host, until a role next activates it."""
+        """Moves the model to the host, until the next call of `activate`."""
         if self.is_on_one_device and not self.parked_from:
             self.parked_from = self.device
             self.model.cpu()
@@ -171,7 +173,7 @@ class Network:
         self.adapters.use(adapters)
 
     def cast_loras(self) -> None:
-        """Refreshes the joined copies of the active LoRAs.
+        """Copies the active LoRAs' weights to `joined`, which computes with copies in the compute type.
 
         Call it before passes that must see their current weights.
         """
@@ -179,7 +181,7 @@ class Network:
         refresh_copies([lora for joined in self.joined for lora in joined.select(active)])
 
     def forget_failed_pass(self) -> None:
-        """Drops the outputs that a failed pass left waiting, which would keep all of its activations alive."""
+        """Drops the outputs that `joined` computed ahead in a failed pass, which would keep its activations alive."""
         for joined in self.joined:
             joined.waiting.clear()
 
@@ -209,6 +211,7 @@ class Network:
             return self.body(input_ids=ids, use_cache=False, **options).last_hidden_state.to(self.device)
 
     def packed_states(self, row: Row) -> Tensor:
+        """Computes `hidden_states` over a packed row. The layers get the row, to keep its sequences apart."""
         return self.run(row.ids, row.positions, row=row).squeeze(0).index_select(0, row.predictors)
 
     def padded_states(self, examples: Sequence[Example]) -> Tensor:
@@ -283,6 +286,7 @@ class Network:
         return Scores(hidden, self.log_probs(hidden, self.targets(examples)[kept], temperature))
 
     def score_sampled(self, examples: Sequence[Example], temperature: float) -> Scores:
+        """Scores answers that this model has sampled, with the rotary frequencies that they were sampled with."""
         return self.score(self.as_sampled(examples), temperature)
 
     def as_sampled(self, examples: Sequence[Example]) -> list[Example]:

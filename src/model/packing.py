@@ -1,4 +1,7 @@
-"""Hooks through which a model's layers hand the operations that mix tokens to a packed row, or to a cache."""
+"""Hooks through which a model's layers hand the operations that mix tokens to a packed row, or to a cache.
+
+A packed `Row` holds several sequences side by side, which attention, convolution and recurrence must keep apart.
+"""
 
 from typing import Any, Protocol
 
@@ -56,6 +59,7 @@ def packed_delta_net(
         inputs = DeltaInputs(*(part.flatten(0, 1) for part in (query, key, value, g, beta)))
         return row.delta_rule(inputs).unflatten(0, batch_and_tokens), None
 
+    # For this call, the two functions are swapped in the globals of the layer's modeling file.
     with replaced(model_functions(layer), causal_conv1d_forward=convolve, torch_chunk_gated_delta_rule=delta_rule):
         return forward(hidden_states)
 
@@ -63,7 +67,7 @@ def packed_delta_net(
 def last_layer_forward(mlp: nn.Module, forward: Forward, *inputs: Any, **options: Any) -> Any:
     """Runs the last layer's MLP only on the tokens that predict an answer, since nothing attends to its output."""
     row = options.get("row")
-    if not isinstance(row, Row):
+    if not isinstance(row, Row):  # in decoding or on an unpacked path, the MLP runs on all tokens
         return forward(*inputs, **options)
 
     def on_predictors(mlp_forward: Forward, hidden_states: Tensor, *others: Any, **named: Any) -> Any:

@@ -1,4 +1,7 @@
-"""Building the policy and its reference on the base model."""
+"""Building the policy and its reference on the base model.
+
+Each is a `Role`: a network, and the names of the adapters that are active when it runs.
+"""
 
 import copy
 import math
@@ -22,7 +25,7 @@ from src.model.sources import Source
 from src.options import ModelOptions, Options
 from src.sequences import Tokens
 
-FULL_FINETUNE_GAIN = 1000.0  # so that its highest rate is about a thirtieth of a usual LoRA's
+FULL_FINETUNE_GAIN = 1000.0  # so that its highest learning rate is about a thirtieth of a usual LoRA's
 NEW_ROW_NORM = 3**-0.5  # of a new LoRA's A
 
 
@@ -38,8 +41,8 @@ class Start(NamedTuple):
     """What a run starts from."""
 
     base: Source
-    frozen: Adapter | None  # --sft-adapter
-    trained: Adapter | None  # --adapter
+    frozen: Adapter | None  # --sft-adapter, beside which a new LoRA trains
+    trained: Adapter | None  # --adapter, which trains further
 
     @staticmethod
     def read(options: ModelOptions) -> "Start":
@@ -55,12 +58,16 @@ class Start(NamedTuple):
         return self.trained or self.frozen
 
     def gain(self, options: ModelOptions) -> float:
-        """How far a step of Adam moves a layer's output, for each unit of the learning rate: scale times rank."""
+        """How far a step of Adam moves a layer's output, for each unit of the learning rate: scale times rank.
+
+        The run's highest learning rate is divided by this.
+        """
         if options.full_finetune:
             return FULL_FINETUNE_GAIN
         if not self.trained:
             return options.lora_alpha * (math.sqrt(options.lora_r) if options.rslora else 1)
-        # A joined adapter has its scale in the rows of its A, so their norms stand in for its rank.
+        # An adapter that was joined from several has their scales in the rows of its A, so their norms stand in for
+        # its rank.
         lora_as = [weight.float() for key, weight in self.trained.weights.items() if "lora_A" in key]
         ranks = [lora_a.norm(dim=-1).sum().item() / NEW_ROW_NORM for lora_a in lora_as]
         rank = float(np.mean(ranks)) if any(ranks) else self.trained.config.r
@@ -79,17 +86,17 @@ def add_policy_adapters(adapters: Adapters, start: Start, options: Options) -> R
         adapters.load("policy", start.trained, train=True)
         reference = start.frozen if options.training.eval_only else start.trained
         if not reference:
-            return RoleAdapters(("policy",), ())
+            return RoleAdapters(policy=("policy",), reference=())
         adapters.load("start", reference, train=False)
-        return RoleAdapters(("policy",), ("start",))
+        return RoleAdapters(policy=("policy",), reference=("start",))
 
     if not start.frozen:
         adapters.add("policy", new_lora_config(adapters.model, options.model), train=True)
-        return RoleAdapters(("policy",), ())
-    config = new_lora_config(adapters.model, options.model, start.frozen.config.modules_to_save or [])
+        return RoleAdapters(policy=("policy",), reference=())
+    config = new_lora_config(adapters.model, options.model, saved_whole=start.frozen.config.modules_to_save or [])
     adapters.load("start", start.frozen, train=False)
     adapters.add("policy", config, train=True)
-    return RoleAdapters(("start", "policy"), ("start",))
+    return RoleAdapters(policy=("start", "policy"), reference=("start",))
 
 
 def full_finetune_roles(
@@ -124,9 +131,9 @@ def load_policy(
     others: Sequence[SideAdapter] = (),
     trial_texts: Sequence[Tokens] = (),
 ) -> tuple[Role, Role]:
-    """Loads the policy and the reference. Their forward pass is checked on the `text`.
+    """Loads the policy and the reference. Their fast forward pass is compared with the model's own on `text`.
 
-    With `trial_texts`, a model that half precision harms raises NeedsFloat32.
+    With `trial_texts`, it raises NeedsFloat32 if the loss on them is much higher in half precision than in float32.
     """
     if options.model.full_finetune and others:
         raise UserError(f"{others[0].adapter.source} needs a base that stays as it is, unlike that of --full-finetune.")

@@ -38,7 +38,7 @@ def check_half_precision(model: Any, texts: Sequence[Tokens]) -> None:
     narrow = [(tensor, tensor.dtype) for tensor in tensors if tensor.dtype in (torch.bfloat16, torch.float16)]
     growth = sum(tensor.nbytes for tensor, _ in narrow)
     fits = len(devices_of(model)) <= 1 and growth < FLOAT32_SHARE * free_memory(model.device)
-    if not all(gather([fits])):
+    if not all(gather([fits])):  # in every process
         return
 
     half_loss = mean_loss(model, texts)

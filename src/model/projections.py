@@ -1,4 +1,4 @@
-"""Linear layers that read the same input, computed together with their LoRAs.
+"""Siblings, the linear layers that read the same input (such as q, k and v), computed together with their LoRAs.
 
 Below a few thousand tokens a GPU waits for Python, so what counts here is the number of operators.
 """
@@ -96,6 +96,7 @@ class StackedLora:
 
     @torch.no_grad()
     def __init__(self, siblings: Sequence[Any], name: str, dtype: torch.dtype) -> None:
+        # A place is a sibling's index. Only some siblings may have this adapter.
         self.places = [place for place, sibling in enumerate(siblings) if name in sibling.lora_A]
         self.factors = [factor_of(siblings[place], name) for place in self.places]
         self.weights = [factor.lora_a for factor in self.factors] + [factor.lora_b for factor in self.factors]
@@ -194,6 +195,7 @@ class JoinedLoras:
         self.waiting: Waiting = {}
 
     def select(self, adapters: Sequence[str]) -> list[StackedLora]:
+        """Selects those of the named adapters that these siblings have. Returns their copies, for `refresh_copies`."""
         self.selected = [self.loras[name] for name in adapters if name in self.loras]
         return self.selected
 

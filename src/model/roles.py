@@ -14,7 +14,10 @@ from src.sequences import Example, sequences_of
 
 
 class Role(NamedTuple):
-    """A network with some of its adapters. With a head, it maps the state at a token to a number."""
+    """A network with some of its adapters active, as the policy, the reference, the reward or the value.
+
+    With a head, it maps the state at a token to a number.
+    """
 
     network: Network
     adapters: tuple[str, ...] = ()
@@ -25,7 +28,7 @@ class Role(NamedTuple):
         return self.network
 
     def make_way_for(self, other: "Role") -> None:
-        """Parks this role's network on the host if `other` doesn't share it, as with a full fine-tune's reference."""
+        """Moves this role's network to the host if `other` doesn't share it, as with a full fine-tune's reference."""
         if self.network is not other.network:
             self.network.park()
 
@@ -50,7 +53,7 @@ class Role(NamedTuple):
 
 
 def make_head(network: Network, weight: Tensor | None, name: str, *, train: bool) -> nn.Linear:
-    """Builds a linear head with one output. Without a `weight`, it starts at zero."""
+    """Builds a linear head with one output. Without a `weight`, it starts at zero. `name` is for error messages."""
     width = getattr(network.config, "word_embed_proj_dim", network.config.hidden_size)  # OPT projects its output
     head = nn.Linear(width, 1, bias=False, device=network.device)
     if weight is not None and weight.shape != head.weight.shape:

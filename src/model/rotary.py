@@ -75,7 +75,7 @@ def joint_rotation(layers: Sequence[nn.Module]) -> Iterator[None]:
 
     The function is replaced only while one of them runs, since other models of the process use it too.
     """
-    names = model_functions(layers[0]) if layers else {}
+    names = model_functions(layers[0]) if layers else {}  # the globals of the layers' modeling file
     if ROTATION_NAME not in names or not rotates_alike(names[ROTATION_NAME]):
         yield
         return

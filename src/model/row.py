@@ -19,7 +19,7 @@ NOTHING = -1  # the place of what comes before a sequence's first token
 
 
 class Kernels(NamedTuple):
-    """Those of a GPU that have passed their checks."""
+    """Which of a GPU's fused kernels may be used."""
 
     flash: bool = False
     fla: bool = False  # flash-linear-attention
@@ -54,7 +54,10 @@ def shared_tokens(first: np.ndarray, second: np.ndarray) -> int:
 
 
 class Segmentation:
-    """A row's tokens, cut into segments. A segment's tokens are the last ones of its sequence."""
+    """A row's tokens, cut into one segment for each sequence.
+
+    A segment is its sequence's last tokens: those that no earlier sequence of the row, and no cache, already holds.
+    """
 
     def __init__(
         self, query_lengths: list[int], key_lengths: list[int], device: torch.device, kernels: Kernels
@@ -106,8 +109,8 @@ class Row:
         self.kernels = kernels or Kernels()
         self.seen: list[AttentionLayer | DeltaLayer] = []  # the layers that have run
         self.places: list[np.ndarray] = []  # for each sequence, where its tokens lie in the row
-        self.segments: list[np.ndarray] = []  # those of the sequences that add tokens
-        self.query_lengths: list[int] = []
+        self.segments: list[np.ndarray] = []  # the `places` of only those sequences that add tokens
+        self.query_lengths: list[int] = []  # how many tokens each of those adds
 
         ids, positions, predictors = [], [], []
         previous = places = np.zeros(0, np.int64)
@@ -131,7 +134,7 @@ class Row:
         self.segmentation = Segmentation(self.query_lengths, self.key_lengths, device, self.kernels)
         self.ids = self.put(*ids)[None]
         self.positions = self.put(*positions)[None]
-        self.keys = self.put(*self.segments)
+        self.keys = self.put(*self.segments)  # the places of each segment's keys
         self.predictors = self.put(*predictors)  # for each answer token, the place whose state predicts it
         self.distinct_predictors = self.put(np.unique(np.concatenate(predictors)))
 
@@ -165,6 +168,7 @@ class Row:
         return self.delta_rule_and_states(inputs, keep_states=False)[0]
 
     def delta_rule_and_states(self, inputs: DeltaInputs, *, keep_states: bool) -> tuple[Tensor, list[Tensor]]:
+        """Runs linear attention. With `keep_states`, it also returns each sequence's last recurrent state."""
         self.seen.append(DeltaLayer(heads_of(inputs.key), heads_of(inputs.value)))
         rule = delta_rule_by_fla if self.kernels.fla else delta_rule_in_chunks
         return rule(inputs, self.tree, keep_states=keep_states)

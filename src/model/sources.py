@@ -25,14 +25,15 @@ FINGERPRINT_BLOCK_BYTES = 4096
 
 @dataclass(frozen=True)
 class Source:
-    name: str
-    commit: str | None
-    flag: str
+    name: str  # a path, or a name on the Hub
+    commit: str | None  # None for a folder
+    flag: str  # the command-line flag that gave the name, for messages
     trust_remote_code: bool
 
     @staticmethod
     def find(name: str, flag: str, options: ModelOptions, marker: str = "config.json") -> "Source":
         """Locates a folder or a Hub repository. `marker` is a file that it must hold, from which the commit is read."""
+        # `options.commits` pins each repository to the commit at which the run first found it.
         source = Source(name, dict(options.commits).get(name), flag, options.trust_remote_code)
         path = source.file(marker)
         if path and Path(name).is_dir():

@@ -1,6 +1,10 @@
 """The passes that use the cache.
 
 A prefill writes prompts to it, a step adds a token to each response, and an extension adds an environment's tokens.
+
+The cache is made of strips: one for each prompt and one for each response, with a slot for each token. The model's
+layers call a pass's `attend`, `convolve` and `delta_rule` in place of their own operations. `calls` counts those
+calls, and so tells which layer's `Entry` of the cache is meant.
 """
 
 import itertools
@@ -24,9 +28,10 @@ RECURRENT = "recurrent"  # a convolution's last inputs, or the delta rule's stat
 
 
 class Prefill:
-    """A row of prompts, whose layers also leave in the prompts' strips what later steps need."""
+    """A packed row of prompts, whose layers also leave in the prompts' strips what later steps need."""
 
     def __init__(self, row: Row, prompts: Strips, strips: np.ndarray) -> None:
+        """`prompts` is the cache of all prompts, and `strips` has the strip's number for each prompt of the row."""
         self.row = row
         self.prompts = prompts
         self.strips = row.put(strips)
@@ -46,6 +51,7 @@ class Prefill:
         self.prompts.tensor(Entry(RECURRENT, next(self.calls)), states)[self.strips.to(states.device)] = states
 
     def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
+        """Convolves the row, and keeps each prompt's last inputs, which its next token's convolution will need."""
         run_up = convolution.kernel_size[0] - 1
         places = self.row.put(*(last_places(own, run_up) for own in self.row.places))
         self.keep(gather_or_zeros(inputs, places).unflatten(0, (-1, run_up)))
@@ -68,6 +74,7 @@ class DecodingStep:
         of_responses: StripReader,
         kernel: AttentionKernel,
     ) -> None:
+        """The two readers know which strip each row reads, and how many of its slots are filled."""
         self.prompts = prompts
         self.responses = responses
         self.of_prompts = of_prompts
@@ -85,6 +92,7 @@ class DecodingStep:
         call = next(self.calls)
         keys = self.responses.write(Entry(KEYS, call), self.slots, key[:, :, 0])
         values = self.responses.write(Entry(VALUES, call), self.slots, value[:, :, 0])
+        # The query becomes [rows, query heads of a key head, key heads, size].
         query = query[:, :, 0].unflatten(1, (key.shape[1], -1)).transpose(1, 2).contiguous()
 
         own = self.of_responses.attend(query, keys, values, spec, self.kernel)
@@ -168,6 +176,7 @@ class Extension:
         return self.segmentation.attend(query, keys, values, spec)
 
     def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
+        """Convolves each addition after the last inputs that its strip has kept, and keeps the new last ones."""
         stored = self.responses.tensors[Entry(RECURRENT, next(self.calls))]
         strips = self.strips.to(stored.device)
         with_run_ups = [torch.cat(parts) for parts in zip(stored[strips], inputs.split(self.lengths), strict=True)]

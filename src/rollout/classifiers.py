@@ -39,6 +39,7 @@ def reward_notes(adapter: Adapter | None) -> dict[str, Any]:
 
 
 def read_if_adapter(name: str, flag: str, options: ModelOptions) -> Adapter | None:
+    """Reads `name` as an adapter with a base of its own, or returns None if it has no adapter_config.json."""
     source = Source(name, dict(options.commits).get(name), flag, trust_remote_code=False)
     if not source.file("adapter_config.json"):
         return None
@@ -49,6 +50,7 @@ class Classifier:
     """The files of a reward or value model, which are checked before any weights load."""
 
     def __init__(self, name: str, flag: str, options: ModelOptions) -> None:
+        """`name` is a folder or a Hub name, and `flag` is the command-line flag that gave it."""
         self.name = f"{flag} {name}"
         self.options = options
         self.adapter = read_if_adapter(name, flag, options)
@@ -112,14 +114,18 @@ class RewardInput:
     def __init__(
         self, tokenizer: Any, config: Any, adapter: Adapter | None, items: Sequence[Item], date: str | None
     ) -> None:
-        """Checks now that the template can render every prompt, since a failure in mid-run would recur on resuming."""
+        """Checks now that the template can render every prompt, since a failure in mid-run would recur on resuming.
+
+        `items` are the run's data, and `date` is what a template is told that today is.
+        """
         tokenizer.truncation_side = "left"  # too long a text keeps its response
         notes = reward_notes(adapter)
-        self.chat = Chat(tokenizer, raw=notes.get("raw", False), date=date)
+        self.chat = Chat(tokenizer, raw=notes.get("raw", False), date=date)  # raw means without a chat template
         self.pad = notes.get("skipped_token")
         self.limit = min(context_length(config), tokenizer.model_max_length, MOST_REWARD_TOKENS)
         for conversation in filter(None, (item.conversation for item in items)):
             try:
+                # MARK is a placeholder that no real text holds.
                 if Chat.MARK not in self.chat.scored_text(conversation, message("assistant", Chat.MARK)):
                     raise Unusable("its chat template leaves out the response")
             except Unusable as error:
@@ -133,12 +139,15 @@ class RewardInput:
 
 def last_token_scores(role: Role, memory: MemoryPlan, sequences: list[Tokens]) -> list[float]:
     """Scores each sequence at its last token, found by length: a search for the pad id stops early if pad is EOS."""
-    examples = [Example(ids, NO_ANSWER) for ids in sequences]
+    examples = [Example(ids, NO_ANSWER) for ids in sequences]  # NO_ANSWER asks for the state after the last token
     return [score.item() for score in memory.per_token(role, examples, role.numbers)]
 
 
 def padded_scores(model: Any, label: int, memory: MemoryPlan, sequences: list[Tokens]) -> list[float]:
-    """Scores with the classifier's own forward, in batches of similar length, as encoders and custom heads need."""
+    """Scores with the classifier's own forward, in batches of similar length, as encoders and custom heads need.
+
+    `label` is the index of the logit that is the score. `memory.budget` is the tokens of one batch.
+    """
     order = sorted(range(len(sequences)), key=lambda index: len(sequences[index]))
     pad = model.config.pad_token_id
     if pad is None or any(pad in ids for ids in sequences):  # the model couldn't tell padding from text

@@ -1,6 +1,7 @@
 """From the tokens so far to the next one, for episodes that start and end at different times.
 
-A strip is the key-value cache of one prompt or of one response.
+A strip is the key-value cache of one prompt or of one response. `uniform` holds a random number for each episode,
+which decides its next token. A graph is a CUDA graph, and needs the same batch size and tensors at every step.
 """
 
 from collections.abc import Callable
@@ -59,7 +60,7 @@ class StepInputs(NamedTuple, Generic[Array]):
 
 
 class GroupDecoder:
-    """For models that pack. Neighbours with one prompt share its computation and its strip."""
+    """For models whose sequences can be packed into one row. Neighbours with one prompt share its prefill and strip."""
 
     can_extend = True
 
@@ -73,6 +74,7 @@ class GroupDecoder:
         graph: GraphRunner,
         kernel: AttentionKernel,
     ) -> None:
+        """`prompts` has one for each episode. `memory` splits a prefill into passes that fit."""
         self.network = network
         self.memory = memory
         self.draw = draw
@@ -96,6 +98,7 @@ class GroupDecoder:
         first = self.prefilled
         self.prefilled = min(first + len(self.prompts.free), len(self.distinct))
         self.prompts.lend(np.arange(first, self.prefilled))
+        # With NO_ANSWER, a row's `predictors` are the places of its prompts' last tokens.
         examples = [Example(prompt, NO_ANSWER) for prompt in self.distinct[first : self.prefilled]]
         for group in self.memory.group(self.network, examples):
             prompts = first + np.array(group)
@@ -136,7 +139,7 @@ class GroupDecoder:
             addition = Addition(
                 tokens=own,
                 strip=int(self.responses.strip_of[episode]),
-                filled=int(length) - 1,
+                filled=int(length) - 1,  # the latest token is not yet cached
                 prompt_strip=int(self.prompts.strip_of[prompt]),
                 prompt_length=int(self.prompt_lengths[prompt]),
             )
@@ -178,7 +181,8 @@ class GroupDecoder:
         rows = self.batch_rows(len(running))
         prompts = self.prompt_of[running]
         prompt_lengths = self.prompt_lengths[prompts]
-        if self.graph.enabled:  # it has one shape for all steps
+        # A span is how many slots of each strip attention reads.
+        if self.graph.enabled:  # a graph has one shape for all steps
             rows_per_prompt = self.largest_group
             prompt_span, response_span = self.prompts.capacity, self.responses.capacity
         else:
@@ -262,7 +266,7 @@ class LibraryDecoder:
         # A purely recurrent model takes a mask of the new tokens alone.
         has_attention = hasattr(self.network.config, "num_attention_heads")
         mask = self.mask if has_attention else self.mask[:, -new:]
-        with head_inputs(model) as states:
+        with head_inputs(model) as states:  # the hidden states that reach lm_head
             output = model(
                 ids, attention_mask=mask, position_ids=positions, cache=self.cache, use_cache=True, logits_to_keep=1
             )

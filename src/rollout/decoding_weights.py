@@ -15,7 +15,7 @@ from src.model.projections import Outputs, base_layer, computed_together, dense_
 from src.patches import has_bf16_instructions, prepacked_linear
 
 COPY_SHARE = 0.25  # of free memory, that a second copy of the weights may take
-USUAL_ROWS = 32
+USUAL_ROWS = 32  # the batch size that a CPU's packed weights are laid out for
 
 
 def linear_function(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
@@ -88,7 +88,7 @@ def weight_count(layer: nn.Module) -> int:
 
 @contextlib.contextmanager
 def weights_for_decoding(network: Network) -> Iterator[None]:
-    """Inside the block, computes each group of siblings, and the head, with `one_matrix`.
+    """Inside the block, computes each group of layers that share an input, and the head, with `one_matrix`.
 
     That takes a second copy of their weights, so it does nothing if memory is short.
     """

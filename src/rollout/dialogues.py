@@ -1,4 +1,7 @@
-"""An episode of several turns, in messages: the policy's calls are run, and its other turns are responded to."""
+"""An episode of several turns, in messages: the policy's calls are run, and its other turns are responded to.
+
+An `Instance` is an object of the user's --environment class, and the toolbox holds it and the --tools functions.
+"""
 
 import asyncio
 import contextlib
@@ -46,10 +49,10 @@ class Dialogues:
         self.format = TurnFormat(chat, stop_ids, has_tools=bool(toolbox.schemas))
         self.encoder = Encoder(data, chat, DataKind.TASKS)
         self.failed_tools: set[str] = set()
-        self.watching: Watching = contextlib.nullcontext
+        self.watching: Watching = contextlib.nullcontext  # a run sets its watchdog for user code that hangs
 
     def begin(self, item: Item) -> "Dialogue":
-        """Starts an episode, and resets its environment if there is one.
+        """Starts an episode on one of the data's prompts, and resets its environment if there is one.
 
         As in TRL, what `reset` returns is added to the prompt's last message.
         """
@@ -59,7 +62,7 @@ class Dialogues:
             raise UserError(f"record {conversation.number} is rendered text. Several turns need a prompt in messages.")
         instance = self.toolbox.lend()
         if not instance:
-            return Dialogue(self, conversation, prompt, None)
+            return Dialogue(self, conversation, prompt, instance=None)
 
         record = copy.deepcopy({"prompt": conversation.prompt} | conversation.record)
         observation = checked_text(in_background(instance.call("reset", **record)).result(), "reset", instance)
@@ -104,7 +107,7 @@ def checked_text(given: object, method: str, instance: Instance) -> str | None:
 
 
 class Dialogue:
-    """The environment of one episode."""
+    """The other side of one episode: it reads the policy's turns, and answers with tool results or a user's turn."""
 
     def __init__(
         self, shared: Dialogues, conversation: Conversation, prompt: Tokens, instance: Instance | None
@@ -162,7 +165,7 @@ class Dialogue:
         if fault:
             self.counts["tool_calls"] += 1
             result = self.failure(Failure.MALFORMED, f"The tool call can't be read: {fault}")
-            return [tool_result(UNKNOWN_TOOL, call_id(1), result)]
+            return [tool_result(UNKNOWN_TOOL, call_id(place=1), result)]
         if calls:
             return [] if self.is_last_turn else await self.run_calls(calls)
         if self.instance and self.instance.has("respond"):  # also in the last turn, which may be the winning move
@@ -188,8 +191,8 @@ class Dialogue:
         name = function["name"]
         if name not in self.toolbox.names:
             return self.failure(Failure.UNKNOWN, f"Tool {name} not found.")
-        owner = None if name in self.toolbox.functions else self.instance
-        worker = owner.worker if owner else Worker()
+        owner = None if name in self.toolbox.functions else self.instance  # a tool is a function, or a method
+        worker = owner.worker if owner else Worker()  # a thread
         tool = owner.tools()[name] if owner else self.toolbox.functions[name].callable
         seconds = self.toolbox.options.tool_timeout
         limit = asyncio.timeout(seconds)
@@ -225,7 +228,7 @@ class Dialogue:
         """The finished episode, as rewards get it."""
         self.close(trajectory)
         text = self.messages[-1]["content"]
-        answer = without_thoughts("", text)
+        answer = without_thoughts(prompt="", response=text)
         return Sample(self.conversation, self.prompt, trajectory.ids, text, answer, self.messages, self.instance)
 
 

@@ -35,7 +35,10 @@ def quantile_places(probs: Tensor, quantiles: Tensor) -> Tensor:
 
 
 def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Samples a token for each row. Also returns its log-probability over the whole vocabulary, and the entropy."""
+    """Samples a token for each row. Also returns its log-probability over the whole vocabulary, and the entropy.
+
+    `uniform` has a random number in [0, 1) for each row, which decides its token.
+    """
     if temperature not in (0, 1):
         logits = logits.float() / temperature
     log_probs = F.log_softmax(logits, -1, dtype=torch.float32)

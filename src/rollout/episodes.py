@@ -2,6 +2,10 @@
 
 An episode's draws are the uniform random numbers from which its tokens are sampled, one a token. A stream is the number
 that seeds them: the step's, or 0 for the held-out prompts.
+
+An item is one prompt of the data, and its group is the episodes that are sampled for it. A role is a network with
+some of its adapters active, such as the policy. A `Rollout` is an episode under way, and a `Sample` is a finished
+one as reward functions get it.
 """
 
 import contextlib
@@ -62,7 +66,7 @@ class Episode(NamedTuple):
     sample: Sample
     trajectory: Trajectory
     ended: bool  # and was not cut off
-    rewards: list[float]
+    rewards: list[float]  # one from each reward function or model
     reward: float  # their weighted sum, NaN where none applies
     metrics: Mapping[str, float] = {}  # its turns and calls, and what reward functions have logged of its batch
     extras: Mapping[str, Any] = {}  # what they have logged of it
@@ -93,6 +97,8 @@ def turn_text(turn: Message) -> str:
 
 
 class Rollouts:
+    """Samples episodes through an engine, scores them, and reports on them."""
+
     def __init__(
         self,
         engine: Engine,
@@ -103,7 +109,7 @@ class Rollouts:
         options: Options,
         steps: int,
     ) -> None:
-        """Without `dialogues`, an episode has one turn."""
+        """Without `dialogues`, an episode has one turn. `steps` is the run's total, for reward functions."""
         self.engine = engine
         self.memory = memory
         self.rewards = rewards
@@ -147,6 +153,7 @@ class Rollouts:
         return list(map(self.rollout, prompts, self.draws(len(items), stream)))
 
     def start_early(self, role: Role, items: Sequence[Item], stream: int) -> None:
+        """Lets an engine that can do so begin a later `collect` of these items in the background."""
         self.engine.start_early(role, self.plain_rollouts(items, stream))
 
     def in_groups(self, parts: Iterable[T]) -> list[T]:
@@ -160,11 +167,12 @@ class Rollouts:
         has_ended = ids[-1] in self.engine.stop_ids
         text = self.chat.decode_after(prompt, ids[:-1] if has_ended else ids)
         prefill = item.conversation.prefill
+        # A prefill is the data's own start of the response. Without one, the template may have opened a <think>.
         prompt_end = "" if prefill else self.chat.tokenizer.decode(prompt[-THOUGHT_OPENING:])
         return Sample(item.conversation, prompt, ids, text, without_thoughts(prompt_end, prefill + text))
 
     def play(self, role: Role, rollouts: list[Rollout]) -> None:
-        """Samples the rollouts to their ends, and stops the run if a log-probability is not finite."""
+        """Samples the rollouts to their ends, retrying if memory runs out. A non-finite log-probability is fatal."""
         self.memory.retrying(functools.partial(self.engine.play, role, rollouts))
         if not all(rollout.trajectory.sampled.log_probs.isfinite().all() for rollout in rollouts):
             raise SystemExit(
@@ -262,7 +270,10 @@ class Rollouts:
         }
 
     def summarize(self, episodes: Sequence[Episode], kl: Sequence[Tensor] | None) -> dict[str, float]:
-        """Returns the metrics' means over the episodes of all processes."""
+        """Returns the metrics' means over the episodes of all processes.
+
+        `kl` has each episode's KL to the reference, by token. Its metric is the mean of the episodes' sums.
+        """
         rows = gather(list(map(self.episode_metrics, episodes)))
         names = dict.fromkeys(name for row in rows for name in row)
         metrics = {name: mean_of_known(row.get(name, math.nan) for row in rows) for name in names}
@@ -318,7 +329,7 @@ class Rollouts:
         samples = []
         for pair in own_shard(pairs):
             for text in (pair.answers[0]["content"], pair.answers[-1]["content"]):  # the best and the worst
-                answer = without_thoughts("", text)
+                answer = without_thoughts(prompt="", response=text)
                 samples.append(Sample(pair, prompt_ids=no_tokens, ids=no_tokens, text=text, answer=answer))
         for name, scores in zip(self.rewards.inputs, self.rewards.model_scores(samples, self.memory), strict=True):
             wins = gather([chosen > rejected for chosen, rejected in chunked(scores, 2)])

@@ -28,10 +28,10 @@ class Sample(NamedTuple):
     prompt_ids: Tokens
     ids: Tokens
     text: str
-    answer: str  # the prefill and the text, without thoughts
+    answer: str  # the data's own start of the response (its prefill) and the text, without thoughts
     # With tools or an environment: all messages after the prompt. The text and the answer are the last turn's.
     turns: Sequence[Message] = ()
-    instance: Instance | None = None  # of the environment
+    instance: Instance | None = None  # the object of the --environment class that ran this episode
 
     @property
     def messages(self) -> list[Message]:
@@ -168,16 +168,19 @@ def truth_of(record: Record) -> Any:
 
 
 def has_message_prompts(record: Record) -> bool:
+    """Whether the record's prompt column holds chat messages, as opposed to a string."""
     cells = {column_name(name): cell for name, cell in record.items() if cell is not None}
     prompt = next((cells[name] for name in PROMPT_COLUMNS if name in cells), "")
     return isinstance(unpack_messages(prompt), list)
 
 
 def plain_prompt(conversation: Conversation) -> str:
+    """Returns the prompt as text without a chat template, and then its prefill, the given start of the response."""
     return Chat.plain(conversation.prompt) + conversation.prefill
 
 
 def trl_arguments(samples: Sequence[Sample], trainer_state: object, log: RewardLog, *, as_messages: bool) -> Arguments:
+    """Builds the keywords that TRL's GRPOTrainer gives a reward: a list for each column of the data, and its own."""
     conversations = [sample.conversation for sample in samples]
     records = [conversation.record for conversation in conversations]
     arguments: Arguments = {}

@@ -1,4 +1,8 @@
-"""Calling a user's reward function, and checking what it gives."""
+"""Calling a user's reward function, and checking what it gives.
+
+A function's form is the signature that it follows: TRL's, verl's, OpenRLHF's, or our (prompts, responses, records). A
+sample is one response, with its prompt and its record of the data.
+"""
 
 import contextlib
 import copy
@@ -39,7 +43,7 @@ SHOWN_RETURN_VALUE = 200  # characters, in a message
 
 class RewardFunction:
     def __init__(self, definition: Definition, columns: Collection[str], first: Sample, chat: Chat) -> None:
-        """`first` is a sample of the data."""
+        """`columns` are the data's column names, and `first` is a sample that shows whether it has a ground truth."""
         self.code = definition.code
         self.name = definition.name
         self.label = definition.label
@@ -81,6 +85,7 @@ class RewardFunction:
         first = samples[0]
         as_messages = self.wants_messages or bool(first.turns) or has_message_prompts(first.conversation.record)
         arguments = trl_arguments(samples, progress, log, as_messages=as_messages)
+        # Beyond TRL's keywords, a function may ask for the responses without their thoughts.
         if FINAL_ANSWERS in self.signature.names:
             arguments[FINAL_ANSWERS] = [sample.answer for sample in samples]
         try:
@@ -93,6 +98,7 @@ class RewardFunction:
 
     def call_as_verl(self, sample: Sample) -> Any:
         arguments = verl_arguments(sample)
+        # verl's functions call the response by one of several names.
         name = next(name for name in VERL_RESPONSE_NAMES if name in self.signature.names)
         arguments[name] = arguments.pop("solution_str")
         return self.call(**arguments)
@@ -156,6 +162,7 @@ class RewardFunction:
 
 
 def finite_reward(score: Any, giver: str, sample: Sample) -> float:
+    """Returns the score as a float, or refuses it. `giver` names the function in the message."""
     is_number = isinstance(score, int | float | np.number | np.bool_ | Tensor)
     if not (is_number and abs(score) <= LARGEST_REWARD):
         raise UserError(

@@ -1,4 +1,8 @@
-"""All of a run's rewards, and their weighted sum."""
+"""All of a run's rewards, and their weighted sum.
+
+Items are the data's prompts, and a sample is a response to one. The rewards are the user's functions, a separate
+--reward-model, a --reward-adapter on the policy's base, and the environment's `get_reward`.
+"""
 
 import contextlib
 import functools
@@ -55,7 +59,7 @@ class RewardOptions:
     )
 
 
-Watching = Callable[[str], contextlib.AbstractContextManager[object]]  # goes around a function's call, given its label
+Watching = Callable[[str], contextlib.AbstractContextManager[object]]  # a watchdog for user code, given its label
 TRIAL_RESPONSE = "A trial response."
 NO_REWARD = "--reward-adapter, --reward-model or --reward-function, or an --environment with get_reward."
 
@@ -79,6 +83,7 @@ class Scored(NamedTuple):
 
 
 def trial_sample(item: Item, chat: Chat) -> Sample:
+    """Returns a made-up response to the item's prompt, on which reward functions can be tried before training."""
     assert item.conversation
     ids = np.array(chat.encode_one(TRIAL_RESPONSE), np.int32)
     return Sample(item.conversation, item.example.prompt, ids, text=TRIAL_RESPONSE, answer=TRIAL_RESPONSE)
@@ -108,15 +113,15 @@ class Rewards:
         columns: Collection[str],
         group: int = 1,
     ) -> None:
-        """A function always gets whole groups of `group` responses to a prompt."""
+        """`columns` are the data's column names. Functions always get whole groups of `group` responses to a prompt."""
         own = options[RewardOptions]
         self.group = group
         self.watching: Watching = contextlib.nullcontext
         self.model = files.model
-        self.label = 0  # of the model
+        self.label = 0  # which of the model's logits is the reward
         self.head: Tensor | None = None  # of the adapter
         self.adapters: list[SideAdapter] = []  # to be put on the policy's base
-        self.inputs: dict[str, RewardInput] = {}
+        self.inputs: dict[str, RewardInput] = {}  # the tokenizing for "model" and for "adapter"
         self.scorers: dict[str, Callable[[MemoryPlan, list[Tokens]], list[float]]] = {}
 
         trial = trial_sample(items[0], chat)
@@ -165,15 +170,19 @@ class Rewards:
             say(f"The run would be refused without a reward: {NO_REWARD}")
 
     def load(self, policy: Network, watching: Watching) -> None:
+        """Loads --reward-model, and gives --reward-adapter its head. The `policy` must already hold `self.adapters`."""
         self.watching = watching
         if self.model:
             self.load_model(self.model, policy.device)
         if self.adapters:
-            role = Role(policy, ("reward",), make_head(policy, self.head, "--reward-adapter", train=False))
+            role = Role(
+                policy, adapters=("reward",), head=make_head(policy, self.head, "--reward-adapter", train=False)
+            )
             self.scorers["adapter"] = functools.partial(last_token_scores, role)
 
     def load_model(self, source: Classifier, device: torch.device) -> None:
-        adapters, weight = source.load(device, reward_notes(source.adapter).get("quantize", "none"))
+        quantize_as_trained = reward_notes(source.adapter).get("quantize", "none")
+        adapters, weight = source.load(device, quantize_as_trained)  # the weight is the head's, [labels, width]
         names = adapters.use_frozen("reward", source.adapter)
         if weight is None:  # an encoder or a custom head, which scores through its own forward
             self.scorers["model"] = functools.partial(padded_scores, adapters.model, self.label)
@@ -211,6 +220,7 @@ class Rewards:
         return scores
 
     def score(self, samples: Sequence[Sample], memory: MemoryPlan, progress: types.SimpleNamespace) -> Scored:
+        """Scores the samples with every reward. A function in TRL's form gets `progress` as its `trainer_state`."""
         log = RewardLog(len(samples))
         if not samples or not self.names:
             return Scored(np.zeros((len(samples), len(self.names))), np.full(len(samples), np.nan), log)

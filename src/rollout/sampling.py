@@ -1,6 +1,8 @@
 """The built-in engine: drawing responses from a policy, as many at a time as memory allows.
 
-An episode's draws are the uniform random numbers from which its tokens are sampled, one a token.
+An episode's draws are the uniform random numbers from which its tokens are sampled, one a token. A rollout is an
+episode under way. A role is a network with some of its adapters active, and perhaps a value head. A network's probe
+is a few short examples for checks.
 """
 
 import concurrent.futures
@@ -58,6 +60,7 @@ def token_bytes(network: Network) -> int:
     """Returns the size of one token's keys and values, over all layers."""
     if network.path != ForwardPath.PACKED:
         return 2 * len(network.layers) * network.config.hidden_size * network.dtype.itemsize
+    # A layer's `key` and `value` are each (heads, size).
     numbers = sum(math.prod(layer.key) + math.prod(layer.value) for layer in network.attention_layers)
     return numbers * network.dtype.itemsize
 
@@ -85,13 +88,13 @@ def plan_cache(network: Network, prompts: list[Tokens], new_tokens: int, most_re
 
 
 def probe_episodes(network: Network) -> tuple[list[Tokens], list[Tensor]]:
-    """Prompts and draws for a check at the start."""
+    """Returns the probe's prompts, once for each of their answers, and fixed draws for them."""
     prompts = [prompt for prompt, answers in network.probe for _ in answers]
     return prompts, list(torch.rand(len(prompts), CHECKED_TOKENS, generator=torch.Generator().manual_seed(0)))
 
 
 class Sampler:
-    is_the_policy = True
+    is_the_policy = True  # its log-probabilities are the policy's own, but for rounding
 
     def __init__(self, policy: Role, memory: MemoryPlan, options: SamplingOptions, stop_ids: Collection[int]) -> None:
         self.memory = memory
@@ -109,7 +112,7 @@ class Sampler:
                 # `weights_for_decoding`.
                 with unsharded(network), network.autocast():
                     network.cast_loras()
-                    self.decode_in_rounds(policy, [Rollout(network.probe[0].prompt, torch.zeros(2))])
+                    self.decode_in_rounds(policy, [Rollout(network.probe[0].prompt, draws=torch.zeros(2))])
 
     def choose_kernels(self, policy: Role) -> None:
         """Picks the fastest attention kernel that passes `check`, and turns on CUDA graphs if they pass it too."""
@@ -139,7 +142,7 @@ class Sampler:
         expected = network.score_sampled(examples, temperature).log_probs.cpu()
         gap = mean_gap(torch.cat([response.log_probs for response in responses]), expected)
         # A temperature below 1 magnifies rounding errors, so the gap is scaled back.
-        network.yardstick.check_gap(gap * min(temperature, 1))
+        network.yardstick.check_gap(gap * min(temperature, 1))  # raises if rounding can't explain it
 
     def start_early(self, role: Role, rollouts: Sequence[Rollout]) -> None:
         """Does nothing: it shares its device with the training pass, so nothing would be gained."""
@@ -148,7 +151,7 @@ class Sampler:
         """Does nothing: it samples from the policy's own weights."""
 
     def draw(self, role: Role, hidden: Tensor, logits: Tensor, uniform: Tensor) -> Tensor:
-        """Samples a token a row. Returns its id, log-probability, entropy and value, [rows, DRAWN_FIELDS].
+        """Samples a token a row. Returns its id, log-probability, entropy and value, [rows, 4].
 
         They are one tensor for the sake of one transfer. fp32 holds an id exactly.
         """
@@ -170,6 +173,7 @@ class Sampler:
         contexts = [rollout.context for rollout in rollouts]
         draws = []
         for rollout, context in zip(rollouts, contexts, strict=True):
+            # A round's cache holds LIKELY_LENGTH new tokens, or as many as the rollout already has if that is more.
             room = min(limit - len(context), max(rollout.length, LIKELY_LENGTH))
             draws.append(rollout.unused_draws[:room])
         size = plan_cache(role.network, contexts, max(map(len, draws)), self.most_responses)

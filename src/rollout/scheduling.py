@@ -1,4 +1,8 @@
-"""Which episodes a decoder works on next: they wait for room, run, and pause while an environment answers."""
+"""Which episodes a decoder works on next: they wait for room, run, and pause while an environment answers.
+
+An episode is known by its index in `rollouts`. Its draws are uniform random numbers, one to sample each token. A
+rollout's `reply` is the environment's pending answer, and `given` has that answer's tokens once it is taken.
+"""
 
 import itertools
 from collections.abc import Collection, Sequence
@@ -10,7 +14,7 @@ from torch import Tensor, nn
 from src.rollout.decoders import Decoder, Episodes
 from src.rollout.trajectories import Response, Rollout, wait_for_replies
 
-DRAWN_FIELDS = 4  # a token's id, and its numbers in a Response
+DRAWN_FIELDS = 4  # a token's id, log-probability, entropy and value
 REPLY_INTERVAL = 8  # steps. Replies that have come meanwhile share one pass
 
 
@@ -61,7 +65,7 @@ class Scheduler:
         self.running = self.record(running, rows)
 
     def record(self, episodes: Episodes, rows: np.ndarray) -> Episodes:
-        """Stores each episode's new token. Returns the episodes whose turn goes on."""
+        """Stores each episode's new token, a row of DRAWN_FIELDS. Returns the episodes whose turn goes on."""
         self.drawn[episodes, self.lengths[episodes]] = rows
         self.lengths[episodes] += 1
         has_stopped = np.isin(rows[:, 0], self.stop_ids) | (self.lengths[episodes] == self.limits[episodes])
@@ -69,7 +73,7 @@ class Scheduler:
         for episode in episodes[has_stopped]:
             rollout = self.rollouts[episode]
             rollout.add(self.turn_of(episode), self.stop_ids)
-            if rollout.reply and self.decoder.can_extend:
+            if rollout.reply and self.decoder.can_extend:  # it keeps its cache, to which the reply will be added
                 self.paused.append(episode)
             else:
                 leaving.append(episode)

@@ -1,4 +1,9 @@
-"""The decoder's cache: a strip of slots for each prompt and for each response, and attention over strips."""
+"""The decoder's cache: a strip of slots for each prompt and for each response, and attention over strips.
+
+A slot holds one token's key and value. A row is one sequence of a decoding step's batch, and a CUDA graph's fixed
+batch is filled up with idle rows. Several rows may read one prompt's strip: each then has one of that strip's seats,
+so that attention can run with the strips as its batch.
+"""
 
 import enum
 from typing import Generic, NamedTuple, TypeVar
@@ -48,6 +53,7 @@ class Strips:
     """
 
     def __init__(self, count: int, capacity: int, holders: int, *, has_spare: bool = False) -> None:
+        """Makes `count` strips of at least `capacity` slots, for prompts or responses numbered below `holders`."""
         self.count = count + 1 if has_spare else count
         self.capacity = whole_slots(capacity)
         self.free = list(reversed(range(count)))
@@ -183,7 +189,10 @@ class StripReader:
         )
 
     def make_mask(self, window: int | None, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Returns the additive mask of the slots that each row sees, [strips, 1, seats x group, span]."""
+        """Returns the additive mask of the slots that each row sees, [strips, 1, seats x group, span].
+
+        `group` is the query heads of a key head.
+        """
         seating = self.readers.seating[:, :, None]
         slots = torch.arange(self.span, device=seating.device)
         is_visible = (slots >= self.first_visible(window)[seating]) & (slots < self.readers.length[seating])
@@ -218,7 +227,10 @@ class StripReader:
 
 
 def merged_attention(first: PartialAttention, second: PartialAttention, sinks: Tensor | None) -> Tensor:
-    """Attention over both parts' keys, [rows, key heads, query heads of a key head, size]."""
+    """Attention over both parts' keys, [rows, key heads, query heads of a key head, size].
+
+    `sinks` has each head's score of attending to nothing, in a model with attention sinks.
+    """
     second_share = torch.sigmoid(second.log_sum - first.log_sum)
     output = torch.lerp(first.output, second.output, second_share[..., None].to(first.output.dtype))
     if sinks is not None:

@@ -17,7 +17,7 @@ from src.rollout.background import Worker, in_background
 from src.rollout.user_code import Definition
 
 NOT_TOOLS = ("reset", "respond", "get_reward")  # of an environment's public methods
-TURNS_NEED = "tools environment"
+TURNS_NEED = "tools environment"  # the flags without one of which --max-turns and --tool-timeout do nothing
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Instance:
         self.definition = definition
         self.worker = Worker()
         self.has_hung = False
+        # `blamed` reports an error as the user's. `chdir` restores the directory, which their code may change.
         with definition.code.blamed(definition.label), contextlib.chdir(Path.cwd()):
             self.object = in_background(self.worker.call(definition.callable)).result()
 
@@ -71,6 +72,8 @@ class Instance:
 
 
 class Toolbox:
+    """The user's tool functions and their schemas, and a pool of the environment's instances."""
+
     def __init__(self, options: Options) -> None:
         self.options = options[ToolOptions]
         self.functions: dict[str, Definition] = {}
@@ -81,7 +84,7 @@ class Toolbox:
 
         self.environment: Definition | None = None
         self.idle: list[Instance] = []  # as in TRL, an instance is made once and reset often
-        self.reward_name: str | None = None
+        self.reward_name: str | None = None  # the environment's class name, if it has a get_reward
         if self.options.environment:
             self.environment = Definition.find("--environment", self.options.environment, options)
             self.study(Instance(self.environment))

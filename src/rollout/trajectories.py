@@ -1,4 +1,7 @@
-"""The parts of learning from a model's own samples: an engine samples turns, and an environment answers them."""
+"""The parts of learning from a model's own samples: an engine samples turns, and an environment answers them.
+
+A role is a network with some of its adapters active, such as the policy, and perhaps a head that gives values.
+"""
 
 import concurrent.futures
 from collections.abc import Collection, Iterable, Sequence

@@ -1,4 +1,8 @@
-"""A chat template in an episode of several turns: reading the policy's calls, and writing what lies between turns."""
+"""A chat template in an episode of several turns: reading the policy's calls, and writing what lies between turns.
+
+Templates are tried on a made-up exchange: ASKING is a user's turn, CALLING is an assistant's turn that makes
+TRIAL_CALL to TRIAL_TOOL, and RESULT is that tool's reply.
+"""
 
 import contextlib
 import copy
@@ -16,7 +20,7 @@ from src.errors import UserError, first_line
 from src.sequences import Tokens
 
 ResponseTemplate = dict[str, Any]  # as transformers' `parse_response` takes it
-LAST_WORDS = "trial_value"  # of a stand-in for the policy's turn
+LAST_WORDS = "trial_value"  # ends a stand-in for the policy's turn, so that this can be found once rendered
 TRIAL_CONVERSATION = Conversation(number=1, prompt=[ASKING], answers=[], tools=[TRIAL_TOOL], record={})
 JSON_IN_TAGS: ResponseTemplate = {
     "defaults": {"role": "assistant"},
@@ -45,7 +49,8 @@ def response_templates(chat: Chat) -> Iterator[ResponseTemplate]:
     if getattr(tokenizer, "response_template", None):
         yield tokenizer.response_template
     template = tokenizer.get_chat_template(tools=[TRIAL_TOOL])
-    if CALLS_IN_CONTENT not in template:  # TRL can't know an extended one, and takes seconds to import
+    is_extended = CALLS_IN_CONTENT in template  # we have added tool calls to a template that had none
+    if not is_extended:  # TRL can't know an extended one, and takes seconds to import
         from trl.chat_template_utils import add_response_schema
 
         twin = copy.copy(tokenizer)
@@ -72,7 +77,7 @@ class TurnFormat:
         """Refuses a template with which an episode could not go on."""
         self.chat = chat
         endings = [chat.tokenizer.decode([index]) for index in stop_ids]
-        self.ending = re.compile("|".join(map(re.escape, filter(None, endings))))
+        self.ending = re.compile("|".join(map(re.escape, filter(None, endings))))  # matches any stop token
         tags = [token.content for token in chat.added.values() if CONTENT_TAGS.search(token.content)]
         self.content_tag = re.compile("|".join(map(re.escape, tags)) or MATCHES_NOTHING)
         self.response_template: ResponseTemplate | None = None
@@ -99,7 +104,7 @@ class TurnFormat:
         raise Unusable("neither transformers nor TRL can read this one's tool calls, and they are no <tool_call> JSON")
 
     def parse(self, context: Tokens, turn: Tokens, tools: list[Any] | None) -> Message:
-        """Returns the policy's `turn` as a message. Raises MalformedCall."""
+        """Returns the policy's `turn` as a message. `context` is all the tokens before it. Raises MalformedCall."""
         if not self.response_template:
             return self.as_text(context, turn)
         before, text = (self.chat.tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in (context, turn))

@@ -90,7 +90,7 @@ class UserCode:
 
     @contextlib.contextmanager
     def blamed(self, label: str, remark: Callable[[BaseException], str] = lambda _: "") -> Iterator[None]:
-        """Reports a failure inside the block as the user's, with its line."""
+        """Reports a failure inside the block as the user's, with its line. `remark` gives text to add to that."""
         try:
             yield
         except (torch.OutOfMemoryError, Stopped):
@@ -140,7 +140,7 @@ class UserCode:
 
 def user_code_at(location: str, options: Options) -> UserCode:
     """Returns the code at a location. A command loads it once, so that its functions share their state."""
-    if UserCode not in options.loaded:
+    if UserCode not in options.loaded:  # that is a cache which lasts for one command
         LOADED.close()  # an earlier command in this process, as in a notebook
         options.loaded[UserCode] = {}
     return options.loaded[UserCode].setdefault(location, UserCode(location))

@@ -42,6 +42,7 @@ class VllmClient:
         self.http.close()
 
     def request(self, path: str, body: Json | None = None, seconds: float | None = ANSWER_SECONDS) -> httpx2.Response:
+        """POSTs the body, or GETs without one. `seconds` is the timeout, and None means no limit."""
         try:
             answer = self.http.request("GET" if body is None else "POST", path, json=body, timeout=seconds)
         except httpx2.TransportError as error:
@@ -59,7 +60,7 @@ class VllmClient:
         self.request("/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
 
     def unload_adapter(self, folder: Path) -> None:
-        self.request("/v1/unload_lora_adapter", {"lora_name": folder.name}, CLOSING_SECONDS)
+        self.request("/v1/unload_lora_adapter", {"lora_name": folder.name}, seconds=CLOSING_SECONDS)
 
     def generated_tokens(self) -> float:
         """Returns the server's count of generated tokens, or 0 if it doesn't tell."""
@@ -81,10 +82,14 @@ class Completions:
         self.counted_at = 0.0
 
     def submit(self, ticket: Any, body: Json) -> None:
+        """Sends a request in the background, without a timeout: `check_progress` notices a server that hangs."""
         self.pending[ticket] = self.client.threads.apply_async(self.client.request, ("/v1/completions", body, None))
 
     def finished(self, is_stopping: Callable[[], bool]) -> dict[Any, Json]:
-        """Waits a moment, and returns the answers that have come."""
+        """Waits a moment, and returns the answers that have come.
+
+        `is_stopping` says whether the run has been asked to stop, in which case a stalled server gets less time.
+        """
         if self.pending:
             oldest = next(iter(self.pending.values()))
             oldest.wait(MOMENT_SECONDS)

@@ -1,4 +1,9 @@
-"""The engine that samples through a vLLM server. The first process speaks to it for all."""
+"""The engine that samples through a vLLM server. The first process speaks to it for all.
+
+A rollout is an episode under way, and its draws are uniform random numbers, one for each token that it may still get.
+A role is a network with some of its adapters active. A network's probe is a few short examples for checks. `on_main`
+and `from_main` run a function in the first process while the others wait, and the latter gives them its result.
+"""
 
 import contextlib
 import functools
@@ -85,7 +90,10 @@ def check_program(program: str) -> None:
 def connect_vllm(
     options: Options, base: Source, policy: Role, longest_prompt: int, folder: Path | None, stack: contextlib.ExitStack
 ) -> VllmServer | None:
-    """Starts or reaches the server, and returns it in the first process only. It is closed with the `stack`."""
+    """Starts or reaches the server, and returns it in the first process only. It is closed with the `stack`.
+
+    `folder` takes the server's log and the adapters' temporary files. Without it, they go to a temporary folder.
+    """
     location = options[VllmOptions].vllm
     assert location
     longest = max(longest_prompt + options[SamplingOptions].max_new_tokens, TRIAL_TOKENS)
@@ -136,15 +144,16 @@ class Batch:
     requests: dict[Ticket, Request]
     sampling: SamplingOptions
     completions: Completions
-    server_start: int  # a server that has started again has forgotten them
+    server_start: int  # the server's count of starts when they were sent, since a restart forgets them
     adapter: Path | None = None
     has_restarted: bool = False  # a batch that fails twice would fail for ever
 
 
 def requests_for(rollouts: Mapping[int, Rollout], *, in_groups: bool = True) -> dict[Ticket, Request]:
-    """Makes one request of each run of equal prompts. Its seed is its first episode's next random number.
+    """Makes one request for each stretch of neighbours with one prompt, seeded by the first one's next draw.
 
-    Later turns go alone, so that a sample doesn't depend on which replies happened to come together.
+    The keys are the rollouts' indices. Later turns go alone, so that a sample doesn't depend on which replies happened
+    to come together. Without `in_groups`, all go alone.
     """
     groups: list[list[int]] = []
     for index, rollout in rollouts.items():
@@ -174,7 +183,7 @@ def responses_from(answer: Json) -> list[Response]:
 
 
 class VllmEngine:
-    is_the_policy = False
+    is_the_policy = False  # the server's log-probabilities are only close to the policy's, and it gives no values
 
     def __init__(
         self,
@@ -184,7 +193,7 @@ class VllmEngine:
         stop_ids: Collection[int],
         is_stopping: Callable[[], bool],
     ) -> None:
-        """Only the first process has the `server`."""
+        """Only the first process has the `server`. `is_stopping` says whether a signal has asked the run to stop."""
         self.server = server
         self.options = options
         self.stop_ids = set(stop_ids)
@@ -273,6 +282,7 @@ class VllmEngine:
         return self.own_server.surviving(work, may_restart=lambda: not batch.has_restarted and not self.is_stopping())
 
     def play(self, role: Role, rollouts: Sequence[Rollout]) -> None:
+        """Samples until the rollouts of all processes are over. Every process must call it."""
         self.batch = None
         asked: set[int] = set()  # the rollouts that the server works on
         while not all(gather([rollout.is_over for rollout in rollouts])):
@@ -292,6 +302,7 @@ class VllmEngine:
                         asked.remove(index)
 
     def start_early(self, role: Role, rollouts: Sequence[Rollout]) -> None:
+        """Sends a later batch's requests now. `play` takes that batch over if it comes to make the same requests."""
         requests = dict(gather(list(requests_for(dict(enumerate(rollouts))).items())))
 
         def submit() -> None:
@@ -347,6 +358,7 @@ def trial_weights(policy: Role) -> Iterator[None]:
     """Adds noise to the policy's LoRA inside the block, enough to tell it from the base."""
     network = policy.network
     named = network.model.named_parameters()
+    # The policy's last adapter is the one that trains.
     lora_bs = [weight for name, weight in named if "lora_B" in name and policy.adapters[-1] in name.split(".")]
     originals = [weight.clone() for weight in lora_bs]
     before = network.score(network.probe).log_probs

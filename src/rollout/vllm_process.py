@@ -48,8 +48,8 @@ os.killpg(0, signal.SIGKILL)
 
 
 class Placement(NamedTuple):
-    flags: list[str]
-    variables: dict[str, str]
+    flags: list[str]  # for `vllm serve`
+    variables: dict[str, str]  # for its environment
 
 
 def splits_evenly(config: Any, gpus: int) -> bool:
@@ -62,7 +62,7 @@ def server_placement(network: Network) -> Placement:
     """Places the server on the GPUs that no trainer uses, or else on this process's."""
     if not is_gpu(network.device):
         # Chunked prefill is turned off, since vLLM's CPU build crashes on a seeded request whose prompt it has split.
-        return Placement(["--no-enable-chunked-prefill"], {})
+        return Placement(["--no-enable-chunked-prefill"], variables={})
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     names = visible if any(visible) else [str(index) for index in range(torch.cuda.device_count())]
     trainers = max(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), len(devices_of(network.model)))
@@ -82,6 +82,7 @@ def server_placement(network: Network) -> Placement:
 
 
 def model_flags(base: Source, dtype: str, longest: int, rank: int) -> list[str]:
+    """Returns the flags of `vllm serve` for episodes of up to `longest` tokens and a LoRA of this `rank`."""
     flags = ["--dtype", dtype, "--max-model-len", str(longest)]
     flags += ["--enable-lora", "--max-lora-rank", str(vllm_rank_limit(rank)), "--max-loras", str(LORAS_AT_ONCE)]
     # Otherwise it samples with the checkpoint's settings, and gives log-probabilities without the temperature.
