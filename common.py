@@ -9503,10 +9503,13 @@ def write_files(folder: Path, write: Callable[[Path], None]) -> list[str]:
 
 # ---- src/training/checkpoints.py -------------------------------------------------------------------------------------
 # The output folder: its lock, its run.json and its checkpoints.
+#
+# A run's result is the trained model in the folder itself. Its model card is README.md. best/ holds the step with the
+# best evaluation, and merged/ the base with the adapter merged in.
 
 CHECKPOINT_FORMAT = 1
 LENGTH_FLAGS = ("--epochs", "--max-steps")  # which a finished run may be given more of
-SHARDS = "the number of shards"
+SHARDS = "the number of shards"  # the key in run.json; with --shard, each process saves a state file
 RESULT_NOTES = ("files", "steps", "result_step")  # what run.json says of the finished result
 SHARING_SECONDS = 20  # that a network file system may take to show a new file
 POLL_SECONDS = 0.1
@@ -9587,7 +9590,7 @@ class RunFolder:
         return not self.is_finished or self.saved_steps > self.result_steps
 
     def is_exceeded_by(self, steps: int) -> bool:
-        """Whether the folder's run has finished after fewer than `steps`, and can go on."""
+        """Whether the folder's run has finished after fewer than `steps`, and has a checkpoint to go on from."""
         return self.is_finished and bool(self.checkpoints()) and self.result_steps < steps
 
     def saved_settings(self) -> Settings | None:
@@ -9623,6 +9626,7 @@ class RunFolder:
                 stack.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
             except filelock.Timeout as error:
                 raise UserError(f"{self} is in use by another run. Wait for it, or name a new folder.") from error
+        # The name of a file that is still being written starts with PARTIAL.
         for partial in self.path.glob(f"{PARTIAL}*"):
             discard(partial)
 
@@ -9701,11 +9705,14 @@ class RunFolder:
         write_atomically(self.path / f".{state_file(rank)}", functools.partial(save_on_host, state))
 
     def save(self, state: dict[str, Any], settings: Settings, write_result: Callable[[Path], None] | None) -> None:
-        """Writes a checkpoint. In a sharded run, the other processes must have called `save_shard` before."""
+        """Writes a checkpoint. In a sharded run, the other processes must have called `save_shard` before.
+
+        `write_result` adds the adapter's own files to the checkpoint's folder.
+        """
 
         def write(folder: Path) -> None:
             folder.mkdir()
-            save_on_host(state, folder / state_file(0))
+            save_on_host(state, folder / state_file(rank=0))
             write_settings(folder, settings)
             for name in map(state_file, range(1, settings.get(SHARDS, 1))):
                 (self.path / f".{name}").rename(folder / name)
@@ -9818,9 +9825,12 @@ def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
 # What makes a run the same run, also after flags were added or defaults changed.
 #
 # run.json holds every flag that bears on the weights, hashes of the inputs, and under NOTES what is not compared.
+#
+# `spelled` turns a field's name into its flag, as max_steps into --max-steps. A flag is "free" if a resume may change
+# it. Its "neutral" value is the one that runs had before the flag existed.
 
 NOTES = ("alignkit_format", "defaults", "date", "commits", "exact_prompts", *RESULT_NOTES)
-DATA_INPUTS = ("the data", "the records", "the labels")
+DATA_INPUTS = ("the data", "the records", "the labels")  # the names of the data's hashes
 SCRIPT = "the edited script"  # the input that is its hash
 FOLDER_DIGITS = 8  # of the hash in a default folder's name
 
@@ -9865,7 +9875,10 @@ def completed(saved: Settings, options: Options, folder: RunFolder) -> Settings:
 
 
 def with_saved_defaults(options: Options, saved: Settings) -> Options:
-    """Returns the options with the saved run's defaults, date, commits and way of holding out (`exact_prompts`)."""
+    """Returns the options with the saved run's value for each flag that the user has left unset both times.
+
+    It also takes that run's date for templates, its Hub commits, and its way of holding out (`exact_prompts`).
+    """
     values = options.values()
     kept = {}
     for name in bearing_flags(options):
@@ -9879,7 +9892,7 @@ def with_saved_defaults(options: Options, saved: Settings) -> Options:
 
 def could_be_same_run(options: Options, saved: Settings, ignoring: Collection[str] = ()) -> bool:
     """Whether the flags match the saved run's so far. One that is None is filled in later, so it isn't compared."""
-    settled = {name: value for name, value in settings_of(options, {}).items() if value is not None}
+    settled = {name: value for name, value in settings_of(options, inputs={}).items() if value is not None}
     return all(saved.get(name) == value for name, value in settled.items() if name not in (*NOTES, *ignoring))
 
 
@@ -9913,6 +9926,8 @@ def new_default_folder(options: Options, inputs: Mapping[str, Any]) -> RunFolder
 
 # ---- src/training/evaluation.py --------------------------------------------------------------------------------------
 # A run's evaluations, compared example by example, and the step that they make the result.
+#
+# The start is the model before training. A recipe is a training script, and the verdict is its closing judgement.
 
 Metrics = dict[str, float]
 Weights = dict[str, Tensor]
@@ -9927,7 +9942,7 @@ class Evaluation(NamedTuple):
 
     metrics: Metrics
     scores: list[float]
-    start_scores: list[float]
+    start_scores: list[float]  # the same examples' scores before training
     details: Sequence[Details] = ()
 
 
@@ -10000,7 +10015,10 @@ class Candidates:
         return not Gain.between(self.scores[0], start_scores).is_clear
 
     def add(self, step: int, evaluation: Evaluation, copy_weights: Callable[[], Weights]) -> None:
-        """Records an evaluation, which becomes the best if it is no worse. Other steps' scores are dropped."""
+        """Records an evaluation, which becomes the best if it is no worse. Other steps' scores are dropped.
+
+        `copy_weights` returns the model's current weights, and is called only for a new best.
+        """
         # This frees the start's copy once a step beats it. Only `forget` needs it, which never follows an evaluation.
         self.start_weights = {}
         self.scores |= {0: evaluation.start_scores, step: evaluation.scores}
@@ -10032,6 +10050,7 @@ class Candidates:
         return {"scores": self.scores, "best": self.best, "best_weights": best_weights}
 
     def restore(self, state: dict[str, Any], copy_weights: Callable[[], Weights]) -> None:
+        """Takes back what `state` gave. The model must already have the checkpoint's weights, for `copy_weights`."""
         self.scores = state["scores"]
         self.best = state["best"]
         if not self.best:
@@ -10102,6 +10121,7 @@ class StepSize:
     """The peak learning rate. With a `fixed` one, nothing is measured."""
 
     def __init__(self, fixed: float | None, highest: float, limit: StepLimit, updates: int) -> None:
+        """`fixed` is --lr, `highest` caps a measured rate, and `updates` is how many the run will make."""
         self.is_fixed = fixed is not None
         self.highest = highest
         self.limit = limit
@@ -10225,9 +10245,12 @@ class Tally:
         return as_scores(by_example(self.terms["loss"], count))
 
     def evaluation(self, start_scores: list[float]) -> Evaluation:
-        """Turns a tally of the held-out examples into an `Evaluation`, given their scores at the start."""
+        """Turns a tally of the held-out examples into an `Evaluation`.
+
+        `start_scores` are their `scores` before training.
+        """
         count = len(start_scores)
-        start = Gain.between([0.0] * count, start_scores)
+        start = Gain.between([0.0] * count, start_scores)  # the gain over zero is the scores' own mean and error
         metrics = self.totals(count) | {"loss_start": -start.mean, "loss_start_error": start.error}
         names = dict.fromkeys(gather(list(self.terms)))  # all processes must sum the same ones, in the same order
         parts = {name: by_example(self.terms[name], count) for name in names}
@@ -10275,6 +10298,9 @@ def by_example(parts: Sequence[Terms], count: int) -> list[float]:
 
 # ---- src/training/optimizer.py ---------------------------------------------------------------------------------------
 # From losses to updated weights: summing over processes, clipping and the learning rate.
+#
+# A step is one batch, and may take several updates. Without --lr, `StepSize` sets the rate by trials: now and then it
+# measures how far an update moves the predictions on a few examples. A `Probe` computes those predictions.
 
 FIRST_LOSS_SCALE = 2.0**10  # in fp16
 MOST_COPIED_WEIGHTS = 2**28
@@ -10306,9 +10332,10 @@ class Optimizer:
         memory: MemoryPlan,
         step_size: StepSize,
     ) -> None:
+        """`trained` has the modules by a name, which goes before their weights' names in a checkpoint."""
         self.step_size = step_size
         self.options = options
-        self.end_graph = hardware.end_graph
+        self.end_graph = hardware.end_graph  # on a TPU, runs the operations traced so far; else None
         self.memory = memory
         weights: dict[str, Tensor] = {}
         for owner, module in trained.items():
@@ -10320,7 +10347,7 @@ class Optimizer:
         fused = hardware.device.type in ("cpu", "cuda")
         betas = (options.adam_beta1, options.adam_beta2)
         self.adam = torch.optim.AdamW(self.parameters.values(), betas=betas, weight_decay=0.0, fused=fused)
-        scaled = memory.first.dtype == torch.float16 and fused
+        scaled = memory.first.dtype == torch.float16 and fused  # `memory.first` is the policy's network
         scaler_device = hardware.device if scaled else torch.device("cpu")
         self.scaler = torch.amp.GradScaler(scaler_device.type, FIRST_LOSS_SCALE, enabled=scaled)
         self.scaler.scale(torch.zeros((), device=scaler_device))  # this process may get no loss to start it on
@@ -10499,8 +10526,8 @@ class Optimizer:
     def restore(self, state: dict[str, Any]) -> None:
         """Restores the weights and the optimizer's state.
 
-        Weights are matched by name, since a run may have begun on another class of the model, or with an idle LoRA on
-        its towers.
+        Weights are matched by name, without levels such as "language_model.", since a run may have begun on another
+        class of a multimodal model, or with a LoRA that never trained on its vision tower.
         """
         saved_indices = {class_neutral(name): saved_index for saved_index, name in enumerate(state["parameters"])}
         weights = list(state["parameters"].values())
@@ -10519,6 +10546,9 @@ class Optimizer:
 
 # ---- src/recipe/job.py -----------------------------------------------------------------------------------------------
 # Everything that is settled before weights load: the options, the data, and the run that they belong to.
+#
+# An item is one tokenized example. `items.fact(name)` gives one number for every item, such as its prompt's length,
+# without loading any. The start is the base with any --sft-adapter or --adapter, as it is before training.
 
 WEIGHTS_OF = "the weights of"  # begins the name of an input that is a model
 HIGHEST_RATE = 1.2  # over the LoRA's gain and the root of the width: 1.6e-3 for an alpha of 32 and a width of 576
@@ -10537,7 +10567,7 @@ class Job:
     hardware: Hardware
     chat: Chat
     data_kind: DataKind
-    items: Items
+    items: Items  # to train on
     held_out: Items
     columns: Sequence[str]  # of the data's records
     steps: int
@@ -10565,7 +10595,7 @@ class Job:
 
     @property
     def is_alone(self) -> bool:
-        """Whether a model is only evaluated, and has no start to be compared with."""
+        """Whether a model is only evaluated, and has no start to be compared with: --eval-only without --adapter."""
         return self.options.training.eval_only and not self.start.trained
 
     @property
@@ -10584,8 +10614,8 @@ class Job:
         return dataclasses.replace(self, options=options, inputs={**self.inputs, **inputs})
 
     def load_policy(self, others: Sequence[SideAdapter] = ()) -> tuple[Role, Role]:
-        """Loads the policy and the reference."""
-        text = probe_tokens(self.chat.tokenizer)
+        """Loads the policy and the reference. `others` are further LoRAs for the same base, such as a reward's."""
+        text = probe_tokens(self.chat.tokenizer)  # a fixed text, on which the fast forward pass is checked
         return load_policy(self.start, self.options, self.hardware.device, text, others, self.precision_trial())
 
     def precision_trial(self) -> list[Tokens]:
@@ -10606,6 +10636,7 @@ class Job:
         """Builds the optimizer of the `trained` modules. Without --lr, its rate is measured within `limit`."""
         training = self.options.training
         width = self.start.base.config.hidden_size
+        # The gain is how far a step moves a layer's output for each unit of the rate: a LoRA's scale times its rank.
         highest_rate = HIGHEST_RATE / self.start.gain(self.options.model) / math.sqrt(width)
         step_size = StepSize(training.lr, highest_rate, limit, self.steps * updates_a_step)
         return Optimizer(trained, training, self.hardware, memory, step_size)
@@ -10680,7 +10711,7 @@ def step_count(training: TrainingOptions, batches_an_epoch: float, least_steps: 
 
 
 def evaluation_count(trained: int, held_out: int, epochs: int) -> int:
-    """Returns how many evaluations a run can afford that trains on `trained` examples in all."""
+    """Returns how many evaluations of `held_out` examples a run can afford that trains on `trained` in all."""
     if epochs > USUAL_EVALUATIONS:
         wanted, share = epochs, OVERFITTING_SHARE
     else:
@@ -10694,8 +10725,8 @@ def read_job(
 ) -> Job:
     """Reads the data, and settles the precision, the batch size and the steps.
 
-    A step takes --batch-size / `samples` items. Without --epochs or --max-steps, a run is one epoch and at least
-    `least_steps`.
+    `samples` is the responses to each prompt in RL, so a step takes --batch-size / `samples` items. Without --epochs or
+    --max-steps, a run is one epoch and at least `least_steps`.
     """
     options = with_precision(options, start.base, hardware)
     if "batch_size" not in options.given:  # every process needs something to work on
@@ -10728,7 +10759,7 @@ def read_job(
     inputs: dict[str, Any] = dict(dataset.hashes(options.data.eval_fraction))
     inputs[f"{WEIGHTS_OF} --base"] = start.base.fingerprint()
     inputs["the starting adapter"] = start.adapter.fingerprint() if start.adapter else None
-    inputs[SCRIPT] = options.script
+    inputs[SCRIPT] = options.script  # its hash if the user has edited it, or None
     if model.shard:
         inputs[SHARDS] = process_count()
     job = Job(
@@ -10743,7 +10774,7 @@ def read_job(
         steps=steps,
         inputs=inputs,
     )
-    return job.using([start.base, start.adapter.source if start.adapter else None], {})
+    return job.using([start.base, start.adapter.source if start.adapter else None], inputs={})
 
 
 # ---- src/rollout/strips.py -------------------------------------------------------------------------------------------
@@ -12120,11 +12151,13 @@ class Sampler:
 
 # ---- src/recipe/answers.py -------------------------------------------------------------------------------------------
 # A trained model's own answers, for samples.md and evaluation.jsonl.
+#
+# An item is one tokenized example of the data. A role is a network with some of its adapters active.
 
 EVALUATION_FILE = "evaluation.jsonl"
 SEARCHED_ITEMS = 100  # of the held-out and of the training items, among which distinct prompts are looked for
 LONGER_THAN_THE_DATA = 2  # times the record's own answer, after which a response counts as never ending
-Rescore = Callable[[Sequence[Item], Sequence[Tokens]], list[float]]
+Rescore = Callable[[Sequence[Item], Sequence[Tokens]], list[float]]  # the reward of one given answer to each item
 
 
 class Samples(NamedTuple):
@@ -12133,7 +12166,10 @@ class Samples(NamedTuple):
 
 
 def answers_within_memory(role: Role, prompts: list[Tokens], settings: dict[str, Any], length: int) -> list[Tokens]:
-    """Answers all prompts together or, where that runs out of memory, one at a time."""
+    """Answers all prompts together or, where that runs out of memory, one at a time.
+
+    `settings` are those of a generation config, and `length` is the most tokens of an answer.
+    """
     if role.network.sharded:  # other shards would be in the middle of a pass
         return greedy_answers(role, prompts, settings, length)
     with contextlib.suppress(torch.OutOfMemoryError):
@@ -12145,16 +12181,17 @@ def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | Non
     """Lets the reference and the policy answer a few prompts. Returns samples.md, and the faults that they show."""
     shown = job.options.output.show_samples
     settings = generation_settings(job.start.base, job.chat)
+    # Items with the same question have the same key.
     distinct = {item.key: item for item in job.held_out[:SEARCHED_ITEMS] + job.items[:SEARCHED_ITEMS]}
     items = list(distinct.values())[: max(shown, JUDGED_SAMPLES)]
     prompts = [item.example.prompt for item in items]
-    if job.hardware.end_graph:  # decoding would compile for every length, and every host is fast in fp32
+    if job.hardware.end_graph:  # a TPU would compile decoding for every length, and every host is fast in fp32
         policy.network.model.cpu().float()
 
     sides = {}
     for name, role in (("Reference", reference), ("Trained", policy)):
         ids = answers_within_memory(role, prompts, settings, SAMPLE_TOKENS)
-        sides[name] = Answers(ids, settings["eos_token_id"], score(items, ids) if score else [])
+        sides[name] = Answers(ids, stops=settings["eos_token_id"], rewards=score(items, ids) if score else [])
         say(f"{name} model: {sides[name]}")
 
     held_out = len({item.key for item in job.held_out})
@@ -12192,7 +12229,7 @@ def whole_responses(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]
 def responses_if_wanted(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]:
     """Returns the policy's response to each held-out prompt, where evaluation.jsonl is to have them."""
     output = job.options.output
-    is_wanted = output.show_samples and (job.folder or output.output)
+    is_wanted = output.show_samples and (job.folder or output.output)  # --eval-only has no run folder, only --output
     if not is_wanted or not job.held_out:
         return []
     if job.data_kind.is_prompts:  # RL's evaluations have sampled already
@@ -12271,6 +12308,7 @@ class Progress:
         settings: Mapping[str, Any],
         stack: contextlib.ExitStack,
     ) -> None:
+        """`history` has the metrics of the steps before a resume, and `steps` is the run's total."""
         is_tracked = options.report_to != "none" and is_main_process()
         self.tracker = start_tracker(options, folder, settings, stack) if is_tracked else None
         self.bar = stack.enter_context(tqdm(total=steps, initial=len(history), disable=not shows_bars()))
@@ -12410,11 +12448,15 @@ class StopRequests:
 
 # ---- src/training/run.py ---------------------------------------------------------------------------------------------
 # What surrounds a recipe's loop: steps, metrics, evaluations and checkpoints.
+#
+# A recipe is a training script. The start is the model before training. The result is what the run delivers: the last
+# step's weights, or those of an earlier step that scored better on the held-out data. A role is a network with some of
+# its adapters active. `on_main` runs a function in the first process, while the others wait.
 
 SAVE_SECONDS = 600
 ROLLOUT_LOG = "rollouts.jsonl"
 JsonFiles = Mapping[str, object]
-Write = Callable[[Path], None]
+Write = Callable[[Path], None]  # writes a model's files to a folder
 ExportResult = Callable[[Role, JsonFiles], Write]  # all processes gather the result, and one then writes it
 
 
@@ -12475,7 +12517,7 @@ class Run:
         self.metrics: Metrics = {}  # of the step under way
         self.stops = StopRequests(self.save_alone)
         self.directory = Path.cwd()  # a reward may be in another when the run is saved
-        self.candidates = Candidates({})
+        self.candidates = Candidates({})  # the held-out scores by step, and the best step's weights
         self.evaluation: Evaluation | None = None  # the latest. After the last step, that of the result
         self.distance = 0.0  # of the last step from the start, in nats
 
@@ -12518,6 +12560,7 @@ class Run:
         self.total_steps = max(self.total_steps, self.step)
         say(f"resuming from {checkpoint}")
 
+        # DATA_INPUTS are the settings that hold the data's hashes.
         has_other_data = differences(read_settings(checkpoint) or {}, self.settings).keys() & DATA_INPUTS
         self.state.restore(state["recipe"], is_same_data=not has_other_data)
         if not has_other_data:
@@ -12556,7 +12599,7 @@ class Run:
     def steps(self, batches: Iterable[T], watch: Watch) -> Iterator[T]:
         """Yields the batches that are left. After each come its metrics and, when due, an evaluation and a checkpoint.
 
-        Afterwards the model has the weights of the result.
+        `watch` has the recipe's evaluation. Afterwards the model has the weights of the result.
         """
         self.shown = watch.shown
         if self.folder:
@@ -12720,7 +12763,7 @@ class Run:
 
         All processes call this at the same points, where the state is that of a finished step.
         """
-        number = max(gather([self.stops.number]))
+        number = max(gather([self.stops.number]))  # the signal's, or 0 without one
         if number:
             if not all(gather([self.is_saved()])):
                 self.save_checkpoint()
@@ -12731,9 +12774,13 @@ class Run:
 
 # ---- src/recipe/finishing.py -----------------------------------------------------------------------------------------
 # The end of a run: its sample answers, its verdict, and the files that it leaves.
+#
+# The start is the model before training, and counts as step 0. The result is the step whose weights the run delivers,
+# which may be an earlier one than the last. The verdict is the closing text on whether training has helped, and is
+# about `run.shown[0]`: the loss, the KL or the reward.
 
 CARD_DIGITS = 6
-WITHOUT_REFERENCE = "likelihood_accuracy"  # DPO's one metric that needs none
+WITHOUT_REFERENCE = "likelihood_accuracy"  # DPO's one metric that needs no reference model
 
 
 class Outcome(NamedTuple):
@@ -12763,10 +12810,10 @@ def held_out_figures(run: Run, metric: str) -> HeldOut | None:
     scores = run.candidates.scores
     if run.step not in scores:
         return None
-    sign = score_sign(metric)
+    sign = score_sign(metric)  # scores are higher for better, so a loss's or a KL's are negated
     start, result, last = (sign * mean_of_known(scores[step]) for step in (0, run.result_step, run.step))
     compared_step = run.result_step or run.step  # where the result is the start, the last step shows what training did
-    gain = run.candidates.gain(0, compared_step)
+    gain = run.candidates.gain(earlier=0, later=compared_step)
     return HeldOut(
         start=start,
         result=result,
@@ -12798,10 +12845,11 @@ def result_metrics(run: Run) -> Metrics:
 
 
 def verdict_on(run: Run, damage: Sequence[Finding], lacks: str) -> Verdict:
+    """Gathers what the verdict is made from. `damage` and `lacks` are as in `finish`."""
     metric = run.shown[0]
     return Verdict(
         metric=metric,
-        history=run.judged(),
+        history=run.judged(),  # the steps since the reward function last changed
         result_step=run.result_step,
         held_out=held_out_figures(run, metric),
         distance=run.distance,
@@ -12878,6 +12926,7 @@ def finish(
         if job.options.output.show_samples:
             sample = sample or functools.partial(sample_answers, job, policy, reference)
             samples = samples_if_possible(sample, policy)
+    # A job is alone if it only evaluates a model, without a start to compare it with.
     verdict = lone_verdict(run) if job.is_alone else str(verdict_on(run, [*samples.damage, *damage], lacks))
     examples = example_lines(job, run.evaluation.details, responses) if run.evaluation else []
     outcome = Outcome(
@@ -12888,7 +12937,7 @@ def finish(
         return outcome
 
     def complete_folder() -> None:
-        folder.retire_result()
+        folder.retire_result()  # removes an earlier result's card and merged/
         if not files:
             files.extend(write_files(folder.path, write))
         write_reports(run, folder, samples)
@@ -12908,6 +12957,9 @@ def finish(
 
 # ---- src/recipe/comparing.py -----------------------------------------------------------------------------------------
 # --eval-only: the figures of one model or of several, side by side.
+#
+# A model's start is what it was trained from. WITHOUT_REFERENCE names DPO's one metric that needs no reference model:
+# how often the chosen answer is the likelier one.
 
 
 def options_for(name: str, options: Options) -> Options:
@@ -12930,7 +12982,7 @@ class Figures(NamedTuple):
 def figures_of(evaluation: Evaluation, metric: str) -> Figures:
     if metric == WITHOUT_REFERENCE:
         return Figures([example[metric] for example in evaluation.details], at_start=None)
-    sign = score_sign(metric)
+    sign = score_sign(metric)  # scores are higher for better, so a loss's or a KL's are negated
     return Figures([sign * score for score in evaluation.scores], [sign * score for score in evaluation.start_scores])
 
 
@@ -12939,6 +12991,7 @@ def compared_metric(evaluations: Collection[Evaluation]) -> str:
 
     A whole model is its own reference, so DPO's loss says nothing of it. Then a metric that needs none is taken.
     """
+    # DPO reports no margin for a model that is its own reference.
     if any(WITHOUT_REFERENCE in each.metrics and "margin" not in each.metrics for each in evaluations):
         return WITHOUT_REFERENCE
     return next(name for name in ("reward", "loss", "kl") if all(name in each.metrics for each in evaluations))
@@ -12999,6 +13052,10 @@ def evaluate_models(options: Options, evaluate: Callable[[Options], Outcome]) ->
 
 # ---- src/recipe/resuming.py ------------------------------------------------------------------------------------------
 # Which earlier run, if any, a command continues.
+#
+# A job is all that is settled before weights load, and `prepare` builds one from the options. Its settings are compared
+# with a run's saved ones, by name: the flags, and the hashes of the data (DATA_INPUTS), of an edited script (SCRIPT)
+# and of the models (names that start with WEIGHTS_OF). A `RunFolder` prints as `--output PATH`.
 
 Prepare = Callable[[Options], Job]
 DEFAULT_FOLDERS = "outputs/{recipe}-????????"
@@ -13023,6 +13080,7 @@ def allowed_changes(folder: RunFolder, job: Job) -> list[str]:
         allowed += DATA_INPUTS
     if job.options.output.allow_other_script:
         allowed.append(SCRIPT)
+    # A finished run may be given other --epochs or --max-steps, if they come to at least its steps.
     if folder.is_exceeded_by(job.steps) or job.steps == folder.result_steps:
         allowed += LENGTH_FLAGS
     return allowed
@@ -13038,7 +13096,7 @@ def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
     if saved["recipe"] != options.recipe:
         raise refusal(folder, {"recipe": f"its recipe is {saved['recipe']}"})
 
-    saved = completed(saved, options, folder)
+    saved = completed(saved, options, folder)  # with the flags that were added since it was written
     job = prepare(with_saved_defaults(options, saved))
     if folder.is_exceeded_by(job.steps) and job.steps < folder.saved_steps:
         raise UserError(
@@ -13156,7 +13214,7 @@ class Talk:
         self.settings = generation_settings(start.base, self.chat)
         self.context = context_length(start.base.config)
         self.opening = [message("system", options.data.system_prompt)] if options.data.system_prompt else []
-        self.has_adapter = bool(start.trained)
+        self.has_adapter = bool(start.trained)  # --adapter; an --sft-adapter is part of the reference too
         options = with_precision(options, start.base, hardware)
         self.policy, self.reference = load_policy(start, options, hardware.device, probe_tokens(self.chat.tokenizer))
 
@@ -13166,6 +13224,7 @@ class Talk:
         return np.array(self.chat.with_bos(self.chat.encode_one(rendered), turns), np.int32)
 
     def answer(self, role: Role, turns: list[Message], length: int) -> str:
+        """Returns the greedy answer, of at most `length` tokens, of the `role`: the policy or the reference."""
         prompt = self.prompt_ids(turns)
         (ids,) = greedy_answers(role, [prompt], self.settings, length)
         return self.chat.decode_after(prompt, ids)
@@ -13196,6 +13255,9 @@ class Talk:
 
 # ---- src/recipe/command.py -------------------------------------------------------------------------------------------
 # A script from its command line to its delivered result. The script's own loop goes in between.
+#
+# A script gives two functions. `prepare` turns the options into a job: all that is settled before weights load, such as
+# the data and the output folder. `train` runs that job.
 
 COLLECTION_THRESHOLD = 20_000  # new objects
 MISTAKE_STATUS = 2
@@ -13237,6 +13299,7 @@ def carry_out(options: Options, prepare: Prepare, train: Train) -> Outcome | Non
     training = options.training
     if training.chat or training.prompt is not None:
         if options.model.adapter:
+            # If --adapter names a whole model, this makes that the base.
             options = options_for(options.model.adapter, options)
         talk = Talk(options)
         if training.prompt is None:
@@ -13303,6 +13366,7 @@ def open_run(job: Job) -> Iterator[Run]:
         raise UserError(f"--report-to {output.report_to} needs `pip install {output.report_to}`.")
     with contextlib.ExitStack() as stack:
         if folder:
+            # A finished run goes on if the command asks for more steps than it had.
             is_done = folder.is_finished and not folder.is_exceeded_by(job.steps)
             needs_merging = output.merge and not (folder.path / "merged").exists()
             if is_done and not output.hub_repo and not needs_merging:
@@ -13341,7 +13405,8 @@ def deliver(job: Job, folder: RunFolder) -> None:
     options = job.options
     if options.output.hub_repo:
         settings = read_settings(folder.path) or {}
-        upload(folder.path, settings.get("files") or unlisted_files(folder.path), options)
+        result_files = settings.get("files") or unlisted_files(folder.path)  # an old run.json doesn't list them
+        upload(folder.path, result_files, options)
     merged = folder.path / "merged"
     if options.output.merge and not merged.exists():
         adapter = read_any_adapter(str(folder.path), "--output", options.model)
@@ -13350,6 +13415,7 @@ def deliver(job: Job, folder: RunFolder) -> None:
 
 
 def export_job_result(job: Job, role: Role, files: JsonFiles) -> Write:
+    """Gathers the trained role's weights. Returns what writes them, and further JSON `files`, to a folder."""
     return export_result(role, job.start.base, job.chat, job.options.training.seed, files)
 
 
@@ -14433,7 +14499,10 @@ class Rewards:
 
 
 # ---- src/recipe/critics.py -------------------------------------------------------------------------------------------
-# The roles of a recipe with a learned value: where they come from, and where the value goes.
+# The policy, reference and value of a recipe such as PPO: where they come from, and where the value goes.
+#
+# Each is a role: a network, the names of the adapters that are active for it, and perhaps a head. A side adapter is a
+# further LoRA on the policy's base.
 
 VALUE_HEAD_FILE = "value_head.safetensors"
 
@@ -14451,7 +14520,7 @@ class Roles(NamedTuple):
     policy: Role
     reference: Role
     value: Role
-    value_base: Source
+    value_base: Source  # the model that the value's adapter belongs to
 
     @property
     def value_shares_policy(self) -> bool:
@@ -14505,7 +14574,7 @@ class RoleFiles:
             self.reference = read_adapter(own.ref_adapter, "--ref-adapter", options.model)
 
     def added_to(self, job: Job) -> Job:
-        """Returns the job with these files, and with the hashes that a resume must find unchanged."""
+        """Returns the job with these files, as `job[RoleFiles]`, and with hashes that a resume must find unchanged."""
         if self.model:
             job = job.using(self.model.sources, {f"{WEIGHTS_OF} --value-model": self.model.base.fingerprint()})
         if self.reference:
@@ -14540,7 +14609,7 @@ class RoleFiles:
         policy, reference = job.load_policy(others + rewards.adapters)
         network = policy.network
         if self.reference:
-            reference = Role(network, ("reference",))
+            reference = Role(network, adapters=("reference",))
 
         if self.model:
             return Roles(policy, reference, self.load_model(self.model, job, network.device), self.model.base)
@@ -14550,7 +14619,7 @@ class RoleFiles:
 
     def load_model(self, source: Classifier, job: Job, device: torch.device) -> Role:
         """Loads --value-model as a role with a trainable LoRA and head."""
-        adapters, weight = source.load(device, job.options.model.quantize)
+        adapters, weight = source.load(device, job.options.model.quantize)  # the head's weight, if it is a linear one
         if source.has_head and weight is None:
             raise UserError(f"{source.name} can't value single tokens. Pass a decoder with a linear `score` head.")
         torch.manual_seed(job.options.training.seed)
@@ -15235,6 +15304,9 @@ class Rollouts:
 
 # ---- src/recipe/held_out_rewards.py ----------------------------------------------------------------------------------
 # The reward on held-out prompts, always with the same random numbers, so that a difference is the policy's.
+#
+# The start is the model before training. Its scores and responses are in `state`, which checkpoints keep. A role is a
+# network with some of its adapters active.
 
 HELD_OUT_STREAM = 0  # of random numbers. Each step has the stream of its own number
 
@@ -15266,7 +15338,7 @@ class HeldOutRewards:
         several turns are played again, since their environments are gone.
         """
         state, rollouts = self.state, self.rollouts
-        if rollouts.dialogues:
+        if rollouts.dialogues:  # episodes of several turns
             state.start_scores = self.scores(self.sample(start, "at the start"))
         elif rollouts.rewards.functions and state.start_responses is not None:
             rollouts.seeded(HELD_OUT_STREAM)
@@ -15284,7 +15356,7 @@ class HeldOutRewards:
         That gap is how far the sampler's log-probabilities are from the training pass's, in nats a token.
         """
         if not self.reference:
-            return self.rollouts.summarize(episodes, None)
+            return self.rollouts.summarize(episodes, kl=None)
         policy_log_probs = self.rollouts.log_probs(self.policy, episodes)
         reference_log_probs = self.rollouts.log_probs(self.reference, episodes)
         kl, gaps = [], []
@@ -15295,7 +15367,10 @@ class HeldOutRewards:
         return metrics | {"sampler_gap": mean_of_known(gather(gaps)) / metrics["response_length"]}
 
     def details(self, episodes: Sequence[Episode], scores: list[float], start_scores: list[float]) -> list[Details]:
-        """Returns each prompt's figures for evaluation.jsonl: its reward now and at the start, and its episodes."""
+        """Returns each prompt's figures for evaluation.jsonl: its reward now and at the start, and its episodes.
+
+        A reward that is NaN becomes None, for JSON.
+        """
         described = map(self.rollouts.described, episodes)
         groups = gather_shards(list(chunked(described, self.rollouts.rewards.group)))
         return [
@@ -15304,7 +15379,7 @@ class HeldOutRewards:
         ]
 
     def evaluate(self) -> Evaluation:
-        self.rollouts.engine.sync(self.policy)  # it may have got an earlier step's weights back
+        self.rollouts.engine.sync(self.policy)  # the policy may have gone back to an earlier step's weights
         episodes = self.sample(self.policy, "now")
         scores = self.scores(episodes)
         start_scores = self.state.start_scores or scores
@@ -15325,6 +15400,10 @@ class HeldOutRewards:
 
 # ---- src/recipe/probes.py --------------------------------------------------------------------------------------------
 # The few examples on which a run measures how far its model moves.
+#
+# A probe is a function that returns the model's predictions on such examples. Called before and after an update, it
+# shows the update's size, from which the default learning rate is set. An item is one tokenized example, and a role is
+# a network with some of its adapters active.
 
 PROBE_SHARE = 0.125  # of a batch
 FEWEST_PROBED = 2
@@ -15354,7 +15433,7 @@ def drawn_items(job: Job, count: int, seed: int) -> list[Item]:
 
 
 def distance_items(job: Job) -> list[Item]:
-    """Returns this process's shard of the fixed items on which the distance from the start is measured."""
+    """Returns this process's shard of the fixed items on which the policy is compared with the reference."""
     return drawn_items(job, min(DISTANCE_EXAMPLES, job.options.training.batch_size), seed=0)
 
 
@@ -15368,7 +15447,7 @@ class Probes:
     def for_step(self, step: int) -> Probe:
         """Returns a probe on random items, and not on the step's batch, which an update moves far more."""
         count = max(int(PROBE_SHARE * self.job.options.training.batch_size), FEWEST_PROBED)
-        return functools.partial(self.predict, self.policy, drawn_items(self.job, count, step))
+        return functools.partial(self.predict, self.policy, drawn_items(self.job, count, seed=step))
 
     @torch.no_grad()
     def distance(self) -> float:
@@ -15379,6 +15458,9 @@ class Probes:
 
 # ---- src/recipe/update.py --------------------------------------------------------------------------------------------
 # From advantages to optimizer steps: the update that PPO, GRPO and distillation share, each with its loss.
+#
+# A step's samples come in mini-batches, each of which makes one update, in micro-batches that fit in memory. A `Tally`
+# sums metrics over those. A role is a network with some of its adapters active, and perhaps a value head.
 
 GAP_NOISE_FACTOR = 10  # times the rounding noise on plain text. A policy's own samples may be far less plain
 LEAST_ALLOWED_GAP = 0.1  # nats a token
@@ -15489,9 +15571,10 @@ class SamplerTrust(NamedTuple):
     @staticmethod
     def of(engine: Engine, network: Network, options: SamplingOptions, *, is_behind: bool) -> "SamplerTrust":
         """Works out the allowed gap. With `is_behind`, the sampler has the weights of the step before."""
-        rounding_gap = LEAST_ALLOWED_GAP + GAP_NOISE_FACTOR * network.yardstick.noise
+        rounding_noise = network.yardstick.noise  # nats a token, as measured when the model was loaded
+        rounding_gap = LEAST_ALLOWED_GAP + GAP_NOISE_FACTOR * rounding_noise
         allowed = rounding_gap / min(options.scoring_temperature, 1)  # a low temperature magnifies the logits' errors
-        if not engine.is_the_policy:
+        if not engine.is_the_policy:  # it is a vLLM server
             allowed -= math.log(options.top_p)  # a server's probabilities are those within the nucleus
         if is_behind:
             allowed += GAP_OF_A_STEP
@@ -15554,8 +15637,9 @@ class PolicyUpdate:
     ) -> Metrics:
         """Takes an optimizer step on each of this process's mini-batches. Returns the means of their metrics.
 
-        It ends early once the loss reports an `update_kl` above `most_kl`. `probe` and `signal` go to
-        `Optimizer.update`.
+        It ends early once the loss reports an `update_kl` above `most_kl`. The rest is for setting the default
+        learning rate: `probe` predicts a few examples, to show an update's size, and `signal` says how much there is to
+        learn from, by default the gradient's norm.
         """
         updates: list[Metrics] = []
         for samples in mini_batches:
@@ -15584,7 +15668,7 @@ class PolicyUpdate:
         # Each backward pass ends before the adapters switch: checkpointed layers would rerun with the wrong ones.
         if self.critic:
             for batch in self.micro_batches(self.critic.role, samples, token_weight):
-                values = batch.sampled(self.critic.role.numbers(batch.examples))
+                values = batch.sampled(self.critic.role.numbers(batch.examples))  # the value head's outputs
                 self.optimizer.backward(self.critic.loss(batch, values, tally))
         return tally
 
@@ -16284,6 +16368,10 @@ def trial_weights(policy: Role) -> Iterator[None]:
 
 # ---- src/recipe/reinforcement.py -------------------------------------------------------------------------------------
 # What PPO, GRPO and distillation share around their loops.
+#
+# A job is all that is settled before weights load, and its items are the data's prompts. A role is a network with some
+# of its adapters active. The start is the model before training. A stream is the number that seeds a batch's sampling:
+# its step's, counted from 1, or HELD_OUT_STREAM. Dialogues are episodes of several turns.
 
 RL_WITHOUT = ("max_length", "all_pairs", "labels")  # shared flags that are about answers
 RL_HELPS = {
@@ -16301,7 +16389,7 @@ HARDLY_ANY_SHARE = 0.1  # of the responses
 
 
 def with_prompt_length(options: Options, context: int, prompt_length: int) -> Options:
-    """Fills in --max-prompt-length.
+    """Fills in --max-prompt-length: the recipe's `prompt_length`, or less where the model's `context` is short.
 
     A response ends at the model's context, if --max-new-tokens doesn't end it sooner.
     """
@@ -16322,7 +16410,7 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, grou
     options = with_prompt_length(options, context_length(start.base.config), prompt_length)
     if options.model.shard and not options.model.full_finetune:
         raise UserError("--shard is for --full-finetune. With a LoRA, each process samples from a whole model.")
-    trained_on = reward_notes(rewards.adapter).get("quantize")
+    trained_on = reward_notes(rewards.adapter).get("quantize")  # as train_reward.py recorded it
     options = options.fill(quantize=trained_on or quantize)
     if trained_on not in (None, options.model.quantize):
         say(f"--reward-adapter was trained with --quantize {trained_on}, and scores less well on another base.")
@@ -16335,9 +16423,10 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, grou
             raise UserError("--tools and --environment need --data: records with a prompt, and what `reset` takes.")
         options = options.replace(tool_schemas=toolbox.schemas_as_json)
 
-    awaits_a_reward = not any(rewards) and "reward_function" not in options.without  # as in --export-data
+    # The recipe takes reward functions but has no reward yet, as with --export-data.
+    awaits_a_reward = not any(rewards) and "reward_function" not in options.without
     reads_records = toolbox or options[RewardOptions].reward_function or awaits_a_reward
-    data_kind = DataKind.TASKS if reads_records else DataKind.PROMPTS
+    data_kind = DataKind.TASKS if reads_records else DataKind.PROMPTS  # tasks keep the records' other columns
     job = read_job(options, start, data_kind, pick_hardware(), samples=group, least_steps=LEAST_RL_STEPS)
     check_vllm_options(job.options, start.base, job.hardware.device)
     if toolbox:
@@ -16363,7 +16452,10 @@ def dialogues_of(job: Job) -> Dialogues | None:
 
 
 def read_rewards(job: Job, group: int = 1, *, needed: bool = True) -> Rewards:
-    """Loads the reward functions. A dry run tries them, and the environment's `reset`."""
+    """Loads the reward functions. A dry run tries them, and the environment's `reset`.
+
+    `group` is the responses to each prompt. If a reward is `needed`, a run without one is refused.
+    """
     items = job.items + job.held_out
     rewards = Rewards(job.options, job[RewardFiles], job.start.base, job.chat, items, job.columns, group)
     if job.options.data.dry_run and needed:
@@ -16402,7 +16494,7 @@ class RolloutLoop:
         self.policy = policy
         self.reference = reference
         self.options = job.options[SamplingOptions]
-        rewards.load(policy.network, run.stops.watching)
+        rewards.load(policy.network, run.stops.watching)  # a watchdog for user code that hangs
         dialogues = dialogues_of(job)
         if dialogues:
             dialogues.watching = run.stops.watching
@@ -16416,6 +16508,7 @@ class RolloutLoop:
             # What an environment adds to a prompt is not known yet.
             prompt_length = job.options.data.max_prompt_length if dialogues else len(longest)
             server = connect_vllm(job.options, job.start.base, policy, prompt_length, folder, run.stack)
+        # Memory is planned for the longest prompt with a response of a likely length.
         likely = Example(longest, (np.zeros(likely_length(self.options)),))
         self.memory = MemoryPlan([policy, *others], likely, job.options.training)
 
@@ -16425,7 +16518,7 @@ class RolloutLoop:
             engine = VllmEngine(server, policy, self.options, stops, is_stopping=lambda: bool(run.stops.number))
         else:
             engine = Sampler(policy, self.memory, self.options, stops)
-        self.overlaps = vllm.overlap and not engine.is_the_policy
+        self.overlaps = vllm.overlap and not engine.is_the_policy  # only a server can sample during an update
         self.rollouts = Rollouts(engine, self.memory, rewards, dialogues, job.chat, job.options, job.steps)
         self.trust = SamplerTrust.of(engine, policy.network, self.options, is_behind=self.overlaps)
 
@@ -16438,7 +16531,7 @@ class RolloutLoop:
     ) -> Iterator[list[Episode]]:
         """Yields this process's episodes for each step. `sampling` is the policy, perhaps with a value head.
 
-        `make_watch` is called once the run has resumed.
+        `make_watch` returns the metrics to show and the evaluation. It is called once the run has resumed.
         """
         run, rollouts = self.run, self.rollouts
         run.begin(optimizer, self.policy, rewards=rollouts.rewards.fingerprint())
@@ -16480,13 +16573,13 @@ class RolloutLoop:
         """
         job, run = self.job, self.run
         if run.step == 0:
-            self.rollouts.check_on_pairs(job.held_out + job.items)
+            self.rollouts.check_on_pairs(job.held_out + job.items)  # prints a reward model's accuracy on the data
         shown = ("reward", "kl", "response_length", "cut_off") if kl else ("reward", "response_length", "cut_off")
         if not job.held_out:
             return Watch(shown, evaluate=None, distance=self.distance)
 
         held_out = HeldOutRewards(self.rollouts, job.held_out, self.policy, self.reference if kl else None, run.state)
-        if job.is_alone:
+        if job.is_alone:  # it only evaluates a model, without a start to compare it with
             return Watch(shown, held_out.evaluate, self.distance)
         start_scores = held_out.measure_start(self.start)
         if not run.candidates.is_comparable_with(start_scores):  # as after an edit to a reward's imports
@@ -16509,7 +16602,7 @@ class RolloutLoop:
         return nats_between(rollouts.log_probs(self.reference, episodes), rollouts.log_probs(self.policy, episodes))
 
     def probe(self, episodes: Sequence[Episode]) -> Probe:
-        """Returns a probe on a few of the episodes, by which an update's size is measured.
+        """Returns a function that scores a few of the episodes, by which an update's size is measured.
 
         It includes prompts that had nothing to teach, since an update may undo what the policy gets right.
         """
@@ -16544,7 +16637,8 @@ class RolloutLoop:
         else:
             score = rollouts.score_answers if rollouts.rewards.names else None
             sample = functools.partial(sample_answers, self.job, *roles, score)
-        return finish(self.job, self.run, roles, rollout_damage(self.run.until_result()), lacks, sample)
+        faults = rollout_damage(self.run.until_result())  # such as lost variety, or responses that don't end
+        return finish(self.job, self.run, roles, faults, lacks, sample)
 
 
 def warn_if_cut_off(episodes: Sequence[Episode]) -> None:
@@ -16558,6 +16652,9 @@ def warn_if_cut_off(episodes: Sequence[Episode]) -> None:
 
 # ---- src/recipe/teachers.py ------------------------------------------------------------------------------------------
 # A teacher: its files, the prompts that it sees, and its distribution over the student's tokens.
+#
+# The student's start is the student before training. A role is a network with some of its adapters active, and a chat
+# is a tokenizer with its template. A job is all that is settled before weights load.
 
 TEMPLATE_TOKENS = 256  # by which a prompt may be longer in the teacher's template before it is cut
 Divergence = Callable[[Tensor, Tensor], Tensor]  # from the student's and the teacher's [tokens, vocabulary] to [tokens]
@@ -16581,13 +16678,13 @@ def end_of_turn_id(chat: Chat) -> int:
 
 
 def student_bytes(job: Job) -> float:
-    """On one GPU."""
+    """Estimates the memory that the student's weights and optimizer take on one GPU."""
     size = training_bytes(job.start.base, job.options.model)
     return size / process_count() if job.options.model.shard else size
 
 
 class TeacherFiles:
-    """Read and checked before any model loads."""
+    """The teacher's base, adapter and tokenizer, read and checked before any model loads."""
 
     def __init__(self, job: Job) -> None:
         own = job.options[TeacherOptions]
@@ -16597,7 +16694,7 @@ class TeacherFiles:
         self.adapter: Adapter | None = None
         self.base: Source | None = None  # None where the student's serves
         self.chat = job.chat
-        self.shared_tokens: int | None = None  # where one side has added tokens that the other lacks
+        self.shared_tokens: int | None = None  # how many both have, where one has added further ones
         if own.teacher:
             self.find(own.teacher, job)
             self.chat = self.load_chat(job)
@@ -16612,6 +16709,7 @@ class TeacherFiles:
         self.check_prompts(job)
 
     def find(self, name: str, job: Job) -> None:
+        """Sets `adapter` if --teacher is one, and `base` unless the teacher can run on the student's own weights."""
         model = job.options.model
         commit = dict(model.commits).get(name)
         if not Source(name, commit, "--teacher", trust_remote_code=False).file("adapter_config.json"):
@@ -16630,6 +16728,7 @@ class TeacherFiles:
         tokenizer = tokenizer_source(base, self.adapter.source if self.adapter else None).tokenizer()
         data = job.options.data
         given = json.loads(data.template_options or "{}")
+        # The teacher gets only those --template-options that its own template mentions.
         known = {name: value for name, value in given.items() if names_option(tokenizer.chat_template or "", name)}
         if known:
             set_template(tokenizer, dataclasses.replace(data, chat_template=None, template_options=json.dumps(known)))
@@ -16650,7 +16749,7 @@ class TeacherFiles:
         self.shared_tokens = min(further_ids, default=None)
 
     def options_of(self, job: Job) -> ModelOptions:
-        """Each process holds the whole teacher, frozen."""
+        """Returns the options with which the teacher loads. Each process holds all of it, frozen."""
         quantize = job.options[TeacherOptions].teacher_quantize
         return dataclasses.replace(job.options.model, quantize=quantize, full_finetune=False, shard=False)
 
@@ -16665,10 +16764,11 @@ class TeacherFiles:
         return job.fill(teacher_quantize=quantize).holding(self)
 
     def prompt_ids(self, conversation: Conversation, student_ids: Tokens) -> Tokens:
+        """Returns the prompt as the teacher sees it: in its own template, and with any --teacher-prompt."""
         if self.is_prompted_alike:
             return student_ids
         if self.system_prompt:
-            if conversation.prompt[-1]["role"] == LITERAL:
+            if conversation.prompt[-1]["role"] == LITERAL:  # text that reaches the model without a template
                 raise Unusable("rendered text, which can't take a --teacher-prompt")
             own = leading_system(conversation.prompt)
             system = message("system", "\n\n".join([self.system_prompt, *(turn["content"] for turn in own)]))
@@ -16703,11 +16803,11 @@ class TeacherFiles:
         if self.base:
             role = self.load_model(self.base, job, student.network.device)
         elif self.adapter:
-            role = Role(student.network, ("teacher",))
+            role = Role(student.network, adapters=("teacher",))
         else:
             role = start
         for network in (student.network, role.network):
-            if network.path == ForwardPath.OWN:
+            if network.path == ForwardPath.OWN:  # its logits can't be computed from hidden states alone
                 raise UserError(f"this kit can't distil {network.config.model_type} models, whose head is their own.")
         return student, start, Teacher(self, role, student, job)
 
@@ -16780,6 +16880,7 @@ class Teacher:
             return torch.stack([losses, kl, log_probs], 1)
 
         network = student.activate()
+        # With longrope, `as_sampled` splits answers so that each token gets the frequencies it was sampled with.
         hidden = network.hidden_states(network.as_sampled(examples))
         tokens = network.targets(examples).clamp(max=self.vocabulary - 1)
         states = states.to(network.device, non_blocking=True)
@@ -16800,10 +16901,14 @@ class Measured(NamedTuple):
 
 
 def measure_kl(loop: RolloutLoop, teacher: Teacher, student: Role, when: str) -> Measured:
+    """Samples the student on the held-out prompts, and measures its KL. `when` goes into their label in the log.
+
+    HELD_OUT_STREAM gives the same random numbers every time, so that a difference is the student's.
+    """
     episodes = loop.rollouts.collect(
         student, own_shard(loop.job.held_out), HELD_OUT_STREAM, label=f"held-out prompt {when}"
     )
-    states = teacher.states(episodes, loop.memory)
+    states = teacher.states(episodes, loop.memory)  # its last hidden states, from which `compare` makes its logits
     sequences = [episode.trajectory.example for episode in episodes]
 
     def compute() -> list[Tensor]:
@@ -16820,8 +16925,10 @@ def measure_kl(loop: RolloutLoop, teacher: Teacher, student: Role, when: str) ->
 
 
 def held_out_kl(loop: RolloutLoop, teacher: Teacher) -> Evaluation:
+    """Evaluates the student, and says how its KL has changed. That from before training is measured once a run."""
     state, rollouts = loop.run.state, loop.rollouts
-    rollouts.engine.sync(loop.policy)  # it may have got an earlier step's weights back
+    rollouts.engine.sync(loop.policy)  # the policy may have gone back to an earlier step's weights
+    # A job is alone if it only evaluates a model, without a start to compare it with.
     if state.start_scores is None and not loop.job.is_alone:
         state.start_scores = measure_kl(loop, teacher, loop.reference, "at the start").scores
     episodes, means, scores = measure_kl(loop, teacher, loop.policy, "now")
@@ -16853,7 +16960,7 @@ class Lengths(NamedTuple):
     """A recipe's default limits."""
 
     tokens: int  # of a prompt and one answer
-    prompt_share: float
+    prompt_share: float  # of those, that a prompt keeps where the two don't fit
 
     @property
     def helps(self) -> dict[str, str]:
@@ -16867,6 +16974,7 @@ class Lengths(NamedTuple):
 def read_supervised_job(
     options: Options, data_kind: DataKind, lengths: Lengths, hardware: Hardware | None = None
 ) -> Job:
+    """Settles the length limits, and reads the data as `data_kind`, such as pairs. It loads no weights."""
     start = Start.read(options.model)
     hardware = hardware or pick_hardware()
     options = with_lengths(options, context_length(start.base.config), *lengths)
@@ -16874,7 +16982,7 @@ def read_supervised_job(
 
 
 class ItemBatch(NamedTuple):
-    """The items of one micro-batch."""
+    """The items, or tokenized examples with their labels, of one micro-batch."""
 
     indices: list[int]  # in the whole batch
     items: list[Item]
@@ -16895,7 +17003,10 @@ def own_micro_batches(
 
 
 def evaluate_loss(memory: MemoryPlan, measure: Callable[[], Tally], start_scores: list[float]) -> Evaluation:
-    """Runs `measure` over the held-out items and prints the result. `start_scores` are their first losses, negated."""
+    """Runs `measure`, which tallies the loss of the held-out items, and prints the result.
+
+    It runs again if memory runs out. `start_scores` are the items' losses before training, negated.
+    """
     evaluation = memory.retrying(measure).evaluation(start_scores)
     metrics = evaluation.metrics
     figures = []
@@ -16908,6 +17019,9 @@ def evaluate_loss(memory: MemoryPlan, measure: Callable[[], Tally], start_scores
 
 # ---- src/recipe/scoring.py -------------------------------------------------------------------------------------------
 # Summed log-probabilities of whole answers, and the comparisons between them.
+#
+# An item is one tokenized example: a prompt, its answers and their ranks. A role is a network with some of its adapters
+# active, such as the policy or the reference.
 
 
 class Scorer(Protocol):
@@ -16915,7 +17029,8 @@ class Scorer(Protocol):
 
     memory: MemoryPlan
 
-    def micro_batches(self, role: Role, examples: Sequence[Example]) -> Iterable[list[int]]: ...
+    def micro_batches(self, role: Role, examples: Sequence[Example]) -> Iterable[list[int]]:
+        """Splits the examples into micro-batches, each as its indices."""
 
     def log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
         """Returns each answer's summed log-probability in the current micro-batch, perhaps followed by padding."""
@@ -16926,10 +17041,13 @@ class Scorer(Protocol):
     def put(self, rows: Tensor) -> Tensor:
         """Moves a table from the host to the device, perhaps padded with rows of zeros."""
 
-    def figures(self) -> dict[str, float]: ...
+    def figures(self) -> dict[str, float]:
+        """Returns further metrics of the device, for a step's log."""
 
 
 class PackedScorer:
+    """The `Scorer` of a CPU or a GPU, which needs no fixed shapes."""
+
     def __init__(self, job: Job, policy: Role, reference: Role) -> None:
         self.network = policy.network
         self.memory = MemoryPlan([policy, reference], job.longest(policy.network), job.options.training)
@@ -16998,6 +17116,10 @@ class Comparison(NamedTuple):
 
 
 def comparisons(ranks: Sequence[float]) -> list[Comparison]:
+    """Returns each pair of answers whose ranks differ. They come best first, and a higher rank is better.
+
+    A lone answer's rank is 1 if it is good, and 0 if it is bad.
+    """
     if len(ranks) == 1:
         is_good = bool(ranks[0])
         return [Comparison(sides=[0, 0], present=[is_good, not is_good])]
@@ -17035,7 +17157,10 @@ def pair_table(
     reference: Tensor | None = None,
     **constants: float,
 ) -> Pairs:
-    """Builds a micro-batch's `Pairs` on the host, and moves them in one transfer. `reference` is [items, answers]."""
+    """Builds a micro-batch's `Pairs` on the host, and has `put` move them to the device in one transfer.
+
+    `batch_size` is the items of the whole batch. `reference` has the reference's log-probabilities, [items, answers].
+    """
     rows: list[dict[str, Sequence[float]]] = []
     owners = []
     answers_before = 0

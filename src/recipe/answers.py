@@ -1,4 +1,7 @@
-"""A trained model's own answers, for samples.md and evaluation.jsonl."""
+"""A trained model's own answers, for samples.md and evaluation.jsonl.
+
+An item is one tokenized example of the data. A role is a network with some of its adapters active.
+"""
 
 import contextlib
 import functools
@@ -36,7 +39,7 @@ from src.training.evaluation import Details
 EVALUATION_FILE = "evaluation.jsonl"
 SEARCHED_ITEMS = 100  # of the held-out and of the training items, among which distinct prompts are looked for
 LONGER_THAN_THE_DATA = 2  # times the record's own answer, after which a response counts as never ending
-Rescore = Callable[[Sequence[Item], Sequence[Tokens]], list[float]]
+Rescore = Callable[[Sequence[Item], Sequence[Tokens]], list[float]]  # the reward of one given answer to each item
 
 
 class Samples(NamedTuple):
@@ -45,7 +48,10 @@ class Samples(NamedTuple):
 
 
 def answers_within_memory(role: Role, prompts: list[Tokens], settings: dict[str, Any], length: int) -> list[Tokens]:
-    """Answers all prompts together or, where that runs out of memory, one at a time."""
+    """Answers all prompts together or, where that runs out of memory, one at a time.
+
+    `settings` are those of a generation config, and `length` is the most tokens of an answer.
+    """
     if role.network.sharded:  # other shards would be in the middle of a pass
         return greedy_answers(role, prompts, settings, length)
     with contextlib.suppress(torch.OutOfMemoryError):
@@ -57,16 +63,17 @@ def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | Non
     """Lets the reference and the policy answer a few prompts. Returns samples.md, and the faults that they show."""
     shown = job.options.output.show_samples
     settings = generation_settings(job.start.base, job.chat)
+    # Items with the same question have the same key.
     distinct = {item.key: item for item in job.held_out[:SEARCHED_ITEMS] + job.items[:SEARCHED_ITEMS]}
     items = list(distinct.values())[: max(shown, JUDGED_SAMPLES)]
     prompts = [item.example.prompt for item in items]
-    if job.hardware.end_graph:  # decoding would compile for every length, and every host is fast in fp32
+    if job.hardware.end_graph:  # a TPU would compile decoding for every length, and every host is fast in fp32
         policy.network.model.cpu().float()
 
     sides = {}
     for name, role in (("Reference", reference), ("Trained", policy)):
         ids = answers_within_memory(role, prompts, settings, SAMPLE_TOKENS)
-        sides[name] = Answers(ids, settings["eos_token_id"], score(items, ids) if score else [])
+        sides[name] = Answers(ids, stops=settings["eos_token_id"], rewards=score(items, ids) if score else [])
         say(f"{name} model: {sides[name]}")
 
     held_out = len({item.key for item in job.held_out})
@@ -104,7 +111,7 @@ def whole_responses(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]
 def responses_if_wanted(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]:
     """Returns the policy's response to each held-out prompt, where evaluation.jsonl is to have them."""
     output = job.options.output
-    is_wanted = output.show_samples and (job.folder or output.output)
+    is_wanted = output.show_samples and (job.folder or output.output)  # --eval-only has no run folder, only --output
     if not is_wanted or not job.held_out:
         return []
     if job.data_kind.is_prompts:  # RL's evaluations have sampled already

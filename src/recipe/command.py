@@ -1,4 +1,8 @@
-"""A script from its command line to its delivered result. The script's own loop goes in between."""
+"""A script from its command line to its delivered result. The script's own loop goes in between.
+
+A script gives two functions. `prepare` turns the options into a job: all that is settled before weights load, such as
+the data and the output folder. `train` runs that job.
+"""
 
 import atexit
 import contextlib
@@ -73,6 +77,7 @@ def carry_out(options: Options, prepare: Prepare, train: Train) -> Outcome | Non
     training = options.training
     if training.chat or training.prompt is not None:
         if options.model.adapter:
+            # If --adapter names a whole model, this makes that the base.
             options = options_for(options.model.adapter, options)
         talk = Talk(options)
         if training.prompt is None:
@@ -139,6 +144,7 @@ def open_run(job: Job) -> Iterator[Run]:
         raise UserError(f"--report-to {output.report_to} needs `pip install {output.report_to}`.")
     with contextlib.ExitStack() as stack:
         if folder:
+            # A finished run goes on if the command asks for more steps than it had.
             is_done = folder.is_finished and not folder.is_exceeded_by(job.steps)
             needs_merging = output.merge and not (folder.path / "merged").exists()
             if is_done and not output.hub_repo and not needs_merging:
@@ -177,7 +183,8 @@ def deliver(job: Job, folder: RunFolder) -> None:
     options = job.options
     if options.output.hub_repo:
         settings = read_settings(folder.path) or {}
-        upload(folder.path, settings.get("files") or unlisted_files(folder.path), options)
+        result_files = settings.get("files") or unlisted_files(folder.path)  # an old run.json doesn't list them
+        upload(folder.path, result_files, options)
     merged = folder.path / "merged"
     if options.output.merge and not merged.exists():
         adapter = read_any_adapter(str(folder.path), "--output", options.model)
@@ -186,4 +193,5 @@ def deliver(job: Job, folder: RunFolder) -> None:
 
 
 def export_job_result(job: Job, role: Role, files: JsonFiles) -> Write:
+    """Gathers the trained role's weights. Returns what writes them, and further JSON `files`, to a folder."""
     return export_result(role, job.start.base, job.chat, job.options.training.seed, files)

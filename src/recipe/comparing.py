@@ -1,4 +1,8 @@
-"""--eval-only: the figures of one model or of several, side by side."""
+"""--eval-only: the figures of one model or of several, side by side.
+
+A model's start is what it was trained from. WITHOUT_REFERENCE names DPO's one metric that needs no reference model:
+how often the chosen answer is the likelier one.
+"""
 
 import gc
 from collections.abc import Callable, Collection, Mapping
@@ -35,7 +39,7 @@ class Figures(NamedTuple):
 def figures_of(evaluation: Evaluation, metric: str) -> Figures:
     if metric == WITHOUT_REFERENCE:
         return Figures([example[metric] for example in evaluation.details], at_start=None)
-    sign = score_sign(metric)
+    sign = score_sign(metric)  # scores are higher for better, so a loss's or a KL's are negated
     return Figures([sign * score for score in evaluation.scores], [sign * score for score in evaluation.start_scores])
 
 
@@ -44,6 +48,7 @@ def compared_metric(evaluations: Collection[Evaluation]) -> str:
 
     A whole model is its own reference, so DPO's loss says nothing of it. Then a metric that needs none is taken.
     """
+    # DPO reports no margin for a model that is its own reference.
     if any(WITHOUT_REFERENCE in each.metrics and "margin" not in each.metrics for each in evaluations):
         return WITHOUT_REFERENCE
     return next(name for name in ("reward", "loss", "kl") if all(name in each.metrics for each in evaluations))

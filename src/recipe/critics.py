@@ -1,4 +1,8 @@
-"""The roles of a recipe with a learned value: where they come from, and where the value goes."""
+"""The policy, reference and value of a recipe such as PPO: where they come from, and where the value goes.
+
+Each is a role: a network, the names of the adapters that are active for it, and perhaps a head. A side adapter is a
+further LoRA on the policy's base.
+"""
 
 import functools
 from dataclasses import dataclass
@@ -43,7 +47,7 @@ class Roles(NamedTuple):
     policy: Role
     reference: Role
     value: Role
-    value_base: Source
+    value_base: Source  # the model that the value's adapter belongs to
 
     @property
     def value_shares_policy(self) -> bool:
@@ -97,7 +101,7 @@ class RoleFiles:
             self.reference = read_adapter(own.ref_adapter, "--ref-adapter", options.model)
 
     def added_to(self, job: Job) -> Job:
-        """Returns the job with these files, and with the hashes that a resume must find unchanged."""
+        """Returns the job with these files, as `job[RoleFiles]`, and with hashes that a resume must find unchanged."""
         if self.model:
             job = job.using(self.model.sources, {f"{WEIGHTS_OF} --value-model": self.model.base.fingerprint()})
         if self.reference:
@@ -132,7 +136,7 @@ class RoleFiles:
         policy, reference = job.load_policy(others + rewards.adapters)
         network = policy.network
         if self.reference:
-            reference = Role(network, ("reference",))
+            reference = Role(network, adapters=("reference",))
 
         if self.model:
             return Roles(policy, reference, self.load_model(self.model, job, network.device), self.model.base)
@@ -142,7 +146,7 @@ class RoleFiles:
 
     def load_model(self, source: Classifier, job: Job, device: torch.device) -> Role:
         """Loads --value-model as a role with a trainable LoRA and head."""
-        adapters, weight = source.load(device, job.options.model.quantize)
+        adapters, weight = source.load(device, job.options.model.quantize)  # the head's weight, if it is a linear one
         if source.has_head and weight is None:
             raise UserError(f"{source.name} can't value single tokens. Pass a decoder with a linear `score` head.")
         torch.manual_seed(job.options.training.seed)

@@ -1,4 +1,9 @@
-"""The end of a run: its sample answers, its verdict, and the files that it leaves."""
+"""The end of a run: its sample answers, its verdict, and the files that it leaves.
+
+The start is the model before training, and counts as step 0. The result is the step whose weights the run delivers,
+which may be an earlier one than the last. The verdict is the closing text on whether training has helped, and is
+about `run.shown[0]`: the loss, the KL or the reward.
+"""
 
 import functools
 import importlib.util
@@ -25,7 +30,7 @@ from src.training.progress import public_settings
 from src.training.run import Run, Write
 
 CARD_DIGITS = 6
-WITHOUT_REFERENCE = "likelihood_accuracy"  # DPO's one metric that needs none
+WITHOUT_REFERENCE = "likelihood_accuracy"  # DPO's one metric that needs no reference model
 
 
 class Outcome(NamedTuple):
@@ -55,10 +60,10 @@ def held_out_figures(run: Run, metric: str) -> HeldOut | None:
     scores = run.candidates.scores
     if run.step not in scores:
         return None
-    sign = score_sign(metric)
+    sign = score_sign(metric)  # scores are higher for better, so a loss's or a KL's are negated
     start, result, last = (sign * mean_of_known(scores[step]) for step in (0, run.result_step, run.step))
     compared_step = run.result_step or run.step  # where the result is the start, the last step shows what training did
-    gain = run.candidates.gain(0, compared_step)
+    gain = run.candidates.gain(earlier=0, later=compared_step)
     return HeldOut(
         start=start,
         result=result,
@@ -90,10 +95,11 @@ def result_metrics(run: Run) -> Metrics:
 
 
 def verdict_on(run: Run, damage: Sequence[Finding], lacks: str) -> Verdict:
+    """Gathers what the verdict is made from. `damage` and `lacks` are as in `finish`."""
     metric = run.shown[0]
     return Verdict(
         metric=metric,
-        history=run.judged(),
+        history=run.judged(),  # the steps since the reward function last changed
         result_step=run.result_step,
         held_out=held_out_figures(run, metric),
         distance=run.distance,
@@ -170,6 +176,7 @@ def finish(
         if job.options.output.show_samples:
             sample = sample or functools.partial(sample_answers, job, policy, reference)
             samples = samples_if_possible(sample, policy)
+    # A job is alone if it only evaluates a model, without a start to compare it with.
     verdict = lone_verdict(run) if job.is_alone else str(verdict_on(run, [*samples.damage, *damage], lacks))
     examples = example_lines(job, run.evaluation.details, responses) if run.evaluation else []
     outcome = Outcome(
@@ -180,7 +187,7 @@ def finish(
         return outcome
 
     def complete_folder() -> None:
-        folder.retire_result()
+        folder.retire_result()  # removes an earlier result's card and merged/
         if not files:
             files.extend(write_files(folder.path, write))
         write_reports(run, folder, samples)

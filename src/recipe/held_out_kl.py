@@ -24,10 +24,14 @@ class Measured(NamedTuple):
 
 
 def measure_kl(loop: RolloutLoop, teacher: Teacher, student: Role, when: str) -> Measured:
+    """Samples the student on the held-out prompts, and measures its KL. `when` goes into their label in the log.
+
+    HELD_OUT_STREAM gives the same random numbers every time, so that a difference is the student's.
+    """
     episodes = loop.rollouts.collect(
         student, own_shard(loop.job.held_out), HELD_OUT_STREAM, label=f"held-out prompt {when}"
     )
-    states = teacher.states(episodes, loop.memory)
+    states = teacher.states(episodes, loop.memory)  # its last hidden states, from which `compare` makes its logits
     sequences = [episode.trajectory.example for episode in episodes]
 
     def compute() -> list[Tensor]:
@@ -44,8 +48,10 @@ def measure_kl(loop: RolloutLoop, teacher: Teacher, student: Role, when: str) ->
 
 
 def held_out_kl(loop: RolloutLoop, teacher: Teacher) -> Evaluation:
+    """Evaluates the student, and says how its KL has changed. That from before training is measured once a run."""
     state, rollouts = loop.run.state, loop.rollouts
-    rollouts.engine.sync(loop.policy)  # it may have got an earlier step's weights back
+    rollouts.engine.sync(loop.policy)  # the policy may have gone back to an earlier step's weights
+    # A job is alone if it only evaluates a model, without a start to compare it with.
     if state.start_scores is None and not loop.job.is_alone:
         state.start_scores = measure_kl(loop, teacher, loop.reference, "at the start").scores
     episodes, means, scores = measure_kl(loop, teacher, loop.policy, "now")

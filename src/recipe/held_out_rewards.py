@@ -1,4 +1,8 @@
-"""The reward on held-out prompts, always with the same random numbers, so that a difference is the policy's."""
+"""The reward on held-out prompts, always with the same random numbers, so that a difference is the policy's.
+
+The start is the model before training. Its scores and responses are in `state`, which checkpoints keep. A role is a
+network with some of its adapters active.
+"""
 
 from collections.abc import Sequence
 
@@ -41,7 +45,7 @@ class HeldOutRewards:
         several turns are played again, since their environments are gone.
         """
         state, rollouts = self.state, self.rollouts
-        if rollouts.dialogues:
+        if rollouts.dialogues:  # episodes of several turns
             state.start_scores = self.scores(self.sample(start, "at the start"))
         elif rollouts.rewards.functions and state.start_responses is not None:
             rollouts.seeded(HELD_OUT_STREAM)
@@ -59,7 +63,7 @@ class HeldOutRewards:
         That gap is how far the sampler's log-probabilities are from the training pass's, in nats a token.
         """
         if not self.reference:
-            return self.rollouts.summarize(episodes, None)
+            return self.rollouts.summarize(episodes, kl=None)
         policy_log_probs = self.rollouts.log_probs(self.policy, episodes)
         reference_log_probs = self.rollouts.log_probs(self.reference, episodes)
         kl, gaps = [], []
@@ -70,7 +74,10 @@ class HeldOutRewards:
         return metrics | {"sampler_gap": mean_of_known(gather(gaps)) / metrics["response_length"]}
 
     def details(self, episodes: Sequence[Episode], scores: list[float], start_scores: list[float]) -> list[Details]:
-        """Returns each prompt's figures for evaluation.jsonl: its reward now and at the start, and its episodes."""
+        """Returns each prompt's figures for evaluation.jsonl: its reward now and at the start, and its episodes.
+
+        A reward that is NaN becomes None, for JSON.
+        """
         described = map(self.rollouts.described, episodes)
         groups = gather_shards(list(chunked(described, self.rollouts.rewards.group)))
         return [
@@ -79,7 +86,7 @@ class HeldOutRewards:
         ]
 
     def evaluate(self) -> Evaluation:
-        self.rollouts.engine.sync(self.policy)  # it may have got an earlier step's weights back
+        self.rollouts.engine.sync(self.policy)  # the policy may have gone back to an earlier step's weights
         episodes = self.sample(self.policy, "now")
         scores = self.scores(episodes)
         start_scores = self.state.start_scores or scores

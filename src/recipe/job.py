@@ -1,4 +1,8 @@
-"""Everything that is settled before weights load: the options, the data, and the run that they belong to."""
+"""Everything that is settled before weights load: the options, the data, and the run that they belong to.
+
+An item is one tokenized example. `items.fact(name)` gives one number for every item, such as its prompt's length,
+without loading any. The start is the base with any --sft-adapter or --adapter, as it is before training.
+"""
 
 import dataclasses
 import itertools
@@ -50,7 +54,7 @@ class Job:
     hardware: Hardware
     chat: Chat
     data_kind: DataKind
-    items: Items
+    items: Items  # to train on
     held_out: Items
     columns: Sequence[str]  # of the data's records
     steps: int
@@ -78,7 +82,7 @@ class Job:
 
     @property
     def is_alone(self) -> bool:
-        """Whether a model is only evaluated, and has no start to be compared with."""
+        """Whether a model is only evaluated, and has no start to be compared with: --eval-only without --adapter."""
         return self.options.training.eval_only and not self.start.trained
 
     @property
@@ -97,8 +101,8 @@ class Job:
         return dataclasses.replace(self, options=options, inputs={**self.inputs, **inputs})
 
     def load_policy(self, others: Sequence[SideAdapter] = ()) -> tuple[Role, Role]:
-        """Loads the policy and the reference."""
-        text = probe_tokens(self.chat.tokenizer)
+        """Loads the policy and the reference. `others` are further LoRAs for the same base, such as a reward's."""
+        text = probe_tokens(self.chat.tokenizer)  # a fixed text, on which the fast forward pass is checked
         return load_policy(self.start, self.options, self.hardware.device, text, others, self.precision_trial())
 
     def precision_trial(self) -> list[Tokens]:
@@ -119,6 +123,7 @@ class Job:
         """Builds the optimizer of the `trained` modules. Without --lr, its rate is measured within `limit`."""
         training = self.options.training
         width = self.start.base.config.hidden_size
+        # The gain is how far a step moves a layer's output for each unit of the rate: a LoRA's scale times its rank.
         highest_rate = HIGHEST_RATE / self.start.gain(self.options.model) / math.sqrt(width)
         step_size = StepSize(training.lr, highest_rate, limit, self.steps * updates_a_step)
         return Optimizer(trained, training, self.hardware, memory, step_size)
@@ -193,7 +198,7 @@ def step_count(training: TrainingOptions, batches_an_epoch: float, least_steps: 
 
 
 def evaluation_count(trained: int, held_out: int, epochs: int) -> int:
-    """Returns how many evaluations a run can afford that trains on `trained` examples in all."""
+    """Returns how many evaluations of `held_out` examples a run can afford that trains on `trained` in all."""
     if epochs > USUAL_EVALUATIONS:
         wanted, share = epochs, OVERFITTING_SHARE
     else:
@@ -207,8 +212,8 @@ def read_job(
 ) -> Job:
     """Reads the data, and settles the precision, the batch size and the steps.
 
-    A step takes --batch-size / `samples` items. Without --epochs or --max-steps, a run is one epoch and at least
-    `least_steps`.
+    `samples` is the responses to each prompt in RL, so a step takes --batch-size / `samples` items. Without --epochs or
+    --max-steps, a run is one epoch and at least `least_steps`.
     """
     options = with_precision(options, start.base, hardware)
     if "batch_size" not in options.given:  # every process needs something to work on
@@ -241,7 +246,7 @@ def read_job(
     inputs: dict[str, Any] = dict(dataset.hashes(options.data.eval_fraction))
     inputs[f"{WEIGHTS_OF} --base"] = start.base.fingerprint()
     inputs["the starting adapter"] = start.adapter.fingerprint() if start.adapter else None
-    inputs[SCRIPT] = options.script
+    inputs[SCRIPT] = options.script  # its hash if the user has edited it, or None
     if model.shard:
         inputs[SHARDS] = process_count()
     job = Job(
@@ -256,4 +261,4 @@ def read_job(
         steps=steps,
         inputs=inputs,
     )
-    return job.using([start.base, start.adapter.source if start.adapter else None], {})
+    return job.using([start.base, start.adapter.source if start.adapter else None], inputs={})

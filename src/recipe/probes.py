@@ -1,4 +1,9 @@
-"""The few examples on which a run measures how far its model moves."""
+"""The few examples on which a run measures how far its model moves.
+
+A probe is a function that returns the model's predictions on such examples. Called before and after an update, it
+shows the update's size, from which the default learning rate is set. An item is one tokenized example, and a role is
+a network with some of its adapters active.
+"""
 
 import functools
 import random
@@ -44,7 +49,7 @@ def drawn_items(job: Job, count: int, seed: int) -> list[Item]:
 
 
 def distance_items(job: Job) -> list[Item]:
-    """Returns this process's shard of the fixed items on which the distance from the start is measured."""
+    """Returns this process's shard of the fixed items on which the policy is compared with the reference."""
     return drawn_items(job, min(DISTANCE_EXAMPLES, job.options.training.batch_size), seed=0)
 
 
@@ -58,7 +63,7 @@ class Probes:
     def for_step(self, step: int) -> Probe:
         """Returns a probe on random items, and not on the step's batch, which an update moves far more."""
         count = max(int(PROBE_SHARE * self.job.options.training.batch_size), FEWEST_PROBED)
-        return functools.partial(self.predict, self.policy, drawn_items(self.job, count, step))
+        return functools.partial(self.predict, self.policy, drawn_items(self.job, count, seed=step))
 
     @torch.no_grad()
     def distance(self) -> float:

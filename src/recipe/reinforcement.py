@@ -1,4 +1,9 @@
-"""What PPO, GRPO and distillation share around their loops."""
+"""What PPO, GRPO and distillation share around their loops.
+
+A job is all that is settled before weights load, and its items are the data's prompts. A role is a network with some
+of its adapters active. The start is the model before training. A stream is the number that seeds a batch's sampling:
+its step's, counted from 1, or HELD_OUT_STREAM. Dialogues are episodes of several turns.
+"""
 
 import functools
 import itertools
@@ -54,7 +59,7 @@ HARDLY_ANY_SHARE = 0.1  # of the responses
 
 
 def with_prompt_length(options: Options, context: int, prompt_length: int) -> Options:
-    """Fills in --max-prompt-length.
+    """Fills in --max-prompt-length: the recipe's `prompt_length`, or less where the model's `context` is short.
 
     A response ends at the model's context, if --max-new-tokens doesn't end it sooner.
     """
@@ -75,7 +80,7 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, grou
     options = with_prompt_length(options, context_length(start.base.config), prompt_length)
     if options.model.shard and not options.model.full_finetune:
         raise UserError("--shard is for --full-finetune. With a LoRA, each process samples from a whole model.")
-    trained_on = reward_notes(rewards.adapter).get("quantize")
+    trained_on = reward_notes(rewards.adapter).get("quantize")  # as train_reward.py recorded it
     options = options.fill(quantize=trained_on or quantize)
     if trained_on not in (None, options.model.quantize):
         say(f"--reward-adapter was trained with --quantize {trained_on}, and scores less well on another base.")
@@ -88,9 +93,10 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, grou
             raise UserError("--tools and --environment need --data: records with a prompt, and what `reset` takes.")
         options = options.replace(tool_schemas=toolbox.schemas_as_json)
 
-    awaits_a_reward = not any(rewards) and "reward_function" not in options.without  # as in --export-data
+    # The recipe takes reward functions but has no reward yet, as with --export-data.
+    awaits_a_reward = not any(rewards) and "reward_function" not in options.without
     reads_records = toolbox or options[RewardOptions].reward_function or awaits_a_reward
-    data_kind = DataKind.TASKS if reads_records else DataKind.PROMPTS
+    data_kind = DataKind.TASKS if reads_records else DataKind.PROMPTS  # tasks keep the records' other columns
     job = read_job(options, start, data_kind, pick_hardware(), samples=group, least_steps=LEAST_RL_STEPS)
     check_vllm_options(job.options, start.base, job.hardware.device)
     if toolbox:
@@ -116,7 +122,10 @@ def dialogues_of(job: Job) -> Dialogues | None:
 
 
 def read_rewards(job: Job, group: int = 1, *, needed: bool = True) -> Rewards:
-    """Loads the reward functions. A dry run tries them, and the environment's `reset`."""
+    """Loads the reward functions. A dry run tries them, and the environment's `reset`.
+
+    `group` is the responses to each prompt. If a reward is `needed`, a run without one is refused.
+    """
     items = job.items + job.held_out
     rewards = Rewards(job.options, job[RewardFiles], job.start.base, job.chat, items, job.columns, group)
     if job.options.data.dry_run and needed:
@@ -155,7 +164,7 @@ class RolloutLoop:
         self.policy = policy
         self.reference = reference
         self.options = job.options[SamplingOptions]
-        rewards.load(policy.network, run.stops.watching)
+        rewards.load(policy.network, run.stops.watching)  # a watchdog for user code that hangs
         dialogues = dialogues_of(job)
         if dialogues:
             dialogues.watching = run.stops.watching
@@ -169,6 +178,7 @@ class RolloutLoop:
             # What an environment adds to a prompt is not known yet.
             prompt_length = job.options.data.max_prompt_length if dialogues else len(longest)
             server = connect_vllm(job.options, job.start.base, policy, prompt_length, folder, run.stack)
+        # Memory is planned for the longest prompt with a response of a likely length.
         likely = Example(longest, (np.zeros(likely_length(self.options)),))
         self.memory = MemoryPlan([policy, *others], likely, job.options.training)
 
@@ -178,7 +188,7 @@ class RolloutLoop:
             engine = VllmEngine(server, policy, self.options, stops, is_stopping=lambda: bool(run.stops.number))
         else:
             engine = Sampler(policy, self.memory, self.options, stops)
-        self.overlaps = vllm.overlap and not engine.is_the_policy
+        self.overlaps = vllm.overlap and not engine.is_the_policy  # only a server can sample during an update
         self.rollouts = Rollouts(engine, self.memory, rewards, dialogues, job.chat, job.options, job.steps)
         self.trust = SamplerTrust.of(engine, policy.network, self.options, is_behind=self.overlaps)
 
@@ -191,7 +201,7 @@ class RolloutLoop:
     ) -> Iterator[list[Episode]]:
         """Yields this process's episodes for each step. `sampling` is the policy, perhaps with a value head.
 
-        `make_watch` is called once the run has resumed.
+        `make_watch` returns the metrics to show and the evaluation. It is called once the run has resumed.
         """
         run, rollouts = self.run, self.rollouts
         run.begin(optimizer, self.policy, rewards=rollouts.rewards.fingerprint())
@@ -233,13 +243,13 @@ class RolloutLoop:
         """
         job, run = self.job, self.run
         if run.step == 0:
-            self.rollouts.check_on_pairs(job.held_out + job.items)
+            self.rollouts.check_on_pairs(job.held_out + job.items)  # prints a reward model's accuracy on the data
         shown = ("reward", "kl", "response_length", "cut_off") if kl else ("reward", "response_length", "cut_off")
         if not job.held_out:
             return Watch(shown, evaluate=None, distance=self.distance)
 
         held_out = HeldOutRewards(self.rollouts, job.held_out, self.policy, self.reference if kl else None, run.state)
-        if job.is_alone:
+        if job.is_alone:  # it only evaluates a model, without a start to compare it with
             return Watch(shown, held_out.evaluate, self.distance)
         start_scores = held_out.measure_start(self.start)
         if not run.candidates.is_comparable_with(start_scores):  # as after an edit to a reward's imports
@@ -262,7 +272,7 @@ class RolloutLoop:
         return nats_between(rollouts.log_probs(self.reference, episodes), rollouts.log_probs(self.policy, episodes))
 
     def probe(self, episodes: Sequence[Episode]) -> Probe:
-        """Returns a probe on a few of the episodes, by which an update's size is measured.
+        """Returns a function that scores a few of the episodes, by which an update's size is measured.
 
         It includes prompts that had nothing to teach, since an update may undo what the policy gets right.
         """
@@ -297,7 +307,8 @@ class RolloutLoop:
         else:
             score = rollouts.score_answers if rollouts.rewards.names else None
             sample = functools.partial(sample_answers, self.job, *roles, score)
-        return finish(self.job, self.run, roles, rollout_damage(self.run.until_result()), lacks, sample)
+        faults = rollout_damage(self.run.until_result())  # such as lost variety, or responses that don't end
+        return finish(self.job, self.run, roles, faults, lacks, sample)
 
 
 def warn_if_cut_off(episodes: Sequence[Episode]) -> None:

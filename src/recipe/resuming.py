@@ -1,4 +1,9 @@
-"""Which earlier run, if any, a command continues."""
+"""Which earlier run, if any, a command continues.
+
+A job is all that is settled before weights load, and `prepare` builds one from the options. Its settings are compared
+with a run's saved ones, by name: the flags, and the hashes of the data (DATA_INPUTS), of an edited script (SCRIPT)
+and of the models (names that start with WEIGHTS_OF). A `RunFolder` prints as `--output PATH`.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
@@ -41,6 +46,7 @@ def allowed_changes(folder: RunFolder, job: Job) -> list[str]:
         allowed += DATA_INPUTS
     if job.options.output.allow_other_script:
         allowed.append(SCRIPT)
+    # A finished run may be given other --epochs or --max-steps, if they come to at least its steps.
     if folder.is_exceeded_by(job.steps) or job.steps == folder.result_steps:
         allowed += LENGTH_FLAGS
     return allowed
@@ -56,7 +62,7 @@ def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
     if saved["recipe"] != options.recipe:
         raise refusal(folder, {"recipe": f"its recipe is {saved['recipe']}"})
 
-    saved = completed(saved, options, folder)
+    saved = completed(saved, options, folder)  # with the flags that were added since it was written
     job = prepare(with_saved_defaults(options, saved))
     if folder.is_exceeded_by(job.steps) and job.steps < folder.saved_steps:
         raise UserError(

@@ -1,4 +1,8 @@
-"""Summed log-probabilities of whole answers, and the comparisons between them."""
+"""Summed log-probabilities of whole answers, and the comparisons between them.
+
+An item is one tokenized example: a prompt, its answers and their ranks. A role is a network with some of its adapters
+active, such as the policy or the reference.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -22,7 +26,8 @@ class Scorer(Protocol):
 
     memory: MemoryPlan
 
-    def micro_batches(self, role: Role, examples: Sequence[Example]) -> Iterable[list[int]]: ...
+    def micro_batches(self, role: Role, examples: Sequence[Example]) -> Iterable[list[int]]:
+        """Splits the examples into micro-batches, each as its indices."""
 
     def log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
         """Returns each answer's summed log-probability in the current micro-batch, perhaps followed by padding."""
@@ -33,10 +38,13 @@ class Scorer(Protocol):
     def put(self, rows: Tensor) -> Tensor:
         """Moves a table from the host to the device, perhaps padded with rows of zeros."""
 
-    def figures(self) -> dict[str, float]: ...
+    def figures(self) -> dict[str, float]:
+        """Returns further metrics of the device, for a step's log."""
 
 
 class PackedScorer:
+    """The `Scorer` of a CPU or a GPU, which needs no fixed shapes."""
+
     def __init__(self, job: Job, policy: Role, reference: Role) -> None:
         self.network = policy.network
         self.memory = MemoryPlan([policy, reference], job.longest(policy.network), job.options.training)
@@ -105,6 +113,10 @@ class Comparison(NamedTuple):
 
 
 def comparisons(ranks: Sequence[float]) -> list[Comparison]:
+    """Returns each pair of answers whose ranks differ. They come best first, and a higher rank is better.
+
+    A lone answer's rank is 1 if it is good, and 0 if it is bad.
+    """
     if len(ranks) == 1:
         is_good = bool(ranks[0])
         return [Comparison(sides=[0, 0], present=[is_good, not is_good])]
@@ -142,7 +154,10 @@ def pair_table(
     reference: Tensor | None = None,
     **constants: float,
 ) -> Pairs:
-    """Builds a micro-batch's `Pairs` on the host, and moves them in one transfer. `reference` is [items, answers]."""
+    """Builds a micro-batch's `Pairs` on the host, and has `put` move them to the device in one transfer.
+
+    `batch_size` is the items of the whole batch. `reference` has the reference's log-probabilities, [items, answers].
+    """
     rows: list[dict[str, Sequence[float]]] = []
     owners = []
     answers_before = 0

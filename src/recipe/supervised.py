@@ -29,7 +29,7 @@ class Lengths(NamedTuple):
     """A recipe's default limits."""
 
     tokens: int  # of a prompt and one answer
-    prompt_share: float
+    prompt_share: float  # of those, that a prompt keeps where the two don't fit
 
     @property
     def helps(self) -> dict[str, str]:
@@ -43,6 +43,7 @@ class Lengths(NamedTuple):
 def read_supervised_job(
     options: Options, data_kind: DataKind, lengths: Lengths, hardware: Hardware | None = None
 ) -> Job:
+    """Settles the length limits, and reads the data as `data_kind`, such as pairs. It loads no weights."""
     start = Start.read(options.model)
     hardware = hardware or pick_hardware()
     options = with_lengths(options, context_length(start.base.config), *lengths)
@@ -50,7 +51,7 @@ def read_supervised_job(
 
 
 class ItemBatch(NamedTuple):
-    """The items of one micro-batch."""
+    """The items, or tokenized examples with their labels, of one micro-batch."""
 
     indices: list[int]  # in the whole batch
     items: list[Item]
@@ -71,7 +72,10 @@ def own_micro_batches(
 
 
 def evaluate_loss(memory: MemoryPlan, measure: Callable[[], Tally], start_scores: list[float]) -> Evaluation:
-    """Runs `measure` over the held-out items and prints the result. `start_scores` are their first losses, negated."""
+    """Runs `measure`, which tallies the loss of the held-out items, and prints the result.
+
+    It runs again if memory runs out. `start_scores` are the items' losses before training, negated.
+    """
     evaluation = memory.retrying(measure).evaluation(start_scores)
     metrics = evaluation.metrics
     figures = []

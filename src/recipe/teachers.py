@@ -1,4 +1,8 @@
-"""A teacher: its files, the prompts that it sees, and its distribution over the student's tokens."""
+"""A teacher: its files, the prompts that it sees, and its distribution over the student's tokens.
+
+The student's start is the student before training. A role is a network with some of its adapters active, and a chat
+is a tokenizer with its template. A job is all that is settled before weights load.
+"""
 
 import dataclasses
 import json
@@ -58,13 +62,13 @@ def end_of_turn_id(chat: Chat) -> int:
 
 
 def student_bytes(job: Job) -> float:
-    """On one GPU."""
+    """Estimates the memory that the student's weights and optimizer take on one GPU."""
     size = training_bytes(job.start.base, job.options.model)
     return size / process_count() if job.options.model.shard else size
 
 
 class TeacherFiles:
-    """Read and checked before any model loads."""
+    """The teacher's base, adapter and tokenizer, read and checked before any model loads."""
 
     def __init__(self, job: Job) -> None:
         own = job.options[TeacherOptions]
@@ -74,7 +78,7 @@ class TeacherFiles:
         self.adapter: Adapter | None = None
         self.base: Source | None = None  # None where the student's serves
         self.chat = job.chat
-        self.shared_tokens: int | None = None  # where one side has added tokens that the other lacks
+        self.shared_tokens: int | None = None  # how many both have, where one has added further ones
         if own.teacher:
             self.find(own.teacher, job)
             self.chat = self.load_chat(job)
@@ -89,6 +93,7 @@ class TeacherFiles:
         self.check_prompts(job)
 
     def find(self, name: str, job: Job) -> None:
+        """Sets `adapter` if --teacher is one, and `base` unless the teacher can run on the student's own weights."""
         model = job.options.model
         commit = dict(model.commits).get(name)
         if not Source(name, commit, "--teacher", trust_remote_code=False).file("adapter_config.json"):
@@ -107,6 +112,7 @@ class TeacherFiles:
         tokenizer = tokenizer_source(base, self.adapter.source if self.adapter else None).tokenizer()
         data = job.options.data
         given = json.loads(data.template_options or "{}")
+        # The teacher gets only those --template-options that its own template mentions.
         known = {name: value for name, value in given.items() if names_option(tokenizer.chat_template or "", name)}
         if known:
             set_template(tokenizer, dataclasses.replace(data, chat_template=None, template_options=json.dumps(known)))
@@ -127,7 +133,7 @@ class TeacherFiles:
         self.shared_tokens = min(further_ids, default=None)
 
     def options_of(self, job: Job) -> ModelOptions:
-        """Each process holds the whole teacher, frozen."""
+        """Returns the options with which the teacher loads. Each process holds all of it, frozen."""
         quantize = job.options[TeacherOptions].teacher_quantize
         return dataclasses.replace(job.options.model, quantize=quantize, full_finetune=False, shard=False)
 
@@ -142,10 +148,11 @@ class TeacherFiles:
         return job.fill(teacher_quantize=quantize).holding(self)
 
     def prompt_ids(self, conversation: Conversation, student_ids: Tokens) -> Tokens:
+        """Returns the prompt as the teacher sees it: in its own template, and with any --teacher-prompt."""
         if self.is_prompted_alike:
             return student_ids
         if self.system_prompt:
-            if conversation.prompt[-1]["role"] == LITERAL:
+            if conversation.prompt[-1]["role"] == LITERAL:  # text that reaches the model without a template
                 raise Unusable("rendered text, which can't take a --teacher-prompt")
             own = leading_system(conversation.prompt)
             system = message("system", "\n\n".join([self.system_prompt, *(turn["content"] for turn in own)]))
@@ -180,11 +187,11 @@ class TeacherFiles:
         if self.base:
             role = self.load_model(self.base, job, student.network.device)
         elif self.adapter:
-            role = Role(student.network, ("teacher",))
+            role = Role(student.network, adapters=("teacher",))
         else:
             role = start
         for network in (student.network, role.network):
-            if network.path == ForwardPath.OWN:
+            if network.path == ForwardPath.OWN:  # its logits can't be computed from hidden states alone
                 raise UserError(f"this kit can't distil {network.config.model_type} models, whose head is their own.")
         return student, start, Teacher(self, role, student, job)
 
@@ -257,6 +264,7 @@ class Teacher:
             return torch.stack([losses, kl, log_probs], 1)
 
         network = student.activate()
+        # With longrope, `as_sampled` splits answers so that each token gets the frequencies it was sampled with.
         hidden = network.hidden_states(network.as_sampled(examples))
         tokens = network.targets(examples).clamp(max=self.vocabulary - 1)
         states = states.to(network.device, non_blocking=True)

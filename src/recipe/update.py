@@ -1,4 +1,8 @@
-"""From advantages to optimizer steps: the update that PPO, GRPO and distillation share, each with its loss."""
+"""From advantages to optimizer steps: the update that PPO, GRPO and distillation share, each with its loss.
+
+A step's samples come in mini-batches, each of which makes one update, in micro-batches that fit in memory. A `Tally`
+sums metrics over those. A role is a network with some of its adapters active, and perhaps a value head.
+"""
 
 import functools
 import math
@@ -130,9 +134,10 @@ class SamplerTrust(NamedTuple):
     @staticmethod
     def of(engine: Engine, network: Network, options: SamplingOptions, *, is_behind: bool) -> "SamplerTrust":
         """Works out the allowed gap. With `is_behind`, the sampler has the weights of the step before."""
-        rounding_gap = LEAST_ALLOWED_GAP + GAP_NOISE_FACTOR * network.yardstick.noise
+        rounding_noise = network.yardstick.noise  # nats a token, as measured when the model was loaded
+        rounding_gap = LEAST_ALLOWED_GAP + GAP_NOISE_FACTOR * rounding_noise
         allowed = rounding_gap / min(options.scoring_temperature, 1)  # a low temperature magnifies the logits' errors
-        if not engine.is_the_policy:
+        if not engine.is_the_policy:  # it is a vLLM server
             allowed -= math.log(options.top_p)  # a server's probabilities are those within the nucleus
         if is_behind:
             allowed += GAP_OF_A_STEP
@@ -195,8 +200,9 @@ class PolicyUpdate:
     ) -> Metrics:
         """Takes an optimizer step on each of this process's mini-batches. Returns the means of their metrics.
 
-        It ends early once the loss reports an `update_kl` above `most_kl`. `probe` and `signal` go to
-        `Optimizer.update`.
+        It ends early once the loss reports an `update_kl` above `most_kl`. The rest is for setting the default
+        learning rate: `probe` predicts a few examples, to show an update's size, and `signal` says how much there is to
+        learn from, by default the gradient's norm.
         """
         updates: list[Metrics] = []
         for samples in mini_batches:
@@ -225,7 +231,7 @@ class PolicyUpdate:
         # Each backward pass ends before the adapters switch: checkpointed layers would rerun with the wrong ones.
         if self.critic:
             for batch in self.micro_batches(self.critic.role, samples, token_weight):
-                values = batch.sampled(self.critic.role.numbers(batch.examples))
+                values = batch.sampled(self.critic.role.numbers(batch.examples))  # the value head's outputs
                 self.optimizer.backward(self.critic.loss(batch, values, tally))
         return tally
 

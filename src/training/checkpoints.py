@@ -1,4 +1,8 @@
-"""The output folder: its lock, its run.json and its checkpoints."""
+"""The output folder: its lock, its run.json and its checkpoints.
+
+A run's result is the trained model in the folder itself. Its model card is README.md. best/ holds the step with the
+best evaluation, and merged/ the base with the adapter merged in.
+"""
 
 import contextlib
 import functools
@@ -23,7 +27,7 @@ from src.files import PARTIAL, discard, put_in_place, remove_whole, write_atomic
 
 CHECKPOINT_FORMAT = 1
 LENGTH_FLAGS = ("--epochs", "--max-steps")  # which a finished run may be given more of
-SHARDS = "the number of shards"
+SHARDS = "the number of shards"  # the key in run.json; with --shard, each process saves a state file
 RESULT_NOTES = ("files", "steps", "result_step")  # what run.json says of the finished result
 SHARING_SECONDS = 20  # that a network file system may take to show a new file
 POLL_SECONDS = 0.1
@@ -104,7 +108,7 @@ class RunFolder:
         return not self.is_finished or self.saved_steps > self.result_steps
 
     def is_exceeded_by(self, steps: int) -> bool:
-        """Whether the folder's run has finished after fewer than `steps`, and can go on."""
+        """Whether the folder's run has finished after fewer than `steps`, and has a checkpoint to go on from."""
         return self.is_finished and bool(self.checkpoints()) and self.result_steps < steps
 
     def saved_settings(self) -> Settings | None:
@@ -140,6 +144,7 @@ class RunFolder:
                 stack.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
             except filelock.Timeout as error:
                 raise UserError(f"{self} is in use by another run. Wait for it, or name a new folder.") from error
+        # The name of a file that is still being written starts with PARTIAL.
         for partial in self.path.glob(f"{PARTIAL}*"):
             discard(partial)
 
@@ -218,11 +223,14 @@ class RunFolder:
         write_atomically(self.path / f".{state_file(rank)}", functools.partial(save_on_host, state))
 
     def save(self, state: dict[str, Any], settings: Settings, write_result: Callable[[Path], None] | None) -> None:
-        """Writes a checkpoint. In a sharded run, the other processes must have called `save_shard` before."""
+        """Writes a checkpoint. In a sharded run, the other processes must have called `save_shard` before.
+
+        `write_result` adds the adapter's own files to the checkpoint's folder.
+        """
 
         def write(folder: Path) -> None:
             folder.mkdir()
-            save_on_host(state, folder / state_file(0))
+            save_on_host(state, folder / state_file(rank=0))
             write_settings(folder, settings)
             for name in map(state_file, range(1, settings.get(SHARDS, 1))):
                 (self.path / f".{name}").rename(folder / name)

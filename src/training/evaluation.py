@@ -1,4 +1,7 @@
-"""A run's evaluations, compared example by example, and the step that they make the result."""
+"""A run's evaluations, compared example by example, and the step that they make the result.
+
+The start is the model before training. A recipe is a training script, and the verdict is its closing judgement.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -20,7 +23,7 @@ class Evaluation(NamedTuple):
 
     metrics: Metrics
     scores: list[float]
-    start_scores: list[float]
+    start_scores: list[float]  # the same examples' scores before training
     details: Sequence[Details] = ()
 
 
@@ -93,7 +96,10 @@ class Candidates:
         return not Gain.between(self.scores[0], start_scores).is_clear
 
     def add(self, step: int, evaluation: Evaluation, copy_weights: Callable[[], Weights]) -> None:
-        """Records an evaluation, which becomes the best if it is no worse. Other steps' scores are dropped."""
+        """Records an evaluation, which becomes the best if it is no worse. Other steps' scores are dropped.
+
+        `copy_weights` returns the model's current weights, and is called only for a new best.
+        """
         # This frees the start's copy once a step beats it. Only `forget` needs it, which never follows an evaluation.
         self.start_weights = {}
         self.scores |= {0: evaluation.start_scores, step: evaluation.scores}
@@ -125,6 +131,7 @@ class Candidates:
         return {"scores": self.scores, "best": self.best, "best_weights": best_weights}
 
     def restore(self, state: dict[str, Any], copy_weights: Callable[[], Weights]) -> None:
+        """Takes back what `state` gave. The model must already have the checkpoint's weights, for `copy_weights`."""
         self.scores = state["scores"]
         self.best = state["best"]
         if not self.best:

@@ -1,6 +1,9 @@
 """What makes a run the same run, also after flags were added or defaults changed.
 
 run.json holds every flag that bears on the weights, hashes of the inputs, and under NOTES what is not compared.
+
+`spelled` turns a field's name into its flag, as max_steps into --max-steps. A flag is "free" if a resume may change
+it. Its "neutral" value is the one that runs had before the flag existed.
 """
 
 import dataclasses
@@ -16,7 +19,7 @@ from src.training.checkpoints import RESULT_NOTES, RunFolder, Settings
 from src.training.migration import upgraded_settings
 
 NOTES = ("alignkit_format", "defaults", "date", "commits", "exact_prompts", *RESULT_NOTES)
-DATA_INPUTS = ("the data", "the records", "the labels")
+DATA_INPUTS = ("the data", "the records", "the labels")  # the names of the data's hashes
 SCRIPT = "the edited script"  # the input that is its hash
 FOLDER_DIGITS = 8  # of the hash in a default folder's name
 
@@ -61,7 +64,10 @@ def completed(saved: Settings, options: Options, folder: RunFolder) -> Settings:
 
 
 def with_saved_defaults(options: Options, saved: Settings) -> Options:
-    """Returns the options with the saved run's defaults, date, commits and way of holding out (`exact_prompts`)."""
+    """Returns the options with the saved run's value for each flag that the user has left unset both times.
+
+    It also takes that run's date for templates, its Hub commits, and its way of holding out (`exact_prompts`).
+    """
     values = options.values()
     kept = {}
     for name in bearing_flags(options):
@@ -75,7 +81,7 @@ def with_saved_defaults(options: Options, saved: Settings) -> Options:
 
 def could_be_same_run(options: Options, saved: Settings, ignoring: Collection[str] = ()) -> bool:
     """Whether the flags match the saved run's so far. One that is None is filled in later, so it isn't compared."""
-    settled = {name: value for name, value in settings_of(options, {}).items() if value is not None}
+    settled = {name: value for name, value in settings_of(options, inputs={}).items() if value is not None}
     return all(saved.get(name) == value for name, value in settled.items() if name not in (*NOTES, *ignoring))
 
 

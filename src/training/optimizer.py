@@ -1,4 +1,8 @@
-"""From losses to updated weights: summing over processes, clipping and the learning rate."""
+"""From losses to updated weights: summing over processes, clipping and the learning rate.
+
+A step is one batch, and may take several updates. Without --lr, `StepSize` sets the rate by trials: now and then it
+measures how far an update moves the predictions on a few examples. A `Probe` computes those predictions.
+"""
 
 import copy
 import math
@@ -48,9 +52,10 @@ class Optimizer:
         memory: MemoryPlan,
         step_size: StepSize,
     ) -> None:
+        """`trained` has the modules by a name, which goes before their weights' names in a checkpoint."""
         self.step_size = step_size
         self.options = options
-        self.end_graph = hardware.end_graph
+        self.end_graph = hardware.end_graph  # on a TPU, runs the operations traced so far; else None
         self.memory = memory
         weights: dict[str, Tensor] = {}
         for owner, module in trained.items():
@@ -62,7 +67,7 @@ class Optimizer:
         fused = hardware.device.type in ("cpu", "cuda")
         betas = (options.adam_beta1, options.adam_beta2)
         self.adam = torch.optim.AdamW(self.parameters.values(), betas=betas, weight_decay=0.0, fused=fused)
-        scaled = memory.first.dtype == torch.float16 and fused
+        scaled = memory.first.dtype == torch.float16 and fused  # `memory.first` is the policy's network
         scaler_device = hardware.device if scaled else torch.device("cpu")
         self.scaler = torch.amp.GradScaler(scaler_device.type, FIRST_LOSS_SCALE, enabled=scaled)
         self.scaler.scale(torch.zeros((), device=scaler_device))  # this process may get no loss to start it on
@@ -241,8 +246,8 @@ class Optimizer:
     def restore(self, state: dict[str, Any]) -> None:
         """Restores the weights and the optimizer's state.
 
-        Weights are matched by name, since a run may have begun on another class of the model, or with an idle LoRA on
-        its towers.
+        Weights are matched by name, without levels such as "language_model.", since a run may have begun on another
+        class of a multimodal model, or with a LoRA that never trained on its vision tower.
         """
         saved_indices = {class_neutral(name): saved_index for saved_index, name in enumerate(state["parameters"])}
         weights = list(state["parameters"].values())

@@ -56,6 +56,7 @@ class Progress:
         settings: Mapping[str, Any],
         stack: contextlib.ExitStack,
     ) -> None:
+        """`history` has the metrics of the steps before a resume, and `steps` is the run's total."""
         is_tracked = options.report_to != "none" and is_main_process()
         self.tracker = start_tracker(options, folder, settings, stack) if is_tracked else None
         self.bar = stack.enter_context(tqdm(total=steps, initial=len(history), disable=not shows_bars()))

@@ -1,4 +1,9 @@
-"""What surrounds a recipe's loop: steps, metrics, evaluations and checkpoints."""
+"""What surrounds a recipe's loop: steps, metrics, evaluations and checkpoints.
+
+A recipe is a training script. The start is the model before training. The result is what the run delivers: the last
+step's weights, or those of an earlier step that scored better on the held-out data. A role is a network with some of
+its adapters active. `on_main` runs a function in the first process, while the others wait.
+"""
 
 import contextlib
 import dataclasses
@@ -29,7 +34,7 @@ from src.training.stopping import SIGNAL_STATUS, StopRequests
 SAVE_SECONDS = 600
 ROLLOUT_LOG = "rollouts.jsonl"
 JsonFiles = Mapping[str, object]
-Write = Callable[[Path], None]
+Write = Callable[[Path], None]  # writes a model's files to a folder
 ExportResult = Callable[[Role, JsonFiles], Write]  # all processes gather the result, and one then writes it
 
 
@@ -90,7 +95,7 @@ class Run:
         self.metrics: Metrics = {}  # of the step under way
         self.stops = StopRequests(self.save_alone)
         self.directory = Path.cwd()  # a reward may be in another when the run is saved
-        self.candidates = Candidates({})
+        self.candidates = Candidates({})  # the held-out scores by step, and the best step's weights
         self.evaluation: Evaluation | None = None  # the latest. After the last step, that of the result
         self.distance = 0.0  # of the last step from the start, in nats
 
@@ -133,6 +138,7 @@ class Run:
         self.total_steps = max(self.total_steps, self.step)
         say(f"resuming from {checkpoint}")
 
+        # DATA_INPUTS are the settings that hold the data's hashes.
         has_other_data = differences(read_settings(checkpoint) or {}, self.settings).keys() & DATA_INPUTS
         self.state.restore(state["recipe"], is_same_data=not has_other_data)
         if not has_other_data:
@@ -171,7 +177,7 @@ class Run:
     def steps(self, batches: Iterable[T], watch: Watch) -> Iterator[T]:
         """Yields the batches that are left. After each come its metrics and, when due, an evaluation and a checkpoint.
 
-        Afterwards the model has the weights of the result.
+        `watch` has the recipe's evaluation. Afterwards the model has the weights of the result.
         """
         self.shown = watch.shown
         if self.folder:
@@ -335,7 +341,7 @@ class Run:
 
         All processes call this at the same points, where the state is that of a finished step.
         """
-        number = max(gather([self.stops.number]))
+        number = max(gather([self.stops.number]))  # the signal's, or 0 without one
         if number:
             if not all(gather([self.is_saved()])):
                 self.save_checkpoint()

@@ -69,6 +69,7 @@ class StepSize:
     """The peak learning rate. With a `fixed` one, nothing is measured."""
 
     def __init__(self, fixed: float | None, highest: float, limit: StepLimit, updates: int) -> None:
+        """`fixed` is --lr, `highest` caps a measured rate, and `updates` is how many the run will make."""
         self.is_fixed = fixed is not None
         self.highest = highest
         self.limit = limit

@@ -59,9 +59,12 @@ class Tally:
         return as_scores(by_example(self.terms["loss"], count))
 
     def evaluation(self, start_scores: list[float]) -> Evaluation:
-        """Turns a tally of the held-out examples into an `Evaluation`, given their scores at the start."""
+        """Turns a tally of the held-out examples into an `Evaluation`.
+
+        `start_scores` are their `scores` before training.
+        """
         count = len(start_scores)
-        start = Gain.between([0.0] * count, start_scores)
+        start = Gain.between([0.0] * count, start_scores)  # the gain over zero is the scores' own mean and error
         metrics = self.totals(count) | {"loss_start": -start.mean, "loss_start_error": start.error}
         names = dict.fromkeys(gather(list(self.terms)))  # all processes must sum the same ones, in the same order
         parts = {name: by_example(self.terms[name], count) for name in names}
