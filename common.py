@@ -5492,14 +5492,15 @@ FINGERPRINT_BLOCK_BYTES = 4096
 
 @dataclass(frozen=True)
 class Source:
-    name: str
-    commit: str | None
-    flag: str
+    name: str  # a path, or a name on the Hub
+    commit: str | None  # None for a folder
+    flag: str  # the command-line flag that gave the name, for messages
     trust_remote_code: bool
 
     @staticmethod
     def find(name: str, flag: str, options: ModelOptions, marker: str = "config.json") -> "Source":
         """Locates a folder or a Hub repository. `marker` is a file that it must hold, from which the commit is read."""
+        # `options.commits` pins each repository to the commit at which the run first found it.
         source = Source(name, dict(options.commits).get(name), flag, options.trust_remote_code)
         path = source.file(marker)
         if path and Path(name).is_dir():
@@ -5626,7 +5627,8 @@ def context_length(config: Any) -> int:
 VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 ADAPTER_PREFIX = "base_model.model."
 HEAD_KEY = ADAPTER_PREFIX + "score.weight"
-# The text class of a multimodal model has an lm_head too, and would load that part alone. It fails on this target.
+# An extra target for a multimodal model's LoRA on lm_head. The model's text-only class has an lm_head too, and would
+# silently load only that part of the LoRA. This target makes it fail instead.
 TEXT_CLASS_GUARD = "model.layers"
 SCORE_HEAD_NAMES = ("score", "scores", "classifier")
 # What names of the same weights differ by, as in Meta-Llama-3-8B and llama-3-8b-bnb-4bit.
@@ -5679,6 +5681,7 @@ class Adapter:
         return Adapter(config, weights, self.source)
 
     def with_head(self, head: Tensor) -> "Adapter":
+        """Returns the adapter as a sequence classifier's, with `head` as the weight of its `score` layer."""
         body = self.without_language_head()
         config = body.config
         config.task_type = "SEQ_CLS"
@@ -5703,8 +5706,11 @@ def lora_scale(config: peft.LoraConfig) -> float:
 
 
 def read_any_adapter(path: str, flag: str, options: ModelOptions) -> Adapter:
-    """Reads a LoRA for any base, and refuses the kinds that would change that base's weights."""
-    name = Source.find(path, flag, options, "adapter_config.json")
+    """Reads a LoRA for any base, and refuses the kinds that would change that base's weights.
+
+    `flag` is the command-line flag that gave the path, for messages.
+    """
+    name = Source.find(path, flag, options, marker="adapter_config.json")
     file = name.file("adapter_model.safetensors") or name.file("adapter_model.bin")
     if file is None:
         raise UserError(f"{name}: no adapter_model.safetensors there.")
@@ -5721,7 +5727,10 @@ def read_any_adapter(path: str, flag: str, options: ModelOptions) -> Adapter:
 
 
 def read_adapter(path: str, flag: str, options: ModelOptions, *, own_base: bool = False) -> Adapter:
-    """Reads a LoRA that only some of a model's roles use. It must be made for --base, unless it has its `own_base`."""
+    """Reads a LoRA that can be switched off, so that the policy, the reference and a reward may share one base.
+
+    It must be made for --base, unless `own_base` says that it will be loaded on a separate model.
+    """
     adapter = read_any_adapter(path, flag, options)
     config = adapter.config
     if config.layer_replication or config.trainable_token_indices or config.ensure_weight_tying:
@@ -5759,6 +5768,7 @@ def bare_model_name(hub_name: str) -> str:
 
 
 def read_sft_adapter(path: str, options: ModelOptions) -> Adapter:
+    """Reads --sft-adapter, which must be of a kind that can be joined with the trained LoRA into one adapter."""
     adapter = read_any_adapter(path, "--sft-adapter", options)
     check_base(adapter, options)
     if adapter.config.use_dora or adapter.config.lora_bias or adapter.is_on_experts:
@@ -5825,6 +5835,9 @@ def retargeted_config(original: peft.LoraConfig, targets: set[str]) -> peft.Lora
 
 # ---- src/model/experts.py --------------------------------------------------------------------------------------------
 # A mixture's experts in NF4: quantized as they load, and dequantized only for as long as they are needed.
+#
+# A stack is one projection's weights for all of a layer's experts, as a 3D parameter. bitsandbytes attaches the
+# dequantization to it as a torch parametrization.
 
 ROUTED_SHARE = 0.5  # of the experts. With more choices than that, dequantizing all of them moves fewer bytes
 
@@ -5917,7 +5930,8 @@ class RoutedExperts:
 def can_pick_experts(experts: Any) -> bool:
     """Whether single experts can be dequantized.
 
-    That needs transformers' shared form of experts, no LoRA on the stacks, and no block of scales across two experts.
+    That needs transformers' shared form of experts, which sets `has_gate`, no LoRA as a stack's second parametrization,
+    and no block of scales across two experts.
     """
     stacks = list(experts.parametrizations.values())
     if not hasattr(experts, "has_gate") or any(len(stack) > 1 for stack in stacks):
@@ -6014,8 +6028,9 @@ def default_quantize(source: Source, options: ModelOptions, device: torch.device
     """
     if not is_gpu(device) or options.shard or options.full_finetune:
         return "none"
+    # The process with the least free memory decides, so that all of them load the same model.
     room = UNQUANTIZED_SHARE * min(gather([free_memory(device)])) - taken
-    return "nf4" if weight_bytes(source, options.dtype, "none") > room else "none"
+    return "nf4" if weight_bytes(source, options.dtype, quantize="none") > room else "none"
 
 
 def nf4_config(dtype: torch.dtype) -> Any:
@@ -6054,6 +6069,7 @@ def load_model(
 ) -> Any:
     """Loads a model, frozen and in evaluation mode. It stays in that mode, which keeps its dropout off.
 
+    `kind` is a transformers Auto class, by default the checkpoint's, and `extra` goes to its `from_pretrained`.
     A weight that isn't in the files is an error, never random, unless its name holds one of `may_lack`.
     """
     dtype = getattr(torch, options.dtype)
@@ -6103,7 +6119,10 @@ def takes_lora(model: Any, name: str, layer: nn.Module) -> bool:
 
 
 def new_lora_config(model: Any, options: ModelOptions, saved_whole: Sequence[str] = ()) -> peft.LoraConfig:
-    """Builds a new LoRA's config. Targets are resolved here, so that one that matches nothing is an error."""
+    """Builds a new LoRA's config. Targets are resolved here, so that one that matches nothing is an error.
+
+    `saved_whole` are another adapter's `modules_to_save`, which get no LoRA.
+    """
     body = set(text_body(model).modules())
     layers = {}
     for name, module in model.named_modules():
@@ -6265,6 +6284,7 @@ class Adapters:
             return
         for layer in self.layers:
             if isinstance(layer, AuxiliaryTrainingWrapper):
+                # This wraps a layer of `modules_to_save`, of which only some adapters have a copy.
                 holders = [name for name in names if name in saved_copies(layer)]
                 set_active_adapters(layer, holders or ["none"])  # an unknown name selects the base's layer
             else:
@@ -6311,7 +6331,10 @@ def can_run_flash(device: torch.device) -> bool:
 
 
 def attend_segment(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-    """Causal attention over [tokens, heads, size], where the queries are the last of the keys' positions."""
+    """Causal attention within one sequence, over [tokens, heads, size].
+
+    There may be fewer queries than keys: they then belong to the last positions, and the keys before are the prefix.
+    """
     count = len(query)
     prefix = len(key) - count
     query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
@@ -6322,7 +6345,7 @@ def attend_segment(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpe
     else:
         # Zero queries are added for the prefix, so that plain causal attention applies. For a short prefix that costs
         # less than a mask, with which the kernel skips no blocks.
-        output = attention(F.pad(query, (0, 0, prefix, 0)), key, value, None, spec)[:, :, prefix:]
+        output = attention(F.pad(query, (0, 0, prefix, 0)), key, value, mask=None, spec=spec)[:, :, prefix:]
     return output.squeeze(0).transpose(0, 1)
 
 
@@ -6403,6 +6426,7 @@ def masked_scores(query: Tensor, key: Tensor, mask: Tensor, spec: AttentionSpec,
 
 
 def weighted_values(weights: Tensor, value: Tensor) -> Tensor:
+    """Computes `weights @ value`, [batch, heads, queries, size], where several query heads may share a value head."""
     grouped = weights.to(value.dtype).reshape(*value.shape[:2], -1, value.shape[2])
     return (grouped @ value).view(*weights.shape[:3], -1)
 
@@ -6482,7 +6506,7 @@ def probe_tokens(tokenizer: Any) -> Tokens:
 
 
 def probe_examples(text: Tokens) -> list[Example]:
-    """Two prompts with two answers each, the first of which continues its prompt."""
+    """Cuts the probe from PROBE_TEXT's tokens: two prompts with two answers each, the first being the continuation."""
     halves = np.split(np.resize(text, PROBE_TOKENS), 2)
     thirds = (np.split(half, 3) for half in halves)
     return [Example(prompt, (continuation, later[1:])) for prompt, continuation, later in thirds]
@@ -6492,6 +6516,7 @@ class Yardstick:
     """A model's own results on the probe, and how far rounding alone moves them."""
 
     def __init__(self, own_results: Callable[[], Tensor], embeddings: nn.Module, dtype: torch.dtype) -> None:
+        """`own_results` runs the probe through the model's own forward. `embeddings` is that model's input layer."""
         self.expected = own_results()
         uses_tf32 = dtype == torch.float32 and is_gpu(self.expected.device)
         epsilon = TF32_EPSILON if uses_tf32 else torch.finfo(dtype).eps
@@ -6540,6 +6565,9 @@ def check_with_gradients(fast: Callable[..., Tensor], plain: Callable[..., Tenso
 
 # ---- src/model/delta_rule.py -----------------------------------------------------------------------------------------
 # The gated delta rule of Qwen3.5's linear attention (Yang et al., arXiv 2412.06464), over a packed row.
+#
+# A packed row holds several sequences side by side, and a beginning that they share only once. A place is a token's
+# index in that row.
 
 CHUNK = 64  # tokens
 UNIT_EPSILON = 1e-6  # as in transformers and flash-linear-attention
@@ -6565,6 +6593,7 @@ class Levels:
     """A row's stretches by their depth. Those of one level start from the states in which the level above ended."""
 
     def __init__(self, levels: list[list[Stretch]], last_places: Sequence[int], device: torch.device) -> None:
+        """`last_places` has the place of each sequence's last token."""
         self.levels = levels
         self.device = device
         self.stretches = list(itertools.chain(*levels))
@@ -6586,6 +6615,7 @@ class Levels:
         return above if parents is None else above.index_select(0, parents.to(above.device))
 
     def last_states(self, by_level: Sequence[Tensor]) -> list[Tensor]:
+        """Picks each sequence's final state from the states in which each level's stretches ended."""
         return [by_level[depth][index] for depth, index in self.ends]
 
 
@@ -6600,6 +6630,7 @@ class SequenceTree:
     """Sequences that share their beginnings form a tree, along which a recurrent state flows."""
 
     def __init__(self, places: Sequence[np.ndarray], device: torch.device) -> None:
+        """`places` has an array for each sequence: where its tokens lie in the row."""
         self.device = device
         self.last_places = [int(own[-1]) for own in places]
         self.previous = np.full(max(self.last_places) + 1, -1)  # for each place, the one before it in its sequences
@@ -6686,7 +6717,8 @@ def delta_rule_in_chunks(
         decay = (in_chunks(inputs.decay[..., None]) * is_token).cumsum(2)  # from the chunk's start
 
         # Within each chunk, [chunks, heads, CHUNK, CHUNK].
-        between = (decay - decay.mT + segment_mask(CHUNK, 0, None, decay.dtype, decay.device)).exp()
+        causal = segment_mask(CHUNK, prefix=0, window=None, dtype=decay.dtype, device=decay.device)  # 0 or -inf
+        between = (decay - decay.mT + causal).exp()  # the share of a token's write that is left at a later token
         overlaps = for_value_heads(key @ key.mT) * between * beta
         scores = for_value_heads(query @ key.mT) * between
         identity = torch.eye(CHUNK, device=decay.device)
@@ -6705,12 +6737,12 @@ def delta_rule_in_chunks(
         for depth, (write, read, keys, kept) in enumerate(zip(*by_level, strict=True)):
             state = levels.starting_states(depth, state)
             first_states.append(state)
-            updates.append(add_product(write, read, state, -1))
-            state = add_product(state * kept, keys, updates[-1], 1)
+            updates.append(add_product(write, read, state, sign=-1))
+            state = add_product(state * kept, keys, updates[-1], sign=1)
             last_states.append(state)
 
         from_states = (for_value_heads(query) * decay.exp()) @ torch.cat(first_states)
-        outputs = add_product(from_states, scores, torch.cat(updates), 1)
+        outputs = add_product(from_states, scores, torch.cat(updates), sign=1)
     outputs = outputs.transpose(1, 2).to(inputs.value.dtype, memory_format=torch.contiguous_format)
     return outputs.flatten(0, 1).index_select(0, order), levels.last_states(last_states) if keep_states else []
 
@@ -6752,7 +6784,7 @@ def delta_rule_step(inputs: DeltaInputs, state: Tensor) -> Tensor:
     copies = inputs.value.shape[1] // inputs.key.shape[1]
     with torch.autocast(state.device.type, enabled=False):
         key = unit_length(inputs.key.float()).repeat_interleave(copies, 1)[:, :, None]
-        query = unit_length(inputs.query.float(), key.shape[3] ** -0.5).repeat_interleave(copies, 1)[:, :, None]
+        query = unit_length(inputs.query.float(), scale=key.shape[3] ** -0.5).repeat_interleave(copies, 1)[:, :, None]
         state.mul_(inputs.decay.float().exp()[..., None, None])
         update = (inputs.value[:, :, None] - key @ state) * inputs.beta[..., None, None]
         state.addcmul_(key.mT, update)
@@ -6766,7 +6798,7 @@ NOTHING = -1  # the place of what comes before a sequence's first token
 
 
 class Kernels(NamedTuple):
-    """Those of a GPU that have passed their checks."""
+    """Which of a GPU's fused kernels may be used."""
 
     flash: bool = False
     fla: bool = False  # flash-linear-attention
@@ -6801,7 +6833,10 @@ def shared_tokens(first: np.ndarray, second: np.ndarray) -> int:
 
 
 class Segmentation:
-    """A row's tokens, cut into segments. A segment's tokens are the last ones of its sequence."""
+    """A row's tokens, cut into one segment for each sequence.
+
+    A segment is its sequence's last tokens: those that no earlier sequence of the row, and no cache, already holds.
+    """
 
     def __init__(
         self, query_lengths: list[int], key_lengths: list[int], device: torch.device, kernels: Kernels
@@ -6853,8 +6888,8 @@ class Row:
         self.kernels = kernels or Kernels()
         self.seen: list[AttentionLayer | DeltaLayer] = []  # the layers that have run
         self.places: list[np.ndarray] = []  # for each sequence, where its tokens lie in the row
-        self.segments: list[np.ndarray] = []  # those of the sequences that add tokens
-        self.query_lengths: list[int] = []
+        self.segments: list[np.ndarray] = []  # the `places` of only those sequences that add tokens
+        self.query_lengths: list[int] = []  # how many tokens each of those adds
 
         ids, positions, predictors = [], [], []
         previous = places = np.zeros(0, np.int64)
@@ -6878,7 +6913,7 @@ class Row:
         self.segmentation = Segmentation(self.query_lengths, self.key_lengths, device, self.kernels)
         self.ids = self.put(*ids)[None]
         self.positions = self.put(*positions)[None]
-        self.keys = self.put(*self.segments)
+        self.keys = self.put(*self.segments)  # the places of each segment's keys
         self.predictors = self.put(*predictors)  # for each answer token, the place whose state predicts it
         self.distinct_predictors = self.put(np.unique(np.concatenate(predictors)))
 
@@ -6912,6 +6947,7 @@ class Row:
         return self.delta_rule_and_states(inputs, keep_states=False)[0]
 
     def delta_rule_and_states(self, inputs: DeltaInputs, *, keep_states: bool) -> tuple[Tensor, list[Tensor]]:
+        """Runs linear attention. With `keep_states`, it also returns each sequence's last recurrent state."""
         self.seen.append(DeltaLayer(heads_of(inputs.key), heads_of(inputs.value)))
         rule = delta_rule_by_fla if self.kernels.fla else delta_rule_in_chunks
         return rule(inputs, self.tree, keep_states=keep_states)
@@ -6936,6 +6972,9 @@ def depthwise_convolution(convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
 
 # ---- src/model/kernels.py --------------------------------------------------------------------------------------------
 # A GPU's fused kernels, and their checks.
+#
+# The probe is a few short examples. A `Row` packs them side by side, and computes attention and the delta rule over
+# them: with the `Kernels` that it is given, or else in plain PyTorch.
 
 SHORT_WINDOW = 4  # tokens, so that it matters on the probe
 NORM_TOLERANCE = 1e-5  # in fp32
@@ -6951,7 +6990,7 @@ def check_flash(
     for window, query, key, value in kinds:
         shapes = [(1, heads.number, tokens, heads.size) for heads in (query, key, value)]
         inputs = [random_states(shape, dtype, device, seed) for seed, shape in enumerate(shapes)]
-        spec = AttentionSpec(query.size**-0.5, SHORT_WINDOW if window else None)
+        spec = AttentionSpec(scale=query.size**-0.5, window=SHORT_WINDOW if window else None)
         check_with_gradients(
             functools.partial(fast.attend, spec=spec), functools.partial(plain.attend, spec=spec), inputs
         )
@@ -7024,6 +7063,7 @@ def is_rms_norm(module: nn.Module) -> bool:
 
 @torch.no_grad()
 def fuse_norms(model: nn.Module, dtype: torch.dtype) -> None:
+    """Replaces the forward of each RMSNorm for which `fused_form` finds an equal one."""
     norms = list(filter(is_rms_norm, model.modules()))
     one_of_each_kind = {type(norm): norm for norm in norms}
     forms = {kind: fused_form(norm, dtype) for kind, norm in one_of_each_kind.items()}
@@ -7092,14 +7132,17 @@ def in_chunks(
 
 
 def chunked_log_probs(logits_of: Logits, hidden: Tensor, targets: Tensor, vocabulary: int, *, trains: bool) -> Tensor:
-    """Returns the targets' log-probabilities."""
+    """Returns the targets' log-probabilities. `vocabulary` is its size, and `trains` says whether the head does."""
     plain = functools.partial(picked_log_probs, logits_of)
     with_gradient = functools.partial(picked_log_probs_with_gradient, logits_of)
     return in_chunks(plain, with_gradient, hidden, targets, vocabulary=vocabulary, trains=trains)
 
 
 def figures_with_gradient(figures_of: Chunkwise, hidden: Tensor, *others: Tensor) -> Tensor:
-    """Takes the gradient of each token's first figure now, so that its logits need not be kept."""
+    """Returns `figures_of`'s numbers, [tokens, figures], of which only the first, the loss, has a gradient.
+
+    That gradient is taken now, so that the logits need not be kept.
+    """
     detached = hidden.detach().requires_grad_()
     figures = figures_of(detached, *others)
     (slope,) = torch.autograd.grad(figures[:, 0].sum(), detached)
@@ -7118,6 +7161,8 @@ def chunked_figures(figures_of: Chunkwise, hidden: Tensor, *others: Tensor, voca
 
 # ---- src/model/packing.py --------------------------------------------------------------------------------------------
 # Hooks through which a model's layers hand the operations that mix tokens to a packed row, or to a cache.
+#
+# A packed `Row` holds several sequences side by side, which attention, convolution and recurrence must keep apart.
 
 
 class Mixer(Protocol):
@@ -7164,6 +7209,7 @@ def packed_delta_net(
         inputs = DeltaInputs(*(part.flatten(0, 1) for part in (query, key, value, g, beta)))
         return row.delta_rule(inputs).unflatten(0, batch_and_tokens), None
 
+    # For this call, the two functions are swapped in the globals of the layer's modeling file.
     with replaced(model_functions(layer), causal_conv1d_forward=convolve, torch_chunk_gated_delta_rule=delta_rule):
         return forward(hidden_states)
 
@@ -7171,7 +7217,7 @@ def packed_delta_net(
 def last_layer_forward(mlp: nn.Module, forward: Forward, *inputs: Any, **options: Any) -> Any:
     """Runs the last layer's MLP only on the tokens that predict an answer, since nothing attends to its output."""
     row = options.get("row")
-    if not isinstance(row, Row):
+    if not isinstance(row, Row):  # in decoding or on an unpacked path, the MLP runs on all tokens
         return forward(*inputs, **options)
 
     def on_predictors(mlp_forward: Forward, hidden_states: Tensor, *others: Any, **named: Any) -> Any:
@@ -7188,7 +7234,7 @@ def last_layer_forward(mlp: nn.Module, forward: Forward, *inputs: Any, **options
 
 
 # ---- src/model/projections.py ----------------------------------------------------------------------------------------
-# Linear layers that read the same input, computed together with their LoRAs.
+# Siblings, the linear layers that read the same input (such as q, k and v), computed together with their LoRAs.
 #
 # Below a few thousand tokens a GPU waits for Python, so what counts here is the number of operators.
 
@@ -7271,6 +7317,7 @@ class StackedLora:
 
     @torch.no_grad()
     def __init__(self, siblings: Sequence[Any], name: str, dtype: torch.dtype) -> None:
+        # A place is a sibling's index. Only some siblings may have this adapter.
         self.places = [place for place, sibling in enumerate(siblings) if name in sibling.lora_A]
         self.factors = [factor_of(siblings[place], name) for place in self.places]
         self.weights = [factor.lora_a for factor in self.factors] + [factor.lora_b for factor in self.factors]
@@ -7369,6 +7416,7 @@ class JoinedLoras:
         self.waiting: Waiting = {}
 
     def select(self, adapters: Sequence[str]) -> list[StackedLora]:
+        """Selects those of the named adapters that these siblings have. Returns their copies, for `refresh_copies`."""
         self.selected = [self.loras[name] for name in adapters if name in self.loras]
         return self.selected
 
@@ -7413,7 +7461,7 @@ def shard(model: Any, layers: Sequence[nn.Module], device: torch.device, dtype: 
 # The one forward pass: from examples to hidden states and log-probabilities.
 #
 # The probe is a few short examples, on which each faster path is compared with the model's own forward. The rope's switch
-# is the length past which longrope changes its frequencies.
+# is the length past which longrope changes its frequencies. An example is a prompt with one or more answers.
 
 
 class Scores(NamedTuple):
@@ -7424,7 +7472,7 @@ class Scores(NamedTuple):
 
 
 class ForwardPath(enum.StrEnum):
-    PACKED = "packed"
+    PACKED = "packed"  # all sequences side by side in one `Row`, without padding
     ROWS = "rows"  # one padded sequence a row
     OWN = "own"  # one sequence at a time, and the model computes its logits too
 
@@ -7444,6 +7492,7 @@ class Network:
     def __init__(
         self, adapters: Adapters, options: ModelOptions, text: Tokens, shard_to: torch.device | None = None
     ) -> None:
+        """The probe is cut from `text`. With `shard_to`, this process's device, the model is sharded by FSDP."""
         self.adapters = adapters
         self.model = adapters.model
         self.config = self.model.config.get_text_config()
@@ -7459,10 +7508,10 @@ class Network:
         self.path = ForwardPath.ROWS
         self.seen: list[AttentionLayer | DeltaLayer] = []  # the layers that mix tokens, if it packs
         self.kernels = Kernels()
-        self.siblings: list[list[nn.Module]] = []
-        self.joined: list[JoinedLoras] = []
+        self.siblings: list[list[nn.Module]] = []  # groups of linear layers that read the same input
+        self.joined: list[JoinedLoras] = []  # each computes such a group, from copies of its LoRAs in the compute type
         self.patches = contextlib.ExitStack()  # which hold for as long as the network exists
-        self.parked_from: torch.device | None = None
+        self.parked_from: torch.device | None = None  # its device, while `park` has it on the host
 
         self.prepare_layers()
         if shard_to is not None:
@@ -7527,6 +7576,7 @@ class Network:
         return [layer for layer in self.seen if isinstance(layer, DeltaLayer)]
 
     def random_example(self, prompt_length: int, *answer_lengths: int) -> Example:
+        """Returns random tokens: a prompt, and an answer for each of `answer_lengths`."""
         generator = np.random.default_rng(prompt_length)
         prompt = generator.integers(self.config.vocab_size, size=prompt_length)
         return Example(prompt, tuple(generator.integers(self.config.vocab_size, size=n) for n in answer_lengths))
@@ -7541,7 +7591,7 @@ class Network:
     # ---- Passes
 
     def park(self) -> None:
-        """Moves the model to the host, until a role next activates it."""
+        """Moves the model to the host, until the next call of `activate`."""
         if self.is_on_one_device and not self.parked_from:
             self.parked_from = self.device
             self.model.cpu()
@@ -7553,7 +7603,7 @@ class Network:
         self.adapters.use(adapters)
 
     def cast_loras(self) -> None:
-        """Refreshes the joined copies of the active LoRAs.
+        """Copies the active LoRAs' weights to `joined`, which computes with copies in the compute type.
 
         Call it before passes that must see their current weights.
         """
@@ -7561,7 +7611,7 @@ class Network:
         refresh_copies([lora for joined in self.joined for lora in joined.select(active)])
 
     def forget_failed_pass(self) -> None:
-        """Drops the outputs that a failed pass left waiting, which would keep all of its activations alive."""
+        """Drops the outputs that `joined` computed ahead in a failed pass, which would keep its activations alive."""
         for joined in self.joined:
             joined.waiting.clear()
 
@@ -7591,6 +7641,7 @@ class Network:
             return self.body(input_ids=ids, use_cache=False, **options).last_hidden_state.to(self.device)
 
     def packed_states(self, row: Row) -> Tensor:
+        """Computes `hidden_states` over a packed row. The layers get the row, to keep its sequences apart."""
         return self.run(row.ids, row.positions, row=row).squeeze(0).index_select(0, row.predictors)
 
     def padded_states(self, examples: Sequence[Example]) -> Tensor:
@@ -7665,6 +7716,7 @@ class Network:
         return Scores(hidden, self.log_probs(hidden, self.targets(examples)[kept], temperature))
 
     def score_sampled(self, examples: Sequence[Example], temperature: float) -> Scores:
+        """Scores answers that this model has sampled, with the rotary frequencies that they were sampled with."""
         return self.score(self.as_sampled(examples), temperature)
 
     def as_sampled(self, examples: Sequence[Example]) -> list[Example]:
@@ -7757,7 +7809,7 @@ def joint_rotation(layers: Sequence[nn.Module]) -> Iterator[None]:
 
     The function is replaced only while one of them runs, since other models of the process use it too.
     """
-    names = model_functions(layers[0]) if layers else {}
+    names = model_functions(layers[0]) if layers else {}  # the globals of the layers' modeling file
     if ROTATION_NAME not in names or not rotates_alike(names[ROTATION_NAME]):
         yield
         return
@@ -7775,6 +7827,9 @@ def joint_rotation(layers: Sequence[nn.Module]) -> Iterator[None]:
 
 # ---- src/model/fast_paths.py -----------------------------------------------------------------------------------------
 # Finding a network's fastest pass: each faster path is taken only if it gives the model's own results on the probe.
+#
+# The probe is a few short examples, and `network.yardstick` holds the model's own results on them. A packed row holds
+# several sequences side by side, without padding.
 
 LOOKAHEAD_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.05, torch.float16: 0.05}  # of a state's norm
 
@@ -7782,12 +7837,15 @@ LOOKAHEAD_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.05, torch.float16
 def fastest_network(
     adapters: Adapters, options: ModelOptions, text: Tokens, shard_to: torch.device | None = None
 ) -> Network:
-    """Builds a network and finds its pass, on the tokens of a `text`. Afterwards only the active adapters change."""
+    """Builds a network and picks its fastest correct pass. Add all adapters first: later they can only be switched.
+
+    The probe is cut from `text`. With `shard_to`, this process's device, the model is sharded by FSDP.
+    """
     network = Network(adapters, options, text, shard_to)
     with network.checking(), torch.no_grad():
         choose_path(network)
         choose_kernels(network)
-        if options.stays_on_device and network.path != ForwardPath.OWN:
+        if options.stays_on_device and network.path != ForwardPath.OWN:  # on a TPU, the compiler joins operators
             join_operators(network)
     return network
 
@@ -7804,7 +7862,8 @@ def expected_windows(config: Any) -> list[int | str | None]:
 
 def check_states(network: Network, hidden: Tensor) -> None:
     """Raises Mismatch unless these hidden states of the probe give the model's own results."""
-    network.yardstick.check(network.log_probs(hidden, network.targets(network.probe)) if network.has_head else hidden)
+    results = network.log_probs(hidden, network.targets(network.probe)) if network.has_head else hidden
+    network.yardstick.check(results)
 
 
 def check_pass(network: Network) -> None:
@@ -7844,7 +7903,7 @@ def choose_path(network: Network) -> None:
 
 def sees_ahead(network: Network) -> bool:
     """Whether the state before an answer depends on that answer, as it does in a model that is not causal."""
-    prompt, answers = network.random_example(2, 6, 6)
+    prompt, answers = network.random_example(2, 6, 6)  # a prompt of 2 tokens, and two answers of 6
     first, second = (network.own_scores([Example(prompt, (answer,))]).hidden[0].float() for answer in answers)
     return bool((first - second).norm() > LOOKAHEAD_TOLERANCES[network.dtype] * first.norm())
 
@@ -7864,7 +7923,7 @@ def choose_kernels(network: Network) -> None:
 
 
 def join_operators(network: Network) -> None:
-    """Computes LoRA layers that share an input together, and rotates queries and keys together.
+    """Computes siblings (linear layers that share an input) together, and rotates queries and keys together.
 
     That takes fewer operators. It is undone if the probe's results change.
     """
@@ -7956,7 +8015,7 @@ def check_gpus(source: Source, options: ModelOptions, device: torch.device, take
         ways.append(f"{gpus_needed} of these {how}")
     if options.full_finetune:
         ways.append("a LoRA")
-    elif weight_bytes(source, options.dtype, "nf4") + taken <= gpus * room:
+    elif weight_bytes(source, options.dtype, quantize="nf4") + taken <= gpus * room:
         is_teacher = bool(taken)  # only a teacher is checked beside another model
         ways.append("--teacher-quantize nf4" if is_teacher else "--quantize nf4")
     raise UserError(
@@ -7973,7 +8032,10 @@ B_FACTORS = ("B.weight", "embedding_B")
 
 
 def joined_adapter(adapters: Adapters, names: tuple[str, ...], base: str) -> Adapter:
-    """Joins the named LoRAs into one with a single rank and scale, lora_alpha / r, since some servers read no more."""
+    """Joins the named LoRAs into one with a single rank and scale, lora_alpha / r, since some servers read no more.
+
+    `base` is the base model's name, for the config. Each adapter's own scale is folded into its A.
+    """
     config = copy.deepcopy(adapters.peft.peft_config[names[0]])
     # A lone adapter keeps its scale, so that it trains further at the same pace.
     scale = lora_scale(config) if len(names) == 1 else 1
@@ -8037,7 +8099,7 @@ def name_targets(config: Any, model: Any, layers: dict[str, nn.Module]) -> None:
     """Sets the config's target modules and parameters to exactly these LoRA layers."""
     modules, parameters = [], []
     for path, layer in layers.items():
-        if hasattr(layer, "parameter_name"):
+        if hasattr(layer, "parameter_name"):  # a LoRA on a bare parameter, such as the experts' weights
             parameters.append(f"{path.replace('.base_layer', '')}.{layer.parameter_name}")
         else:
             modules.append(path)
@@ -8047,13 +8109,16 @@ def name_targets(config: Any, model: Any, layers: dict[str, nn.Module]) -> None:
 
 
 def target_names(model: Any, paths: list[str]) -> list[str]:
-    """Names under which PEFT finds these layers in this class, and fails on a class that names them otherwise."""
+    """Returns `target_modules` for the layers at these paths: short names such as q_proj where those are exact.
+
+    A multimodal model gets whole paths, so that PEFT fails on its text-only class instead of loading a part.
+    """
     if model_class(model.config) is transformers.AutoModelForCausalLM:
         short_names = {path.rpartition(".")[2] for path in paths}
         parts = itertools.chain(model.named_modules(), model.named_parameters())  # experts are parameters
         matched = {path for path, _ in parts if path.rpartition(".")[2] in short_names}
         return sorted(short_names if matched == set(paths) else paths)
-    if "lm_head" in paths:
+    if "lm_head" in paths:  # the text-only class has that path too, so a target that it fails on is added
         return [*sorted(paths), TEXT_CLASS_GUARD]
     return sorted(paths)
 
@@ -8063,7 +8128,10 @@ def target_names(model: Any, paths: list[str]) -> list[str]:
 
 
 class Role(NamedTuple):
-    """A network with some of its adapters. With a head, it maps the state at a token to a number."""
+    """A network with some of its adapters active, as the policy, the reference, the reward or the value.
+
+    With a head, it maps the state at a token to a number.
+    """
 
     network: Network
     adapters: tuple[str, ...] = ()
@@ -8074,7 +8142,7 @@ class Role(NamedTuple):
         return self.network
 
     def make_way_for(self, other: "Role") -> None:
-        """Parks this role's network on the host if `other` doesn't share it, as with a full fine-tune's reference."""
+        """Moves this role's network to the host if `other` doesn't share it, as with a full fine-tune's reference."""
         if self.network is not other.network:
             self.network.park()
 
@@ -8099,7 +8167,7 @@ class Role(NamedTuple):
 
 
 def make_head(network: Network, weight: Tensor | None, name: str, *, train: bool) -> nn.Linear:
-    """Builds a linear head with one output. Without a `weight`, it starts at zero."""
+    """Builds a linear head with one output. Without a `weight`, it starts at zero. `name` is for error messages."""
     width = getattr(network.config, "word_embed_proj_dim", network.config.hidden_size)  # OPT projects its output
     head = nn.Linear(width, 1, bias=False, device=network.device)
     if weight is not None and weight.shape != head.weight.shape:
@@ -8110,12 +8178,15 @@ def make_head(network: Network, weight: Tensor | None, name: str, *, train: bool
 
 # ---- src/model/memory.py ---------------------------------------------------------------------------------------------
 # The one owner of how much a forward pass takes on: its tokens, and the layers that are recomputed.
+#
+# An example is a prompt with its answers. A role, such as the policy or the reward, is a network with some of its
+# adapters active, and roles may share a network. To checkpoint a layer is to recompute it in the backward pass.
 
 PASS_SHARE = 0.75  # of the memory that the weights and the optimizer leave; the rest is lost to fragments
 OPTIMIZER_COPIES = 3  # of each trained weight: its gradient and Adam's two moments
 HEAD_BYTES = 2**30  # for a chunk of logits
 BACKWARD_LAYERS = 2  # the backward pass also holds a recomputed layer, and that layer's gradients
-PROBE_LENGTH = 32
+PROBE_LENGTH = 32  # tokens, of the shorter of the two passes that measure memory
 RECURRENT_PROBE_LENGTH = 64  # such layers pad to chunks of this many tokens, so a shorter probe would show no growth
 GPU_SATURATING_TOKENS = 16384  # longer rows cost memory and gain no speed
 CPU_SATURATING_TOKENS = 1024
@@ -8134,7 +8205,7 @@ def saved_bytes(network: Network, tokens: int) -> int:
             kept[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
-        network.hidden_states([network.random_example(tokens, 1)])
+        network.hidden_states([network.random_example(tokens, 1)])  # a prompt of `tokens`, and an answer of one token
     return sum(kept.values())
 
 
@@ -8180,7 +8251,10 @@ def recomputed(forward: Forward, *inputs: object, **options: object) -> object:
 
 
 def rows_by_example(examples: Sequence[Example], outputs: Sequence[tuple[list[int], Tensor]]) -> list[Tensor]:
-    """Gives each example its rows, on the host. An output is a micro-batch's indices, and a row for each token."""
+    """Splits the micro-batches' outputs by example, and moves them to the host. Each example has one answer.
+
+    An output is the indices of a micro-batch's examples, and a tensor with a row for each of their answer tokens.
+    """
     results: dict[int, Tensor] = {}
     for indices, output in outputs:
         lengths = [len(examples[index].answers[0]) for index in indices]
@@ -8192,6 +8266,7 @@ class MemoryPlan:
     """Checkpoints only as many layers as a worthwhile pass needs, then fills the memory that is left."""
 
     def __init__(self, roles: Sequence[Role], longest: Example, options: TrainingOptions) -> None:
+        """`longest` is the longest example that a pass must fit."""
         self.options = options
         self.checkpointed: dict[Network, int] = {}  # how many of its first layers
         self.first = roles[0].network
@@ -8205,7 +8280,11 @@ class MemoryPlan:
         self.budget = options.micro_batch_tokens or min(self.limit, saturating)  # those that a pass is filled to
 
     def plan_for(self, network: Network, longest: Example, saturating: int) -> int:
-        """Checkpoints as many of the network's layers as it needs, and returns how many tokens then fit in a pass."""
+        """Checkpoints as many of the network's layers as it needs, and returns how many tokens then fit in a pass.
+
+        `saturating` is the number of tokens beyond which a longer pass is no faster.
+        """
+        # Past `rope_switch` tokens longrope changes its frequencies, so long and short sequences need separate passes.
         if network.sharded and network.tokens([longest]) > network.rope_switch:
             raise UserError(
                 f"--shard needs equal passes, which this model has only up to {network.rope_switch} tokens."
@@ -8228,10 +8307,11 @@ class MemoryPlan:
         self.checkpointed[network] = max(count, done)
 
     def state(self) -> list[tuple[int, int]]:
+        """Returns the token budget and the number of checkpointed layers, for each network."""
         return [(self.budget, count) for count in self.checkpointed.values()]
 
     def restore(self, state: list[tuple[int, int]]) -> None:
-        """Restores a checkpoint's plan, since the same passes as before give the same rounding."""
+        """Restores the `state` of a run that is resumed, since the same passes as before give the same rounding."""
         budgets, counts = zip(*state, strict=True)
         self.budget = self.options.micro_batch_tokens or budgets[0]
         if self.options.gradient_checkpointing == "auto":
@@ -8249,7 +8329,7 @@ class MemoryPlan:
                     break
             else:
                 groups.append([index])
-        # Prompts that begin alike become neighbours, so that a row shares their beginning.
+        # Prompts that begin alike become neighbours, so that a packed pass computes their beginning only once.
         return [sorted(group, key=lambda index: examples[index].prompt.tobytes()) for group in groups]
 
     def micro_batches(self, network: Network, examples: Sequence[Example]) -> Iterator[list[int]]:
@@ -8259,7 +8339,7 @@ class MemoryPlan:
         yield from groups
         idle_passes = passes - len(groups)
         for _ in range(idle_passes):
-            hidden = network.hidden_states([network.random_example(2, 1)])
+            hidden = network.hidden_states([network.random_example(2, 1)])  # a 2-token prompt and a 1-token answer
             if hidden.requires_grad:
                 (0 * hidden.sum()).backward()
 
@@ -8353,7 +8433,7 @@ def check_half_precision(model: Any, texts: Sequence[Tokens]) -> None:
     narrow = [(tensor, tensor.dtype) for tensor in tensors if tensor.dtype in (torch.bfloat16, torch.float16)]
     growth = sum(tensor.nbytes for tensor, _ in narrow)
     fits = len(devices_of(model)) <= 1 and growth < FLOAT32_SHARE * free_memory(model.device)
-    if not all(gather([fits])):
+    if not all(gather([fits])):  # in every process
         return
 
     half_loss = mean_loss(model, texts)
@@ -8373,8 +8453,10 @@ def check_half_precision(model: Any, texts: Sequence[Tokens]) -> None:
 
 # ---- src/model/policy.py ---------------------------------------------------------------------------------------------
 # Building the policy and its reference on the base model.
+#
+# Each is a `Role`: a network, and the names of the adapters that are active when it runs.
 
-FULL_FINETUNE_GAIN = 1000.0  # so that its highest rate is about a thirtieth of a usual LoRA's
+FULL_FINETUNE_GAIN = 1000.0  # so that its highest learning rate is about a thirtieth of a usual LoRA's
 NEW_ROW_NORM = 3**-0.5  # of a new LoRA's A
 
 
@@ -8390,8 +8472,8 @@ class Start(NamedTuple):
     """What a run starts from."""
 
     base: Source
-    frozen: Adapter | None  # --sft-adapter
-    trained: Adapter | None  # --adapter
+    frozen: Adapter | None  # --sft-adapter, beside which a new LoRA trains
+    trained: Adapter | None  # --adapter, which trains further
 
     @staticmethod
     def read(options: ModelOptions) -> "Start":
@@ -8407,12 +8489,16 @@ class Start(NamedTuple):
         return self.trained or self.frozen
 
     def gain(self, options: ModelOptions) -> float:
-        """How far a step of Adam moves a layer's output, for each unit of the learning rate: scale times rank."""
+        """How far a step of Adam moves a layer's output, for each unit of the learning rate: scale times rank.
+
+        The run's highest learning rate is divided by this.
+        """
         if options.full_finetune:
             return FULL_FINETUNE_GAIN
         if not self.trained:
             return options.lora_alpha * (math.sqrt(options.lora_r) if options.rslora else 1)
-        # A joined adapter has its scale in the rows of its A, so their norms stand in for its rank.
+        # An adapter that was joined from several has their scales in the rows of its A, so their norms stand in for
+        # its rank.
         lora_as = [weight.float() for key, weight in self.trained.weights.items() if "lora_A" in key]
         ranks = [lora_a.norm(dim=-1).sum().item() / NEW_ROW_NORM for lora_a in lora_as]
         rank = float(np.mean(ranks)) if any(ranks) else self.trained.config.r
@@ -8431,17 +8517,17 @@ def add_policy_adapters(adapters: Adapters, start: Start, options: Options) -> R
         adapters.load("policy", start.trained, train=True)
         reference = start.frozen if options.training.eval_only else start.trained
         if not reference:
-            return RoleAdapters(("policy",), ())
+            return RoleAdapters(policy=("policy",), reference=())
         adapters.load("start", reference, train=False)
-        return RoleAdapters(("policy",), ("start",))
+        return RoleAdapters(policy=("policy",), reference=("start",))
 
     if not start.frozen:
         adapters.add("policy", new_lora_config(adapters.model, options.model), train=True)
-        return RoleAdapters(("policy",), ())
-    config = new_lora_config(adapters.model, options.model, start.frozen.config.modules_to_save or [])
+        return RoleAdapters(policy=("policy",), reference=())
+    config = new_lora_config(adapters.model, options.model, saved_whole=start.frozen.config.modules_to_save or [])
     adapters.load("start", start.frozen, train=False)
     adapters.add("policy", config, train=True)
-    return RoleAdapters(("start", "policy"), ("start",))
+    return RoleAdapters(policy=("start", "policy"), reference=("start",))
 
 
 def full_finetune_roles(
@@ -8476,9 +8562,9 @@ def load_policy(
     others: Sequence[SideAdapter] = (),
     trial_texts: Sequence[Tokens] = (),
 ) -> tuple[Role, Role]:
-    """Loads the policy and the reference. Their forward pass is checked on the `text`.
+    """Loads the policy and the reference. Their fast forward pass is compared with the model's own on `text`.
 
-    With `trial_texts`, a model that half precision harms raises NeedsFloat32.
+    With `trial_texts`, it raises NeedsFloat32 if the loss on them is much higher in half precision than in float32.
     """
     if options.model.full_finetune and others:
         raise UserError(f"{others[0].adapter.source} needs a base that stays as it is, unlike that of --full-finetune.")
@@ -9602,10 +9688,13 @@ def write_files(folder: Path, write: Callable[[Path], None]) -> list[str]:
 
 # ---- src/training/checkpoints.py -------------------------------------------------------------------------------------
 # The output folder: its lock, its run.json and its checkpoints.
+#
+# A run's result is the trained model in the folder itself. Its model card is README.md. best/ holds the step with the
+# best evaluation, and merged/ the base with the adapter merged in.
 
 CHECKPOINT_FORMAT = 1
 LENGTH_FLAGS = ("--epochs", "--max-steps")  # which a finished run may be given more of
-SHARDS = "the number of shards"
+SHARDS = "the number of shards"  # the key in run.json; with --shard, each process saves a state file
 RESULT_NOTES = ("files", "steps", "result_step")  # what run.json says of the finished result
 SHARING_SECONDS = 20  # that a network file system may take to show a new file
 POLL_SECONDS = 0.1
@@ -9686,7 +9775,7 @@ class RunFolder:
         return not self.is_finished or self.saved_steps > self.result_steps
 
     def is_exceeded_by(self, steps: int) -> bool:
-        """Whether the folder's run has finished after fewer than `steps`, and can go on."""
+        """Whether the folder's run has finished after fewer than `steps`, and has a checkpoint to go on from."""
         return self.is_finished and bool(self.checkpoints()) and self.result_steps < steps
 
     def saved_settings(self) -> Settings | None:
@@ -9722,6 +9811,7 @@ class RunFolder:
                 stack.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
             except filelock.Timeout as error:
                 raise UserError(f"{self} is in use by another run. Wait for it, or name a new folder.") from error
+        # The name of a file that is still being written starts with PARTIAL.
         for partial in self.path.glob(f"{PARTIAL}*"):
             discard(partial)
 
@@ -9800,11 +9890,14 @@ class RunFolder:
         write_atomically(self.path / f".{state_file(rank)}", functools.partial(save_on_host, state))
 
     def save(self, state: dict[str, Any], settings: Settings, write_result: Callable[[Path], None] | None) -> None:
-        """Writes a checkpoint. In a sharded run, the other processes must have called `save_shard` before."""
+        """Writes a checkpoint. In a sharded run, the other processes must have called `save_shard` before.
+
+        `write_result` adds the adapter's own files to the checkpoint's folder.
+        """
 
         def write(folder: Path) -> None:
             folder.mkdir()
-            save_on_host(state, folder / state_file(0))
+            save_on_host(state, folder / state_file(rank=0))
             write_settings(folder, settings)
             for name in map(state_file, range(1, settings.get(SHARDS, 1))):
                 (self.path / f".{name}").rename(folder / name)
@@ -9917,9 +10010,12 @@ def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
 # What makes a run the same run, also after flags were added or defaults changed.
 #
 # run.json holds every flag that bears on the weights, hashes of the inputs, and under NOTES what is not compared.
+#
+# `spelled` turns a field's name into its flag, as max_steps into --max-steps. A flag is "free" if a resume may change
+# it. Its "neutral" value is the one that runs had before the flag existed.
 
 NOTES = ("alignkit_format", "defaults", "date", "commits", "exact_prompts", *RESULT_NOTES)
-DATA_INPUTS = ("the data", "the records", "the labels")
+DATA_INPUTS = ("the data", "the records", "the labels")  # the names of the data's hashes
 SCRIPT = "the edited script"  # the input that is its hash
 FOLDER_DIGITS = 8  # of the hash in a default folder's name
 
@@ -9964,7 +10060,10 @@ def completed(saved: Settings, options: Options, folder: RunFolder) -> Settings:
 
 
 def with_saved_defaults(options: Options, saved: Settings) -> Options:
-    """Returns the options with the saved run's defaults, date, commits and way of holding out (`exact_prompts`)."""
+    """Returns the options with the saved run's value for each flag that the user has left unset both times.
+
+    It also takes that run's date for templates, its Hub commits, and its way of holding out (`exact_prompts`).
+    """
     values = options.values()
     kept = {}
     for name in bearing_flags(options):
@@ -9978,7 +10077,7 @@ def with_saved_defaults(options: Options, saved: Settings) -> Options:
 
 def could_be_same_run(options: Options, saved: Settings, ignoring: Collection[str] = ()) -> bool:
     """Whether the flags match the saved run's so far. One that is None is filled in later, so it isn't compared."""
-    settled = {name: value for name, value in settings_of(options, {}).items() if value is not None}
+    settled = {name: value for name, value in settings_of(options, inputs={}).items() if value is not None}
     return all(saved.get(name) == value for name, value in settled.items() if name not in (*NOTES, *ignoring))
 
 
@@ -10012,6 +10111,8 @@ def new_default_folder(options: Options, inputs: Mapping[str, Any]) -> RunFolder
 
 # ---- src/training/evaluation.py --------------------------------------------------------------------------------------
 # A run's evaluations, compared example by example, and the step that they make the result.
+#
+# The start is the model before training. A recipe is a training script, and the verdict is its closing judgement.
 
 Metrics = dict[str, float]
 Weights = dict[str, Tensor]
@@ -10026,7 +10127,7 @@ class Evaluation(NamedTuple):
 
     metrics: Metrics
     scores: list[float]
-    start_scores: list[float]
+    start_scores: list[float]  # the same examples' scores before training
     details: Sequence[Details] = ()
 
 
@@ -10099,7 +10200,10 @@ class Candidates:
         return not Gain.between(self.scores[0], start_scores).is_clear
 
     def add(self, step: int, evaluation: Evaluation, copy_weights: Callable[[], Weights]) -> None:
-        """Records an evaluation, which becomes the best if it is no worse. Other steps' scores are dropped."""
+        """Records an evaluation, which becomes the best if it is no worse. Other steps' scores are dropped.
+
+        `copy_weights` returns the model's current weights, and is called only for a new best.
+        """
         # This frees the start's copy once a step beats it. Only `forget` needs it, which never follows an evaluation.
         self.start_weights = {}
         self.scores |= {0: evaluation.start_scores, step: evaluation.scores}
@@ -10131,6 +10235,7 @@ class Candidates:
         return {"scores": self.scores, "best": self.best, "best_weights": best_weights}
 
     def restore(self, state: dict[str, Any], copy_weights: Callable[[], Weights]) -> None:
+        """Takes back what `state` gave. The model must already have the checkpoint's weights, for `copy_weights`."""
         self.scores = state["scores"]
         self.best = state["best"]
         if not self.best:
@@ -10201,6 +10306,7 @@ class StepSize:
     """The peak learning rate. With a `fixed` one, nothing is measured."""
 
     def __init__(self, fixed: float | None, highest: float, limit: StepLimit, updates: int) -> None:
+        """`fixed` is --lr, `highest` caps a measured rate, and `updates` is how many the run will make."""
         self.is_fixed = fixed is not None
         self.highest = highest
         self.limit = limit
@@ -10324,9 +10430,12 @@ class Tally:
         return as_scores(by_example(self.terms["loss"], count))
 
     def evaluation(self, start_scores: list[float]) -> Evaluation:
-        """Turns a tally of the held-out examples into an `Evaluation`, given their scores at the start."""
+        """Turns a tally of the held-out examples into an `Evaluation`.
+
+        `start_scores` are their `scores` before training.
+        """
         count = len(start_scores)
-        start = Gain.between([0.0] * count, start_scores)
+        start = Gain.between([0.0] * count, start_scores)  # the gain over zero is the scores' own mean and error
         metrics = self.totals(count) | {"loss_start": -start.mean, "loss_start_error": start.error}
         names = dict.fromkeys(gather(list(self.terms)))  # all processes must sum the same ones, in the same order
         parts = {name: by_example(self.terms[name], count) for name in names}
@@ -10374,6 +10483,9 @@ def by_example(parts: Sequence[Terms], count: int) -> list[float]:
 
 # ---- src/training/optimizer.py ---------------------------------------------------------------------------------------
 # From losses to updated weights: summing over processes, clipping and the learning rate.
+#
+# A step is one batch, and may take several updates. Without --lr, `StepSize` sets the rate by trials: now and then it
+# measures how far an update moves the predictions on a few examples. A `Probe` computes those predictions.
 
 FIRST_LOSS_SCALE = 2.0**10  # in fp16
 MOST_COPIED_WEIGHTS = 2**28
@@ -10405,9 +10517,10 @@ class Optimizer:
         memory: MemoryPlan,
         step_size: StepSize,
     ) -> None:
+        """`trained` has the modules by a name, which goes before their weights' names in a checkpoint."""
         self.step_size = step_size
         self.options = options
-        self.end_graph = hardware.end_graph
+        self.end_graph = hardware.end_graph  # on a TPU, runs the operations traced so far; else None
         self.memory = memory
         weights: dict[str, Tensor] = {}
         for owner, module in trained.items():
@@ -10419,7 +10532,7 @@ class Optimizer:
         fused = hardware.device.type in ("cpu", "cuda")
         betas = (options.adam_beta1, options.adam_beta2)
         self.adam = torch.optim.AdamW(self.parameters.values(), betas=betas, weight_decay=0.0, fused=fused)
-        scaled = memory.first.dtype == torch.float16 and fused
+        scaled = memory.first.dtype == torch.float16 and fused  # `memory.first` is the policy's network
         scaler_device = hardware.device if scaled else torch.device("cpu")
         self.scaler = torch.amp.GradScaler(scaler_device.type, FIRST_LOSS_SCALE, enabled=scaled)
         self.scaler.scale(torch.zeros((), device=scaler_device))  # this process may get no loss to start it on
@@ -10598,8 +10711,8 @@ class Optimizer:
     def restore(self, state: dict[str, Any]) -> None:
         """Restores the weights and the optimizer's state.
 
-        Weights are matched by name, since a run may have begun on another class of the model, or with an idle LoRA on
-        its towers.
+        Weights are matched by name, without levels such as "language_model.", since a run may have begun on another
+        class of a multimodal model, or with a LoRA that never trained on its vision tower.
         """
         saved_indices = {class_neutral(name): saved_index for saved_index, name in enumerate(state["parameters"])}
         weights = list(state["parameters"].values())
@@ -10618,6 +10731,9 @@ class Optimizer:
 
 # ---- src/recipe/job.py -----------------------------------------------------------------------------------------------
 # Everything that is settled before weights load: the options, the data, and the run that they belong to.
+#
+# An item is one tokenized example. `items.fact(name)` gives one number for every item, such as its prompt's length,
+# without loading any. The start is the base with any --sft-adapter or --adapter, as it is before training.
 
 WEIGHTS_OF = "the weights of"  # begins the name of an input that is a model
 HIGHEST_RATE = 1.2  # over the LoRA's gain and the root of the width: 1.6e-3 for an alpha of 32 and a width of 576
@@ -10636,7 +10752,7 @@ class Job:
     hardware: Hardware
     chat: Chat
     data_kind: DataKind
-    items: Items
+    items: Items  # to train on
     held_out: Items
     columns: Sequence[str]  # of the data's records
     steps: int
@@ -10664,7 +10780,7 @@ class Job:
 
     @property
     def is_alone(self) -> bool:
-        """Whether a model is only evaluated, and has no start to be compared with."""
+        """Whether a model is only evaluated, and has no start to be compared with: --eval-only without --adapter."""
         return self.options.training.eval_only and not self.start.trained
 
     @property
@@ -10683,8 +10799,8 @@ class Job:
         return dataclasses.replace(self, options=options, inputs={**self.inputs, **inputs})
 
     def load_policy(self, others: Sequence[SideAdapter] = ()) -> tuple[Role, Role]:
-        """Loads the policy and the reference."""
-        text = probe_tokens(self.chat.tokenizer)
+        """Loads the policy and the reference. `others` are further LoRAs for the same base, such as a reward's."""
+        text = probe_tokens(self.chat.tokenizer)  # a fixed text, on which the fast forward pass is checked
         return load_policy(self.start, self.options, self.hardware.device, text, others, self.precision_trial())
 
     def precision_trial(self) -> list[Tokens]:
@@ -10705,6 +10821,7 @@ class Job:
         """Builds the optimizer of the `trained` modules. Without --lr, its rate is measured within `limit`."""
         training = self.options.training
         width = self.start.base.config.hidden_size
+        # The gain is how far a step moves a layer's output for each unit of the rate: a LoRA's scale times its rank.
         highest_rate = HIGHEST_RATE / self.start.gain(self.options.model) / math.sqrt(width)
         step_size = StepSize(training.lr, highest_rate, limit, self.steps * updates_a_step)
         return Optimizer(trained, training, self.hardware, memory, step_size)
@@ -10779,7 +10896,7 @@ def step_count(training: TrainingOptions, batches_an_epoch: float, least_steps: 
 
 
 def evaluation_count(trained: int, held_out: int, epochs: int) -> int:
-    """Returns how many evaluations a run can afford that trains on `trained` examples in all."""
+    """Returns how many evaluations of `held_out` examples a run can afford that trains on `trained` in all."""
     if epochs > USUAL_EVALUATIONS:
         wanted, share = epochs, OVERFITTING_SHARE
     else:
@@ -10793,8 +10910,8 @@ def read_job(
 ) -> Job:
     """Reads the data, and settles the precision, the batch size and the steps.
 
-    A step takes --batch-size / `samples` items. Without --epochs or --max-steps, a run is one epoch and at least
-    `least_steps`.
+    `samples` is the responses to each prompt in RL, so a step takes --batch-size / `samples` items. Without --epochs or
+    --max-steps, a run is one epoch and at least `least_steps`.
     """
     options = with_precision(options, start.base, hardware)
     if "batch_size" not in options.given:  # every process needs something to work on
@@ -10827,7 +10944,7 @@ def read_job(
     inputs: dict[str, Any] = dict(dataset.hashes(options.data.eval_fraction))
     inputs[f"{WEIGHTS_OF} --base"] = start.base.fingerprint()
     inputs["the starting adapter"] = start.adapter.fingerprint() if start.adapter else None
-    inputs[SCRIPT] = options.script
+    inputs[SCRIPT] = options.script  # its hash if the user has edited it, or None
     if model.shard:
         inputs[SHARDS] = process_count()
     job = Job(
@@ -10842,11 +10959,15 @@ def read_job(
         steps=steps,
         inputs=inputs,
     )
-    return job.using([start.base, start.adapter.source if start.adapter else None], {})
+    return job.using([start.base, start.adapter.source if start.adapter else None], inputs={})
 
 
 # ---- src/rollout/strips.py -------------------------------------------------------------------------------------------
 # The decoder's cache: a strip of slots for each prompt and for each response, and attention over strips.
+#
+# A slot holds one token's key and value. A row is one sequence of a decoding step's batch, and a CUDA graph's fixed
+# batch is filled up with idle rows. Several rows may read one prompt's strip: each then has one of that strip's seats,
+# so that attention can run with the strips as its batch.
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 SLOT_MULTIPLE = 16  # which attention kernels want of a mask's width
@@ -10884,6 +11005,7 @@ class Strips:
     """
 
     def __init__(self, count: int, capacity: int, holders: int, *, has_spare: bool = False) -> None:
+        """Makes `count` strips of at least `capacity` slots, for prompts or responses numbered below `holders`."""
         self.count = count + 1 if has_spare else count
         self.capacity = whole_slots(capacity)
         self.free = list(reversed(range(count)))
@@ -11019,7 +11141,10 @@ class StripReader:
         )
 
     def make_mask(self, window: int | None, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Returns the additive mask of the slots that each row sees, [strips, 1, seats x group, span]."""
+        """Returns the additive mask of the slots that each row sees, [strips, 1, seats x group, span].
+
+        `group` is the query heads of a key head.
+        """
         seating = self.readers.seating[:, :, None]
         slots = torch.arange(self.span, device=seating.device)
         is_visible = (slots >= self.first_visible(window)[seating]) & (slots < self.readers.length[seating])
@@ -11054,7 +11179,10 @@ class StripReader:
 
 
 def merged_attention(first: PartialAttention, second: PartialAttention, sinks: Tensor | None) -> Tensor:
-    """Attention over both parts' keys, [rows, key heads, query heads of a key head, size]."""
+    """Attention over both parts' keys, [rows, key heads, query heads of a key head, size].
+
+    `sinks` has each head's score of attending to nothing, in a model with attention sinks.
+    """
     second_share = torch.sigmoid(second.log_sum - first.log_sum)
     output = torch.lerp(first.output, second.output, second_share[..., None].to(first.output.dtype))
     if sinks is not None:
@@ -11068,6 +11196,10 @@ def merged_attention(first: PartialAttention, second: PartialAttention, sinks: T
 # The passes that use the cache.
 #
 # A prefill writes prompts to it, a step adds a token to each response, and an extension adds an environment's tokens.
+#
+# The cache is made of strips: one for each prompt and one for each response, with a slot for each token. The model's
+# layers call a pass's `attend`, `convolve` and `delta_rule` in place of their own operations. `calls` counts those
+# calls, and so tells which layer's `Entry` of the cache is meant.
 
 KEYS = "keys"
 VALUES = "values"
@@ -11075,9 +11207,10 @@ RECURRENT = "recurrent"  # a convolution's last inputs, or the delta rule's stat
 
 
 class Prefill:
-    """A row of prompts, whose layers also leave in the prompts' strips what later steps need."""
+    """A packed row of prompts, whose layers also leave in the prompts' strips what later steps need."""
 
     def __init__(self, row: Row, prompts: Strips, strips: np.ndarray) -> None:
+        """`prompts` is the cache of all prompts, and `strips` has the strip's number for each prompt of the row."""
         self.row = row
         self.prompts = prompts
         self.strips = row.put(strips)
@@ -11097,6 +11230,7 @@ class Prefill:
         self.prompts.tensor(Entry(RECURRENT, next(self.calls)), states)[self.strips.to(states.device)] = states
 
     def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
+        """Convolves the row, and keeps each prompt's last inputs, which its next token's convolution will need."""
         run_up = convolution.kernel_size[0] - 1
         places = self.row.put(*(last_places(own, run_up) for own in self.row.places))
         self.keep(gather_or_zeros(inputs, places).unflatten(0, (-1, run_up)))
@@ -11119,6 +11253,7 @@ class DecodingStep:
         of_responses: StripReader,
         kernel: AttentionKernel,
     ) -> None:
+        """The two readers know which strip each row reads, and how many of its slots are filled."""
         self.prompts = prompts
         self.responses = responses
         self.of_prompts = of_prompts
@@ -11136,6 +11271,7 @@ class DecodingStep:
         call = next(self.calls)
         keys = self.responses.write(Entry(KEYS, call), self.slots, key[:, :, 0])
         values = self.responses.write(Entry(VALUES, call), self.slots, value[:, :, 0])
+        # The query becomes [rows, query heads of a key head, key heads, size].
         query = query[:, :, 0].unflatten(1, (key.shape[1], -1)).transpose(1, 2).contiguous()
 
         own = self.of_responses.attend(query, keys, values, spec, self.kernel)
@@ -11219,6 +11355,7 @@ class Extension:
         return self.segmentation.attend(query, keys, values, spec)
 
     def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
+        """Convolves each addition after the last inputs that its strip has kept, and keeps the new last ones."""
         stored = self.responses.tensors[Entry(RECURRENT, next(self.calls))]
         strips = self.strips.to(stored.device)
         with_run_ups = [torch.cat(parts) for parts in zip(stored[strips], inputs.split(self.lengths), strict=True)]
@@ -11311,7 +11448,8 @@ class GraphRunner:
 # ---- src/rollout/decoders.py -----------------------------------------------------------------------------------------
 # From the tokens so far to the next one, for episodes that start and end at different times.
 #
-# A strip is the key-value cache of one prompt or of one response.
+# A strip is the key-value cache of one prompt or of one response. `uniform` holds a random number for each episode,
+# which decides its next token. A graph is a CUDA graph, and needs the same batch size and tensors at every step.
 
 Episodes = np.ndarray  # their numbers, in rising order
 # From states, logits and uniform numbers to a row for each sequence: a token's id, log-probability, entropy and value.
@@ -11352,7 +11490,7 @@ class StepInputs(NamedTuple, Generic[Array]):
 
 
 class GroupDecoder:
-    """For models that pack. Neighbours with one prompt share its computation and its strip."""
+    """For models whose sequences can be packed into one row. Neighbours with one prompt share its prefill and strip."""
 
     can_extend = True
 
@@ -11366,6 +11504,7 @@ class GroupDecoder:
         graph: GraphRunner,
         kernel: AttentionKernel,
     ) -> None:
+        """`prompts` has one for each episode. `memory` splits a prefill into passes that fit."""
         self.network = network
         self.memory = memory
         self.draw = draw
@@ -11389,6 +11528,7 @@ class GroupDecoder:
         first = self.prefilled
         self.prefilled = min(first + len(self.prompts.free), len(self.distinct))
         self.prompts.lend(np.arange(first, self.prefilled))
+        # With NO_ANSWER, a row's `predictors` are the places of its prompts' last tokens.
         examples = [Example(prompt, NO_ANSWER) for prompt in self.distinct[first : self.prefilled]]
         for group in self.memory.group(self.network, examples):
             prompts = first + np.array(group)
@@ -11429,7 +11569,7 @@ class GroupDecoder:
             addition = Addition(
                 tokens=own,
                 strip=int(self.responses.strip_of[episode]),
-                filled=int(length) - 1,
+                filled=int(length) - 1,  # the latest token is not yet cached
                 prompt_strip=int(self.prompts.strip_of[prompt]),
                 prompt_length=int(self.prompt_lengths[prompt]),
             )
@@ -11471,7 +11611,8 @@ class GroupDecoder:
         rows = self.batch_rows(len(running))
         prompts = self.prompt_of[running]
         prompt_lengths = self.prompt_lengths[prompts]
-        if self.graph.enabled:  # it has one shape for all steps
+        # A span is how many slots of each strip attention reads.
+        if self.graph.enabled:  # a graph has one shape for all steps
             rows_per_prompt = self.largest_group
             prompt_span, response_span = self.prompts.capacity, self.responses.capacity
         else:
@@ -11555,7 +11696,7 @@ class LibraryDecoder:
         # A purely recurrent model takes a mask of the new tokens alone.
         has_attention = hasattr(self.network.config, "num_attention_heads")
         mask = self.mask if has_attention else self.mask[:, -new:]
-        with head_inputs(model) as states:
+        with head_inputs(model) as states:  # the hidden states that reach lm_head
             output = model(
                 ids, attention_mask=mask, position_ids=positions, cache=self.cache, use_cache=True, logits_to_keep=1
             )
@@ -11568,7 +11709,7 @@ class LibraryDecoder:
 # Weights as decoding wants them: what each of its steps would repeat is done once.
 
 COPY_SHARE = 0.25  # of free memory, that a second copy of the weights may take
-USUAL_ROWS = 32
+USUAL_ROWS = 32  # the batch size that a CPU's packed weights are laid out for
 
 
 def linear_function(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
@@ -11641,7 +11782,7 @@ def weight_count(layer: nn.Module) -> int:
 
 @contextlib.contextmanager
 def weights_for_decoding(network: Network) -> Iterator[None]:
-    """Inside the block, computes each group of siblings, and the head, with `one_matrix`.
+    """Inside the block, computes each group of layers that share an input, and the head, with `one_matrix`.
 
     That takes a second copy of their weights, so it does nothing if memory is short.
     """
@@ -11689,7 +11830,10 @@ def quantile_places(probs: Tensor, quantiles: Tensor) -> Tensor:
 
 
 def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Samples a token for each row. Also returns its log-probability over the whole vocabulary, and the entropy."""
+    """Samples a token for each row. Also returns its log-probability over the whole vocabulary, and the entropy.
+
+    `uniform` has a random number in [0, 1) for each row, which decides its token.
+    """
     if temperature not in (0, 1):
         logits = logits.float() / temperature
     log_probs = F.log_softmax(logits, -1, dtype=torch.float32)
@@ -11710,6 +11854,8 @@ def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: floa
 
 # ---- src/rollout/trajectories.py -------------------------------------------------------------------------------------
 # The parts of learning from a model's own samples: an engine samples turns, and an environment answers them.
+#
+# A role is a network with some of its adapters active, such as the policy, and perhaps a head that gives values.
 
 NO_TOKENS = np.zeros(0, np.int32)
 REPLY_SECONDS = 0.05
@@ -11880,8 +12026,11 @@ class Engine(Protocol):
 
 # ---- src/rollout/scheduling.py ---------------------------------------------------------------------------------------
 # Which episodes a decoder works on next: they wait for room, run, and pause while an environment answers.
+#
+# An episode is known by its index in `rollouts`. Its draws are uniform random numbers, one to sample each token. A
+# rollout's `reply` is the environment's pending answer, and `given` has that answer's tokens once it is taken.
 
-DRAWN_FIELDS = 4  # a token's id, and its numbers in a Response
+DRAWN_FIELDS = 4  # a token's id, log-probability, entropy and value
 REPLY_INTERVAL = 8  # steps. Replies that have come meanwhile share one pass
 
 
@@ -11932,7 +12081,7 @@ class Scheduler:
         self.running = self.record(running, rows)
 
     def record(self, episodes: Episodes, rows: np.ndarray) -> Episodes:
-        """Stores each episode's new token. Returns the episodes whose turn goes on."""
+        """Stores each episode's new token, a row of DRAWN_FIELDS. Returns the episodes whose turn goes on."""
         self.drawn[episodes, self.lengths[episodes]] = rows
         self.lengths[episodes] += 1
         has_stopped = np.isin(rows[:, 0], self.stop_ids) | (self.lengths[episodes] == self.limits[episodes])
@@ -11940,7 +12089,7 @@ class Scheduler:
         for episode in episodes[has_stopped]:
             rollout = self.rollouts[episode]
             rollout.add(self.turn_of(episode), self.stop_ids)
-            if rollout.reply and self.decoder.can_extend:
+            if rollout.reply and self.decoder.can_extend:  # it keeps its cache, to which the reply will be added
                 self.paused.append(episode)
             else:
                 leaving.append(episode)
@@ -11993,7 +12142,9 @@ class Scheduler:
 # ---- src/rollout/sampling.py -----------------------------------------------------------------------------------------
 # The built-in engine: drawing responses from a policy, as many at a time as memory allows.
 #
-# An episode's draws are the uniform random numbers from which its tokens are sampled, one a token.
+# An episode's draws are the uniform random numbers from which its tokens are sampled, one a token. A rollout is an
+# episode under way. A role is a network with some of its adapters active, and perhaps a value head. A network's probe
+# is a few short examples for checks.
 
 CACHE_SHARE = 0.8  # of free memory; the rest is for the prefill
 LOGIT_BYTES = 32  # for each entry of the vocabulary, in the fp32 tensors that drawing a token makes
@@ -12025,6 +12176,7 @@ def token_bytes(network: Network) -> int:
     """Returns the size of one token's keys and values, over all layers."""
     if network.path != ForwardPath.PACKED:
         return 2 * len(network.layers) * network.config.hidden_size * network.dtype.itemsize
+    # A layer's `key` and `value` are each (heads, size).
     numbers = sum(math.prod(layer.key) + math.prod(layer.value) for layer in network.attention_layers)
     return numbers * network.dtype.itemsize
 
@@ -12052,13 +12204,13 @@ def plan_cache(network: Network, prompts: list[Tokens], new_tokens: int, most_re
 
 
 def probe_episodes(network: Network) -> tuple[list[Tokens], list[Tensor]]:
-    """Prompts and draws for a check at the start."""
+    """Returns the probe's prompts, once for each of their answers, and fixed draws for them."""
     prompts = [prompt for prompt, answers in network.probe for _ in answers]
     return prompts, list(torch.rand(len(prompts), CHECKED_TOKENS, generator=torch.Generator().manual_seed(0)))
 
 
 class Sampler:
-    is_the_policy = True
+    is_the_policy = True  # its log-probabilities are the policy's own, but for rounding
 
     def __init__(self, policy: Role, memory: MemoryPlan, options: SamplingOptions, stop_ids: Collection[int]) -> None:
         self.memory = memory
@@ -12076,7 +12228,7 @@ class Sampler:
                 # `weights_for_decoding`.
                 with unsharded(network), network.autocast():
                     network.cast_loras()
-                    self.decode_in_rounds(policy, [Rollout(network.probe[0].prompt, torch.zeros(2))])
+                    self.decode_in_rounds(policy, [Rollout(network.probe[0].prompt, draws=torch.zeros(2))])
 
     def choose_kernels(self, policy: Role) -> None:
         """Picks the fastest attention kernel that passes `check`, and turns on CUDA graphs if they pass it too."""
@@ -12106,7 +12258,7 @@ class Sampler:
         expected = network.score_sampled(examples, temperature).log_probs.cpu()
         gap = mean_gap(torch.cat([response.log_probs for response in responses]), expected)
         # A temperature below 1 magnifies rounding errors, so the gap is scaled back.
-        network.yardstick.check_gap(gap * min(temperature, 1))
+        network.yardstick.check_gap(gap * min(temperature, 1))  # raises if rounding can't explain it
 
     def start_early(self, role: Role, rollouts: Sequence[Rollout]) -> None:
         """Does nothing: it shares its device with the training pass, so nothing would be gained."""
@@ -12115,7 +12267,7 @@ class Sampler:
         """Does nothing: it samples from the policy's own weights."""
 
     def draw(self, role: Role, hidden: Tensor, logits: Tensor, uniform: Tensor) -> Tensor:
-        """Samples a token a row. Returns its id, log-probability, entropy and value, [rows, DRAWN_FIELDS].
+        """Samples a token a row. Returns its id, log-probability, entropy and value, [rows, 4].
 
         They are one tensor for the sake of one transfer. fp32 holds an id exactly.
         """
@@ -12137,6 +12289,7 @@ class Sampler:
         contexts = [rollout.context for rollout in rollouts]
         draws = []
         for rollout, context in zip(rollouts, contexts, strict=True):
+            # A round's cache holds LIKELY_LENGTH new tokens, or as many as the rollout already has if that is more.
             room = min(limit - len(context), max(rollout.length, LIKELY_LENGTH))
             draws.append(rollout.unused_draws[:room])
         size = plan_cache(role.network, contexts, max(map(len, draws)), self.most_responses)
@@ -12183,11 +12336,13 @@ class Sampler:
 
 # ---- src/recipe/answers.py -------------------------------------------------------------------------------------------
 # A trained model's own answers, for samples.md and evaluation.jsonl.
+#
+# An item is one tokenized example of the data. A role is a network with some of its adapters active.
 
 EVALUATION_FILE = "evaluation.jsonl"
 SEARCHED_ITEMS = 100  # of the held-out and of the training items, among which distinct prompts are looked for
 LONGER_THAN_THE_DATA = 2  # times the record's own answer, after which a response counts as never ending
-Rescore = Callable[[Sequence[Item], Sequence[Tokens]], list[float]]
+Rescore = Callable[[Sequence[Item], Sequence[Tokens]], list[float]]  # the reward of one given answer to each item
 
 
 class Samples(NamedTuple):
@@ -12196,7 +12351,10 @@ class Samples(NamedTuple):
 
 
 def answers_within_memory(role: Role, prompts: list[Tokens], settings: dict[str, Any], length: int) -> list[Tokens]:
-    """Answers all prompts together or, where that runs out of memory, one at a time."""
+    """Answers all prompts together or, where that runs out of memory, one at a time.
+
+    `settings` are those of a generation config, and `length` is the most tokens of an answer.
+    """
     if role.network.sharded:  # other shards would be in the middle of a pass
         return greedy_answers(role, prompts, settings, length)
     with contextlib.suppress(torch.OutOfMemoryError):
@@ -12208,16 +12366,17 @@ def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | Non
     """Lets the reference and the policy answer a few prompts. Returns samples.md, and the faults that they show."""
     shown = job.options.output.show_samples
     settings = generation_settings(job.start.base, job.chat)
+    # Items with the same question have the same key.
     distinct = {item.key: item for item in job.held_out[:SEARCHED_ITEMS] + job.items[:SEARCHED_ITEMS]}
     items = list(distinct.values())[: max(shown, JUDGED_SAMPLES)]
     prompts = [item.example.prompt for item in items]
-    if job.hardware.end_graph:  # decoding would compile for every length, and every host is fast in fp32
+    if job.hardware.end_graph:  # a TPU would compile decoding for every length, and every host is fast in fp32
         policy.network.model.cpu().float()
 
     sides = {}
     for name, role in (("Reference", reference), ("Trained", policy)):
         ids = answers_within_memory(role, prompts, settings, SAMPLE_TOKENS)
-        sides[name] = Answers(ids, settings["eos_token_id"], score(items, ids) if score else [])
+        sides[name] = Answers(ids, stops=settings["eos_token_id"], rewards=score(items, ids) if score else [])
         say(f"{name} model: {sides[name]}")
 
     held_out = len({item.key for item in job.held_out})
@@ -12255,7 +12414,7 @@ def whole_responses(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]
 def responses_if_wanted(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]:
     """Returns the policy's response to each held-out prompt, where evaluation.jsonl is to have them."""
     output = job.options.output
-    is_wanted = output.show_samples and (job.folder or output.output)
+    is_wanted = output.show_samples and (job.folder or output.output)  # --eval-only has no run folder, only --output
     if not is_wanted or not job.held_out:
         return []
     if job.data_kind.is_prompts:  # RL's evaluations have sampled already
@@ -12334,6 +12493,7 @@ class Progress:
         settings: Mapping[str, Any],
         stack: contextlib.ExitStack,
     ) -> None:
+        """`history` has the metrics of the steps before a resume, and `steps` is the run's total."""
         is_tracked = options.report_to != "none" and is_main_process()
         self.tracker = start_tracker(options, folder, settings, stack) if is_tracked else None
         self.bar = stack.enter_context(tqdm(total=steps, initial=len(history), disable=not shows_bars()))
@@ -12473,11 +12633,15 @@ class StopRequests:
 
 # ---- src/training/run.py ---------------------------------------------------------------------------------------------
 # What surrounds a recipe's loop: steps, metrics, evaluations and checkpoints.
+#
+# A recipe is a training script. The start is the model before training. The result is what the run delivers: the last
+# step's weights, or those of an earlier step that scored better on the held-out data. A role is a network with some of
+# its adapters active. `on_main` runs a function in the first process, while the others wait.
 
 SAVE_SECONDS = 600
 ROLLOUT_LOG = "rollouts.jsonl"
 JsonFiles = Mapping[str, object]
-Write = Callable[[Path], None]
+Write = Callable[[Path], None]  # writes a model's files to a folder
 ExportResult = Callable[[Role, JsonFiles], Write]  # all processes gather the result, and one then writes it
 
 
@@ -12538,7 +12702,7 @@ class Run:
         self.metrics: Metrics = {}  # of the step under way
         self.stops = StopRequests(self.save_alone)
         self.directory = Path.cwd()  # a reward may be in another when the run is saved
-        self.candidates = Candidates({})
+        self.candidates = Candidates({})  # the held-out scores by step, and the best step's weights
         self.evaluation: Evaluation | None = None  # the latest. After the last step, that of the result
         self.distance = 0.0  # of the last step from the start, in nats
 
@@ -12581,6 +12745,7 @@ class Run:
         self.total_steps = max(self.total_steps, self.step)
         say(f"resuming from {checkpoint}")
 
+        # DATA_INPUTS are the settings that hold the data's hashes.
         has_other_data = differences(read_settings(checkpoint) or {}, self.settings).keys() & DATA_INPUTS
         self.state.restore(state["recipe"], is_same_data=not has_other_data)
         if not has_other_data:
@@ -12619,7 +12784,7 @@ class Run:
     def steps(self, batches: Iterable[T], watch: Watch) -> Iterator[T]:
         """Yields the batches that are left. After each come its metrics and, when due, an evaluation and a checkpoint.
 
-        Afterwards the model has the weights of the result.
+        `watch` has the recipe's evaluation. Afterwards the model has the weights of the result.
         """
         self.shown = watch.shown
         if self.folder:
@@ -12783,7 +12948,7 @@ class Run:
 
         All processes call this at the same points, where the state is that of a finished step.
         """
-        number = max(gather([self.stops.number]))
+        number = max(gather([self.stops.number]))  # the signal's, or 0 without one
         if number:
             if not all(gather([self.is_saved()])):
                 self.save_checkpoint()
@@ -12794,9 +12959,13 @@ class Run:
 
 # ---- src/recipe/finishing.py -----------------------------------------------------------------------------------------
 # The end of a run: its sample answers, its verdict, and the files that it leaves.
+#
+# The start is the model before training, and counts as step 0. The result is the step whose weights the run delivers,
+# which may be an earlier one than the last. The verdict is the closing text on whether training has helped, and is
+# about `run.shown[0]`: the loss, the KL or the reward.
 
 CARD_DIGITS = 6
-WITHOUT_REFERENCE = "likelihood_accuracy"  # DPO's one metric that needs none
+WITHOUT_REFERENCE = "likelihood_accuracy"  # DPO's one metric that needs no reference model
 
 
 class Outcome(NamedTuple):
@@ -12826,10 +12995,10 @@ def held_out_figures(run: Run, metric: str) -> HeldOut | None:
     scores = run.candidates.scores
     if run.step not in scores:
         return None
-    sign = score_sign(metric)
+    sign = score_sign(metric)  # scores are higher for better, so a loss's or a KL's are negated
     start, result, last = (sign * mean_of_known(scores[step]) for step in (0, run.result_step, run.step))
     compared_step = run.result_step or run.step  # where the result is the start, the last step shows what training did
-    gain = run.candidates.gain(0, compared_step)
+    gain = run.candidates.gain(earlier=0, later=compared_step)
     return HeldOut(
         start=start,
         result=result,
@@ -12861,10 +13030,11 @@ def result_metrics(run: Run) -> Metrics:
 
 
 def verdict_on(run: Run, damage: Sequence[Finding], lacks: str) -> Verdict:
+    """Gathers what the verdict is made from. `damage` and `lacks` are as in `finish`."""
     metric = run.shown[0]
     return Verdict(
         metric=metric,
-        history=run.judged(),
+        history=run.judged(),  # the steps since the reward function last changed
         result_step=run.result_step,
         held_out=held_out_figures(run, metric),
         distance=run.distance,
@@ -12941,6 +13111,7 @@ def finish(
         if job.options.output.show_samples:
             sample = sample or functools.partial(sample_answers, job, policy, reference)
             samples = samples_if_possible(sample, policy)
+    # A job is alone if it only evaluates a model, without a start to compare it with.
     verdict = lone_verdict(run) if job.is_alone else str(verdict_on(run, [*samples.damage, *damage], lacks))
     examples = example_lines(job, run.evaluation.details, responses) if run.evaluation else []
     outcome = Outcome(
@@ -12951,7 +13122,7 @@ def finish(
         return outcome
 
     def complete_folder() -> None:
-        folder.retire_result()
+        folder.retire_result()  # removes an earlier result's card and merged/
         if not files:
             files.extend(write_files(folder.path, write))
         write_reports(run, folder, samples)
@@ -12971,6 +13142,9 @@ def finish(
 
 # ---- src/recipe/comparing.py -----------------------------------------------------------------------------------------
 # --eval-only: the figures of one model or of several, side by side.
+#
+# A model's start is what it was trained from. WITHOUT_REFERENCE names DPO's one metric that needs no reference model:
+# how often the chosen answer is the likelier one.
 
 
 def options_for(name: str, options: Options) -> Options:
@@ -12993,7 +13167,7 @@ class Figures(NamedTuple):
 def figures_of(evaluation: Evaluation, metric: str) -> Figures:
     if metric == WITHOUT_REFERENCE:
         return Figures([example[metric] for example in evaluation.details], at_start=None)
-    sign = score_sign(metric)
+    sign = score_sign(metric)  # scores are higher for better, so a loss's or a KL's are negated
     return Figures([sign * score for score in evaluation.scores], [sign * score for score in evaluation.start_scores])
 
 
@@ -13002,6 +13176,7 @@ def compared_metric(evaluations: Collection[Evaluation]) -> str:
 
     A whole model is its own reference, so DPO's loss says nothing of it. Then a metric that needs none is taken.
     """
+    # DPO reports no margin for a model that is its own reference.
     if any(WITHOUT_REFERENCE in each.metrics and "margin" not in each.metrics for each in evaluations):
         return WITHOUT_REFERENCE
     return next(name for name in ("reward", "loss", "kl") if all(name in each.metrics for each in evaluations))
@@ -13062,6 +13237,10 @@ def evaluate_models(options: Options, evaluate: Callable[[Options], Outcome]) ->
 
 # ---- src/recipe/resuming.py ------------------------------------------------------------------------------------------
 # Which earlier run, if any, a command continues.
+#
+# A job is all that is settled before weights load, and `prepare` builds one from the options. Its settings are compared
+# with a run's saved ones, by name: the flags, and the hashes of the data (DATA_INPUTS), of an edited script (SCRIPT)
+# and of the models (names that start with WEIGHTS_OF). A `RunFolder` prints as `--output PATH`.
 
 Prepare = Callable[[Options], Job]
 DEFAULT_FOLDERS = "outputs/{recipe}-????????"
@@ -13086,6 +13265,7 @@ def allowed_changes(folder: RunFolder, job: Job) -> list[str]:
         allowed += DATA_INPUTS
     if job.options.output.allow_other_script:
         allowed.append(SCRIPT)
+    # A finished run may be given other --epochs or --max-steps, if they come to at least its steps.
     if folder.is_exceeded_by(job.steps) or job.steps == folder.result_steps:
         allowed += LENGTH_FLAGS
     return allowed
@@ -13101,7 +13281,7 @@ def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
     if saved["recipe"] != options.recipe:
         raise refusal(folder, {"recipe": f"its recipe is {saved['recipe']}"})
 
-    saved = completed(saved, options, folder)
+    saved = completed(saved, options, folder)  # with the flags that were added since it was written
     job = prepare(with_saved_defaults(options, saved))
     if folder.is_exceeded_by(job.steps) and job.steps < folder.saved_steps:
         raise UserError(
@@ -13219,7 +13399,7 @@ class Talk:
         self.settings = generation_settings(start.base, self.chat)
         self.context = context_length(start.base.config)
         self.opening = [message("system", options.data.system_prompt)] if options.data.system_prompt else []
-        self.has_adapter = bool(start.trained)
+        self.has_adapter = bool(start.trained)  # --adapter; an --sft-adapter is part of the reference too
         options = with_precision(options, start.base, hardware)
         self.policy, self.reference = load_policy(start, options, hardware.device, probe_tokens(self.chat.tokenizer))
 
@@ -13229,6 +13409,7 @@ class Talk:
         return np.array(self.chat.with_bos(self.chat.encode_one(rendered), turns), np.int32)
 
     def answer(self, role: Role, turns: list[Message], length: int) -> str:
+        """Returns the greedy answer, of at most `length` tokens, of the `role`: the policy or the reference."""
         prompt = self.prompt_ids(turns)
         (ids,) = greedy_answers(role, [prompt], self.settings, length)
         return self.chat.decode_after(prompt, ids)
@@ -13259,6 +13440,9 @@ class Talk:
 
 # ---- src/recipe/command.py -------------------------------------------------------------------------------------------
 # A script from its command line to its delivered result. The script's own loop goes in between.
+#
+# A script gives two functions. `prepare` turns the options into a job: all that is settled before weights load, such as
+# the data and the output folder. `train` runs that job.
 
 COLLECTION_THRESHOLD = 20_000  # new objects
 MISTAKE_STATUS = 2
@@ -13300,6 +13484,7 @@ def carry_out(options: Options, prepare: Prepare, train: Train) -> Outcome | Non
     training = options.training
     if training.chat or training.prompt is not None:
         if options.model.adapter:
+            # If --adapter names a whole model, this makes that the base.
             options = options_for(options.model.adapter, options)
         talk = Talk(options)
         if training.prompt is None:
@@ -13366,6 +13551,7 @@ def open_run(job: Job) -> Iterator[Run]:
         raise UserError(f"--report-to {output.report_to} needs `pip install {output.report_to}`.")
     with contextlib.ExitStack() as stack:
         if folder:
+            # A finished run goes on if the command asks for more steps than it had.
             is_done = folder.is_finished and not folder.is_exceeded_by(job.steps)
             needs_merging = output.merge and not (folder.path / "merged").exists()
             if is_done and not output.hub_repo and not needs_merging:
@@ -13404,7 +13590,8 @@ def deliver(job: Job, folder: RunFolder) -> None:
     options = job.options
     if options.output.hub_repo:
         settings = read_settings(folder.path) or {}
-        upload(folder.path, settings.get("files") or unlisted_files(folder.path), options)
+        result_files = settings.get("files") or unlisted_files(folder.path)  # an old run.json doesn't list them
+        upload(folder.path, result_files, options)
     merged = folder.path / "merged"
     if options.output.merge and not merged.exists():
         adapter = read_any_adapter(str(folder.path), "--output", options.model)
@@ -13413,6 +13600,7 @@ def deliver(job: Job, folder: RunFolder) -> None:
 
 
 def export_job_result(job: Job, role: Role, files: JsonFiles) -> Write:
+    """Gathers the trained role's weights. Returns what writes them, and further JSON `files`, to a folder."""
     return export_result(role, job.start.base, job.chat, job.options.training.seed, files)
 
 
@@ -13433,6 +13621,7 @@ def reward_notes(adapter: Adapter | None) -> dict[str, Any]:
 
 
 def read_if_adapter(name: str, flag: str, options: ModelOptions) -> Adapter | None:
+    """Reads `name` as an adapter with a base of its own, or returns None if it has no adapter_config.json."""
     source = Source(name, dict(options.commits).get(name), flag, trust_remote_code=False)
     if not source.file("adapter_config.json"):
         return None
@@ -13443,6 +13632,7 @@ class Classifier:
     """The files of a reward or value model, which are checked before any weights load."""
 
     def __init__(self, name: str, flag: str, options: ModelOptions) -> None:
+        """`name` is a folder or a Hub name, and `flag` is the command-line flag that gave it."""
         self.name = f"{flag} {name}"
         self.options = options
         self.adapter = read_if_adapter(name, flag, options)
@@ -13506,14 +13696,18 @@ class RewardInput:
     def __init__(
         self, tokenizer: Any, config: Any, adapter: Adapter | None, items: Sequence[Item], date: str | None
     ) -> None:
-        """Checks now that the template can render every prompt, since a failure in mid-run would recur on resuming."""
+        """Checks now that the template can render every prompt, since a failure in mid-run would recur on resuming.
+
+        `items` are the run's data, and `date` is what a template is told that today is.
+        """
         tokenizer.truncation_side = "left"  # too long a text keeps its response
         notes = reward_notes(adapter)
-        self.chat = Chat(tokenizer, raw=notes.get("raw", False), date=date)
+        self.chat = Chat(tokenizer, raw=notes.get("raw", False), date=date)  # raw means without a chat template
         self.pad = notes.get("skipped_token")
         self.limit = min(context_length(config), tokenizer.model_max_length, MOST_REWARD_TOKENS)
         for conversation in filter(None, (item.conversation for item in items)):
             try:
+                # MARK is a placeholder that no real text holds.
                 if Chat.MARK not in self.chat.scored_text(conversation, message("assistant", Chat.MARK)):
                     raise Unusable("its chat template leaves out the response")
             except Unusable as error:
@@ -13527,12 +13721,15 @@ class RewardInput:
 
 def last_token_scores(role: Role, memory: MemoryPlan, sequences: list[Tokens]) -> list[float]:
     """Scores each sequence at its last token, found by length: a search for the pad id stops early if pad is EOS."""
-    examples = [Example(ids, NO_ANSWER) for ids in sequences]
+    examples = [Example(ids, NO_ANSWER) for ids in sequences]  # NO_ANSWER asks for the state after the last token
     return [score.item() for score in memory.per_token(role, examples, role.numbers)]
 
 
 def padded_scores(model: Any, label: int, memory: MemoryPlan, sequences: list[Tokens]) -> list[float]:
-    """Scores with the classifier's own forward, in batches of similar length, as encoders and custom heads need."""
+    """Scores with the classifier's own forward, in batches of similar length, as encoders and custom heads need.
+
+    `label` is the index of the logit that is the score. `memory.budget` is the tokens of one batch.
+    """
     order = sorted(range(len(sequences)), key=lambda index: len(sequences[index]))
     pad = model.config.pad_token_id
     if pad is None or any(pad in ids for ids in sequences):  # the model couldn't tell padding from text
@@ -13687,7 +13884,7 @@ class UserCode:
 
     @contextlib.contextmanager
     def blamed(self, label: str, remark: Callable[[BaseException], str] = lambda _: "") -> Iterator[None]:
-        """Reports a failure inside the block as the user's, with its line."""
+        """Reports a failure inside the block as the user's, with its line. `remark` gives text to add to that."""
         try:
             yield
         except (torch.OutOfMemoryError, Stopped):
@@ -13737,7 +13934,7 @@ class UserCode:
 
 def user_code_at(location: str, options: Options) -> UserCode:
     """Returns the code at a location. A command loads it once, so that its functions share their state."""
-    if UserCode not in options.loaded:
+    if UserCode not in options.loaded:  # that is a cache which lasts for one command
         LOADED.close()  # an earlier command in this process, as in a notebook
         options.loaded[UserCode] = {}
     return options.loaded[UserCode].setdefault(location, UserCode(location))
@@ -13792,7 +13989,7 @@ def module_name(file: Path) -> str:
 # The user's tools and environment class, which is one as TRL's `environment_factory` takes.
 
 NOT_TOOLS = ("reset", "respond", "get_reward")  # of an environment's public methods
-TURNS_NEED = "tools environment"
+TURNS_NEED = "tools environment"  # the flags without one of which --max-turns and --tool-timeout do nothing
 
 
 @dataclass(frozen=True)
@@ -13818,6 +14015,7 @@ class Instance:
         self.definition = definition
         self.worker = Worker()
         self.has_hung = False
+        # `blamed` reports an error as the user's. `chdir` restores the directory, which their code may change.
         with definition.code.blamed(definition.label), contextlib.chdir(Path.cwd()):
             self.object = in_background(self.worker.call(definition.callable)).result()
 
@@ -13846,6 +14044,8 @@ class Instance:
 
 
 class Toolbox:
+    """The user's tool functions and their schemas, and a pool of the environment's instances."""
+
     def __init__(self, options: Options) -> None:
         self.options = options[ToolOptions]
         self.functions: dict[str, Definition] = {}
@@ -13856,7 +14056,7 @@ class Toolbox:
 
         self.environment: Definition | None = None
         self.idle: list[Instance] = []  # as in TRL, an instance is made once and reset often
-        self.reward_name: str | None = None
+        self.reward_name: str | None = None  # the environment's class name, if it has a get_reward
         if self.options.environment:
             self.environment = Definition.find("--environment", self.options.environment, options)
             self.study(Instance(self.environment))
@@ -13928,10 +14128,10 @@ class Sample(NamedTuple):
     prompt_ids: Tokens
     ids: Tokens
     text: str
-    answer: str  # the prefill and the text, without thoughts
+    answer: str  # the data's own start of the response (its prefill) and the text, without thoughts
     # With tools or an environment: all messages after the prompt. The text and the answer are the last turn's.
     turns: Sequence[Message] = ()
-    instance: Instance | None = None  # of the environment
+    instance: Instance | None = None  # the object of the --environment class that ran this episode
 
     @property
     def messages(self) -> list[Message]:
@@ -14068,16 +14268,19 @@ def truth_of(record: Record) -> Any:
 
 
 def has_message_prompts(record: Record) -> bool:
+    """Whether the record's prompt column holds chat messages, as opposed to a string."""
     cells = {column_name(name): cell for name, cell in record.items() if cell is not None}
     prompt = next((cells[name] for name in PROMPT_COLUMNS if name in cells), "")
     return isinstance(unpack_messages(prompt), list)
 
 
 def plain_prompt(conversation: Conversation) -> str:
+    """Returns the prompt as text without a chat template, and then its prefill, the given start of the response."""
     return Chat.plain(conversation.prompt) + conversation.prefill
 
 
 def trl_arguments(samples: Sequence[Sample], trainer_state: object, log: RewardLog, *, as_messages: bool) -> Arguments:
+    """Builds the keywords that TRL's GRPOTrainer gives a reward: a list for each column of the data, and its own."""
     conversations = [sample.conversation for sample in samples]
     records = [conversation.record for conversation in conversations]
     arguments: Arguments = {}
@@ -14122,6 +14325,9 @@ def verl_arguments(sample: Sample) -> Arguments:
 
 # ---- src/rollout/functions.py ----------------------------------------------------------------------------------------
 # Calling a user's reward function, and checking what it gives.
+#
+# A function's form is the signature that it follows: TRL's, verl's, OpenRLHF's, or our (prompts, responses, records). A
+# sample is one response, with its prompt and its record of the data.
 
 LARGEST_REWARD = 1e12  # its square, summed over a batch, is still finite in fp32
 # The errors of a function that is given strings and takes them for messages.
@@ -14131,7 +14337,7 @@ SHOWN_RETURN_VALUE = 200  # characters, in a message
 
 class RewardFunction:
     def __init__(self, definition: Definition, columns: Collection[str], first: Sample, chat: Chat) -> None:
-        """`first` is a sample of the data."""
+        """`columns` are the data's column names, and `first` is a sample that shows whether it has a ground truth."""
         self.code = definition.code
         self.name = definition.name
         self.label = definition.label
@@ -14173,6 +14379,7 @@ class RewardFunction:
         first = samples[0]
         as_messages = self.wants_messages or bool(first.turns) or has_message_prompts(first.conversation.record)
         arguments = trl_arguments(samples, progress, log, as_messages=as_messages)
+        # Beyond TRL's keywords, a function may ask for the responses without their thoughts.
         if FINAL_ANSWERS in self.signature.names:
             arguments[FINAL_ANSWERS] = [sample.answer for sample in samples]
         try:
@@ -14185,6 +14392,7 @@ class RewardFunction:
 
     def call_as_verl(self, sample: Sample) -> Any:
         arguments = verl_arguments(sample)
+        # verl's functions call the response by one of several names.
         name = next(name for name in VERL_RESPONSE_NAMES if name in self.signature.names)
         arguments[name] = arguments.pop("solution_str")
         return self.call(**arguments)
@@ -14248,6 +14456,7 @@ class RewardFunction:
 
 
 def finite_reward(score: Any, giver: str, sample: Sample) -> float:
+    """Returns the score as a float, or refuses it. `giver` names the function in the message."""
     is_number = isinstance(score, int | float | np.number | np.bool_ | Tensor)
     if not (is_number and abs(score) <= LARGEST_REWARD):
         raise UserError(
@@ -14270,6 +14479,9 @@ def culprit_of(error: BaseException, samples: Sequence[Sample]) -> Sample:
 
 # ---- src/rollout/rewards.py ------------------------------------------------------------------------------------------
 # All of a run's rewards, and their weighted sum.
+#
+# Items are the data's prompts, and a sample is a response to one. The rewards are the user's functions, a separate
+# --reward-model, a --reward-adapter on the policy's base, and the environment's `get_reward`.
 
 
 @dataclass(frozen=True)
@@ -14293,7 +14505,7 @@ class RewardOptions:
     )
 
 
-Watching = Callable[[str], contextlib.AbstractContextManager[object]]  # goes around a function's call, given its label
+Watching = Callable[[str], contextlib.AbstractContextManager[object]]  # a watchdog for user code, given its label
 TRIAL_RESPONSE = "A trial response."
 NO_REWARD = "--reward-adapter, --reward-model or --reward-function, or an --environment with get_reward."
 
@@ -14317,6 +14529,7 @@ class Scored(NamedTuple):
 
 
 def trial_sample(item: Item, chat: Chat) -> Sample:
+    """Returns a made-up response to the item's prompt, on which reward functions can be tried before training."""
     assert item.conversation
     ids = np.array(chat.encode_one(TRIAL_RESPONSE), np.int32)
     return Sample(item.conversation, item.example.prompt, ids, text=TRIAL_RESPONSE, answer=TRIAL_RESPONSE)
@@ -14346,15 +14559,15 @@ class Rewards:
         columns: Collection[str],
         group: int = 1,
     ) -> None:
-        """A function always gets whole groups of `group` responses to a prompt."""
+        """`columns` are the data's column names. Functions always get whole groups of `group` responses to a prompt."""
         own = options[RewardOptions]
         self.group = group
         self.watching: Watching = contextlib.nullcontext
         self.model = files.model
-        self.label = 0  # of the model
+        self.label = 0  # which of the model's logits is the reward
         self.head: Tensor | None = None  # of the adapter
         self.adapters: list[SideAdapter] = []  # to be put on the policy's base
-        self.inputs: dict[str, RewardInput] = {}
+        self.inputs: dict[str, RewardInput] = {}  # the tokenizing for "model" and for "adapter"
         self.scorers: dict[str, Callable[[MemoryPlan, list[Tokens]], list[float]]] = {}
 
         trial = trial_sample(items[0], chat)
@@ -14403,15 +14616,19 @@ class Rewards:
             say(f"The run would be refused without a reward: {NO_REWARD}")
 
     def load(self, policy: Network, watching: Watching) -> None:
+        """Loads --reward-model, and gives --reward-adapter its head. The `policy` must already hold `self.adapters`."""
         self.watching = watching
         if self.model:
             self.load_model(self.model, policy.device)
         if self.adapters:
-            role = Role(policy, ("reward",), make_head(policy, self.head, "--reward-adapter", train=False))
+            role = Role(
+                policy, adapters=("reward",), head=make_head(policy, self.head, "--reward-adapter", train=False)
+            )
             self.scorers["adapter"] = functools.partial(last_token_scores, role)
 
     def load_model(self, source: Classifier, device: torch.device) -> None:
-        adapters, weight = source.load(device, reward_notes(source.adapter).get("quantize", "none"))
+        quantize_as_trained = reward_notes(source.adapter).get("quantize", "none")
+        adapters, weight = source.load(device, quantize_as_trained)  # the weight is the head's, [labels, width]
         names = adapters.use_frozen("reward", source.adapter)
         if weight is None:  # an encoder or a custom head, which scores through its own forward
             self.scorers["model"] = functools.partial(padded_scores, adapters.model, self.label)
@@ -14449,6 +14666,7 @@ class Rewards:
         return scores
 
     def score(self, samples: Sequence[Sample], memory: MemoryPlan, progress: types.SimpleNamespace) -> Scored:
+        """Scores the samples with every reward. A function in TRL's form gets `progress` as its `trainer_state`."""
         log = RewardLog(len(samples))
         if not samples or not self.names:
             return Scored(np.zeros((len(samples), len(self.names))), np.full(len(samples), np.nan), log)
@@ -14466,7 +14684,10 @@ class Rewards:
 
 
 # ---- src/recipe/critics.py -------------------------------------------------------------------------------------------
-# The roles of a recipe with a learned value: where they come from, and where the value goes.
+# The policy, reference and value of a recipe such as PPO: where they come from, and where the value goes.
+#
+# Each is a role: a network, the names of the adapters that are active for it, and perhaps a head. A side adapter is a
+# further LoRA on the policy's base.
 
 VALUE_HEAD_FILE = "value_head.safetensors"
 
@@ -14484,7 +14705,7 @@ class Roles(NamedTuple):
     policy: Role
     reference: Role
     value: Role
-    value_base: Source
+    value_base: Source  # the model that the value's adapter belongs to
 
     @property
     def value_shares_policy(self) -> bool:
@@ -14538,7 +14759,7 @@ class RoleFiles:
             self.reference = read_adapter(own.ref_adapter, "--ref-adapter", options.model)
 
     def added_to(self, job: Job) -> Job:
-        """Returns the job with these files, and with the hashes that a resume must find unchanged."""
+        """Returns the job with these files, as `job[RoleFiles]`, and with hashes that a resume must find unchanged."""
         if self.model:
             job = job.using(self.model.sources, {f"{WEIGHTS_OF} --value-model": self.model.base.fingerprint()})
         if self.reference:
@@ -14573,7 +14794,7 @@ class RoleFiles:
         policy, reference = job.load_policy(others + rewards.adapters)
         network = policy.network
         if self.reference:
-            reference = Role(network, ("reference",))
+            reference = Role(network, adapters=("reference",))
 
         if self.model:
             return Roles(policy, reference, self.load_model(self.model, job, network.device), self.model.base)
@@ -14583,7 +14804,7 @@ class RoleFiles:
 
     def load_model(self, source: Classifier, job: Job, device: torch.device) -> Role:
         """Loads --value-model as a role with a trainable LoRA and head."""
-        adapters, weight = source.load(device, job.options.model.quantize)
+        adapters, weight = source.load(device, job.options.model.quantize)  # the head's weight, if it is a linear one
         if source.has_head and weight is None:
             raise UserError(f"{source.name} can't value single tokens. Pass a decoder with a linear `score` head.")
         torch.manual_seed(job.options.training.seed)
@@ -14600,9 +14821,12 @@ class RoleFiles:
 
 # ---- src/rollout/turns.py --------------------------------------------------------------------------------------------
 # A chat template in an episode of several turns: reading the policy's calls, and writing what lies between turns.
+#
+# Templates are tried on a made-up exchange: ASKING is a user's turn, CALLING is an assistant's turn that makes
+# TRIAL_CALL to TRIAL_TOOL, and RESULT is that tool's reply.
 
 ResponseTemplate = dict[str, Any]  # as transformers' `parse_response` takes it
-LAST_WORDS = "trial_value"  # of a stand-in for the policy's turn
+LAST_WORDS = "trial_value"  # ends a stand-in for the policy's turn, so that this can be found once rendered
 TRIAL_CONVERSATION = Conversation(number=1, prompt=[ASKING], answers=[], tools=[TRIAL_TOOL], record={})
 JSON_IN_TAGS: ResponseTemplate = {
     "defaults": {"role": "assistant"},
@@ -14631,7 +14855,8 @@ def response_templates(chat: Chat) -> Iterator[ResponseTemplate]:
     if getattr(tokenizer, "response_template", None):
         yield tokenizer.response_template
     template = tokenizer.get_chat_template(tools=[TRIAL_TOOL])
-    if CALLS_IN_CONTENT not in template:  # TRL can't know an extended one, and takes seconds to import
+    is_extended = CALLS_IN_CONTENT in template  # we have added tool calls to a template that had none
+    if not is_extended:  # TRL can't know an extended one, and takes seconds to import
         from trl.chat_template_utils import add_response_schema
 
         twin = copy.copy(tokenizer)
@@ -14658,7 +14883,7 @@ class TurnFormat:
         """Refuses a template with which an episode could not go on."""
         self.chat = chat
         endings = [chat.tokenizer.decode([index]) for index in stop_ids]
-        self.ending = re.compile("|".join(map(re.escape, filter(None, endings))))
+        self.ending = re.compile("|".join(map(re.escape, filter(None, endings))))  # matches any stop token
         tags = [token.content for token in chat.added.values() if CONTENT_TAGS.search(token.content)]
         self.content_tag = re.compile("|".join(map(re.escape, tags)) or MATCHES_NOTHING)
         self.response_template: ResponseTemplate | None = None
@@ -14685,7 +14910,7 @@ class TurnFormat:
         raise Unusable("neither transformers nor TRL can read this one's tool calls, and they are no <tool_call> JSON")
 
     def parse(self, context: Tokens, turn: Tokens, tools: list[Any] | None) -> Message:
-        """Returns the policy's `turn` as a message. Raises MalformedCall."""
+        """Returns the policy's `turn` as a message. `context` is all the tokens before it. Raises MalformedCall."""
         if not self.response_template:
             return self.as_text(context, turn)
         before, text = (self.chat.tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in (context, turn))
@@ -14745,6 +14970,8 @@ class TurnFormat:
 
 # ---- src/rollout/dialogues.py ----------------------------------------------------------------------------------------
 # An episode of several turns, in messages: the policy's calls are run, and its other turns are responded to.
+#
+# An `Instance` is an object of the user's --environment class, and the toolbox holds it and the --tools functions.
 
 UNKNOWN_TOOL = "unknown"  # the name in the result of a call that can't be read
 
@@ -14766,10 +14993,10 @@ class Dialogues:
         self.format = TurnFormat(chat, stop_ids, has_tools=bool(toolbox.schemas))
         self.encoder = Encoder(data, chat, DataKind.TASKS)
         self.failed_tools: set[str] = set()
-        self.watching: Watching = contextlib.nullcontext
+        self.watching: Watching = contextlib.nullcontext  # a run sets its watchdog for user code that hangs
 
     def begin(self, item: Item) -> "Dialogue":
-        """Starts an episode, and resets its environment if there is one.
+        """Starts an episode on one of the data's prompts, and resets its environment if there is one.
 
         As in TRL, what `reset` returns is added to the prompt's last message.
         """
@@ -14779,7 +15006,7 @@ class Dialogues:
             raise UserError(f"record {conversation.number} is rendered text. Several turns need a prompt in messages.")
         instance = self.toolbox.lend()
         if not instance:
-            return Dialogue(self, conversation, prompt, None)
+            return Dialogue(self, conversation, prompt, instance=None)
 
         record = copy.deepcopy({"prompt": conversation.prompt} | conversation.record)
         observation = checked_text(in_background(instance.call("reset", **record)).result(), "reset", instance)
@@ -14824,7 +15051,7 @@ def checked_text(given: object, method: str, instance: Instance) -> str | None:
 
 
 class Dialogue:
-    """The environment of one episode."""
+    """The other side of one episode: it reads the policy's turns, and answers with tool results or a user's turn."""
 
     def __init__(
         self, shared: Dialogues, conversation: Conversation, prompt: Tokens, instance: Instance | None
@@ -14882,7 +15109,7 @@ class Dialogue:
         if fault:
             self.counts["tool_calls"] += 1
             result = self.failure(Failure.MALFORMED, f"The tool call can't be read: {fault}")
-            return [tool_result(UNKNOWN_TOOL, call_id(1), result)]
+            return [tool_result(UNKNOWN_TOOL, call_id(place=1), result)]
         if calls:
             return [] if self.is_last_turn else await self.run_calls(calls)
         if self.instance and self.instance.has("respond"):  # also in the last turn, which may be the winning move
@@ -14908,8 +15135,8 @@ class Dialogue:
         name = function["name"]
         if name not in self.toolbox.names:
             return self.failure(Failure.UNKNOWN, f"Tool {name} not found.")
-        owner = None if name in self.toolbox.functions else self.instance
-        worker = owner.worker if owner else Worker()
+        owner = None if name in self.toolbox.functions else self.instance  # a tool is a function, or a method
+        worker = owner.worker if owner else Worker()  # a thread
         tool = owner.tools()[name] if owner else self.toolbox.functions[name].callable
         seconds = self.toolbox.options.tool_timeout
         limit = asyncio.timeout(seconds)
@@ -14945,7 +15172,7 @@ class Dialogue:
         """The finished episode, as rewards get it."""
         self.close(trajectory)
         text = self.messages[-1]["content"]
-        answer = without_thoughts("", text)
+        answer = without_thoughts(prompt="", response=text)
         return Sample(self.conversation, self.prompt, trajectory.ids, text, answer, self.messages, self.instance)
 
 
@@ -14958,6 +15185,10 @@ def tool_result(name: str, call: str, content: str) -> Message:
 #
 # An episode's draws are the uniform random numbers from which its tokens are sampled, one a token. A stream is the number
 # that seeds them: the step's, or 0 for the held-out prompts.
+#
+# An item is one prompt of the data, and its group is the episodes that are sampled for it. A role is a network with
+# some of its adapters active, such as the policy. A `Rollout` is an episode under way, and a `Sample` is a finished
+# one as reward functions get it.
 
 CHECKED_PAIRS = 64
 SEARCHED_FOR_PAIRS = 1000  # items
@@ -14985,7 +15216,7 @@ class Episode(NamedTuple):
     sample: Sample
     trajectory: Trajectory
     ended: bool  # and was not cut off
-    rewards: list[float]
+    rewards: list[float]  # one from each reward function or model
     reward: float  # their weighted sum, NaN where none applies
     metrics: Mapping[str, float] = {}  # its turns and calls, and what reward functions have logged of its batch
     extras: Mapping[str, Any] = {}  # what they have logged of it
@@ -15016,6 +15247,8 @@ def turn_text(turn: Message) -> str:
 
 
 class Rollouts:
+    """Samples episodes through an engine, scores them, and reports on them."""
+
     def __init__(
         self,
         engine: Engine,
@@ -15026,7 +15259,7 @@ class Rollouts:
         options: Options,
         steps: int,
     ) -> None:
-        """Without `dialogues`, an episode has one turn."""
+        """Without `dialogues`, an episode has one turn. `steps` is the run's total, for reward functions."""
         self.engine = engine
         self.memory = memory
         self.rewards = rewards
@@ -15070,6 +15303,7 @@ class Rollouts:
         return list(map(self.rollout, prompts, self.draws(len(items), stream)))
 
     def start_early(self, role: Role, items: Sequence[Item], stream: int) -> None:
+        """Lets an engine that can do so begin a later `collect` of these items in the background."""
         self.engine.start_early(role, self.plain_rollouts(items, stream))
 
     def in_groups(self, parts: Iterable[T]) -> list[T]:
@@ -15083,11 +15317,12 @@ class Rollouts:
         has_ended = ids[-1] in self.engine.stop_ids
         text = self.chat.decode_after(prompt, ids[:-1] if has_ended else ids)
         prefill = item.conversation.prefill
+        # A prefill is the data's own start of the response. Without one, the template may have opened a <think>.
         prompt_end = "" if prefill else self.chat.tokenizer.decode(prompt[-THOUGHT_OPENING:])
         return Sample(item.conversation, prompt, ids, text, without_thoughts(prompt_end, prefill + text))
 
     def play(self, role: Role, rollouts: list[Rollout]) -> None:
-        """Samples the rollouts to their ends, and stops the run if a log-probability is not finite."""
+        """Samples the rollouts to their ends, retrying if memory runs out. A non-finite log-probability is fatal."""
         self.memory.retrying(functools.partial(self.engine.play, role, rollouts))
         if not all(rollout.trajectory.sampled.log_probs.isfinite().all() for rollout in rollouts):
             raise SystemExit(
@@ -15185,7 +15420,10 @@ class Rollouts:
         }
 
     def summarize(self, episodes: Sequence[Episode], kl: Sequence[Tensor] | None) -> dict[str, float]:
-        """Returns the metrics' means over the episodes of all processes."""
+        """Returns the metrics' means over the episodes of all processes.
+
+        `kl` has each episode's KL to the reference, by token. Its metric is the mean of the episodes' sums.
+        """
         rows = gather(list(map(self.episode_metrics, episodes)))
         names = dict.fromkeys(name for row in rows for name in row)
         metrics = {name: mean_of_known(row.get(name, math.nan) for row in rows) for name in names}
@@ -15241,7 +15479,7 @@ class Rollouts:
         samples = []
         for pair in own_shard(pairs):
             for text in (pair.answers[0]["content"], pair.answers[-1]["content"]):  # the best and the worst
-                answer = without_thoughts("", text)
+                answer = without_thoughts(prompt="", response=text)
                 samples.append(Sample(pair, prompt_ids=no_tokens, ids=no_tokens, text=text, answer=answer))
         for name, scores in zip(self.rewards.inputs, self.rewards.model_scores(samples, self.memory), strict=True):
             wins = gather([chosen > rejected for chosen, rejected in chunked(scores, 2)])
@@ -15251,6 +15489,9 @@ class Rollouts:
 
 # ---- src/recipe/held_out_rewards.py ----------------------------------------------------------------------------------
 # The reward on held-out prompts, always with the same random numbers, so that a difference is the policy's.
+#
+# The start is the model before training. Its scores and responses are in `state`, which checkpoints keep. A role is a
+# network with some of its adapters active.
 
 HELD_OUT_STREAM = 0  # of random numbers. Each step has the stream of its own number
 
@@ -15282,7 +15523,7 @@ class HeldOutRewards:
         several turns are played again, since their environments are gone.
         """
         state, rollouts = self.state, self.rollouts
-        if rollouts.dialogues:
+        if rollouts.dialogues:  # episodes of several turns
             state.start_scores = self.scores(self.sample(start, "at the start"))
         elif rollouts.rewards.functions and state.start_responses is not None:
             rollouts.seeded(HELD_OUT_STREAM)
@@ -15300,7 +15541,7 @@ class HeldOutRewards:
         That gap is how far the sampler's log-probabilities are from the training pass's, in nats a token.
         """
         if not self.reference:
-            return self.rollouts.summarize(episodes, None)
+            return self.rollouts.summarize(episodes, kl=None)
         policy_log_probs = self.rollouts.log_probs(self.policy, episodes)
         reference_log_probs = self.rollouts.log_probs(self.reference, episodes)
         kl, gaps = [], []
@@ -15311,7 +15552,10 @@ class HeldOutRewards:
         return metrics | {"sampler_gap": mean_of_known(gather(gaps)) / metrics["response_length"]}
 
     def details(self, episodes: Sequence[Episode], scores: list[float], start_scores: list[float]) -> list[Details]:
-        """Returns each prompt's figures for evaluation.jsonl: its reward now and at the start, and its episodes."""
+        """Returns each prompt's figures for evaluation.jsonl: its reward now and at the start, and its episodes.
+
+        A reward that is NaN becomes None, for JSON.
+        """
         described = map(self.rollouts.described, episodes)
         groups = gather_shards(list(chunked(described, self.rollouts.rewards.group)))
         return [
@@ -15320,7 +15564,7 @@ class HeldOutRewards:
         ]
 
     def evaluate(self) -> Evaluation:
-        self.rollouts.engine.sync(self.policy)  # it may have got an earlier step's weights back
+        self.rollouts.engine.sync(self.policy)  # the policy may have gone back to an earlier step's weights
         episodes = self.sample(self.policy, "now")
         scores = self.scores(episodes)
         start_scores = self.state.start_scores or scores
@@ -15341,6 +15585,10 @@ class HeldOutRewards:
 
 # ---- src/recipe/probes.py --------------------------------------------------------------------------------------------
 # The few examples on which a run measures how far its model moves.
+#
+# A probe is a function that returns the model's predictions on such examples. Called before and after an update, it
+# shows the update's size, from which the default learning rate is set. An item is one tokenized example, and a role is
+# a network with some of its adapters active.
 
 PROBE_SHARE = 0.125  # of a batch
 FEWEST_PROBED = 2
@@ -15370,7 +15618,7 @@ def drawn_items(job: Job, count: int, seed: int) -> list[Item]:
 
 
 def distance_items(job: Job) -> list[Item]:
-    """Returns this process's shard of the fixed items on which the distance from the start is measured."""
+    """Returns this process's shard of the fixed items on which the policy is compared with the reference."""
     return drawn_items(job, min(DISTANCE_EXAMPLES, job.options.training.batch_size), seed=0)
 
 
@@ -15384,7 +15632,7 @@ class Probes:
     def for_step(self, step: int) -> Probe:
         """Returns a probe on random items, and not on the step's batch, which an update moves far more."""
         count = max(int(PROBE_SHARE * self.job.options.training.batch_size), FEWEST_PROBED)
-        return functools.partial(self.predict, self.policy, drawn_items(self.job, count, step))
+        return functools.partial(self.predict, self.policy, drawn_items(self.job, count, seed=step))
 
     @torch.no_grad()
     def distance(self) -> float:
@@ -15395,6 +15643,9 @@ class Probes:
 
 # ---- src/recipe/update.py --------------------------------------------------------------------------------------------
 # From advantages to optimizer steps: the update that PPO, GRPO and distillation share, each with its loss.
+#
+# A step's samples come in mini-batches, each of which makes one update, in micro-batches that fit in memory. A `Tally`
+# sums metrics over those. A role is a network with some of its adapters active, and perhaps a value head.
 
 GAP_NOISE_FACTOR = 10  # times the rounding noise on plain text. A policy's own samples may be far less plain
 LEAST_ALLOWED_GAP = 0.1  # nats a token
@@ -15505,9 +15756,10 @@ class SamplerTrust(NamedTuple):
     @staticmethod
     def of(engine: Engine, network: Network, options: SamplingOptions, *, is_behind: bool) -> "SamplerTrust":
         """Works out the allowed gap. With `is_behind`, the sampler has the weights of the step before."""
-        rounding_gap = LEAST_ALLOWED_GAP + GAP_NOISE_FACTOR * network.yardstick.noise
+        rounding_noise = network.yardstick.noise  # nats a token, as measured when the model was loaded
+        rounding_gap = LEAST_ALLOWED_GAP + GAP_NOISE_FACTOR * rounding_noise
         allowed = rounding_gap / min(options.scoring_temperature, 1)  # a low temperature magnifies the logits' errors
-        if not engine.is_the_policy:
+        if not engine.is_the_policy:  # it is a vLLM server
             allowed -= math.log(options.top_p)  # a server's probabilities are those within the nucleus
         if is_behind:
             allowed += GAP_OF_A_STEP
@@ -15570,8 +15822,9 @@ class PolicyUpdate:
     ) -> Metrics:
         """Takes an optimizer step on each of this process's mini-batches. Returns the means of their metrics.
 
-        It ends early once the loss reports an `update_kl` above `most_kl`. `probe` and `signal` go to
-        `Optimizer.update`.
+        It ends early once the loss reports an `update_kl` above `most_kl`. The rest is for setting the default
+        learning rate: `probe` predicts a few examples, to show an update's size, and `signal` says how much there is to
+        learn from, by default the gradient's norm.
         """
         updates: list[Metrics] = []
         for samples in mini_batches:
@@ -15600,7 +15853,7 @@ class PolicyUpdate:
         # Each backward pass ends before the adapters switch: checkpointed layers would rerun with the wrong ones.
         if self.critic:
             for batch in self.micro_batches(self.critic.role, samples, token_weight):
-                values = batch.sampled(self.critic.role.numbers(batch.examples))
+                values = batch.sampled(self.critic.role.numbers(batch.examples))  # the value head's outputs
                 self.optimizer.backward(self.critic.loss(batch, values, tally))
         return tally
 
@@ -15648,6 +15901,7 @@ class VllmClient:
         self.http.close()
 
     def request(self, path: str, body: Json | None = None, seconds: float | None = ANSWER_SECONDS) -> httpx2.Response:
+        """POSTs the body, or GETs without one. `seconds` is the timeout, and None means no limit."""
         try:
             answer = self.http.request("GET" if body is None else "POST", path, json=body, timeout=seconds)
         except httpx2.TransportError as error:
@@ -15665,7 +15919,7 @@ class VllmClient:
         self.request("/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
 
     def unload_adapter(self, folder: Path) -> None:
-        self.request("/v1/unload_lora_adapter", {"lora_name": folder.name}, CLOSING_SECONDS)
+        self.request("/v1/unload_lora_adapter", {"lora_name": folder.name}, seconds=CLOSING_SECONDS)
 
     def generated_tokens(self) -> float:
         """Returns the server's count of generated tokens, or 0 if it doesn't tell."""
@@ -15687,10 +15941,14 @@ class Completions:
         self.counted_at = 0.0
 
     def submit(self, ticket: Any, body: Json) -> None:
+        """Sends a request in the background, without a timeout: `check_progress` notices a server that hangs."""
         self.pending[ticket] = self.client.threads.apply_async(self.client.request, ("/v1/completions", body, None))
 
     def finished(self, is_stopping: Callable[[], bool]) -> dict[Any, Json]:
-        """Waits a moment, and returns the answers that have come."""
+        """Waits a moment, and returns the answers that have come.
+
+        `is_stopping` says whether the run has been asked to stop, in which case a stalled server gets less time.
+        """
         if self.pending:
             oldest = next(iter(self.pending.values()))
             oldest.wait(MOMENT_SECONDS)
@@ -15754,8 +16012,8 @@ os.killpg(0, signal.SIGKILL)
 
 
 class Placement(NamedTuple):
-    flags: list[str]
-    variables: dict[str, str]
+    flags: list[str]  # for `vllm serve`
+    variables: dict[str, str]  # for its environment
 
 
 def splits_evenly(config: Any, gpus: int) -> bool:
@@ -15768,7 +16026,7 @@ def server_placement(network: Network) -> Placement:
     """Places the server on the GPUs that no trainer uses, or else on this process's."""
     if not is_gpu(network.device):
         # Chunked prefill is turned off, since vLLM's CPU build crashes on a seeded request whose prompt it has split.
-        return Placement(["--no-enable-chunked-prefill"], {})
+        return Placement(["--no-enable-chunked-prefill"], variables={})
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     names = visible if any(visible) else [str(index) for index in range(torch.cuda.device_count())]
     trainers = max(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), len(devices_of(network.model)))
@@ -15788,6 +16046,7 @@ def server_placement(network: Network) -> Placement:
 
 
 def model_flags(base: Source, dtype: str, longest: int, rank: int) -> list[str]:
+    """Returns the flags of `vllm serve` for episodes of up to `longest` tokens and a LoRA of this `rank`."""
     flags = ["--dtype", dtype, "--max-model-len", str(longest)]
     flags += ["--enable-lora", "--max-lora-rank", str(vllm_rank_limit(rank)), "--max-loras", str(LORAS_AT_ONCE)]
     # Otherwise it samples with the checkpoint's settings, and gives log-probabilities without the temperature.
@@ -15949,6 +16208,10 @@ class VllmServer:
 
 # ---- src/rollout/vllm_engine.py --------------------------------------------------------------------------------------
 # The engine that samples through a vLLM server. The first process speaks to it for all.
+#
+# A rollout is an episode under way, and its draws are uniform random numbers, one for each token that it may still get.
+# A role is a network with some of its adapters active. A network's probe is a few short examples for checks. `on_main`
+# and `from_main` run a function in the first process while the others wait, and the latter gives them its result.
 
 VLLM_LOG = "vllm.log"
 SEEDS = 2**24  # as many as an fp32 draw tells apart
@@ -16004,7 +16267,10 @@ def check_program(program: str) -> None:
 def connect_vllm(
     options: Options, base: Source, policy: Role, longest_prompt: int, folder: Path | None, stack: contextlib.ExitStack
 ) -> VllmServer | None:
-    """Starts or reaches the server, and returns it in the first process only. It is closed with the `stack`."""
+    """Starts or reaches the server, and returns it in the first process only. It is closed with the `stack`.
+
+    `folder` takes the server's log and the adapters' temporary files. Without it, they go to a temporary folder.
+    """
     location = options[VllmOptions].vllm
     assert location
     longest = max(longest_prompt + options[SamplingOptions].max_new_tokens, TRIAL_TOKENS)
@@ -16055,15 +16321,16 @@ class Batch:
     requests: dict[Ticket, Request]
     sampling: SamplingOptions
     completions: Completions
-    server_start: int  # a server that has started again has forgotten them
+    server_start: int  # the server's count of starts when they were sent, since a restart forgets them
     adapter: Path | None = None
     has_restarted: bool = False  # a batch that fails twice would fail for ever
 
 
 def requests_for(rollouts: Mapping[int, Rollout], *, in_groups: bool = True) -> dict[Ticket, Request]:
-    """Makes one request of each run of equal prompts. Its seed is its first episode's next random number.
+    """Makes one request for each stretch of neighbours with one prompt, seeded by the first one's next draw.
 
-    Later turns go alone, so that a sample doesn't depend on which replies happened to come together.
+    The keys are the rollouts' indices. Later turns go alone, so that a sample doesn't depend on which replies happened
+    to come together. Without `in_groups`, all go alone.
     """
     groups: list[list[int]] = []
     for index, rollout in rollouts.items():
@@ -16093,7 +16360,7 @@ def responses_from(answer: Json) -> list[Response]:
 
 
 class VllmEngine:
-    is_the_policy = False
+    is_the_policy = False  # the server's log-probabilities are only close to the policy's, and it gives no values
 
     def __init__(
         self,
@@ -16103,7 +16370,7 @@ class VllmEngine:
         stop_ids: Collection[int],
         is_stopping: Callable[[], bool],
     ) -> None:
-        """Only the first process has the `server`."""
+        """Only the first process has the `server`. `is_stopping` says whether a signal has asked the run to stop."""
         self.server = server
         self.options = options
         self.stop_ids = set(stop_ids)
@@ -16192,6 +16459,7 @@ class VllmEngine:
         return self.own_server.surviving(work, may_restart=lambda: not batch.has_restarted and not self.is_stopping())
 
     def play(self, role: Role, rollouts: Sequence[Rollout]) -> None:
+        """Samples until the rollouts of all processes are over. Every process must call it."""
         self.batch = None
         asked: set[int] = set()  # the rollouts that the server works on
         while not all(gather([rollout.is_over for rollout in rollouts])):
@@ -16211,6 +16479,7 @@ class VllmEngine:
                         asked.remove(index)
 
     def start_early(self, role: Role, rollouts: Sequence[Rollout]) -> None:
+        """Sends a later batch's requests now. `play` takes that batch over if it comes to make the same requests."""
         requests = dict(gather(list(requests_for(dict(enumerate(rollouts))).items())))
 
         def submit() -> None:
@@ -16266,6 +16535,7 @@ def trial_weights(policy: Role) -> Iterator[None]:
     """Adds noise to the policy's LoRA inside the block, enough to tell it from the base."""
     network = policy.network
     named = network.model.named_parameters()
+    # The policy's last adapter is the one that trains.
     lora_bs = [weight for name, weight in named if "lora_B" in name and policy.adapters[-1] in name.split(".")]
     originals = [weight.clone() for weight in lora_bs]
     before = network.score(network.probe).log_probs
@@ -16283,6 +16553,10 @@ def trial_weights(policy: Role) -> Iterator[None]:
 
 # ---- src/recipe/reinforcement.py -------------------------------------------------------------------------------------
 # What PPO, GRPO and distillation share around their loops.
+#
+# A job is all that is settled before weights load, and its items are the data's prompts. A role is a network with some
+# of its adapters active. The start is the model before training. A stream is the number that seeds a batch's sampling:
+# its step's, counted from 1, or HELD_OUT_STREAM. Dialogues are episodes of several turns.
 
 RL_WITHOUT = ("max_length", "all_pairs", "labels")  # shared flags that are about answers
 RL_HELPS = {
@@ -16300,7 +16574,7 @@ HARDLY_ANY_SHARE = 0.1  # of the responses
 
 
 def with_prompt_length(options: Options, context: int, prompt_length: int) -> Options:
-    """Fills in --max-prompt-length.
+    """Fills in --max-prompt-length: the recipe's `prompt_length`, or less where the model's `context` is short.
 
     A response ends at the model's context, if --max-new-tokens doesn't end it sooner.
     """
@@ -16321,7 +16595,7 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, grou
     options = with_prompt_length(options, context_length(start.base.config), prompt_length)
     if options.model.shard and not options.model.full_finetune:
         raise UserError("--shard is for --full-finetune. With a LoRA, each process samples from a whole model.")
-    trained_on = reward_notes(rewards.adapter).get("quantize")
+    trained_on = reward_notes(rewards.adapter).get("quantize")  # as train_reward.py recorded it
     options = options.fill(quantize=trained_on or quantize)
     if trained_on not in (None, options.model.quantize):
         say(f"--reward-adapter was trained with --quantize {trained_on}, and scores less well on another base.")
@@ -16334,9 +16608,10 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, grou
             raise UserError("--tools and --environment need --data: records with a prompt, and what `reset` takes.")
         options = options.replace(tool_schemas=toolbox.schemas_as_json)
 
-    awaits_a_reward = not any(rewards) and "reward_function" not in options.without  # as in --export-data
+    # The recipe takes reward functions but has no reward yet, as with --export-data.
+    awaits_a_reward = not any(rewards) and "reward_function" not in options.without
     reads_records = toolbox or options[RewardOptions].reward_function or awaits_a_reward
-    data_kind = DataKind.TASKS if reads_records else DataKind.PROMPTS
+    data_kind = DataKind.TASKS if reads_records else DataKind.PROMPTS  # tasks keep the records' other columns
     job = read_job(options, start, data_kind, pick_hardware(), samples=group, least_steps=LEAST_RL_STEPS)
     check_vllm_options(job.options, start.base, job.hardware.device)
     if toolbox:
@@ -16362,7 +16637,10 @@ def dialogues_of(job: Job) -> Dialogues | None:
 
 
 def read_rewards(job: Job, group: int = 1, *, needed: bool = True) -> Rewards:
-    """Loads the reward functions. A dry run tries them, and the environment's `reset`."""
+    """Loads the reward functions. A dry run tries them, and the environment's `reset`.
+
+    `group` is the responses to each prompt. If a reward is `needed`, a run without one is refused.
+    """
     items = job.items + job.held_out
     rewards = Rewards(job.options, job[RewardFiles], job.start.base, job.chat, items, job.columns, group)
     if job.options.data.dry_run and needed:
@@ -16401,7 +16679,7 @@ class RolloutLoop:
         self.policy = policy
         self.reference = reference
         self.options = job.options[SamplingOptions]
-        rewards.load(policy.network, run.stops.watching)
+        rewards.load(policy.network, run.stops.watching)  # a watchdog for user code that hangs
         dialogues = dialogues_of(job)
         if dialogues:
             dialogues.watching = run.stops.watching
@@ -16415,6 +16693,7 @@ class RolloutLoop:
             # What an environment adds to a prompt is not known yet.
             prompt_length = job.options.data.max_prompt_length if dialogues else len(longest)
             server = connect_vllm(job.options, job.start.base, policy, prompt_length, folder, run.stack)
+        # Memory is planned for the longest prompt with a response of a likely length.
         likely = Example(longest, (np.zeros(likely_length(self.options)),))
         self.memory = MemoryPlan([policy, *others], likely, job.options.training)
 
@@ -16424,7 +16703,7 @@ class RolloutLoop:
             engine = VllmEngine(server, policy, self.options, stops, is_stopping=lambda: bool(run.stops.number))
         else:
             engine = Sampler(policy, self.memory, self.options, stops)
-        self.overlaps = vllm.overlap and not engine.is_the_policy
+        self.overlaps = vllm.overlap and not engine.is_the_policy  # only a server can sample during an update
         self.rollouts = Rollouts(engine, self.memory, rewards, dialogues, job.chat, job.options, job.steps)
         self.trust = SamplerTrust.of(engine, policy.network, self.options, is_behind=self.overlaps)
 
@@ -16437,7 +16716,7 @@ class RolloutLoop:
     ) -> Iterator[list[Episode]]:
         """Yields this process's episodes for each step. `sampling` is the policy, perhaps with a value head.
 
-        `make_watch` is called once the run has resumed.
+        `make_watch` returns the metrics to show and the evaluation. It is called once the run has resumed.
         """
         run, rollouts = self.run, self.rollouts
         run.begin(optimizer, self.policy, rewards=rollouts.rewards.fingerprint())
@@ -16479,13 +16758,13 @@ class RolloutLoop:
         """
         job, run = self.job, self.run
         if run.step == 0:
-            self.rollouts.check_on_pairs(job.held_out + job.items)
+            self.rollouts.check_on_pairs(job.held_out + job.items)  # prints a reward model's accuracy on the data
         shown = ("reward", "kl", "response_length", "cut_off") if kl else ("reward", "response_length", "cut_off")
         if not job.held_out:
             return Watch(shown, evaluate=None, distance=self.distance)
 
         held_out = HeldOutRewards(self.rollouts, job.held_out, self.policy, self.reference if kl else None, run.state)
-        if job.is_alone:
+        if job.is_alone:  # it only evaluates a model, without a start to compare it with
             return Watch(shown, held_out.evaluate, self.distance)
         start_scores = held_out.measure_start(self.start)
         if not run.candidates.is_comparable_with(start_scores):  # as after an edit to a reward's imports
@@ -16508,7 +16787,7 @@ class RolloutLoop:
         return nats_between(rollouts.log_probs(self.reference, episodes), rollouts.log_probs(self.policy, episodes))
 
     def probe(self, episodes: Sequence[Episode]) -> Probe:
-        """Returns a probe on a few of the episodes, by which an update's size is measured.
+        """Returns a function that scores a few of the episodes, by which an update's size is measured.
 
         It includes prompts that had nothing to teach, since an update may undo what the policy gets right.
         """
@@ -16543,7 +16822,8 @@ class RolloutLoop:
         else:
             score = rollouts.score_answers if rollouts.rewards.names else None
             sample = functools.partial(sample_answers, self.job, *roles, score)
-        return finish(self.job, self.run, roles, rollout_damage(self.run.until_result()), lacks, sample)
+        faults = rollout_damage(self.run.until_result())  # such as lost variety, or responses that don't end
+        return finish(self.job, self.run, roles, faults, lacks, sample)
 
 
 def warn_if_cut_off(episodes: Sequence[Episode]) -> None:
@@ -16557,6 +16837,9 @@ def warn_if_cut_off(episodes: Sequence[Episode]) -> None:
 
 # ---- src/recipe/teachers.py ------------------------------------------------------------------------------------------
 # A teacher: its files, the prompts that it sees, and its distribution over the student's tokens.
+#
+# The student's start is the student before training. A role is a network with some of its adapters active, and a chat
+# is a tokenizer with its template. A job is all that is settled before weights load.
 
 TEMPLATE_TOKENS = 256  # by which a prompt may be longer in the teacher's template before it is cut
 Divergence = Callable[[Tensor, Tensor], Tensor]  # from the student's and the teacher's [tokens, vocabulary] to [tokens]
@@ -16580,13 +16863,13 @@ def end_of_turn_id(chat: Chat) -> int:
 
 
 def student_bytes(job: Job) -> float:
-    """On one GPU."""
+    """Estimates the memory that the student's weights and optimizer take on one GPU."""
     size = training_bytes(job.start.base, job.options.model)
     return size / process_count() if job.options.model.shard else size
 
 
 class TeacherFiles:
-    """Read and checked before any model loads."""
+    """The teacher's base, adapter and tokenizer, read and checked before any model loads."""
 
     def __init__(self, job: Job) -> None:
         own = job.options[TeacherOptions]
@@ -16596,7 +16879,7 @@ class TeacherFiles:
         self.adapter: Adapter | None = None
         self.base: Source | None = None  # None where the student's serves
         self.chat = job.chat
-        self.shared_tokens: int | None = None  # where one side has added tokens that the other lacks
+        self.shared_tokens: int | None = None  # how many both have, where one has added further ones
         if own.teacher:
             self.find(own.teacher, job)
             self.chat = self.load_chat(job)
@@ -16611,6 +16894,7 @@ class TeacherFiles:
         self.check_prompts(job)
 
     def find(self, name: str, job: Job) -> None:
+        """Sets `adapter` if --teacher is one, and `base` unless the teacher can run on the student's own weights."""
         model = job.options.model
         commit = dict(model.commits).get(name)
         if not Source(name, commit, "--teacher", trust_remote_code=False).file("adapter_config.json"):
@@ -16629,6 +16913,7 @@ class TeacherFiles:
         tokenizer = tokenizer_source(base, self.adapter.source if self.adapter else None).tokenizer()
         data = job.options.data
         given = json.loads(data.template_options or "{}")
+        # The teacher gets only those --template-options that its own template mentions.
         known = {name: value for name, value in given.items() if names_option(tokenizer.chat_template or "", name)}
         if known:
             set_template(tokenizer, dataclasses.replace(data, chat_template=None, template_options=json.dumps(known)))
@@ -16649,7 +16934,7 @@ class TeacherFiles:
         self.shared_tokens = min(further_ids, default=None)
 
     def options_of(self, job: Job) -> ModelOptions:
-        """Each process holds the whole teacher, frozen."""
+        """Returns the options with which the teacher loads. Each process holds all of it, frozen."""
         quantize = job.options[TeacherOptions].teacher_quantize
         return dataclasses.replace(job.options.model, quantize=quantize, full_finetune=False, shard=False)
 
@@ -16664,10 +16949,11 @@ class TeacherFiles:
         return job.fill(teacher_quantize=quantize).holding(self)
 
     def prompt_ids(self, conversation: Conversation, student_ids: Tokens) -> Tokens:
+        """Returns the prompt as the teacher sees it: in its own template, and with any --teacher-prompt."""
         if self.is_prompted_alike:
             return student_ids
         if self.system_prompt:
-            if conversation.prompt[-1]["role"] == LITERAL:
+            if conversation.prompt[-1]["role"] == LITERAL:  # text that reaches the model without a template
                 raise Unusable("rendered text, which can't take a --teacher-prompt")
             own = leading_system(conversation.prompt)
             system = message("system", "\n\n".join([self.system_prompt, *(turn["content"] for turn in own)]))
@@ -16702,11 +16988,11 @@ class TeacherFiles:
         if self.base:
             role = self.load_model(self.base, job, student.network.device)
         elif self.adapter:
-            role = Role(student.network, ("teacher",))
+            role = Role(student.network, adapters=("teacher",))
         else:
             role = start
         for network in (student.network, role.network):
-            if network.path == ForwardPath.OWN:
+            if network.path == ForwardPath.OWN:  # its logits can't be computed from hidden states alone
                 raise UserError(f"this kit can't distil {network.config.model_type} models, whose head is their own.")
         return student, start, Teacher(self, role, student, job)
 
@@ -16779,6 +17065,7 @@ class Teacher:
             return torch.stack([losses, kl, log_probs], 1)
 
         network = student.activate()
+        # With longrope, `as_sampled` splits answers so that each token gets the frequencies it was sampled with.
         hidden = network.hidden_states(network.as_sampled(examples))
         tokens = network.targets(examples).clamp(max=self.vocabulary - 1)
         states = states.to(network.device, non_blocking=True)
@@ -16799,10 +17086,14 @@ class Measured(NamedTuple):
 
 
 def measure_kl(loop: RolloutLoop, teacher: Teacher, student: Role, when: str) -> Measured:
+    """Samples the student on the held-out prompts, and measures its KL. `when` goes into their label in the log.
+
+    HELD_OUT_STREAM gives the same random numbers every time, so that a difference is the student's.
+    """
     episodes = loop.rollouts.collect(
         student, own_shard(loop.job.held_out), HELD_OUT_STREAM, label=f"held-out prompt {when}"
     )
-    states = teacher.states(episodes, loop.memory)
+    states = teacher.states(episodes, loop.memory)  # its last hidden states, from which `compare` makes its logits
     sequences = [episode.trajectory.example for episode in episodes]
 
     def compute() -> list[Tensor]:
@@ -16819,8 +17110,10 @@ def measure_kl(loop: RolloutLoop, teacher: Teacher, student: Role, when: str) ->
 
 
 def held_out_kl(loop: RolloutLoop, teacher: Teacher) -> Evaluation:
+    """Evaluates the student, and says how its KL has changed. That from before training is measured once a run."""
     state, rollouts = loop.run.state, loop.rollouts
-    rollouts.engine.sync(loop.policy)  # it may have got an earlier step's weights back
+    rollouts.engine.sync(loop.policy)  # the policy may have gone back to an earlier step's weights
+    # A job is alone if it only evaluates a model, without a start to compare it with.
     if state.start_scores is None and not loop.job.is_alone:
         state.start_scores = measure_kl(loop, teacher, loop.reference, "at the start").scores
     episodes, means, scores = measure_kl(loop, teacher, loop.policy, "now")
@@ -16852,7 +17145,7 @@ class Lengths(NamedTuple):
     """A recipe's default limits."""
 
     tokens: int  # of a prompt and one answer
-    prompt_share: float
+    prompt_share: float  # of those, that a prompt keeps where the two don't fit
 
     @property
     def helps(self) -> dict[str, str]:
@@ -16866,6 +17159,7 @@ class Lengths(NamedTuple):
 def read_supervised_job(
     options: Options, data_kind: DataKind, lengths: Lengths, hardware: Hardware | None = None
 ) -> Job:
+    """Settles the length limits, and reads the data as `data_kind`, such as pairs. It loads no weights."""
     start = Start.read(options.model)
     hardware = hardware or pick_hardware()
     options = with_lengths(options, context_length(start.base.config), *lengths)
@@ -16873,7 +17167,7 @@ def read_supervised_job(
 
 
 class ItemBatch(NamedTuple):
-    """The items of one micro-batch."""
+    """The items, or tokenized examples with their labels, of one micro-batch."""
 
     indices: list[int]  # in the whole batch
     items: list[Item]
@@ -16894,7 +17188,10 @@ def own_micro_batches(
 
 
 def evaluate_loss(memory: MemoryPlan, measure: Callable[[], Tally], start_scores: list[float]) -> Evaluation:
-    """Runs `measure` over the held-out items and prints the result. `start_scores` are their first losses, negated."""
+    """Runs `measure`, which tallies the loss of the held-out items, and prints the result.
+
+    It runs again if memory runs out. `start_scores` are the items' losses before training, negated.
+    """
     evaluation = memory.retrying(measure).evaluation(start_scores)
     metrics = evaluation.metrics
     figures = []
@@ -16907,6 +17204,9 @@ def evaluate_loss(memory: MemoryPlan, measure: Callable[[], Tally], start_scores
 
 # ---- src/recipe/scoring.py -------------------------------------------------------------------------------------------
 # Summed log-probabilities of whole answers, and the comparisons between them.
+#
+# An item is one tokenized example: a prompt, its answers and their ranks. A role is a network with some of its adapters
+# active, such as the policy or the reference.
 
 
 class Scorer(Protocol):
@@ -16914,7 +17214,8 @@ class Scorer(Protocol):
 
     memory: MemoryPlan
 
-    def micro_batches(self, role: Role, examples: Sequence[Example]) -> Iterable[list[int]]: ...
+    def micro_batches(self, role: Role, examples: Sequence[Example]) -> Iterable[list[int]]:
+        """Splits the examples into micro-batches, each as its indices."""
 
     def log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
         """Returns each answer's summed log-probability in the current micro-batch, perhaps followed by padding."""
@@ -16925,10 +17226,13 @@ class Scorer(Protocol):
     def put(self, rows: Tensor) -> Tensor:
         """Moves a table from the host to the device, perhaps padded with rows of zeros."""
 
-    def figures(self) -> dict[str, float]: ...
+    def figures(self) -> dict[str, float]:
+        """Returns further metrics of the device, for a step's log."""
 
 
 class PackedScorer:
+    """The `Scorer` of a CPU or a GPU, which needs no fixed shapes."""
+
     def __init__(self, job: Job, policy: Role, reference: Role) -> None:
         self.network = policy.network
         self.memory = MemoryPlan([policy, reference], job.longest(policy.network), job.options.training)
@@ -16997,6 +17301,10 @@ class Comparison(NamedTuple):
 
 
 def comparisons(ranks: Sequence[float]) -> list[Comparison]:
+    """Returns each pair of answers whose ranks differ. They come best first, and a higher rank is better.
+
+    A lone answer's rank is 1 if it is good, and 0 if it is bad.
+    """
     if len(ranks) == 1:
         is_good = bool(ranks[0])
         return [Comparison(sides=[0, 0], present=[is_good, not is_good])]
@@ -17034,7 +17342,10 @@ def pair_table(
     reference: Tensor | None = None,
     **constants: float,
 ) -> Pairs:
-    """Builds a micro-batch's `Pairs` on the host, and moves them in one transfer. `reference` is [items, answers]."""
+    """Builds a micro-batch's `Pairs` on the host, and has `put` move them to the device in one transfer.
+
+    `batch_size` is the items of the whole batch. `reference` has the reference's log-probabilities, [items, answers].
+    """
     rows: list[dict[str, Sequence[float]]] = []
     owners = []
     answers_before = 0
