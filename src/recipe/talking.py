@@ -31,6 +31,7 @@ class Talk:
         self.opening = [message("system", options.data.system_prompt)] if options.data.system_prompt else []
         self.has_adapter = bool(start.trained)  # --adapter; an --sft-adapter is part of the reference too
         options = with_precision(options, start.base, hardware)
+        options = options.fill(lora_targets="all-linear")  # SFT's depend on the data. A new LoRA changes no answer
         self.policy, self.reference = load_policy(start, options, hardware.device, probe_tokens(self.chat.tokenizer))
 
     def prompt_ids(self, turns: list[Message]) -> Tokens:

@@ -16,6 +16,7 @@ import common
 import train_distill
 import train_dpo
 import train_grpo
+import train_ppo
 import train_reward
 import train_sft
 
@@ -107,11 +108,12 @@ def test_a_chat_keeps_its_turns_and_loads_once(base, sft, monkeypatch, capsys):
     assert "doesn't fit the model's context" in printed and len(loads) == 1
 
 
-def test_a_chat_takes_a_whole_model_as_its_adapter(base, monkeypatch, capsys):
+@pytest.mark.parametrize("script", [train_sft, train_dpo, train_ppo, train_grpo, train_distill])
+def test_a_chat_takes_a_whole_model_as_its_adapter(base, script, monkeypatch, capsys):
     other = tiny.save_model("other", seed=3)
     monkeypatch.setattr(common, "CHAT_ANSWER_TOKENS", 6)
     monkeypatch.setattr("sys.stdin", io.StringIO("the cat\n"))
-    train_sft.main(tiny.flags(base=base, adapter=other, chat=True, output=None))
+    script.main(tiny.flags(base=base, adapter=other, chat=True, output=None))
     answer = greedy(tiny.load(other), [common.message("user", "the cat")], 6)
     assert f"> {common.printable(answer)}\n" in capsys.readouterr().out
 
