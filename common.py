@@ -7312,7 +7312,7 @@ def computed_together(siblings: Sequence[nn.Module], compute: Outputs, waiting: 
 class StackedLora:
     """One adapter's part in some siblings, as a copy in the compute type.
 
-    The A's are stacked, each times its scale, so that one product gives every sibling's low-rank states.
+    The A's are stacked, so that one product gives every sibling's low-rank states. Each B is times its scale.
     """
 
     @torch.no_grad()
@@ -7325,9 +7325,10 @@ class StackedLora:
         self.ranks = [len(factor.lora_a) for factor in self.factors]
         self.lora_a = torch.cat([factor.lora_a for factor in self.factors]).to(dtype)  # [all ranks, inputs]
         self.lora_as = self.lora_a.split(self.ranks)
-        self.lora_bs = [factor.lora_b.to(dtype, copy=True) for factor in self.factors]
-        scales = torch.tensor([float(factor.scale) for factor in self.factors])
-        self.scales = scales.repeat_interleave(torch.tensor(self.ranks))[:, None].to(self.lora_a.device)
+        self.lora_bs = [(factor.scale * factor.lora_b).to(dtype) for factor in self.factors]
+        # All weights' gradients are computed into this one tensor, so that one operator casts them to fp32.
+        self.sizes = [weight.numel() for weight in self.weights]
+        self.flat_gradient = self.lora_a.new_empty(sum(self.sizes) if self.trains else 0)
 
     def add_to(self, outputs: Sequence[Tensor], x: Tensor) -> Tensor:
         """Adds this adapter's part to the siblings' outputs in place, and returns its low-rank states."""
@@ -7344,10 +7345,13 @@ class StackedLora:
         self, gradients: Sequence[Tensor], x: Tensor, low_rank: Tensor, low_rank_gradient: Tensor
     ) -> list[Tensor]:
         """Returns the gradients of the A's and then of the B's, in the order of `weights`."""
-        of_as = (low_rank_gradient.T @ x * self.scales).split(self.ranks)
+        of_as, *of_bs = self.flat_gradient.split([self.lora_a.numel(), *map(Tensor.numel, self.lora_bs)])
+        of_as.view_as(self.lora_a).addmm_(low_rank_gradient.T, x, beta=0)  # a beta of 0 overwrites
         all_states = low_rank.split(self.ranks, 1)
-        of_bs = [gradients[place].T @ states for place, states in zip(self.places, all_states, strict=True)]
-        return [*of_as, *of_bs]
+        for of_b, place, states, factor in zip(of_bs, self.places, all_states, self.factors, strict=True):
+            of_b.view_as(factor.lora_b).addmm_(gradients[place].T, states, beta=0, alpha=factor.scale)
+        parts = self.flat_gradient.to(torch.float32, copy=True).split(self.sizes)
+        return [part.view_as(weight) for part, weight in zip(parts, self.weights, strict=True)]
 
 
 @torch.no_grad()
@@ -7356,9 +7360,9 @@ def refresh_copies(loras: Sequence[StackedLora]) -> None:
     factors = [factor for lora in loras for factor in lora.factors]
     if not factors:
         return
-    scaled = torch._foreach_mul([factor.lora_a for factor in factors], [factor.scale for factor in factors])
-    torch._foreach_copy_([copy for lora in loras for copy in lora.lora_as], scaled)
-    torch._foreach_copy_([copy for lora in loras for copy in lora.lora_bs], [factor.lora_b for factor in factors])
+    scaled = torch._foreach_mul([factor.lora_b for factor in factors], [factor.scale for factor in factors])
+    torch._foreach_copy_([copy for lora in loras for copy in lora.lora_as], [factor.lora_a for factor in factors])
+    torch._foreach_copy_([copy for lora in loras for copy in lora.lora_bs], scaled)
 
 
 def project(x: Tensor, bases: Sequence[nn.Module], loras: Sequence[StackedLora]) -> tuple[list[Tensor], list[Tensor]]:
@@ -11735,8 +11739,8 @@ def one_matrix(siblings: Sequence[nn.Module], dtype: torch.dtype) -> Outputs:
             if dtype == torch.float32:
                 weight = weight.addmm(factor.lora_b, factor.lora_a, alpha=factor.scale)
             else:
-                lora_as.append((factor.scale * factor.lora_a).to(dtype))
-                lora_b = torch.cat([lora_b, factor.lora_b.to(dtype)], 1)
+                lora_as.append(factor.lora_a.to(dtype))
+                lora_b = torch.cat([lora_b, (factor.scale * factor.lora_b).to(dtype)], 1)
         weights.append(weight)
         biases.append(base.bias)
         lora_bs.append(lora_b)

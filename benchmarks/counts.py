@@ -64,7 +64,7 @@ class Counts(TorchDispatchMode):
         if not op.is_view and op is not aten._unsafe_view.default:
             moved = moved_bytes(op, inputs, options, output)
             other = 0 if op.overloadpacket in PRODUCTS else moved
-            formula = flop_registry.get(op.overloadpacket)
+            formula = flop_registry.get(aten.addmm if op.overloadpacket is aten.addmm_ else op.overloadpacket)
             flops = formula(*inputs, **options, out_val=output) if formula else 0
             self.totals += Totals(1, moved, other, other * self.attention_weight, flops)
         return output

@@ -41,8 +41,8 @@ def one_matrix(siblings: Sequence[nn.Module], dtype: torch.dtype) -> Outputs:
             if dtype == torch.float32:
                 weight = weight.addmm(factor.lora_b, factor.lora_a, alpha=factor.scale)
             else:
-                lora_as.append((factor.scale * factor.lora_a).to(dtype))
-                lora_b = torch.cat([lora_b, factor.lora_b.to(dtype)], 1)
+                lora_as.append(factor.lora_a.to(dtype))
+                lora_b = torch.cat([lora_b, (factor.scale * factor.lora_b).to(dtype)], 1)
         weights.append(weight)
         biases.append(base.bias)
         lora_bs.append(lora_b)
