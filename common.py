@@ -726,7 +726,10 @@ def wrapped_forward(module: nn.Module, wrapper: Forward) -> Forward:
 
 
 def model_functions(layer: nn.Module) -> dict[str, Any]:
-    """Returns the globals of the file that defines a layer. Only Hub kernels may officially replace its functions."""
+    """Returns the globals of the file that defines a layer, in which the functions that it calls can be swapped.
+
+    The supported way to swap them in transformers takes only kernels from the Hub.
+    """
     return vars(sys.modules[type(layer).__module__])
 
 
@@ -764,7 +767,7 @@ def adding_an_adapter() -> Iterator[None]:
             convert_config(config, model)
 
     def is_in_use() -> bool:
-        """PEFT would import bitsandbytes, which is slow, only to find that no layer is one of its."""
+        """Whether bitsandbytes is imported already. If not, no layer uses it, and PEFT can skip the slow import."""
         return bool(sys.modules.get("bitsandbytes"))
 
     with (
@@ -831,8 +834,9 @@ def flash_attention(
 ) -> tuple[Tensor, Tensor]:
     """Attends over [tokens, heads, size]. Returns the output and the scores' log-sum-exp, [heads, tokens].
 
-    This is the kernel behind `varlen_attn`, which takes neither a scale nor a window in torch 2.9. Its causal mask ends
-    at each segment's last key. With a `window`, a query sees only that many keys, its own included.
+    This is the kernel behind `varlen_attn`, which takes neither a scale nor a window in torch 2.9. Its causal mask is
+    aligned bottom right: a segment's last query sees all its keys, and each earlier query one fewer. With a `window`,
+    a query sees only that many keys, its own included.
     """
     output, log_sum, *_ = torch.ops.aten._flash_attention_forward(
         query,
@@ -3118,11 +3122,13 @@ def judged_layout(columns: Columns, prompt: str | None) -> Layout | None:
 
 
 def side_columns(columns: Columns) -> tuple[str, ...]:
-    """Returns the columns like response_a that have the commonest stem, so a stray answer_1 is left out."""
+    """Returns the columns like response_a that have the commonest stem ("response"), without a stray answer_1."""
     matches = list(filter(None, map(SIDE_COLUMN.fullmatch, sorted(columns.names))))
-    stems = Counter(found["stem"] for found in matches)
-    stem = max(stems, key=stems.__getitem__, default="")
-    return tuple(found.string for found in matches if found.string.startswith(stem))
+    if not matches:
+        return ()
+    stem_of = {found.string: found["stem"] for found in matches}
+    commonest, _ = Counter(stem_of.values()).most_common(1)[0]
+    return tuple(column for column, stem in stem_of.items() if stem == commonest)
 
 
 def possible_judgements(answers: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
@@ -3164,9 +3170,10 @@ def single_answer_layout(columns: Columns, prompt: str | None, data_kind: DataKi
     if answer and prompt:
         return Layout(ROWS, prompt, answers=(answer,), judgement=judgement)
     chat = columns.first(*CHAT_COLUMNS)
-    if chat:
+    if chat:  # the answer is the conversation's last turn, and so has no column of its own
         return Layout(ROWS if judge else ALONE, prompt=chat, answers=(), judgement=judgement)
-    if is_demonstration and columns.has_text and not answer and prompt in (None, "text"):
+    is_text_alone = columns.has_text and not answer and prompt in (None, "text")
+    if is_demonstration and is_text_alone:
         return Layout(ALONE, prompt="text")
     return None
 
@@ -4168,7 +4175,8 @@ class Encoder:
         """Renders one prompt and its answers, in the way that the kind of data asks for."""
         if not conversation.prompt:
             return self.plain_texts(conversation)
-        if self.chat.is_plain(conversation.prompt) and TOOLS in parts_in(conversation):
+        skips_template = self.chat.is_plain(conversation.prompt)
+        if skips_template and TOOLS in parts_in(conversation):
             raise Unusable("tools, which need a chat template (--chat-template FILE gives one)")
         if self.data_kind == DataKind.SCORED:
             return self.scored_texts(conversation)
@@ -4289,12 +4297,17 @@ class Encoder:
     def shorten_shared(self, conversation: Conversation, shared: list[int], limit: int) -> list[int]:
         """Cuts `shared`, the common prefix of a record's whole conversations, to `limit` tokens.
 
-        That prefix is not quite the rendered prompt: it may lack the prompt's last tokens, and may go on into
-        what all the answers start with. Where it can, this cuts the prompt by turns, and then ends it as `shared` ends.
+        `shorten` keeps the turns' headers, but takes a rendered prompt, which may end differently from `shared`:
+
+            prompt = [in both] [only in prompt]   such as a <think> that the template writes only to open an answer
+            shared = [in both] [answers' start]   the tokens that all the answers begin with
+
+        So the prompt is cut, and then its own end is swapped for that of `shared`.
         """
         prompt = self.chat.encode_one(self.chat.render(conversation))
         in_both = shared_length(prompt, shared)
         answers_start = shared[in_both:]
+        # Without a template there are no headers to keep, and a long start of the answers leaves them little room.
         if self.chat.is_plain(conversation.prompt) or len(answers_start) > limit // 2:
             return shared[:1] + shared[len(shared) - limit + 1 :]  # the first token, which may be a BOS, and the end
         cut = shorten(self.chat, conversation, prompt, limit - len(answers_start))
@@ -4317,7 +4330,10 @@ class Encoder:
         return ItemKeys(key, key)
 
     def items(self, conversation: Conversation, examples: list[Example], keep: bool) -> list[Item]:
-        """Builds a conversation's items. With `keep`, each item holds the conversation too."""
+        """Builds a conversation's items. With `keep`, each item holds the conversation too.
+
+        A demonstration gives one for each sequence that its turns can be joined into. Other data gives a single one.
+        """
         kept = conversation if keep else None
         if self.data_kind != DataKind.DEMONSTRATIONS:
             example = examples[0]
@@ -4325,6 +4341,7 @@ class Encoder:
             return [Item(example, kept, conversation.ranks, key=key, prompt_key=prompt_key, margin=conversation.margin)]
         if not examples:
             raise Unusable("no turn to train on")
+        # All its items get the keys of its first turns, so that they are held out together or not at all.
         opening = opening_of(conversation) or conversation.answers  # a plain text has no prompt
         key, prompt_key = self.keys(opening, examples[0])
         return [
@@ -6103,6 +6120,7 @@ def load_model(
 # ---- src/model/adapters.py -------------------------------------------------------------------------------------------
 # The LoRAs on one model: adding them, and switching between them.
 
+# Modules that PEFT has put inside a layer, and a mixture's experts.
 INNER_PART = re.compile(r"\.(lora_\w+|base_layer|experts|modules_to_save|original_module)(\.|$)")
 ROUTER_NAME = re.compile(r"(mlp|moe|mixer|feed_forward)\.(gate|router)$|\d\.router")
 SHOWN_MISFIT = 300  # characters
@@ -6124,14 +6142,15 @@ def new_lora_config(model: Any, options: ModelOptions, saved_whole: Sequence[str
     `saved_whole` are another adapter's `modules_to_save`, which get no LoRA.
     """
     body = set(text_body(model).modules())
-    layers = {}
+    layers = {}  # those of the text model and its head, without any LoRA that is around them
     for name, module in model.named_modules():
-        if (module in body or module is model.get_output_embeddings()) and not INNER_PART.search(name):
+        is_body_or_head = module in body or module is model.get_output_embeddings()
+        if is_body_or_head and not INNER_PART.search(name):
             layers[name] = getattr(module, "base_layer", module)
     routers = [name for name, layer in layers.items() if ROUTER_NAME.search(name) and hasattr(layer, "weight")]
     linear = [name for name, layer in layers.items() if takes_lora(model, name, layer)]
-    in_body = [name for name in linear if name not in routers and model.get_submodule(name) in body]
-    shorthands = {"all-linear": in_body, "router": routers}
+    without_head = [name for name in linear if model.get_submodule(name) in body]
+    shorthands = {"all-linear": [name for name in without_head if name not in routers], "router": routers}
 
     targets: set[str] = set()
     for wanted in map(str.strip, options.lora_targets.split(",")):
@@ -6142,12 +6161,13 @@ def new_lora_config(model: Any, options: ModelOptions, saved_whole: Sequence[str
             choices = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
             raise UserError(f"--lora-targets: this model has no {wanted!r}. Its linear layers are {choices}.")
         targets.update(name for name in found if not name.endswith(tuple(saved_whole)))
+    nonlinear_routers = targets.difference(linear)  # PEFT can't wrap these as layers, but can adapt their weights
     return peft.LoraConfig(
         r=options.lora_r,
         lora_alpha=options.lora_alpha,
         use_rslora=options.rslora,
         target_modules=sorted(targets.intersection(linear)),
-        target_parameters=sorted(f"{name}.weight" for name in targets.difference(linear)) or None,
+        target_parameters=sorted(f"{name}.weight" for name in nonlinear_routers) or None,
     )
 
 
@@ -6180,8 +6200,10 @@ def lora_forward(layer: Any, dropout: float, x: Tensor) -> Tensor:
     flat = x.reshape(-1, x.shape[-1])
     result = layer.base_layer(flat)
     for lora_a, lora_b, scale in active_factors(layer):
-        is_dropping = dropout and lora_a.requires_grad and torch.is_grad_enabled()
-        low_rank = F.linear(F.dropout(flat, dropout) if is_dropping else flat, lora_a.to(x.dtype)) * scale
+        is_training = lora_a.requires_grad and torch.is_grad_enabled()
+        inputs = F.dropout(flat, dropout) if dropout and is_training else flat
+        low_rank = F.linear(inputs, lora_a.to(x.dtype)) * scale
+        # The sum is in place except on a view, which autograd forbids changing if a custom Function has returned it.
         add = result.addmm if result._is_view() else result.addmm_
         result = add(low_rank, lora_b.to(x.dtype).T)
     return result.view(*x.shape[:-1], -1)
@@ -6206,10 +6228,11 @@ class Adapters:
         self.active: tuple[str, ...] | None = ()  # None while it is PEFT's choice
 
     def add(self, name: str, config: peft.LoraConfig, *, train: bool) -> None:
+        """Adds a newly initialized adapter to the model. Call `use` afterwards to say which adapters are active."""
         config = copy.deepcopy(config)
-        config.task_type = None
-        config.inference_mode = False
-        config.lora_dropout = 0.0
+        config.task_type = None  # the model is called directly, not through PEFT's class for a task
+        config.inference_mode = False  # `train` decides what is frozen
+        config.lora_dropout = 0.0  # `lora_forward` applies `self.dropout` instead
         with adding_an_adapter():
             if self.peft is None:
                 self.peft = peft.PeftModel(self.model, config, name)
@@ -6219,7 +6242,7 @@ class Adapters:
             self.trained.add(name)
         self.prepare_weights(name)
         self.prepare_layers()
-        self.model.eval()
+        self.model.eval()  # new modules start in training mode
         self.active = None
 
     def prepare_weights(self, added: str) -> None:
@@ -6245,14 +6268,16 @@ class Adapters:
                 replace_forward(layer, functools.partial(type(layer).forward, layer))
 
     def load(self, name: str, adapter: Adapter, *, train: bool) -> None:
-        """Add a saved adapter. Every weight in its file must find its place, and every place its weight."""
-        adapter = named_for(self.model, adapter)
+        """Adds a saved adapter. Every weight in its file must find its place, and every place its weight."""
+        adapter = named_for(self.model, adapter)  # with its keys renamed, if another model class has saved it
         try:
             self.add(name, adapter.config, train=train)
             expected_keys = self.weights(name).keys()
-            weights = {
-                key: w for key, w in adapter.weights.items() if key in expected_keys or not self.is_own_weight(key, w)
-            }
+            weights = {}
+            for key, weight in adapter.weights.items():
+                is_copy_of_base = key not in expected_keys and self.is_own_weight(key, weight)
+                if not is_copy_of_base:
+                    weights[key] = weight
             misfits = sorted(weights.keys() ^ expected_keys)
             if misfits:
                 key = misfits[0]
@@ -9579,27 +9604,30 @@ def replace_tokenizer(folder: Path, chat: Chat) -> None:
     # llama.cpp takes its stop token from the tokenizer, so the end of turn becomes the EOS, unless the template
     # would then write other text.
     if chat.templated and "eos_token" not in str(tokenizer.chat_template):
+        # `chat.endings` are single tokens, while `end_of_turn` is text, such as "<|im_end|>\n". The first ending in
+        # that text is taken, or else the present EOS.
         by_preference = f"{chat.end_of_turn}{tokenizer.eos_token}{chat.end_of_call}"
-        tokenizer.eos_token = min(chat.endings, key=by_preference.index)  # the ending that comes first in that text
+        tokenizer.eos_token = min(chat.endings, key=by_preference.index)
     tokenizer.save_pretrained(folder)
 
 
 def merged_weight(layer: Any, attribute: str, weight: Tensor) -> Tensor:
     """Returns `weight` with the layer's LoRA merged in by PEFT.
 
-    The layer has no weights of its own. It is given `weight` as its `attribute` for the merge, and is emptied again.
+    The base layer is on the meta device. For the merge it gets `weight` as its `attribute`, such as "weight" or "bias".
+    Its other parameters get zeros, since PEFT may merge into those too.
     """
     parameters = layer.get_base_layer()._parameters
-    empty = dict(parameters)
-    for name, shaped in empty.items():
-        if shaped is not None:
-            lent = weight if name == attribute else torch.zeros(shaped.shape)
-            parameters[name] = nn.Parameter(lent, requires_grad=False)
-    layer.merged_adapters = []
+    placeholders = dict(parameters)
+    for name, placeholder in placeholders.items():
+        if placeholder is not None:
+            values = weight if name == attribute else torch.zeros(placeholder.shape)
+            parameters[name] = nn.Parameter(values, requires_grad=False)
+    layer.merged_adapters = []  # or PEFT would skip a layer that it has merged for another attribute
     with torch.no_grad():
         layer.merge(adapter_names=["result"])  # the name under which the function `merge` loads it
     merged = parameters[attribute].data
-    parameters.update(empty)
+    parameters.update(placeholders)
     return merged
 
 

@@ -47,7 +47,10 @@ def wrapped_forward(module: nn.Module, wrapper: Forward) -> Forward:
 
 
 def model_functions(layer: nn.Module) -> dict[str, Any]:
-    """Returns the globals of the file that defines a layer. Only Hub kernels may officially replace its functions."""
+    """Returns the globals of the file that defines a layer, in which the functions that it calls can be swapped.
+
+    The supported way to swap them in transformers takes only kernels from the Hub.
+    """
     return vars(sys.modules[type(layer).__module__])
 
 
@@ -85,7 +88,7 @@ def adding_an_adapter() -> Iterator[None]:
             convert_config(config, model)
 
     def is_in_use() -> bool:
-        """PEFT would import bitsandbytes, which is slow, only to find that no layer is one of its."""
+        """Whether bitsandbytes is imported already. If not, no layer uses it, and PEFT can skip the slow import."""
         return bool(sys.modules.get("bitsandbytes"))
 
     with (
@@ -152,8 +155,9 @@ def flash_attention(
 ) -> tuple[Tensor, Tensor]:
     """Attends over [tokens, heads, size]. Returns the output and the scores' log-sum-exp, [heads, tokens].
 
-    This is the kernel behind `varlen_attn`, which takes neither a scale nor a window in torch 2.9. Its causal mask ends
-    at each segment's last key. With a `window`, a query sees only that many keys, its own included.
+    This is the kernel behind `varlen_attn`, which takes neither a scale nor a window in torch 2.9. Its causal mask is
+    aligned bottom right: a segment's last query sees all its keys, and each earlier query one fewer. With a `window`,
+    a query sees only that many keys, its own included.
     """
     output, log_sum, *_ = torch.ops.aten._flash_attention_forward(
         query,

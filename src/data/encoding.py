@@ -137,7 +137,8 @@ class Encoder:
         """Renders one prompt and its answers, in the way that the kind of data asks for."""
         if not conversation.prompt:
             return self.plain_texts(conversation)
-        if self.chat.is_plain(conversation.prompt) and TOOLS in parts_in(conversation):
+        skips_template = self.chat.is_plain(conversation.prompt)
+        if skips_template and TOOLS in parts_in(conversation):
             raise Unusable("tools, which need a chat template (--chat-template FILE gives one)")
         if self.data_kind == DataKind.SCORED:
             return self.scored_texts(conversation)
@@ -258,12 +259,17 @@ class Encoder:
     def shorten_shared(self, conversation: Conversation, shared: list[int], limit: int) -> list[int]:
         """Cuts `shared`, the common prefix of a record's whole conversations, to `limit` tokens.
 
-        That prefix is not quite the rendered prompt: it may lack the prompt's last tokens, and may go on into
-        what all the answers start with. Where it can, this cuts the prompt by turns, and then ends it as `shared` ends.
+        `shorten` keeps the turns' headers, but takes a rendered prompt, which may end differently from `shared`:
+
+            prompt = [in both] [only in prompt]   such as a <think> that the template writes only to open an answer
+            shared = [in both] [answers' start]   the tokens that all the answers begin with
+
+        So the prompt is cut, and then its own end is swapped for that of `shared`.
         """
         prompt = self.chat.encode_one(self.chat.render(conversation))
         in_both = shared_length(prompt, shared)
         answers_start = shared[in_both:]
+        # Without a template there are no headers to keep, and a long start of the answers leaves them little room.
         if self.chat.is_plain(conversation.prompt) or len(answers_start) > limit // 2:
             return shared[:1] + shared[len(shared) - limit + 1 :]  # the first token, which may be a BOS, and the end
         cut = shorten(self.chat, conversation, prompt, limit - len(answers_start))
@@ -286,7 +292,10 @@ class Encoder:
         return ItemKeys(key, key)
 
     def items(self, conversation: Conversation, examples: list[Example], keep: bool) -> list[Item]:
-        """Builds a conversation's items. With `keep`, each item holds the conversation too."""
+        """Builds a conversation's items. With `keep`, each item holds the conversation too.
+
+        A demonstration gives one for each sequence that its turns can be joined into. Other data gives a single one.
+        """
         kept = conversation if keep else None
         if self.data_kind != DataKind.DEMONSTRATIONS:
             example = examples[0]
@@ -294,6 +303,7 @@ class Encoder:
             return [Item(example, kept, conversation.ranks, key=key, prompt_key=prompt_key, margin=conversation.margin)]
         if not examples:
             raise Unusable("no turn to train on")
+        # All its items get the keys of its first turns, so that they are held out together or not at all.
         opening = opening_of(conversation) or conversation.answers  # a plain text has no prompt
         key, prompt_key = self.keys(opening, examples[0])
         return [

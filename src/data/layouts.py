@@ -209,11 +209,13 @@ def judged_layout(columns: Columns, prompt: str | None) -> Layout | None:
 
 
 def side_columns(columns: Columns) -> tuple[str, ...]:
-    """Returns the columns like response_a that have the commonest stem, so a stray answer_1 is left out."""
+    """Returns the columns like response_a that have the commonest stem ("response"), without a stray answer_1."""
     matches = list(filter(None, map(SIDE_COLUMN.fullmatch, sorted(columns.names))))
-    stems = Counter(found["stem"] for found in matches)
-    stem = max(stems, key=stems.__getitem__, default="")
-    return tuple(found.string for found in matches if found.string.startswith(stem))
+    if not matches:
+        return ()
+    stem_of = {found.string: found["stem"] for found in matches}
+    commonest, _ = Counter(stem_of.values()).most_common(1)[0]
+    return tuple(column for column, stem in stem_of.items() if stem == commonest)
 
 
 def possible_judgements(answers: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
@@ -255,8 +257,9 @@ def single_answer_layout(columns: Columns, prompt: str | None, data_kind: DataKi
     if answer and prompt:
         return Layout(ROWS, prompt, answers=(answer,), judgement=judgement)
     chat = columns.first(*CHAT_COLUMNS)
-    if chat:
+    if chat:  # the answer is the conversation's last turn, and so has no column of its own
         return Layout(ROWS if judge else ALONE, prompt=chat, answers=(), judgement=judgement)
-    if is_demonstration and columns.has_text and not answer and prompt in (None, "text"):
+    is_text_alone = columns.has_text and not answer and prompt in (None, "text")
+    if is_demonstration and is_text_alone:
         return Layout(ALONE, prompt="text")
     return None

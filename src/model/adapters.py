@@ -21,6 +21,7 @@ from src.model.loading import text_body
 from src.options import ModelOptions
 from src.patches import adding_an_adapter, replace_forward, saved_copies, set_active_adapters
 
+# Modules that PEFT has put inside a layer, and a mixture's experts.
 INNER_PART = re.compile(r"\.(lora_\w+|base_layer|experts|modules_to_save|original_module)(\.|$)")
 ROUTER_NAME = re.compile(r"(mlp|moe|mixer|feed_forward)\.(gate|router)$|\d\.router")
 SHOWN_MISFIT = 300  # characters
@@ -42,14 +43,15 @@ def new_lora_config(model: Any, options: ModelOptions, saved_whole: Sequence[str
     `saved_whole` are another adapter's `modules_to_save`, which get no LoRA.
     """
     body = set(text_body(model).modules())
-    layers = {}
+    layers = {}  # those of the text model and its head, without any LoRA that is around them
     for name, module in model.named_modules():
-        if (module in body or module is model.get_output_embeddings()) and not INNER_PART.search(name):
+        is_body_or_head = module in body or module is model.get_output_embeddings()
+        if is_body_or_head and not INNER_PART.search(name):
             layers[name] = getattr(module, "base_layer", module)
     routers = [name for name, layer in layers.items() if ROUTER_NAME.search(name) and hasattr(layer, "weight")]
     linear = [name for name, layer in layers.items() if takes_lora(model, name, layer)]
-    in_body = [name for name in linear if name not in routers and model.get_submodule(name) in body]
-    shorthands = {"all-linear": in_body, "router": routers}
+    without_head = [name for name in linear if model.get_submodule(name) in body]
+    shorthands = {"all-linear": [name for name in without_head if name not in routers], "router": routers}
 
     targets: set[str] = set()
     for wanted in map(str.strip, options.lora_targets.split(",")):
@@ -60,12 +62,13 @@ def new_lora_config(model: Any, options: ModelOptions, saved_whole: Sequence[str
             choices = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
             raise UserError(f"--lora-targets: this model has no {wanted!r}. Its linear layers are {choices}.")
         targets.update(name for name in found if not name.endswith(tuple(saved_whole)))
+    nonlinear_routers = targets.difference(linear)  # PEFT can't wrap these as layers, but can adapt their weights
     return peft.LoraConfig(
         r=options.lora_r,
         lora_alpha=options.lora_alpha,
         use_rslora=options.rslora,
         target_modules=sorted(targets.intersection(linear)),
-        target_parameters=sorted(f"{name}.weight" for name in targets.difference(linear)) or None,
+        target_parameters=sorted(f"{name}.weight" for name in nonlinear_routers) or None,
     )
 
 
@@ -98,8 +101,10 @@ def lora_forward(layer: Any, dropout: float, x: Tensor) -> Tensor:
     flat = x.reshape(-1, x.shape[-1])
     result = layer.base_layer(flat)
     for lora_a, lora_b, scale in active_factors(layer):
-        is_dropping = dropout and lora_a.requires_grad and torch.is_grad_enabled()
-        low_rank = F.linear(F.dropout(flat, dropout) if is_dropping else flat, lora_a.to(x.dtype)) * scale
+        is_training = lora_a.requires_grad and torch.is_grad_enabled()
+        inputs = F.dropout(flat, dropout) if dropout and is_training else flat
+        low_rank = F.linear(inputs, lora_a.to(x.dtype)) * scale
+        # The sum is in place except on a view, which autograd forbids changing if a custom Function has returned it.
         add = result.addmm if result._is_view() else result.addmm_
         result = add(low_rank, lora_b.to(x.dtype).T)
     return result.view(*x.shape[:-1], -1)
@@ -124,10 +129,11 @@ class Adapters:
         self.active: tuple[str, ...] | None = ()  # None while it is PEFT's choice
 
     def add(self, name: str, config: peft.LoraConfig, *, train: bool) -> None:
+        """Adds a newly initialized adapter to the model. Call `use` afterwards to say which adapters are active."""
         config = copy.deepcopy(config)
-        config.task_type = None
-        config.inference_mode = False
-        config.lora_dropout = 0.0
+        config.task_type = None  # the model is called directly, not through PEFT's class for a task
+        config.inference_mode = False  # `train` decides what is frozen
+        config.lora_dropout = 0.0  # `lora_forward` applies `self.dropout` instead
         with adding_an_adapter():
             if self.peft is None:
                 self.peft = peft.PeftModel(self.model, config, name)
@@ -137,7 +143,7 @@ class Adapters:
             self.trained.add(name)
         self.prepare_weights(name)
         self.prepare_layers()
-        self.model.eval()
+        self.model.eval()  # new modules start in training mode
         self.active = None
 
     def prepare_weights(self, added: str) -> None:
@@ -163,14 +169,16 @@ class Adapters:
                 replace_forward(layer, functools.partial(type(layer).forward, layer))
 
     def load(self, name: str, adapter: Adapter, *, train: bool) -> None:
-        """Add a saved adapter. Every weight in its file must find its place, and every place its weight."""
-        adapter = named_for(self.model, adapter)
+        """Adds a saved adapter. Every weight in its file must find its place, and every place its weight."""
+        adapter = named_for(self.model, adapter)  # with its keys renamed, if another model class has saved it
         try:
             self.add(name, adapter.config, train=train)
             expected_keys = self.weights(name).keys()
-            weights = {
-                key: w for key, w in adapter.weights.items() if key in expected_keys or not self.is_own_weight(key, w)
-            }
+            weights = {}
+            for key, weight in adapter.weights.items():
+                is_copy_of_base = key not in expected_keys and self.is_own_weight(key, weight)
+                if not is_copy_of_base:
+                    weights[key] = weight
             misfits = sorted(weights.keys() ^ expected_keys)
             if misfits:
                 key = misfits[0]

@@ -99,27 +99,30 @@ def replace_tokenizer(folder: Path, chat: Chat) -> None:
     # llama.cpp takes its stop token from the tokenizer, so the end of turn becomes the EOS, unless the template
     # would then write other text.
     if chat.templated and "eos_token" not in str(tokenizer.chat_template):
+        # `chat.endings` are single tokens, while `end_of_turn` is text, such as "<|im_end|>\n". The first ending in
+        # that text is taken, or else the present EOS.
         by_preference = f"{chat.end_of_turn}{tokenizer.eos_token}{chat.end_of_call}"
-        tokenizer.eos_token = min(chat.endings, key=by_preference.index)  # the ending that comes first in that text
+        tokenizer.eos_token = min(chat.endings, key=by_preference.index)
     tokenizer.save_pretrained(folder)
 
 
 def merged_weight(layer: Any, attribute: str, weight: Tensor) -> Tensor:
     """Returns `weight` with the layer's LoRA merged in by PEFT.
 
-    The layer has no weights of its own. It is given `weight` as its `attribute` for the merge, and is emptied again.
+    The base layer is on the meta device. For the merge it gets `weight` as its `attribute`, such as "weight" or "bias".
+    Its other parameters get zeros, since PEFT may merge into those too.
     """
     parameters = layer.get_base_layer()._parameters
-    empty = dict(parameters)
-    for name, shaped in empty.items():
-        if shaped is not None:
-            lent = weight if name == attribute else torch.zeros(shaped.shape)
-            parameters[name] = nn.Parameter(lent, requires_grad=False)
-    layer.merged_adapters = []
+    placeholders = dict(parameters)
+    for name, placeholder in placeholders.items():
+        if placeholder is not None:
+            values = weight if name == attribute else torch.zeros(placeholder.shape)
+            parameters[name] = nn.Parameter(values, requires_grad=False)
+    layer.merged_adapters = []  # or PEFT would skip a layer that it has merged for another attribute
     with torch.no_grad():
         layer.merge(adapter_names=["result"])  # the name under which the function `merge` loads it
     merged = parameters[attribute].data
-    parameters.update(empty)
+    parameters.update(placeholders)
     return merged
 
 
