@@ -143,8 +143,16 @@ class Adapters:
             self.trained.add(name)
         self.prepare_weights(name)
         self.prepare_layers()
+        if train and self.dropout:
+            self.check_dropout(name)
         self.model.eval()  # new modules start in training mode
         self.active = None
+
+    def check_dropout(self, name: str) -> None:
+        """Refuses an adapter that would miss its dropout, which only `lora_forward` applies."""
+        with_lora = [layer for layer in self.layers if name in getattr(layer, "lora_A", ())]
+        if not all(map(is_plain_lora, with_lora)):
+            raise UserError("--lora-dropout can't be applied to DoRA, LoRA biases, routers or experts. Leave it out.")
 
     def prepare_weights(self, added: str) -> None:
         """Freezes all but the trained adapters' weights, and casts those and all LoRA weights to fp32."""

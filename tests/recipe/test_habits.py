@@ -115,6 +115,12 @@ def test_lora_dropout_is_pefts_in_training_and_absent_otherwise(base):
     assert (ours - plain).abs().max() > 1e-2
 
 
+def test_lora_dropout_is_refused_where_it_would_be_skipped(base, pairs, capsys):
+    adapter = tiny.save_adapter(base, "dora", target_modules=["q_proj"], use_dora=True)
+    printed = tiny.refusal(train_sft, capsys, base=base, data=pairs, adapter=adapter, lora_dropout=0.1)
+    assert "--lora-dropout can't be applied to DoRA" in printed
+
+
 def test_sources_have_weights_and_a_limit_and_no_repeat_is_held_out(base):
     sources = []
     for name in ("cat", "dog"):
