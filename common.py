@@ -1615,7 +1615,10 @@ def open_dataset(source: str, wanted: Selection) -> Any:
 
 
 def without_padding_fields(value: Any, feature: Any, in_tools: bool = False) -> Any:
-    """Removes the nulls with which Arrow gives each tool and call the fields of all others. JSON text keeps its own.
+    """Returns the value without the null fields in its tools and tool calls.
+
+    Arrow gives all dicts of a column the same keys, so {"a": 1} and {"b": 2} come back as {"a": 1, "b": None} and
+    {"a": None, "b": 2}. A value that is stored as JSON text is not padded like this, so it keeps its nulls.
 
     `feature` is the value's type in `datasets`, and `in_tools` says that the value lies within one of TOOL_FIELDS.
     """
@@ -1626,7 +1629,7 @@ def without_padding_fields(value: Any, feature: Any, in_tools: bool = False) -> 
             if not is_padding:
                 fields[name] = without_padding_fields(part, feature[name], in_tools or name in TOOL_FIELDS)
         return fields
-    if hasattr(feature, "feature") and isinstance(value, list):
+    if hasattr(feature, "feature") and isinstance(value, list):  # a list type's `feature` is the type of its items
         return [without_padding_fields(part, feature.feature, in_tools) for part in value]
     return value
 
@@ -8494,7 +8497,7 @@ def check_half_precision(model: Any, texts: Sequence[Tokens]) -> None:
 # Each is a `Role`: a network, and the names of the adapters that are active when it runs.
 
 FULL_FINETUNE_GAIN = 1000.0  # so that its highest learning rate is about a thirtieth of a usual LoRA's
-NEW_ROW_NORM = 3**-0.5  # of a new LoRA's A
+NEW_ROW_NORM = 3**-0.5  # the norm of a row of a new LoRA's A, which PEFT draws uniformly within ±1/sqrt(inputs)
 
 
 class SideAdapter(NamedTuple):
@@ -8532,13 +8535,13 @@ class Start(NamedTuple):
         """
         if options.full_finetune:
             return FULL_FINETUNE_GAIN
-        if not self.trained:
+        if not self.trained:  # a new LoRA, whose scale is alpha / r, or alpha / sqrt(r) with --rslora
             return options.lora_alpha * (math.sqrt(options.lora_r) if options.rslora else 1)
-        # An adapter that was joined from several has their scales in the rows of its A, so their norms stand in for
-        # its rank.
+        # `joined_adapter` saves several LoRAs as one of scale 1, and multiplies their scales into the rows of A. The
+        # config doesn't show those, so the rank is measured: a row with twice a new row's norm counts as two.
         lora_as = [weight.float() for key, weight in self.trained.weights.items() if "lora_A" in key]
-        ranks = [lora_a.norm(dim=-1).sum().item() / NEW_ROW_NORM for lora_a in lora_as]
-        rank = float(np.mean(ranks)) if any(ranks) else self.trained.config.r
+        layer_ranks = [lora_a.norm(dim=-1).sum().item() / NEW_ROW_NORM for lora_a in lora_as]
+        rank = float(np.mean(layer_ranks)) if any(layer_ranks) else self.trained.config.r
         return lora_scale(self.trained.config) * rank
 
 
@@ -8561,6 +8564,7 @@ def add_policy_adapters(adapters: Adapters, start: Start, options: Options) -> R
     if not start.frozen:
         adapters.add("policy", new_lora_config(adapters.model, options.model), train=True)
         return RoleAdapters(policy=("policy",), reference=())
+    # The SFT adapter replaces its `modules_to_save` with copies of its own, and the new LoRA leaves those layers out.
     config = new_lora_config(adapters.model, options.model, saved_whole=start.frozen.config.modules_to_save or [])
     adapters.load("start", start.frozen, train=False)
     adapters.add("policy", config, train=True)
@@ -8570,23 +8574,30 @@ def add_policy_adapters(adapters: Adapters, start: Start, options: Options) -> R
 def full_finetune_roles(
     model: Any, options: ModelOptions, text: Tokens, shard_to: torch.device | None
 ) -> tuple[Role, Role]:
-    """Returns the policy and the reference of a full fine-tune, each on a network of its own."""
-    # The reference keeps the loaded weights, and the policy gets copies in fp32.
+    """Returns the policy and the reference of a full fine-tune, each on a network of its own.
+
+    The reference keeps the loaded weights. `model` becomes the policy, and trains copies of them in fp32.
+    `shard_to` is this process's device with --shard, and otherwise None.
+    """
+    # deepcopy takes what its memo holds for an id in place of a copy, so the twin's weights use no new memory.
     shared_weights = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in model.parameters()}
     twin = copy.deepcopy(model, shared_weights)
-    # The reference's other weights become fp32, while its linear layers stay in the compute type. It then equals the
-    # policy, in which only matrix products run in that type.
+    # The policy runs its linear layers in the compute type, such as bf16, and uses its other weights in fp32. The
+    # reference must do the same to give the same outputs at step 0.
     for layer in twin.modules():
         if not isinstance(layer, nn.Linear):
             for weight in layer.parameters(recurse=False):
-                if not shard_to or weight.ndim < 3:  # FSDP gathers stacks of experts in the compute type too
+                is_sharded_expert_stack = shard_to and weight.ndim >= 3  # which FSDP gathers in the compute type
+                if not is_sharded_expert_stack:
                     weight.data = weight.data.float()
     reference = fastest_network(Adapters(twin), options, text, shard_to)
 
     trained = set(text_weights(model).values())
     for weight in trained:
         weight.requires_grad_(True)
-        if not shard_to:  # this makes the fp32 copy, which sharding does by itself, a layer at a time
+        # `move_to` replaces a weight that trains with an fp32 copy, even on the same device. Sharding calls it later,
+        # a layer at a time.
+        if not shard_to:
             move_to(weight.device, [weight])
     return Role(fastest_network(Adapters(model), options, text, shard_to)), Role(reference)
 
@@ -9819,7 +9830,11 @@ class RunFolder:
         return self.is_finished and bool(self.checkpoints()) and self.result_steps < steps
 
     def saved_settings(self) -> Settings | None:
-        """Returns the settings of the run that has a checkpoint or a result here, or None."""
+        """Returns the settings of the run that has a checkpoint or a result here, or None.
+
+        An unfinished run's come from its newest checkpoint. The folder's own run.json is rewritten at every start,
+        even one that goes on to save nothing, so it may not describe the saved steps.
+        """
         own = read_settings(self.path)
         newest = self.newest_checkpoint_settings()
         if own and self.is_finished:
@@ -9882,7 +9897,8 @@ class RunFolder:
         """
         if self.is_finished:
             own = read_settings(self.path) or {}
-            # run.json goes on describing the old result. Its steps may be known only from the checkpoints.
+            # The new run.json keeps the notes on the old result. "steps" is written even if the old file lacks it,
+            # since `result_steps` would otherwise go by the newest checkpoint, and this run will add later ones.
             old_result = {name: own[name] for name in RESULT_NOTES if name in own}
             settings = settings | old_result | {"steps": self.result_steps}
             say(f"The result of {settings['steps']} steps stays in {self.path} until this run replaces it.")
@@ -9963,7 +9979,11 @@ class RunFolder:
             file.truncate(kept_bytes)
 
     def append(self, name: str, lines: Iterable[dict[str, Any]], *, durable: bool = False) -> None:
-        """Appends JSON lines to a log. `durable` syncs them to the disk, for a log that no checkpoint holds."""
+        """Appends JSON lines to a log.
+
+        `durable` syncs them to the disk. rollouts.jsonl needs that, since lines lost in a crash are gone for good,
+        whereas a resume rewrites metrics.jsonl from the checkpoint.
+        """
         with writing(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(line) + "\n" for line in lines)
             file.flush()
@@ -12040,6 +12060,7 @@ def wait_for_replies(rollouts: Iterable[Rollout], until: str = concurrent.future
     replies = list(environment_of)
     _, pending = concurrent.futures.wait(replies, timeout=REPLY_SECONDS)
     if pending:
+        # A run's environments all share one watchdog, so the context of any of them covers the wait for all.
         any_busy_environment = environment_of[pending.pop()]
         with any_busy_environment.watching():
             concurrent.futures.wait(replies, return_when=until)

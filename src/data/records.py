@@ -95,7 +95,10 @@ def open_dataset(source: str, wanted: Selection) -> Any:
 
 
 def without_padding_fields(value: Any, feature: Any, in_tools: bool = False) -> Any:
-    """Removes the nulls with which Arrow gives each tool and call the fields of all others. JSON text keeps its own.
+    """Returns the value without the null fields in its tools and tool calls.
+
+    Arrow gives all dicts of a column the same keys, so {"a": 1} and {"b": 2} come back as {"a": 1, "b": None} and
+    {"a": None, "b": 2}. A value that is stored as JSON text is not padded like this, so it keeps its nulls.
 
     `feature` is the value's type in `datasets`, and `in_tools` says that the value lies within one of TOOL_FIELDS.
     """
@@ -106,7 +109,7 @@ def without_padding_fields(value: Any, feature: Any, in_tools: bool = False) -> 
             if not is_padding:
                 fields[name] = without_padding_fields(part, feature[name], in_tools or name in TOOL_FIELDS)
         return fields
-    if hasattr(feature, "feature") and isinstance(value, list):
+    if hasattr(feature, "feature") and isinstance(value, list):  # a list type's `feature` is the type of its items
         return [without_padding_fields(part, feature.feature, in_tools) for part in value]
     return value
 

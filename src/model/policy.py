@@ -26,7 +26,7 @@ from src.options import ModelOptions, Options
 from src.sequences import Tokens
 
 FULL_FINETUNE_GAIN = 1000.0  # so that its highest learning rate is about a thirtieth of a usual LoRA's
-NEW_ROW_NORM = 3**-0.5  # of a new LoRA's A
+NEW_ROW_NORM = 3**-0.5  # the norm of a row of a new LoRA's A, which PEFT draws uniformly within ±1/sqrt(inputs)
 
 
 class SideAdapter(NamedTuple):
@@ -64,13 +64,13 @@ class Start(NamedTuple):
         """
         if options.full_finetune:
             return FULL_FINETUNE_GAIN
-        if not self.trained:
+        if not self.trained:  # a new LoRA, whose scale is alpha / r, or alpha / sqrt(r) with --rslora
             return options.lora_alpha * (math.sqrt(options.lora_r) if options.rslora else 1)
-        # An adapter that was joined from several has their scales in the rows of its A, so their norms stand in for
-        # its rank.
+        # `joined_adapter` saves several LoRAs as one of scale 1, and multiplies their scales into the rows of A. The
+        # config doesn't show those, so the rank is measured: a row with twice a new row's norm counts as two.
         lora_as = [weight.float() for key, weight in self.trained.weights.items() if "lora_A" in key]
-        ranks = [lora_a.norm(dim=-1).sum().item() / NEW_ROW_NORM for lora_a in lora_as]
-        rank = float(np.mean(ranks)) if any(ranks) else self.trained.config.r
+        layer_ranks = [lora_a.norm(dim=-1).sum().item() / NEW_ROW_NORM for lora_a in lora_as]
+        rank = float(np.mean(layer_ranks)) if any(layer_ranks) else self.trained.config.r
         return lora_scale(self.trained.config) * rank
 
 
@@ -93,6 +93,7 @@ def add_policy_adapters(adapters: Adapters, start: Start, options: Options) -> R
     if not start.frozen:
         adapters.add("policy", new_lora_config(adapters.model, options.model), train=True)
         return RoleAdapters(policy=("policy",), reference=())
+    # The SFT adapter replaces its `modules_to_save` with copies of its own, and the new LoRA leaves those layers out.
     config = new_lora_config(adapters.model, options.model, saved_whole=start.frozen.config.modules_to_save or [])
     adapters.load("start", start.frozen, train=False)
     adapters.add("policy", config, train=True)
@@ -102,23 +103,30 @@ def add_policy_adapters(adapters: Adapters, start: Start, options: Options) -> R
 def full_finetune_roles(
     model: Any, options: ModelOptions, text: Tokens, shard_to: torch.device | None
 ) -> tuple[Role, Role]:
-    """Returns the policy and the reference of a full fine-tune, each on a network of its own."""
-    # The reference keeps the loaded weights, and the policy gets copies in fp32.
+    """Returns the policy and the reference of a full fine-tune, each on a network of its own.
+
+    The reference keeps the loaded weights. `model` becomes the policy, and trains copies of them in fp32.
+    `shard_to` is this process's device with --shard, and otherwise None.
+    """
+    # deepcopy takes what its memo holds for an id in place of a copy, so the twin's weights use no new memory.
     shared_weights = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in model.parameters()}
     twin = copy.deepcopy(model, shared_weights)
-    # The reference's other weights become fp32, while its linear layers stay in the compute type. It then equals the
-    # policy, in which only matrix products run in that type.
+    # The policy runs its linear layers in the compute type, such as bf16, and uses its other weights in fp32. The
+    # reference must do the same to give the same outputs at step 0.
     for layer in twin.modules():
         if not isinstance(layer, nn.Linear):
             for weight in layer.parameters(recurse=False):
-                if not shard_to or weight.ndim < 3:  # FSDP gathers stacks of experts in the compute type too
+                is_sharded_expert_stack = shard_to and weight.ndim >= 3  # which FSDP gathers in the compute type
+                if not is_sharded_expert_stack:
                     weight.data = weight.data.float()
     reference = fastest_network(Adapters(twin), options, text, shard_to)
 
     trained = set(text_weights(model).values())
     for weight in trained:
         weight.requires_grad_(True)
-        if not shard_to:  # this makes the fp32 copy, which sharding does by itself, a layer at a time
+        # `move_to` replaces a weight that trains with an fp32 copy, even on the same device. Sharding calls it later,
+        # a layer at a time.
+        if not shard_to:
             move_to(weight.device, [weight])
     return Role(fastest_network(Adapters(model), options, text, shard_to)), Role(reference)
 

@@ -159,6 +159,7 @@ def wait_for_replies(rollouts: Iterable[Rollout], until: str = concurrent.future
     replies = list(environment_of)
     _, pending = concurrent.futures.wait(replies, timeout=REPLY_SECONDS)
     if pending:
+        # A run's environments all share one watchdog, so the context of any of them covers the wait for all.
         any_busy_environment = environment_of[pending.pop()]
         with any_busy_environment.watching():
             concurrent.futures.wait(replies, return_when=until)

@@ -112,7 +112,11 @@ class RunFolder:
         return self.is_finished and bool(self.checkpoints()) and self.result_steps < steps
 
     def saved_settings(self) -> Settings | None:
-        """Returns the settings of the run that has a checkpoint or a result here, or None."""
+        """Returns the settings of the run that has a checkpoint or a result here, or None.
+
+        An unfinished run's come from its newest checkpoint. The folder's own run.json is rewritten at every start,
+        even one that goes on to save nothing, so it may not describe the saved steps.
+        """
         own = read_settings(self.path)
         newest = self.newest_checkpoint_settings()
         if own and self.is_finished:
@@ -175,7 +179,8 @@ class RunFolder:
         """
         if self.is_finished:
             own = read_settings(self.path) or {}
-            # run.json goes on describing the old result. Its steps may be known only from the checkpoints.
+            # The new run.json keeps the notes on the old result. "steps" is written even if the old file lacks it,
+            # since `result_steps` would otherwise go by the newest checkpoint, and this run will add later ones.
             old_result = {name: own[name] for name in RESULT_NOTES if name in own}
             settings = settings | old_result | {"steps": self.result_steps}
             say(f"The result of {settings['steps']} steps stays in {self.path} until this run replaces it.")
@@ -256,7 +261,11 @@ class RunFolder:
             file.truncate(kept_bytes)
 
     def append(self, name: str, lines: Iterable[dict[str, Any]], *, durable: bool = False) -> None:
-        """Appends JSON lines to a log. `durable` syncs them to the disk, for a log that no checkpoint holds."""
+        """Appends JSON lines to a log.
+
+        `durable` syncs them to the disk. rollouts.jsonl needs that, since lines lost in a crash are gone for good,
+        whereas a resume rewrites metrics.jsonl from the checkpoint.
+        """
         with writing(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(line) + "\n" for line in lines)
             file.flush()
