@@ -68,10 +68,15 @@ class Start(NamedTuple):
             return options.lora_alpha * (math.sqrt(options.lora_r) if options.rslora else 1)
         # `joined_adapter` saves several LoRAs as one of scale 1, and multiplies their scales into the rows of A. The
         # config doesn't show those, so the rank is measured: a row with twice a new row's norm counts as two.
-        lora_as = [weight.float() for key, weight in self.trained.weights.items() if "lora_A" in key]
-        layer_ranks = [lora_a.norm(dim=-1).sum().item() / NEW_ROW_NORM for lora_a in lora_as]
-        rank = float(np.mean(layer_ranks)) if any(layer_ranks) else self.trained.config.r
-        return lora_scale(self.trained.config) * rank
+        config = self.trained.config
+        highest_rank = max([config.r, *config.rank_pattern.values()])
+        layer_ranks = []
+        for key, lora_a in self.trained.weights.items():
+            if "lora_A" in key:
+                rows = min(len(lora_a), highest_rank)  # a stack of experts has that many for each expert
+                layer_ranks.append(rows * lora_a.float().norm(dim=-1).mean().item() / NEW_ROW_NORM)
+        rank = float(np.mean(layer_ranks)) if any(layer_ranks) else config.r
+        return lora_scale(config) * rank
 
 
 class RoleAdapters(NamedTuple):

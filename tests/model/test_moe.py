@@ -125,3 +125,11 @@ def test_a_few_tokens_dequantize_only_their_own_experts(moe, monkeypatch):
     expected = experts(*(part.to(tiny.DEVICE) for part in inputs))
     tiny.assert_close(experts(*(part[:1].to(tiny.DEVICE) for part in inputs)), expected[:1])
     assert stacks == [4, 4, 2, 2]
+
+
+def test_an_expert_loras_gain_is_its_scale_times_its_rank_whatever_the_number_of_experts():
+    base = tiny.save_model("base", "qwen3_5_moe_text")
+    config = peft.LoraConfig(r=4, lora_alpha=8, target_modules=[], target_parameters=["mlp.experts.down_proj"])
+    peft.get_peft_model(tiny.load(base), config).save_pretrained("lora")
+    options = common.ModelOptions(base=base, adapter="lora")
+    assert common.Start.read(options).gain(options) == pytest.approx(8, rel=0.1)
