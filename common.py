@@ -998,9 +998,10 @@ def from_main(work: Callable[[], T]) -> T:
             results.append(work())
     except (UserError, SystemExit) as error:
         failures.append(error)
-    for failure in gather(failures):
+    failures = gather(failures)  # every process now has the first one's failure, if it had one
+    if failures:
         leave_processes()
-        raise failure
+        raise failures[0]
     return gather(results)[0]
 
 
@@ -7039,7 +7040,9 @@ def check_fla(layer: DeltaLayer, probe: list[Example], dtype: torch.dtype, devic
     """
     fast, plain = Row(probe, device, Kernels(fla=True)), Row(probe, device)
     tokens = plain.ids.shape[1]
-    shapes = [layer.key, layer.key, layer.value, (layer.value.number,), (layer.value.number,)]
+    # `layer.key` and `layer.value` are (heads, size). The query is shaped like the key.
+    one_per_head = (layer.value.number,)
+    shapes = [layer.key, layer.key, layer.value, one_per_head, one_per_head]
     query, key, value, decay, beta = (
         random_states((tokens, *shape), dtype, device, seed) for seed, shape in enumerate(shapes)
     )
@@ -7070,7 +7073,11 @@ def gated_norm(norm: Any, x: Tensor, gate: Tensor) -> Tensor:
 
 
 def fused_form(norm: Any, dtype: torch.dtype) -> Forward | None:
-    """Returns whichever of `plain_norm`, `offset_norm` and `gated_norm` gives this norm's results, or None."""
+    """Returns whichever of `plain_norm`, `offset_norm` and `gated_norm` gives this norm's results, or None.
+
+    They are compared on an fp32 copy with random weights. Raises Mismatch if the one found differs on inputs in
+    `dtype`, or in its gradients.
+    """
     twin = copy.deepcopy(norm).float()
     shape = (3, len(norm.weight))
     twin.weight.copy_(random_states(shape[1:], torch.float32, norm.weight.device))
@@ -10595,7 +10602,8 @@ class Optimizer:
         scaled = memory.first.dtype == torch.float16 and fused  # `memory.first` is the policy's network
         scaler_device = hardware.device if scaled else torch.device("cpu")
         self.scaler = torch.amp.GradScaler(scaler_device.type, FIRST_LOSS_SCALE, enabled=scaled)
-        self.scaler.scale(torch.zeros((), device=scaler_device))  # this process may get no loss to start it on
+        # GradScaler refuses to unscale or step before its first `scale`, and a process with an empty share has no loss.
+        self.scaler.scale(torch.zeros((), device=scaler_device))
         self.rate_factor = 1.0  # of the step under way, from its schedule
         self.updates = 0  # in the step under way
         self.before: dict[str, Any] | None = None  # the state before that step's first update, for `rewind`
@@ -10622,9 +10630,12 @@ class Optimizer:
 
     def rewind(self) -> bool:
         """Goes back to the start of the current step. Returns False if that state is lost."""
-        if self.updates and self.before:
-            self.restore(self.before)
-        return not self.updates or self.before is not None
+        if not self.updates:
+            return True
+        if self.before is None:
+            return False
+        self.restore(self.before)
+        return True
 
     def backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
@@ -10637,7 +10648,9 @@ class Optimizer:
 
         def attempt() -> Tally:
             self.adam.zero_grad()
-            if self.end_graph:  # with zeros, the first micro-batch has the graph of the others
+            if self.end_graph:
+                # A backward pass sets a gradient that is None, and adds to any other: two graphs for a TPU to compile.
+                # With zeros, the first micro-batch has the graph of the others.
                 for parameter in self.parameters.values():
                     parameter.grad = torch.zeros_like(parameter)
                 self.end_graph()
@@ -10673,15 +10686,17 @@ class Optimizer:
     def update(self, loss: float, probe: Probe, signal: float | None = None) -> dict[str, float]:
         """Clips and applies the gradients. Nothing that isn't finite reaches the weights.
 
-        A default rate is measured on the `probe`. `signal` says how much there was to learn from, where the gradient's
-        norm doesn't.
+        Without --lr, the rate is measured on the `probe`. `signal` says how much there was to learn from, such as the
+        rewards' spread, and is by default the clipped gradient's norm. A weak one keeps the rate from rising.
         """
         norm = self.gradient_norm()
         self.scaler.unscale_(self.adam)
         total = torch.tensor(norm).to(self.memory.first.device, non_blocking=True)
         nn.utils.clip_grads_with_norm_(self.parameters.values(), self.options.max_grad_norm, total)
-        overflow = not math.isfinite(norm) and self.scaler.get_scale() > 1  # fp16's scaler skips that step and adapts
-        if not math.isfinite(loss) or not (math.isfinite(norm) or overflow):
+        # In fp16, the loss scale may have made the gradients overflow. The scaler then skips the update and lowers it.
+        may_be_overflow = self.scaler.get_scale() > 1
+        has_bad_gradients = not math.isfinite(norm) and not may_be_overflow
+        if not math.isfinite(loss) or has_bad_gradients:
             raise SystemExit(
                 f"error: an update has a loss of {loss} and a gradient norm of {norm}. The checkpoints are sound. "
                 "Try a lower --lr or a wider --dtype, with a new --output."
@@ -11039,9 +11054,9 @@ def whole_slots(count: int) -> int:
 
 
 class Entry(NamedTuple):
-    """Names something that a layer keeps."""
+    """Names one of a layer's cached tensors."""
 
-    kind: str
+    kind: str  # keys, values or a recurrent state
     call: int  # the layer's place in a pass, since some models run one module several times
 
 
@@ -11112,12 +11127,15 @@ class Strips:
         `seats` is the most rows that read one strip.
         """
         strips = self.strip_of[holders]
-        live = np.arange(len(strips))
+        live = np.arange(len(strips))  # the rows that aren't idle
         starts_run = np.diff(strips, prepend=-1) != 0
         live_starts = live[starts_run]
-        seat = strips * seats + live - live_starts[starts_run.cumsum() - 1]
+        run_of_row = starts_run.cumsum() - 1
+        place_in_run = live - live_starts[run_of_row]
+        seat = strips * seats + place_in_run
         seating = np.zeros(self.count * seats, np.int64)
         seating[seat] = live
+        idle_starts = np.arange(len(live), rows)  # each idle row is a run of its own
 
         def filled_up(values: np.ndarray, filler: int, length: int = rows) -> np.ndarray:
             return np.concatenate([values, np.full(length - len(values), filler)])
@@ -11126,7 +11144,7 @@ class Strips:
             strip=filled_up(strips, self.count - 1),
             length=filled_up(lengths, 1),
             position=filled_up(positions, 0),
-            run_starts=filled_up(np.concatenate([live_starts, np.arange(len(live), rows)]), rows, rows + 1),
+            run_starts=filled_up(np.concatenate([live_starts, idle_starts]), filler=rows, length=rows + 1),
             seating=seating.reshape(self.count, seats),
             seat=filled_up(seat, 0),
         )
@@ -11190,6 +11208,7 @@ class StripReader:
         run_starts = readers.run_starts
         if window:  # each row is a run of its own, since each sees other slots
             run_starts = torch.arange(rows + 1, device=run_starts.device)
+        # Each run's first row. `run_starts` is filled up with `rows`, which gives empty runs and is no valid index.
         leaders = run_starts.clamp(max=rows - 1)
         first = self.first_visible(window)
         return Segments(
@@ -11243,12 +11262,15 @@ def merged_attention(first: PartialAttention, second: PartialAttention, sinks: T
 
     `sinks` has each head's score of attending to nothing, in a model with attention sinks.
     """
+    # Of one softmax over all keys, the second part gets exp(second) / (exp(first) + exp(second)).
     second_share = torch.sigmoid(second.log_sum - first.log_sum)
     output = torch.lerp(first.output, second.output, second_share[..., None].to(first.output.dtype))
     if sinks is not None:
         log_sum = torch.logaddexp(first.log_sum, second.log_sum)
-        sinks = sinks.view(log_sum.shape[2], log_sum.shape[1]).T
-        output = output * F.sigmoid(log_sum - sinks)[..., None].to(output.dtype)
+        _, group, key_heads = log_sum.shape
+        sinks = sinks.view(key_heads, group).T  # laid out like a row of `log_sum`
+        keys_share = F.sigmoid(log_sum - sinks)  # of the softmax. The rest goes to the sink, which has no value
+        output = output * keys_share[..., None].to(output.dtype)
     return output.transpose(1, 2)
 
 
@@ -11874,6 +11896,7 @@ def crossing(masses: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     index = torch.searchsorted(totals, target).clamp(max=masses.shape[1] - 1)
     mass = masses.gather(1, index)
     share = 1 - (totals.gather(1, index) - target) / mass
+    # The share is the next search's target. At 0, that search could stop at an entry without mass.
     return index, share.nan_to_num(1.0).clamp(torch.finfo(share.dtype).eps, 1)
 
 
@@ -11882,11 +11905,12 @@ def quantile_places(probs: Tensor, quantiles: Tensor) -> Tensor:
 
     It finds the block first and then the index in it, since a running sum over a whole vocabulary is slow.
     """
-    blocks = probs.unflatten(1, (-1, math.gcd(probs.shape[1], LONGEST_BLOCK)))
+    block_size = math.gcd(probs.shape[1], LONGEST_BLOCK)  # it divides the vocabulary, so no padding is needed
+    blocks = probs.unflatten(1, (-1, block_size))  # [rows, blocks, block size]
     block, share = crossing(blocks.sum(2), quantiles)
-    within = blocks.gather(1, block[:, :, None].expand(-1, -1, blocks.shape[2]))[:, 0]
+    within = blocks.gather(1, block[:, :, None].expand(-1, -1, block_size))[:, 0]  # [rows, block size]
     index, _ = crossing(within, share)
-    return block * blocks.shape[2] + index
+    return block * block_size + index
 
 
 def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -12169,7 +12193,7 @@ class Scheduler:
         unanswered, resuming, leaving = [], [], []
         for episode in sorted(self.paused):
             rollout = self.rollouts[episode]
-            rollout.take_reply()
+            rollout.take_reply()  # this doesn't wait, and clears `reply` only if it has come
             if rollout.reply:
                 unanswered.append(episode)
             elif rollout.is_over or self.lengths[episode] + len(rollout.given) >= self.limits[episode]:
@@ -13528,7 +13552,8 @@ def execute(recipe: Recipe, argv: Sequence[str] | None, prepare: Prepare, train:
     set_up_libraries()
     if argv is None:  # it runs as a program, and not inside someone else's
         collect_garbage_rarely()
-    # An edited script has runs of its own. The caller counts too, since it may import `prepare` and `train`.
+    # The hash of a script that its user has edited is among the settings that a resume compares.
+    # The caller's file is hashed too, since it may import `prepare` and `train` from a script that is as released.
     caller_file = sys._getframe(1).f_code.co_filename
     edit_hash = edited_scripts([caller_file, file_of(prepare), file_of(train)])
     try:
@@ -13823,7 +13848,9 @@ def event_loop() -> asyncio.AbstractEventLoop:
 
     def run() -> None:
         while True:
-            with contextlib.suppress(SystemExit, KeyboardInterrupt):  # the caller gets them through its future
+            # asyncio lets these two errors of a task stop the loop. The caller gets them through its future, once the
+            # loop runs again.
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
                 loop.run_forever()
 
     threading.Thread(target=run, daemon=True).start()
@@ -14223,6 +14250,7 @@ class RewardLog:
     def log_extra(self, column: str, values: Sequence[Any]) -> None:
         if len(values) != len(self.extras):
             raise ValueError(f"log_extra needs a value for each of {len(self.extras)} responses, not {len(values)}")
+        # The trip through JSON leaves only plain values. `parse_constant` turns NaN and the infinities into None.
         as_json = json.loads(json.dumps(list(values), default=plain_value), parse_constant=lambda _: None)
         for extras, value in zip(self.extras, as_json, strict=True):
             extras[str(column)] = value
@@ -14282,11 +14310,13 @@ class Signature:
             return Form.VERL
         if "queries" in names and names & {"prompts", "labels"}:
             return Form.OPENRLHF
-        # TRL's form starts with its responses, or names them and takes any keyword.
+        # TRL's name for the responses decides if it comes first. In a function with **kwargs it decides anywhere,
+        # unless `records`, a name of our form, is there too.
         may_be_anywhere = self.takes_any_name and "records" not in names
         deciding_names = self.names if may_be_anywhere else self.names[:1]
         if {"completions", "completion_ids"}.intersection(deciding_names):
             return Form.TRL
+        # Our form passes three arguments by position. TRL's passes its keywords and the data's columns by name.
         first_three = self.positional[:3]
         trl_gives_them = {*TRL_KEYWORDS, FINAL_ANSWERS, *columns}.issuperset(first_three)
         if self.takes_any_position or (len(first_three) == 3 and not trl_gives_them):
@@ -14316,6 +14346,7 @@ class Signature:
                 if name in misplaced:
                     raise TypeError(f"it would get something else as {name!r}")
             return
+        # TRL's form also gets the data's columns, and verl's gets the response under the function's own name for it.
         further = columns if form == Form.TRL else set(self.names).intersection(VERL_RESPONSE_NAMES)
         taken = self.taken(dict.fromkeys([*KEYWORDS[form], *further]))
         self.whole.bind(**taken)
@@ -17144,13 +17175,14 @@ class Teacher:
 class Measured(NamedTuple):
     episodes: list[Episode]  # of this process
     means: list[float]  # each prompt's KL, in nats a token
-    scores: list[float]  # each prompt's part of all tokens' KL, scaled so that they average to minus that
+    scores: list[float]  # minus each prompt's summed KL, over the mean length. They average to minus the KL a token
 
 
 def measure_kl(loop: RolloutLoop, teacher: Teacher, student: Role, when: str) -> Measured:
     """Samples the student on the held-out prompts, and measures its KL. `when` goes into their label in the log.
 
-    HELD_OUT_STREAM gives the same random numbers every time, so that a difference is the student's.
+    HELD_OUT_STREAM gives the same random numbers every time, so that a difference is the student's. The scores are
+    negated, since an `Evaluation` takes a higher score for better.
     """
     episodes = loop.rollouts.collect(
         student, own_shard(loop.job.held_out), HELD_OUT_STREAM, label=f"held-out prompt {when}"

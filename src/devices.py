@@ -131,9 +131,10 @@ def from_main(work: Callable[[], T]) -> T:
             results.append(work())
     except (UserError, SystemExit) as error:
         failures.append(error)
-    for failure in gather(failures):
+    failures = gather(failures)  # every process now has the first one's failure, if it had one
+    if failures:
         leave_processes()
-        raise failure
+        raise failures[0]
     return gather(results)[0]
 
 

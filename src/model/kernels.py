@@ -48,7 +48,9 @@ def check_fla(layer: DeltaLayer, probe: list[Example], dtype: torch.dtype, devic
     """
     fast, plain = Row(probe, device, Kernels(fla=True)), Row(probe, device)
     tokens = plain.ids.shape[1]
-    shapes = [layer.key, layer.key, layer.value, (layer.value.number,), (layer.value.number,)]
+    # `layer.key` and `layer.value` are (heads, size). The query is shaped like the key.
+    one_per_head = (layer.value.number,)
+    shapes = [layer.key, layer.key, layer.value, one_per_head, one_per_head]
     query, key, value, decay, beta = (
         random_states((tokens, *shape), dtype, device, seed) for seed, shape in enumerate(shapes)
     )
@@ -79,7 +81,11 @@ def gated_norm(norm: Any, x: Tensor, gate: Tensor) -> Tensor:
 
 
 def fused_form(norm: Any, dtype: torch.dtype) -> Forward | None:
-    """Returns whichever of `plain_norm`, `offset_norm` and `gated_norm` gives this norm's results, or None."""
+    """Returns whichever of `plain_norm`, `offset_norm` and `gated_norm` gives this norm's results, or None.
+
+    They are compared on an fp32 copy with random weights. Raises Mismatch if the one found differs on inputs in
+    `dtype`, or in its gradients.
+    """
     twin = copy.deepcopy(norm).float()
     shape = (3, len(norm.weight))
     twin.weight.copy_(random_states(shape[1:], torch.float32, norm.weight.device))

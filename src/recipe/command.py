@@ -59,7 +59,8 @@ def execute(recipe: Recipe, argv: Sequence[str] | None, prepare: Prepare, train:
     set_up_libraries()
     if argv is None:  # it runs as a program, and not inside someone else's
         collect_garbage_rarely()
-    # An edited script has runs of its own. The caller counts too, since it may import `prepare` and `train`.
+    # The hash of a script that its user has edited is among the settings that a resume compares.
+    # The caller's file is hashed too, since it may import `prepare` and `train` from a script that is as released.
     caller_file = sys._getframe(1).f_code.co_filename
     edit_hash = edited_scripts([caller_file, file_of(prepare), file_of(train)])
     try:

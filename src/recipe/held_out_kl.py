@@ -20,13 +20,14 @@ from src.training.evaluation import Evaluation, Gain
 class Measured(NamedTuple):
     episodes: list[Episode]  # of this process
     means: list[float]  # each prompt's KL, in nats a token
-    scores: list[float]  # each prompt's part of all tokens' KL, scaled so that they average to minus that
+    scores: list[float]  # minus each prompt's summed KL, over the mean length. They average to minus the KL a token
 
 
 def measure_kl(loop: RolloutLoop, teacher: Teacher, student: Role, when: str) -> Measured:
     """Samples the student on the held-out prompts, and measures its KL. `when` goes into their label in the log.
 
-    HELD_OUT_STREAM gives the same random numbers every time, so that a difference is the student's.
+    HELD_OUT_STREAM gives the same random numbers every time, so that a difference is the student's. The scores are
+    negated, since an `Evaluation` takes a higher score for better.
     """
     episodes = loop.rollouts.collect(
         student, own_shard(loop.job.held_out), HELD_OUT_STREAM, label=f"held-out prompt {when}"

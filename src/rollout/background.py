@@ -23,7 +23,9 @@ def event_loop() -> asyncio.AbstractEventLoop:
 
     def run() -> None:
         while True:
-            with contextlib.suppress(SystemExit, KeyboardInterrupt):  # the caller gets them through its future
+            # asyncio lets these two errors of a task stop the loop. The caller gets them through its future, once the
+            # loop runs again.
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
                 loop.run_forever()
 
     threading.Thread(target=run, daemon=True).start()

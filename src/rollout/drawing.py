@@ -19,6 +19,7 @@ def crossing(masses: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     index = torch.searchsorted(totals, target).clamp(max=masses.shape[1] - 1)
     mass = masses.gather(1, index)
     share = 1 - (totals.gather(1, index) - target) / mass
+    # The share is the next search's target. At 0, that search could stop at an entry without mass.
     return index, share.nan_to_num(1.0).clamp(torch.finfo(share.dtype).eps, 1)
 
 
@@ -27,11 +28,12 @@ def quantile_places(probs: Tensor, quantiles: Tensor) -> Tensor:
 
     It finds the block first and then the index in it, since a running sum over a whole vocabulary is slow.
     """
-    blocks = probs.unflatten(1, (-1, math.gcd(probs.shape[1], LONGEST_BLOCK)))
+    block_size = math.gcd(probs.shape[1], LONGEST_BLOCK)  # it divides the vocabulary, so no padding is needed
+    blocks = probs.unflatten(1, (-1, block_size))  # [rows, blocks, block size]
     block, share = crossing(blocks.sum(2), quantiles)
-    within = blocks.gather(1, block[:, :, None].expand(-1, -1, blocks.shape[2]))[:, 0]
+    within = blocks.gather(1, block[:, :, None].expand(-1, -1, block_size))[:, 0]  # [rows, block size]
     index, _ = crossing(within, share)
-    return block * blocks.shape[2] + index
+    return block * block_size + index
 
 
 def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor, Tensor]:

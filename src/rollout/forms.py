@@ -61,6 +61,7 @@ class RewardLog:
     def log_extra(self, column: str, values: Sequence[Any]) -> None:
         if len(values) != len(self.extras):
             raise ValueError(f"log_extra needs a value for each of {len(self.extras)} responses, not {len(values)}")
+        # The trip through JSON leaves only plain values. `parse_constant` turns NaN and the infinities into None.
         as_json = json.loads(json.dumps(list(values), default=plain_value), parse_constant=lambda _: None)
         for extras, value in zip(self.extras, as_json, strict=True):
             extras[str(column)] = value
@@ -120,11 +121,13 @@ class Signature:
             return Form.VERL
         if "queries" in names and names & {"prompts", "labels"}:
             return Form.OPENRLHF
-        # TRL's form starts with its responses, or names them and takes any keyword.
+        # TRL's name for the responses decides if it comes first. In a function with **kwargs it decides anywhere,
+        # unless `records`, a name of our form, is there too.
         may_be_anywhere = self.takes_any_name and "records" not in names
         deciding_names = self.names if may_be_anywhere else self.names[:1]
         if {"completions", "completion_ids"}.intersection(deciding_names):
             return Form.TRL
+        # Our form passes three arguments by position. TRL's passes its keywords and the data's columns by name.
         first_three = self.positional[:3]
         trl_gives_them = {*TRL_KEYWORDS, FINAL_ANSWERS, *columns}.issuperset(first_three)
         if self.takes_any_position or (len(first_three) == 3 and not trl_gives_them):
@@ -154,6 +157,7 @@ class Signature:
                 if name in misplaced:
                     raise TypeError(f"it would get something else as {name!r}")
             return
+        # TRL's form also gets the data's columns, and verl's gets the response under the function's own name for it.
         further = columns if form == Form.TRL else set(self.names).intersection(VERL_RESPONSE_NAMES)
         taken = self.taken(dict.fromkeys([*KEYWORDS[form], *further]))
         self.whole.bind(**taken)

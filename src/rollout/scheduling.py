@@ -92,7 +92,7 @@ class Scheduler:
         unanswered, resuming, leaving = [], [], []
         for episode in sorted(self.paused):
             rollout = self.rollouts[episode]
-            rollout.take_reply()
+            rollout.take_reply()  # this doesn't wait, and clears `reply` only if it has come
             if rollout.reply:
                 unanswered.append(episode)
             elif rollout.is_over or self.lengths[episode] + len(rollout.given) >= self.limits[episode]:

@@ -27,9 +27,9 @@ def whole_slots(count: int) -> int:
 
 
 class Entry(NamedTuple):
-    """Names something that a layer keeps."""
+    """Names one of a layer's cached tensors."""
 
-    kind: str
+    kind: str  # keys, values or a recurrent state
     call: int  # the layer's place in a pass, since some models run one module several times
 
 
@@ -100,12 +100,15 @@ class Strips:
         `seats` is the most rows that read one strip.
         """
         strips = self.strip_of[holders]
-        live = np.arange(len(strips))
+        live = np.arange(len(strips))  # the rows that aren't idle
         starts_run = np.diff(strips, prepend=-1) != 0
         live_starts = live[starts_run]
-        seat = strips * seats + live - live_starts[starts_run.cumsum() - 1]
+        run_of_row = starts_run.cumsum() - 1
+        place_in_run = live - live_starts[run_of_row]
+        seat = strips * seats + place_in_run
         seating = np.zeros(self.count * seats, np.int64)
         seating[seat] = live
+        idle_starts = np.arange(len(live), rows)  # each idle row is a run of its own
 
         def filled_up(values: np.ndarray, filler: int, length: int = rows) -> np.ndarray:
             return np.concatenate([values, np.full(length - len(values), filler)])
@@ -114,7 +117,7 @@ class Strips:
             strip=filled_up(strips, self.count - 1),
             length=filled_up(lengths, 1),
             position=filled_up(positions, 0),
-            run_starts=filled_up(np.concatenate([live_starts, np.arange(len(live), rows)]), rows, rows + 1),
+            run_starts=filled_up(np.concatenate([live_starts, idle_starts]), filler=rows, length=rows + 1),
             seating=seating.reshape(self.count, seats),
             seat=filled_up(seat, 0),
         )
@@ -178,6 +181,7 @@ class StripReader:
         run_starts = readers.run_starts
         if window:  # each row is a run of its own, since each sees other slots
             run_starts = torch.arange(rows + 1, device=run_starts.device)
+        # Each run's first row. `run_starts` is filled up with `rows`, which gives empty runs and is no valid index.
         leaders = run_starts.clamp(max=rows - 1)
         first = self.first_visible(window)
         return Segments(
@@ -231,10 +235,13 @@ def merged_attention(first: PartialAttention, second: PartialAttention, sinks: T
 
     `sinks` has each head's score of attending to nothing, in a model with attention sinks.
     """
+    # Of one softmax over all keys, the second part gets exp(second) / (exp(first) + exp(second)).
     second_share = torch.sigmoid(second.log_sum - first.log_sum)
     output = torch.lerp(first.output, second.output, second_share[..., None].to(first.output.dtype))
     if sinks is not None:
         log_sum = torch.logaddexp(first.log_sum, second.log_sum)
-        sinks = sinks.view(log_sum.shape[2], log_sum.shape[1]).T
-        output = output * F.sigmoid(log_sum - sinks)[..., None].to(output.dtype)
+        _, group, key_heads = log_sum.shape
+        sinks = sinks.view(key_heads, group).T  # laid out like a row of `log_sum`
+        keys_share = F.sigmoid(log_sum - sinks)  # of the softmax. The rest goes to the sink, which has no value
+        output = output * keys_share[..., None].to(output.dtype)
     return output.transpose(1, 2)

@@ -70,7 +70,8 @@ class Optimizer:
         scaled = memory.first.dtype == torch.float16 and fused  # `memory.first` is the policy's network
         scaler_device = hardware.device if scaled else torch.device("cpu")
         self.scaler = torch.amp.GradScaler(scaler_device.type, FIRST_LOSS_SCALE, enabled=scaled)
-        self.scaler.scale(torch.zeros((), device=scaler_device))  # this process may get no loss to start it on
+        # GradScaler refuses to unscale or step before its first `scale`, and a process with an empty share has no loss.
+        self.scaler.scale(torch.zeros((), device=scaler_device))
         self.rate_factor = 1.0  # of the step under way, from its schedule
         self.updates = 0  # in the step under way
         self.before: dict[str, Any] | None = None  # the state before that step's first update, for `rewind`
@@ -97,9 +98,12 @@ class Optimizer:
 
     def rewind(self) -> bool:
         """Goes back to the start of the current step. Returns False if that state is lost."""
-        if self.updates and self.before:
-            self.restore(self.before)
-        return not self.updates or self.before is not None
+        if not self.updates:
+            return True
+        if self.before is None:
+            return False
+        self.restore(self.before)
+        return True
 
     def backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
@@ -112,7 +116,9 @@ class Optimizer:
 
         def attempt() -> Tally:
             self.adam.zero_grad()
-            if self.end_graph:  # with zeros, the first micro-batch has the graph of the others
+            if self.end_graph:
+                # A backward pass sets a gradient that is None, and adds to any other: two graphs for a TPU to compile.
+                # With zeros, the first micro-batch has the graph of the others.
                 for parameter in self.parameters.values():
                     parameter.grad = torch.zeros_like(parameter)
                 self.end_graph()
@@ -148,15 +154,17 @@ class Optimizer:
     def update(self, loss: float, probe: Probe, signal: float | None = None) -> dict[str, float]:
         """Clips and applies the gradients. Nothing that isn't finite reaches the weights.
 
-        A default rate is measured on the `probe`. `signal` says how much there was to learn from, where the gradient's
-        norm doesn't.
+        Without --lr, the rate is measured on the `probe`. `signal` says how much there was to learn from, such as the
+        rewards' spread, and is by default the clipped gradient's norm. A weak one keeps the rate from rising.
         """
         norm = self.gradient_norm()
         self.scaler.unscale_(self.adam)
         total = torch.tensor(norm).to(self.memory.first.device, non_blocking=True)
         nn.utils.clip_grads_with_norm_(self.parameters.values(), self.options.max_grad_norm, total)
-        overflow = not math.isfinite(norm) and self.scaler.get_scale() > 1  # fp16's scaler skips that step and adapts
-        if not math.isfinite(loss) or not (math.isfinite(norm) or overflow):
+        # In fp16, the loss scale may have made the gradients overflow. The scaler then skips the update and lowers it.
+        may_be_overflow = self.scaler.get_scale() > 1
+        has_bad_gradients = not math.isfinite(norm) and not may_be_overflow
+        if not math.isfinite(loss) or has_bad_gradients:
             raise SystemExit(
                 f"error: an update has a loss of {loss} and a gradient norm of {norm}. The checkpoints are sound. "
                 "Try a lower --lr or a wider --dtype, with a new --output."
