@@ -343,7 +343,7 @@ def hash_arrays(arrays: Iterable[np.ndarray]) -> str:
 # `needs`, and with none of those in `unless`. A field without `flag` is set by code. A group's docstring is its title in
 # --help. A recipe is a training script.
 
-NEW_LORA = "adapter full_finetune"  # which leave no new LoRA to describe
+NEW_LORA = "adapter full_finetune"  # with either flag no new LoRA is made, so its own flags have no effect
 
 
 @dataclass(frozen=True)
@@ -379,10 +379,10 @@ class DataOptions:
     dry_run: bool = flag(False, "show what would be trained on and what it takes, and stop", free=True)
     export_data: str | None = flag(None, "write the cleaned records as JSONL, and stop", metavar="FILE", free=True)
     sample: Path | None = None  # the script's data where --data is not given
-    evaluates_all: bool = False  # with --eval-only, where no share or second source says what is held out
+    evaluates_all: bool = False  # --eval-only scores all of the data, since no flag says which part is held out
     tool_schemas: str | None = None  # as JSON: the tools of every prompt, instead of its record's own
     date: str | None = None  # that a template prints: the day on which the run began
-    exact_prompts: bool = False  # in a run that began by 0.3.0, only equal prompts are held out together
+    exact_prompts: bool = False  # for runs begun in version 0.3.0 or before: only equal prompts are held out together
 
 
 @dataclass(frozen=True)
@@ -407,7 +407,7 @@ class ModelOptions:
     trust_remote_code: bool = flag(False, "run code that comes with the model", free=True)
     further_adapters: tuple[str, ...] = ()  # after the first --adapter
     lora_dropout: float = 0.0  # which a recipe may offer as a flag of this name
-    stays_on_device: bool = True  # a TPU's model moves there after loading, and its compiler joins operators itself
+    stays_on_device: bool = True  # False on a TPU: the model moves after loading, and the compiler joins operators
     commits: tuple[tuple[str, str], ...] = ()  # of the Hub repositories, as the run first found them
 
 
@@ -1316,7 +1316,10 @@ def data_files_in(folder: Path) -> dict[Path, str]:
 
 
 def files_of_split(folder: Path, wanted: Selection) -> list[Path]:
-    """Returns the wanted split's files, if the names tell splits apart. A file that names none is training data."""
+    """Returns the files whose names have the wanted split. A file that names none is training data.
+
+    If there are none, all files are taken, unless the user has asked for a split or the folder has several.
+    """
     names = data_files_in(folder)
     split = wanted.split_name
     chosen = [file for file, name in names.items() if split_named(name, [split.lower()])]
@@ -4648,7 +4651,7 @@ def cell_at(value: Any, path: str) -> Any:
     """Looks up a column's name, or a dotted path such as "answers.0.text". Returns None if nothing is there."""
     if isinstance(value, str):
         with contextlib.suppress(Unusable):
-            value = unpack(value)
+            value = unpack(value)  # the text may be JSON, or Python's notation
     if isinstance(value, list):
         value = {str(index): part for index, part in enumerate(value)}
     if not isinstance(value, dict):
@@ -4714,7 +4717,10 @@ class Renaming:
         return absent
 
     def for_rewards(self, record: Record) -> Record:
-        """Returns the record as the file has it, plus the columns that --columns adds for a reward."""
+        """Returns the record as the file has it, plus the columns that --columns adds for a reward.
+
+        Names that only say how to build the prompt, as in prompt=text or system=rules, are not added.
+        """
         if self.data_kind != DataKind.TASKS or not self.renames:
             return record
         of_the_prompt = {*PROMPT_COLUMNS, *CONTEXT_COLUMNS}
@@ -4743,7 +4749,10 @@ def prompt_and_tools(record: Record, layout: Layout) -> tuple[Any, Any]:
 
 
 def instruction_of(record: Record, layout: Layout) -> str:
-    """Returns the question if an `input` follows it, or else "". A prompt that is too long loses this part last."""
+    """Returns the question and the blank line that joins it to the record's `input`, or "" without an `input`.
+
+    When a prompt is too long, this text is looked up in it, and is cut only after the context and the input.
+    """
     question = layout.prompt_in(record)
     has_input = layout.prompt != "input" and bool(record.get("input"))
     if has_input and isinstance(question, str) and question.strip():
@@ -4975,7 +4984,7 @@ class Reader:
             return find_layout(Columns(names, lists, self.renaming.named), self.data_kind)
 
         layout = layout_by(filled)
-        if not (layout and layout.prompt):
+        if not (layout and layout.prompt):  # then the empty columns count too
             layout = layout_by(frozenset(record))
         if layout is None:
             return None
@@ -5128,15 +5137,18 @@ class Reader:
         is_thumbs_down = as_thumb(scores[0]) == 0
         if self.data_kind == DataKind.DEMONSTRATIONS and len(rows) == 1 and not is_thumbs_down:
             # A lone demonstration is good unless its label says otherwise.
-            return Ranking(answers, ranks=[1], why="")
+            return Ranking(answers, ranks=[1], why="")  # rank 1 is good, and there is no reason to show the user
         return judge.by_scores(column, scores, number, answers)
 
     def conversation(self, entry: RecordEntry, ranking: Ranking) -> Conversation:
         """Parses a record whose answers are ranked, and adds its context, history, system message and tools."""
         number, record, layout = entry
         prompt, tools = prompt_and_tools(record, layout)
-        # These two may rewrite the record into another layout, `cells.layout`. `layout` stays the file's own.
-        cells = with_arena_turns(without_tag_as_prompt(Cells(record, layout, prompt, ranking)))
+        cells = Cells(record, layout, prompt, ranking)
+        # If the answers hold their own question, a column such as `context` is only a tag. `cells.layout` then has no
+        # prompt column, while `layout` stays the file's own.
+        cells = without_tag_as_prompt(cells)
+        cells = with_arena_turns(cells)  # Chatbot Arena has a list of questions, and a list of replies for each side
         parse = self.parser.for_layout(cells.layout)
         parsed = parse(cells)
         is_plain_text = parse == self.parser.plain_text
@@ -5150,7 +5162,8 @@ class Reader:
 
         system = self.options.system_prompt
         tools = self.options.tool_schemas or tools  # those of --tools or --environment replace the record's
-        trains_earlier_turns = parsed.earlier > 0  # then a context belongs to the first question
+        # `earlier` counts the prompt's last turns that are trained on too. A context then goes to the first question.
+        trains_earlier_turns = parsed.earlier > 0
         conversation = Conversation(
             number=number,
             prompt=complete_prompt(
@@ -5778,7 +5791,8 @@ def is_same_base(recorded: str, given: str) -> bool:
     """
     if Path(recorded).is_dir() and Path(given).is_dir():
         return Path(recorded).samefile(given)
-    if Path(recorded).is_dir() or Path(given).is_dir() or recorded.startswith(("/", ".")):
+    looks_like_folder = recorded.startswith(("/", "."))  # perhaps one on another machine
+    if Path(recorded).is_dir() or Path(given).is_dir() or looks_like_folder:
         return True
     return bare_model_name(recorded) == bare_model_name(given)
 
@@ -5807,12 +5821,13 @@ def class_neutral(path: str) -> str:
 def named_for(model: Any, adapter: Adapter) -> Adapter:
     """Renames the keys of an adapter that was saved from another class of this model, so that they fit this class."""
     own = [path for path, _ in model.named_modules(remove_duplicate=False)]
+    # Finds a module's path in this model by its neutral form, or by the path itself, which wins.
     own_paths = {class_neutral(path): path for path in own} | {path: path for path in own}
     idle = idle_prefixes(adapter)
     weights = {}
     targets = set()
     for key, weight in adapter.weights.items():
-        path, rest = MODULE_END.split(key.removeprefix(ADAPTER_PREFIX), maxsplit=1)
+        path, rest = MODULE_END.split(key.removeprefix(ADAPTER_PREFIX), maxsplit=1)  # `rest` is as ".lora_A.weight"
         own_path = own_paths.get(path) or own_paths.get(class_neutral(path))
         if not own_path:
             if key.startswith(idle):  # a LoRA whose B is zero changes nothing, so it can be dropped
@@ -5837,6 +5852,7 @@ def retargeted_config(original: peft.LoraConfig, targets: set[str]) -> peft.Lora
     """Copies the config, with each target named by its whole path, and all other names fit for any class."""
 
     def neutral_pattern(pattern: dict[str, float]) -> dict[str, float]:
+        # PEFT matches a key with the end of a module's path. A ^ would demand the levels that were just removed.
         return {class_neutral(key).lstrip("^"): value for key, value in pattern.items()}
 
     config = copy.deepcopy(original)
@@ -5845,7 +5861,9 @@ def retargeted_config(original: peft.LoraConfig, targets: set[str]) -> peft.Lora
     parameter_owners = tuple(name.rpartition(".")[0] for name in parameters)
     config.target_parameters = parameters or None
     config.modules_to_save = saved_modules or None
+    # A LoRA on a parameter has its keys under the module that owns it. That module is not itself a target.
     config.target_modules = {path for path in targets if not path.endswith(parameter_owners)}
+    # Whole paths need none of these filters.
     config.layers_to_transform = None
     config.layers_pattern = None
     config.exclude_modules = None
@@ -6676,8 +6694,10 @@ class SequenceTree:
 
     def levels(self, longest: int) -> Levels:
         """Cuts the row into stretches of at most `longest` tokens, and groups them by their depth in the tree."""
-        # A stretch ends wherever a sequence branches off or ends.
-        branches = np.flatnonzero(self.previous != np.arange(len(self.previous)) - 1)
+        # A branch begins at a place that doesn't continue its left neighbour. The row is cut before it, after the
+        # place that it does continue, and after each sequence's end.
+        left_neighbours = np.arange(len(self.previous)) - 1
+        branches = np.flatnonzero(self.previous != left_neighbours)
         cuts = {0, *branches.tolist(), *(self.previous[branches] + 1).tolist()}
         cuts.update(place + 1 for place in self.last_places)
 
@@ -6702,7 +6722,8 @@ class SequenceTree:
         ends = np.array([[stretch.end] for stretch in levels.stretches])
         places = starts + np.arange(CHUNK)  # [chunks, CHUNK]
         is_token = places < ends
-        order = np.flatnonzero(is_token)[places[is_token].argsort()]
+        token_slots = np.flatnonzero(is_token)  # the indices in the flattened `places` that are not filler
+        order = token_slots[places[is_token].argsort()]
         return ChunkLayout(
             levels=levels,
             places=to_device([np.minimum(places, ends - 1).flatten()], self.device),
@@ -6712,7 +6733,10 @@ class SequenceTree:
 
     @functools.cached_property
     def branches(self) -> tuple[Levels, Tensor, list[Tensor]]:
-        """Uncut stretches, their places one after another, and for each level where its stretches start."""
+        """The row as flash-linear-attention takes it, in stretches of any length.
+
+        Returns their levels, their places in the order of those levels, and each level's `cu_seqlens`.
+        """
         levels = self.levels(sys.maxsize)
         places = to_device([np.arange(stretch.start, stretch.end) for stretch in levels.stretches], self.device)
         lengths = ([stretch.end - stretch.start for stretch in level] for level in levels.levels)
@@ -6722,6 +6746,7 @@ class SequenceTree:
 def unit_length(states: Tensor, scale: float = 1.0) -> Tensor:
     """Scales each vector along the last dimension to an L2 norm of `scale`."""
     size = states.shape[-1]
+    # rms_norm takes the mean of the squares where L2 takes their sum, so `size` corrects the epsilon and the result.
     return F.rms_norm(states, (size,), eps=UNIT_EPSILON / size) * (scale * size**-0.5)
 
 
@@ -6743,6 +6768,7 @@ def delta_rule_in_chunks(
         return chunks.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
 
     def for_value_heads(states: Tensor) -> Tensor:
+        """Repeats each key head for the value heads that share it."""
         return states[:, :, None].expand(-1, -1, heads // states.shape[1], -1, -1).flatten(1, 2)
 
     with torch.autocast(inputs.value.device.type, enabled=False):
@@ -6758,14 +6784,17 @@ def delta_rule_in_chunks(
         between = (decay - decay.mT + causal).exp()  # the share of a token's write that is left at a later token
         overlaps = for_value_heads(key @ key.mT) * between * beta
         scores = for_value_heads(query @ key.mT) * between
+        # A token's update to the state depends on the chunk's earlier updates, through `overlaps` below the diagonal.
+        # `solved` is the inverse of (identity + that triangle), and gives all of a chunk's updates at once.
         identity = torch.eye(CHUNK, device=decay.device)
         solved = torch.linalg.solve_triangular(overlaps, identity, upper=False, unitriangular=True)
 
         key = for_value_heads(key)
         last_decay = decay[:, :, -1:]
+        # A chunk that begins in `state` has the updates `writes - reads @ state`.
         writes = (solved * beta.mT) @ value
         reads = (solved * (beta * decay.exp()).mT) @ key
-        keys_at_end = (key * (last_decay - decay).exp()).mT
+        keys_at_end = (key * (last_decay - decay).exp()).mT  # each decayed from its token to the chunk's end
 
         # From chunk to chunk. A state is [chunks of a level, heads, key size, value size].
         state = value.new_zeros(levels.counts[0], heads, key.shape[3], value.shape[3]) if start is None else start
@@ -6778,6 +6807,7 @@ def delta_rule_in_chunks(
             state = add_product(state * kept, keys, updates[-1], sign=1)
             last_states.append(state)
 
+        # A token's output is what it reads from its chunk's first state, and from the chunk's updates up to its own.
         from_states = (for_value_heads(query) * decay.exp()) @ torch.cat(first_states)
         outputs = add_product(from_states, scores, torch.cat(updates), sign=1)
     outputs = outputs.transpose(1, 2).to(inputs.value.dtype, memory_format=torch.contiguous_format)
@@ -7501,6 +7531,7 @@ def shard(model: Any, layers: Sequence[nn.Module], device: torch.device, dtype: 
     # The embeddings stay whole, since the head may share them and runs outside the model's forward.
     rest = {parameter for parameter in model.parameters() if not is_sharded(parameter)}
     move_to(device, [*rest, *model.buffers()])
+    # This shards nothing more. It makes the body FSDP's root, through which the layers share streams and prefetch.
     fully_shard(text_body(model), mesh=mesh, ignored_params=rest)
 
 
@@ -7553,7 +7584,7 @@ class Network:
         self.probe = probe_examples(text)
 
         self.path = ForwardPath.ROWS
-        self.seen: list[AttentionLayer | DeltaLayer] = []  # the layers that mix tokens, if it packs
+        self.seen: list[AttentionLayer | DeltaLayer] = []  # the layers that a packed pass of the probe has run through
         self.kernels = Kernels()
         self.siblings: list[list[nn.Module]] = []  # groups of linear layers that read the same input
         self.joined: list[JoinedLoras] = []  # each computes such a group, from copies of its LoRAs in the compute type
@@ -7566,12 +7597,16 @@ class Network:
         # Only in a full fine-tune are weights wider than the compute type.
         self.is_wide = next(self.model.get_input_embeddings().parameters()).dtype != self.dtype
         with self.checking(), torch.no_grad():
+            # The model's own results on the probe, and how far rounding alone moves them.
             self.yardstick = Yardstick(self.own_results, self.model.get_input_embeddings(), self.dtype)
 
     # ---- Setting up
 
     def prepare_layers(self) -> None:
-        """Patches the linear-attention layers and the last layer for packed rows, and fuses the norms on a GPU."""
+        """Patches the linear-attention layers and the last layer for packed rows, and fuses the norms on a GPU.
+
+        Nothing attends to the last layer's output, so its MLP runs only on the tokens that predict an answer.
+        """
         for module in self.model.modules():
             if type(module).__name__.endswith("GatedDeltaNet"):
                 replace_forward(module, wrapped_forward(module, functools.partial(packed_delta_net, module)))
@@ -7708,7 +7743,8 @@ class Network:
         alone = [Example(prompt, (answer,)) for prompt, answer in sequences_of(examples)]
         sides = [self.hidden_states(list(itertools.compress(alone, side))) for side in (~is_long, is_long)]
         token_is_long = np.repeat(is_long, [len(example.answers[0]) for example in alone])
-        original_order = token_is_long.argsort(kind="stable").argsort()
+        short_first = token_is_long.argsort(kind="stable")  # the order of the tokens in `sides`
+        original_order = short_first.argsort()  # the inverse permutation
         return torch.cat(sides).index_select(0, to_device([original_order], self.device))
 
     def hidden_states(self, examples: Sequence[Example]) -> Tensor:
@@ -7726,15 +7762,16 @@ class Network:
         return to_device([answer for _, answer in sequences_of(examples)], self.device)
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
+        """Applies the head, the scale or cap that some models' own forward adds to it, and the temperature."""
         with self.autocast():
             logits = self.model.get_output_embeddings()(hidden).to(hidden.device)
-        multiplier = getattr(self.config, "logit_scale", None) or 1
-        divisor = getattr(self.config, "logits_scaling", None) or 1
-        cap = getattr(self.config, "final_logit_softcapping", None)
+        multiplier = getattr(self.config, "logit_scale", None) or 1  # as in Cohere
+        divisor = getattr(self.config, "logits_scaling", None) or 1  # as in Granite
+        cap = getattr(self.config, "final_logit_softcapping", None)  # as in Gemma 2
         scale = multiplier / divisor
         if cap:
             return torch.tanh(logits.float() * (scale / cap)) * (cap / temperature)
-        if scale == temperature:
+        if scale == temperature:  # they cancel
             return logits
         return logits.float() * (scale / temperature)
 
@@ -7770,7 +7807,7 @@ class Network:
         """Cuts answers at the rope's switch, since the tokens before it were sampled with short sequences' angles."""
         pieces = []
         for prompt, answers in examples:
-            cut = self.rope_switch + 1 - len(prompt)
+            cut = self.rope_switch + 1 - len(prompt)  # the answer tokens whose context is at most `rope_switch` long
             crosses_switch = 0 < cut < max(map(len, answers))
             if not crosses_switch:
                 pieces.append(Example(prompt, answers))
@@ -10276,7 +10313,8 @@ class Candidates:
 
         `copy_weights` returns the model's current weights, and is called only for a new best.
         """
-        # This frees the start's copy once a step beats it. Only `forget` needs it, which never follows an evaluation.
+        # Only `forget` needs `start_weights`, and it is never called after an evaluation. Without this reference, the
+        # start's copy is freed as soon as `best_weights` is replaced.
         self.start_weights = {}
         self.scores |= {0: evaluation.start_scores, step: evaluation.scores}
         if self.gain(self.best, step).mean >= 0:
@@ -12277,7 +12315,10 @@ def recurrent_bytes(network: Network) -> int:
 
 
 def plan_cache(network: Network, prompts: list[Tokens], new_tokens: int, most_responses: int) -> CacheSize:
-    """Decides how many prompts and responses the cache holds at a time, from the free memory."""
+    """Decides how many prompts and responses the cache holds at a time, from the free memory.
+
+    `prompts` has one entry for each response. On the packed path, equal neighbours are cached only once.
+    """
     distinct = len(distinct_neighbours(prompts)[0]) if network.path == ForwardPath.PACKED else len(prompts)
     prompt_bytes = max(map(len, prompts)) * token_bytes(network) + recurrent_bytes(network)
     response_bytes = new_tokens * token_bytes(network) + recurrent_bytes(network)
@@ -12287,10 +12328,11 @@ def plan_cache(network: Network, prompts: list[Tokens], new_tokens: int, most_re
     if all_fit and len(prompts) <= most_responses:
         return CacheSize(distinct, len(prompts), new_tokens)
 
-    prompts_a_response = min(PROMPT_SURPLUS * distinct / len(prompts), 1)
-    fitting = int(room / (response_bytes + prompts_a_response * prompt_bytes))
+    prompts_per_response = min(PROMPT_SURPLUS * distinct / len(prompts), 1)
+    fitting = int(room / (response_bytes + prompts_per_response * prompt_bytes))
     responses = max(min(fitting, most_responses, len(prompts)), 1)
-    return CacheSize(min(math.ceil(prompts_a_response * responses), distinct), responses, new_tokens)
+    cached_prompts = min(math.ceil(prompts_per_response * responses), distinct)
+    return CacheSize(cached_prompts, responses, new_tokens)
 
 
 def probe_episodes(network: Network) -> tuple[list[Tokens], list[Tensor]]:
@@ -12314,8 +12356,8 @@ class Sampler:
             if is_gpu(network.device) and network.path == ForwardPath.PACKED:
                 self.choose_kernels(policy)
             else:
-                # Two tokens are decoded, so that a model that can't decode is refused now. That needs no
-                # `weights_for_decoding`.
+                # Two tokens are decoded, so that a model that can't decode is refused now. This is `play`
+                # without `weights_for_decoding`, which copies weights only for speed.
                 with unsharded(network), network.autocast():
                     network.cast_loras()
                     self.decode_in_rounds(policy, [Rollout(network.probe[0].prompt, draws=torch.zeros(2))])
@@ -13242,7 +13284,8 @@ def options_for(name: str, options: Options) -> Options:
     is_whole_model = Path(name, "config.json").exists() and not Path(name, "adapter_config.json").exists()
     if not is_whole_model:
         return options.replace(adapter=name)
-    if "teacher" in options.values():  # by default it is the start, which is about to be replaced
+    # Distillation's --teacher is by default --sft-adapter or --base, so it is set before those are replaced.
+    if "teacher" in options.values():
         options = options.fill(teacher=options.model.sft_adapter or options.model.base)
     return options.replace(base=name, adapter=None, sft_adapter=None)
 
@@ -13448,7 +13491,7 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
 # Telling a script that its user has edited from the released one, whose runs are not its own.
 
-RELEASED_SCRIPTS: list[str] = ['990f87fe595e3057', '14275628a7f2a863', 'a2231a6f7c4cea84', '2e51007aac569efe', 'd2dfecf9f41ba87c', 'bf5c91f6897fec66', '9319e94cbd5d1dd0', 'a6e328c062e5b513']  # their hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['98bd5b50a489d6cf', '14275628a7f2a863', 'a2231a6f7c4cea84', '2e51007aac569efe', 'd2dfecf9f41ba87c', 'bf5c91f6897fec66', '4fd087ca98b4287b', 'ca69bca25e449c09']  # their hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:
@@ -13491,7 +13534,8 @@ class Talk:
         self.opening = [message("system", options.data.system_prompt)] if options.data.system_prompt else []
         self.has_adapter = bool(start.trained)  # --adapter; an --sft-adapter is part of the reference too
         options = with_precision(options, start.base, hardware)
-        options = options.fill(lora_targets="all-linear")  # SFT's depend on the data. A new LoRA changes no answer
+        # SFT leaves --lora-targets unset until it has read the data. Any will do, since a new LoRA changes no answer.
+        options = options.fill(lora_targets="all-linear")
         self.policy, self.reference = load_policy(start, options, hardware.device, probe_tokens(self.chat.tokenizer))
 
     def prompt_ids(self, turns: list[Message]) -> Tokens:
@@ -14957,6 +15001,7 @@ def response_templates(chat: Chat) -> Iterator[ResponseTemplate]:
     if not is_extended:  # TRL can't know an extended one, and takes seconds to import
         from trl.chat_template_utils import add_response_schema
 
+        # TRL knows a template by its exact text, and raises ValueError for any other. It changes the tokenizer.
         twin = copy.copy(tokenizer)
         twin.chat_template = without_template_options(template)
         with contextlib.suppress(ValueError):
@@ -15020,7 +15065,7 @@ class TurnFormat:
 
     def parse_text(self, before: str, text: str, tools: list[Any] | None) -> Message:
         """Parses a turn's text into a message, in which each call has arguments and an id. Raises MalformedCall."""
-        if self.response_template is JSON_IN_TAGS:
+        if self.response_template is JSON_IN_TAGS:  # which, unlike a model's own, knows no stop token
             text = self.ending.sub("", text)
         try:
             turn = self.chat.tokenizer.parse_response(text, self.response_template, prefix=before, tools=tools)
@@ -15037,7 +15082,8 @@ class TurnFormat:
     def between(self, conversation: Conversation, replies: Sequence[Message]) -> Tokens:
         """Returns the template's tokens from the policy's stop token, through the `replies`, up to its next turn.
 
-        They are rendered after a stand-in for the episode so far, since a template may rewrite earlier turns.
+        They are rendered after a stand-in for the episode so far, since a template may rewrite earlier turns. The
+        stand-in holds LAST_WORDS, as its text or, before tools' replies, in a call. The stop token is not returned.
         """
         stand_in = message("assistant", LAST_WORDS)
         if replies[0]["role"] == "tool":
@@ -15051,7 +15097,8 @@ class TurnFormat:
         whole = self.chat.render(conversation._replace(prompt=[ASKING, stand_in, *replies]))
 
         _, _, rest = whole.partition(LAST_WORDS)
-        # Some templates close an earlier turn with another token than the one that the model stopped at.
+        # Some templates close an earlier turn with another token than the one that the model stopped at. So any
+        # control token right after a text counts as its ending.
         is_text_turn = bool(stand_in["content"])
         ending = self.chat.control_pattern.match(rest) if is_text_turn else None
         ending = ending or self.ending.search(rest)
@@ -15700,7 +15747,7 @@ def token_predictions(memory: MemoryPlan, role: Role, items: Sequence[Item]) -> 
     for item in items:
         for answer in item.example.answers:
             examples.append(Example(item.example.prompt, (answer,)))
-            masks.append(item.loss_mask)
+            masks.append(item.loss_mask)  # empty except in SFT
 
     def log_probs(part: list[Example]) -> Tensor:
         return role.network.score(part).log_probs
@@ -16281,7 +16328,10 @@ class VllmServer:
             raise SystemExit(f"error: vLLM has failed: {self.described(error)} The same command resumes.") from error
 
     def load(self, adapter: Adapter) -> Path:
-        """Saves and loads an adapter under a new name, since the server's caches would take a known one for the old."""
+        """Saves an adapter, loads it on the server, and returns its folder.
+
+        Each gets a new name. Under a name that it has seen, the server could use what it cached for the old weights.
+        """
         folder = self.adapters_folder / f"alignkit-{secrets.token_hex(8)}"
         with writing(folder):
             adapter.save(folder)

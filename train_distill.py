@@ -89,7 +89,7 @@ def jensen_shannon(beta: float, student: Tensor, teacher: Tensor) -> Tensor:
 def divergence_for(beta: float) -> Callable[[Tensor, Tensor], Tensor]:
     """Returns the function from the student's and the teacher's log-probabilities to each token's loss."""
     if beta == 1:
-        return kl_divergence  # the reverse KL, which then serves as the metric too
+        return kl_divergence  # KL(student || teacher), the reverse KL
     if beta == 0:
         return forward_kl
     return functools.partial(jensen_shannon, beta)

@@ -99,11 +99,11 @@ def measure(
         pairs = pair_table(part, len(batch), put=lambda rows: rows.to(network.device, non_blocking=True))
         scores = role.last_numbers(part.examples)  # the head's output at each answer's end, [answers]
         chosen, rejected = scores[pairs.answer_indices].unbind(1)  # [pairs] each
-        weights = pairs.weights
+        weights = pairs.weights  # each pair's share of the mean over the whole batch
         # `pairs.margins` is the data's `margin` column, or 0.
         # The second term is from Eisenstein et al., arXiv 2312.09244.
         losses = -F.logsigmoid(chosen - rejected - pairs.margins) + centering * (chosen + rejected) ** 2
-        loss = tally.add_loss(losses, weights, examples=pairs.owners)
+        loss = tally.add_loss(losses, weights, examples=pairs.owners)  # the index of each pair's item
         if optimizer:
             optimizer.backward(loss)
         tally.add("accuracy", (chosen > rejected).float(), weights)
@@ -135,7 +135,8 @@ def scoring_notes(job: Job) -> dict[str, object]:
     return {
         "quantize": job.options.model.quantize,
         "raw": job.options.data.raw,
-        "skipped_token": getattr(job.start.base.config, "pad_token_id", None),  # never scored at a text's end
+        # Pad tokens at a text's end are cut off before it is scored.
+        "skipped_token": getattr(job.start.base.config, "pad_token_id", None),
     }
 
 

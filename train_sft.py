@@ -73,7 +73,8 @@ STEP_LIMIT = StepLimit(nats=24, interval=32, growth=2)  # an answer's tokens are
 def prepare(options: Options) -> Job:
     """Reads the data and settles the options, before any weights are loaded."""
     job = read_supervised_job(options, DataKind.DEMONSTRATIONS, LENGTHS)
-    # A base may never have seen a new end of turn. Only the head can then tell it from other untrained tokens.
+    # The template may end a turn with a token that the base doesn't stop at, and may never have seen. Only a LoRA on
+    # lm_head can then tell that token from other untrained ones.
     has_new_ending = options.data.chat_template or not job.chat.ending_ids <= set(job.start.base.stop_ids())
     return job.fill(lora_targets="all-linear,lm_head" if has_new_ending else "all-linear")
 

@@ -13,7 +13,7 @@ from typing import Any
 from src.flags import COUNT, NON_NEGATIVE, POSITIVE, SHARE, SWITCH, bounded, flag
 from src.sequences import T
 
-NEW_LORA = "adapter full_finetune"  # which leave no new LoRA to describe
+NEW_LORA = "adapter full_finetune"  # with either flag no new LoRA is made, so its own flags have no effect
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,10 @@ class DataOptions:
     dry_run: bool = flag(False, "show what would be trained on and what it takes, and stop", free=True)
     export_data: str | None = flag(None, "write the cleaned records as JSONL, and stop", metavar="FILE", free=True)
     sample: Path | None = None  # the script's data where --data is not given
-    evaluates_all: bool = False  # with --eval-only, where no share or second source says what is held out
+    evaluates_all: bool = False  # --eval-only scores all of the data, since no flag says which part is held out
     tool_schemas: str | None = None  # as JSON: the tools of every prompt, instead of its record's own
     date: str | None = None  # that a template prints: the day on which the run began
-    exact_prompts: bool = False  # in a run that began by 0.3.0, only equal prompts are held out together
+    exact_prompts: bool = False  # for runs begun in version 0.3.0 or before: only equal prompts are held out together
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class ModelOptions:
     trust_remote_code: bool = flag(False, "run code that comes with the model", free=True)
     further_adapters: tuple[str, ...] = ()  # after the first --adapter
     lora_dropout: float = 0.0  # which a recipe may offer as a flag of this name
-    stays_on_device: bool = True  # a TPU's model moves there after loading, and its compiler joins operators itself
+    stays_on_device: bool = True  # False on a TPU: the model moves after loading, and the compiler joins operators
     commits: tuple[tuple[str, str], ...] = ()  # of the Hub repositories, as the run first found them
 
 

@@ -158,7 +158,7 @@ class Reader:
             return find_layout(Columns(names, lists, self.renaming.named), self.data_kind)
 
         layout = layout_by(filled)
-        if not (layout and layout.prompt):
+        if not (layout and layout.prompt):  # then the empty columns count too
             layout = layout_by(frozenset(record))
         if layout is None:
             return None
@@ -311,15 +311,18 @@ class Reader:
         is_thumbs_down = as_thumb(scores[0]) == 0
         if self.data_kind == DataKind.DEMONSTRATIONS and len(rows) == 1 and not is_thumbs_down:
             # A lone demonstration is good unless its label says otherwise.
-            return Ranking(answers, ranks=[1], why="")
+            return Ranking(answers, ranks=[1], why="")  # rank 1 is good, and there is no reason to show the user
         return judge.by_scores(column, scores, number, answers)
 
     def conversation(self, entry: RecordEntry, ranking: Ranking) -> Conversation:
         """Parses a record whose answers are ranked, and adds its context, history, system message and tools."""
         number, record, layout = entry
         prompt, tools = prompt_and_tools(record, layout)
-        # These two may rewrite the record into another layout, `cells.layout`. `layout` stays the file's own.
-        cells = with_arena_turns(without_tag_as_prompt(Cells(record, layout, prompt, ranking)))
+        cells = Cells(record, layout, prompt, ranking)
+        # If the answers hold their own question, a column such as `context` is only a tag. `cells.layout` then has no
+        # prompt column, while `layout` stays the file's own.
+        cells = without_tag_as_prompt(cells)
+        cells = with_arena_turns(cells)  # Chatbot Arena has a list of questions, and a list of replies for each side
         parse = self.parser.for_layout(cells.layout)
         parsed = parse(cells)
         is_plain_text = parse == self.parser.plain_text
@@ -333,7 +336,8 @@ class Reader:
 
         system = self.options.system_prompt
         tools = self.options.tool_schemas or tools  # those of --tools or --environment replace the record's
-        trains_earlier_turns = parsed.earlier > 0  # then a context belongs to the first question
+        # `earlier` counts the prompt's last turns that are trained on too. A context then goes to the first question.
+        trains_earlier_turns = parsed.earlier > 0
         conversation = Conversation(
             number=number,
             prompt=complete_prompt(

@@ -30,7 +30,7 @@ def cell_at(value: Any, path: str) -> Any:
     """Looks up a column's name, or a dotted path such as "answers.0.text". Returns None if nothing is there."""
     if isinstance(value, str):
         with contextlib.suppress(Unusable):
-            value = unpack(value)
+            value = unpack(value)  # the text may be JSON, or Python's notation
     if isinstance(value, list):
         value = {str(index): part for index, part in enumerate(value)}
     if not isinstance(value, dict):
@@ -96,7 +96,10 @@ class Renaming:
         return absent
 
     def for_rewards(self, record: Record) -> Record:
-        """Returns the record as the file has it, plus the columns that --columns adds for a reward."""
+        """Returns the record as the file has it, plus the columns that --columns adds for a reward.
+
+        Names that only say how to build the prompt, as in prompt=text or system=rules, are not added.
+        """
         if self.data_kind != DataKind.TASKS or not self.renames:
             return record
         of_the_prompt = {*PROMPT_COLUMNS, *CONTEXT_COLUMNS}

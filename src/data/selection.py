@@ -88,7 +88,10 @@ def data_files_in(folder: Path) -> dict[Path, str]:
 
 
 def files_of_split(folder: Path, wanted: Selection) -> list[Path]:
-    """Returns the wanted split's files, if the names tell splits apart. A file that names none is training data."""
+    """Returns the files whose names have the wanted split. A file that names none is training data.
+
+    If there are none, all files are taken, unless the user has asked for a split or the folder has several.
+    """
     names = data_files_in(folder)
     split = wanted.split_name
     chosen = [file for file, name in names.items() if split_named(name, [split.lower()])]

@@ -41,7 +41,10 @@ def prompt_and_tools(record: Record, layout: Layout) -> tuple[Any, Any]:
 
 
 def instruction_of(record: Record, layout: Layout) -> str:
-    """Returns the question if an `input` follows it, or else "". A prompt that is too long loses this part last."""
+    """Returns the question and the blank line that joins it to the record's `input`, or "" without an `input`.
+
+    When a prompt is too long, this text is looked up in it, and is cut only after the context and the input.
+    """
     question = layout.prompt_in(record)
     has_input = layout.prompt != "input" and bool(record.get("input"))
     if has_input and isinstance(question, str) and question.strip():

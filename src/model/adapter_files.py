@@ -148,7 +148,8 @@ def is_same_base(recorded: str, given: str) -> bool:
     """
     if Path(recorded).is_dir() and Path(given).is_dir():
         return Path(recorded).samefile(given)
-    if Path(recorded).is_dir() or Path(given).is_dir() or recorded.startswith(("/", ".")):
+    looks_like_folder = recorded.startswith(("/", "."))  # perhaps one on another machine
+    if Path(recorded).is_dir() or Path(given).is_dir() or looks_like_folder:
         return True
     return bare_model_name(recorded) == bare_model_name(given)
 
@@ -177,12 +178,13 @@ def class_neutral(path: str) -> str:
 def named_for(model: Any, adapter: Adapter) -> Adapter:
     """Renames the keys of an adapter that was saved from another class of this model, so that they fit this class."""
     own = [path for path, _ in model.named_modules(remove_duplicate=False)]
+    # Finds a module's path in this model by its neutral form, or by the path itself, which wins.
     own_paths = {class_neutral(path): path for path in own} | {path: path for path in own}
     idle = idle_prefixes(adapter)
     weights = {}
     targets = set()
     for key, weight in adapter.weights.items():
-        path, rest = MODULE_END.split(key.removeprefix(ADAPTER_PREFIX), maxsplit=1)
+        path, rest = MODULE_END.split(key.removeprefix(ADAPTER_PREFIX), maxsplit=1)  # `rest` is as ".lora_A.weight"
         own_path = own_paths.get(path) or own_paths.get(class_neutral(path))
         if not own_path:
             if key.startswith(idle):  # a LoRA whose B is zero changes nothing, so it can be dropped
@@ -207,6 +209,7 @@ def retargeted_config(original: peft.LoraConfig, targets: set[str]) -> peft.Lora
     """Copies the config, with each target named by its whole path, and all other names fit for any class."""
 
     def neutral_pattern(pattern: dict[str, float]) -> dict[str, float]:
+        # PEFT matches a key with the end of a module's path. A ^ would demand the levels that were just removed.
         return {class_neutral(key).lstrip("^"): value for key, value in pattern.items()}
 
     config = copy.deepcopy(original)
@@ -215,7 +218,9 @@ def retargeted_config(original: peft.LoraConfig, targets: set[str]) -> peft.Lora
     parameter_owners = tuple(name.rpartition(".")[0] for name in parameters)
     config.target_parameters = parameters or None
     config.modules_to_save = saved_modules or None
+    # A LoRA on a parameter has its keys under the module that owns it. That module is not itself a target.
     config.target_modules = {path for path in targets if not path.endswith(parameter_owners)}
+    # Whole paths need none of these filters.
     config.layers_to_transform = None
     config.layers_pattern = None
     config.exclude_modules = None

@@ -88,8 +88,10 @@ class SequenceTree:
 
     def levels(self, longest: int) -> Levels:
         """Cuts the row into stretches of at most `longest` tokens, and groups them by their depth in the tree."""
-        # A stretch ends wherever a sequence branches off or ends.
-        branches = np.flatnonzero(self.previous != np.arange(len(self.previous)) - 1)
+        # A branch begins at a place that doesn't continue its left neighbour. The row is cut before it, after the
+        # place that it does continue, and after each sequence's end.
+        left_neighbours = np.arange(len(self.previous)) - 1
+        branches = np.flatnonzero(self.previous != left_neighbours)
         cuts = {0, *branches.tolist(), *(self.previous[branches] + 1).tolist()}
         cuts.update(place + 1 for place in self.last_places)
 
@@ -114,7 +116,8 @@ class SequenceTree:
         ends = np.array([[stretch.end] for stretch in levels.stretches])
         places = starts + np.arange(CHUNK)  # [chunks, CHUNK]
         is_token = places < ends
-        order = np.flatnonzero(is_token)[places[is_token].argsort()]
+        token_slots = np.flatnonzero(is_token)  # the indices in the flattened `places` that are not filler
+        order = token_slots[places[is_token].argsort()]
         return ChunkLayout(
             levels=levels,
             places=to_device([np.minimum(places, ends - 1).flatten()], self.device),
@@ -124,7 +127,10 @@ class SequenceTree:
 
     @functools.cached_property
     def branches(self) -> tuple[Levels, Tensor, list[Tensor]]:
-        """Uncut stretches, their places one after another, and for each level where its stretches start."""
+        """The row as flash-linear-attention takes it, in stretches of any length.
+
+        Returns their levels, their places in the order of those levels, and each level's `cu_seqlens`.
+        """
         levels = self.levels(sys.maxsize)
         places = to_device([np.arange(stretch.start, stretch.end) for stretch in levels.stretches], self.device)
         lengths = ([stretch.end - stretch.start for stretch in level] for level in levels.levels)
@@ -134,6 +140,7 @@ class SequenceTree:
 def unit_length(states: Tensor, scale: float = 1.0) -> Tensor:
     """Scales each vector along the last dimension to an L2 norm of `scale`."""
     size = states.shape[-1]
+    # rms_norm takes the mean of the squares where L2 takes their sum, so `size` corrects the epsilon and the result.
     return F.rms_norm(states, (size,), eps=UNIT_EPSILON / size) * (scale * size**-0.5)
 
 
@@ -155,6 +162,7 @@ def delta_rule_in_chunks(
         return chunks.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
 
     def for_value_heads(states: Tensor) -> Tensor:
+        """Repeats each key head for the value heads that share it."""
         return states[:, :, None].expand(-1, -1, heads // states.shape[1], -1, -1).flatten(1, 2)
 
     with torch.autocast(inputs.value.device.type, enabled=False):
@@ -170,14 +178,17 @@ def delta_rule_in_chunks(
         between = (decay - decay.mT + causal).exp()  # the share of a token's write that is left at a later token
         overlaps = for_value_heads(key @ key.mT) * between * beta
         scores = for_value_heads(query @ key.mT) * between
+        # A token's update to the state depends on the chunk's earlier updates, through `overlaps` below the diagonal.
+        # `solved` is the inverse of (identity + that triangle), and gives all of a chunk's updates at once.
         identity = torch.eye(CHUNK, device=decay.device)
         solved = torch.linalg.solve_triangular(overlaps, identity, upper=False, unitriangular=True)
 
         key = for_value_heads(key)
         last_decay = decay[:, :, -1:]
+        # A chunk that begins in `state` has the updates `writes - reads @ state`.
         writes = (solved * beta.mT) @ value
         reads = (solved * (beta * decay.exp()).mT) @ key
-        keys_at_end = (key * (last_decay - decay).exp()).mT
+        keys_at_end = (key * (last_decay - decay).exp()).mT  # each decayed from its token to the chunk's end
 
         # From chunk to chunk. A state is [chunks of a level, heads, key size, value size].
         state = value.new_zeros(levels.counts[0], heads, key.shape[3], value.shape[3]) if start is None else start
@@ -190,6 +201,7 @@ def delta_rule_in_chunks(
             state = add_product(state * kept, keys, updates[-1], sign=1)
             last_states.append(state)
 
+        # A token's output is what it reads from its chunk's first state, and from the chunk's updates up to its own.
         from_states = (for_value_heads(query) * decay.exp()) @ torch.cat(first_states)
         outputs = add_product(from_states, scores, torch.cat(updates), sign=1)
     outputs = outputs.transpose(1, 2).to(inputs.value.dtype, memory_format=torch.contiguous_format)

@@ -76,7 +76,7 @@ class Network:
         self.probe = probe_examples(text)
 
         self.path = ForwardPath.ROWS
-        self.seen: list[AttentionLayer | DeltaLayer] = []  # the layers that mix tokens, if it packs
+        self.seen: list[AttentionLayer | DeltaLayer] = []  # the layers that a packed pass of the probe has run through
         self.kernels = Kernels()
         self.siblings: list[list[nn.Module]] = []  # groups of linear layers that read the same input
         self.joined: list[JoinedLoras] = []  # each computes such a group, from copies of its LoRAs in the compute type
@@ -89,12 +89,16 @@ class Network:
         # Only in a full fine-tune are weights wider than the compute type.
         self.is_wide = next(self.model.get_input_embeddings().parameters()).dtype != self.dtype
         with self.checking(), torch.no_grad():
+            # The model's own results on the probe, and how far rounding alone moves them.
             self.yardstick = Yardstick(self.own_results, self.model.get_input_embeddings(), self.dtype)
 
     # ---- Setting up
 
     def prepare_layers(self) -> None:
-        """Patches the linear-attention layers and the last layer for packed rows, and fuses the norms on a GPU."""
+        """Patches the linear-attention layers and the last layer for packed rows, and fuses the norms on a GPU.
+
+        Nothing attends to the last layer's output, so its MLP runs only on the tokens that predict an answer.
+        """
         for module in self.model.modules():
             if type(module).__name__.endswith("GatedDeltaNet"):
                 replace_forward(module, wrapped_forward(module, functools.partial(packed_delta_net, module)))
@@ -231,7 +235,8 @@ class Network:
         alone = [Example(prompt, (answer,)) for prompt, answer in sequences_of(examples)]
         sides = [self.hidden_states(list(itertools.compress(alone, side))) for side in (~is_long, is_long)]
         token_is_long = np.repeat(is_long, [len(example.answers[0]) for example in alone])
-        original_order = token_is_long.argsort(kind="stable").argsort()
+        short_first = token_is_long.argsort(kind="stable")  # the order of the tokens in `sides`
+        original_order = short_first.argsort()  # the inverse permutation
         return torch.cat(sides).index_select(0, to_device([original_order], self.device))
 
     def hidden_states(self, examples: Sequence[Example]) -> Tensor:
@@ -249,15 +254,16 @@ class Network:
         return to_device([answer for _, answer in sequences_of(examples)], self.device)
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
+        """Applies the head, the scale or cap that some models' own forward adds to it, and the temperature."""
         with self.autocast():
             logits = self.model.get_output_embeddings()(hidden).to(hidden.device)
-        multiplier = getattr(self.config, "logit_scale", None) or 1
-        divisor = getattr(self.config, "logits_scaling", None) or 1
-        cap = getattr(self.config, "final_logit_softcapping", None)
+        multiplier = getattr(self.config, "logit_scale", None) or 1  # as in Cohere
+        divisor = getattr(self.config, "logits_scaling", None) or 1  # as in Granite
+        cap = getattr(self.config, "final_logit_softcapping", None)  # as in Gemma 2
         scale = multiplier / divisor
         if cap:
             return torch.tanh(logits.float() * (scale / cap)) * (cap / temperature)
-        if scale == temperature:
+        if scale == temperature:  # they cancel
             return logits
         return logits.float() * (scale / temperature)
 
@@ -293,7 +299,7 @@ class Network:
         """Cuts answers at the rope's switch, since the tokens before it were sampled with short sequences' angles."""
         pieces = []
         for prompt, answers in examples:
-            cut = self.rope_switch + 1 - len(prompt)
+            cut = self.rope_switch + 1 - len(prompt)  # the answer tokens whose context is at most `rope_switch` long
             crosses_switch = 0 < cut < max(map(len, answers))
             if not crosses_switch:
                 pieces.append(Example(prompt, answers))

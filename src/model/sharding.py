@@ -33,4 +33,5 @@ def shard(model: Any, layers: Sequence[nn.Module], device: torch.device, dtype: 
     # The embeddings stay whole, since the head may share them and runs outside the model's forward.
     rest = {parameter for parameter in model.parameters() if not is_sharded(parameter)}
     move_to(device, [*rest, *model.buffers()])
+    # This shards nothing more. It makes the body FSDP's root, through which the layers share streams and prefetch.
     fully_shard(text_body(model), mesh=mesh, ignored_params=rest)

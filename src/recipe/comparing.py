@@ -24,7 +24,8 @@ def options_for(name: str, options: Options) -> Options:
     is_whole_model = Path(name, "config.json").exists() and not Path(name, "adapter_config.json").exists()
     if not is_whole_model:
         return options.replace(adapter=name)
-    if "teacher" in options.values():  # by default it is the start, which is about to be replaced
+    # Distillation's --teacher is by default --sft-adapter or --base, so it is set before those are replaced.
+    if "teacher" in options.values():
         options = options.fill(teacher=options.model.sft_adapter or options.model.base)
     return options.replace(base=name, adapter=None, sft_adapter=None)
 

@@ -33,7 +33,7 @@ def token_predictions(memory: MemoryPlan, role: Role, items: Sequence[Item]) -> 
     for item in items:
         for answer in item.example.answers:
             examples.append(Example(item.example.prompt, (answer,)))
-            masks.append(item.loss_mask)
+            masks.append(item.loss_mask)  # empty except in SFT
 
     def log_probs(part: list[Example]) -> Tensor:
         return role.network.score(part).log_probs

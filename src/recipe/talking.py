@@ -31,7 +31,8 @@ class Talk:
         self.opening = [message("system", options.data.system_prompt)] if options.data.system_prompt else []
         self.has_adapter = bool(start.trained)  # --adapter; an --sft-adapter is part of the reference too
         options = with_precision(options, start.base, hardware)
-        options = options.fill(lora_targets="all-linear")  # SFT's depend on the data. A new LoRA changes no answer
+        # SFT leaves --lora-targets unset until it has read the data. Any will do, since a new LoRA changes no answer.
+        options = options.fill(lora_targets="all-linear")
         self.policy, self.reference = load_policy(start, options, hardware.device, probe_tokens(self.chat.tokenizer))
 
     def prompt_ids(self, turns: list[Message]) -> Tokens:

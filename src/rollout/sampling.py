@@ -71,7 +71,10 @@ def recurrent_bytes(network: Network) -> int:
 
 
 def plan_cache(network: Network, prompts: list[Tokens], new_tokens: int, most_responses: int) -> CacheSize:
-    """Decides how many prompts and responses the cache holds at a time, from the free memory."""
+    """Decides how many prompts and responses the cache holds at a time, from the free memory.
+
+    `prompts` has one entry for each response. On the packed path, equal neighbours are cached only once.
+    """
     distinct = len(distinct_neighbours(prompts)[0]) if network.path == ForwardPath.PACKED else len(prompts)
     prompt_bytes = max(map(len, prompts)) * token_bytes(network) + recurrent_bytes(network)
     response_bytes = new_tokens * token_bytes(network) + recurrent_bytes(network)
@@ -81,10 +84,11 @@ def plan_cache(network: Network, prompts: list[Tokens], new_tokens: int, most_re
     if all_fit and len(prompts) <= most_responses:
         return CacheSize(distinct, len(prompts), new_tokens)
 
-    prompts_a_response = min(PROMPT_SURPLUS * distinct / len(prompts), 1)
-    fitting = int(room / (response_bytes + prompts_a_response * prompt_bytes))
+    prompts_per_response = min(PROMPT_SURPLUS * distinct / len(prompts), 1)
+    fitting = int(room / (response_bytes + prompts_per_response * prompt_bytes))
     responses = max(min(fitting, most_responses, len(prompts)), 1)
-    return CacheSize(min(math.ceil(prompts_a_response * responses), distinct), responses, new_tokens)
+    cached_prompts = min(math.ceil(prompts_per_response * responses), distinct)
+    return CacheSize(cached_prompts, responses, new_tokens)
 
 
 def probe_episodes(network: Network) -> tuple[list[Tokens], list[Tensor]]:
@@ -108,8 +112,8 @@ class Sampler:
             if is_gpu(network.device) and network.path == ForwardPath.PACKED:
                 self.choose_kernels(policy)
             else:
-                # Two tokens are decoded, so that a model that can't decode is refused now. That needs no
-                # `weights_for_decoding`.
+                # Two tokens are decoded, so that a model that can't decode is refused now. This is `play`
+                # without `weights_for_decoding`, which copies weights only for speed.
                 with unsharded(network), network.autocast():
                     network.cast_loras()
                     self.decode_in_rounds(policy, [Rollout(network.probe[0].prompt, draws=torch.zeros(2))])

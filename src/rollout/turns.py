@@ -53,6 +53,7 @@ def response_templates(chat: Chat) -> Iterator[ResponseTemplate]:
     if not is_extended:  # TRL can't know an extended one, and takes seconds to import
         from trl.chat_template_utils import add_response_schema
 
+        # TRL knows a template by its exact text, and raises ValueError for any other. It changes the tokenizer.
         twin = copy.copy(tokenizer)
         twin.chat_template = without_template_options(template)
         with contextlib.suppress(ValueError):
@@ -116,7 +117,7 @@ class TurnFormat:
 
     def parse_text(self, before: str, text: str, tools: list[Any] | None) -> Message:
         """Parses a turn's text into a message, in which each call has arguments and an id. Raises MalformedCall."""
-        if self.response_template is JSON_IN_TAGS:
+        if self.response_template is JSON_IN_TAGS:  # which, unlike a model's own, knows no stop token
             text = self.ending.sub("", text)
         try:
             turn = self.chat.tokenizer.parse_response(text, self.response_template, prefix=before, tools=tools)
@@ -133,7 +134,8 @@ class TurnFormat:
     def between(self, conversation: Conversation, replies: Sequence[Message]) -> Tokens:
         """Returns the template's tokens from the policy's stop token, through the `replies`, up to its next turn.
 
-        They are rendered after a stand-in for the episode so far, since a template may rewrite earlier turns.
+        They are rendered after a stand-in for the episode so far, since a template may rewrite earlier turns. The
+        stand-in holds LAST_WORDS, as its text or, before tools' replies, in a call. The stop token is not returned.
         """
         stand_in = message("assistant", LAST_WORDS)
         if replies[0]["role"] == "tool":
@@ -147,7 +149,8 @@ class TurnFormat:
         whole = self.chat.render(conversation._replace(prompt=[ASKING, stand_in, *replies]))
 
         _, _, rest = whole.partition(LAST_WORDS)
-        # Some templates close an earlier turn with another token than the one that the model stopped at.
+        # Some templates close an earlier turn with another token than the one that the model stopped at. So any
+        # control token right after a text counts as its ending.
         is_text_turn = bool(stand_in["content"])
         ending = self.chat.control_pattern.match(rest) if is_text_turn else None
         ending = ending or self.ending.search(rest)

@@ -82,7 +82,10 @@ class VllmServer:
             raise SystemExit(f"error: vLLM has failed: {self.described(error)} The same command resumes.") from error
 
     def load(self, adapter: Adapter) -> Path:
-        """Saves and loads an adapter under a new name, since the server's caches would take a known one for the old."""
+        """Saves an adapter, loads it on the server, and returns its folder.
+
+        Each gets a new name. Under a name that it has seen, the server could use what it cached for the old weights.
+        """
         folder = self.adapters_folder / f"alignkit-{secrets.token_hex(8)}"
         with writing(folder):
             adapter.save(folder)

@@ -100,7 +100,8 @@ class Candidates:
 
         `copy_weights` returns the model's current weights, and is called only for a new best.
         """
-        # This frees the start's copy once a step beats it. Only `forget` needs it, which never follows an evaluation.
+        # Only `forget` needs `start_weights`, and it is never called after an evaluation. Without this reference, the
+        # start's copy is freed as soon as `best_weights` is replaced.
         self.start_weights = {}
         self.scores |= {0: evaluation.start_scores, step: evaluation.scores}
         if self.gain(self.best, step).mean >= 0:
