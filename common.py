@@ -1183,6 +1183,7 @@ class Recipe:
         words = list(argv)
         given = parser.given(words)
         if "config" in given:
+            # The file's flags as words of a command line, without those that the real one overrides.
             from_file = config_words(given["config"], parser.actions, overridden=given)
             try:
                 given |= parser.given(from_file)
@@ -1190,7 +1191,7 @@ class Recipe:
                 raise UserError(f"--config {given['config']}: {error}") from error
             words += from_file
 
-        groups = tuple(group() for group in self.all_groups())
+        groups = tuple(group() for group in self.all_groups())  # with the defaults that their fields declare
         command = shlex.join(["python", parser.prog, *argv])
         options = Options(self.name, groups, frozenset(given), command, self.without)
         options = options.replace(**{**self.defaults, **given, **implied_values(given)})
@@ -4476,6 +4477,8 @@ def several_trained_turns(conversation: Conversation, answer: list[Message]) -> 
 
 
 def export_data(path: Path, items: Sequence[Item], data_kind: DataKind) -> None:
+    """Writes the items' conversations to a new JSONL file."""
+    # SFT may make several items of one conversation. They share its record's `number`, so it is written once.
     conversations = {item.conversation.number: item.conversation for item in items if item.conversation}
     records = (exported(conversation, data_kind) for conversation in conversations.values())
     lines = [json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records]
@@ -4516,7 +4519,11 @@ class Parser:
         self.all_pairs = all_pairs
 
     def for_layout(self, layout: Layout) -> Callable[[Cells], Parsed]:
-        """Returns the method that parses records of this layout for the script's kind of data."""
+        """Returns the method that parses records of this layout for the script's kind of data.
+
+        Pairs go to `compared_answers` even for SFT and RL, since the prompt may have to be split off from what both
+        answers begin with.
+        """
         if self.data_kind == DataKind.DEMONSTRATIONS:
             if layout == Layout(ALONE, prompt="text"):
                 return self.plain_text
@@ -4543,14 +4550,17 @@ class Parser:
             raise Unusable(BAD)
 
         prompt_cell = cells.prompt
-        if not cells.layout.answers:  # what was ranked, if anything, is whole conversations
+        # Without an answer's column, the prompt's column has whole conversations. If several rows' were ranked,
+        # `answer_cell` is the best of them.
+        if not cells.layout.answers:
             prompt_cell = unpack_messages(answer_cell) or prompt_cell
             answer_cell = None
         elif cells.layout.prompt in CHAT_COLUMNS and ends_in_answer(parse_prompt(prompt_cell, self.chat)):
             answer_cell = None  # the conversation is whole, and the answer's column only sums it up
         single = parse_single(prompt_cell, answer_cell, self.chat)
 
-        # The `given_turns`, which the record itself calls its prompt, are not trained on, unless it has a `history`.
+        # `earlier` is how many of the prompt's last turns are trained on too. That is all but the `given_turns`, which
+        # the record itself calls its prompt. Alpaca's `history` is put before those later, and is trained on.
         earlier = ALL_TURNS
         if single.given_turns and not cells.record.get("history"):
             earlier = len(single.prompt) - single.given_turns
@@ -4576,7 +4586,10 @@ class Parser:
         return Parsed(prompt, answers=[], prefill=prefill)
 
     def prompt_with_any_pair(self, cells: Cells) -> Parsed:
-        """Parses a prompt with its answers if they are usable, and else the prompt alone."""
+        """Parses a prompt with its answers if they are usable, and else the prompt alone.
+
+        RL trains on no given answers, but their cells may begin with further turns of the prompt.
+        """
         try:
             return self.compared_answers(cells)
         except Unusable:
@@ -8676,8 +8689,8 @@ class Trend(NamedTuple):
         values = [line[name] for line in history if name in line] or [0.0]
         quarter = math.ceil(len(values) / 4)
         first, last = values[:quarter], values[-quarter:]
-        error = math.inf
-        if quarter > 1:
+        error = math.inf  # one value has no variance to estimate it from
+        if quarter > 1:  # the two means' squared standard errors add up, and np.var lacks Bessel's correction
             error = math.sqrt((np.var(first) + np.var(last)) / (quarter - 1))
         return Trend(float(np.mean(first)), float(np.mean(last)), error)
 
@@ -8813,7 +8826,8 @@ class Verdict(NamedTuple):
         if not held_out:
             return is_clear
         gain = held_out.result - held_out.start
-        agrees = gain > 0 and gain + CLEAR_ERRORS * held_out.error >= AGREEING_SHARE * rise
+        highest_plausible_gain = gain + CLEAR_ERRORS * held_out.error
+        agrees = gain > 0 and highest_plausible_gain >= AGREEING_SHARE * rise
         return is_clear and agrees
 
     @property
@@ -8829,7 +8843,7 @@ class Verdict(NamedTuple):
         """Returns what to train with next, after the held-out metric has got worse."""
         if self.has_overfitted:
             return "fewer --epochs or more data"
-        if not self.has_moved:
+        if not self.has_moved:  # even a small change made it worse, which points to the data and not to the rate
             return "data that agrees with the held-out data"
         return self.lower_rate(HARM_RATE_CHANGE if self.has_done_harm else RATE_CHANGE)
 
@@ -8859,6 +8873,7 @@ def rollout_damage(history: History) -> list[Finding]:
     commonest = Trend.of(history, "commonest_share")  # of a step's episodes that have its commonest response
     cut_off = Trend.of(history, "cut_off")  # the share of responses that reach the token limit
     findings = []
+    # If one response was already very common at first, training is not to blame for it.
     began_varied = COLLAPSE_FACTOR * commonest.first < ONE_RESPONSE_SHARE
     if began_varied and commonest.last > ONE_RESPONSE_SHARE:
         findings.append(Finding(f"{commonest.last:.0%} of the late episodes are one response, whatever the prompt"))
@@ -9138,7 +9153,7 @@ def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, s
     else:
         revision = f", revision={base.commit!r}" if base.commit else ""
         lines.append(f"base = transformers.{kind}.from_pretrained({base_name!r}{revision}, {arguments})")
-        if not scores:
+        if not scores:  # PEFT loads no generation config, and the result's has the stop tokens that were trained
             lines.append(f"base.generation_config = transformers.GenerationConfig.from_pretrained({result!r})")
         elif not classifies:  # transformers has no classifier for this family
             head = f"torch.nn.Linear({base.config.hidden_size}, 1, bias=False, device=base.device, dtype=base.dtype)"
@@ -9210,7 +9225,8 @@ def parser_flags(chat: Chat) -> ParserFlags:
         vllm += " --enable-auto-tool-choice --tool-call-parser hermes"
         sglang += " --tool-call-parser hermes"
     if THOUGHTS_IN_CONTENT in template:
-        # vLLM's qwen3 parser takes an answer without a thought for a thought. Its olmo3 parser needs these tokens.
+        # vLLM's olmo3 parser is preferred, since its qwen3 parser returns an answer without a thought as reasoning.
+        # But olmo3 looks up these pieces of "</think>" in the vocabulary. U+0120 is a space in byte-level BPE.
         has_tokens = {"\u0120</", "</", "think", ">"} <= chat.tokenizer.get_vocab().keys()
         vllm += " --reasoning-parser olmo3" if has_tokens else " --reasoning-parser qwen3"
         sglang += " --reasoning-parser qwen3"
@@ -9282,7 +9298,8 @@ def serving_section(output: Path, base: str, commit: str | None, repository: str
 
 
 def serving_text(commands: list[str]) -> str:
-    lines = "\n".join(commands).splitlines()
+    """Returns the heading, and the commands as an indented code block."""
+    lines = "\n".join(commands).splitlines()  # a line break inside a quoted name must be indented too
     return "\n## Serving\n\n" + "".join(f"    {line}\n" for line in lines)
 
 
@@ -10024,11 +10041,15 @@ def unlisted_files(folder: Path) -> list[str]:
 
 
 def upgraded_settings(saved: Settings, options: Options, folder: Path) -> Settings:
-    """Upgrades a run.json.
+    """Returns the content of a run.json, with the entries added that the release which wrote it lacked.
 
-    Runs up to 0.3.0 kept only identical prompts on one side of the split, so they get `exact_prompts`, and count as
-    the released script's. Runs up to 0.2.0 also lack `date`, which is taken from the files, and `defaults`, the names
-    of the flags that the user left unset. A flag counts as unset if it has 0.2.0's default value.
+    Up to 0.3.0, it lacked:
+    - `exact_prompts`. True keeps the train/held-out split of that time, where only identical prompts stayed together.
+    - "the edited script", the training script's hash if the user has edited it. None takes it to be unedited.
+
+    Up to 0.2.0, it also lacked:
+    - `date`, which chat templates get as today's. It is taken from the files.
+    - `defaults`, the flags that the user left unset. A flag counts as unset if it has 0.2.0's default value.
     """
     saved = {"exact_prompts": True, "the edited script": None} | saved
     if "defaults" in saved:
@@ -10060,7 +10081,8 @@ def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
         return state
     former = state["recipe"]
     recipe = {new: former[old] for old, new in RECIPE_STATE_NAMES.items() if old in former}
-    recipe["judged_from"] = int(former.get("judged_from", 0))  # it was stored as a float
+    # The step at which the reward functions last changed was stored as a float.
+    recipe["judged_from"] = int(former.get("judged_from", 0))
     lowered_rate = {"peak": former["peak_rate"]} if "peak_rate" in former else {}
     no_candidates: dict[str, Any] = {"scores": {}, "best": 0, "best_weights": None}
     return state | {"recipe": recipe, "step_size": lowered_rate, "candidates": no_candidates}
@@ -10477,10 +10499,10 @@ class Tally:
         part = weighted.sum()
         entries = {name: part}
         if self.standard_errors:
-            entries[f"{name} squared"] = (values * weighted).sum()
+            entries[f"{name} squared"] = (values * weighted).sum()  # the weighted sum of squares, for the variance
             self.terms[name].append(Terms(self.examples, weighted))
         for key, entry in entries.items():
-            # From a zero, so that the first micro-batch has the graph of the others on a device that compiles.
+            # A TPU compiles each distinct graph. Adding to a zero gives the first micro-batch the graph of the others.
             before = self.sums[key] if key in self.sums else torch.zeros(()).to(entry.device, non_blocking=True)
             self.sums[key] = before + entry.detach()
         return part
@@ -10499,7 +10521,7 @@ class Tally:
         metrics = self.totals(count) | {"loss_start": -start.mean, "loss_start_error": start.error}
         names = dict.fromkeys(gather(list(self.terms)))  # all processes must sum the same ones, in the same order
         parts = {name: by_example(self.terms[name], count) for name in names}
-        parts["loss_start"] = [-score / count for score in start_scores]
+        parts["loss_start"] = [-score / count for score in start_scores]  # the inverse of `as_scores`
         return Evaluation(metrics, as_scores(parts["loss"]), start_scores, self.details(parts, count))
 
     def details(self, parts: dict[str, list[float]], count: int) -> list[Details]:
@@ -10510,7 +10532,7 @@ class Tally:
     def totals(self, count: int = 0) -> dict[str, float]:
         """Returns the sums over all processes, read from the device in one go.
 
-        Standard errors are for `count` examples.
+        With `standard_errors`, each mean `x` comes with `x_error`, its standard error over `count` examples.
         """
         values = torch.stack(list(self.sums.values())).tolist() if self.sums else []
         totals: dict[str, float] = defaultdict(float)
@@ -10518,7 +10540,8 @@ class Tally:
             totals[name] += value
         names_with_squares = [name for name in totals if f"{name} squared" in totals]
         for name in names_with_squares:
-            variance = max(totals.pop(f"{name} squared") - totals[name] ** 2, 0)
+            mean_square = totals.pop(f"{name} squared")
+            variance = max(mean_square - totals[name] ** 2, 0)
             totals[f"{name}_error"] = math.sqrt(variance / max(count - 1, 1))
         if count:
             totals["count"] = count
@@ -11274,15 +11297,20 @@ class Prefill:
         self.row = row
         self.prompts = prompts
         self.strips = row.put(strips)
-        self.places = row.put(*row.places)  # prompts that begin alike share places in the row, but no slots
+        # Each token of each prompt is copied from a place in the row to a slot, numbered through all strips.
+        # Prompts that begin alike share places, but no slots. `put` concatenates arrays on the row's device.
+        self.places = row.put(*row.places)
         first_slots = strips * prompts.capacity
-        self.slots = row.put(*(first + np.arange(len(own)) for first, own in zip(first_slots, row.places, strict=True)))
+        slots = [first + np.arange(len(places)) for first, places in zip(first_slots, row.places, strict=True)]
+        self.slots = row.put(*slots)
         self.calls = itertools.count()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        """Caches the prompts' keys and values, and attends within the row. In: [1, heads, tokens, size]."""
         call = next(self.calls)
         for kind, states in ((KEYS, key), (VALUES, value)):
-            self.prompts.write(Entry(kind, call), self.slots, states[0].transpose(0, 1)[self.places.to(states.device)])
+            by_place = states[0].transpose(0, 1)  # [tokens, heads, size]
+            self.prompts.write(Entry(kind, call), self.slots, by_place[self.places.to(states.device)])
         return self.row.attend(query, key, value, spec)
 
     def keep(self, states: Tensor) -> None:
@@ -11355,7 +11383,7 @@ class DecodingStep:
         stored = self.responses.tensors[Entry(RECURRENT, next(self.calls))]
         strips = self.strips.to(stored.device)
         states = stored[strips]
-        outputs = delta_rule_step(inputs, states)
+        outputs = delta_rule_step(inputs, states)  # updates `states` in place, which is a copy of the stored ones
         stored[strips] = states
         return outputs
 
@@ -11392,7 +11420,9 @@ class Extension:
         self.positions = to_device(positions, device)[None]
         self.slots = to_device(slots, device)
         self.strips = to_device([np.array([each.strip for each in additions])], device)
+        # For attention and convolutions: the added tokens are the queries, and their whole sequences are the keys.
         self.segmentation = Segmentation(self.lengths, key_lengths, device, kernels)
+        # For the delta rule: each addition's places in the row. They share none, so the tree has no branches.
         places = np.split(np.arange(sum(self.lengths)), np.cumsum(self.lengths[:-1]))
         self.tree = SequenceTree(places, device)
 
@@ -12416,7 +12446,8 @@ def answers_within_memory(role: Role, prompts: list[Tokens], settings: dict[str,
 
     `settings` are those of a generation config, and `length` is the most tokens of an answer.
     """
-    if role.network.sharded:  # other shards would be in the middle of a pass
+    # With FSDP, all processes take part in each pass. One can't start again while the others wait for it in theirs.
+    if role.network.sharded:
         return greedy_answers(role, prompts, settings, length)
     with contextlib.suppress(torch.OutOfMemoryError):
         return greedy_answers(role, prompts, settings, length)
@@ -12427,11 +12458,13 @@ def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | Non
     """Lets the reference and the policy answer a few prompts. Returns samples.md, and the faults that they show."""
     shown = job.options.output.show_samples
     settings = generation_settings(job.start.base, job.chat)
-    # Items with the same question have the same key.
+    # One item for each question, with the held-out ones first. Items with the same question have the same key.
     distinct = {item.key: item for item in job.held_out[:SEARCHED_ITEMS] + job.items[:SEARCHED_ITEMS]}
     items = list(distinct.values())[: max(shown, JUDGED_SAMPLES)]
     prompts = [item.example.prompt for item in items]
-    if job.hardware.end_graph:  # a TPU would compile decoding for every length, and every host is fast in fp32
+    # Only a TPU has an `end_graph`. It would compile decoding anew for every length, so the CPU decodes instead.
+    # That is in fp32, since a CPU without bf16 instructions is very slow in bf16.
+    if job.hardware.end_graph:
         policy.network.model.cpu().float()
 
     sides = {}
@@ -12480,9 +12513,11 @@ def responses_if_wanted(job: Job, policy: Role, memory: MemoryPlan) -> list[Deta
         return []
     if job.data_kind.is_prompts:  # RL's evaluations have sampled already
         return []
-    if job.held_out.fact("prompt_tokens").max() == 1:  # plain text has no prompt to answer
+    if job.held_out.fact("prompt_tokens").max() == 1:  # plain text, whose "prompt" is only its first token
         return []
-    if policy.network.sharded or job.hardware.end_graph:  # it may not fit a process, and a TPU would compile anew
+    if policy.network.sharded:  # the sampler needs the whole model in each process, where it may not fit
+        return []
+    if job.hardware.end_graph:  # a TPU, which would compile decoding anew for every length
         return []
     say(f"Answering {len(job.held_out)} held-out prompts for {EVALUATION_FILE}.")
     return whole_responses(job, policy, memory)
@@ -12530,6 +12565,7 @@ def start_tracker(
     options: OutputOptions, folder: Path, settings: Mapping[str, Any], stack: contextlib.ExitStack
 ) -> Any:
     """Starts wandb or TensorBoard with the run's flags, and returns the tracker. Closing `stack` finishes it."""
+    # The trackers use accelerate's logger, which raises unless this global state has been set up.
     accelerate.PartialState(cpu=not torch.cuda.is_available())
     name = options.run_name or folder.name
     if options.report_to == "wandb":
@@ -17195,7 +17231,8 @@ def held_out_kl(loop: RolloutLoop, teacher: Teacher) -> Evaluation:
 # ---- src/recipe/supervised.py ----------------------------------------------------------------------------------------
 # What the recipes that learn from fixed data share around their loops.
 
-HELD_OUT_FIGURES = {  # those that a recipe measures are shown, with so many digits
+# For each metric: how it is printed, with {} for "mean ± standard error", and the number of decimals.
+HELD_OUT_FIGURES = {
     "loss": ("{}", 4),
     "margin": ("margin {}", 3),
     "accuracy": ("accuracy {} (chance is 0.5)", 3),
@@ -17242,11 +17279,14 @@ class ItemBatch(NamedTuple):
 def own_micro_batches(
     batch: Sequence[Item], group: Callable[[list[Example]], Iterable[list[int]]]
 ) -> Iterator[ItemBatch]:
-    """Yields this process's shard of a batch, in the micro-batches that `group` makes."""
+    """Yields this process's shard of a batch, in micro-batches.
+
+    `group` takes examples, and returns each micro-batch as a list of places among them.
+    """
     own_indices = own_shard(range(len(batch)))
     items = [batch[index] for index in own_indices]
-    for indices in group([item.example for item in items]):
-        yield ItemBatch([own_indices[index] for index in indices], [items[index] for index in indices])
+    for places in group([item.example for item in items]):
+        yield ItemBatch([own_indices[place] for place in places], [items[place] for place in places])
 
 
 def evaluate_loss(memory: MemoryPlan, measure: Callable[[], Tally], start_scores: list[float]) -> Evaluation:
@@ -17258,8 +17298,9 @@ def evaluate_loss(memory: MemoryPlan, measure: Callable[[], Tally], start_scores
     metrics = evaluation.metrics
     figures = []
     for name, (form, digits) in HELD_OUT_FIGURES.items():
-        if name in metrics:
-            figures.append(form.format(f"{metrics[name]:.{digits}f} ± {metrics[f'{name}_error']:.{digits}f}"))
+        if name in metrics:  # each recipe measures only some of them
+            mean, error = metrics[name], metrics[f"{name}_error"]
+            figures.append(form.format(f"{mean:.{digits}f} ± {error:.{digits}f}"))
     say(f"held out: loss {metrics['loss_start']:.4f} -> {', '.join(figures)}, of {len(start_scores)} examples")
     return evaluation
 

@@ -81,6 +81,7 @@ class Recipe:
         words = list(argv)
         given = parser.given(words)
         if "config" in given:
+            # The file's flags as words of a command line, without those that the real one overrides.
             from_file = config_words(given["config"], parser.actions, overridden=given)
             try:
                 given |= parser.given(from_file)
@@ -88,7 +89,7 @@ class Recipe:
                 raise UserError(f"--config {given['config']}: {error}") from error
             words += from_file
 
-        groups = tuple(group() for group in self.all_groups())
+        groups = tuple(group() for group in self.all_groups())  # with the defaults that their fields declare
         command = shlex.join(["python", parser.prog, *argv])
         options = Options(self.name, groups, frozenset(given), command, self.without)
         options = options.replace(**{**self.defaults, **given, **implied_values(given)})

@@ -120,6 +120,8 @@ def several_trained_turns(conversation: Conversation, answer: list[Message]) -> 
 
 
 def export_data(path: Path, items: Sequence[Item], data_kind: DataKind) -> None:
+    """Writes the items' conversations to a new JSONL file."""
+    # SFT may make several items of one conversation. They share its record's `number`, so it is written once.
     conversations = {item.conversation.number: item.conversation for item in items if item.conversation}
     records = (exported(conversation, data_kind) for conversation in conversations.values())
     lines = [json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records]

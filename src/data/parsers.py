@@ -48,7 +48,11 @@ class Parser:
         self.all_pairs = all_pairs
 
     def for_layout(self, layout: Layout) -> Callable[[Cells], Parsed]:
-        """Returns the method that parses records of this layout for the script's kind of data."""
+        """Returns the method that parses records of this layout for the script's kind of data.
+
+        Pairs go to `compared_answers` even for SFT and RL, since the prompt may have to be split off from what both
+        answers begin with.
+        """
         if self.data_kind == DataKind.DEMONSTRATIONS:
             if layout == Layout(ALONE, prompt="text"):
                 return self.plain_text
@@ -75,14 +79,17 @@ class Parser:
             raise Unusable(BAD)
 
         prompt_cell = cells.prompt
-        if not cells.layout.answers:  # what was ranked, if anything, is whole conversations
+        # Without an answer's column, the prompt's column has whole conversations. If several rows' were ranked,
+        # `answer_cell` is the best of them.
+        if not cells.layout.answers:
             prompt_cell = unpack_messages(answer_cell) or prompt_cell
             answer_cell = None
         elif cells.layout.prompt in CHAT_COLUMNS and ends_in_answer(parse_prompt(prompt_cell, self.chat)):
             answer_cell = None  # the conversation is whole, and the answer's column only sums it up
         single = parse_single(prompt_cell, answer_cell, self.chat)
 
-        # The `given_turns`, which the record itself calls its prompt, are not trained on, unless it has a `history`.
+        # `earlier` is how many of the prompt's last turns are trained on too. That is all but the `given_turns`, which
+        # the record itself calls its prompt. Alpaca's `history` is put before those later, and is trained on.
         earlier = ALL_TURNS
         if single.given_turns and not cells.record.get("history"):
             earlier = len(single.prompt) - single.given_turns
@@ -108,7 +115,10 @@ class Parser:
         return Parsed(prompt, answers=[], prefill=prefill)
 
     def prompt_with_any_pair(self, cells: Cells) -> Parsed:
-        """Parses a prompt with its answers if they are usable, and else the prompt alone."""
+        """Parses a prompt with its answers if they are usable, and else the prompt alone.
+
+        RL trains on no given answers, but their cells may begin with further turns of the prompt.
+        """
         try:
             return self.compared_answers(cells)
         except Unusable:

@@ -100,7 +100,7 @@ def loading_code(options: Options, base: Source, chat: Chat, names: tuple[str, s
     else:
         revision = f", revision={base.commit!r}" if base.commit else ""
         lines.append(f"base = transformers.{kind}.from_pretrained({base_name!r}{revision}, {arguments})")
-        if not scores:
+        if not scores:  # PEFT loads no generation config, and the result's has the stop tokens that were trained
             lines.append(f"base.generation_config = transformers.GenerationConfig.from_pretrained({result!r})")
         elif not classifies:  # transformers has no classifier for this family
             head = f"torch.nn.Linear({base.config.hidden_size}, 1, bias=False, device=base.device, dtype=base.dtype)"
@@ -172,7 +172,8 @@ def parser_flags(chat: Chat) -> ParserFlags:
         vllm += " --enable-auto-tool-choice --tool-call-parser hermes"
         sglang += " --tool-call-parser hermes"
     if THOUGHTS_IN_CONTENT in template:
-        # vLLM's qwen3 parser takes an answer without a thought for a thought. Its olmo3 parser needs these tokens.
+        # vLLM's olmo3 parser is preferred, since its qwen3 parser returns an answer without a thought as reasoning.
+        # But olmo3 looks up these pieces of "</think>" in the vocabulary. U+0120 is a space in byte-level BPE.
         has_tokens = {"\u0120</", "</", "think", ">"} <= chat.tokenizer.get_vocab().keys()
         vllm += " --reasoning-parser olmo3" if has_tokens else " --reasoning-parser qwen3"
         sglang += " --reasoning-parser qwen3"
@@ -244,7 +245,8 @@ def serving_section(output: Path, base: str, commit: str | None, repository: str
 
 
 def serving_text(commands: list[str]) -> str:
-    lines = "\n".join(commands).splitlines()
+    """Returns the heading, and the commands as an indented code block."""
+    lines = "\n".join(commands).splitlines()  # a line break inside a quoted name must be indented too
     return "\n## Serving\n\n" + "".join(f"    {line}\n" for line in lines)
 
 

@@ -46,8 +46,8 @@ class Trend(NamedTuple):
         values = [line[name] for line in history if name in line] or [0.0]
         quarter = math.ceil(len(values) / 4)
         first, last = values[:quarter], values[-quarter:]
-        error = math.inf
-        if quarter > 1:
+        error = math.inf  # one value has no variance to estimate it from
+        if quarter > 1:  # the two means' squared standard errors add up, and np.var lacks Bessel's correction
             error = math.sqrt((np.var(first) + np.var(last)) / (quarter - 1))
         return Trend(float(np.mean(first)), float(np.mean(last)), error)
 
@@ -183,7 +183,8 @@ class Verdict(NamedTuple):
         if not held_out:
             return is_clear
         gain = held_out.result - held_out.start
-        agrees = gain > 0 and gain + CLEAR_ERRORS * held_out.error >= AGREEING_SHARE * rise
+        highest_plausible_gain = gain + CLEAR_ERRORS * held_out.error
+        agrees = gain > 0 and highest_plausible_gain >= AGREEING_SHARE * rise
         return is_clear and agrees
 
     @property
@@ -199,7 +200,7 @@ class Verdict(NamedTuple):
         """Returns what to train with next, after the held-out metric has got worse."""
         if self.has_overfitted:
             return "fewer --epochs or more data"
-        if not self.has_moved:
+        if not self.has_moved:  # even a small change made it worse, which points to the data and not to the rate
             return "data that agrees with the held-out data"
         return self.lower_rate(HARM_RATE_CHANGE if self.has_done_harm else RATE_CHANGE)
 
@@ -229,6 +230,7 @@ def rollout_damage(history: History) -> list[Finding]:
     commonest = Trend.of(history, "commonest_share")  # of a step's episodes that have its commonest response
     cut_off = Trend.of(history, "cut_off")  # the share of responses that reach the token limit
     findings = []
+    # If one response was already very common at first, training is not to blame for it.
     began_varied = COLLAPSE_FACTOR * commonest.first < ONE_RESPONSE_SHARE
     if began_varied and commonest.last > ONE_RESPONSE_SHARE:
         findings.append(Finding(f"{commonest.last:.0%} of the late episodes are one response, whatever the prompt"))

@@ -52,7 +52,8 @@ def answers_within_memory(role: Role, prompts: list[Tokens], settings: dict[str,
 
     `settings` are those of a generation config, and `length` is the most tokens of an answer.
     """
-    if role.network.sharded:  # other shards would be in the middle of a pass
+    # With FSDP, all processes take part in each pass. One can't start again while the others wait for it in theirs.
+    if role.network.sharded:
         return greedy_answers(role, prompts, settings, length)
     with contextlib.suppress(torch.OutOfMemoryError):
         return greedy_answers(role, prompts, settings, length)
@@ -63,11 +64,13 @@ def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | Non
     """Lets the reference and the policy answer a few prompts. Returns samples.md, and the faults that they show."""
     shown = job.options.output.show_samples
     settings = generation_settings(job.start.base, job.chat)
-    # Items with the same question have the same key.
+    # One item for each question, with the held-out ones first. Items with the same question have the same key.
     distinct = {item.key: item for item in job.held_out[:SEARCHED_ITEMS] + job.items[:SEARCHED_ITEMS]}
     items = list(distinct.values())[: max(shown, JUDGED_SAMPLES)]
     prompts = [item.example.prompt for item in items]
-    if job.hardware.end_graph:  # a TPU would compile decoding for every length, and every host is fast in fp32
+    # Only a TPU has an `end_graph`. It would compile decoding anew for every length, so the CPU decodes instead.
+    # That is in fp32, since a CPU without bf16 instructions is very slow in bf16.
+    if job.hardware.end_graph:
         policy.network.model.cpu().float()
 
     sides = {}
@@ -116,9 +119,11 @@ def responses_if_wanted(job: Job, policy: Role, memory: MemoryPlan) -> list[Deta
         return []
     if job.data_kind.is_prompts:  # RL's evaluations have sampled already
         return []
-    if job.held_out.fact("prompt_tokens").max() == 1:  # plain text has no prompt to answer
+    if job.held_out.fact("prompt_tokens").max() == 1:  # plain text, whose "prompt" is only its first token
         return []
-    if policy.network.sharded or job.hardware.end_graph:  # it may not fit a process, and a TPU would compile anew
+    if policy.network.sharded:  # the sampler needs the whole model in each process, where it may not fit
+        return []
+    if job.hardware.end_graph:  # a TPU, which would compile decoding anew for every length
         return []
     say(f"Answering {len(job.held_out)} held-out prompts for {EVALUATION_FILE}.")
     return whole_responses(job, policy, memory)

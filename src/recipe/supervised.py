@@ -17,7 +17,8 @@ from src.sequences import Example
 from src.training.evaluation import Evaluation
 from src.training.tally import Tally
 
-HELD_OUT_FIGURES = {  # those that a recipe measures are shown, with so many digits
+# For each metric: how it is printed, with {} for "mean ± standard error", and the number of decimals.
+HELD_OUT_FIGURES = {
     "loss": ("{}", 4),
     "margin": ("margin {}", 3),
     "accuracy": ("accuracy {} (chance is 0.5)", 3),
@@ -64,11 +65,14 @@ class ItemBatch(NamedTuple):
 def own_micro_batches(
     batch: Sequence[Item], group: Callable[[list[Example]], Iterable[list[int]]]
 ) -> Iterator[ItemBatch]:
-    """Yields this process's shard of a batch, in the micro-batches that `group` makes."""
+    """Yields this process's shard of a batch, in micro-batches.
+
+    `group` takes examples, and returns each micro-batch as a list of places among them.
+    """
     own_indices = own_shard(range(len(batch)))
     items = [batch[index] for index in own_indices]
-    for indices in group([item.example for item in items]):
-        yield ItemBatch([own_indices[index] for index in indices], [items[index] for index in indices])
+    for places in group([item.example for item in items]):
+        yield ItemBatch([own_indices[place] for place in places], [items[place] for place in places])
 
 
 def evaluate_loss(memory: MemoryPlan, measure: Callable[[], Tally], start_scores: list[float]) -> Evaluation:
@@ -80,7 +84,8 @@ def evaluate_loss(memory: MemoryPlan, measure: Callable[[], Tally], start_scores
     metrics = evaluation.metrics
     figures = []
     for name, (form, digits) in HELD_OUT_FIGURES.items():
-        if name in metrics:
-            figures.append(form.format(f"{metrics[name]:.{digits}f} ± {metrics[f'{name}_error']:.{digits}f}"))
+        if name in metrics:  # each recipe measures only some of them
+            mean, error = metrics[name], metrics[f"{name}_error"]
+            figures.append(form.format(f"{mean:.{digits}f} ± {error:.{digits}f}"))
     say(f"held out: loss {metrics['loss_start']:.4f} -> {', '.join(figures)}, of {len(start_scores)} examples")
     return evaluation

@@ -35,15 +35,20 @@ class Prefill:
         self.row = row
         self.prompts = prompts
         self.strips = row.put(strips)
-        self.places = row.put(*row.places)  # prompts that begin alike share places in the row, but no slots
+        # Each token of each prompt is copied from a place in the row to a slot, numbered through all strips.
+        # Prompts that begin alike share places, but no slots. `put` concatenates arrays on the row's device.
+        self.places = row.put(*row.places)
         first_slots = strips * prompts.capacity
-        self.slots = row.put(*(first + np.arange(len(own)) for first, own in zip(first_slots, row.places, strict=True)))
+        slots = [first + np.arange(len(places)) for first, places in zip(first_slots, row.places, strict=True)]
+        self.slots = row.put(*slots)
         self.calls = itertools.count()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        """Caches the prompts' keys and values, and attends within the row. In: [1, heads, tokens, size]."""
         call = next(self.calls)
         for kind, states in ((KEYS, key), (VALUES, value)):
-            self.prompts.write(Entry(kind, call), self.slots, states[0].transpose(0, 1)[self.places.to(states.device)])
+            by_place = states[0].transpose(0, 1)  # [tokens, heads, size]
+            self.prompts.write(Entry(kind, call), self.slots, by_place[self.places.to(states.device)])
         return self.row.attend(query, key, value, spec)
 
     def keep(self, states: Tensor) -> None:
@@ -116,7 +121,7 @@ class DecodingStep:
         stored = self.responses.tensors[Entry(RECURRENT, next(self.calls))]
         strips = self.strips.to(stored.device)
         states = stored[strips]
-        outputs = delta_rule_step(inputs, states)
+        outputs = delta_rule_step(inputs, states)  # updates `states` in place, which is a copy of the stored ones
         stored[strips] = states
         return outputs
 
@@ -153,7 +158,9 @@ class Extension:
         self.positions = to_device(positions, device)[None]
         self.slots = to_device(slots, device)
         self.strips = to_device([np.array([each.strip for each in additions])], device)
+        # For attention and convolutions: the added tokens are the queries, and their whole sequences are the keys.
         self.segmentation = Segmentation(self.lengths, key_lengths, device, kernels)
+        # For the delta rule: each addition's places in the row. They share none, so the tree has no branches.
         places = np.split(np.arange(sum(self.lengths)), np.cumsum(self.lengths[:-1]))
         self.tree = SequenceTree(places, device)
 

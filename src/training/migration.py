@@ -33,11 +33,15 @@ def unlisted_files(folder: Path) -> list[str]:
 
 
 def upgraded_settings(saved: Settings, options: Options, folder: Path) -> Settings:
-    """Upgrades a run.json.
+    """Returns the content of a run.json, with the entries added that the release which wrote it lacked.
 
-    Runs up to 0.3.0 kept only identical prompts on one side of the split, so they get `exact_prompts`, and count as
-    the released script's. Runs up to 0.2.0 also lack `date`, which is taken from the files, and `defaults`, the names
-    of the flags that the user left unset. A flag counts as unset if it has 0.2.0's default value.
+    Up to 0.3.0, it lacked:
+    - `exact_prompts`. True keeps the train/held-out split of that time, where only identical prompts stayed together.
+    - "the edited script", the training script's hash if the user has edited it. None takes it to be unedited.
+
+    Up to 0.2.0, it also lacked:
+    - `date`, which chat templates get as today's. It is taken from the files.
+    - `defaults`, the flags that the user left unset. A flag counts as unset if it has 0.2.0's default value.
     """
     saved = {"exact_prompts": True, "the edited script": None} | saved
     if "defaults" in saved:
@@ -69,7 +73,8 @@ def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
         return state
     former = state["recipe"]
     recipe = {new: former[old] for old, new in RECIPE_STATE_NAMES.items() if old in former}
-    recipe["judged_from"] = int(former.get("judged_from", 0))  # it was stored as a float
+    # The step at which the reward functions last changed was stored as a float.
+    recipe["judged_from"] = int(former.get("judged_from", 0))
     lowered_rate = {"peak": former["peak_rate"]} if "peak_rate" in former else {}
     no_candidates: dict[str, Any] = {"scores": {}, "best": 0, "best_weights": None}
     return state | {"recipe": recipe, "step_size": lowered_rate, "candidates": no_candidates}

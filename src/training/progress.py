@@ -32,6 +32,7 @@ def start_tracker(
     options: OutputOptions, folder: Path, settings: Mapping[str, Any], stack: contextlib.ExitStack
 ) -> Any:
     """Starts wandb or TensorBoard with the run's flags, and returns the tracker. Closing `stack` finishes it."""
+    # The trackers use accelerate's logger, which raises unless this global state has been set up.
     accelerate.PartialState(cpu=not torch.cuda.is_available())
     name = options.run_name or folder.name
     if options.report_to == "wandb":

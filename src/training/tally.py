@@ -46,10 +46,10 @@ class Tally:
         part = weighted.sum()
         entries = {name: part}
         if self.standard_errors:
-            entries[f"{name} squared"] = (values * weighted).sum()
+            entries[f"{name} squared"] = (values * weighted).sum()  # the weighted sum of squares, for the variance
             self.terms[name].append(Terms(self.examples, weighted))
         for key, entry in entries.items():
-            # From a zero, so that the first micro-batch has the graph of the others on a device that compiles.
+            # A TPU compiles each distinct graph. Adding to a zero gives the first micro-batch the graph of the others.
             before = self.sums[key] if key in self.sums else torch.zeros(()).to(entry.device, non_blocking=True)
             self.sums[key] = before + entry.detach()
         return part
@@ -68,7 +68,7 @@ class Tally:
         metrics = self.totals(count) | {"loss_start": -start.mean, "loss_start_error": start.error}
         names = dict.fromkeys(gather(list(self.terms)))  # all processes must sum the same ones, in the same order
         parts = {name: by_example(self.terms[name], count) for name in names}
-        parts["loss_start"] = [-score / count for score in start_scores]
+        parts["loss_start"] = [-score / count for score in start_scores]  # the inverse of `as_scores`
         return Evaluation(metrics, as_scores(parts["loss"]), start_scores, self.details(parts, count))
 
     def details(self, parts: dict[str, list[float]], count: int) -> list[Details]:
@@ -79,7 +79,7 @@ class Tally:
     def totals(self, count: int = 0) -> dict[str, float]:
         """Returns the sums over all processes, read from the device in one go.
 
-        Standard errors are for `count` examples.
+        With `standard_errors`, each mean `x` comes with `x_error`, its standard error over `count` examples.
         """
         values = torch.stack(list(self.sums.values())).tolist() if self.sums else []
         totals: dict[str, float] = defaultdict(float)
@@ -87,7 +87,8 @@ class Tally:
             totals[name] += value
         names_with_squares = [name for name in totals if f"{name} squared" in totals]
         for name in names_with_squares:
-            variance = max(totals.pop(f"{name} squared") - totals[name] ** 2, 0)
+            mean_square = totals.pop(f"{name} squared")
+            variance = max(mean_square - totals[name] ** 2, 0)
             totals[f"{name}_error"] = math.sqrt(variance / max(count - 1, 1))
         if count:
             totals["count"] = count
