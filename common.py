@@ -4854,12 +4854,18 @@ def with_context(prompt: list[Message], record: Record, layout: Layout, at_start
 
 
 def with_earlier_turns(prompt: list[Message], turns: list[Message]) -> list[Message]:
-    """Puts `turns` before the prompt, unless it has them already. A turn where the two meet is kept once."""
-    if turns[0] in prompt:
+    """Puts `turns` between the prompt's system message and its other turns, unless it has them already.
+
+    A system message that both have is kept once, and so is a turn where the two meet.
+    """
+    system = leading_system(prompt)
+    later = prompt[len(system) :]
+    earlier = [turn for turn in turns if turn not in system]
+    if not earlier or earlier[0] in later:
         return prompt
-    if turns[-1] == prompt[0]:
-        return turns + prompt[1:]
-    return turns + prompt
+    if earlier[-1:] == later[:1]:
+        earlier = earlier[:-1]
+    return system + earlier + later
 
 
 def context_text(part: Any) -> str:
@@ -12544,7 +12550,7 @@ def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | Non
         sides[name] = Answers(ids, stops=settings["eos_token_id"], rewards=score(items, ids) if score else [])
         say(f"{name} model: {sides[name]}")
 
-    held_out = len({item.key for item in job.held_out})
+    held_out = len({item.key for item in job.held_out[:SEARCHED_ITEMS]})
     if held_out:
         page = samples_page(prompts[: min(shown, held_out)], sides, job.chat, "held-out")
     else:

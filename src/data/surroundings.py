@@ -133,12 +133,18 @@ def with_context(prompt: list[Message], record: Record, layout: Layout, at_start
 
 
 def with_earlier_turns(prompt: list[Message], turns: list[Message]) -> list[Message]:
-    """Puts `turns` before the prompt, unless it has them already. A turn where the two meet is kept once."""
-    if turns[0] in prompt:
+    """Puts `turns` between the prompt's system message and its other turns, unless it has them already.
+
+    A system message that both have is kept once, and so is a turn where the two meet.
+    """
+    system = leading_system(prompt)
+    later = prompt[len(system) :]
+    earlier = [turn for turn in turns if turn not in system]
+    if not earlier or earlier[0] in later:
         return prompt
-    if turns[-1] == prompt[0]:
-        return turns + prompt[1:]
-    return turns + prompt
+    if earlier[-1:] == later[:1]:
+        earlier = earlier[:-1]
+    return system + earlier + later
 
 
 def context_text(part: Any) -> str:

@@ -79,7 +79,7 @@ def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | Non
         sides[name] = Answers(ids, stops=settings["eos_token_id"], rewards=score(items, ids) if score else [])
         say(f"{name} model: {sides[name]}")
 
-    held_out = len({item.key for item in job.held_out})
+    held_out = len({item.key for item in job.held_out[:SEARCHED_ITEMS]})
     if held_out:
         page = samples_page(prompts[: min(shown, held_out)], sides, job.chat, "held-out")
     else:

@@ -159,6 +159,13 @@ def test_context_columns_reach_the_prompt():
     assert read([{"query": "id 7", "chosen": [Q, A], "rejected": [Q, B]}])[0][0] == ONE
 
 
+@pytest.mark.parametrize("own_system", [[], [turn("system", "S")]])
+def test_a_context_of_messages_goes_after_the_prompts_system_message(own_system):
+    context = [*own_system, turn("user", "earlier"), turn("assistant", "reply")]
+    record = {"prompt": [turn("system", "S"), Q], "context": context, **ANSWERS}
+    assert read([record])[0][0] == chatml(("system", "S"), ("user", "earlier"), ("assistant", "reply"), ("user", "Q"))
+
+
 def test_a_file_that_is_mostly_unusable_stops_the_run():
     with pytest.raises(common.UserError, match="most records are unusable"):
         read(RECORDS * 60 + [{"a": 1}] * 121)
