@@ -2207,7 +2207,8 @@ class TokenCache:
         with contextlib.suppress(OSError, ValueError):
             return json.loads(path.read_bytes())
         value = compute()
-        with contextlib.suppress(SystemExit):  # as `write_json` fails. The cache may be gone by now
+        # `write_json` raises SystemExit if it can't write, as when the cache's folder has been deleted meanwhile.
+        with contextlib.suppress(SystemExit):
             write_json(path, value)
         return value
 
@@ -3915,9 +3916,8 @@ class Notes:
 
 GREETING = 24  # characters, up to which the user has only said something like "Hi"
 ONE_EXCHANGE = 3  # turns, with a system message
-# Estimates of the tokens that a template adds to a turn: all of them, and those beside its header and its end.
-TURN_OVERHEAD = 8
-TURN_SLACK = 2
+TURN_OVERHEAD = 8  # a rough count of the tokens that a template adds to a turn
+TURN_SLACK = 2  # tokens a turn, added to the counted ones of the template's header and end of turn
 
 
 class MaskedExample(NamedTuple):
@@ -3942,7 +3942,10 @@ def opening_of(conversation: Conversation) -> list[Message]:
 
 
 def turn_offsets(turns: list[Message], chat: Chat, limit: int) -> list[int]:
-    """Estimates how many tokens come before each turn, and before the end. All are 0 where no window is needed."""
+    """Estimates how many tokens come before each turn, and before the end.
+
+    All are 0 for a single exchange or a conversation that is short enough, so that `turns_of` drops no earlier turn.
+    """
     most_tokens = sum(len(turn["content"]) + TURN_OVERHEAD for turn in turns)  # at one token a character
     if len(turns) <= ONE_EXCHANGE or most_tokens <= limit:
         return [0] * (len(turns) + 1)
@@ -5592,7 +5595,8 @@ class Source:
             status = getattr(getattr(cause, "response", None), "status_code", None)
             if status == HTTPStatus.NOT_FOUND:
                 return None
-            # A cached file would have been returned above, so an entry in the cache records that there is none.
+            # The Hub's cache also records which files a commit lacks, and this call returns a marker for those. It
+            # can't return a path here, since `hf_hub_download` would have fallen back on a cached file.
             if huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.commit):
                 return None
             is_unreachable = status is None and isinstance(error, errors.LocalEntryNotFoundError)
@@ -6041,6 +6045,7 @@ def text_body(model: Any) -> Any:
     """The part that turns tokens into states: no head, and no vision or audio tower."""
     embeddings = model.get_input_embeddings()
     parts = [part for part in model.modules() if isinstance(part, transformers.PreTrainedModel)]
+    # `modules` lists a parent before its children, so this is the innermost part that holds the embeddings.
     return [part for part in parts if embeddings in part.modules()][-1]
 
 
@@ -6057,12 +6062,14 @@ def quantization_method(config: Any) -> str | None:
     """Returns the quantization in which the checkpoint is stored, or None."""
     if not config.quantization_config:
         return None
+    # Old bitsandbytes checkpoints name no method.
     return config.quantization_config.get("quant_method", "bitsandbytes")
 
 
 def weight_bytes(source: Source, dtype: str, quantize: str) -> float:
     """Estimates the memory that the loaded weights take. Embeddings are never quantized."""
     stored = quantization_method(source.config)
+    # A checkpoint that is stored quantized ignores --quantize, and stays so unless `load_model` dequantizes it.
     is_quantized = (stored not in DEQUANTIZED) if stored else (quantize == "nf4")
     total = 0.0
     for name, weight in empty_model(source).named_parameters():
@@ -6948,6 +6955,7 @@ class Segmentation:
         run_up = convolution.kernel_size[0] - 1
         outputs = depthwise_convolution(convolution, with_run_ups[None])[0]
         segment_of_token = np.repeat(np.arange(len(self.query_lengths)), self.query_lengths)
+        # The convolution has no padding, so it drops the first run-up. Each later one leaves `run_up` outputs to skip.
         wanted = np.arange(len(segment_of_token)) + run_up * segment_of_token
         return outputs.index_select(0, to_device([wanted], outputs.device))
 
@@ -7040,7 +7048,8 @@ def last_places(places: np.ndarray, count: int) -> np.ndarray:
 
 def gather_or_zeros(states: Tensor, places: Tensor) -> Tensor:
     """Returns the rows of `states` at these places, and a row of zeros where a place is NOTHING."""
-    return F.pad(states, (0, 0, 1, 0)).index_select(0, places.to(states.device) - NOTHING)
+    zeros_then_states = F.pad(states, (0, 0, 1, 0))
+    return zeros_then_states.index_select(0, places.to(states.device) - NOTHING)  # NOTHING becomes row 0
 
 
 def depthwise_convolution(convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
@@ -7850,14 +7859,16 @@ def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: int)
     """Applies the rotary embedding to queries and keys, [batch, heads, tokens, size].
 
     `cos` and `sin` are [batch, tokens, rotated size]. The first half of a head's rotated part pairs with its second
-    half. A direction of -1 gives the transpose, which swaps the two halves of `sin`.
+    half. A direction of -1 gives the transpose, for the backward pass: it swaps the halves of `sin` and their signs.
     """
     both = torch.cat([query.transpose(1, 2), key.transpose(1, 2)], 2)  # [batch, tokens, heads, size]
     rotated_size = cos.shape[2]
     half = rotated_size // 2
-    if rotated_size < both.shape[3]:
+    if rotated_size < both.shape[3]:  # the rest of each head passes through unchanged
         cos = F.pad(cos, (0, both.shape[3] - rotated_size), value=1.0)
-    first_sin, second_sin = sin[:, :, None].chunk(2, 3)[::direction]
+    first_sin, second_sin = sin[:, :, None].chunk(2, 3)
+    if direction == -1:
+        first_sin, second_sin = second_sin, first_sin
 
     result = both * cos[:, :, None]
     result[..., :half].addcmul_(both[..., half:rotated_size], first_sin, value=-direction)
@@ -7882,6 +7893,7 @@ class Rotating(torch.autograd.Function):
 def rotate_or(theirs: Forward, *inputs: Tensor, **options: object) -> Any:
     """Uses our rotation for a call with just a query, key, cos and sin of one dtype, and `theirs` for any other."""
     forms = [(part.ndim, part.dtype) if isinstance(part, Tensor) else None for part in inputs]
+    # The query and the key have 4 dimensions, and cos and sin have 3.
     is_usual_call = not options and forms == [(dimensions, inputs[0].dtype) for dimensions in (4, 4, 3, 3)]
     if not is_usual_call:
         return theirs(*inputs, **options)
@@ -7942,7 +7954,8 @@ def fastest_network(
     with network.checking(), torch.no_grad():
         choose_path(network)
         choose_kernels(network)
-        if options.stays_on_device and network.path != ForwardPath.OWN:  # on a TPU, the compiler joins operators
+        # `stays_on_device` is False only on a TPU, whose compiler joins operators by itself.
+        if options.stays_on_device and network.path != ForwardPath.OWN:
             join_operators(network)
     return network
 
@@ -7973,7 +7986,8 @@ def check_packing(network: Network) -> None:
     network.model.set_attn_implementation("packed")
     row = Row(network.probe, network.device)
     hidden = network.packed_states(row)
-    # The layers that ran are compared with the config, since a short probe can't show a small leak or lost window.
+    # `row.seen` lists the layers that went through the row, which keeps sequences apart. It is compared with the
+    # config, since a short probe's results may not show a layer that mixes sequences, or that has lost its window.
     windows = [layer.spec.window if isinstance(layer, AttentionLayer) else "linear_attention" for layer in row.seen]
     if windows != expected_windows(network.config):
         raise Mismatch("some of its layers mix tokens in a way of their own.")
@@ -7990,8 +8004,9 @@ def choose_path(network: Network) -> None:
     kind = network.config.model_type
     network.model.set_attn_implementation(network.own_attention)
     if network.has_head and sees_ahead(network):
+        # `network.checking` puts "this kit can't train ... models" before this message.
         raise ValueError("their tokens see the ones that follow. Pass a causal language model.")
-    if failure_of(lambda: check_pass(network)):
+    if failure_of(lambda: check_pass(network)):  # tries padded rows, the path with which a network starts
         network.path = ForwardPath.OWN
         if network.sharded:
             raise UserError(f"--shard needs equal passes in all processes, which {kind} prevents.")
@@ -8256,7 +8271,7 @@ class Role(NamedTuple):
 
         That token is found by length: a search for padding would stop early where pad is EOS.
         """
-        # A pass gives the state before each answer token, so each answer gets one more.
+        # A pass gives the state before each answer token. A dummy token is appended to get the state after the last.
         longer = [Example(prompt, tuple(np.append(answer, 0) for answer in answers)) for prompt, answers in examples]
         ends = np.cumsum([len(answer) for _, answer in sequences_of(longer)]) - 1
         hidden = self.activate().hidden_states(longer)
@@ -9502,9 +9517,10 @@ class StoredWeights:
         prefix = self.model.base_model_prefix
         for key in sorted(self.empty, key=core_model_loading.dot_natural_key):
             name, pattern = core_model_loading.rename_source_key(key, renamings, converters, prefix, own)
+            # `name` is the model's name for this key. A key that the model has no weight for joins no group.
             if name in own:
                 self.groups[name][key] = pattern
-            elif key in own:
+            elif key in own:  # the model holds it under the stored key, without the renaming
                 self.groups[key][key] = None
 
     @property
@@ -9515,7 +9531,7 @@ class StoredWeights:
     def rounding_name(self, group: str, key: str) -> str:
         """Returns the name that seeds a tensor's rounding. Tied weights get the same one, and so stay equal."""
         embeddings = self.tied.get(group)
-        if embeddings in self.groups:
+        if embeddings in self.groups:  # the group is a tied head, so it takes the embeddings' key
             return next(iter(self.groups[embeddings]))
         return key
 
@@ -9573,7 +9589,8 @@ def write_weights(stored: StoredWeights, changes: dict[str, Change], folder: Pat
             updates = stored.changed(group, changes) if names_in[group] & changes.keys() else {}
             for head, weight in untied_heads(stored, group, changes, tensors, updates):
                 is_untied = True
-                if head not in stored.groups:  # or it is stored too, and gets its change in its own group
+                # A head that the files lack is added beside the embeddings. A stored one changes with its own group.
+                if head not in stored.groups:
                     (key,) = keys
                     tensors[head] = round_without_bias(weight, tensors[key].dtype, seed, key)
             for key in updates.keys() & tensors.keys():
@@ -12725,7 +12742,7 @@ class StopRequests:
         self.save = save
         self.saving = threading.Lock()
         self.number = 0  # of the signal that has come
-        self.is_reminder = False  # whether the next signal is the watchdog's, which repeats that one
+        self.is_reminder = False  # whether the next signal is a repeat sent by `watch`, and so no second Ctrl-C
         self.call_started: float | None = None
         self.longest_call = 0.0
 
@@ -12750,9 +12767,9 @@ class StopRequests:
         is_second_interrupt = is_repeated and number == signal.SIGINT
         self.is_reminder = False
         self.number = number
-        started = self.call_started
+        started = self.call_started  # None unless the user's code is running
         if started and (is_second_interrupt or time.monotonic() - started > GRACE_SECONDS):
-            self.call_started = None  # for a further signal while this one saves
+            self.call_started = None  # so that a further signal doesn't start a save inside this one
             is_saved = self.save_once()
             self.call_started = started
             if is_saved:
@@ -12770,7 +12787,8 @@ class StopRequests:
     def watching(self, label: str) -> Iterator[None]:
         """Runs a watchdog beside a call of the user's code.
 
-        The call stays in the main thread, where answer checkers can set their own alarms.
+        The call stays in the main thread, since answer checkers time out with `signal.alarm`, and Python lets only
+        that thread set a signal's handler.
         """
         started = time.monotonic()
         has_returned = threading.Event()
@@ -12786,7 +12804,11 @@ class StopRequests:
             self.longest_call = max(self.longest_call, time.monotonic() - started)
 
     def watch(self, label: str, started: float, has_returned: threading.Event) -> None:
-        """Repeats a pending signal to the main thread, or saves and warns if the call takes very long."""
+        """The watchdog's thread, which saves and warns if the call takes very long.
+
+        `handle` only notes a signal that comes early in the call. This sends it again once GRACE_SECONDS have passed,
+        so that `handle` then saves and exits.
+        """
         patience = max(LONG_SECONDS, LONG_FACTOR * self.longest_call)
         while not has_returned.wait(GRACE_SECONDS):
             seconds = time.monotonic() - started
@@ -12828,13 +12850,13 @@ class RecipeState:
     kl_coef: float = 0.0
     rewards_hash: str | None = None  # of the reward functions' code
     judged_from: int = 0  # the step at which that last changed
-    # These are known by example, so they end with a change of data.
+    # These have an entry for each example, so they are stale once the data changes.
     reference_log_probs: Tensor | None = None  # [examples, answers]
     start_scores: list[float] | None = None  # of the held-out examples
     start_responses: list[list[list[int]]] | None = None  # to each held-out prompt, a group of token ids
 
     def restore(self, saved: dict[str, Any], *, is_same_data: bool) -> None:
-        """Takes the saved values. If the data has changed, those that are known by example are left out."""
+        """Takes the saved values. If the data has changed, those with an entry for each example are left out."""
         for name, value in saved.items():
             if is_same_data or name not in ("reference_log_probs", "start_scores", "start_responses"):
                 setattr(self, name, value)
@@ -12869,7 +12891,7 @@ class Run:
         self.state = RecipeState()
         self.metrics: Metrics = {}  # of the step under way
         self.stops = StopRequests(self.save_alone)
-        self.directory = Path.cwd()  # a reward may be in another when the run is saved
+        self.directory = Path.cwd()  # kept, since a reward function may change the working directory
         self.candidates = Candidates({})  # the held-out scores by step, and the best step's weights
         self.evaluation: Evaluation | None = None  # the latest. After the last step, that of the result
         self.distance = 0.0  # of the last step from the start, in nats
@@ -13008,7 +13030,8 @@ class Run:
         evaluation_was_missed = self.evaluation_is_due() and self.step not in self.candidates.scores
         if evaluation_was_missed:
             self.evaluate(watch)
-        else:  # a finished run whose last step was its best has no best/ yet, and needs one before it trains on
+        else:
+            # `keep_best` writes no best/ at a run's last step. If the run now goes on past it, that step needs one.
             self.keep_best()
 
     def rewind_logs(self, folder: RunFolder) -> None:
@@ -13030,8 +13053,12 @@ class Run:
         return self.step == self.total_steps or self.step % (self.training.eval_steps or self.total_steps) == 0
 
     def judged(self) -> list[Metrics]:
-        """Returns the metrics of the steps that can be compared: those since a reward last changed."""
-        return self.history[min(self.state.judged_from, len(self.history) - 1) :]
+        """Returns the metrics of the steps that can be compared: those since a reward last changed.
+
+        If there has been no step since then, it returns the last step's.
+        """
+        first = min(self.state.judged_from, len(self.history) - 1)
+        return self.history[first:]
 
     def until_result(self) -> list[Metrics]:
         """Returns the metrics of the steps up to the result's."""
@@ -13081,6 +13108,7 @@ class Run:
             for old in folder.checkpoints()[: -self.output.keep_checkpoints]:
                 remove_whole(old)
 
+        # The other processes write their shards first. `on_main` waits for them, and `folder.save` collects the files.
         if self.optimizer.sharded and process_rank():
             folder.save_shard(state, process_rank())
         on_main(save)
@@ -13097,6 +13125,7 @@ class Run:
         if not self.folder or not self.step or self.is_saved():
             return True
         with contextlib.suppress(Exception, SystemExit):  # the trouble that led here is the one to report
+            # `rewind` undoes the updates of the unfinished step, and returns False if it can't.
             if not self.optimizer.sharded and self.optimizer.rewind():
                 RunFolder(self.directory / self.folder.path).save(*self.checkpoint())
         return self.is_saved()
@@ -13152,7 +13181,7 @@ def samples_if_possible(sample: Callable[[], Samples], policy: Role) -> Samples:
     try:
         return sample()
     except torch.OutOfMemoryError:
-        if policy.network.sharded:
+        if policy.network.sharded:  # all processes take part in each pass, so one can't skip the rest alone
             raise
         say("There is no memory for sample answers, so the verdict has not read any.")
         return Samples()
@@ -13268,7 +13297,8 @@ def finish(
     write: Write | None = None
     if folder:
         write = run.export()  # before the samples, for which a TPU's model leaves its device
-        if not folder.is_finished:  # at once, where there is no earlier result to keep until the end
+        # The weights are written at once, unless the folder has an earlier result. `complete_folder` replaces that.
+        if not folder.is_finished:
             on_main(lambda: files.extend(write_files(folder.path, write)))
 
     responses = []
@@ -13527,7 +13557,7 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
 # Telling a script that its user has edited from the released one, whose runs are not its own.
 
-RELEASED_SCRIPTS: list[str] = ['98bd5b50a489d6cf', '14275628a7f2a863', 'a2231a6f7c4cea84', '2e51007aac569efe', 'd2dfecf9f41ba87c', 'bf5c91f6897fec66', '4fd087ca98b4287b', 'ca69bca25e449c09']  # their hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['98bd5b50a489d6cf', '4624bc6be68aa8eb', 'a2231a6f7c4cea84', '2e51007aac569efe', '99b5b2c21e4d43e7', 'bf5c91f6897fec66', '4fd087ca98b4287b', 'ca69bca25e449c09']  # their hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:
@@ -13549,7 +13579,10 @@ def edited_scripts(files: Iterable[str]) -> str | None:
 
 
 def run_installed_command() -> None:
-    """Runs train_dpo.py for the command train-dpo. pip's own wrapper would take what `main` returns for a failure."""
+    """Runs the script that the command is named after, such as train_dpo.py for train-dpo.
+
+    It drops what `main` returns, since pip's wrapper passes that to `sys.exit`, which would report a failure.
+    """
     importlib.import_module(Path(sys.argv[0]).stem.replace("-", "_")).main()
 
 
@@ -14751,6 +14784,7 @@ class Rewards:
         trial = trial_sample(items[0], chat)
         self.toolbox = Toolbox.of(options)
         if self.toolbox and self.toolbox.environment:
+            # A function in TRL's form gets the samples' environments as an argument, just as it gets a column.
             columns = {*columns, "environments"}
         self.functions = load_functions(options, columns, trial, chat)
         if files.model:
@@ -16072,10 +16106,12 @@ class VllmClient:
         self.http = httpx2.Client(
             base_url=url.rstrip("/").removesuffix("/v1"),
             headers={"Authorization": f"Bearer {key}"} if key else {},
+            # Each request gets a new connection, and never waits for a free one.
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
             trust_env=False,  # a proxy must not get the prompts
         )
-        self.threads = ThreadPool(OPEN_REQUESTS)  # which, unlike an executor's, let the process end while they wait
+        # A ThreadPool has daemon threads. A ThreadPoolExecutor would hold up the exit until each request is answered.
+        self.threads = ThreadPool(OPEN_REQUESTS)
 
     def close(self) -> None:
         self.threads.terminate()
@@ -16210,10 +16246,11 @@ def server_placement(network: Network) -> Placement:
         return Placement(["--no-enable-chunked-prefill"], variables={})
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     names = visible if any(visible) else [str(index) for index in range(torch.cuda.device_count())]
-    trainers = max(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), len(devices_of(network.model)))
-    spare = names[trainers:]
+    # Training takes the first GPUs: one for each process, or those over which a lone process has spread its model.
+    training_gpus = max(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), len(devices_of(network.model)))
+    spare = names[training_gpus:]
     if spare:
-        # The largest power of two that the spare GPUs allow, since layers' widths divide by those.
+        # vLLM splits each layer evenly over its GPUs, so it gets the largest power of two that the spare ones allow.
         count = 2 ** (len(spare).bit_length() - 1)
         while not splits_evenly(network.config, count):
             count //= 2
@@ -17457,7 +17494,8 @@ def answer_log_probs(scorer: Scorer, role: Role, examples: Sequence[Example]) ->
         for group in scorer.micro_batches(role, own):
             outputs.append((group, scorer.log_probs(role, [own[index] for index in group])))
         results: dict[int, list[float]] = {}
-        for group, output in outputs:  # only now, so that the device never waits for the host
+        # `tolist` waits for the device, so it comes only after all passes have been queued.
+        for group, output in outputs:
             values = iter(output.tolist())
             for index in group:
                 results[index] = list(itertools.islice(values, len(own[index].answers)))
@@ -17491,7 +17529,7 @@ class Comparison(NamedTuple):
 
 
 def comparisons(ranks: Sequence[float]) -> list[Comparison]:
-    """Returns each pair of answers whose ranks differ. They come best first, and a higher rank is better.
+    """Returns each pair of answers whose ranks differ. `ranks` must be in falling order: higher is better.
 
     A lone answer's rank is 1 if it is good, and 0 if it is bad.
     """
@@ -17535,6 +17573,7 @@ def pair_table(
     """Builds a micro-batch's `Pairs` on the host, and has `put` move them to the device in one transfer.
 
     `batch_size` is the items of the whole batch. `reference` has the reference's log-probabilities, [items, answers].
+    Those that were never computed, as for a loss without a reference, are NaN there and become 0.
     """
     rows: list[dict[str, Sequence[float]]] = []
     owners = []

@@ -164,14 +164,14 @@ def sft_loss(log_probs: Tensor, pairs: Pairs) -> Tensor:
 
 
 def hold_loss(log_probs: Tensor, pairs: Pairs, dpo: DpoOptions) -> Tensor:
-    """Holds up the chosen answer, of which DPO sees only the margin.
+    """Keeps the chosen answer likely. DPO sees only the margin, which can grow while both answers become less likely.
 
-    A fall far below the reference costs (arXiv 2402.13228). And what the rejected answer loses is drawn to the chosen
-    one (arXiv 2404.19733), where it would else go to any other words.
+    A penalty applies once the chosen answer is FREE_FALL nats below the reference (arXiv 2402.13228). A small SFT loss
+    moves the probability that the rejected answer loses to the chosen one, and not to other text (arXiv 2404.19733).
     """
     fall = (pairs.reference - log_probs)[:, 0] * pairs.present[:, 0]
     penalty = dpo.beta * F.relu(fall - FREE_FALL)
-    if dpo.sft_weight:  # which draws it there already
+    if dpo.sft_weight:  # the main loss has an SFT term already
         return penalty
     return penalty + HOLDING_SFT_WEIGHT * sft_loss(log_probs, pairs)
 
@@ -320,7 +320,8 @@ def train(job: Job, make_scorer: Callable[[Job, Role, Role], Scorer] = PackedSco
         watch = Watch(shown=("loss", "accuracy", "margin"), evaluate=evaluate, distance=probes.distance)
         for batch in run.steps(batches, watch):
             if uses_reference:
-                # Step 0 has no lookahead: in the same micro-batches, both models round alike and the margins are 0.
+                # Rounding depends on the micro-batch. Step 0 has no lookahead, so that the reference gets the policy's
+                # micro-batches, and the first margins are exactly 0.
                 upcoming = batches[run.step + 1 : run.step + REFERENCE_LOOKAHEAD] if run.step else []
                 preferences.ensure_reference(batch, upcoming)
             kl = preferences.mismatched_kl(batch)

@@ -138,7 +138,8 @@ def adapt_kl_coef(coefficient: float, kl: float, target: float, episodes: int, h
 def old_log_probs(loop: RolloutLoop, episodes: list[Episode]) -> list[Tensor]:
     """Returns the log-probabilities of the policy that sampled the episodes.
 
-    The built-in sampler's own will do, but the first step takes a pass, so that its KL is exactly 0.
+    The built-in sampler's own will do, since they differ from a forward pass only by rounding. The first step still
+    takes a pass, like the reference, so that the KL between equal models is exactly 0.
     """
     if loop.rollouts.engine.is_the_policy and loop.run.step:  # the built-in sampler, and not vLLM
         return [episode.response.log_probs for episode in episodes]
@@ -177,7 +178,8 @@ def make_targets(
     scores = final_scores(episodes, ppo)
     baseline = ppo.reward_baseline
     if baseline is None:
-        # A value that is off by a constant would favour late tokens over early ones, and so change the length.
+        # The surplus of a score over the last token's value enters each advantage with a weight that fades toward the
+        # episode's start. So its mean is removed, or it would tell late tokens from early ones and change the length.
         surpluses = [score - float(value[-1]) for score, value in zip(scores, values, strict=True)]
         baseline = mean_of_known(gather(surpluses))
     advantages = []
@@ -234,9 +236,11 @@ def ppo_loss(ppo: PpoOptions, roles: Roles, batch: MicroBatch, scores: Scores, t
 
 
 def mini_batch_count(options: Options) -> int:
-    """Returns the mini-batches in one pass over a batch, but no more than a process has episodes."""
+    """Returns the number of mini-batches in one pass over a batch. Each process splits its episodes into so many."""
     size = options.training.batch_size
-    return min(math.ceil(size / options[PpoOptions].mini_batch_size), math.ceil(size / process_count()))
+    wanted = math.ceil(size / options[PpoOptions].mini_batch_size)
+    episodes_a_process = math.ceil(size / process_count())
+    return min(wanted, episodes_a_process)
 
 
 def mini_batches(
@@ -274,7 +278,8 @@ def train(job: Job) -> Outcome:
             kl = [own - theirs for own, theirs in zip(log_probs, reference_log_probs, strict=True)]
             metrics = loop.rollouts.summarize(episodes, kl)
             run.log(metrics | {"kl_coef": run.state.kl_coef})
-            first_step = run.history[0] if run.history else metrics  # a --ref-adapter starts at a distance
+            # The budget counts from the first step's KL, which is not 0 with a --ref-adapter.
+            first_step = run.history[0] if run.history else metrics
             if ppo.kl_budget and metrics["kl"] - first_step["kl"] > ppo.kl_budget:
                 optimizer.rate_factor *= RATE_OVER_BUDGET  # for this step only
 

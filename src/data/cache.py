@@ -124,6 +124,7 @@ class TokenCache:
         with contextlib.suppress(OSError, ValueError):
             return json.loads(path.read_bytes())
         value = compute()
-        with contextlib.suppress(SystemExit):  # as `write_json` fails. The cache may be gone by now
+        # `write_json` raises SystemExit if it can't write, as when the cache's folder has been deleted meanwhile.
+        with contextlib.suppress(SystemExit):
             write_json(path, value)
         return value

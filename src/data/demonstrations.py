@@ -17,9 +17,8 @@ from src.sequences import Example
 
 GREETING = 24  # characters, up to which the user has only said something like "Hi"
 ONE_EXCHANGE = 3  # turns, with a system message
-# Estimates of the tokens that a template adds to a turn: all of them, and those beside its header and its end.
-TURN_OVERHEAD = 8
-TURN_SLACK = 2
+TURN_OVERHEAD = 8  # a rough count of the tokens that a template adds to a turn
+TURN_SLACK = 2  # tokens a turn, added to the counted ones of the template's header and end of turn
 
 
 class MaskedExample(NamedTuple):
@@ -44,7 +43,10 @@ def opening_of(conversation: Conversation) -> list[Message]:
 
 
 def turn_offsets(turns: list[Message], chat: Chat, limit: int) -> list[int]:
-    """Estimates how many tokens come before each turn, and before the end. All are 0 where no window is needed."""
+    """Estimates how many tokens come before each turn, and before the end.
+
+    All are 0 for a single exchange or a conversation that is short enough, so that `turns_of` drops no earlier turn.
+    """
     most_tokens = sum(len(turn["content"]) + TURN_OVERHEAD for turn in turns)  # at one token a character
     if len(turns) <= ONE_EXCHANGE or most_tokens <= limit:
         return [0] * (len(turns) + 1)

@@ -40,7 +40,8 @@ def fastest_network(
     with network.checking(), torch.no_grad():
         choose_path(network)
         choose_kernels(network)
-        if options.stays_on_device and network.path != ForwardPath.OWN:  # on a TPU, the compiler joins operators
+        # `stays_on_device` is False only on a TPU, whose compiler joins operators by itself.
+        if options.stays_on_device and network.path != ForwardPath.OWN:
             join_operators(network)
     return network
 
@@ -71,7 +72,8 @@ def check_packing(network: Network) -> None:
     network.model.set_attn_implementation("packed")
     row = Row(network.probe, network.device)
     hidden = network.packed_states(row)
-    # The layers that ran are compared with the config, since a short probe can't show a small leak or lost window.
+    # `row.seen` lists the layers that went through the row, which keeps sequences apart. It is compared with the
+    # config, since a short probe's results may not show a layer that mixes sequences, or that has lost its window.
     windows = [layer.spec.window if isinstance(layer, AttentionLayer) else "linear_attention" for layer in row.seen]
     if windows != expected_windows(network.config):
         raise Mismatch("some of its layers mix tokens in a way of their own.")
@@ -88,8 +90,9 @@ def choose_path(network: Network) -> None:
     kind = network.config.model_type
     network.model.set_attn_implementation(network.own_attention)
     if network.has_head and sees_ahead(network):
+        # `network.checking` puts "this kit can't train ... models" before this message.
         raise ValueError("their tokens see the ones that follow. Pass a causal language model.")
-    if failure_of(lambda: check_pass(network)):
+    if failure_of(lambda: check_pass(network)):  # tries padded rows, the path with which a network starts
         network.path = ForwardPath.OWN
         if network.sharded:
             raise UserError(f"--shard needs equal passes in all processes, which {kind} prevents.")

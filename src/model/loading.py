@@ -43,6 +43,7 @@ def text_body(model: Any) -> Any:
     """The part that turns tokens into states: no head, and no vision or audio tower."""
     embeddings = model.get_input_embeddings()
     parts = [part for part in model.modules() if isinstance(part, transformers.PreTrainedModel)]
+    # `modules` lists a parent before its children, so this is the innermost part that holds the embeddings.
     return [part for part in parts if embeddings in part.modules()][-1]
 
 
@@ -59,12 +60,14 @@ def quantization_method(config: Any) -> str | None:
     """Returns the quantization in which the checkpoint is stored, or None."""
     if not config.quantization_config:
         return None
+    # Old bitsandbytes checkpoints name no method.
     return config.quantization_config.get("quant_method", "bitsandbytes")
 
 
 def weight_bytes(source: Source, dtype: str, quantize: str) -> float:
     """Estimates the memory that the loaded weights take. Embeddings are never quantized."""
     stored = quantization_method(source.config)
+    # A checkpoint that is stored quantized ignores --quantize, and stays so unless `load_model` dequantizes it.
     is_quantized = (stored not in DEQUANTIZED) if stored else (quantize == "nf4")
     total = 0.0
     for name, weight in empty_model(source).named_parameters():

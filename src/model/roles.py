@@ -45,7 +45,7 @@ class Role(NamedTuple):
 
         That token is found by length: a search for padding would stop early where pad is EOS.
         """
-        # A pass gives the state before each answer token, so each answer gets one more.
+        # A pass gives the state before each answer token. A dummy token is appended to get the state after the last.
         longer = [Example(prompt, tuple(np.append(answer, 0) for answer in answers)) for prompt, answers in examples]
         ends = np.cumsum([len(answer) for _, answer in sequences_of(longer)]) - 1
         hidden = self.activate().hidden_states(longer)

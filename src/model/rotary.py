@@ -19,14 +19,16 @@ def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: int)
     """Applies the rotary embedding to queries and keys, [batch, heads, tokens, size].
 
     `cos` and `sin` are [batch, tokens, rotated size]. The first half of a head's rotated part pairs with its second
-    half. A direction of -1 gives the transpose, which swaps the two halves of `sin`.
+    half. A direction of -1 gives the transpose, for the backward pass: it swaps the halves of `sin` and their signs.
     """
     both = torch.cat([query.transpose(1, 2), key.transpose(1, 2)], 2)  # [batch, tokens, heads, size]
     rotated_size = cos.shape[2]
     half = rotated_size // 2
-    if rotated_size < both.shape[3]:
+    if rotated_size < both.shape[3]:  # the rest of each head passes through unchanged
         cos = F.pad(cos, (0, both.shape[3] - rotated_size), value=1.0)
-    first_sin, second_sin = sin[:, :, None].chunk(2, 3)[::direction]
+    first_sin, second_sin = sin[:, :, None].chunk(2, 3)
+    if direction == -1:
+        first_sin, second_sin = second_sin, first_sin
 
     result = both * cos[:, :, None]
     result[..., :half].addcmul_(both[..., half:rotated_size], first_sin, value=-direction)
@@ -51,6 +53,7 @@ class Rotating(torch.autograd.Function):
 def rotate_or(theirs: Forward, *inputs: Tensor, **options: object) -> Any:
     """Uses our rotation for a call with just a query, key, cos and sin of one dtype, and `theirs` for any other."""
     forms = [(part.ndim, part.dtype) if isinstance(part, Tensor) else None for part in inputs]
+    # The query and the key have 4 dimensions, and cos and sin have 3.
     is_usual_call = not options and forms == [(dimensions, inputs[0].dtype) for dimensions in (4, 4, 3, 3)]
     if not is_usual_call:
         return theirs(*inputs, **options)

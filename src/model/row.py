@@ -89,6 +89,7 @@ class Segmentation:
         run_up = convolution.kernel_size[0] - 1
         outputs = depthwise_convolution(convolution, with_run_ups[None])[0]
         segment_of_token = np.repeat(np.arange(len(self.query_lengths)), self.query_lengths)
+        # The convolution has no padding, so it drops the first run-up. Each later one leaves `run_up` outputs to skip.
         wanted = np.arange(len(segment_of_token)) + run_up * segment_of_token
         return outputs.index_select(0, to_device([wanted], outputs.device))
 
@@ -181,7 +182,8 @@ def last_places(places: np.ndarray, count: int) -> np.ndarray:
 
 def gather_or_zeros(states: Tensor, places: Tensor) -> Tensor:
     """Returns the rows of `states` at these places, and a row of zeros where a place is NOTHING."""
-    return F.pad(states, (0, 0, 1, 0)).index_select(0, places.to(states.device) - NOTHING)
+    zeros_then_states = F.pad(states, (0, 0, 1, 0))
+    return zeros_then_states.index_select(0, places.to(states.device) - NOTHING)  # NOTHING becomes row 0
 
 
 def depthwise_convolution(convolution: nn.Conv1d, inputs: Tensor) -> Tensor:

@@ -78,7 +78,8 @@ class Source:
             status = getattr(getattr(cause, "response", None), "status_code", None)
             if status == HTTPStatus.NOT_FOUND:
                 return None
-            # A cached file would have been returned above, so an entry in the cache records that there is none.
+            # The Hub's cache also records which files a commit lacks, and this call returns a marker for those. It
+            # can't return a path here, since `hf_hub_download` would have fallen back on a cached file.
             if huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.commit):
                 return None
             is_unreachable = status is None and isinstance(error, errors.LocalEntryNotFoundError)

@@ -73,9 +73,10 @@ class StoredWeights:
         prefix = self.model.base_model_prefix
         for key in sorted(self.empty, key=core_model_loading.dot_natural_key):
             name, pattern = core_model_loading.rename_source_key(key, renamings, converters, prefix, own)
+            # `name` is the model's name for this key. A key that the model has no weight for joins no group.
             if name in own:
                 self.groups[name][key] = pattern
-            elif key in own:
+            elif key in own:  # the model holds it under the stored key, without the renaming
                 self.groups[key][key] = None
 
     @property
@@ -86,7 +87,7 @@ class StoredWeights:
     def rounding_name(self, group: str, key: str) -> str:
         """Returns the name that seeds a tensor's rounding. Tied weights get the same one, and so stay equal."""
         embeddings = self.tied.get(group)
-        if embeddings in self.groups:
+        if embeddings in self.groups:  # the group is a tied head, so it takes the embeddings' key
             return next(iter(self.groups[embeddings]))
         return key
 
@@ -144,7 +145,8 @@ def write_weights(stored: StoredWeights, changes: dict[str, Change], folder: Pat
             updates = stored.changed(group, changes) if names_in[group] & changes.keys() else {}
             for head, weight in untied_heads(stored, group, changes, tensors, updates):
                 is_untied = True
-                if head not in stored.groups:  # or it is stored too, and gets its change in its own group
+                # A head that the files lack is added beside the embeddings. A stored one changes with its own group.
+                if head not in stored.groups:
                     (key,) = keys
                     tensors[head] = round_without_bias(weight, tensors[key].dtype, seed, key)
             for key in updates.keys() & tensors.keys():

@@ -49,7 +49,7 @@ def samples_if_possible(sample: Callable[[], Samples], policy: Role) -> Samples:
     try:
         return sample()
     except torch.OutOfMemoryError:
-        if policy.network.sharded:
+        if policy.network.sharded:  # all processes take part in each pass, so one can't skip the rest alone
             raise
         say("There is no memory for sample answers, so the verdict has not read any.")
         return Samples()
@@ -165,7 +165,8 @@ def finish(
     write: Write | None = None
     if folder:
         write = run.export()  # before the samples, for which a TPU's model leaves its device
-        if not folder.is_finished:  # at once, where there is no earlier result to keep until the end
+        # The weights are written at once, unless the folder has an earlier result. `complete_folder` replaces that.
+        if not folder.is_finished:
             on_main(lambda: files.extend(write_files(folder.path, write)))
 
     responses = []

@@ -79,7 +79,8 @@ def answer_log_probs(scorer: Scorer, role: Role, examples: Sequence[Example]) ->
         for group in scorer.micro_batches(role, own):
             outputs.append((group, scorer.log_probs(role, [own[index] for index in group])))
         results: dict[int, list[float]] = {}
-        for group, output in outputs:  # only now, so that the device never waits for the host
+        # `tolist` waits for the device, so it comes only after all passes have been queued.
+        for group, output in outputs:
             values = iter(output.tolist())
             for index in group:
                 results[index] = list(itertools.islice(values, len(own[index].answers)))
@@ -113,7 +114,7 @@ class Comparison(NamedTuple):
 
 
 def comparisons(ranks: Sequence[float]) -> list[Comparison]:
-    """Returns each pair of answers whose ranks differ. They come best first, and a higher rank is better.
+    """Returns each pair of answers whose ranks differ. `ranks` must be in falling order: higher is better.
 
     A lone answer's rank is 1 if it is good, and 0 if it is bad.
     """
@@ -157,6 +158,7 @@ def pair_table(
     """Builds a micro-batch's `Pairs` on the host, and has `put` move them to the device in one transfer.
 
     `batch_size` is the items of the whole batch. `reference` has the reference's log-probabilities, [items, answers].
+    Those that were never computed, as for a loss without a reference, are NaN there and become 0.
     """
     rows: list[dict[str, Sequence[float]]] = []
     owners = []

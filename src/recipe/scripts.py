@@ -31,5 +31,8 @@ def edited_scripts(files: Iterable[str]) -> str | None:
 
 
 def run_installed_command() -> None:
-    """Runs train_dpo.py for the command train-dpo. pip's own wrapper would take what `main` returns for a failure."""
+    """Runs the script that the command is named after, such as train_dpo.py for train-dpo.
+
+    It drops what `main` returns, since pip's wrapper passes that to `sys.exit`, which would report a failure.
+    """
     importlib.import_module(Path(sys.argv[0]).stem.replace("-", "_")).main()

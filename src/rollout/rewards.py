@@ -127,6 +127,7 @@ class Rewards:
         trial = trial_sample(items[0], chat)
         self.toolbox = Toolbox.of(options)
         if self.toolbox and self.toolbox.environment:
+            # A function in TRL's form gets the samples' environments as an argument, just as it gets a column.
             columns = {*columns, "environments"}
         self.functions = load_functions(options, columns, trial, chat)
         if files.model:

@@ -32,10 +32,12 @@ class VllmClient:
         self.http = httpx2.Client(
             base_url=url.rstrip("/").removesuffix("/v1"),
             headers={"Authorization": f"Bearer {key}"} if key else {},
+            # Each request gets a new connection, and never waits for a free one.
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
             trust_env=False,  # a proxy must not get the prompts
         )
-        self.threads = ThreadPool(OPEN_REQUESTS)  # which, unlike an executor's, let the process end while they wait
+        # A ThreadPool has daemon threads. A ThreadPoolExecutor would hold up the exit until each request is answered.
+        self.threads = ThreadPool(OPEN_REQUESTS)
 
     def close(self) -> None:
         self.threads.terminate()

@@ -65,10 +65,11 @@ def server_placement(network: Network) -> Placement:
         return Placement(["--no-enable-chunked-prefill"], variables={})
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     names = visible if any(visible) else [str(index) for index in range(torch.cuda.device_count())]
-    trainers = max(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), len(devices_of(network.model)))
-    spare = names[trainers:]
+    # Training takes the first GPUs: one for each process, or those over which a lone process has spread its model.
+    training_gpus = max(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), len(devices_of(network.model)))
+    spare = names[training_gpus:]
     if spare:
-        # The largest power of two that the spare GPUs allow, since layers' widths divide by those.
+        # vLLM splits each layer evenly over its GPUs, so it gets the largest power of two that the spare ones allow.
         count = 2 ** (len(spare).bit_length() - 1)
         while not splits_evenly(network.config, count):
             count //= 2

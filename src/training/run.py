@@ -53,13 +53,13 @@ class RecipeState:
     kl_coef: float = 0.0
     rewards_hash: str | None = None  # of the reward functions' code
     judged_from: int = 0  # the step at which that last changed
-    # These are known by example, so they end with a change of data.
+    # These have an entry for each example, so they are stale once the data changes.
     reference_log_probs: Tensor | None = None  # [examples, answers]
     start_scores: list[float] | None = None  # of the held-out examples
     start_responses: list[list[list[int]]] | None = None  # to each held-out prompt, a group of token ids
 
     def restore(self, saved: dict[str, Any], *, is_same_data: bool) -> None:
-        """Takes the saved values. If the data has changed, those that are known by example are left out."""
+        """Takes the saved values. If the data has changed, those with an entry for each example are left out."""
         for name, value in saved.items():
             if is_same_data or name not in ("reference_log_probs", "start_scores", "start_responses"):
                 setattr(self, name, value)
@@ -94,7 +94,7 @@ class Run:
         self.state = RecipeState()
         self.metrics: Metrics = {}  # of the step under way
         self.stops = StopRequests(self.save_alone)
-        self.directory = Path.cwd()  # a reward may be in another when the run is saved
+        self.directory = Path.cwd()  # kept, since a reward function may change the working directory
         self.candidates = Candidates({})  # the held-out scores by step, and the best step's weights
         self.evaluation: Evaluation | None = None  # the latest. After the last step, that of the result
         self.distance = 0.0  # of the last step from the start, in nats
@@ -233,7 +233,8 @@ class Run:
         evaluation_was_missed = self.evaluation_is_due() and self.step not in self.candidates.scores
         if evaluation_was_missed:
             self.evaluate(watch)
-        else:  # a finished run whose last step was its best has no best/ yet, and needs one before it trains on
+        else:
+            # `keep_best` writes no best/ at a run's last step. If the run now goes on past it, that step needs one.
             self.keep_best()
 
     def rewind_logs(self, folder: RunFolder) -> None:
@@ -255,8 +256,12 @@ class Run:
         return self.step == self.total_steps or self.step % (self.training.eval_steps or self.total_steps) == 0
 
     def judged(self) -> list[Metrics]:
-        """Returns the metrics of the steps that can be compared: those since a reward last changed."""
-        return self.history[min(self.state.judged_from, len(self.history) - 1) :]
+        """Returns the metrics of the steps that can be compared: those since a reward last changed.
+
+        If there has been no step since then, it returns the last step's.
+        """
+        first = min(self.state.judged_from, len(self.history) - 1)
+        return self.history[first:]
 
     def until_result(self) -> list[Metrics]:
         """Returns the metrics of the steps up to the result's."""
@@ -306,6 +311,7 @@ class Run:
             for old in folder.checkpoints()[: -self.output.keep_checkpoints]:
                 remove_whole(old)
 
+        # The other processes write their shards first. `on_main` waits for them, and `folder.save` collects the files.
         if self.optimizer.sharded and process_rank():
             folder.save_shard(state, process_rank())
         on_main(save)
@@ -322,6 +328,7 @@ class Run:
         if not self.folder or not self.step or self.is_saved():
             return True
         with contextlib.suppress(Exception, SystemExit):  # the trouble that led here is the one to report
+            # `rewind` undoes the updates of the unfinished step, and returns False if it can't.
             if not self.optimizer.sharded and self.optimizer.rewind():
                 RunFolder(self.directory / self.folder.path).save(*self.checkpoint())
         return self.is_saved()

@@ -47,7 +47,7 @@ class StopRequests:
         self.save = save
         self.saving = threading.Lock()
         self.number = 0  # of the signal that has come
-        self.is_reminder = False  # whether the next signal is the watchdog's, which repeats that one
+        self.is_reminder = False  # whether the next signal is a repeat sent by `watch`, and so no second Ctrl-C
         self.call_started: float | None = None
         self.longest_call = 0.0
 
@@ -72,9 +72,9 @@ class StopRequests:
         is_second_interrupt = is_repeated and number == signal.SIGINT
         self.is_reminder = False
         self.number = number
-        started = self.call_started
+        started = self.call_started  # None unless the user's code is running
         if started and (is_second_interrupt or time.monotonic() - started > GRACE_SECONDS):
-            self.call_started = None  # for a further signal while this one saves
+            self.call_started = None  # so that a further signal doesn't start a save inside this one
             is_saved = self.save_once()
             self.call_started = started
             if is_saved:
@@ -92,7 +92,8 @@ class StopRequests:
     def watching(self, label: str) -> Iterator[None]:
         """Runs a watchdog beside a call of the user's code.
 
-        The call stays in the main thread, where answer checkers can set their own alarms.
+        The call stays in the main thread, since answer checkers time out with `signal.alarm`, and Python lets only
+        that thread set a signal's handler.
         """
         started = time.monotonic()
         has_returned = threading.Event()
@@ -108,7 +109,11 @@ class StopRequests:
             self.longest_call = max(self.longest_call, time.monotonic() - started)
 
     def watch(self, label: str, started: float, has_returned: threading.Event) -> None:
-        """Repeats a pending signal to the main thread, or saves and warns if the call takes very long."""
+        """The watchdog's thread, which saves and warns if the call takes very long.
+
+        `handle` only notes a signal that comes early in the call. This sends it again once GRACE_SECONDS have passed,
+        so that `handle` then saves and exits.
+        """
         patience = max(LONG_SECONDS, LONG_FACTOR * self.longest_call)
         while not has_returned.wait(GRACE_SECONDS):
             seconds = time.monotonic() - started
