@@ -633,6 +633,7 @@ def config_words(path: str, actions: Mapping[str, argparse.Action], overridden: 
             raise ValueError(" ".join(str(error).split())) from error
         if not isinstance(values, dict):
             raise ValueError("expected a flag's name and its value on each line, as `max-steps: 100`.")
+        # `written` has the same entries in the same order, but with keys and values as text, without YAML's types.
         for key, value in zip(written, values.values(), strict=True):
             name = key.lstrip("-").replace("-", "_")
             if name not in actions or name == "config":
@@ -3270,6 +3271,8 @@ def as_answer_list(value: Any) -> list[Any] | None:
             value = unpack(value)
     if not (isinstance(value, list) and value):
         return None
+    # Objects without a score may be the turns of one conversation, or the parts ({"type": "text"}) of one message.
+    # But several that are all the assistant's are alternative answers.
     unscored = [part for part in value if isinstance(part, dict) and not part.keys() & SCORE_WORDS]
     are_alternatives = len(unscored) > 1 and all(part.get("role") == "assistant" for part in unscored)
     are_turns_or_content = any(part.keys() & {"role", "from", "type"} for part in unscored)
@@ -3422,11 +3425,13 @@ class Judge:
     def evident_meaning(self, layout: Layout, count: int) -> str | None:
         """Returns the value of --labels that the data itself implies for `count` answers, or None if in doubt."""
         labels = self.numeric_labels
-        columns_count_from_zero = layout.answers[0].endswith("0")
-        if {1, count} <= labels <= set(range(1, count + 1)) and not columns_count_from_zero:
+        columns_count_from_zero = layout.answers[0].endswith("0")  # as response_0 does
+        labels_span_one_to_count = {1, count} <= labels <= set(range(1, count + 1))
+        if labels_span_one_to_count and not columns_count_from_zero:
             return "from-1"
         if layout.judgement[0].endswith("_id") and columns_count_from_zero:
             return "from-0"
+        # With two answers, labels of 0 and 1 could just as well be "first-won".
         if count > 2 and 0 in labels and count not in labels:
             return "from-0"
         return None
@@ -3561,15 +3566,16 @@ def best_first(ranking: Ranking) -> list[RankedCell]:
 def parse_pair(prompt_cell: Any, chosen: Any, rejected: Any, chat: Chat, has_prompt_column: bool) -> Parsed:
     """Parses a prompt and its two answers. Each answer's cell may begin with some of the prompt, or with all of it."""
     prompt = parse_prompt(prompt_cell, chat)
-    sides = [as_answer_turns(chosen), as_answer_turns(rejected)]
+    sides = [as_answer_turns(chosen), as_answer_turns(rejected)]  # each a list of messages, which ends in its answer
     if not all(side and has_substance(side[-1]) for side in sides):
         raise Unusable("an empty answer")
     if sides[0] == sides[1]:
         raise Unusable("identical answers")
 
     if isinstance(chosen, str) and isinstance(rejected, str):
+        # A prompt inside a text is not yet a turn of its own, so it is cut off or split off here.
         prompt_text = prompt_cell if isinstance(prompt_cell, str) else ""
-        is_plain = prompt == [message("user", prompt_text)]
+        is_plain = prompt == [message("user", prompt_text)]  # a bare question, not a transcript or rendered text
         if has_prompt_column and both_repeat(prompt_text, chosen, rejected, is_plain=is_plain):
             sides = [[message("assistant", whole.removeprefix(prompt_text))] for whole in (chosen, rejected)]
         elif not has_prompt_column or (is_plain and parse_transcript(chosen) and parse_transcript(rejected)):
@@ -5298,6 +5304,7 @@ def encoded_chunks(encoder: Encoder, chunks: Iterable[list[Conversation]], worke
     if not workers:
         yield from map(encoder.encode, chunks)
         return
+    # With `batch_size=None`, a DataLoader passes whatever its sampler yields to `__getitem__`: here a whole chunk.
     pool = torch.utils.data.DataLoader(
         ChunkEncoder(encoder),
         sampler=chunks,
@@ -5306,7 +5313,7 @@ def encoded_chunks(encoder: Encoder, chunks: Iterable[list[Conversation]], worke
         num_workers=workers,
         multiprocessing_context="fork",
     )
-    with replaced(os.environ, TOKENIZERS_PARALLELISM="false"):
+    with replaced(os.environ, TOKENIZERS_PARALLELISM="false"):  # the workers are parallel already
         for encoded in pool:
             if isinstance(encoded, UserError):
                 raise encoded
@@ -7185,7 +7192,8 @@ def picked_log_probs_with_gradient(logits_of: Logits, hidden: Tensor, targets: T
     logits = logits_of(detached)
     all_log_probs = F.log_softmax(logits.detach(), -1, dtype=torch.float32)
     log_probs = all_log_probs.gather(1, targets[:, None])
-    errors = all_log_probs.exp_().scatter_(1, targets[:, None], log_probs.expm1())  # probabilities less the target
+    # The gradient of -log p with respect to the logits is the probabilities, with p - 1 at the target.
+    errors = all_log_probs.exp_().scatter_(1, targets[:, None], log_probs.expm1())
     (slope,) = torch.autograd.grad(logits, detached, errors.to(logits.dtype))
 
     # Subtracting these zeros leaves the values as they are, and gives them the gradient `-slope`.
@@ -7287,13 +7295,14 @@ def packed_delta_net(
         return forward(hidden_states, **options)
     batch_and_tokens = hidden_states.shape[:2]
 
+    # These two take the arguments of the transformers functions that they replace below. The `row` gets flat tokens.
     def convolve(convolution: nn.Conv1d, channels_first: Tensor, *_: object, activation: str) -> Tensor:
         outputs = row.convolve(convolution, channels_first.mT.flatten(0, 1))
         return ACT2FN[activation](outputs).unflatten(0, batch_and_tokens).mT
 
     def delta_rule(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **_: object) -> tuple:
         inputs = DeltaInputs(*(part.flatten(0, 1) for part in (query, key, value, g, beta)))
-        return row.delta_rule(inputs).unflatten(0, batch_and_tokens), None
+        return row.delta_rule(inputs).unflatten(0, batch_and_tokens), None  # None for the final recurrent state
 
     # For this call, the two functions are swapped in the globals of the layer's modeling file.
     with replaced(model_functions(layer), causal_conv1d_forward=convolve, torch_chunk_gated_delta_rule=delta_rule):
@@ -7307,11 +7316,12 @@ def last_layer_forward(mlp: nn.Module, forward: Forward, *inputs: Any, **options
         return forward(*inputs, **options)
 
     def on_predictors(mlp_forward: Forward, hidden_states: Tensor, *others: Any, **named: Any) -> Any:
-        if others or named:
+        """Returns the MLP's output at the tokens that predict an answer, and zeros at all others."""
+        if others or named:  # these may have an entry for every token, so none can be left out
             return mlp_forward(hidden_states, *others, **named)
         indices = row.distinct_predictors.to(hidden_states.device)
         output = mlp_forward(hidden_states.index_select(1, indices))
-        states, *routing = output if isinstance(output, tuple) else (output,)
+        states, *routing = output if isinstance(output, tuple) else (output,)  # an MoE may add its router's scores
         states = states.new_zeros(hidden_states.shape).index_copy(1, indices, states.view(1, len(indices), -1))
         return (states, *routing) if routing else states
 
@@ -7359,6 +7369,7 @@ def find_siblings(layers: Sequence[nn.Module], run_pass: Callable[[], object]) -
         inputs.setdefault(projection, arguments[0])
 
     def watch(owner: nn.Module) -> None:
+        """Hooks every projection below `owner`, except those inside another kind of PEFT layer, such as a DoRA."""
         for child in owner.children():
             if is_projection(child):
                 owners[child] = owner
@@ -7473,7 +7484,9 @@ class Projecting(torch.autograd.Function):
         ctx.bases = bases
         ctx.loras = loras
         ctx.save_for_backward(x, *low_ranks)
-        return tuple(output.detach() for output in outputs)  # a view could not be changed in place later
+        # An output may be a view, as Conv1D's is, and autograd forbids in-place changes to a view that a Function
+        # returns. Detached, it no longer counts as one.
+        return tuple(output.detach() for output in outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -8141,6 +8154,8 @@ def joined_adapter(adapters: Adapters, names: tuple[str, ...], base: str) -> Ada
     for name in names:
         for key, weight in adapters.weights(name).items():
             path, _, factor = key.partition(".lora_")
+            # PEFT multiplies a LoRA's output by its scale, B's bias included. So A and that bias are rescaled from
+            # the adapter's scale to the joined one, and every other weight stays as it is.
             own_scale = scale
             if factor in (*A_FACTORS, "B.bias"):
                 own_scale = adapters.peft.get_submodule(path).scaling[name]
@@ -8156,7 +8171,7 @@ def joined_adapter(adapters: Adapters, names: tuple[str, ...], base: str) -> Ada
             weights[key] = padded_lora_a(torch.cat(own_parts), ranks[path], rank)
         elif factor in B_FACTORS:
             weights[key] = padded_lora_b(torch.cat(own_parts, 1), ranks[path], rank)
-        else:
+        else:  # a bias of B, or a layer that is saved whole. Only one adapter may have it
             (weights[key],) = own_parts
 
     describe_plain_lora(config, rank, scale, base)
@@ -8167,7 +8182,7 @@ def joined_adapter(adapters: Adapters, names: tuple[str, ...], base: str) -> Ada
 
 def padded_lora_a(lora_a: Tensor, own_rank: int, rank: int) -> Tensor:
     """Pads A, [experts * own_rank, inputs], with zeros to `rank` rows an expert. A plain layer is one expert."""
-    by_expert = lora_a.unflatten(0, (-1, own_rank)).movedim(1, -1)
+    by_expert = lora_a.unflatten(0, (-1, own_rank)).movedim(1, -1)  # [experts, inputs, own_rank], for F.pad
     return F.pad(by_expert, (0, rank - own_rank)).movedim(-1, 1).flatten(0, 1)
 
 
@@ -8197,6 +8212,7 @@ def name_targets(config: Any, model: Any, layers: dict[str, nn.Module]) -> None:
     modules, parameters = [], []
     for path, layer in layers.items():
         if hasattr(layer, "parameter_name"):  # a LoRA on a bare parameter, such as the experts' weights
+            # PEFT nests one wrapper for each parameter of a module, so an inner one's path ends in .base_layer.
             parameters.append(f"{path.replace('.base_layer', '')}.{layer.parameter_name}")
         else:
             modules.append(path)
@@ -8297,7 +8313,8 @@ def saved_bytes(network: Network, tokens: int) -> int:
     kept = {}
 
     def keep(tensor: Tensor) -> None:
-        origin = tensor if tensor._base is None else tensor._base
+        """Notes the size of a saved tensor's storage, once for all tensors that share it."""
+        origin = tensor if tensor._base is None else tensor._base  # a view's `_base` is the tensor that it views
         if not isinstance(origin, nn.Parameter):
             kept[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
 
@@ -8318,6 +8335,7 @@ class PassCost:
         self.layers = max(len(network.layers), 1)
         self.input_bytes = network.config.hidden_size * network.dtype.itemsize  # that a checkpoint keeps of a token
 
+        # The bytes are taken to be linear in the tokens. These two points give the slope, and the value at 0 tokens.
         short = saved_bytes(network, length)
         long = saved_bytes(network, 2 * length)
         self.token_bytes = max(long - short, 1) / length / self.layers  # in each layer
@@ -10945,11 +10963,14 @@ class Job:
         return load_policy(self.start, self.options, self.hardware.device, text, others, self.precision_trial())
 
     def precision_trial(self) -> list[Tokens]:
-        """Returns a few examples' ends to test half precision on, or none if the run can't switch to float32."""
+        """Returns a few examples' ends to test half precision on, or none if the run can't switch to float32.
+
+        If the loss on them is much higher than in float32, loading raises NeedsFloat32 and the run starts over in that.
+        """
         model = self.options.model
         is_settled = "dtype" in self.options.given or bool(self.folder and self.folder.checkpoints())
         is_quantized = model.quantize == "nf4" or self.start.base.config.quantization_config
-        device_compiles = self.hardware.end_graph is not None
+        device_compiles = self.hardware.end_graph is not None  # only a TPU has an `end_graph`
         if model.dtype == "float32" or is_settled or is_quantized or model.shard or device_compiles:
             return []
         examples = (item.example for item in self.items[:TRIAL_TEXTS])
@@ -10995,7 +11016,8 @@ def chat_source(start: Start) -> Source:
 def read_data(options: DataOptions, source: Source, base: Source, data_kind: DataKind) -> Dataset:
     """Reads and tokenizes --data, or else the script's sample, and checks that the base has all of its tokens."""
     chat = load_chat(source, base, options)
-    if not options.data and not (options.evaluates_all and options.eval_data):
+    needs_only_eval_data = options.evaluates_all and options.eval_data  # --eval-only, which scores all of --eval-data
+    if not options.data and not needs_only_eval_data:
         sample = options.sample
         if not sample or not sample.exists():
             raise UserError("--data is needed: files, a folder or a Hub data set.")
@@ -11078,8 +11100,10 @@ def read_job(
     # In RL a batch goes on into the next epoch, so an epoch need not be a whole number of batches.
     batches = len(items) / per_step if data_kind.is_prompts else math.ceil(len(items) / per_step)
     steps = step_count(training, batches, least_steps)
+    # A run of many epochs gets more evaluations, since it may overfit. RL is evaluated like a run of one epoch.
     epochs = 1 if data_kind.is_prompts else round(steps / batches)
-    evaluations = evaluation_count(steps * per_step, max(len(held_out), per_step), epochs)
+    evaluated = max(len(held_out), per_step)  # an evaluation is counted as at least one batch
+    evaluations = evaluation_count(steps * per_step, evaluated, epochs)
     options = options.fill(eval_steps=math.ceil(steps / evaluations))
 
     inputs: dict[str, Any] = dict(dataset.hashes(options.data.eval_fraction))
@@ -11766,7 +11790,7 @@ class GroupDecoder:
         rows = self.batch_rows(len(running))
         prompts = self.prompt_of[running]
         prompt_lengths = self.prompt_lengths[prompts]
-        # A span is how many slots of each strip attention reads.
+        # A span is how many slots (tokens) of each strip attention reads. `seats` is the most rows that read one strip.
         if self.graph.enabled:  # a graph has one shape for all steps
             rows_per_prompt = self.largest_group
             prompt_span, response_span = self.prompts.capacity, self.responses.capacity
@@ -11778,7 +11802,8 @@ class GroupDecoder:
             of_prompts = StripReader(inputs.of_prompts, self.prompts.capacity, prompt_span)
             of_responses = StripReader(inputs.of_responses, self.responses.capacity, response_span)
             step = DecodingStep(self.prompts, self.responses, of_prompts, of_responses, self.kernel)
-            hidden = self.network.run(inputs.tokens[:, None], inputs.of_prompts.position[:, None], row=step)[:, 0]
+            positions = inputs.of_prompts.position  # counted from the prompt's start, so in the whole sequence
+            hidden = self.network.run(inputs.tokens[:, None], positions[:, None], row=step)[:, 0]
             return self.draw(hidden, self.network.logits(hidden), inputs.uniform.float())
 
         idle = np.zeros(rows - len(running), np.int64)
@@ -11846,6 +11871,7 @@ class LibraryDecoder:
             self.cache.reorder_cache(torch.from_numpy(kept))
 
     def forward(self, ids: Tensor, uniform: np.ndarray) -> np.ndarray:
+        """Runs the model on the new `ids`, [running, new tokens], and returns a row of `Draw` for each episode."""
         model, new = self.network.model, ids.shape[1]
         positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -new:]
         # A purely recurrent model takes a mask of the new tokens alone.
@@ -11855,7 +11881,7 @@ class LibraryDecoder:
             output = model(
                 ids, attention_mask=mask, position_ids=positions, cache=self.cache, use_cache=True, logits_to_keep=1
             )
-        self.cache = output.cache
+        self.cache = output.cache  # transformers' newer name for `past_key_values`
         hidden = states[-1][:, -1].to(ids.device)
         return self.draw(hidden, output.logits[:, -1], torch.from_numpy(uniform).to(ids.device)).cpu().numpy()
 
@@ -13435,7 +13461,8 @@ def allowed_changes(folder: RunFolder, job: Job) -> list[str]:
     if job.options.output.allow_other_script:
         allowed.append(SCRIPT)
     # A finished run may be given other --epochs or --max-steps, if they come to at least its steps.
-    if folder.is_exceeded_by(job.steps) or job.steps == folder.result_steps:
+    extends_finished_run = folder.is_exceeded_by(job.steps)
+    if extends_finished_run or job.steps == folder.result_steps:
         allowed += LENGTH_FLAGS
     return allowed
 
@@ -13452,6 +13479,7 @@ def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
 
     saved = completed(saved, options, folder)  # with the flags that were added since it was written
     job = prepare(with_saved_defaults(options, saved))
+    # A finished run that was extended and then stopped has checkpoints past its result. The job must reach them.
     if folder.is_exceeded_by(job.steps) and job.steps < folder.saved_steps:
         raise UserError(
             f"{folder} has a result of {folder.result_steps} steps, and has gone on to step {folder.saved_steps}. "
@@ -13527,7 +13555,7 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
 # Telling a script that its user has edited from the released one, whose runs are not its own.
 
-RELEASED_SCRIPTS: list[str] = ['98bd5b50a489d6cf', '14275628a7f2a863', 'a2231a6f7c4cea84', '2e51007aac569efe', 'd2dfecf9f41ba87c', 'bf5c91f6897fec66', '4fd087ca98b4287b', 'ca69bca25e449c09']  # their hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['98bd5b50a489d6cf', '14275628a7f2a863', 'a2231a6f7c4cea84', '9ffcd216e7a724e6', 'd2dfecf9f41ba87c', 'bf5c91f6897fec66', '4fd087ca98b4287b', 'ca69bca25e449c09']  # their hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:
@@ -14084,7 +14112,8 @@ class UserCode:
             try:
                 yield
             finally:
-                with contextlib.suppress(FileNotFoundError):  # it has gone into a folder and removed that
+                # The code may have changed its directory, which is kept for its next call, unless it has removed it.
+                with contextlib.suppress(FileNotFoundError):
                     self.directory = os.getcwd()
 
     @contextlib.contextmanager
@@ -15328,7 +15357,9 @@ class Dialogue:
             if not limit.expired():
                 self.shared.note_error(name, error)
                 return self.failure(Failure.ERROR, str(error))
-        if owner and not inspect.iscoroutinefunction(tool):  # an async one has been cancelled
+        # The call has timed out. An async tool has been cancelled, but any other still blocks its thread, which can't
+        # be stopped. So the instance gets a new thread for its later calls.
+        if owner and not inspect.iscoroutinefunction(tool):
             owner.leave_hung_call()
         return self.failure(Failure.TIMEOUT, f"Tool {name} gave no result in {seconds:g} seconds.")
 
@@ -15446,7 +15477,7 @@ class Rollouts:
         self.rewards = rewards
         self.dialogues = dialogues
         self.chat = chat
-        self.context = context_length(memory.first.config)
+        self.context = context_length(memory.first.config)  # `first` is the policy's network
         self.sampling = options[SamplingOptions]
         self.seed = options.training.seed
         self.shown = options.output.show_samples
@@ -15467,6 +15498,7 @@ class Rollouts:
         """
         group = self.rewards.group
         draws = []
+        # `own_shard` gives each of n processes every nth prompt of the batch, starting at its rank.
         indices_in_batch = itertools.islice(itertools.count(process_rank(), process_count()), items)
         for item in indices_in_batch:
             for episode in range(item * group, (item + 1) * group):
@@ -15662,6 +15694,7 @@ class Rollouts:
             for text in (pair.answers[0]["content"], pair.answers[-1]["content"]):  # the best and the worst
                 answer = without_thoughts(prompt="", response=text)
                 samples.append(Sample(pair, prompt_ids=no_tokens, ids=no_tokens, text=text, answer=answer))
+        # The keys of `rewards.inputs` are "model" and "adapter", for --reward-model and --reward-adapter, if given.
         for name, scores in zip(self.rewards.inputs, self.rewards.model_scores(samples, self.memory), strict=True):
             wins = gather([chosen > rejected for chosen, rejected in chunked(scores, 2)])
             if wins:
@@ -16595,7 +16628,7 @@ class VllmEngine:
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "stop_token_ids": sorted(self.stop_ids),
-            "logprobs": 0,
+            "logprobs": 0,  # the sampled token's log-probability, and 0 alternatives
             "return_token_ids": True,
             # So that the server's own defaults change nothing.
             "ignore_eos": True,
@@ -16699,11 +16732,13 @@ class VllmEngine:
                 ) from error
             examples = [Example(prompt, (response.ids,)) for prompt, response in zip(prompts, responses, strict=True)]
             expected = network.score_sampled(examples, temperature).log_probs.cpu()
-        self.sync(policy)
+        self.sync(policy)  # unloads the trial adapter
 
-        effect = mean_gap(expected, network.score_sampled(examples, temperature).log_probs.cpu())
+        without_trial = network.score_sampled(examples, temperature).log_probs.cpu()
+        effect = mean_gap(expected, without_trial)
         gap = mean_gap(expected, torch.cat([response.log_probs for response in responses]))
-        rounding = NOISE_FACTOR * network.yardstick.noise / min(temperature, 1)  # a temperature below 1 magnifies it
+        # `yardstick.noise` is how far rounding alone moves the model's results. A temperature below 1 magnifies that.
+        rounding = NOISE_FACTOR * network.yardstick.noise / min(temperature, 1)
         is_close = gap <= MISSED_SHARE * effect + rounding  # false for NaN
         if not is_close:
             raise UserError(
@@ -17071,9 +17106,11 @@ class TeacherFiles:
 
         self.context = context_length((self.base or job.start.base).config)
         has_same_template = self.chat.tokenizer.chat_template == job.chat.tokenizer.chat_template
+        # The student's prompt ids serve the teacher only if the template, the messages and the vocabulary are equal.
         self.is_prompted_alike = has_same_template and not self.system_prompt and not self.shared_tokens
-        further = len(self.chat.encode_one(self.system_prompt or "")) + TEMPLATE_TOKENS
-        data = dataclasses.replace(job.options.data, max_prompt_length=job.options.data.max_prompt_length + further)
+        system_tokens = len(self.chat.encode_one(self.system_prompt or ""))
+        longest_prompt = job.options.data.max_prompt_length + system_tokens + TEMPLATE_TOKENS
+        data = dataclasses.replace(job.options.data, max_prompt_length=longest_prompt)
         self.encoder = Encoder(data, self.chat, job.data_kind)
         self.check_prompts(job)
 
@@ -17223,7 +17260,9 @@ class Teacher:
         examples = []
         for episode in episodes:
             prompt = self.files.prompt_ids(episode.sample.conversation, episode.trajectory.prompt)
-            examples.append(Example(prompt, (np.minimum(episode.trajectory.ids, self.vocabulary - 1),)))
+            # The student may sample an id that the teacher lacks. The last id that both have stands in for it.
+            response = np.minimum(episode.trajectory.ids, self.vocabulary - 1)
+            examples.append(Example(prompt, (response,)))
         return memory.retrying(lambda: memory.per_token(self.role, examples, self.role.network.hidden_states))
 
     def log_probs_of(self, role: Role, hidden: Tensor) -> Tensor:

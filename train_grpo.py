@@ -104,6 +104,7 @@ def prepare(options: Options) -> Job:
         raise UserError(f"--average sums has one ratio for a whole response, which --loss {own.loss} doesn't.")
     if size % own.samples_per_prompt:
         raise UserError(f"--batch-size {size} counts episodes, so it must be a multiple of --samples-per-prompt.")
+    # With `quantize=None`, the default of --quantize is nf4 only where a GPU is too small.
     job = read_rl_job(options, PROMPT_LENGTH, quantize=None, group=own.samples_per_prompt)
     return with_method_defaults(job, own)
 
@@ -209,7 +210,8 @@ def grpo_loss(own: GroupOptions, batch: MicroBatch, scores: Scores, tally: Tally
     if targets.reference_log_probs is not None:
         distance = targets.reference_log_probs - scores.log_probs
         kl = distance.expm1() - distance  # Schulman's estimator k3
-        # As in TRL, the policy loss's own ratio corrects the KL's gradient for the tokens being samples.
+        # The KL also depends on which tokens the policy samples. The policy loss's ratio adds that to the gradient,
+        # even where its value is 1. Where the ratio is a token's own, this is TRL's `use_bias_correction_kl`.
         losses = losses + own.kl_coef * kl * log_ratios.exp()
     tally.add("clip_fraction", clipped, batch.token_weight)
     return tally.add("policy_loss", losses, targets.weights)

@@ -71,6 +71,7 @@ def config_words(path: str, actions: Mapping[str, argparse.Action], overridden: 
             raise ValueError(" ".join(str(error).split())) from error
         if not isinstance(values, dict):
             raise ValueError("expected a flag's name and its value on each line, as `max-steps: 100`.")
+        # `written` has the same entries in the same order, but with keys and values as text, without YAML's types.
         for key, value in zip(written, values.values(), strict=True):
             name = key.lstrip("-").replace("-", "_")
             if name not in actions or name == "config":

@@ -114,15 +114,16 @@ def best_first(ranking: Ranking) -> list[RankedCell]:
 def parse_pair(prompt_cell: Any, chosen: Any, rejected: Any, chat: Chat, has_prompt_column: bool) -> Parsed:
     """Parses a prompt and its two answers. Each answer's cell may begin with some of the prompt, or with all of it."""
     prompt = parse_prompt(prompt_cell, chat)
-    sides = [as_answer_turns(chosen), as_answer_turns(rejected)]
+    sides = [as_answer_turns(chosen), as_answer_turns(rejected)]  # each a list of messages, which ends in its answer
     if not all(side and has_substance(side[-1]) for side in sides):
         raise Unusable("an empty answer")
     if sides[0] == sides[1]:
         raise Unusable("identical answers")
 
     if isinstance(chosen, str) and isinstance(rejected, str):
+        # A prompt inside a text is not yet a turn of its own, so it is cut off or split off here.
         prompt_text = prompt_cell if isinstance(prompt_cell, str) else ""
-        is_plain = prompt == [message("user", prompt_text)]
+        is_plain = prompt == [message("user", prompt_text)]  # a bare question, not a transcript or rendered text
         if has_prompt_column and both_repeat(prompt_text, chosen, rejected, is_plain=is_plain):
             sides = [[message("assistant", whole.removeprefix(prompt_text))] for whole in (chosen, rejected)]
         elif not has_prompt_column or (is_plain and parse_transcript(chosen) and parse_transcript(rejected)):

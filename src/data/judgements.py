@@ -104,6 +104,8 @@ def as_answer_list(value: Any) -> list[Any] | None:
             value = unpack(value)
     if not (isinstance(value, list) and value):
         return None
+    # Objects without a score may be the turns of one conversation, or the parts ({"type": "text"}) of one message.
+    # But several that are all the assistant's are alternative answers.
     unscored = [part for part in value if isinstance(part, dict) and not part.keys() & SCORE_WORDS]
     are_alternatives = len(unscored) > 1 and all(part.get("role") == "assistant" for part in unscored)
     are_turns_or_content = any(part.keys() & {"role", "from", "type"} for part in unscored)
@@ -256,11 +258,13 @@ class Judge:
     def evident_meaning(self, layout: Layout, count: int) -> str | None:
         """Returns the value of --labels that the data itself implies for `count` answers, or None if in doubt."""
         labels = self.numeric_labels
-        columns_count_from_zero = layout.answers[0].endswith("0")
-        if {1, count} <= labels <= set(range(1, count + 1)) and not columns_count_from_zero:
+        columns_count_from_zero = layout.answers[0].endswith("0")  # as response_0 does
+        labels_span_one_to_count = {1, count} <= labels <= set(range(1, count + 1))
+        if labels_span_one_to_count and not columns_count_from_zero:
             return "from-1"
         if layout.judgement[0].endswith("_id") and columns_count_from_zero:
             return "from-0"
+        # With two answers, labels of 0 and 1 could just as well be "first-won".
         if count > 2 and 0 in labels and count not in labels:
             return "from-0"
         return None

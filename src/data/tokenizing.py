@@ -45,6 +45,7 @@ def encoded_chunks(encoder: Encoder, chunks: Iterable[list[Conversation]], worke
     if not workers:
         yield from map(encoder.encode, chunks)
         return
+    # With `batch_size=None`, a DataLoader passes whatever its sampler yields to `__getitem__`: here a whole chunk.
     pool = torch.utils.data.DataLoader(
         ChunkEncoder(encoder),
         sampler=chunks,
@@ -53,7 +54,7 @@ def encoded_chunks(encoder: Encoder, chunks: Iterable[list[Conversation]], worke
         num_workers=workers,
         multiprocessing_context="fork",
     )
-    with replaced(os.environ, TOKENIZERS_PARALLELISM="false"):
+    with replaced(os.environ, TOKENIZERS_PARALLELISM="false"):  # the workers are parallel already
         for encoded in pool:
             if isinstance(encoded, UserError):
                 raise encoded

@@ -31,7 +31,8 @@ def picked_log_probs_with_gradient(logits_of: Logits, hidden: Tensor, targets: T
     logits = logits_of(detached)
     all_log_probs = F.log_softmax(logits.detach(), -1, dtype=torch.float32)
     log_probs = all_log_probs.gather(1, targets[:, None])
-    errors = all_log_probs.exp_().scatter_(1, targets[:, None], log_probs.expm1())  # probabilities less the target
+    # The gradient of -log p with respect to the logits is the probabilities, with p - 1 at the target.
+    errors = all_log_probs.exp_().scatter_(1, targets[:, None], log_probs.expm1())
     (slope,) = torch.autograd.grad(logits, detached, errors.to(logits.dtype))
 
     # Subtracting these zeros leaves the values as they are, and gives them the gradient `-slope`.

@@ -32,6 +32,8 @@ def joined_adapter(adapters: Adapters, names: tuple[str, ...], base: str) -> Ada
     for name in names:
         for key, weight in adapters.weights(name).items():
             path, _, factor = key.partition(".lora_")
+            # PEFT multiplies a LoRA's output by its scale, B's bias included. So A and that bias are rescaled from
+            # the adapter's scale to the joined one, and every other weight stays as it is.
             own_scale = scale
             if factor in (*A_FACTORS, "B.bias"):
                 own_scale = adapters.peft.get_submodule(path).scaling[name]
@@ -47,7 +49,7 @@ def joined_adapter(adapters: Adapters, names: tuple[str, ...], base: str) -> Ada
             weights[key] = padded_lora_a(torch.cat(own_parts), ranks[path], rank)
         elif factor in B_FACTORS:
             weights[key] = padded_lora_b(torch.cat(own_parts, 1), ranks[path], rank)
-        else:
+        else:  # a bias of B, or a layer that is saved whole. Only one adapter may have it
             (weights[key],) = own_parts
 
     describe_plain_lora(config, rank, scale, base)
@@ -58,7 +60,7 @@ def joined_adapter(adapters: Adapters, names: tuple[str, ...], base: str) -> Ada
 
 def padded_lora_a(lora_a: Tensor, own_rank: int, rank: int) -> Tensor:
     """Pads A, [experts * own_rank, inputs], with zeros to `rank` rows an expert. A plain layer is one expert."""
-    by_expert = lora_a.unflatten(0, (-1, own_rank)).movedim(1, -1)
+    by_expert = lora_a.unflatten(0, (-1, own_rank)).movedim(1, -1)  # [experts, inputs, own_rank], for F.pad
     return F.pad(by_expert, (0, rank - own_rank)).movedim(-1, 1).flatten(0, 1)
 
 
@@ -88,6 +90,7 @@ def name_targets(config: Any, model: Any, layers: dict[str, nn.Module]) -> None:
     modules, parameters = [], []
     for path, layer in layers.items():
         if hasattr(layer, "parameter_name"):  # a LoRA on a bare parameter, such as the experts' weights
+            # PEFT nests one wrapper for each parameter of a module, so an inner one's path ends in .base_layer.
             parameters.append(f"{path.replace('.base_layer', '')}.{layer.parameter_name}")
         else:
             modules.append(path)

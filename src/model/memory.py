@@ -41,7 +41,8 @@ def saved_bytes(network: Network, tokens: int) -> int:
     kept = {}
 
     def keep(tensor: Tensor) -> None:
-        origin = tensor if tensor._base is None else tensor._base
+        """Notes the size of a saved tensor's storage, once for all tensors that share it."""
+        origin = tensor if tensor._base is None else tensor._base  # a view's `_base` is the tensor that it views
         if not isinstance(origin, nn.Parameter):
             kept[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
 
@@ -62,6 +63,7 @@ class PassCost:
         self.layers = max(len(network.layers), 1)
         self.input_bytes = network.config.hidden_size * network.dtype.itemsize  # that a checkpoint keeps of a token
 
+        # The bytes are taken to be linear in the tokens. These two points give the slope, and the value at 0 tokens.
         short = saved_bytes(network, length)
         long = saved_bytes(network, 2 * length)
         self.token_bytes = max(long - short, 1) / length / self.layers  # in each layer

@@ -51,13 +51,14 @@ def packed_delta_net(
         return forward(hidden_states, **options)
     batch_and_tokens = hidden_states.shape[:2]
 
+    # These two take the arguments of the transformers functions that they replace below. The `row` gets flat tokens.
     def convolve(convolution: nn.Conv1d, channels_first: Tensor, *_: object, activation: str) -> Tensor:
         outputs = row.convolve(convolution, channels_first.mT.flatten(0, 1))
         return ACT2FN[activation](outputs).unflatten(0, batch_and_tokens).mT
 
     def delta_rule(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **_: object) -> tuple:
         inputs = DeltaInputs(*(part.flatten(0, 1) for part in (query, key, value, g, beta)))
-        return row.delta_rule(inputs).unflatten(0, batch_and_tokens), None
+        return row.delta_rule(inputs).unflatten(0, batch_and_tokens), None  # None for the final recurrent state
 
     # For this call, the two functions are swapped in the globals of the layer's modeling file.
     with replaced(model_functions(layer), causal_conv1d_forward=convolve, torch_chunk_gated_delta_rule=delta_rule):
@@ -71,11 +72,12 @@ def last_layer_forward(mlp: nn.Module, forward: Forward, *inputs: Any, **options
         return forward(*inputs, **options)
 
     def on_predictors(mlp_forward: Forward, hidden_states: Tensor, *others: Any, **named: Any) -> Any:
-        if others or named:
+        """Returns the MLP's output at the tokens that predict an answer, and zeros at all others."""
+        if others or named:  # these may have an entry for every token, so none can be left out
             return mlp_forward(hidden_states, *others, **named)
         indices = row.distinct_predictors.to(hidden_states.device)
         output = mlp_forward(hidden_states.index_select(1, indices))
-        states, *routing = output if isinstance(output, tuple) else (output,)
+        states, *routing = output if isinstance(output, tuple) else (output,)  # an MoE may add its router's scores
         states = states.new_zeros(hidden_states.shape).index_copy(1, indices, states.view(1, len(indices), -1))
         return (states, *routing) if routing else states
 

@@ -52,6 +52,7 @@ def find_siblings(layers: Sequence[nn.Module], run_pass: Callable[[], object]) -
         inputs.setdefault(projection, arguments[0])
 
     def watch(owner: nn.Module) -> None:
+        """Hooks every projection below `owner`, except those inside another kind of PEFT layer, such as a DoRA."""
         for child in owner.children():
             if is_projection(child):
                 owners[child] = owner
@@ -166,7 +167,9 @@ class Projecting(torch.autograd.Function):
         ctx.bases = bases
         ctx.loras = loras
         ctx.save_for_backward(x, *low_ranks)
-        return tuple(output.detach() for output in outputs)  # a view could not be changed in place later
+        # An output may be a view, as Conv1D's is, and autograd forbids in-place changes to a view that a Function
+        # returns. Detached, it no longer counts as one.
+        return tuple(output.detach() for output in outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:

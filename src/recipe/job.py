@@ -106,11 +106,14 @@ class Job:
         return load_policy(self.start, self.options, self.hardware.device, text, others, self.precision_trial())
 
     def precision_trial(self) -> list[Tokens]:
-        """Returns a few examples' ends to test half precision on, or none if the run can't switch to float32."""
+        """Returns a few examples' ends to test half precision on, or none if the run can't switch to float32.
+
+        If the loss on them is much higher than in float32, loading raises NeedsFloat32 and the run starts over in that.
+        """
         model = self.options.model
         is_settled = "dtype" in self.options.given or bool(self.folder and self.folder.checkpoints())
         is_quantized = model.quantize == "nf4" or self.start.base.config.quantization_config
-        device_compiles = self.hardware.end_graph is not None
+        device_compiles = self.hardware.end_graph is not None  # only a TPU has an `end_graph`
         if model.dtype == "float32" or is_settled or is_quantized or model.shard or device_compiles:
             return []
         examples = (item.example for item in self.items[:TRIAL_TEXTS])
@@ -156,7 +159,8 @@ def chat_source(start: Start) -> Source:
 def read_data(options: DataOptions, source: Source, base: Source, data_kind: DataKind) -> Dataset:
     """Reads and tokenizes --data, or else the script's sample, and checks that the base has all of its tokens."""
     chat = load_chat(source, base, options)
-    if not options.data and not (options.evaluates_all and options.eval_data):
+    needs_only_eval_data = options.evaluates_all and options.eval_data  # --eval-only, which scores all of --eval-data
+    if not options.data and not needs_only_eval_data:
         sample = options.sample
         if not sample or not sample.exists():
             raise UserError("--data is needed: files, a folder or a Hub data set.")
@@ -239,8 +243,10 @@ def read_job(
     # In RL a batch goes on into the next epoch, so an epoch need not be a whole number of batches.
     batches = len(items) / per_step if data_kind.is_prompts else math.ceil(len(items) / per_step)
     steps = step_count(training, batches, least_steps)
+    # A run of many epochs gets more evaluations, since it may overfit. RL is evaluated like a run of one epoch.
     epochs = 1 if data_kind.is_prompts else round(steps / batches)
-    evaluations = evaluation_count(steps * per_step, max(len(held_out), per_step), epochs)
+    evaluated = max(len(held_out), per_step)  # an evaluation is counted as at least one batch
+    evaluations = evaluation_count(steps * per_step, evaluated, epochs)
     options = options.fill(eval_steps=math.ceil(steps / evaluations))
 
     inputs: dict[str, Any] = dict(dataset.hashes(options.data.eval_fraction))

@@ -47,7 +47,8 @@ def allowed_changes(folder: RunFolder, job: Job) -> list[str]:
     if job.options.output.allow_other_script:
         allowed.append(SCRIPT)
     # A finished run may be given other --epochs or --max-steps, if they come to at least its steps.
-    if folder.is_exceeded_by(job.steps) or job.steps == folder.result_steps:
+    extends_finished_run = folder.is_exceeded_by(job.steps)
+    if extends_finished_run or job.steps == folder.result_steps:
         allowed += LENGTH_FLAGS
     return allowed
 
@@ -64,6 +65,7 @@ def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
 
     saved = completed(saved, options, folder)  # with the flags that were added since it was written
     job = prepare(with_saved_defaults(options, saved))
+    # A finished run that was extended and then stopped has checkpoints past its result. The job must reach them.
     if folder.is_exceeded_by(job.steps) and job.steps < folder.saved_steps:
         raise UserError(
             f"{folder} has a result of {folder.result_steps} steps, and has gone on to step {folder.saved_steps}. "

@@ -86,9 +86,11 @@ class TeacherFiles:
 
         self.context = context_length((self.base or job.start.base).config)
         has_same_template = self.chat.tokenizer.chat_template == job.chat.tokenizer.chat_template
+        # The student's prompt ids serve the teacher only if the template, the messages and the vocabulary are equal.
         self.is_prompted_alike = has_same_template and not self.system_prompt and not self.shared_tokens
-        further = len(self.chat.encode_one(self.system_prompt or "")) + TEMPLATE_TOKENS
-        data = dataclasses.replace(job.options.data, max_prompt_length=job.options.data.max_prompt_length + further)
+        system_tokens = len(self.chat.encode_one(self.system_prompt or ""))
+        longest_prompt = job.options.data.max_prompt_length + system_tokens + TEMPLATE_TOKENS
+        data = dataclasses.replace(job.options.data, max_prompt_length=longest_prompt)
         self.encoder = Encoder(data, self.chat, job.data_kind)
         self.check_prompts(job)
 
@@ -238,7 +240,9 @@ class Teacher:
         examples = []
         for episode in episodes:
             prompt = self.files.prompt_ids(episode.sample.conversation, episode.trajectory.prompt)
-            examples.append(Example(prompt, (np.minimum(episode.trajectory.ids, self.vocabulary - 1),)))
+            # The student may sample an id that the teacher lacks. The last id that both have stands in for it.
+            response = np.minimum(episode.trajectory.ids, self.vocabulary - 1)
+            examples.append(Example(prompt, (response,)))
         return memory.retrying(lambda: memory.per_token(self.role, examples, self.role.network.hidden_states))
 
     def log_probs_of(self, role: Role, hidden: Tensor) -> Tensor:

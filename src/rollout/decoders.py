@@ -181,7 +181,7 @@ class GroupDecoder:
         rows = self.batch_rows(len(running))
         prompts = self.prompt_of[running]
         prompt_lengths = self.prompt_lengths[prompts]
-        # A span is how many slots of each strip attention reads.
+        # A span is how many slots (tokens) of each strip attention reads. `seats` is the most rows that read one strip.
         if self.graph.enabled:  # a graph has one shape for all steps
             rows_per_prompt = self.largest_group
             prompt_span, response_span = self.prompts.capacity, self.responses.capacity
@@ -193,7 +193,8 @@ class GroupDecoder:
             of_prompts = StripReader(inputs.of_prompts, self.prompts.capacity, prompt_span)
             of_responses = StripReader(inputs.of_responses, self.responses.capacity, response_span)
             step = DecodingStep(self.prompts, self.responses, of_prompts, of_responses, self.kernel)
-            hidden = self.network.run(inputs.tokens[:, None], inputs.of_prompts.position[:, None], row=step)[:, 0]
+            positions = inputs.of_prompts.position  # counted from the prompt's start, so in the whole sequence
+            hidden = self.network.run(inputs.tokens[:, None], positions[:, None], row=step)[:, 0]
             return self.draw(hidden, self.network.logits(hidden), inputs.uniform.float())
 
         idle = np.zeros(rows - len(running), np.int64)
@@ -261,6 +262,7 @@ class LibraryDecoder:
             self.cache.reorder_cache(torch.from_numpy(kept))
 
     def forward(self, ids: Tensor, uniform: np.ndarray) -> np.ndarray:
+        """Runs the model on the new `ids`, [running, new tokens], and returns a row of `Draw` for each episode."""
         model, new = self.network.model, ids.shape[1]
         positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -new:]
         # A purely recurrent model takes a mask of the new tokens alone.
@@ -270,6 +272,6 @@ class LibraryDecoder:
             output = model(
                 ids, attention_mask=mask, position_ids=positions, cache=self.cache, use_cache=True, logits_to_keep=1
             )
-        self.cache = output.cache
+        self.cache = output.cache  # transformers' newer name for `past_key_values`
         hidden = states[-1][:, -1].to(ids.device)
         return self.draw(hidden, output.logits[:, -1], torch.from_numpy(uniform).to(ids.device)).cpu().numpy()

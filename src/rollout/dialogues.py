@@ -203,7 +203,9 @@ class Dialogue:
             if not limit.expired():
                 self.shared.note_error(name, error)
                 return self.failure(Failure.ERROR, str(error))
-        if owner and not inspect.iscoroutinefunction(tool):  # an async one has been cancelled
+        # The call has timed out. An async tool has been cancelled, but any other still blocks its thread, which can't
+        # be stopped. So the instance gets a new thread for its later calls.
+        if owner and not inspect.iscoroutinefunction(tool):
             owner.leave_hung_call()
         return self.failure(Failure.TIMEOUT, f"Tool {name} gave no result in {seconds:g} seconds.")
 

@@ -115,7 +115,7 @@ class Rollouts:
         self.rewards = rewards
         self.dialogues = dialogues
         self.chat = chat
-        self.context = context_length(memory.first.config)
+        self.context = context_length(memory.first.config)  # `first` is the policy's network
         self.sampling = options[SamplingOptions]
         self.seed = options.training.seed
         self.shown = options.output.show_samples
@@ -136,6 +136,7 @@ class Rollouts:
         """
         group = self.rewards.group
         draws = []
+        # `own_shard` gives each of n processes every nth prompt of the batch, starting at its rank.
         indices_in_batch = itertools.islice(itertools.count(process_rank(), process_count()), items)
         for item in indices_in_batch:
             for episode in range(item * group, (item + 1) * group):
@@ -331,6 +332,7 @@ class Rollouts:
             for text in (pair.answers[0]["content"], pair.answers[-1]["content"]):  # the best and the worst
                 answer = without_thoughts(prompt="", response=text)
                 samples.append(Sample(pair, prompt_ids=no_tokens, ids=no_tokens, text=text, answer=answer))
+        # The keys of `rewards.inputs` are "model" and "adapter", for --reward-model and --reward-adapter, if given.
         for name, scores in zip(self.rewards.inputs, self.rewards.model_scores(samples, self.memory), strict=True):
             wins = gather([chosen > rejected for chosen, rejected in chunked(scores, 2)])
             if wins:

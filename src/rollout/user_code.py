@@ -116,7 +116,8 @@ class UserCode:
             try:
                 yield
             finally:
-                with contextlib.suppress(FileNotFoundError):  # it has gone into a folder and removed that
+                # The code may have changed its directory, which is kept for its next call, unless it has removed it.
+                with contextlib.suppress(FileNotFoundError):
                     self.directory = os.getcwd()
 
     @contextlib.contextmanager

@@ -234,7 +234,7 @@ class VllmEngine:
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "stop_token_ids": sorted(self.stop_ids),
-            "logprobs": 0,
+            "logprobs": 0,  # the sampled token's log-probability, and 0 alternatives
             "return_token_ids": True,
             # So that the server's own defaults change nothing.
             "ignore_eos": True,
@@ -338,11 +338,13 @@ class VllmEngine:
                 ) from error
             examples = [Example(prompt, (response.ids,)) for prompt, response in zip(prompts, responses, strict=True)]
             expected = network.score_sampled(examples, temperature).log_probs.cpu()
-        self.sync(policy)
+        self.sync(policy)  # unloads the trial adapter
 
-        effect = mean_gap(expected, network.score_sampled(examples, temperature).log_probs.cpu())
+        without_trial = network.score_sampled(examples, temperature).log_probs.cpu()
+        effect = mean_gap(expected, without_trial)
         gap = mean_gap(expected, torch.cat([response.log_probs for response in responses]))
-        rounding = NOISE_FACTOR * network.yardstick.noise / min(temperature, 1)  # a temperature below 1 magnifies it
+        # `yardstick.noise` is how far rounding alone moves the model's results. A temperature below 1 magnifies that.
+        rounding = NOISE_FACTOR * network.yardstick.noise / min(temperature, 1)
         is_close = gap <= MISSED_SHARE * effect + rounding  # false for NaN
         if not is_close:
             raise UserError(
