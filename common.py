@@ -13591,7 +13591,7 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
 # Telling a script that its user has edited from the released one, whose runs are not its own.
 
-RELEASED_SCRIPTS: list[str] = ['98bd5b50a489d6cf', '4624bc6be68aa8eb', 'a2231a6f7c4cea84', '9ffcd216e7a724e6', '99b5b2c21e4d43e7', 'bf5c91f6897fec66', '4fd087ca98b4287b', 'ca69bca25e449c09']  # their hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['98bd5b50a489d6cf', '4624bc6be68aa8eb', 'a2231a6f7c4cea84', '499ca93c810774c2', '99b5b2c21e4d43e7', 'bf5c91f6897fec66', '4fd087ca98b4287b', 'ca69bca25e449c09']  # their hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:

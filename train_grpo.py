@@ -202,15 +202,16 @@ def grpo_loss(own: GroupOptions, batch: MicroBatch, scores: Scores, tally: Tally
     if own.average == "sums":  # one ratio for a whole response, whose loss its tokens share
         log_ratios = torch.cat([response.sum().expand(len(response)) for response in log_ratios.split(batch.lengths)])
     if own.loss == "gspo":
-        log_ratios = torch.cat([response.mean().expand(len(response)) for response in log_ratios.split(batch.lengths)])
-    if own.loss == "cispo":
+        means = torch.cat([response.mean().expand(len(response)) for response in log_ratios.split(batch.lengths)])
+        losses, clipped = policy_loss(means, batch.advantages, own.clip, own.clip_high)
+    elif own.loss == "cispo":
         losses, clipped = cispo_loss(log_ratios, scores.log_probs, batch.advantages, own.clip_high)
     else:
         losses, clipped = policy_loss(log_ratios, batch.advantages, own.clip, own.clip_high)
     if targets.reference_log_probs is not None:
         distance = targets.reference_log_probs - scores.log_probs
         kl = distance.expm1() - distance  # Schulman's estimator k3
-        # The KL also depends on which tokens the policy samples. The policy loss's ratio adds that to the gradient,
+        # The KL also depends on which tokens the policy samples. The ratio adds that to the gradient,
         # even where its value is 1. Where the ratio is a token's own, this is TRL's `use_bias_correction_kl`.
         losses = losses + own.kl_coef * kl * log_ratios.exp()
     tally.add("clip_fraction", clipped, batch.token_weight)

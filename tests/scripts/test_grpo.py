@@ -47,6 +47,11 @@ CHOICES = {
         {"importance_sampling_level": "sequence", "loss_type": "grpo", "num_iterations": 2}
         | {"epsilon": 0.08, "epsilon_high": 0.1},
     ),
+    "gspo with KL": (
+        {"loss": "gspo", "ppo_epochs": 2, "clip": 0.08, "clip_high": 0.1, "kl_coef": 0.5},
+        {"importance_sampling_level": "sequence", "loss_type": "grpo", "num_iterations": 2}
+        | {"epsilon": 0.08, "epsilon_high": 0.1, "beta": 0.5},
+    ),
     "cispo": (
         {"loss": "cispo", "ppo_epochs": 2, "clip_high": 1.05},
         {"loss_type": "cispo", "num_iterations": 2, "epsilon_high": 1.05},
