@@ -270,7 +270,8 @@ def ignored_flags(groups: Sequence[object], values: Mapping[str, object], argv: 
     def is_on(name: str) -> bool:
         return bool(values.get(name)) and values[name] != "none"
 
-    counts = Counter(word.partition("=")[0].replace("--no-", "--", 1) for word in argv)
+    without_values = [word.partition("=")[0] for word in argv]
+    counts = Counter(word.replace("--no-", "--", 1) for word in without_values)  # --no-x counts as --x
     for name, field in flags_of(groups).items():
         times_given = counts[spelled(name)]
         if not times_given:
@@ -662,9 +663,10 @@ MALLOC_OPTIONS = {-1: 2**31 - 1, -3: 2**25}  # M_TRIM_THRESHOLD, M_MMAP_THRESHOL
 
 def set_up_libraries() -> None:
     """Quiets transformers and PEFT, and tunes CUDA or, on a CPU, malloc for training."""
-    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
-    os.environ.setdefault("USE_HUB_KERNELS", "0")
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # or `datasets` makes a web request to count a load
+    os.environ.setdefault("USE_HUB_KERNELS", "0")  # or transformers may fetch kernels from the Hub
     transformers.logging.set_verbosity_error()  # what its loading warnings hint at is checked here, as errors
+    # Its progress bars disappear once they are done.
     transformers.logging.set_tqdm_hook(lambda bar, inputs, options: bar(*inputs, **options | {"leave": False}))
     if not shows_bars():
         transformers.logging.disable_progress_bar()
@@ -1775,7 +1777,10 @@ def without_nulls(value: Any) -> Any:
 
 
 def has_null_property(value: Any) -> bool:
-    """Whether a tool's schema has a null property, which shows that a table gave it those of all other tools."""
+    """Whether a tool's schema has a null property, which shows that it was exported from a table such as Parquet.
+
+    A table's column has one type, so each tool gets the properties of all the other tools, as nulls.
+    """
     if isinstance(value, list):
         return any(map(has_null_property, value))
     if not isinstance(value, dict):
@@ -2613,8 +2618,9 @@ class Chat:
         """Returns the special token that the template writes between `turns` and `following`, or "" if none."""
         with contextlib.suppress(Unusable):
             last_line = self.apply(turns, [TRIAL_TOOL], open_answer=False).splitlines()[-1]
-            last_word = last_line[-len(self.MARK) :]  # by which the end of `turns` is found in the longer text
-            _, _, rest = self.apply([*turns, following], [TRIAL_TOOL], open_answer=True).rpartition(last_word)
+            # The end of `turns` is found in the longer text by its last characters: MARK, or the end of a tool call.
+            tail = last_line[-len(self.MARK) :]
+            _, _, rest = self.apply([*turns, following], [TRIAL_TOOL], open_answer=True).rpartition(tail)
             for token in self.added.values():
                 if token.special and rest.startswith(token.content):
                     return token.content
@@ -2637,7 +2643,8 @@ class Chat:
             # A token that isn't marked as special counts only if even a plain exchange has it.
             searched_text = written if token.special else exchange
             is_structure = token.content in named or token.content in searched_text
-            if is_structure and len(token.content.strip()) > 1 and not CONTENT_TAGS.search(token.content):
+            can_be_escaped = len(token.content.strip()) > 1  # ESCAPE goes between two of its characters
+            if is_structure and can_be_escaped and not CONTENT_TAGS.search(token.content):
                 controls[index] = token.content
         return controls
 
@@ -2665,6 +2672,7 @@ class Chat:
         if text.startswith(self.openings):
             return True
         if self.templated and KNOWN_OPENING.match(text):
+            # `openings` come from a prompt without a system message, so they may lack the template's own system tag.
             if text.startswith("<|system|>") and "<|system|>" in str(self.tokenizer.chat_template):
                 return True
             raise Unusable("text rendered with another model's template (--raw takes it as it is)")
@@ -2780,6 +2788,7 @@ class Chat:
         """Renders the whole conversation, as a reward model sees it."""
         prompt = conversation.prompt
         is_rendered = prompt[-1]["role"] == LITERAL and self.is_rendered(prompt[-1]["content"])
+        # The answer is escaped here, since `render` escapes nothing with `raw` or after a LITERAL prompt.
         text = self.render(conversation, self.escape(answer))
         return text + self.end_of_turn if is_rendered else text
 
@@ -2885,9 +2894,10 @@ class Chat:
         if own_thought:
             return own_thought.strip() not in rendered
         thought, closed, _ = content.partition("</think>")
-        if not closed:  # a template would put an unfinished thought after an empty one
+        if not closed:  # a template finds a thought by its </think>, and would write an empty one before an open one
             return content.lstrip().startswith("<think>")
-        return thought.replace("<think>", "").strip() not in rendered.rpartition("</think>")[0]
+        rendered_thought, _, _ = rendered.rpartition("</think>")
+        return thought.replace("<think>", "").strip() not in rendered_thought
 
     def answer_ids(self, prompt_texts: list[str], answer_texts: list[str]) -> list[list[int]]:
         """Tokenizes each answer as it would be after its prompt. Only the prompt's end is needed for that.
@@ -3836,7 +3846,10 @@ def fit_example(
 
 
 def cut_answer(chat: Chat, ids: list[int], room: int) -> list[int]:
-    """Cuts an answer to `room` tokens. A cut answer gets no EOS, even if only the line break after it was cut."""
+    """Cuts an answer to `room` tokens. A cut answer has no EOS or end-of-turn token.
+
+    Some templates write a line break after that token, so it may lie within `room`. It is removed then too.
+    """
     if len(ids) <= room:
         return ids
     return list(itertools.takewhile(lambda token: token not in chat.ending_ids, ids[:room]))
@@ -5364,9 +5377,8 @@ def tokenize(reader: Reader, encoder: Encoder, table: ItemTable, workers: int = 
 
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT = 500  # prompts, by default
-# A question is common if more records than both of these share it.
-COMMON_PROMPT = 20
-COMMON_SHARE = 0.2
+COMMON_PROMPT = 20  # items. A question that no more than these share never counts as common
+COMMON_SHARE = 0.2  # of the items. A question that more share is too common to hold out
 SPLIT_SEED = 42  # fixed, so that runs can be compared
 LARGE_DATA_BYTES = 2**21  # less is tokenized in a few seconds, and leaves no copy on the disk
 
@@ -5399,7 +5411,8 @@ class Dataset:
         self.is_large = sum(path.stat().st_size for path in files) > LARGE_DATA_BYTES
         self.cache: TokenCache | None = None
         if self.is_large and not options.export_data:
-            # The split, a dry run and a date that the template doesn't print leave the tokens as they are.
+            # Options that don't change the tokens are reset, so that runs which differ in them share a cache.
+            # `chat.date` is None unless the template prints the date.
             relevant = dataclasses.replace(options, eval_fraction=0.0, data_weights=(), dry_run=False, date=chat.date)
             # The cache's key covers the files, the tokenizer and these settings.
             self.cache = TokenCache(functools.partial(cache_key, files, chat.tokenizer, (relevant, data_kind, pad)))
@@ -5482,10 +5495,12 @@ def question_keys(items: Items, data_rows: int) -> np.ndarray:
     Where many items share a question, such as "Sum it up", the real question is in the system message, so the key
     covers that too.
     """
-    keys = items.fact("key")  # a hash of the prompt without its system message. `prompt_key` includes that
+    keys = items.fact("key")  # a hash of the prompt without its system message
     distinct, counts = np.unique(keys[:data_rows], return_counts=True)
-    common = distinct[counts > max(HELD_OUT_SHARE * data_rows, COMMON_PROMPT)]
-    return np.where(np.isin(keys, common), items.fact("prompt_key"), keys)
+    usual_held_out = HELD_OUT_SHARE * data_rows  # items
+    common = distinct[counts > max(usual_held_out, COMMON_PROMPT)]
+    keys_with_system = items.fact("prompt_key")
+    return np.where(np.isin(keys, common), keys_with_system, keys)
 
 
 def choose_held_out(keys: np.ndarray, fraction: float) -> np.ndarray:
@@ -5495,7 +5510,7 @@ def choose_held_out(keys: np.ndarray, fraction: float) -> np.ndarray:
     hash of each item's question, and `fraction` is the share of the questions to take.
     """
     distinct, first_places, counts = np.unique(keys, return_index=True, return_counts=True)
-    order = first_places.argsort()
+    order = first_places.argsort()  # the data's order, so that the choice doesn't depend on the hashes' values
     most_items = max(len(keys) * max(fraction, COMMON_SHARE), COMMON_PROMPT)
     is_rare = counts[order] <= most_items
     candidates = distinct[order]
@@ -5518,7 +5533,8 @@ def data_hashes(items: Items, data_kind: DataKind) -> dict[str, str]:
 def label_arrays(items: Items) -> Iterator[np.ndarray]:
     """Yields the loss masks, the answers' ranks, and the margins by which a chosen answer should win.
 
-    A pair needs no ranks, since its answers' order shows the better one.
+    A pair needs no ranks, since its answers' order shows the better one. A margin comes with its prompt's tokens, which
+    show the item that it belongs to.
     """
     for item in items:
         if len(item.ranks) != 2:
@@ -5923,18 +5939,21 @@ class ExpertQuantizer(Bnb4BitHfQuantizer):
         return self.takes_stack(name) or super().param_needs_quantization(model, name, **options)
 
     def get_quantize_ops(self) -> Any:
+        """Returns transformers' operation that quantizes each weight as it loads, extended to stacks."""
         from bitsandbytes.functional import quantize_4bit
 
         operation = super().get_quantize_ops()
         convert_linear = operation.convert
 
         def convert(weights: dict[str, Any], model: Any, **options: Any) -> dict[str, Tensor]:
+            """Packs a stack. Its scales wait in `expert_states` until all weights have loaded."""
             ((name, stack),) = weights.items()
             if not self.takes_stack(name):
                 return convert_linear(weights, model=model, **options)
             if isinstance(stack, list):
                 (stack,) = stack
             packed, self.expert_states[name] = quantize_4bit(stack, quant_type="nf4")
+            # transformers initializes a module without this mark after loading. It marks its own NF4 layers likewise.
             model.get_submodule(name.rpartition(".")[0])._is_hf_initialized = True
             return {name: nn.Parameter(packed, requires_grad=False)}
 
@@ -5992,8 +6011,9 @@ class RoutedExperts:
 def can_pick_experts(experts: Any) -> bool:
     """Whether single experts can be dequantized.
 
-    That needs transformers' shared form of experts, which sets `has_gate`, no LoRA as a stack's second parametrization,
-    and no block of scales across two experts.
+    That needs three things. The module has the layout that transformers' `batched_mm_experts_forward` reads, which its
+    `has_gate` attribute shows. No stack has a LoRA, which would be a second parametrization. And each expert's matrix
+    fills whole NF4 blocks, since a block's values share one scale.
     """
     stacks = list(experts.parametrizations.values())
     if not hasattr(experts, "has_gate") or any(len(stack) > 1 for stack in stacks):
@@ -6012,7 +6032,8 @@ def quantized_experts_forward(experts: Any, forward: Forward, *inputs: Tensor, *
         with parametrize.cached():
             return forward(*inputs, **options)
 
-    # A LoRA is a stack's second parametrization, which is there only during this call.
+    # PEFT adds a LoRA as a stack's second parametrization, and removes it after this call. A checkpoint's rerun in the
+    # backward pass would therefore lack it.
     has_lora = any(len(stack) > 1 for stack in experts.parametrizations.values())
     if torch.is_grad_enabled() and not has_lora:  # the backward pass dequantizes again, so that no stack is kept
         return checkpoint(with_whole_stacks, *inputs, use_reentrant=False, preserve_rng_state=False)
@@ -6438,7 +6459,8 @@ def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, spec: Attenti
         return explicit_attention(block, key[:, :, :end], value[:, :, :end], mask, spec, wide=not spec.is_plain)
 
     if spec.is_plain:
-        # Subtracting the first key from all keys leaves the softmax the same, and makes the scores fit bf16.
+        # Some models' keys share a large bias, which makes the scores too large for bf16 to tell apart. Subtracting
+        # the first key removes it, and shifts all of a query's scores alike, so the softmax stays the same.
         key = key - key[:, :, :1].detach()
     outputs = []
     end = key.shape[2] - query.shape[2]
@@ -6500,7 +6522,8 @@ def masked_scores(query: Tensor, key: Tensor, mask: Tensor, spec: AttentionSpec,
         query = query.float()
         key = key.float()
     with torch.autocast("cuda" if key.is_cuda else "cpu", enabled=False):
-        scores = (query.reshape(*key.shape[:2], -1, key.shape[3]) @ key.mT).view(*query.shape[:3], -1)
+        grouped = query.reshape(*key.shape[:2], -1, key.shape[3])  # [batch, key heads, their heads' queries, size]
+        scores = (grouped @ key.mT).view(*query.shape[:3], -1)
     if spec.cap:
         return torch.tanh(scores * (spec.scale / spec.cap)) * spec.cap + mask
     return mask.add(scores, alpha=spec.scale)
@@ -6587,7 +6610,10 @@ def probe_tokens(tokenizer: Any) -> Tokens:
 
 
 def probe_examples(text: Tokens) -> list[Example]:
-    """Cuts the probe from PROBE_TEXT's tokens: two prompts with two answers each, the first being the continuation."""
+    """Cuts the probe from PROBE_TEXT's tokens: two prompts with two answers each.
+
+    The first answer continues its prompt. The second is later text, and one token shorter.
+    """
     halves = np.split(np.resize(text, PROBE_TOKENS), 2)
     thirds = (np.split(half, 3) for half in halves)
     return [Example(prompt, (continuation, later[1:])) for prompt, continuation, later in thirds]
@@ -11908,7 +11934,7 @@ def one_matrix(siblings: Sequence[nn.Module], dtype: torch.dtype) -> Outputs:
     for sibling in siblings:
         base = base_layer(sibling)
         weight = dense_weight(base, dtype)
-        lora_b = weight.new_zeros(len(weight), 0)
+        lora_b = weight.new_zeros(len(weight), 0)  # [outputs, rank]. It stays empty without an unmerged LoRA
         for factor in active_factors(sibling):
             if dtype == torch.float32:
                 weight = weight.addmm(factor.lora_b, factor.lora_a, alpha=factor.scale)
@@ -11927,8 +11953,9 @@ def one_matrix(siblings: Sequence[nn.Module], dtype: torch.dtype) -> Outputs:
             weight.new_zeros(len(weight)) if own is None else own for weight, own in zip(weights, biases, strict=True)
         ]
         bias = F.pad(torch.cat(filled), (0, all_ranks)).to(dtype)
-    rows = weights + lora_as
+    rows = weights + lora_as  # stacked, [sum(widths) + all_ranks, inputs]
     linear = linear_function(torch.cat(rows) if len(rows) > 1 else rows[0].contiguous(), bias)
+    # Block-diagonal, [all_ranks, sum(widths)], so that each sibling's low-rank states reach only its own outputs.
     all_lora_b = torch.block_diag(*lora_bs).T if all_ranks else None
 
     def compute(x: Tensor) -> Sequence[Tensor]:
@@ -11942,7 +11969,10 @@ def one_matrix(siblings: Sequence[nn.Module], dtype: torch.dtype) -> Outputs:
 
 @contextlib.contextmanager
 def unsharded(network: Network) -> Iterator[None]:
-    """Gathers a sharded network's layers for the whole block, since processes decode for different numbers of steps."""
+    """Gathers a sharded network's layers for the whole block.
+
+    FSDP would gather them in each pass, which all processes must join, but they decode for different numbers of steps.
+    """
     layers = network.layers if network.sharded else []
     for layer in layers:
         layer.set_reshard_after_forward(False)
@@ -11954,6 +11984,7 @@ def unsharded(network: Network) -> Iterator[None]:
 
 
 def weight_count(layer: nn.Module) -> int:
+    """Counts the entries of a layer's matrix. An NF4 layer is an nn.Linear whose packed weight has a lower `numel`."""
     base = base_layer(layer)
     return base.in_features * base.out_features if isinstance(base, nn.Linear) else base.weight.numel()
 
@@ -11972,6 +12003,7 @@ def weights_for_decoding(network: Network) -> Iterator[None]:
     with contextlib.ExitStack() as patches:
         if copy_bytes < COPY_SHARE * free_memory(network.device):
             for siblings in groups:
+                # The first sibling to be called computes all outputs, and leaves the others' in `waiting`.
                 patches.enter_context(computed_together(siblings, one_matrix(siblings, network.dtype), waiting={}))
         yield
 
@@ -13563,7 +13595,7 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
 # Telling a script that its user has edited from the released one, whose runs are not its own.
 
-RELEASED_SCRIPTS: list[str] = ['98bd5b50a489d6cf', '4624bc6be68aa8eb', 'a2231a6f7c4cea84', '2e51007aac569efe', '99b5b2c21e4d43e7', 'bf5c91f6897fec66', '4fd087ca98b4287b', 'ca69bca25e449c09']  # their hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['98bd5b50a489d6cf', '4624bc6be68aa8eb', '5ede1b8f2ab75cf4', '2e51007aac569efe', '99b5b2c21e4d43e7', 'bf5c91f6897fec66', '4fd087ca98b4287b', 'ca69bca25e449c09']  # their hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:
@@ -13884,7 +13916,10 @@ class Classifier:
         raise UserError(f"{self.name} has the labels {', '.join(choices)}. Pick one with --reward-label.")
 
     def load(self, device: torch.device, quantize: str) -> tuple[Adapters, Tensor | None]:
-        """Loads the model. Also returns its head's weights, if it is a decoder that scores a token's state."""
+        """Loads the model, and returns it with its head's weight, [labels, width].
+
+        The weight is None without a head, and for a head that is not a decoder's linear layer without a bias.
+        """
         load = functools.partial(load_model, self.base, dataclasses.replace(self.options, quantize=quantize), device)
         needs_body_only = self.head is not None or not self.has_head  # the head is the adapter's, or there is none
         if needs_body_only:
@@ -13892,7 +13927,7 @@ class Classifier:
             model.set_output_embeddings(None)
             return Adapters(model), self.head
         adapter_keys = self.adapter.weights if self.adapter else {}
-        saved = tuple(key.removeprefix(ADAPTER_PREFIX) for key in adapter_keys)
+        saved = tuple(key.removeprefix(ADAPTER_PREFIX) for key in adapter_keys)  # the base's files may lack these
         model = load(transformers.AutoModelForSequenceClassification, may_lack=saved, num_labels=self.labels)
         score: Any = getattr(model, "score", None)
         is_plain_decoder = type(score) is nn.Linear and type(model).__module__.startswith("transformers.models.")
@@ -15746,10 +15781,10 @@ class HeldOutRewards:
         state, rollouts = self.state, self.rollouts
         if rollouts.dialogues:  # episodes of several turns
             state.start_scores = self.scores(self.sample(start, "at the start"))
-        elif rollouts.rewards.functions and state.start_responses is not None:
-            rollouts.seeded(HELD_OUT_STREAM)
+        elif rollouts.rewards.functions and state.start_responses is not None:  # a resume
+            rollouts.seeded(HELD_OUT_STREAM)  # sets the global seeds, for a reward function that draws random numbers
             state.start_scores = gather_shards(rollouts.rescore(self.items, own_shard(state.start_responses)))
-        elif rollouts.rewards.functions or state.start_scores is None:
+        elif rollouts.rewards.functions or state.start_scores is None:  # without functions, saved scores are kept
             episodes = self.sample(start, "at the start")
             responses = (episode.response.ids.tolist() for episode in episodes)
             state.start_scores = self.scores(episodes)
@@ -16053,6 +16088,7 @@ class PolicyUpdate:
             if not tokens:
                 return {"policy_loss": 0.0, "grad_norm": 0.0, "updates": 0}
             if not updates and len(mini_batches) > 1:
+                # If the run fails between this step's updates, it can then still save the state from before them.
                 self.optimizer.allow_rewind()
 
             metrics = self.optimizer.accumulate(functools.partial(self.backward, samples, 1 / tokens))
@@ -16927,6 +16963,7 @@ class RolloutLoop:
         stops = stop_ids(job.start.base, job.chat)
         engine: Engine
         if vllm.vllm:
+            # `run.stops.number` is that of a signal to stop, such as SIGTERM, or 0 while none has come.
             engine = VllmEngine(server, policy, self.options, stops, is_stopping=lambda: bool(run.stops.number))
         else:
             engine = Sampler(policy, self.memory, self.options, stops)
@@ -16954,6 +16991,7 @@ class RolloutLoop:
         for batch, following in run.steps(itertools.pairwise(batches), make_watch()):
             episodes = self.roll_out(sampling or self.policy, own_shard(batch))
             if following and self.overlaps:
+                # `run.step` counts finished steps, so this batch's stream is run.step + 1.
                 rollouts.start_early(self.policy, own_shard(following), stream=run.step + 2)
             yield episodes
             rollouts.engine.sync(self.policy)
@@ -16969,7 +17007,8 @@ class RolloutLoop:
         rollouts.progress.global_step = run.step
         is_shown = run.step % SHOWING_INTERVAL == 0
         episodes = rollouts.collect(role, items, stream=step, label="training" if is_shown else "")
-        run.stop_if_asked()  # nothing has changed yet, and a dying machine may not wait for the update
+        # The state is still the last step's, so it can be saved. After a signal, there may be no time for the update.
+        run.stop_if_asked()
         lines = gather([rollouts.log_line(episode, step) for episode in episodes])
         if run.folder and is_main_process():
             run.folder.append(ROLLOUT_LOG, lines, durable=True)
@@ -16994,13 +17033,17 @@ class RolloutLoop:
         if job.is_alone:  # it only evaluates a model, without a start to compare it with
             return Watch(shown, held_out.evaluate, self.distance)
         start_scores = held_out.measure_start(self.start)
-        if not run.candidates.is_comparable_with(start_scores):  # as after an edit to a reward's imports
+        # A resume hashes only a reward's own file. An edit to a module that it imports shows in the start's scores.
+        if not run.candidates.is_comparable_with(start_scores):
             run.note_changed_rewards()
         return Watch(shown, held_out.evaluate, self.distance)
 
     @property
     def start(self) -> Role:
-        """The model that evaluations are compared with."""
+        """The model that evaluations are compared with: the policy while it is untrained, and else the reference.
+
+        With --eval-only, the policy is a trained one even at step 0.
+        """
         policy_has_moved = self.run.step > 0 or self.job.options.training.eval_only
         return self.reference if policy_has_moved else self.policy
 
@@ -17020,7 +17063,8 @@ class RolloutLoop:
         """
         count = max(int(PROBE_SHARE * self.run.training.batch_size), FEWEST_PROBED_EPISODES)
         probed = spread_over(episodes, count)
-        # A group shares its prompt in the update, so long prompts would make the probe cost as much as that.
+        # The update computes a prompt once for its whole group, but each probed episode may bring a prompt of its own.
+        # With long prompts, a few episodes would cost as much as the update.
         affordable = PROBED_TOKEN_SHARE * token_count(episodes)
         while len(probed) > FEWEST_PROBED and token_count(probed) > affordable:
             probed.pop()

@@ -93,7 +93,7 @@ def prepare(options: Options) -> Job:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UserError("start this script with plain python: under torch_xla, one process drives all chips.")
     if options.data.dry_run or options.data.export_data:  # these only read the data, and need no TPU
-        hardware = Hardware(torch.device("cpu"), name="a TPU")
+        hardware = Hardware(torch.device("cpu"), name="a TPU")  # the name is printed in the plan: "steps ... on a TPU"
     else:
         hardware = find_hardware(options[TpuOptions].allow_cpu)
     return train_dpo.prepare(options, hardware, LENGTHS)
@@ -133,12 +133,12 @@ class FixedRows:
             tokens = row.ids.shape[1]
             ids[chip, :tokens] = row.ids[0].numpy()
             positions[chip, :tokens] = row.positions[0].numpy()
-            # A segment is one prompt with one answer. `keys` are the places of all its tokens in the row, and `queries`
-            # counts those that it doesn't share with the segment before.
-            for queries, keys in zip(row.query_lengths, row.keys.split(row.key_lengths), strict=True):
-                seen = keys.numpy()
-                seeing = seen[-queries:, None]  # a segment's queries are the last of its keys
-                distance[chip, seeing, seen] = positions[chip, seeing] - positions[chip, seen]
+            # A segment is one prompt with one answer. All its tokens are keys. Only its last ones, which it doesn't
+            # share with the segment before, are queries. Both are given by their places in the row.
+            for query_count, segment in zip(row.query_lengths, row.keys.split(row.key_lengths), strict=True):
+                keys = segment.numpy()
+                queries = keys[-query_count:, None]
+                distance[chip, queries, keys] = positions[chip, queries] - positions[chip, keys]
 
             answers = [answer for _, answer in common.sequences_of(examples)]
             lengths = [len(answer) for answer in answers]
@@ -180,9 +180,10 @@ def fixed_row_length(job: Job, sizes: list[int]) -> int:
     """Returns a row's tokens: enough for the longest of the examples' `sizes`, or a chip's part of a usual batch."""
     training = job.options.training
     longest = max(sizes)
-    if job.data_kind == common.DataKind.LABELLED:  # KTO puts answers after other prompts
+    if job.data_kind == common.DataKind.LABELLED:
+        # KTO also scores answers after other items' prompts, so the longest prompt may meet the longest answer.
         items = job.items + job.held_out
-        longest = int(items.fact("prompt_tokens").max() + items.fact("answer_tokens").max())  # over all items
+        longest = int(items.fact("prompt_tokens").max() + items.fact("answer_tokens").max())
     chip_tokens = training.batch_size * np.mean(sizes) / job.hardware.chips
     wanted = training.micro_batch_tokens or min(ROW_TOKENS, chip_tokens)
     return ROW_MULTIPLE * math.ceil(max(longest, wanted) / ROW_MULTIPLE)
@@ -196,7 +197,10 @@ class FixedScorer:
     """
 
     def __init__(self, job: Job, policy: Role, _: Role) -> None:
-        """Fixes the shapes and moves the model to the device. Until now it was on the host, so nothing compiled."""
+        """Fixes the shapes and moves the model to the device. Until now it was on the host, so nothing compiled.
+
+        The unused argument is the reference, which train_dpo.py gives to every scorer.
+        """
         network = policy.network
         items = job.items + job.held_out
         sizes = [network.tokens([item.example]) for item in items]
@@ -254,9 +258,9 @@ class FixedScorer:
         return (log_probs * belongs).sum((0, 1))
 
     def put(self, rows: Tensor) -> Tensor:
-        """Pads the pairs' table to its fixed size and moves it to the device.
+        """Pads the table that `common.pair_table` builds to a fixed size, and moves it to the device.
 
-        Rows of zeros have no weight in the loss.
+        It has a row for each pair of answers, with the pair's weight in the loss, so rows of zeros count for nothing.
         """
         return F.pad(rows, (0, 0, 0, self.pair_slots - len(rows))).to(self.hardware.device)
 

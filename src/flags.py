@@ -102,7 +102,8 @@ def ignored_flags(groups: Sequence[object], values: Mapping[str, object], argv: 
     def is_on(name: str) -> bool:
         return bool(values.get(name)) and values[name] != "none"
 
-    counts = Counter(word.partition("=")[0].replace("--no-", "--", 1) for word in argv)
+    without_values = [word.partition("=")[0] for word in argv]
+    counts = Counter(word.replace("--no-", "--", 1) for word in without_values)  # --no-x counts as --x
     for name, field in flags_of(groups).items():
         times_given = counts[spelled(name)]
         if not times_given:

@@ -21,9 +21,10 @@ MALLOC_OPTIONS = {-1: 2**31 - 1, -3: 2**25}  # M_TRIM_THRESHOLD, M_MMAP_THRESHOL
 
 def set_up_libraries() -> None:
     """Quiets transformers and PEFT, and tunes CUDA or, on a CPU, malloc for training."""
-    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
-    os.environ.setdefault("USE_HUB_KERNELS", "0")
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # or `datasets` makes a web request to count a load
+    os.environ.setdefault("USE_HUB_KERNELS", "0")  # or transformers may fetch kernels from the Hub
     transformers.logging.set_verbosity_error()  # what its loading warnings hint at is checked here, as errors
+    # Its progress bars disappear once they are done.
     transformers.logging.set_tqdm_hook(lambda bar, inputs, options: bar(*inputs, **options | {"leave": False}))
     if not shows_bars():
         transformers.logging.disable_progress_bar()

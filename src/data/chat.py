@@ -98,8 +98,9 @@ class Chat:
         """Returns the special token that the template writes between `turns` and `following`, or "" if none."""
         with contextlib.suppress(Unusable):
             last_line = self.apply(turns, [TRIAL_TOOL], open_answer=False).splitlines()[-1]
-            last_word = last_line[-len(self.MARK) :]  # by which the end of `turns` is found in the longer text
-            _, _, rest = self.apply([*turns, following], [TRIAL_TOOL], open_answer=True).rpartition(last_word)
+            # The end of `turns` is found in the longer text by its last characters: MARK, or the end of a tool call.
+            tail = last_line[-len(self.MARK) :]
+            _, _, rest = self.apply([*turns, following], [TRIAL_TOOL], open_answer=True).rpartition(tail)
             for token in self.added.values():
                 if token.special and rest.startswith(token.content):
                     return token.content
@@ -122,7 +123,8 @@ class Chat:
             # A token that isn't marked as special counts only if even a plain exchange has it.
             searched_text = written if token.special else exchange
             is_structure = token.content in named or token.content in searched_text
-            if is_structure and len(token.content.strip()) > 1 and not CONTENT_TAGS.search(token.content):
+            can_be_escaped = len(token.content.strip()) > 1  # ESCAPE goes between two of its characters
+            if is_structure and can_be_escaped and not CONTENT_TAGS.search(token.content):
                 controls[index] = token.content
         return controls
 
@@ -150,6 +152,7 @@ class Chat:
         if text.startswith(self.openings):
             return True
         if self.templated and KNOWN_OPENING.match(text):
+            # `openings` come from a prompt without a system message, so they may lack the template's own system tag.
             if text.startswith("<|system|>") and "<|system|>" in str(self.tokenizer.chat_template):
                 return True
             raise Unusable("text rendered with another model's template (--raw takes it as it is)")
@@ -265,6 +268,7 @@ class Chat:
         """Renders the whole conversation, as a reward model sees it."""
         prompt = conversation.prompt
         is_rendered = prompt[-1]["role"] == LITERAL and self.is_rendered(prompt[-1]["content"])
+        # The answer is escaped here, since `render` escapes nothing with `raw` or after a LITERAL prompt.
         text = self.render(conversation, self.escape(answer))
         return text + self.end_of_turn if is_rendered else text
 
@@ -370,9 +374,10 @@ class Chat:
         if own_thought:
             return own_thought.strip() not in rendered
         thought, closed, _ = content.partition("</think>")
-        if not closed:  # a template would put an unfinished thought after an empty one
+        if not closed:  # a template finds a thought by its </think>, and would write an empty one before an open one
             return content.lstrip().startswith("<think>")
-        return thought.replace("<think>", "").strip() not in rendered.rpartition("</think>")[0]
+        rendered_thought, _, _ = rendered.rpartition("</think>")
+        return thought.replace("<think>", "").strip() not in rendered_thought
 
     def answer_ids(self, prompt_texts: list[str], answer_texts: list[str]) -> list[list[int]]:
         """Tokenizes each answer as it would be after its prompt. Only the prompt's end is needed for that.

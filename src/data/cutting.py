@@ -154,7 +154,10 @@ def fit_example(
 
 
 def cut_answer(chat: Chat, ids: list[int], room: int) -> list[int]:
-    """Cuts an answer to `room` tokens. A cut answer gets no EOS, even if only the line break after it was cut."""
+    """Cuts an answer to `room` tokens. A cut answer has no EOS or end-of-turn token.
+
+    Some templates write a line break after that token, so it may lie within `room`. It is removed then too.
+    """
     if len(ids) <= room:
         return ids
     return list(itertools.takewhile(lambda token: token not in chat.ending_ids, ids[:room]))

@@ -31,9 +31,8 @@ from src.sequences import hash_arrays
 
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT = 500  # prompts, by default
-# A question is common if more records than both of these share it.
-COMMON_PROMPT = 20
-COMMON_SHARE = 0.2
+COMMON_PROMPT = 20  # items. A question that no more than these share never counts as common
+COMMON_SHARE = 0.2  # of the items. A question that more share is too common to hold out
 SPLIT_SEED = 42  # fixed, so that runs can be compared
 LARGE_DATA_BYTES = 2**21  # less is tokenized in a few seconds, and leaves no copy on the disk
 
@@ -66,7 +65,8 @@ class Dataset:
         self.is_large = sum(path.stat().st_size for path in files) > LARGE_DATA_BYTES
         self.cache: TokenCache | None = None
         if self.is_large and not options.export_data:
-            # The split, a dry run and a date that the template doesn't print leave the tokens as they are.
+            # Options that don't change the tokens are reset, so that runs which differ in them share a cache.
+            # `chat.date` is None unless the template prints the date.
             relevant = dataclasses.replace(options, eval_fraction=0.0, data_weights=(), dry_run=False, date=chat.date)
             # The cache's key covers the files, the tokenizer and these settings.
             self.cache = TokenCache(functools.partial(cache_key, files, chat.tokenizer, (relevant, data_kind, pad)))
@@ -149,10 +149,12 @@ def question_keys(items: Items, data_rows: int) -> np.ndarray:
     Where many items share a question, such as "Sum it up", the real question is in the system message, so the key
     covers that too.
     """
-    keys = items.fact("key")  # a hash of the prompt without its system message. `prompt_key` includes that
+    keys = items.fact("key")  # a hash of the prompt without its system message
     distinct, counts = np.unique(keys[:data_rows], return_counts=True)
-    common = distinct[counts > max(HELD_OUT_SHARE * data_rows, COMMON_PROMPT)]
-    return np.where(np.isin(keys, common), items.fact("prompt_key"), keys)
+    usual_held_out = HELD_OUT_SHARE * data_rows  # items
+    common = distinct[counts > max(usual_held_out, COMMON_PROMPT)]
+    keys_with_system = items.fact("prompt_key")
+    return np.where(np.isin(keys, common), keys_with_system, keys)
 
 
 def choose_held_out(keys: np.ndarray, fraction: float) -> np.ndarray:
@@ -162,7 +164,7 @@ def choose_held_out(keys: np.ndarray, fraction: float) -> np.ndarray:
     hash of each item's question, and `fraction` is the share of the questions to take.
     """
     distinct, first_places, counts = np.unique(keys, return_index=True, return_counts=True)
-    order = first_places.argsort()
+    order = first_places.argsort()  # the data's order, so that the choice doesn't depend on the hashes' values
     most_items = max(len(keys) * max(fraction, COMMON_SHARE), COMMON_PROMPT)
     is_rare = counts[order] <= most_items
     candidates = distinct[order]
@@ -185,7 +187,8 @@ def data_hashes(items: Items, data_kind: DataKind) -> dict[str, str]:
 def label_arrays(items: Items) -> Iterator[np.ndarray]:
     """Yields the loss masks, the answers' ranks, and the margins by which a chosen answer should win.
 
-    A pair needs no ranks, since its answers' order shows the better one.
+    A pair needs no ranks, since its answers' order shows the better one. A margin comes with its prompt's tokens, which
+    show the item that it belongs to.
     """
     for item in items:
         if len(item.ranks) != 2:

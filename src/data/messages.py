@@ -133,7 +133,10 @@ def without_nulls(value: Any) -> Any:
 
 
 def has_null_property(value: Any) -> bool:
-    """Whether a tool's schema has a null property, which shows that a table gave it those of all other tools."""
+    """Whether a tool's schema has a null property, which shows that it was exported from a table such as Parquet.
+
+    A table's column has one type, so each tool gets the properties of all the other tools, as nulls.
+    """
     if isinstance(value, list):
         return any(map(has_null_property, value))
     if not isinstance(value, dict):

@@ -71,7 +71,8 @@ def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, spec: Attenti
         return explicit_attention(block, key[:, :, :end], value[:, :, :end], mask, spec, wide=not spec.is_plain)
 
     if spec.is_plain:
-        # Subtracting the first key from all keys leaves the softmax the same, and makes the scores fit bf16.
+        # Some models' keys share a large bias, which makes the scores too large for bf16 to tell apart. Subtracting
+        # the first key removes it, and shifts all of a query's scores alike, so the softmax stays the same.
         key = key - key[:, :, :1].detach()
     outputs = []
     end = key.shape[2] - query.shape[2]
@@ -133,7 +134,8 @@ def masked_scores(query: Tensor, key: Tensor, mask: Tensor, spec: AttentionSpec,
         query = query.float()
         key = key.float()
     with torch.autocast("cuda" if key.is_cuda else "cpu", enabled=False):
-        scores = (query.reshape(*key.shape[:2], -1, key.shape[3]) @ key.mT).view(*query.shape[:3], -1)
+        grouped = query.reshape(*key.shape[:2], -1, key.shape[3])  # [batch, key heads, their heads' queries, size]
+        scores = (grouped @ key.mT).view(*query.shape[:3], -1)
     if spec.cap:
         return torch.tanh(scores * (spec.scale / spec.cap)) * spec.cap + mask
     return mask.add(scores, alpha=spec.scale)

@@ -60,7 +60,10 @@ def probe_tokens(tokenizer: Any) -> Tokens:
 
 
 def probe_examples(text: Tokens) -> list[Example]:
-    """Cuts the probe from PROBE_TEXT's tokens: two prompts with two answers each, the first being the continuation."""
+    """Cuts the probe from PROBE_TEXT's tokens: two prompts with two answers each.
+
+    The first answer continues its prompt. The second is later text, and one token shorter.
+    """
     halves = np.split(np.resize(text, PROBE_TOKENS), 2)
     thirds = (np.split(half, 3) for half in halves)
     return [Example(prompt, (continuation, later[1:])) for prompt, continuation, later in thirds]

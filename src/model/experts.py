@@ -40,18 +40,21 @@ class ExpertQuantizer(Bnb4BitHfQuantizer):
         return self.takes_stack(name) or super().param_needs_quantization(model, name, **options)
 
     def get_quantize_ops(self) -> Any:
+        """Returns transformers' operation that quantizes each weight as it loads, extended to stacks."""
         from bitsandbytes.functional import quantize_4bit
 
         operation = super().get_quantize_ops()
         convert_linear = operation.convert
 
         def convert(weights: dict[str, Any], model: Any, **options: Any) -> dict[str, Tensor]:
+            """Packs a stack. Its scales wait in `expert_states` until all weights have loaded."""
             ((name, stack),) = weights.items()
             if not self.takes_stack(name):
                 return convert_linear(weights, model=model, **options)
             if isinstance(stack, list):
                 (stack,) = stack
             packed, self.expert_states[name] = quantize_4bit(stack, quant_type="nf4")
+            # transformers initializes a module without this mark after loading. It marks its own NF4 layers likewise.
             model.get_submodule(name.rpartition(".")[0])._is_hf_initialized = True
             return {name: nn.Parameter(packed, requires_grad=False)}
 
@@ -109,8 +112,9 @@ class RoutedExperts:
 def can_pick_experts(experts: Any) -> bool:
     """Whether single experts can be dequantized.
 
-    That needs transformers' shared form of experts, which sets `has_gate`, no LoRA as a stack's second parametrization,
-    and no block of scales across two experts.
+    That needs three things. The module has the layout that transformers' `batched_mm_experts_forward` reads, which its
+    `has_gate` attribute shows. No stack has a LoRA, which would be a second parametrization. And each expert's matrix
+    fills whole NF4 blocks, since a block's values share one scale.
     """
     stacks = list(experts.parametrizations.values())
     if not hasattr(experts, "has_gate") or any(len(stack) > 1 for stack in stacks):
@@ -129,7 +133,8 @@ def quantized_experts_forward(experts: Any, forward: Forward, *inputs: Tensor, *
         with parametrize.cached():
             return forward(*inputs, **options)
 
-    # A LoRA is a stack's second parametrization, which is there only during this call.
+    # PEFT adds a LoRA as a stack's second parametrization, and removes it after this call. A checkpoint's rerun in the
+    # backward pass would therefore lack it.
     has_lora = any(len(stack) > 1 for stack in experts.parametrizations.values())
     if torch.is_grad_enabled() and not has_lora:  # the backward pass dequantizes again, so that no stack is kept
         return checkpoint(with_whole_stacks, *inputs, use_reentrant=False, preserve_rng_state=False)

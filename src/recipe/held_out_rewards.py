@@ -47,10 +47,10 @@ class HeldOutRewards:
         state, rollouts = self.state, self.rollouts
         if rollouts.dialogues:  # episodes of several turns
             state.start_scores = self.scores(self.sample(start, "at the start"))
-        elif rollouts.rewards.functions and state.start_responses is not None:
-            rollouts.seeded(HELD_OUT_STREAM)
+        elif rollouts.rewards.functions and state.start_responses is not None:  # a resume
+            rollouts.seeded(HELD_OUT_STREAM)  # sets the global seeds, for a reward function that draws random numbers
             state.start_scores = gather_shards(rollouts.rescore(self.items, own_shard(state.start_responses)))
-        elif rollouts.rewards.functions or state.start_scores is None:
+        elif rollouts.rewards.functions or state.start_scores is None:  # without functions, saved scores are kept
             episodes = self.sample(start, "at the start")
             responses = (episode.response.ids.tolist() for episode in episodes)
             state.start_scores = self.scores(episodes)

@@ -185,6 +185,7 @@ class RolloutLoop:
         stops = stop_ids(job.start.base, job.chat)
         engine: Engine
         if vllm.vllm:
+            # `run.stops.number` is that of a signal to stop, such as SIGTERM, or 0 while none has come.
             engine = VllmEngine(server, policy, self.options, stops, is_stopping=lambda: bool(run.stops.number))
         else:
             engine = Sampler(policy, self.memory, self.options, stops)
@@ -212,6 +213,7 @@ class RolloutLoop:
         for batch, following in run.steps(itertools.pairwise(batches), make_watch()):
             episodes = self.roll_out(sampling or self.policy, own_shard(batch))
             if following and self.overlaps:
+                # `run.step` counts finished steps, so this batch's stream is run.step + 1.
                 rollouts.start_early(self.policy, own_shard(following), stream=run.step + 2)
             yield episodes
             rollouts.engine.sync(self.policy)
@@ -227,7 +229,8 @@ class RolloutLoop:
         rollouts.progress.global_step = run.step
         is_shown = run.step % SHOWING_INTERVAL == 0
         episodes = rollouts.collect(role, items, stream=step, label="training" if is_shown else "")
-        run.stop_if_asked()  # nothing has changed yet, and a dying machine may not wait for the update
+        # The state is still the last step's, so it can be saved. After a signal, there may be no time for the update.
+        run.stop_if_asked()
         lines = gather([rollouts.log_line(episode, step) for episode in episodes])
         if run.folder and is_main_process():
             run.folder.append(ROLLOUT_LOG, lines, durable=True)
@@ -252,13 +255,17 @@ class RolloutLoop:
         if job.is_alone:  # it only evaluates a model, without a start to compare it with
             return Watch(shown, held_out.evaluate, self.distance)
         start_scores = held_out.measure_start(self.start)
-        if not run.candidates.is_comparable_with(start_scores):  # as after an edit to a reward's imports
+        # A resume hashes only a reward's own file. An edit to a module that it imports shows in the start's scores.
+        if not run.candidates.is_comparable_with(start_scores):
             run.note_changed_rewards()
         return Watch(shown, held_out.evaluate, self.distance)
 
     @property
     def start(self) -> Role:
-        """The model that evaluations are compared with."""
+        """The model that evaluations are compared with: the policy while it is untrained, and else the reference.
+
+        With --eval-only, the policy is a trained one even at step 0.
+        """
         policy_has_moved = self.run.step > 0 or self.job.options.training.eval_only
         return self.reference if policy_has_moved else self.policy
 
@@ -278,7 +285,8 @@ class RolloutLoop:
         """
         count = max(int(PROBE_SHARE * self.run.training.batch_size), FEWEST_PROBED_EPISODES)
         probed = spread_over(episodes, count)
-        # A group shares its prompt in the update, so long prompts would make the probe cost as much as that.
+        # The update computes a prompt once for its whole group, but each probed episode may bring a prompt of its own.
+        # With long prompts, a few episodes would cost as much as the update.
         affordable = PROBED_TOKEN_SHARE * token_count(episodes)
         while len(probed) > FEWEST_PROBED and token_count(probed) > affordable:
             probed.pop()

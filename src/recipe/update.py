@@ -210,6 +210,7 @@ class PolicyUpdate:
             if not tokens:
                 return {"policy_loss": 0.0, "grad_norm": 0.0, "updates": 0}
             if not updates and len(mini_batches) > 1:
+                # If the run fails between this step's updates, it can then still save the state from before them.
                 self.optimizer.allow_rewind()
 
             metrics = self.optimizer.accumulate(functools.partial(self.backward, samples, 1 / tokens))

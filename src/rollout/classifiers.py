@@ -91,7 +91,10 @@ class Classifier:
         raise UserError(f"{self.name} has the labels {', '.join(choices)}. Pick one with --reward-label.")
 
     def load(self, device: torch.device, quantize: str) -> tuple[Adapters, Tensor | None]:
-        """Loads the model. Also returns its head's weights, if it is a decoder that scores a token's state."""
+        """Loads the model, and returns it with its head's weight, [labels, width].
+
+        The weight is None without a head, and for a head that is not a decoder's linear layer without a bias.
+        """
         load = functools.partial(load_model, self.base, dataclasses.replace(self.options, quantize=quantize), device)
         needs_body_only = self.head is not None or not self.has_head  # the head is the adapter's, or there is none
         if needs_body_only:
@@ -99,7 +102,7 @@ class Classifier:
             model.set_output_embeddings(None)
             return Adapters(model), self.head
         adapter_keys = self.adapter.weights if self.adapter else {}
-        saved = tuple(key.removeprefix(ADAPTER_PREFIX) for key in adapter_keys)
+        saved = tuple(key.removeprefix(ADAPTER_PREFIX) for key in adapter_keys)  # the base's files may lack these
         model = load(transformers.AutoModelForSequenceClassification, may_lack=saved, num_labels=self.labels)
         score: Any = getattr(model, "score", None)
         is_plain_decoder = type(score) is nn.Linear and type(model).__module__.startswith("transformers.models.")

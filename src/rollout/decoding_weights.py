@@ -36,7 +36,7 @@ def one_matrix(siblings: Sequence[nn.Module], dtype: torch.dtype) -> Outputs:
     for sibling in siblings:
         base = base_layer(sibling)
         weight = dense_weight(base, dtype)
-        lora_b = weight.new_zeros(len(weight), 0)
+        lora_b = weight.new_zeros(len(weight), 0)  # [outputs, rank]. It stays empty without an unmerged LoRA
         for factor in active_factors(sibling):
             if dtype == torch.float32:
                 weight = weight.addmm(factor.lora_b, factor.lora_a, alpha=factor.scale)
@@ -55,8 +55,9 @@ def one_matrix(siblings: Sequence[nn.Module], dtype: torch.dtype) -> Outputs:
             weight.new_zeros(len(weight)) if own is None else own for weight, own in zip(weights, biases, strict=True)
         ]
         bias = F.pad(torch.cat(filled), (0, all_ranks)).to(dtype)
-    rows = weights + lora_as
+    rows = weights + lora_as  # stacked, [sum(widths) + all_ranks, inputs]
     linear = linear_function(torch.cat(rows) if len(rows) > 1 else rows[0].contiguous(), bias)
+    # Block-diagonal, [all_ranks, sum(widths)], so that each sibling's low-rank states reach only its own outputs.
     all_lora_b = torch.block_diag(*lora_bs).T if all_ranks else None
 
     def compute(x: Tensor) -> Sequence[Tensor]:
@@ -70,7 +71,10 @@ def one_matrix(siblings: Sequence[nn.Module], dtype: torch.dtype) -> Outputs:
 
 @contextlib.contextmanager
 def unsharded(network: Network) -> Iterator[None]:
-    """Gathers a sharded network's layers for the whole block, since processes decode for different numbers of steps."""
+    """Gathers a sharded network's layers for the whole block.
+
+    FSDP would gather them in each pass, which all processes must join, but they decode for different numbers of steps.
+    """
     layers = network.layers if network.sharded else []
     for layer in layers:
         layer.set_reshard_after_forward(False)
@@ -82,6 +86,7 @@ def unsharded(network: Network) -> Iterator[None]:
 
 
 def weight_count(layer: nn.Module) -> int:
+    """Counts the entries of a layer's matrix. An NF4 layer is an nn.Linear whose packed weight has a lower `numel`."""
     base = base_layer(layer)
     return base.in_features * base.out_features if isinstance(base, nn.Linear) else base.weight.numel()
 
@@ -100,5 +105,6 @@ def weights_for_decoding(network: Network) -> Iterator[None]:
     with contextlib.ExitStack() as patches:
         if copy_bytes < COPY_SHARE * free_memory(network.device):
             for siblings in groups:
+                # The first sibling to be called computes all outputs, and leaves the others' in `waiting`.
                 patches.enter_context(computed_together(siblings, one_matrix(siblings, network.dtype), waiting={}))
         yield
