@@ -5483,7 +5483,7 @@ class Dataset:
         for source, weight in enumerate(self.options.data_weights):
             own = np.flatnonzero(self.sources[items.rows] == source)
             counts[own] = int(weight)
-            extra_count = math.ceil(weight % 1 * len(own))
+            extra_count = math.ceil(round(weight % 1 * len(own), 6))  # 1.1 % 1 is slightly above 0.1
             counts[generator.choice(own, extra_count, replace=False)] += 1
         return items[np.repeat(np.arange(len(items)), counts)]
 

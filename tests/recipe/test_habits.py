@@ -137,6 +137,12 @@ def test_sources_have_weights_and_a_limit_and_no_repeat_is_held_out(base):
     assert [count for prompt, count in trained.items() if "dog" in prompt] == [1] * ((21 - held_dogs) // 2)
 
 
+def test_a_weights_fraction_takes_exactly_its_share(base):
+    data = tiny.write_jsonl("a.jsonl", tiny.random_pairs(10))
+    flags = tiny.flags(base=base, data=data, data_weights=[1.1], eval_fraction=0)
+    assert len(train_sft.prepare(train_sft.RECIPE.parse(flags)).items) == 11
+
+
 def test_an_edited_script_has_runs_of_its_own(base, pairs, capsys):
     text = (tiny.ROOT / "train_dpo.py").read_text()
     Path("copied.py").write_text(text.replace("\n", " \n"), newline="\r\n")
