@@ -6044,8 +6044,11 @@ def quantized_experts_forward(experts: Any, forward: Forward, *inputs: Tensor, *
     has_lora = any(len(stack) > 1 for stack in experts.parametrizations.values())
     if torch.is_grad_enabled() and not has_lora:  # the backward pass dequantizes again, so that no stack is kept
         return checkpoint(with_whole_stacks, *inputs, use_reentrant=False, preserve_rng_state=False)
-    if len(inputs) == 3 and can_pick_experts(experts) and inputs[1].numel() <= ROUTED_SHARE * experts.num_experts:
-        return batched_mm_experts_forward(RoutedExperts(experts), *inputs)
+    if len(inputs) == 3 and can_pick_experts(experts):
+        _, chosen_experts, _ = inputs  # [tokens, experts a token]
+        # `batched_mm_experts_forward` takes a matrix for each choice, even where tokens choose the same expert.
+        if chosen_experts.numel() <= ROUTED_SHARE * experts.num_experts:
+            return batched_mm_experts_forward(RoutedExperts(experts), *inputs)
     return with_whole_stacks(*inputs)
 
 
@@ -12388,7 +12391,7 @@ class Scheduler:
 CACHE_SHARE = 0.8  # of free memory; the rest is for the prefill
 LOGIT_BYTES = 32  # for each entry of the vocabulary, in the fp32 tensors that drawing a token makes
 LIKELY_LENGTH = 1024  # tokens. Longer responses are rare, and go on in a further round
-PROMPT_SURPLUS = 2  # when episodes wait, each prompt is kept until the last of its group has ended
+PROMPT_SURPLUS = 2  # times the prompts' proportional room, since each stays cached until its last response has ended
 CHECKED_TOKENS = 12  # of each response in the check at the start
 
 
@@ -12414,6 +12417,7 @@ def likely_length(options: SamplingOptions) -> int:
 def token_bytes(network: Network) -> int:
     """Returns the size of one token's keys and values, over all layers."""
     if network.path != ForwardPath.PACKED:
+        # Only a packed pass records the layers' shapes, so a key and a value are each taken to be `hidden_size` wide.
         return 2 * len(network.layers) * network.config.hidden_size * network.dtype.itemsize
     # A layer's `key` and `value` are each (heads, size).
     numbers = sum(math.prod(layer.key) + math.prod(layer.value) for layer in network.attention_layers)
@@ -12439,6 +12443,7 @@ def plan_cache(network: Network, prompts: list[Tokens], new_tokens: int, most_re
     if all_fit and len(prompts) <= most_responses:
         return CacheSize(distinct, len(prompts), new_tokens)
 
+    # The responses take turns in the cache. Each place for one comes with a share of the room for a prompt.
     prompts_per_response = min(PROMPT_SURPLUS * distinct / len(prompts), 1)
     fitting = int(room / (response_bytes + prompts_per_response * prompt_bytes))
     responses = max(min(fitting, most_responses, len(prompts)), 1)
@@ -12549,9 +12554,11 @@ class Sampler:
         """Decodes in rounds of limited length.
 
         A rollout that has filled its cache, or reached the length at which longrope switches, goes on as a prompt of
-        the next round.
+        the next round. Past `rope_switch` tokens, longrope gives all tokens of a pass other frequencies, so the cached
+        keys no longer hold. Before each round, the rollouts take their environments' replies.
         """
-        for limit in (role.network.rope_switch + 1, sys.maxsize):
+        short_limit = role.network.rope_switch + 1  # a context of `rope_switch` tokens still predicts one more
+        for limit in (short_limit, sys.maxsize):
             while True:
                 wait_for_replies(rollouts, until=concurrent.futures.ALL_COMPLETED)
                 for rollout in rollouts:

@@ -138,6 +138,9 @@ def quantized_experts_forward(experts: Any, forward: Forward, *inputs: Tensor, *
     has_lora = any(len(stack) > 1 for stack in experts.parametrizations.values())
     if torch.is_grad_enabled() and not has_lora:  # the backward pass dequantizes again, so that no stack is kept
         return checkpoint(with_whole_stacks, *inputs, use_reentrant=False, preserve_rng_state=False)
-    if len(inputs) == 3 and can_pick_experts(experts) and inputs[1].numel() <= ROUTED_SHARE * experts.num_experts:
-        return batched_mm_experts_forward(RoutedExperts(experts), *inputs)
+    if len(inputs) == 3 and can_pick_experts(experts):
+        _, chosen_experts, _ = inputs  # [tokens, experts a token]
+        # `batched_mm_experts_forward` takes a matrix for each choice, even where tokens choose the same expert.
+        if chosen_experts.numel() <= ROUTED_SHARE * experts.num_experts:
+            return batched_mm_experts_forward(RoutedExperts(experts), *inputs)
     return with_whole_stacks(*inputs)
