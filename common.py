@@ -3000,8 +3000,9 @@ PROMPT_COLUMNS = (
     "conversation",
     "context",
 )
-# Beside answers, `text` may as well be the whole conversation, and the doubtful ones may be tags.
+# A pair's prompt is in one of these. `text` is left out, since beside a pair it may be the whole conversation.
 BESIDE_ANSWERS = ("prompt", "conversations", "instruction", "question", "input", "messages")
+# Or else in one of these, which the parser takes for a mere tag if the answers hold their own question.
 DOUBTFUL_PROMPTS = ("query", "problem", "conversation", "context")
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 ANSWER_WORDS = ("completion", "response", "solution", "answer", "output", "candidate", "generation", "summary")
@@ -3089,7 +3090,7 @@ class Columns(NamedTuple):
 @functools.lru_cache
 def find_layout(columns: Columns, data_kind: DataKind) -> Layout | None:
     """Returns the first layout that fits the columns, or None."""
-    # These two are added to a prompt, and don't displace it.
+    # `input` and `context` get added to a prompt, so naming them in --columns must not make them the prompt itself.
     columns = columns._replace(named=columns.named - {"input", "context"})
     pair = pair_layout(columns, data_kind)
     if pair:
@@ -4249,7 +4250,7 @@ class Encoder:
         prompt = self.chat.render(conversation)
         answers = [self.chat.answer_text(conversation, prompt, answer) for answer in conversation.answers]
         self.note_omissions(conversation, prompt, answers)
-        # Trained on, an empty thinking block would teach a model to stop thinking.
+        # An empty thinking block moves from the answers to the prompt: trained on, it would teach a model not to think.
         lead = empty_thought_before(answers)
         return Texts(conversation, prompt + lead, [answer.removeprefix(lead) for answer in answers], lead)
 
@@ -5483,7 +5484,8 @@ class Dataset:
         for source, weight in enumerate(self.options.data_weights):
             own = np.flatnonzero(self.sources[items.rows] == source)
             counts[own] = int(weight)
-            extra_count = math.ceil(round(weight % 1 * len(own), 6))  # 1.1 % 1 is slightly above 0.1
+            # In floating point 1.1 % 1 is slightly above 0.1, so without `round`, `ceil` could take one item too many.
+            extra_count = math.ceil(round(weight % 1 * len(own), 6))
             counts[generator.choice(own, extra_count, replace=False)] += 1
         return items[np.repeat(np.arange(len(items)), counts)]
 
@@ -5557,7 +5559,7 @@ def records_hash(items: Items) -> str:
         assert item.conversation
         separator = ", " if index else ""
         digest.update((separator + json.dumps(item.conversation.record, default=str)).encode())
-    digest.update(b"]end")
+    digest.update(b"]end")  # `hash_arrays` appends "end" to each array
     return digest.hexdigest()[:16]  # as many digits as `hash_arrays` gives
 
 
@@ -6282,7 +6284,7 @@ def lora_forward(layer: Any, dropout: float, x: Tensor) -> Tensor:
         is_training = lora_a.requires_grad and torch.is_grad_enabled()
         inputs = F.dropout(flat, dropout) if dropout and is_training else flat
         low_rank = F.linear(inputs, lora_a.to(x.dtype)) * scale
-        # The sum is in place except on a view, which autograd forbids changing if a custom Function has returned it.
+        # An NF4 layer's result comes from a custom autograd Function, and if that is a view it can't change in place.
         add = result.addmm if result._is_view() else result.addmm_
         result = add(low_rank, lora_b.to(x.dtype).T)
     return result.view(*x.shape[:-1], -1)
@@ -6335,8 +6337,9 @@ class Adapters:
     def prepare_weights(self, added: str) -> None:
         """Freezes all but the trained adapters' weights, and casts those and all LoRA weights to fp32."""
         for path, parameter in self.model.named_parameters():
-            parts = path.split(".")
-            if parameter.is_meta and added in parts:  # on an empty model, only the adapter holds numbers
+            parts = path.split(".")  # an adapter's name is one of them, as in q_proj.lora_A.policy.weight
+            # Merging builds the base on the meta device. The `added` adapter needs real tensors to load its file into.
+            if parameter.is_meta and added in parts:
                 torch.utils.swap_tensors(parameter, nn.Parameter(torch.zeros_like(parameter, device="cpu")))
             is_trained = not self.trained.isdisjoint(parts)
             parameter.requires_grad_(is_trained)
@@ -10167,7 +10170,7 @@ def upgraded_settings(saved: Settings, options: Options, folder: Path) -> Settin
     - "the edited script", the training script's hash if the user has edited it. None takes it to be unedited.
 
     Up to 0.2.0, it also lacked:
-    - `date`, which chat templates get as today's. It is taken from the files.
+    - `date`, which a chat template prints as today's date. The day on which a run.json was last written stands in.
     - `defaults`, the flags that the user left unset. A flag counts as unset if it has 0.2.0's default value.
     """
     saved = {"exact_prompts": True, "the edited script": None} | saved
@@ -10606,7 +10609,8 @@ class Tally:
     def add_loss(self, losses: Tensor, weights: Tensor, examples: Sequence[int]) -> Tensor:
         """Begins a micro-batch by adding its weighted losses, and returns their sum.
 
-        `examples` has each loss's example, and holds for the micro-batch's other values too.
+        `examples` has the index in the batch of each loss's example. Later calls of `add` must give their values in the
+        same order.
         """
         self.examples = examples
         if self.standard_errors:
@@ -13628,9 +13632,9 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 
 
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
-# Telling a script that its user has edited from the released one, whose runs are not its own.
+# Detecting that a user has edited a training script, so that it doesn't resume the released script's runs.
 
-RELEASED_SCRIPTS: list[str] = ['98bd5b50a489d6cf', '4624bc6be68aa8eb', '5ede1b8f2ab75cf4', '499ca93c810774c2', '99b5b2c21e4d43e7', 'bf5c91f6897fec66', '4fd087ca98b4287b', 'ca69bca25e449c09']  # their hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['8ca2f12ab993243d', '8b3ef3aca5a920a1', '5ede1b8f2ab75cf4', '499ca93c810774c2', '99b5b2c21e4d43e7', 'bf5c91f6897fec66', 'de97ac7515775cee', 'ca69bca25e449c09']  # their hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:
@@ -14254,9 +14258,9 @@ def beside(folder: Path, name: str) -> list[Path]:
 
 
 def module_name(file: Path) -> str:
-    """Returns the file's stem if importing that gives this file, and else a name made from its whole path.
+    """Returns the file's name for sys.modules, chosen so that a user's json.py, say, doesn't hide the real module.
 
-    So it never hides another module.
+    That is the file's stem if importing the stem gives this file, and else a name made from its whole path.
     """
     name = file.stem
     origin = None
@@ -16792,7 +16796,9 @@ class VllmEngine:
         on_main(submit)
 
     def trial_responses(self, policy: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        batch = self.new_batch(requests_for(dict(enumerate(map(Rollout, prompts, draws)))))
+        """Samples one response to each prompt for `check`, from the whole distribution, as `check` scores them."""
+        rollouts = dict(enumerate(map(Rollout, prompts, draws)))
+        batch = self.new_batch(requests_for(rollouts))
         batch.sampling = SamplingOptions(temperature=self.options.scoring_temperature, top_p=1.0)
         answered: dict[Ticket, list[Response]] = {}
         while batch.requests:
@@ -16871,7 +16877,7 @@ RL_HELPS = {
 }
 RL_GROUPS = (RewardOptions, SamplingOptions, ToolOptions, VllmOptions)  # of flags
 LEAST_RL_STEPS = 40  # one pass over a few hundred prompts is too short to learn from
-FEWEST_PROBED_EPISODES = 4
+FEWEST_PROBED_EPISODES = 4  # where that many would cost too much, the floor is FEWEST_PROBED instead
 PROBED_TOKEN_SHARE = 0.4  # of those that an update computes, at most
 DISTANCE_EPISODES = 16
 SHOWING_INTERVAL = 10  # steps between samples in the log
@@ -16881,10 +16887,11 @@ HARDLY_ANY_SHARE = 0.1  # of the responses
 def with_prompt_length(options: Options, context: int, prompt_length: int) -> Options:
     """Fills in --max-prompt-length: the recipe's `prompt_length`, or less where the model's `context` is short.
 
-    A response ends at the model's context, if --max-new-tokens doesn't end it sooner.
+    A prompt may always take half the context. Its response then ends with the context, short of --max-new-tokens.
     """
-    room = context - options[SamplingOptions].max_new_tokens
-    options = options.fill(max_prompt_length=min(prompt_length, max(room, context // 2)))
+    beside_full_response = context - options[SamplingOptions].max_new_tokens
+    room = max(beside_full_response, context // 2)
+    options = options.fill(max_prompt_length=min(prompt_length, room))
     if options.data.max_prompt_length >= context:
         raise UserError(f"--max-prompt-length leaves a response no room in the context of {context} tokens. Lower it.")
     return options
@@ -16914,7 +16921,7 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, grou
         options = options.replace(tool_schemas=toolbox.schemas_as_json)
 
     # The recipe takes reward functions but has no reward yet, as with --export-data.
-    awaits_a_reward = not any(rewards) and "reward_function" not in options.without
+    awaits_a_reward = not (rewards.model or rewards.adapter) and "reward_function" not in options.without
     reads_records = toolbox or options[RewardOptions].reward_function or awaits_a_reward
     data_kind = DataKind.TASKS if reads_records else DataKind.PROMPTS  # tasks keep the records' other columns
     job = read_job(options, start, data_kind, pick_hardware(), samples=group, least_steps=LEAST_RL_STEPS)
@@ -16926,8 +16933,8 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, grou
 
 def with_reward_files(job: Job, rewards: RewardFiles) -> Job:
     """Returns the job with the reward's files, and with the hashes that a resume must find unchanged."""
-    model, adapter = rewards
-    if model:
+    model, adapter = rewards  # --reward-model and --reward-adapter
+    if model:  # a classifier, which may be a LoRA and a head on a base of its own
         lora = model.adapter.fingerprint() if model.adapter else None
         head = None if model.head is None else hash_arrays([model.head.float().numpy()])
         inputs = {"the reward adapter": lora, f"{WEIGHTS_OF} --reward-model": [model.base.fingerprint(), lora, head]}
@@ -17033,7 +17040,7 @@ class RolloutLoop:
         for batch, following in run.steps(itertools.pairwise(batches), make_watch()):
             episodes = self.roll_out(sampling or self.policy, own_shard(batch))
             if following and self.overlaps:
-                # `run.step` counts finished steps, so this batch's stream is run.step + 1.
+                # `run.step` counts finished steps, so this batch is step run.step + 1, and the following one the next.
                 rollouts.start_early(self.policy, own_shard(following), stream=run.step + 2)
             yield episodes
             rollouts.engine.sync(self.policy)
@@ -17101,7 +17108,7 @@ class RolloutLoop:
     def probe(self, episodes: Sequence[Episode]) -> Probe:
         """Returns a function that scores a few of the episodes, by which an update's size is measured.
 
-        It includes prompts that had nothing to teach, since an update may undo what the policy gets right.
+        It includes groups of equal rewards, which teach nothing, since an update may undo what the policy gets right.
         """
         count = max(int(PROBE_SHARE * self.run.training.batch_size), FEWEST_PROBED_EPISODES)
         probed = spread_over(episodes, count)

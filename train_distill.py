@@ -118,7 +118,8 @@ def train(job: Job) -> Outcome:
     beta = job.options[DistillOptions].beta
     with open_run(job) as run:
         student, start, teacher = job[TeacherFiles].load(job)  # `start` is the student before training
-        loop = RolloutLoop(job, run, read_rewards(job, needed=False), student, start)
+        no_rewards = read_rewards(job, needed=False)  # the loop is shared with PPO and GRPO, which have some
+        loop = RolloutLoop(job, run, no_rewards, student, start)
         optimizer = job.optimizer({"policy": student.network.model}, loop.memory, STEP_LIMIT)
         loss = functools.partial(distillation_loss, teacher, student, beta)
         # `loop.trust` says how far the sampler's log-probabilities may be from those of the training pass.
@@ -133,7 +134,7 @@ def train(job: Job) -> Outcome:
             distance=loop.distance,
         )
         for episodes in loop.steps(optimizer, make_watch=lambda: watch):
-            run.log(loop.rollouts.summarize(episodes, kl=None))
+            run.log(loop.rollouts.summarize(episodes, kl=None))  # `distillation_loss` reports the KL
             samples = training_samples(episodes, teacher.states(episodes, loop.memory))
             probe = loop.probe(episodes)  # a few episodes, on which the rate is measured
             run.log(update.step(mini_batches=[samples], probe=probe))

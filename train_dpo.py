@@ -62,8 +62,8 @@ REFERENCE_LOOKAHEAD = 16  # steps whose reference passes run together, so that t
 STEP_LIMIT = StepLimit(nats=5, interval=32, growth=3)
 FREE_FALL = 2  # nats that a chosen answer may lose before its fall is penalized
 HOLDING_SFT_WEIGHT = 0.2  # as in Llama 3 (arXiv 2407.21783). At 1, the preferences are learned much more slowly
-DAMAGING_FALL = 10  # nats, and also this share of the chosen answers' log-probability, since long ones drift further:
-DAMAGING_SHARE = 0.25
+DAMAGING_FALL = 10  # nats that the held-out chosen answers may lose before that is reported
+DAMAGING_SHARE = 0.25  # of their log-probability, which they may lose if that is more, since long ones drift further
 ALMOST_CERTAIN = -1e-6  # a log-probability whose odds are still finite
 
 
@@ -219,8 +219,9 @@ class Preferences:
         if self.dpo.loss != "kto" or len(batch) < 2:
             return 0.0
         examples = [self.items[index].example for index in batch]
+        neighbours = examples[-1:] + examples[:-1]  # each prompt gets the answers of the example before it
         mixed = []
-        for own, other in zip(examples, examples[-1:] + examples[:-1], strict=True):
+        for own, other in zip(examples, neighbours, strict=True):
             room = self.max_length - len(own.prompt)
             mixed.append(Example(own.prompt, tuple(answer[:room] for answer in other.answers)))
         policy = np.concatenate(answer_log_probs(self.scorer, self.policy, mixed))
@@ -299,7 +300,8 @@ def drift_damage(history: list[dict[str, float]]) -> list[Finding]:
     # `eval_drift` is the change in their mean log-probability, and `eval_chosen_start` is the reference's mean.
     line = history[-1] if history else {}
     fall = -line.get("eval_drift", 0.0)
-    if fall <= max(DAMAGING_FALL, -DAMAGING_SHARE * line.get("eval_chosen_start", 0.0)):
+    start_nats = -line.get("eval_chosen_start", 0.0)
+    if fall <= max(DAMAGING_FALL, DAMAGING_SHARE * start_nats):
         return []
     return [Finding(f"the chosen answers became {fall:.0f} nats less likely")]
 

@@ -74,9 +74,9 @@ def prepare(options: Options) -> Job:
 
 
 def load_scorer(job: Job) -> tuple[Role, Role]:
-    """Loads the reward model and the reference, each as a `Role`: a model with some of its adapters active.
+    """Loads the reward model, and as its reference the language model that it starts from, which has no such head.
 
-    An --adapter keeps its head. A new head starts at zero.
+    Each is a `Role`: a model with some of its adapters active. An --adapter keeps its head. A new head starts at zero.
     """
     head = None
     if job.start.trained:  # --adapter

@@ -130,7 +130,8 @@ class Dataset:
         for source, weight in enumerate(self.options.data_weights):
             own = np.flatnonzero(self.sources[items.rows] == source)
             counts[own] = int(weight)
-            extra_count = math.ceil(round(weight % 1 * len(own), 6))  # 1.1 % 1 is slightly above 0.1
+            # In floating point 1.1 % 1 is slightly above 0.1, so without `round`, `ceil` could take one item too many.
+            extra_count = math.ceil(round(weight % 1 * len(own), 6))
             counts[generator.choice(own, extra_count, replace=False)] += 1
         return items[np.repeat(np.arange(len(items)), counts)]
 
@@ -204,5 +205,5 @@ def records_hash(items: Items) -> str:
         assert item.conversation
         separator = ", " if index else ""
         digest.update((separator + json.dumps(item.conversation.record, default=str)).encode())
-    digest.update(b"]end")
+    digest.update(b"]end")  # `hash_arrays` appends "end" to each array
     return digest.hexdigest()[:16]  # as many digits as `hash_arrays` gives

@@ -181,7 +181,7 @@ class Encoder:
         prompt = self.chat.render(conversation)
         answers = [self.chat.answer_text(conversation, prompt, answer) for answer in conversation.answers]
         self.note_omissions(conversation, prompt, answers)
-        # Trained on, an empty thinking block would teach a model to stop thinking.
+        # An empty thinking block moves from the answers to the prompt: trained on, it would teach a model not to think.
         lead = empty_thought_before(answers)
         return Texts(conversation, prompt + lead, [answer.removeprefix(lead) for answer in answers], lead)
 

@@ -67,8 +67,9 @@ PROMPT_COLUMNS = (
     "conversation",
     "context",
 )
-# Beside answers, `text` may as well be the whole conversation, and the doubtful ones may be tags.
+# A pair's prompt is in one of these. `text` is left out, since beside a pair it may be the whole conversation.
 BESIDE_ANSWERS = ("prompt", "conversations", "instruction", "question", "input", "messages")
+# Or else in one of these, which the parser takes for a mere tag if the answers hold their own question.
 DOUBTFUL_PROMPTS = ("query", "problem", "conversation", "context")
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 ANSWER_WORDS = ("completion", "response", "solution", "answer", "output", "candidate", "generation", "summary")
@@ -156,7 +157,7 @@ class Columns(NamedTuple):
 @functools.lru_cache
 def find_layout(columns: Columns, data_kind: DataKind) -> Layout | None:
     """Returns the first layout that fits the columns, or None."""
-    # These two are added to a prompt, and don't displace it.
+    # `input` and `context` get added to a prompt, so naming them in --columns must not make them the prompt itself.
     columns = columns._replace(named=columns.named - {"input", "context"})
     pair = pair_layout(columns, data_kind)
     if pair:

@@ -104,7 +104,7 @@ def lora_forward(layer: Any, dropout: float, x: Tensor) -> Tensor:
         is_training = lora_a.requires_grad and torch.is_grad_enabled()
         inputs = F.dropout(flat, dropout) if dropout and is_training else flat
         low_rank = F.linear(inputs, lora_a.to(x.dtype)) * scale
-        # The sum is in place except on a view, which autograd forbids changing if a custom Function has returned it.
+        # An NF4 layer's result comes from a custom autograd Function, and if that is a view it can't change in place.
         add = result.addmm if result._is_view() else result.addmm_
         result = add(low_rank, lora_b.to(x.dtype).T)
     return result.view(*x.shape[:-1], -1)
@@ -157,8 +157,9 @@ class Adapters:
     def prepare_weights(self, added: str) -> None:
         """Freezes all but the trained adapters' weights, and casts those and all LoRA weights to fp32."""
         for path, parameter in self.model.named_parameters():
-            parts = path.split(".")
-            if parameter.is_meta and added in parts:  # on an empty model, only the adapter holds numbers
+            parts = path.split(".")  # an adapter's name is one of them, as in q_proj.lora_A.policy.weight
+            # Merging builds the base on the meta device. The `added` adapter needs real tensors to load its file into.
+            if parameter.is_meta and added in parts:
                 torch.utils.swap_tensors(parameter, nn.Parameter(torch.zeros_like(parameter, device="cpu")))
             is_trained = not self.trained.isdisjoint(parts)
             parameter.requires_grad_(is_trained)

@@ -51,7 +51,7 @@ RL_HELPS = {
 }
 RL_GROUPS = (RewardOptions, SamplingOptions, ToolOptions, VllmOptions)  # of flags
 LEAST_RL_STEPS = 40  # one pass over a few hundred prompts is too short to learn from
-FEWEST_PROBED_EPISODES = 4
+FEWEST_PROBED_EPISODES = 4  # where that many would cost too much, the floor is FEWEST_PROBED instead
 PROBED_TOKEN_SHARE = 0.4  # of those that an update computes, at most
 DISTANCE_EPISODES = 16
 SHOWING_INTERVAL = 10  # steps between samples in the log
@@ -61,10 +61,11 @@ HARDLY_ANY_SHARE = 0.1  # of the responses
 def with_prompt_length(options: Options, context: int, prompt_length: int) -> Options:
     """Fills in --max-prompt-length: the recipe's `prompt_length`, or less where the model's `context` is short.
 
-    A response ends at the model's context, if --max-new-tokens doesn't end it sooner.
+    A prompt may always take half the context. Its response then ends with the context, short of --max-new-tokens.
     """
-    room = context - options[SamplingOptions].max_new_tokens
-    options = options.fill(max_prompt_length=min(prompt_length, max(room, context // 2)))
+    beside_full_response = context - options[SamplingOptions].max_new_tokens
+    room = max(beside_full_response, context // 2)
+    options = options.fill(max_prompt_length=min(prompt_length, room))
     if options.data.max_prompt_length >= context:
         raise UserError(f"--max-prompt-length leaves a response no room in the context of {context} tokens. Lower it.")
     return options
@@ -94,7 +95,7 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, grou
         options = options.replace(tool_schemas=toolbox.schemas_as_json)
 
     # The recipe takes reward functions but has no reward yet, as with --export-data.
-    awaits_a_reward = not any(rewards) and "reward_function" not in options.without
+    awaits_a_reward = not (rewards.model or rewards.adapter) and "reward_function" not in options.without
     reads_records = toolbox or options[RewardOptions].reward_function or awaits_a_reward
     data_kind = DataKind.TASKS if reads_records else DataKind.PROMPTS  # tasks keep the records' other columns
     job = read_job(options, start, data_kind, pick_hardware(), samples=group, least_steps=LEAST_RL_STEPS)
@@ -106,8 +107,8 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, grou
 
 def with_reward_files(job: Job, rewards: RewardFiles) -> Job:
     """Returns the job with the reward's files, and with the hashes that a resume must find unchanged."""
-    model, adapter = rewards
-    if model:
+    model, adapter = rewards  # --reward-model and --reward-adapter
+    if model:  # a classifier, which may be a LoRA and a head on a base of its own
         lora = model.adapter.fingerprint() if model.adapter else None
         head = None if model.head is None else hash_arrays([model.head.float().numpy()])
         inputs = {"the reward adapter": lora, f"{WEIGHTS_OF} --reward-model": [model.base.fingerprint(), lora, head]}
@@ -213,7 +214,7 @@ class RolloutLoop:
         for batch, following in run.steps(itertools.pairwise(batches), make_watch()):
             episodes = self.roll_out(sampling or self.policy, own_shard(batch))
             if following and self.overlaps:
-                # `run.step` counts finished steps, so this batch's stream is run.step + 1.
+                # `run.step` counts finished steps, so this batch is step run.step + 1, and the following one the next.
                 rollouts.start_early(self.policy, own_shard(following), stream=run.step + 2)
             yield episodes
             rollouts.engine.sync(self.policy)
@@ -281,7 +282,7 @@ class RolloutLoop:
     def probe(self, episodes: Sequence[Episode]) -> Probe:
         """Returns a function that scores a few of the episodes, by which an update's size is measured.
 
-        It includes prompts that had nothing to teach, since an update may undo what the policy gets right.
+        It includes groups of equal rewards, which teach nothing, since an update may undo what the policy gets right.
         """
         count = max(int(PROBE_SHARE * self.run.training.batch_size), FEWEST_PROBED_EPISODES)
         probed = spread_over(episodes, count)

@@ -1,4 +1,4 @@
-"""Telling a script that its user has edited from the released one, whose runs are not its own."""
+"""Detecting that a user has edited a training script, so that it doesn't resume the released script's runs."""
 
 import functools
 import hashlib

@@ -177,9 +177,9 @@ def beside(folder: Path, name: str) -> list[Path]:
 
 
 def module_name(file: Path) -> str:
-    """Returns the file's stem if importing that gives this file, and else a name made from its whole path.
+    """Returns the file's name for sys.modules, chosen so that a user's json.py, say, doesn't hide the real module.
 
-    So it never hides another module.
+    That is the file's stem if importing the stem gives this file, and else a name made from its whole path.
     """
     name = file.stem
     origin = None

@@ -312,7 +312,9 @@ class VllmEngine:
         on_main(submit)
 
     def trial_responses(self, policy: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        batch = self.new_batch(requests_for(dict(enumerate(map(Rollout, prompts, draws)))))
+        """Samples one response to each prompt for `check`, from the whole distribution, as `check` scores them."""
+        rollouts = dict(enumerate(map(Rollout, prompts, draws)))
+        batch = self.new_batch(requests_for(rollouts))
         batch.sampling = SamplingOptions(temperature=self.options.scoring_temperature, top_p=1.0)
         answered: dict[Ticket, list[Response]] = {}
         while batch.requests:

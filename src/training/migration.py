@@ -40,7 +40,7 @@ def upgraded_settings(saved: Settings, options: Options, folder: Path) -> Settin
     - "the edited script", the training script's hash if the user has edited it. None takes it to be unedited.
 
     Up to 0.2.0, it also lacked:
-    - `date`, which chat templates get as today's. It is taken from the files.
+    - `date`, which a chat template prints as today's date. The day on which a run.json was last written stands in.
     - `defaults`, the flags that the user left unset. A flag counts as unset if it has 0.2.0's default value.
     """
     saved = {"exact_prompts": True, "the edited script": None} | saved

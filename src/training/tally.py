@@ -33,7 +33,8 @@ class Tally:
     def add_loss(self, losses: Tensor, weights: Tensor, examples: Sequence[int]) -> Tensor:
         """Begins a micro-batch by adding its weighted losses, and returns their sum.
 
-        `examples` has each loss's example, and holds for the micro-batch's other values too.
+        `examples` has the index in the batch of each loss's example. Later calls of `add` must give their values in the
+        same order.
         """
         self.examples = examples
         if self.standard_errors:
