@@ -1024,7 +1024,7 @@ def leave_processes() -> None:
     """
     if dist.is_initialized():
         dist.destroy_process_group()
-        time.sleep(GLOO_SECONDS)  # FSDP's mesh keeps those threads from being joined
+        time.sleep(GLOO_SECONDS)  # under FSDP's device mesh, the call above doesn't wait for those threads
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -1498,7 +1498,7 @@ def has_bare_quotes(rows: Iterable[list[str]]) -> bool:
         for _ in rows:
             pass
     except csv.Error as error:
-        return "expected after" in str(error)
+        return "expected after" in str(error)  # csv's message for that is: ',' expected after '"'
     return False
 
 
@@ -1916,7 +1916,10 @@ def as_message(fields: dict[str, Any]) -> Message:
 
 
 def split_results(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Splits a turn into a tool's turn for each result in it, and the rest. Anthropic puts results in a user's turn."""
+    """Yields each tool result in a turn as a turn of its own, and then what is left of the turn, if anything.
+
+    Anthropic's format has tool results as parts of a user's turn.
+    """
     parts = fields.get("content")
     if not isinstance(parts, list):
         yield fields
@@ -1928,7 +1931,8 @@ def split_results(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
             yield {"role": "tool", "content": result, "tool_call_id": part.get("tool_use_id")}
         else:
             others.append(part)
-    if others or not parts:
+    had_only_results = bool(parts) and not others
+    if not had_only_results:
         yield fields | {"content": others}
 
 
@@ -1952,7 +1956,10 @@ def as_answer_turns(cell: Any) -> list[Message]:
 
 
 def unread_keys(cell: Any) -> set[str]:
-    """Returns the keys of a cell's messages that have no effect. A weight has one only if it is 0 or 1."""
+    """Returns the keys of a cell's messages that have no effect, for a notice to the user.
+
+    TRAINING_KEYS only switch a turn's training on or off, so one with a value such as 0.5 counts as unread.
+    """
     turns = unpack_messages(cell)
     if isinstance(turns, dict):
         turns = turns.get("messages", [turns])
@@ -2135,7 +2142,7 @@ def cache_key(files: Sequence[Path], tokenizer: Any, settings: object) -> str:
         backend.to_str() if backend else sorted(tokenizer.get_vocab().items()),
         [type(tokenizer).__name__, tokenizer.chat_template, tokenizer.special_tokens_map],
         repr(settings),
-        file_hash(Path(__file__)),
+        file_hash(Path(__file__)),  # the scripts run common.py, which joins all of src/ in one file
         text_library_versions(),
     ]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:CACHE_KEY_DIGITS]
@@ -3390,7 +3397,7 @@ class Judge:
             column = layout.judgement[0]
             scores = as_answer_list(record.get(column)) or []
             return self.by_scores(column, scores, number, values)
-        # Only a list in `output` is ranked by its order alone, with the best first.
+        # Only LLaMA-Factory's older format, {"output": [chosen, rejected]}, is ranked by its order alone.
         if layout.answers != ("output",) or record.keys() & UNREAD_JUDGEMENTS:
             raise Unusable("a list of answers without scores, ranks or a winner")
         return Ranking.in_order(values, UNSCORED)
@@ -3440,6 +3447,7 @@ class Judge:
         labels_span_one_to_count = {1, count} <= labels <= set(range(1, count + 1))
         if labels_span_one_to_count and not columns_count_from_zero:
             return "from-1"
+        # In PKU-SafeRLHF, a `better_response_id` of 0 names response_0.
         if layout.judgement[0].endswith("_id") and columns_count_from_zero:
             return "from-0"
         # With two answers, labels of 0 and 1 could just as well be "first-won".
@@ -7485,12 +7493,15 @@ class StackedLora:
     def weight_gradients(
         self, gradients: Sequence[Tensor], x: Tensor, low_rank: Tensor, low_rank_gradient: Tensor
     ) -> list[Tensor]:
-        """Returns the gradients of the A's and then of the B's, in the order of `weights`."""
-        of_as, *of_bs = self.flat_gradient.split([self.lora_a.numel(), *map(Tensor.numel, self.lora_bs)])
-        of_as.view_as(self.lora_a).addmm_(low_rank_gradient.T, x, beta=0)  # a beta of 0 overwrites
+        """Returns the gradients of the A's and then of the B's, in the order of `weights`.
+
+        `gradients` are those of the siblings' outputs, and `low_rank` is what `add_to` returned.
+        """
+        a_gradient, *b_gradients = self.flat_gradient.split([self.lora_a.numel(), *map(Tensor.numel, self.lora_bs)])
+        a_gradient.view_as(self.lora_a).addmm_(low_rank_gradient.T, x, beta=0)  # a beta of 0 overwrites
         all_states = low_rank.split(self.ranks, 1)
-        for of_b, place, states, factor in zip(of_bs, self.places, all_states, self.factors, strict=True):
-            of_b.view_as(factor.lora_b).addmm_(gradients[place].T, states, beta=0, alpha=factor.scale)
+        for b_gradient, place, states, factor in zip(b_gradients, self.places, all_states, self.factors, strict=True):
+            b_gradient.view_as(factor.lora_b).addmm_(gradients[place].T, states, beta=0, alpha=factor.scale)
         parts = self.flat_gradient.to(torch.float32, copy=True).split(self.sizes)
         return [part.view_as(weight) for part, weight in zip(parts, self.weights, strict=True)]
 
@@ -8034,8 +8045,8 @@ def check_packing(network: Network) -> None:
     network.model.set_attn_implementation("packed")
     row = Row(network.probe, network.device)
     hidden = network.packed_states(row)
-    # `row.seen` lists the layers that went through the row, which keeps sequences apart. It is compared with the
-    # config, since a short probe's results may not show a layer that mixes sequences, or that has lost its window.
+    # Sequences stay apart only in layers that let `row` compute their attention, and `row.seen` lists those. It is
+    # compared with the config, since a short probe may not show a layer that mixes sequences or has lost its window.
     windows = [layer.spec.window if isinstance(layer, AttentionLayer) else "linear_attention" for layer in row.seen]
     if windows != expected_windows(network.config):
         raise Mismatch("some of its layers mix tokens in a way of their own.")
@@ -8353,7 +8364,7 @@ PROBE_LENGTH = 32  # tokens, of the shorter of the two passes that measure memor
 RECURRENT_PROBE_LENGTH = 64  # such layers pad to chunks of this many tokens, so a shorter probe would show no growth
 GPU_SATURATING_TOKENS = 16384  # longer rows cost memory and gain no speed
 CPU_SATURATING_TOKENS = 1024
-OVERHEAD_FACTOR = 2  # a worthwhile pass has this many times the tokens that its fixed cost equals
+OVERHEAD_FACTOR = 2  # in a worthwhile pass, the tokens take this many times the memory of the fixed cost
 SMALLEST_BUDGET = 256  # tokens, below which checkpoints come before shorter passes
 OPEN_GROUPS = 8  # how many of the newest micro-batches are searched for room for an example
 
@@ -8455,6 +8466,7 @@ class MemoryPlan:
                 f"--shard needs equal passes, which this model has only up to {network.rope_switch} tokens."
             )
         cost = PassCost(network)
+        # Every pass has a fixed cost, such as dequantizing experts, so it should hold enough tokens to outweigh that.
         worthwhile = self.options.micro_batch_tokens or min(OVERHEAD_FACTOR * cost.overhead_tokens, saturating)
         needed = cost.fewest_checkpoints(max(network.tokens([longest]), worthwhile))
         count = {"on": cost.layers, "off": 0, "auto": needed}[self.options.gradient_checkpointing]
@@ -8516,7 +8528,7 @@ class MemoryPlan:
         The answers to a prompt stay together for as long as memory allows.
         """
         joined: list[Example] = []
-        members: list[list[int]] = []
+        members: list[list[int]] = []  # for each joined example, the indices of the examples in it
         for index, example in enumerate(examples):
             if joined and np.array_equal(example.prompt, joined[-1].prompt):
                 longer = Example(example.prompt, joined[-1].answers + example.answers)
@@ -8527,7 +8539,8 @@ class MemoryPlan:
             joined.append(example)
             members.append([index])
         for group in self.micro_batches(network, joined):
-            yield [index for place in group for index in members[place]], [joined[place] for place in group]
+            indices = [index for place in group for index in members[place]]
+            yield indices, [joined[place] for place in group]
 
     def per_token(
         self, role: Role, examples: Sequence[Example], compute: Callable[[list[Example]], Tensor]
@@ -10553,7 +10566,8 @@ class StepSize:
         """The rate at which the update under trial would reach the ceiling."""
         now = self.now
         aim = max(TRIAL_NATS, TRIAL_OVER_NOISE * now.noise, self.ceiling)
-        # The effect is taken to be proportional to the rate: magnify the update to `aim`, measure, and scale back.
+        # The effect is taken to be proportional to the rate, and to be about the ceiling at the present peak.
+        # So this rate should move the probe by `aim` nats, clear of the noise. The reading is scaled back at the end.
         rate = now.peak * aim / self.ceiling
         nats = trial(rate)
         # The noise is measured at the first update, and again after a high reading, which may be only rounding.
@@ -12614,7 +12628,10 @@ def answers_within_memory(role: Role, prompts: list[Tokens], settings: dict[str,
 
 
 def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | None = None) -> Samples:
-    """Lets the reference and the policy answer a few prompts. Returns samples.md, and the faults that they show."""
+    """Lets the reference and the policy answer a few prompts. Returns samples.md, and the faults that they show.
+
+    The faults are looked for in at least JUDGED_SAMPLES answers, even where the page shows fewer.
+    """
     shown = job.options.output.show_samples
     settings = generation_settings(job.start.base, job.chat)
     # One item for each question, with the held-out ones first. Items with the same question have the same key.
@@ -12632,18 +12649,22 @@ def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | Non
         sides[name] = Answers(ids, stops=settings["eos_token_id"], rewards=score(items, ids) if score else [])
         say(f"{name} model: {sides[name]}")
 
-    held_out = len({item.key for item in job.held_out[:SEARCHED_ITEMS]})
-    if held_out:
-        page = samples_page(prompts[: min(shown, held_out)], sides, job.chat, "held-out")
+    held_out_questions = len({item.key for item in job.held_out[:SEARCHED_ITEMS]})
+    if held_out_questions:
+        page = samples_page(prompts[: min(shown, held_out_questions)], sides, job.chat, "held-out")
     else:
         page = samples_page(prompts[:shown], sides, job.chat, "training")
     data_answers = [item.example.answers[0] for item in items if item.example.answers]
+    # This is called only if the answers seem to have stopped ending, to see whether they have just grown longer.
     long_answers = functools.partial(answers_within_memory, policy, prompts, settings, LONG_ANSWER_TOKENS)
     return Samples(page, sample_damage(sides["Reference"], sides["Trained"], data_answers, long_answers))
 
 
 def whole_responses(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]:
-    """Answers every held-out prompt greedily, through the built-in engine."""
+    """Answers every held-out prompt greedily, through the built-in engine.
+
+    Returns each prompt's `response` and whether it `ended`. Where sampling fails, the dicts are empty.
+    """
     context = context_length(policy.network.config)
     stops = stop_ids(job.start.base, job.chat)
     examples = [item.example for item in own_shard(job.held_out)]
@@ -12655,7 +12676,7 @@ def whole_responses(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]
         draws.append(torch.zeros(min(length, context - len(prompt))))
     try:
         responses = Sampler(policy, memory, SamplingOptions(temperature=0), stops).sample(policy, prompts, draws)
-    except (torch.OutOfMemoryError, UserError) as error:  # the result is worth more than its responses
+    except (torch.OutOfMemoryError, UserError) as error:  # the run must still write its card and reports
         say(f"Going on without those answers: {first_line(error)}")
         return gather_shards([{} for _ in prompts])
     lines: list[Details] = []
@@ -16172,7 +16193,7 @@ Json = dict[str, Any]
 OPEN_REQUESTS = 256
 ANSWER_SECONDS = 120  # for anything but a completion
 CLOSING_SECONDS = 5.0  # for unloading, which may come after the server has hung
-MOMENT_SECONDS = 0.05  # after which environments' replies are looked for again
+MOMENT_SECONDS = 0.05  # that `finished` waits at most, since its caller also has RL environments to poll
 PROGRESS_POLL_SECONDS = 2.0
 STALL_SECONDS = 300.0  # without a new token, after which the server counts as hung
 STALL_SECONDS_WHEN_STOPPING = 5.0

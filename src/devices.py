@@ -154,7 +154,7 @@ def leave_processes() -> None:
     """
     if dist.is_initialized():
         dist.destroy_process_group()
-        time.sleep(GLOO_SECONDS)  # FSDP's mesh keeps those threads from being joined
+        time.sleep(GLOO_SECONDS)  # under FSDP's device mesh, the call above doesn't wait for those threads
 
 
 def is_sharded(tensor: Tensor) -> bool:

@@ -46,7 +46,7 @@ def cache_key(files: Sequence[Path], tokenizer: Any, settings: object) -> str:
         backend.to_str() if backend else sorted(tokenizer.get_vocab().items()),
         [type(tokenizer).__name__, tokenizer.chat_template, tokenizer.special_tokens_map],
         repr(settings),
-        file_hash(Path(__file__)),
+        file_hash(Path(__file__)),  # the scripts run common.py, which joins all of src/ in one file
         text_library_versions(),
     ]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:CACHE_KEY_DIGITS]

@@ -212,7 +212,7 @@ class Judge:
             column = layout.judgement[0]
             scores = as_answer_list(record.get(column)) or []
             return self.by_scores(column, scores, number, values)
-        # Only a list in `output` is ranked by its order alone, with the best first.
+        # Only LLaMA-Factory's older format, {"output": [chosen, rejected]}, is ranked by its order alone.
         if layout.answers != ("output",) or record.keys() & UNREAD_JUDGEMENTS:
             raise Unusable("a list of answers without scores, ranks or a winner")
         return Ranking.in_order(values, UNSCORED)
@@ -262,6 +262,7 @@ class Judge:
         labels_span_one_to_count = {1, count} <= labels <= set(range(1, count + 1))
         if labels_span_one_to_count and not columns_count_from_zero:
             return "from-1"
+        # In PKU-SafeRLHF, a `better_response_id` of 0 names response_0.
         if layout.judgement[0].endswith("_id") and columns_count_from_zero:
             return "from-0"
         # With two answers, labels of 0 and 1 could just as well be "first-won".

@@ -271,7 +271,10 @@ def as_message(fields: dict[str, Any]) -> Message:
 
 
 def split_results(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Splits a turn into a tool's turn for each result in it, and the rest. Anthropic puts results in a user's turn."""
+    """Yields each tool result in a turn as a turn of its own, and then what is left of the turn, if anything.
+
+    Anthropic's format has tool results as parts of a user's turn.
+    """
     parts = fields.get("content")
     if not isinstance(parts, list):
         yield fields
@@ -283,7 +286,8 @@ def split_results(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
             yield {"role": "tool", "content": result, "tool_call_id": part.get("tool_use_id")}
         else:
             others.append(part)
-    if others or not parts:
+    had_only_results = bool(parts) and not others
+    if not had_only_results:
         yield fields | {"content": others}
 
 
@@ -307,7 +311,10 @@ def as_answer_turns(cell: Any) -> list[Message]:
 
 
 def unread_keys(cell: Any) -> set[str]:
-    """Returns the keys of a cell's messages that have no effect. A weight has one only if it is 0 or 1."""
+    """Returns the keys of a cell's messages that have no effect, for a notice to the user.
+
+    TRAINING_KEYS only switch a turn's training on or off, so one with a value such as 0.5 counts as unread.
+    """
     turns = unpack_messages(cell)
     if isinstance(turns, dict):
         turns = turns.get("messages", [turns])

@@ -64,7 +64,7 @@ def has_bare_quotes(rows: Iterable[list[str]]) -> bool:
         for _ in rows:
             pass
     except csv.Error as error:
-        return "expected after" in str(error)
+        return "expected after" in str(error)  # csv's message for that is: ',' expected after '"'
     return False
 
 

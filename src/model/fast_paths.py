@@ -72,8 +72,8 @@ def check_packing(network: Network) -> None:
     network.model.set_attn_implementation("packed")
     row = Row(network.probe, network.device)
     hidden = network.packed_states(row)
-    # `row.seen` lists the layers that went through the row, which keeps sequences apart. It is compared with the
-    # config, since a short probe's results may not show a layer that mixes sequences, or that has lost its window.
+    # Sequences stay apart only in layers that let `row` compute their attention, and `row.seen` lists those. It is
+    # compared with the config, since a short probe may not show a layer that mixes sequences or has lost its window.
     windows = [layer.spec.window if isinstance(layer, AttentionLayer) else "linear_attention" for layer in row.seen]
     if windows != expected_windows(network.config):
         raise Mismatch("some of its layers mix tokens in a way of their own.")

@@ -31,7 +31,7 @@ PROBE_LENGTH = 32  # tokens, of the shorter of the two passes that measure memor
 RECURRENT_PROBE_LENGTH = 64  # such layers pad to chunks of this many tokens, so a shorter probe would show no growth
 GPU_SATURATING_TOKENS = 16384  # longer rows cost memory and gain no speed
 CPU_SATURATING_TOKENS = 1024
-OVERHEAD_FACTOR = 2  # a worthwhile pass has this many times the tokens that its fixed cost equals
+OVERHEAD_FACTOR = 2  # in a worthwhile pass, the tokens take this many times the memory of the fixed cost
 SMALLEST_BUDGET = 256  # tokens, below which checkpoints come before shorter passes
 OPEN_GROUPS = 8  # how many of the newest micro-batches are searched for room for an example
 
@@ -133,6 +133,7 @@ class MemoryPlan:
                 f"--shard needs equal passes, which this model has only up to {network.rope_switch} tokens."
             )
         cost = PassCost(network)
+        # Every pass has a fixed cost, such as dequantizing experts, so it should hold enough tokens to outweigh that.
         worthwhile = self.options.micro_batch_tokens or min(OVERHEAD_FACTOR * cost.overhead_tokens, saturating)
         needed = cost.fewest_checkpoints(max(network.tokens([longest]), worthwhile))
         count = {"on": cost.layers, "off": 0, "auto": needed}[self.options.gradient_checkpointing]
@@ -194,7 +195,7 @@ class MemoryPlan:
         The answers to a prompt stay together for as long as memory allows.
         """
         joined: list[Example] = []
-        members: list[list[int]] = []
+        members: list[list[int]] = []  # for each joined example, the indices of the examples in it
         for index, example in enumerate(examples):
             if joined and np.array_equal(example.prompt, joined[-1].prompt):
                 longer = Example(example.prompt, joined[-1].answers + example.answers)
@@ -205,7 +206,8 @@ class MemoryPlan:
             joined.append(example)
             members.append([index])
         for group in self.micro_batches(network, joined):
-            yield [index for place in group for index in members[place]], [joined[place] for place in group]
+            indices = [index for place in group for index in members[place]]
+            yield indices, [joined[place] for place in group]
 
     def per_token(
         self, role: Role, examples: Sequence[Example], compute: Callable[[list[Example]], Tensor]

@@ -124,12 +124,15 @@ class StackedLora:
     def weight_gradients(
         self, gradients: Sequence[Tensor], x: Tensor, low_rank: Tensor, low_rank_gradient: Tensor
     ) -> list[Tensor]:
-        """Returns the gradients of the A's and then of the B's, in the order of `weights`."""
-        of_as, *of_bs = self.flat_gradient.split([self.lora_a.numel(), *map(Tensor.numel, self.lora_bs)])
-        of_as.view_as(self.lora_a).addmm_(low_rank_gradient.T, x, beta=0)  # a beta of 0 overwrites
+        """Returns the gradients of the A's and then of the B's, in the order of `weights`.
+
+        `gradients` are those of the siblings' outputs, and `low_rank` is what `add_to` returned.
+        """
+        a_gradient, *b_gradients = self.flat_gradient.split([self.lora_a.numel(), *map(Tensor.numel, self.lora_bs)])
+        a_gradient.view_as(self.lora_a).addmm_(low_rank_gradient.T, x, beta=0)  # a beta of 0 overwrites
         all_states = low_rank.split(self.ranks, 1)
-        for of_b, place, states, factor in zip(of_bs, self.places, all_states, self.factors, strict=True):
-            of_b.view_as(factor.lora_b).addmm_(gradients[place].T, states, beta=0, alpha=factor.scale)
+        for b_gradient, place, states, factor in zip(b_gradients, self.places, all_states, self.factors, strict=True):
+            b_gradient.view_as(factor.lora_b).addmm_(gradients[place].T, states, beta=0, alpha=factor.scale)
         parts = self.flat_gradient.to(torch.float32, copy=True).split(self.sizes)
         return [part.view_as(weight) for part, weight in zip(parts, self.weights, strict=True)]
 

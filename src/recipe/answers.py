@@ -61,7 +61,10 @@ def answers_within_memory(role: Role, prompts: list[Tokens], settings: dict[str,
 
 
 def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | None = None) -> Samples:
-    """Lets the reference and the policy answer a few prompts. Returns samples.md, and the faults that they show."""
+    """Lets the reference and the policy answer a few prompts. Returns samples.md, and the faults that they show.
+
+    The faults are looked for in at least JUDGED_SAMPLES answers, even where the page shows fewer.
+    """
     shown = job.options.output.show_samples
     settings = generation_settings(job.start.base, job.chat)
     # One item for each question, with the held-out ones first. Items with the same question have the same key.
@@ -79,18 +82,22 @@ def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | Non
         sides[name] = Answers(ids, stops=settings["eos_token_id"], rewards=score(items, ids) if score else [])
         say(f"{name} model: {sides[name]}")
 
-    held_out = len({item.key for item in job.held_out[:SEARCHED_ITEMS]})
-    if held_out:
-        page = samples_page(prompts[: min(shown, held_out)], sides, job.chat, "held-out")
+    held_out_questions = len({item.key for item in job.held_out[:SEARCHED_ITEMS]})
+    if held_out_questions:
+        page = samples_page(prompts[: min(shown, held_out_questions)], sides, job.chat, "held-out")
     else:
         page = samples_page(prompts[:shown], sides, job.chat, "training")
     data_answers = [item.example.answers[0] for item in items if item.example.answers]
+    # This is called only if the answers seem to have stopped ending, to see whether they have just grown longer.
     long_answers = functools.partial(answers_within_memory, policy, prompts, settings, LONG_ANSWER_TOKENS)
     return Samples(page, sample_damage(sides["Reference"], sides["Trained"], data_answers, long_answers))
 
 
 def whole_responses(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]:
-    """Answers every held-out prompt greedily, through the built-in engine."""
+    """Answers every held-out prompt greedily, through the built-in engine.
+
+    Returns each prompt's `response` and whether it `ended`. Where sampling fails, the dicts are empty.
+    """
     context = context_length(policy.network.config)
     stops = stop_ids(job.start.base, job.chat)
     examples = [item.example for item in own_shard(job.held_out)]
@@ -102,7 +109,7 @@ def whole_responses(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]
         draws.append(torch.zeros(min(length, context - len(prompt))))
     try:
         responses = Sampler(policy, memory, SamplingOptions(temperature=0), stops).sample(policy, prompts, draws)
-    except (torch.OutOfMemoryError, UserError) as error:  # the result is worth more than its responses
+    except (torch.OutOfMemoryError, UserError) as error:  # the run must still write its card and reports
         say(f"Going on without those answers: {first_line(error)}")
         return gather_shards([{} for _ in prompts])
     lines: list[Details] = []

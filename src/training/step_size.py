@@ -114,7 +114,8 @@ class StepSize:
         """The rate at which the update under trial would reach the ceiling."""
         now = self.now
         aim = max(TRIAL_NATS, TRIAL_OVER_NOISE * now.noise, self.ceiling)
-        # The effect is taken to be proportional to the rate: magnify the update to `aim`, measure, and scale back.
+        # The effect is taken to be proportional to the rate, and to be about the ceiling at the present peak.
+        # So this rate should move the probe by `aim` nats, clear of the noise. The reading is scaled back at the end.
         rate = now.peak * aim / self.ceiling
         nats = trial(rate)
         # The noise is measured at the first update, and again after a high reading, which may be only rounding.
