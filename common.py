@@ -12639,7 +12639,9 @@ def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | Non
     shown = job.options.output.show_samples
     settings = generation_settings(job.start.base, job.chat)
     # One item for each question, with the held-out ones first. Items with the same question have the same key.
-    distinct = {item.key: item for item in job.held_out[:SEARCHED_ITEMS] + job.items[:SEARCHED_ITEMS]}
+    distinct: dict[object, Item] = {}
+    for item in job.held_out[:SEARCHED_ITEMS] + job.items[:SEARCHED_ITEMS]:
+        distinct.setdefault(item.key, item)
     items = list(distinct.values())[: max(shown, JUDGED_SAMPLES)]
     prompts = [item.example.prompt for item in items]
     # Only a TPU has an `end_graph`. It would compile decoding anew for every length, so the CPU decodes instead.

@@ -140,6 +140,14 @@ def test_a_run_finishes_without_memory_for_its_closing_responses(base, pairs, mo
     assert Path("out/README.md").exists()
 
 
+def test_the_samples_show_a_held_out_prompt_where_all_share_one_question(base):
+    records = [{"system": f"dog {number}.", "prompt": "the cat", "completion": "good"} for number in range(40)]
+    data = tiny.write_jsonl("a.jsonl", records)
+    tiny.train(train_sft, base=base, data=data, max_steps=1, eval_fraction=0.1, show_samples=1)
+    (shown,) = re.findall(r"dog \d+\.", Path("out/samples.md").read_text())
+    assert shown in Path("out/evaluation.jsonl").read_text()
+
+
 def test_what_a_reward_logs_reaches_the_metrics_and_the_rollouts(base, pairs):
     Path("mine.py").write_text(
         "import numpy\ndef f(completions, log_metric, log_extra, **_):\n"
