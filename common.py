@@ -3807,21 +3807,21 @@ def without_first_tokens(chat: Chat, text: str, count: int) -> tuple[str, int]:
 def remove_oldest(chat: Chat, turns: list[Message], count: int, instruction: str) -> list[Message]:
     """Removes up to `count` tokens from the oldest exchange, and drops it once it is empty, unless it is the last.
 
-    `instruction` is the task's own text in a turn, or "". It is cut only after the context before it and the input
-    after it.
+    `instruction` is the question of a record that also has an `input`, as in Alpaca, or else "". In its turn, the
+    text before it is cut first, then the text after it, and the instruction itself last.
     """
     starts = exchange_starts(turns)
     end = starts[1] if len(starts) > 1 else len(turns)
     oldest, later = turns[:end], turns[end:]
     for turn in oldest:
         if instruction:
-            before, kept, after = turn["content"].partition(instruction)
+            before, question, after = turn["content"].partition(instruction)
         else:
-            before, kept, after = turn["content"], "", ""
+            before, question, after = turn["content"], "", ""
         before, count = without_first_tokens(chat, before, count)
         after, count = without_first_tokens(chat, after, count)
-        kept, count = without_first_tokens(chat, kept, count)
-        turn["content"] = before + kept + after
+        question, count = without_first_tokens(chat, question, count)
+        turn["content"] = before + question + after
         if not count:
             break
     if later and not has_content(oldest):
@@ -4674,11 +4674,12 @@ def with_arena_turns(cells: Cells) -> Cells:
 # ---- src/data/renaming.py --------------------------------------------------------------------------------------------
 # From a record as the file has it to the column names that we know, such as `prompt`, with --columns applied.
 #
-# Data of the kind TASKS is for RL whose reward functions read a record's columns, so there any name will do as ours.
+# In --columns ours=theirs, `ours` is a name that we know, and `theirs` is the file's. In data of the kind TASKS, which
+# is for RL, `ours` may also be any name that a reward function reads.
 
 
 def read_renames(columns: str | None, data_kind: DataKind) -> dict[str, str]:
-    """Parses --columns into a map from our name, or a reward's, to the file's. An empty name leaves the column out."""
+    """Parses --columns into a map from ours to theirs. Theirs is "" for `context=`, which leaves that column out."""
     if not columns:
         return {}
     renames = {}
@@ -4708,14 +4709,14 @@ def cell_at(value: Any, path: str) -> Any:
 
 
 class Renaming:
-    """Applies --columns. In its ours=theirs, `ours` is a name that we know, and `theirs` is the file's."""
+    """Applies --columns."""
 
     def __init__(self, columns: str | None, data_kind: DataKind) -> None:
         """`columns` is the value of --columns."""
         self.data_kind = data_kind
         self.renames = read_renames(columns, data_kind)
         self.named = frozenset(ours for ours, theirs in self.renames.items() if theirs)  # what --columns sets
-        # The file's columns that are no longer read under their own names.
+        # The file's columns that are no longer read under their own names: `text` and `context` in prompt=text,context=
         self.replaced = {theirs or ours for ours, theirs in self.renames.items() if is_known_column(ours)}
 
     def header_score(self, cells: list[str]) -> int:
@@ -6075,8 +6076,12 @@ ONE_GPU_SHARE = 0.8  # above which they are spread over several
 
 
 def model_class(config: Any) -> Any:
-    """The class that the checkpoint names. Servers load that one, so trained weights must be named for it."""
-    is_causal = config.get_text_config() is config or "CausalLM" in str(config.architectures)
+    """Returns the Auto class that loads the checkpoint's own architecture, even if that includes a vision tower.
+
+    Servers load that architecture, so trained weights must have the names that they have in it.
+    """
+    is_text_only = config.get_text_config() is config
+    is_causal = is_text_only or "CausalLM" in str(config.architectures)
     if is_causal or type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForCausalLM
     return transformers.AutoModelForImageTextToText
@@ -6152,7 +6157,7 @@ def placement(source: Source, options: ModelOptions, device: torch.device) -> di
     """
     may_spread = is_gpu(device) and process_count() == 1 and torch.cuda.device_count() > 1
     if may_spread:
-        with contextlib.suppress(UserError):  # the size of a model without a language head is unknown
+        with contextlib.suppress(UserError):  # from `weight_bytes`, if the model can't be built as a language model
             if weight_bytes(source, options.dtype, options.quantize) > ONE_GPU_SHARE * free_memory(device):
                 room = {index: free_memory(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
                 return {"device_map": "balanced", "max_memory": room}
@@ -6181,7 +6186,7 @@ def load_model(
     dtype = getattr(torch, options.dtype)
     stored = quantization_method(source.config)
     if options.quantize == "nf4" or stored:
-        import_bitsandbytes()
+        import_bitsandbytes()  # before transformers does: a plain import asks the Hub for a kernel
     if stored in DEQUANTIZED:
         say(f"{source} is stored in {stored}, which can't be trained: holding it in {options.dtype}.")
         extra["quantization_config"] = getattr(transformers, DEQUANTIZED[stored])(dequantize=True)
@@ -8678,15 +8683,16 @@ class Start(NamedTuple):
             return FULL_FINETUNE_GAIN
         if not self.trained:  # a new LoRA, whose scale is alpha / r, or alpha / sqrt(r) with --rslora
             return options.lora_alpha * (math.sqrt(options.lora_r) if options.rslora else 1)
-        # `joined_adapter` saves several LoRAs as one of scale 1, and multiplies their scales into the rows of A. The
-        # config doesn't show those, so the rank is measured: a row with twice a new row's norm counts as two.
+        # An adapter that we joined from several LoRAs has scale 1 in its config, and their scales multiplied into its
+        # A. So the rank is weighted by the size of A's rows: one with twice a new row's norm counts as two.
         config = self.trained.config
         highest_rank = max([config.r, *config.rank_pattern.values()])
         layer_ranks = []
         for key, lora_a in self.trained.weights.items():
             if "lora_A" in key:
-                rows = min(len(lora_a), highest_rank)  # a stack of experts has that many for each expert
-                layer_ranks.append(rows * lora_a.float().norm(dim=-1).mean().item() / NEW_ROW_NORM)
+                rows = min(len(lora_a), highest_rank)  # the A of stacked experts holds the rows of every expert
+                mean_row_norm = lora_a.float().norm(dim=-1).mean().item()
+                layer_ranks.append(rows * mean_row_norm / NEW_ROW_NORM)
         rank = float(np.mean(layer_ranks)) if any(layer_ranks) else config.r
         return lora_scale(config) * rank
 
@@ -9502,9 +9508,10 @@ def content_to_upload(path: Path, output: Path, options: Options) -> Path | byte
         config = json.loads(path.read_text()) | {"base_model_name_or_path": public_name(options.model.base)}
         return json.dumps(config, indent=2).encode()
     if path.name == "README.md":  # if the run finished without --hub-repo, the card's code loads a local folder
-        call = r"from_pretrained\((?:base, )?"
+        call = r"from_pretrained\((?:base, )?"  # as in from_pretrained('out') and from_pretrained(base, 'out')
         folder = re.escape(repr(output.resolve().name))
-        return re.sub(f"({call}){folder}", rf"\1{options.output.hub_repo!r}", path.read_text("utf-8")).encode()
+        card = path.read_text("utf-8")
+        return re.sub(f"({call}){folder}", rf"\1{options.output.hub_repo!r}", card).encode()
     return path
 
 
@@ -10373,8 +10380,9 @@ class Gain(NamedTuple):
         """Compares the scores example by example. A pair with a NaN is left out."""
         differences = np.array([new - old for old, new in zip(before, after, strict=True)])
         known = differences[~np.isnan(differences)]
-        if len(known) < 2:  # the sum of one difference or none is the mean, without NumPy's NaN for none
-            return Gain(float(known.sum()), 0.0, len(known))
+        if len(known) < 2:  # too few for a standard error
+            mean = float(known[0]) if len(known) else 0.0
+            return Gain(mean, 0.0, len(known))
         error = float(known.std(ddof=1)) / math.sqrt(len(known))
         return Gain(float(known.mean()), error, len(known))
 
@@ -11526,7 +11534,9 @@ class DecodingStep:
         shared = self.of_prompts.attend(
             query, stored[Entry(KEYS, call)], stored[Entry(VALUES, call)], spec, self.kernel
         )
-        if spec.window:  # a prompt that lies wholly before the window gets no weight in the merge
+        if spec.window:
+            # A kernel needs a key for every row, so a prompt's last token is read even if it lies before the window.
+            # Such a prompt must get no weight in the merge.
             is_out_of_sight = self.of_prompts.is_out_of_sight(spec.window).to(query.device)
             shared = shared._replace(log_sum=shared.log_sum.masked_fill(is_out_of_sight[:, None, None], -math.inf))
         return merged_attention(own, shared, spec.sinks)
@@ -13655,7 +13665,7 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
 # Detecting that a user has edited a training script, so that it doesn't resume the released script's runs.
 
-RELEASED_SCRIPTS: list[str] = ['8ca2f12ab993243d', '8b3ef3aca5a920a1', '5ede1b8f2ab75cf4', '499ca93c810774c2', '99b5b2c21e4d43e7', 'bf5c91f6897fec66', 'de97ac7515775cee', 'ca69bca25e449c09']  # their hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['8ca2f12ab993243d', '8b3ef3aca5a920a1', '5ede1b8f2ab75cf4', '499ca93c810774c2', '99b5b2c21e4d43e7', 'bf5c91f6897fec66', 'de97ac7515775cee', 'af142fb39fe8f74a']  # their hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:
@@ -15840,8 +15850,8 @@ class HeldOutRewards:
     def measure_start(self, start: Role) -> list[float]:
         """Returns each held-out prompt's reward at the start, whose responses are sampled once a run.
 
-        On a resume, reward functions score those responses again, since people mend them on the way. Episodes of
-        several turns are played again, since their environments are gone.
+        On a resume, reward functions score those responses again, since their code may have changed. Without such
+        functions, the saved scores stand. Episodes of several turns are played again: their environments are gone.
         """
         state, rollouts = self.state, self.rollouts
         if rollouts.dialogues:  # episodes of several turns
@@ -15849,7 +15859,7 @@ class HeldOutRewards:
         elif rollouts.rewards.functions and state.start_responses is not None:  # a resume
             rollouts.seeded(HELD_OUT_STREAM)  # sets the global seeds, for a reward function that draws random numbers
             state.start_scores = gather_shards(rollouts.rescore(self.items, own_shard(state.start_responses)))
-        elif rollouts.rewards.functions or state.start_scores is None:  # without functions, saved scores are kept
+        elif rollouts.rewards.functions or state.start_scores is None:  # nothing usable was saved
             episodes = self.sample(start, "at the start")
             responses = (episode.response.ids.tolist() for episode in episodes)
             state.start_scores = self.scores(episodes)
@@ -15885,7 +15895,7 @@ class HeldOutRewards:
         ]
 
     def evaluate(self) -> Evaluation:
-        self.rollouts.engine.sync(self.policy)  # the policy may have gone back to an earlier step's weights
+        self.rollouts.engine.sync(self.policy)  # vLLM's copy is stale if the policy went back to an earlier step
         episodes = self.sample(self.policy, "now")
         scores = self.scores(episodes)
         start_scores = self.state.start_scores or scores
@@ -17458,7 +17468,7 @@ def measure_kl(loop: RolloutLoop, teacher: Teacher, student: Role, when: str) ->
 def held_out_kl(loop: RolloutLoop, teacher: Teacher) -> Evaluation:
     """Evaluates the student, and says how its KL has changed. That from before training is measured once a run."""
     state, rollouts = loop.run.state, loop.rollouts
-    rollouts.engine.sync(loop.policy)  # the policy may have gone back to an earlier step's weights
+    rollouts.engine.sync(loop.policy)  # vLLM's copy is stale if the policy went back to an earlier step
     # A job is alone if it only evaluates a model, without a start to compare it with.
     if state.start_scores is None and not loop.job.is_alone:
         state.start_scores = measure_kl(loop, teacher, loop.reference, "at the start").scores

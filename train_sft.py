@@ -73,8 +73,8 @@ STEP_LIMIT = StepLimit(nats=24, interval=32, growth=2)  # an answer's tokens are
 def prepare(options: Options) -> Job:
     """Reads the data and settles the options, before any weights are loaded."""
     job = read_supervised_job(options, DataKind.DEMONSTRATIONS, LENGTHS)
-    # The template may end a turn with a token that the base doesn't stop at, and may never have seen. Only a LoRA on
-    # lm_head can then tell that token from other untrained ones.
+    # The template may end a turn with a token that the base was never trained on. Such tokens have near-identical
+    # rows in lm_head, so only a LoRA on lm_head itself can make one of them likelier than the others.
     has_new_ending = options.data.chat_template or not job.chat.ending_ids <= set(job.start.base.stop_ids())
     return job.fill(lora_targets="all-linear,lm_head" if has_new_ending else "all-linear")
 
@@ -118,7 +118,7 @@ def train(job: Job) -> Outcome:
                 reference.make_way_for(policy)
             return evaluate_loss(memory, lambda: measure(policy, memory, job.held_out), run.state.start_scores)
 
-        # Probes are a few examples on which the rate is measured, and the model's distance from its start.
+        # On a few examples, probes measure how far an update moves the model, and how far it is from its start.
         probes = Probes(job, policy, reference, functools.partial(token_predictions, memory))
         watch = Watch(shown=("loss",), evaluate=evaluate if job.held_out else None, distance=probes.distance)
         for batch in run.steps(job.batches(job.items), watch):

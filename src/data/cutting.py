@@ -100,21 +100,21 @@ def without_first_tokens(chat: Chat, text: str, count: int) -> tuple[str, int]:
 def remove_oldest(chat: Chat, turns: list[Message], count: int, instruction: str) -> list[Message]:
     """Removes up to `count` tokens from the oldest exchange, and drops it once it is empty, unless it is the last.
 
-    `instruction` is the task's own text in a turn, or "". It is cut only after the context before it and the input
-    after it.
+    `instruction` is the question of a record that also has an `input`, as in Alpaca, or else "". In its turn, the
+    text before it is cut first, then the text after it, and the instruction itself last.
     """
     starts = exchange_starts(turns)
     end = starts[1] if len(starts) > 1 else len(turns)
     oldest, later = turns[:end], turns[end:]
     for turn in oldest:
         if instruction:
-            before, kept, after = turn["content"].partition(instruction)
+            before, question, after = turn["content"].partition(instruction)
         else:
-            before, kept, after = turn["content"], "", ""
+            before, question, after = turn["content"], "", ""
         before, count = without_first_tokens(chat, before, count)
         after, count = without_first_tokens(chat, after, count)
-        kept, count = without_first_tokens(chat, kept, count)
-        turn["content"] = before + kept + after
+        question, count = without_first_tokens(chat, question, count)
+        turn["content"] = before + question + after
         if not count:
             break
     if later and not has_content(oldest):

@@ -1,6 +1,7 @@
 """From a record as the file has it to the column names that we know, such as `prompt`, with --columns applied.
 
-Data of the kind TASKS is for RL whose reward functions read a record's columns, so there any name will do as ours.
+In --columns ours=theirs, `ours` is a name that we know, and `theirs` is the file's. In data of the kind TASKS, which
+is for RL, `ours` may also be any name that a reward function reads.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ from src.errors import UserError
 
 
 def read_renames(columns: str | None, data_kind: DataKind) -> dict[str, str]:
-    """Parses --columns into a map from our name, or a reward's, to the file's. An empty name leaves the column out."""
+    """Parses --columns into a map from ours to theirs. Theirs is "" for `context=`, which leaves that column out."""
     if not columns:
         return {}
     renames = {}
@@ -43,14 +44,14 @@ def cell_at(value: Any, path: str) -> Any:
 
 
 class Renaming:
-    """Applies --columns. In its ours=theirs, `ours` is a name that we know, and `theirs` is the file's."""
+    """Applies --columns."""
 
     def __init__(self, columns: str | None, data_kind: DataKind) -> None:
         """`columns` is the value of --columns."""
         self.data_kind = data_kind
         self.renames = read_renames(columns, data_kind)
         self.named = frozenset(ours for ours, theirs in self.renames.items() if theirs)  # what --columns sets
-        # The file's columns that are no longer read under their own names.
+        # The file's columns that are no longer read under their own names: `text` and `context` in prompt=text,context=
         self.replaced = {theirs or ours for ours, theirs in self.renames.items() if is_known_column(ours)}
 
     def header_score(self, cells: list[str]) -> int:

@@ -26,8 +26,12 @@ ONE_GPU_SHARE = 0.8  # above which they are spread over several
 
 
 def model_class(config: Any) -> Any:
-    """The class that the checkpoint names. Servers load that one, so trained weights must be named for it."""
-    is_causal = config.get_text_config() is config or "CausalLM" in str(config.architectures)
+    """Returns the Auto class that loads the checkpoint's own architecture, even if that includes a vision tower.
+
+    Servers load that architecture, so trained weights must have the names that they have in it.
+    """
+    is_text_only = config.get_text_config() is config
+    is_causal = is_text_only or "CausalLM" in str(config.architectures)
     if is_causal or type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForCausalLM
     return transformers.AutoModelForImageTextToText
@@ -103,7 +107,7 @@ def placement(source: Source, options: ModelOptions, device: torch.device) -> di
     """
     may_spread = is_gpu(device) and process_count() == 1 and torch.cuda.device_count() > 1
     if may_spread:
-        with contextlib.suppress(UserError):  # the size of a model without a language head is unknown
+        with contextlib.suppress(UserError):  # from `weight_bytes`, if the model can't be built as a language model
             if weight_bytes(source, options.dtype, options.quantize) > ONE_GPU_SHARE * free_memory(device):
                 room = {index: free_memory(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
                 return {"device_map": "balanced", "max_memory": room}
@@ -132,7 +136,7 @@ def load_model(
     dtype = getattr(torch, options.dtype)
     stored = quantization_method(source.config)
     if options.quantize == "nf4" or stored:
-        import_bitsandbytes()
+        import_bitsandbytes()  # before transformers does: a plain import asks the Hub for a kernel
     if stored in DEQUANTIZED:
         say(f"{source} is stored in {stored}, which can't be trained: holding it in {options.dtype}.")
         extra["quantization_config"] = getattr(transformers, DEQUANTIZED[stored])(dequantize=True)

@@ -66,15 +66,16 @@ class Start(NamedTuple):
             return FULL_FINETUNE_GAIN
         if not self.trained:  # a new LoRA, whose scale is alpha / r, or alpha / sqrt(r) with --rslora
             return options.lora_alpha * (math.sqrt(options.lora_r) if options.rslora else 1)
-        # `joined_adapter` saves several LoRAs as one of scale 1, and multiplies their scales into the rows of A. The
-        # config doesn't show those, so the rank is measured: a row with twice a new row's norm counts as two.
+        # An adapter that we joined from several LoRAs has scale 1 in its config, and their scales multiplied into its
+        # A. So the rank is weighted by the size of A's rows: one with twice a new row's norm counts as two.
         config = self.trained.config
         highest_rank = max([config.r, *config.rank_pattern.values()])
         layer_ranks = []
         for key, lora_a in self.trained.weights.items():
             if "lora_A" in key:
-                rows = min(len(lora_a), highest_rank)  # a stack of experts has that many for each expert
-                layer_ranks.append(rows * lora_a.float().norm(dim=-1).mean().item() / NEW_ROW_NORM)
+                rows = min(len(lora_a), highest_rank)  # the A of stacked experts holds the rows of every expert
+                mean_row_norm = lora_a.float().norm(dim=-1).mean().item()
+                layer_ranks.append(rows * mean_row_norm / NEW_ROW_NORM)
         rank = float(np.mean(layer_ranks)) if any(layer_ranks) else config.r
         return lora_scale(config) * rank
 

@@ -43,9 +43,10 @@ def content_to_upload(path: Path, output: Path, options: Options) -> Path | byte
         config = json.loads(path.read_text()) | {"base_model_name_or_path": public_name(options.model.base)}
         return json.dumps(config, indent=2).encode()
     if path.name == "README.md":  # if the run finished without --hub-repo, the card's code loads a local folder
-        call = r"from_pretrained\((?:base, )?"
+        call = r"from_pretrained\((?:base, )?"  # as in from_pretrained('out') and from_pretrained(base, 'out')
         folder = re.escape(repr(output.resolve().name))
-        return re.sub(f"({call}){folder}", rf"\1{options.output.hub_repo!r}", path.read_text("utf-8")).encode()
+        card = path.read_text("utf-8")
+        return re.sub(f"({call}){folder}", rf"\1{options.output.hub_repo!r}", card).encode()
     return path
 
 

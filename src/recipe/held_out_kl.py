@@ -51,7 +51,7 @@ def measure_kl(loop: RolloutLoop, teacher: Teacher, student: Role, when: str) ->
 def held_out_kl(loop: RolloutLoop, teacher: Teacher) -> Evaluation:
     """Evaluates the student, and says how its KL has changed. That from before training is measured once a run."""
     state, rollouts = loop.run.state, loop.rollouts
-    rollouts.engine.sync(loop.policy)  # the policy may have gone back to an earlier step's weights
+    rollouts.engine.sync(loop.policy)  # vLLM's copy is stale if the policy went back to an earlier step
     # A job is alone if it only evaluates a model, without a start to compare it with.
     if state.start_scores is None and not loop.job.is_alone:
         state.start_scores = measure_kl(loop, teacher, loop.reference, "at the start").scores

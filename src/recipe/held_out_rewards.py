@@ -41,8 +41,8 @@ class HeldOutRewards:
     def measure_start(self, start: Role) -> list[float]:
         """Returns each held-out prompt's reward at the start, whose responses are sampled once a run.
 
-        On a resume, reward functions score those responses again, since people mend them on the way. Episodes of
-        several turns are played again, since their environments are gone.
+        On a resume, reward functions score those responses again, since their code may have changed. Without such
+        functions, the saved scores stand. Episodes of several turns are played again: their environments are gone.
         """
         state, rollouts = self.state, self.rollouts
         if rollouts.dialogues:  # episodes of several turns
@@ -50,7 +50,7 @@ class HeldOutRewards:
         elif rollouts.rewards.functions and state.start_responses is not None:  # a resume
             rollouts.seeded(HELD_OUT_STREAM)  # sets the global seeds, for a reward function that draws random numbers
             state.start_scores = gather_shards(rollouts.rescore(self.items, own_shard(state.start_responses)))
-        elif rollouts.rewards.functions or state.start_scores is None:  # without functions, saved scores are kept
+        elif rollouts.rewards.functions or state.start_scores is None:  # nothing usable was saved
             episodes = self.sample(start, "at the start")
             responses = (episode.response.ids.tolist() for episode in episodes)
             state.start_scores = self.scores(episodes)
@@ -86,7 +86,7 @@ class HeldOutRewards:
         ]
 
     def evaluate(self) -> Evaluation:
-        self.rollouts.engine.sync(self.policy)  # the policy may have gone back to an earlier step's weights
+        self.rollouts.engine.sync(self.policy)  # vLLM's copy is stale if the policy went back to an earlier step
         episodes = self.sample(self.policy, "now")
         scores = self.scores(episodes)
         start_scores = self.state.start_scores or scores

@@ -105,7 +105,9 @@ class DecodingStep:
         shared = self.of_prompts.attend(
             query, stored[Entry(KEYS, call)], stored[Entry(VALUES, call)], spec, self.kernel
         )
-        if spec.window:  # a prompt that lies wholly before the window gets no weight in the merge
+        if spec.window:
+            # A kernel needs a key for every row, so a prompt's last token is read even if it lies before the window.
+            # Such a prompt must get no weight in the merge.
             is_out_of_sight = self.of_prompts.is_out_of_sight(spec.window).to(query.device)
             shared = shared._replace(log_sum=shared.log_sum.masked_fill(is_out_of_sight[:, None, None], -math.inf))
         return merged_attention(own, shared, spec.sinks)

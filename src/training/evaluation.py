@@ -52,8 +52,9 @@ class Gain(NamedTuple):
         """Compares the scores example by example. A pair with a NaN is left out."""
         differences = np.array([new - old for old, new in zip(before, after, strict=True)])
         known = differences[~np.isnan(differences)]
-        if len(known) < 2:  # the sum of one difference or none is the mean, without NumPy's NaN for none
-            return Gain(float(known.sum()), 0.0, len(known))
+        if len(known) < 2:  # too few for a standard error
+            mean = float(known[0]) if len(known) else 0.0
+            return Gain(mean, 0.0, len(known))
         error = float(known.std(ddof=1)) / math.sqrt(len(known))
         return Gain(float(known.mean()), error, len(known))
 
