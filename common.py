@@ -14782,7 +14782,8 @@ class RewardFunction:
 
 def finite_reward(score: Any, giver: str, sample: Sample) -> float:
     """Returns the score as a float, or refuses it. `giver` names the function in the message."""
-    is_number = isinstance(score, int | float | np.number | np.bool_ | Tensor)
+    is_one_entry = isinstance(score, Tensor) and score.numel() == 1
+    is_number = is_one_entry or isinstance(score, int | float | np.number | np.bool_)
     if not (is_number and abs(score) <= LARGEST_REWARD):
         raise UserError(
             f"{giver} must give finite numbers, of at most {LARGEST_REWARD:.0e} in size. "

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+import torch
 from chats import ONE, Q
 
 import common
@@ -252,3 +253,9 @@ def f(completions, final_answers): return check(["Perhaps 7"] * 4, [7] * 4, fina
 def test_a_dry_run_says_that_a_reward_is_missing(base, pairs, capsys):
     train_grpo.main(["--base", base, "--data", pairs, "--dry-run"])
     assert "would be refused without a reward" in capsys.readouterr().out
+
+
+def test_a_tensor_is_a_reward_only_with_one_entry():
+    assert common.finite_reward(torch.tensor([2.0]), "f", "a sample") == 2
+    with pytest.raises(common.UserError, match="must give finite numbers"):
+        common.finite_reward(torch.ones(2), "f", "a sample")
