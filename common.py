@@ -2425,7 +2425,7 @@ def parts_of(messages: Sequence[Message], tools: list[Any] | None) -> frozenset[
 
 
 def with_thinking_key(turn: Message) -> Message:
-    """Copies a turn's thought to `thinking`, as in apply_chat_template: templates differ in the name they read."""
+    """Copies a turn's `reasoning_content` to `thinking`, which gpt-oss templates read. So does apply_chat_template."""
     if "reasoning_content" not in turn:
         return turn
     return turn | {"thinking": turn["reasoning_content"]}
@@ -2529,7 +2529,7 @@ def set_template(tokenizer: Any, options: DataOptions) -> None:
     if not options.template_options:
         return
     with blame("--template-options", """Write them as '{"enable_thinking": false}'."""):
-        chosen = dict(json.loads(options.template_options).items())
+        chosen = dict(json.loads(options.template_options).items())  # `items` fails unless the JSON is an object
     known = tokenizer.chat_template or ""
     for name in chosen:
         if not names_option(known, name):
@@ -2749,6 +2749,7 @@ class Chat:
         if parts["normalizer"]:
             normalizers.append(parts["normalizer"])
         parts["normalizer"] = {"type": "Sequence", "normalizers": normalizers}
+        # A `normalized` token is looked for after the normalizer has removed ESCAPE, so it would be found again.
         for token in parts["added_tokens"]:
             if token["id"] in self.controls:
                 token["normalized"] = False
@@ -2866,7 +2867,8 @@ class Chat:
             return ""
         if is_call and self.end_of_call:
             return self.end_of_call
-        return self.end_of_turn if self.end_of_turn in self.endings else self.tokenizer.eos_token
+        is_one_ending_token = self.end_of_turn in self.endings  # rather than plain text, or a token with more text
+        return self.end_of_turn if is_one_ending_token else self.tokenizer.eos_token
 
     def prefill_text(self, conversation: Conversation, prompt_text: str) -> str:
         """Renders the prefill: the given start of an answer, from which sampling goes on after `prompt_text`.
@@ -2877,14 +2879,18 @@ class Chat:
         return self.answer_text(conversation, prompt_text, begun).partition(self.MARK)[0]
 
     def calls_text(self, conversation: Conversation, answer: Message) -> str:
-        """Returns what the template writes for an answer's tool calls, up to the end of the turn."""
+        """Returns what the template writes for an answer's tool calls, up to the end of the turn.
+
+        Some templates write a call differently where no text comes before it, so it is rendered with and without text.
+        The form that fits the answer is preferred, but only one that shows the tool's name is taken.
+        """
         answer = {key: value for key, value in answer.items() if key != "reasoning_content"}
         opening, _, _ = self.render(conversation, message("assistant", self.MARK)).partition(self.MARK)
         without_text = self.render(conversation, answer | {"content": ""})
         _, _, after_text = self.render(conversation, answer | {"content": self.MARK}).partition(self.MARK)
 
         candidates = [after_text]
-        if without_text.startswith(opening):  # some templates write a call differently where no text comes before it
+        if without_text.startswith(opening):
             alone = without_text.removeprefix(opening)
             candidates = [after_text, alone] if answer["content"] else [alone, after_text]
         name = str(answer["tool_calls"][0]["function"].get("name"))
@@ -2902,7 +2908,7 @@ class Chat:
         if own_thought:
             return own_thought.strip() not in rendered
         thought, closed, _ = content.partition("</think>")
-        if not closed:  # a template finds a thought by its </think>, and would write an empty one before an open one
+        if not closed:  # Qwen3's template misses a thought without </think>, and writes an empty thought before it
             return content.lstrip().startswith("<think>")
         rendered_thought, _, _ = rendered.rpartition("</think>")
         return thought.replace("<think>", "").strip() not in rendered_thought
@@ -3954,9 +3960,10 @@ class MaskedExample(NamedTuple):
 
 
 def opening_of(conversation: Conversation) -> list[Message]:
-    """Returns the turns by which a demonstration is assigned to training or held out.
+    """Returns a demonstration's opening turns. Those that open alike are held out together or not at all.
 
-    They are the prompt of its first trained turn, or of a later one if the user has only greeted so far.
+    The opening is the prompt of the first trained turn. If the user has only greeted so far, it is that of a later one,
+    or all chats that begin with "Hi" would count as one.
     """
     turns = conversation.prompt
     first_trained = len(turns) - conversation.earlier
@@ -4795,7 +4802,8 @@ def prompt_and_tools(record: Record, layout: Layout) -> tuple[Any, Any]:
 def instruction_of(record: Record, layout: Layout) -> str:
     """Returns the question and the blank line that joins it to the record's `input`, or "" without an `input`.
 
-    When a prompt is too long, this text is looked up in it, and is cut only after the context and the input.
+    `remove_oldest` finds this text in a prompt that is too long, and shortens the context and the input before it
+    shortens the question.
     """
     question = layout.prompt_in(record)
     has_input = layout.prompt != "input" and bool(record.get("input"))
@@ -4843,6 +4851,8 @@ def complete_prompt(
     if system_text and not system:
         system = [message("system", system_text)]
     prompt = system + as_messages(history) + turns
+    # Without a template, a system message is simply put before LITERAL text. With one, it would miss its tags,
+    # since LITERAL text bypasses the template. History would turn that text into a line of a transcript.
     has_literal_among_turns = len(prompt) > 1 and any(turn["role"] == LITERAL for turn in prompt)
     if (chat.templated or history) and has_literal_among_turns:
         raise Unusable("rendered or plain text can't take a system message or history")
@@ -5084,7 +5094,7 @@ class Reader:
     def holds_answers(self, record: Record, name: str) -> bool:
         """Whether the column holds a list of answers or scores.
 
-        To a demonstration, an `output` without scores is one answer, even if it looks like a list.
+        In SFT data without a score column, an `output` that is text is one answer, even if it reads like "[1, 2]".
         """
         is_text_output = name == "output" and isinstance(record[name], str)
         if is_text_output and self.data_kind == DataKind.DEMONSTRATIONS and record.keys().isdisjoint(SCORE_COLUMNS):
@@ -5195,8 +5205,8 @@ class Reader:
         number, record, layout = entry
         prompt, tools = prompt_and_tools(record, layout)
         cells = Cells(record, layout, prompt, ranking)
-        # If the answers hold their own question, a column such as `context` is only a tag. `cells.layout` then has no
-        # prompt column, while `layout` stays the file's own.
+        # If a pair's answers hold their own question, a column such as `context` is not taken as the prompt.
+        # `cells.layout` then has no prompt column, while `layout` stays the file's own.
         cells = without_tag_as_prompt(cells)
         cells = with_arena_turns(cells)  # Chatbot Arena has a list of questions, and a list of replies for each side
         parse = self.parser.for_layout(cells.layout)
@@ -6461,9 +6471,12 @@ def attend_segment(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpe
     count = len(query)
     prefix = len(key) - count
     query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
-    if not spec.is_plain or (query.is_cpu and query.dtype == torch.bfloat16):  # the fused kernel is slower there
+    is_fused_kernel_slow = query.is_cpu and query.dtype == torch.bfloat16
+    has_long_prefix = prefix > count
+    exceeds_window = spec.window and prefix + count > spec.window
+    if not spec.is_plain or is_fused_kernel_slow:
         output = blockwise_attention(query, key, value, spec)
-    elif prefix > count or (spec.window and prefix + count > spec.window):
+    elif has_long_prefix or exceeds_window:
         output = attention(query, key, value, segment_mask(count, prefix, spec.window, key.dtype, key.device), spec)
     else:
         # Zero queries are added for the prefix, so that plain causal attention applies. For a short prefix that costs
@@ -6480,8 +6493,9 @@ def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, spec: Attenti
         return explicit_attention(block, key[:, :, :end], value[:, :, :end], mask, spec, wide=not spec.is_plain)
 
     if spec.is_plain:
-        # Some models' keys share a large bias, which makes the scores too large for bf16 to tell apart. Subtracting
-        # the first key removes it, and shifts all of a query's scores alike, so the softmax stays the same.
+        # Without a cap or sinks, the scores stay in bf16. Some models' keys share a large bias, which makes the scores
+        # too large for bf16 to tell apart. Subtracting the first key removes it, and shifts all of a query's scores
+        # alike, so the softmax stays the same.
         key = key - key[:, :, :1].detach()
     outputs = []
     end = key.shape[2] - query.shape[2]
@@ -6572,7 +6586,8 @@ def attention_with_log_sum(
 ) -> tuple[Tensor, Tensor]:
     """Returns the attention's output, and the log-sum-exp of each query's scores. It ignores sinks.
 
-    With the log-sum-exp, results over different keys can be merged.
+    With the log-sum-exp, results over different keys can be merged. `may_fuse` allows the fused kernels behind
+    `scaled_dot_product_attention`, where they suit the layer.
     """
     size = key.shape[3]
     if may_fuse and not spec.cap and size == value.shape[3] and size % FLASH_SIZE_MULTIPLE == 0:
@@ -10066,7 +10081,10 @@ class RunFolder:
                 say(f"{self.path / 'merged'} was the earlier result's, and is removed. --merge writes the new one.")
 
     def set_best_aside(self, step: int) -> None:
-        """Keeps best/ under another name when its scores are not known, since it may be better than all that follow."""
+        """Renames best/, for a resume that has no score to compare it with, as after a change of data or rewards.
+
+        A later evaluation would otherwise replace it, perhaps with a worse model.
+        """
         best = self.path / "best"
         aside = self.path / f"best-until-{step}"
         if best.exists():
@@ -11644,6 +11662,7 @@ def record_graph(work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tens
     """Captures `work` as a CUDA graph without running it. Also returns the tensor that each replay writes to."""
     graph = torch.cuda.CUDAGraph()
     # If recording fails, torch.cuda.graph doesn't restore the current stream. The outer context does.
+    # With "thread_local", another thread's CUDA calls during the recording are not errors.
     with (
         torch.cuda.stream(torch.cuda.current_stream()),
         torch.cuda.graph(graph, stream=recording_stream(), capture_error_mode="thread_local"),
@@ -11666,7 +11685,10 @@ class GraphRunner:
         self.output = torch.empty(0)
 
     def run(self, step: Callable[..., Tensor], inputs: tuple, device: torch.device) -> Tensor:
-        """Calls `step` on the inputs, whose int64 or float64 arrays reach the device as tensors in one transfer."""
+        """Returns `step(inputs)`, with each array as a tensor on the device. The next replay may overwrite the result.
+
+        The arrays must be int64 or float64: the bits of all of them travel as one int64 tensor, in one transfer.
+        """
         arrays, structure = tree_flatten(inputs)
         packed = torch.from_numpy(np.concatenate([array.ravel().view(np.int64) for array in arrays]))
         if self.graph:
@@ -13655,7 +13677,7 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
 # Detecting that a user has edited a training script, so that it doesn't resume the released script's runs.
 
-RELEASED_SCRIPTS: list[str] = ['8ca2f12ab993243d', '8b3ef3aca5a920a1', '5ede1b8f2ab75cf4', '499ca93c810774c2', '99b5b2c21e4d43e7', 'bf5c91f6897fec66', 'de97ac7515775cee', 'ca69bca25e449c09']  # their hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['8ca2f12ab993243d', '8b3ef3aca5a920a1', '5ede1b8f2ab75cf4', 'b6b3363115e702f5', '99b5b2c21e4d43e7', 'bf5c91f6897fec66', 'de97ac7515775cee', 'ca69bca25e449c09']  # their hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:
@@ -13945,8 +13967,8 @@ class Classifier:
         self.base = Source.find(base_name, flag, options)
         self.sources = [self.base]
 
-        self.head: Tensor | None = None  # a decoder's, from the adapter
-        heads = []  # the adapter's of any kind, each [labels, width]
+        self.head: Tensor | None = None  # the weight of the adapter's `score` layer, which is a decoder's head
+        heads = []  # the head weights in the adapter, an encoder's or a decoder's, each [labels, width]
         if self.adapter:
             if self.adapter.source:
                 self.sources.append(self.adapter.source)
@@ -17282,7 +17304,10 @@ class TeacherFiles:
         return dataclasses.replace(job.options.model, quantize=quantize, full_finetune=False, shard=False)
 
     def added_to(self, job: Job) -> Job:
-        """Returns the job with these files, and with the hashes that a resume must find unchanged."""
+        """Returns the job with these files as `job[TeacherFiles]`, and with the default of --teacher-quantize.
+
+        It also pins the teacher's Hub commits, and adds the hashes of its weights, which a resume must find unchanged.
+        """
         quantize = "none"
         if self.base:
             quantize = default_quantize(self.base, self.options_of(job), job.hardware.device, taken=student_bytes(job))
@@ -17313,7 +17338,8 @@ class TeacherFiles:
                 length = len(self.prompt_ids(item.conversation, item.example.prompt))
             except Unusable as error:
                 raise UserError(f"the teacher can't read record {item.conversation.number}: {error}.") from error
-            if length + min(new_tokens, student_context - len(item.example.prompt)) > self.context:
+            longest_response = min(new_tokens, student_context - len(item.example.prompt))
+            if length + longest_response > self.context:
                 raise UserError(
                     f"record {item.conversation.number} has {length} tokens for the teacher, and a response must "
                     f"fit its context of {self.context} too. Lower --max-new-tokens, or shorten the prompts."
@@ -17368,7 +17394,8 @@ class Teacher:
         # Heads of one family are padded to different sizes.
         sizes = (role.network.config.vocab_size, student.network.config.vocab_size, files.shared_tokens)
         self.vocabulary = min(filter(None, sizes))
-        # Where their turns end with different tokens, the teacher's probabilities of those two change places.
+        # If the two end their turns with different tokens, `order` swaps those in the teacher's distribution, so that
+        # the student learns to stop with its own.
         self.order: Tensor | None = None
         endings = [end_of_turn_id(chat) for chat in (files.chat, job.chat)]
         if endings[0] != endings[1]:

@@ -95,7 +95,7 @@ def prepare(options: Options) -> Job:
 
     An episode is a prompt with one sampled response, and a group is the episodes of one prompt.
     """
-    if not options[SamplingOptions].temperature:  # greedy responses would all be the same
+    if not options[SamplingOptions].temperature:  # only with --eval-only; greedy responses would all be the same
         options = options.replace(samples_per_prompt=1)
     own = options[GroupOptions]
     options = options.fill(batch_size=PROMPTS_A_STEP * own.samples_per_prompt)
@@ -236,7 +236,9 @@ def idle_reason(lines: list[dict[str, float]]) -> str:
 def is_at_its_best(line: dict[str, float], history: list[dict[str, float]]) -> bool:
     """Whether every response of a step has the highest reward that the run has seen, and that may be a good one.
 
-    `line` is that step's metrics, whose `reward` is a mean, and `history` has those of the steps before.
+    The best possible reward is not known. One of 0 or less may mean that every response fails, so it counts as good
+    only if an earlier step did worse. `line` is the step's metrics, whose `reward` is a mean, and `history` has those
+    of the steps before.
     """
     highest = max(other.get("highest_reward", other["reward"]) for other in (*history, line))
     is_highest = math.isclose(line["reward"], highest)

@@ -221,6 +221,7 @@ class Chat:
         if parts["normalizer"]:
             normalizers.append(parts["normalizer"])
         parts["normalizer"] = {"type": "Sequence", "normalizers": normalizers}
+        # A `normalized` token is looked for after the normalizer has removed ESCAPE, so it would be found again.
         for token in parts["added_tokens"]:
             if token["id"] in self.controls:
                 token["normalized"] = False
@@ -338,7 +339,8 @@ class Chat:
             return ""
         if is_call and self.end_of_call:
             return self.end_of_call
-        return self.end_of_turn if self.end_of_turn in self.endings else self.tokenizer.eos_token
+        is_one_ending_token = self.end_of_turn in self.endings  # rather than plain text, or a token with more text
+        return self.end_of_turn if is_one_ending_token else self.tokenizer.eos_token
 
     def prefill_text(self, conversation: Conversation, prompt_text: str) -> str:
         """Renders the prefill: the given start of an answer, from which sampling goes on after `prompt_text`.
@@ -349,14 +351,18 @@ class Chat:
         return self.answer_text(conversation, prompt_text, begun).partition(self.MARK)[0]
 
     def calls_text(self, conversation: Conversation, answer: Message) -> str:
-        """Returns what the template writes for an answer's tool calls, up to the end of the turn."""
+        """Returns what the template writes for an answer's tool calls, up to the end of the turn.
+
+        Some templates write a call differently where no text comes before it, so it is rendered with and without text.
+        The form that fits the answer is preferred, but only one that shows the tool's name is taken.
+        """
         answer = {key: value for key, value in answer.items() if key != "reasoning_content"}
         opening, _, _ = self.render(conversation, message("assistant", self.MARK)).partition(self.MARK)
         without_text = self.render(conversation, answer | {"content": ""})
         _, _, after_text = self.render(conversation, answer | {"content": self.MARK}).partition(self.MARK)
 
         candidates = [after_text]
-        if without_text.startswith(opening):  # some templates write a call differently where no text comes before it
+        if without_text.startswith(opening):
             alone = without_text.removeprefix(opening)
             candidates = [after_text, alone] if answer["content"] else [alone, after_text]
         name = str(answer["tool_calls"][0]["function"].get("name"))
@@ -374,7 +380,7 @@ class Chat:
         if own_thought:
             return own_thought.strip() not in rendered
         thought, closed, _ = content.partition("</think>")
-        if not closed:  # a template finds a thought by its </think>, and would write an empty one before an open one
+        if not closed:  # Qwen3's template misses a thought without </think>, and writes an empty thought before it
             return content.lstrip().startswith("<think>")
         rendered_thought, _, _ = rendered.rpartition("</think>")
         return thought.replace("<think>", "").strip() not in rendered_thought

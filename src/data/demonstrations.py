@@ -27,9 +27,10 @@ class MaskedExample(NamedTuple):
 
 
 def opening_of(conversation: Conversation) -> list[Message]:
-    """Returns the turns by which a demonstration is assigned to training or held out.
+    """Returns a demonstration's opening turns. Those that open alike are held out together or not at all.
 
-    They are the prompt of its first trained turn, or of a later one if the user has only greeted so far.
+    The opening is the prompt of the first trained turn. If the user has only greeted so far, it is that of a later one,
+    or all chats that begin with "Hi" would count as one.
     """
     turns = conversation.prompt
     first_trained = len(turns) - conversation.earlier

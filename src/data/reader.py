@@ -208,7 +208,7 @@ class Reader:
     def holds_answers(self, record: Record, name: str) -> bool:
         """Whether the column holds a list of answers or scores.
 
-        To a demonstration, an `output` without scores is one answer, even if it looks like a list.
+        In SFT data without a score column, an `output` that is text is one answer, even if it reads like "[1, 2]".
         """
         is_text_output = name == "output" and isinstance(record[name], str)
         if is_text_output and self.data_kind == DataKind.DEMONSTRATIONS and record.keys().isdisjoint(SCORE_COLUMNS):
@@ -319,8 +319,8 @@ class Reader:
         number, record, layout = entry
         prompt, tools = prompt_and_tools(record, layout)
         cells = Cells(record, layout, prompt, ranking)
-        # If the answers hold their own question, a column such as `context` is only a tag. `cells.layout` then has no
-        # prompt column, while `layout` stays the file's own.
+        # If a pair's answers hold their own question, a column such as `context` is not taken as the prompt.
+        # `cells.layout` then has no prompt column, while `layout` stays the file's own.
         cells = without_tag_as_prompt(cells)
         cells = with_arena_turns(cells)  # Chatbot Arena has a list of questions, and a list of replies for each side
         parse = self.parser.for_layout(cells.layout)

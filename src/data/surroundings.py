@@ -43,7 +43,8 @@ def prompt_and_tools(record: Record, layout: Layout) -> tuple[Any, Any]:
 def instruction_of(record: Record, layout: Layout) -> str:
     """Returns the question and the blank line that joins it to the record's `input`, or "" without an `input`.
 
-    When a prompt is too long, this text is looked up in it, and is cut only after the context and the input.
+    `remove_oldest` finds this text in a prompt that is too long, and shortens the context and the input before it
+    shortens the question.
     """
     question = layout.prompt_in(record)
     has_input = layout.prompt != "input" and bool(record.get("input"))
@@ -91,6 +92,8 @@ def complete_prompt(
     if system_text and not system:
         system = [message("system", system_text)]
     prompt = system + as_messages(history) + turns
+    # Without a template, a system message is simply put before LITERAL text. With one, it would miss its tags,
+    # since LITERAL text bypasses the template. History would turn that text into a line of a transcript.
     has_literal_among_turns = len(prompt) > 1 and any(turn["role"] == LITERAL for turn in prompt)
     if (chat.templated or history) and has_literal_among_turns:
         raise Unusable("rendered or plain text can't take a system message or history")

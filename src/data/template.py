@@ -82,7 +82,7 @@ def parts_of(messages: Sequence[Message], tools: list[Any] | None) -> frozenset[
 
 
 def with_thinking_key(turn: Message) -> Message:
-    """Copies a turn's thought to `thinking`, as in apply_chat_template: templates differ in the name they read."""
+    """Copies a turn's `reasoning_content` to `thinking`, which gpt-oss templates read. So does apply_chat_template."""
     if "reasoning_content" not in turn:
         return turn
     return turn | {"thinking": turn["reasoning_content"]}
@@ -186,7 +186,7 @@ def set_template(tokenizer: Any, options: DataOptions) -> None:
     if not options.template_options:
         return
     with blame("--template-options", """Write them as '{"enable_thinking": false}'."""):
-        chosen = dict(json.loads(options.template_options).items())
+        chosen = dict(json.loads(options.template_options).items())  # `items` fails unless the JSON is an object
     known = tokenizer.chat_template or ""
     for name in chosen:
         if not names_option(known, name):

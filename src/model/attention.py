@@ -52,9 +52,12 @@ def attend_segment(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpe
     count = len(query)
     prefix = len(key) - count
     query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
-    if not spec.is_plain or (query.is_cpu and query.dtype == torch.bfloat16):  # the fused kernel is slower there
+    is_fused_kernel_slow = query.is_cpu and query.dtype == torch.bfloat16
+    has_long_prefix = prefix > count
+    exceeds_window = spec.window and prefix + count > spec.window
+    if not spec.is_plain or is_fused_kernel_slow:
         output = blockwise_attention(query, key, value, spec)
-    elif prefix > count or (spec.window and prefix + count > spec.window):
+    elif has_long_prefix or exceeds_window:
         output = attention(query, key, value, segment_mask(count, prefix, spec.window, key.dtype, key.device), spec)
     else:
         # Zero queries are added for the prefix, so that plain causal attention applies. For a short prefix that costs
@@ -71,8 +74,9 @@ def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, spec: Attenti
         return explicit_attention(block, key[:, :, :end], value[:, :, :end], mask, spec, wide=not spec.is_plain)
 
     if spec.is_plain:
-        # Some models' keys share a large bias, which makes the scores too large for bf16 to tell apart. Subtracting
-        # the first key removes it, and shifts all of a query's scores alike, so the softmax stays the same.
+        # Without a cap or sinks, the scores stay in bf16. Some models' keys share a large bias, which makes the scores
+        # too large for bf16 to tell apart. Subtracting the first key removes it, and shifts all of a query's scores
+        # alike, so the softmax stays the same.
         key = key - key[:, :, :1].detach()
     outputs = []
     end = key.shape[2] - query.shape[2]
@@ -163,7 +167,8 @@ def attention_with_log_sum(
 ) -> tuple[Tensor, Tensor]:
     """Returns the attention's output, and the log-sum-exp of each query's scores. It ignores sinks.
 
-    With the log-sum-exp, results over different keys can be merged.
+    With the log-sum-exp, results over different keys can be merged. `may_fuse` allows the fused kernels behind
+    `scaled_dot_product_attention`, where they suit the layer.
     """
     size = key.shape[3]
     if may_fuse and not spec.cap and size == value.shape[3] and size % FLASH_SIZE_MULTIPLE == 0:

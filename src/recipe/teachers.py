@@ -140,7 +140,10 @@ class TeacherFiles:
         return dataclasses.replace(job.options.model, quantize=quantize, full_finetune=False, shard=False)
 
     def added_to(self, job: Job) -> Job:
-        """Returns the job with these files, and with the hashes that a resume must find unchanged."""
+        """Returns the job with these files as `job[TeacherFiles]`, and with the default of --teacher-quantize.
+
+        It also pins the teacher's Hub commits, and adds the hashes of its weights, which a resume must find unchanged.
+        """
         quantize = "none"
         if self.base:
             quantize = default_quantize(self.base, self.options_of(job), job.hardware.device, taken=student_bytes(job))
@@ -171,7 +174,8 @@ class TeacherFiles:
                 length = len(self.prompt_ids(item.conversation, item.example.prompt))
             except Unusable as error:
                 raise UserError(f"the teacher can't read record {item.conversation.number}: {error}.") from error
-            if length + min(new_tokens, student_context - len(item.example.prompt)) > self.context:
+            longest_response = min(new_tokens, student_context - len(item.example.prompt))
+            if length + longest_response > self.context:
                 raise UserError(
                     f"record {item.conversation.number} has {length} tokens for the teacher, and a response must "
                     f"fit its context of {self.context} too. Lower --max-new-tokens, or shorten the prompts."
@@ -226,7 +230,8 @@ class Teacher:
         # Heads of one family are padded to different sizes.
         sizes = (role.network.config.vocab_size, student.network.config.vocab_size, files.shared_tokens)
         self.vocabulary = min(filter(None, sizes))
-        # Where their turns end with different tokens, the teacher's probabilities of those two change places.
+        # If the two end their turns with different tokens, `order` swaps those in the teacher's distribution, so that
+        # the student learns to stop with its own.
         self.order: Tensor | None = None
         endings = [end_of_turn_id(chat) for chat in (files.chat, job.chat)]
         if endings[0] != endings[1]:

@@ -60,8 +60,8 @@ class Classifier:
         self.base = Source.find(base_name, flag, options)
         self.sources = [self.base]
 
-        self.head: Tensor | None = None  # a decoder's, from the adapter
-        heads = []  # the adapter's of any kind, each [labels, width]
+        self.head: Tensor | None = None  # the weight of the adapter's `score` layer, which is a decoder's head
+        heads = []  # the head weights in the adapter, an encoder's or a decoder's, each [labels, width]
         if self.adapter:
             if self.adapter.source:
                 self.sources.append(self.adapter.source)

@@ -33,6 +33,7 @@ def record_graph(work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tens
     """Captures `work` as a CUDA graph without running it. Also returns the tensor that each replay writes to."""
     graph = torch.cuda.CUDAGraph()
     # If recording fails, torch.cuda.graph doesn't restore the current stream. The outer context does.
+    # With "thread_local", another thread's CUDA calls during the recording are not errors.
     with (
         torch.cuda.stream(torch.cuda.current_stream()),
         torch.cuda.graph(graph, stream=recording_stream(), capture_error_mode="thread_local"),
@@ -55,7 +56,10 @@ class GraphRunner:
         self.output = torch.empty(0)
 
     def run(self, step: Callable[..., Tensor], inputs: tuple, device: torch.device) -> Tensor:
-        """Calls `step` on the inputs, whose int64 or float64 arrays reach the device as tensors in one transfer."""
+        """Returns `step(inputs)`, with each array as a tensor on the device. The next replay may overwrite the result.
+
+        The arrays must be int64 or float64: the bits of all of them travel as one int64 tensor, in one transfer.
+        """
         arrays, structure = tree_flatten(inputs)
         packed = torch.from_numpy(np.concatenate([array.ravel().view(np.int64) for array in arrays]))
         if self.graph:

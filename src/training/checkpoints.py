@@ -196,7 +196,10 @@ class RunFolder:
                 say(f"{self.path / 'merged'} was the earlier result's, and is removed. --merge writes the new one.")
 
     def set_best_aside(self, step: int) -> None:
-        """Keeps best/ under another name when its scores are not known, since it may be better than all that follow."""
+        """Renames best/, for a resume that has no score to compare it with, as after a change of data or rewards.
+
+        A later evaluation would otherwise replace it, perhaps with a worse model.
+        """
         best = self.path / "best"
         aside = self.path / f"best-until-{step}"
         if best.exists():
