@@ -603,7 +603,8 @@ def words_for(action: argparse.Action, written: Any, value: Any) -> list[str]:
     is_switch = action.nargs == 0
     if is_switch and not isinstance(value, bool):
         raise ValueError(f"{action.dest} is true or false, not {written}.")
-    if isinstance(value, bool) and (is_switch or action.nargs == "?"):
+    value_is_optional = action.nargs == "?"  # so `true` means the flag on its own
+    if isinstance(value, bool) and (is_switch or value_is_optional):
         if value:
             return [flag]
         if isinstance(action, SWITCH):  # argparse's BooleanOptionalAction
@@ -8613,11 +8614,11 @@ def mean_loss(model: Any, texts: Sequence[Tokens]) -> float:
 def check_half_precision(model: Any, texts: Sequence[Tokens]) -> None:
     """Raises NeedsFloat32 if the model's loss on the texts is much higher in half precision than in float32.
 
-    The check is skipped if float32 weights would not fit. The model stays as it is.
+    The check is skipped if the model spans several devices, or float32 weights would not fit. The model stays as it is.
     """
     tensors = itertools.chain(model.parameters(), model.buffers())
     narrow = [(tensor, tensor.dtype) for tensor in tensors if tensor.dtype in (torch.bfloat16, torch.float16)]
-    growth = sum(tensor.nbytes for tensor, _ in narrow)
+    growth = sum(tensor.nbytes for tensor, _ in narrow)  # float32 doubles their size
     fits = len(devices_of(model)) <= 1 and growth < FLOAT32_SHARE * free_memory(model.device)
     if not all(gather([fits])):  # in every process
         return
@@ -9616,10 +9617,11 @@ class StoredWeights:
         key, pattern = next(iter(self.groups[group].items()))
         if pattern is None:
             return {group: tensors[key]}
-        converter = copy.deepcopy(self.converters[pattern])
+        converter = copy.deepcopy(self.converters[pattern])  # it is shared by groups, and keeps what is added to it
         for key, pattern in self.groups[group].items():
             converter.add_tensor(group, key, pattern, tensors[key])
         converted = converter.convert(group, model=self.model, config=self.model.config)
+        # A result may be a tensor in a list, which transformers' own loading unwraps in the same way.
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
     def changed(self, group: str, changes: dict[str, Change]) -> dict[str, Tensor]:
@@ -9650,7 +9652,8 @@ def write_weights(stored: StoredWeights, changes: dict[str, Change], folder: Pat
     """
     # For each group, the model's names of the weights that it becomes.
     names_in = {group: stored.convert(group, stored.empty).keys() for group in stored.groups}
-    unmatched = changes.keys() - {*stored.tied, *stored.tied.values(), *itertools.chain(*names_in.values())}
+    writable = {*stored.tied, *stored.tied.values(), *itertools.chain(*names_in.values())}
+    unmatched = changes.keys() - writable
     if unmatched:
         raise UserError(f"--base: its files have no place for the trained {min(unmatched)}.")
 
@@ -9662,17 +9665,19 @@ def write_weights(stored: StoredWeights, changes: dict[str, Change], folder: Pat
         for group, keys in stored.groups.items():
             if tensors.keys().isdisjoint(keys):
                 continue
-            updates = stored.changed(group, changes) if names_in[group] & changes.keys() else {}
+            is_trained = bool(names_in[group] & changes.keys())
+            updates = stored.changed(group, changes) if is_trained else {}
             for head, weight in untied_heads(stored, group, changes, tensors, updates):
                 is_untied = True
                 # A head that the files lack is added beside the embeddings. A stored one changes with its own group.
                 if head not in stored.groups:
                     (key,) = keys
                     tensors[head] = round_without_bias(weight, tensors[key].dtype, seed, key)
-            for key in updates.keys() & tensors.keys():
+            for key in updates.keys() & tensors.keys():  # the group's other keys are in another shard
                 name = stored.rounding_name(group, key)
                 tensors[key] = round_without_bias(updates[key], tensors[key].dtype, seed, name)
-        index |= dict.fromkeys(tensors, write_shard(tensors, shard, folder))
+        file_name = write_shard(tensors, shard, folder)
+        index |= dict.fromkeys(tensors, file_name)
         size += sum(tensor.nbytes for tensor in tensors.values())
         stored.read.cache_clear()
     if set(index.values()) != {"model.safetensors"}:
@@ -9744,6 +9749,7 @@ def stop_ids(base: Source, chat: Chat) -> list[int]:
 
 def generation_settings(base: Source, chat: Chat) -> dict[str, Any]:
     """Returns the content of the result's generation_config.json: the base's, with all the stop tokens."""
+    # `_from_model_config` marks settings that transformers derived from config.json, which these no longer are.
     return base.generation_config().to_diff_dict() | {"eos_token_id": stop_ids(base, chat), "_from_model_config": False}
 
 
@@ -9786,8 +9792,8 @@ def replace_tokenizer(folder: Path, chat: Chat) -> None:
     # llama.cpp takes its stop token from the tokenizer, so the end of turn becomes the EOS, unless the template
     # would then write other text.
     if chat.templated and "eos_token" not in str(tokenizer.chat_template):
-        # `chat.endings` are single tokens, while `end_of_turn` is text, such as "<|im_end|>\n". The first ending in
-        # that text is taken, or else the present EOS.
+        # `chat.endings` are the present EOS and the tokens in `end_of_turn` and `end_of_call`, which are text such as
+        # "<|im_end|>\n". So `index` finds each, and the first token that ends a turn wins, or else the present EOS.
         by_preference = f"{chat.end_of_turn}{tokenizer.eos_token}{chat.end_of_call}"
         tokenizer.eos_token = min(chat.endings, key=by_preference.index)
     tokenizer.save_pretrained(folder)
@@ -9830,6 +9836,7 @@ def merge(adapter: Adapter, folder: Path, base: Source, chat: Chat, seed: int) -
     for path, layer in model.named_modules():
         path = re.sub(r"\.(base_layer|token_adapter)", "", path)  # without the levels that PEFT has added
         if isinstance(layer, BaseTunerLayer):
+            # A LoRA on one of PEFT's `target_parameters`, such as stacked experts, has that parameter's name.
             attributes = [getattr(layer, "parameter_name", "weight")]
             if getattr(layer, "lora_bias", {}).get("result"):
                 attributes.append("bias")
@@ -10758,10 +10765,10 @@ class Optimizer:
         # The optimizer and the checkpoints see only this process's part of a sharded weight.
         self.parameters = {name: local_part(weight) for name, weight in weights.items()}
         self.sharded = {name: weight for name, weight in weights.items() if is_sharded(weight)}
-        fused = hardware.device.type in ("cpu", "cuda")
+        is_cpu_or_cuda = hardware.device.type in ("cpu", "cuda")
         betas = (options.adam_beta1, options.adam_beta2)
-        self.adam = torch.optim.AdamW(self.parameters.values(), betas=betas, weight_decay=0.0, fused=fused)
-        scaled = memory.first.dtype == torch.float16 and fused  # `memory.first` is the policy's network
+        self.adam = torch.optim.AdamW(self.parameters.values(), betas=betas, weight_decay=0.0, fused=is_cpu_or_cuda)
+        scaled = memory.first.dtype == torch.float16 and is_cpu_or_cuda  # `memory.first` is the policy's network
         scaler_device = hardware.device if scaled else torch.device("cpu")
         self.scaler = torch.amp.GradScaler(scaler_device.type, FIRST_LOSS_SCALE, enabled=scaled)
         # GradScaler refuses to unscale or step before its first `scale`, and a process with an empty share has no loss.
@@ -10782,7 +10789,7 @@ class Optimizer:
 
     def end_step(self) -> None:
         """Frees the gradients, so that evaluations and sampling get their memory."""
-        self.begin_step(self.rate_factor)
+        self.begin_step(self.rate_factor)  # so that `rewind` can't undo the finished step
         self.adam.zero_grad()
 
     def allow_rewind(self) -> None:
@@ -15356,6 +15363,7 @@ class Dialogues:
         tools = f"the tools {', '.join(self.toolbox.names)}" if self.toolbox.names else "no tools"
         say(f"An episode has {tools}, and begins:\n{chat.tokenizer.decode(dialogue.prompt)}")
         sample = trial_sample(item, chat)._replace(conversation=dialogue.conversation, prompt_ids=dialogue.prompt)
+        # With `turns` set, a TRL reward gets messages in place of strings, as it will from real episodes.
         return sample._replace(turns=sample.messages, instance=dialogue.instance)
 
     def note_error(self, name: str, error: BaseException) -> None:
@@ -15605,7 +15613,10 @@ class Rollouts:
         self.latest: list[Episode] | None = None  # what `collect` last gave
 
     def seeded(self, stream: int) -> np.random.Generator:
-        """Seeds all randomness from the seed, the stream and the process, so that a checkpoint's step restores it."""
+        """Sets the global seeds, and returns a generator, from --seed, the stream and the process's rank.
+
+        Since the stream is the step's number, a resume needs no saved random state.
+        """
         generator = np.random.default_rng([self.seed, stream, process_rank()])
         transformers.set_seed(int(generator.integers(2**32)))  # for a reward function that draws numbers
         return generator
@@ -17553,7 +17564,8 @@ def own_micro_batches(
 def evaluate_loss(memory: MemoryPlan, measure: Callable[[], Tally], start_scores: list[float]) -> Evaluation:
     """Runs `measure`, which tallies the loss of the held-out items, and prints the result.
 
-    It runs again if memory runs out. `start_scores` are the items' losses before training, negated.
+    It runs again if memory runs out. `start_scores` are the items' losses before training, negated, since a higher
+    score is better.
     """
     evaluation = memory.retrying(measure).evaluation(start_scores)
     metrics = evaluation.metrics

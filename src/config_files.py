@@ -40,7 +40,8 @@ def words_for(action: argparse.Action, written: Any, value: Any) -> list[str]:
     is_switch = action.nargs == 0
     if is_switch and not isinstance(value, bool):
         raise ValueError(f"{action.dest} is true or false, not {written}.")
-    if isinstance(value, bool) and (is_switch or action.nargs == "?"):
+    value_is_optional = action.nargs == "?"  # so `true` means the flag on its own
+    if isinstance(value, bool) and (is_switch or value_is_optional):
         if value:
             return [flag]
         if isinstance(action, SWITCH):  # argparse's BooleanOptionalAction

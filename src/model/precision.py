@@ -32,11 +32,11 @@ def mean_loss(model: Any, texts: Sequence[Tokens]) -> float:
 def check_half_precision(model: Any, texts: Sequence[Tokens]) -> None:
     """Raises NeedsFloat32 if the model's loss on the texts is much higher in half precision than in float32.
 
-    The check is skipped if float32 weights would not fit. The model stays as it is.
+    The check is skipped if the model spans several devices, or float32 weights would not fit. The model stays as it is.
     """
     tensors = itertools.chain(model.parameters(), model.buffers())
     narrow = [(tensor, tensor.dtype) for tensor in tensors if tensor.dtype in (torch.bfloat16, torch.float16)]
-    growth = sum(tensor.nbytes for tensor, _ in narrow)
+    growth = sum(tensor.nbytes for tensor, _ in narrow)  # float32 doubles their size
     fits = len(devices_of(model)) <= 1 and growth < FLOAT32_SHARE * free_memory(model.device)
     if not all(gather([fits])):  # in every process
         return

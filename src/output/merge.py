@@ -57,6 +57,7 @@ def stop_ids(base: Source, chat: Chat) -> list[int]:
 
 def generation_settings(base: Source, chat: Chat) -> dict[str, Any]:
     """Returns the content of the result's generation_config.json: the base's, with all the stop tokens."""
+    # `_from_model_config` marks settings that transformers derived from config.json, which these no longer are.
     return base.generation_config().to_diff_dict() | {"eos_token_id": stop_ids(base, chat), "_from_model_config": False}
 
 
@@ -99,8 +100,8 @@ def replace_tokenizer(folder: Path, chat: Chat) -> None:
     # llama.cpp takes its stop token from the tokenizer, so the end of turn becomes the EOS, unless the template
     # would then write other text.
     if chat.templated and "eos_token" not in str(tokenizer.chat_template):
-        # `chat.endings` are single tokens, while `end_of_turn` is text, such as "<|im_end|>\n". The first ending in
-        # that text is taken, or else the present EOS.
+        # `chat.endings` are the present EOS and the tokens in `end_of_turn` and `end_of_call`, which are text such as
+        # "<|im_end|>\n". So `index` finds each, and the first token that ends a turn wins, or else the present EOS.
         by_preference = f"{chat.end_of_turn}{tokenizer.eos_token}{chat.end_of_call}"
         tokenizer.eos_token = min(chat.endings, key=by_preference.index)
     tokenizer.save_pretrained(folder)
@@ -143,6 +144,7 @@ def merge(adapter: Adapter, folder: Path, base: Source, chat: Chat, seed: int) -
     for path, layer in model.named_modules():
         path = re.sub(r"\.(base_layer|token_adapter)", "", path)  # without the levels that PEFT has added
         if isinstance(layer, BaseTunerLayer):
+            # A LoRA on one of PEFT's `target_parameters`, such as stacked experts, has that parameter's name.
             attributes = [getattr(layer, "parameter_name", "weight")]
             if getattr(layer, "lora_bias", {}).get("result"):
                 attributes.append("bias")

@@ -96,10 +96,11 @@ class StoredWeights:
         key, pattern = next(iter(self.groups[group].items()))
         if pattern is None:
             return {group: tensors[key]}
-        converter = copy.deepcopy(self.converters[pattern])
+        converter = copy.deepcopy(self.converters[pattern])  # it is shared by groups, and keeps what is added to it
         for key, pattern in self.groups[group].items():
             converter.add_tensor(group, key, pattern, tensors[key])
         converted = converter.convert(group, model=self.model, config=self.model.config)
+        # A result may be a tensor in a list, which transformers' own loading unwraps in the same way.
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
     def changed(self, group: str, changes: dict[str, Change]) -> dict[str, Tensor]:
@@ -130,7 +131,8 @@ def write_weights(stored: StoredWeights, changes: dict[str, Change], folder: Pat
     """
     # For each group, the model's names of the weights that it becomes.
     names_in = {group: stored.convert(group, stored.empty).keys() for group in stored.groups}
-    unmatched = changes.keys() - {*stored.tied, *stored.tied.values(), *itertools.chain(*names_in.values())}
+    writable = {*stored.tied, *stored.tied.values(), *itertools.chain(*names_in.values())}
+    unmatched = changes.keys() - writable
     if unmatched:
         raise UserError(f"--base: its files have no place for the trained {min(unmatched)}.")
 
@@ -142,17 +144,19 @@ def write_weights(stored: StoredWeights, changes: dict[str, Change], folder: Pat
         for group, keys in stored.groups.items():
             if tensors.keys().isdisjoint(keys):
                 continue
-            updates = stored.changed(group, changes) if names_in[group] & changes.keys() else {}
+            is_trained = bool(names_in[group] & changes.keys())
+            updates = stored.changed(group, changes) if is_trained else {}
             for head, weight in untied_heads(stored, group, changes, tensors, updates):
                 is_untied = True
                 # A head that the files lack is added beside the embeddings. A stored one changes with its own group.
                 if head not in stored.groups:
                     (key,) = keys
                     tensors[head] = round_without_bias(weight, tensors[key].dtype, seed, key)
-            for key in updates.keys() & tensors.keys():
+            for key in updates.keys() & tensors.keys():  # the group's other keys are in another shard
                 name = stored.rounding_name(group, key)
                 tensors[key] = round_without_bias(updates[key], tensors[key].dtype, seed, name)
-        index |= dict.fromkeys(tensors, write_shard(tensors, shard, folder))
+        file_name = write_shard(tensors, shard, folder)
+        index |= dict.fromkeys(tensors, file_name)
         size += sum(tensor.nbytes for tensor in tensors.values())
         stored.read.cache_clear()
     if set(index.values()) != {"model.safetensors"}:

@@ -78,7 +78,8 @@ def own_micro_batches(
 def evaluate_loss(memory: MemoryPlan, measure: Callable[[], Tally], start_scores: list[float]) -> Evaluation:
     """Runs `measure`, which tallies the loss of the held-out items, and prints the result.
 
-    It runs again if memory runs out. `start_scores` are the items' losses before training, negated.
+    It runs again if memory runs out. `start_scores` are the items' losses before training, negated, since a higher
+    score is better.
     """
     evaluation = memory.retrying(measure).evaluation(start_scores)
     metrics = evaluation.metrics

@@ -82,6 +82,7 @@ class Dialogues:
         tools = f"the tools {', '.join(self.toolbox.names)}" if self.toolbox.names else "no tools"
         say(f"An episode has {tools}, and begins:\n{chat.tokenizer.decode(dialogue.prompt)}")
         sample = trial_sample(item, chat)._replace(conversation=dialogue.conversation, prompt_ids=dialogue.prompt)
+        # With `turns` set, a TRL reward gets messages in place of strings, as it will from real episodes.
         return sample._replace(turns=sample.messages, instance=dialogue.instance)
 
     def note_error(self, name: str, error: BaseException) -> None:

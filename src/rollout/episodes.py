@@ -123,7 +123,10 @@ class Rollouts:
         self.latest: list[Episode] | None = None  # what `collect` last gave
 
     def seeded(self, stream: int) -> np.random.Generator:
-        """Seeds all randomness from the seed, the stream and the process, so that a checkpoint's step restores it."""
+        """Sets the global seeds, and returns a generator, from --seed, the stream and the process's rank.
+
+        Since the stream is the step's number, a resume needs no saved random state.
+        """
         generator = np.random.default_rng([self.seed, stream, process_rank()])
         transformers.set_seed(int(generator.integers(2**32)))  # for a reward function that draws numbers
         return generator

@@ -64,10 +64,10 @@ class Optimizer:
         # The optimizer and the checkpoints see only this process's part of a sharded weight.
         self.parameters = {name: local_part(weight) for name, weight in weights.items()}
         self.sharded = {name: weight for name, weight in weights.items() if is_sharded(weight)}
-        fused = hardware.device.type in ("cpu", "cuda")
+        is_cpu_or_cuda = hardware.device.type in ("cpu", "cuda")
         betas = (options.adam_beta1, options.adam_beta2)
-        self.adam = torch.optim.AdamW(self.parameters.values(), betas=betas, weight_decay=0.0, fused=fused)
-        scaled = memory.first.dtype == torch.float16 and fused  # `memory.first` is the policy's network
+        self.adam = torch.optim.AdamW(self.parameters.values(), betas=betas, weight_decay=0.0, fused=is_cpu_or_cuda)
+        scaled = memory.first.dtype == torch.float16 and is_cpu_or_cuda  # `memory.first` is the policy's network
         scaler_device = hardware.device if scaled else torch.device("cpu")
         self.scaler = torch.amp.GradScaler(scaler_device.type, FIRST_LOSS_SCALE, enabled=scaled)
         # GradScaler refuses to unscale or step before its first `scale`, and a process with an empty share has no loss.
@@ -88,7 +88,7 @@ class Optimizer:
 
     def end_step(self) -> None:
         """Frees the gradients, so that evaluations and sampling get their memory."""
-        self.begin_step(self.rate_factor)
+        self.begin_step(self.rate_factor)  # so that `rewind` can't undo the finished step
         self.adam.zero_grad()
 
     def allow_rewind(self) -> None:
