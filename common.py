@@ -6654,7 +6654,8 @@ def probe_tokens(tokenizer: Any) -> Tokens:
 def probe_examples(text: Tokens) -> list[Example]:
     """Cuts the probe from PROBE_TEXT's tokens: two prompts with two answers each.
 
-    The first answer continues its prompt. The second is later text, and one token shorter.
+    The first answer continues its prompt. The second is later text, and one token shorter, so that a path that pads
+    has to pad on the probe too.
     """
     halves = np.split(np.resize(text, PROBE_TOKENS), 2)
     thirds = (np.split(half, 3) for half in halves)
@@ -7207,6 +7208,7 @@ def fused_form(norm: Any, dtype: torch.dtype) -> Forward | None:
     twin = copy.deepcopy(norm).float()
     shape = (3, len(norm.weight))
     twin.weight.copy_(random_states(shape[1:], torch.float32, norm.weight.device))
+    # With a mean of 1, a norm that also subtracts the mean gives clearly other results.
     x, gate = (random_states(shape, torch.float32, norm.weight.device, seed) + 1 for seed in (1, 2))
     inputs = [x]
     forms: list[Forward] = [plain_norm, offset_norm]

@@ -62,7 +62,8 @@ def probe_tokens(tokenizer: Any) -> Tokens:
 def probe_examples(text: Tokens) -> list[Example]:
     """Cuts the probe from PROBE_TEXT's tokens: two prompts with two answers each.
 
-    The first answer continues its prompt. The second is later text, and one token shorter.
+    The first answer continues its prompt. The second is later text, and one token shorter, so that a path that pads
+    has to pad on the probe too.
     """
     halves = np.split(np.resize(text, PROBE_TOKENS), 2)
     thirds = (np.split(half, 3) for half in halves)

@@ -89,6 +89,7 @@ def fused_form(norm: Any, dtype: torch.dtype) -> Forward | None:
     twin = copy.deepcopy(norm).float()
     shape = (3, len(norm.weight))
     twin.weight.copy_(random_states(shape[1:], torch.float32, norm.weight.device))
+    # With a mean of 1, a norm that also subtracts the mean gives clearly other results.
     x, gate = (random_states(shape, torch.float32, norm.weight.device, seed) + 1 for seed in (1, 2))
     inputs = [x]
     forms: list[Forward] = [plain_norm, offset_norm]
