@@ -1430,7 +1430,7 @@ def unwrap(value: dict[str, Any]) -> list[Any]:
         if all(key.isdigit() for key in parts[0]):
             return [{name: column[row] for name, column in value.items()} for row in parts[0]]
         # {"first": {"prompt": "Hi"}}
-        if is_column(parts):
+        if not is_message(parts[0]):
             return parts
 
     # {"prompt": ["Hi"]}
@@ -4563,8 +4563,8 @@ class Parser:
     def for_layout(self, layout: Layout) -> Callable[[Cells], Parsed]:
         """Returns the method that parses records of this layout for the script's kind of data.
 
-        Pairs go to `compared_answers` even for SFT and RL, since the prompt may have to be split off from what both
-        answers begin with.
+        Even SFT and RL, which compare nothing, parse both answers of a pair, since the prompt may have to be split off
+        from what both begin with.
         """
         if self.data_kind == DataKind.DEMONSTRATIONS:
             if layout == Layout(ALONE, prompt="text"):
@@ -4601,8 +4601,9 @@ class Parser:
             answer_cell = None  # the conversation is whole, and the answer's column only sums it up
         single = parse_single(prompt_cell, answer_cell, self.chat)
 
-        # `earlier` is how many of the prompt's last turns are trained on too. That is all but the `given_turns`, which
-        # the record itself calls its prompt. Alpaca's `history` is put before those later, and is trained on.
+        # `single.prompt` is every turn before the last answer, and its last `earlier` turns are trained on too. Only
+        # its first `given_turns`, which came from the prompt's column, are left out. With Alpaca's `history`, none
+        # is: those turns are later put in front, and are trained on.
         earlier = ALL_TURNS
         if single.given_turns and not cells.record.get("history"):
             earlier = len(single.prompt) - single.given_turns
@@ -6746,7 +6747,8 @@ class Levels:
         self.device = device
         self.stretches = list(itertools.chain(*levels))
         self.counts = [len(level) for level in levels]
-        self.parents: list[Tensor | None] = [None]  # None where each stretch continues the one right above it
+        # For each level, its stretches' parents. None where those are the whole level above, in the same order.
+        self.parents: list[Tensor | None] = [None]
         for above, level in itertools.pairwise(levels):
             parents = [stretch.parent for stretch in level]
             is_straight = parents == list(range(len(above)))
@@ -6795,7 +6797,9 @@ class SequenceTree:
         cuts.update(place + 1 for place in self.last_places)
 
         levels: list[list[Stretch]] = []
-        ending_at = {-1: (-1, 0)}  # by a stretch's last place: its depth, and its index in that level
+        # By a stretch's last place: its depth, and its index in that level. `previous` is -1 at a sequence's first
+        # token, so the entry for -1 puts a stretch that begins there at depth 0.
+        ending_at = {-1: (-1, 0)}
         for first, cut in itertools.pairwise(sorted(cuts)):
             for start in range(first, cut, longest):
                 parent_depth, parent = ending_at[int(self.previous[start])]
@@ -6856,8 +6860,9 @@ def delta_rule_in_chunks(
     heads = inputs.value.shape[1]
 
     def in_chunks(states: Tensor) -> Tensor:
-        """[chunks, heads, CHUNK, size]"""
+        """Turns [tokens, heads, size] into [chunks, heads, CHUNK, size], in float32."""
         chunks = states.index_select(0, places).unflatten(0, (-1, CHUNK)).transpose(1, 2)
+        # `to` casts and reorders in one copy, but ignores `memory_format` if this is float32 already.
         return chunks.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
 
     def for_value_heads(states: Tensor) -> Tensor:
@@ -8271,7 +8276,10 @@ def padded_lora_a(lora_a: Tensor, own_rank: int, rank: int) -> Tensor:
 
 
 def padded_lora_b(lora_b: Tensor, own_rank: int, rank: int) -> Tensor:
-    """Pads B, [outputs, own_rank * experts], with columns of zeros to match `padded_lora_a`."""
+    """Pads B, [outputs, own_rank * experts], with columns of zeros to match `padded_lora_a`.
+
+    PEFT reads B as [outputs, rank, experts], unlike A, so the added ranks of all experts come at the end.
+    """
     experts = lora_b.shape[1] // own_rank
     return F.pad(lora_b.movedim(1, -1), (0, experts * (rank - own_rank))).movedim(-1, 1)
 
@@ -11064,10 +11072,11 @@ class Job:
         If the loss on them is much higher than in float32, loading raises NeedsFloat32 and the run starts over in that.
         """
         model = self.options.model
-        is_settled = "dtype" in self.options.given or bool(self.folder and self.folder.checkpoints())
+        is_resumed = bool(self.folder and self.folder.checkpoints())
+        dtype_is_fixed = "dtype" in self.options.given or is_resumed
         is_quantized = model.quantize == "nf4" or self.start.base.config.quantization_config
         device_compiles = self.hardware.end_graph is not None  # only a TPU has an `end_graph`
-        if model.dtype == "float32" or is_settled or is_quantized or model.shard or device_compiles:
+        if model.dtype == "float32" or dtype_is_fixed or is_quantized or model.shard or device_compiles:
             return []
         examples = (item.example for item in self.items[:TRIAL_TEXTS])
         texts = (np.concatenate([prompt, *answers[:1]]) for prompt, answers in examples)
@@ -11138,7 +11147,11 @@ def with_precision(options: Options, base: Source, hardware: Hardware) -> Option
 
 
 def read_data_once(options: Options, start: Start, data_kind: DataKind) -> Dataset:
-    """Reads the data, or reuses it: a command may be tried against several earlier runs, whose splits differ."""
+    """Reads the data, or reuses what this command has read already.
+
+    To find a run to resume, a job is prepared with each candidate's saved defaults, --eval-fraction among them. The
+    data is split only after reading, so that flag is left out of the key.
+    """
     inputs = (dataclasses.replace(options.data, eval_fraction=0.0), chat_source(start), start.base, data_kind)
     if inputs not in options.loaded:
         options.loaded[inputs] = read_data(*inputs)
@@ -11809,7 +11822,7 @@ class GroupDecoder:
         first = self.prefilled
         self.prefilled = min(first + len(self.prompts.free), len(self.distinct))
         self.prompts.lend(np.arange(first, self.prefilled))
-        # With NO_ANSWER, a row's `predictors` are the places of its prompts' last tokens.
+        # `row.predictors` has the place before each answer token. With one dummy token, that is each prompt's end.
         examples = [Example(prompt, NO_ANSWER) for prompt in self.distinct[first : self.prefilled]]
         for group in self.memory.group(self.network, examples):
             prompts = first + np.array(group)
@@ -11855,7 +11868,8 @@ class GroupDecoder:
                 prompt_length=int(self.prompt_lengths[prompt]),
             )
             additions.append(addition)
-        for group in self.memory.group(network, [Example(own, NO_ANSWER) for own in tokens]):
+        as_prompts = [Example(own, NO_ANSWER) for own in tokens]  # only to split them into passes by their lengths
+        for group in self.memory.group(network, as_prompts):
             chosen = [additions[index] for index in group]
             row = Extension(chosen, self.prompts, self.responses, network.device, network.kernels)
             network.run(row.ids, row.positions, row=row)
@@ -12327,7 +12341,10 @@ REPLY_INTERVAL = 8  # steps. Replies that have come meanwhile share one pass
 
 
 class Scheduler:
-    """Decodes each rollout until it is over, or has used the `draws` that it was given for this round."""
+    """Runs one round: decodes each rollout until it is over or has used its `draws`.
+
+    The sampler makes what an unfinished rollout has so far a prompt of the next round.
+    """
 
     def __init__(
         self, decoder: Decoder, rollouts: Sequence[Rollout], draws: list[Tensor], stop_ids: Collection[int]
@@ -12396,7 +12413,10 @@ class Scheduler:
         return Response(ids.int().numpy(), log_probs, entropy, values)
 
     def resume(self) -> None:
-        """Lets the paused episodes whose replies have come run on, in the cache that they have kept."""
+        """Lets the paused episodes whose replies have come run on, in the cache that they have kept.
+
+        One whose reply leaves no room in this round for a further token is released, and goes on in the next round.
+        """
         unanswered, resuming, leaving = [], [], []
         for episode in sorted(self.paused):
             rollout = self.rollouts[episode]
@@ -13423,11 +13443,11 @@ def finish(
     `lacks` is what its steps lacked if they had nothing to learn from. `sample` is its own way to make samples.md.
     """
     folder = job.folder
-    files: list[str] = []
+    files: list[str] = []  # the names of the result's files, once they are written
     write: Write | None = None
     if folder:
         write = run.export()  # before the samples, for which a TPU's model leaves its device
-        # The weights are written at once, unless the folder has an earlier result. `complete_folder` replaces that.
+        # An earlier result's card must go before its weights are replaced, so then `complete_folder` writes them.
         if not folder.is_finished:
             on_main(lambda: files.extend(write_files(folder.path, write)))
 
@@ -13481,7 +13501,8 @@ def options_for(name: str, options: Options) -> Options:
     if not is_whole_model:
         return options.replace(adapter=name)
     # Distillation's --teacher is by default --sft-adapter or --base, so it is set before those are replaced.
-    if "teacher" in options.values():
+    has_teacher_flag = "teacher" in options.values()  # a dict of all flags, by name
+    if has_teacher_flag:
         options = options.fill(teacher=options.model.sft_adapter or options.model.base)
     return options.replace(base=name, adapter=None, sft_adapter=None)
 
@@ -13636,7 +13657,10 @@ def earlier_runs(options: Options) -> Iterator[tuple[RunFolder, Settings]]:
 
 
 def continued_job(folder: RunFolder, saved: Settings, options: Options, prepare: Prepare) -> Job | None:
-    """Returns the job that continues the folder's run, or None if this command describes another run."""
+    """Returns the job that continues the folder's run, or None if this command describes another run.
+
+    Raises a UserError if the run is unfinished, and all that has changed is the weights in a model's files.
+    """
     adopted = with_saved_defaults(options, saved)
     if not could_be_same_run(adopted, saved):
         return None
@@ -13689,7 +13713,7 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
 # Detecting that a user has edited a training script, so that it doesn't resume the released script's runs.
 
-RELEASED_SCRIPTS: list[str] = ['8ca2f12ab993243d', '8b3ef3aca5a920a1', '5ede1b8f2ab75cf4', 'b6b3363115e702f5', '99b5b2c21e4d43e7', 'bf5c91f6897fec66', 'de97ac7515775cee', 'af142fb39fe8f74a']  # their hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['8ca2f12ab993243d', '8b3ef3aca5a920a1', '5ede1b8f2ab75cf4', 'b6b3363115e702f5', '40e4d5258c6b1cb1', 'bf5c91f6897fec66', 'de97ac7515775cee', 'af142fb39fe8f74a']  # their hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:
@@ -15289,8 +15313,9 @@ class TurnFormat:
     def between(self, conversation: Conversation, replies: Sequence[Message]) -> Tokens:
         """Returns the template's tokens from the policy's stop token, through the `replies`, up to its next turn.
 
-        They are rendered after a stand-in for the episode so far, since a template may rewrite earlier turns. The
-        stand-in holds LAST_WORDS, as its text or, before tools' replies, in a call. The stop token is not returned.
+        A template may rewrite earlier turns, so the replies are rendered after a stand-in for the policy's turn, which
+        is then found by its LAST_WORDS and cut off, stop token included. Before tools' replies, the stand-in has a
+        call for each reply and no text, so LAST_WORDS is the first call's argument.
         """
         stand_in = message("assistant", LAST_WORDS)
         if replies[0]["role"] == "tool":

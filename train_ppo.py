@@ -178,8 +178,9 @@ def make_targets(
     scores = final_scores(episodes, ppo)
     baseline = ppo.reward_baseline
     if baseline is None:
-        # The surplus of a score over the last token's value enters each advantage with a weight that fades toward the
-        # episode's start. So its mean is removed, or it would tell late tokens from early ones and change the length.
+        # GAE adds the surplus, score - last value, to the advantage k tokens before the end with the weight
+        # (gamma * lambda)^k. A mean surplus other than 0 would thus shift late tokens' advantages more than early
+        # ones', which whitening can't undo, and change the responses' length.
         surpluses = [score - float(value[-1]) for score, value in zip(scores, values, strict=True)]
         baseline = mean_of_known(gather(surpluses))
     advantages = []

@@ -92,7 +92,7 @@ def unwrap(value: dict[str, Any]) -> list[Any]:
         if all(key.isdigit() for key in parts[0]):
             return [{name: column[row] for name, column in value.items()} for row in parts[0]]
         # {"first": {"prompt": "Hi"}}
-        if is_column(parts):
+        if not is_message(parts[0]):
             return parts
 
     # {"prompt": ["Hi"]}

@@ -50,8 +50,8 @@ class Parser:
     def for_layout(self, layout: Layout) -> Callable[[Cells], Parsed]:
         """Returns the method that parses records of this layout for the script's kind of data.
 
-        Pairs go to `compared_answers` even for SFT and RL, since the prompt may have to be split off from what both
-        answers begin with.
+        Even SFT and RL, which compare nothing, parse both answers of a pair, since the prompt may have to be split off
+        from what both begin with.
         """
         if self.data_kind == DataKind.DEMONSTRATIONS:
             if layout == Layout(ALONE, prompt="text"):
@@ -88,8 +88,9 @@ class Parser:
             answer_cell = None  # the conversation is whole, and the answer's column only sums it up
         single = parse_single(prompt_cell, answer_cell, self.chat)
 
-        # `earlier` is how many of the prompt's last turns are trained on too. That is all but the `given_turns`, which
-        # the record itself calls its prompt. Alpaca's `history` is put before those later, and is trained on.
+        # `single.prompt` is every turn before the last answer, and its last `earlier` turns are trained on too. Only
+        # its first `given_turns`, which came from the prompt's column, are left out. With Alpaca's `history`, none
+        # is: those turns are later put in front, and are trained on.
         earlier = ALL_TURNS
         if single.given_turns and not cells.record.get("history"):
             earlier = len(single.prompt) - single.given_turns

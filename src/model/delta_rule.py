@@ -47,7 +47,8 @@ class Levels:
         self.device = device
         self.stretches = list(itertools.chain(*levels))
         self.counts = [len(level) for level in levels]
-        self.parents: list[Tensor | None] = [None]  # None where each stretch continues the one right above it
+        # For each level, its stretches' parents. None where those are the whole level above, in the same order.
+        self.parents: list[Tensor | None] = [None]
         for above, level in itertools.pairwise(levels):
             parents = [stretch.parent for stretch in level]
             is_straight = parents == list(range(len(above)))
@@ -96,7 +97,9 @@ class SequenceTree:
         cuts.update(place + 1 for place in self.last_places)
 
         levels: list[list[Stretch]] = []
-        ending_at = {-1: (-1, 0)}  # by a stretch's last place: its depth, and its index in that level
+        # By a stretch's last place: its depth, and its index in that level. `previous` is -1 at a sequence's first
+        # token, so the entry for -1 puts a stretch that begins there at depth 0.
+        ending_at = {-1: (-1, 0)}
         for first, cut in itertools.pairwise(sorted(cuts)):
             for start in range(first, cut, longest):
                 parent_depth, parent = ending_at[int(self.previous[start])]
@@ -157,8 +160,9 @@ def delta_rule_in_chunks(
     heads = inputs.value.shape[1]
 
     def in_chunks(states: Tensor) -> Tensor:
-        """[chunks, heads, CHUNK, size]"""
+        """Turns [tokens, heads, size] into [chunks, heads, CHUNK, size], in float32."""
         chunks = states.index_select(0, places).unflatten(0, (-1, CHUNK)).transpose(1, 2)
+        # `to` casts and reorders in one copy, but ignores `memory_format` if this is float32 already.
         return chunks.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
 
     def for_value_heads(states: Tensor) -> Tensor:

@@ -65,7 +65,10 @@ def padded_lora_a(lora_a: Tensor, own_rank: int, rank: int) -> Tensor:
 
 
 def padded_lora_b(lora_b: Tensor, own_rank: int, rank: int) -> Tensor:
-    """Pads B, [outputs, own_rank * experts], with columns of zeros to match `padded_lora_a`."""
+    """Pads B, [outputs, own_rank * experts], with columns of zeros to match `padded_lora_a`.
+
+    PEFT reads B as [outputs, rank, experts], unlike A, so the added ranks of all experts come at the end.
+    """
     experts = lora_b.shape[1] // own_rank
     return F.pad(lora_b.movedim(1, -1), (0, experts * (rank - own_rank))).movedim(-1, 1)
 

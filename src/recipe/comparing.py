@@ -25,7 +25,8 @@ def options_for(name: str, options: Options) -> Options:
     if not is_whole_model:
         return options.replace(adapter=name)
     # Distillation's --teacher is by default --sft-adapter or --base, so it is set before those are replaced.
-    if "teacher" in options.values():
+    has_teacher_flag = "teacher" in options.values()  # a dict of all flags, by name
+    if has_teacher_flag:
         options = options.fill(teacher=options.model.sft_adapter or options.model.base)
     return options.replace(base=name, adapter=None, sft_adapter=None)
 

@@ -161,11 +161,11 @@ def finish(
     `lacks` is what its steps lacked if they had nothing to learn from. `sample` is its own way to make samples.md.
     """
     folder = job.folder
-    files: list[str] = []
+    files: list[str] = []  # the names of the result's files, once they are written
     write: Write | None = None
     if folder:
         write = run.export()  # before the samples, for which a TPU's model leaves its device
-        # The weights are written at once, unless the folder has an earlier result. `complete_folder` replaces that.
+        # An earlier result's card must go before its weights are replaced, so then `complete_folder` writes them.
         if not folder.is_finished:
             on_main(lambda: files.extend(write_files(folder.path, write)))
 

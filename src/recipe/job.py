@@ -111,10 +111,11 @@ class Job:
         If the loss on them is much higher than in float32, loading raises NeedsFloat32 and the run starts over in that.
         """
         model = self.options.model
-        is_settled = "dtype" in self.options.given or bool(self.folder and self.folder.checkpoints())
+        is_resumed = bool(self.folder and self.folder.checkpoints())
+        dtype_is_fixed = "dtype" in self.options.given or is_resumed
         is_quantized = model.quantize == "nf4" or self.start.base.config.quantization_config
         device_compiles = self.hardware.end_graph is not None  # only a TPU has an `end_graph`
-        if model.dtype == "float32" or is_settled or is_quantized or model.shard or device_compiles:
+        if model.dtype == "float32" or dtype_is_fixed or is_quantized or model.shard or device_compiles:
             return []
         examples = (item.example for item in self.items[:TRIAL_TEXTS])
         texts = (np.concatenate([prompt, *answers[:1]]) for prompt, answers in examples)
@@ -185,7 +186,11 @@ def with_precision(options: Options, base: Source, hardware: Hardware) -> Option
 
 
 def read_data_once(options: Options, start: Start, data_kind: DataKind) -> Dataset:
-    """Reads the data, or reuses it: a command may be tried against several earlier runs, whose splits differ."""
+    """Reads the data, or reuses what this command has read already.
+
+    To find a run to resume, a job is prepared with each candidate's saved defaults, --eval-fraction among them. The
+    data is split only after reading, so that flag is left out of the key.
+    """
     inputs = (dataclasses.replace(options.data, eval_fraction=0.0), chat_source(start), start.base, data_kind)
     if inputs not in options.loaded:
         options.loaded[inputs] = read_data(*inputs)

@@ -88,7 +88,10 @@ def earlier_runs(options: Options) -> Iterator[tuple[RunFolder, Settings]]:
 
 
 def continued_job(folder: RunFolder, saved: Settings, options: Options, prepare: Prepare) -> Job | None:
-    """Returns the job that continues the folder's run, or None if this command describes another run."""
+    """Returns the job that continues the folder's run, or None if this command describes another run.
+
+    Raises a UserError if the run is unfinished, and all that has changed is the weights in a model's files.
+    """
     adopted = with_saved_defaults(options, saved)
     if not could_be_same_run(adopted, saved):
         return None

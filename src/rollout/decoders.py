@@ -98,7 +98,7 @@ class GroupDecoder:
         first = self.prefilled
         self.prefilled = min(first + len(self.prompts.free), len(self.distinct))
         self.prompts.lend(np.arange(first, self.prefilled))
-        # With NO_ANSWER, a row's `predictors` are the places of its prompts' last tokens.
+        # `row.predictors` has the place before each answer token. With one dummy token, that is each prompt's end.
         examples = [Example(prompt, NO_ANSWER) for prompt in self.distinct[first : self.prefilled]]
         for group in self.memory.group(self.network, examples):
             prompts = first + np.array(group)
@@ -144,7 +144,8 @@ class GroupDecoder:
                 prompt_length=int(self.prompt_lengths[prompt]),
             )
             additions.append(addition)
-        for group in self.memory.group(network, [Example(own, NO_ANSWER) for own in tokens]):
+        as_prompts = [Example(own, NO_ANSWER) for own in tokens]  # only to split them into passes by their lengths
+        for group in self.memory.group(network, as_prompts):
             chosen = [additions[index] for index in group]
             row = Extension(chosen, self.prompts, self.responses, network.device, network.kernels)
             network.run(row.ids, row.positions, row=row)

@@ -19,7 +19,10 @@ REPLY_INTERVAL = 8  # steps. Replies that have come meanwhile share one pass
 
 
 class Scheduler:
-    """Decodes each rollout until it is over, or has used the `draws` that it was given for this round."""
+    """Runs one round: decodes each rollout until it is over or has used its `draws`.
+
+    The sampler makes what an unfinished rollout has so far a prompt of the next round.
+    """
 
     def __init__(
         self, decoder: Decoder, rollouts: Sequence[Rollout], draws: list[Tensor], stop_ids: Collection[int]
@@ -88,7 +91,10 @@ class Scheduler:
         return Response(ids.int().numpy(), log_probs, entropy, values)
 
     def resume(self) -> None:
-        """Lets the paused episodes whose replies have come run on, in the cache that they have kept."""
+        """Lets the paused episodes whose replies have come run on, in the cache that they have kept.
+
+        One whose reply leaves no room in this round for a further token is released, and goes on in the next round.
+        """
         unanswered, resuming, leaving = [], [], []
         for episode in sorted(self.paused):
             rollout = self.rollouts[episode]

@@ -134,8 +134,9 @@ class TurnFormat:
     def between(self, conversation: Conversation, replies: Sequence[Message]) -> Tokens:
         """Returns the template's tokens from the policy's stop token, through the `replies`, up to its next turn.
 
-        They are rendered after a stand-in for the episode so far, since a template may rewrite earlier turns. The
-        stand-in holds LAST_WORDS, as its text or, before tools' replies, in a call. The stop token is not returned.
+        A template may rewrite earlier turns, so the replies are rendered after a stand-in for the policy's turn, which
+        is then found by its LAST_WORDS and cut off, stop token included. Before tools' replies, the stand-in has a
+        call for each reply and no text, so LAST_WORDS is the first call's argument.
         """
         stand_in = message("assistant", LAST_WORDS)
         if replies[0]["role"] == "tool":
