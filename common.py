@@ -801,7 +801,7 @@ def import_bitsandbytes() -> None:
         raise ImportError
 
     if "bitsandbytes" not in sys.modules and importlib.util.find_spec("bitsandbytes"):
-        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # or it warns that the kernel failed to load
         with replaced(vars(importlib.import_module("kernels")), get_kernel=refuse):
             importlib.import_module("bitsandbytes")
 
@@ -5047,7 +5047,7 @@ class Reader:
             return find_layout(Columns(names, lists, self.renaming.named), self.data_kind)
 
         layout = layout_by(filled)
-        if not (layout and layout.prompt):  # then the empty columns count too
+        if not (layout and layout.prompt):  # an empty prompt or answer may have hidden the record's real layout
             layout = layout_by(frozenset(record))
         if layout is None:
             return None
@@ -5199,8 +5199,8 @@ class Reader:
         scores = [row.record.get(column) for row in rows]
         is_thumbs_down = as_thumb(scores[0]) == 0
         if self.data_kind == DataKind.DEMONSTRATIONS and len(rows) == 1 and not is_thumbs_down:
-            # A lone demonstration is good unless its label says otherwise.
-            return Ranking(answers, ranks=[1], why="")  # rank 1 is good, and there is no reason to show the user
+            # A lone demonstration is good unless its label says otherwise, so it gets the rank of a thumbs-up.
+            return Ranking(answers, ranks=[1], why="")
         return judge.by_scores(column, scores, number, answers)
 
     def conversation(self, entry: RecordEntry, ranking: Ranking) -> Conversation:
@@ -5225,7 +5225,8 @@ class Reader:
 
         system = self.options.system_prompt
         tools = self.options.tool_schemas or tools  # those of --tools or --environment replace the record's
-        # `earlier` counts the prompt's last turns that are trained on too. A context then goes to the first question.
+        # The record's `context` is added to the last question. If SFT trains on earlier answers too, it is added to
+        # the first, so that those answers also come after it.
         trains_earlier_turns = parsed.earlier > 0
         conversation = Conversation(
             number=number,
@@ -15561,7 +15562,7 @@ class Dialogue:
         """The finished episode, as rewards get it."""
         self.close(trajectory)
         text = self.messages[-1]["content"]
-        answer = without_thoughts(prompt="", response=text)
+        answer = without_thoughts(prompt="", response=text)  # a turn read as plain text still has its thoughts
         return Sample(self.conversation, self.prompt, trajectory.ids, text, answer, self.messages, self.instance)
 
 
@@ -17014,8 +17015,9 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, grou
             raise UserError("--tools and --environment need --data: records with a prompt, and what `reset` takes.")
         options = options.replace(tool_schemas=toolbox.schemas_as_json)
 
-    # The recipe takes reward functions but has no reward yet, as with --export-data.
-    awaits_a_reward = not (rewards.model or rewards.adapter) and "reward_function" not in options.without
+    takes_reward_functions = "reward_function" not in options.without  # the flags that this script lacks
+    # --export-data needs no reward. It must keep the columns that a later run's reward function may read.
+    awaits_a_reward = takes_reward_functions and not (rewards.model or rewards.adapter)
     reads_records = toolbox or options[RewardOptions].reward_function or awaits_a_reward
     data_kind = DataKind.TASKS if reads_records else DataKind.PROMPTS  # tasks keep the records' other columns
     job = read_job(options, start, data_kind, pick_hardware(), samples=group, least_steps=LEAST_RL_STEPS)
@@ -17031,6 +17033,7 @@ def with_reward_files(job: Job, rewards: RewardFiles) -> Job:
     if model:  # a classifier, which may be a LoRA and a head on a base of its own
         lora = model.adapter.fingerprint() if model.adapter else None
         head = None if model.head is None else hash_arrays([model.head.float().numpy()])
+        # The LoRA's hash also stands alone, since a resume compares it with what earlier releases saved by that name.
         inputs = {"the reward adapter": lora, f"{WEIGHTS_OF} --reward-model": [model.base.fingerprint(), lora, head]}
         job = job.using(model.sources, inputs)
     if adapter:
@@ -17147,7 +17150,7 @@ class RolloutLoop:
         """Samples and scores this process's episodes for the next step, and appends them to rollouts.jsonl."""
         run, rollouts = self.run, self.rollouts
         step = run.step + 1
-        rollouts.progress.global_step = run.step
+        rollouts.progress.global_step = run.step  # reward functions get `progress` as TRL's `trainer_state`
         is_shown = run.step % SHOWING_INTERVAL == 0
         episodes = rollouts.collect(role, items, stream=step, label="training" if is_shown else "")
         # The state is still the last step's, so it can be saved. After a signal, there may be no time for the update.
@@ -17236,7 +17239,8 @@ class RolloutLoop:
         else:
             score = rollouts.score_answers if rollouts.rewards.names else None
             sample = functools.partial(sample_answers, self.job, *roles, score)
-        faults = rollout_damage(self.run.until_result())  # such as lost variety, or responses that don't end
+        history = self.run.until_result()  # each step's metrics, up to the step whose weights are the result
+        faults = rollout_damage(history)  # such as lost variety, or responses that don't end
         return finish(self.job, self.run, roles, faults, lacks, sample)
 
 

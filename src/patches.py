@@ -118,7 +118,7 @@ def import_bitsandbytes() -> None:
         raise ImportError
 
     if "bitsandbytes" not in sys.modules and importlib.util.find_spec("bitsandbytes"):
-        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # or it warns that the kernel failed to load
         with replaced(vars(importlib.import_module("kernels")), get_kernel=refuse):
             importlib.import_module("bitsandbytes")
 

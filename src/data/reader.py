@@ -158,7 +158,7 @@ class Reader:
             return find_layout(Columns(names, lists, self.renaming.named), self.data_kind)
 
         layout = layout_by(filled)
-        if not (layout and layout.prompt):  # then the empty columns count too
+        if not (layout and layout.prompt):  # an empty prompt or answer may have hidden the record's real layout
             layout = layout_by(frozenset(record))
         if layout is None:
             return None
@@ -310,8 +310,8 @@ class Reader:
         scores = [row.record.get(column) for row in rows]
         is_thumbs_down = as_thumb(scores[0]) == 0
         if self.data_kind == DataKind.DEMONSTRATIONS and len(rows) == 1 and not is_thumbs_down:
-            # A lone demonstration is good unless its label says otherwise.
-            return Ranking(answers, ranks=[1], why="")  # rank 1 is good, and there is no reason to show the user
+            # A lone demonstration is good unless its label says otherwise, so it gets the rank of a thumbs-up.
+            return Ranking(answers, ranks=[1], why="")
         return judge.by_scores(column, scores, number, answers)
 
     def conversation(self, entry: RecordEntry, ranking: Ranking) -> Conversation:
@@ -336,7 +336,8 @@ class Reader:
 
         system = self.options.system_prompt
         tools = self.options.tool_schemas or tools  # those of --tools or --environment replace the record's
-        # `earlier` counts the prompt's last turns that are trained on too. A context then goes to the first question.
+        # The record's `context` is added to the last question. If SFT trains on earlier answers too, it is added to
+        # the first, so that those answers also come after it.
         trains_earlier_turns = parsed.earlier > 0
         conversation = Conversation(
             number=number,

@@ -94,8 +94,9 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, grou
             raise UserError("--tools and --environment need --data: records with a prompt, and what `reset` takes.")
         options = options.replace(tool_schemas=toolbox.schemas_as_json)
 
-    # The recipe takes reward functions but has no reward yet, as with --export-data.
-    awaits_a_reward = not (rewards.model or rewards.adapter) and "reward_function" not in options.without
+    takes_reward_functions = "reward_function" not in options.without  # the flags that this script lacks
+    # --export-data needs no reward. It must keep the columns that a later run's reward function may read.
+    awaits_a_reward = takes_reward_functions and not (rewards.model or rewards.adapter)
     reads_records = toolbox or options[RewardOptions].reward_function or awaits_a_reward
     data_kind = DataKind.TASKS if reads_records else DataKind.PROMPTS  # tasks keep the records' other columns
     job = read_job(options, start, data_kind, pick_hardware(), samples=group, least_steps=LEAST_RL_STEPS)
@@ -111,6 +112,7 @@ def with_reward_files(job: Job, rewards: RewardFiles) -> Job:
     if model:  # a classifier, which may be a LoRA and a head on a base of its own
         lora = model.adapter.fingerprint() if model.adapter else None
         head = None if model.head is None else hash_arrays([model.head.float().numpy()])
+        # The LoRA's hash also stands alone, since a resume compares it with what earlier releases saved by that name.
         inputs = {"the reward adapter": lora, f"{WEIGHTS_OF} --reward-model": [model.base.fingerprint(), lora, head]}
         job = job.using(model.sources, inputs)
     if adapter:
@@ -227,7 +229,7 @@ class RolloutLoop:
         """Samples and scores this process's episodes for the next step, and appends them to rollouts.jsonl."""
         run, rollouts = self.run, self.rollouts
         step = run.step + 1
-        rollouts.progress.global_step = run.step
+        rollouts.progress.global_step = run.step  # reward functions get `progress` as TRL's `trainer_state`
         is_shown = run.step % SHOWING_INTERVAL == 0
         episodes = rollouts.collect(role, items, stream=step, label="training" if is_shown else "")
         # The state is still the last step's, so it can be saved. After a signal, there may be no time for the update.
@@ -316,7 +318,8 @@ class RolloutLoop:
         else:
             score = rollouts.score_answers if rollouts.rewards.names else None
             sample = functools.partial(sample_answers, self.job, *roles, score)
-        faults = rollout_damage(self.run.until_result())  # such as lost variety, or responses that don't end
+        history = self.run.until_result()  # each step's metrics, up to the step whose weights are the result
+        faults = rollout_damage(history)  # such as lost variety, or responses that don't end
         return finish(self.job, self.run, roles, faults, lacks, sample)
 
 

@@ -231,7 +231,7 @@ class Dialogue:
         """The finished episode, as rewards get it."""
         self.close(trajectory)
         text = self.messages[-1]["content"]
-        answer = without_thoughts(prompt="", response=text)
+        answer = without_thoughts(prompt="", response=text)  # a turn read as plain text still has its thoughts
         return Sample(self.conversation, self.prompt, trajectory.ids, text, answer, self.messages, self.instance)
 
 
