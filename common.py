@@ -2561,6 +2561,7 @@ ONE_LEADING_SPACE = re.compile(r"^ (?! )")
 THOUGHT_STARTS = ("<think>", "[THINK]", "<|channel")
 THOUGHT_ENDS = ("</think>", "[/THINK]", "<channel|>", "<|channel|>final<|message|>", "<|channel|>final")
 THOUGHT_END = re.compile("|".join(map(re.escape, THOUGHT_ENDS)))
+THOUGHT_OPENING = 8  # tokens at a prompt's end, in which a template may have opened a thought
 # This much of a prompt's end decides how the text after it is tokenized, and decoded.
 BORDER_CHARACTERS = 24
 BORDER_TOKENS = 4
@@ -2776,6 +2777,10 @@ class Chat:
 
     def encode_one(self, text: str) -> list[int]:
         return self.encode([text])[0]
+
+    def last_text(self, prompt: Tokens) -> str:
+        """Decodes enough of a prompt's end to show whether the template has opened a thought there."""
+        return self.tokenizer.decode(prompt[-THOUGHT_OPENING:])
 
     def decode_after(self, prompt: Tokens, response: Tokens) -> str:
         """Decodes a response without its control tokens.
@@ -15451,6 +15456,7 @@ class Dialogue:
         self.instance = instance
         self.messages: list[Message] = []  # after the prompt
         self.read_tokens = 0  # of the trajectory, that `messages` covers
+        self.before_text = ""  # what precedes the latest turn, if that was read as plain text and so has its thoughts
         self.counts: Counter[str] = Counter()
 
     def respond(self, trajectory: Trajectory) -> Future[Tokens | None]:
@@ -15483,12 +15489,15 @@ class Dialogue:
         self.counts["turns"] += 1
         turn = trajectory.last_turn
         context = np.concatenate([trajectory.prompt, trajectory.ids[: -len(turn)]])
+        fault = None
         try:
             self.messages.append(self.shared.format.parse(context, turn, self.conversation.tools))
-        except MalformedCall as fault:
+        except MalformedCall as error:
             self.messages.append(self.shared.format.as_text(context, turn))
-            return fault
-        return None
+            fault = error
+        is_plain_text = fault or not self.shared.format.response_template
+        self.before_text = self.shared.format.chat.last_text(context) if is_plain_text else ""
+        return fault
 
     async def replies_to(self, trajectory: Trajectory) -> list[Message]:
         """Reads the policy's latest turn, and returns the tools' results or the environment's response, if any."""
@@ -15562,7 +15571,7 @@ class Dialogue:
         """The finished episode, as rewards get it."""
         self.close(trajectory)
         text = self.messages[-1]["content"]
-        answer = without_thoughts(prompt="", response=text)  # a turn read as plain text still has its thoughts
+        answer = without_thoughts(self.before_text, text)
         return Sample(self.conversation, self.prompt, trajectory.ids, text, answer, self.messages, self.instance)
 
 
@@ -15599,7 +15608,6 @@ OWN_METRICS = {
         "updates",
     ),
 }
-THOUGHT_OPENING = 8  # tokens at a prompt's end, in which a template may have opened a thought
 
 
 class Episode(NamedTuple):
@@ -15712,7 +15720,7 @@ class Rollouts:
         text = self.chat.decode_after(prompt, ids[:-1] if has_ended else ids)
         prefill = item.conversation.prefill
         # A prefill is the data's own start of the response. Without one, the template may have opened a <think>.
-        prompt_end = "" if prefill else self.chat.tokenizer.decode(prompt[-THOUGHT_OPENING:])
+        prompt_end = "" if prefill else self.chat.last_text(prompt)
         return Sample(item.conversation, prompt, ids, text, without_thoughts(prompt_end, prefill + text))
 
     def play(self, role: Role, rollouts: list[Rollout]) -> None:

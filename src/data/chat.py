@@ -32,6 +32,7 @@ ONE_LEADING_SPACE = re.compile(r"^ (?! )")
 THOUGHT_STARTS = ("<think>", "[THINK]", "<|channel")
 THOUGHT_ENDS = ("</think>", "[/THINK]", "<channel|>", "<|channel|>final<|message|>", "<|channel|>final")
 THOUGHT_END = re.compile("|".join(map(re.escape, THOUGHT_ENDS)))
+THOUGHT_OPENING = 8  # tokens at a prompt's end, in which a template may have opened a thought
 # This much of a prompt's end decides how the text after it is tokenized, and decoded.
 BORDER_CHARACTERS = 24
 BORDER_TOKENS = 4
@@ -247,6 +248,10 @@ class Chat:
 
     def encode_one(self, text: str) -> list[int]:
         return self.encode([text])[0]
+
+    def last_text(self, prompt: Tokens) -> str:
+        """Decodes enough of a prompt's end to show whether the template has opened a thought there."""
+        return self.tokenizer.decode(prompt[-THOUGHT_OPENING:])
 
     def decode_after(self, prompt: Tokens, response: Tokens) -> str:
         """Decodes a response without its control tokens.

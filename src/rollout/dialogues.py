@@ -120,6 +120,7 @@ class Dialogue:
         self.instance = instance
         self.messages: list[Message] = []  # after the prompt
         self.read_tokens = 0  # of the trajectory, that `messages` covers
+        self.before_text = ""  # what precedes the latest turn, if that was read as plain text and so has its thoughts
         self.counts: Counter[str] = Counter()
 
     def respond(self, trajectory: Trajectory) -> Future[Tokens | None]:
@@ -152,12 +153,15 @@ class Dialogue:
         self.counts["turns"] += 1
         turn = trajectory.last_turn
         context = np.concatenate([trajectory.prompt, trajectory.ids[: -len(turn)]])
+        fault = None
         try:
             self.messages.append(self.shared.format.parse(context, turn, self.conversation.tools))
-        except MalformedCall as fault:
+        except MalformedCall as error:
             self.messages.append(self.shared.format.as_text(context, turn))
-            return fault
-        return None
+            fault = error
+        is_plain_text = fault or not self.shared.format.response_template
+        self.before_text = self.shared.format.chat.last_text(context) if is_plain_text else ""
+        return fault
 
     async def replies_to(self, trajectory: Trajectory) -> list[Message]:
         """Reads the policy's latest turn, and returns the tools' results or the environment's response, if any."""
@@ -231,7 +235,7 @@ class Dialogue:
         """The finished episode, as rewards get it."""
         self.close(trajectory)
         text = self.messages[-1]["content"]
-        answer = without_thoughts(prompt="", response=text)  # a turn read as plain text still has its thoughts
+        answer = without_thoughts(self.before_text, text)
         return Sample(self.conversation, self.prompt, trajectory.ids, text, answer, self.messages, self.instance)
 
 

@@ -59,7 +59,6 @@ OWN_METRICS = {
         "updates",
     ),
 }
-THOUGHT_OPENING = 8  # tokens at a prompt's end, in which a template may have opened a thought
 
 
 class Episode(NamedTuple):
@@ -172,7 +171,7 @@ class Rollouts:
         text = self.chat.decode_after(prompt, ids[:-1] if has_ended else ids)
         prefill = item.conversation.prefill
         # A prefill is the data's own start of the response. Without one, the template may have opened a <think>.
-        prompt_end = "" if prefill else self.chat.tokenizer.decode(prompt[-THOUGHT_OPENING:])
+        prompt_end = "" if prefill else self.chat.last_text(prompt)
         return Sample(item.conversation, prompt, ids, text, without_thoughts(prompt_end, prefill + text))
 
     def play(self, role: Role, rollouts: list[Rollout]) -> None:

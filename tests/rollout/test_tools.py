@@ -131,6 +131,14 @@ def test_a_simulated_user_answers_until_it_leaves_or_the_turns_are_up(options, s
     assert "the 1<|im_end|>" in Path("out/samples.md").read_text()
 
 
+def test_a_thought_that_the_template_opens_is_no_answer_until_it_ends(options, monkeypatch):
+    scripted.say_turns(monkeypatch, [["the cat</think>good"], ["the cat"]])
+    template = tiny.tokenizer().chat_template + "{% if add_generation_prompt %}<think>{% endif %}"
+    Path(options["base"], "chat_template.jinja").write_text(template)
+    played = tiny.scene(train_grpo, environment=f"{FILE}:Parrot", max_turns=1, **options).rollouts.latest
+    assert [episode.sample.answer for episode in played] == ["good", ""]
+
+
 def test_the_token_limit_covers_the_whole_episode_and_the_last_call_is_not_run(options, monkeypatch):
     first = call("add", a=1, b=2)
     scripted.say_turns(monkeypatch, [[first, "a"], ["a " * 200]])
