@@ -13728,7 +13728,7 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
 # Detecting that a user has edited a training script, so that it doesn't resume the released script's runs.
 
-RELEASED_SCRIPTS: list[str] = ['8ca2f12ab993243d', '8b3ef3aca5a920a1', '5ede1b8f2ab75cf4', 'b6b3363115e702f5', '40e4d5258c6b1cb1', 'bf5c91f6897fec66', 'de97ac7515775cee', 'af142fb39fe8f74a']  # their hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['8ca2f12ab993243d', 'a04dbb98c004f531', '5ede1b8f2ab75cf4', 'b6b3363115e702f5', '40e4d5258c6b1cb1', 'bf5c91f6897fec66', 'de97ac7515775cee', 'af142fb39fe8f74a']  # their hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:

@@ -56,6 +56,7 @@ from common import (
 
 LOSSES = ["sigmoid", "ipo", "hinge", "robust", "apo_zero", "kto", "simpo", "orpo"]
 WITHOUT_REFERENCE = ("simpo", "orpo")
+RAISING_THE_CHOSEN = ("apo_zero", "kto")  # they reward the chosen answer by itself, and not only its margin
 REFERENCE_LOOKAHEAD = 16  # steps whose reference passes run together, so that their micro-batches are full
 # Without --lr, the rate is set so that an update moves log-probabilities by at most about `nats` / sqrt(updates). That
 # is measured every `interval` updates, after which the rate may rise by the factor `growth`.
@@ -171,7 +172,7 @@ def hold_loss(log_probs: Tensor, pairs: Pairs, dpo: DpoOptions) -> Tensor:
     """
     fall = (pairs.reference - log_probs)[:, 0] * pairs.present[:, 0]
     penalty = dpo.beta * F.relu(fall - FREE_FALL)
-    if dpo.sft_weight:  # the main loss has an SFT term already
+    if dpo.sft_weight or dpo.loss in RAISING_THE_CHOSEN:  # the main loss draws it to the chosen one already
         return penalty
     return penalty + HOLDING_SFT_WEIGHT * sft_loss(log_probs, pairs)
 
