@@ -766,7 +766,7 @@ def adding_an_adapter() -> Iterator[None]:
     convert_config = transformers_weight_conversion._convert_peft_config_moe
 
     def convert_for_bare_model(config: Any, model: Any) -> None:
-        """Hides the LoRAs from PEFT, which takes a target that already has one for a stack of experts."""
+        """Converts the config with the LoRAs hidden, or PEFT mistakes a layer with a LoRA for fused experts."""
         with loras_hidden(model):
             convert_config(config, model)
 
@@ -2297,6 +2297,10 @@ CALL_ARGUMENTS_AS_TEXT = for_each_turn(
             {%- set calls.all = calls.all + [{"type": "function", "id": call.id or "", "function": function}] %}
         {%- endfor %}
         {%- set calling = {"role": turn.role, "content": text, "tool_calls": calls.all} %}
+        {%- if turn.reasoning_content %}
+            {%- set calling = {"role": turn.role, "content": text, "tool_calls": calls.all,
+                "reasoning_content": turn.reasoning_content, "thinking": turn.reasoning_content} %}
+        {%- endif %}
         {%- set rewritten.turns = rewritten.turns + [calling] %}
     {%- else %}
         {%- set rewritten.turns = rewritten.turns + [turn] %}
@@ -3968,8 +3972,8 @@ class MaskedExample(NamedTuple):
 def opening_of(conversation: Conversation) -> list[Message]:
     """Returns a demonstration's opening turns. Those that open alike are held out together or not at all.
 
-    The opening is the prompt of the first trained turn. If the user has only greeted so far, it is that of a later one,
-    or all chats that begin with "Hi" would count as one.
+    The opening is everything before the first answer that follows more than a greeting. Otherwise all chats that begin
+    with "Hi" would share one opening.
     """
     turns = conversation.prompt
     first_trained = len(turns) - conversation.earlier
@@ -3997,11 +4001,24 @@ def turn_offsets(turns: list[Message], chat: Chat, limit: int) -> list[int]:
     return [0, *itertools.accumulate(lengths)]
 
 
+def next_window_start(prompt: list[Message], offsets: list[int], start: int, room: int) -> int:
+    """Moves the start of a full window to the earliest user's turn that leaves half the `room` free, or to the latest.
+
+    After so long a jump, several turns keep the same start, and `joined_turns` can put them into one sequence.
+    """
+    answer_end = offsets[len(prompt) + 1]
+    for index in range(start + 1, len(prompt)):
+        if prompt[index]["role"] == "user":
+            start = index
+            if answer_end - offsets[start] <= room // 2:
+                break
+    return start
+
+
 def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: Notes) -> Iterator[Conversation]:
     """Yields a conversation for each trained turn of a demonstration, with the turns before it as its prompt.
 
-    In a long demonstration, that prompt is a sliding window. A full window jumps ahead until it is half empty, so that
-    neighbouring turns have the same start and still share a pass.
+    In a long demonstration, that prompt is a sliding window, which starts at a user's turn.
     """
     turns = [*conversation.prompt, conversation.answers[0]]
     system = leading_system(turns)
@@ -4020,12 +4037,10 @@ def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: Notes) -
             continue
         end = offsets[index + 1]
         if end - offsets[start] > room:
-            questions = [at for at in range(start + 1, index) if turns[at]["role"] == "user"]
-            if questions:
-                if start == len(system):
-                    notes.add("late turns see only the turns before them that fit", conversation.number)
-                starts_within_half = (at for at in questions if end - offsets[at] <= room // 2)
-                start = next(starts_within_half, questions[-1])
+            later_start = next_window_start(turns[:index], offsets, start, room)
+            if start == len(system) and later_start > start:
+                notes.add("late turns see only the turns before them that fit", conversation.number)
+            start = later_start
         yield conversation._replace(prompt=system + turns[start:index], answers=[turn])
 
 
@@ -9254,7 +9269,7 @@ def draw_curves(history: list[dict[str, float]], names: Sequence[str], path: Pat
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")  # as configs name it
 
 UNSERVED_SETTINGS = ("modules_to_save", "target_parameters", "trainable_token_indices", "use_dora")  # of an adapter
-
+SERVING_HEADING = "\n## Serving\n\n"
 
 PURPOSES = {
     "sft": "to answer as its demonstrations do (SFT)",
@@ -9443,15 +9458,18 @@ def adapter_commands(
     ]
 
 
+def download_command(repository: str, folder: str) -> str:
+    return shlex.join(["hf", "download", repository, "--local-dir", folder])
+
+
 def serving_section(output: Path, base: str, commit: str | None, repository: str | None, parsers: ParserFlags) -> str:
     """Returns the card's section with the commands for vLLM, SGLang and llama.cpp.
 
     `commit` is the base's revision, and `repository` is where on the Hub the result goes, if anywhere.
     """
-    folder = shlex.quote(Path(repository or output.resolve()).name)
-    download = []
-    if repository:
-        download.append(f"hf download {shlex.quote(repository)} --local-dir {folder}")
+    name = Path(repository or output.resolve()).name
+    folder = shlex.quote(name)
+    download = [download_command(repository, name)] if repository else []
     if not (output / "adapter_config.json").exists():
         return serving_text(download + whole_model_commands(folder, parsers))
 
@@ -9471,7 +9489,7 @@ def serving_section(output: Path, base: str, commit: str | None, repository: str
 def serving_text(commands: list[str]) -> str:
     """Returns the heading, and the commands as an indented code block."""
     lines = "\n".join(commands).splitlines()  # a line break inside a quoted name must be indented too
-    return "\n## Serving\n\n" + "".join(f"    {line}\n" for line in lines)
+    return SERVING_HEADING + "".join(f"    {line}\n" for line in lines)
 
 
 def model_card(
@@ -9503,6 +9521,18 @@ def model_card(
         lines = [f"{key}: {json.dumps(value)}" for key, value in values.items()]
         text += f"\n## {title}\n\n" + indented("\n".join(lines))
     return text
+
+
+def card_for_repository(card: str, folder: str, repository: str) -> str:
+    """Points a card to the Hub, if its run finished without --hub-repo and so it loads and serves the local `folder`.
+
+    The text is changed in place, since the user may have edited the card.
+    """
+    call = r"from_pretrained\((?:base, )?"  # as in from_pretrained('out') and from_pretrained(base, 'out')
+    card, local_loads = re.subn(f"({call}){re.escape(repr(folder))}", rf"\1{repository!r}", card)
+    if not local_loads:
+        return card
+    return card.replace(SERVING_HEADING, serving_text([download_command(repository, folder)]))
 
 
 # ---- src/output/hub.py -----------------------------------------------------------------------------------------------
@@ -9539,11 +9569,9 @@ def content_to_upload(path: Path, output: Path, options: Options) -> Path | byte
     if path.name == "adapter_config.json":
         config = json.loads(path.read_text()) | {"base_model_name_or_path": public_name(options.model.base)}
         return json.dumps(config, indent=2).encode()
-    if path.name == "README.md":  # if the run finished without --hub-repo, the card's code loads a local folder
-        call = r"from_pretrained\((?:base, )?"  # as in from_pretrained('out') and from_pretrained(base, 'out')
-        folder = re.escape(repr(output.resolve().name))
-        card = path.read_text("utf-8")
-        return re.sub(f"({call}){folder}", rf"\1{options.output.hub_repo!r}", card).encode()
+    if path.name == "README.md":
+        card = card_for_repository(path.read_text("utf-8"), output.resolve().name, str(options.output.hub_repo))
+        return card.encode()
     return path
 
 
@@ -10429,11 +10457,11 @@ class Gain(NamedTuple):
 
     @property
     def is_clear(self) -> bool:
-        """Whether the mean is beyond two standard errors, and more for few examples, much as in Student's t-test."""
+        """Whether the mean is far enough from 0: three standard errors for three examples, falling to two for many."""
         if self.examples < FEWEST_TO_COMPARE:
             return False
-        errors = CLEAR_GAIN_ERRORS + CLEAR_GAIN_ERRORS / (self.examples - 1)
-        return abs(self.mean) > errors * self.error
+        threshold = CLEAR_GAIN_ERRORS + CLEAR_GAIN_ERRORS / (self.examples - 1)  # close to Student's t
+        return abs(self.mean) > threshold * self.error
 
     @property
     def is_clear_rise(self) -> bool:
@@ -10474,7 +10502,8 @@ class Candidates:
         # start's copy is freed as soon as `best_weights` is replaced.
         self.start_weights = {}
         self.scores |= {0: evaluation.start_scores, step: evaluation.scores}
-        if self.gain(self.best, step).mean >= 0:
+        has_scores = not np.isnan(evaluation.scores).all()  # a reward function may decline every response
+        if has_scores and self.gain(self.best, step).mean >= 0:
             self.best = step
             self.best_weights = copy_weights()
         self.scores = {kept: self.scores[kept] for kept in (0, self.best, step)}
@@ -10497,7 +10526,10 @@ class Candidates:
         return last
 
     def state(self, step: int) -> dict[str, Any]:
-        """Returns what a checkpoint keeps. It needs no weights of the start, nor a second copy of its own step's."""
+        """Returns what the checkpoint of `step` keeps.
+
+        The best weights are left out if the best is the start, which a resume loads anyway, or `step` itself.
+        """
         best_weights = None if self.best in (0, step) else self.best_weights
         return {"scores": self.scores, "best": self.best, "best_weights": best_weights}
 
@@ -10535,7 +10567,7 @@ MOST_NOISE = 5.0  # nats. More is an overshoot even of the smaller trial
 SATURATED = 3  # a trial this many times above its aim no longer grows with the rate, and is repeated smaller
 MOST_SHRINKING = SATURATED**2  # of the rate, from one trial to its repeat
 MOST_TRIALS = 3
-LEAST_EFFECT_SHARE = 0.5  # of a trial's reading. It stands in for the effect where the noise covers that
+LEAST_EFFECT_SHARE = 0.5  # of a trial's reading: at least this much counts as effect, and not as noise
 OVERFLOW_NATS = 100.0  # what a prediction that is no longer finite counts as
 FIRST_GUESS_SHARE = 0.1  # of the highest rate
 START_SHARE = 0.5  # of the rate that the first trial allows
@@ -10635,6 +10667,7 @@ class StepSize:
 
         # Noise and effect are independent, so their squares add up.
         without_noise = math.sqrt(max(nats**2 - now.noise**2, 0))
+        # If noise explains nearly all of the reading, the small remainder would allow a huge rate.
         effect = max(without_noise, LEAST_EFFECT_SHARE * nats)
         if not effect:
             return self.highest
@@ -10649,6 +10682,8 @@ class StepSize:
 
 # ---- src/training/tally.py -------------------------------------------------------------------------------------------
 # A step's or an evaluation's metrics, summed over micro-batches and processes.
+#
+# An example's share of a sum is what its weighted values add to it.
 
 
 class Terms(NamedTuple):
@@ -10662,7 +10697,7 @@ class Tally:
     """Weighted sums that stay on the device until a step ends. With weights that add up to 1, they are means."""
 
     def __init__(self, *, standard_errors: bool = False) -> None:
-        """With `standard_errors`, as in an evaluation, each example's part of each sum is kept too."""
+        """With `standard_errors`, as in an evaluation, each example's share of each sum is kept too."""
         self.sums: dict[str, Any] = {}
         self.standard_errors = standard_errors
         self.examples: Sequence[int] = ()  # of the current micro-batch
@@ -10707,14 +10742,14 @@ class Tally:
         start = Gain.between([0.0] * count, start_scores)  # the gain over zero is the scores' own mean and error
         metrics = self.totals(count) | {"loss_start": -start.mean, "loss_start_error": start.error}
         names = dict.fromkeys(gather(list(self.terms)))  # all processes must sum the same ones, in the same order
-        parts = {name: by_example(self.terms[name], count) for name in names}
-        parts["loss_start"] = [-score / count for score in start_scores]  # the inverse of `as_scores`
-        return Evaluation(metrics, as_scores(parts["loss"]), start_scores, self.details(parts, count))
+        shares = {name: by_example(self.terms[name], count) for name in names}
+        shares["loss_start"] = as_shares(start_scores)
+        return Evaluation(metrics, as_scores(shares["loss"]), start_scores, self.details(shares, count))
 
-    def details(self, parts: dict[str, list[float]], count: int) -> list[Details]:
-        """Returns each example's own metrics: its `parts` of the sums, divided by its weight."""
+    def details(self, shares: dict[str, list[float]], count: int) -> list[Details]:
+        """Returns each example's own metrics: its `shares` of the sums, divided by its weight."""
         weights = by_example(self.weights, count)
-        return [{name: own[index] / weight for name, own in parts.items()} for index, weight in enumerate(weights)]
+        return [{name: own[index] / weight for name, own in shares.items()} for index, weight in enumerate(weights)]
 
     def totals(self, count: int = 0) -> dict[str, float]:
         """Returns the sums over all processes, read from the device in one go.
@@ -10735,9 +10770,14 @@ class Tally:
         return dict(totals)
 
 
-def as_scores(losses: list[float]) -> list[float]:
-    """Scales the examples' parts of the loss so that they average to minus the loss."""
-    return [-len(losses) * part for part in losses]
+def as_scores(shares: list[float]) -> list[float]:
+    """Turns the examples' shares, which add up to the loss, into scores, which average to minus the loss."""
+    return [-len(shares) * share for share in shares]
+
+
+def as_shares(scores: list[float]) -> list[float]:
+    """The inverse of `as_scores`."""
+    return [-score / len(scores) for score in scores]
 
 
 def by_example(parts: Sequence[Terms], count: int) -> list[float]:
@@ -10867,7 +10907,8 @@ class Optimizer:
     def sum_gradients(self) -> None:
         """Replaces each gradient with its sum over the processes. A missing one counts as zeros."""
         for name, weight in self.sharded.items():  # FSDP has averaged these
-            self.parameters[name].grad = local_part(weight.grad) * process_count()
+            mean = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            self.parameters[name].grad = local_part(mean) * process_count()
             weight.grad = None
         whole = [parameter for name, parameter in self.parameters.items() if name not in self.sharded]
         for bucket in chunked(whole, BUCKET_TENSORS):
@@ -13728,7 +13769,7 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
 # Detecting that a user has edited a training script, so that it doesn't resume the released script's runs.
 
-RELEASED_SCRIPTS: list[str] = ['8ca2f12ab993243d', 'a04dbb98c004f531', '5ede1b8f2ab75cf4', 'b6b3363115e702f5', '40e4d5258c6b1cb1', 'bf5c91f6897fec66', 'de97ac7515775cee', 'af142fb39fe8f74a']  # their hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['8ca2f12ab993243d', '7d18f1168388cf5a', '5ede1b8f2ab75cf4', 'b6b3363115e702f5', 'cfa53d10ac85a19b', 'bf5c91f6897fec66', 'de97ac7515775cee', 'af142fb39fe8f74a']  # their hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:
@@ -16474,6 +16515,7 @@ class ServerProcess:
         self.url = f"http://{LOOPBACK}:{port}"
         self.key = secrets.token_urlsafe()
         self.log = log
+        self.log_start = 0  # the bytes in it from before the latest start
         self.command = [program, "serve", model, *flags, "--host", LOOPBACK, "--port", str(port)]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(TRAINER_VARIABLES)}
         self.environment = inherited | variables
@@ -16490,6 +16532,7 @@ class ServerProcess:
     def start(self) -> None:
         """Starts the server in a session of its own, so that Ctrl-C leaves it running until the run has saved."""
         with self.log.open("ab") as log:
+            self.log_start = log.tell()
             self.supervisor = subprocess.Popen(
                 [sys.executable, "-I", "-c", SUPERVISOR, str(os.getpid()), *self.command],
                 stdin=subprocess.DEVNULL,
@@ -16512,8 +16555,8 @@ class ServerProcess:
             self.supervisor = None
 
     def last_errors(self) -> str:
-        """Returns the log's last lines that name an error or, if there are none, its last lines."""
-        lines = self.log.read_text(encoding="utf-8", errors="replace").splitlines()
+        """Returns the latest server's last lines that name an error or, if there are none, its last lines."""
+        lines = self.log.read_bytes()[self.log_start :].decode(errors="replace").splitlines()
         errors = [line for line in lines if "Error:" in line] or lines
         return "\n".join(errors[-SHOWN_LOG_LINES:])
 

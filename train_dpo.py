@@ -60,7 +60,7 @@ RAISING_THE_CHOSEN = ("apo_zero", "kto")  # they reward the chosen answer by its
 REFERENCE_LOOKAHEAD = 16  # steps whose reference passes run together, so that their micro-batches are full
 # Without --lr, the rate is set so that an update moves log-probabilities by at most about `nats` / sqrt(updates). That
 # is measured every `interval` updates, after which the rate may rise by the factor `growth`.
-STEP_LIMIT = StepLimit(nats=5, interval=32, growth=3)
+STEP_LIMIT = StepLimit(nats=7, interval=32, growth=3)
 FREE_FALL = 2  # nats that a chosen answer may lose before its fall is penalized
 HOLDING_SFT_WEIGHT = 0.2  # as in Llama 3 (arXiv 2407.21783). At 1, the preferences are learned much more slowly
 DAMAGING_FALL = 10  # nats that the held-out chosen answers may lose before that is reported

@@ -127,7 +127,8 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float)
 def adapt_kl_coef(coefficient: float, kl: float, target: float, episodes: int, horizon: int) -> float:
     """Returns the KL's coefficient after a step of so many `episodes` (Ziegler et al., arXiv 1909.08593, sec. 2.2)."""
     error = min(max(kl / target - 1, -LARGEST_KL_ERROR), LARGEST_KL_ERROR)
-    return coefficient * (1 + error * episodes / horizon)
+    share_of_horizon = min(episodes / horizon, 1)  # with more, the coefficient could turn negative
+    return coefficient * (1 + error * share_of_horizon)
 
 
 # ---- Training ------------------------------------------------------------------------------------------------------

@@ -83,7 +83,7 @@ def adding_an_adapter() -> Iterator[None]:
     convert_config = transformers_weight_conversion._convert_peft_config_moe
 
     def convert_for_bare_model(config: Any, model: Any) -> None:
-        """Hides the LoRAs from PEFT, which takes a target that already has one for a stack of experts."""
+        """Converts the config with the LoRAs hidden, or PEFT mistakes a layer with a LoRA for fused experts."""
         with loras_hidden(model):
             convert_config(config, model)
 

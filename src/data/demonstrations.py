@@ -29,8 +29,8 @@ class MaskedExample(NamedTuple):
 def opening_of(conversation: Conversation) -> list[Message]:
     """Returns a demonstration's opening turns. Those that open alike are held out together or not at all.
 
-    The opening is the prompt of the first trained turn. If the user has only greeted so far, it is that of a later one,
-    or all chats that begin with "Hi" would count as one.
+    The opening is everything before the first answer that follows more than a greeting. Otherwise all chats that begin
+    with "Hi" would share one opening.
     """
     turns = conversation.prompt
     first_trained = len(turns) - conversation.earlier
@@ -58,11 +58,24 @@ def turn_offsets(turns: list[Message], chat: Chat, limit: int) -> list[int]:
     return [0, *itertools.accumulate(lengths)]
 
 
+def next_window_start(prompt: list[Message], offsets: list[int], start: int, room: int) -> int:
+    """Moves the start of a full window to the earliest user's turn that leaves half the `room` free, or to the latest.
+
+    After so long a jump, several turns keep the same start, and `joined_turns` can put them into one sequence.
+    """
+    answer_end = offsets[len(prompt) + 1]
+    for index in range(start + 1, len(prompt)):
+        if prompt[index]["role"] == "user":
+            start = index
+            if answer_end - offsets[start] <= room // 2:
+                break
+    return start
+
+
 def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: Notes) -> Iterator[Conversation]:
     """Yields a conversation for each trained turn of a demonstration, with the turns before it as its prompt.
 
-    In a long demonstration, that prompt is a sliding window. A full window jumps ahead until it is half empty, so that
-    neighbouring turns have the same start and still share a pass.
+    In a long demonstration, that prompt is a sliding window, which starts at a user's turn.
     """
     turns = [*conversation.prompt, conversation.answers[0]]
     system = leading_system(turns)
@@ -81,12 +94,10 @@ def turns_of(conversation: Conversation, chat: Chat, limit: int, notes: Notes) -
             continue
         end = offsets[index + 1]
         if end - offsets[start] > room:
-            questions = [at for at in range(start + 1, index) if turns[at]["role"] == "user"]
-            if questions:
-                if start == len(system):
-                    notes.add("late turns see only the turns before them that fit", conversation.number)
-                starts_within_half = (at for at in questions if end - offsets[at] <= room // 2)
-                start = next(starts_within_half, questions[-1])
+            later_start = next_window_start(turns[:index], offsets, start, room)
+            if start == len(system) and later_start > start:
+                notes.add("late turns see only the turns before them that fit", conversation.number)
+            start = later_start
         yield conversation._replace(prompt=system + turns[start:index], answers=[turn])
 
 

@@ -68,6 +68,10 @@ CALL_ARGUMENTS_AS_TEXT = for_each_turn(
             {%- set calls.all = calls.all + [{"type": "function", "id": call.id or "", "function": function}] %}
         {%- endfor %}
         {%- set calling = {"role": turn.role, "content": text, "tool_calls": calls.all} %}
+        {%- if turn.reasoning_content %}
+            {%- set calling = {"role": turn.role, "content": text, "tool_calls": calls.all,
+                "reasoning_content": turn.reasoning_content, "thinking": turn.reasoning_content} %}
+        {%- endif %}
         {%- set rewritten.turns = rewritten.turns + [calling] %}
     {%- else %}
         {%- set rewritten.turns = rewritten.turns + [turn] %}

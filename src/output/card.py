@@ -30,7 +30,7 @@ from src.output.report import indented
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")  # as configs name it
 
 UNSERVED_SETTINGS = ("modules_to_save", "target_parameters", "trainable_token_indices", "use_dora")  # of an adapter
-
+SERVING_HEADING = "\n## Serving\n\n"
 
 PURPOSES = {
     "sft": "to answer as its demonstrations do (SFT)",
@@ -219,15 +219,18 @@ def adapter_commands(
     ]
 
 
+def download_command(repository: str, folder: str) -> str:
+    return shlex.join(["hf", "download", repository, "--local-dir", folder])
+
+
 def serving_section(output: Path, base: str, commit: str | None, repository: str | None, parsers: ParserFlags) -> str:
     """Returns the card's section with the commands for vLLM, SGLang and llama.cpp.
 
     `commit` is the base's revision, and `repository` is where on the Hub the result goes, if anywhere.
     """
-    folder = shlex.quote(Path(repository or output.resolve()).name)
-    download = []
-    if repository:
-        download.append(f"hf download {shlex.quote(repository)} --local-dir {folder}")
+    name = Path(repository or output.resolve()).name
+    folder = shlex.quote(name)
+    download = [download_command(repository, name)] if repository else []
     if not (output / "adapter_config.json").exists():
         return serving_text(download + whole_model_commands(folder, parsers))
 
@@ -247,7 +250,7 @@ def serving_section(output: Path, base: str, commit: str | None, repository: str
 def serving_text(commands: list[str]) -> str:
     """Returns the heading, and the commands as an indented code block."""
     lines = "\n".join(commands).splitlines()  # a line break inside a quoted name must be indented too
-    return "\n## Serving\n\n" + "".join(f"    {line}\n" for line in lines)
+    return SERVING_HEADING + "".join(f"    {line}\n" for line in lines)
 
 
 def model_card(
@@ -279,3 +282,15 @@ def model_card(
         lines = [f"{key}: {json.dumps(value)}" for key, value in values.items()]
         text += f"\n## {title}\n\n" + indented("\n".join(lines))
     return text
+
+
+def card_for_repository(card: str, folder: str, repository: str) -> str:
+    """Points a card to the Hub, if its run finished without --hub-repo and so it loads and serves the local `folder`.
+
+    The text is changed in place, since the user may have edited the card.
+    """
+    call = r"from_pretrained\((?:base, )?"  # as in from_pretrained('out') and from_pretrained(base, 'out')
+    card, local_loads = re.subn(f"({call}){re.escape(repr(folder))}", rf"\1{repository!r}", card)
+    if not local_loads:
+        return card
+    return card.replace(SERVING_HEADING, serving_text([download_command(repository, folder)]))

@@ -10,6 +10,7 @@ import huggingface_hub
 from src.errors import UserError, first_line, say
 from src.files import public_name
 from src.options import Options, OutputOptions
+from src.output.card import card_for_repository
 
 # A whole model is written with its base's other files, which may be private. Only the following are uploaded.
 CONFIG_FILES = r"(adapter_|generation_|reward_|\w*processor_)?config\.json"
@@ -42,11 +43,9 @@ def content_to_upload(path: Path, output: Path, options: Options) -> Path | byte
     if path.name == "adapter_config.json":
         config = json.loads(path.read_text()) | {"base_model_name_or_path": public_name(options.model.base)}
         return json.dumps(config, indent=2).encode()
-    if path.name == "README.md":  # if the run finished without --hub-repo, the card's code loads a local folder
-        call = r"from_pretrained\((?:base, )?"  # as in from_pretrained('out') and from_pretrained(base, 'out')
-        folder = re.escape(repr(output.resolve().name))
-        card = path.read_text("utf-8")
-        return re.sub(f"({call}){folder}", rf"\1{options.output.hub_repo!r}", card).encode()
+    if path.name == "README.md":
+        card = card_for_repository(path.read_text("utf-8"), output.resolve().name, str(options.output.hub_repo))
+        return card.encode()
     return path
 
 

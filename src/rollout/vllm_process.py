@@ -104,6 +104,7 @@ class ServerProcess:
         self.url = f"http://{LOOPBACK}:{port}"
         self.key = secrets.token_urlsafe()
         self.log = log
+        self.log_start = 0  # the bytes in it from before the latest start
         self.command = [program, "serve", model, *flags, "--host", LOOPBACK, "--port", str(port)]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(TRAINER_VARIABLES)}
         self.environment = inherited | variables
@@ -120,6 +121,7 @@ class ServerProcess:
     def start(self) -> None:
         """Starts the server in a session of its own, so that Ctrl-C leaves it running until the run has saved."""
         with self.log.open("ab") as log:
+            self.log_start = log.tell()
             self.supervisor = subprocess.Popen(
                 [sys.executable, "-I", "-c", SUPERVISOR, str(os.getpid()), *self.command],
                 stdin=subprocess.DEVNULL,
@@ -142,7 +144,7 @@ class ServerProcess:
             self.supervisor = None
 
     def last_errors(self) -> str:
-        """Returns the log's last lines that name an error or, if there are none, its last lines."""
-        lines = self.log.read_text(encoding="utf-8", errors="replace").splitlines()
+        """Returns the latest server's last lines that name an error or, if there are none, its last lines."""
+        lines = self.log.read_bytes()[self.log_start :].decode(errors="replace").splitlines()
         errors = [line for line in lines if "Error:" in line] or lines
         return "\n".join(errors[-SHOWN_LOG_LINES:])

@@ -60,11 +60,11 @@ class Gain(NamedTuple):
 
     @property
     def is_clear(self) -> bool:
-        """Whether the mean is beyond two standard errors, and more for few examples, much as in Student's t-test."""
+        """Whether the mean is far enough from 0: three standard errors for three examples, falling to two for many."""
         if self.examples < FEWEST_TO_COMPARE:
             return False
-        errors = CLEAR_GAIN_ERRORS + CLEAR_GAIN_ERRORS / (self.examples - 1)
-        return abs(self.mean) > errors * self.error
+        threshold = CLEAR_GAIN_ERRORS + CLEAR_GAIN_ERRORS / (self.examples - 1)  # close to Student's t
+        return abs(self.mean) > threshold * self.error
 
     @property
     def is_clear_rise(self) -> bool:
@@ -105,7 +105,8 @@ class Candidates:
         # start's copy is freed as soon as `best_weights` is replaced.
         self.start_weights = {}
         self.scores |= {0: evaluation.start_scores, step: evaluation.scores}
-        if self.gain(self.best, step).mean >= 0:
+        has_scores = not np.isnan(evaluation.scores).all()  # a reward function may decline every response
+        if has_scores and self.gain(self.best, step).mean >= 0:
             self.best = step
             self.best_weights = copy_weights()
         self.scores = {kept: self.scores[kept] for kept in (0, self.best, step)}
@@ -128,7 +129,10 @@ class Candidates:
         return last
 
     def state(self, step: int) -> dict[str, Any]:
-        """Returns what a checkpoint keeps. It needs no weights of the start, nor a second copy of its own step's."""
+        """Returns what the checkpoint of `step` keeps.
+
+        The best weights are left out if the best is the start, which a resume loads anyway, or `step` itself.
+        """
         best_weights = None if self.best in (0, step) else self.best_weights
         return {"scores": self.scores, "best": self.best, "best_weights": best_weights}
 

@@ -132,7 +132,8 @@ class Optimizer:
     def sum_gradients(self) -> None:
         """Replaces each gradient with its sum over the processes. A missing one counts as zeros."""
         for name, weight in self.sharded.items():  # FSDP has averaged these
-            self.parameters[name].grad = local_part(weight.grad) * process_count()
+            mean = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            self.parameters[name].grad = local_part(mean) * process_count()
             weight.grad = None
         whole = [parameter for name, parameter in self.parameters.items() if name not in self.sharded]
         for bucket in chunked(whole, BUCKET_TENSORS):

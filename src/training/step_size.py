@@ -31,7 +31,7 @@ MOST_NOISE = 5.0  # nats. More is an overshoot even of the smaller trial
 SATURATED = 3  # a trial this many times above its aim no longer grows with the rate, and is repeated smaller
 MOST_SHRINKING = SATURATED**2  # of the rate, from one trial to its repeat
 MOST_TRIALS = 3
-LEAST_EFFECT_SHARE = 0.5  # of a trial's reading. It stands in for the effect where the noise covers that
+LEAST_EFFECT_SHARE = 0.5  # of a trial's reading: at least this much counts as effect, and not as noise
 OVERFLOW_NATS = 100.0  # what a prediction that is no longer finite counts as
 FIRST_GUESS_SHARE = 0.1  # of the highest rate
 START_SHARE = 0.5  # of the rate that the first trial allows
@@ -131,6 +131,7 @@ class StepSize:
 
         # Noise and effect are independent, so their squares add up.
         without_noise = math.sqrt(max(nats**2 - now.noise**2, 0))
+        # If noise explains nearly all of the reading, the small remainder would allow a huge rate.
         effect = max(without_noise, LEAST_EFFECT_SHARE * nats)
         if not effect:
             return self.highest

@@ -1,4 +1,7 @@
-"""A step's or an evaluation's metrics, summed over micro-batches and processes."""
+"""A step's or an evaluation's metrics, summed over micro-batches and processes.
+
+An example's share of a sum is what its weighted values add to it.
+"""
 
 import math
 from collections import defaultdict
@@ -23,7 +26,7 @@ class Tally:
     """Weighted sums that stay on the device until a step ends. With weights that add up to 1, they are means."""
 
     def __init__(self, *, standard_errors: bool = False) -> None:
-        """With `standard_errors`, as in an evaluation, each example's part of each sum is kept too."""
+        """With `standard_errors`, as in an evaluation, each example's share of each sum is kept too."""
         self.sums: dict[str, Any] = {}
         self.standard_errors = standard_errors
         self.examples: Sequence[int] = ()  # of the current micro-batch
@@ -68,14 +71,14 @@ class Tally:
         start = Gain.between([0.0] * count, start_scores)  # the gain over zero is the scores' own mean and error
         metrics = self.totals(count) | {"loss_start": -start.mean, "loss_start_error": start.error}
         names = dict.fromkeys(gather(list(self.terms)))  # all processes must sum the same ones, in the same order
-        parts = {name: by_example(self.terms[name], count) for name in names}
-        parts["loss_start"] = [-score / count for score in start_scores]  # the inverse of `as_scores`
-        return Evaluation(metrics, as_scores(parts["loss"]), start_scores, self.details(parts, count))
+        shares = {name: by_example(self.terms[name], count) for name in names}
+        shares["loss_start"] = as_shares(start_scores)
+        return Evaluation(metrics, as_scores(shares["loss"]), start_scores, self.details(shares, count))
 
-    def details(self, parts: dict[str, list[float]], count: int) -> list[Details]:
-        """Returns each example's own metrics: its `parts` of the sums, divided by its weight."""
+    def details(self, shares: dict[str, list[float]], count: int) -> list[Details]:
+        """Returns each example's own metrics: its `shares` of the sums, divided by its weight."""
         weights = by_example(self.weights, count)
-        return [{name: own[index] / weight for name, own in parts.items()} for index, weight in enumerate(weights)]
+        return [{name: own[index] / weight for name, own in shares.items()} for index, weight in enumerate(weights)]
 
     def totals(self, count: int = 0) -> dict[str, float]:
         """Returns the sums over all processes, read from the device in one go.
@@ -96,9 +99,14 @@ class Tally:
         return dict(totals)
 
 
-def as_scores(losses: list[float]) -> list[float]:
-    """Scales the examples' parts of the loss so that they average to minus the loss."""
-    return [-len(losses) * part for part in losses]
+def as_scores(shares: list[float]) -> list[float]:
+    """Turns the examples' shares, which add up to the loss, into scores, which average to minus the loss."""
+    return [-len(shares) * share for share in shares]
+
+
+def as_shares(scores: list[float]) -> list[float]:
+    """The inverse of `as_scores`."""
+    return [-score / len(scores) for score in scores]
 
 
 def by_example(parts: Sequence[Terms], count: int) -> list[float]:

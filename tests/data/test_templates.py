@@ -149,6 +149,18 @@ def test_an_extension_takes_content_as_servers_give_it():
     assert "<tool_response>\nsunny" in first
 
 
+def test_a_calls_thought_reaches_a_template_that_takes_arguments_as_text():
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = (
+        "{% for turn in messages %}{{ turn.reasoning_content }}{{ turn.content }}"
+        "{% for call in turn.tool_calls or [] %}{{ ' with ' + call.function.arguments }}{% endfor %}{% endfor %}"
+    )
+    common.Chat(tokenizer).extend_template([common.TOOLS, common.THOUGHTS])
+    calling = turn("assistant", "", tool_calls=[call("Oslo")], reasoning_content="I need the weather")
+    rendered = tokenizer.apply_chat_template([Q, calling], tools=[TOOL], tokenize=False)
+    assert rendered.endswith('I need the weather with {"city": "Oslo"}')
+
+
 def test_what_a_template_still_leaves_out_is_counted(capsys):
     turns = [Q, turn("assistant", "Checking.", tool_calls=[call("Oslo")])]
     taught([{"messages": turns, "tools": [TOOL]}], with_template("llama3_1"))

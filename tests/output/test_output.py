@@ -102,6 +102,7 @@ def test_a_later_upload_has_a_card_that_names_the_repository_and_the_data(hub, d
     code, _, records = hub.files["README.md"].decode().partition("## Data")
     assert "from_pretrained(base, 'someone/model')" in code
     assert "'out'" not in code
+    assert "## Serving\n\n    hf download someone/model --local-dir out\n    vllm serve " in code
     assert "# My own" in code
     assert records == before.partition("## Data")[2]
     assert 'data: ["pairs.jsonl"]' in records

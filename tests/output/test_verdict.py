@@ -252,3 +252,10 @@ def test_eval_only_measures_a_policy_against_the_base(ppo, capsys):
     capsys.readouterr()
     train_ppo.main(tiny.flags(adapter="out", eval_only=True, output=None, **options))
     assert f"reward {last['eval_reward_start']:.3f} -> {last['eval_reward']:.3f}" in capsys.readouterr().out
+
+
+def test_an_evaluation_without_any_score_never_becomes_the_best():
+    candidates = common.Candidates({})
+    for step, score in enumerate([1.0, float("nan"), 0.5], 1):
+        candidates.add(step, common.Evaluation({}, [score] * 4, [0.0] * 4), dict)
+    assert candidates.best == 1

@@ -173,6 +173,14 @@ def test_our_own_server_is_private_is_started_again_and_dies_with_the_run(progra
     assert all(line["sampler_gap"] < 0.05 for line in tiny.metrics())
 
 
+def test_an_earlier_servers_error_is_not_blamed_for_a_later_ones_end():
+    Path("vllm.log").write_text("ValueError: of an earlier server\n")
+    server = common.ServerProcess("echo", "model", [], {}, Path("vllm.log"))
+    server.start()
+    server.supervisor.wait()
+    assert server.last_errors() == " ".join(server.command[1:])
+
+
 def test_two_machines_share_one_server(server, options):
     options |= {
         "vllm": server.url,

@@ -46,6 +46,7 @@ def test_clipped_losses_by_hand():
 def test_the_kl_controller_by_hand():
     adapted = [train_ppo.adapt_kl_coef(0.2, kl, 6, 100, 1000) for kl in (0, 6.6, 60)]
     assert adapted == pytest.approx([0.196, 0.202, 0.204])
+    assert train_ppo.adapt_kl_coef(0.2, 0, 6, episodes=100, horizon=10) == pytest.approx(0.16)
 
 
 def test_the_score_goes_on_the_last_token_with_baseline_and_eos_penalty(build):

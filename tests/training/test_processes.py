@@ -20,6 +20,7 @@ import train_reward
 import train_sft
 
 REWARDS = f"{tiny.ROOT}/tests/helpers/rewards.py"
+SHARDED_FULL_FINETUNE = {"shard": True, "full_finetune": True, "lr": 1e-3}
 # Runs a script, then writes down what each process holds.
 WITNESS = """
 import importlib, os, sys, torch, common
@@ -43,8 +44,8 @@ assert not torch.distributed.is_initialized()
 """
 
 
-def in_two_processes(script, **options):
-    Path("witness.py").write_text(WITNESS)
+def in_two_processes(script, preamble="", **options):
+    Path("witness.py").write_text(preamble + WITNESS)
     tiny.finish(tiny.launch(Path("witness.py").resolve(), [script, *tiny.flags(**options)], processes=2))
     first, second = (torch.load(f"rank-{rank}.pt") for rank in (0, 1))
     tiny.assert_close(first["weights"], second["weights"], 0)
@@ -161,6 +162,45 @@ def test_a_sharded_full_finetune_in_bf16_gathers_in_bf16_and_keeps_fp32_weights(
     seen = torch.load("rank-0.pt")
     assert {weight.dtype for weight in seen["weights"].values()} == {torch.float32}
     assert seen["gathered"] == torch.bfloat16
+
+
+def test_a_sharded_weight_without_a_gradient_stays_as_it_is(base, pairs):
+    with_unused_weight = """
+import common
+load_model = common.load_model
+def load_with_unused(*inputs):
+    model = load_model(*inputs)
+    model.model.layers[0].input_layernorm.forward = lambda x: x
+    return model
+common.load_model = load_with_unused
+"""
+    in_two_processes("train_dpo", with_unused_weight, base=base, data=pairs, max_steps=1, **SHARDED_FULL_FINETUNE)
+    assert torch.load("rank-0.pt")["weights"]["policy.model.layers.0.input_layernorm.weight"].tolist() == [1] * 64
+
+
+def test_a_sharded_full_finetune_copies_one_layer_at_a_time_out_of_the_mapped_checkpoint(pairs):
+    count_copied_layers = """
+import os, psutil, torch.distributed.fsdp as fsdp, common
+fully_shard = fsdp.fully_shard
+def is_copied(weight, maps):
+    return not common.is_sharded(weight) and not any(start <= weight.data_ptr() < end for start, end in maps)
+def shard(model, layers, *rest, shard=common.shard):
+    def counting(module, **options):
+        files = [each for each in psutil.Process().memory_maps(grouped=False) if each.path.endswith(".safetensors")]
+        maps = [[int(bound, 16) for bound in each.addr.split("-")] for each in files]
+        with open(f"copied-{os.environ['RANK']}", "a") as log:
+            print(sum(is_copied(layer.mlp.up_proj.weight, maps) for layer in layers), file=log)
+        fully_shard(module, **options)
+    fsdp.fully_shard = counting
+    shard(model, layers, *rest)
+common.shard = shard
+"""
+    base = tiny.save_model("base", num_hidden_layers=3)
+    tiny.load(base).bfloat16().save_pretrained("half")
+    tiny.tokenizer().save_pretrained("half")
+    options = {"base": "half", "data": pairs, "dtype": "bfloat16", "max_steps": 1}
+    in_two_processes("train_dpo", count_copied_layers, **options, **SHARDED_FULL_FINETUNE)
+    assert max(map(int, Path("copied-1").read_text().split())) == 1
 
 
 def test_a_signal_to_one_process_saves_and_the_same_command_resumes(ppo, reward_adapter):
