@@ -340,11 +340,11 @@ def hash_arrays(arrays: Iterable[np.ndarray]) -> str:
 # ---- src/options.py --------------------------------------------------------------------------------------------------
 # The flags that all scripts share, in typed and frozen groups.
 #
-# In `flag`, `free` says that a resumed run may change the value. A flag has an effect only with one of the flags that it
-# `needs`, and with none of those in `unless`. A field without `flag` is set by code. A group's docstring is its title in
-# --help. A recipe is a training script.
+# In `flag`, `free` says that a resumed run may change the value. A flag has an effect only together with one of the flags
+# in `needs`, and never with a flag in `unless`. A field without `flag` is set by code. A group's docstring is its title
+# in --help. A recipe is a training script.
 
-NEW_LORA = "adapter full_finetune"  # with either flag no new LoRA is made, so its own flags have no effect
+NEW_LORA = "adapter full_finetune"  # with either flag no new LoRA is made, so --lora-r and the like have no effect
 
 
 @dataclass(frozen=True)
@@ -381,8 +381,8 @@ class DataOptions:
     export_data: str | None = flag(None, "write the cleaned records as JSONL, and stop", metavar="FILE", free=True)
     sample: Path | None = None  # the script's data where --data is not given
     evaluates_all: bool = False  # --eval-only scores all of the data, since no flag says which part is held out
-    tool_schemas: str | None = None  # as JSON: the tools of every prompt, instead of its record's own
-    date: str | None = None  # that a template prints: the day on which the run began
+    tool_schemas: str | None = None  # as JSON: the tools of every prompt, which replace the records' tools
+    date: str | None = None  # the day on which the run began, for a template that prints the date
     exact_prompts: bool = False  # for runs begun in version 0.3.0 or before: only equal prompts are held out together
 
 
@@ -407,7 +407,7 @@ class ModelOptions:
     shard: bool = flag(False, "under torchrun, split the model over the processes with FSDP2")
     trust_remote_code: bool = flag(False, "run code that comes with the model", free=True)
     further_adapters: tuple[str, ...] = ()  # after the first --adapter
-    lora_dropout: float = 0.0  # which a recipe may offer as a flag of this name
+    lora_dropout: float = 0.0  # a recipe may offer --lora-dropout to set this
     stays_on_device: bool = True  # False on a TPU: the model moves after loading, and the compiler joins operators
     commits: tuple[tuple[str, str], ...] = ()  # of the Hub repositories, as the run first found them
 
@@ -460,9 +460,9 @@ class OutputOptions:
 
 @dataclass(frozen=True)
 class Options:
-    """The shared groups and a recipe's own. `options[Group]` gives one of the latter."""
+    """The shared groups of flags, and a recipe's own groups. `options[Group]` gives the group of that class."""
 
-    recipe: str  # its name, such as "dpo"
+    recipe: str  # the recipe's name, such as "dpo"
     groups: tuple[Any, ...]  # an instance of each dataclass of flags
     given: frozenset[str]  # the fields that the user has set
     command: str  # the command line, as a shell would take it
@@ -2371,8 +2371,8 @@ THOUGHTS_IN_CONTENT = for_each_turn(
 # ---- src/data/template.py --------------------------------------------------------------------------------------------
 # The chat template: the one place where messages become text, in training and in serving.
 #
-# Some templates refuse or leave out a system message, tools or thoughts, which are called parts here. An extension is
-# Jinja that goes before such a template, and rewrites that part into turns that the template does show.
+# A part is a system message, tools or thoughts. Some templates refuse a part, or leave it out. An extension is Jinja that
+# goes before such a template, and rewrites the part into turns that the template does show.
 
 # What a conversation may hold, and a template may lack a place for.
 SYSTEM = "a system message"
@@ -2393,20 +2393,20 @@ THINKING = message("assistant", "!") | {"reasoning_content": "trial_thought"}
 
 
 class Place(NamedTuple):
-    """A test of whether a template has a place for some content, and the extensions that may give it one.
+    """A test of whether a template has a place for some content, and the extensions that may add the place.
 
-    The template passes if `text` is in the rendered `messages` and `tools`. If not, it gets the first extension with
-    which it passes.
+    The template passes if `expected` is in the rendered `messages` and `tools`. A template that fails gets the first
+    extension that makes it pass.
     """
 
     needed_for: tuple[str, ...]
     messages: list[Message]
     tools: list[Any] | None
-    text: str
+    expected: str
     extensions: tuple[str, ...]
 
 
-# From the inside out: a later extension runs earlier, and may rely on those above it.
+# Each extension is prepended, and so runs before the extensions listed above it. It may leave work to them.
 PLACES = (
     Place((SYSTEM, TOOLS), [message("system", "trial_system"), ASKING], None, "trial_system", (SYSTEM_IN_NEXT_TURN,)),
     Place((TOOLS,), [ASKING], [TRIAL_TOOL], "trial_tool", (TOOLS_IN_SYSTEM_MESSAGE,)),
@@ -2430,14 +2430,14 @@ def parts_of(messages: Sequence[Message], tools: list[Any] | None) -> frozenset[
 
 
 def with_thinking_key(turn: Message) -> Message:
-    """Copies a turn's `reasoning_content` to `thinking`, which gpt-oss templates read. So does apply_chat_template."""
+    """Copies a turn's `reasoning_content` to `thinking` for gpt-oss templates, as apply_chat_template does."""
     if "reasoning_content" not in turn:
         return turn
     return turn | {"thinking": turn["reasoning_content"]}
 
 
 class Template:
-    """A tokenizer's chat template, or its named ones, extended for what each conversation holds."""
+    """A tokenizer's chat template, or its several named templates, extended for what each conversation holds."""
 
     def __init__(self, tokenizer: Any, now: datetime.datetime) -> None:
         """`now` is the time that a template gets from `strftime_now`."""
@@ -2450,7 +2450,7 @@ class Template:
     def render(
         self, messages: list[Message], tools: list[Any] | None, *, open_answer: bool, options: Mapping[str, Any]
     ) -> str:
-        """Renders the messages with the template, extended for any part of them that it has no place for.
+        """Renders the messages with the template, which is extended for any part that it has no place for.
 
         `open_answer` is transformers' `add_generation_prompt`, and `options` are further variables for the template.
         """
@@ -2459,7 +2459,7 @@ class Template:
         return self.run(text, messages, tools, {**options, "add_generation_prompt": open_answer})
 
     def run(self, text: str, messages: list[Message], tools: list[Any] | None, options: Mapping[str, Any]) -> str:
-        """Renders the template `text` like apply_chat_template, but without its checks, which take longer than that."""
+        """Renders the template `text` directly, since apply_chat_template's checks take longer than rendering."""
         variables = {**self.variables, **options, "messages": list(map(with_thinking_key, messages)), "tools": tools}
         try:
             return transformers.utils.chat_template_utils._compile_jinja_template(text).render(variables)
@@ -2467,15 +2467,15 @@ class Template:
             raise Unusable(f"the chat template fails: {first_line(error)[:SHOWN_TEMPLATE_ERROR]}") from error
 
     def has_place(self, text: str, place: Place) -> bool:
-        """Whether the template `text` shows the place's trial content when it renders it."""
+        """Whether the template `text` passes the place's test."""
         open_answer = place.messages[-1]["role"] != "assistant"
         try:
-            return place.text in self.run(text, place.messages, place.tools, {"add_generation_prompt": open_answer})
+            return place.expected in self.run(text, place.messages, place.tools, {"add_generation_prompt": open_answer})
         except Unusable:
             return False
 
     def with_place(self, text: str, place: Place) -> str:
-        """Extends the template `text` to have the place. It stays unchanged if it has it, or if no extension helps."""
+        """Returns the template `text`, with an extension if the place is missing and an extension can add it."""
         for extension in ("", *place.extensions):
             if self.has_place(extension + text, place):
                 return extension + text
@@ -2535,44 +2535,44 @@ def set_template(tokenizer: Any, options: DataOptions) -> None:
         return
     with blame("--template-options", """Write them as '{"enable_thinking": false}'."""):
         chosen = dict(json.loads(options.template_options).items())  # `items` fails unless the JSON is an object
-    known = tokenizer.chat_template or ""
+    template = tokenizer.chat_template or ""
     for name in chosen:
-        if not names_option(known, name):
+        if not names_option(template, name):
             raise UserError(f"--template-options: the chat template has no option {name!r}.")
-    if isinstance(known, str):
-        tokenizer.chat_template = with_template_options(known, chosen)
+    if isinstance(template, str):
+        tokenizer.chat_template = with_template_options(template, chosen)
     else:
-        tokenizer.chat_template = {name: with_template_options(text, chosen) for name, text in known.items()}
+        tokenizer.chat_template = {name: with_template_options(text, chosen) for name, text in template.items()}
 
 
 # ---- src/data/chat.py ------------------------------------------------------------------------------------------------
 # From messages to the text and tokens that a model sees at inference.
 #
-# A control token is one that only the template may write, such as <|im_start|>. A prompt is plain if it doesn't go
+# A control token is a token that only the template may write, such as <|im_start|>. A prompt is plain if it doesn't go
 # through a template. A thought is the text of a thinking block. A message with the role LITERAL is text that must reach
 # the model as it is, such as a prompt that came already rendered. ASKING, CALLING and RESULT are dummy turns for trying a
-# template out: a question, a call of TRIAL_TOOL and its result. `Unusable` drops the record at hand.
+# template out: a question, a call of TRIAL_TOOL and the call's result. Raising `Unusable` drops the record at hand.
 
-ESCAPE = "\ufdd0"  # a noncharacter. Inside a special token's text, it keeps the tokenizer from seeing that token
+ESCAPE = "\ufdd0"  # a Unicode noncharacter. The tokenizer doesn't see a special token with ESCAPE inside
 EMPTY_THOUGHT = re.compile(r"\s*(<think>\s*)?</think>\n*")
 CONTENT_TAGS = re.compile("think|thought|channel|tool", re.IGNORECASE)  # a model writes these itself
 CALL_ENDINGS = ("<|call|>", "<|tool_response>")  # with which some templates end a tool call
 MATCHES_NOTHING = "(?!)"
 TEMPLATE_TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")  # as <|im_start|> or [INST]
 KNOWN_OPENING = re.compile(r"(<s>|<bos>)?(<\|\w+\|>|<start_of_turn>|\[INST\])")  # of text in any common template
-OPENING_CHARACTERS = 100  # of a text, which are enough to tell whether it is rendered
+OPENING_CHARACTERS = 100  # this much of a text's start tells whether the text is already rendered
 ONE_LEADING_SPACE = re.compile(r"^ (?! )")
 THOUGHT_STARTS = ("<think>", "[THINK]", "<|channel")
 THOUGHT_ENDS = ("</think>", "[/THINK]", "<channel|>", "<|channel|>final<|message|>", "<|channel|>final")
 THOUGHT_END = re.compile("|".join(map(re.escape, THOUGHT_ENDS)))
 THOUGHT_OPENING = 8  # tokens at a prompt's end, in which a template may have opened a thought
-# This much of a prompt's end decides how the text after it is tokenized, and decoded.
+# This much of a prompt's end decides how the following text is tokenized and decoded.
 BORDER_CHARACTERS = 24
 BORDER_TOKENS = 4
 
 
 def escape_matches(tokens: re.Pattern[str], text: str) -> str:
-    """Puts ESCAPE after the first character of each of these tokens in the text."""
+    """Puts ESCAPE after the first character of each match of `tokens` in the text."""
     return tokens.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], text)
 
 
@@ -2589,14 +2589,14 @@ class Chat:
         self.date = now.date().isoformat() if prints_date else None
         self.template = Template(tokenizer, now) if self.templated else None
         first_id = tokenizer("a")["input_ids"][:1]
-        self.bos: list[int] = first_id if first_id == [tokenizer.bos_token_id] else []  # what the tokenizer adds
+        self.bos: list[int] = first_id if first_id == [tokenizer.bos_token_id] else []  # if the tokenizer adds a BOS
         self.added = {index: token for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
 
         # What the template writes, as `study_template` finds it.
         self.header = ""  # from the end of the user's text to the start of the assistant's
         self.answer_gap = ""  # between the prompt and an answer
         self.end_of_turn = ""
-        self.end_of_call = ""  # what ends a tool call, if that differs from the end of turn
+        self.end_of_call = ""  # what ends a tool call, in a template that doesn't use `end_of_turn` there
         self.openings: tuple[str, ...] = ()  # the tags before the user's first text
         exchange = self.study_template() if self.templated else ""
 
@@ -2612,21 +2612,21 @@ class Chat:
         answer = message("assistant", self.MARK)
         try:
             prompt = self.apply([message("user", self.MARK)], tools=None, open_answer=True)
-            before, shown, self.header = prompt.partition(self.MARK)
-            whole = self.apply([ASKING, answer], tools=None, open_answer=False)
-            if not shown:
+            before_question, _, self.header = prompt.partition(self.MARK)
+            exchange = self.apply([ASKING, answer], tools=None, open_answer=False)
+            if self.MARK not in prompt:
                 raise Unusable("the chat template leaves out a message's `content`")
         except Unusable as error:
             raise UserError(f"{error}. Pass a working --chat-template, or --raw.") from error
-        opening, _, self.end_of_turn = whole.partition(self.MARK)
-        gap = opening.removeprefix(self.apply([ASKING], tools=None, open_answer=True))
+        before_answer, _, self.end_of_turn = exchange.partition(self.MARK)
+        gap = before_answer.removeprefix(self.apply([ASKING], tools=None, open_answer=True))
         self.answer_gap = gap if gap.isspace() else ""
-        self.openings = tuple(TEMPLATE_TAG.findall(before))
-        if not self.end_of_turn:  # as in GLM, whose turns end with the token that opens the next
+        self.openings = tuple(TEMPLATE_TAG.findall(before_question))
+        if not self.end_of_turn:  # as in GLM, where the token that opens a turn also ends the previous turn
             self.end_of_turn = self.token_between([ASKING, answer], ASKING)
             if self.end_of_turn:
                 self.end_of_call = self.token_between([ASKING, CALLING], RESULT)
-        return whole
+        return exchange
 
     def token_between(self, turns: list[Message], following: Message) -> str:
         """Returns the special token that the template writes between `turns` and `following`, or "" if none."""
@@ -2641,10 +2641,10 @@ class Chat:
         return ""
 
     def find_controls(self, exchange: str) -> dict[int, str]:
-        """Returns the control tokens by id: those that give a conversation its structure.
+        """Returns the control tokens by id: the added tokens that give a conversation its structure.
 
-        `exchange` is a rendered question and answer. Any other added token, such as a user's own <answer>, is that
-        token in a message too, as it is in a server.
+        Other added tokens, such as a user's own <answer>, are never escaped. So in a message they keep their ids, as
+        they do in a server. `exchange` is a rendered question and answer.
         """
         written = str(self.tokenizer.chat_template) + exchange
         if self.templated:  # some templates build their role tokens from parts
@@ -2654,7 +2654,7 @@ class Chat:
         named = {self.tokenizer.bos_token, self.tokenizer.eos_token, self.tokenizer.pad_token, self.tokenizer.unk_token}
         controls = {}
         for index, token in self.added.items():
-            # A token that isn't marked as special counts only if even a plain exchange has it.
+            # A token that isn't marked as special must appear in `exchange` itself.
             searched_text = written if token.special else exchange
             is_structure = token.content in named or token.content in searched_text
             can_be_escaped = len(token.content.strip()) > 1  # ESCAPE goes between two of its characters
@@ -2667,9 +2667,9 @@ class Chat:
         return bool(self.template and self.template.has_option(name))
 
     def extend_template(self, parts: Collection[str]) -> None:
-        """Sets the tokenizer's template to one that has a place for these parts, such as tools or a system message.
+        """Extends the tokenizer's template to have a place for these parts, such as tools or a system message.
 
-        The tokenizer is saved with the result, so a server renders conversations as training did.
+        The tokenizer is saved with the trained model, so a server renders conversations as training did.
         """
         if not self.template:
             return
@@ -2747,7 +2747,7 @@ class Chat:
 
     @functools.cached_property
     def unescaping_tokenizer(self) -> Any:
-        """A copy of the tokenizer that removes ESCAPE after it looks for control tokens, and before it splits text."""
+        """A copy of the tokenizer that looks for control tokens, then removes ESCAPE, and then splits the text."""
         tokenizer = copy.deepcopy(self.tokenizer)
         parts = json.loads(tokenizer.backend_tokenizer.to_str())
         removal = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}
@@ -2789,11 +2789,11 @@ class Chat:
     def decode_after(self, prompt: Tokens, response: Tokens) -> str:
         """Decodes a response without its control tokens.
 
-        It is decoded together with the prompt's end, since some tokenizers drop a text's first space.
+        The response is decoded together with the prompt's end, since some tokenizers drop a text's first space.
         """
 
         def decode(ids: list[int]) -> str:
-            kept = [index for index in ids if index not in self.controls]
+            kept = [token_id for token_id in ids if token_id not in self.controls]
             return self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)
 
         lead_ids = prompt[-BORDER_TOKENS:].tolist()
@@ -2820,7 +2820,10 @@ class Chat:
     def ending_of(self, text: str) -> str | None:
         """Returns the EOS or end-of-turn token with which the text ends, or None."""
         text = text.rstrip()
-        return next((ending for ending in self.endings if text.endswith(ending)), None)
+        for ending in self.endings:
+            if text.endswith(ending):
+                return ending
+        return None
 
     def bare_content(self, conversation: Conversation, answer: Message) -> str:
         """Returns the answer's text without any end-of-turn tokens that the data has put after it."""
@@ -2849,7 +2852,7 @@ class Chat:
         return text + self.missing_ending(text, answer)
 
     def plain_answer_text(self, conversation: Conversation, prompt_text: str, content: str) -> str:
-        """Renders the text that follows a plain prompt. After one that came rendered, it gets an end of turn."""
+        """Renders the answer to a plain prompt. If the prompt came already rendered, an end of turn is added."""
         text = self.render(conversation, message("assistant", content))[len(prompt_text) :]
         if prompt_text.endswith("Assistant:") and not text[0].isspace():
             text = " " + text
@@ -2857,9 +2860,9 @@ class Chat:
         return text + self.end_of_turn if is_rendered else text
 
     def generated_text(self, conversation: Conversation, prompt_text: str, answer: Message) -> str:
-        """Builds the answer's text as the model would generate it after `prompt_text`, which is what inference sees.
+        """Builds the answer's text as the model would generate it after `prompt_text` at inference.
 
-        This is for a template that rewrites finished turns, as some do with thoughts.
+        This is for a template that rewrites finished turns, for example by dropping their thoughts.
         """
         content = answer["content"]
         rest = self.calls_text(conversation, answer) if "tool_calls" in answer else self.end_of_turn
@@ -2871,7 +2874,7 @@ class Chat:
         return self.answer_gap + self.escape(content) + rest
 
     def missing_ending(self, text: str, answer: Message) -> str:
-        """Returns the token that must be added to end the answer's text, or "" if it already has one."""
+        """Returns the token that must be added to end the answer's text, or "" if the text already has an ending."""
         is_call = "tool_calls" in answer
         if text.rstrip().endswith(self.endings) or (is_call and text.rstrip().endswith(CALL_ENDINGS)):
             return ""
@@ -2891,34 +2894,34 @@ class Chat:
     def calls_text(self, conversation: Conversation, answer: Message) -> str:
         """Returns what the template writes for an answer's tool calls, up to the end of the turn.
 
-        Some templates write a call differently where no text comes before it, so it is rendered with and without text.
-        The form that fits the answer is preferred, but only one that shows the tool's name is taken.
+        Some templates write calls differently in an answer without text. So the calls are rendered in two forms, after
+        text and alone, and the form that fits the answer is tried first. A form must show the first tool's name.
         """
         answer = {key: value for key, value in answer.items() if key != "reasoning_content"}
-        opening, _, _ = self.render(conversation, message("assistant", self.MARK)).partition(self.MARK)
-        without_text = self.render(conversation, answer | {"content": ""})
-        _, _, after_text = self.render(conversation, answer | {"content": self.MARK}).partition(self.MARK)
+        before_answer, _, _ = self.render(conversation, message("assistant", self.MARK)).partition(self.MARK)
+        whole_without_text = self.render(conversation, answer | {"content": ""})
+        _, _, calls_after_text = self.render(conversation, answer | {"content": self.MARK}).partition(self.MARK)
 
-        candidates = [after_text]
-        if without_text.startswith(opening):
-            alone = without_text.removeprefix(opening)
-            candidates = [after_text, alone] if answer["content"] else [alone, after_text]
+        forms = [calls_after_text]
+        if whole_without_text.startswith(before_answer):
+            calls_alone = whole_without_text.removeprefix(before_answer)
+            forms = [calls_after_text, calls_alone] if answer["content"] else [calls_alone, calls_after_text]
         name = str(answer["tool_calls"][0]["function"].get("name"))
-        for text in candidates:
-            if name in text:
-                return text
+        for form in forms:
+            if name in form:
+                return form
         raise Unusable("the chat template renders a tool call unlike its prompt")
 
     @staticmethod
-    def loses_thought(content: str, own_thought: str | None, rendered: str) -> bool:
+    def loses_thought(content: str, reasoning_content: str | None, rendered: str) -> bool:
         """Whether the template has dropped or garbled the answer's thought in `rendered`.
 
-        The thought is `own_thought`, the answer's `reasoning_content`, or else in <think> tags in its `content`.
+        The thought is the answer's `reasoning_content`. Without that field, it is in <think> tags in `content`.
         """
-        if own_thought:
-            return own_thought.strip() not in rendered
+        if reasoning_content:
+            return reasoning_content.strip() not in rendered
         thought, closed, _ = content.partition("</think>")
-        if not closed:  # Qwen3's template misses a thought without </think>, and writes an empty thought before it
+        if not closed:  # Qwen3's template takes an unclosed thought for text, and adds an empty thought in front
             return content.lstrip().startswith("<think>")
         rendered_thought, _, _ = rendered.rpartition("</think>")
         return thought.replace("<think>", "").strip() not in rendered_thought
@@ -2926,25 +2929,25 @@ class Chat:
     def answer_ids(self, prompt_texts: list[str], answer_texts: list[str]) -> list[list[int]]:
         """Tokenizes each answer as it would be after its prompt. Only the prompt's end is needed for that.
 
-        Where tokens merge across that border, the prompt keeps its own, as at inference. The answer is then
-        tokenized after a line break, since at the start of a text some tokenizers add a space.
+        Each answer is tokenized behind a lead, whose tokens are then cut off. The first lead is the prompt's end. If a
+        token spans both lead and answer, a line break is tried as the lead, since the prompt's tokens must stay as at
+        inference. An empty lead is the last resort, since some tokenizers add a space at the start of a text.
         """
         results: dict[int, list[int]] = {}
         prompt_ends = [text[-BORDER_CHARACTERS:] for text in prompt_texts]
-        # A lead is the text put before an answer. Each round takes the answers that merged with their last lead.
         for leads in (prompt_ends, ["\n"] * len(answer_texts), [""] * len(answer_texts)):
             todo = [index for index in range(len(answer_texts)) if index not in results]
-            distinct = list({leads[index] for index in todo})
-            lead_ids = dict(zip(distinct, self.encode(distinct), strict=True))
+            distinct_leads = list({leads[index] for index in todo})
+            ids_by_lead = dict(zip(distinct_leads, self.encode(distinct_leads), strict=True))
             joined = self.encode([leads[index] + answer_texts[index] for index in todo])
             for index, ids in zip(todo, joined, strict=True):
-                lead = lead_ids[leads[index]]
-                if ids[: len(lead)] == lead:
-                    results[index] = ids[len(lead) :]
+                lead_ids = ids_by_lead[leads[index]]
+                if ids[: len(lead_ids)] == lead_ids:
+                    results[index] = ids[len(lead_ids) :]
         return [results[index] for index in range(len(answer_texts))]
 
     def with_bos(self, ids: list[int], prompt: list[Message]) -> list[int]:
-        """Puts the tokenizer's BOS before plain text that lacks it. A template writes its own."""
+        """Puts the tokenizer's BOS before a plain prompt's ids, if they lack it. A template writes the BOS itself."""
         if self.is_plain(prompt) and ids[:1] != self.bos:
             return self.bos + ids
         return ids
@@ -2956,7 +2959,7 @@ def without_gap(content: str) -> str:
 
 
 def without_thoughts(prompt: str, response: str) -> str:
-    """Returns the response after its thinking block, which the prompt may have opened, or "" if that never ends."""
+    """Returns the response after its thinking block, or "" if the block never ends. The prompt may open the block."""
     *thoughts, answer = THOUGHT_END.split(response)
     if thoughts:
         return answer.lstrip("\n")
@@ -3009,7 +3012,7 @@ RANKED = "list of answers"  # {"prompt": "?", "responses": ["Hi", "Go"], "scores
 ROWS = "one answer a row"  # {"prompt": "?", "completion": "Hi", "score": 3}
 ALONE = "no answers"  # {"prompt": "?"}, {"messages": [...]} or {"text": "Hi"}
 
-# In each of these, the first that a record has is taken.
+# The tuples below list column names in order of preference.
 PROMPT_COLUMNS = (
     "prompt",
     "instruction",
@@ -3023,9 +3026,9 @@ PROMPT_COLUMNS = (
     "conversation",
     "context",
 )
-# A pair's prompt is in one of these. `text` is left out, since beside a pair it may be the whole conversation.
+# The columns for a pair's prompt. `text` is left out, since beside a pair it may be the whole conversation.
 BESIDE_ANSWERS = ("prompt", "conversations", "instruction", "question", "input", "messages")
-# Or else in one of these, which the parser takes for a mere tag if the answers hold their own question.
+# Further columns for a pair's prompt. The parser drops such a prompt if the answers already hold the question.
 DOUBTFUL_PROMPTS = ("query", "problem", "conversation", "context")
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 ANSWER_WORDS = ("completion", "response", "solution", "answer", "output", "candidate", "generation", "summary")
@@ -3085,14 +3088,16 @@ class Columns(NamedTuple):
     """The names of a record's columns."""
 
     names: frozenset[str]
-    lists: frozenset[str]  # those that hold several answers or scores
-    named: frozenset[str]  # those that the user has set with --columns, which come before all others
+    lists: frozenset[str]  # the columns that hold several answers or scores
+    named: frozenset[str]  # the columns that the user has set with --columns. They are preferred to all others
 
     def first(self, *candidates: str) -> str | None:
-        """Returns the first candidate that the record has, preferring one that --columns names."""
+        """Returns the first candidate that the record has, or None. A candidate in `named` is preferred."""
         present = [name for name in candidates if name in self.names]
-        named = [name for name in present if name in self.named]
-        return next(iter(named or present), None)
+        for name in present:
+            if name in self.named:
+                return name
+        return present[0] if present else None
 
     def lists_among(self, *candidates: str) -> list[str]:
         return [name for name in candidates if name in self.lists]
@@ -3100,7 +3105,7 @@ class Columns(NamedTuple):
     def prompt_among(self, *candidates: str) -> str | None:
         """Returns the candidate that holds the record's prompt, or None."""
         prompt = self.first(*candidates)
-        if prompt == "input":  # beside a `query` or a `problem`, `input` is only what that asks about
+        if prompt == "input":  # beside a `query` or a `problem`, `input` is only the question's material
             return self.first("query", "problem") or prompt
         return prompt
 
@@ -3121,12 +3126,11 @@ def find_layout(columns: Columns, data_kind: DataKind) -> Layout | None:
     prompt = prompt_column(columns, data_kind)
     if data_kind.is_prompts:
         return Layout(ALONE, prompt) if prompt else None
-    layouts = (
-        judged_layout(columns, prompt),
-        ranked_layout(columns, prompt),
-        single_answer_layout(columns, prompt, data_kind),
+    return (
+        judged_layout(columns, prompt)
+        or ranked_layout(columns, prompt)
+        or single_answer_layout(columns, prompt, data_kind)
     )
-    return next(filter(None, layouts), None)
 
 
 def prompt_column(columns: Columns, data_kind: DataKind) -> str | None:
@@ -3151,7 +3155,7 @@ def pair_layout(columns: Columns, data_kind: DataKind) -> Layout | None:
 
 
 def judged_layout(columns: Columns, prompt: str | None) -> Layout | None:
-    """Matches columns such as response_a and response_b, with those that judge between them."""
+    """Matches columns such as response_a and response_b, and the columns that say which answer is better."""
     answers = side_columns(columns)
     if len(answers) < 2:
         return None
@@ -3166,7 +3170,7 @@ def judged_layout(columns: Columns, prompt: str | None) -> Layout | None:
 
 
 def side_columns(columns: Columns) -> tuple[str, ...]:
-    """Returns the columns like response_a that have the commonest stem ("response"), without a stray answer_1."""
+    """Returns the columns like response_a. Only the commonest stem ("response") counts, not a stray answer_1."""
     matches = list(filter(None, map(SIDE_COLUMN.fullmatch, sorted(columns.names))))
     if not matches:
         return ()
@@ -3176,7 +3180,7 @@ def side_columns(columns: Columns) -> tuple[str, ...]:
 
 
 def possible_judgements(answers: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-    """Yields the columns that could judge the answers, likeliest first: one for the winner, or one for each answer."""
+    """Yields the answers' possible judgements, likeliest first. Each is a winner's column, or a column per answer."""
     for name in SURE_WINNER_COLUMNS:
         yield (name,)
     for word in (*SCORE_WORDS, "winner_model", "winner"):
@@ -3191,7 +3195,7 @@ def ranked_layout(columns: Columns, prompt: str | None) -> Layout | None:
     list_column = columns.first(*columns.lists_among("output", *LIST_COLUMNS))
     if not (list_column and prompt):
         return None
-    # A list in `output` is ranked by its order already, so a `label` beside it is taken to be about something else.
+    # A list in `output` is ranked by its order already, so a `label` is taken to be about something else.
     label_may_judge = list_column != "output" or "label" in columns.named
     winners = WINNER_COLUMNS if label_may_judge else SURE_WINNER_COLUMNS
     judgement = columns.first(*columns.lists_among(*SCORE_COLUMNS), *winners)
@@ -6256,7 +6260,7 @@ SHOWN_MISFIT = 300  # characters
 def takes_lora(model: Any, name: str, layer: nn.Module) -> bool:
     """Whether a layer is linear and can take a LoRA.
 
-    A router that also picks the experts can't, nor can a layer whose weight a Mamba kernel reads directly.
+    Two kinds can't: a router that also picks the experts, and a layer whose weight a Mamba kernel reads directly.
     """
     owner, _, last = name.rpartition(".")
     is_mamba_output = last == "out_proj" and hasattr(model.get_submodule(owner), "D")  # D is Mamba's skip weight
@@ -6264,12 +6268,12 @@ def takes_lora(model: Any, name: str, layer: nn.Module) -> bool:
 
 
 def new_lora_config(model: Any, options: ModelOptions, saved_whole: Sequence[str] = ()) -> peft.LoraConfig:
-    """Builds a new LoRA's config. Targets are resolved here, so that one that matches nothing is an error.
+    """Builds a new LoRA's config. Targets are resolved here, so that a target without a match is an error.
 
     `saved_whole` are another adapter's `modules_to_save`, which get no LoRA.
     """
     body = set(text_body(model).modules())
-    layers = {}  # those of the text model and its head, without any LoRA that is around them
+    layers = {}  # the modules of the text model and its head, by name, each unwrapped from any LoRA
     for name, module in model.named_modules():
         is_body_or_head = module in body or module is model.get_output_embeddings()
         if is_body_or_head and not INNER_PART.search(name):
@@ -6299,7 +6303,7 @@ def new_lora_config(model: Any, options: ModelOptions, saved_whole: Sequence[str
 
 
 class Factor(NamedTuple):
-    """One adapter's part in one layer, whose weight it changes by `scale * lora_b @ lora_a`."""
+    """One adapter's matrices in one layer. They change the layer's weight by `scale * lora_b @ lora_a`."""
 
     lora_a: Tensor  # [rank, inputs]
     lora_b: Tensor  # [outputs, rank]
@@ -6330,14 +6334,14 @@ def lora_forward(layer: Any, dropout: float, x: Tensor) -> Tensor:
         is_training = lora_a.requires_grad and torch.is_grad_enabled()
         inputs = F.dropout(flat, dropout) if dropout and is_training else flat
         low_rank = F.linear(inputs, lora_a.to(x.dtype)) * scale
-        # An NF4 layer's result comes from a custom autograd Function, and if that is a view it can't change in place.
+        # An NF4 layer's result comes from a custom autograd Function. A view from there can't change in place.
         add = result.addmm if result._is_view() else result.addmm_
         result = add(low_rank, lora_b.to(x.dtype).T)
     return result.view(*x.shape[:-1], -1)
 
 
 def saved_module_forward(wrapper: nn.Module, dtype: torch.dtype, *inputs: Tensor) -> Tensor:
-    """Runs a layer of `modules_to_save` under autocast: it trains in fp32, while the model may be in half precision."""
+    """Runs a layer of `modules_to_save` under autocast: the layer trains in fp32, even in a half-precision model."""
     with torch.autocast(inputs[0].device.type, dtype, enabled=dtype != torch.float32):
         return type(wrapper).forward(wrapper, *inputs).to(dtype)
 
@@ -6349,10 +6353,10 @@ class Adapters:
         """`dropout` is on the inputs of the LoRAs that train, in passes that take a gradient."""
         self.model = model
         self.dropout = dropout
-        self.peft: Any = None  # the PeftModel around it, once there is an adapter
+        self.peft: Any = None  # the PeftModel around `model`, once there is an adapter
         self.layers: list[nn.Module] = []  # that hold some adapter's weights
         self.trained: set[str] = set()
-        self.active: tuple[str, ...] | None = ()  # None while it is PEFT's choice
+        self.active: tuple[str, ...] | None = ()  # None from `add` until `use`, while PEFT's choice holds
 
     def add(self, name: str, config: peft.LoraConfig, *, train: bool) -> None:
         """Adds a newly initialized adapter to the model. Call `use` afterwards to say which adapters are active."""
@@ -6381,9 +6385,9 @@ class Adapters:
             raise UserError("--lora-dropout can't be applied to DoRA, LoRA biases, routers or experts. Leave it out.")
 
     def prepare_weights(self, added: str) -> None:
-        """Freezes all but the trained adapters' weights, and casts those and all LoRA weights to fp32."""
+        """Freezes all but the trained adapters' weights. Casts trained weights and all LoRA weights to fp32."""
         for path, parameter in self.model.named_parameters():
-            parts = path.split(".")  # an adapter's name is one of them, as in q_proj.lora_A.policy.weight
+            parts = path.split(".")  # one part may be an adapter's name, as in q_proj.lora_A.policy.weight
             # Merging builds the base on the meta device. The `added` adapter needs real tensors to load its file into.
             if parameter.is_meta and added in parts:
                 torch.utils.swap_tensors(parameter, nn.Parameter(torch.zeros_like(parameter, device="cpu")))
@@ -6400,12 +6404,12 @@ class Adapters:
                 replace_forward(layer, functools.partial(saved_module_forward, layer, self.model.config.dtype))
             elif is_plain_lora(layer):
                 replace_forward(layer, functools.partial(lora_forward, layer, self.dropout))
-            else:  # PEFT's own forward is put back, since the layer may have had ours before this adapter
+            else:  # PEFT's forward is put back, since an earlier `add` may have set `lora_forward`
                 replace_forward(layer, functools.partial(type(layer).forward, layer))
 
     def load(self, name: str, adapter: Adapter, *, train: bool) -> None:
         """Adds a saved adapter. Every weight in its file must find its place, and every place its weight."""
-        adapter = named_for(self.model, adapter)  # with its keys renamed, if another model class has saved it
+        adapter = named_for(self.model, adapter)  # renames the keys, if another model class has saved the adapter
         try:
             self.add(name, adapter.config, train=train)
             expected_keys = self.weights(name).keys()
@@ -6424,7 +6428,7 @@ class Adapters:
             raise UserError(f"{adapter.source} does not fit the base model ({detail}). Check --base.") from error
 
     def is_own_weight(self, key: str, weight: Tensor) -> bool:
-        """Whether a saved weight equals the base's own. PEFT stores the base's embeddings when a LoRA is on them."""
+        """Whether a saved weight equals the base's weight. PEFT saves the base's embeddings if they have a LoRA."""
         with contextlib.suppress(AttributeError):
             own = self.model.get_parameter(key.removeprefix(ADAPTER_PREFIX))
             return torch.equal(own.cpu(), weight.to(own.dtype))
@@ -7643,7 +7647,7 @@ class JoinedLoras:
 
 
 def move_to(device: torch.device, weights: Iterable[Tensor]) -> None:
-    """Moves weights to the device in place. Those that train become fp32 copies on the way."""
+    """Moves weights to the device in place. Trainable weights become fp32 copies on the way."""
     for weight in weights:
         dtype = torch.float32 if weight.requires_grad else weight.dtype
         weight.data = weight.data.to(device, dtype, copy=weight.requires_grad)
@@ -7661,7 +7665,7 @@ def shard(model: Any, layers: Sequence[nn.Module], device: torch.device, dtype: 
     for layer in layers:
         move_to(device, layer.parameters())
         fully_shard(layer, mesh=mesh, mp_policy=precision)
-    # The embeddings stay whole, since the head may share them and runs outside the model's forward.
+    # The embeddings stay whole, since the head may be tied to them, and the head runs outside the model's forward.
     rest = {parameter for parameter in model.parameters() if not is_sharded(parameter)}
     move_to(device, [*rest, *model.buffers()])
     # This shards nothing more. It makes the body FSDP's root, through which the layers share streams and prefetch.
@@ -8072,7 +8076,7 @@ def fastest_network(
 
 
 def expected_windows(config: Any) -> list[int | str | None]:
-    """For each layer, the window of its attention, or its kind where it has no attention."""
+    """For each layer, its attention window (None for full attention), or the layer's kind if it has no attention."""
     window = getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None)
     if not kinds:
@@ -8092,13 +8096,13 @@ def check_pass(network: Network) -> None:
 
 
 def check_packing(network: Network) -> None:
-    """Switches the model to packed attention, and raises unless a packed row gives its own results."""
+    """Switches to packed attention, and raises unless a packed row gives the model's own results."""
     transformers.AttentionInterface.register("packed", packed_attention)
     network.model.set_attn_implementation("packed")
     row = Row(network.probe, network.device)
     hidden = network.packed_states(row)
-    # Sequences stay apart only in layers that let `row` compute their attention, and `row.seen` lists those. It is
-    # compared with the config, since a short probe may not show a layer that mixes sequences or has lost its window.
+    # `row.seen` lists the layers whose attention `row` has computed. Any other layer may mix the row's sequences.
+    # The short probe's results may not reveal such a layer, or a wrong window, so the list must also match the config.
     windows = [layer.spec.window if isinstance(layer, AttentionLayer) else "linear_attention" for layer in row.seen]
     if windows != expected_windows(network.config):
         raise Mismatch("some of its layers mix tokens in a way of their own.")
@@ -8107,7 +8111,7 @@ def check_packing(network: Network) -> None:
 
 
 def choose_path(network: Network) -> None:
-    """Sets `path` to the first that gives the model's own results: packed, padded rows, or its own forward."""
+    """Sets `network.path` to the first correct path among a packed row, padded rows and the model's own forward."""
     failure = failure_of(lambda: check_packing(network))
     if not failure:
         network.path = ForwardPath.PACKED
@@ -8148,12 +8152,12 @@ def choose_kernels(network: Network) -> None:
 def join_operators(network: Network) -> None:
     """Computes siblings (linear layers that share an input) together, and rotates queries and keys together.
 
-    That takes fewer operators. It is undone if the probe's results change.
+    Both changes save operators. They are undone if the probe's results change.
     """
     network.siblings = find_siblings(network.layers, lambda: network.hidden_states(network.probe[:1]))
     patches = [joint_rotation(network.layers)]
-    # LoRAs stay apart under FSDP, which gathers their weights only while their layer runs, and with dropout, which
-    # gives each an input of its own.
+    # Two things keep LoRAs from being joined. FSDP gathers a LoRA's weights only while its layer runs, and dropout
+    # gives each LoRA a different input.
     if not network.sharded and not network.adapters.dropout:
         with_loras = (list(filter(is_plain_lora, siblings)) for siblings in network.siblings)
         network.joined = [JoinedLoras(siblings, network.dtype) for siblings in with_loras if siblings]
@@ -8166,7 +8170,7 @@ def join_operators(network: Network) -> None:
 def try_patches(network: Network, name: str, patches: Sequence[Patch]) -> bool:
     """Applies the patches, and keeps them only if the probe's results stay the same.
 
-    Returns whether it kept them.
+    Returns whether the patches were kept.
     """
     with contextlib.ExitStack() as trial:
         for patch in patches:
@@ -12163,26 +12167,26 @@ def weights_for_decoding(network: Network) -> Iterator[None]:
 LONGEST_BLOCK = 256  # entries of the vocabulary
 
 
-def crossing(masses: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """Inverts each row's CDF: `masses` is [rows, entries], and `target` is a share of a row's total, [rows, 1].
+def crossing(masses: Tensor, quantiles: Tensor) -> tuple[Tensor, Tensor]:
+    """Inverts each row's CDF. `masses` is [rows, entries] and need not sum to 1, and `quantiles` is [rows, 1].
 
-    Returns the first index at which the running sum reaches the target, and the share of that entry's mass it takes.
+    Returns the index of the entry in which each quantile falls, and how far into that entry it falls, from 0 to 1.
     """
-    totals = masses.cumsum(1)
-    target = target * totals[:, -1:]
-    index = torch.searchsorted(totals, target).clamp(max=masses.shape[1] - 1)
-    mass = masses.gather(1, index)
-    share = 1 - (totals.gather(1, index) - target) / mass
-    # The share is the next search's target. At 0, that search could stop at an entry without mass.
+    running_sums = masses.cumsum(1)
+    target = quantiles * running_sums[:, -1:]
+    index = torch.searchsorted(running_sums, target).clamp(max=masses.shape[1] - 1)
+    overshoot = running_sums.gather(1, index) - target
+    share = 1 - overshoot / masses.gather(1, index)
+    # The share is the next search's quantile. At 0, that search could stop at an entry without mass.
     return index, share.nan_to_num(1.0).clamp(torch.finfo(share.dtype).eps, 1)
 
 
 def quantile_places(probs: Tensor, quantiles: Tensor) -> Tensor:
     """Returns the index at each row's quantile, [rows, 1].
 
-    It finds the block first and then the index in it, since a running sum over a whole vocabulary is slow.
+    A running sum over a whole vocabulary is slow. So one search finds a block of entries, and a second searches inside.
     """
-    block_size = math.gcd(probs.shape[1], LONGEST_BLOCK)  # it divides the vocabulary, so no padding is needed
+    block_size = math.gcd(probs.shape[1], LONGEST_BLOCK)  # a divisor of the vocabulary's size needs no padding
     blocks = probs.unflatten(1, (-1, block_size))  # [rows, blocks, block size]
     block, share = crossing(blocks.sum(2), quantiles)
     within = blocks.gather(1, block[:, :, None].expand(-1, -1, block_size))[:, 0]  # [rows, block size]
@@ -12193,7 +12197,7 @@ def quantile_places(probs: Tensor, quantiles: Tensor) -> Tensor:
 def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor, Tensor]:
     """Samples a token for each row. Also returns its log-probability over the whole vocabulary, and the entropy.
 
-    `uniform` has a random number in [0, 1) for each row, which decides its token.
+    `uniform` has a random number in [0, 1) for each row. That number decides the row's token.
     """
     if temperature not in (0, 1):
         logits = logits.float() / temperature
@@ -12390,7 +12394,7 @@ class Engine(Protocol):
 # Which episodes a decoder works on next: they wait for room, run, and pause while an environment answers.
 #
 # An episode is known by its index in `rollouts`. Its draws are uniform random numbers, one to sample each token. A
-# rollout's `reply` is the environment's pending answer, and `given` has that answer's tokens once it is taken.
+# rollout's `reply` is the environment's pending answer, and `take_reply` moves the finished answer's tokens to `given`.
 
 DRAWN_FIELDS = 4  # a token's id, log-probability, entropy and value
 REPLY_INTERVAL = 8  # steps. Replies that have come meanwhile share one pass
@@ -12399,7 +12403,7 @@ REPLY_INTERVAL = 8  # steps. Replies that have come meanwhile share one pass
 class Scheduler:
     """Runs one round: decodes each rollout until it is over or has used its `draws`.
 
-    The sampler makes what an unfinished rollout has so far a prompt of the next round.
+    The sampler continues an unfinished rollout in the next round, with the rollout's tokens so far as the prompt.
     """
 
     def __init__(
@@ -12454,7 +12458,7 @@ class Scheduler:
         for episode in episodes[has_stopped]:
             rollout = self.rollouts[episode]
             rollout.add(self.turn_of(episode), self.stop_ids)
-            if rollout.reply and self.decoder.can_extend:  # it keeps its cache, to which the reply will be added
+            if rollout.reply and self.decoder.can_extend:  # the episode keeps its cache, for the reply to extend
                 self.paused.append(episode)
             else:
                 leaving.append(episode)
@@ -12469,14 +12473,14 @@ class Scheduler:
         return Response(ids.int().numpy(), log_probs, entropy, values)
 
     def resume(self) -> None:
-        """Lets the paused episodes whose replies have come run on, in the cache that they have kept.
+        """Resumes each paused episode whose reply has come, in the cache that the episode has kept.
 
-        One whose reply leaves no room in this round for a further token is released, and goes on in the next round.
+        If the reply leaves no room for a further token in this round, the episode is released until the next round.
         """
         unanswered, resuming, leaving = [], [], []
         for episode in sorted(self.paused):
             rollout = self.rollouts[episode]
-            rollout.take_reply()  # this doesn't wait, and clears `reply` only if it has come
+            rollout.take_reply()  # this doesn't wait, so `reply` stays set if the environment is still busy
             if rollout.reply:
                 unanswered.append(episode)
             elif rollout.is_over or self.lengths[episode] + len(rollout.given) >= self.limits[episode]:
@@ -12491,10 +12495,10 @@ class Scheduler:
             self.running = np.union1d(self.running, resuming)
 
     def append_replies(self, episodes: Episodes) -> None:
-        """Appends the environment's tokens to each episode, and extends the cache by as many.
+        """Appends the environment's tokens to each episode, and extends the cache by as many tokens.
 
-        The cache always lacks an episode's latest token, which the next step computes. So it gets the token before the
-        reply, and the reply without its last token.
+        The cache always lacks an episode's latest token, which the next step feeds in. So the cache gets the token
+        before the reply, and then all but the last of the reply's tokens.
         """
         lengths_before = self.lengths[episodes]
         uncached = []
@@ -12858,7 +12862,7 @@ def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 def start_tracker(
     options: OutputOptions, folder: Path, settings: Mapping[str, Any], stack: contextlib.ExitStack
 ) -> Any:
-    """Starts wandb or TensorBoard with the run's flags, and returns the tracker. Closing `stack` finishes it."""
+    """Starts wandb or TensorBoard with the run's flags. Closing `stack` finishes the returned tracker."""
     # The trackers use accelerate's logger, which raises unless this global state has been set up.
     accelerate.PartialState(cpu=not torch.cuda.is_available())
     name = options.run_name or folder.name
@@ -12895,17 +12899,17 @@ class Progress:
     def seconds(self) -> float:
         return round(time.monotonic() - self.started, 3)
 
-    def show(self, line: dict[str, float], names: Sequence[str]) -> None:
-        """Sends a step's metrics to the tracker, and shows those in `names` on the bar or in a line of the log."""
-        step = int(line["step"])
+    def show(self, metrics: dict[str, float], names: Sequence[str]) -> None:
+        """Sends a step's metrics to the tracker, and shows the named metrics on the bar or in a line of the log."""
+        step = int(metrics["step"])
         if self.tracker:
-            metrics = {name: value for name, value in line.items() if name not in ("step", "seconds")}
-            self.tracker.log(metrics, step=step)
-        summary = ", ".join(f"{name} {line[name]:.3f}" for name in names if name in line)
+            tracked = {name: value for name, value in metrics.items() if name not in ("step", "seconds")}
+            self.tracker.log(tracked, step=step)
+        summary = ", ".join(f"{name} {metrics[name]:.3f}" for name in names if name in metrics)
         self.bar.set_postfix_str(summary, refresh=False)
         self.bar.update()
         if self.bar.disable:
-            left = tqdm.format_interval(line["seconds"] / step * (self.steps - step))
+            left = tqdm.format_interval(metrics["seconds"] / step * (self.steps - step))
             say(f"step {step}/{self.steps}: {summary}; {left} left")
 
 
@@ -15932,16 +15936,16 @@ class Rollouts:
 
 
 # ---- src/recipe/held_out_rewards.py ----------------------------------------------------------------------------------
-# The reward on held-out prompts, always with the same random numbers, so that a difference is the policy's.
+# The reward on held-out prompts, always with the same random numbers, so that only the policy makes a difference.
 #
-# The start is the model before training. Its scores and responses are in `state`, which checkpoints keep. A role is a
-# network with some of its adapters active.
+# The start is the model before training. The start's scores and responses are in `state`, which checkpoints keep. A role
+# is a network with some of its adapters active.
 
-HELD_OUT_STREAM = 0  # of random numbers. Each step has the stream of its own number
+HELD_OUT_STREAM = 0  # of random numbers. Training step n uses stream n
 
 
 class HeldOutRewards:
-    """Evaluates a policy on the held-out prompts. With a `reference`, the KL from it is measured too."""
+    """Evaluates a policy on the held-out prompts. With a `reference`, the KL from the reference is measured too."""
 
     def __init__(
         self, rollouts: Rollouts, items: Sequence[Item], policy: Role, reference: Role | None, state: RecipeState
@@ -15953,7 +15957,7 @@ class HeldOutRewards:
         self.state = state
 
     def sample(self, role: Role, when: str) -> list[Episode]:
-        """Plays this process's held-out prompts. `when` goes into their label in the log."""
+        """Plays this process's held-out prompts. `when`, such as "now", goes into the label in the log."""
         return self.rollouts.collect(role, self.items, HELD_OUT_STREAM, label=f"held-out prompt {when}")
 
     def scores(self, episodes: Sequence[Episode]) -> list[float]:
@@ -15961,10 +15965,11 @@ class HeldOutRewards:
         return gather_shards(self.rollouts.by_prompt(episode.reward for episode in episodes))
 
     def measure_start(self, start: Role) -> list[float]:
-        """Returns each held-out prompt's reward at the start, whose responses are sampled once a run.
+        """Returns each held-out prompt's reward at the start. The start's responses are sampled once a run.
 
-        On a resume, reward functions score those responses again, since their code may have changed. Without such
-        functions, the saved scores stand. Episodes of several turns are played again: their environments are gone.
+        On a resume, reward functions score the saved responses again, since the functions may have been edited. A run
+        without reward functions keeps its saved scores. Episodes of several turns are played again, since their
+        environments are gone.
         """
         state, rollouts = self.state, self.rollouts
         if rollouts.dialogues:  # episodes of several turns
@@ -15980,9 +15985,9 @@ class HeldOutRewards:
         return state.start_scores
 
     def summarize(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        """Returns the episodes' metrics. With a reference, those include the KL and `sampler_gap`.
+        """Returns the episodes' metrics. With a reference, the metrics include the KL and `sampler_gap`.
 
-        That gap is how far the sampler's log-probabilities are from the training pass's, in nats a token.
+        `sampler_gap` is how far the sampler's log-probabilities are from the training pass's, in nats a token.
         """
         if not self.reference:
             return self.rollouts.summarize(episodes, kl=None)

@@ -1,8 +1,8 @@
 """The flags that all scripts share, in typed and frozen groups.
 
-In `flag`, `free` says that a resumed run may change the value. A flag has an effect only with one of the flags that it
-`needs`, and with none of those in `unless`. A field without `flag` is set by code. A group's docstring is its title in
---help. A recipe is a training script.
+In `flag`, `free` says that a resumed run may change the value. A flag has an effect only together with one of the flags
+in `needs`, and never with a flag in `unless`. A field without `flag` is set by code. A group's docstring is its title
+in --help. A recipe is a training script.
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ from typing import Any
 from src.flags import COUNT, NON_NEGATIVE, POSITIVE, SHARE, SWITCH, bounded, flag
 from src.sequences import T
 
-NEW_LORA = "adapter full_finetune"  # with either flag no new LoRA is made, so its own flags have no effect
+NEW_LORA = "adapter full_finetune"  # with either flag no new LoRA is made, so --lora-r and the like have no effect
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ class DataOptions:
     export_data: str | None = flag(None, "write the cleaned records as JSONL, and stop", metavar="FILE", free=True)
     sample: Path | None = None  # the script's data where --data is not given
     evaluates_all: bool = False  # --eval-only scores all of the data, since no flag says which part is held out
-    tool_schemas: str | None = None  # as JSON: the tools of every prompt, instead of its record's own
-    date: str | None = None  # that a template prints: the day on which the run began
+    tool_schemas: str | None = None  # as JSON: the tools of every prompt, which replace the records' tools
+    date: str | None = None  # the day on which the run began, for a template that prints the date
     exact_prompts: bool = False  # for runs begun in version 0.3.0 or before: only equal prompts are held out together
 
 
@@ -76,7 +76,7 @@ class ModelOptions:
     shard: bool = flag(False, "under torchrun, split the model over the processes with FSDP2")
     trust_remote_code: bool = flag(False, "run code that comes with the model", free=True)
     further_adapters: tuple[str, ...] = ()  # after the first --adapter
-    lora_dropout: float = 0.0  # which a recipe may offer as a flag of this name
+    lora_dropout: float = 0.0  # a recipe may offer --lora-dropout to set this
     stays_on_device: bool = True  # False on a TPU: the model moves after loading, and the compiler joins operators
     commits: tuple[tuple[str, str], ...] = ()  # of the Hub repositories, as the run first found them
 
@@ -129,9 +129,9 @@ class OutputOptions:
 
 @dataclass(frozen=True)
 class Options:
-    """The shared groups and a recipe's own. `options[Group]` gives one of the latter."""
+    """The shared groups of flags, and a recipe's own groups. `options[Group]` gives the group of that class."""
 
-    recipe: str  # its name, such as "dpo"
+    recipe: str  # the recipe's name, such as "dpo"
     groups: tuple[Any, ...]  # an instance of each dataclass of flags
     given: frozenset[str]  # the fields that the user has set
     command: str  # the command line, as a shell would take it

@@ -1,9 +1,9 @@
 """From messages to the text and tokens that a model sees at inference.
 
-A control token is one that only the template may write, such as <|im_start|>. A prompt is plain if it doesn't go
+A control token is a token that only the template may write, such as <|im_start|>. A prompt is plain if it doesn't go
 through a template. A thought is the text of a thinking block. A message with the role LITERAL is text that must reach
 the model as it is, such as a prompt that came already rendered. ASKING, CALLING and RESULT are dummy turns for trying a
-template out: a question, a call of TRIAL_TOOL and its result. `Unusable` drops the record at hand.
+template out: a question, a call of TRIAL_TOOL and the call's result. Raising `Unusable` drops the record at hand.
 """
 
 import contextlib
@@ -20,26 +20,26 @@ from src.data.template import ASKING, CALLING, RESULT, TRIAL_TOOL, Template
 from src.errors import UserError, say
 from src.sequences import Tokens
 
-ESCAPE = "\ufdd0"  # a noncharacter. Inside a special token's text, it keeps the tokenizer from seeing that token
+ESCAPE = "\ufdd0"  # a Unicode noncharacter. The tokenizer doesn't see a special token with ESCAPE inside
 EMPTY_THOUGHT = re.compile(r"\s*(<think>\s*)?</think>\n*")
 CONTENT_TAGS = re.compile("think|thought|channel|tool", re.IGNORECASE)  # a model writes these itself
 CALL_ENDINGS = ("<|call|>", "<|tool_response>")  # with which some templates end a tool call
 MATCHES_NOTHING = "(?!)"
 TEMPLATE_TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")  # as <|im_start|> or [INST]
 KNOWN_OPENING = re.compile(r"(<s>|<bos>)?(<\|\w+\|>|<start_of_turn>|\[INST\])")  # of text in any common template
-OPENING_CHARACTERS = 100  # of a text, which are enough to tell whether it is rendered
+OPENING_CHARACTERS = 100  # this much of a text's start tells whether the text is already rendered
 ONE_LEADING_SPACE = re.compile(r"^ (?! )")
 THOUGHT_STARTS = ("<think>", "[THINK]", "<|channel")
 THOUGHT_ENDS = ("</think>", "[/THINK]", "<channel|>", "<|channel|>final<|message|>", "<|channel|>final")
 THOUGHT_END = re.compile("|".join(map(re.escape, THOUGHT_ENDS)))
 THOUGHT_OPENING = 8  # tokens at a prompt's end, in which a template may have opened a thought
-# This much of a prompt's end decides how the text after it is tokenized, and decoded.
+# This much of a prompt's end decides how the following text is tokenized and decoded.
 BORDER_CHARACTERS = 24
 BORDER_TOKENS = 4
 
 
 def escape_matches(tokens: re.Pattern[str], text: str) -> str:
-    """Puts ESCAPE after the first character of each of these tokens in the text."""
+    """Puts ESCAPE after the first character of each match of `tokens` in the text."""
     return tokens.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], text)
 
 
@@ -56,14 +56,14 @@ class Chat:
         self.date = now.date().isoformat() if prints_date else None
         self.template = Template(tokenizer, now) if self.templated else None
         first_id = tokenizer("a")["input_ids"][:1]
-        self.bos: list[int] = first_id if first_id == [tokenizer.bos_token_id] else []  # what the tokenizer adds
+        self.bos: list[int] = first_id if first_id == [tokenizer.bos_token_id] else []  # if the tokenizer adds a BOS
         self.added = {index: token for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
 
         # What the template writes, as `study_template` finds it.
         self.header = ""  # from the end of the user's text to the start of the assistant's
         self.answer_gap = ""  # between the prompt and an answer
         self.end_of_turn = ""
-        self.end_of_call = ""  # what ends a tool call, if that differs from the end of turn
+        self.end_of_call = ""  # what ends a tool call, in a template that doesn't use `end_of_turn` there
         self.openings: tuple[str, ...] = ()  # the tags before the user's first text
         exchange = self.study_template() if self.templated else ""
 
@@ -79,21 +79,21 @@ class Chat:
         answer = message("assistant", self.MARK)
         try:
             prompt = self.apply([message("user", self.MARK)], tools=None, open_answer=True)
-            before, shown, self.header = prompt.partition(self.MARK)
-            whole = self.apply([ASKING, answer], tools=None, open_answer=False)
-            if not shown:
+            before_question, _, self.header = prompt.partition(self.MARK)
+            exchange = self.apply([ASKING, answer], tools=None, open_answer=False)
+            if self.MARK not in prompt:
                 raise Unusable("the chat template leaves out a message's `content`")
         except Unusable as error:
             raise UserError(f"{error}. Pass a working --chat-template, or --raw.") from error
-        opening, _, self.end_of_turn = whole.partition(self.MARK)
-        gap = opening.removeprefix(self.apply([ASKING], tools=None, open_answer=True))
+        before_answer, _, self.end_of_turn = exchange.partition(self.MARK)
+        gap = before_answer.removeprefix(self.apply([ASKING], tools=None, open_answer=True))
         self.answer_gap = gap if gap.isspace() else ""
-        self.openings = tuple(TEMPLATE_TAG.findall(before))
-        if not self.end_of_turn:  # as in GLM, whose turns end with the token that opens the next
+        self.openings = tuple(TEMPLATE_TAG.findall(before_question))
+        if not self.end_of_turn:  # as in GLM, where the token that opens a turn also ends the previous turn
             self.end_of_turn = self.token_between([ASKING, answer], ASKING)
             if self.end_of_turn:
                 self.end_of_call = self.token_between([ASKING, CALLING], RESULT)
-        return whole
+        return exchange
 
     def token_between(self, turns: list[Message], following: Message) -> str:
         """Returns the special token that the template writes between `turns` and `following`, or "" if none."""
@@ -108,10 +108,10 @@ class Chat:
         return ""
 
     def find_controls(self, exchange: str) -> dict[int, str]:
-        """Returns the control tokens by id: those that give a conversation its structure.
+        """Returns the control tokens by id: the added tokens that give a conversation its structure.
 
-        `exchange` is a rendered question and answer. Any other added token, such as a user's own <answer>, is that
-        token in a message too, as it is in a server.
+        Other added tokens, such as a user's own <answer>, are never escaped. So in a message they keep their ids, as
+        they do in a server. `exchange` is a rendered question and answer.
         """
         written = str(self.tokenizer.chat_template) + exchange
         if self.templated:  # some templates build their role tokens from parts
@@ -121,7 +121,7 @@ class Chat:
         named = {self.tokenizer.bos_token, self.tokenizer.eos_token, self.tokenizer.pad_token, self.tokenizer.unk_token}
         controls = {}
         for index, token in self.added.items():
-            # A token that isn't marked as special counts only if even a plain exchange has it.
+            # A token that isn't marked as special must appear in `exchange` itself.
             searched_text = written if token.special else exchange
             is_structure = token.content in named or token.content in searched_text
             can_be_escaped = len(token.content.strip()) > 1  # ESCAPE goes between two of its characters
@@ -134,9 +134,9 @@ class Chat:
         return bool(self.template and self.template.has_option(name))
 
     def extend_template(self, parts: Collection[str]) -> None:
-        """Sets the tokenizer's template to one that has a place for these parts, such as tools or a system message.
+        """Extends the tokenizer's template to have a place for these parts, such as tools or a system message.
 
-        The tokenizer is saved with the result, so a server renders conversations as training did.
+        The tokenizer is saved with the trained model, so a server renders conversations as training did.
         """
         if not self.template:
             return
@@ -214,7 +214,7 @@ class Chat:
 
     @functools.cached_property
     def unescaping_tokenizer(self) -> Any:
-        """A copy of the tokenizer that removes ESCAPE after it looks for control tokens, and before it splits text."""
+        """A copy of the tokenizer that looks for control tokens, then removes ESCAPE, and then splits the text."""
         tokenizer = copy.deepcopy(self.tokenizer)
         parts = json.loads(tokenizer.backend_tokenizer.to_str())
         removal = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}
@@ -256,11 +256,11 @@ class Chat:
     def decode_after(self, prompt: Tokens, response: Tokens) -> str:
         """Decodes a response without its control tokens.
 
-        It is decoded together with the prompt's end, since some tokenizers drop a text's first space.
+        The response is decoded together with the prompt's end, since some tokenizers drop a text's first space.
         """
 
         def decode(ids: list[int]) -> str:
-            kept = [index for index in ids if index not in self.controls]
+            kept = [token_id for token_id in ids if token_id not in self.controls]
             return self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)
 
         lead_ids = prompt[-BORDER_TOKENS:].tolist()
@@ -287,7 +287,10 @@ class Chat:
     def ending_of(self, text: str) -> str | None:
         """Returns the EOS or end-of-turn token with which the text ends, or None."""
         text = text.rstrip()
-        return next((ending for ending in self.endings if text.endswith(ending)), None)
+        for ending in self.endings:
+            if text.endswith(ending):
+                return ending
+        return None
 
     def bare_content(self, conversation: Conversation, answer: Message) -> str:
         """Returns the answer's text without any end-of-turn tokens that the data has put after it."""
@@ -316,7 +319,7 @@ class Chat:
         return text + self.missing_ending(text, answer)
 
     def plain_answer_text(self, conversation: Conversation, prompt_text: str, content: str) -> str:
-        """Renders the text that follows a plain prompt. After one that came rendered, it gets an end of turn."""
+        """Renders the answer to a plain prompt. If the prompt came already rendered, an end of turn is added."""
         text = self.render(conversation, message("assistant", content))[len(prompt_text) :]
         if prompt_text.endswith("Assistant:") and not text[0].isspace():
             text = " " + text
@@ -324,9 +327,9 @@ class Chat:
         return text + self.end_of_turn if is_rendered else text
 
     def generated_text(self, conversation: Conversation, prompt_text: str, answer: Message) -> str:
-        """Builds the answer's text as the model would generate it after `prompt_text`, which is what inference sees.
+        """Builds the answer's text as the model would generate it after `prompt_text` at inference.
 
-        This is for a template that rewrites finished turns, as some do with thoughts.
+        This is for a template that rewrites finished turns, for example by dropping their thoughts.
         """
         content = answer["content"]
         rest = self.calls_text(conversation, answer) if "tool_calls" in answer else self.end_of_turn
@@ -338,7 +341,7 @@ class Chat:
         return self.answer_gap + self.escape(content) + rest
 
     def missing_ending(self, text: str, answer: Message) -> str:
-        """Returns the token that must be added to end the answer's text, or "" if it already has one."""
+        """Returns the token that must be added to end the answer's text, or "" if the text already has an ending."""
         is_call = "tool_calls" in answer
         if text.rstrip().endswith(self.endings) or (is_call and text.rstrip().endswith(CALL_ENDINGS)):
             return ""
@@ -358,34 +361,34 @@ class Chat:
     def calls_text(self, conversation: Conversation, answer: Message) -> str:
         """Returns what the template writes for an answer's tool calls, up to the end of the turn.
 
-        Some templates write a call differently where no text comes before it, so it is rendered with and without text.
-        The form that fits the answer is preferred, but only one that shows the tool's name is taken.
+        Some templates write calls differently in an answer without text. So the calls are rendered in two forms, after
+        text and alone, and the form that fits the answer is tried first. A form must show the first tool's name.
         """
         answer = {key: value for key, value in answer.items() if key != "reasoning_content"}
-        opening, _, _ = self.render(conversation, message("assistant", self.MARK)).partition(self.MARK)
-        without_text = self.render(conversation, answer | {"content": ""})
-        _, _, after_text = self.render(conversation, answer | {"content": self.MARK}).partition(self.MARK)
+        before_answer, _, _ = self.render(conversation, message("assistant", self.MARK)).partition(self.MARK)
+        whole_without_text = self.render(conversation, answer | {"content": ""})
+        _, _, calls_after_text = self.render(conversation, answer | {"content": self.MARK}).partition(self.MARK)
 
-        candidates = [after_text]
-        if without_text.startswith(opening):
-            alone = without_text.removeprefix(opening)
-            candidates = [after_text, alone] if answer["content"] else [alone, after_text]
+        forms = [calls_after_text]
+        if whole_without_text.startswith(before_answer):
+            calls_alone = whole_without_text.removeprefix(before_answer)
+            forms = [calls_after_text, calls_alone] if answer["content"] else [calls_alone, calls_after_text]
         name = str(answer["tool_calls"][0]["function"].get("name"))
-        for text in candidates:
-            if name in text:
-                return text
+        for form in forms:
+            if name in form:
+                return form
         raise Unusable("the chat template renders a tool call unlike its prompt")
 
     @staticmethod
-    def loses_thought(content: str, own_thought: str | None, rendered: str) -> bool:
+    def loses_thought(content: str, reasoning_content: str | None, rendered: str) -> bool:
         """Whether the template has dropped or garbled the answer's thought in `rendered`.
 
-        The thought is `own_thought`, the answer's `reasoning_content`, or else in <think> tags in its `content`.
+        The thought is the answer's `reasoning_content`. Without that field, it is in <think> tags in `content`.
         """
-        if own_thought:
-            return own_thought.strip() not in rendered
+        if reasoning_content:
+            return reasoning_content.strip() not in rendered
         thought, closed, _ = content.partition("</think>")
-        if not closed:  # Qwen3's template misses a thought without </think>, and writes an empty thought before it
+        if not closed:  # Qwen3's template takes an unclosed thought for text, and adds an empty thought in front
             return content.lstrip().startswith("<think>")
         rendered_thought, _, _ = rendered.rpartition("</think>")
         return thought.replace("<think>", "").strip() not in rendered_thought
@@ -393,25 +396,25 @@ class Chat:
     def answer_ids(self, prompt_texts: list[str], answer_texts: list[str]) -> list[list[int]]:
         """Tokenizes each answer as it would be after its prompt. Only the prompt's end is needed for that.
 
-        Where tokens merge across that border, the prompt keeps its own, as at inference. The answer is then
-        tokenized after a line break, since at the start of a text some tokenizers add a space.
+        Each answer is tokenized behind a lead, whose tokens are then cut off. The first lead is the prompt's end. If a
+        token spans both lead and answer, a line break is tried as the lead, since the prompt's tokens must stay as at
+        inference. An empty lead is the last resort, since some tokenizers add a space at the start of a text.
         """
         results: dict[int, list[int]] = {}
         prompt_ends = [text[-BORDER_CHARACTERS:] for text in prompt_texts]
-        # A lead is the text put before an answer. Each round takes the answers that merged with their last lead.
         for leads in (prompt_ends, ["\n"] * len(answer_texts), [""] * len(answer_texts)):
             todo = [index for index in range(len(answer_texts)) if index not in results]
-            distinct = list({leads[index] for index in todo})
-            lead_ids = dict(zip(distinct, self.encode(distinct), strict=True))
+            distinct_leads = list({leads[index] for index in todo})
+            ids_by_lead = dict(zip(distinct_leads, self.encode(distinct_leads), strict=True))
             joined = self.encode([leads[index] + answer_texts[index] for index in todo])
             for index, ids in zip(todo, joined, strict=True):
-                lead = lead_ids[leads[index]]
-                if ids[: len(lead)] == lead:
-                    results[index] = ids[len(lead) :]
+                lead_ids = ids_by_lead[leads[index]]
+                if ids[: len(lead_ids)] == lead_ids:
+                    results[index] = ids[len(lead_ids) :]
         return [results[index] for index in range(len(answer_texts))]
 
     def with_bos(self, ids: list[int], prompt: list[Message]) -> list[int]:
-        """Puts the tokenizer's BOS before plain text that lacks it. A template writes its own."""
+        """Puts the tokenizer's BOS before a plain prompt's ids, if they lack it. A template writes the BOS itself."""
         if self.is_plain(prompt) and ids[:1] != self.bos:
             return self.bos + ids
         return ids
@@ -423,7 +426,7 @@ def without_gap(content: str) -> str:
 
 
 def without_thoughts(prompt: str, response: str) -> str:
-    """Returns the response after its thinking block, which the prompt may have opened, or "" if that never ends."""
+    """Returns the response after its thinking block, or "" if the block never ends. The prompt may open the block."""
     *thoughts, answer = THOUGHT_END.split(response)
     if thoughts:
         return answer.lstrip("\n")

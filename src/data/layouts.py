@@ -53,7 +53,7 @@ RANKED = "list of answers"  # {"prompt": "?", "responses": ["Hi", "Go"], "scores
 ROWS = "one answer a row"  # {"prompt": "?", "completion": "Hi", "score": 3}
 ALONE = "no answers"  # {"prompt": "?"}, {"messages": [...]} or {"text": "Hi"}
 
-# In each of these, the first that a record has is taken.
+# The tuples below list column names in order of preference.
 PROMPT_COLUMNS = (
     "prompt",
     "instruction",
@@ -67,9 +67,9 @@ PROMPT_COLUMNS = (
     "conversation",
     "context",
 )
-# A pair's prompt is in one of these. `text` is left out, since beside a pair it may be the whole conversation.
+# The columns for a pair's prompt. `text` is left out, since beside a pair it may be the whole conversation.
 BESIDE_ANSWERS = ("prompt", "conversations", "instruction", "question", "input", "messages")
-# Or else in one of these, which the parser takes for a mere tag if the answers hold their own question.
+# Further columns for a pair's prompt. The parser drops such a prompt if the answers already hold the question.
 DOUBTFUL_PROMPTS = ("query", "problem", "conversation", "context")
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 ANSWER_WORDS = ("completion", "response", "solution", "answer", "output", "candidate", "generation", "summary")
@@ -129,14 +129,16 @@ class Columns(NamedTuple):
     """The names of a record's columns."""
 
     names: frozenset[str]
-    lists: frozenset[str]  # those that hold several answers or scores
-    named: frozenset[str]  # those that the user has set with --columns, which come before all others
+    lists: frozenset[str]  # the columns that hold several answers or scores
+    named: frozenset[str]  # the columns that the user has set with --columns. They are preferred to all others
 
     def first(self, *candidates: str) -> str | None:
-        """Returns the first candidate that the record has, preferring one that --columns names."""
+        """Returns the first candidate that the record has, or None. A candidate in `named` is preferred."""
         present = [name for name in candidates if name in self.names]
-        named = [name for name in present if name in self.named]
-        return next(iter(named or present), None)
+        for name in present:
+            if name in self.named:
+                return name
+        return present[0] if present else None
 
     def lists_among(self, *candidates: str) -> list[str]:
         return [name for name in candidates if name in self.lists]
@@ -144,7 +146,7 @@ class Columns(NamedTuple):
     def prompt_among(self, *candidates: str) -> str | None:
         """Returns the candidate that holds the record's prompt, or None."""
         prompt = self.first(*candidates)
-        if prompt == "input":  # beside a `query` or a `problem`, `input` is only what that asks about
+        if prompt == "input":  # beside a `query` or a `problem`, `input` is only the question's material
             return self.first("query", "problem") or prompt
         return prompt
 
@@ -165,12 +167,11 @@ def find_layout(columns: Columns, data_kind: DataKind) -> Layout | None:
     prompt = prompt_column(columns, data_kind)
     if data_kind.is_prompts:
         return Layout(ALONE, prompt) if prompt else None
-    layouts = (
-        judged_layout(columns, prompt),
-        ranked_layout(columns, prompt),
-        single_answer_layout(columns, prompt, data_kind),
+    return (
+        judged_layout(columns, prompt)
+        or ranked_layout(columns, prompt)
+        or single_answer_layout(columns, prompt, data_kind)
     )
-    return next(filter(None, layouts), None)
 
 
 def prompt_column(columns: Columns, data_kind: DataKind) -> str | None:
@@ -195,7 +196,7 @@ def pair_layout(columns: Columns, data_kind: DataKind) -> Layout | None:
 
 
 def judged_layout(columns: Columns, prompt: str | None) -> Layout | None:
-    """Matches columns such as response_a and response_b, with those that judge between them."""
+    """Matches columns such as response_a and response_b, and the columns that say which answer is better."""
     answers = side_columns(columns)
     if len(answers) < 2:
         return None
@@ -210,7 +211,7 @@ def judged_layout(columns: Columns, prompt: str | None) -> Layout | None:
 
 
 def side_columns(columns: Columns) -> tuple[str, ...]:
-    """Returns the columns like response_a that have the commonest stem ("response"), without a stray answer_1."""
+    """Returns the columns like response_a. Only the commonest stem ("response") counts, not a stray answer_1."""
     matches = list(filter(None, map(SIDE_COLUMN.fullmatch, sorted(columns.names))))
     if not matches:
         return ()
@@ -220,7 +221,7 @@ def side_columns(columns: Columns) -> tuple[str, ...]:
 
 
 def possible_judgements(answers: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-    """Yields the columns that could judge the answers, likeliest first: one for the winner, or one for each answer."""
+    """Yields the answers' possible judgements, likeliest first. Each is a winner's column, or a column per answer."""
     for name in SURE_WINNER_COLUMNS:
         yield (name,)
     for word in (*SCORE_WORDS, "winner_model", "winner"):
@@ -235,7 +236,7 @@ def ranked_layout(columns: Columns, prompt: str | None) -> Layout | None:
     list_column = columns.first(*columns.lists_among("output", *LIST_COLUMNS))
     if not (list_column and prompt):
         return None
-    # A list in `output` is ranked by its order already, so a `label` beside it is taken to be about something else.
+    # A list in `output` is ranked by its order already, so a `label` is taken to be about something else.
     label_may_judge = list_column != "output" or "label" in columns.named
     winners = WINNER_COLUMNS if label_may_judge else SURE_WINNER_COLUMNS
     judgement = columns.first(*columns.lists_among(*SCORE_COLUMNS), *winners)

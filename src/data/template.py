@@ -1,7 +1,7 @@
 """The chat template: the one place where messages become text, in training and in serving.
 
-Some templates refuse or leave out a system message, tools or thoughts, which are called parts here. An extension is
-Jinja that goes before such a template, and rewrites that part into turns that the template does show.
+A part is a system message, tools or thoughts. Some templates refuse a part, or leave it out. An extension is Jinja that
+goes before such a template, and rewrites the part into turns that the template does show.
 """
 
 import datetime
@@ -45,20 +45,20 @@ THINKING = message("assistant", "!") | {"reasoning_content": "trial_thought"}
 
 
 class Place(NamedTuple):
-    """A test of whether a template has a place for some content, and the extensions that may give it one.
+    """A test of whether a template has a place for some content, and the extensions that may add the place.
 
-    The template passes if `text` is in the rendered `messages` and `tools`. If not, it gets the first extension with
-    which it passes.
+    The template passes if `expected` is in the rendered `messages` and `tools`. A template that fails gets the first
+    extension that makes it pass.
     """
 
     needed_for: tuple[str, ...]
     messages: list[Message]
     tools: list[Any] | None
-    text: str
+    expected: str
     extensions: tuple[str, ...]
 
 
-# From the inside out: a later extension runs earlier, and may rely on those above it.
+# Each extension is prepended, and so runs before the extensions listed above it. It may leave work to them.
 PLACES = (
     Place((SYSTEM, TOOLS), [message("system", "trial_system"), ASKING], None, "trial_system", (SYSTEM_IN_NEXT_TURN,)),
     Place((TOOLS,), [ASKING], [TRIAL_TOOL], "trial_tool", (TOOLS_IN_SYSTEM_MESSAGE,)),
@@ -82,14 +82,14 @@ def parts_of(messages: Sequence[Message], tools: list[Any] | None) -> frozenset[
 
 
 def with_thinking_key(turn: Message) -> Message:
-    """Copies a turn's `reasoning_content` to `thinking`, which gpt-oss templates read. So does apply_chat_template."""
+    """Copies a turn's `reasoning_content` to `thinking` for gpt-oss templates, as apply_chat_template does."""
     if "reasoning_content" not in turn:
         return turn
     return turn | {"thinking": turn["reasoning_content"]}
 
 
 class Template:
-    """A tokenizer's chat template, or its named ones, extended for what each conversation holds."""
+    """A tokenizer's chat template, or its several named templates, extended for what each conversation holds."""
 
     def __init__(self, tokenizer: Any, now: datetime.datetime) -> None:
         """`now` is the time that a template gets from `strftime_now`."""
@@ -102,7 +102,7 @@ class Template:
     def render(
         self, messages: list[Message], tools: list[Any] | None, *, open_answer: bool, options: Mapping[str, Any]
     ) -> str:
-        """Renders the messages with the template, extended for any part of them that it has no place for.
+        """Renders the messages with the template, which is extended for any part that it has no place for.
 
         `open_answer` is transformers' `add_generation_prompt`, and `options` are further variables for the template.
         """
@@ -111,7 +111,7 @@ class Template:
         return self.run(text, messages, tools, {**options, "add_generation_prompt": open_answer})
 
     def run(self, text: str, messages: list[Message], tools: list[Any] | None, options: Mapping[str, Any]) -> str:
-        """Renders the template `text` like apply_chat_template, but without its checks, which take longer than that."""
+        """Renders the template `text` directly, since apply_chat_template's checks take longer than rendering."""
         variables = {**self.variables, **options, "messages": list(map(with_thinking_key, messages)), "tools": tools}
         try:
             return transformers.utils.chat_template_utils._compile_jinja_template(text).render(variables)
@@ -119,15 +119,15 @@ class Template:
             raise Unusable(f"the chat template fails: {first_line(error)[:SHOWN_TEMPLATE_ERROR]}") from error
 
     def has_place(self, text: str, place: Place) -> bool:
-        """Whether the template `text` shows the place's trial content when it renders it."""
+        """Whether the template `text` passes the place's test."""
         open_answer = place.messages[-1]["role"] != "assistant"
         try:
-            return place.text in self.run(text, place.messages, place.tools, {"add_generation_prompt": open_answer})
+            return place.expected in self.run(text, place.messages, place.tools, {"add_generation_prompt": open_answer})
         except Unusable:
             return False
 
     def with_place(self, text: str, place: Place) -> str:
-        """Extends the template `text` to have the place. It stays unchanged if it has it, or if no extension helps."""
+        """Returns the template `text`, with an extension if the place is missing and an extension can add it."""
         for extension in ("", *place.extensions):
             if self.has_place(extension + text, place):
                 return extension + text
@@ -187,11 +187,11 @@ def set_template(tokenizer: Any, options: DataOptions) -> None:
         return
     with blame("--template-options", """Write them as '{"enable_thinking": false}'."""):
         chosen = dict(json.loads(options.template_options).items())  # `items` fails unless the JSON is an object
-    known = tokenizer.chat_template or ""
+    template = tokenizer.chat_template or ""
     for name in chosen:
-        if not names_option(known, name):
+        if not names_option(template, name):
             raise UserError(f"--template-options: the chat template has no option {name!r}.")
-    if isinstance(known, str):
-        tokenizer.chat_template = with_template_options(known, chosen)
+    if isinstance(template, str):
+        tokenizer.chat_template = with_template_options(template, chosen)
     else:
-        tokenizer.chat_template = {name: with_template_options(text, chosen) for name, text in known.items()}
+        tokenizer.chat_template = {name: with_template_options(text, chosen) for name, text in template.items()}

@@ -30,7 +30,7 @@ SHOWN_MISFIT = 300  # characters
 def takes_lora(model: Any, name: str, layer: nn.Module) -> bool:
     """Whether a layer is linear and can take a LoRA.
 
-    A router that also picks the experts can't, nor can a layer whose weight a Mamba kernel reads directly.
+    Two kinds can't: a router that also picks the experts, and a layer whose weight a Mamba kernel reads directly.
     """
     owner, _, last = name.rpartition(".")
     is_mamba_output = last == "out_proj" and hasattr(model.get_submodule(owner), "D")  # D is Mamba's skip weight
@@ -38,12 +38,12 @@ def takes_lora(model: Any, name: str, layer: nn.Module) -> bool:
 
 
 def new_lora_config(model: Any, options: ModelOptions, saved_whole: Sequence[str] = ()) -> peft.LoraConfig:
-    """Builds a new LoRA's config. Targets are resolved here, so that one that matches nothing is an error.
+    """Builds a new LoRA's config. Targets are resolved here, so that a target without a match is an error.
 
     `saved_whole` are another adapter's `modules_to_save`, which get no LoRA.
     """
     body = set(text_body(model).modules())
-    layers = {}  # those of the text model and its head, without any LoRA that is around them
+    layers = {}  # the modules of the text model and its head, by name, each unwrapped from any LoRA
     for name, module in model.named_modules():
         is_body_or_head = module in body or module is model.get_output_embeddings()
         if is_body_or_head and not INNER_PART.search(name):
@@ -73,7 +73,7 @@ def new_lora_config(model: Any, options: ModelOptions, saved_whole: Sequence[str
 
 
 class Factor(NamedTuple):
-    """One adapter's part in one layer, whose weight it changes by `scale * lora_b @ lora_a`."""
+    """One adapter's matrices in one layer. They change the layer's weight by `scale * lora_b @ lora_a`."""
 
     lora_a: Tensor  # [rank, inputs]
     lora_b: Tensor  # [outputs, rank]
@@ -104,14 +104,14 @@ def lora_forward(layer: Any, dropout: float, x: Tensor) -> Tensor:
         is_training = lora_a.requires_grad and torch.is_grad_enabled()
         inputs = F.dropout(flat, dropout) if dropout and is_training else flat
         low_rank = F.linear(inputs, lora_a.to(x.dtype)) * scale
-        # An NF4 layer's result comes from a custom autograd Function, and if that is a view it can't change in place.
+        # An NF4 layer's result comes from a custom autograd Function. A view from there can't change in place.
         add = result.addmm if result._is_view() else result.addmm_
         result = add(low_rank, lora_b.to(x.dtype).T)
     return result.view(*x.shape[:-1], -1)
 
 
 def saved_module_forward(wrapper: nn.Module, dtype: torch.dtype, *inputs: Tensor) -> Tensor:
-    """Runs a layer of `modules_to_save` under autocast: it trains in fp32, while the model may be in half precision."""
+    """Runs a layer of `modules_to_save` under autocast: the layer trains in fp32, even in a half-precision model."""
     with torch.autocast(inputs[0].device.type, dtype, enabled=dtype != torch.float32):
         return type(wrapper).forward(wrapper, *inputs).to(dtype)
 
@@ -123,10 +123,10 @@ class Adapters:
         """`dropout` is on the inputs of the LoRAs that train, in passes that take a gradient."""
         self.model = model
         self.dropout = dropout
-        self.peft: Any = None  # the PeftModel around it, once there is an adapter
+        self.peft: Any = None  # the PeftModel around `model`, once there is an adapter
         self.layers: list[nn.Module] = []  # that hold some adapter's weights
         self.trained: set[str] = set()
-        self.active: tuple[str, ...] | None = ()  # None while it is PEFT's choice
+        self.active: tuple[str, ...] | None = ()  # None from `add` until `use`, while PEFT's choice holds
 
     def add(self, name: str, config: peft.LoraConfig, *, train: bool) -> None:
         """Adds a newly initialized adapter to the model. Call `use` afterwards to say which adapters are active."""
@@ -155,9 +155,9 @@ class Adapters:
             raise UserError("--lora-dropout can't be applied to DoRA, LoRA biases, routers or experts. Leave it out.")
 
     def prepare_weights(self, added: str) -> None:
-        """Freezes all but the trained adapters' weights, and casts those and all LoRA weights to fp32."""
+        """Freezes all but the trained adapters' weights. Casts trained weights and all LoRA weights to fp32."""
         for path, parameter in self.model.named_parameters():
-            parts = path.split(".")  # an adapter's name is one of them, as in q_proj.lora_A.policy.weight
+            parts = path.split(".")  # one part may be an adapter's name, as in q_proj.lora_A.policy.weight
             # Merging builds the base on the meta device. The `added` adapter needs real tensors to load its file into.
             if parameter.is_meta and added in parts:
                 torch.utils.swap_tensors(parameter, nn.Parameter(torch.zeros_like(parameter, device="cpu")))
@@ -174,12 +174,12 @@ class Adapters:
                 replace_forward(layer, functools.partial(saved_module_forward, layer, self.model.config.dtype))
             elif is_plain_lora(layer):
                 replace_forward(layer, functools.partial(lora_forward, layer, self.dropout))
-            else:  # PEFT's own forward is put back, since the layer may have had ours before this adapter
+            else:  # PEFT's forward is put back, since an earlier `add` may have set `lora_forward`
                 replace_forward(layer, functools.partial(type(layer).forward, layer))
 
     def load(self, name: str, adapter: Adapter, *, train: bool) -> None:
         """Adds a saved adapter. Every weight in its file must find its place, and every place its weight."""
-        adapter = named_for(self.model, adapter)  # with its keys renamed, if another model class has saved it
+        adapter = named_for(self.model, adapter)  # renames the keys, if another model class has saved the adapter
         try:
             self.add(name, adapter.config, train=train)
             expected_keys = self.weights(name).keys()
@@ -198,7 +198,7 @@ class Adapters:
             raise UserError(f"{adapter.source} does not fit the base model ({detail}). Check --base.") from error
 
     def is_own_weight(self, key: str, weight: Tensor) -> bool:
-        """Whether a saved weight equals the base's own. PEFT stores the base's embeddings when a LoRA is on them."""
+        """Whether a saved weight equals the base's weight. PEFT saves the base's embeddings if they have a LoRA."""
         with contextlib.suppress(AttributeError):
             own = self.model.get_parameter(key.removeprefix(ADAPTER_PREFIX))
             return torch.equal(own.cpu(), weight.to(own.dtype))

@@ -47,7 +47,7 @@ def fastest_network(
 
 
 def expected_windows(config: Any) -> list[int | str | None]:
-    """For each layer, the window of its attention, or its kind where it has no attention."""
+    """For each layer, its attention window (None for full attention), or the layer's kind if it has no attention."""
     window = getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None)
     if not kinds:
@@ -67,13 +67,13 @@ def check_pass(network: Network) -> None:
 
 
 def check_packing(network: Network) -> None:
-    """Switches the model to packed attention, and raises unless a packed row gives its own results."""
+    """Switches to packed attention, and raises unless a packed row gives the model's own results."""
     transformers.AttentionInterface.register("packed", packed_attention)
     network.model.set_attn_implementation("packed")
     row = Row(network.probe, network.device)
     hidden = network.packed_states(row)
-    # Sequences stay apart only in layers that let `row` compute their attention, and `row.seen` lists those. It is
-    # compared with the config, since a short probe may not show a layer that mixes sequences or has lost its window.
+    # `row.seen` lists the layers whose attention `row` has computed. Any other layer may mix the row's sequences.
+    # The short probe's results may not reveal such a layer, or a wrong window, so the list must also match the config.
     windows = [layer.spec.window if isinstance(layer, AttentionLayer) else "linear_attention" for layer in row.seen]
     if windows != expected_windows(network.config):
         raise Mismatch("some of its layers mix tokens in a way of their own.")
@@ -82,7 +82,7 @@ def check_packing(network: Network) -> None:
 
 
 def choose_path(network: Network) -> None:
-    """Sets `path` to the first that gives the model's own results: packed, padded rows, or its own forward."""
+    """Sets `network.path` to the first correct path among a packed row, padded rows and the model's own forward."""
     failure = failure_of(lambda: check_packing(network))
     if not failure:
         network.path = ForwardPath.PACKED
@@ -123,12 +123,12 @@ def choose_kernels(network: Network) -> None:
 def join_operators(network: Network) -> None:
     """Computes siblings (linear layers that share an input) together, and rotates queries and keys together.
 
-    That takes fewer operators. It is undone if the probe's results change.
+    Both changes save operators. They are undone if the probe's results change.
     """
     network.siblings = find_siblings(network.layers, lambda: network.hidden_states(network.probe[:1]))
     patches = [joint_rotation(network.layers)]
-    # LoRAs stay apart under FSDP, which gathers their weights only while their layer runs, and with dropout, which
-    # gives each an input of its own.
+    # Two things keep LoRAs from being joined. FSDP gathers a LoRA's weights only while its layer runs, and dropout
+    # gives each LoRA a different input.
     if not network.sharded and not network.adapters.dropout:
         with_loras = (list(filter(is_plain_lora, siblings)) for siblings in network.siblings)
         network.joined = [JoinedLoras(siblings, network.dtype) for siblings in with_loras if siblings]
@@ -141,7 +141,7 @@ def join_operators(network: Network) -> None:
 def try_patches(network: Network, name: str, patches: Sequence[Patch]) -> bool:
     """Applies the patches, and keeps them only if the probe's results stay the same.
 
-    Returns whether it kept them.
+    Returns whether the patches were kept.
     """
     with contextlib.ExitStack() as trial:
         for patch in patches:

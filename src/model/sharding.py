@@ -12,7 +12,7 @@ from src.model.loading import text_body
 
 
 def move_to(device: torch.device, weights: Iterable[Tensor]) -> None:
-    """Moves weights to the device in place. Those that train become fp32 copies on the way."""
+    """Moves weights to the device in place. Trainable weights become fp32 copies on the way."""
     for weight in weights:
         dtype = torch.float32 if weight.requires_grad else weight.dtype
         weight.data = weight.data.to(device, dtype, copy=weight.requires_grad)
@@ -30,7 +30,7 @@ def shard(model: Any, layers: Sequence[nn.Module], device: torch.device, dtype: 
     for layer in layers:
         move_to(device, layer.parameters())
         fully_shard(layer, mesh=mesh, mp_policy=precision)
-    # The embeddings stay whole, since the head may share them and runs outside the model's forward.
+    # The embeddings stay whole, since the head may be tied to them, and the head runs outside the model's forward.
     rest = {parameter for parameter in model.parameters() if not is_sharded(parameter)}
     move_to(device, [*rest, *model.buffers()])
     # This shards nothing more. It makes the body FSDP's root, through which the layers share streams and prefetch.

@@ -1,7 +1,7 @@
-"""The reward on held-out prompts, always with the same random numbers, so that a difference is the policy's.
+"""The reward on held-out prompts, always with the same random numbers, so that only the policy makes a difference.
 
-The start is the model before training. Its scores and responses are in `state`, which checkpoints keep. A role is a
-network with some of its adapters active.
+The start is the model before training. The start's scores and responses are in `state`, which checkpoints keep. A role
+is a network with some of its adapters active.
 """
 
 from collections.abc import Sequence
@@ -15,11 +15,11 @@ from src.sequences import chunked, mean_of_known
 from src.training.evaluation import Details, Evaluation, Gain
 from src.training.run import RecipeState
 
-HELD_OUT_STREAM = 0  # of random numbers. Each step has the stream of its own number
+HELD_OUT_STREAM = 0  # of random numbers. Training step n uses stream n
 
 
 class HeldOutRewards:
-    """Evaluates a policy on the held-out prompts. With a `reference`, the KL from it is measured too."""
+    """Evaluates a policy on the held-out prompts. With a `reference`, the KL from the reference is measured too."""
 
     def __init__(
         self, rollouts: Rollouts, items: Sequence[Item], policy: Role, reference: Role | None, state: RecipeState
@@ -31,7 +31,7 @@ class HeldOutRewards:
         self.state = state
 
     def sample(self, role: Role, when: str) -> list[Episode]:
-        """Plays this process's held-out prompts. `when` goes into their label in the log."""
+        """Plays this process's held-out prompts. `when`, such as "now", goes into the label in the log."""
         return self.rollouts.collect(role, self.items, HELD_OUT_STREAM, label=f"held-out prompt {when}")
 
     def scores(self, episodes: Sequence[Episode]) -> list[float]:
@@ -39,10 +39,11 @@ class HeldOutRewards:
         return gather_shards(self.rollouts.by_prompt(episode.reward for episode in episodes))
 
     def measure_start(self, start: Role) -> list[float]:
-        """Returns each held-out prompt's reward at the start, whose responses are sampled once a run.
+        """Returns each held-out prompt's reward at the start. The start's responses are sampled once a run.
 
-        On a resume, reward functions score those responses again, since their code may have changed. Without such
-        functions, the saved scores stand. Episodes of several turns are played again: their environments are gone.
+        On a resume, reward functions score the saved responses again, since the functions may have been edited. A run
+        without reward functions keeps its saved scores. Episodes of several turns are played again, since their
+        environments are gone.
         """
         state, rollouts = self.state, self.rollouts
         if rollouts.dialogues:  # episodes of several turns
@@ -58,9 +59,9 @@ class HeldOutRewards:
         return state.start_scores
 
     def summarize(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        """Returns the episodes' metrics. With a reference, those include the KL and `sampler_gap`.
+        """Returns the episodes' metrics. With a reference, the metrics include the KL and `sampler_gap`.
 
-        That gap is how far the sampler's log-probabilities are from the training pass's, in nats a token.
+        `sampler_gap` is how far the sampler's log-probabilities are from the training pass's, in nats a token.
         """
         if not self.reference:
             return self.rollouts.summarize(episodes, kl=None)

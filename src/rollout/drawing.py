@@ -9,26 +9,26 @@ from torch import Tensor
 LONGEST_BLOCK = 256  # entries of the vocabulary
 
 
-def crossing(masses: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """Inverts each row's CDF: `masses` is [rows, entries], and `target` is a share of a row's total, [rows, 1].
+def crossing(masses: Tensor, quantiles: Tensor) -> tuple[Tensor, Tensor]:
+    """Inverts each row's CDF. `masses` is [rows, entries] and need not sum to 1, and `quantiles` is [rows, 1].
 
-    Returns the first index at which the running sum reaches the target, and the share of that entry's mass it takes.
+    Returns the index of the entry in which each quantile falls, and how far into that entry it falls, from 0 to 1.
     """
-    totals = masses.cumsum(1)
-    target = target * totals[:, -1:]
-    index = torch.searchsorted(totals, target).clamp(max=masses.shape[1] - 1)
-    mass = masses.gather(1, index)
-    share = 1 - (totals.gather(1, index) - target) / mass
-    # The share is the next search's target. At 0, that search could stop at an entry without mass.
+    running_sums = masses.cumsum(1)
+    target = quantiles * running_sums[:, -1:]
+    index = torch.searchsorted(running_sums, target).clamp(max=masses.shape[1] - 1)
+    overshoot = running_sums.gather(1, index) - target
+    share = 1 - overshoot / masses.gather(1, index)
+    # The share is the next search's quantile. At 0, that search could stop at an entry without mass.
     return index, share.nan_to_num(1.0).clamp(torch.finfo(share.dtype).eps, 1)
 
 
 def quantile_places(probs: Tensor, quantiles: Tensor) -> Tensor:
     """Returns the index at each row's quantile, [rows, 1].
 
-    It finds the block first and then the index in it, since a running sum over a whole vocabulary is slow.
+    A running sum over a whole vocabulary is slow. So one search finds a block of entries, and a second searches inside.
     """
-    block_size = math.gcd(probs.shape[1], LONGEST_BLOCK)  # it divides the vocabulary, so no padding is needed
+    block_size = math.gcd(probs.shape[1], LONGEST_BLOCK)  # a divisor of the vocabulary's size needs no padding
     blocks = probs.unflatten(1, (-1, block_size))  # [rows, blocks, block size]
     block, share = crossing(blocks.sum(2), quantiles)
     within = blocks.gather(1, block[:, :, None].expand(-1, -1, block_size))[:, 0]  # [rows, block size]
@@ -39,7 +39,7 @@ def quantile_places(probs: Tensor, quantiles: Tensor) -> Tensor:
 def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor, Tensor]:
     """Samples a token for each row. Also returns its log-probability over the whole vocabulary, and the entropy.
 
-    `uniform` has a random number in [0, 1) for each row, which decides its token.
+    `uniform` has a random number in [0, 1) for each row. That number decides the row's token.
     """
     if temperature not in (0, 1):
         logits = logits.float() / temperature

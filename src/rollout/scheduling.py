@@ -1,7 +1,7 @@
 """Which episodes a decoder works on next: they wait for room, run, and pause while an environment answers.
 
 An episode is known by its index in `rollouts`. Its draws are uniform random numbers, one to sample each token. A
-rollout's `reply` is the environment's pending answer, and `given` has that answer's tokens once it is taken.
+rollout's `reply` is the environment's pending answer, and `take_reply` moves the finished answer's tokens to `given`.
 """
 
 import itertools
@@ -21,7 +21,7 @@ REPLY_INTERVAL = 8  # steps. Replies that have come meanwhile share one pass
 class Scheduler:
     """Runs one round: decodes each rollout until it is over or has used its `draws`.
 
-    The sampler makes what an unfinished rollout has so far a prompt of the next round.
+    The sampler continues an unfinished rollout in the next round, with the rollout's tokens so far as the prompt.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class Scheduler:
         for episode in episodes[has_stopped]:
             rollout = self.rollouts[episode]
             rollout.add(self.turn_of(episode), self.stop_ids)
-            if rollout.reply and self.decoder.can_extend:  # it keeps its cache, to which the reply will be added
+            if rollout.reply and self.decoder.can_extend:  # the episode keeps its cache, for the reply to extend
                 self.paused.append(episode)
             else:
                 leaving.append(episode)
@@ -91,14 +91,14 @@ class Scheduler:
         return Response(ids.int().numpy(), log_probs, entropy, values)
 
     def resume(self) -> None:
-        """Lets the paused episodes whose replies have come run on, in the cache that they have kept.
+        """Resumes each paused episode whose reply has come, in the cache that the episode has kept.
 
-        One whose reply leaves no room in this round for a further token is released, and goes on in the next round.
+        If the reply leaves no room for a further token in this round, the episode is released until the next round.
         """
         unanswered, resuming, leaving = [], [], []
         for episode in sorted(self.paused):
             rollout = self.rollouts[episode]
-            rollout.take_reply()  # this doesn't wait, and clears `reply` only if it has come
+            rollout.take_reply()  # this doesn't wait, so `reply` stays set if the environment is still busy
             if rollout.reply:
                 unanswered.append(episode)
             elif rollout.is_over or self.lengths[episode] + len(rollout.given) >= self.limits[episode]:
@@ -113,10 +113,10 @@ class Scheduler:
             self.running = np.union1d(self.running, resuming)
 
     def append_replies(self, episodes: Episodes) -> None:
-        """Appends the environment's tokens to each episode, and extends the cache by as many.
+        """Appends the environment's tokens to each episode, and extends the cache by as many tokens.
 
-        The cache always lacks an episode's latest token, which the next step computes. So it gets the token before the
-        reply, and the reply without its last token.
+        The cache always lacks an episode's latest token, which the next step feeds in. So the cache gets the token
+        before the reply, and then all but the last of the reply's tokens.
         """
         lengths_before = self.lengths[episodes]
         uncached = []

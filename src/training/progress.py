@@ -31,7 +31,7 @@ def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 def start_tracker(
     options: OutputOptions, folder: Path, settings: Mapping[str, Any], stack: contextlib.ExitStack
 ) -> Any:
-    """Starts wandb or TensorBoard with the run's flags, and returns the tracker. Closing `stack` finishes it."""
+    """Starts wandb or TensorBoard with the run's flags. Closing `stack` finishes the returned tracker."""
     # The trackers use accelerate's logger, which raises unless this global state has been set up.
     accelerate.PartialState(cpu=not torch.cuda.is_available())
     name = options.run_name or folder.name
@@ -68,15 +68,15 @@ class Progress:
     def seconds(self) -> float:
         return round(time.monotonic() - self.started, 3)
 
-    def show(self, line: dict[str, float], names: Sequence[str]) -> None:
-        """Sends a step's metrics to the tracker, and shows those in `names` on the bar or in a line of the log."""
-        step = int(line["step"])
+    def show(self, metrics: dict[str, float], names: Sequence[str]) -> None:
+        """Sends a step's metrics to the tracker, and shows the named metrics on the bar or in a line of the log."""
+        step = int(metrics["step"])
         if self.tracker:
-            metrics = {name: value for name, value in line.items() if name not in ("step", "seconds")}
-            self.tracker.log(metrics, step=step)
-        summary = ", ".join(f"{name} {line[name]:.3f}" for name in names if name in line)
+            tracked = {name: value for name, value in metrics.items() if name not in ("step", "seconds")}
+            self.tracker.log(tracked, step=step)
+        summary = ", ".join(f"{name} {metrics[name]:.3f}" for name in names if name in metrics)
         self.bar.set_postfix_str(summary, refresh=False)
         self.bar.update()
         if self.bar.disable:
-            left = tqdm.format_interval(line["seconds"] / step * (self.steps - step))
+            left = tqdm.format_interval(metrics["seconds"] / step * (self.steps - step))
             say(f"step {step}/{self.steps}: {summary}; {left} left")
