@@ -291,11 +291,11 @@ def ignored_flags(groups: Sequence[object], values: Mapping[str, object], argv: 
 
 T = TypeVar("T")
 Tokens = np.ndarray  # one sequence of ids, as int32: an eighth of a list's memory
-NO_ANSWER = (np.zeros(1, np.int32),)  # a dummy answer, by which a pass gives the hidden state at the prompt's end
+NO_ANSWER = (np.zeros(1, np.int32),)  # a dummy answer, for getting the hidden state at the prompt's end
 
 
 class Example(NamedTuple):
-    """A prompt and the answers that each go on from it: two for a preference pair, and none for an RL prompt."""
+    """A prompt and its alternative answers: two for a preference pair, and none for an RL prompt."""
 
     prompt: Tokens
     answers: tuple[Tokens, ...]
@@ -308,14 +308,17 @@ def sequences_of(examples: Sequence[Example]) -> list[tuple[Tokens, Tokens]]:
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     """Returns the length of the two sequences' common prefix."""
-    different = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(different, min(len(first), len(second)))
+    for index, (a, b) in enumerate(zip(first, second, strict=False)):
+        if a != b:
+            return index
+    return min(len(first), len(second))
 
 
 def chunked(items: Iterable[T], size: int) -> Iterator[list[T]]:
     """Yields the items in lists of `size`. The last list may be shorter."""
     iterator = iter(items)
-    return iter(lambda: list(itertools.islice(iterator, size)), [])  # calls the function until it returns []
+    while chunk := list(itertools.islice(iterator, size)):
+        yield chunk
 
 
 def shuffled_epochs(count: int, seed: int) -> Iterator[list[int]]:
@@ -893,15 +896,15 @@ def prepacked_linear(weight: Tensor, bias: Tensor | None, usual_rows: int) -> Ca
 # The hardware, and the processes that share it.
 
 PATIENCE = datetime.timedelta(hours=2)  # for the other processes, one of which may be saving or downloading
-GLOO_SECONDS = 0.2  # that the threads of Gloo, torch's backend for CPUs, get to end
-# By the CUDA version that a driver must have. A build for CUDA 12 runs on every driver for CUDA 12.
+GLOO_SECONDS = 0.2  # the wait for Gloo's threads to end. Gloo is torch's backend for CPUs
+# torch's builds, newest first, by the CUDA version that the driver needs. A CUDA 12 build runs on any CUDA 12 driver.
 TORCH_WHEELS = {(13, 0): "cu130", (12, 0): "cu126"}
 
 
 class Hardware(NamedTuple):
     device: torch.device
     name: str
-    chips: int = 1  # behind the one device
+    chips: int = 1  # how many chips `device` stands for
     end_graph: Callable[[], None] | None = None  # on a device that compiles, runs what has been traced
 
 
@@ -929,10 +932,10 @@ def check_gpu_is_usable() -> None:
     if report.returncode or not found:
         return
     driver = (int(found[1]), int(found[2]))
-    wheel = next((name for needed, name in TORCH_WHEELS.items() if driver >= needed), None)
+    wheels = [name for needed, name in TORCH_WHEELS.items() if driver >= needed]
     advice = "Take a machine with a newer driver"
-    if wheel:
-        advice = f"Run `pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/{wheel}`"
+    if wheels:
+        advice = f"Run `pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/{wheels[0]}`"
     raise UserError(
         f"this machine has an NVIDIA GPU whose driver runs CUDA {found[1]}.{found[2]}, and torch {torch.__version__} "
         f"can't use it. {advice}, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
@@ -976,7 +979,7 @@ def process_rank() -> int:
 
 
 def own_shard(items: Sequence[T]) -> list[T]:
-    """Returns this process's share of the items: every nth, starting at its rank."""
+    """Returns this process's share of the items: with n processes, every nth item from the index `process_rank()`."""
     return list(items[process_rank() :: process_count()])
 
 
@@ -986,14 +989,14 @@ def gather(values: list[T]) -> list[T]:
 
 
 def gather_shards(own: list[T]) -> list[T]:
-    """Gathers each process's results for its `own_shard`, and puts them back in the order of the items."""
+    """Takes this process's results for its `own_shard`. Returns all processes' results, in the order of the items."""
     indices = itertools.count(process_rank(), process_count())
     by_index = dict(gather(list(zip(indices, own, strict=False))))
     return [by_index[index] for index in sorted(by_index)]
 
 
 def from_main(work: Callable[[], T]) -> T:
-    """Runs `work` in the first process. The others wait for it, and get its result or fail with it."""
+    """Runs `work` in the main process (rank 0) only. Every process returns the result, or raises the same error."""
     gather([None])  # a barrier
     results: list[T] = []
     failures: list[BaseException] = []
@@ -1002,7 +1005,7 @@ def from_main(work: Callable[[], T]) -> T:
             results.append(work())
     except (UserError, SystemExit) as error:
         failures.append(error)
-    failures = gather(failures)  # every process now has the first one's failure, if it had one
+    failures = gather(failures)  # every process now has the main process's failure, if any
     if failures:
         leave_processes()
         raise failures[0]
@@ -1010,7 +1013,7 @@ def from_main(work: Callable[[], T]) -> T:
 
 
 def on_main(action: Callable[[], object]) -> None:
-    """Runs an action as `from_main` does, but doesn't send its result to the other processes."""
+    """Runs an action as `from_main` does, but doesn't send the action's result to the other processes."""
 
     def act() -> None:
         action()
@@ -1021,7 +1024,7 @@ def on_main(action: Callable[[], object]) -> None:
 def leave_processes() -> None:
     """Leaves the process group, and gives Gloo's threads time to end.
 
-    A process aborts if it exits before Gloo's threads let go of their tensors, and torchrun then kills the rest.
+    A process aborts if it exits before Gloo's threads release their tensors. torchrun then kills the other processes.
     """
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -1033,12 +1036,12 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def whole(tensor: Any) -> Tensor:
-    """Returns a weight, gathered if it is sharded. Every process must then make the same call."""
+    """Returns a whole weight. A sharded weight is gathered, so every process must make the same call."""
     return tensor.detach().full_tensor().cpu() if is_sharded(tensor) else tensor.detach()
 
 
 def local_part(tensor: Any) -> Tensor:
-    """This process's part of a weight, in the same memory."""
+    """This process's part of a weight, as a view and not a copy."""
     return tensor.detach().to_local() if is_sharded(tensor) else tensor
 
 
@@ -2114,11 +2117,11 @@ class Items(Sequence[Item]):
 
 
 # ---- src/data/cache.py -----------------------------------------------------------------------------------------------
-# Large data is tokenized once a machine. A cache file is named by a hash of all that its content depends on.
+# Large data is tokenized once per machine. A cache's folder is named by a hash of all that the tokens depend on.
 #
-# It holds an `ItemTable`: a SQLite database of tokenized examples, the items, and of a few named values.
+# The folder holds an `ItemTable`: a SQLite database with the tokenized examples (the items) and a few named values.
 
-UNUSED_SECONDS = 14 * 24 * 3600  # after which a cache file is removed
+UNUSED_SECONDS = 14 * 24 * 3600  # after which an unused cache is removed
 TEXT_LIBRARIES = ("transformers", "tokenizers", "jinja2", "numpy", "datasets")
 CACHE_KEY_DIGITS = 32
 
@@ -2161,7 +2164,7 @@ class TokenCache:
             self.path = Path(huggingface_hub.constants.HF_ASSETS_CACHE, "alignkit", self.key, "items.sqlite")
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.lock = filelock.FileLock(self.path.with_name("lock"))
-            self.lock.acquire()  # the machine's other processes wait here for the one that fills it
+            self.lock.acquire()  # the machine's other processes wait here while one process fills the cache
 
     def table(self, fill: Callable[[ItemTable], None]) -> ItemTable:
         """Opens the cached table, or builds it with `fill`. A cached table repeats the messages that `fill` printed."""
@@ -2174,7 +2177,7 @@ class TokenCache:
             self.lock.release()
 
     def open(self) -> ItemTable:
-        """Opens the cached table read-only, and prints again what was printed while it was built."""
+        """Opens the cached table read-only, and repeats the messages that were printed during the build."""
         table = ItemTable(sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro&immutable=1", uri=True))
         table.fact_bytes = table.get("facts")  # each item's lengths and hashes, which stay in memory
         messages = table.get("said")
@@ -2186,7 +2189,7 @@ class TokenCache:
         return table
 
     def build(self, fill: Callable[[ItemTable], None]) -> ItemTable:
-        """Lets `fill` write a new table under a temporary name, which becomes the cache once it is complete."""
+        """Lets `fill` write a new table to a temporary file, and moves the complete file into the cache."""
         partial = self.path.with_name(f"{PARTIAL}{self.path.name}")
         discard(partial)
         try:
@@ -2216,7 +2219,7 @@ class TokenCache:
                     discard(folder)
 
     def remembered(self, name: str, compute: Callable[[], dict[str, str]]) -> dict[str, str]:
-        """Returns what `compute` gives, and caches it beside the items, since it takes a pass over all of them."""
+        """Returns the result of `compute`, cached in a file beside the table, since `compute` reads every item."""
         path = self.path.with_name(f"{name}.json")
         with contextlib.suppress(OSError, ValueError):
             return json.loads(path.read_bytes())
@@ -3914,7 +3917,7 @@ NAMED_RECORDS = 10
 
 
 class Notes:
-    """For each note, such as "prompt cut", the numbers of the records that it applies to."""
+    """For each note, such as "prompt cut", the numbers of the records that have the note."""
 
     def __init__(self) -> None:
         self.records: dict[str, list[int]] = defaultdict(list)
@@ -3931,7 +3934,7 @@ class Notes:
 
     @contextlib.contextmanager
     def dropping(self, number: int) -> Iterator[None]:
-        """Catches the failure of an unusable record, and notes why it is dropped."""
+        """Catches the failure of an unusable record, and notes why the record is dropped."""
         try:
             yield
         except Unusable as reason:
@@ -4966,9 +4969,9 @@ def with_text_at_question(prompt: list[Message], column: str, text: str, at_star
 # ---- src/data/reader.py ----------------------------------------------------------------------------------------------
 # The conversations of a data source, and the account of what was dropped or cut.
 #
-# A layout names the columns that hold a record's prompt, its answers and their judgement: a winner, scores, or a thumb,
-# which is a good-or-bad label. It is a PAIR (chosen, rejected), JUDGED (response_a, response_b), RANKED (a list of
-# answers), ROWS (one answer a record) or ALONE (only a prompt, a conversation or a text).
+# A layout names the columns that hold a record's prompt, answers and judgement. A judgement is a winner, scores, or a
+# thumb (a good-or-bad label). The layouts are PAIR (chosen, rejected), JUDGED (response_a, response_b), RANKED (a list of
+# answers), ROWS (one answer per record) and ALONE (only a prompt, a conversation or a text).
 #
 # The kind of data is what a script takes: DEMONSTRATIONS for SFT, LABELLED for KTO, SCORED for a reward model, and TASKS
 # for RL whose rewards read a record's other columns. `Unusable` inside `notes.dropping` drops that record.
@@ -4977,11 +4980,11 @@ JOINED = "joined to an earlier record with the same prompt"
 REPEATED = "a repeated prompt"
 PROGRESS_SECONDS = 10  # between lines in a log
 BAR_DELAY_SECONDS = 2  # small data gets no bar
-HEAD_RECORDS = 100  # the first ones, which are checked together before any is read
+HEAD_RECORDS = 100  # the first records, which are checked together before any is parsed
 LIST_HOLDERS = frozenset({*LIST_COLUMNS, *SCORE_COLUMNS, "output"})
-# More records than this without a prompt show that its column was not found.
+# If more than this share of the records lack a prompt, the prompt's column was not found.
 PROMPTLESS_SHARE = 1 / 5
-# Faults in more records than both of these show that the data is misread.
+# The data counts as misread if the faulty records exceed both this share and this number.
 FAULTY_SHARE = 1 / 2
 FAULTY_RECORDS = 10
 # How many characters a message shows.
@@ -5047,7 +5050,7 @@ class Reader:
         return files
 
     def records(self) -> Iterator[Any]:
-        """Yields the raw records of each source in turn, and notes in `source_ends` where each one ends."""
+        """Yields the raw records of each source in turn, and notes in `source_ends` where each source ends."""
         count = 0
         for source in self.sources:
             try:
@@ -5060,23 +5063,23 @@ class Reader:
                 raise UserError(place + first_line(error)) from error
 
     def layout_of(self, record: Record) -> Layout | None:
-        """Finds a record's layout, and announces it if it is new.
+        """Returns a record's layout, or None. A layout is announced to the user the first time that it is found.
 
         The filled columns are tried first, since several layouts may share a table.
         """
-        lists = frozenset(name for name in record.keys() & LIST_HOLDERS if self.holds_answers(record, name))
+        list_columns = frozenset(name for name in record.keys() & LIST_HOLDERS if self.holds_answers(record, name))
         filled = frozenset(name for name, cell in record.items() if cell != "" and not is_missing(cell))
 
         def layout_by(names: frozenset[str]) -> Layout | None:
-            return find_layout(Columns(names, lists, self.renaming.named), self.data_kind)
+            return find_layout(Columns(names, list_columns, self.renaming.named), self.data_kind)
 
         layout = layout_by(filled)
         if not (layout and layout.prompt):  # an empty prompt or answer may have hidden the record's real layout
             layout = layout_by(frozenset(record))
         if layout is None:
             return None
-        # Sometimes `chosen` holds no answer, but the winner's side, such as "a". Without `rejected` the record is no
-        # pair, and `chosen` is read as the judgement of two other columns.
+        # Sometimes `chosen` holds no answer, but the winner's side, such as "a". The layout is then sought
+        # again with `rejected` hidden, so that `chosen` can be read as the judgement of two other columns.
         if layout.answers == ("chosen", "rejected") and re.fullmatch(SIDE, str(record["chosen"]).lower()):
             judged = layout_by(filled - {"rejected"})
             if judged and judged.name == JUDGED:
@@ -5129,7 +5132,7 @@ class Reader:
         return bool(as_answer_list(record[name]))
 
     def check_head(self, head: list[Any]) -> None:
-        """Checks that the first records have a known layout, and the columns that --columns names."""
+        """Checks that the first records have a known layout and contain every column that --columns names."""
         if not head:
             raise UserError("expected records with named columns, such as prompt, chosen and rejected.")
         records = [self.renaming.normalize(number, record) for number, record in enumerate(head, 1)]
@@ -5159,7 +5162,7 @@ class Reader:
             raise UserError(f"{self.name}: {error}") from error
 
     def conversations(self) -> Iterator[Conversation]:
-        """Yields the usable records. Judged ones come last, since a label's meaning depends on all the others."""
+        """Yields the usable records. Judged records come last, since a label's meaning depends on the other labels."""
         records = self.records()
         head = list(itertools.islice(records, HEAD_RECORDS))
         self.check_head(head)
@@ -5201,7 +5204,7 @@ class Reader:
                 prompt = layout.prompt_in(record)
                 if not layout.answers:  # the answer is the conversation's last turn
                     prompt = as_messages(unpack_messages(prompt))[:-1]
-                # A thumb judges an answer by itself, where a score needs the prompt's other answers.
+                # A thumb needs no other answer, but a score must be compared with the prompt's other scores.
                 stands_alone = layout.name != ROWS or (takes_thumbs and has_thumb(layout))
                 if stands_alone:
                     groups[number].append(entry)
@@ -5232,25 +5235,23 @@ class Reader:
         number, record, layout = entry
         prompt, tools = prompt_and_tools(record, layout)
         cells = Cells(record, layout, prompt, ranking)
-        # If a pair's answers hold their own question, a column such as `context` is not taken as the prompt.
-        # `cells.layout` then has no prompt column, while `layout` stays the file's own.
+        # If a pair's answers already contain the question, a column such as `context` is only a tag, not the prompt.
+        # The next line then removes the prompt column from `cells.layout`, but not from `layout`.
         cells = without_tag_as_prompt(cells)
         cells = with_arena_turns(cells)  # Chatbot Arena has a list of questions, and a list of replies for each side
         parse = self.parser.for_layout(cells.layout)
         parsed = parse(cells)
-        is_plain_text = parse == self.parser.plain_text
-        takes_one_of_several = parse == self.parser.best_answer
-        if is_plain_text:
+        if parse == self.parser.plain_text:
             return Conversation(number=number, prompt=[], answers=parsed.answers, tools=None, record=record)
-        if takes_one_of_several and ranking.why == UNSCORED:  # the list's order is all that ranks it
+        if parse == self.parser.best_answer and ranking.why == UNSCORED:  # only their order ranks the answers
             self.notes.add("of a list of answers, the first is taken", number)
         if not cells.layout.prompt:
             self.check_shared_beginning(parsed.prompt, cells)
 
         system = self.options.system_prompt
-        tools = self.options.tool_schemas or tools  # those of --tools or --environment replace the record's
-        # The record's `context` is added to the last question. If SFT trains on earlier answers too, it is added to
-        # the first, so that those answers also come after it.
+        tools = self.options.tool_schemas or tools  # --tools or --environment replaces the record's tools
+        # The record's `context` is added to the last question. If SFT trains on earlier answers too, the context is
+        # added to the first question, so that every trained answer follows the context.
         trains_earlier_turns = parsed.earlier > 0
         conversation = Conversation(
             number=number,
@@ -5272,14 +5273,15 @@ class Reader:
         return without_table_padding(conversation)
 
     def check_shared_beginning(self, prompt: list[Message], cells: Cells) -> None:
-        """Refuses a prompt that is only the answers' common prefix, if another column may hold the real one.
+        """Refuses a prompt that is only the answers' common prefix, if another column may hold the real prompt.
 
         Answers often begin alike, so their prefix is no proof of a prompt.
         """
-        is_common_prefix = bool(prompt) and prompt[-1]["role"] == LITERAL  # as the parser marks text cut from answers
+        # The parser gives the role LITERAL to a prefix that it has cut from the answers.
+        is_common_prefix = bool(prompt) and prompt[-1]["role"] == LITERAL
         if not is_common_prefix or not self.chat.templated:  # without a template, any prefix is a valid prompt
             return
-        if self.chat.is_rendered(prompt[-1]["content"]):  # the template's tokens show that it is a real prompt
+        if self.chat.is_rendered(prompt[-1]["content"]):  # the template's tokens show that the prefix is a real prompt
             return
         others = (cell for name, cell in cells.record.items() if name not in cells.layout.answers)
         has_other_text = any(cell for cell in others if isinstance(cell, str | list | dict))
@@ -5287,7 +5289,7 @@ class Reader:
             raise Unusable("no prompt")
 
     def note_unread(self, conversation: Conversation, layout: Layout) -> None:
-        """Notes the messages' keys and the template options that have no effect."""
+        """Notes each message key that is not read, and each template option that the chat template lacks."""
         cells = (conversation.record.get(column) for column in (*layout.columns, "history"))
         for key in sorted(set().union(*map(unread_keys, cells))):
             self.notes.add(f"a message's `{key[:SHOWN_KEY]}` is not read", conversation.number)
@@ -5326,7 +5328,7 @@ def columns_example(data_kind: DataKind) -> str:
 
 
 def check_prompt_is_the_question(layout: Layout, records: list[Record]) -> None:
-    """Refuses a prompt that never changes beside a question that does: that prompt is only an instruction."""
+    """Refuses a constant prompt if a column such as `question` varies. Such a prompt is only an instruction."""
 
     def varies(name: str) -> bool:
         return len({str(record.get(name)) for record in records}) > 1
@@ -5756,14 +5758,14 @@ VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 ADAPTER_PREFIX = "base_model.model."
 HEAD_KEY = ADAPTER_PREFIX + "score.weight"
 # An extra target for a multimodal model's LoRA on lm_head. The model's text-only class has an lm_head too, and would
-# silently load only that part of the LoRA. This target makes it fail instead.
+# silently load only the LoRA on lm_head. With this target, loading on the text-only class fails instead.
 TEXT_CLASS_GUARD = "model.layers"
 SCORE_HEAD_NAMES = ("score", "scores", "classifier")
-# What names of the same weights differ by, as in Meta-Llama-3-8B and llama-3-8b-bnb-4bit.
+# The parts that may differ between two Hub names for one model, as in Meta-Llama-3-8B and llama-3-8b-bnb-4bit.
 NAME_VARIANT = re.compile(r"^meta-|(-unsloth)?-bnb-4bit$")
 
-# The name may be a regular expression, with a ^ and escaped dots.
-LEVEL_START = r"(?<![^.^])"  # the name's start, or after a dot or a ^
+# A level is one dotted part of a module's path. A config may give a path as a regex, with a ^ and escaped dots.
+LEVEL_START = r"(?<![^.^])"  # the path's start, or after a dot or a ^
 MODEL_LEVEL = r"(base_|language_)?model\\?\."
 MODEL_LEVELS = re.compile(f"{LEVEL_START}({MODEL_LEVEL})+")
 # In a weight's key, the module's path ends before what PEFT has added, or else before the last part.
@@ -5774,7 +5776,7 @@ MODULE_END = re.compile(r"(?=\.(?:lora_|base_layer|token_adapter|\w+$))")
 class Adapter:
     config: peft.LoraConfig
     weights: dict[str, Tensor]
-    source: Source | None = None  # where it was read from
+    source: Source | None = None  # where the adapter was read from
 
     def save(self, folder: Path) -> None:
         self.config.save_pretrained(str(folder))
@@ -5791,7 +5793,7 @@ class Adapter:
     def without_head(self) -> tuple["Adapter", Tensor | None]:
         """Returns the adapter without its `score` head, and that head's weight, or None.
 
-        The head is taken from the weights even if the config doesn't list it, since PEFT would then drop it silently.
+        A head that `modules_to_save` doesn't list is returned too. PEFT would drop such a head silently.
         """
         config = copy.deepcopy(self.config)
         config.modules_to_save = saved_modules_but(config, SCORE_HEAD_NAMES)
@@ -5800,7 +5802,7 @@ class Adapter:
         return Adapter(config, weights, self.source), head
 
     def without_language_head(self) -> "Adapter":
-        """Drops what an SFT adapter did to lm_head, which a model that scores doesn't have."""
+        """Drops what an SFT adapter did to lm_head, since a sequence classifier has no lm_head."""
         config = copy.deepcopy(self.config)
         if not isinstance(config.target_modules, str | None):
             config.target_modules = sorted(set(config.target_modules) - {"lm_head", TEXT_CLASS_GUARD})
@@ -5824,8 +5826,11 @@ def saved_modules_but(config: peft.LoraConfig, names: tuple[str, ...]) -> list[s
 
 
 def vllm_rank_limit(rank: int) -> int:
-    """Returns the lowest value of vLLM's --max-lora-rank that admits this rank."""
-    return next((limit for limit in VLLM_LORA_RANKS if limit >= rank), rank)
+    """Returns the lowest value of vLLM's --max-lora-rank that admits this rank, or the rank itself if none does."""
+    for limit in VLLM_LORA_RANKS:
+        if limit >= rank:
+            return limit
+    return rank
 
 
 def lora_scale(config: peft.LoraConfig) -> float:
@@ -5857,7 +5862,7 @@ def read_any_adapter(path: str, flag: str, options: ModelOptions) -> Adapter:
 def read_adapter(path: str, flag: str, options: ModelOptions, *, own_base: bool = False) -> Adapter:
     """Reads a LoRA that can be switched off, so that the policy, the reference and a reward may share one base.
 
-    It must be made for --base, unless `own_base` says that it will be loaded on a separate model.
+    The LoRA must be made for --base, unless `own_base` says that the LoRA will be loaded on a separate model.
     """
     adapter = read_any_adapter(path, flag, options)
     config = adapter.config
@@ -5881,11 +5886,11 @@ def check_base(adapter: Adapter, options: ModelOptions) -> None:
 def is_same_base(recorded: str, given: str) -> bool:
     """Whether two names may be the same model.
 
-    It is False only for two different folders, or two different Hub names. A folder may hold any Hub model.
+    The answer is False only for two different folders, or two different Hub names. A folder may hold any Hub model.
     """
     if Path(recorded).is_dir() and Path(given).is_dir():
         return Path(recorded).samefile(given)
-    looks_like_folder = recorded.startswith(("/", "."))  # perhaps one on another machine
+    looks_like_folder = recorded.startswith(("/", "."))  # the folder may be on another machine
     if Path(recorded).is_dir() or Path(given).is_dir() or looks_like_folder:
         return True
     return bare_model_name(recorded) == bare_model_name(given)
@@ -5913,23 +5918,24 @@ def class_neutral(path: str) -> str:
 
 
 def named_for(model: Any, adapter: Adapter) -> Adapter:
-    """Renames the keys of an adapter that was saved from another class of this model, so that they fit this class."""
-    own = [path for path, _ in model.named_modules(remove_duplicate=False)]
-    # Finds a module's path in this model by its neutral form, or by the path itself, which wins.
-    own_paths = {class_neutral(path): path for path in own} | {path: path for path in own}
+    """Returns the adapter with keys that fit `model`, in case it was saved from another class of the same model."""
+    paths = [path for path, _ in model.named_modules(remove_duplicate=False)]
+    # Each module is listed under its class-neutral path and under its exact path. On a clash, the exact path wins.
+    in_model = {class_neutral(path): path for path in paths} | {path: path for path in paths}
     idle = idle_prefixes(adapter)
     weights = {}
     targets = set()
     for key, weight in adapter.weights.items():
-        path, rest = MODULE_END.split(key.removeprefix(ADAPTER_PREFIX), maxsplit=1)  # `rest` is as ".lora_A.weight"
-        own_path = own_paths.get(path) or own_paths.get(class_neutral(path))
-        if not own_path:
+        # `suffix` is what follows the module's path, such as ".lora_A.weight".
+        saved_path, suffix = MODULE_END.split(key.removeprefix(ADAPTER_PREFIX), maxsplit=1)
+        new_path = in_model.get(saved_path) or in_model.get(class_neutral(saved_path))
+        if not new_path:
             if key.startswith(idle):  # a LoRA whose B is zero changes nothing, so it can be dropped
                 continue
-            own_path = path
-        weights[ADAPTER_PREFIX + own_path + rest] = weight
-        if ".lora_" in rest:
-            targets.add(own_path)
+            new_path = saved_path
+        weights[ADAPTER_PREFIX + new_path + suffix] = weight
+        if ".lora_" in suffix:
+            targets.add(new_path)
     is_none_renamed = weights.keys() <= adapter.weights.keys()
     if is_none_renamed:
         return adapter
@@ -5937,13 +5943,13 @@ def named_for(model: Any, adapter: Adapter) -> Adapter:
 
 
 def idle_prefixes(adapter: Adapter) -> tuple[str, ...]:
-    """Returns the key prefixes of LoRAs whose B is still zero, as training on text leaves those of a vision tower."""
+    """Returns the key prefixes of LoRAs whose B is still zero, such as a vision tower's after training on text."""
     zero_keys = [key for key, weight in adapter.weights.items() if "lora_B" in key and not weight.any()]
     return tuple(key.partition("lora_B")[0] for key in zero_keys)
 
 
 def retargeted_config(original: peft.LoraConfig, targets: set[str]) -> peft.LoraConfig:
-    """Copies the config, with each target named by its whole path, and all other names fit for any class."""
+    """Copies the config, with the whole paths in `targets` as its target modules. Other names become class-neutral."""
 
     def neutral_pattern(pattern: dict[str, float]) -> dict[str, float]:
         # PEFT matches a key with the end of a module's path. A ^ would demand the levels that were just removed.
@@ -5955,7 +5961,7 @@ def retargeted_config(original: peft.LoraConfig, targets: set[str]) -> peft.Lora
     parameter_owners = tuple(name.rpartition(".")[0] for name in parameters)
     config.target_parameters = parameters or None
     config.modules_to_save = saved_modules or None
-    # A LoRA on a parameter has its keys under the module that owns it. That module is not itself a target.
+    # A LoRA on a parameter has its keys under the parameter's module. That module is not itself a target.
     config.target_modules = {path for path in targets if not path.endswith(parameter_owners)}
     # Whole paths need none of these filters.
     config.layers_to_transform = None
@@ -8185,12 +8191,12 @@ def try_patches(network: Network, name: str, patches: Sequence[Patch]) -> bool:
 # Whether a model will fit the disk and the GPUs, found out before its weights download.
 
 GIGABYTE = 1e9
-FULL_FINETUNE_BYTES = 16  # a weight: itself, its gradient and Adam's two moments, in fp32
-WORKING_BYTES = 1.5e9  # for the shortest of passes
+FULL_FINETUNE_BYTES = 16  # per weight: the value, the gradient and Adam's two moments, in fp32
+WORKING_BYTES = 1.5e9  # beyond the weights, for even the shortest pass through the model
 
 
 def check_disk(source: Source) -> None:
-    """Refuses a download that won't fit the disk. A checkpoint large enough to matter has an index with its size."""
+    """Refuses a download that won't fit the disk. A checkpoint large enough to matter lists its size in an index."""
     is_on_hub = bool(source.commit)
     index = source.file("model.safetensors.index.json") if is_on_hub else None
     if not index:
@@ -8209,7 +8215,7 @@ def check_disk(source: Source) -> None:
 
 
 def training_bytes(source: Source, options: ModelOptions) -> float:
-    """Estimates the memory of the weights and the optimizer's state. A LoRA's part is small, and left out."""
+    """Estimates the memory of the weights and the optimizer's state. A LoRA's memory is small, and is left out."""
     weights = weight_bytes(source, options.dtype, options.quantize)
     if not options.full_finetune:
         return weights
@@ -9604,7 +9610,7 @@ def upload(output: Path, names: Sequence[str], options: Options) -> None:
 # ---- src/output/weights.py -------------------------------------------------------------------------------------------
 # The base's own checkpoint with some weights changed, written one shard at a time.
 
-Change = Callable[[Tensor], Tensor]  # from a weight of the base to the trained one, in fp32
+Change = Callable[[Tensor], Tensor]  # from a weight of the base to the trained weight, in fp32
 ROUNDING_CHUNK = 2**22  # numbers at a time, which bounds the temporary tensors
 OPEN_SHARDS = 2  # a group's tensors may lie on both sides of a shard's end
 
@@ -9628,9 +9634,10 @@ def round_without_bias(weight: Tensor, dtype: torch.dtype, seed: int, name: str)
 
 
 class StoredWeights:
-    """The base's tensors under the keys in its files, which transformers renames, joins and splits as it loads.
+    """The base's tensors as its files hold them. On loading, transformers may rename, join and split these tensors.
 
-    A group is the keys that are converted together. It goes by the model's name for the result.
+    A tensor has a "key" in the files, and a weight has a "name" in the loaded model. A group is the keys that are
+    converted together, and is known by the name of the resulting weight.
     """
 
     def __init__(self, base: Source) -> None:
@@ -9651,25 +9658,25 @@ class StoredWeights:
         for converter in converters:
             self.converters |= dict.fromkeys(converter.source_patterns, converter)
 
-        # A group's keys, each with its converter's pattern, or with None if it is at most renamed.
+        # For each group, a map from each key to its converter's pattern. A key that needs no converter has None.
         self.groups: dict[str, dict[str, str | None]] = defaultdict(dict)
-        own = self.model.state_dict()
+        model_weights = self.model.state_dict()
         prefix = self.model.base_model_prefix
         for key in sorted(self.empty, key=core_model_loading.dot_natural_key):
-            name, pattern = core_model_loading.rename_source_key(key, renamings, converters, prefix, own)
-            # `name` is the model's name for this key. A key that the model has no weight for joins no group.
-            if name in own:
+            name, pattern = core_model_loading.rename_source_key(key, renamings, converters, prefix, model_weights)
+            # A key that the model has no weight for joins no group.
+            if name in model_weights:
                 self.groups[name][key] = pattern
-            elif key in own:  # the model holds it under the stored key, without the renaming
+            elif key in model_weights:  # the model uses the stored key as the name, without the renaming
                 self.groups[key][key] = None
 
     @property
     def tied(self) -> dict[str, str]:
-        """A map from the name of each tied output head to that of its embeddings."""
+        """A map from each tied output head's name to the name of the embeddings that the head shares."""
         return self.model.all_tied_weights_keys
 
     def rounding_name(self, group: str, key: str) -> str:
-        """Returns the name that seeds a tensor's rounding. Tied weights get the same one, and so stay equal."""
+        """Returns the key that seeds a tensor's rounding. Tied weights get the same key, and so stay equal."""
         embeddings = self.tied.get(group)
         if embeddings in self.groups:  # the group is a tied head, so it takes the embeddings' key
             return next(iter(self.groups[embeddings]))
@@ -9680,7 +9687,7 @@ class StoredWeights:
         key, pattern = next(iter(self.groups[group].items()))
         if pattern is None:
             return {group: tensors[key]}
-        converter = copy.deepcopy(self.converters[pattern])  # it is shared by groups, and keeps what is added to it
+        converter = copy.deepcopy(self.converters[pattern])  # groups share a converter, and `add_tensor` changes it
         for key, pattern in self.groups[group].items():
             converter.add_tensor(group, key, pattern, tensors[key])
         converted = converter.convert(group, model=self.model, config=self.model.config)
@@ -9693,8 +9700,8 @@ class StoredWeights:
         needs_conversion = any(self.groups[group].values())
         if not needs_conversion:
             return {key: changes[group](tensor) for key, tensor in stored.items()}
-        # A change applies to a weight as the model holds it. Conversion only rearranges numbers, so converting their
-        # indices instead shows which stored numbers make up that weight, and where the changed ones go back to.
+        # A change applies to a weight as the model holds it. Conversion only rearranges numbers, so the numbers'
+        # indices are converted in their place. The converted indices say where in `joined` each weight's numbers lie.
         joined = torch.cat([tensor.flatten() for tensor in stored.values()])
         sizes = [tensor.numel() for tensor in stored.values()]
 
@@ -9711,9 +9718,9 @@ class StoredWeights:
 def write_weights(stored: StoredWeights, changes: dict[str, Change], folder: Path, seed: int) -> bool:
     """Writes the base's shards with the changes. Returns whether the head had to be untied from the embeddings.
 
-    `changes` goes by the model's names of the weights, and `seed` is for their rounding.
+    `changes` is by the weights' names in the model. `seed` is for the stochastic rounding.
     """
-    # For each group, the model's names of the weights that it becomes.
+    # For each group, the names of the weights that the group is converted to.
     names_in = {group: stored.convert(group, stored.empty).keys() for group in stored.groups}
     writable = {*stored.tied, *stored.tied.values(), *itertools.chain(*names_in.values())}
     unmatched = changes.keys() - writable
@@ -9729,16 +9736,17 @@ def write_weights(stored: StoredWeights, changes: dict[str, Change], folder: Pat
             if tensors.keys().isdisjoint(keys):
                 continue
             is_trained = bool(names_in[group] & changes.keys())
-            updates = stored.changed(group, changes) if is_trained else {}
-            for head, weight in untied_heads(stored, group, changes, tensors, updates):
+            trained = stored.changed(group, changes) if is_trained else {}
+            for head, weight in untied_heads(stored, group, changes, tensors, trained):
                 is_untied = True
-                # A head that the files lack is added beside the embeddings. A stored one changes with its own group.
+                # A head that the files hold is a group too, and is written when the outer loops reach that group.
+                # Any other head is added to this shard, beside the embeddings.
                 if head not in stored.groups:
-                    (key,) = keys
+                    (key,) = keys  # the embeddings' key
                     tensors[head] = round_without_bias(weight, tensors[key].dtype, seed, key)
-            for key in updates.keys() & tensors.keys():  # the group's other keys are in another shard
+            for key in trained.keys() & tensors.keys():  # the group's other keys are in another shard
                 name = stored.rounding_name(group, key)
-                tensors[key] = round_without_bias(updates[key], tensors[key].dtype, seed, name)
+                tensors[key] = round_without_bias(trained[key], tensors[key].dtype, seed, name)
         file_name = write_shard(tensors, shard, folder)
         index |= dict.fromkeys(tensors, file_name)
         size += sum(tensor.nbytes for tensor in tensors.values())
@@ -9753,27 +9761,27 @@ def untied_heads(
     group: str,
     changes: dict[str, Change],
     tensors: dict[str, Tensor],
-    updates: dict[str, Tensor],
+    trained: dict[str, Tensor],
 ) -> Iterator[tuple[str, Tensor]]:
-    """Yields each head that was tied to this group and now differs from it, with its weight in fp32.
+    """Yields the name and fp32 weight of each head that was tied to the embeddings `group`, and now differs from them.
 
-    `tensors` has the group as it was, and `updates` as it is now, if it has changed.
+    `tensors` has the base's embeddings. `trained` has the trained embeddings, or is empty if they are unchanged.
     """
     for head, embeddings in stored.tied.items():
         if embeddings != group or changes.keys().isdisjoint((head, embeddings)):
             continue
         (key,) = stored.groups[group]
-        weight = tensors[key].to(torch.float32, copy=True)
+        head_weight = tensors[key].to(torch.float32, copy=True)  # a tied head starts as the base's embeddings
         if head in changes:
-            weight = changes[head](weight)
-        if not torch.equal(weight, updates.get(key, tensors[key].float())):
-            yield head, weight
+            head_weight = changes[head](head_weight)
+        if not torch.equal(head_weight, trained.get(key, tensors[key].float())):
+            yield head, head_weight
 
 
 def write_shard(tensors: dict[str, Tensor], original: Path, folder: Path) -> str:
-    """Writes a shard as safetensors, whatever the base's was. Returns the file's name."""
+    """Writes a shard as safetensors, whatever the format of the `original` file. Returns the new file's name."""
     name = original.name.replace("pytorch_model", "model").replace(".bin", ".safetensors")
-    if original.suffix == ".bin":  # which may hold one tensor under two names
+    if original.suffix == ".bin":  # a .bin file may hold one tensor under two keys
         tensors = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
     safetensors.torch.save_file(tensors, folder / name, {"format": "pt"})
     return name
@@ -9782,8 +9790,8 @@ def write_shard(tensors: dict[str, Tensor], original: Path, folder: Path) -> str
 # ---- src/output/merge.py ---------------------------------------------------------------------------------------------
 # A whole model as the result: an adapter merged into its base, or fully trained weights.
 #
-# A `Change` is a function from a weight of the base to the trained one, and `changes` has one by each changed weight's
-# name. `seed` is for the stochastic rounding of the new weights to the base's dtype.
+# A `Change` is a function from a weight of the base to the trained weight. `changes` maps each changed weight's name to
+# its `Change`. `seed` is for the stochastic rounding of the new weights to the base's dtype.
 
 # Other copies of the weights, and what describes the base or its training.
 NOT_COPIED = (
@@ -9793,7 +9801,7 @@ NOT_COPIED = (
 
 
 def check_mergeable(start: Start) -> None:
-    """Refuses --merge if the base or the adapter that the run starts from doesn't allow it."""
+    """Refuses --merge if the run's base or starting adapter can't be merged."""
     stored = quantization_method(start.base.config)
     adapter = start.adapter
     on_experts = adapter is not None and adapter.is_on_experts
@@ -9812,13 +9820,13 @@ def stop_ids(base: Source, chat: Chat) -> list[int]:
 
 def generation_settings(base: Source, chat: Chat) -> dict[str, Any]:
     """Returns the content of the result's generation_config.json: the base's, with all the stop tokens."""
-    # `_from_model_config` marks settings that transformers derived from config.json, which these no longer are.
+    # `_from_model_config` would claim that transformers derived these settings from config.json.
     return base.generation_config().to_diff_dict() | {"eos_token_id": stop_ids(base, chat), "_from_model_config": False}
 
 
 def copy_side_files(base: Source, source: Path, folder: Path) -> None:
     """Copies the base's files other than weights, such as its config and licence, from `source` to `folder`."""
-    if base.commit:  # it is from the Hub, whose cache may lack files that training didn't need
+    if base.commit:  # the base is from the Hub, and the local cache may lack files that training didn't need
         with contextlib.suppress(OSError):  # without the Hub, the files that the cache holds will do
             huggingface_hub.snapshot_download(base.name, revision=base.commit, ignore_patterns=[*NOT_COPIED, "*/*"])
     for path in (*source.iterdir(), *source.glob("additional_chat_templates/*")):
@@ -9829,7 +9837,7 @@ def copy_side_files(base: Source, source: Path, folder: Path) -> None:
 
 
 def write_model(changes: dict[str, Change], folder: Path, base: Source, chat: Chat, seed: int) -> None:
-    """Writes a copy of the base's checkpoint, with the trained weights, tokenizer and stop tokens in it."""
+    """Writes a copy of the base's checkpoint, with the trained weights, tokenizer and stop tokens."""
     stored = StoredWeights(base)
     folder.mkdir(exist_ok=True)
     copy_side_files(base, stored.shards[0].parent, folder)
@@ -9848,15 +9856,15 @@ def write_model(changes: dict[str, Change], folder: Path, base: Source, chat: Ch
 
 
 def replace_tokenizer(folder: Path, chat: Chat) -> None:
-    """Writes the run's tokenizer and template over those that were copied from the base."""
+    """Writes the run's tokenizer and template over the tokenizer files that were copied from the base."""
     for stale in ("chat_template.json", "chat_template.jinja", "special_tokens_map.json", "additional_chat_templates"):
         discard(folder / stale)
     tokenizer = copy.deepcopy(chat.tokenizer)
-    # llama.cpp takes its stop token from the tokenizer, so the end of turn becomes the EOS, unless the template
-    # would then write other text.
+    # llama.cpp takes its stop token from the tokenizer, so the end of turn becomes the EOS. A template that uses
+    # `eos_token` keeps the present EOS, since a new EOS would change the rendered text.
     if chat.templated and "eos_token" not in str(tokenizer.chat_template):
-        # `chat.endings` are the present EOS and the tokens in `end_of_turn` and `end_of_call`, which are text such as
-        # "<|im_end|>\n". So `index` finds each, and the first token that ends a turn wins, or else the present EOS.
+        # `chat.endings` are the tokens that can end an answer. Each occurs in this string, and the earliest wins.
+        # So the EOS becomes the first such token in `end_of_turn`, a text like "<|im_end|>\n", or else stays as it is.
         by_preference = f"{chat.end_of_turn}{tokenizer.eos_token}{chat.end_of_call}"
         tokenizer.eos_token = min(chat.endings, key=by_preference.index)
     tokenizer.save_pretrained(folder)
@@ -9865,8 +9873,8 @@ def replace_tokenizer(folder: Path, chat: Chat) -> None:
 def merged_weight(layer: Any, attribute: str, weight: Tensor) -> Tensor:
     """Returns `weight` with the layer's LoRA merged in by PEFT.
 
-    The base layer is on the meta device. For the merge it gets `weight` as its `attribute`, such as "weight" or "bias".
-    Its other parameters get zeros, since PEFT may merge into those too.
+    The base layer is on the meta device. `attribute` names the parameter, such as "weight" or "bias", that holds
+    `weight` during the merge. The other parameters hold zeros, since PEFT may merge into them too.
     """
     parameters = layer.get_base_layer()._parameters
     placeholders = dict(parameters)
@@ -9876,14 +9884,14 @@ def merged_weight(layer: Any, attribute: str, weight: Tensor) -> Tensor:
             parameters[name] = nn.Parameter(values, requires_grad=False)
     layer.merged_adapters = []  # or PEFT would skip a layer that it has merged for another attribute
     with torch.no_grad():
-        layer.merge(adapter_names=["result"])  # the name under which the function `merge` loads it
+        layer.merge(adapter_names=["result"])  # the name under which the function `merge` loads the adapter
     merged = parameters[attribute].data
     parameters.update(placeholders)
     return merged
 
 
 def replacing(weights: dict[str, Tensor]) -> dict[str, Change]:
-    """Returns the changes that put these weights in the place of the base's."""
+    """Returns the changes that put these weights in the place of the base's weights."""
 
     def replacement(new: Tensor) -> Change:
         return lambda _old: new.detach().cpu().float()
@@ -10306,15 +10314,15 @@ def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
 # ---- src/training/identity.py ----------------------------------------------------------------------------------------
 # What makes a run the same run, also after flags were added or defaults changed.
 #
-# run.json holds every flag that bears on the weights, hashes of the inputs, and under NOTES what is not compared.
+# run.json holds every flag that bears on the weights, and hashes of the inputs. The entries in NOTES are not compared.
 #
 # `spelled` turns a field's name into its flag, as max_steps into --max-steps. A flag is "free" if a resume may change
-# it. Its "neutral" value is the one that runs had before the flag existed.
+# the flag. A flag's "neutral" value gives the behaviour from before the flag existed.
 
 NOTES = ("alignkit_format", "defaults", "date", "commits", "exact_prompts", *RESULT_NOTES)
 DATA_INPUTS = ("the data", "the records", "the labels")  # the names of the data's hashes
-SCRIPT = "the edited script"  # the input that is its hash
-FOLDER_DIGITS = 8  # of the hash in a default folder's name
+SCRIPT = "the edited script"  # the name of the script's hash
+FOLDER_DIGITS = 8  # how many digits of a hash go into a default folder's name
 
 
 def as_setting(value: Any) -> Any:
@@ -10346,7 +10354,7 @@ def settings_of(options: Options, inputs: Mapping[str, Any]) -> Settings:
 
 
 def completed(saved: Settings, options: Options, folder: RunFolder) -> Settings:
-    """Upgrades saved settings, and gives the flags that were added since then their neutral values."""
+    """Upgrades saved settings, and gives the flags that are newer than the saved run their neutral values."""
     saved = upgraded_settings(saved, options, folder.path)
     added = {
         spelled(name): as_setting(field.metadata["neutral"])
@@ -10357,15 +10365,17 @@ def completed(saved: Settings, options: Options, folder: RunFolder) -> Settings:
 
 
 def with_saved_defaults(options: Options, saved: Settings) -> Options:
-    """Returns the options with the saved run's value for each flag that the user has left unset both times.
+    """Returns the options with the saved run's value for each flag that is unset both in that run and now.
 
-    It also takes that run's date for templates, its Hub commits, and its way of holding out (`exact_prompts`).
+    The saved run also gives the date for chat templates, the Hub commits, and the held-out split's `exact_prompts`.
     """
     values = options.values()
     kept = {}
     for name in bearing_flags(options):
         is_default_in_both = spelled(name) in saved["defaults"] and name not in options.given
-        is_repeatable = isinstance(values[name], tuple)  # its default is always (), which run.json has as null
+        is_repeatable = isinstance(
+            values[name], tuple
+        )  # such a flag's default is always (), which run.json has as null
         if is_default_in_both and not is_repeatable:
             kept[name] = saved[spelled(name)]
     commits = tuple(saved.get("commits", {}).items())
@@ -10373,7 +10383,7 @@ def with_saved_defaults(options: Options, saved: Settings) -> Options:
 
 
 def could_be_same_run(options: Options, saved: Settings, ignoring: Collection[str] = ()) -> bool:
-    """Whether the flags match the saved run's so far. One that is None is filled in later, so it isn't compared."""
+    """Whether the flags match the saved run's. A flag that is still None is filled in later, so is not compared."""
     settled = {name: value for name, value in settings_of(options, inputs={}).items() if value is not None}
     return all(saved.get(name) == value for name, value in settled.items() if name not in (*NOTES, *ignoring))
 
@@ -10390,7 +10400,7 @@ def differences(saved: Settings, settings: Settings) -> dict[str, str]:
 def new_default_folder(options: Options, inputs: Mapping[str, Any]) -> RunFolder:
     """Returns an unused folder, for a command that continues no saved run.
 
-    Its name is a hash of what the user chose, so that neither a new flag nor a new default changes it.
+    The folder's name is a hash of what the user chose, so that neither a new flag nor a new default changes the name.
     """
     values = options.values()
     chosen = {
@@ -10400,7 +10410,7 @@ def new_default_folder(options: Options, inputs: Mapping[str, Any]) -> RunFolder
     }
     known = {name: value for name, value in inputs.items() if value is not None}
     digest = hashlib.sha256(json.dumps([chosen, known], sort_keys=True).encode()).hexdigest()
-    # Where another run has the name, the next digits of the hash give a new one.
+    # If another run has taken a name, the next suffix starts one digit further into the hash.
     suffixes = (digest[start : start + FOLDER_DIGITS] for start in range(len(digest) - FOLDER_DIGITS))
     folders = (RunFolder(Path(f"outputs/{options.recipe}-{suffix}")) for suffix in suffixes)
     return next(folder for folder in folders if not folder.saved_settings())
@@ -10798,17 +10808,17 @@ def by_example(parts: Sequence[Terms], count: int) -> list[float]:
 # ---- src/training/optimizer.py ---------------------------------------------------------------------------------------
 # From losses to updated weights: summing over processes, clipping and the learning rate.
 #
-# A step is one batch, and may take several updates. Without --lr, `StepSize` sets the rate by trials: now and then it
+# A step is one batch, and may take several updates. Without --lr, `StepSize` sets the rate by trials: a trial
 # measures how far an update moves the predictions on a few examples. A `Probe` computes those predictions.
 
 FIRST_LOSS_SCALE = 2.0**10  # in fp16
 MOST_COPIED_WEIGHTS = 2**28
-BUCKET_TENSORS = 64  # whose gradients are summed over the processes together
+BUCKET_TENSORS = 64  # how many gradients one all-reduce sums
 FIRST_WARMUP_STEP = 0.5  # what step 0 counts as
 
 
 def rate_factor(step: int, steps: int, options: TrainingOptions) -> float:
-    """Returns the schedule's factor for a step that counts from 0. It is never 0, so that every step trains."""
+    """Returns the schedule's factor for `step`, counted from 0. The factor is never 0, so that every step trains."""
     warmup = min(math.ceil(options.warmup * steps), steps - 1)
     if step < warmup:
         return max(step, FIRST_WARMUP_STEP) / warmup
@@ -10819,8 +10829,8 @@ def rate_factor(step: int, steps: int, options: TrainingOptions) -> float:
 class Optimizer:
     """AdamW over the modules' trainable weights.
 
-    With several processes, each works on its share of a step and the gradients are summed once, at its end, so that
-    uneven packing can neither hang nor change the loss.
+    With several processes, each process works on a share of the batch. The gradients are summed once, after an
+    update's last pass, so that uneven packing can neither hang the run nor change the loss.
     """
 
     def __init__(
@@ -10831,7 +10841,7 @@ class Optimizer:
         memory: MemoryPlan,
         step_size: StepSize,
     ) -> None:
-        """`trained` has the modules by a name, which goes before their weights' names in a checkpoint."""
+        """`trained` maps a prefix to each module. In a checkpoint, a weight's name starts with its module's prefix."""
         self.step_size = step_size
         self.options = options
         self.end_graph = hardware.end_graph  # on a TPU, runs the operations traced so far; else None
@@ -10866,7 +10876,7 @@ class Optimizer:
         self.before = None
 
     def end_step(self) -> None:
-        """Frees the gradients, so that evaluations and sampling get their memory."""
+        """Frees the gradients, so that evaluations and sampling can use the memory."""
         self.begin_step(self.rate_factor)  # so that `rewind` can't undo the finished step
         self.adam.zero_grad()
 
@@ -10876,7 +10886,7 @@ class Optimizer:
             self.before = copy.deepcopy(self.state())
 
     def rewind(self) -> bool:
-        """Goes back to the start of the current step. Returns False if that state is lost."""
+        """Goes back to the start of the current step. Returns False if the state from then was not copied."""
         if not self.updates:
             return True
         if self.before is None:
@@ -10896,8 +10906,8 @@ class Optimizer:
         def attempt() -> Tally:
             self.adam.zero_grad()
             if self.end_graph:
-                # A backward pass sets a gradient that is None, and adds to any other: two graphs for a TPU to compile.
-                # With zeros, the first micro-batch has the graph of the others.
+                # Setting a gradient that is None and adding to a gradient are two graphs for a TPU to compile.
+                # Starting from zeros, every micro-batch adds, so one graph is enough.
                 for parameter in self.parameters.values():
                     parameter.grad = torch.zeros_like(parameter)
                 self.end_graph()
@@ -10909,8 +10919,8 @@ class Optimizer:
         return metrics
 
     def sum_gradients(self) -> None:
-        """Replaces each gradient with its sum over the processes. A missing one counts as zeros."""
-        for name, weight in self.sharded.items():  # FSDP has averaged these
+        """Replaces each gradient with its sum over the processes. A missing gradient counts as zeros."""
+        for name, weight in self.sharded.items():  # FSDP has averaged the sharded weights' gradients
             mean = torch.zeros_like(weight) if weight.grad is None else weight.grad
             self.parameters[name].grad = local_part(mean) * process_count()
             weight.grad = None
@@ -10935,13 +10945,13 @@ class Optimizer:
         """Clips and applies the gradients. Nothing that isn't finite reaches the weights.
 
         Without --lr, the rate is measured on the `probe`. `signal` says how much there was to learn from, such as the
-        rewards' spread, and is by default the clipped gradient's norm. A weak one keeps the rate from rising.
+        rewards' spread, and is by default the clipped gradient's norm. A weak signal keeps the rate from rising.
         """
         norm = self.gradient_norm()
         self.scaler.unscale_(self.adam)
         total = torch.tensor(norm).to(self.memory.first.device, non_blocking=True)
         nn.utils.clip_grads_with_norm_(self.parameters.values(), self.options.max_grad_norm, total)
-        # In fp16, the loss scale may have made the gradients overflow. The scaler then skips the update and lowers it.
+        # In fp16, the loss scale may overflow the gradients. The scaler then skips the update and lowers the scale.
         may_be_overflow = self.scaler.get_scale() > 1
         has_bad_gradients = not math.isfinite(norm) and not may_be_overflow
         if not math.isfinite(loss) or has_bad_gradients:
@@ -10968,22 +10978,22 @@ class Optimizer:
     def decay_weights(self) -> None:
         """Applies AdamW's weight decay. As in TRL, norms and biases don't decay.
 
-        It is kept out of Adam's own update, since `redo_update` rescales that.
+        The decay is applied apart from Adam's update, since `redo_update` rescales Adam's update.
         """
         matrices = [weight for weight in self.parameters.values() if weight.ndim > 1 and weight.grad is not None]
         torch._foreach_mul_(matrices, 1 - self.rate * self.options.weight_decay)
 
     def limit_update(self, probe: Probe, signal: float) -> None:
-        """Where a trial is due, measures the latest update on the probe, and redoes it at the rate that is allowed."""
+        """Lets `step_size` adjust the rate if a trial is due, and then redoes the latest update at the new rate."""
 
         def start_trials() -> Trial:
-            """Undoes the update to probe the old weights. Returns what measures the update at any rate."""
+            """Probes the weights from before the update. Returns a function from a rate to how far the probe moves."""
             self.redo_update(0.0)
-            before = probe()
+            old_predictions = probe()
 
             def trial(rate: float) -> float:
                 self.redo_update(rate)
-                return nats_between(before, probe())
+                return nats_between(old_predictions, probe())
 
             return trial
 
@@ -10994,7 +11004,7 @@ class Optimizer:
 
     @torch.no_grad()
     def redo_update(self, rate: float) -> None:
-        """Changes the weights as if the latest update had been made at `rate`. A rate of 0 undoes it.
+        """Changes the weights as if the latest update had been made at `rate`. A rate of 0 undoes the update.
 
         Adam's moments give the update's direction, so no copy of the weights is needed.
         """
@@ -11034,8 +11044,8 @@ class Optimizer:
     def restore(self, state: dict[str, Any]) -> None:
         """Restores the weights and the optimizer's state.
 
-        Weights are matched by name, without levels such as "language_model.", since a run may have begun on another
-        class of a multimodal model, or with a LoRA that never trained on its vision tower.
+        Weights are matched by name, without levels such as "language_model.", since the run may have begun on another
+        class of a multimodal model. Saved weights without a match, such as a vision tower's unused LoRA, are skipped.
         """
         saved_indices = {class_neutral(name): saved_index for saved_index, name in enumerate(state["parameters"])}
         weights = list(state["parameters"].values())
@@ -13556,11 +13566,11 @@ def finish(
 
 
 def options_for(name: str, options: Options) -> Options:
-    """Returns the options that load the model `name`: as the adapter or, if it is a whole model, as the base."""
+    """Returns the options that load the model `name`: a whole model as the base, and any other as the adapter."""
     is_whole_model = Path(name, "config.json").exists() and not Path(name, "adapter_config.json").exists()
     if not is_whole_model:
         return options.replace(adapter=name)
-    # Distillation's --teacher is by default --sft-adapter or --base, so it is set before those are replaced.
+    # Distillation's --teacher defaults to --sft-adapter or --base, so --teacher is set before both are replaced.
     has_teacher_flag = "teacher" in options.values()  # a dict of all flags, by name
     if has_teacher_flag:
         options = options.fill(teacher=options.model.sft_adapter or options.model.base)
@@ -13568,7 +13578,7 @@ def options_for(name: str, options: Options) -> Options:
 
 
 class Figures(NamedTuple):
-    """One model's metric on each example, scaled so that they average to the metric."""
+    """One model's metric on each example, scaled so that the mean over the examples is the reported metric."""
 
     now: list[float]
     at_start: list[float] | None
@@ -13577,14 +13587,14 @@ class Figures(NamedTuple):
 def figures_of(evaluation: Evaluation, metric: str) -> Figures:
     if metric == WITHOUT_REFERENCE:
         return Figures([example[metric] for example in evaluation.details], at_start=None)
-    sign = score_sign(metric)  # scores are higher for better, so a loss's or a KL's are negated
+    sign = score_sign(metric)  # a score is a reward, or the negative of a loss or a KL
     return Figures([sign * score for score in evaluation.scores], [sign * score for score in evaluation.start_scores])
 
 
 def compared_metric(evaluations: Collection[Evaluation]) -> str:
     """Returns the name of the metric by which these evaluations can be compared.
 
-    A whole model is its own reference, so DPO's loss says nothing of it. Then a metric that needs none is taken.
+    A whole model is its own reference, which makes DPO's loss meaningless. WITHOUT_REFERENCE is then taken instead.
     """
     # DPO reports no margin for a model that is its own reference.
     if any(WITHOUT_REFERENCE in each.metrics and "margin" not in each.metrics for each in evaluations):
@@ -13593,17 +13603,17 @@ def compared_metric(evaluations: Collection[Evaluation]) -> str:
 
 
 def change(before: list[float] | None, after: list[float]) -> str:
-    """Formats the mean paired difference and its standard error as a table's cell. It is empty without a change."""
+    """Formats the mean paired difference and its standard error as a table's cell. No change gives an empty cell."""
     if before is None or before == after:
         return ""
-    if len(before) != len(after):  # their templates have dropped other records
+    if len(before) != len(after):  # the two models' templates have dropped different records
         return "other examples"
     gain = Gain.between(before, after)
     return f"{gain.mean:+.4f} ± {gain.error:.4f}"
 
 
 def comparison(outcomes: Mapping[str, Outcome]) -> str:
-    """Returns a table of each model's figure, and its paired differences from its start and from the first model."""
+    """Returns a table of each model's figure, with paired differences from the model's start and the first model."""
     evaluations = {name: outcome.evaluation for name, outcome in outcomes.items() if outcome.evaluation}
     metric = compared_metric(evaluations.values())
     figures = {name: figures_of(evaluation, metric) for name, evaluation in evaluations.items()}
@@ -13617,7 +13627,7 @@ def comparison(outcomes: Mapping[str, Outcome]) -> str:
 
 
 def evaluate_models(options: Options, evaluate: Callable[[Options], Outcome]) -> Outcome:
-    """Evaluates each --adapter, or else the base. Returns the first one's outcome, with all models' examples."""
+    """Evaluates each --adapter, or else the base. Returns the first model's outcome, with all models' examples."""
     folder = Path(options.output.output) if options.output.output else None
     if folder:
         if read_settings(folder):
@@ -13634,7 +13644,7 @@ def evaluate_models(options: Options, evaluate: Callable[[Options], Outcome]) ->
     for name, model_options in options_by_model.items():
         say(f"Evaluating {name}.")
         outcomes[name] = evaluate(model_options)
-        gc.collect()  # frees its weights for the next
+        gc.collect()  # frees this model's weights before the next model loads
     if len(outcomes) > 1:
         say(f"\n{comparison(outcomes)}")
 

@@ -22,15 +22,15 @@ from src.patches import has_bf16_instructions
 from src.sequences import T, Tokens
 
 PATIENCE = datetime.timedelta(hours=2)  # for the other processes, one of which may be saving or downloading
-GLOO_SECONDS = 0.2  # that the threads of Gloo, torch's backend for CPUs, get to end
-# By the CUDA version that a driver must have. A build for CUDA 12 runs on every driver for CUDA 12.
+GLOO_SECONDS = 0.2  # the wait for Gloo's threads to end. Gloo is torch's backend for CPUs
+# torch's builds, newest first, by the CUDA version that the driver needs. A CUDA 12 build runs on any CUDA 12 driver.
 TORCH_WHEELS = {(13, 0): "cu130", (12, 0): "cu126"}
 
 
 class Hardware(NamedTuple):
     device: torch.device
     name: str
-    chips: int = 1  # behind the one device
+    chips: int = 1  # how many chips `device` stands for
     end_graph: Callable[[], None] | None = None  # on a device that compiles, runs what has been traced
 
 
@@ -58,10 +58,10 @@ def check_gpu_is_usable() -> None:
     if report.returncode or not found:
         return
     driver = (int(found[1]), int(found[2]))
-    wheel = next((name for needed, name in TORCH_WHEELS.items() if driver >= needed), None)
+    wheels = [name for needed, name in TORCH_WHEELS.items() if driver >= needed]
     advice = "Take a machine with a newer driver"
-    if wheel:
-        advice = f"Run `pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/{wheel}`"
+    if wheels:
+        advice = f"Run `pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/{wheels[0]}`"
     raise UserError(
         f"this machine has an NVIDIA GPU whose driver runs CUDA {found[1]}.{found[2]}, and torch {torch.__version__} "
         f"can't use it. {advice}, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
@@ -105,7 +105,7 @@ def process_rank() -> int:
 
 
 def own_shard(items: Sequence[T]) -> list[T]:
-    """Returns this process's share of the items: every nth, starting at its rank."""
+    """Returns this process's share of the items: with n processes, every nth item from the index `process_rank()`."""
     return list(items[process_rank() :: process_count()])
 
 
@@ -115,14 +115,14 @@ def gather(values: list[T]) -> list[T]:
 
 
 def gather_shards(own: list[T]) -> list[T]:
-    """Gathers each process's results for its `own_shard`, and puts them back in the order of the items."""
+    """Takes this process's results for its `own_shard`. Returns all processes' results, in the order of the items."""
     indices = itertools.count(process_rank(), process_count())
     by_index = dict(gather(list(zip(indices, own, strict=False))))
     return [by_index[index] for index in sorted(by_index)]
 
 
 def from_main(work: Callable[[], T]) -> T:
-    """Runs `work` in the first process. The others wait for it, and get its result or fail with it."""
+    """Runs `work` in the main process (rank 0) only. Every process returns the result, or raises the same error."""
     gather([None])  # a barrier
     results: list[T] = []
     failures: list[BaseException] = []
@@ -131,7 +131,7 @@ def from_main(work: Callable[[], T]) -> T:
             results.append(work())
     except (UserError, SystemExit) as error:
         failures.append(error)
-    failures = gather(failures)  # every process now has the first one's failure, if it had one
+    failures = gather(failures)  # every process now has the main process's failure, if any
     if failures:
         leave_processes()
         raise failures[0]
@@ -139,7 +139,7 @@ def from_main(work: Callable[[], T]) -> T:
 
 
 def on_main(action: Callable[[], object]) -> None:
-    """Runs an action as `from_main` does, but doesn't send its result to the other processes."""
+    """Runs an action as `from_main` does, but doesn't send the action's result to the other processes."""
 
     def act() -> None:
         action()
@@ -150,7 +150,7 @@ def on_main(action: Callable[[], object]) -> None:
 def leave_processes() -> None:
     """Leaves the process group, and gives Gloo's threads time to end.
 
-    A process aborts if it exits before Gloo's threads let go of their tensors, and torchrun then kills the rest.
+    A process aborts if it exits before Gloo's threads release their tensors. torchrun then kills the other processes.
     """
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -162,10 +162,10 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def whole(tensor: Any) -> Tensor:
-    """Returns a weight, gathered if it is sharded. Every process must then make the same call."""
+    """Returns a whole weight. A sharded weight is gathered, so every process must make the same call."""
     return tensor.detach().full_tensor().cpu() if is_sharded(tensor) else tensor.detach()
 
 
 def local_part(tensor: Any) -> Tensor:
-    """This process's part of a weight, in the same memory."""
+    """This process's part of a weight, as a view and not a copy."""
     return tensor.detach().to_local() if is_sharded(tensor) else tensor

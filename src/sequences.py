@@ -10,11 +10,11 @@ import numpy as np
 
 T = TypeVar("T")
 Tokens = np.ndarray  # one sequence of ids, as int32: an eighth of a list's memory
-NO_ANSWER = (np.zeros(1, np.int32),)  # a dummy answer, by which a pass gives the hidden state at the prompt's end
+NO_ANSWER = (np.zeros(1, np.int32),)  # a dummy answer, for getting the hidden state at the prompt's end
 
 
 class Example(NamedTuple):
-    """A prompt and the answers that each go on from it: two for a preference pair, and none for an RL prompt."""
+    """A prompt and its alternative answers: two for a preference pair, and none for an RL prompt."""
 
     prompt: Tokens
     answers: tuple[Tokens, ...]
@@ -27,14 +27,17 @@ def sequences_of(examples: Sequence[Example]) -> list[tuple[Tokens, Tokens]]:
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     """Returns the length of the two sequences' common prefix."""
-    different = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(different, min(len(first), len(second)))
+    for index, (a, b) in enumerate(zip(first, second, strict=False)):
+        if a != b:
+            return index
+    return min(len(first), len(second))
 
 
 def chunked(items: Iterable[T], size: int) -> Iterator[list[T]]:
     """Yields the items in lists of `size`. The last list may be shorter."""
     iterator = iter(items)
-    return iter(lambda: list(itertools.islice(iterator, size)), [])  # calls the function until it returns []
+    while chunk := list(itertools.islice(iterator, size)):
+        yield chunk
 
 
 def shuffled_epochs(count: int, seed: int) -> Iterator[list[int]]:

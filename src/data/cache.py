@@ -1,6 +1,6 @@
-"""Large data is tokenized once a machine. A cache file is named by a hash of all that its content depends on.
+"""Large data is tokenized once per machine. A cache's folder is named by a hash of all that the tokens depend on.
 
-It holds an `ItemTable`: a SQLite database of tokenized examples, the items, and of a few named values.
+The folder holds an `ItemTable`: a SQLite database with the tokenized examples (the items) and a few named values.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from src.data.items import ItemTable
 from src.errors import UserError, blame, first_line, recording, say
 from src.files import PARTIAL, discard, put_in_place, write_json
 
-UNUSED_SECONDS = 14 * 24 * 3600  # after which a cache file is removed
+UNUSED_SECONDS = 14 * 24 * 3600  # after which an unused cache is removed
 TEXT_LIBRARIES = ("transformers", "tokenizers", "jinja2", "numpy", "datasets")
 CACHE_KEY_DIGITS = 32
 
@@ -64,7 +64,7 @@ class TokenCache:
             self.path = Path(huggingface_hub.constants.HF_ASSETS_CACHE, "alignkit", self.key, "items.sqlite")
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.lock = filelock.FileLock(self.path.with_name("lock"))
-            self.lock.acquire()  # the machine's other processes wait here for the one that fills it
+            self.lock.acquire()  # the machine's other processes wait here while one process fills the cache
 
     def table(self, fill: Callable[[ItemTable], None]) -> ItemTable:
         """Opens the cached table, or builds it with `fill`. A cached table repeats the messages that `fill` printed."""
@@ -77,7 +77,7 @@ class TokenCache:
             self.lock.release()
 
     def open(self) -> ItemTable:
-        """Opens the cached table read-only, and prints again what was printed while it was built."""
+        """Opens the cached table read-only, and repeats the messages that were printed during the build."""
         table = ItemTable(sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro&immutable=1", uri=True))
         table.fact_bytes = table.get("facts")  # each item's lengths and hashes, which stay in memory
         messages = table.get("said")
@@ -89,7 +89,7 @@ class TokenCache:
         return table
 
     def build(self, fill: Callable[[ItemTable], None]) -> ItemTable:
-        """Lets `fill` write a new table under a temporary name, which becomes the cache once it is complete."""
+        """Lets `fill` write a new table to a temporary file, and moves the complete file into the cache."""
         partial = self.path.with_name(f"{PARTIAL}{self.path.name}")
         discard(partial)
         try:
@@ -119,7 +119,7 @@ class TokenCache:
                     discard(folder)
 
     def remembered(self, name: str, compute: Callable[[], dict[str, str]]) -> dict[str, str]:
-        """Returns what `compute` gives, and caches it beside the items, since it takes a pass over all of them."""
+        """Returns the result of `compute`, cached in a file beside the table, since `compute` reads every item."""
         path = self.path.with_name(f"{name}.json")
         with contextlib.suppress(OSError, ValueError):
             return json.loads(path.read_bytes())

@@ -12,7 +12,7 @@ NAMED_RECORDS = 10
 
 
 class Notes:
-    """For each note, such as "prompt cut", the numbers of the records that it applies to."""
+    """For each note, such as "prompt cut", the numbers of the records that have the note."""
 
     def __init__(self) -> None:
         self.records: dict[str, list[int]] = defaultdict(list)
@@ -29,7 +29,7 @@ class Notes:
 
     @contextlib.contextmanager
     def dropping(self, number: int) -> Iterator[None]:
-        """Catches the failure of an unusable record, and notes why it is dropped."""
+        """Catches the failure of an unusable record, and notes why the record is dropped."""
         try:
             yield
         except Unusable as reason:

@@ -1,8 +1,8 @@
 """The conversations of a data source, and the account of what was dropped or cut.
 
-A layout names the columns that hold a record's prompt, its answers and their judgement: a winner, scores, or a thumb,
-which is a good-or-bad label. It is a PAIR (chosen, rejected), JUDGED (response_a, response_b), RANKED (a list of
-answers), ROWS (one answer a record) or ALONE (only a prompt, a conversation or a text).
+A layout names the columns that hold a record's prompt, answers and judgement. A judgement is a winner, scores, or a
+thumb (a good-or-bad label). The layouts are PAIR (chosen, rejected), JUDGED (response_a, response_b), RANKED (a list of
+answers), ROWS (one answer per record) and ALONE (only a prompt, a conversation or a text).
 
 The kind of data is what a script takes: DEMONSTRATIONS for SFT, LABELLED for KTO, SCORED for a reward model, and TASKS
 for RL whose rewards read a record's other columns. `Unusable` inside `notes.dropping` drops that record.
@@ -64,11 +64,11 @@ JOINED = "joined to an earlier record with the same prompt"
 REPEATED = "a repeated prompt"
 PROGRESS_SECONDS = 10  # between lines in a log
 BAR_DELAY_SECONDS = 2  # small data gets no bar
-HEAD_RECORDS = 100  # the first ones, which are checked together before any is read
+HEAD_RECORDS = 100  # the first records, which are checked together before any is parsed
 LIST_HOLDERS = frozenset({*LIST_COLUMNS, *SCORE_COLUMNS, "output"})
-# More records than this without a prompt show that its column was not found.
+# If more than this share of the records lack a prompt, the prompt's column was not found.
 PROMPTLESS_SHARE = 1 / 5
-# Faults in more records than both of these show that the data is misread.
+# The data counts as misread if the faulty records exceed both this share and this number.
 FAULTY_SHARE = 1 / 2
 FAULTY_RECORDS = 10
 # How many characters a message shows.
@@ -134,7 +134,7 @@ class Reader:
         return files
 
     def records(self) -> Iterator[Any]:
-        """Yields the raw records of each source in turn, and notes in `source_ends` where each one ends."""
+        """Yields the raw records of each source in turn, and notes in `source_ends` where each source ends."""
         count = 0
         for source in self.sources:
             try:
@@ -147,23 +147,23 @@ class Reader:
                 raise UserError(place + first_line(error)) from error
 
     def layout_of(self, record: Record) -> Layout | None:
-        """Finds a record's layout, and announces it if it is new.
+        """Returns a record's layout, or None. A layout is announced to the user the first time that it is found.
 
         The filled columns are tried first, since several layouts may share a table.
         """
-        lists = frozenset(name for name in record.keys() & LIST_HOLDERS if self.holds_answers(record, name))
+        list_columns = frozenset(name for name in record.keys() & LIST_HOLDERS if self.holds_answers(record, name))
         filled = frozenset(name for name, cell in record.items() if cell != "" and not is_missing(cell))
 
         def layout_by(names: frozenset[str]) -> Layout | None:
-            return find_layout(Columns(names, lists, self.renaming.named), self.data_kind)
+            return find_layout(Columns(names, list_columns, self.renaming.named), self.data_kind)
 
         layout = layout_by(filled)
         if not (layout and layout.prompt):  # an empty prompt or answer may have hidden the record's real layout
             layout = layout_by(frozenset(record))
         if layout is None:
             return None
-        # Sometimes `chosen` holds no answer, but the winner's side, such as "a". Without `rejected` the record is no
-        # pair, and `chosen` is read as the judgement of two other columns.
+        # Sometimes `chosen` holds no answer, but the winner's side, such as "a". The layout is then sought
+        # again with `rejected` hidden, so that `chosen` can be read as the judgement of two other columns.
         if layout.answers == ("chosen", "rejected") and re.fullmatch(SIDE, str(record["chosen"]).lower()):
             judged = layout_by(filled - {"rejected"})
             if judged and judged.name == JUDGED:
@@ -216,7 +216,7 @@ class Reader:
         return bool(as_answer_list(record[name]))
 
     def check_head(self, head: list[Any]) -> None:
-        """Checks that the first records have a known layout, and the columns that --columns names."""
+        """Checks that the first records have a known layout and contain every column that --columns names."""
         if not head:
             raise UserError("expected records with named columns, such as prompt, chosen and rejected.")
         records = [self.renaming.normalize(number, record) for number, record in enumerate(head, 1)]
@@ -246,7 +246,7 @@ class Reader:
             raise UserError(f"{self.name}: {error}") from error
 
     def conversations(self) -> Iterator[Conversation]:
-        """Yields the usable records. Judged ones come last, since a label's meaning depends on all the others."""
+        """Yields the usable records. Judged records come last, since a label's meaning depends on the other labels."""
         records = self.records()
         head = list(itertools.islice(records, HEAD_RECORDS))
         self.check_head(head)
@@ -288,7 +288,7 @@ class Reader:
                 prompt = layout.prompt_in(record)
                 if not layout.answers:  # the answer is the conversation's last turn
                     prompt = as_messages(unpack_messages(prompt))[:-1]
-                # A thumb judges an answer by itself, where a score needs the prompt's other answers.
+                # A thumb needs no other answer, but a score must be compared with the prompt's other scores.
                 stands_alone = layout.name != ROWS or (takes_thumbs and has_thumb(layout))
                 if stands_alone:
                     groups[number].append(entry)
@@ -319,25 +319,23 @@ class Reader:
         number, record, layout = entry
         prompt, tools = prompt_and_tools(record, layout)
         cells = Cells(record, layout, prompt, ranking)
-        # If a pair's answers hold their own question, a column such as `context` is not taken as the prompt.
-        # `cells.layout` then has no prompt column, while `layout` stays the file's own.
+        # If a pair's answers already contain the question, a column such as `context` is only a tag, not the prompt.
+        # The next line then removes the prompt column from `cells.layout`, but not from `layout`.
         cells = without_tag_as_prompt(cells)
         cells = with_arena_turns(cells)  # Chatbot Arena has a list of questions, and a list of replies for each side
         parse = self.parser.for_layout(cells.layout)
         parsed = parse(cells)
-        is_plain_text = parse == self.parser.plain_text
-        takes_one_of_several = parse == self.parser.best_answer
-        if is_plain_text:
+        if parse == self.parser.plain_text:
             return Conversation(number=number, prompt=[], answers=parsed.answers, tools=None, record=record)
-        if takes_one_of_several and ranking.why == UNSCORED:  # the list's order is all that ranks it
+        if parse == self.parser.best_answer and ranking.why == UNSCORED:  # only their order ranks the answers
             self.notes.add("of a list of answers, the first is taken", number)
         if not cells.layout.prompt:
             self.check_shared_beginning(parsed.prompt, cells)
 
         system = self.options.system_prompt
-        tools = self.options.tool_schemas or tools  # those of --tools or --environment replace the record's
-        # The record's `context` is added to the last question. If SFT trains on earlier answers too, it is added to
-        # the first, so that those answers also come after it.
+        tools = self.options.tool_schemas or tools  # --tools or --environment replaces the record's tools
+        # The record's `context` is added to the last question. If SFT trains on earlier answers too, the context is
+        # added to the first question, so that every trained answer follows the context.
         trains_earlier_turns = parsed.earlier > 0
         conversation = Conversation(
             number=number,
@@ -359,14 +357,15 @@ class Reader:
         return without_table_padding(conversation)
 
     def check_shared_beginning(self, prompt: list[Message], cells: Cells) -> None:
-        """Refuses a prompt that is only the answers' common prefix, if another column may hold the real one.
+        """Refuses a prompt that is only the answers' common prefix, if another column may hold the real prompt.
 
         Answers often begin alike, so their prefix is no proof of a prompt.
         """
-        is_common_prefix = bool(prompt) and prompt[-1]["role"] == LITERAL  # as the parser marks text cut from answers
+        # The parser gives the role LITERAL to a prefix that it has cut from the answers.
+        is_common_prefix = bool(prompt) and prompt[-1]["role"] == LITERAL
         if not is_common_prefix or not self.chat.templated:  # without a template, any prefix is a valid prompt
             return
-        if self.chat.is_rendered(prompt[-1]["content"]):  # the template's tokens show that it is a real prompt
+        if self.chat.is_rendered(prompt[-1]["content"]):  # the template's tokens show that the prefix is a real prompt
             return
         others = (cell for name, cell in cells.record.items() if name not in cells.layout.answers)
         has_other_text = any(cell for cell in others if isinstance(cell, str | list | dict))
@@ -374,7 +373,7 @@ class Reader:
             raise Unusable("no prompt")
 
     def note_unread(self, conversation: Conversation, layout: Layout) -> None:
-        """Notes the messages' keys and the template options that have no effect."""
+        """Notes each message key that is not read, and each template option that the chat template lacks."""
         cells = (conversation.record.get(column) for column in (*layout.columns, "history"))
         for key in sorted(set().union(*map(unread_keys, cells))):
             self.notes.add(f"a message's `{key[:SHOWN_KEY]}` is not read", conversation.number)
@@ -413,7 +412,7 @@ def columns_example(data_kind: DataKind) -> str:
 
 
 def check_prompt_is_the_question(layout: Layout, records: list[Record]) -> None:
-    """Refuses a prompt that never changes beside a question that does: that prompt is only an instruction."""
+    """Refuses a constant prompt if a column such as `question` varies. Such a prompt is only an instruction."""
 
     def varies(name: str) -> bool:
         return len({str(record.get(name)) for record in records}) > 1

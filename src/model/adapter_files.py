@@ -19,14 +19,14 @@ VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 ADAPTER_PREFIX = "base_model.model."
 HEAD_KEY = ADAPTER_PREFIX + "score.weight"
 # An extra target for a multimodal model's LoRA on lm_head. The model's text-only class has an lm_head too, and would
-# silently load only that part of the LoRA. This target makes it fail instead.
+# silently load only the LoRA on lm_head. With this target, loading on the text-only class fails instead.
 TEXT_CLASS_GUARD = "model.layers"
 SCORE_HEAD_NAMES = ("score", "scores", "classifier")
-# What names of the same weights differ by, as in Meta-Llama-3-8B and llama-3-8b-bnb-4bit.
+# The parts that may differ between two Hub names for one model, as in Meta-Llama-3-8B and llama-3-8b-bnb-4bit.
 NAME_VARIANT = re.compile(r"^meta-|(-unsloth)?-bnb-4bit$")
 
-# The name may be a regular expression, with a ^ and escaped dots.
-LEVEL_START = r"(?<![^.^])"  # the name's start, or after a dot or a ^
+# A level is one dotted part of a module's path. A config may give a path as a regex, with a ^ and escaped dots.
+LEVEL_START = r"(?<![^.^])"  # the path's start, or after a dot or a ^
 MODEL_LEVEL = r"(base_|language_)?model\\?\."
 MODEL_LEVELS = re.compile(f"{LEVEL_START}({MODEL_LEVEL})+")
 # In a weight's key, the module's path ends before what PEFT has added, or else before the last part.
@@ -37,7 +37,7 @@ MODULE_END = re.compile(r"(?=\.(?:lora_|base_layer|token_adapter|\w+$))")
 class Adapter:
     config: peft.LoraConfig
     weights: dict[str, Tensor]
-    source: Source | None = None  # where it was read from
+    source: Source | None = None  # where the adapter was read from
 
     def save(self, folder: Path) -> None:
         self.config.save_pretrained(str(folder))
@@ -54,7 +54,7 @@ class Adapter:
     def without_head(self) -> tuple["Adapter", Tensor | None]:
         """Returns the adapter without its `score` head, and that head's weight, or None.
 
-        The head is taken from the weights even if the config doesn't list it, since PEFT would then drop it silently.
+        A head that `modules_to_save` doesn't list is returned too. PEFT would drop such a head silently.
         """
         config = copy.deepcopy(self.config)
         config.modules_to_save = saved_modules_but(config, SCORE_HEAD_NAMES)
@@ -63,7 +63,7 @@ class Adapter:
         return Adapter(config, weights, self.source), head
 
     def without_language_head(self) -> "Adapter":
-        """Drops what an SFT adapter did to lm_head, which a model that scores doesn't have."""
+        """Drops what an SFT adapter did to lm_head, since a sequence classifier has no lm_head."""
         config = copy.deepcopy(self.config)
         if not isinstance(config.target_modules, str | None):
             config.target_modules = sorted(set(config.target_modules) - {"lm_head", TEXT_CLASS_GUARD})
@@ -87,8 +87,11 @@ def saved_modules_but(config: peft.LoraConfig, names: tuple[str, ...]) -> list[s
 
 
 def vllm_rank_limit(rank: int) -> int:
-    """Returns the lowest value of vLLM's --max-lora-rank that admits this rank."""
-    return next((limit for limit in VLLM_LORA_RANKS if limit >= rank), rank)
+    """Returns the lowest value of vLLM's --max-lora-rank that admits this rank, or the rank itself if none does."""
+    for limit in VLLM_LORA_RANKS:
+        if limit >= rank:
+            return limit
+    return rank
 
 
 def lora_scale(config: peft.LoraConfig) -> float:
@@ -120,7 +123,7 @@ def read_any_adapter(path: str, flag: str, options: ModelOptions) -> Adapter:
 def read_adapter(path: str, flag: str, options: ModelOptions, *, own_base: bool = False) -> Adapter:
     """Reads a LoRA that can be switched off, so that the policy, the reference and a reward may share one base.
 
-    It must be made for --base, unless `own_base` says that it will be loaded on a separate model.
+    The LoRA must be made for --base, unless `own_base` says that the LoRA will be loaded on a separate model.
     """
     adapter = read_any_adapter(path, flag, options)
     config = adapter.config
@@ -144,11 +147,11 @@ def check_base(adapter: Adapter, options: ModelOptions) -> None:
 def is_same_base(recorded: str, given: str) -> bool:
     """Whether two names may be the same model.
 
-    It is False only for two different folders, or two different Hub names. A folder may hold any Hub model.
+    The answer is False only for two different folders, or two different Hub names. A folder may hold any Hub model.
     """
     if Path(recorded).is_dir() and Path(given).is_dir():
         return Path(recorded).samefile(given)
-    looks_like_folder = recorded.startswith(("/", "."))  # perhaps one on another machine
+    looks_like_folder = recorded.startswith(("/", "."))  # the folder may be on another machine
     if Path(recorded).is_dir() or Path(given).is_dir() or looks_like_folder:
         return True
     return bare_model_name(recorded) == bare_model_name(given)
@@ -176,23 +179,24 @@ def class_neutral(path: str) -> str:
 
 
 def named_for(model: Any, adapter: Adapter) -> Adapter:
-    """Renames the keys of an adapter that was saved from another class of this model, so that they fit this class."""
-    own = [path for path, _ in model.named_modules(remove_duplicate=False)]
-    # Finds a module's path in this model by its neutral form, or by the path itself, which wins.
-    own_paths = {class_neutral(path): path for path in own} | {path: path for path in own}
+    """Returns the adapter with keys that fit `model`, in case it was saved from another class of the same model."""
+    paths = [path for path, _ in model.named_modules(remove_duplicate=False)]
+    # Each module is listed under its class-neutral path and under its exact path. On a clash, the exact path wins.
+    in_model = {class_neutral(path): path for path in paths} | {path: path for path in paths}
     idle = idle_prefixes(adapter)
     weights = {}
     targets = set()
     for key, weight in adapter.weights.items():
-        path, rest = MODULE_END.split(key.removeprefix(ADAPTER_PREFIX), maxsplit=1)  # `rest` is as ".lora_A.weight"
-        own_path = own_paths.get(path) or own_paths.get(class_neutral(path))
-        if not own_path:
+        # `suffix` is what follows the module's path, such as ".lora_A.weight".
+        saved_path, suffix = MODULE_END.split(key.removeprefix(ADAPTER_PREFIX), maxsplit=1)
+        new_path = in_model.get(saved_path) or in_model.get(class_neutral(saved_path))
+        if not new_path:
             if key.startswith(idle):  # a LoRA whose B is zero changes nothing, so it can be dropped
                 continue
-            own_path = path
-        weights[ADAPTER_PREFIX + own_path + rest] = weight
-        if ".lora_" in rest:
-            targets.add(own_path)
+            new_path = saved_path
+        weights[ADAPTER_PREFIX + new_path + suffix] = weight
+        if ".lora_" in suffix:
+            targets.add(new_path)
     is_none_renamed = weights.keys() <= adapter.weights.keys()
     if is_none_renamed:
         return adapter
@@ -200,13 +204,13 @@ def named_for(model: Any, adapter: Adapter) -> Adapter:
 
 
 def idle_prefixes(adapter: Adapter) -> tuple[str, ...]:
-    """Returns the key prefixes of LoRAs whose B is still zero, as training on text leaves those of a vision tower."""
+    """Returns the key prefixes of LoRAs whose B is still zero, such as a vision tower's after training on text."""
     zero_keys = [key for key, weight in adapter.weights.items() if "lora_B" in key and not weight.any()]
     return tuple(key.partition("lora_B")[0] for key in zero_keys)
 
 
 def retargeted_config(original: peft.LoraConfig, targets: set[str]) -> peft.LoraConfig:
-    """Copies the config, with each target named by its whole path, and all other names fit for any class."""
+    """Copies the config, with the whole paths in `targets` as its target modules. Other names become class-neutral."""
 
     def neutral_pattern(pattern: dict[str, float]) -> dict[str, float]:
         # PEFT matches a key with the end of a module's path. A ^ would demand the levels that were just removed.
@@ -218,7 +222,7 @@ def retargeted_config(original: peft.LoraConfig, targets: set[str]) -> peft.Lora
     parameter_owners = tuple(name.rpartition(".")[0] for name in parameters)
     config.target_parameters = parameters or None
     config.modules_to_save = saved_modules or None
-    # A LoRA on a parameter has its keys under the module that owns it. That module is not itself a target.
+    # A LoRA on a parameter has its keys under the parameter's module. That module is not itself a target.
     config.target_modules = {path for path in targets if not path.endswith(parameter_owners)}
     # Whole paths need none of these filters.
     config.layers_to_transform = None

@@ -15,12 +15,12 @@ from src.model.sources import Source
 from src.options import ModelOptions
 
 GIGABYTE = 1e9
-FULL_FINETUNE_BYTES = 16  # a weight: itself, its gradient and Adam's two moments, in fp32
-WORKING_BYTES = 1.5e9  # for the shortest of passes
+FULL_FINETUNE_BYTES = 16  # per weight: the value, the gradient and Adam's two moments, in fp32
+WORKING_BYTES = 1.5e9  # beyond the weights, for even the shortest pass through the model
 
 
 def check_disk(source: Source) -> None:
-    """Refuses a download that won't fit the disk. A checkpoint large enough to matter has an index with its size."""
+    """Refuses a download that won't fit the disk. A checkpoint large enough to matter lists its size in an index."""
     is_on_hub = bool(source.commit)
     index = source.file("model.safetensors.index.json") if is_on_hub else None
     if not index:
@@ -39,7 +39,7 @@ def check_disk(source: Source) -> None:
 
 
 def training_bytes(source: Source, options: ModelOptions) -> float:
-    """Estimates the memory of the weights and the optimizer's state. A LoRA's part is small, and left out."""
+    """Estimates the memory of the weights and the optimizer's state. A LoRA's memory is small, and is left out."""
     weights = weight_bytes(source, options.dtype, options.quantize)
     if not options.full_finetune:
         return weights

@@ -1,7 +1,7 @@
 """A whole model as the result: an adapter merged into its base, or fully trained weights.
 
-A `Change` is a function from a weight of the base to the trained one, and `changes` has one by each changed weight's
-name. `seed` is for the stochastic rounding of the new weights to the base's dtype.
+A `Change` is a function from a weight of the base to the trained weight. `changes` maps each changed weight's name to
+its `Change`. `seed` is for the stochastic rounding of the new weights to the base's dtype.
 """
 
 import contextlib
@@ -38,7 +38,7 @@ NOT_COPIED = (
 
 
 def check_mergeable(start: Start) -> None:
-    """Refuses --merge if the base or the adapter that the run starts from doesn't allow it."""
+    """Refuses --merge if the run's base or starting adapter can't be merged."""
     stored = quantization_method(start.base.config)
     adapter = start.adapter
     on_experts = adapter is not None and adapter.is_on_experts
@@ -57,13 +57,13 @@ def stop_ids(base: Source, chat: Chat) -> list[int]:
 
 def generation_settings(base: Source, chat: Chat) -> dict[str, Any]:
     """Returns the content of the result's generation_config.json: the base's, with all the stop tokens."""
-    # `_from_model_config` marks settings that transformers derived from config.json, which these no longer are.
+    # `_from_model_config` would claim that transformers derived these settings from config.json.
     return base.generation_config().to_diff_dict() | {"eos_token_id": stop_ids(base, chat), "_from_model_config": False}
 
 
 def copy_side_files(base: Source, source: Path, folder: Path) -> None:
     """Copies the base's files other than weights, such as its config and licence, from `source` to `folder`."""
-    if base.commit:  # it is from the Hub, whose cache may lack files that training didn't need
+    if base.commit:  # the base is from the Hub, and the local cache may lack files that training didn't need
         with contextlib.suppress(OSError):  # without the Hub, the files that the cache holds will do
             huggingface_hub.snapshot_download(base.name, revision=base.commit, ignore_patterns=[*NOT_COPIED, "*/*"])
     for path in (*source.iterdir(), *source.glob("additional_chat_templates/*")):
@@ -74,7 +74,7 @@ def copy_side_files(base: Source, source: Path, folder: Path) -> None:
 
 
 def write_model(changes: dict[str, Change], folder: Path, base: Source, chat: Chat, seed: int) -> None:
-    """Writes a copy of the base's checkpoint, with the trained weights, tokenizer and stop tokens in it."""
+    """Writes a copy of the base's checkpoint, with the trained weights, tokenizer and stop tokens."""
     stored = StoredWeights(base)
     folder.mkdir(exist_ok=True)
     copy_side_files(base, stored.shards[0].parent, folder)
@@ -93,15 +93,15 @@ def write_model(changes: dict[str, Change], folder: Path, base: Source, chat: Ch
 
 
 def replace_tokenizer(folder: Path, chat: Chat) -> None:
-    """Writes the run's tokenizer and template over those that were copied from the base."""
+    """Writes the run's tokenizer and template over the tokenizer files that were copied from the base."""
     for stale in ("chat_template.json", "chat_template.jinja", "special_tokens_map.json", "additional_chat_templates"):
         discard(folder / stale)
     tokenizer = copy.deepcopy(chat.tokenizer)
-    # llama.cpp takes its stop token from the tokenizer, so the end of turn becomes the EOS, unless the template
-    # would then write other text.
+    # llama.cpp takes its stop token from the tokenizer, so the end of turn becomes the EOS. A template that uses
+    # `eos_token` keeps the present EOS, since a new EOS would change the rendered text.
     if chat.templated and "eos_token" not in str(tokenizer.chat_template):
-        # `chat.endings` are the present EOS and the tokens in `end_of_turn` and `end_of_call`, which are text such as
-        # "<|im_end|>\n". So `index` finds each, and the first token that ends a turn wins, or else the present EOS.
+        # `chat.endings` are the tokens that can end an answer. Each occurs in this string, and the earliest wins.
+        # So the EOS becomes the first such token in `end_of_turn`, a text like "<|im_end|>\n", or else stays as it is.
         by_preference = f"{chat.end_of_turn}{tokenizer.eos_token}{chat.end_of_call}"
         tokenizer.eos_token = min(chat.endings, key=by_preference.index)
     tokenizer.save_pretrained(folder)
@@ -110,8 +110,8 @@ def replace_tokenizer(folder: Path, chat: Chat) -> None:
 def merged_weight(layer: Any, attribute: str, weight: Tensor) -> Tensor:
     """Returns `weight` with the layer's LoRA merged in by PEFT.
 
-    The base layer is on the meta device. For the merge it gets `weight` as its `attribute`, such as "weight" or "bias".
-    Its other parameters get zeros, since PEFT may merge into those too.
+    The base layer is on the meta device. `attribute` names the parameter, such as "weight" or "bias", that holds
+    `weight` during the merge. The other parameters hold zeros, since PEFT may merge into them too.
     """
     parameters = layer.get_base_layer()._parameters
     placeholders = dict(parameters)
@@ -121,14 +121,14 @@ def merged_weight(layer: Any, attribute: str, weight: Tensor) -> Tensor:
             parameters[name] = nn.Parameter(values, requires_grad=False)
     layer.merged_adapters = []  # or PEFT would skip a layer that it has merged for another attribute
     with torch.no_grad():
-        layer.merge(adapter_names=["result"])  # the name under which the function `merge` loads it
+        layer.merge(adapter_names=["result"])  # the name under which the function `merge` loads the adapter
     merged = parameters[attribute].data
     parameters.update(placeholders)
     return merged
 
 
 def replacing(weights: dict[str, Tensor]) -> dict[str, Change]:
-    """Returns the changes that put these weights in the place of the base's."""
+    """Returns the changes that put these weights in the place of the base's weights."""
 
     def replacement(new: Tensor) -> Change:
         return lambda _old: new.detach().cpu().float()

@@ -20,7 +20,7 @@ from src.files import write_json
 from src.model.loading import empty_model
 from src.model.sources import Source
 
-Change = Callable[[Tensor], Tensor]  # from a weight of the base to the trained one, in fp32
+Change = Callable[[Tensor], Tensor]  # from a weight of the base to the trained weight, in fp32
 ROUNDING_CHUNK = 2**22  # numbers at a time, which bounds the temporary tensors
 OPEN_SHARDS = 2  # a group's tensors may lie on both sides of a shard's end
 
@@ -44,9 +44,10 @@ def round_without_bias(weight: Tensor, dtype: torch.dtype, seed: int, name: str)
 
 
 class StoredWeights:
-    """The base's tensors under the keys in its files, which transformers renames, joins and splits as it loads.
+    """The base's tensors as its files hold them. On loading, transformers may rename, join and split these tensors.
 
-    A group is the keys that are converted together. It goes by the model's name for the result.
+    A tensor has a "key" in the files, and a weight has a "name" in the loaded model. A group is the keys that are
+    converted together, and is known by the name of the resulting weight.
     """
 
     def __init__(self, base: Source) -> None:
@@ -67,25 +68,25 @@ class StoredWeights:
         for converter in converters:
             self.converters |= dict.fromkeys(converter.source_patterns, converter)
 
-        # A group's keys, each with its converter's pattern, or with None if it is at most renamed.
+        # For each group, a map from each key to its converter's pattern. A key that needs no converter has None.
         self.groups: dict[str, dict[str, str | None]] = defaultdict(dict)
-        own = self.model.state_dict()
+        model_weights = self.model.state_dict()
         prefix = self.model.base_model_prefix
         for key in sorted(self.empty, key=core_model_loading.dot_natural_key):
-            name, pattern = core_model_loading.rename_source_key(key, renamings, converters, prefix, own)
-            # `name` is the model's name for this key. A key that the model has no weight for joins no group.
-            if name in own:
+            name, pattern = core_model_loading.rename_source_key(key, renamings, converters, prefix, model_weights)
+            # A key that the model has no weight for joins no group.
+            if name in model_weights:
                 self.groups[name][key] = pattern
-            elif key in own:  # the model holds it under the stored key, without the renaming
+            elif key in model_weights:  # the model uses the stored key as the name, without the renaming
                 self.groups[key][key] = None
 
     @property
     def tied(self) -> dict[str, str]:
-        """A map from the name of each tied output head to that of its embeddings."""
+        """A map from each tied output head's name to the name of the embeddings that the head shares."""
         return self.model.all_tied_weights_keys
 
     def rounding_name(self, group: str, key: str) -> str:
-        """Returns the name that seeds a tensor's rounding. Tied weights get the same one, and so stay equal."""
+        """Returns the key that seeds a tensor's rounding. Tied weights get the same key, and so stay equal."""
         embeddings = self.tied.get(group)
         if embeddings in self.groups:  # the group is a tied head, so it takes the embeddings' key
             return next(iter(self.groups[embeddings]))
@@ -96,7 +97,7 @@ class StoredWeights:
         key, pattern = next(iter(self.groups[group].items()))
         if pattern is None:
             return {group: tensors[key]}
-        converter = copy.deepcopy(self.converters[pattern])  # it is shared by groups, and keeps what is added to it
+        converter = copy.deepcopy(self.converters[pattern])  # groups share a converter, and `add_tensor` changes it
         for key, pattern in self.groups[group].items():
             converter.add_tensor(group, key, pattern, tensors[key])
         converted = converter.convert(group, model=self.model, config=self.model.config)
@@ -109,8 +110,8 @@ class StoredWeights:
         needs_conversion = any(self.groups[group].values())
         if not needs_conversion:
             return {key: changes[group](tensor) for key, tensor in stored.items()}
-        # A change applies to a weight as the model holds it. Conversion only rearranges numbers, so converting their
-        # indices instead shows which stored numbers make up that weight, and where the changed ones go back to.
+        # A change applies to a weight as the model holds it. Conversion only rearranges numbers, so the numbers'
+        # indices are converted in their place. The converted indices say where in `joined` each weight's numbers lie.
         joined = torch.cat([tensor.flatten() for tensor in stored.values()])
         sizes = [tensor.numel() for tensor in stored.values()]
 
@@ -127,9 +128,9 @@ class StoredWeights:
 def write_weights(stored: StoredWeights, changes: dict[str, Change], folder: Path, seed: int) -> bool:
     """Writes the base's shards with the changes. Returns whether the head had to be untied from the embeddings.
 
-    `changes` goes by the model's names of the weights, and `seed` is for their rounding.
+    `changes` is by the weights' names in the model. `seed` is for the stochastic rounding.
     """
-    # For each group, the model's names of the weights that it becomes.
+    # For each group, the names of the weights that the group is converted to.
     names_in = {group: stored.convert(group, stored.empty).keys() for group in stored.groups}
     writable = {*stored.tied, *stored.tied.values(), *itertools.chain(*names_in.values())}
     unmatched = changes.keys() - writable
@@ -145,16 +146,17 @@ def write_weights(stored: StoredWeights, changes: dict[str, Change], folder: Pat
             if tensors.keys().isdisjoint(keys):
                 continue
             is_trained = bool(names_in[group] & changes.keys())
-            updates = stored.changed(group, changes) if is_trained else {}
-            for head, weight in untied_heads(stored, group, changes, tensors, updates):
+            trained = stored.changed(group, changes) if is_trained else {}
+            for head, weight in untied_heads(stored, group, changes, tensors, trained):
                 is_untied = True
-                # A head that the files lack is added beside the embeddings. A stored one changes with its own group.
+                # A head that the files hold is a group too, and is written when the outer loops reach that group.
+                # Any other head is added to this shard, beside the embeddings.
                 if head not in stored.groups:
-                    (key,) = keys
+                    (key,) = keys  # the embeddings' key
                     tensors[head] = round_without_bias(weight, tensors[key].dtype, seed, key)
-            for key in updates.keys() & tensors.keys():  # the group's other keys are in another shard
+            for key in trained.keys() & tensors.keys():  # the group's other keys are in another shard
                 name = stored.rounding_name(group, key)
-                tensors[key] = round_without_bias(updates[key], tensors[key].dtype, seed, name)
+                tensors[key] = round_without_bias(trained[key], tensors[key].dtype, seed, name)
         file_name = write_shard(tensors, shard, folder)
         index |= dict.fromkeys(tensors, file_name)
         size += sum(tensor.nbytes for tensor in tensors.values())
@@ -169,27 +171,27 @@ def untied_heads(
     group: str,
     changes: dict[str, Change],
     tensors: dict[str, Tensor],
-    updates: dict[str, Tensor],
+    trained: dict[str, Tensor],
 ) -> Iterator[tuple[str, Tensor]]:
-    """Yields each head that was tied to this group and now differs from it, with its weight in fp32.
+    """Yields the name and fp32 weight of each head that was tied to the embeddings `group`, and now differs from them.
 
-    `tensors` has the group as it was, and `updates` as it is now, if it has changed.
+    `tensors` has the base's embeddings. `trained` has the trained embeddings, or is empty if they are unchanged.
     """
     for head, embeddings in stored.tied.items():
         if embeddings != group or changes.keys().isdisjoint((head, embeddings)):
             continue
         (key,) = stored.groups[group]
-        weight = tensors[key].to(torch.float32, copy=True)
+        head_weight = tensors[key].to(torch.float32, copy=True)  # a tied head starts as the base's embeddings
         if head in changes:
-            weight = changes[head](weight)
-        if not torch.equal(weight, updates.get(key, tensors[key].float())):
-            yield head, weight
+            head_weight = changes[head](head_weight)
+        if not torch.equal(head_weight, trained.get(key, tensors[key].float())):
+            yield head, head_weight
 
 
 def write_shard(tensors: dict[str, Tensor], original: Path, folder: Path) -> str:
-    """Writes a shard as safetensors, whatever the base's was. Returns the file's name."""
+    """Writes a shard as safetensors, whatever the format of the `original` file. Returns the new file's name."""
     name = original.name.replace("pytorch_model", "model").replace(".bin", ".safetensors")
-    if original.suffix == ".bin":  # which may hold one tensor under two names
+    if original.suffix == ".bin":  # a .bin file may hold one tensor under two keys
         tensors = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
     safetensors.torch.save_file(tensors, folder / name, {"format": "pt"})
     return name

@@ -20,11 +20,11 @@ from src.training.evaluation import Evaluation, Gain, score_sign
 
 
 def options_for(name: str, options: Options) -> Options:
-    """Returns the options that load the model `name`: as the adapter or, if it is a whole model, as the base."""
+    """Returns the options that load the model `name`: a whole model as the base, and any other as the adapter."""
     is_whole_model = Path(name, "config.json").exists() and not Path(name, "adapter_config.json").exists()
     if not is_whole_model:
         return options.replace(adapter=name)
-    # Distillation's --teacher is by default --sft-adapter or --base, so it is set before those are replaced.
+    # Distillation's --teacher defaults to --sft-adapter or --base, so --teacher is set before both are replaced.
     has_teacher_flag = "teacher" in options.values()  # a dict of all flags, by name
     if has_teacher_flag:
         options = options.fill(teacher=options.model.sft_adapter or options.model.base)
@@ -32,7 +32,7 @@ def options_for(name: str, options: Options) -> Options:
 
 
 class Figures(NamedTuple):
-    """One model's metric on each example, scaled so that they average to the metric."""
+    """One model's metric on each example, scaled so that the mean over the examples is the reported metric."""
 
     now: list[float]
     at_start: list[float] | None
@@ -41,14 +41,14 @@ class Figures(NamedTuple):
 def figures_of(evaluation: Evaluation, metric: str) -> Figures:
     if metric == WITHOUT_REFERENCE:
         return Figures([example[metric] for example in evaluation.details], at_start=None)
-    sign = score_sign(metric)  # scores are higher for better, so a loss's or a KL's are negated
+    sign = score_sign(metric)  # a score is a reward, or the negative of a loss or a KL
     return Figures([sign * score for score in evaluation.scores], [sign * score for score in evaluation.start_scores])
 
 
 def compared_metric(evaluations: Collection[Evaluation]) -> str:
     """Returns the name of the metric by which these evaluations can be compared.
 
-    A whole model is its own reference, so DPO's loss says nothing of it. Then a metric that needs none is taken.
+    A whole model is its own reference, which makes DPO's loss meaningless. WITHOUT_REFERENCE is then taken instead.
     """
     # DPO reports no margin for a model that is its own reference.
     if any(WITHOUT_REFERENCE in each.metrics and "margin" not in each.metrics for each in evaluations):
@@ -57,17 +57,17 @@ def compared_metric(evaluations: Collection[Evaluation]) -> str:
 
 
 def change(before: list[float] | None, after: list[float]) -> str:
-    """Formats the mean paired difference and its standard error as a table's cell. It is empty without a change."""
+    """Formats the mean paired difference and its standard error as a table's cell. No change gives an empty cell."""
     if before is None or before == after:
         return ""
-    if len(before) != len(after):  # their templates have dropped other records
+    if len(before) != len(after):  # the two models' templates have dropped different records
         return "other examples"
     gain = Gain.between(before, after)
     return f"{gain.mean:+.4f} ± {gain.error:.4f}"
 
 
 def comparison(outcomes: Mapping[str, Outcome]) -> str:
-    """Returns a table of each model's figure, and its paired differences from its start and from the first model."""
+    """Returns a table of each model's figure, with paired differences from the model's start and the first model."""
     evaluations = {name: outcome.evaluation for name, outcome in outcomes.items() if outcome.evaluation}
     metric = compared_metric(evaluations.values())
     figures = {name: figures_of(evaluation, metric) for name, evaluation in evaluations.items()}
@@ -81,7 +81,7 @@ def comparison(outcomes: Mapping[str, Outcome]) -> str:
 
 
 def evaluate_models(options: Options, evaluate: Callable[[Options], Outcome]) -> Outcome:
-    """Evaluates each --adapter, or else the base. Returns the first one's outcome, with all models' examples."""
+    """Evaluates each --adapter, or else the base. Returns the first model's outcome, with all models' examples."""
     folder = Path(options.output.output) if options.output.output else None
     if folder:
         if read_settings(folder):
@@ -98,7 +98,7 @@ def evaluate_models(options: Options, evaluate: Callable[[Options], Outcome]) ->
     for name, model_options in options_by_model.items():
         say(f"Evaluating {name}.")
         outcomes[name] = evaluate(model_options)
-        gc.collect()  # frees its weights for the next
+        gc.collect()  # frees this model's weights before the next model loads
     if len(outcomes) > 1:
         say(f"\n{comparison(outcomes)}")
 

@@ -1,9 +1,9 @@
 """What makes a run the same run, also after flags were added or defaults changed.
 
-run.json holds every flag that bears on the weights, hashes of the inputs, and under NOTES what is not compared.
+run.json holds every flag that bears on the weights, and hashes of the inputs. The entries in NOTES are not compared.
 
 `spelled` turns a field's name into its flag, as max_steps into --max-steps. A flag is "free" if a resume may change
-it. Its "neutral" value is the one that runs had before the flag existed.
+the flag. A flag's "neutral" value gives the behaviour from before the flag existed.
 """
 
 import dataclasses
@@ -20,8 +20,8 @@ from src.training.migration import upgraded_settings
 
 NOTES = ("alignkit_format", "defaults", "date", "commits", "exact_prompts", *RESULT_NOTES)
 DATA_INPUTS = ("the data", "the records", "the labels")  # the names of the data's hashes
-SCRIPT = "the edited script"  # the input that is its hash
-FOLDER_DIGITS = 8  # of the hash in a default folder's name
+SCRIPT = "the edited script"  # the name of the script's hash
+FOLDER_DIGITS = 8  # how many digits of a hash go into a default folder's name
 
 
 def as_setting(value: Any) -> Any:
@@ -53,7 +53,7 @@ def settings_of(options: Options, inputs: Mapping[str, Any]) -> Settings:
 
 
 def completed(saved: Settings, options: Options, folder: RunFolder) -> Settings:
-    """Upgrades saved settings, and gives the flags that were added since then their neutral values."""
+    """Upgrades saved settings, and gives the flags that are newer than the saved run their neutral values."""
     saved = upgraded_settings(saved, options, folder.path)
     added = {
         spelled(name): as_setting(field.metadata["neutral"])
@@ -64,15 +64,17 @@ def completed(saved: Settings, options: Options, folder: RunFolder) -> Settings:
 
 
 def with_saved_defaults(options: Options, saved: Settings) -> Options:
-    """Returns the options with the saved run's value for each flag that the user has left unset both times.
+    """Returns the options with the saved run's value for each flag that is unset both in that run and now.
 
-    It also takes that run's date for templates, its Hub commits, and its way of holding out (`exact_prompts`).
+    The saved run also gives the date for chat templates, the Hub commits, and the held-out split's `exact_prompts`.
     """
     values = options.values()
     kept = {}
     for name in bearing_flags(options):
         is_default_in_both = spelled(name) in saved["defaults"] and name not in options.given
-        is_repeatable = isinstance(values[name], tuple)  # its default is always (), which run.json has as null
+        is_repeatable = isinstance(
+            values[name], tuple
+        )  # such a flag's default is always (), which run.json has as null
         if is_default_in_both and not is_repeatable:
             kept[name] = saved[spelled(name)]
     commits = tuple(saved.get("commits", {}).items())
@@ -80,7 +82,7 @@ def with_saved_defaults(options: Options, saved: Settings) -> Options:
 
 
 def could_be_same_run(options: Options, saved: Settings, ignoring: Collection[str] = ()) -> bool:
-    """Whether the flags match the saved run's so far. One that is None is filled in later, so it isn't compared."""
+    """Whether the flags match the saved run's. A flag that is still None is filled in later, so is not compared."""
     settled = {name: value for name, value in settings_of(options, inputs={}).items() if value is not None}
     return all(saved.get(name) == value for name, value in settled.items() if name not in (*NOTES, *ignoring))
 
@@ -97,7 +99,7 @@ def differences(saved: Settings, settings: Settings) -> dict[str, str]:
 def new_default_folder(options: Options, inputs: Mapping[str, Any]) -> RunFolder:
     """Returns an unused folder, for a command that continues no saved run.
 
-    Its name is a hash of what the user chose, so that neither a new flag nor a new default changes it.
+    The folder's name is a hash of what the user chose, so that neither a new flag nor a new default changes the name.
     """
     values = options.values()
     chosen = {
@@ -107,7 +109,7 @@ def new_default_folder(options: Options, inputs: Mapping[str, Any]) -> RunFolder
     }
     known = {name: value for name, value in inputs.items() if value is not None}
     digest = hashlib.sha256(json.dumps([chosen, known], sort_keys=True).encode()).hexdigest()
-    # Where another run has the name, the next digits of the hash give a new one.
+    # If another run has taken a name, the next suffix starts one digit further into the hash.
     suffixes = (digest[start : start + FOLDER_DIGITS] for start in range(len(digest) - FOLDER_DIGITS))
     folders = (RunFolder(Path(f"outputs/{options.recipe}-{suffix}")) for suffix in suffixes)
     return next(folder for folder in folders if not folder.saved_settings())

@@ -1,6 +1,6 @@
 """From losses to updated weights: summing over processes, clipping and the learning rate.
 
-A step is one batch, and may take several updates. Without --lr, `StepSize` sets the rate by trials: now and then it
+A step is one batch, and may take several updates. Without --lr, `StepSize` sets the rate by trials: a trial
 measures how far an update moves the predictions on a few examples. A `Probe` computes those predictions.
 """
 
@@ -24,12 +24,12 @@ from src.training.tally import Tally
 
 FIRST_LOSS_SCALE = 2.0**10  # in fp16
 MOST_COPIED_WEIGHTS = 2**28
-BUCKET_TENSORS = 64  # whose gradients are summed over the processes together
+BUCKET_TENSORS = 64  # how many gradients one all-reduce sums
 FIRST_WARMUP_STEP = 0.5  # what step 0 counts as
 
 
 def rate_factor(step: int, steps: int, options: TrainingOptions) -> float:
-    """Returns the schedule's factor for a step that counts from 0. It is never 0, so that every step trains."""
+    """Returns the schedule's factor for `step`, counted from 0. The factor is never 0, so that every step trains."""
     warmup = min(math.ceil(options.warmup * steps), steps - 1)
     if step < warmup:
         return max(step, FIRST_WARMUP_STEP) / warmup
@@ -40,8 +40,8 @@ def rate_factor(step: int, steps: int, options: TrainingOptions) -> float:
 class Optimizer:
     """AdamW over the modules' trainable weights.
 
-    With several processes, each works on its share of a step and the gradients are summed once, at its end, so that
-    uneven packing can neither hang nor change the loss.
+    With several processes, each process works on a share of the batch. The gradients are summed once, after an
+    update's last pass, so that uneven packing can neither hang the run nor change the loss.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class Optimizer:
         memory: MemoryPlan,
         step_size: StepSize,
     ) -> None:
-        """`trained` has the modules by a name, which goes before their weights' names in a checkpoint."""
+        """`trained` maps a prefix to each module. In a checkpoint, a weight's name starts with its module's prefix."""
         self.step_size = step_size
         self.options = options
         self.end_graph = hardware.end_graph  # on a TPU, runs the operations traced so far; else None
@@ -87,7 +87,7 @@ class Optimizer:
         self.before = None
 
     def end_step(self) -> None:
-        """Frees the gradients, so that evaluations and sampling get their memory."""
+        """Frees the gradients, so that evaluations and sampling can use the memory."""
         self.begin_step(self.rate_factor)  # so that `rewind` can't undo the finished step
         self.adam.zero_grad()
 
@@ -97,7 +97,7 @@ class Optimizer:
             self.before = copy.deepcopy(self.state())
 
     def rewind(self) -> bool:
-        """Goes back to the start of the current step. Returns False if that state is lost."""
+        """Goes back to the start of the current step. Returns False if the state from then was not copied."""
         if not self.updates:
             return True
         if self.before is None:
@@ -117,8 +117,8 @@ class Optimizer:
         def attempt() -> Tally:
             self.adam.zero_grad()
             if self.end_graph:
-                # A backward pass sets a gradient that is None, and adds to any other: two graphs for a TPU to compile.
-                # With zeros, the first micro-batch has the graph of the others.
+                # Setting a gradient that is None and adding to a gradient are two graphs for a TPU to compile.
+                # Starting from zeros, every micro-batch adds, so one graph is enough.
                 for parameter in self.parameters.values():
                     parameter.grad = torch.zeros_like(parameter)
                 self.end_graph()
@@ -130,8 +130,8 @@ class Optimizer:
         return metrics
 
     def sum_gradients(self) -> None:
-        """Replaces each gradient with its sum over the processes. A missing one counts as zeros."""
-        for name, weight in self.sharded.items():  # FSDP has averaged these
+        """Replaces each gradient with its sum over the processes. A missing gradient counts as zeros."""
+        for name, weight in self.sharded.items():  # FSDP has averaged the sharded weights' gradients
             mean = torch.zeros_like(weight) if weight.grad is None else weight.grad
             self.parameters[name].grad = local_part(mean) * process_count()
             weight.grad = None
@@ -156,13 +156,13 @@ class Optimizer:
         """Clips and applies the gradients. Nothing that isn't finite reaches the weights.
 
         Without --lr, the rate is measured on the `probe`. `signal` says how much there was to learn from, such as the
-        rewards' spread, and is by default the clipped gradient's norm. A weak one keeps the rate from rising.
+        rewards' spread, and is by default the clipped gradient's norm. A weak signal keeps the rate from rising.
         """
         norm = self.gradient_norm()
         self.scaler.unscale_(self.adam)
         total = torch.tensor(norm).to(self.memory.first.device, non_blocking=True)
         nn.utils.clip_grads_with_norm_(self.parameters.values(), self.options.max_grad_norm, total)
-        # In fp16, the loss scale may have made the gradients overflow. The scaler then skips the update and lowers it.
+        # In fp16, the loss scale may overflow the gradients. The scaler then skips the update and lowers the scale.
         may_be_overflow = self.scaler.get_scale() > 1
         has_bad_gradients = not math.isfinite(norm) and not may_be_overflow
         if not math.isfinite(loss) or has_bad_gradients:
@@ -189,22 +189,22 @@ class Optimizer:
     def decay_weights(self) -> None:
         """Applies AdamW's weight decay. As in TRL, norms and biases don't decay.
 
-        It is kept out of Adam's own update, since `redo_update` rescales that.
+        The decay is applied apart from Adam's update, since `redo_update` rescales Adam's update.
         """
         matrices = [weight for weight in self.parameters.values() if weight.ndim > 1 and weight.grad is not None]
         torch._foreach_mul_(matrices, 1 - self.rate * self.options.weight_decay)
 
     def limit_update(self, probe: Probe, signal: float) -> None:
-        """Where a trial is due, measures the latest update on the probe, and redoes it at the rate that is allowed."""
+        """Lets `step_size` adjust the rate if a trial is due, and then redoes the latest update at the new rate."""
 
         def start_trials() -> Trial:
-            """Undoes the update to probe the old weights. Returns what measures the update at any rate."""
+            """Probes the weights from before the update. Returns a function from a rate to how far the probe moves."""
             self.redo_update(0.0)
-            before = probe()
+            old_predictions = probe()
 
             def trial(rate: float) -> float:
                 self.redo_update(rate)
-                return nats_between(before, probe())
+                return nats_between(old_predictions, probe())
 
             return trial
 
@@ -215,7 +215,7 @@ class Optimizer:
 
     @torch.no_grad()
     def redo_update(self, rate: float) -> None:
-        """Changes the weights as if the latest update had been made at `rate`. A rate of 0 undoes it.
+        """Changes the weights as if the latest update had been made at `rate`. A rate of 0 undoes the update.
 
         Adam's moments give the update's direction, so no copy of the weights is needed.
         """
@@ -255,8 +255,8 @@ class Optimizer:
     def restore(self, state: dict[str, Any]) -> None:
         """Restores the weights and the optimizer's state.
 
-        Weights are matched by name, without levels such as "language_model.", since a run may have begun on another
-        class of a multimodal model, or with a LoRA that never trained on its vision tower.
+        Weights are matched by name, without levels such as "language_model.", since the run may have begun on another
+        class of a multimodal model. Saved weights without a match, such as a vision tower's unused LoRA, are skipped.
         """
         saved_indices = {class_neutral(name): saved_index for saved_index, name in enumerate(state["parameters"])}
         weights = list(state["parameters"].values())
