@@ -670,8 +670,8 @@ def set_up_libraries() -> None:
     """Quiets transformers and PEFT, and tunes CUDA or, on a CPU, malloc for training."""
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # or `datasets` makes a web request to count a load
     os.environ.setdefault("USE_HUB_KERNELS", "0")  # or transformers may fetch kernels from the Hub
-    transformers.logging.set_verbosity_error()  # what its loading warnings hint at is checked here, as errors
-    # Its progress bars disappear once they are done.
+    transformers.logging.set_verbosity_error()  # the faults behind its loading warnings get our own errors
+    # Make transformers' progress bars disappear once they are done.
     transformers.logging.set_tqdm_hook(lambda bar, inputs, options: bar(*inputs, **options | {"leave": False}))
     if not shows_bars():
         transformers.logging.disable_progress_bar()
@@ -681,7 +681,7 @@ def set_up_libraries() -> None:
     if torch.cuda.is_available():
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         torch.set_float32_matmul_precision("high")  # TF32
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each shape, and ours change all the time
+        torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN builds a plan for each shape, and our shapes keep changing
     elif platform.libc_ver()[0] == "glibc":
         # Keep freed tensors' memory, as a GPU's allocator does. Each pass would otherwise fault its pages in again.
         for option, size in MALLOC_OPTIONS.items():
@@ -690,7 +690,7 @@ def set_up_libraries() -> None:
 
 @contextlib.contextmanager
 def replaced(names: MutableMapping[str, Any], **values: Any) -> Iterator[None]:
-    """Sets values in a mapping, or in the `vars` of an object, and restores the old ones after the block."""
+    """Sets values in a mapping, or in the `vars` of an object, and restores the old values after the block."""
     before = {name: names[name] for name in values if name in names}
     names.update(values)
     try:
@@ -1046,10 +1046,10 @@ def local_part(tensor: Any) -> Tensor:
 
 
 # ---- src/files.py ----------------------------------------------------------------------------------------------------
-# Writing files that are whole once they have their names, whenever the machine dies.
+# Writing files atomically, so that a crash leaves no half-written file under its final name.
 
 PARTIAL = ".partial-"  # begins the name of what is still being written or removed
-DISK_FULL = re.compile("No space|quota|file write failed|unexpected pos")  # the last two are torch's words for it
+DISK_FULL = re.compile("No space|quota|file write failed|unexpected pos")  # the last two are torch's wording
 
 
 def discard(path: Path) -> None:
@@ -1091,7 +1091,7 @@ def put_in_place(partial: Path, path: Path) -> None:
 
 
 def remove_whole(path: Path) -> None:
-    """Removes a file or folder. It is renamed first, so that a kill leaves no half of it under its name."""
+    """Renames a file or folder and then removes it, so that a kill leaves nothing half-removed at `path`."""
     if path.exists():
         hidden = path.with_name(f"{PARTIAL}old-{path.name}")
         path.rename(hidden)
@@ -1099,7 +1099,7 @@ def remove_whole(path: Path) -> None:
 
 
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
-    """Lets `write` make a file or folder at a temporary path, and then renames that to `path`."""
+    """Lets `write` make a file or folder at a temporary path, and then moves what was written to `path`."""
     with staged(path) as partial:
         write(partial)
         put_in_place(partial, path)
@@ -1114,16 +1114,16 @@ def write_json(path: Path, content: object) -> None:
 
 
 def public_name(name: str) -> str:
-    """Cuts a local path to its last part, since its folders are nobody else's business. A Hub name stays whole."""
-    path = name.rpartition(":")[0] or name  # a reward function is named as FILE:NAME
-    is_local = os.path.exists(name) or os.path.exists(path) or name.startswith(("/", ".", "~"))
+    """Cuts a local path to its last part, to keep the user's folders private. A Hub name stays whole."""
+    before_colon = name.rpartition(":")[0]  # the file of a reward function, which is given as FILE:FUNCTION
+    is_local = os.path.exists(name) or os.path.exists(before_colon) or name.startswith(("/", ".", "~"))
     return Path(name).name if is_local else name
 
 
 # ---- src/parsing.py --------------------------------------------------------------------------------------------------
-# A script's command line: its parser and help, and from words to options.
+# A script's command line: its parser, its help, and how its words become options.
 
-# Those of them that a script has come first in its help.
+# A script's help lists these flags first, if the script has them.
 USUAL_FLAGS = (
     *("base", "data", "output", "sft_adapter", "adapter", "teacher", "teacher_prompt"),
     *("reward_function", "reward_model", "reward_adapter", "tools", "environment", "max_new_tokens", "max_length"),
@@ -1133,7 +1133,7 @@ USUAL_FLAGS = (
 
 class FlagParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """Raises a one-line error, where argparse would print the usage of every flag before it."""
+        """Raises a one-line error, where argparse would print the usage of every flag first."""
         raise UserError(message)
 
     @property
@@ -1141,7 +1141,7 @@ class FlagParser(argparse.ArgumentParser):
         return {action.dest: action for action in self._actions if action.dest != "help"}
 
     def given(self, words: Sequence[str]) -> dict[str, Any]:
-        """Parses the words, and returns the values of only those flags that they give. Refuses unknown ones."""
+        """Returns the values of only the flags that occur in `words`. Refuses unknown flags."""
         found, unknown = self.parse_known_args(words)
         if unknown and unknown[0].startswith("-"):
             self.error(unknown_flag(unknown[0].partition("=")[0], self.actions))
@@ -1156,16 +1156,16 @@ class Recipe:
 
     name: str
     description: str | None
-    groups: tuple[type, ...]  # its own dataclasses of flags, beside the shared ones
-    defaults: Mapping[str, Any]  # by field name, in place of those that the fields declare
-    without: tuple[str, ...] = ()  # shared flags that mean nothing to it
-    helps: Mapping[str, str] = dataclasses.field(default_factory=dict)  # its own help texts for shared flags
+    groups: tuple[type, ...]  # the script's own dataclasses of flags, beside the shared groups
+    defaults: Mapping[str, Any]  # by field name, overriding the fields' declared defaults
+    without: tuple[str, ...] = ()  # shared flags that mean nothing to the script
+    helps: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the script's help texts for shared flags
 
     def all_groups(self) -> tuple[type, ...]:
         return (DataOptions, ModelOptions, TrainingOptions, OutputOptions, *self.groups)
 
     def parser(self) -> FlagParser:
-        """Builds the parser. Its help lists the usual flags, then the recipe's own groups, then the shared ones."""
+        """Builds the parser. Its help lists the usual flags, then the recipe's own groups, then the shared groups."""
         parser = FlagParser(
             usage="%(prog)s [flags]",
             description=self.description,
@@ -1186,12 +1186,12 @@ class Recipe:
         return parser
 
     def parse(self, argv: Sequence[str]) -> Options:
-        """Turns a command line into options. It overrides a --config file, which overrides the recipe's defaults."""
+        """Turns a command line into options. Typed flags override a --config file, which overrides the defaults."""
         parser = self.parser()
         words = list(argv)
         given = parser.given(words)
         if "config" in given:
-            # The file's flags as words of a command line, without those that the real one overrides.
+            # The file's flags as words of a command line, except the flags that the user has also typed.
             from_file = config_words(given["config"], parser.actions, overridden=given)
             try:
                 given |= parser.given(from_file)
@@ -1217,7 +1217,7 @@ def implied_values(given: Mapping[str, Any]) -> dict[str, Any]:
     if given.get("chat"):
         values["eval_only"] = True
     if given.get("eval_only"):
-        # All of the data is scored, unless the flags say which part of it is held out.
+        # All of the data is scored, unless the flags say which part is held out.
         has_two_sources = "data" in given and "eval_data" in given
         has_share = "eval_fraction" in given and "eval_data" not in given
         values["evaluates_all"] = not has_two_sources and not has_share
@@ -1447,7 +1447,7 @@ def unwrap(value: dict[str, Any]) -> list[Any]:
 # The records of a CSV or TSV file, as people and spreadsheets save it.
 
 CELL_SEPARATORS = ",;\t|"
-# The header is looked for in the beginnings of the first lines.
+# The search for the header reads this many lines, and this many characters of each line.
 HEADER_LINES = 30
 HEADER_CHARACTERS = 10_000
 
@@ -1455,7 +1455,8 @@ HEADER_CHARACTERS = 10_000
 class TableHeader(NamedTuple):
     lines_before: int
     separator: str
-    # A space may begin an answer. It belongs to the separator where the header has one after each.
+    # Whether the header has a space after every separator. Only then are a cell's leading spaces dropped, since an
+    # answer may begin with a space.
     is_spaced: bool
 
 
@@ -1466,15 +1467,15 @@ def find_header(file: TextIO, wanted: Selection) -> TableHeader:
         return TableHeader(lines_before=0, separator=",", is_spaced=False)
 
     def fitness(candidate: tuple[int, str]) -> tuple[int, int, int]:
-        """Scores a line and a separator: by known names, then by the earliest line, then by the most cells."""
+        """Ranks a line and a separator: the most known column names, then the earliest line, then the most cells."""
         index, separator = candidate
         cells = next(csv.reader([lines[index]], delimiter=separator))
         return wanted.header_score(cells), -index, len(cells)
 
     indices = [index for index, line in enumerate(lines) if may_be_header(line)]
     index, separator = max(itertools.product(indices, CELL_SEPARATORS), key=fitness, default=(0, ","))
-    later_names = lines[index].rstrip(f"{separator} \r\n").split(separator)[1:]
-    is_spaced = bool(later_names) and all(name.startswith(" ") for name in later_names)
+    names = lines[index].rstrip(f"{separator} \r\n").split(separator)
+    is_spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
     return TableHeader(index, separator, is_spaced)
 
 
@@ -1497,12 +1498,12 @@ def csv_reader(file: TextIO, header: TableHeader, *, has_quoting: bool) -> Any:
 
 
 def has_bare_quotes(rows: Iterable[list[str]]) -> bool:
-    """Whether text follows a cell's closing quote, which no program that quotes cells writes."""
+    """Whether a strict reader finds text after a cell's closing quote, a sign that the file's quotes are only text."""
     try:
         for _ in rows:
             pass
     except csv.Error as error:
-        return "expected after" in str(error)  # csv's message for that is: ',' expected after '"'
+        return "expected after" in str(error)  # csv's whole message is: ',' expected after '"'
     return False
 
 
@@ -1528,7 +1529,7 @@ def read_table(file: TextIO, wanted: Selection, longest_cell: int) -> Iterator[d
         for row in rows:
             missing_columns = names[len(row) :]
             extra_cells = row[len(names) :]
-            if "".join(missing_columns + extra_cells).strip():  # blank ones come from a separator at a line's end
+            if "".join(missing_columns + extra_cells).strip():  # a trailing separator adds only a blank cell
                 raise UserError(
                     f"line {header.lines_before + reader.line_num} has {len(row)} cells, but line "
                     f"{header.lines_before + 1} names {len(names)} columns. A cell with {header.separator!r} or a line "
@@ -4081,13 +4082,13 @@ def with_next_turn(earlier: MaskedExample, later: Example) -> MaskedExample:
 
 
 # ---- src/data/omissions.py -------------------------------------------------------------------------------------------
-# Finding what a chat template has left out of a conversation, so that it is counted.
+# Finding what a chat template has left out of a conversation, so that the omissions can be counted.
 
 WORD = re.compile(r"(?<![</\w])[A-Za-z0-9]+")  # not a tag's name
 
 
 def is_shown(part: str, text: str) -> bool:
-    """Whether the rendered text holds `part`. Its words are enough, since templates trim, escape and retag it."""
+    """Whether the rendered `text` holds `part` or all of its words. A template may trim, escape or retag `part`."""
     return part.strip() in text or all(word in text for word in WORD.findall(part))
 
 
@@ -4117,12 +4118,12 @@ def omitted_from_turn(turn: Message, text: str, *, with_thoughts: bool) -> Itera
 def omitted_from(conversation: Conversation, prompt_text: str, answer_texts: list[str]) -> set[str]:
     """Names the kinds of content that the rendered texts lack.
 
-    The thoughts of an earlier turn that is trained on don't count, since that turn has an example of its own.
+    SFT may train on a turn of the prompt as a separate example. The prompt's text need not show such a turn's thoughts.
     """
     omitted: set[str] = set()
-    trains_earlier_turns = conversation.earlier > 0  # as SFT does with the assistant's turns in a prompt
+    trains_prompt_turns = conversation.earlier > 0  # `earlier` counts the prompt's last turns that SFT may train on
     for turn in conversation.prompt:
-        has_own_example = trains_earlier_turns and turn.get("weight") != 0  # 0 marks a turn as not trained on
+        has_own_example = trains_prompt_turns and turn.get("weight") != 0  # 0 marks a turn as not trained on
         omitted.update(omitted_from_turn(turn, prompt_text, with_thoughts=not has_own_example))
     for answer, text in zip(conversation.answers, answer_texts, strict=False):
         omitted.update(omitted_from_turn(answer, text, with_thoughts=True))
@@ -8699,7 +8700,7 @@ def check_half_precision(model: Any, texts: Sequence[Tokens]) -> None:
 #
 # Each is a `Role`: a network, and the names of the adapters that are active when it runs.
 
-FULL_FINETUNE_GAIN = 1000.0  # so that its highest learning rate is about a thirtieth of a usual LoRA's
+FULL_FINETUNE_GAIN = 1000.0  # gives a full fine-tune about a thirtieth of a usual LoRA's highest learning rate
 NEW_ROW_NORM = 3**-0.5  # the norm of a row of a new LoRA's A, which PEFT draws uniformly within ±1/sqrt(inputs)
 
 
@@ -8734,24 +8735,29 @@ class Start(NamedTuple):
     def gain(self, options: ModelOptions) -> float:
         """How far a step of Adam moves a layer's output, for each unit of the learning rate: scale times rank.
 
-        The run's highest learning rate is divided by this.
+        The run's highest learning rate is divided by this gain.
         """
         if options.full_finetune:
             return FULL_FINETUNE_GAIN
         if not self.trained:  # a new LoRA, whose scale is alpha / r, or alpha / sqrt(r) with --rslora
             return options.lora_alpha * (math.sqrt(options.lora_r) if options.rslora else 1)
-        # An adapter that we joined from several LoRAs has scale 1 in its config, and their scales multiplied into its
-        # A. So the rank is weighted by the size of A's rows: one with twice a new row's norm counts as two.
-        config = self.trained.config
-        highest_rank = max([config.r, *config.rank_pattern.values()])
-        layer_ranks = []
-        for key, lora_a in self.trained.weights.items():
-            if "lora_A" in key:
-                rows = min(len(lora_a), highest_rank)  # the A of stacked experts holds the rows of every expert
-                mean_row_norm = lora_a.float().norm(dim=-1).mean().item()
-                layer_ranks.append(rows * mean_row_norm / NEW_ROW_NORM)
-        rank = float(np.mean(layer_ranks)) if any(layer_ranks) else config.r
-        return lora_scale(config) * rank
+        return lora_scale(self.trained.config) * norm_weighted_rank(self.trained)
+
+
+def norm_weighted_rank(adapter: Adapter) -> float:
+    """Returns the mean rank of the adapter's layers, where a row of A with twice a new row's norm counts as two rows.
+
+    The config alone can mislead: an adapter joined from several LoRAs has scale 1, with the real scales inside A.
+    """
+    config = adapter.config
+    highest_rank = max([config.r, *config.rank_pattern.values()])
+    layer_ranks = []
+    for key, lora_a in adapter.weights.items():
+        if "lora_A" in key:
+            rows = min(len(lora_a), highest_rank)  # the A of stacked experts holds the rows of every expert
+            mean_row_norm = lora_a.float().norm(dim=-1).mean().item()
+            layer_ranks.append(rows * mean_row_norm / NEW_ROW_NORM)
+    return float(np.mean(layer_ranks)) if any(layer_ranks) else config.r
 
 
 class RoleAdapters(NamedTuple):
@@ -8773,7 +8779,7 @@ def add_policy_adapters(adapters: Adapters, start: Start, options: Options) -> R
     if not start.frozen:
         adapters.add("policy", new_lora_config(adapters.model, options.model), train=True)
         return RoleAdapters(policy=("policy",), reference=())
-    # The SFT adapter replaces its `modules_to_save` with copies of its own, and the new LoRA leaves those layers out.
+    # The new LoRA skips the layers that the SFT adapter replaces whole, which are that adapter's `modules_to_save`.
     config = new_lora_config(adapters.model, options.model, saved_whole=start.frozen.config.modules_to_save or [])
     adapters.load("start", start.frozen, train=False)
     adapters.add("policy", config, train=True)
@@ -8783,12 +8789,12 @@ def add_policy_adapters(adapters: Adapters, start: Start, options: Options) -> R
 def full_finetune_roles(
     model: Any, options: ModelOptions, text: Tokens, shard_to: torch.device | None
 ) -> tuple[Role, Role]:
-    """Returns the policy and the reference of a full fine-tune, each on a network of its own.
+    """Returns the policy and the reference of a full fine-tune, on separate networks.
 
-    The reference keeps the loaded weights. `model` becomes the policy, and trains copies of them in fp32.
+    The reference keeps the loaded weights. `model` becomes the policy, and trains fp32 copies of the weights.
     `shard_to` is this process's device with --shard, and otherwise None.
     """
-    # deepcopy takes what its memo holds for an id in place of a copy, so the twin's weights use no new memory.
+    # With this dict as its memo, deepcopy reuses the weights' storage, so the twin's weights take no new memory.
     shared_weights = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in model.parameters()}
     twin = copy.deepcopy(model, shared_weights)
     # The policy runs its linear layers in the compute type, such as bf16, and uses its other weights in fp32. The
@@ -8804,8 +8810,8 @@ def full_finetune_roles(
     trained = set(text_weights(model).values())
     for weight in trained:
         weight.requires_grad_(True)
-        # `move_to` replaces a weight that trains with an fp32 copy, even on the same device. Sharding calls it later,
-        # a layer at a time.
+        # `move_to` turns a trainable weight into an fp32 copy, even on the same device. With --shard, `move_to` runs
+        # later, a layer at a time.
         if not shard_to:
             move_to(weight.device, [weight])
     return Role(fastest_network(Adapters(model), options, text, shard_to)), Role(reference)
@@ -8821,7 +8827,7 @@ def load_policy(
 ) -> tuple[Role, Role]:
     """Loads the policy and the reference. Their fast forward pass is compared with the model's own on `text`.
 
-    With `trial_texts`, it raises NeedsFloat32 if the loss on them is much higher in half precision than in float32.
+    Raises NeedsFloat32 if the loss on `trial_texts` is much higher in half precision than in float32.
     """
     if options.model.full_finetune and others:
         raise UserError(f"{others[0].adapter.source} needs a base that stays as it is, unlike that of --full-finetune.")
@@ -8846,24 +8852,26 @@ def load_policy(
 # ---- src/output/verdict.py -------------------------------------------------------------------------------------------
 # What a run was worth, and what to change.
 #
-# The start is the model before training. The result is the step whose weights are kept: the last, an earlier and better
-# one, or step 0. The distance between two models is the largest change of a token's log-probability in an answer, as a
-# root mean square over a few answers. The rate is the learning rate.
+# The start is the model before training. The result is the step whose weights are kept: the last step, an earlier and
+# better step, or step 0. The rate is the learning rate.
+#
+# The distance between two models is measured on a few answers. Each answer gives the largest change of any token's
+# log-probability, and the distance is the root mean square of these changes.
 
 History = Sequence[Mapping[str, float]]  # each step's metrics
 
 # The distance from the start at which a model has moved. Rounding in bf16 gives up to 0.7. RL changes fewer tokens,
-# so it needs less.
+# so its threshold is lower.
 MOVED_NATS = {"loss": 2.0, "kl": 1.0, "reward": 1.0}
-LARGE_FALL_SHARE = 0.2  # of the held-out loss, which shows that the model moved whatever its distance
+LARGE_FALL_SHARE = 0.2  # a held-out loss that falls by more than this share shows a move, at any distance
 ENOUGH_HELD_OUT = 10  # examples
 OVERFITTED_SHARE = 0.7  # a training loss below this share of the held-out loss comes from learning by heart
 LEAST_FALL_SHARE = 0.1  # of the training loss, where nothing is held out
 CLEAR_ERRORS = 2  # a change of more standard errors than this is unlikely to be chance
-AGREEING_SHARE = 0.5  # of the training reward's rise. A held-out gain that may be this large agrees with it
+AGREEING_SHARE = 0.5  # a held-out gain agrees with training if it may be this share of the training reward's rise
 RATE_CHANGE = 4  # what the advice multiplies or divides the rate by
 HARM_RATE_CHANGE = 10  # where no evaluation beat the start
-LOWER_RATE = "a lower rate"  # as advice; the verdict puts the flag in its place
+LOWER_RATE = "a lower rate"  # a placeholder in advice, which the verdict replaces with --lr and a number
 
 
 class Finding(NamedTuple):
@@ -8885,8 +8893,8 @@ class Trend(NamedTuple):
         values = [line[name] for line in history if name in line] or [0.0]
         quarter = math.ceil(len(values) / 4)
         first, last = values[:quarter], values[-quarter:]
-        error = math.inf  # one value has no variance to estimate it from
-        if quarter > 1:  # the two means' squared standard errors add up, and np.var lacks Bessel's correction
+        error = math.inf  # one value has no variance to estimate the error from
+        if quarter > 1:  # the two means' squared standard errors add up. The - 1 is Bessel's correction
             error = math.sqrt((np.var(first) + np.var(last)) / (quarter - 1))
         return Trend(float(np.mean(first)), float(np.mean(last)), error)
 
@@ -8912,7 +8920,7 @@ class Verdict(NamedTuple):
     held_out: HeldOut | None
     distance: float  # of the last step from the start, in nats
     rate: float | None  # None where nothing was trained
-    is_measured: bool = False  # whether the run chose its own rate by trying updates, so that it is as high as is safe
+    is_measured: bool = False  # whether the run found the highest safe rate by trying updates
     damage: Sequence[Finding] = ()  # faults in the model's answers
     lacks: str = ""  # what the steps lacked, if they had nothing to learn from
 
@@ -8966,7 +8974,7 @@ class Verdict(NamedTuple):
         return remarks
 
     def evidence(self) -> str:
-        """Returns a clause that says how the held-out metric changed or, without one, the training metric."""
+        """Returns a clause that says how the held-out metric changed, or else how the training metric did."""
         trend = self.trend
         held_out = self.held_out
         training = f"the training {self.metric} went from {trend.first:.3f} to {trend.last:.3f}"
@@ -9003,20 +9011,20 @@ class Verdict(NamedTuple):
         held_out = self.held_out
         if held_out and self.metric != "reward" and held_out.result < (1 - LARGE_FALL_SHARE) * held_out.start:
             return True
-        if self.metric == "reward" and self.has_learned:  # a few tokens that decide may be all that had to move
+        if self.metric == "reward" and self.has_learned:  # changing a few decisive tokens may be enough
             return True
         return self.distance > MOVED_NATS[self.metric]
 
     @property
     def has_learned(self) -> bool:
-        """Whether the held-out metric has clearly improved or, where that can't tell, the training metric."""
+        """Whether the held-out metric has clearly improved. Failing that, the training metric may show learning."""
         trend = self.trend
         held_out = self.held_out
         if held_out and held_out.has_improved:
             return True
         if self.metric != "reward":
             return not held_out and trend.last < (1 - LEAST_FALL_SHARE) * trend.first
-        # A few held-out prompts prove little alone, so a clear rise in training counts where they agree with it.
+        # A few held-out prompts prove little alone, so a clear rise in training counts if the held-out gain agrees.
         rise = trend.last - trend.first
         is_clear = rise > CLEAR_ERRORS * trend.error
         if not held_out:
@@ -9039,7 +9047,7 @@ class Verdict(NamedTuple):
         """Returns what to train with next, after the held-out metric has got worse."""
         if self.has_overfitted:
             return "fewer --epochs or more data"
-        if not self.has_moved:  # even a small change made it worse, which points to the data and not to the rate
+        if not self.has_moved:  # even a small change did harm, so the data is at fault and not the rate
             return "data that agrees with the held-out data"
         return self.lower_rate(HARM_RATE_CHANGE if self.has_done_harm else RATE_CHANGE)
 
@@ -9047,7 +9055,7 @@ class Verdict(NamedTuple):
         return f"--lr {self.rate / change:.2g}" if self.rate else "a lower --lr"
 
     def higher_rate(self) -> str:
-        """Returns the flags that would move the model further. For a measured rate, that is only more steps."""
+        """Returns the flags that would move the model further: a higher --lr, unless `is_measured`, or more steps."""
         assert self.rate
         more_steps = f"--max-steps {RATE_CHANGE * self.last_step}"
         if self.is_measured:
@@ -9056,7 +9064,7 @@ class Verdict(NamedTuple):
 
 
 LOST_VARIETY_SHARE = 0.05  # of the entropy
-SHORT_RESPONSE = 16  # tokens. A short one may well be sure of itself
+SHORT_RESPONSE = 16  # tokens. Low entropy is normal in a response this short
 ONE_RESPONSE_SHARE = 0.9  # of the episodes
 COLLAPSE_FACTOR = 1.5  # an early share within this factor of ONE_RESPONSE_SHARE was high before any training
 MORE_CUT_OFF_SHARE = 0.4  # of the episodes
@@ -9066,10 +9074,10 @@ def rollout_damage(history: History) -> list[Finding]:
     """Finds faults in the training episodes, whatever their reward: lost variety, or responses that don't end."""
     entropy = Trend.of(history, "entropy")
     length = Trend.of(history, "response_length")
-    commonest = Trend.of(history, "commonest_share")  # of a step's episodes that have its commonest response
+    commonest = Trend.of(history, "commonest_share")  # the share of episodes with a step's commonest response
     cut_off = Trend.of(history, "cut_off")  # the share of responses that reach the token limit
     findings = []
-    # If one response was already very common at first, training is not to blame for it.
+    # If one response was already very common at first, training is not to blame.
     began_varied = COLLAPSE_FACTOR * commonest.first < ONE_RESPONSE_SHARE
     if began_varied and commonest.last > ONE_RESPONSE_SHARE:
         findings.append(Finding(f"{commonest.last:.0%} of the late episodes are one response, whatever the prompt"))
@@ -11810,32 +11818,35 @@ class GraphRunner:
 
 
 # ---- src/rollout/decoders.py -----------------------------------------------------------------------------------------
-# From the tokens so far to the next one, for episodes that start and end at different times.
+# Decoding the next token, for episodes that start and end at different times.
 #
-# A strip is the key-value cache of one prompt or of one response. `uniform` holds a random number for each episode,
-# which decides its next token. A graph is a CUDA graph, and needs the same batch size and tensors at every step.
+# A strip is the key-value cache of one prompt or of one response. `uniform` holds the random number that decides
+# each episode's next token. A graph is a CUDA graph, and needs the same batch size and tensors at every step.
 
 Episodes = np.ndarray  # their numbers, in rising order
 # From states, logits and uniform numbers to a row for each sequence: a token's id, log-probability, entropy and value.
 Draw = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-# Without flash attention unused strips are read too, so they are dropped once only this share is in use.
+# Only flash attention skips free strips. Without it, they are dropped once the share in use falls to this.
 USED_SHARE = 0.7
-SMALLEST_GRAPH = 32  # rows. Fewer take a GPU as long
-GRAPH_SHRINKING = 4  # recording takes several steps' time, so a graph is kept until one this much smaller would do
+SMALLEST_GRAPH = 32  # rows. A GPU is no faster on fewer
+GRAPH_SHRINKING = 4  # recording takes several steps' time, so a graph is replaced only to shrink by this factor
 
 
 class Decoder(Protocol):
     can_extend: bool  # if not, an episode leaves the decoder after each turn
 
     def start(self, waiting: Episodes, uniform: np.ndarray) -> np.ndarray:
-        """Starts the first waiting episodes, and returns a row of `Draw` for each. Without room, there is none."""
+        """Starts the first waiting episodes, as many as have room. Returns a row of `Draw` for each, or no rows."""
 
     def step(self, running: Episodes, lengths: np.ndarray, tokens: np.ndarray, uniform: np.ndarray) -> np.ndarray:
-        """Returns a row of `Draw` for each episode, which has generated `lengths` tokens, the latest being `tokens`."""
+        """Returns a row of `Draw` for each episode, given its count of generated tokens and its latest token."""
 
     def extend(self, episodes: Episodes, lengths: np.ndarray, tokens: list[Tokens]) -> None:
-        """Computes further tokens for each episode, without drawing any. The first is the latest of its `lengths`."""
+        """Caches `tokens` for each episode, without drawing any.
+
+        An episode's `tokens` begin with its latest generated token, which `lengths` already counts.
+        """
 
     def release(self, ended: Episodes) -> None: ...
 
@@ -11854,7 +11865,10 @@ class StepInputs(NamedTuple, Generic[Array]):
 
 
 class GroupDecoder:
-    """For models whose sequences can be packed into one row. Neighbours with one prompt share its prefill and strip."""
+    """For models whose sequences can be packed into one row.
+
+    Consecutive episodes with the same prompt share that prompt's prefill and strip.
+    """
 
     can_extend = True
 
@@ -11868,49 +11882,53 @@ class GroupDecoder:
         graph: GraphRunner,
         kernel: AttentionKernel,
     ) -> None:
-        """`prompts` has one for each episode. `memory` splits a prefill into passes that fit."""
+        """`prompts` has each episode's prompt. `memory` splits a prefill into passes that fit."""
         self.network = network
         self.memory = memory
         self.draw = draw
         self.graph = graph
         self.kernel = kernel
-        self.distinct, self.prompt_of = distinct_neighbours(prompts)
-        self.prompt_lengths = np.array([len(prompt) for prompt in self.distinct])
-        self.unended = np.bincount(self.prompt_of)  # episodes of each prompt
-        self.largest_group = int(self.unended.max())
-        self.prefilled = 0  # prompts
-        self.waiting = len(prompts)  # episodes
+        self.distinct_prompts, self.prompt_of = distinct_neighbours(prompts)
+        self.prompt_lengths = np.array([len(prompt) for prompt in self.distinct_prompts])
+        self.unended_per_prompt = np.bincount(self.prompt_of)  # counts of episodes
+        self.largest_group = int(self.unended_per_prompt.max())
+        self.prefilled = 0  # how many of the distinct prompts
+        self.waiting_count = len(prompts)  # of episodes
         self.graph_rows = size.responses
 
-        self.prompts = Strips(size.prompts, capacity=int(self.prompt_lengths.max()), holders=len(self.distinct))
+        self.prompt_strips = Strips(
+            size.prompts, capacity=int(self.prompt_lengths.max()), holders=len(self.distinct_prompts)
+        )
         # The idle rows of a graph's batch write to a spare strip.
-        self.responses = Strips(size.responses, capacity=size.new_tokens, holders=len(prompts), has_spare=graph.enabled)
+        self.response_strips = Strips(
+            size.responses, capacity=size.new_tokens, holders=len(prompts), has_spare=graph.enabled
+        )
         self.last_states: dict[int, Tensor] = {}  # of each prefilled prompt
 
     def prefill(self) -> None:
-        """Caches as many further prompts as there are free strips for, since a pass costs much the same for one."""
+        """Caches further prompts in all free strips, since a pass costs much the same for many prompts as for one."""
         first = self.prefilled
-        self.prefilled = min(first + len(self.prompts.free), len(self.distinct))
-        self.prompts.lend(np.arange(first, self.prefilled))
+        self.prefilled = min(first + len(self.prompt_strips.free), len(self.distinct_prompts))
+        self.prompt_strips.lend(np.arange(first, self.prefilled))
         # `row.predictors` has the place before each answer token. With one dummy token, that is each prompt's end.
-        examples = [Example(prompt, NO_ANSWER) for prompt in self.distinct[first : self.prefilled]]
+        examples = [Example(prompt, NO_ANSWER) for prompt in self.distinct_prompts[first : self.prefilled]]
         for group in self.memory.group(self.network, examples):
-            prompts = first + np.array(group)
+            prompt_indices = first + np.array(group)
             row = Row([examples[index] for index in group], self.network.device, self.network.kernels)
-            prefill = Prefill(row, self.prompts, self.prompts.strip_of[prompts])
+            prefill = Prefill(row, self.prompt_strips, self.prompt_strips.strip_of[prompt_indices])
             hidden = self.network.run(row.ids, row.positions, row=prefill)[0, row.predictors]
-            self.last_states |= zip(prompts.tolist(), hidden, strict=True)
+            self.last_states |= zip(prompt_indices.tolist(), hidden, strict=True)
 
     def start(self, waiting: Episodes, uniform: np.ndarray) -> np.ndarray:
-        episodes = waiting[: len(self.responses.free)]
+        episodes = waiting[: len(self.response_strips.free)]
         needs_prefill = len(episodes) > 0 and self.prompt_of[episodes[-1]] >= self.prefilled
         if needs_prefill:
             self.prefill()
         episodes = episodes[self.prompt_of[episodes] < self.prefilled]
         if not len(episodes):
             return np.zeros(0)
-        self.responses.lend(episodes)
-        self.waiting -= len(episodes)
+        self.response_strips.lend(episodes)
+        self.waiting_count -= len(episodes)
         self.copy_recurrent_states(episodes)
 
         hidden = torch.stack([self.last_states[prompt] for prompt in self.prompt_of[episodes]])
@@ -11918,42 +11936,42 @@ class GroupDecoder:
         return self.draw(hidden, self.network.logits(hidden), own_uniform).cpu().numpy()
 
     def copy_recurrent_states(self, episodes: Episodes) -> None:
-        """Copies the linear-attention states of each episode's prompt to its response's strip, to go on from there."""
-        sources = to_device([self.prompts.strip_of[self.prompt_of[episodes]]], self.network.device)
-        targets = to_device([self.responses.strip_of[episodes]], self.network.device)
-        for name, states in self.prompts.tensors.items():
+        """Copies each episode's linear-attention states from the prompt's strip to the response's strip."""
+        sources = to_device([self.prompt_strips.strip_of[self.prompt_of[episodes]]], self.network.device)
+        targets = to_device([self.response_strips.strip_of[episodes]], self.network.device)
+        for name, states in self.prompt_strips.tensors.items():
             if name.kind == RECURRENT:
-                self.responses.tensor(name, states)[targets.to(states.device)] = states[sources.to(states.device)]
+                self.response_strips.tensor(name, states)[targets.to(states.device)] = states[sources.to(states.device)]
 
     def extend(self, episodes: Episodes, lengths: np.ndarray, tokens: list[Tokens]) -> None:
         network = self.network
         additions = []
-        for episode, length, own in zip(episodes, lengths, tokens, strict=True):
+        for episode, length, added in zip(episodes, lengths, tokens, strict=True):
             prompt = self.prompt_of[episode]
             addition = Addition(
-                tokens=own,
-                strip=int(self.responses.strip_of[episode]),
+                tokens=added,
+                strip=int(self.response_strips.strip_of[episode]),
                 filled=int(length) - 1,  # the latest token is not yet cached
-                prompt_strip=int(self.prompts.strip_of[prompt]),
+                prompt_strip=int(self.prompt_strips.strip_of[prompt]),
                 prompt_length=int(self.prompt_lengths[prompt]),
             )
             additions.append(addition)
-        as_prompts = [Example(own, NO_ANSWER) for own in tokens]  # only to split them into passes by their lengths
+        as_prompts = [Example(added, NO_ANSWER) for added in tokens]  # only for `memory.group` to read the lengths
         for group in self.memory.group(network, as_prompts):
             chosen = [additions[index] for index in group]
-            row = Extension(chosen, self.prompts, self.responses, network.device, network.kernels)
+            row = Extension(chosen, self.prompt_strips, self.response_strips, network.device, network.kernels)
             network.run(row.ids, row.positions, row=row)
 
     def release(self, ended: Episodes) -> None:
         """Frees the strips of ended episodes and of prompts with no episode left, and may shrink the cache."""
-        self.responses.take_back(ended)
-        np.subtract.at(self.unended, self.prompt_of[ended], 1)
-        prompts = np.unique(self.prompt_of[ended])
-        self.prompts.take_back(prompts[self.unended[prompts] == 0])
+        self.response_strips.take_back(ended)
+        np.subtract.at(self.unended_per_prompt, self.prompt_of[ended], 1)
+        prompt_indices = np.unique(self.prompt_of[ended])
+        self.prompt_strips.take_back(prompt_indices[self.unended_per_prompt[prompt_indices] == 0])
         # Free strips stay if waiting episodes will take them, flash attention skips them, or a graph needs its tensors.
-        if self.waiting or self.kernel == AttentionKernel.FLASH or self.graph.enabled:
+        if self.waiting_count or self.kernel == AttentionKernel.FLASH or self.graph.enabled:
             return
-        for strips in (self.prompts, self.responses):
+        for strips in (self.prompt_strips, self.response_strips):
             in_use = strips.count - len(strips.free)
             if in_use <= USED_SHARE * strips.count:
                 strips.drop_free()
@@ -11961,56 +11979,59 @@ class GroupDecoder:
     def batch_rows(self, live: int) -> int:
         """Returns the next step's batch size: `live`, or a CUDA graph's fixed size, which idle rows fill up.
 
-        Once few enough episodes are left, it drops the graph, so that a smaller one is recorded.
+        Drops the graph once few enough episodes are left, so that a smaller graph is recorded.
         """
         if not self.graph.enabled:
             return live
         smaller = self.graph_rows // GRAPH_SHRINKING
-        unended = int(self.unended.sum())  # also those that wait for their environments
-        if not self.waiting and max(unended, SMALLEST_GRAPH) <= smaller:
+        unended = int(self.unended_per_prompt.sum())  # includes episodes that wait for their environments
+        if not self.waiting_count and max(unended, SMALLEST_GRAPH) <= smaller:
             self.graph_rows = smaller
             self.graph.forget()
         return self.graph_rows
 
     def step(self, running: Episodes, lengths: np.ndarray, tokens: np.ndarray, uniform: np.ndarray) -> np.ndarray:
         rows = self.batch_rows(len(running))
-        prompts = self.prompt_of[running]
-        prompt_lengths = self.prompt_lengths[prompts]
-        # A span is how many slots (tokens) of each strip attention reads. `seats` is the most rows that read one strip.
+        prompt_indices = self.prompt_of[running]
+        prompt_lengths = self.prompt_lengths[prompt_indices]
+        # Attention reads the first `span` slots of each strip. A slot holds one token.
         if self.graph.enabled:  # a graph has one shape for all steps
             rows_per_prompt = self.largest_group
-            prompt_span, response_span = self.prompts.capacity, self.responses.capacity
+            prompt_span, response_span = self.prompt_strips.capacity, self.response_strips.capacity
         else:
-            rows_per_prompt = int(np.bincount(prompts).max())
+            rows_per_prompt = int(np.bincount(prompt_indices).max())
             prompt_span, response_span = whole_slots(prompt_lengths.max()), whole_slots(lengths.max())
 
         def forward(inputs: StepInputs[Tensor]) -> Tensor:
-            of_prompts = StripReader(inputs.of_prompts, self.prompts.capacity, prompt_span)
-            of_responses = StripReader(inputs.of_responses, self.responses.capacity, response_span)
-            step = DecodingStep(self.prompts, self.responses, of_prompts, of_responses, self.kernel)
+            of_prompts = StripReader(inputs.of_prompts, self.prompt_strips.capacity, prompt_span)
+            of_responses = StripReader(inputs.of_responses, self.response_strips.capacity, response_span)
+            step = DecodingStep(self.prompt_strips, self.response_strips, of_prompts, of_responses, self.kernel)
             positions = inputs.of_prompts.position  # counted from the prompt's start, so in the whole sequence
             hidden = self.network.run(inputs.tokens[:, None], positions[:, None], row=step)[:, 0]
             return self.draw(hidden, self.network.logits(hidden), inputs.uniform.float())
 
         idle = np.zeros(rows - len(running), np.int64)
+        # `readers` tells each row which strip to read. `seats` is the most rows that read one strip.
         inputs = StepInputs(
             tokens=np.concatenate([tokens, idle]),
             uniform=np.concatenate([uniform, idle], dtype=np.float64),
-            of_prompts=self.prompts.readers(
-                prompts,
+            of_prompts=self.prompt_strips.readers(
+                prompt_indices,
                 lengths=prompt_lengths,
                 positions=prompt_lengths + lengths - 1,
                 rows=rows,
                 seats=rows_per_prompt,
             ),
-            of_responses=self.responses.readers(running, lengths=lengths, positions=lengths - 1, rows=rows, seats=1),
+            of_responses=self.response_strips.readers(
+                running, lengths=lengths, positions=lengths - 1, rows=rows, seats=1
+            ),
         )
         drawn = self.graph.run(forward, inputs, self.network.device)
         return drawn.cpu().numpy()[: len(running)]  # the step's one wait for the device
 
 
 def distinct_neighbours(prompts: list[Tokens]) -> tuple[list[Tokens], np.ndarray]:
-    """The prompts without those that repeat the one before, and each prompt's place among them."""
+    """Returns the prompts without consecutive repeats, and each given prompt's index in that shorter list."""
     distinct: list[Tokens] = []
     places = []
     for prompt in prompts:
@@ -12021,7 +12042,7 @@ def distinct_neighbours(prompts: list[Tokens]) -> tuple[list[Tokens], np.ndarray
 
 
 class LibraryDecoder:
-    """For every other model, through its own forward and cache: one batch after another, padded on the left."""
+    """For every other model, through the model's forward and cache: one batch after another, padded on the left."""
 
     can_extend = False
 
@@ -12035,7 +12056,7 @@ class LibraryDecoder:
         self.mask = torch.empty(0)  # [running, tokens so far]
 
     def start(self, waiting: Episodes, uniform: np.ndarray) -> np.ndarray:
-        if len(self.running):  # the next batch starts only when this one has ended
+        if len(self.running):  # the next batch starts only when the current batch has ended
             return np.zeros(0)
         self.running = waiting[: self.batch_size]
         self.cache = None
@@ -12927,17 +12948,17 @@ class Progress:
 # Signals that ask a run to stop, and a user's code that doesn't come back.
 
 STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGINT", "SIGHUP")]
-GRACE_SECONDS = 5  # that a signal waits for the user's code
-SIGNAL_STATUS = 128  # plus the signal's number is the exit status, as in a shell
-LONG_SECONDS = 60  # after which a call of the user's may be hanging
-LONG_FACTOR = 5  # a call is very long only if it also takes this many times the longest before it
+GRACE_SECONDS = 5  # how long a call of the user's code may run before a signal interrupts the call
+SIGNAL_STATUS = 128  # the exit status is this plus the signal's number, as in a shell
+LONG_SECONDS = 60  # a call of the user's code that runs longer may be hanging
+LONG_FACTOR = 5  # a call is very long only if it also takes this many times as long as any earlier call
 
 
 @functools.cache
 def give_children_default_handlers() -> None:
     """Makes a forked child, as in a reward's multiprocessing.Pool, die of SIGTERM as usual.
 
-    Python drops a signal that reaches a child while it is being forked, so signals are blocked until that is over.
+    Python drops a signal that reaches a child during the fork, so signals are blocked until the fork is over.
     """
 
     def unblock() -> None:
@@ -12955,15 +12976,15 @@ def give_children_default_handlers() -> None:
 
 
 class StopRequests:
-    """Notes a signal, for the run to act on at a step's end. In a long call of the user's code, it acts at once."""
+    """Notes a signal, for the run to act on at a step's end. A long call of the user's code is stopped at once."""
 
     def __init__(self, save: Callable[[], bool]) -> None:
-        """`save` saves the finished steps without the other processes, and says whether it could."""
+        """`save` saves the finished steps without the other processes, and returns whether it succeeded."""
         self.save = save
         self.saving = threading.Lock()
-        self.number = 0  # of the signal that has come
+        self.number = 0  # of the signal that has come, or 0
         self.is_reminder = False  # whether the next signal is a repeat sent by `watch`, and so no second Ctrl-C
-        self.call_started: float | None = None
+        self.call_started: float | None = None  # None unless the user's code is running
         self.longest_call = 0.0
 
     @contextlib.contextmanager
@@ -12979,15 +13000,15 @@ class StopRequests:
             yield
 
     def handle(self, number: int, _: FrameType | None) -> None:
-        """Notes the signal. If the user's code has been running for long, it saves and exits at once.
+        """Notes the signal. Saves and exits at once if a call of the user's code has run for over GRACE_SECONDS.
 
-        A second Ctrl-C doesn't wait for the step's end.
+        A second Ctrl-C always exits at once, and tries to save first only if the user's code is running.
         """
         is_repeated = number == self.number and not self.is_reminder
         is_second_interrupt = is_repeated and number == signal.SIGINT
         self.is_reminder = False
         self.number = number
-        started = self.call_started  # None unless the user's code is running
+        started = self.call_started
         if started and (is_second_interrupt or time.monotonic() - started > GRACE_SECONDS):
             self.call_started = None  # so that a further signal doesn't start a save inside this one
             is_saved = self.save_once()
@@ -12999,7 +13020,7 @@ class StopRequests:
             raise KeyboardInterrupt
 
     def save_once(self) -> bool:
-        """Saves under a lock, since the signal handler and the watchdog's thread may both try to."""
+        """Saves under a lock, since the signal handler and the watchdog's thread may save at the same time."""
         with self.saving:
             return self.save()
 
@@ -13020,14 +13041,14 @@ class StopRequests:
         finally:
             self.call_started = None
             has_returned.set()
-            watchdog.join()  # it may be saving, and the weights must stay as they are until then
+            watchdog.join()  # the watchdog may be saving, and the weights must not change meanwhile
             self.longest_call = max(self.longest_call, time.monotonic() - started)
 
     def watch(self, label: str, started: float, has_returned: threading.Event) -> None:
         """The watchdog's thread, which saves and warns if the call takes very long.
 
-        `handle` only notes a signal that comes early in the call. This sends it again once GRACE_SECONDS have passed,
-        so that `handle` then saves and exits.
+        `handle` only notes a signal that comes early in the call. The watchdog sends that signal again once
+        GRACE_SECONDS have passed, so that `handle` then saves and exits.
         """
         patience = max(LONG_SECONDS, LONG_FACTOR * self.longest_call)
         while not has_returned.wait(GRACE_SECONDS):
@@ -13052,11 +13073,11 @@ SAVE_SECONDS = 600
 ROLLOUT_LOG = "rollouts.jsonl"
 JsonFiles = Mapping[str, object]
 Write = Callable[[Path], None]  # writes a model's files to a folder
-ExportResult = Callable[[Role, JsonFiles], Write]  # all processes gather the result, and one then writes it
+ExportResult = Callable[[Role, JsonFiles], Write]  # all processes gather the result, and the first process writes it
 
 
 class Trainee(NamedTuple):
-    """What a run trains: the optimizer, the role that becomes the result, and JSON files to save with it."""
+    """What a run trains: the optimizer, the role that becomes the result, and JSON files for the result."""
 
     optimizer: Optimizer
     role: Role
@@ -13069,14 +13090,14 @@ class RecipeState:
 
     kl_coef: float = 0.0
     rewards_hash: str | None = None  # of the reward functions' code
-    judged_from: int = 0  # the step at which that last changed
+    judged_from: int = 0  # the step at which `rewards_hash` last changed
     # These have an entry for each example, so they are stale once the data changes.
     reference_log_probs: Tensor | None = None  # [examples, answers]
     start_scores: list[float] | None = None  # of the held-out examples
     start_responses: list[list[list[int]]] | None = None  # to each held-out prompt, a group of token ids
 
     def restore(self, saved: dict[str, Any], *, is_same_data: bool) -> None:
-        """Takes the saved values. If the data has changed, those with an entry for each example are left out."""
+        """Takes the saved values. If the data has changed, the fields with an entry for each example are left out."""
         for name, value in saved.items():
             if is_same_data or name not in ("reference_log_probs", "start_scores", "start_responses"):
                 setattr(self, name, value)
@@ -13113,7 +13134,7 @@ class Run:
         self.stops = StopRequests(self.save_alone)
         self.directory = Path.cwd()  # kept, since a reward function may change the working directory
         self.candidates = Candidates({})  # the held-out scores by step, and the best step's weights
-        self.evaluation: Evaluation | None = None  # the latest. After the last step, that of the result
+        self.evaluation: Evaluation | None = None  # the latest or, after the last step, the result's
         self.distance = 0.0  # of the last step from the start, in nats
 
     @property
@@ -13130,7 +13151,7 @@ class Run:
         """Sets what is trained, and resumes if there is a checkpoint. `state` must have its starting values by now.
 
         The result is the `role`, with further `files`. `rewards` is a hash of the reward functions' code, by which a
-        resume notices that they were edited.
+        resume notices an edit to that code.
         """
         self.trainee = Trainee(optimizer, role, files or {})
         if not self.folder:
@@ -13173,7 +13194,7 @@ class Run:
 
     @property
     def rate(self) -> float:
-        """The run's --lr or, without one, the --lr whose schedule would give the same sum of rates."""
+        """The run's --lr. If the run chose its rates, this is the --lr that would give the same sum over the steps."""
         if self.optimizer.step_size.is_fixed:
             return self.optimizer.step_size.now.peak
         steps_done = self.step
@@ -13184,7 +13205,7 @@ class Run:
 
     @property
     def result_step(self) -> int:
-        """The step whose weights become the result: the last one, or a better one before it."""
+        """The step whose weights become the result: the last step, or an earlier and better step."""
         return self.candidates.result(self.step) if self.folder else self.step
 
     def log(self, metrics: Metrics) -> None:
@@ -13192,7 +13213,7 @@ class Run:
         self.metrics |= metrics
 
     def steps(self, batches: Iterable[T], watch: Watch) -> Iterator[T]:
-        """Yields the batches that are left. After each come its metrics and, when due, an evaluation and a checkpoint.
+        """Yields the batches that are left. After each batch, logs the metrics, and evaluates and saves when due.
 
         `watch` has the recipe's evaluation. Afterwards the model has the weights of the result.
         """
@@ -13212,11 +13233,11 @@ class Run:
                 self.evaluation = watch.evaluate()
 
     def train(self, folder: RunFolder, batches: Iterable[T], watch: Watch) -> Iterator[T]:
-        """Yields each batch that is left. When the recipe has trained on it, logs, evaluates and saves as is due."""
+        """Yields each batch that is left. Once the recipe has trained on the batch, logs, evaluates and saves."""
         self.stack.push(self.save_after_failure)
         with contextlib.ExitStack() as loop:
-            # A step's error is raised in the recipe, not in this generator, so this `with` would stay open. The run's
-            # own stack then closes `loop`. Closing it twice is harmless.
+            # An error in a step is raised in the recipe and never reaches this generator, so this `with` can't close
+            # `loop` then. `self.stack` does, and closing `loop` twice is harmless.
             self.stack.enter_context(loop)
             loop.enter_context(self.stops.listening())
             if self.step > 0:
@@ -13245,17 +13266,17 @@ class Run:
 
     def catch_up_after_resume(self, folder: RunFolder, watch: Watch) -> None:
         """Brings best/ and the evaluations to where they would be right after the checkpoint's step."""
-        if not self.candidates.scores:  # there were none yet, or the data or the rewards have changed
+        if not self.candidates.scores:  # no evaluation had run yet, or the data or the rewards have changed
             on_main(lambda: folder.set_best_aside(self.step))
         evaluation_was_missed = self.evaluation_is_due() and self.step not in self.candidates.scores
         if evaluation_was_missed:
             self.evaluate(watch)
         else:
-            # `keep_best` writes no best/ at a run's last step. If the run now goes on past it, that step needs one.
+            # `keep_best` writes no best/ at a run's last step. If the run now goes further, best/ must be written.
             self.keep_best()
 
     def rewind_logs(self, folder: RunFolder) -> None:
-        """Removes what the logs hold of steps after the one that the run starts from."""
+        """Cuts the logs back to the step that the run starts from."""
         lines = "".join(json.dumps(line) + "\n" for line in self.history)
         on_main(lambda: write_text(folder.path / "metrics.jsonl", lines))
         on_main(lambda: folder.cut_log(ROLLOUT_LOG, self.step))
@@ -13275,7 +13296,7 @@ class Run:
     def judged(self) -> list[Metrics]:
         """Returns the metrics of the steps that can be compared: those since a reward last changed.
 
-        If there has been no step since then, it returns the last step's.
+        If there has been no step since that change, returns the last step's metrics.
         """
         first = min(self.state.judged_from, len(self.history) - 1)
         return self.history[first:]
@@ -13297,7 +13318,7 @@ class Run:
         self.keep_best()
 
     def keep_best(self) -> None:
-        """Writes best/ if the current step is the best. At the last step, it removes best/ instead."""
+        """Writes best/ if the current step is the best. If that step is also the last, removes best/ instead."""
         if not self.folder or self.candidates.best != self.step:
             return
         best = self.folder.path / "best"
@@ -13318,7 +13339,7 @@ class Run:
         return state, self.settings, write
 
     def save_checkpoint(self) -> None:
-        """Writes a checkpoint and removes those beyond --keep-checkpoints. All processes call this."""
+        """Writes a checkpoint and keeps only the newest --keep-checkpoints. All processes call this."""
         folder = self.folder
         assert folder
         state, settings, write = self.checkpoint()
@@ -13340,7 +13361,7 @@ class Run:
     def save_alone(self) -> bool:
         """Saves the finished steps without the other processes, which may be waiting anywhere.
 
-        Returns False if it can't, as in a sharded run.
+        Returns False if saving is impossible, as in a sharded run.
         """
         if not self.folder or not self.step or self.is_saved():
             return True
@@ -13365,20 +13386,20 @@ class Run:
 
         All processes call this at the same points, where the state is that of a finished step.
         """
-        number = max(gather([self.stops.number]))  # the signal's, or 0 without one
-        if number:
+        signal_number = max(gather([self.stops.number]))  # 0 if no signal has come
+        if signal_number:
             if not all(gather([self.is_saved()])):
                 self.save_checkpoint()
             say(f"Stopped after step {self.step} and saved. The same command resumes.")
             leave_processes()
-            raise Stopped(SIGNAL_STATUS + number)
+            raise Stopped(SIGNAL_STATUS + signal_number)
 
 
 # ---- src/recipe/finishing.py -----------------------------------------------------------------------------------------
 # The end of a run: its sample answers, its verdict, and the files that it leaves.
 #
 # The start is the model before training, and counts as step 0. The result is the step whose weights the run delivers,
-# which may be an earlier one than the last. The verdict is the closing text on whether training has helped, and is
+# and need not be the last step. The verdict is the closing text on whether training has helped, and is
 # about `run.shown[0]`: the loss, the KL or the reward.
 
 CARD_DIGITS = 6
@@ -13401,7 +13422,7 @@ def samples_if_possible(sample: Callable[[], Samples], policy: Role) -> Samples:
     try:
         return sample()
     except torch.OutOfMemoryError:
-        if policy.network.sharded:  # all processes take part in each pass, so one can't skip the rest alone
+        if policy.network.sharded:  # all processes take part in each pass, so no process can skip the rest alone
             raise
         say("There is no memory for sample answers, so the verdict has not read any.")
         return Samples()
@@ -13412,7 +13433,7 @@ def held_out_figures(run: Run, metric: str) -> HeldOut | None:
     scores = run.candidates.scores
     if run.step not in scores:
         return None
-    sign = score_sign(metric)  # scores are higher for better, so a loss's or a KL's are negated
+    sign = score_sign(metric)  # a higher score is better, so a score is a negated loss or KL
     start, result, last = (sign * mean_of_known(scores[step]) for step in (0, run.result_step, run.step))
     compared_step = run.result_step or run.step  # where the result is the start, the last step shows what training did
     gain = run.candidates.gain(earlier=0, later=compared_step)
@@ -13439,7 +13460,7 @@ def lone_verdict(run: Run) -> str:
 
 
 def result_metrics(run: Run) -> Metrics:
-    """Returns the training metrics of the result's step, with those of its evaluation under `eval_` names."""
+    """Returns the training metrics of the result's step, and the result's held-out metrics under `eval_` names."""
     metrics: Metrics = dict(run.until_result()[-1]) if run.result_step else {"step": 0}
     if run.evaluation:
         metrics |= {f"eval_{name}": value for name, value in run.evaluation.metrics.items()}
@@ -13490,7 +13511,7 @@ def write_reports(run: Run, folder: RunFolder, samples: Samples) -> None:
 
 
 def checkpoint_note(run: Run, folder: RunFolder) -> str:
-    """Returns a sentence that says where the last checkpoint is, and the best one."""
+    """Returns a sentence that says where the last checkpoint and the best step's weights are."""
     last = f"The last checkpoint is {folder.checkpoints()[-1]}"
     if run.candidates.best == run.step:
         return f"{last}, also the best."
@@ -13507,17 +13528,18 @@ def finish(
     lacks: str = "",
     sample: Callable[[], Samples] | None = None,
 ) -> Outcome:
-    """Writes the result and says what it is worth. The card comes last, and marks the run as finished.
+    """Writes the result and prints the verdict. The model card is written last, and marks the run as finished.
 
-    `roles` are the policy and the reference, if they can answer. `damage` is the faults that the recipe has found, and
-    `lacks` is what its steps lacked if they had nothing to learn from. `sample` is its own way to make samples.md.
+    `roles` are the policy and the reference, or None for a model that can't answer. `damage` is the faults that the
+    training script has found. `lacks` is what the steps lacked, if they had nothing to learn from. `sample` replaces
+    `sample_answers` as the maker of samples.md.
     """
     folder = job.folder
     files: list[str] = []  # the names of the result's files, once they are written
     write: Write | None = None
     if folder:
         write = run.export()  # before the samples, for which a TPU's model leaves its device
-        # An earlier result's card must go before its weights are replaced, so then `complete_folder` writes them.
+        # In a finished folder, the weights wait for `complete_folder`, which first removes the earlier result's card.
         if not folder.is_finished:
             on_main(lambda: files.extend(write_files(folder.path, write)))
 
@@ -13783,7 +13805,7 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
 # Detecting that a user has edited a training script, so that it doesn't resume the released script's runs.
 
-RELEASED_SCRIPTS: list[str] = ['8ca2f12ab993243d', '7d18f1168388cf5a', '5ede1b8f2ab75cf4', 'b6b3363115e702f5', 'cfa53d10ac85a19b', 'bf5c91f6897fec66', 'de97ac7515775cee', 'af142fb39fe8f74a']  # their hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['8ca2f12ab993243d', '7d18f1168388cf5a', '5ede1b8f2ab75cf4', 'b6b3363115e702f5', 'cfa53d10ac85a19b', 'bf5c91f6897fec66', 'b6f161a9aca6139f', 'af142fb39fe8f74a']  # their hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:

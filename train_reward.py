@@ -62,8 +62,8 @@ DEFAULTS = {
 WITHOUT = ("full_finetune", "merge", "show_samples", "prompt", "chat")  # shared flags that this script lacks
 LENGTHS = Lengths(tokens=3072, prompt_share=0.75)
 RECIPE = Recipe("reward", __doc__, (ScoreOptions,), DEFAULTS, without=WITHOUT, helps=LENGTHS.helps)
-# Without --lr, the rate is set so that an update moves log-probabilities by at most about `nats` / sqrt(updates). That
-# is measured every `interval` updates, after which the rate may rise by the factor `growth`.
+# Without --lr, the rate is set so that an update moves log-probabilities by at most about `nats` / sqrt(updates). The
+# move is measured every `interval` updates, after which the rate may rise by the factor `growth`.
 STEP_LIMIT = StepLimit(nats=6, interval=32, growth=2)  # scores are log-odds, so their unit is the nat too
 
 
@@ -74,7 +74,7 @@ def prepare(options: Options) -> Job:
 
 
 def load_scorer(job: Job) -> tuple[Role, Role]:
-    """Loads the reward model, and as its reference the language model that it starts from, which has no such head.
+    """Loads the reward model and its reference. The reference is the model before training, without a score head.
 
     Each is a `Role`: a model with some of its adapters active. An --adapter keeps its head. A new head starts at zero.
     """
@@ -89,7 +89,7 @@ def load_scorer(job: Job) -> tuple[Role, Role]:
 def measure(
     role: Role, memory: MemoryPlan, batch: Sequence[Item], centering: float, optimizer: Optimizer | None
 ) -> Tally:
-    """Returns this process's part of a batch's Bradley-Terry loss and metrics. An optimizer also gets the gradients.
+    """Returns this process's part of a batch's Bradley-Terry loss and metrics. With an optimizer, also runs backward.
 
     `memory` splits the batch into micro-batches that fit, and `centering` is --center-weight.
     """
@@ -101,9 +101,9 @@ def measure(
         chosen, rejected = scores[pairs.answer_indices].unbind(1)  # [pairs] each
         weights = pairs.weights  # each pair's share of the mean over the whole batch
         # `pairs.margins` is the data's `margin` column, or 0.
-        # The second term is from Eisenstein et al., arXiv 2312.09244.
+        # The centering term is from Eisenstein et al., arXiv 2312.09244.
         losses = -F.logsigmoid(chosen - rejected - pairs.margins) + centering * (chosen + rejected) ** 2
-        loss = tally.add_loss(losses, weights, examples=pairs.owners)  # the index of each pair's item
+        loss = tally.add_loss(losses, weights, examples=pairs.owners)  # `owners` has the index of each pair's item
         if optimizer:
             optimizer.backward(loss)
         tally.add("accuracy", (chosen > rejected).float(), weights)
@@ -135,7 +135,7 @@ def scoring_notes(job: Job) -> dict[str, object]:
     return {
         "quantize": job.options.model.quantize,
         "raw": job.options.data.raw,
-        # Pad tokens at a text's end are cut off before it is scored.
+        # Pad tokens at a text's end are cut off before the text is scored.
         "skipped_token": getattr(job.start.base.config, "pad_token_id", None),
     }
 
@@ -149,21 +149,21 @@ def train(job: Job) -> Outcome:
         optimizer = job.optimizer({"model": scorer.network.model, "head": scorer.head}, memory, STEP_LIMIT)
         measure_held_out = functools.partial(measure, scorer, memory, job.held_out, centering, optimizer=None)
 
-        # `start_scores` are the held-out items' losses at the start, negated, and are measured before `run.begin`
-        # loads a checkpoint. A new head, and the base that --eval-only compares with, give every answer a reward of 0.
+        # The held-out items' losses at the start must be measured before `run.begin` loads a checkpoint.
         if job.start.trained and not job.options.training.eval_only:
             with torch.no_grad():
-                start_scores = memory.retrying(measure_held_out).scores(len(job.held_out))
-        else:
-            start_scores = [F.logsigmoid(torch.tensor(-item.margin)).item() for item in job.held_out]
+                negated_start_losses = memory.retrying(measure_held_out).scores(len(job.held_out))
+        else:  # a new head gives every answer a score of 0, as does the base that --eval-only compares with
+            negated_start_losses = [F.logsigmoid(torch.tensor(-item.margin)).item() for item in job.held_out]
         run.begin(optimizer, scorer, files={REWARD_NOTES: scoring_notes(job)})
 
         def evaluate() -> Evaluation:
-            return evaluate_loss(memory, measure_held_out, start_scores)
+            return evaluate_loss(memory, measure_held_out, negated_start_losses)
 
-        # Probes are a few examples on which the rate is measured, and the model's distance from its start.
+        # Probes measure on a few examples how far the model moves. The scores' move in an update sets the rate.
         of_scores = Probes(job, scorer, reference, functools.partial(answer_scores, memory))
-        # A model that a high rate has ruined scores all alike, as a new one does. Only its tokens tell the two apart.
+        # The distance from the start uses the tokens' log-probabilities. Scores would not do: a model ruined by a high
+        # rate gives every answer the same score, as a new model does.
         of_tokens = Probes(job, scorer, reference, functools.partial(token_predictions, memory))
         watch = Watch(
             shown=("loss", "accuracy", "margin"),

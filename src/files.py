@@ -1,4 +1,4 @@
-"""Writing files that are whole once they have their names, whenever the machine dies."""
+"""Writing files atomically, so that a crash leaves no half-written file under its final name."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ import safetensors.torch
 from src.errors import first_line
 
 PARTIAL = ".partial-"  # begins the name of what is still being written or removed
-DISK_FULL = re.compile("No space|quota|file write failed|unexpected pos")  # the last two are torch's words for it
+DISK_FULL = re.compile("No space|quota|file write failed|unexpected pos")  # the last two are torch's wording
 
 
 def discard(path: Path) -> None:
@@ -55,7 +55,7 @@ def put_in_place(partial: Path, path: Path) -> None:
 
 
 def remove_whole(path: Path) -> None:
-    """Removes a file or folder. It is renamed first, so that a kill leaves no half of it under its name."""
+    """Renames a file or folder and then removes it, so that a kill leaves nothing half-removed at `path`."""
     if path.exists():
         hidden = path.with_name(f"{PARTIAL}old-{path.name}")
         path.rename(hidden)
@@ -63,7 +63,7 @@ def remove_whole(path: Path) -> None:
 
 
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
-    """Lets `write` make a file or folder at a temporary path, and then renames that to `path`."""
+    """Lets `write` make a file or folder at a temporary path, and then moves what was written to `path`."""
     with staged(path) as partial:
         write(partial)
         put_in_place(partial, path)
@@ -78,7 +78,7 @@ def write_json(path: Path, content: object) -> None:
 
 
 def public_name(name: str) -> str:
-    """Cuts a local path to its last part, since its folders are nobody else's business. A Hub name stays whole."""
-    path = name.rpartition(":")[0] or name  # a reward function is named as FILE:NAME
-    is_local = os.path.exists(name) or os.path.exists(path) or name.startswith(("/", ".", "~"))
+    """Cuts a local path to its last part, to keep the user's folders private. A Hub name stays whole."""
+    before_colon = name.rpartition(":")[0]  # the file of a reward function, which is given as FILE:FUNCTION
+    is_local = os.path.exists(name) or os.path.exists(before_colon) or name.startswith(("/", ".", "~"))
     return Path(name).name if is_local else name

@@ -23,8 +23,8 @@ def set_up_libraries() -> None:
     """Quiets transformers and PEFT, and tunes CUDA or, on a CPU, malloc for training."""
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # or `datasets` makes a web request to count a load
     os.environ.setdefault("USE_HUB_KERNELS", "0")  # or transformers may fetch kernels from the Hub
-    transformers.logging.set_verbosity_error()  # what its loading warnings hint at is checked here, as errors
-    # Its progress bars disappear once they are done.
+    transformers.logging.set_verbosity_error()  # the faults behind its loading warnings get our own errors
+    # Make transformers' progress bars disappear once they are done.
     transformers.logging.set_tqdm_hook(lambda bar, inputs, options: bar(*inputs, **options | {"leave": False}))
     if not shows_bars():
         transformers.logging.disable_progress_bar()
@@ -34,7 +34,7 @@ def set_up_libraries() -> None:
     if torch.cuda.is_available():
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         torch.set_float32_matmul_precision("high")  # TF32
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each shape, and ours change all the time
+        torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN builds a plan for each shape, and our shapes keep changing
     elif platform.libc_ver()[0] == "glibc":
         # Keep freed tensors' memory, as a GPU's allocator does. Each pass would otherwise fault its pages in again.
         for option, size in MALLOC_OPTIONS.items():
@@ -43,7 +43,7 @@ def set_up_libraries() -> None:
 
 @contextlib.contextmanager
 def replaced(names: MutableMapping[str, Any], **values: Any) -> Iterator[None]:
-    """Sets values in a mapping, or in the `vars` of an object, and restores the old ones after the block."""
+    """Sets values in a mapping, or in the `vars` of an object, and restores the old values after the block."""
     before = {name: names[name] for name in values if name in names}
     names.update(values)
     try:

@@ -1,4 +1,4 @@
-"""A script's command line: its parser and help, and from words to options."""
+"""A script's command line: its parser, its help, and how its words become options."""
 
 import argparse
 import dataclasses
@@ -13,7 +13,7 @@ from src.flags import add_flag, flags_of, ignored_flags
 from src.options import DataOptions, ModelOptions, Options, OutputOptions, TrainingOptions
 from src.suggestions import unknown_flag
 
-# Those of them that a script has come first in its help.
+# A script's help lists these flags first, if the script has them.
 USUAL_FLAGS = (
     *("base", "data", "output", "sft_adapter", "adapter", "teacher", "teacher_prompt"),
     *("reward_function", "reward_model", "reward_adapter", "tools", "environment", "max_new_tokens", "max_length"),
@@ -23,7 +23,7 @@ USUAL_FLAGS = (
 
 class FlagParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """Raises a one-line error, where argparse would print the usage of every flag before it."""
+        """Raises a one-line error, where argparse would print the usage of every flag first."""
         raise UserError(message)
 
     @property
@@ -31,7 +31,7 @@ class FlagParser(argparse.ArgumentParser):
         return {action.dest: action for action in self._actions if action.dest != "help"}
 
     def given(self, words: Sequence[str]) -> dict[str, Any]:
-        """Parses the words, and returns the values of only those flags that they give. Refuses unknown ones."""
+        """Returns the values of only the flags that occur in `words`. Refuses unknown flags."""
         found, unknown = self.parse_known_args(words)
         if unknown and unknown[0].startswith("-"):
             self.error(unknown_flag(unknown[0].partition("=")[0], self.actions))
@@ -46,16 +46,16 @@ class Recipe:
 
     name: str
     description: str | None
-    groups: tuple[type, ...]  # its own dataclasses of flags, beside the shared ones
-    defaults: Mapping[str, Any]  # by field name, in place of those that the fields declare
-    without: tuple[str, ...] = ()  # shared flags that mean nothing to it
-    helps: Mapping[str, str] = dataclasses.field(default_factory=dict)  # its own help texts for shared flags
+    groups: tuple[type, ...]  # the script's own dataclasses of flags, beside the shared groups
+    defaults: Mapping[str, Any]  # by field name, overriding the fields' declared defaults
+    without: tuple[str, ...] = ()  # shared flags that mean nothing to the script
+    helps: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the script's help texts for shared flags
 
     def all_groups(self) -> tuple[type, ...]:
         return (DataOptions, ModelOptions, TrainingOptions, OutputOptions, *self.groups)
 
     def parser(self) -> FlagParser:
-        """Builds the parser. Its help lists the usual flags, then the recipe's own groups, then the shared ones."""
+        """Builds the parser. Its help lists the usual flags, then the recipe's own groups, then the shared groups."""
         parser = FlagParser(
             usage="%(prog)s [flags]",
             description=self.description,
@@ -76,12 +76,12 @@ class Recipe:
         return parser
 
     def parse(self, argv: Sequence[str]) -> Options:
-        """Turns a command line into options. It overrides a --config file, which overrides the recipe's defaults."""
+        """Turns a command line into options. Typed flags override a --config file, which overrides the defaults."""
         parser = self.parser()
         words = list(argv)
         given = parser.given(words)
         if "config" in given:
-            # The file's flags as words of a command line, without those that the real one overrides.
+            # The file's flags as words of a command line, except the flags that the user has also typed.
             from_file = config_words(given["config"], parser.actions, overridden=given)
             try:
                 given |= parser.given(from_file)
@@ -107,7 +107,7 @@ def implied_values(given: Mapping[str, Any]) -> dict[str, Any]:
     if given.get("chat"):
         values["eval_only"] = True
     if given.get("eval_only"):
-        # All of the data is scored, unless the flags say which part of it is held out.
+        # All of the data is scored, unless the flags say which part is held out.
         has_two_sources = "data" in given and "eval_data" in given
         has_share = "eval_fraction" in given and "eval_data" not in given
         values["evaluates_all"] = not has_two_sources and not has_share

@@ -1,4 +1,4 @@
-"""Finding what a chat template has left out of a conversation, so that it is counted."""
+"""Finding what a chat template has left out of a conversation, so that the omissions can be counted."""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ WORD = re.compile(r"(?<![</\w])[A-Za-z0-9]+")  # not a tag's name
 
 
 def is_shown(part: str, text: str) -> bool:
-    """Whether the rendered text holds `part`. Its words are enough, since templates trim, escape and retag it."""
+    """Whether the rendered `text` holds `part` or all of its words. A template may trim, escape or retag `part`."""
     return part.strip() in text or all(word in text for word in WORD.findall(part))
 
 
@@ -40,12 +40,12 @@ def omitted_from_turn(turn: Message, text: str, *, with_thoughts: bool) -> Itera
 def omitted_from(conversation: Conversation, prompt_text: str, answer_texts: list[str]) -> set[str]:
     """Names the kinds of content that the rendered texts lack.
 
-    The thoughts of an earlier turn that is trained on don't count, since that turn has an example of its own.
+    SFT may train on a turn of the prompt as a separate example. The prompt's text need not show such a turn's thoughts.
     """
     omitted: set[str] = set()
-    trains_earlier_turns = conversation.earlier > 0  # as SFT does with the assistant's turns in a prompt
+    trains_prompt_turns = conversation.earlier > 0  # `earlier` counts the prompt's last turns that SFT may train on
     for turn in conversation.prompt:
-        has_own_example = trains_earlier_turns and turn.get("weight") != 0  # 0 marks a turn as not trained on
+        has_own_example = trains_prompt_turns and turn.get("weight") != 0  # 0 marks a turn as not trained on
         omitted.update(omitted_from_turn(turn, prompt_text, with_thoughts=not has_own_example))
     for answer, text in zip(conversation.answers, answer_texts, strict=False):
         omitted.update(omitted_from_turn(answer, text, with_thoughts=True))

@@ -9,7 +9,7 @@ from src.data.selection import Selection
 from src.errors import UserError, say
 
 CELL_SEPARATORS = ",;\t|"
-# The header is looked for in the beginnings of the first lines.
+# The search for the header reads this many lines, and this many characters of each line.
 HEADER_LINES = 30
 HEADER_CHARACTERS = 10_000
 
@@ -17,7 +17,8 @@ HEADER_CHARACTERS = 10_000
 class TableHeader(NamedTuple):
     lines_before: int
     separator: str
-    # A space may begin an answer. It belongs to the separator where the header has one after each.
+    # Whether the header has a space after every separator. Only then are a cell's leading spaces dropped, since an
+    # answer may begin with a space.
     is_spaced: bool
 
 
@@ -28,15 +29,15 @@ def find_header(file: TextIO, wanted: Selection) -> TableHeader:
         return TableHeader(lines_before=0, separator=",", is_spaced=False)
 
     def fitness(candidate: tuple[int, str]) -> tuple[int, int, int]:
-        """Scores a line and a separator: by known names, then by the earliest line, then by the most cells."""
+        """Ranks a line and a separator: the most known column names, then the earliest line, then the most cells."""
         index, separator = candidate
         cells = next(csv.reader([lines[index]], delimiter=separator))
         return wanted.header_score(cells), -index, len(cells)
 
     indices = [index for index, line in enumerate(lines) if may_be_header(line)]
     index, separator = max(itertools.product(indices, CELL_SEPARATORS), key=fitness, default=(0, ","))
-    later_names = lines[index].rstrip(f"{separator} \r\n").split(separator)[1:]
-    is_spaced = bool(later_names) and all(name.startswith(" ") for name in later_names)
+    names = lines[index].rstrip(f"{separator} \r\n").split(separator)
+    is_spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
     return TableHeader(index, separator, is_spaced)
 
 
@@ -59,12 +60,12 @@ def csv_reader(file: TextIO, header: TableHeader, *, has_quoting: bool) -> Any:
 
 
 def has_bare_quotes(rows: Iterable[list[str]]) -> bool:
-    """Whether text follows a cell's closing quote, which no program that quotes cells writes."""
+    """Whether a strict reader finds text after a cell's closing quote, a sign that the file's quotes are only text."""
     try:
         for _ in rows:
             pass
     except csv.Error as error:
-        return "expected after" in str(error)  # csv's message for that is: ',' expected after '"'
+        return "expected after" in str(error)  # csv's whole message is: ',' expected after '"'
     return False
 
 
@@ -90,7 +91,7 @@ def read_table(file: TextIO, wanted: Selection, longest_cell: int) -> Iterator[d
         for row in rows:
             missing_columns = names[len(row) :]
             extra_cells = row[len(names) :]
-            if "".join(missing_columns + extra_cells).strip():  # blank ones come from a separator at a line's end
+            if "".join(missing_columns + extra_cells).strip():  # a trailing separator adds only a blank cell
                 raise UserError(
                     f"line {header.lines_before + reader.line_num} has {len(row)} cells, but line "
                     f"{header.lines_before + 1} names {len(names)} columns. A cell with {header.separator!r} or a line "

@@ -25,7 +25,7 @@ from src.model.sources import Source
 from src.options import ModelOptions, Options
 from src.sequences import Tokens
 
-FULL_FINETUNE_GAIN = 1000.0  # so that its highest learning rate is about a thirtieth of a usual LoRA's
+FULL_FINETUNE_GAIN = 1000.0  # gives a full fine-tune about a thirtieth of a usual LoRA's highest learning rate
 NEW_ROW_NORM = 3**-0.5  # the norm of a row of a new LoRA's A, which PEFT draws uniformly within ±1/sqrt(inputs)
 
 
@@ -60,24 +60,29 @@ class Start(NamedTuple):
     def gain(self, options: ModelOptions) -> float:
         """How far a step of Adam moves a layer's output, for each unit of the learning rate: scale times rank.
 
-        The run's highest learning rate is divided by this.
+        The run's highest learning rate is divided by this gain.
         """
         if options.full_finetune:
             return FULL_FINETUNE_GAIN
         if not self.trained:  # a new LoRA, whose scale is alpha / r, or alpha / sqrt(r) with --rslora
             return options.lora_alpha * (math.sqrt(options.lora_r) if options.rslora else 1)
-        # An adapter that we joined from several LoRAs has scale 1 in its config, and their scales multiplied into its
-        # A. So the rank is weighted by the size of A's rows: one with twice a new row's norm counts as two.
-        config = self.trained.config
-        highest_rank = max([config.r, *config.rank_pattern.values()])
-        layer_ranks = []
-        for key, lora_a in self.trained.weights.items():
-            if "lora_A" in key:
-                rows = min(len(lora_a), highest_rank)  # the A of stacked experts holds the rows of every expert
-                mean_row_norm = lora_a.float().norm(dim=-1).mean().item()
-                layer_ranks.append(rows * mean_row_norm / NEW_ROW_NORM)
-        rank = float(np.mean(layer_ranks)) if any(layer_ranks) else config.r
-        return lora_scale(config) * rank
+        return lora_scale(self.trained.config) * norm_weighted_rank(self.trained)
+
+
+def norm_weighted_rank(adapter: Adapter) -> float:
+    """Returns the mean rank of the adapter's layers, where a row of A with twice a new row's norm counts as two rows.
+
+    The config alone can mislead: an adapter joined from several LoRAs has scale 1, with the real scales inside A.
+    """
+    config = adapter.config
+    highest_rank = max([config.r, *config.rank_pattern.values()])
+    layer_ranks = []
+    for key, lora_a in adapter.weights.items():
+        if "lora_A" in key:
+            rows = min(len(lora_a), highest_rank)  # the A of stacked experts holds the rows of every expert
+            mean_row_norm = lora_a.float().norm(dim=-1).mean().item()
+            layer_ranks.append(rows * mean_row_norm / NEW_ROW_NORM)
+    return float(np.mean(layer_ranks)) if any(layer_ranks) else config.r
 
 
 class RoleAdapters(NamedTuple):
@@ -99,7 +104,7 @@ def add_policy_adapters(adapters: Adapters, start: Start, options: Options) -> R
     if not start.frozen:
         adapters.add("policy", new_lora_config(adapters.model, options.model), train=True)
         return RoleAdapters(policy=("policy",), reference=())
-    # The SFT adapter replaces its `modules_to_save` with copies of its own, and the new LoRA leaves those layers out.
+    # The new LoRA skips the layers that the SFT adapter replaces whole, which are that adapter's `modules_to_save`.
     config = new_lora_config(adapters.model, options.model, saved_whole=start.frozen.config.modules_to_save or [])
     adapters.load("start", start.frozen, train=False)
     adapters.add("policy", config, train=True)
@@ -109,12 +114,12 @@ def add_policy_adapters(adapters: Adapters, start: Start, options: Options) -> R
 def full_finetune_roles(
     model: Any, options: ModelOptions, text: Tokens, shard_to: torch.device | None
 ) -> tuple[Role, Role]:
-    """Returns the policy and the reference of a full fine-tune, each on a network of its own.
+    """Returns the policy and the reference of a full fine-tune, on separate networks.
 
-    The reference keeps the loaded weights. `model` becomes the policy, and trains copies of them in fp32.
+    The reference keeps the loaded weights. `model` becomes the policy, and trains fp32 copies of the weights.
     `shard_to` is this process's device with --shard, and otherwise None.
     """
-    # deepcopy takes what its memo holds for an id in place of a copy, so the twin's weights use no new memory.
+    # With this dict as its memo, deepcopy reuses the weights' storage, so the twin's weights take no new memory.
     shared_weights = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in model.parameters()}
     twin = copy.deepcopy(model, shared_weights)
     # The policy runs its linear layers in the compute type, such as bf16, and uses its other weights in fp32. The
@@ -130,8 +135,8 @@ def full_finetune_roles(
     trained = set(text_weights(model).values())
     for weight in trained:
         weight.requires_grad_(True)
-        # `move_to` replaces a weight that trains with an fp32 copy, even on the same device. Sharding calls it later,
-        # a layer at a time.
+        # `move_to` turns a trainable weight into an fp32 copy, even on the same device. With --shard, `move_to` runs
+        # later, a layer at a time.
         if not shard_to:
             move_to(weight.device, [weight])
     return Role(fastest_network(Adapters(model), options, text, shard_to)), Role(reference)
@@ -147,7 +152,7 @@ def load_policy(
 ) -> tuple[Role, Role]:
     """Loads the policy and the reference. Their fast forward pass is compared with the model's own on `text`.
 
-    With `trial_texts`, it raises NeedsFloat32 if the loss on them is much higher in half precision than in float32.
+    Raises NeedsFloat32 if the loss on `trial_texts` is much higher in half precision than in float32.
     """
     if options.model.full_finetune and others:
         raise UserError(f"{others[0].adapter.source} needs a base that stays as it is, unlike that of --full-finetune.")

@@ -1,8 +1,10 @@
 """What a run was worth, and what to change.
 
-The start is the model before training. The result is the step whose weights are kept: the last, an earlier and better
-one, or step 0. The distance between two models is the largest change of a token's log-probability in an answer, as a
-root mean square over a few answers. The rate is the learning rate.
+The start is the model before training. The result is the step whose weights are kept: the last step, an earlier and
+better step, or step 0. The rate is the learning rate.
+
+The distance between two models is measured on a few answers. Each answer gives the largest change of any token's
+log-probability, and the distance is the root mean square of these changes.
 """
 
 import math
@@ -14,17 +16,17 @@ import numpy as np
 History = Sequence[Mapping[str, float]]  # each step's metrics
 
 # The distance from the start at which a model has moved. Rounding in bf16 gives up to 0.7. RL changes fewer tokens,
-# so it needs less.
+# so its threshold is lower.
 MOVED_NATS = {"loss": 2.0, "kl": 1.0, "reward": 1.0}
-LARGE_FALL_SHARE = 0.2  # of the held-out loss, which shows that the model moved whatever its distance
+LARGE_FALL_SHARE = 0.2  # a held-out loss that falls by more than this share shows a move, at any distance
 ENOUGH_HELD_OUT = 10  # examples
 OVERFITTED_SHARE = 0.7  # a training loss below this share of the held-out loss comes from learning by heart
 LEAST_FALL_SHARE = 0.1  # of the training loss, where nothing is held out
 CLEAR_ERRORS = 2  # a change of more standard errors than this is unlikely to be chance
-AGREEING_SHARE = 0.5  # of the training reward's rise. A held-out gain that may be this large agrees with it
+AGREEING_SHARE = 0.5  # a held-out gain agrees with training if it may be this share of the training reward's rise
 RATE_CHANGE = 4  # what the advice multiplies or divides the rate by
 HARM_RATE_CHANGE = 10  # where no evaluation beat the start
-LOWER_RATE = "a lower rate"  # as advice; the verdict puts the flag in its place
+LOWER_RATE = "a lower rate"  # a placeholder in advice, which the verdict replaces with --lr and a number
 
 
 class Finding(NamedTuple):
@@ -46,8 +48,8 @@ class Trend(NamedTuple):
         values = [line[name] for line in history if name in line] or [0.0]
         quarter = math.ceil(len(values) / 4)
         first, last = values[:quarter], values[-quarter:]
-        error = math.inf  # one value has no variance to estimate it from
-        if quarter > 1:  # the two means' squared standard errors add up, and np.var lacks Bessel's correction
+        error = math.inf  # one value has no variance to estimate the error from
+        if quarter > 1:  # the two means' squared standard errors add up. The - 1 is Bessel's correction
             error = math.sqrt((np.var(first) + np.var(last)) / (quarter - 1))
         return Trend(float(np.mean(first)), float(np.mean(last)), error)
 
@@ -73,7 +75,7 @@ class Verdict(NamedTuple):
     held_out: HeldOut | None
     distance: float  # of the last step from the start, in nats
     rate: float | None  # None where nothing was trained
-    is_measured: bool = False  # whether the run chose its own rate by trying updates, so that it is as high as is safe
+    is_measured: bool = False  # whether the run found the highest safe rate by trying updates
     damage: Sequence[Finding] = ()  # faults in the model's answers
     lacks: str = ""  # what the steps lacked, if they had nothing to learn from
 
@@ -127,7 +129,7 @@ class Verdict(NamedTuple):
         return remarks
 
     def evidence(self) -> str:
-        """Returns a clause that says how the held-out metric changed or, without one, the training metric."""
+        """Returns a clause that says how the held-out metric changed, or else how the training metric did."""
         trend = self.trend
         held_out = self.held_out
         training = f"the training {self.metric} went from {trend.first:.3f} to {trend.last:.3f}"
@@ -164,20 +166,20 @@ class Verdict(NamedTuple):
         held_out = self.held_out
         if held_out and self.metric != "reward" and held_out.result < (1 - LARGE_FALL_SHARE) * held_out.start:
             return True
-        if self.metric == "reward" and self.has_learned:  # a few tokens that decide may be all that had to move
+        if self.metric == "reward" and self.has_learned:  # changing a few decisive tokens may be enough
             return True
         return self.distance > MOVED_NATS[self.metric]
 
     @property
     def has_learned(self) -> bool:
-        """Whether the held-out metric has clearly improved or, where that can't tell, the training metric."""
+        """Whether the held-out metric has clearly improved. Failing that, the training metric may show learning."""
         trend = self.trend
         held_out = self.held_out
         if held_out and held_out.has_improved:
             return True
         if self.metric != "reward":
             return not held_out and trend.last < (1 - LEAST_FALL_SHARE) * trend.first
-        # A few held-out prompts prove little alone, so a clear rise in training counts where they agree with it.
+        # A few held-out prompts prove little alone, so a clear rise in training counts if the held-out gain agrees.
         rise = trend.last - trend.first
         is_clear = rise > CLEAR_ERRORS * trend.error
         if not held_out:
@@ -200,7 +202,7 @@ class Verdict(NamedTuple):
         """Returns what to train with next, after the held-out metric has got worse."""
         if self.has_overfitted:
             return "fewer --epochs or more data"
-        if not self.has_moved:  # even a small change made it worse, which points to the data and not to the rate
+        if not self.has_moved:  # even a small change did harm, so the data is at fault and not the rate
             return "data that agrees with the held-out data"
         return self.lower_rate(HARM_RATE_CHANGE if self.has_done_harm else RATE_CHANGE)
 
@@ -208,7 +210,7 @@ class Verdict(NamedTuple):
         return f"--lr {self.rate / change:.2g}" if self.rate else "a lower --lr"
 
     def higher_rate(self) -> str:
-        """Returns the flags that would move the model further. For a measured rate, that is only more steps."""
+        """Returns the flags that would move the model further: a higher --lr, unless `is_measured`, or more steps."""
         assert self.rate
         more_steps = f"--max-steps {RATE_CHANGE * self.last_step}"
         if self.is_measured:
@@ -217,7 +219,7 @@ class Verdict(NamedTuple):
 
 
 LOST_VARIETY_SHARE = 0.05  # of the entropy
-SHORT_RESPONSE = 16  # tokens. A short one may well be sure of itself
+SHORT_RESPONSE = 16  # tokens. Low entropy is normal in a response this short
 ONE_RESPONSE_SHARE = 0.9  # of the episodes
 COLLAPSE_FACTOR = 1.5  # an early share within this factor of ONE_RESPONSE_SHARE was high before any training
 MORE_CUT_OFF_SHARE = 0.4  # of the episodes
@@ -227,10 +229,10 @@ def rollout_damage(history: History) -> list[Finding]:
     """Finds faults in the training episodes, whatever their reward: lost variety, or responses that don't end."""
     entropy = Trend.of(history, "entropy")
     length = Trend.of(history, "response_length")
-    commonest = Trend.of(history, "commonest_share")  # of a step's episodes that have its commonest response
+    commonest = Trend.of(history, "commonest_share")  # the share of episodes with a step's commonest response
     cut_off = Trend.of(history, "cut_off")  # the share of responses that reach the token limit
     findings = []
-    # If one response was already very common at first, training is not to blame for it.
+    # If one response was already very common at first, training is not to blame.
     began_varied = COLLAPSE_FACTOR * commonest.first < ONE_RESPONSE_SHARE
     if began_varied and commonest.last > ONE_RESPONSE_SHARE:
         findings.append(Finding(f"{commonest.last:.0%} of the late episodes are one response, whatever the prompt"))

@@ -1,7 +1,7 @@
 """The end of a run: its sample answers, its verdict, and the files that it leaves.
 
 The start is the model before training, and counts as step 0. The result is the step whose weights the run delivers,
-which may be an earlier one than the last. The verdict is the closing text on whether training has helped, and is
+and need not be the last step. The verdict is the closing text on whether training has helped, and is
 about `run.shown[0]`: the loss, the KL or the reward.
 """
 
@@ -49,7 +49,7 @@ def samples_if_possible(sample: Callable[[], Samples], policy: Role) -> Samples:
     try:
         return sample()
     except torch.OutOfMemoryError:
-        if policy.network.sharded:  # all processes take part in each pass, so one can't skip the rest alone
+        if policy.network.sharded:  # all processes take part in each pass, so no process can skip the rest alone
             raise
         say("There is no memory for sample answers, so the verdict has not read any.")
         return Samples()
@@ -60,7 +60,7 @@ def held_out_figures(run: Run, metric: str) -> HeldOut | None:
     scores = run.candidates.scores
     if run.step not in scores:
         return None
-    sign = score_sign(metric)  # scores are higher for better, so a loss's or a KL's are negated
+    sign = score_sign(metric)  # a higher score is better, so a score is a negated loss or KL
     start, result, last = (sign * mean_of_known(scores[step]) for step in (0, run.result_step, run.step))
     compared_step = run.result_step or run.step  # where the result is the start, the last step shows what training did
     gain = run.candidates.gain(earlier=0, later=compared_step)
@@ -87,7 +87,7 @@ def lone_verdict(run: Run) -> str:
 
 
 def result_metrics(run: Run) -> Metrics:
-    """Returns the training metrics of the result's step, with those of its evaluation under `eval_` names."""
+    """Returns the training metrics of the result's step, and the result's held-out metrics under `eval_` names."""
     metrics: Metrics = dict(run.until_result()[-1]) if run.result_step else {"step": 0}
     if run.evaluation:
         metrics |= {f"eval_{name}": value for name, value in run.evaluation.metrics.items()}
@@ -138,7 +138,7 @@ def write_reports(run: Run, folder: RunFolder, samples: Samples) -> None:
 
 
 def checkpoint_note(run: Run, folder: RunFolder) -> str:
-    """Returns a sentence that says where the last checkpoint is, and the best one."""
+    """Returns a sentence that says where the last checkpoint and the best step's weights are."""
     last = f"The last checkpoint is {folder.checkpoints()[-1]}"
     if run.candidates.best == run.step:
         return f"{last}, also the best."
@@ -155,17 +155,18 @@ def finish(
     lacks: str = "",
     sample: Callable[[], Samples] | None = None,
 ) -> Outcome:
-    """Writes the result and says what it is worth. The card comes last, and marks the run as finished.
+    """Writes the result and prints the verdict. The model card is written last, and marks the run as finished.
 
-    `roles` are the policy and the reference, if they can answer. `damage` is the faults that the recipe has found, and
-    `lacks` is what its steps lacked if they had nothing to learn from. `sample` is its own way to make samples.md.
+    `roles` are the policy and the reference, or None for a model that can't answer. `damage` is the faults that the
+    training script has found. `lacks` is what the steps lacked, if they had nothing to learn from. `sample` replaces
+    `sample_answers` as the maker of samples.md.
     """
     folder = job.folder
     files: list[str] = []  # the names of the result's files, once they are written
     write: Write | None = None
     if folder:
         write = run.export()  # before the samples, for which a TPU's model leaves its device
-        # An earlier result's card must go before its weights are replaced, so then `complete_folder` writes them.
+        # In a finished folder, the weights wait for `complete_folder`, which first removes the earlier result's card.
         if not folder.is_finished:
             on_main(lambda: files.extend(write_files(folder.path, write)))
 

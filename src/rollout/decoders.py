@@ -1,7 +1,7 @@
-"""From the tokens so far to the next one, for episodes that start and end at different times.
+"""Decoding the next token, for episodes that start and end at different times.
 
-A strip is the key-value cache of one prompt or of one response. `uniform` holds a random number for each episode,
-which decides its next token. A graph is a CUDA graph, and needs the same batch size and tensors at every step.
+A strip is the key-value cache of one prompt or of one response. `uniform` holds the random number that decides
+each episode's next token. A graph is a CUDA graph, and needs the same batch size and tensors at every step.
 """
 
 from collections.abc import Callable
@@ -25,23 +25,26 @@ Episodes = np.ndarray  # their numbers, in rising order
 # From states, logits and uniform numbers to a row for each sequence: a token's id, log-probability, entropy and value.
 Draw = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-# Without flash attention unused strips are read too, so they are dropped once only this share is in use.
+# Only flash attention skips free strips. Without it, they are dropped once the share in use falls to this.
 USED_SHARE = 0.7
-SMALLEST_GRAPH = 32  # rows. Fewer take a GPU as long
-GRAPH_SHRINKING = 4  # recording takes several steps' time, so a graph is kept until one this much smaller would do
+SMALLEST_GRAPH = 32  # rows. A GPU is no faster on fewer
+GRAPH_SHRINKING = 4  # recording takes several steps' time, so a graph is replaced only to shrink by this factor
 
 
 class Decoder(Protocol):
     can_extend: bool  # if not, an episode leaves the decoder after each turn
 
     def start(self, waiting: Episodes, uniform: np.ndarray) -> np.ndarray:
-        """Starts the first waiting episodes, and returns a row of `Draw` for each. Without room, there is none."""
+        """Starts the first waiting episodes, as many as have room. Returns a row of `Draw` for each, or no rows."""
 
     def step(self, running: Episodes, lengths: np.ndarray, tokens: np.ndarray, uniform: np.ndarray) -> np.ndarray:
-        """Returns a row of `Draw` for each episode, which has generated `lengths` tokens, the latest being `tokens`."""
+        """Returns a row of `Draw` for each episode, given its count of generated tokens and its latest token."""
 
     def extend(self, episodes: Episodes, lengths: np.ndarray, tokens: list[Tokens]) -> None:
-        """Computes further tokens for each episode, without drawing any. The first is the latest of its `lengths`."""
+        """Caches `tokens` for each episode, without drawing any.
+
+        An episode's `tokens` begin with its latest generated token, which `lengths` already counts.
+        """
 
     def release(self, ended: Episodes) -> None: ...
 
@@ -60,7 +63,10 @@ class StepInputs(NamedTuple, Generic[Array]):
 
 
 class GroupDecoder:
-    """For models whose sequences can be packed into one row. Neighbours with one prompt share its prefill and strip."""
+    """For models whose sequences can be packed into one row.
+
+    Consecutive episodes with the same prompt share that prompt's prefill and strip.
+    """
 
     can_extend = True
 
@@ -74,49 +80,53 @@ class GroupDecoder:
         graph: GraphRunner,
         kernel: AttentionKernel,
     ) -> None:
-        """`prompts` has one for each episode. `memory` splits a prefill into passes that fit."""
+        """`prompts` has each episode's prompt. `memory` splits a prefill into passes that fit."""
         self.network = network
         self.memory = memory
         self.draw = draw
         self.graph = graph
         self.kernel = kernel
-        self.distinct, self.prompt_of = distinct_neighbours(prompts)
-        self.prompt_lengths = np.array([len(prompt) for prompt in self.distinct])
-        self.unended = np.bincount(self.prompt_of)  # episodes of each prompt
-        self.largest_group = int(self.unended.max())
-        self.prefilled = 0  # prompts
-        self.waiting = len(prompts)  # episodes
+        self.distinct_prompts, self.prompt_of = distinct_neighbours(prompts)
+        self.prompt_lengths = np.array([len(prompt) for prompt in self.distinct_prompts])
+        self.unended_per_prompt = np.bincount(self.prompt_of)  # counts of episodes
+        self.largest_group = int(self.unended_per_prompt.max())
+        self.prefilled = 0  # how many of the distinct prompts
+        self.waiting_count = len(prompts)  # of episodes
         self.graph_rows = size.responses
 
-        self.prompts = Strips(size.prompts, capacity=int(self.prompt_lengths.max()), holders=len(self.distinct))
+        self.prompt_strips = Strips(
+            size.prompts, capacity=int(self.prompt_lengths.max()), holders=len(self.distinct_prompts)
+        )
         # The idle rows of a graph's batch write to a spare strip.
-        self.responses = Strips(size.responses, capacity=size.new_tokens, holders=len(prompts), has_spare=graph.enabled)
+        self.response_strips = Strips(
+            size.responses, capacity=size.new_tokens, holders=len(prompts), has_spare=graph.enabled
+        )
         self.last_states: dict[int, Tensor] = {}  # of each prefilled prompt
 
     def prefill(self) -> None:
-        """Caches as many further prompts as there are free strips for, since a pass costs much the same for one."""
+        """Caches further prompts in all free strips, since a pass costs much the same for many prompts as for one."""
         first = self.prefilled
-        self.prefilled = min(first + len(self.prompts.free), len(self.distinct))
-        self.prompts.lend(np.arange(first, self.prefilled))
+        self.prefilled = min(first + len(self.prompt_strips.free), len(self.distinct_prompts))
+        self.prompt_strips.lend(np.arange(first, self.prefilled))
         # `row.predictors` has the place before each answer token. With one dummy token, that is each prompt's end.
-        examples = [Example(prompt, NO_ANSWER) for prompt in self.distinct[first : self.prefilled]]
+        examples = [Example(prompt, NO_ANSWER) for prompt in self.distinct_prompts[first : self.prefilled]]
         for group in self.memory.group(self.network, examples):
-            prompts = first + np.array(group)
+            prompt_indices = first + np.array(group)
             row = Row([examples[index] for index in group], self.network.device, self.network.kernels)
-            prefill = Prefill(row, self.prompts, self.prompts.strip_of[prompts])
+            prefill = Prefill(row, self.prompt_strips, self.prompt_strips.strip_of[prompt_indices])
             hidden = self.network.run(row.ids, row.positions, row=prefill)[0, row.predictors]
-            self.last_states |= zip(prompts.tolist(), hidden, strict=True)
+            self.last_states |= zip(prompt_indices.tolist(), hidden, strict=True)
 
     def start(self, waiting: Episodes, uniform: np.ndarray) -> np.ndarray:
-        episodes = waiting[: len(self.responses.free)]
+        episodes = waiting[: len(self.response_strips.free)]
         needs_prefill = len(episodes) > 0 and self.prompt_of[episodes[-1]] >= self.prefilled
         if needs_prefill:
             self.prefill()
         episodes = episodes[self.prompt_of[episodes] < self.prefilled]
         if not len(episodes):
             return np.zeros(0)
-        self.responses.lend(episodes)
-        self.waiting -= len(episodes)
+        self.response_strips.lend(episodes)
+        self.waiting_count -= len(episodes)
         self.copy_recurrent_states(episodes)
 
         hidden = torch.stack([self.last_states[prompt] for prompt in self.prompt_of[episodes]])
@@ -124,42 +134,42 @@ class GroupDecoder:
         return self.draw(hidden, self.network.logits(hidden), own_uniform).cpu().numpy()
 
     def copy_recurrent_states(self, episodes: Episodes) -> None:
-        """Copies the linear-attention states of each episode's prompt to its response's strip, to go on from there."""
-        sources = to_device([self.prompts.strip_of[self.prompt_of[episodes]]], self.network.device)
-        targets = to_device([self.responses.strip_of[episodes]], self.network.device)
-        for name, states in self.prompts.tensors.items():
+        """Copies each episode's linear-attention states from the prompt's strip to the response's strip."""
+        sources = to_device([self.prompt_strips.strip_of[self.prompt_of[episodes]]], self.network.device)
+        targets = to_device([self.response_strips.strip_of[episodes]], self.network.device)
+        for name, states in self.prompt_strips.tensors.items():
             if name.kind == RECURRENT:
-                self.responses.tensor(name, states)[targets.to(states.device)] = states[sources.to(states.device)]
+                self.response_strips.tensor(name, states)[targets.to(states.device)] = states[sources.to(states.device)]
 
     def extend(self, episodes: Episodes, lengths: np.ndarray, tokens: list[Tokens]) -> None:
         network = self.network
         additions = []
-        for episode, length, own in zip(episodes, lengths, tokens, strict=True):
+        for episode, length, added in zip(episodes, lengths, tokens, strict=True):
             prompt = self.prompt_of[episode]
             addition = Addition(
-                tokens=own,
-                strip=int(self.responses.strip_of[episode]),
+                tokens=added,
+                strip=int(self.response_strips.strip_of[episode]),
                 filled=int(length) - 1,  # the latest token is not yet cached
-                prompt_strip=int(self.prompts.strip_of[prompt]),
+                prompt_strip=int(self.prompt_strips.strip_of[prompt]),
                 prompt_length=int(self.prompt_lengths[prompt]),
             )
             additions.append(addition)
-        as_prompts = [Example(own, NO_ANSWER) for own in tokens]  # only to split them into passes by their lengths
+        as_prompts = [Example(added, NO_ANSWER) for added in tokens]  # only for `memory.group` to read the lengths
         for group in self.memory.group(network, as_prompts):
             chosen = [additions[index] for index in group]
-            row = Extension(chosen, self.prompts, self.responses, network.device, network.kernels)
+            row = Extension(chosen, self.prompt_strips, self.response_strips, network.device, network.kernels)
             network.run(row.ids, row.positions, row=row)
 
     def release(self, ended: Episodes) -> None:
         """Frees the strips of ended episodes and of prompts with no episode left, and may shrink the cache."""
-        self.responses.take_back(ended)
-        np.subtract.at(self.unended, self.prompt_of[ended], 1)
-        prompts = np.unique(self.prompt_of[ended])
-        self.prompts.take_back(prompts[self.unended[prompts] == 0])
+        self.response_strips.take_back(ended)
+        np.subtract.at(self.unended_per_prompt, self.prompt_of[ended], 1)
+        prompt_indices = np.unique(self.prompt_of[ended])
+        self.prompt_strips.take_back(prompt_indices[self.unended_per_prompt[prompt_indices] == 0])
         # Free strips stay if waiting episodes will take them, flash attention skips them, or a graph needs its tensors.
-        if self.waiting or self.kernel == AttentionKernel.FLASH or self.graph.enabled:
+        if self.waiting_count or self.kernel == AttentionKernel.FLASH or self.graph.enabled:
             return
-        for strips in (self.prompts, self.responses):
+        for strips in (self.prompt_strips, self.response_strips):
             in_use = strips.count - len(strips.free)
             if in_use <= USED_SHARE * strips.count:
                 strips.drop_free()
@@ -167,56 +177,59 @@ class GroupDecoder:
     def batch_rows(self, live: int) -> int:
         """Returns the next step's batch size: `live`, or a CUDA graph's fixed size, which idle rows fill up.
 
-        Once few enough episodes are left, it drops the graph, so that a smaller one is recorded.
+        Drops the graph once few enough episodes are left, so that a smaller graph is recorded.
         """
         if not self.graph.enabled:
             return live
         smaller = self.graph_rows // GRAPH_SHRINKING
-        unended = int(self.unended.sum())  # also those that wait for their environments
-        if not self.waiting and max(unended, SMALLEST_GRAPH) <= smaller:
+        unended = int(self.unended_per_prompt.sum())  # includes episodes that wait for their environments
+        if not self.waiting_count and max(unended, SMALLEST_GRAPH) <= smaller:
             self.graph_rows = smaller
             self.graph.forget()
         return self.graph_rows
 
     def step(self, running: Episodes, lengths: np.ndarray, tokens: np.ndarray, uniform: np.ndarray) -> np.ndarray:
         rows = self.batch_rows(len(running))
-        prompts = self.prompt_of[running]
-        prompt_lengths = self.prompt_lengths[prompts]
-        # A span is how many slots (tokens) of each strip attention reads. `seats` is the most rows that read one strip.
+        prompt_indices = self.prompt_of[running]
+        prompt_lengths = self.prompt_lengths[prompt_indices]
+        # Attention reads the first `span` slots of each strip. A slot holds one token.
         if self.graph.enabled:  # a graph has one shape for all steps
             rows_per_prompt = self.largest_group
-            prompt_span, response_span = self.prompts.capacity, self.responses.capacity
+            prompt_span, response_span = self.prompt_strips.capacity, self.response_strips.capacity
         else:
-            rows_per_prompt = int(np.bincount(prompts).max())
+            rows_per_prompt = int(np.bincount(prompt_indices).max())
             prompt_span, response_span = whole_slots(prompt_lengths.max()), whole_slots(lengths.max())
 
         def forward(inputs: StepInputs[Tensor]) -> Tensor:
-            of_prompts = StripReader(inputs.of_prompts, self.prompts.capacity, prompt_span)
-            of_responses = StripReader(inputs.of_responses, self.responses.capacity, response_span)
-            step = DecodingStep(self.prompts, self.responses, of_prompts, of_responses, self.kernel)
+            of_prompts = StripReader(inputs.of_prompts, self.prompt_strips.capacity, prompt_span)
+            of_responses = StripReader(inputs.of_responses, self.response_strips.capacity, response_span)
+            step = DecodingStep(self.prompt_strips, self.response_strips, of_prompts, of_responses, self.kernel)
             positions = inputs.of_prompts.position  # counted from the prompt's start, so in the whole sequence
             hidden = self.network.run(inputs.tokens[:, None], positions[:, None], row=step)[:, 0]
             return self.draw(hidden, self.network.logits(hidden), inputs.uniform.float())
 
         idle = np.zeros(rows - len(running), np.int64)
+        # `readers` tells each row which strip to read. `seats` is the most rows that read one strip.
         inputs = StepInputs(
             tokens=np.concatenate([tokens, idle]),
             uniform=np.concatenate([uniform, idle], dtype=np.float64),
-            of_prompts=self.prompts.readers(
-                prompts,
+            of_prompts=self.prompt_strips.readers(
+                prompt_indices,
                 lengths=prompt_lengths,
                 positions=prompt_lengths + lengths - 1,
                 rows=rows,
                 seats=rows_per_prompt,
             ),
-            of_responses=self.responses.readers(running, lengths=lengths, positions=lengths - 1, rows=rows, seats=1),
+            of_responses=self.response_strips.readers(
+                running, lengths=lengths, positions=lengths - 1, rows=rows, seats=1
+            ),
         )
         drawn = self.graph.run(forward, inputs, self.network.device)
         return drawn.cpu().numpy()[: len(running)]  # the step's one wait for the device
 
 
 def distinct_neighbours(prompts: list[Tokens]) -> tuple[list[Tokens], np.ndarray]:
-    """The prompts without those that repeat the one before, and each prompt's place among them."""
+    """Returns the prompts without consecutive repeats, and each given prompt's index in that shorter list."""
     distinct: list[Tokens] = []
     places = []
     for prompt in prompts:
@@ -227,7 +240,7 @@ def distinct_neighbours(prompts: list[Tokens]) -> tuple[list[Tokens], np.ndarray
 
 
 class LibraryDecoder:
-    """For every other model, through its own forward and cache: one batch after another, padded on the left."""
+    """For every other model, through the model's forward and cache: one batch after another, padded on the left."""
 
     can_extend = False
 
@@ -241,7 +254,7 @@ class LibraryDecoder:
         self.mask = torch.empty(0)  # [running, tokens so far]
 
     def start(self, waiting: Episodes, uniform: np.ndarray) -> np.ndarray:
-        if len(self.running):  # the next batch starts only when this one has ended
+        if len(self.running):  # the next batch starts only when the current batch has ended
             return np.zeros(0)
         self.running = waiting[: self.batch_size]
         self.cache = None

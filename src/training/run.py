@@ -35,11 +35,11 @@ SAVE_SECONDS = 600
 ROLLOUT_LOG = "rollouts.jsonl"
 JsonFiles = Mapping[str, object]
 Write = Callable[[Path], None]  # writes a model's files to a folder
-ExportResult = Callable[[Role, JsonFiles], Write]  # all processes gather the result, and one then writes it
+ExportResult = Callable[[Role, JsonFiles], Write]  # all processes gather the result, and the first process writes it
 
 
 class Trainee(NamedTuple):
-    """What a run trains: the optimizer, the role that becomes the result, and JSON files to save with it."""
+    """What a run trains: the optimizer, the role that becomes the result, and JSON files for the result."""
 
     optimizer: Optimizer
     role: Role
@@ -52,14 +52,14 @@ class RecipeState:
 
     kl_coef: float = 0.0
     rewards_hash: str | None = None  # of the reward functions' code
-    judged_from: int = 0  # the step at which that last changed
+    judged_from: int = 0  # the step at which `rewards_hash` last changed
     # These have an entry for each example, so they are stale once the data changes.
     reference_log_probs: Tensor | None = None  # [examples, answers]
     start_scores: list[float] | None = None  # of the held-out examples
     start_responses: list[list[list[int]]] | None = None  # to each held-out prompt, a group of token ids
 
     def restore(self, saved: dict[str, Any], *, is_same_data: bool) -> None:
-        """Takes the saved values. If the data has changed, those with an entry for each example are left out."""
+        """Takes the saved values. If the data has changed, the fields with an entry for each example are left out."""
         for name, value in saved.items():
             if is_same_data or name not in ("reference_log_probs", "start_scores", "start_responses"):
                 setattr(self, name, value)
@@ -96,7 +96,7 @@ class Run:
         self.stops = StopRequests(self.save_alone)
         self.directory = Path.cwd()  # kept, since a reward function may change the working directory
         self.candidates = Candidates({})  # the held-out scores by step, and the best step's weights
-        self.evaluation: Evaluation | None = None  # the latest. After the last step, that of the result
+        self.evaluation: Evaluation | None = None  # the latest or, after the last step, the result's
         self.distance = 0.0  # of the last step from the start, in nats
 
     @property
@@ -113,7 +113,7 @@ class Run:
         """Sets what is trained, and resumes if there is a checkpoint. `state` must have its starting values by now.
 
         The result is the `role`, with further `files`. `rewards` is a hash of the reward functions' code, by which a
-        resume notices that they were edited.
+        resume notices an edit to that code.
         """
         self.trainee = Trainee(optimizer, role, files or {})
         if not self.folder:
@@ -156,7 +156,7 @@ class Run:
 
     @property
     def rate(self) -> float:
-        """The run's --lr or, without one, the --lr whose schedule would give the same sum of rates."""
+        """The run's --lr. If the run chose its rates, this is the --lr that would give the same sum over the steps."""
         if self.optimizer.step_size.is_fixed:
             return self.optimizer.step_size.now.peak
         steps_done = self.step
@@ -167,7 +167,7 @@ class Run:
 
     @property
     def result_step(self) -> int:
-        """The step whose weights become the result: the last one, or a better one before it."""
+        """The step whose weights become the result: the last step, or an earlier and better step."""
         return self.candidates.result(self.step) if self.folder else self.step
 
     def log(self, metrics: Metrics) -> None:
@@ -175,7 +175,7 @@ class Run:
         self.metrics |= metrics
 
     def steps(self, batches: Iterable[T], watch: Watch) -> Iterator[T]:
-        """Yields the batches that are left. After each come its metrics and, when due, an evaluation and a checkpoint.
+        """Yields the batches that are left. After each batch, logs the metrics, and evaluates and saves when due.
 
         `watch` has the recipe's evaluation. Afterwards the model has the weights of the result.
         """
@@ -195,11 +195,11 @@ class Run:
                 self.evaluation = watch.evaluate()
 
     def train(self, folder: RunFolder, batches: Iterable[T], watch: Watch) -> Iterator[T]:
-        """Yields each batch that is left. When the recipe has trained on it, logs, evaluates and saves as is due."""
+        """Yields each batch that is left. Once the recipe has trained on the batch, logs, evaluates and saves."""
         self.stack.push(self.save_after_failure)
         with contextlib.ExitStack() as loop:
-            # A step's error is raised in the recipe, not in this generator, so this `with` would stay open. The run's
-            # own stack then closes `loop`. Closing it twice is harmless.
+            # An error in a step is raised in the recipe and never reaches this generator, so this `with` can't close
+            # `loop` then. `self.stack` does, and closing `loop` twice is harmless.
             self.stack.enter_context(loop)
             loop.enter_context(self.stops.listening())
             if self.step > 0:
@@ -228,17 +228,17 @@ class Run:
 
     def catch_up_after_resume(self, folder: RunFolder, watch: Watch) -> None:
         """Brings best/ and the evaluations to where they would be right after the checkpoint's step."""
-        if not self.candidates.scores:  # there were none yet, or the data or the rewards have changed
+        if not self.candidates.scores:  # no evaluation had run yet, or the data or the rewards have changed
             on_main(lambda: folder.set_best_aside(self.step))
         evaluation_was_missed = self.evaluation_is_due() and self.step not in self.candidates.scores
         if evaluation_was_missed:
             self.evaluate(watch)
         else:
-            # `keep_best` writes no best/ at a run's last step. If the run now goes on past it, that step needs one.
+            # `keep_best` writes no best/ at a run's last step. If the run now goes further, best/ must be written.
             self.keep_best()
 
     def rewind_logs(self, folder: RunFolder) -> None:
-        """Removes what the logs hold of steps after the one that the run starts from."""
+        """Cuts the logs back to the step that the run starts from."""
         lines = "".join(json.dumps(line) + "\n" for line in self.history)
         on_main(lambda: write_text(folder.path / "metrics.jsonl", lines))
         on_main(lambda: folder.cut_log(ROLLOUT_LOG, self.step))
@@ -258,7 +258,7 @@ class Run:
     def judged(self) -> list[Metrics]:
         """Returns the metrics of the steps that can be compared: those since a reward last changed.
 
-        If there has been no step since then, it returns the last step's.
+        If there has been no step since that change, returns the last step's metrics.
         """
         first = min(self.state.judged_from, len(self.history) - 1)
         return self.history[first:]
@@ -280,7 +280,7 @@ class Run:
         self.keep_best()
 
     def keep_best(self) -> None:
-        """Writes best/ if the current step is the best. At the last step, it removes best/ instead."""
+        """Writes best/ if the current step is the best. If that step is also the last, removes best/ instead."""
         if not self.folder or self.candidates.best != self.step:
             return
         best = self.folder.path / "best"
@@ -301,7 +301,7 @@ class Run:
         return state, self.settings, write
 
     def save_checkpoint(self) -> None:
-        """Writes a checkpoint and removes those beyond --keep-checkpoints. All processes call this."""
+        """Writes a checkpoint and keeps only the newest --keep-checkpoints. All processes call this."""
         folder = self.folder
         assert folder
         state, settings, write = self.checkpoint()
@@ -323,7 +323,7 @@ class Run:
     def save_alone(self) -> bool:
         """Saves the finished steps without the other processes, which may be waiting anywhere.
 
-        Returns False if it can't, as in a sharded run.
+        Returns False if saving is impossible, as in a sharded run.
         """
         if not self.folder or not self.step or self.is_saved():
             return True
@@ -348,10 +348,10 @@ class Run:
 
         All processes call this at the same points, where the state is that of a finished step.
         """
-        number = max(gather([self.stops.number]))  # the signal's, or 0 without one
-        if number:
+        signal_number = max(gather([self.stops.number]))  # 0 if no signal has come
+        if signal_number:
             if not all(gather([self.is_saved()])):
                 self.save_checkpoint()
             say(f"Stopped after step {self.step} and saved. The same command resumes.")
             leave_processes()
-            raise Stopped(SIGNAL_STATUS + number)
+            raise Stopped(SIGNAL_STATUS + signal_number)

@@ -12,17 +12,17 @@ from types import FrameType
 from src.errors import Stopped
 
 STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGINT", "SIGHUP")]
-GRACE_SECONDS = 5  # that a signal waits for the user's code
-SIGNAL_STATUS = 128  # plus the signal's number is the exit status, as in a shell
-LONG_SECONDS = 60  # after which a call of the user's may be hanging
-LONG_FACTOR = 5  # a call is very long only if it also takes this many times the longest before it
+GRACE_SECONDS = 5  # how long a call of the user's code may run before a signal interrupts the call
+SIGNAL_STATUS = 128  # the exit status is this plus the signal's number, as in a shell
+LONG_SECONDS = 60  # a call of the user's code that runs longer may be hanging
+LONG_FACTOR = 5  # a call is very long only if it also takes this many times as long as any earlier call
 
 
 @functools.cache
 def give_children_default_handlers() -> None:
     """Makes a forked child, as in a reward's multiprocessing.Pool, die of SIGTERM as usual.
 
-    Python drops a signal that reaches a child while it is being forked, so signals are blocked until that is over.
+    Python drops a signal that reaches a child during the fork, so signals are blocked until the fork is over.
     """
 
     def unblock() -> None:
@@ -40,15 +40,15 @@ def give_children_default_handlers() -> None:
 
 
 class StopRequests:
-    """Notes a signal, for the run to act on at a step's end. In a long call of the user's code, it acts at once."""
+    """Notes a signal, for the run to act on at a step's end. A long call of the user's code is stopped at once."""
 
     def __init__(self, save: Callable[[], bool]) -> None:
-        """`save` saves the finished steps without the other processes, and says whether it could."""
+        """`save` saves the finished steps without the other processes, and returns whether it succeeded."""
         self.save = save
         self.saving = threading.Lock()
-        self.number = 0  # of the signal that has come
+        self.number = 0  # of the signal that has come, or 0
         self.is_reminder = False  # whether the next signal is a repeat sent by `watch`, and so no second Ctrl-C
-        self.call_started: float | None = None
+        self.call_started: float | None = None  # None unless the user's code is running
         self.longest_call = 0.0
 
     @contextlib.contextmanager
@@ -64,15 +64,15 @@ class StopRequests:
             yield
 
     def handle(self, number: int, _: FrameType | None) -> None:
-        """Notes the signal. If the user's code has been running for long, it saves and exits at once.
+        """Notes the signal. Saves and exits at once if a call of the user's code has run for over GRACE_SECONDS.
 
-        A second Ctrl-C doesn't wait for the step's end.
+        A second Ctrl-C always exits at once, and tries to save first only if the user's code is running.
         """
         is_repeated = number == self.number and not self.is_reminder
         is_second_interrupt = is_repeated and number == signal.SIGINT
         self.is_reminder = False
         self.number = number
-        started = self.call_started  # None unless the user's code is running
+        started = self.call_started
         if started and (is_second_interrupt or time.monotonic() - started > GRACE_SECONDS):
             self.call_started = None  # so that a further signal doesn't start a save inside this one
             is_saved = self.save_once()
@@ -84,7 +84,7 @@ class StopRequests:
             raise KeyboardInterrupt
 
     def save_once(self) -> bool:
-        """Saves under a lock, since the signal handler and the watchdog's thread may both try to."""
+        """Saves under a lock, since the signal handler and the watchdog's thread may save at the same time."""
         with self.saving:
             return self.save()
 
@@ -105,14 +105,14 @@ class StopRequests:
         finally:
             self.call_started = None
             has_returned.set()
-            watchdog.join()  # it may be saving, and the weights must stay as they are until then
+            watchdog.join()  # the watchdog may be saving, and the weights must not change meanwhile
             self.longest_call = max(self.longest_call, time.monotonic() - started)
 
     def watch(self, label: str, started: float, has_returned: threading.Event) -> None:
         """The watchdog's thread, which saves and warns if the call takes very long.
 
-        `handle` only notes a signal that comes early in the call. This sends it again once GRACE_SECONDS have passed,
-        so that `handle` then saves and exits.
+        `handle` only notes a signal that comes early in the call. The watchdog sends that signal again once
+        GRACE_SECONDS have passed, so that `handle` then saves and exits.
         """
         patience = max(LONG_SECONDS, LONG_FACTOR * self.longest_call)
         while not has_returned.wait(GRACE_SECONDS):
