@@ -1555,7 +1555,7 @@ PATH_OR_GLOB = re.compile(r"^[./~]|[*?[]")
 
 
 def is_hub_name(source: str) -> bool:
-    """Whether the source is taken for a Hub data set: it neither exists here nor looks like a path."""
+    """Whether the source counts as a Hub data set's name, since it neither exists here nor looks like a path."""
     path = Path(source).expanduser()
     return not (path.exists() or kind_of(path) in FILE_KINDS or PATH_OR_GLOB.search(source))
 
@@ -1581,7 +1581,7 @@ def read_records(source: str, wanted: Selection) -> Iterator[Any]:
 
 
 def source_files(source: str, wanted: Selection) -> list[Path]:
-    """Lists every file that the source's records may depend on. For a Hub data set, those are its cache files."""
+    """Lists every file that the source's records may depend on. A Hub data set gives its cache files."""
     path = Path(source).expanduser()
     if is_hub_name(source):
         return [Path(file["filename"]) for file in open_dataset(source, wanted).cache_files]
@@ -1593,7 +1593,10 @@ def source_files(source: str, wanted: Selection) -> list[Path]:
 
 
 def read_file(path: Path, wanted: Selection) -> Iterator[Any]:
-    """Yields a file's records. Text goes through the standard library, since `datasets` retypes "007" and dates."""
+    """Yields a file's records.
+
+    The standard library reads text files, since `datasets` changes the type of strings such as "007" and dates.
+    """
     kind = kind_of(path)
     if kind not in FILE_KINDS:
         raise UserError(f"unknown kind of file. Use one of {', '.join(FILE_KINDS)}; the text ones also as .gz.")
@@ -1631,9 +1634,9 @@ def without_padding_fields(value: Any, feature: Any, in_tools: bool = False) -> 
     """Returns the value without the null fields in its tools and tool calls.
 
     Arrow gives all dicts of a column the same keys, so {"a": 1} and {"b": 2} come back as {"a": 1, "b": None} and
-    {"a": None, "b": 2}. A value that is stored as JSON text is not padded like this, so it keeps its nulls.
+    {"a": None, "b": 2}. A value that is stored as JSON text has no such padding, so its nulls stay.
 
-    `feature` is the value's type in `datasets`, and `in_tools` says that the value lies within one of TOOL_FIELDS.
+    `feature` is the value's type in `datasets`. `in_tools` says that the value lies within one of TOOL_FIELDS.
     """
     if isinstance(feature, dict) and isinstance(value, dict):
         fields = {}
@@ -1651,7 +1654,8 @@ def read_dataset(source: str, wanted: Selection) -> Iterator[Record]:
     """Yields the records of a source that `datasets` opens, without the nulls that Arrow adds to tools."""
     dataset = open_dataset(source, wanted)
     features = dataset.features
-    if not any(f"'{name}'" in str(features) for name in TOOL_FIELDS):
+    has_tool_fields = any(f"'{name}'" in str(features) for name in TOOL_FIELDS)  # at any depth
+    if not has_tool_fields:
         yield from dataset
         return
     for record in dataset:
@@ -4444,17 +4448,17 @@ def without_padding(ids: list[int], pad: int | None) -> list[int]:
 
 
 # ---- src/data/exporting.py -------------------------------------------------------------------------------------------
-# Showing the data as the model sees it, and writing it out as clean records.
+# Showing the data as the model sees it, and exporting the data as clean records.
 #
-# An item is one tokenized example with its labels. Its `ranks` order its answers, higher for better. A lone answer has 1
-# if it is good and 0 if it is bad.
+# An item is one tokenized example. The item's `ranks` order the answers, higher for better. A lone answer has rank 1 if
+# good and rank 0 if bad.
 
-# The columns that an exported record has in a form of its own.
+# The export rebuilds these columns from the conversation, and never copies them from the original record.
 REWRITTEN_COLUMNS = {*PROMPT_COLUMNS, *CONTEXT_COLUMNS, *itertools.chain(*PAIR_COLUMNS)}
 
 
 def show_first(items: Items, chat: Chat) -> None:
-    """Prints the data's token lengths, and its first item as the model sees it."""
+    """Prints the data's token lengths, and the first item as the model sees it."""
     first = items[0]
     lengths = items.fact("prompt_tokens")  # `fact` gives a number for each item
     say(f"prompt tokens: median {int(np.median(lengths))}, longest {lengths.max()}")
@@ -4463,12 +4467,12 @@ def show_first(items: Items, chat: Chat) -> None:
         say(f"answer tokens: median {median}, longest {items.fact('longest_answer').max()}")
 
     prompt = chat.tokenizer.decode(first.example.prompt)
-    if len(first.loss_mask):  # only SFT's items have one
+    if len(first.loss_mask):  # only SFT's items have a loss mask
         answers = masked_text(first.example.answers[0], first.loss_mask, chat)
     else:
         answers = labelled_answers(first, chat)
     say(f"The first example. Only the text in [[ ]] is trained on.\n{prompt}{answers}")
-    if first.conversation and first.conversation.why:  # the reason for its answers' order
+    if first.conversation and first.conversation.why:  # the reason for the answers' order
         say(f"In record {first.conversation.number}, {first.conversation.why}.")
 
 
@@ -4499,7 +4503,7 @@ def exported(conversation: Conversation, data_kind: DataKind) -> Record:
         return {"text": conversation.answers[0]["content"]}
     is_literal = conversation.prompt[-1]["role"] == LITERAL  # text that bypasses the chat template
     prompt: str | list[Message]
-    answers: list[Any]  # as cells: each a text, or a list of one message
+    answers: list[Any]  # each a string, or a list of one message
     if is_literal:
         prompt = Chat.plain(conversation.prompt)
         answers = [answer["content"] for answer in conversation.answers]
@@ -4515,9 +4519,9 @@ def exported(conversation: Conversation, data_kind: DataKind) -> Record:
         record = {"prompt": prompt, "completion": answers[0]}
 
     if data_kind == DataKind.TASKS:  # a reward function may read any other column
-        for name, cell in conversation.record.items():
+        for name, value in conversation.record.items():
             if column_name(name) not in REWRITTEN_COLUMNS:
-                record[name] = cell
+                record[name] = value
     extras = {"tools": conversation.tools, OPTIONS_COLUMN: conversation.template_options, "margin": conversation.margin}
     return record | {name: value for name, value in extras.items() if value}
 
@@ -4549,7 +4553,7 @@ def several_trained_turns(conversation: Conversation, answer: list[Message]) -> 
 
 def export_data(path: Path, items: Sequence[Item], data_kind: DataKind) -> None:
     """Writes the items' conversations to a new JSONL file."""
-    # SFT may make several items of one conversation. They share its record's `number`, so it is written once.
+    # SFT may make several items of one conversation. Keying by the record's `number` writes the conversation once.
     conversations = {item.conversation.number: item.conversation for item in items if item.conversation}
     records = (exported(conversation, data_kind) for conversation in conversations.values())
     lines = [json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records]
@@ -7285,11 +7289,11 @@ def fuse_norms(model: nn.Module, dtype: torch.dtype) -> None:
 # From hidden states to log-probabilities, without ever holding all tokens' logits.
 
 Logits = Callable[[Tensor], Tensor]  # from [tokens, width] to [tokens, vocabulary]
-Chunkwise = Callable[..., Tensor]  # its inputs, the hidden states first, and its output have a row for each token
+Chunkwise = Callable[..., Tensor]  # takes the hidden states first. Each input and the output have a row per token
 
-CPU_CHUNK_LOGITS = 2**23  # which stay in the processor's cache
+CPU_CHUNK_LOGITS = 2**23  # few enough to stay in the processor's cache
 GPU_CHUNK_LOGITS = 2**26
-CHUNK_MULTIPLE = 32  # tokens, as matrix kernels like them
+CHUNK_MULTIPLE = 32  # tokens, a size that suits matrix kernels
 SMALLEST_CHUNK = 64
 
 
@@ -7301,23 +7305,23 @@ def picked_log_probs(logits_of: Logits, hidden: Tensor, targets: Tensor) -> Tens
 def picked_log_probs_with_gradient(logits_of: Logits, hidden: Tensor, targets: Tensor) -> Tensor:
     """Returns the targets' log-probabilities under a frozen head, and keeps no logits for the backward pass.
 
-    Each token's gradient with respect to its hidden state is computed now, while its logits are at hand.
+    The gradient with respect to the hidden states is computed now, while the logits are at hand.
     """
     detached = hidden.detach().requires_grad_()
     logits = logits_of(detached)
     all_log_probs = F.log_softmax(logits.detach(), -1, dtype=torch.float32)
     log_probs = all_log_probs.gather(1, targets[:, None])
     # The gradient of -log p with respect to the logits is the probabilities, with p - 1 at the target.
-    errors = all_log_probs.exp_().scatter_(1, targets[:, None], log_probs.expm1())
-    (slope,) = torch.autograd.grad(logits, detached, errors.to(logits.dtype))
+    logits_gradient = all_log_probs.exp_().scatter_(1, targets[:, None], log_probs.expm1())
+    (hidden_gradient,) = torch.autograd.grad(logits, detached, logits_gradient.to(logits.dtype))
 
-    # Subtracting these zeros leaves the values as they are, and gives them the gradient `-slope`.
+    # Subtracting zeros leaves the log-probabilities unchanged, but makes their gradient `-hidden_gradient`.
     zeros_with_gradient = hidden - hidden.detach()
-    return log_probs.squeeze(1) - (zeros_with_gradient.float() * slope).sum(-1)
+    return log_probs.squeeze(1) - (zeros_with_gradient.float() * hidden_gradient).sum(-1)
 
 
 def chunk_tokens(hidden: Tensor, vocabulary: int) -> int:
-    """Returns for how many tokens at a time the logits are computed."""
+    """Returns the number of tokens whose logits are computed at a time."""
     tokens = (CPU_CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS) // vocabulary
     return max(tokens - tokens % CHUNK_MULTIPLE, SMALLEST_CHUNK)
 
@@ -7327,7 +7331,8 @@ def in_chunks(
 ) -> Tensor:
     """Computes `plain` for a chunk of tokens at a time, and keeps no chunk's logits for the backward pass.
 
-    If the head `trains`, they are recomputed. If it is frozen, `with_gradient` takes the gradient at once.
+    If the head `trains`, the backward pass recomputes the logits. For a frozen head, `with_gradient` replaces `plain`:
+    it gives the same values, and computes their gradient already in the forward pass.
     """
     compute = plain
     if trains and torch.is_grad_enabled():
@@ -7341,28 +7346,31 @@ def in_chunks(
 
 
 def chunked_log_probs(logits_of: Logits, hidden: Tensor, targets: Tensor, vocabulary: int, *, trains: bool) -> Tensor:
-    """Returns the targets' log-probabilities. `vocabulary` is its size, and `trains` says whether the head does."""
+    """Returns the targets' log-probabilities.
+
+    `vocabulary` is the number of logits for each token. `trains` says whether the head's weights are trained.
+    """
     plain = functools.partial(picked_log_probs, logits_of)
     with_gradient = functools.partial(picked_log_probs_with_gradient, logits_of)
     return in_chunks(plain, with_gradient, hidden, targets, vocabulary=vocabulary, trains=trains)
 
 
 def figures_with_gradient(figures_of: Chunkwise, hidden: Tensor, *others: Tensor) -> Tensor:
-    """Returns `figures_of`'s numbers, [tokens, figures], of which only the first, the loss, has a gradient.
+    """Returns the result of `figures_of`, [tokens, figures]. Only column 0, the loss, has a gradient.
 
-    That gradient is taken now, so that the logits need not be kept.
+    The gradient is computed now, so that the logits need not be kept.
     """
     detached = hidden.detach().requires_grad_()
     figures = figures_of(detached, *others)
-    (slope,) = torch.autograd.grad(figures[:, 0].sum(), detached)
-    zeros_with_gradient = ((hidden - hidden.detach()).float() * slope).sum(-1, keepdim=True)
+    (hidden_gradient,) = torch.autograd.grad(figures[:, 0].sum(), detached)
+    zeros_with_gradient = ((hidden - hidden.detach()).float() * hidden_gradient).sum(-1, keepdim=True)
     return figures.detach() + F.pad(zeros_with_gradient, (0, figures.shape[1] - 1))
 
 
 def chunked_figures(figures_of: Chunkwise, hidden: Tensor, *others: Tensor, vocabulary: int, trains: bool) -> Tensor:
     """Computes any loss over the whole vocabulary.
 
-    `figures_of` gives several numbers for each token, [tokens, figures], of which the first is the loss.
+    `figures_of` gives several numbers for each token, [tokens, figures]. Column 0 is the loss.
     """
     with_gradient = functools.partial(figures_with_gradient, figures_of)
     return in_chunks(figures_of, with_gradient, hidden, *others, vocabulary=vocabulary, trains=trains)
@@ -7980,8 +7988,10 @@ ROTATION_NAME = "apply_rotary_pos_emb"
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: int) -> tuple[Tensor, Tensor]:
     """Applies the rotary embedding to queries and keys, [batch, heads, tokens, size].
 
-    `cos` and `sin` are [batch, tokens, rotated size]. The first half of a head's rotated part pairs with its second
-    half. A direction of -1 gives the transpose, for the backward pass: it swaps the halves of `sin` and their signs.
+    `cos` and `sin` are [batch, tokens, rotated size]. With x1 and x2 as the halves of a head's rotated part:
+
+        direction  1 gives (x1 * cos1 - x2 * sin1, x2 * cos2 + x1 * sin2)
+        direction -1 gives (x1 * cos1 + x2 * sin2, x2 * cos2 - x1 * sin1), the transpose, for the backward pass
     """
     both = torch.cat([query.transpose(1, 2), key.transpose(1, 2)], 2)  # [batch, tokens, heads, size]
     rotated_size = cos.shape[2]
@@ -8013,7 +8023,7 @@ class Rotating(torch.autograd.Function):
 
 
 def rotate_or(theirs: Forward, *inputs: Tensor, **options: object) -> Any:
-    """Uses our rotation for a call with just a query, key, cos and sin of one dtype, and `theirs` for any other."""
+    """Uses our rotation if the call has just a query, key, cos and sin of one dtype. Other calls go to `theirs`."""
     forms = [(part.ndim, part.dtype) if isinstance(part, Tensor) else None for part in inputs]
     # The query and the key have 4 dimensions, and cos and sin have 3.
     is_usual_call = not options and forms == [(dimensions, inputs[0].dtype) for dimensions in (4, 4, 3, 3)]
@@ -8036,9 +8046,9 @@ def rotates_alike(theirs: Forward) -> bool:
 
 @contextlib.contextmanager
 def joint_rotation(layers: Sequence[nn.Module]) -> Iterator[None]:
-    """Makes these layers use our rotation inside the block, if it gives the same results as theirs.
+    """Makes these layers use our rotation inside the block, if the model's rotary function gives the same results.
 
-    The function is replaced only while one of them runs, since other models of the process use it too.
+    Other models in the process share the model's function, so it is replaced only while one of these layers runs.
     """
     names = model_functions(layers[0]) if layers else {}  # the globals of the layers' modeling file
     if ROTATION_NAME not in names or not rotates_alike(names[ROTATION_NAME]):
@@ -8651,7 +8661,7 @@ class MemoryPlan:
 # Finding the models that half precision harms.
 
 HARMFUL_NATS = 0.2  # a token. Models that train well in bf16 lose up to 0.03, and the small Pythias 0.5 to 1.6
-FLOAT32_SHARE = 0.25  # of free memory: what the weights may grow by
+FLOAT32_SHARE = 0.25  # of free memory. The check is skipped if float32 would grow the weights by more
 
 
 class NeedsFloat32(Exception):
@@ -8660,7 +8670,7 @@ class NeedsFloat32(Exception):
 
 @torch.no_grad()
 def mean_loss(model: Any, texts: Sequence[Tokens]) -> float:
-    """Returns the model's mean loss a token on the texts' endings, each as long as the shortest text."""
+    """Returns the model's mean loss per token. Each text is cut from the left to the length of the shortest."""
     length = min(map(len, texts))
     endings = [torch.from_numpy(text[-length:]) for text in texts]
     ids = torch.stack(endings).long().to(model.device)
@@ -8671,7 +8681,8 @@ def mean_loss(model: Any, texts: Sequence[Tokens]) -> float:
 def check_half_precision(model: Any, texts: Sequence[Tokens]) -> None:
     """Raises NeedsFloat32 if the model's loss on the texts is much higher in half precision than in float32.
 
-    The check is skipped if the model spans several devices, or float32 weights would not fit. The model stays as it is.
+    The check is skipped if the model spans several devices, or if float32 weights would not fit. Each tensor gets its
+    dtype back afterwards.
     """
     tensors = itertools.chain(model.parameters(), model.buffers())
     narrow = [(tensor, tensor.dtype) for tensor in tensors if tensor.dtype in (torch.bfloat16, torch.float16)]
@@ -11074,16 +11085,16 @@ class Optimizer:
 # Everything that is settled before weights load: the options, the data, and the run that they belong to.
 #
 # An item is one tokenized example. `items.fact(name)` gives one number for every item, such as its prompt's length,
-# without loading any. The start is the base with any --sft-adapter or --adapter, as it is before training.
+# without loading the items. The start is the model before training: the base with any --sft-adapter or --adapter.
 
-WEIGHTS_OF = "the weights of"  # begins the name of an input that is a model
-HIGHEST_RATE = 1.2  # over the LoRA's gain and the root of the width: 1.6e-3 for an alpha of 32 and a width of 576
+WEIGHTS_OF = "the weights of"  # begins a model's key in `Job.inputs`
+HIGHEST_RATE = 1.2  # is divided by the LoRA's gain and by sqrt(width), giving 1.6e-3 for alpha 32 and width 576
 TRIAL_TEXTS = 4  # on which half precision is compared with float32
 TRIAL_TEXT_TOKENS = 33
 EVALUATION_COST = 1 / 3  # of training on as many examples
 EVALUATION_SHARE = 0.1  # of the run
-OVERFITTING_SHARE = 0.35  # of a run of many epochs, whose best model comes early
-USUAL_EVALUATIONS = 4  # in a run, if it has no more epochs than that
+OVERFITTING_SHARE = 0.35  # replaces EVALUATION_SHARE in a run of many epochs, whose best model comes early
+USUAL_EVALUATIONS = 4  # in a run. A run with more epochs than this aims for one evaluation an epoch
 
 
 @dataclass(frozen=True)
@@ -11099,13 +11110,14 @@ class Job:
     steps: int
     inputs: Mapping[str, Any]  # hashes of what the flags point to
     folder: RunFolder | None = None
-    files: tuple[object, ...] = ()  # what a recipe has read beside the base. `job[Kind]` gives one
+    files: tuple[object, ...] = ()  # objects that a recipe has attached with `holding`, such as its RewardFiles
 
     def __getitem__(self, kind: type[T]) -> T:
-        return next(files for files in self.files if isinstance(files, kind))
+        """Returns the attached object of this class, as in `job[RewardFiles]`."""
+        return next(attached for attached in self.files if isinstance(attached, kind))
 
     def holding(self, files: object) -> "Job":
-        """Returns the job with `files` attached, so that `job[type(files)]` gives them."""
+        """Returns the job with the object `files` attached, to be looked up as `job[type(files)]`."""
         return dataclasses.replace(self, files=(*self.files, files))
 
     def batches(self, items: Sequence[T]) -> Iterator[list[T]]:
@@ -11133,7 +11145,10 @@ class Job:
         return dataclasses.replace(self, options=self.options.fill(**defaults))
 
     def using(self, sources: Iterable[Source | None], inputs: Mapping[str, Any]) -> "Job":
-        """Returns the job with further `inputs` that a resume must find unchanged, and with Hub `sources` pinned."""
+        """Returns the job with further `inputs`, which a resume must find unchanged.
+
+        Each of the `sources` that comes from the Hub is also pinned to its commit.
+        """
         commits = dict(self.options.model.commits)
         commits |= {source.name: source.commit for source in sources if source and source.commit}
         options = self.options.replace(commits=tuple(commits.items()))
@@ -11145,9 +11160,9 @@ class Job:
         return load_policy(self.start, self.options, self.hardware.device, text, others, self.precision_trial())
 
     def precision_trial(self) -> list[Tokens]:
-        """Returns a few examples' ends to test half precision on, or none if the run can't switch to float32.
+        """Returns a few short texts to test half precision on. The list is empty if the run can't switch to float32.
 
-        If the loss on them is much higher than in float32, loading raises NeedsFloat32 and the run starts over in that.
+        If half precision gives a much higher loss, loading raises NeedsFloat32, and the run starts over in float32.
         """
         model = self.options.model
         is_resumed = bool(self.folder and self.folder.checkpoints())
@@ -11163,7 +11178,7 @@ class Job:
     def optimizer(
         self, trained: Mapping[str, nn.Module], memory: MemoryPlan, limit: StepLimit, updates_a_step: int = 1
     ) -> Optimizer:
-        """Builds the optimizer of the `trained` modules. Without --lr, its rate is measured within `limit`."""
+        """Builds the optimizer of the `trained` modules. Without --lr, the learning rate is measured within `limit`."""
         training = self.options.training
         width = self.start.base.config.hidden_size
         # The gain is how far a step moves a layer's output for each unit of the rate: a LoRA's scale times its rank.
@@ -11197,7 +11212,7 @@ def chat_source(start: Start) -> Source:
 
 
 def read_data(options: DataOptions, source: Source, base: Source, data_kind: DataKind) -> Dataset:
-    """Reads and tokenizes --data, or else the script's sample, and checks that the base has all of its tokens."""
+    """Reads and tokenizes --data, or else the script's sample, and checks that the base has all the token ids."""
     chat = load_chat(source, base, options)
     needs_only_eval_data = options.evaluates_all and options.eval_data  # --eval-only, which scores all of --eval-data
     if not options.data and not needs_only_eval_data:
@@ -11227,13 +11242,13 @@ def with_precision(options: Options, base: Source, hardware: Hardware) -> Option
 def read_data_once(options: Options, start: Start, data_kind: DataKind) -> Dataset:
     """Reads the data, or reuses what this command has read already.
 
-    To find a run to resume, a job is prepared with each candidate's saved defaults, --eval-fraction among them. The
-    data is split only after reading, so that flag is left out of the key.
+    The search for a run to resume prepares one job for each candidate run, with that run's saved --eval-fraction. The
+    cache's key leaves out --eval-fraction, since the data is split only after reading.
     """
-    inputs = (dataclasses.replace(options.data, eval_fraction=0.0), chat_source(start), start.base, data_kind)
-    if inputs not in options.loaded:
-        options.loaded[inputs] = read_data(*inputs)
-    return options.loaded[inputs]
+    key = (dataclasses.replace(options.data, eval_fraction=0.0), chat_source(start), start.base, data_kind)
+    if key not in options.loaded:
+        options.loaded[key] = read_data(*key)
+    return options.loaded[key]
 
 
 def step_count(training: TrainingOptions, batches_an_epoch: float, least_steps: int) -> int:
@@ -11246,7 +11261,10 @@ def step_count(training: TrainingOptions, batches_an_epoch: float, least_steps: 
 
 
 def evaluation_count(trained: int, held_out: int, epochs: int) -> int:
-    """Returns how many evaluations of `held_out` examples a run can afford that trains on `trained` in all."""
+    """Returns how many evaluations a run gets: the wanted number if affordable, and at least one.
+
+    `trained` counts the examples of all training steps together. `held_out` counts the examples of one evaluation.
+    """
     if epochs > USUAL_EVALUATIONS:
         wanted, share = epochs, OVERFITTING_SHARE
     else:
@@ -11260,8 +11278,8 @@ def read_job(
 ) -> Job:
     """Reads the data, and settles the precision, the batch size and the steps.
 
-    `samples` is the responses to each prompt in RL, so a step takes --batch-size / `samples` items. Without --epochs or
-    --max-steps, a run is one epoch and at least `least_steps`.
+    `samples` is the number of responses to each prompt in RL, so a step takes --batch-size / `samples` items. Without
+    --epochs or --max-steps, a run is one epoch and at least `least_steps`.
     """
     options = with_precision(options, start.base, hardware)
     if "batch_size" not in options.given:  # every process needs something to work on
@@ -11296,7 +11314,7 @@ def read_job(
     inputs: dict[str, Any] = dict(dataset.hashes(options.data.eval_fraction))
     inputs[f"{WEIGHTS_OF} --base"] = start.base.fingerprint()
     inputs["the starting adapter"] = start.adapter.fingerprint() if start.adapter else None
-    inputs[SCRIPT] = options.script  # its hash if the user has edited it, or None
+    inputs[SCRIPT] = options.script  # the hash of an edited script, or None
     if model.shard:
         inputs[SHARDS] = process_count()
     job = Job(
@@ -12249,9 +12267,9 @@ def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: floa
 
 
 # ---- src/rollout/trajectories.py -------------------------------------------------------------------------------------
-# The parts of learning from a model's own samples: an engine samples turns, and an environment answers them.
+# The parts of learning from a model's own samples: an engine samples turns, and an environment replies.
 #
-# A role is a network with some of its adapters active, such as the policy, and perhaps a head that gives values.
+# A role, such as the policy, is a network with some of its adapters active. A role may have a head that gives values.
 
 NO_TOKENS = np.zeros(0, np.int32)
 REPLY_SECONDS = 0.05
@@ -12263,7 +12281,7 @@ class Response(NamedTuple):
     ids: Tokens
     log_probs: Tensor
     entropy: Tensor
-    values: Tensor  # from the role's head, and zeros without one
+    values: Tensor  # from the role's head, or zeros if the role has no head
 
     @staticmethod
     def empty() -> "Response":
@@ -12283,7 +12301,7 @@ class Trajectory(NamedTuple):
 
     prompt: Tokens
     ids: Tokens  # after the prompt
-    is_sampled: np.ndarray  # for each of `ids`. The others are the environment's
+    is_sampled: np.ndarray  # for each of `ids`. False marks the environment's tokens
     sampled: Response  # the policy's turns, one after another
 
     @staticmethod
@@ -12297,12 +12315,12 @@ class Trajectory(NamedTuple):
 
     @property
     def length(self) -> int:
-        """The number of sampled tokens, which are those that are trained on."""
+        """The number of sampled tokens. Only sampled tokens are trained on."""
         return len(self.sampled.ids)
 
     @property
     def last_turn(self) -> Tokens:
-        """The sampled tokens since the environment's last."""
+        """The sampled tokens since the environment's last token."""
         given = np.flatnonzero(~self.is_sampled)
         return self.ids[given[-1] + 1 :] if len(given) else self.ids
 
@@ -12318,29 +12336,29 @@ class Trajectory(NamedTuple):
 
 
 class Environment(Protocol):
-    """What answers the policy's turns in one episode."""
+    """What replies to the policy's turns in one episode."""
 
     def respond(self, trajectory: Trajectory) -> Future[Tokens | None]:
         """Starts computing the tokens between the policy's last turn and its next. A None result ends the episode."""
 
     def watching(self) -> AbstractContextManager[object]:
-        """Returns the context in which to wait for those tokens, so that a signal can still stop the run."""
+        """Returns the context in which to wait for a reply, so that a signal can still stop the run."""
 
 
 class Rollout:
-    """An episode under way. An engine adds the policy's tokens to it, and it gets the environment's by itself."""
+    """An episode under way. An engine adds the policy's tokens, and the rollout asks the environment for replies."""
 
     def __init__(self, prompt: Tokens, draws: Tensor, environment: Environment | None = None) -> None:
         """`draws` are the uniform random numbers that decide which tokens are sampled.
 
-        There is one for each position after the prompt, so their count is also the episode's token limit. The
+        There is a draw for each position after the prompt, so `len(draws)` is also the episode's token limit. The
         environment's tokens use up draws too.
         """
         self.trajectory = Trajectory.starting_with(prompt)
         self.draws = draws
         self.environment = environment
-        self.reply: Future[Tokens | None] | None = None  # while the environment works on it
-        self.given = NO_TOKENS  # the latest reply. It joins the trajectory with the policy's next tokens
+        self.reply: Future[Tokens | None] | None = None  # set from asking the environment until `take_reply`
+        self.given = NO_TOKENS  # the latest reply's tokens, kept here until `add` appends them to the trajectory
         self.is_over = False
         self.is_cut_off = False
 
@@ -12362,7 +12380,7 @@ class Rollout:
         return not self.is_over and not self.reply
 
     def add(self, response: Response, stop_ids: Collection[int]) -> None:
-        """Appends sampled tokens. If they end a turn, the environment is asked."""
+        """Appends sampled tokens. At the end of a turn, asks the environment for a reply."""
         self.trajectory = self.trajectory.with_turn(self.given, response)
         self.given = NO_TOKENS
         if response.ids[-1] not in stop_ids:
@@ -12374,7 +12392,7 @@ class Rollout:
             self.is_over = True
 
     def take_reply(self) -> None:
-        """Takes the environment's reply, if that has come."""
+        """Takes the environment's reply, if the reply is ready."""
         if not self.reply or not self.reply.done():
             return
         tokens = self.reply.result()
@@ -12390,13 +12408,13 @@ class Rollout:
 def wait_for_replies(rollouts: Iterable[Rollout], until: str = concurrent.futures.FIRST_COMPLETED) -> None:
     """Blocks until the first of the environments' replies has come, or all of them with `until=ALL_COMPLETED`.
 
-    It first waits up to REPLY_SECONDS for all, so that replies that come close together share a forward pass.
+    All replies first get REPLY_SECONDS to come, so that replies that come close together share a forward pass.
     """
     environment_of = {each.reply: each.environment for each in rollouts if each.reply and each.environment}
     replies = list(environment_of)
     _, pending = concurrent.futures.wait(replies, timeout=REPLY_SECONDS)
     if pending:
-        # A run's environments all share one watchdog, so the context of any of them covers the wait for all.
+        # A run's environments all share one watchdog, so any environment's context covers the whole wait.
         any_busy_environment = environment_of[pending.pop()]
         with any_busy_environment.watching():
             concurrent.futures.wait(replies, return_when=until)
@@ -12406,19 +12424,20 @@ class Engine(Protocol):
     """Token ids in, token ids and their log-probabilities out."""
 
     stop_ids: set[int]
-    is_the_policy: bool  # whether its log-probabilities and values are those of the role itself, but for rounding
+    is_the_policy: bool  # whether the engine's log-probabilities and values equal the role's, but for rounding
 
     def play(self, role: Role, rollouts: Sequence[Rollout]) -> None:
-        """Samples the policy's turns until all rollouts are over. After a failure, a second call goes on from there."""
+        """Samples the policy's turns until all rollouts are over. A call after a failure continues the rollouts."""
 
     def start_early(self, role: Role, rollouts: Sequence[Rollout]) -> None:
-        """Lets the engine sample a later batch in the background, with the current weights. It may do nothing.
+        """Lets the engine sample a later batch in the background, with the current weights.
 
-        These rollouts stay as they are. A later `play` gets the samples if it has the same prompts and draws.
+        An engine may ignore this call. The `rollouts` stay as they are. A later `play` with the same prompts and draws
+        gets the samples.
         """
 
     def sync(self, policy: Role) -> None:
-        """Sample from these weights from now on."""
+        """Makes the engine sample from the policy's current weights from now on."""
 
 
 # ---- src/rollout/scheduling.py ---------------------------------------------------------------------------------------
@@ -13803,9 +13822,9 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 
 
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
-# Detecting that a user has edited a training script, so that it doesn't resume the released script's runs.
+# Detecting that a user has edited a training script, so that the edited script won't resume the original's runs.
 
-RELEASED_SCRIPTS: list[str] = ['8ca2f12ab993243d', '7d18f1168388cf5a', '5ede1b8f2ab75cf4', 'b6b3363115e702f5', 'cfa53d10ac85a19b', 'bf5c91f6897fec66', 'b6f161a9aca6139f', 'af142fb39fe8f74a']  # their hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['8ca2f12ab993243d', '7d18f1168388cf5a', '5ede1b8f2ab75cf4', 'b6b3363115e702f5', 'cfa53d10ac85a19b', 'bf5c91f6897fec66', 'b6f161a9aca6139f', 'af142fb39fe8f74a']  # the scripts' hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:
@@ -13829,7 +13848,7 @@ def edited_scripts(files: Iterable[str]) -> str | None:
 def run_installed_command() -> None:
     """Runs the script that the command is named after, such as train_dpo.py for train-dpo.
 
-    It drops what `main` returns, since pip's wrapper passes that to `sys.exit`, which would report a failure.
+    The result of `main` is dropped. Otherwise pip's wrapper would pass the result to `sys.exit`, and report a failure.
     """
     importlib.import_module(Path(sys.argv[0]).stem.replace("-", "_")).main()
 
@@ -13916,10 +13935,10 @@ def execute(recipe: Recipe, argv: Sequence[str] | None, prepare: Prepare, train:
     Returns None where the command has neither trained nor evaluated, as in a dry run.
     """
     set_up_libraries()
-    if argv is None:  # it runs as a program, and not inside someone else's
+    if argv is None:  # the script is run as a program, not called from other code
         collect_garbage_rarely()
-    # The hash of a script that its user has edited is among the settings that a resume compares.
-    # The caller's file is hashed too, since it may import `prepare` and `train` from a script that is as released.
+    # If the user has edited the script, a resume compares the script's hash along with the other settings.
+    # The caller's file is hashed too, since the caller may import `prepare` and `train` from an unedited script.
     caller_file = sys._getframe(1).f_code.co_filename
     edit_hash = edited_scripts([caller_file, file_of(prepare), file_of(train)])
     try:
@@ -13937,7 +13956,7 @@ def carry_out(options: Options, prepare: Prepare, train: Train) -> Outcome | Non
     training = options.training
     if training.chat or training.prompt is not None:
         if options.model.adapter:
-            # If --adapter names a whole model, this makes that the base.
+            # If --adapter names a whole model, that model becomes the base.
             options = options_for(options.model.adapter, options)
         talk = Talk(options)
         if training.prompt is None:
@@ -13951,7 +13970,7 @@ def carry_out(options: Options, prepare: Prepare, train: Train) -> Outcome | Non
 
 
 def run_job(options: Options, prepare: Prepare, train: Train) -> Outcome:
-    """Finds or prepares the job and runs `train` on it, again in float32 if half precision proves too coarse."""
+    """Finds or prepares the job, and calls `train`. Starts over in float32 if half precision proves too coarse."""
     job = find_job(options, prepare)
     if options.output.hub_repo and job.folder:
         name = from_main(lambda: create_repository(options.output))
@@ -13994,7 +14013,10 @@ def announce(job: Job) -> None:
 
 @contextlib.contextmanager
 def open_run(job: Job) -> Iterator[Run]:
-    """Checks the tracker and locks the folder before weights load, yields the run, and then uploads and merges."""
+    """Yields the run, and afterwards uploads and merges the result.
+
+    First, before weights load, it locks the output folder and checks --report-to, the disk and the GPUs.
+    """
     announce(job)
     output = job.options.output
     folder = job.folder
@@ -14004,7 +14026,7 @@ def open_run(job: Job) -> Iterator[Run]:
         raise UserError(f"--report-to {output.report_to} needs `pip install {output.report_to}`.")
     with contextlib.ExitStack() as stack:
         if folder:
-            # A finished run goes on if the command asks for more steps than it had.
+            # A finished run goes on if the command asks for further steps.
             is_done = folder.is_finished and not folder.is_exceeded_by(job.steps)
             needs_merging = output.merge and not (folder.path / "merged").exists()
             if is_done and not output.hub_repo and not needs_merging:
@@ -14036,14 +14058,14 @@ def open_run(job: Job) -> Iterator[Run]:
 
 
 def deliver(job: Job, folder: RunFolder) -> None:
-    """Uploads and merges the result, if asked. The same command retries both, so a failure costs no training."""
+    """Uploads and merges the result, if asked. After a failure, the same command retries without training again."""
     leave_processes()
     if not is_main_process():
         return
     options = job.options
     if options.output.hub_repo:
         settings = read_settings(folder.path) or {}
-        result_files = settings.get("files") or unlisted_files(folder.path)  # an old run.json doesn't list them
+        result_files = settings.get("files") or unlisted_files(folder.path)  # an old run.json has no list
         upload(folder.path, result_files, options)
     merged = folder.path / "merged"
     if options.output.merge and not merged.exists():
@@ -14053,7 +14075,7 @@ def deliver(job: Job, folder: RunFolder) -> None:
 
 
 def export_job_result(job: Job, role: Role, files: JsonFiles) -> Write:
-    """Gathers the trained role's weights. Returns what writes them, and further JSON `files`, to a folder."""
+    """Gathers the trained model's weights. Returns a function that writes the weights and `files` to a folder."""
     return export_result(role, job.start.base, job.chat, job.options.training.seed, files)
 
 
@@ -14944,7 +14966,7 @@ def culprit_of(error: BaseException, samples: Sequence[Sample]) -> Sample:
 # ---- src/rollout/rewards.py ------------------------------------------------------------------------------------------
 # All of a run's rewards, and their weighted sum.
 #
-# Items are the data's prompts, and a sample is a response to one. The rewards are the user's functions, a separate
+# Items are the data's prompts, and a sample is a response to a prompt. The rewards are the user's functions, a separate
 # --reward-model, a --reward-adapter on the policy's base, and the environment's `get_reward`.
 
 
@@ -14969,7 +14991,7 @@ class RewardOptions:
     )
 
 
-Watching = Callable[[str], contextlib.AbstractContextManager[object]]  # a watchdog for user code, given its label
+Watching = Callable[[str], contextlib.AbstractContextManager[object]]  # a watchdog for the named piece of user code
 TRIAL_RESPONSE = "A trial response."
 NO_REWARD = "--reward-adapter, --reward-model or --reward-function, or an --environment with get_reward."
 
@@ -14988,7 +15010,7 @@ class RewardFiles(NamedTuple):
 
 class Scored(NamedTuple):
     each: np.ndarray  # [samples, rewards]
-    totals: np.ndarray  # their weighted sums, NaN where none applies
+    totals: np.ndarray  # each sample's weighted sum, or NaN if no reward applies to the sample
     log: RewardLog
 
 
@@ -15010,7 +15032,7 @@ def load_functions(options: Options, columns: Collection[str], trial: Sample, ch
 class Rewards:
     """A run's reward functions and models.
 
-    The constructor checks what it can without weights, and `load` loads them.
+    The constructor does the checks that need no model in memory. `load` then loads the models.
     """
 
     def __init__(
@@ -15023,49 +15045,54 @@ class Rewards:
         columns: Collection[str],
         group: int = 1,
     ) -> None:
-        """`columns` are the data's column names. Functions always get whole groups of `group` responses to a prompt."""
-        own = options[RewardOptions]
+        """`columns` are the data's column names.
+
+        `group` is the number of responses to a prompt. A reward function always gets whole groups.
+        """
+        reward_options = options[RewardOptions]
         self.group = group
         self.watching: Watching = contextlib.nullcontext
         self.model = files.model
         self.label = 0  # which of the model's logits is the reward
         self.head: Tensor | None = None  # of the adapter
         self.adapters: list[SideAdapter] = []  # to be put on the policy's base
-        self.inputs: dict[str, RewardInput] = {}  # the tokenizing for "model" and for "adapter"
+        # These two dicts have the keys "model" and "adapter". An input tokenizes a sample for the scorer of its key.
+        self.inputs: dict[str, RewardInput] = {}
         self.scorers: dict[str, Callable[[MemoryPlan, list[Tokens]], list[float]]] = {}
 
         trial = trial_sample(items[0], chat)
         self.toolbox = Toolbox.of(options)
         if self.toolbox and self.toolbox.environment:
-            # A function in TRL's form gets the samples' environments as an argument, just as it gets a column.
+            # To a function in TRL's form, the samples' environments are passed like one more column.
             columns = {*columns, "environments"}
         self.functions = load_functions(options, columns, trial, chat)
         if files.model:
-            self.take_model(files.model, own.reward_label, items, options.data.date)
+            self.take_model(files.model, reward_options.reward_label, items, options.data.date)
         if files.adapter:
             self.take_adapter(files.adapter, base, items, options.data.date)
 
         names = [*(function.name for function in self.functions), *self.inputs]
         if self.toolbox and self.toolbox.reward_name:
             names.append(self.toolbox.reward_name)
+        # A name that occurs more than once gets its position as a suffix.
         self.names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names, 1)]
-        self.weights = np.array(own.reward_weights or [1.0] * len(names))
+        self.weights = np.array(reward_options.reward_weights or [1.0] * len(names))
         if len(self.weights) != len(names):
             raise UserError(f"--reward-weights has {len(self.weights)} numbers, for {len(names)} rewards.")
 
     def take_model(self, model: Classifier, label: str | None, items: Sequence[Item], date: str | None) -> None:
-        """Checks --reward-model, and prepares its label and its input. It loads no weights."""
+        """Checks --reward-model, and prepares the model's label and input, without loading the model."""
         if not model.has_head:
             raise UserError(f"{model.name}: its files hold no classifier head. Pass a trained reward model.")
         self.label = model.label_index(label)
         self.inputs["model"] = RewardInput(model.tokenizer(), model.config, model.adapter, items, date)
 
     def take_adapter(self, adapter: Adapter, base: Source, items: Sequence[Item], date: str | None) -> None:
-        """Checks --reward-adapter, prepares its input, and splits it into its head and a LoRA for the policy's base."""
+        """Checks --reward-adapter, and prepares the adapter's head, its input, and its LoRA for the policy's base."""
         lora, self.head = adapter.without_head()
         if self.head is None:
             raise UserError(f"{adapter.source}: its file holds no `score` head. Train one with train_reward.py.")
-        # Never the policy's tokenizer, whose template --chat-template may have replaced.
+        # The policy's tokenizer won't do, since --chat-template may have replaced its template.
         tokenizer = tokenizer_source(base, adapter.source).tokenizer()
         self.inputs["adapter"] = RewardInput(tokenizer, base.config, adapter, items, date)
         self.adapters.append(SideAdapter("reward", lora, trains=False))
@@ -15073,7 +15100,7 @@ class Rewards:
     def show_trial(self, trial: Sample) -> None:
         """Prints what each reward function gives for a made-up response."""
         progress = types.SimpleNamespace(global_step=0, max_steps=1)
-        count = max(self.group, 2)  # some compare responses with each other
+        count = max(self.group, 2)  # some functions compare responses with each other
         for function in self.functions:
             scores = function([trial] * count, progress, RewardLog(count))
             say(f"{function.label} works: it gives a trial response {scores[0]}. That response is made up.")
@@ -15091,15 +15118,17 @@ class Rewards:
             )
             self.scorers["adapter"] = functools.partial(last_token_scores, role)
 
-    def load_model(self, source: Classifier, device: torch.device) -> None:
-        quantize_as_trained = reward_notes(source.adapter).get("quantize", "none")
-        adapters, weight = source.load(device, quantize_as_trained)  # the weight is the head's, [labels, width]
-        names = adapters.use_frozen("reward", source.adapter)
-        if weight is None:  # an encoder or a custom head, which scores through its own forward
+    def load_model(self, classifier: Classifier, device: torch.device) -> None:
+        """Loads --reward-model, quantized as in its training, and sets `self.scorers["model"]`."""
+        quantize_as_trained = reward_notes(classifier.adapter).get("quantize", "none")
+        adapters, head_weight = classifier.load(device, quantize_as_trained)  # `head_weight` is [labels, width]
+        active_adapters = adapters.use_frozen("reward", classifier.adapter)
+        if head_weight is None:  # an encoder, or a model with a custom head, scores through the model's own forward
             self.scorers["model"] = functools.partial(padded_scores, adapters.model, self.label)
             return
-        network = fastest_network(adapters, source.options, probe_tokens(self.inputs["model"].chat.tokenizer))
-        role = Role(network, names, make_head(network, weight[self.label, None], source.name, train=False))
+        network = fastest_network(adapters, classifier.options, probe_tokens(self.inputs["model"].chat.tokenizer))
+        head = make_head(network, head_weight[self.label, None], classifier.name, train=False)
+        role = Role(network, active_adapters, head)
         self.scorers["model"] = functools.partial(last_token_scores, role)
 
     def fingerprint(self) -> str:
@@ -15110,24 +15139,25 @@ class Rewards:
         return hash_arrays(np.frombuffer(each.source(), np.uint8) for each in code)
 
     def model_scores(self, samples: Sequence[Sample], memory: MemoryPlan) -> list[list[float]]:
-        """Returns a list of the samples' scores for each of --reward-model and --reward-adapter that the run has."""
-        columns = []
-        for name, reader in self.inputs.items():
-            sequences = [reader.encode(sample.before_answer, sample.answer) for sample in samples]
-            columns.append(memory.retrying(functools.partial(self.scorers[name], memory, sequences)))
-            for sample, score in zip(samples, columns[-1], strict=True):
+        """Returns the samples' scores: a list for --reward-model and a list for --reward-adapter, each if given."""
+        scores_by_reward = []
+        for name, reward_input in self.inputs.items():
+            sequences = [reward_input.encode(sample.before_answer, sample.answer) for sample in samples]
+            scores = memory.retrying(functools.partial(self.scorers[name], memory, sequences))
+            for sample, score in zip(samples, scores, strict=True):
                 if not math.isfinite(score):
                     raise UserError(f"--reward-{name} may need a wider --dtype: the reward is {score} for {sample}")
-        return columns
+            scores_by_reward.append(scores)
+        return scores_by_reward
 
     def environment_scores(self, samples: Sequence[Sample]) -> list[float]:
         scores = []
         for sample in samples:
             assert sample.instance
-            label = f"get_reward of {sample.instance.definition.label}"
-            with self.watching(label):
+            description = f"get_reward of {sample.instance.definition.label}"
+            with self.watching(description):
                 score = in_background(sample.instance.call("get_reward")).result()
-            scores.append(math.nan if score is None else finite_reward(score, label, sample))
+            scores.append(math.nan if score is None else finite_reward(score, description, sample))
         return scores
 
     def score(self, samples: Sequence[Sample], memory: MemoryPlan, progress: types.SimpleNamespace) -> Scored:
@@ -15135,14 +15165,14 @@ class Rewards:
         log = RewardLog(len(samples))
         if not samples or not self.names:
             return Scored(np.zeros((len(samples), len(self.names))), np.full(len(samples), np.nan), log)
-        columns = []
+        scores_by_reward = []
         for function in self.functions:
             with self.watching(function.label):
-                columns.append(function(samples, progress, log))
-        columns += self.model_scores(samples, memory)
+                scores_by_reward.append(function(samples, progress, log))
+        scores_by_reward += self.model_scores(samples, memory)
         if self.toolbox and self.toolbox.reward_name:
-            columns.append(self.environment_scores(samples))
-        each = np.array(columns, float).T
+            scores_by_reward.append(self.environment_scores(samples))
+        each = np.array(scores_by_reward, float).T
         totals = np.nansum(each * self.weights, 1)
         totals[np.isnan(each).all(1)] = np.nan
         return Scored(each, totals, log)
@@ -15287,11 +15317,13 @@ class RoleFiles:
 # ---- src/rollout/turns.py --------------------------------------------------------------------------------------------
 # A chat template in an episode of several turns: reading the policy's calls, and writing what lies between turns.
 #
-# Templates are tried on a made-up exchange: ASKING is a user's turn, CALLING is an assistant's turn that makes
+# A chat template turns messages into text. A response template does the reverse, for the policy's turn.
+#
+# Both are tried on a made-up exchange: ASKING is a user's turn, CALLING is an assistant's turn that makes
 # TRIAL_CALL to TRIAL_TOOL, and RESULT is that tool's reply.
 
 ResponseTemplate = dict[str, Any]  # as transformers' `parse_response` takes it
-LAST_WORDS = "trial_value"  # ends a stand-in for the policy's turn, so that this can be found once rendered
+LAST_WORDS = "trial_value"  # marks the end of a stand-in for the policy's turn, in the rendered text
 TRIAL_CONVERSATION = Conversation(number=1, prompt=[ASKING], answers=[], tools=[TRIAL_TOOL], record={})
 JSON_IN_TAGS: ResponseTemplate = {
     "defaults": {"role": "assistant"},
@@ -15315,25 +15347,24 @@ class MalformedCall(Exception):
 
 
 def response_templates(chat: Chat) -> Iterator[ResponseTemplate]:
-    """Yields the ways to read this template's calls, the likeliest first."""
+    """Yields the response templates that may be able to parse this chat's tool calls, the likeliest first."""
     tokenizer = chat.tokenizer
     if getattr(tokenizer, "response_template", None):
         yield tokenizer.response_template
-    template = tokenizer.get_chat_template(tools=[TRIAL_TOOL])
-    is_extended = CALLS_IN_CONTENT in template  # we have added tool calls to a template that had none
-    if not is_extended:  # TRL can't know an extended one, and takes seconds to import
+    chat_template = tokenizer.get_chat_template(tools=[TRIAL_TOOL])
+    is_extended = CALLS_IN_CONTENT in chat_template  # we have added tool calls to a chat template that had none
+    if not is_extended:  # TRL can't know an extended chat template, and takes seconds to import
         from trl.chat_template_utils import add_response_schema
 
-        # TRL knows a template by its exact text, and raises ValueError for any other. It changes the tokenizer.
-        twin = copy.copy(tokenizer)
-        twin.chat_template = without_template_options(template)
-        with contextlib.suppress(ValueError):
+        twin = copy.copy(tokenizer)  # `add_response_schema` changes the tokenizer that it gets
+        twin.chat_template = without_template_options(chat_template)  # TRL knows a chat template by its exact text
+        with contextlib.suppress(ValueError):  # raised for a chat template that TRL doesn't know
             yield add_response_schema(twin).response_template
     yield JSON_IN_TAGS
 
 
 def is_well_formed(call: object) -> bool:
-    """Whether a parsed call has a name, and either no arguments or an object of them."""
+    """Whether a parsed call has a name, and its arguments, if any, are a dict."""
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict):
         return False
@@ -15341,12 +15372,12 @@ def is_well_formed(call: object) -> bool:
 
 
 def call_id(place: int) -> str:
-    return f"call{place:05}"  # some templates insist on nine characters
+    return f"call{place:05}"  # some chat templates insist on nine characters
 
 
 class TurnFormat:
     def __init__(self, chat: Chat, stop_ids: Collection[int], *, has_tools: bool) -> None:
-        """Refuses a template with which an episode could not go on."""
+        """Refuses a chat template with which an episode could not go on."""
         self.chat = chat
         endings = [chat.tokenizer.decode([index]) for index in stop_ids]
         self.ending = re.compile("|".join(map(re.escape, filter(None, endings))))  # matches any stop token
@@ -15388,7 +15419,7 @@ class TurnFormat:
 
     def parse_text(self, before: str, text: str, tools: list[Any] | None) -> Message:
         """Parses a turn's text into a message, in which each call has arguments and an id. Raises MalformedCall."""
-        if self.response_template is JSON_IN_TAGS:  # which, unlike a model's own, knows no stop token
+        if self.response_template is JSON_IN_TAGS:  # unlike a model's response template, it knows no stop token
             text = self.ending.sub("", text)
         try:
             turn = self.chat.tokenizer.parse_response(text, self.response_template, prefix=before, tools=tools)
@@ -15403,26 +15434,18 @@ class TurnFormat:
         return turn
 
     def between(self, conversation: Conversation, replies: Sequence[Message]) -> Tokens:
-        """Returns the template's tokens from the policy's stop token, through the `replies`, up to its next turn.
+        """Returns the tokens between the policy's stop token and the policy's next turn, which include the `replies`.
 
-        A template may rewrite earlier turns, so the replies are rendered after a stand-in for the policy's turn, which
-        is then found by its LAST_WORDS and cut off, stop token included. Before tools' replies, the stand-in has a
-        call for each reply and no text, so LAST_WORDS is the first call's argument.
+        A chat template may rewrite earlier turns, so the replies are rendered after a stand-in for the policy's turn.
+        The rendered text is then cut after the stand-in's stop token, which is found by way of LAST_WORDS.
         """
-        stand_in = message("assistant", LAST_WORDS)
-        if replies[0]["role"] == "tool":
-            calls: list[Message] = []
-            for reply in replies:
-                function = {"name": self.chat.escape(reply["name"]), "arguments": {"key": "?"}}
-                calls.append({"type": "function", "id": reply["tool_call_id"], "function": function})
-            calls[0]["function"]["arguments"] = {"key": LAST_WORDS}
-            stand_in = message("assistant", "") | {"tool_calls": calls}
+        stand_in = self.stand_in_before(replies)
         replies = [reply | {"content": self.as_plain_text(reply["content"])} for reply in replies]
         whole = self.chat.render(conversation._replace(prompt=[ASKING, stand_in, *replies]))
 
         _, _, rest = whole.partition(LAST_WORDS)
-        # Some templates close an earlier turn with another token than the one that the model stopped at. So any
-        # control token right after a text counts as its ending.
+        # Some chat templates close an earlier turn with a token other than the model's stop token. So a control token
+        # right after the stand-in's text also counts as the turn's ending.
         is_text_turn = bool(stand_in["content"])
         ending = self.chat.control_pattern.match(rest) if is_text_turn else None
         ending = ending or self.ending.search(rest)
@@ -15430,6 +15453,20 @@ class TurnFormat:
             raise Unusable("this one ends no turn of the assistant with a stop token")
         # The stop token is tokenized too and then dropped, since at the start of a text some tokenizers add a space.
         return np.array(self.chat.encode_one(rest[ending.start() :])[1:], np.int32)
+
+    def stand_in_before(self, replies: Sequence[Message]) -> Message:
+        """Returns a made-up assistant's turn that contains LAST_WORDS, and that the `replies` can follow.
+
+        Before tools' replies, the turn has no text but a call for each reply. LAST_WORDS is the first call's argument.
+        """
+        if replies[0]["role"] != "tool":
+            return message("assistant", LAST_WORDS)
+        calls: list[Message] = []
+        for reply in replies:
+            function = {"name": self.chat.escape(reply["name"]), "arguments": {"key": "?"}}
+            calls.append({"type": "function", "id": reply["tool_call_id"], "function": function})
+        calls[0]["function"]["arguments"] = {"key": LAST_WORDS}
+        return message("assistant", "") | {"tool_calls": calls}
 
     def as_plain_text(self, text: str) -> str:
         """Escapes the tags that only the model may write, such as <tool_call>. `render` escapes control tokens."""
@@ -16697,17 +16734,17 @@ class VllmServer:
 
 
 # ---- src/rollout/vllm_engine.py --------------------------------------------------------------------------------------
-# The engine that samples through a vLLM server. The first process speaks to it for all.
+# The engine that samples through a vLLM server. The main process sends the requests of all processes.
 #
-# A rollout is an episode under way, and its draws are uniform random numbers, one for each token that it may still get.
+# A rollout is an episode under way. A rollout's draws are uniform random numbers, one for each token after the prompt.
 # A role is a network with some of its adapters active. A network's probe is a few short examples for checks. `on_main`
-# and `from_main` run a function in the first process while the others wait, and the latter gives them its result.
+# runs a function in the main process while the others wait. `from_main` also gives every process the function's result.
 
 VLLM_LOG = "vllm.log"
 SEEDS = 2**24  # as many as an fp32 draw tells apart
 TRIAL_NATS_A_TOKEN = 0.5  # by which the trial adapter moves the model, at least
-TRIAL_SCALES = [1e-3 * 2**doublings for doublings in range(12)]  # of the noise in its B's
-MISSED_SHARE = 0.1  # of the trial adapter's effect, that the server may be off by
+TRIAL_SCALES = [1e-3 * 2**doublings for doublings in range(12)]  # of the noise in the trial adapter's lora_B
+MISSED_SHARE = 0.1  # the server may be off by this share of the trial adapter's effect
 TRIAL_TOKENS = 64  # of a trial episode, with its prompt
 
 
@@ -16757,9 +16794,9 @@ def check_program(program: str) -> None:
 def connect_vllm(
     options: Options, base: Source, policy: Role, longest_prompt: int, folder: Path | None, stack: contextlib.ExitStack
 ) -> VllmServer | None:
-    """Starts or reaches the server, and returns it in the first process only. It is closed with the `stack`.
+    """Starts or reaches the server. Only the main process gets the server back. The `stack` closes the server.
 
-    `folder` takes the server's log and the adapters' temporary files. Without it, they go to a temporary folder.
+    `folder` takes the server's log and the adapters' temporary files. If `folder` is None, a temporary folder does.
     """
     location = options[VllmOptions].vllm
     assert location
@@ -16798,7 +16835,7 @@ class Request(NamedTuple):
 
 
 class Ticket(NamedTuple):
-    """Whose request it is."""
+    """Identifies a request by the process that made it, and by the index of the group's first rollout."""
 
     process: int
     first_rollout: int
@@ -16806,26 +16843,27 @@ class Ticket(NamedTuple):
 
 @dataclass
 class Batch:
-    """The requests of all processes that have no answer yet."""
+    """The unanswered requests of all processes."""
 
     requests: dict[Ticket, Request]
     sampling: SamplingOptions
     completions: Completions
-    server_start: int  # the server's count of starts when they were sent, since a restart forgets them
+    server_start: int  # the server's count of starts when the requests were sent. A restart loses the requests
     adapter: Path | None = None
     has_restarted: bool = False  # a batch that fails twice would fail for ever
 
 
 def requests_for(rollouts: Mapping[int, Rollout], *, in_groups: bool = True) -> dict[Ticket, Request]:
-    """Makes one request for each stretch of neighbours with one prompt, seeded by the first one's next draw.
+    """Makes one request for each group of `rollouts`, which are given by index.
 
-    The keys are the rollouts' indices. Later turns go alone, so that a sample doesn't depend on which replies happened
-    to come together. Without `in_groups`, all go alone.
+    With `in_groups`, neighbouring rollouts form a group if they have the same prompt and no tokens yet. Any other
+    rollout is a group of one, so that a later turn doesn't depend on which replies happened to come together.
+    A request's seed is the next draw of the group's first rollout.
     """
     groups: list[list[int]] = []
     for index, rollout in rollouts.items():
-        before = rollouts.get(index - 1) if in_groups else None
-        if before and before.length == rollout.length == 0 and np.array_equal(before.context, rollout.context):
+        previous = rollouts.get(index - 1) if in_groups else None
+        if previous and previous.length == rollout.length == 0 and np.array_equal(previous.context, rollout.context):
             groups[-1].append(index)
         else:
             groups.append([index])
@@ -16840,7 +16878,7 @@ def requests_for(rollouts: Mapping[int, Rollout], *, in_groups: bool = True) -> 
 
 
 def responses_from(answer: Json) -> list[Response]:
-    """Converts the server's choices. They have no entropy, of which -log p is an unbiased estimate."""
+    """Converts the server's choices. The server gives no entropy, so -log p stands in as an unbiased estimate."""
     responses = []
     for choice in sorted(answer["choices"], key=lambda choice: choice["index"]):
         ids = np.array(choice["token_ids"], np.int32)
@@ -16850,7 +16888,7 @@ def responses_from(answer: Json) -> list[Response]:
 
 
 class VllmEngine:
-    is_the_policy = False  # the server's log-probabilities are only close to the policy's, and it gives no values
+    is_the_policy = False  # the server's log-probabilities are only close to the policy's, and there are no values
 
     def __init__(
         self,
@@ -16860,14 +16898,14 @@ class VllmEngine:
         stop_ids: Collection[int],
         is_stopping: Callable[[], bool],
     ) -> None:
-        """Only the first process has the `server`. `is_stopping` says whether a signal has asked the run to stop."""
+        """Only the main process has the `server`. `is_stopping` says whether a signal has asked the run to stop."""
         self.server = server
         self.options = options
         self.stop_ids = set(stop_ids)
         self.is_stopping = is_stopping
         self.served: dict[tuple[str, ...], Path] = {}  # for a role's adapters, the copy that the server has
-        self.early: Batch | None = None  # that the server began on before it was asked for
-        self.batch: Batch | None = None  # that is being played
+        self.early: Batch | None = None  # sent by `start_early`, and not yet taken over by `play`
+        self.batch: Batch | None = None  # the batch that `play` is working on
         on_main(functools.partial(self.check, policy))
 
     @property
@@ -16876,7 +16914,10 @@ class VllmEngine:
         return self.server
 
     def adapter_of(self, role: Role) -> Path | None:
-        """Returns the folder of the role's adapter on the server, and loads it if need be. The bare base gives None."""
+        """Returns the folder of the role's adapter, or None for the bare base.
+
+        If the server lacks the adapter, the adapter is loaded first.
+        """
         if role.adapters and role.adapters not in self.served:
             adapter = joined_adapter(role.network.adapters, role.adapters, self.own_server.base_name)
             self.served[role.adapters] = self.own_server.load(adapter)
@@ -16934,7 +16975,11 @@ class VllmEngine:
         return {ticket: responses_from(answer) for ticket, answer in answers.items()}
 
     def exchange(self, role: Role, requests: dict[Ticket, Request]) -> dict[Ticket, list[Response]]:
-        """In the first process: adds the requests to the batch, and returns what has been answered."""
+        """Adds the requests to the current batch, and returns the responses that have come. Main process only.
+
+        The first call of a `play` has no batch yet. That call takes over the early batch if the requests are the same,
+        and otherwise starts a new batch.
+        """
         if self.batch:
             self.batch.requests |= requests
         elif self.early and self.early.requests == requests:
@@ -16949,7 +16994,7 @@ class VllmEngine:
         return self.own_server.surviving(work, may_restart=lambda: not batch.has_restarted and not self.is_stopping())
 
     def play(self, role: Role, rollouts: Sequence[Rollout]) -> None:
-        """Samples until the rollouts of all processes are over. Every process must call it."""
+        """Samples until the rollouts of all processes are over. Every process must call `play`."""
         self.batch = None
         asked: set[int] = set()  # the rollouts that the server works on
         while not all(gather([rollout.is_over for rollout in rollouts])):
@@ -16959,8 +17004,8 @@ class VllmEngine:
                 rollout.take_reply()
             wanting = {index: each for index, each in enumerate(rollouts) if each.wants_tokens and index not in asked}
             asked.update(wanting)
-            own = requests_for(wanting, in_groups=self.options.temperature > 0)  # vLLM refuses a greedy group
-            requests = dict(gather(list(own.items())))
+            own_requests = requests_for(wanting, in_groups=self.options.temperature > 0)  # vLLM refuses a greedy group
+            requests = dict(gather(list(own_requests.items())))
 
             for ticket, responses in from_main(functools.partial(self.exchange, role, requests)).items():
                 if ticket.process == process_rank():
@@ -16969,8 +17014,9 @@ class VllmEngine:
                         asked.remove(index)
 
     def start_early(self, role: Role, rollouts: Sequence[Rollout]) -> None:
-        """Sends a later batch's requests now. `play` takes that batch over if it comes to make the same requests."""
-        requests = dict(gather(list(requests_for(dict(enumerate(rollouts))).items())))
+        """Sends a later batch's requests now. A `play` that makes the same requests takes the batch over."""
+        own_requests = requests_for(dict(enumerate(rollouts)))
+        requests = dict(gather(list(own_requests.items())))
 
         def submit() -> None:
             batch = self.early = self.new_batch(requests)
@@ -16979,7 +17025,7 @@ class VllmEngine:
         on_main(submit)
 
     def trial_responses(self, policy: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        """Samples one response to each prompt for `check`, from the whole distribution, as `check` scores them."""
+        """Samples one response to each prompt. Leaves out top-p, since `check` scores with the whole distribution."""
         rollouts = dict(enumerate(map(Rollout, prompts, draws)))
         batch = self.new_batch(requests_for(rollouts))
         batch.sampling = SamplingOptions(temperature=self.options.scoring_temperature, top_p=1.0)
@@ -17012,7 +17058,7 @@ class VllmEngine:
         without_trial = network.score_sampled(examples, temperature).log_probs.cpu()
         effect = mean_gap(expected, without_trial)
         gap = mean_gap(expected, torch.cat([response.log_probs for response in responses]))
-        # `yardstick.noise` is how far rounding alone moves the model's results. A temperature below 1 magnifies that.
+        # `yardstick.noise` is how far rounding alone moves the results. A temperature below 1 magnifies the noise.
         rounding = NOISE_FACTOR * network.yardstick.noise / min(temperature, 1)
         is_close = gap <= MISSED_SHARE * effect + rounding  # false for NaN
         if not is_close:
@@ -17026,7 +17072,7 @@ class VllmEngine:
 
 @contextlib.contextmanager
 def trial_weights(policy: Role) -> Iterator[None]:
-    """Adds noise to the policy's LoRA inside the block, enough to tell it from the base."""
+    """Adds noise to the policy's LoRA inside the block, enough to tell the policy from the base."""
     network = policy.network
     named = network.model.named_parameters()
     # The policy's last adapter is the one that trains.

@@ -1,7 +1,7 @@
-"""Showing the data as the model sees it, and writing it out as clean records.
+"""Showing the data as the model sees it, and exporting the data as clean records.
 
-An item is one tokenized example with its labels. Its `ranks` order its answers, higher for better. A lone answer has 1
-if it is good and 0 if it is bad.
+An item is one tokenized example. The item's `ranks` order the answers, higher for better. A lone answer has rank 1 if
+good and rank 0 if bad.
 """
 
 import itertools
@@ -21,12 +21,12 @@ from src.errors import blame, is_main_process, say
 from src.files import write_text
 from src.sequences import Tokens
 
-# The columns that an exported record has in a form of its own.
+# The export rebuilds these columns from the conversation, and never copies them from the original record.
 REWRITTEN_COLUMNS = {*PROMPT_COLUMNS, *CONTEXT_COLUMNS, *itertools.chain(*PAIR_COLUMNS)}
 
 
 def show_first(items: Items, chat: Chat) -> None:
-    """Prints the data's token lengths, and its first item as the model sees it."""
+    """Prints the data's token lengths, and the first item as the model sees it."""
     first = items[0]
     lengths = items.fact("prompt_tokens")  # `fact` gives a number for each item
     say(f"prompt tokens: median {int(np.median(lengths))}, longest {lengths.max()}")
@@ -35,12 +35,12 @@ def show_first(items: Items, chat: Chat) -> None:
         say(f"answer tokens: median {median}, longest {items.fact('longest_answer').max()}")
 
     prompt = chat.tokenizer.decode(first.example.prompt)
-    if len(first.loss_mask):  # only SFT's items have one
+    if len(first.loss_mask):  # only SFT's items have a loss mask
         answers = masked_text(first.example.answers[0], first.loss_mask, chat)
     else:
         answers = labelled_answers(first, chat)
     say(f"The first example. Only the text in [[ ]] is trained on.\n{prompt}{answers}")
-    if first.conversation and first.conversation.why:  # the reason for its answers' order
+    if first.conversation and first.conversation.why:  # the reason for the answers' order
         say(f"In record {first.conversation.number}, {first.conversation.why}.")
 
 
@@ -71,7 +71,7 @@ def exported(conversation: Conversation, data_kind: DataKind) -> Record:
         return {"text": conversation.answers[0]["content"]}
     is_literal = conversation.prompt[-1]["role"] == LITERAL  # text that bypasses the chat template
     prompt: str | list[Message]
-    answers: list[Any]  # as cells: each a text, or a list of one message
+    answers: list[Any]  # each a string, or a list of one message
     if is_literal:
         prompt = Chat.plain(conversation.prompt)
         answers = [answer["content"] for answer in conversation.answers]
@@ -87,9 +87,9 @@ def exported(conversation: Conversation, data_kind: DataKind) -> Record:
         record = {"prompt": prompt, "completion": answers[0]}
 
     if data_kind == DataKind.TASKS:  # a reward function may read any other column
-        for name, cell in conversation.record.items():
+        for name, value in conversation.record.items():
             if column_name(name) not in REWRITTEN_COLUMNS:
-                record[name] = cell
+                record[name] = value
     extras = {"tools": conversation.tools, OPTIONS_COLUMN: conversation.template_options, "margin": conversation.margin}
     return record | {name: value for name, value in extras.items() if value}
 
@@ -121,7 +121,7 @@ def several_trained_turns(conversation: Conversation, answer: list[Message]) -> 
 
 def export_data(path: Path, items: Sequence[Item], data_kind: DataKind) -> None:
     """Writes the items' conversations to a new JSONL file."""
-    # SFT may make several items of one conversation. They share its record's `number`, so it is written once.
+    # SFT may make several items of one conversation. Keying by the record's `number` writes the conversation once.
     conversations = {item.conversation.number: item.conversation for item in items if item.conversation}
     records = (exported(conversation, data_kind) for conversation in conversations.values())
     lines = [json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records]

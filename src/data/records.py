@@ -22,7 +22,7 @@ PATH_OR_GLOB = re.compile(r"^[./~]|[*?[]")
 
 
 def is_hub_name(source: str) -> bool:
-    """Whether the source is taken for a Hub data set: it neither exists here nor looks like a path."""
+    """Whether the source counts as a Hub data set's name, since it neither exists here nor looks like a path."""
     path = Path(source).expanduser()
     return not (path.exists() or kind_of(path) in FILE_KINDS or PATH_OR_GLOB.search(source))
 
@@ -48,7 +48,7 @@ def read_records(source: str, wanted: Selection) -> Iterator[Any]:
 
 
 def source_files(source: str, wanted: Selection) -> list[Path]:
-    """Lists every file that the source's records may depend on. For a Hub data set, those are its cache files."""
+    """Lists every file that the source's records may depend on. A Hub data set gives its cache files."""
     path = Path(source).expanduser()
     if is_hub_name(source):
         return [Path(file["filename"]) for file in open_dataset(source, wanted).cache_files]
@@ -60,7 +60,10 @@ def source_files(source: str, wanted: Selection) -> list[Path]:
 
 
 def read_file(path: Path, wanted: Selection) -> Iterator[Any]:
-    """Yields a file's records. Text goes through the standard library, since `datasets` retypes "007" and dates."""
+    """Yields a file's records.
+
+    The standard library reads text files, since `datasets` changes the type of strings such as "007" and dates.
+    """
     kind = kind_of(path)
     if kind not in FILE_KINDS:
         raise UserError(f"unknown kind of file. Use one of {', '.join(FILE_KINDS)}; the text ones also as .gz.")
@@ -98,9 +101,9 @@ def without_padding_fields(value: Any, feature: Any, in_tools: bool = False) -> 
     """Returns the value without the null fields in its tools and tool calls.
 
     Arrow gives all dicts of a column the same keys, so {"a": 1} and {"b": 2} come back as {"a": 1, "b": None} and
-    {"a": None, "b": 2}. A value that is stored as JSON text is not padded like this, so it keeps its nulls.
+    {"a": None, "b": 2}. A value that is stored as JSON text has no such padding, so its nulls stay.
 
-    `feature` is the value's type in `datasets`, and `in_tools` says that the value lies within one of TOOL_FIELDS.
+    `feature` is the value's type in `datasets`. `in_tools` says that the value lies within one of TOOL_FIELDS.
     """
     if isinstance(feature, dict) and isinstance(value, dict):
         fields = {}
@@ -118,7 +121,8 @@ def read_dataset(source: str, wanted: Selection) -> Iterator[Record]:
     """Yields the records of a source that `datasets` opens, without the nulls that Arrow adds to tools."""
     dataset = open_dataset(source, wanted)
     features = dataset.features
-    if not any(f"'{name}'" in str(features) for name in TOOL_FIELDS):
+    has_tool_fields = any(f"'{name}'" in str(features) for name in TOOL_FIELDS)  # at any depth
+    if not has_tool_fields:
         yield from dataset
         return
     for record in dataset:

@@ -12,7 +12,7 @@ from src.model.loading import devices_of
 from src.sequences import Tokens
 
 HARMFUL_NATS = 0.2  # a token. Models that train well in bf16 lose up to 0.03, and the small Pythias 0.5 to 1.6
-FLOAT32_SHARE = 0.25  # of free memory: what the weights may grow by
+FLOAT32_SHARE = 0.25  # of free memory. The check is skipped if float32 would grow the weights by more
 
 
 class NeedsFloat32(Exception):
@@ -21,7 +21,7 @@ class NeedsFloat32(Exception):
 
 @torch.no_grad()
 def mean_loss(model: Any, texts: Sequence[Tokens]) -> float:
-    """Returns the model's mean loss a token on the texts' endings, each as long as the shortest text."""
+    """Returns the model's mean loss per token. Each text is cut from the left to the length of the shortest."""
     length = min(map(len, texts))
     endings = [torch.from_numpy(text[-length:]) for text in texts]
     ids = torch.stack(endings).long().to(model.device)
@@ -32,7 +32,8 @@ def mean_loss(model: Any, texts: Sequence[Tokens]) -> float:
 def check_half_precision(model: Any, texts: Sequence[Tokens]) -> None:
     """Raises NeedsFloat32 if the model's loss on the texts is much higher in half precision than in float32.
 
-    The check is skipped if the model spans several devices, or float32 weights would not fit. The model stays as it is.
+    The check is skipped if the model spans several devices, or if float32 weights would not fit. Each tensor gets its
+    dtype back afterwards.
     """
     tensors = itertools.chain(model.parameters(), model.buffers())
     narrow = [(tensor, tensor.dtype) for tensor in tensors if tensor.dtype in (torch.bfloat16, torch.float16)]

@@ -18,8 +18,10 @@ ROTATION_NAME = "apply_rotary_pos_emb"
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: int) -> tuple[Tensor, Tensor]:
     """Applies the rotary embedding to queries and keys, [batch, heads, tokens, size].
 
-    `cos` and `sin` are [batch, tokens, rotated size]. The first half of a head's rotated part pairs with its second
-    half. A direction of -1 gives the transpose, for the backward pass: it swaps the halves of `sin` and their signs.
+    `cos` and `sin` are [batch, tokens, rotated size]. With x1 and x2 as the halves of a head's rotated part:
+
+        direction  1 gives (x1 * cos1 - x2 * sin1, x2 * cos2 + x1 * sin2)
+        direction -1 gives (x1 * cos1 + x2 * sin2, x2 * cos2 - x1 * sin1), the transpose, for the backward pass
     """
     both = torch.cat([query.transpose(1, 2), key.transpose(1, 2)], 2)  # [batch, tokens, heads, size]
     rotated_size = cos.shape[2]
@@ -51,7 +53,7 @@ class Rotating(torch.autograd.Function):
 
 
 def rotate_or(theirs: Forward, *inputs: Tensor, **options: object) -> Any:
-    """Uses our rotation for a call with just a query, key, cos and sin of one dtype, and `theirs` for any other."""
+    """Uses our rotation if the call has just a query, key, cos and sin of one dtype. Other calls go to `theirs`."""
     forms = [(part.ndim, part.dtype) if isinstance(part, Tensor) else None for part in inputs]
     # The query and the key have 4 dimensions, and cos and sin have 3.
     is_usual_call = not options and forms == [(dimensions, inputs[0].dtype) for dimensions in (4, 4, 3, 3)]
@@ -74,9 +76,9 @@ def rotates_alike(theirs: Forward) -> bool:
 
 @contextlib.contextmanager
 def joint_rotation(layers: Sequence[nn.Module]) -> Iterator[None]:
-    """Makes these layers use our rotation inside the block, if it gives the same results as theirs.
+    """Makes these layers use our rotation inside the block, if the model's rotary function gives the same results.
 
-    The function is replaced only while one of them runs, since other models of the process use it too.
+    Other models in the process share the model's function, so it is replaced only while one of these layers runs.
     """
     names = model_functions(layers[0]) if layers else {}  # the globals of the layers' modeling file
     if ROTATION_NAME not in names or not rotates_alike(names[ROTATION_NAME]):

@@ -57,10 +57,10 @@ def execute(recipe: Recipe, argv: Sequence[str] | None, prepare: Prepare, train:
     Returns None where the command has neither trained nor evaluated, as in a dry run.
     """
     set_up_libraries()
-    if argv is None:  # it runs as a program, and not inside someone else's
+    if argv is None:  # the script is run as a program, not called from other code
         collect_garbage_rarely()
-    # The hash of a script that its user has edited is among the settings that a resume compares.
-    # The caller's file is hashed too, since it may import `prepare` and `train` from a script that is as released.
+    # If the user has edited the script, a resume compares the script's hash along with the other settings.
+    # The caller's file is hashed too, since the caller may import `prepare` and `train` from an unedited script.
     caller_file = sys._getframe(1).f_code.co_filename
     edit_hash = edited_scripts([caller_file, file_of(prepare), file_of(train)])
     try:
@@ -78,7 +78,7 @@ def carry_out(options: Options, prepare: Prepare, train: Train) -> Outcome | Non
     training = options.training
     if training.chat or training.prompt is not None:
         if options.model.adapter:
-            # If --adapter names a whole model, this makes that the base.
+            # If --adapter names a whole model, that model becomes the base.
             options = options_for(options.model.adapter, options)
         talk = Talk(options)
         if training.prompt is None:
@@ -92,7 +92,7 @@ def carry_out(options: Options, prepare: Prepare, train: Train) -> Outcome | Non
 
 
 def run_job(options: Options, prepare: Prepare, train: Train) -> Outcome:
-    """Finds or prepares the job and runs `train` on it, again in float32 if half precision proves too coarse."""
+    """Finds or prepares the job, and calls `train`. Starts over in float32 if half precision proves too coarse."""
     job = find_job(options, prepare)
     if options.output.hub_repo and job.folder:
         name = from_main(lambda: create_repository(options.output))
@@ -135,7 +135,10 @@ def announce(job: Job) -> None:
 
 @contextlib.contextmanager
 def open_run(job: Job) -> Iterator[Run]:
-    """Checks the tracker and locks the folder before weights load, yields the run, and then uploads and merges."""
+    """Yields the run, and afterwards uploads and merges the result.
+
+    First, before weights load, it locks the output folder and checks --report-to, the disk and the GPUs.
+    """
     announce(job)
     output = job.options.output
     folder = job.folder
@@ -145,7 +148,7 @@ def open_run(job: Job) -> Iterator[Run]:
         raise UserError(f"--report-to {output.report_to} needs `pip install {output.report_to}`.")
     with contextlib.ExitStack() as stack:
         if folder:
-            # A finished run goes on if the command asks for more steps than it had.
+            # A finished run goes on if the command asks for further steps.
             is_done = folder.is_finished and not folder.is_exceeded_by(job.steps)
             needs_merging = output.merge and not (folder.path / "merged").exists()
             if is_done and not output.hub_repo and not needs_merging:
@@ -177,14 +180,14 @@ def open_run(job: Job) -> Iterator[Run]:
 
 
 def deliver(job: Job, folder: RunFolder) -> None:
-    """Uploads and merges the result, if asked. The same command retries both, so a failure costs no training."""
+    """Uploads and merges the result, if asked. After a failure, the same command retries without training again."""
     leave_processes()
     if not is_main_process():
         return
     options = job.options
     if options.output.hub_repo:
         settings = read_settings(folder.path) or {}
-        result_files = settings.get("files") or unlisted_files(folder.path)  # an old run.json doesn't list them
+        result_files = settings.get("files") or unlisted_files(folder.path)  # an old run.json has no list
         upload(folder.path, result_files, options)
     merged = folder.path / "merged"
     if options.output.merge and not merged.exists():
@@ -194,5 +197,5 @@ def deliver(job: Job, folder: RunFolder) -> None:
 
 
 def export_job_result(job: Job, role: Role, files: JsonFiles) -> Write:
-    """Gathers the trained role's weights. Returns what writes them, and further JSON `files`, to a folder."""
+    """Gathers the trained model's weights. Returns a function that writes the weights and `files` to a folder."""
     return export_result(role, job.start.base, job.chat, job.options.training.seed, files)

@@ -1,7 +1,7 @@
 """Everything that is settled before weights load: the options, the data, and the run that they belong to.
 
 An item is one tokenized example. `items.fact(name)` gives one number for every item, such as its prompt's length,
-without loading any. The start is the base with any --sft-adapter or --adapter, as it is before training.
+without loading the items. The start is the model before training: the base with any --sft-adapter or --adapter.
 """
 
 import dataclasses
@@ -37,14 +37,14 @@ from src.training.identity import SCRIPT, settings_of
 from src.training.optimizer import Optimizer
 from src.training.step_size import StepLimit, StepSize
 
-WEIGHTS_OF = "the weights of"  # begins the name of an input that is a model
-HIGHEST_RATE = 1.2  # over the LoRA's gain and the root of the width: 1.6e-3 for an alpha of 32 and a width of 576
+WEIGHTS_OF = "the weights of"  # begins a model's key in `Job.inputs`
+HIGHEST_RATE = 1.2  # is divided by the LoRA's gain and by sqrt(width), giving 1.6e-3 for alpha 32 and width 576
 TRIAL_TEXTS = 4  # on which half precision is compared with float32
 TRIAL_TEXT_TOKENS = 33
 EVALUATION_COST = 1 / 3  # of training on as many examples
 EVALUATION_SHARE = 0.1  # of the run
-OVERFITTING_SHARE = 0.35  # of a run of many epochs, whose best model comes early
-USUAL_EVALUATIONS = 4  # in a run, if it has no more epochs than that
+OVERFITTING_SHARE = 0.35  # replaces EVALUATION_SHARE in a run of many epochs, whose best model comes early
+USUAL_EVALUATIONS = 4  # in a run. A run with more epochs than this aims for one evaluation an epoch
 
 
 @dataclass(frozen=True)
@@ -60,13 +60,14 @@ class Job:
     steps: int
     inputs: Mapping[str, Any]  # hashes of what the flags point to
     folder: RunFolder | None = None
-    files: tuple[object, ...] = ()  # what a recipe has read beside the base. `job[Kind]` gives one
+    files: tuple[object, ...] = ()  # objects that a recipe has attached with `holding`, such as its RewardFiles
 
     def __getitem__(self, kind: type[T]) -> T:
-        return next(files for files in self.files if isinstance(files, kind))
+        """Returns the attached object of this class, as in `job[RewardFiles]`."""
+        return next(attached for attached in self.files if isinstance(attached, kind))
 
     def holding(self, files: object) -> "Job":
-        """Returns the job with `files` attached, so that `job[type(files)]` gives them."""
+        """Returns the job with the object `files` attached, to be looked up as `job[type(files)]`."""
         return dataclasses.replace(self, files=(*self.files, files))
 
     def batches(self, items: Sequence[T]) -> Iterator[list[T]]:
@@ -94,7 +95,10 @@ class Job:
         return dataclasses.replace(self, options=self.options.fill(**defaults))
 
     def using(self, sources: Iterable[Source | None], inputs: Mapping[str, Any]) -> "Job":
-        """Returns the job with further `inputs` that a resume must find unchanged, and with Hub `sources` pinned."""
+        """Returns the job with further `inputs`, which a resume must find unchanged.
+
+        Each of the `sources` that comes from the Hub is also pinned to its commit.
+        """
         commits = dict(self.options.model.commits)
         commits |= {source.name: source.commit for source in sources if source and source.commit}
         options = self.options.replace(commits=tuple(commits.items()))
@@ -106,9 +110,9 @@ class Job:
         return load_policy(self.start, self.options, self.hardware.device, text, others, self.precision_trial())
 
     def precision_trial(self) -> list[Tokens]:
-        """Returns a few examples' ends to test half precision on, or none if the run can't switch to float32.
+        """Returns a few short texts to test half precision on. The list is empty if the run can't switch to float32.
 
-        If the loss on them is much higher than in float32, loading raises NeedsFloat32 and the run starts over in that.
+        If half precision gives a much higher loss, loading raises NeedsFloat32, and the run starts over in float32.
         """
         model = self.options.model
         is_resumed = bool(self.folder and self.folder.checkpoints())
@@ -124,7 +128,7 @@ class Job:
     def optimizer(
         self, trained: Mapping[str, nn.Module], memory: MemoryPlan, limit: StepLimit, updates_a_step: int = 1
     ) -> Optimizer:
-        """Builds the optimizer of the `trained` modules. Without --lr, its rate is measured within `limit`."""
+        """Builds the optimizer of the `trained` modules. Without --lr, the learning rate is measured within `limit`."""
         training = self.options.training
         width = self.start.base.config.hidden_size
         # The gain is how far a step moves a layer's output for each unit of the rate: a LoRA's scale times its rank.
@@ -158,7 +162,7 @@ def chat_source(start: Start) -> Source:
 
 
 def read_data(options: DataOptions, source: Source, base: Source, data_kind: DataKind) -> Dataset:
-    """Reads and tokenizes --data, or else the script's sample, and checks that the base has all of its tokens."""
+    """Reads and tokenizes --data, or else the script's sample, and checks that the base has all the token ids."""
     chat = load_chat(source, base, options)
     needs_only_eval_data = options.evaluates_all and options.eval_data  # --eval-only, which scores all of --eval-data
     if not options.data and not needs_only_eval_data:
@@ -188,13 +192,13 @@ def with_precision(options: Options, base: Source, hardware: Hardware) -> Option
 def read_data_once(options: Options, start: Start, data_kind: DataKind) -> Dataset:
     """Reads the data, or reuses what this command has read already.
 
-    To find a run to resume, a job is prepared with each candidate's saved defaults, --eval-fraction among them. The
-    data is split only after reading, so that flag is left out of the key.
+    The search for a run to resume prepares one job for each candidate run, with that run's saved --eval-fraction. The
+    cache's key leaves out --eval-fraction, since the data is split only after reading.
     """
-    inputs = (dataclasses.replace(options.data, eval_fraction=0.0), chat_source(start), start.base, data_kind)
-    if inputs not in options.loaded:
-        options.loaded[inputs] = read_data(*inputs)
-    return options.loaded[inputs]
+    key = (dataclasses.replace(options.data, eval_fraction=0.0), chat_source(start), start.base, data_kind)
+    if key not in options.loaded:
+        options.loaded[key] = read_data(*key)
+    return options.loaded[key]
 
 
 def step_count(training: TrainingOptions, batches_an_epoch: float, least_steps: int) -> int:
@@ -207,7 +211,10 @@ def step_count(training: TrainingOptions, batches_an_epoch: float, least_steps: 
 
 
 def evaluation_count(trained: int, held_out: int, epochs: int) -> int:
-    """Returns how many evaluations of `held_out` examples a run can afford that trains on `trained` in all."""
+    """Returns how many evaluations a run gets: the wanted number if affordable, and at least one.
+
+    `trained` counts the examples of all training steps together. `held_out` counts the examples of one evaluation.
+    """
     if epochs > USUAL_EVALUATIONS:
         wanted, share = epochs, OVERFITTING_SHARE
     else:
@@ -221,8 +228,8 @@ def read_job(
 ) -> Job:
     """Reads the data, and settles the precision, the batch size and the steps.
 
-    `samples` is the responses to each prompt in RL, so a step takes --batch-size / `samples` items. Without --epochs or
-    --max-steps, a run is one epoch and at least `least_steps`.
+    `samples` is the number of responses to each prompt in RL, so a step takes --batch-size / `samples` items. Without
+    --epochs or --max-steps, a run is one epoch and at least `least_steps`.
     """
     options = with_precision(options, start.base, hardware)
     if "batch_size" not in options.given:  # every process needs something to work on
@@ -257,7 +264,7 @@ def read_job(
     inputs: dict[str, Any] = dict(dataset.hashes(options.data.eval_fraction))
     inputs[f"{WEIGHTS_OF} --base"] = start.base.fingerprint()
     inputs["the starting adapter"] = start.adapter.fingerprint() if start.adapter else None
-    inputs[SCRIPT] = options.script  # its hash if the user has edited it, or None
+    inputs[SCRIPT] = options.script  # the hash of an edited script, or None
     if model.shard:
         inputs[SHARDS] = process_count()
     job = Job(

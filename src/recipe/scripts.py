@@ -1,4 +1,4 @@
-"""Detecting that a user has edited a training script, so that it doesn't resume the released script's runs."""
+"""Detecting that a user has edited a training script, so that the edited script won't resume the original's runs."""
 
 import functools
 import hashlib
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-RELEASED_SCRIPTS: list[str] = []  # their hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = []  # the scripts' hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:
@@ -33,6 +33,6 @@ def edited_scripts(files: Iterable[str]) -> str | None:
 def run_installed_command() -> None:
     """Runs the script that the command is named after, such as train_dpo.py for train-dpo.
 
-    It drops what `main` returns, since pip's wrapper passes that to `sys.exit`, which would report a failure.
+    The result of `main` is dropped. Otherwise pip's wrapper would pass the result to `sys.exit`, and report a failure.
     """
     importlib.import_module(Path(sys.argv[0]).stem.replace("-", "_")).main()

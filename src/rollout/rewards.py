@@ -1,6 +1,6 @@
 """All of a run's rewards, and their weighted sum.
 
-Items are the data's prompts, and a sample is a response to one. The rewards are the user's functions, a separate
+Items are the data's prompts, and a sample is a response to a prompt. The rewards are the user's functions, a separate
 --reward-model, a --reward-adapter on the policy's base, and the environment's `get_reward`.
 """
 
@@ -59,7 +59,7 @@ class RewardOptions:
     )
 
 
-Watching = Callable[[str], contextlib.AbstractContextManager[object]]  # a watchdog for user code, given its label
+Watching = Callable[[str], contextlib.AbstractContextManager[object]]  # a watchdog for the named piece of user code
 TRIAL_RESPONSE = "A trial response."
 NO_REWARD = "--reward-adapter, --reward-model or --reward-function, or an --environment with get_reward."
 
@@ -78,7 +78,7 @@ class RewardFiles(NamedTuple):
 
 class Scored(NamedTuple):
     each: np.ndarray  # [samples, rewards]
-    totals: np.ndarray  # their weighted sums, NaN where none applies
+    totals: np.ndarray  # each sample's weighted sum, or NaN if no reward applies to the sample
     log: RewardLog
 
 
@@ -100,7 +100,7 @@ def load_functions(options: Options, columns: Collection[str], trial: Sample, ch
 class Rewards:
     """A run's reward functions and models.
 
-    The constructor checks what it can without weights, and `load` loads them.
+    The constructor does the checks that need no model in memory. `load` then loads the models.
     """
 
     def __init__(
@@ -113,49 +113,54 @@ class Rewards:
         columns: Collection[str],
         group: int = 1,
     ) -> None:
-        """`columns` are the data's column names. Functions always get whole groups of `group` responses to a prompt."""
-        own = options[RewardOptions]
+        """`columns` are the data's column names.
+
+        `group` is the number of responses to a prompt. A reward function always gets whole groups.
+        """
+        reward_options = options[RewardOptions]
         self.group = group
         self.watching: Watching = contextlib.nullcontext
         self.model = files.model
         self.label = 0  # which of the model's logits is the reward
         self.head: Tensor | None = None  # of the adapter
         self.adapters: list[SideAdapter] = []  # to be put on the policy's base
-        self.inputs: dict[str, RewardInput] = {}  # the tokenizing for "model" and for "adapter"
+        # These two dicts have the keys "model" and "adapter". An input tokenizes a sample for the scorer of its key.
+        self.inputs: dict[str, RewardInput] = {}
         self.scorers: dict[str, Callable[[MemoryPlan, list[Tokens]], list[float]]] = {}
 
         trial = trial_sample(items[0], chat)
         self.toolbox = Toolbox.of(options)
         if self.toolbox and self.toolbox.environment:
-            # A function in TRL's form gets the samples' environments as an argument, just as it gets a column.
+            # To a function in TRL's form, the samples' environments are passed like one more column.
             columns = {*columns, "environments"}
         self.functions = load_functions(options, columns, trial, chat)
         if files.model:
-            self.take_model(files.model, own.reward_label, items, options.data.date)
+            self.take_model(files.model, reward_options.reward_label, items, options.data.date)
         if files.adapter:
             self.take_adapter(files.adapter, base, items, options.data.date)
 
         names = [*(function.name for function in self.functions), *self.inputs]
         if self.toolbox and self.toolbox.reward_name:
             names.append(self.toolbox.reward_name)
+        # A name that occurs more than once gets its position as a suffix.
         self.names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names, 1)]
-        self.weights = np.array(own.reward_weights or [1.0] * len(names))
+        self.weights = np.array(reward_options.reward_weights or [1.0] * len(names))
         if len(self.weights) != len(names):
             raise UserError(f"--reward-weights has {len(self.weights)} numbers, for {len(names)} rewards.")
 
     def take_model(self, model: Classifier, label: str | None, items: Sequence[Item], date: str | None) -> None:
-        """Checks --reward-model, and prepares its label and its input. It loads no weights."""
+        """Checks --reward-model, and prepares the model's label and input, without loading the model."""
         if not model.has_head:
             raise UserError(f"{model.name}: its files hold no classifier head. Pass a trained reward model.")
         self.label = model.label_index(label)
         self.inputs["model"] = RewardInput(model.tokenizer(), model.config, model.adapter, items, date)
 
     def take_adapter(self, adapter: Adapter, base: Source, items: Sequence[Item], date: str | None) -> None:
-        """Checks --reward-adapter, prepares its input, and splits it into its head and a LoRA for the policy's base."""
+        """Checks --reward-adapter, and prepares the adapter's head, its input, and its LoRA for the policy's base."""
         lora, self.head = adapter.without_head()
         if self.head is None:
             raise UserError(f"{adapter.source}: its file holds no `score` head. Train one with train_reward.py.")
-        # Never the policy's tokenizer, whose template --chat-template may have replaced.
+        # The policy's tokenizer won't do, since --chat-template may have replaced its template.
         tokenizer = tokenizer_source(base, adapter.source).tokenizer()
         self.inputs["adapter"] = RewardInput(tokenizer, base.config, adapter, items, date)
         self.adapters.append(SideAdapter("reward", lora, trains=False))
@@ -163,7 +168,7 @@ class Rewards:
     def show_trial(self, trial: Sample) -> None:
         """Prints what each reward function gives for a made-up response."""
         progress = types.SimpleNamespace(global_step=0, max_steps=1)
-        count = max(self.group, 2)  # some compare responses with each other
+        count = max(self.group, 2)  # some functions compare responses with each other
         for function in self.functions:
             scores = function([trial] * count, progress, RewardLog(count))
             say(f"{function.label} works: it gives a trial response {scores[0]}. That response is made up.")
@@ -181,15 +186,17 @@ class Rewards:
             )
             self.scorers["adapter"] = functools.partial(last_token_scores, role)
 
-    def load_model(self, source: Classifier, device: torch.device) -> None:
-        quantize_as_trained = reward_notes(source.adapter).get("quantize", "none")
-        adapters, weight = source.load(device, quantize_as_trained)  # the weight is the head's, [labels, width]
-        names = adapters.use_frozen("reward", source.adapter)
-        if weight is None:  # an encoder or a custom head, which scores through its own forward
+    def load_model(self, classifier: Classifier, device: torch.device) -> None:
+        """Loads --reward-model, quantized as in its training, and sets `self.scorers["model"]`."""
+        quantize_as_trained = reward_notes(classifier.adapter).get("quantize", "none")
+        adapters, head_weight = classifier.load(device, quantize_as_trained)  # `head_weight` is [labels, width]
+        active_adapters = adapters.use_frozen("reward", classifier.adapter)
+        if head_weight is None:  # an encoder, or a model with a custom head, scores through the model's own forward
             self.scorers["model"] = functools.partial(padded_scores, adapters.model, self.label)
             return
-        network = fastest_network(adapters, source.options, probe_tokens(self.inputs["model"].chat.tokenizer))
-        role = Role(network, names, make_head(network, weight[self.label, None], source.name, train=False))
+        network = fastest_network(adapters, classifier.options, probe_tokens(self.inputs["model"].chat.tokenizer))
+        head = make_head(network, head_weight[self.label, None], classifier.name, train=False)
+        role = Role(network, active_adapters, head)
         self.scorers["model"] = functools.partial(last_token_scores, role)
 
     def fingerprint(self) -> str:
@@ -200,24 +207,25 @@ class Rewards:
         return hash_arrays(np.frombuffer(each.source(), np.uint8) for each in code)
 
     def model_scores(self, samples: Sequence[Sample], memory: MemoryPlan) -> list[list[float]]:
-        """Returns a list of the samples' scores for each of --reward-model and --reward-adapter that the run has."""
-        columns = []
-        for name, reader in self.inputs.items():
-            sequences = [reader.encode(sample.before_answer, sample.answer) for sample in samples]
-            columns.append(memory.retrying(functools.partial(self.scorers[name], memory, sequences)))
-            for sample, score in zip(samples, columns[-1], strict=True):
+        """Returns the samples' scores: a list for --reward-model and a list for --reward-adapter, each if given."""
+        scores_by_reward = []
+        for name, reward_input in self.inputs.items():
+            sequences = [reward_input.encode(sample.before_answer, sample.answer) for sample in samples]
+            scores = memory.retrying(functools.partial(self.scorers[name], memory, sequences))
+            for sample, score in zip(samples, scores, strict=True):
                 if not math.isfinite(score):
                     raise UserError(f"--reward-{name} may need a wider --dtype: the reward is {score} for {sample}")
-        return columns
+            scores_by_reward.append(scores)
+        return scores_by_reward
 
     def environment_scores(self, samples: Sequence[Sample]) -> list[float]:
         scores = []
         for sample in samples:
             assert sample.instance
-            label = f"get_reward of {sample.instance.definition.label}"
-            with self.watching(label):
+            description = f"get_reward of {sample.instance.definition.label}"
+            with self.watching(description):
                 score = in_background(sample.instance.call("get_reward")).result()
-            scores.append(math.nan if score is None else finite_reward(score, label, sample))
+            scores.append(math.nan if score is None else finite_reward(score, description, sample))
         return scores
 
     def score(self, samples: Sequence[Sample], memory: MemoryPlan, progress: types.SimpleNamespace) -> Scored:
@@ -225,14 +233,14 @@ class Rewards:
         log = RewardLog(len(samples))
         if not samples or not self.names:
             return Scored(np.zeros((len(samples), len(self.names))), np.full(len(samples), np.nan), log)
-        columns = []
+        scores_by_reward = []
         for function in self.functions:
             with self.watching(function.label):
-                columns.append(function(samples, progress, log))
-        columns += self.model_scores(samples, memory)
+                scores_by_reward.append(function(samples, progress, log))
+        scores_by_reward += self.model_scores(samples, memory)
         if self.toolbox and self.toolbox.reward_name:
-            columns.append(self.environment_scores(samples))
-        each = np.array(columns, float).T
+            scores_by_reward.append(self.environment_scores(samples))
+        each = np.array(scores_by_reward, float).T
         totals = np.nansum(each * self.weights, 1)
         totals[np.isnan(each).all(1)] = np.nan
         return Scored(each, totals, log)

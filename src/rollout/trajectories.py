@@ -1,6 +1,6 @@
-"""The parts of learning from a model's own samples: an engine samples turns, and an environment answers them.
+"""The parts of learning from a model's own samples: an engine samples turns, and an environment replies.
 
-A role is a network with some of its adapters active, such as the policy, and perhaps a head that gives values.
+A role, such as the policy, is a network with some of its adapters active. A role may have a head that gives values.
 """
 
 import concurrent.futures
@@ -26,7 +26,7 @@ class Response(NamedTuple):
     ids: Tokens
     log_probs: Tensor
     entropy: Tensor
-    values: Tensor  # from the role's head, and zeros without one
+    values: Tensor  # from the role's head, or zeros if the role has no head
 
     @staticmethod
     def empty() -> "Response":
@@ -46,7 +46,7 @@ class Trajectory(NamedTuple):
 
     prompt: Tokens
     ids: Tokens  # after the prompt
-    is_sampled: np.ndarray  # for each of `ids`. The others are the environment's
+    is_sampled: np.ndarray  # for each of `ids`. False marks the environment's tokens
     sampled: Response  # the policy's turns, one after another
 
     @staticmethod
@@ -60,12 +60,12 @@ class Trajectory(NamedTuple):
 
     @property
     def length(self) -> int:
-        """The number of sampled tokens, which are those that are trained on."""
+        """The number of sampled tokens. Only sampled tokens are trained on."""
         return len(self.sampled.ids)
 
     @property
     def last_turn(self) -> Tokens:
-        """The sampled tokens since the environment's last."""
+        """The sampled tokens since the environment's last token."""
         given = np.flatnonzero(~self.is_sampled)
         return self.ids[given[-1] + 1 :] if len(given) else self.ids
 
@@ -81,29 +81,29 @@ class Trajectory(NamedTuple):
 
 
 class Environment(Protocol):
-    """What answers the policy's turns in one episode."""
+    """What replies to the policy's turns in one episode."""
 
     def respond(self, trajectory: Trajectory) -> Future[Tokens | None]:
         """Starts computing the tokens between the policy's last turn and its next. A None result ends the episode."""
 
     def watching(self) -> AbstractContextManager[object]:
-        """Returns the context in which to wait for those tokens, so that a signal can still stop the run."""
+        """Returns the context in which to wait for a reply, so that a signal can still stop the run."""
 
 
 class Rollout:
-    """An episode under way. An engine adds the policy's tokens to it, and it gets the environment's by itself."""
+    """An episode under way. An engine adds the policy's tokens, and the rollout asks the environment for replies."""
 
     def __init__(self, prompt: Tokens, draws: Tensor, environment: Environment | None = None) -> None:
         """`draws` are the uniform random numbers that decide which tokens are sampled.
 
-        There is one for each position after the prompt, so their count is also the episode's token limit. The
+        There is a draw for each position after the prompt, so `len(draws)` is also the episode's token limit. The
         environment's tokens use up draws too.
         """
         self.trajectory = Trajectory.starting_with(prompt)
         self.draws = draws
         self.environment = environment
-        self.reply: Future[Tokens | None] | None = None  # while the environment works on it
-        self.given = NO_TOKENS  # the latest reply. It joins the trajectory with the policy's next tokens
+        self.reply: Future[Tokens | None] | None = None  # set from asking the environment until `take_reply`
+        self.given = NO_TOKENS  # the latest reply's tokens, kept here until `add` appends them to the trajectory
         self.is_over = False
         self.is_cut_off = False
 
@@ -125,7 +125,7 @@ class Rollout:
         return not self.is_over and not self.reply
 
     def add(self, response: Response, stop_ids: Collection[int]) -> None:
-        """Appends sampled tokens. If they end a turn, the environment is asked."""
+        """Appends sampled tokens. At the end of a turn, asks the environment for a reply."""
         self.trajectory = self.trajectory.with_turn(self.given, response)
         self.given = NO_TOKENS
         if response.ids[-1] not in stop_ids:
@@ -137,7 +137,7 @@ class Rollout:
             self.is_over = True
 
     def take_reply(self) -> None:
-        """Takes the environment's reply, if that has come."""
+        """Takes the environment's reply, if the reply is ready."""
         if not self.reply or not self.reply.done():
             return
         tokens = self.reply.result()
@@ -153,13 +153,13 @@ class Rollout:
 def wait_for_replies(rollouts: Iterable[Rollout], until: str = concurrent.futures.FIRST_COMPLETED) -> None:
     """Blocks until the first of the environments' replies has come, or all of them with `until=ALL_COMPLETED`.
 
-    It first waits up to REPLY_SECONDS for all, so that replies that come close together share a forward pass.
+    All replies first get REPLY_SECONDS to come, so that replies that come close together share a forward pass.
     """
     environment_of = {each.reply: each.environment for each in rollouts if each.reply and each.environment}
     replies = list(environment_of)
     _, pending = concurrent.futures.wait(replies, timeout=REPLY_SECONDS)
     if pending:
-        # A run's environments all share one watchdog, so the context of any of them covers the wait for all.
+        # A run's environments all share one watchdog, so any environment's context covers the whole wait.
         any_busy_environment = environment_of[pending.pop()]
         with any_busy_environment.watching():
             concurrent.futures.wait(replies, return_when=until)
@@ -169,16 +169,17 @@ class Engine(Protocol):
     """Token ids in, token ids and their log-probabilities out."""
 
     stop_ids: set[int]
-    is_the_policy: bool  # whether its log-probabilities and values are those of the role itself, but for rounding
+    is_the_policy: bool  # whether the engine's log-probabilities and values equal the role's, but for rounding
 
     def play(self, role: Role, rollouts: Sequence[Rollout]) -> None:
-        """Samples the policy's turns until all rollouts are over. After a failure, a second call goes on from there."""
+        """Samples the policy's turns until all rollouts are over. A call after a failure continues the rollouts."""
 
     def start_early(self, role: Role, rollouts: Sequence[Rollout]) -> None:
-        """Lets the engine sample a later batch in the background, with the current weights. It may do nothing.
+        """Lets the engine sample a later batch in the background, with the current weights.
 
-        These rollouts stay as they are. A later `play` gets the samples if it has the same prompts and draws.
+        An engine may ignore this call. The `rollouts` stay as they are. A later `play` with the same prompts and draws
+        gets the samples.
         """
 
     def sync(self, policy: Role) -> None:
-        """Sample from these weights from now on."""
+        """Makes the engine sample from the policy's current weights from now on."""

@@ -1,6 +1,8 @@
 """A chat template in an episode of several turns: reading the policy's calls, and writing what lies between turns.
 
-Templates are tried on a made-up exchange: ASKING is a user's turn, CALLING is an assistant's turn that makes
+A chat template turns messages into text. A response template does the reverse, for the policy's turn.
+
+Both are tried on a made-up exchange: ASKING is a user's turn, CALLING is an assistant's turn that makes
 TRIAL_CALL to TRIAL_TOOL, and RESULT is that tool's reply.
 """
 
@@ -20,7 +22,7 @@ from src.errors import UserError, first_line
 from src.sequences import Tokens
 
 ResponseTemplate = dict[str, Any]  # as transformers' `parse_response` takes it
-LAST_WORDS = "trial_value"  # ends a stand-in for the policy's turn, so that this can be found once rendered
+LAST_WORDS = "trial_value"  # marks the end of a stand-in for the policy's turn, in the rendered text
 TRIAL_CONVERSATION = Conversation(number=1, prompt=[ASKING], answers=[], tools=[TRIAL_TOOL], record={})
 JSON_IN_TAGS: ResponseTemplate = {
     "defaults": {"role": "assistant"},
@@ -44,25 +46,24 @@ class MalformedCall(Exception):
 
 
 def response_templates(chat: Chat) -> Iterator[ResponseTemplate]:
-    """Yields the ways to read this template's calls, the likeliest first."""
+    """Yields the response templates that may be able to parse this chat's tool calls, the likeliest first."""
     tokenizer = chat.tokenizer
     if getattr(tokenizer, "response_template", None):
         yield tokenizer.response_template
-    template = tokenizer.get_chat_template(tools=[TRIAL_TOOL])
-    is_extended = CALLS_IN_CONTENT in template  # we have added tool calls to a template that had none
-    if not is_extended:  # TRL can't know an extended one, and takes seconds to import
+    chat_template = tokenizer.get_chat_template(tools=[TRIAL_TOOL])
+    is_extended = CALLS_IN_CONTENT in chat_template  # we have added tool calls to a chat template that had none
+    if not is_extended:  # TRL can't know an extended chat template, and takes seconds to import
         from trl.chat_template_utils import add_response_schema
 
-        # TRL knows a template by its exact text, and raises ValueError for any other. It changes the tokenizer.
-        twin = copy.copy(tokenizer)
-        twin.chat_template = without_template_options(template)
-        with contextlib.suppress(ValueError):
+        twin = copy.copy(tokenizer)  # `add_response_schema` changes the tokenizer that it gets
+        twin.chat_template = without_template_options(chat_template)  # TRL knows a chat template by its exact text
+        with contextlib.suppress(ValueError):  # raised for a chat template that TRL doesn't know
             yield add_response_schema(twin).response_template
     yield JSON_IN_TAGS
 
 
 def is_well_formed(call: object) -> bool:
-    """Whether a parsed call has a name, and either no arguments or an object of them."""
+    """Whether a parsed call has a name, and its arguments, if any, are a dict."""
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict):
         return False
@@ -70,12 +71,12 @@ def is_well_formed(call: object) -> bool:
 
 
 def call_id(place: int) -> str:
-    return f"call{place:05}"  # some templates insist on nine characters
+    return f"call{place:05}"  # some chat templates insist on nine characters
 
 
 class TurnFormat:
     def __init__(self, chat: Chat, stop_ids: Collection[int], *, has_tools: bool) -> None:
-        """Refuses a template with which an episode could not go on."""
+        """Refuses a chat template with which an episode could not go on."""
         self.chat = chat
         endings = [chat.tokenizer.decode([index]) for index in stop_ids]
         self.ending = re.compile("|".join(map(re.escape, filter(None, endings))))  # matches any stop token
@@ -117,7 +118,7 @@ class TurnFormat:
 
     def parse_text(self, before: str, text: str, tools: list[Any] | None) -> Message:
         """Parses a turn's text into a message, in which each call has arguments and an id. Raises MalformedCall."""
-        if self.response_template is JSON_IN_TAGS:  # which, unlike a model's own, knows no stop token
+        if self.response_template is JSON_IN_TAGS:  # unlike a model's response template, it knows no stop token
             text = self.ending.sub("", text)
         try:
             turn = self.chat.tokenizer.parse_response(text, self.response_template, prefix=before, tools=tools)
@@ -132,26 +133,18 @@ class TurnFormat:
         return turn
 
     def between(self, conversation: Conversation, replies: Sequence[Message]) -> Tokens:
-        """Returns the template's tokens from the policy's stop token, through the `replies`, up to its next turn.
+        """Returns the tokens between the policy's stop token and the policy's next turn, which include the `replies`.
 
-        A template may rewrite earlier turns, so the replies are rendered after a stand-in for the policy's turn, which
-        is then found by its LAST_WORDS and cut off, stop token included. Before tools' replies, the stand-in has a
-        call for each reply and no text, so LAST_WORDS is the first call's argument.
+        A chat template may rewrite earlier turns, so the replies are rendered after a stand-in for the policy's turn.
+        The rendered text is then cut after the stand-in's stop token, which is found by way of LAST_WORDS.
         """
-        stand_in = message("assistant", LAST_WORDS)
-        if replies[0]["role"] == "tool":
-            calls: list[Message] = []
-            for reply in replies:
-                function = {"name": self.chat.escape(reply["name"]), "arguments": {"key": "?"}}
-                calls.append({"type": "function", "id": reply["tool_call_id"], "function": function})
-            calls[0]["function"]["arguments"] = {"key": LAST_WORDS}
-            stand_in = message("assistant", "") | {"tool_calls": calls}
+        stand_in = self.stand_in_before(replies)
         replies = [reply | {"content": self.as_plain_text(reply["content"])} for reply in replies]
         whole = self.chat.render(conversation._replace(prompt=[ASKING, stand_in, *replies]))
 
         _, _, rest = whole.partition(LAST_WORDS)
-        # Some templates close an earlier turn with another token than the one that the model stopped at. So any
-        # control token right after a text counts as its ending.
+        # Some chat templates close an earlier turn with a token other than the model's stop token. So a control token
+        # right after the stand-in's text also counts as the turn's ending.
         is_text_turn = bool(stand_in["content"])
         ending = self.chat.control_pattern.match(rest) if is_text_turn else None
         ending = ending or self.ending.search(rest)
@@ -159,6 +152,20 @@ class TurnFormat:
             raise Unusable("this one ends no turn of the assistant with a stop token")
         # The stop token is tokenized too and then dropped, since at the start of a text some tokenizers add a space.
         return np.array(self.chat.encode_one(rest[ending.start() :])[1:], np.int32)
+
+    def stand_in_before(self, replies: Sequence[Message]) -> Message:
+        """Returns a made-up assistant's turn that contains LAST_WORDS, and that the `replies` can follow.
+
+        Before tools' replies, the turn has no text but a call for each reply. LAST_WORDS is the first call's argument.
+        """
+        if replies[0]["role"] != "tool":
+            return message("assistant", LAST_WORDS)
+        calls: list[Message] = []
+        for reply in replies:
+            function = {"name": self.chat.escape(reply["name"]), "arguments": {"key": "?"}}
+            calls.append({"type": "function", "id": reply["tool_call_id"], "function": function})
+        calls[0]["function"]["arguments"] = {"key": LAST_WORDS}
+        return message("assistant", "") | {"tool_calls": calls}
 
     def as_plain_text(self, text: str) -> str:
         """Escapes the tags that only the model may write, such as <tool_call>. `render` escapes control tokens."""

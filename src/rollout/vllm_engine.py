@@ -1,8 +1,8 @@
-"""The engine that samples through a vLLM server. The first process speaks to it for all.
+"""The engine that samples through a vLLM server. The main process sends the requests of all processes.
 
-A rollout is an episode under way, and its draws are uniform random numbers, one for each token that it may still get.
+A rollout is an episode under way. A rollout's draws are uniform random numbers, one for each token after the prompt.
 A role is a network with some of its adapters active. A network's probe is a few short examples for checks. `on_main`
-and `from_main` run a function in the first process while the others wait, and the latter gives them its result.
+runs a function in the main process while the others wait. `from_main` also gives every process the function's result.
 """
 
 import contextlib
@@ -39,8 +39,8 @@ from src.sequences import Example, T, Tokens
 VLLM_LOG = "vllm.log"
 SEEDS = 2**24  # as many as an fp32 draw tells apart
 TRIAL_NATS_A_TOKEN = 0.5  # by which the trial adapter moves the model, at least
-TRIAL_SCALES = [1e-3 * 2**doublings for doublings in range(12)]  # of the noise in its B's
-MISSED_SHARE = 0.1  # of the trial adapter's effect, that the server may be off by
+TRIAL_SCALES = [1e-3 * 2**doublings for doublings in range(12)]  # of the noise in the trial adapter's lora_B
+MISSED_SHARE = 0.1  # the server may be off by this share of the trial adapter's effect
 TRIAL_TOKENS = 64  # of a trial episode, with its prompt
 
 
@@ -90,9 +90,9 @@ def check_program(program: str) -> None:
 def connect_vllm(
     options: Options, base: Source, policy: Role, longest_prompt: int, folder: Path | None, stack: contextlib.ExitStack
 ) -> VllmServer | None:
-    """Starts or reaches the server, and returns it in the first process only. It is closed with the `stack`.
+    """Starts or reaches the server. Only the main process gets the server back. The `stack` closes the server.
 
-    `folder` takes the server's log and the adapters' temporary files. Without it, they go to a temporary folder.
+    `folder` takes the server's log and the adapters' temporary files. If `folder` is None, a temporary folder does.
     """
     location = options[VllmOptions].vllm
     assert location
@@ -131,7 +131,7 @@ class Request(NamedTuple):
 
 
 class Ticket(NamedTuple):
-    """Whose request it is."""
+    """Identifies a request by the process that made it, and by the index of the group's first rollout."""
 
     process: int
     first_rollout: int
@@ -139,26 +139,27 @@ class Ticket(NamedTuple):
 
 @dataclass
 class Batch:
-    """The requests of all processes that have no answer yet."""
+    """The unanswered requests of all processes."""
 
     requests: dict[Ticket, Request]
     sampling: SamplingOptions
     completions: Completions
-    server_start: int  # the server's count of starts when they were sent, since a restart forgets them
+    server_start: int  # the server's count of starts when the requests were sent. A restart loses the requests
     adapter: Path | None = None
     has_restarted: bool = False  # a batch that fails twice would fail for ever
 
 
 def requests_for(rollouts: Mapping[int, Rollout], *, in_groups: bool = True) -> dict[Ticket, Request]:
-    """Makes one request for each stretch of neighbours with one prompt, seeded by the first one's next draw.
+    """Makes one request for each group of `rollouts`, which are given by index.
 
-    The keys are the rollouts' indices. Later turns go alone, so that a sample doesn't depend on which replies happened
-    to come together. Without `in_groups`, all go alone.
+    With `in_groups`, neighbouring rollouts form a group if they have the same prompt and no tokens yet. Any other
+    rollout is a group of one, so that a later turn doesn't depend on which replies happened to come together.
+    A request's seed is the next draw of the group's first rollout.
     """
     groups: list[list[int]] = []
     for index, rollout in rollouts.items():
-        before = rollouts.get(index - 1) if in_groups else None
-        if before and before.length == rollout.length == 0 and np.array_equal(before.context, rollout.context):
+        previous = rollouts.get(index - 1) if in_groups else None
+        if previous and previous.length == rollout.length == 0 and np.array_equal(previous.context, rollout.context):
             groups[-1].append(index)
         else:
             groups.append([index])
@@ -173,7 +174,7 @@ def requests_for(rollouts: Mapping[int, Rollout], *, in_groups: bool = True) -> 
 
 
 def responses_from(answer: Json) -> list[Response]:
-    """Converts the server's choices. They have no entropy, of which -log p is an unbiased estimate."""
+    """Converts the server's choices. The server gives no entropy, so -log p stands in as an unbiased estimate."""
     responses = []
     for choice in sorted(answer["choices"], key=lambda choice: choice["index"]):
         ids = np.array(choice["token_ids"], np.int32)
@@ -183,7 +184,7 @@ def responses_from(answer: Json) -> list[Response]:
 
 
 class VllmEngine:
-    is_the_policy = False  # the server's log-probabilities are only close to the policy's, and it gives no values
+    is_the_policy = False  # the server's log-probabilities are only close to the policy's, and there are no values
 
     def __init__(
         self,
@@ -193,14 +194,14 @@ class VllmEngine:
         stop_ids: Collection[int],
         is_stopping: Callable[[], bool],
     ) -> None:
-        """Only the first process has the `server`. `is_stopping` says whether a signal has asked the run to stop."""
+        """Only the main process has the `server`. `is_stopping` says whether a signal has asked the run to stop."""
         self.server = server
         self.options = options
         self.stop_ids = set(stop_ids)
         self.is_stopping = is_stopping
         self.served: dict[tuple[str, ...], Path] = {}  # for a role's adapters, the copy that the server has
-        self.early: Batch | None = None  # that the server began on before it was asked for
-        self.batch: Batch | None = None  # that is being played
+        self.early: Batch | None = None  # sent by `start_early`, and not yet taken over by `play`
+        self.batch: Batch | None = None  # the batch that `play` is working on
         on_main(functools.partial(self.check, policy))
 
     @property
@@ -209,7 +210,10 @@ class VllmEngine:
         return self.server
 
     def adapter_of(self, role: Role) -> Path | None:
-        """Returns the folder of the role's adapter on the server, and loads it if need be. The bare base gives None."""
+        """Returns the folder of the role's adapter, or None for the bare base.
+
+        If the server lacks the adapter, the adapter is loaded first.
+        """
         if role.adapters and role.adapters not in self.served:
             adapter = joined_adapter(role.network.adapters, role.adapters, self.own_server.base_name)
             self.served[role.adapters] = self.own_server.load(adapter)
@@ -267,7 +271,11 @@ class VllmEngine:
         return {ticket: responses_from(answer) for ticket, answer in answers.items()}
 
     def exchange(self, role: Role, requests: dict[Ticket, Request]) -> dict[Ticket, list[Response]]:
-        """In the first process: adds the requests to the batch, and returns what has been answered."""
+        """Adds the requests to the current batch, and returns the responses that have come. Main process only.
+
+        The first call of a `play` has no batch yet. That call takes over the early batch if the requests are the same,
+        and otherwise starts a new batch.
+        """
         if self.batch:
             self.batch.requests |= requests
         elif self.early and self.early.requests == requests:
@@ -282,7 +290,7 @@ class VllmEngine:
         return self.own_server.surviving(work, may_restart=lambda: not batch.has_restarted and not self.is_stopping())
 
     def play(self, role: Role, rollouts: Sequence[Rollout]) -> None:
-        """Samples until the rollouts of all processes are over. Every process must call it."""
+        """Samples until the rollouts of all processes are over. Every process must call `play`."""
         self.batch = None
         asked: set[int] = set()  # the rollouts that the server works on
         while not all(gather([rollout.is_over for rollout in rollouts])):
@@ -292,8 +300,8 @@ class VllmEngine:
                 rollout.take_reply()
             wanting = {index: each for index, each in enumerate(rollouts) if each.wants_tokens and index not in asked}
             asked.update(wanting)
-            own = requests_for(wanting, in_groups=self.options.temperature > 0)  # vLLM refuses a greedy group
-            requests = dict(gather(list(own.items())))
+            own_requests = requests_for(wanting, in_groups=self.options.temperature > 0)  # vLLM refuses a greedy group
+            requests = dict(gather(list(own_requests.items())))
 
             for ticket, responses in from_main(functools.partial(self.exchange, role, requests)).items():
                 if ticket.process == process_rank():
@@ -302,8 +310,9 @@ class VllmEngine:
                         asked.remove(index)
 
     def start_early(self, role: Role, rollouts: Sequence[Rollout]) -> None:
-        """Sends a later batch's requests now. `play` takes that batch over if it comes to make the same requests."""
-        requests = dict(gather(list(requests_for(dict(enumerate(rollouts))).items())))
+        """Sends a later batch's requests now. A `play` that makes the same requests takes the batch over."""
+        own_requests = requests_for(dict(enumerate(rollouts)))
+        requests = dict(gather(list(own_requests.items())))
 
         def submit() -> None:
             batch = self.early = self.new_batch(requests)
@@ -312,7 +321,7 @@ class VllmEngine:
         on_main(submit)
 
     def trial_responses(self, policy: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
-        """Samples one response to each prompt for `check`, from the whole distribution, as `check` scores them."""
+        """Samples one response to each prompt. Leaves out top-p, since `check` scores with the whole distribution."""
         rollouts = dict(enumerate(map(Rollout, prompts, draws)))
         batch = self.new_batch(requests_for(rollouts))
         batch.sampling = SamplingOptions(temperature=self.options.scoring_temperature, top_p=1.0)
@@ -345,7 +354,7 @@ class VllmEngine:
         without_trial = network.score_sampled(examples, temperature).log_probs.cpu()
         effect = mean_gap(expected, without_trial)
         gap = mean_gap(expected, torch.cat([response.log_probs for response in responses]))
-        # `yardstick.noise` is how far rounding alone moves the model's results. A temperature below 1 magnifies that.
+        # `yardstick.noise` is how far rounding alone moves the results. A temperature below 1 magnifies the noise.
         rounding = NOISE_FACTOR * network.yardstick.noise / min(temperature, 1)
         is_close = gap <= MISSED_SHARE * effect + rounding  # false for NaN
         if not is_close:
@@ -359,7 +368,7 @@ class VllmEngine:
 
 @contextlib.contextmanager
 def trial_weights(policy: Role) -> Iterator[None]:
-    """Adds noise to the policy's LoRA inside the block, enough to tell it from the base."""
+    """Adds noise to the policy's LoRA inside the block, enough to tell the policy from the base."""
     network = policy.network
     named = network.model.named_parameters()
     # The policy's last adapter is the one that trains.
