@@ -113,7 +113,7 @@ class UserError(Exception):
 
 
 class NothingToTrain(Exception):
-    """The command has done what was asked of it."""
+    """Ends a command early, without an error: its work is done."""
 
 
 class Stopped(SystemExit):
@@ -138,7 +138,7 @@ RECORDINGS: list[list[str]] = []
 
 @contextlib.contextmanager
 def recording() -> Iterator[list[str]]:
-    """Collects the lines that `say` is given inside the block, also in a process that doesn't print them."""
+    """Collects the lines that `say` is given inside the block. A process that prints nothing collects them too."""
     RECORDINGS.append([])
     try:
         yield RECORDINGS[-1]
@@ -157,7 +157,7 @@ def say(text: str) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    """Returns the first line of the error's message, or the name of its type if it has none."""
+    """Returns the first line of the error's message or, for an empty message, the name of the error's type."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
@@ -205,14 +205,14 @@ SWITCH = argparse.BooleanOptionalAction
 def flag(default: Any, text: str, *, free: bool = False, needs: str = "", unless: str = "", **parsing: Any) -> Any:
     """Declares a field that is set from the command line. A default of None is worked out later, or means "none".
 
-    `text`: its help.
-    `free`: it doesn't change the trained weights, or the data's hash covers it, so a resume may change it.
-    `neutral`: the value that a run from before this flag had, where that is not the default.
-    `repeats`: it takes several values, although its field has one.
-    `needs`: other fields' names, with spaces between. It has an effect only with one of those flags.
-    `unless`: likewise, the flags with any of which it has no effect.
+    `text`: the flag's help.
+    `free`: a resume may change the flag. For flags that don't affect the weights, or that the data's hash covers.
+    `needs`: field names, with spaces between. The flag has no effect unless one of these fields is on.
+    `unless`: field names, with spaces between. The flag has no effect if one of these fields is on.
 
-    Any other keyword goes to argparse's `add_argument`.
+    `parsing` goes to argparse's `add_argument`, except for two keywords:
+    `neutral`: the value to assume for a run that was saved before the flag existed. If left out, it is `default`.
+    `repeats`: the flag takes several values, even though `default` is not ().
     """
     neutral = parsing.pop("neutral", default)
     if default is False:
@@ -236,7 +236,7 @@ def spelled(name: str) -> str:
 
 
 def flags_of(groups: Iterable[Any]) -> dict[str, dataclasses.Field]:
-    """Returns the fields of these dataclasses, or of their instances, that were declared with `flag`."""
+    """Returns the fields that were declared with `flag`, by name. `groups` are dataclasses or their instances."""
     flags = {}
     for group in groups:
         for field in dataclasses.fields(group):
@@ -246,9 +246,9 @@ def flags_of(groups: Iterable[Any]) -> dict[str, dataclasses.Field]:
 
 
 def add_flag(section: Any, field: dataclasses.Field, default: object, text: str | None) -> None:
-    """Adds a flag to a section of a parser, without a default, so that parsing returns only what was given.
+    """Adds a flag to a section of a parser. `text`, if given, replaces the field's help.
 
-    `default` is only shown in the help. `text`, if given, replaces the field's own help.
+    `default` is only shown in the help. argparse gets no default, so that parsing returns only the given flags.
     """
     text = text or field.metadata["help"]
     parsing = field.metadata["parsing"]
@@ -262,7 +262,7 @@ def add_flag(section: Any, field: dataclasses.Field, default: object, text: str 
 
 
 def ignored_flags(groups: Sequence[object], values: Mapping[str, object], argv: Sequence[str]) -> Iterator[str]:
-    """Yields a sentence for each flag that has no effect, or that is given more than once and takes one value.
+    """Yields a sentence for each given flag that has no effect, and for each single-valued flag that is repeated.
 
     `groups` are dataclasses of flags, and `values` has all their values by name. See `flag` for `needs` and `unless`.
     """
@@ -1683,11 +1683,11 @@ SPEAKER = r"(System|Human|User|Assistant):[ \t]*"
 OBJECT_START = re.compile(r"""\s*\[?\s*\{\s*["']""")  # as {" or [{'
 MESSAGE_LIST_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")  # as [{"role"
 SURROGATE = re.compile("[\ud800-\udfff]")
-SHOWN_ROLE = 20  # characters, in a message
+SHOWN_ROLE = 20  # characters of an unknown role that an error shows
 
 
 class Unusable(Exception):
-    """A record that can't be trained on. The message is the reason under which it is counted."""
+    """A record that can't be trained on. The exception's text is the reason under which the record is counted."""
 
 
 class Conversation(NamedTuple):
@@ -1697,14 +1697,14 @@ class Conversation(NamedTuple):
     prompt: list[Message]
     answers: list[Message]  # the best first
     tools: list[Any] | None
-    record: Record  # its cells, by column
+    record: Record  # the cells, by column
     ranks: tuple[float, ...] = ()  # of the answers, higher for better. A lone answer is good with 1 and bad with 0
-    why: str = ""  # the reason for the answers' order, as the user is told it
-    earlier: int = 0  # SFT also trains on the assistant's turns among this many at the prompt's end
+    why: str = ""  # the reason for the answers' order, in words for the user
+    earlier: int = 0  # SFT also trains on the assistant's turns among the prompt's last `earlier` turns
     template_options: dict[str, Any] | None = None  # the record's `chat_template_kwargs`
     prefill: str = ""  # the start of the assistant's turn, from which a sampled response goes on
     margin: float = 0.0  # by which a reward model should prefer the chosen answer
-    instruction: str = ""  # the part of the question that an `input` follows, and that is cut last
+    instruction: str = ""  # the question, if an `input` follows it as in Alpaca. Cut last when its turn is too long
 
     def prompt_with_prefill(self) -> list[Message]:
         if not self.prefill:
@@ -1764,7 +1764,7 @@ def unpack_messages(value: Any) -> Any:
 
 
 def as_objects(value: Any, name: str) -> list[dict[str, Any]]:
-    """Reads a cell as a list of dicts without null fields. `name` says what they are, for the error."""
+    """Reads a cell as a list of dicts without null fields. `name` is what an error calls the dicts."""
     objects = unpack(value) or []
     if not isinstance(objects, list):
         objects = [objects]
@@ -1787,7 +1787,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def has_null_property(value: Any) -> bool:
-    """Whether a tool's schema has a null property, which shows that it was exported from a table such as Parquet.
+    """Whether a tool's schema has a null property, the sign of an export from a table such as Parquet.
 
     A table's column has one type, so each tool gets the properties of all the other tools, as nulls.
     """
@@ -1802,9 +1802,9 @@ def has_null_property(value: Any) -> bool:
 
 
 def without_table_padding(conversation: Conversation) -> Conversation:
-    """Removes all nulls from a conversation that was exported from a table, and leaves any other as it is.
+    """Removes all nulls from a conversation that was exported from a table, and leaves other conversations alone.
 
-    A table pads each tool and call with the fields of all the others, as nulls. Real nulls can't be told from those.
+    A table pads each tool and call with the fields of all the others, as nulls. Real nulls look the same, and go too.
     """
     if not has_null_property(conversation.tools):
         return conversation
@@ -1816,7 +1816,7 @@ def without_table_padding(conversation: Conversation) -> Conversation:
 
 
 def as_tool_call(call: dict[str, Any]) -> dict[str, Any]:
-    """Puts a call in the form that templates take, with its arguments as an object and not OpenAI's JSON text."""
+    """Puts a call in the form that templates take, with the arguments as a dict. OpenAI has them as JSON text."""
     if not isinstance(call.get("function"), dict):
         call = {"type": "function", "function": call}
     function = call["function"]
@@ -1897,6 +1897,14 @@ def role_of(speaker: str) -> str:
     raise Unusable(f"unknown role {speaker[:SHOWN_ROLE]!r}")
 
 
+def thought_in_fields(fields: dict[str, Any]) -> str:
+    """Returns the first thought that a turn has under one of THOUGHT_KEYS, or ""."""
+    for key in THOUGHT_KEYS:
+        if fields.get(key):
+            return as_text(fields[key])
+    return ""
+
+
 def as_message(fields: dict[str, Any]) -> Message:
     """Turns one turn's fields into a message with a standard role, its text, and any thought and tool calls."""
     speaker = speaker_of(fields)
@@ -1904,13 +1912,12 @@ def as_message(fields: dict[str, Any]) -> Message:
     content = split_content(fields.get("content", fields.get("value")))
     result = message(role, as_text(content.text))
 
-    own_thought = next((as_text(fields[key]) for key in THOUGHT_KEYS if fields.get(key)), "")
-    thought = own_thought or "\n\n".join(content.thoughts)
+    thought = thought_in_fields(fields) or "\n\n".join(content.thoughts)
     if thought.strip():
         result["reasoning_content"] = thought
 
-    own_calls = as_objects(fields.get("tool_calls") or fields.get("function_call"), "tool calls")
-    calls = own_calls or content.calls
+    calls_in_fields = as_objects(fields.get("tool_calls") or fields.get("function_call"), "tool calls")
+    calls = calls_in_fields or content.calls
     if speaker == "function_call":  # ShareGPT's turn whose text is the call
         calls = as_objects(result["content"], "tool calls")
         result["content"] = ""
@@ -1925,7 +1932,7 @@ def as_message(fields: dict[str, Any]) -> Message:
 
 
 def split_results(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yields each tool result in a turn as a turn of its own, and then what is left of the turn, if anything.
+    """Splits a turn: yields a tool turn for each tool result, and then a turn with any other parts.
 
     Anthropic's format has tool results as parts of a user's turn.
     """
@@ -1965,9 +1972,9 @@ def as_answer_turns(cell: Any) -> list[Message]:
 
 
 def unread_keys(cell: Any) -> set[str]:
-    """Returns the keys of a cell's messages that have no effect, for a notice to the user.
+    """Returns the ignored keys in a cell's messages, for a notice to the user.
 
-    TRAINING_KEYS only switch a turn's training on or off, so one with a value such as 0.5 counts as unread.
+    TRAINING_KEYS only switch a turn's training on or off, so such a key with a value like 0.5 counts as ignored.
     """
     turns = unpack_messages(cell)
     if isinstance(turns, dict):
@@ -1980,9 +1987,9 @@ def unread_keys(cell: Any) -> set[str]:
             continue
         fields = fields_of(turn)
         for key in fields.keys() - MESSAGE_KEYS:
-            is_weight = key in TRAINING_KEYS and is_switch(fields[key])
+            is_training_switch = key in TRAINING_KEYS and is_switch(fields[key])
             is_tool_name = key == "name" and speaker_of(fields) in ROLES["tool"]
-            if not (is_weight or is_tool_name):
+            if not (is_training_switch or is_tool_name):
                 unread.add(key)
     return unread
 
@@ -4720,7 +4727,7 @@ def with_arena_turns(cells: Cells) -> Cells:
 
 
 def read_renames(columns: str | None, data_kind: DataKind) -> dict[str, str]:
-    """Parses --columns into a map from ours to theirs. Theirs is "" for `context=`, which leaves that column out."""
+    """Parses --columns into a map from ours to theirs. `context=` maps to "", which leaves `context` out."""
     if not columns:
         return {}
     renames = {}
@@ -4756,19 +4763,19 @@ class Renaming:
         """`columns` is the value of --columns."""
         self.data_kind = data_kind
         self.renames = read_renames(columns, data_kind)
-        self.named = frozenset(ours for ours, theirs in self.renames.items() if theirs)  # what --columns sets
-        # The file's columns that are no longer read under their own names: `text` and `context` in prompt=text,context=
+        self.named = frozenset(ours for ours, theirs in self.renames.items() if theirs)  # our names that get a value
+        # The file's column names that `normalize` removes: `text` for prompt=text, and `context` for context=
         self.replaced = {theirs or ours for ours, theirs in self.renames.items() if is_known_column(ours)}
 
     def header_score(self, cells: list[str]) -> int:
-        """Counts the cells that are known column names, by which a table's header line is found."""
+        """Counts the known column names among a line's cells. The count serves to find a table's header line."""
         names = set(map(column_name, cells)) - {""}
         return sum(is_known_column(name) or name in self.renames.values() for name in names)
 
     def normalize(self, number: int, record: object) -> Record:
         """Checks a record, and returns it with snake_case column names and with --columns applied.
 
-        `number` is the record's, for an error.
+        `number` names the record in an error.
         """
         if not isinstance(record, dict):
             raise UserError(f"expected records with named columns, such as prompt, but record {number} has none.")
@@ -4796,7 +4803,7 @@ class Renaming:
         return cells
 
     def absent_from(self, records: list[Record]) -> set[str]:
-        """Returns the file's columns that --columns names, and that none of the records has."""
+        """Returns each `theirs` of --columns that none of the records has."""
         absent = {self.renames[ours] for ours in self.named}
         for record in records:
             absent -= {self.renames[ours] for ours in self.named_cells(record)}
@@ -6114,19 +6121,19 @@ def quantized_experts_forward(experts: Any, forward: Forward, *inputs: Tensor, *
 # ---- src/model/loading.py --------------------------------------------------------------------------------------------
 # From a checkpoint to a frozen model, quantized or spread over devices.
 
-# Formats without a backward pass, or with one only in kernels from the Hub.
+# Formats that have no backward pass, unless in kernels from the Hub.
 DEQUANTIZED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 LAYER_NUMBER = re.compile(r"\.\d+\.")  # in a weight's name
 SHOWN_MISSING = 3
-NF4_BYTES = 0.56  # a weight, with its share of the scales
+NF4_BYTES = 0.56  # per weight, with its share of the scales
 UNQUANTIZED_SHARE = 0.6  # of a GPU's free memory, above which the weights leave too little room to work in
-ONE_GPU_SHARE = 0.8  # above which they are spread over several
+ONE_GPU_SHARE = 0.8  # of a GPU's free memory, above which the weights are spread over several GPUs
 
 
 def model_class(config: Any) -> Any:
-    """Returns the Auto class that loads the checkpoint's own architecture, even if that includes a vision tower.
+    """Returns the Auto class that loads the checkpoint's whole architecture, including any vision tower.
 
-    Servers load that architecture, so trained weights must have the names that they have in it.
+    Servers load the whole architecture, so the trained weights' names must match it.
     """
     is_text_only = config.get_text_config() is config
     is_causal = is_text_only or "CausalLM" in str(config.architectures)
@@ -6142,7 +6149,7 @@ def empty_model(source: Source) -> Any:
 
 
 def text_body(model: Any) -> Any:
-    """The part that turns tokens into states: no head, and no vision or audio tower."""
+    """Returns the part that turns tokens into hidden states: no head, and no vision or audio tower."""
     embeddings = model.get_input_embeddings()
     parts = [part for part in model.modules() if isinstance(part, transformers.PreTrainedModel)]
     # `modules` lists a parent before its children, so this is the innermost part that holds the embeddings.
@@ -6169,7 +6176,7 @@ def quantization_method(config: Any) -> str | None:
 def weight_bytes(source: Source, dtype: str, quantize: str) -> float:
     """Estimates the memory that the loaded weights take. Embeddings are never quantized."""
     stored = quantization_method(source.config)
-    # A checkpoint that is stored quantized ignores --quantize, and stays so unless `load_model` dequantizes it.
+    # --quantize doesn't apply to a quantized checkpoint, which stays quantized unless its format is in DEQUANTIZED.
     is_quantized = (stored not in DEQUANTIZED) if stored else (quantize == "nf4")
     total = 0.0
     for name, weight in empty_model(source).named_parameters():
@@ -6181,13 +6188,13 @@ def weight_bytes(source: Source, dtype: str, quantize: str) -> float:
 
 
 def default_quantize(source: Source, options: ModelOptions, device: torch.device, taken: float = 0.0) -> str:
-    """Picks NF4 only for a model that would leave a GPU too little room to work in: it is slower and less exact.
+    """Returns "nf4" if the unquantized model would leave a GPU too little room to work in, or else "none".
 
-    `taken` is the bytes that another model will use.
+    NF4 is a last resort, since it is slower and less exact. `taken` is the bytes that another model will use.
     """
     if not is_gpu(device) or options.shard or options.full_finetune:
         return "none"
-    # The process with the least free memory decides, so that all of them load the same model.
+    # The process with the least free memory decides, so that all processes load the same model.
     room = UNQUANTIZED_SHARE * min(gather([free_memory(device)])) - taken
     return "nf4" if weight_bytes(source, options.dtype, quantize="none") > room else "none"
 
@@ -6201,7 +6208,7 @@ def nf4_config(dtype: torch.dtype) -> Any:
 def placement(source: Source, options: ModelOptions, device: torch.device) -> dict[str, Any]:
     """Returns the `device_map` arguments for loading.
 
-    A lone process spreads a model that one GPU can't hold over the visible ones, and never to the host.
+    If the model is too large for one GPU, a lone process spreads it over all visible GPUs, but never to the host.
     """
     may_spread = is_gpu(device) and process_count() == 1 and torch.cuda.device_count() > 1
     if may_spread:
@@ -6226,10 +6233,10 @@ def load_model(
     may_lack: tuple[str, ...] = (),
     **extra: Any,
 ) -> Any:
-    """Loads a model, frozen and in evaluation mode. It stays in that mode, which keeps its dropout off.
+    """Loads a model, frozen and in evaluation mode. Training leaves the mode alone, so dropout stays off.
 
-    `kind` is a transformers Auto class, by default the checkpoint's, and `extra` goes to its `from_pretrained`.
-    A weight that isn't in the files is an error, never random, unless its name holds one of `may_lack`.
+    `kind` is a transformers Auto class, by default the checkpoint's. `extra` goes to `from_pretrained`.
+    A weight that the files lack is an error, unless the weight's name contains one of `may_lack`.
     """
     dtype = getattr(torch, options.dtype)
     stored = quantization_method(source.config)
@@ -6753,8 +6760,8 @@ def check_with_gradients(fast: Callable[..., Tensor], plain: Callable[..., Tenso
 # ---- src/model/delta_rule.py -----------------------------------------------------------------------------------------
 # The gated delta rule of Qwen3.5's linear attention (Yang et al., arXiv 2412.06464), over a packed row.
 #
-# A packed row holds several sequences side by side, and a beginning that they share only once. A place is a token's
-# index in that row.
+# A packed row holds several sequences side by side. A beginning that sequences share is stored only once. A place is a
+# token's index in the row.
 
 CHUNK = 64  # tokens
 UNIT_EPSILON = 1e-6  # as in transformers and flash-linear-attention
@@ -6769,15 +6776,15 @@ class DeltaInputs(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """Neighbouring places of a row, which follow each other in every sequence that has them."""
+    """A range of places in a row. A sequence holds either all of the range, in order, or none of it."""
 
     start: int
     end: int
-    parent: int  # which stretch of the level above comes before it
+    parent: int  # the preceding stretch, by its index in the level above
 
 
 class Levels:
-    """A row's stretches by their depth. Those of one level start from the states in which the level above ended."""
+    """A row's stretches, in a level for each depth. A stretch starts from the state in which its parent ended."""
 
     def __init__(self, levels: list[list[Stretch]], last_places: Sequence[int], device: torch.device) -> None:
         """`last_places` has the place of each sequence's last token."""
@@ -6785,7 +6792,7 @@ class Levels:
         self.device = device
         self.stretches = list(itertools.chain(*levels))
         self.counts = [len(level) for level in levels]
-        # For each level, its stretches' parents. None where those are the whole level above, in the same order.
+        # For each level, its stretches' parents. None if the parents are the whole level above, in the same order.
         self.parents: list[Tensor | None] = [None]
         for above, level in itertools.pairwise(levels):
             parents = [stretch.parent for stretch in level]
@@ -6795,7 +6802,7 @@ class Levels:
         ending_at: dict[int, tuple[int, int]] = {}
         for depth, level in enumerate(levels):
             ending_at |= {stretch.end - 1: (depth, index) for index, stretch in enumerate(level)}
-        self.ends = [ending_at[place] for place in last_places]  # each sequence's last stretch: its depth and index
+        self.last_stretches = [ending_at[place] for place in last_places]  # (depth, index) for each sequence
 
     def starting_states(self, depth: int, above: Tensor) -> Tensor:
         """Returns the state from which each stretch at this depth starts, given the last states of the level above."""
@@ -6804,7 +6811,7 @@ class Levels:
 
     def last_states(self, by_level: Sequence[Tensor]) -> list[Tensor]:
         """Picks each sequence's final state from the states in which each level's stretches ended."""
-        return [by_level[depth][index] for depth, index in self.ends]
+        return [by_level[depth][index] for depth, index in self.last_stretches]
 
 
 class ChunkLayout(NamedTuple):
@@ -6821,30 +6828,30 @@ class SequenceTree:
         """`places` has an array for each sequence: where its tokens lie in the row."""
         self.device = device
         self.last_places = [int(own[-1]) for own in places]
-        self.previous = np.full(max(self.last_places) + 1, -1)  # for each place, the one before it in its sequences
+        self.previous = np.full(max(self.last_places) + 1, -1)  # for each place, the preceding token's place, or -1
         for own in places:
             self.previous[own[1:]] = own[:-1]
 
     def levels(self, longest: int) -> Levels:
         """Cuts the row into stretches of at most `longest` tokens, and groups them by their depth in the tree."""
-        # A branch begins at a place that doesn't continue its left neighbour. The row is cut before it, after the
-        # place that it does continue, and after each sequence's end.
+        # A branch starts at a place whose `previous` is not its left neighbour in the row. The row is cut before each
+        # branch's start, after that start's `previous`, and after each sequence's end.
         left_neighbours = np.arange(len(self.previous)) - 1
-        branches = np.flatnonzero(self.previous != left_neighbours)
-        cuts = {0, *branches.tolist(), *(self.previous[branches] + 1).tolist()}
+        branch_starts = np.flatnonzero(self.previous != left_neighbours)
+        cuts = {0, *branch_starts.tolist(), *(self.previous[branch_starts] + 1).tolist()}
         cuts.update(place + 1 for place in self.last_places)
 
         levels: list[list[Stretch]] = []
         # By a stretch's last place: its depth, and its index in that level. `previous` is -1 at a sequence's first
         # token, so the entry for -1 puts a stretch that begins there at depth 0.
         ending_at = {-1: (-1, 0)}
-        for first, cut in itertools.pairwise(sorted(cuts)):
-            for start in range(first, cut, longest):
+        for cut, next_cut in itertools.pairwise(sorted(cuts)):
+            for start in range(cut, next_cut, longest):
                 parent_depth, parent = ending_at[int(self.previous[start])]
                 depth = parent_depth + 1
                 if depth == len(levels):
                     levels.append([])
-                stretch = Stretch(start, min(start + longest, cut), parent)
+                stretch = Stretch(start, min(start + longest, next_cut), parent)
                 ending_at[stretch.end - 1] = (depth, len(levels[depth]))
                 levels[depth].append(stretch)
         return Levels(levels, self.last_places, self.device)
@@ -6870,7 +6877,7 @@ class SequenceTree:
     def branches(self) -> tuple[Levels, Tensor, list[Tensor]]:
         """The row as flash-linear-attention takes it, in stretches of any length.
 
-        Returns their levels, their places in the order of those levels, and each level's `cu_seqlens`.
+        Returns the levels, the row's places ordered level by level, and each level's `cu_seqlens`.
         """
         levels = self.levels(sys.maxsize)
         places = to_device([np.arange(stretch.start, stretch.end) for stretch in levels.stretches], self.device)
@@ -6878,11 +6885,11 @@ class SequenceTree:
         return levels, places, [to_device([np.cumsum([0, *own])], self.device) for own in lengths]
 
 
-def unit_length(states: Tensor, scale: float = 1.0) -> Tensor:
+def unit_length(vectors: Tensor, scale: float = 1.0) -> Tensor:
     """Scales each vector along the last dimension to an L2 norm of `scale`."""
-    size = states.shape[-1]
+    size = vectors.shape[-1]
     # rms_norm takes the mean of the squares where L2 takes their sum, so `size` corrects the epsilon and the result.
-    return F.rms_norm(states, (size,), eps=UNIT_EPSILON / size) * (scale * size**-0.5)
+    return F.rms_norm(vectors, (size,), eps=UNIT_EPSILON / size) * (scale * size**-0.5)
 
 
 def delta_rule_in_chunks(
@@ -6890,22 +6897,22 @@ def delta_rule_in_chunks(
 ) -> tuple[Tensor, list[Tensor]]:
     """Returns the outputs, [tokens, value heads, size], and with `keep_states` each sequence's last state.
 
-    The states begin at `start`, or else at zero. Only the state is carried through a loop. transformers' version does
-    all its work in that loop, on slices whose backward pass takes time quadratic in the length.
+    The states begin at `start`, or else at zero. Only the state is computed in a loop over chunks. transformers'
+    version does all its work in such a loop, on slices whose backward pass takes time quadratic in the length.
     """
     levels, *indices = tree.chunks
     places, is_token, order = (index.to(inputs.value.device) for index in indices)
     heads = inputs.value.shape[1]
 
-    def in_chunks(states: Tensor) -> Tensor:
+    def in_chunks(vectors: Tensor) -> Tensor:
         """Turns [tokens, heads, size] into [chunks, heads, CHUNK, size], in float32."""
-        chunks = states.index_select(0, places).unflatten(0, (-1, CHUNK)).transpose(1, 2)
-        # `to` casts and reorders in one copy, but ignores `memory_format` if this is float32 already.
+        chunks = vectors.index_select(0, places).unflatten(0, (-1, CHUNK)).transpose(1, 2)
+        # `to` casts and reorders in one copy, but ignores `memory_format` if `chunks` is float32 already.
         return chunks.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
 
-    def for_value_heads(states: Tensor) -> Tensor:
+    def for_value_heads(chunks: Tensor) -> Tensor:
         """Repeats each key head for the value heads that share it."""
-        return states[:, :, None].expand(-1, -1, heads // states.shape[1], -1, -1).flatten(1, 2)
+        return chunks[:, :, None].expand(-1, -1, heads // chunks.shape[1], -1, -1).flatten(1, 2)
 
     with torch.autocast(inputs.value.device.type, enabled=False):
         key = unit_length(in_chunks(inputs.key))
@@ -6936,14 +6943,14 @@ def delta_rule_in_chunks(
         state = value.new_zeros(levels.counts[0], heads, key.shape[3], value.shape[3]) if start is None else start
         first_states, last_states, updates = [], [], []
         by_level = (part.split(levels.counts) for part in (writes, reads, keys_at_end, last_decay.exp()))
-        for depth, (write, read, keys, kept) in enumerate(zip(*by_level, strict=True)):
+        for depth, (write, read, keys, kept_share) in enumerate(zip(*by_level, strict=True)):
             state = levels.starting_states(depth, state)
             first_states.append(state)
             updates.append(add_product(write, read, state, sign=-1))
-            state = add_product(state * kept, keys, updates[-1], sign=1)
+            state = add_product(state * kept_share, keys, updates[-1], sign=1)
             last_states.append(state)
 
-        # A token's output is what it reads from its chunk's first state, and from the chunk's updates up to its own.
+        # A token's query reads the chunk's first state, and the chunk's updates up to and including that token.
         from_states = (for_value_heads(query) * decay.exp()) @ torch.cat(first_states)
         outputs = add_product(from_states, scores, torch.cat(updates), sign=1)
     outputs = outputs.transpose(1, 2).to(inputs.value.dtype, memory_format=torch.contiguous_format)
@@ -6959,7 +6966,7 @@ def delta_rule_by_fla(inputs: DeltaInputs, tree: SequenceTree, *, keep_states: b
     """Computes what `delta_rule_in_chunks` does, with one call of flash-linear-attention for each level."""
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-    levels, places, starts = tree.branches
+    levels, places, cu_seqlens = tree.branches
     places = places.to(inputs.value.device)
     level_tokens = [sum(stretch.end - stretch.start for stretch in level) for level in levels.levels]
     by_level = (part.index_select(0, places)[None].split(level_tokens, 1) for part in inputs)
@@ -6975,7 +6982,7 @@ def delta_rule_by_fla(inputs: DeltaInputs, tree: SequenceTree, *, keep_states: b
             initial_state=levels.starting_states(depth, states[-1]) if depth else None,
             output_final_state=True,
             use_qk_l2norm_in_kernel=True,
-            cu_seqlens=starts[depth].to(places.device),
+            cu_seqlens=cu_seqlens[depth].to(places.device),
         )
         outputs.append(output[0])
         states.append(state)
@@ -6983,7 +6990,10 @@ def delta_rule_by_fla(inputs: DeltaInputs, tree: SequenceTree, *, keep_states: b
 
 
 def delta_rule_step(inputs: DeltaInputs, state: Tensor) -> Tensor:
-    """One token of each sequence. Changes the states, [sequences, heads, key size, value size], in place."""
+    """Advances each sequence by one token, and returns the outputs, [sequences, value heads, value size].
+
+    `state`, [sequences, value heads, key size, value size], is changed in place.
+    """
     copies = inputs.value.shape[1] // inputs.key.shape[1]
     with torch.autocast(state.device.type, enabled=False):
         key = unit_length(inputs.key.float()).repeat_interleave(copies, 1)[:, :, None]
@@ -9105,21 +9115,21 @@ def rollout_damage(history: History) -> list[Finding]:
 # ---- src/output/report.py --------------------------------------------------------------------------------------------
 # What a run did: sample answers, curves and a verdict.
 #
-# The reference is the model that the trained one is compared with. A `Finding` is a fault for the run's closing verdict,
-# with advice that is by default a lower learning rate. `targets` are the data's own answers to the prompts.
+# The trained model is compared with a reference model. A `Finding` is a fault for the run's closing verdict, with advice
+# that is by default a lower learning rate. `targets` are the data's answers to the prompts.
 
 SAMPLE_TOKENS = 48
 JUDGED_SAMPLES = 8  # at least so many answers are looked at, however few are shown
 FEWEST_TO_JUDGE = 4  # fewer answers may be the same, or all long, by chance
-CLEAR_RISE_SHARE = 0.25  # a fault must have spread to this share of the answers more,
-CLEAR_RISE_COUNT = 2  # and to at least so many more
-SHORT_TARGET_TOKENS = SAMPLE_TOKENS // 2  # an answer like such a target ends well within a sample
+CLEAR_RISE_SHARE = 0.25  # a fault's count must rise by at least this share of all the answers,
+CLEAR_RISE_COUNT = 2  # and by at least this number
+SHORT_TARGET_TOKENS = SAMPLE_TOKENS // 2  # an answer of this length ends well within SAMPLE_TOKENS
 EXPECTED_ENDING_SHARE = 0.5  # endings are judged only where this share of the answers should end
-STILL_ENDING_SHARE = 0.25  # endings are lost if no more than this share of those do
-LONG_ANSWER_TOKENS = 256  # an answer that ends within so many has only grown
+STILL_ENDING_SHARE = 0.25  # endings are lost if at most this share of the expected endings remain
+LONG_ANSWER_TOKENS = 256  # an answer that ends within this many tokens has grown, but not lost its ending
 NGRAM_TOKENS = 4
 FEWEST_NGRAMS = 8
-DISTINCT_NGRAM_SHARE = 2 / 3  # an answer with no more distinct n-grams than this repeats itself
+DISTINCT_NGRAM_SHARE = 2 / 3  # an answer repeats itself if at most this share of its n-grams are distinct
 PANEL_INCHES = (4, 3.2)
 CURVES_DPI = 110
 
@@ -9162,7 +9172,7 @@ class Answers(NamedTuple):
     rewards: list[float]  # empty where the run has no reward
 
     def counts(self) -> dict[str, int]:
-        """Counts the answers that end, that repeat themselves and that are empty, under the words for each."""
+        """Counts the answers that end, that repeat themselves and that are empty. Messages quote the keys."""
         return {
             "end": sum(ids[-1] in self.stops for ids in self.ids),
             "repeat themselves": sum(map(repeats_itself, self.ids)),
@@ -9191,7 +9201,7 @@ def sample_damage(
 
 
 def risen_faults(reference: Answers, trained: Answers) -> list[Finding]:
-    """Returns a finding for repetition, and one for empty answers, if training has made it clearly commoner."""
+    """Returns a finding for each fault that training has made clearly commoner: repetition, and empty answers."""
     before = reference.counts()
     after = trained.counts()
     count = len(trained.ids)
@@ -9214,10 +9224,10 @@ def collapse(reference: Answers, trained: Answers, targets: Sequence[Tokens]) ->
 def lost_endings(
     reference: Answers, trained: Answers, targets: Sequence[Tokens], long_answers: Callable[[], list[Tokens]]
 ) -> list[Finding]:
-    """Returns a finding if answers that used to end no longer do, even when they get more room.
+    """Returns a finding if answers that used to end no longer do, even within LONG_ANSWER_TOKENS.
 
-    A model that learns long answers rightly runs past a sample, so endings are expected only for short `targets`.
-    `long_answers` samples the trained model again with that room.
+    Endings are expected only for short `targets`: a model that has learned long answers may well exceed SAMPLE_TOKENS.
+    `long_answers` samples the trained model again, with room for LONG_ANSWER_TOKENS.
     """
     count = len(trained.ids)
     ended_before = reference.counts()["end"]
@@ -9258,7 +9268,7 @@ def samples_page(prompts: list[Tokens], sides: Mapping[str, Answers], chat: Chat
 def episodes_page(sides: Mapping[str, Sequence[tuple[Tokens, float]]], chat: Chat, source: str) -> str:
     """Returns samples.md for episodes of several turns.
 
-    `sides` maps a model's name to its episode for each prompt: all of its tokens, and its reward.
+    `sides` maps a model's name to its episodes, one for each prompt. An episode is (all tokens, reward).
     """
     text = f"# Episodes of {source} prompts\n"
     for number, episodes in enumerate(zip(*sides.values(), strict=True), 1):
@@ -9567,7 +9577,7 @@ def card_for_repository(card: str, folder: str, repository: str) -> str:
 # ---- src/output/hub.py -----------------------------------------------------------------------------------------------
 # Uploading the result.
 
-# A whole model is written with its base's other files, which may be private. Only the following are uploaded.
+# A whole model's folder also gets the base's other files, which may be private. So only these files are uploaded.
 CONFIG_FILES = r"(adapter_|generation_|reward_|\w*processor_)?config\.json"
 WEIGHT_FILES = r".*\.(safetensors|index\.json)"
 TOKENIZER_FILES = r"(tokenizer|vocab|merges|added_tokens|special_tokens|tekken).*|.*\.(model|tiktoken)"
@@ -9578,7 +9588,7 @@ MODEL_FILES = "|".join([CONFIG_FILES, WEIGHT_FILES, TOKENIZER_FILES, TEMPLATE_FI
 
 
 def create_repository(options: OutputOptions) -> str:
-    """Creates the repository and returns its full name. It runs before training, so that a bad token costs nothing."""
+    """Creates the repository and returns its full name. Call this before training, so that a bad token fails early."""
     api = huggingface_hub.HfApi()
     try:
         name = api.create_repo(str(options.hub_repo), private=not options.hub_public, exist_ok=True).repo_id
@@ -9594,7 +9604,10 @@ def create_repository(options: OutputOptions) -> str:
 
 
 def content_to_upload(path: Path, output: Path, options: Options) -> Path | bytes:
-    """Returns the file, or its content with local folders replaced by their names on the Hub."""
+    """Returns `path` for a file that is uploaded unchanged.
+
+    For the adapter's config and the card, returns the content, with local folders replaced by their names on the Hub.
+    """
     if path.name == "adapter_config.json":
         config = json.loads(path.read_text()) | {"base_model_name_or_path": public_name(options.model.base)}
         return json.dumps(config, indent=2).encode()
@@ -9996,11 +10009,11 @@ def write_files(folder: Path, write: Callable[[Path], None]) -> list[str]:
 # ---- src/training/checkpoints.py -------------------------------------------------------------------------------------
 # The output folder: its lock, its run.json and its checkpoints.
 #
-# A run's result is the trained model in the folder itself. Its model card is README.md. best/ holds the step with the
-# best evaluation, and merged/ the base with the adapter merged in.
+# A run's result is the trained model in the folder itself. The model card is README.md. best/ holds the step with the
+# best evaluation. merged/ holds the base with the adapter merged in.
 
 CHECKPOINT_FORMAT = 1
-LENGTH_FLAGS = ("--epochs", "--max-steps")  # which a finished run may be given more of
+LENGTH_FLAGS = ("--epochs", "--max-steps")  # a finished run may be extended by raising these
 SHARDS = "the number of shards"  # the key in run.json; with --shard, each process saves a state file
 RESULT_NOTES = ("files", "steps", "result_step")  # what run.json says of the finished result
 SHARING_SECONDS = 20  # that a network file system may take to show a new file
@@ -10011,7 +10024,7 @@ Settings = dict[str, Any]  # the content of a run.json
 
 
 def read_settings(folder: Path) -> Settings | None:
-    """Returns the content of the folder's run.json, or None unless this kit wrote it and it is whole."""
+    """Returns the content of the folder's run.json, or None if the file is missing, cut or not this kit's."""
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
         settings = json.loads((folder / "run.json").read_bytes())
         if settings["alignkit_format"] > CHECKPOINT_FORMAT:
@@ -10061,7 +10074,7 @@ class RunFolder:
 
     @property
     def is_finished(self) -> bool:
-        """Whether the folder has a whole result. The card is written last, so it marks one."""
+        """Whether the folder has a whole result. The card shows this, because it is written last."""
         return (self.path / "README.md").exists()
 
     @property
@@ -10070,7 +10083,7 @@ class RunFolder:
 
     @property
     def result_steps(self) -> int:
-        """How many steps the finished run had, or 0 without one."""
+        """How many steps the finished run had, or 0 if no run has finished here."""
         if not self.is_finished:
             return 0
         settings = read_settings(self.path) or {}
@@ -10088,15 +10101,15 @@ class RunFolder:
     def saved_settings(self) -> Settings | None:
         """Returns the settings of the run that has a checkpoint or a result here, or None.
 
-        An unfinished run's come from its newest checkpoint. The folder's own run.json is rewritten at every start,
-        even one that goes on to save nothing, so it may not describe the saved steps.
+        An unfinished run's settings come from its newest checkpoint. The top-level run.json may not describe the saved
+        steps, because every start rewrites that file, even a start that goes on to save nothing.
         """
-        own = read_settings(self.path)
+        top_level = read_settings(self.path)
         newest = self.newest_checkpoint_settings()
-        if own and self.is_finished:
-            return own
-        if own and newest:  # the run may have been given another length since that checkpoint
-            return newest | {name: own.get(name) for name in LENGTH_FLAGS}
+        if top_level and self.is_finished:
+            return top_level
+        if top_level and newest:  # the run may have been given another length since that checkpoint
+            return newest | {name: top_level.get(name) for name in LENGTH_FLAGS}
         return newest
 
     def newest_checkpoint_settings(self) -> Settings | None:
@@ -10115,7 +10128,7 @@ class RunFolder:
             raise UserError(f"{self} holds other files{cut}. Name a new or empty folder.")
 
     def lock(self, stack: contextlib.ExitStack) -> None:
-        """Locks the folder and removes half-written files. The system frees the lock however its process dies."""
+        """Locks the folder and removes half-written files. The system frees the lock even if the process is killed."""
         with blame(str(self)):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
@@ -10129,7 +10142,7 @@ class RunFolder:
     def check_is_shared(self) -> None:
         """Checks that all processes see the same folder.
 
-        All processes call this. Only one writes checkpoints, and every one must read them to resume.
+        All processes call this. Only the main process writes checkpoints, but every process reads them to resume.
         """
         names = gather([f"{PARTIAL}{secrets.token_hex(8)}"])
         if len(names) == 1:
@@ -10149,14 +10162,14 @@ class RunFolder:
     def start(self, settings: Settings) -> None:
         """Writes run.json and sets damaged checkpoints aside.
 
-        A finished run keeps its result until the new one is ready.
+        A finished run keeps its result until the new result is ready.
         """
         if self.is_finished:
-            own = read_settings(self.path) or {}
+            old_settings = read_settings(self.path) or {}
             # The new run.json keeps the notes on the old result. "steps" is written even if the old file lacks it,
-            # since `result_steps` would otherwise go by the newest checkpoint, and this run will add later ones.
-            old_result = {name: own[name] for name in RESULT_NOTES if name in own}
-            settings = settings | old_result | {"steps": self.result_steps}
+            # since `result_steps` would otherwise go by the newest checkpoint, and this run adds checkpoints.
+            old_notes = {name: old_settings[name] for name in RESULT_NOTES if name in old_settings}
+            settings = settings | old_notes | {"steps": self.result_steps}
             say(f"The result of {settings['steps']} steps stays in {self.path} until this run replaces it.")
         write_settings(self.path, settings)
         self.set_damaged_aside()
@@ -10170,9 +10183,9 @@ class RunFolder:
                 say(f"{self.path / 'merged'} was the earlier result's, and is removed. --merge writes the new one.")
 
     def set_best_aside(self, step: int) -> None:
-        """Renames best/, for a resume that has no score to compare it with, as after a change of data or rewards.
+        """Renames best/, so that a later evaluation can't replace it with a worse model.
 
-        A later evaluation would otherwise replace it, perhaps with a worse model.
+        This is for a resume that has no score for best/, as after a change of data or rewards.
         """
         best = self.path / "best"
         aside = self.path / f"best-until-{step}"
@@ -10182,7 +10195,7 @@ class RunFolder:
             say(f"{best} can't be compared with later evaluations. It is kept as {aside.name}.")
 
     def set_damaged_aside(self) -> None:
-        """Renames the newest checkpoints for as long as they are damaged, so that a resume takes a sound one."""
+        """Renames damaged checkpoints, newest first, and stops at a sound checkpoint for a resume to take."""
         for folder in reversed(self.checkpoints()):
             aside = folder.with_name(f"damaged-{folder.name}")
             with writing(folder):
@@ -10204,10 +10217,10 @@ class RunFolder:
         """Writes this process's state to a hidden file, which `save` moves into the checkpoint."""
         write_atomically(self.path / f".{state_file(rank)}", functools.partial(save_on_host, state))
 
-    def save(self, state: dict[str, Any], settings: Settings, write_result: Callable[[Path], None] | None) -> None:
+    def save(self, state: dict[str, Any], settings: Settings, write_adapter: Callable[[Path], None] | None) -> None:
         """Writes a checkpoint. In a sharded run, the other processes must have called `save_shard` before.
 
-        `write_result` adds the adapter's own files to the checkpoint's folder.
+        `write_adapter` adds the adapter's files to the checkpoint's folder.
         """
 
         def write(folder: Path) -> None:
@@ -10216,13 +10229,13 @@ class RunFolder:
             write_settings(folder, settings)
             for name in map(state_file, range(1, settings.get(SHARDS, 1))):
                 (self.path / f".{name}").rename(folder / name)
-            if write_result:
-                write_result(folder)
+            if write_adapter:
+                write_adapter(folder)
 
         write_atomically(self.path / f"checkpoint-{state['step']}", write)
 
     def cut_log(self, name: str, step: int) -> None:
-        """Removes a log's lines of later steps than `step`, which a resume will write again."""
+        """Cuts a log off after the lines of `step`. A resume will write the later steps' lines again."""
         path = self.path / name
         if not path.exists():
             return
@@ -10240,8 +10253,8 @@ class RunFolder:
     def append(self, name: str, lines: Iterable[dict[str, Any]], *, durable: bool = False) -> None:
         """Appends JSON lines to a log.
 
-        `durable` syncs them to the disk. rollouts.jsonl needs that, since lines lost in a crash are gone for good,
-        whereas a resume rewrites metrics.jsonl from the checkpoint.
+        `durable` syncs the lines to the disk. rollouts.jsonl needs the sync, since lines lost in a crash are gone for
+        good. metrics.jsonl doesn't, since a resume rewrites it from the checkpoint.
         """
         with writing(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(line) + "\n" for line in lines)
@@ -14467,10 +14480,10 @@ def module_name(file: Path) -> str:
 
 
 # ---- src/rollout/tools.py --------------------------------------------------------------------------------------------
-# The user's tools and environment class, which is one as TRL's `environment_factory` takes.
+# The user's tools and environment. The environment is a class like those that TRL's `environment_factory` takes.
 
 NOT_TOOLS = ("reset", "respond", "get_reward")  # of an environment's public methods
-TURNS_NEED = "tools environment"  # the flags without one of which --max-turns and --tool-timeout do nothing
+TURNS_NEED = "tools environment"  # --max-turns and --tool-timeout need one of these flags
 
 
 @dataclass(frozen=True)
@@ -14496,7 +14509,7 @@ class Instance:
         self.definition = definition
         self.worker = Worker()
         self.has_hung = False
-        # `blamed` reports an error as the user's. `chdir` restores the directory, which their code may change.
+        # `blamed` reports an error as the user's. `chdir` restores the directory, which the user's code may change.
         with definition.code.blamed(definition.label), contextlib.chdir(Path.cwd()):
             self.object = in_background(self.worker.call(definition.callable)).result()
 
@@ -14508,9 +14521,9 @@ class Instance:
         return {name: getattr(self.object, name) for name in names if name not in NOT_TOOLS and name[0] != "_"}
 
     async def call(self, method: str, /, *inputs: Any, **named: Any) -> Any:
-        """Calls one of NOT_TOOLS. A failure there is no fault of the model's, so it ends the run.
+        """Calls a method in NOT_TOOLS, and returns its result. A failure isn't the model's fault, so it ends the run.
 
-        After a call that hangs, the object may be in any state, and a failure only gives None.
+        But once an earlier call has hung, the object may be in any state, so a failure only returns None.
         """
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.definition.code.blamed(f"{method} of {self.definition.label}"))
@@ -14552,7 +14565,7 @@ class Toolbox:
         return options.loaded[Toolbox]
 
     def describe(self, tool: Callable[..., Any], label: str) -> str:
-        """Adds the tool's schema, and returns its name."""
+        """Adds the tool's schema to `schemas`, and returns the tool's name."""
         with blame(label, "A tool needs type hints, and a docstring with an `Args:` section."):
             schema = transformers.utils.get_json_schema(tool)
         name = schema["function"]["name"]
@@ -14562,7 +14575,7 @@ class Toolbox:
         return name
 
     def study(self, instance: Instance) -> None:
-        """Checks the environment's first instance, registers its tools and its reward, and keeps it for use."""
+        """Checks the environment's first instance, registers its tools and reward, and adds the instance to `idle`."""
         label = instance.definition.label
         if not instance.has("reset"):
             raise UserError(f"{label} needs a method reset(self, **record), which begins an episode.")
@@ -14585,7 +14598,7 @@ class Toolbox:
         return list(filter(None, [*self.functions.values(), self.environment]))
 
     def lend(self) -> Instance | None:
-        """Returns an idle instance of the environment, or else a new one. Without an environment, it returns None."""
+        """Returns an idle instance of the environment, or else a new instance. Returns None without an environment."""
         if not self.environment:
             return None
         return self.idle.pop() if self.idle else Instance(self.environment)
@@ -17778,12 +17791,12 @@ def evaluate_loss(memory: MemoryPlan, measure: Callable[[], Tally], start_scores
 
 
 class Scorer(Protocol):
-    """Computes log-probabilities. It holds all that depends on the device and on shapes, which a TPU changes."""
+    """Computes log-probabilities. All that a TPU does differently, such as fixed shapes, is behind this class."""
 
     memory: MemoryPlan
 
     def micro_batches(self, role: Role, examples: Sequence[Example]) -> Iterable[list[int]]:
-        """Splits the examples into micro-batches, each as its indices."""
+        """Splits the examples into micro-batches, each a list of indices into `examples`."""
 
     def log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
         """Returns each answer's summed log-probability in the current micro-batch, perhaps followed by padding."""
@@ -17824,7 +17837,7 @@ class PackedScorer:
 
 @torch.no_grad()
 def answer_log_probs(scorer: Scorer, role: Role, examples: Sequence[Example]) -> list[list[float]]:
-    """Returns each example's answers' summed log-probabilities.
+    """Returns a list for each example, with the summed log-probability of each answer.
 
     The processes share the work, and all get the result.
     """
@@ -17851,22 +17864,22 @@ def answer_predictions(scorer: Scorer, role: Role, items: Sequence[Item]) -> Pre
     examples = [item.example for item in items]
 
     def compute() -> Predictions:
-        answers: dict[tuple[int, int], Tensor] = {}
+        results: dict[tuple[int, int], Tensor] = {}  # by the example's index and the answer's index
         for group in scorer.micro_batches(role, examples):
-            keys = [(index, side) for index in group for side in range(len(examples[index].answers))]
-            lengths = [len(examples[index].answers[side]) for index, side in keys]
+            keys = [(index, answer) for index in group for answer in range(len(examples[index].answers))]
+            lengths = [len(examples[index].answers[answer]) for index, answer in keys]
             log_probs = scorer.token_log_probs(role, [examples[index] for index in group])
-            answers |= zip(keys, log_probs.split(lengths), strict=True)
-        return [answers[key] for key in sorted(answers)]
+            results |= zip(keys, log_probs.split(lengths), strict=True)
+        return [results[key] for key in sorted(results)]
 
     return scorer.memory.retrying(compute)
 
 
 class Comparison(NamedTuple):
-    """A chosen and a rejected answer, by their indices. A lone answer is on both sides, and `present` on one."""
+    """A chosen and a rejected answer of one item. Both fields are [chosen, rejected]."""
 
-    sides: list[int]
-    present: list[bool]
+    sides: list[int]  # the answers' indices. A lone answer's index fills both sides
+    present: list[bool]  # a lone answer is present only as chosen if it is good, and only as rejected if it is bad
 
 
 def comparisons(ranks: Sequence[float]) -> list[Comparison]:
@@ -17892,15 +17905,15 @@ def mean_chosen_length(item: Item) -> float:
 
 
 class Pairs(NamedTuple):
-    """The comparisons of a micro-batch. The first four are [pairs, chosen and rejected]; a lone answer lacks a side."""
+    """The comparisons of a micro-batch. The first four fields are [pairs, 2]: the chosen and the rejected side."""
 
     answer_indices: Tensor  # among the micro-batch's answers
-    present: Tensor
+    present: Tensor  # 1, or 0 for the side that a lone answer lacks
     lengths: Tensor
     reference: Tensor  # log-probabilities
     weights: Tensor  # in the mean over a batch's items
     margins: Tensor  # that the data asks for
-    constants: dict[str, Tensor]  # of the step. As data, they cost a TPU no compilation
+    constants: dict[str, Tensor]  # the step's numbers, as tensors so that a new value costs a TPU no compilation
     owners: list[int]  # each comparison's item, by its place in the batch
 
 
@@ -17911,10 +17924,10 @@ def pair_table(
     reference: Tensor | None = None,
     **constants: float,
 ) -> Pairs:
-    """Builds a micro-batch's `Pairs` on the host, and has `put` move them to the device in one transfer.
+    """Builds a micro-batch's `Pairs` on the host, and has `put` move the numbers to the device in one transfer.
 
-    `batch_size` is the items of the whole batch. `reference` has the reference's log-probabilities, [items, answers].
-    Those that were never computed, as for a loss without a reference, are NaN there and become 0.
+    `batch` is the micro-batch, and `batch_size` counts the items of the whole batch. `reference` has the reference's
+    log-probabilities, [items, answers]. A NaN marks a log-probability that was never computed, and becomes 0.
     """
     rows: list[dict[str, Sequence[float]]] = []
     owners = []
@@ -17934,6 +17947,7 @@ def pair_table(
             rows.append(row | {name: [value] for name, value in constants.items()})
         answers_before += len(item.ranks)
 
+    # The fields travel side by side in one table, which is then sliced by each field's width.
     table = put(torch.tensor([list(itertools.chain(*row.values())) for row in rows]))
     widths = [len(cells) for cells in rows[0].values()]
     ends = itertools.accumulate(widths)

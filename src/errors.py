@@ -16,7 +16,7 @@ class UserError(Exception):
 
 
 class NothingToTrain(Exception):
-    """The command has done what was asked of it."""
+    """Ends a command early, without an error: its work is done."""
 
 
 class Stopped(SystemExit):
@@ -41,7 +41,7 @@ RECORDINGS: list[list[str]] = []
 
 @contextlib.contextmanager
 def recording() -> Iterator[list[str]]:
-    """Collects the lines that `say` is given inside the block, also in a process that doesn't print them."""
+    """Collects the lines that `say` is given inside the block. A process that prints nothing collects them too."""
     RECORDINGS.append([])
     try:
         yield RECORDINGS[-1]
@@ -60,7 +60,7 @@ def say(text: str) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    """Returns the first line of the error's message, or the name of its type if it has none."""
+    """Returns the first line of the error's message or, for an empty message, the name of the error's type."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 

@@ -37,14 +37,14 @@ SWITCH = argparse.BooleanOptionalAction
 def flag(default: Any, text: str, *, free: bool = False, needs: str = "", unless: str = "", **parsing: Any) -> Any:
     """Declares a field that is set from the command line. A default of None is worked out later, or means "none".
 
-    `text`: its help.
-    `free`: it doesn't change the trained weights, or the data's hash covers it, so a resume may change it.
-    `neutral`: the value that a run from before this flag had, where that is not the default.
-    `repeats`: it takes several values, although its field has one.
-    `needs`: other fields' names, with spaces between. It has an effect only with one of those flags.
-    `unless`: likewise, the flags with any of which it has no effect.
+    `text`: the flag's help.
+    `free`: a resume may change the flag. For flags that don't affect the weights, or that the data's hash covers.
+    `needs`: field names, with spaces between. The flag has no effect unless one of these fields is on.
+    `unless`: field names, with spaces between. The flag has no effect if one of these fields is on.
 
-    Any other keyword goes to argparse's `add_argument`.
+    `parsing` goes to argparse's `add_argument`, except for two keywords:
+    `neutral`: the value to assume for a run that was saved before the flag existed. If left out, it is `default`.
+    `repeats`: the flag takes several values, even though `default` is not ().
     """
     neutral = parsing.pop("neutral", default)
     if default is False:
@@ -68,7 +68,7 @@ def spelled(name: str) -> str:
 
 
 def flags_of(groups: Iterable[Any]) -> dict[str, dataclasses.Field]:
-    """Returns the fields of these dataclasses, or of their instances, that were declared with `flag`."""
+    """Returns the fields that were declared with `flag`, by name. `groups` are dataclasses or their instances."""
     flags = {}
     for group in groups:
         for field in dataclasses.fields(group):
@@ -78,9 +78,9 @@ def flags_of(groups: Iterable[Any]) -> dict[str, dataclasses.Field]:
 
 
 def add_flag(section: Any, field: dataclasses.Field, default: object, text: str | None) -> None:
-    """Adds a flag to a section of a parser, without a default, so that parsing returns only what was given.
+    """Adds a flag to a section of a parser. `text`, if given, replaces the field's help.
 
-    `default` is only shown in the help. `text`, if given, replaces the field's own help.
+    `default` is only shown in the help. argparse gets no default, so that parsing returns only the given flags.
     """
     text = text or field.metadata["help"]
     parsing = field.metadata["parsing"]
@@ -94,7 +94,7 @@ def add_flag(section: Any, field: dataclasses.Field, default: object, text: str 
 
 
 def ignored_flags(groups: Sequence[object], values: Mapping[str, object], argv: Sequence[str]) -> Iterator[str]:
-    """Yields a sentence for each flag that has no effect, or that is given more than once and takes one value.
+    """Yields a sentence for each given flag that has no effect, and for each single-valued flag that is repeated.
 
     `groups` are dataclasses of flags, and `values` has all their values by name. See `flag` for `needs` and `unless`.
     """

@@ -29,11 +29,11 @@ SPEAKER = r"(System|Human|User|Assistant):[ \t]*"
 OBJECT_START = re.compile(r"""\s*\[?\s*\{\s*["']""")  # as {" or [{'
 MESSAGE_LIST_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")  # as [{"role"
 SURROGATE = re.compile("[\ud800-\udfff]")
-SHOWN_ROLE = 20  # characters, in a message
+SHOWN_ROLE = 20  # characters of an unknown role that an error shows
 
 
 class Unusable(Exception):
-    """A record that can't be trained on. The message is the reason under which it is counted."""
+    """A record that can't be trained on. The exception's text is the reason under which the record is counted."""
 
 
 class Conversation(NamedTuple):
@@ -43,14 +43,14 @@ class Conversation(NamedTuple):
     prompt: list[Message]
     answers: list[Message]  # the best first
     tools: list[Any] | None
-    record: Record  # its cells, by column
+    record: Record  # the cells, by column
     ranks: tuple[float, ...] = ()  # of the answers, higher for better. A lone answer is good with 1 and bad with 0
-    why: str = ""  # the reason for the answers' order, as the user is told it
-    earlier: int = 0  # SFT also trains on the assistant's turns among this many at the prompt's end
+    why: str = ""  # the reason for the answers' order, in words for the user
+    earlier: int = 0  # SFT also trains on the assistant's turns among the prompt's last `earlier` turns
     template_options: dict[str, Any] | None = None  # the record's `chat_template_kwargs`
     prefill: str = ""  # the start of the assistant's turn, from which a sampled response goes on
     margin: float = 0.0  # by which a reward model should prefer the chosen answer
-    instruction: str = ""  # the part of the question that an `input` follows, and that is cut last
+    instruction: str = ""  # the question, if an `input` follows it as in Alpaca. Cut last when its turn is too long
 
     def prompt_with_prefill(self) -> list[Message]:
         if not self.prefill:
@@ -110,7 +110,7 @@ def unpack_messages(value: Any) -> Any:
 
 
 def as_objects(value: Any, name: str) -> list[dict[str, Any]]:
-    """Reads a cell as a list of dicts without null fields. `name` says what they are, for the error."""
+    """Reads a cell as a list of dicts without null fields. `name` is what an error calls the dicts."""
     objects = unpack(value) or []
     if not isinstance(objects, list):
         objects = [objects]
@@ -133,7 +133,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def has_null_property(value: Any) -> bool:
-    """Whether a tool's schema has a null property, which shows that it was exported from a table such as Parquet.
+    """Whether a tool's schema has a null property, the sign of an export from a table such as Parquet.
 
     A table's column has one type, so each tool gets the properties of all the other tools, as nulls.
     """
@@ -148,9 +148,9 @@ def has_null_property(value: Any) -> bool:
 
 
 def without_table_padding(conversation: Conversation) -> Conversation:
-    """Removes all nulls from a conversation that was exported from a table, and leaves any other as it is.
+    """Removes all nulls from a conversation that was exported from a table, and leaves other conversations alone.
 
-    A table pads each tool and call with the fields of all the others, as nulls. Real nulls can't be told from those.
+    A table pads each tool and call with the fields of all the others, as nulls. Real nulls look the same, and go too.
     """
     if not has_null_property(conversation.tools):
         return conversation
@@ -162,7 +162,7 @@ def without_table_padding(conversation: Conversation) -> Conversation:
 
 
 def as_tool_call(call: dict[str, Any]) -> dict[str, Any]:
-    """Puts a call in the form that templates take, with its arguments as an object and not OpenAI's JSON text."""
+    """Puts a call in the form that templates take, with the arguments as a dict. OpenAI has them as JSON text."""
     if not isinstance(call.get("function"), dict):
         call = {"type": "function", "function": call}
     function = call["function"]
@@ -243,6 +243,14 @@ def role_of(speaker: str) -> str:
     raise Unusable(f"unknown role {speaker[:SHOWN_ROLE]!r}")
 
 
+def thought_in_fields(fields: dict[str, Any]) -> str:
+    """Returns the first thought that a turn has under one of THOUGHT_KEYS, or ""."""
+    for key in THOUGHT_KEYS:
+        if fields.get(key):
+            return as_text(fields[key])
+    return ""
+
+
 def as_message(fields: dict[str, Any]) -> Message:
     """Turns one turn's fields into a message with a standard role, its text, and any thought and tool calls."""
     speaker = speaker_of(fields)
@@ -250,13 +258,12 @@ def as_message(fields: dict[str, Any]) -> Message:
     content = split_content(fields.get("content", fields.get("value")))
     result = message(role, as_text(content.text))
 
-    own_thought = next((as_text(fields[key]) for key in THOUGHT_KEYS if fields.get(key)), "")
-    thought = own_thought or "\n\n".join(content.thoughts)
+    thought = thought_in_fields(fields) or "\n\n".join(content.thoughts)
     if thought.strip():
         result["reasoning_content"] = thought
 
-    own_calls = as_objects(fields.get("tool_calls") or fields.get("function_call"), "tool calls")
-    calls = own_calls or content.calls
+    calls_in_fields = as_objects(fields.get("tool_calls") or fields.get("function_call"), "tool calls")
+    calls = calls_in_fields or content.calls
     if speaker == "function_call":  # ShareGPT's turn whose text is the call
         calls = as_objects(result["content"], "tool calls")
         result["content"] = ""
@@ -271,7 +278,7 @@ def as_message(fields: dict[str, Any]) -> Message:
 
 
 def split_results(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yields each tool result in a turn as a turn of its own, and then what is left of the turn, if anything.
+    """Splits a turn: yields a tool turn for each tool result, and then a turn with any other parts.
 
     Anthropic's format has tool results as parts of a user's turn.
     """
@@ -311,9 +318,9 @@ def as_answer_turns(cell: Any) -> list[Message]:
 
 
 def unread_keys(cell: Any) -> set[str]:
-    """Returns the keys of a cell's messages that have no effect, for a notice to the user.
+    """Returns the ignored keys in a cell's messages, for a notice to the user.
 
-    TRAINING_KEYS only switch a turn's training on or off, so one with a value such as 0.5 counts as unread.
+    TRAINING_KEYS only switch a turn's training on or off, so such a key with a value like 0.5 counts as ignored.
     """
     turns = unpack_messages(cell)
     if isinstance(turns, dict):
@@ -326,9 +333,9 @@ def unread_keys(cell: Any) -> set[str]:
             continue
         fields = fields_of(turn)
         for key in fields.keys() - MESSAGE_KEYS:
-            is_weight = key in TRAINING_KEYS and is_switch(fields[key])
+            is_training_switch = key in TRAINING_KEYS and is_switch(fields[key])
             is_tool_name = key == "name" and speaker_of(fields) in ROLES["tool"]
-            if not (is_weight or is_tool_name):
+            if not (is_training_switch or is_tool_name):
                 unread.add(key)
     return unread
 

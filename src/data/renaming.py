@@ -14,7 +14,7 @@ from src.errors import UserError
 
 
 def read_renames(columns: str | None, data_kind: DataKind) -> dict[str, str]:
-    """Parses --columns into a map from ours to theirs. Theirs is "" for `context=`, which leaves that column out."""
+    """Parses --columns into a map from ours to theirs. `context=` maps to "", which leaves `context` out."""
     if not columns:
         return {}
     renames = {}
@@ -50,19 +50,19 @@ class Renaming:
         """`columns` is the value of --columns."""
         self.data_kind = data_kind
         self.renames = read_renames(columns, data_kind)
-        self.named = frozenset(ours for ours, theirs in self.renames.items() if theirs)  # what --columns sets
-        # The file's columns that are no longer read under their own names: `text` and `context` in prompt=text,context=
+        self.named = frozenset(ours for ours, theirs in self.renames.items() if theirs)  # our names that get a value
+        # The file's column names that `normalize` removes: `text` for prompt=text, and `context` for context=
         self.replaced = {theirs or ours for ours, theirs in self.renames.items() if is_known_column(ours)}
 
     def header_score(self, cells: list[str]) -> int:
-        """Counts the cells that are known column names, by which a table's header line is found."""
+        """Counts the known column names among a line's cells. The count serves to find a table's header line."""
         names = set(map(column_name, cells)) - {""}
         return sum(is_known_column(name) or name in self.renames.values() for name in names)
 
     def normalize(self, number: int, record: object) -> Record:
         """Checks a record, and returns it with snake_case column names and with --columns applied.
 
-        `number` is the record's, for an error.
+        `number` names the record in an error.
         """
         if not isinstance(record, dict):
             raise UserError(f"expected records with named columns, such as prompt, but record {number} has none.")
@@ -90,7 +90,7 @@ class Renaming:
         return cells
 
     def absent_from(self, records: list[Record]) -> set[str]:
-        """Returns the file's columns that --columns names, and that none of the records has."""
+        """Returns each `theirs` of --columns that none of the records has."""
         absent = {self.renames[ours] for ours in self.named}
         for record in records:
             absent -= {self.renames[ours] for ours in self.named_cells(record)}

@@ -1,7 +1,7 @@
 """The gated delta rule of Qwen3.5's linear attention (Yang et al., arXiv 2412.06464), over a packed row.
 
-A packed row holds several sequences side by side, and a beginning that they share only once. A place is a token's
-index in that row.
+A packed row holds several sequences side by side. A beginning that sequences share is stored only once. A place is a
+token's index in the row.
 """
 
 import functools
@@ -31,15 +31,15 @@ class DeltaInputs(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """Neighbouring places of a row, which follow each other in every sequence that has them."""
+    """A range of places in a row. A sequence holds either all of the range, in order, or none of it."""
 
     start: int
     end: int
-    parent: int  # which stretch of the level above comes before it
+    parent: int  # the preceding stretch, by its index in the level above
 
 
 class Levels:
-    """A row's stretches by their depth. Those of one level start from the states in which the level above ended."""
+    """A row's stretches, in a level for each depth. A stretch starts from the state in which its parent ended."""
 
     def __init__(self, levels: list[list[Stretch]], last_places: Sequence[int], device: torch.device) -> None:
         """`last_places` has the place of each sequence's last token."""
@@ -47,7 +47,7 @@ class Levels:
         self.device = device
         self.stretches = list(itertools.chain(*levels))
         self.counts = [len(level) for level in levels]
-        # For each level, its stretches' parents. None where those are the whole level above, in the same order.
+        # For each level, its stretches' parents. None if the parents are the whole level above, in the same order.
         self.parents: list[Tensor | None] = [None]
         for above, level in itertools.pairwise(levels):
             parents = [stretch.parent for stretch in level]
@@ -57,7 +57,7 @@ class Levels:
         ending_at: dict[int, tuple[int, int]] = {}
         for depth, level in enumerate(levels):
             ending_at |= {stretch.end - 1: (depth, index) for index, stretch in enumerate(level)}
-        self.ends = [ending_at[place] for place in last_places]  # each sequence's last stretch: its depth and index
+        self.last_stretches = [ending_at[place] for place in last_places]  # (depth, index) for each sequence
 
     def starting_states(self, depth: int, above: Tensor) -> Tensor:
         """Returns the state from which each stretch at this depth starts, given the last states of the level above."""
@@ -66,7 +66,7 @@ class Levels:
 
     def last_states(self, by_level: Sequence[Tensor]) -> list[Tensor]:
         """Picks each sequence's final state from the states in which each level's stretches ended."""
-        return [by_level[depth][index] for depth, index in self.ends]
+        return [by_level[depth][index] for depth, index in self.last_stretches]
 
 
 class ChunkLayout(NamedTuple):
@@ -83,30 +83,30 @@ class SequenceTree:
         """`places` has an array for each sequence: where its tokens lie in the row."""
         self.device = device
         self.last_places = [int(own[-1]) for own in places]
-        self.previous = np.full(max(self.last_places) + 1, -1)  # for each place, the one before it in its sequences
+        self.previous = np.full(max(self.last_places) + 1, -1)  # for each place, the preceding token's place, or -1
         for own in places:
             self.previous[own[1:]] = own[:-1]
 
     def levels(self, longest: int) -> Levels:
         """Cuts the row into stretches of at most `longest` tokens, and groups them by their depth in the tree."""
-        # A branch begins at a place that doesn't continue its left neighbour. The row is cut before it, after the
-        # place that it does continue, and after each sequence's end.
+        # A branch starts at a place whose `previous` is not its left neighbour in the row. The row is cut before each
+        # branch's start, after that start's `previous`, and after each sequence's end.
         left_neighbours = np.arange(len(self.previous)) - 1
-        branches = np.flatnonzero(self.previous != left_neighbours)
-        cuts = {0, *branches.tolist(), *(self.previous[branches] + 1).tolist()}
+        branch_starts = np.flatnonzero(self.previous != left_neighbours)
+        cuts = {0, *branch_starts.tolist(), *(self.previous[branch_starts] + 1).tolist()}
         cuts.update(place + 1 for place in self.last_places)
 
         levels: list[list[Stretch]] = []
         # By a stretch's last place: its depth, and its index in that level. `previous` is -1 at a sequence's first
         # token, so the entry for -1 puts a stretch that begins there at depth 0.
         ending_at = {-1: (-1, 0)}
-        for first, cut in itertools.pairwise(sorted(cuts)):
-            for start in range(first, cut, longest):
+        for cut, next_cut in itertools.pairwise(sorted(cuts)):
+            for start in range(cut, next_cut, longest):
                 parent_depth, parent = ending_at[int(self.previous[start])]
                 depth = parent_depth + 1
                 if depth == len(levels):
                     levels.append([])
-                stretch = Stretch(start, min(start + longest, cut), parent)
+                stretch = Stretch(start, min(start + longest, next_cut), parent)
                 ending_at[stretch.end - 1] = (depth, len(levels[depth]))
                 levels[depth].append(stretch)
         return Levels(levels, self.last_places, self.device)
@@ -132,7 +132,7 @@ class SequenceTree:
     def branches(self) -> tuple[Levels, Tensor, list[Tensor]]:
         """The row as flash-linear-attention takes it, in stretches of any length.
 
-        Returns their levels, their places in the order of those levels, and each level's `cu_seqlens`.
+        Returns the levels, the row's places ordered level by level, and each level's `cu_seqlens`.
         """
         levels = self.levels(sys.maxsize)
         places = to_device([np.arange(stretch.start, stretch.end) for stretch in levels.stretches], self.device)
@@ -140,11 +140,11 @@ class SequenceTree:
         return levels, places, [to_device([np.cumsum([0, *own])], self.device) for own in lengths]
 
 
-def unit_length(states: Tensor, scale: float = 1.0) -> Tensor:
+def unit_length(vectors: Tensor, scale: float = 1.0) -> Tensor:
     """Scales each vector along the last dimension to an L2 norm of `scale`."""
-    size = states.shape[-1]
+    size = vectors.shape[-1]
     # rms_norm takes the mean of the squares where L2 takes their sum, so `size` corrects the epsilon and the result.
-    return F.rms_norm(states, (size,), eps=UNIT_EPSILON / size) * (scale * size**-0.5)
+    return F.rms_norm(vectors, (size,), eps=UNIT_EPSILON / size) * (scale * size**-0.5)
 
 
 def delta_rule_in_chunks(
@@ -152,22 +152,22 @@ def delta_rule_in_chunks(
 ) -> tuple[Tensor, list[Tensor]]:
     """Returns the outputs, [tokens, value heads, size], and with `keep_states` each sequence's last state.
 
-    The states begin at `start`, or else at zero. Only the state is carried through a loop. transformers' version does
-    all its work in that loop, on slices whose backward pass takes time quadratic in the length.
+    The states begin at `start`, or else at zero. Only the state is computed in a loop over chunks. transformers'
+    version does all its work in such a loop, on slices whose backward pass takes time quadratic in the length.
     """
     levels, *indices = tree.chunks
     places, is_token, order = (index.to(inputs.value.device) for index in indices)
     heads = inputs.value.shape[1]
 
-    def in_chunks(states: Tensor) -> Tensor:
+    def in_chunks(vectors: Tensor) -> Tensor:
         """Turns [tokens, heads, size] into [chunks, heads, CHUNK, size], in float32."""
-        chunks = states.index_select(0, places).unflatten(0, (-1, CHUNK)).transpose(1, 2)
-        # `to` casts and reorders in one copy, but ignores `memory_format` if this is float32 already.
+        chunks = vectors.index_select(0, places).unflatten(0, (-1, CHUNK)).transpose(1, 2)
+        # `to` casts and reorders in one copy, but ignores `memory_format` if `chunks` is float32 already.
         return chunks.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
 
-    def for_value_heads(states: Tensor) -> Tensor:
+    def for_value_heads(chunks: Tensor) -> Tensor:
         """Repeats each key head for the value heads that share it."""
-        return states[:, :, None].expand(-1, -1, heads // states.shape[1], -1, -1).flatten(1, 2)
+        return chunks[:, :, None].expand(-1, -1, heads // chunks.shape[1], -1, -1).flatten(1, 2)
 
     with torch.autocast(inputs.value.device.type, enabled=False):
         key = unit_length(in_chunks(inputs.key))
@@ -198,14 +198,14 @@ def delta_rule_in_chunks(
         state = value.new_zeros(levels.counts[0], heads, key.shape[3], value.shape[3]) if start is None else start
         first_states, last_states, updates = [], [], []
         by_level = (part.split(levels.counts) for part in (writes, reads, keys_at_end, last_decay.exp()))
-        for depth, (write, read, keys, kept) in enumerate(zip(*by_level, strict=True)):
+        for depth, (write, read, keys, kept_share) in enumerate(zip(*by_level, strict=True)):
             state = levels.starting_states(depth, state)
             first_states.append(state)
             updates.append(add_product(write, read, state, sign=-1))
-            state = add_product(state * kept, keys, updates[-1], sign=1)
+            state = add_product(state * kept_share, keys, updates[-1], sign=1)
             last_states.append(state)
 
-        # A token's output is what it reads from its chunk's first state, and from the chunk's updates up to its own.
+        # A token's query reads the chunk's first state, and the chunk's updates up to and including that token.
         from_states = (for_value_heads(query) * decay.exp()) @ torch.cat(first_states)
         outputs = add_product(from_states, scores, torch.cat(updates), sign=1)
     outputs = outputs.transpose(1, 2).to(inputs.value.dtype, memory_format=torch.contiguous_format)
@@ -221,7 +221,7 @@ def delta_rule_by_fla(inputs: DeltaInputs, tree: SequenceTree, *, keep_states: b
     """Computes what `delta_rule_in_chunks` does, with one call of flash-linear-attention for each level."""
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-    levels, places, starts = tree.branches
+    levels, places, cu_seqlens = tree.branches
     places = places.to(inputs.value.device)
     level_tokens = [sum(stretch.end - stretch.start for stretch in level) for level in levels.levels]
     by_level = (part.index_select(0, places)[None].split(level_tokens, 1) for part in inputs)
@@ -237,7 +237,7 @@ def delta_rule_by_fla(inputs: DeltaInputs, tree: SequenceTree, *, keep_states: b
             initial_state=levels.starting_states(depth, states[-1]) if depth else None,
             output_final_state=True,
             use_qk_l2norm_in_kernel=True,
-            cu_seqlens=starts[depth].to(places.device),
+            cu_seqlens=cu_seqlens[depth].to(places.device),
         )
         outputs.append(output[0])
         states.append(state)
@@ -245,7 +245,10 @@ def delta_rule_by_fla(inputs: DeltaInputs, tree: SequenceTree, *, keep_states: b
 
 
 def delta_rule_step(inputs: DeltaInputs, state: Tensor) -> Tensor:
-    """One token of each sequence. Changes the states, [sequences, heads, key size, value size], in place."""
+    """Advances each sequence by one token, and returns the outputs, [sequences, value heads, value size].
+
+    `state`, [sequences, value heads, key size, value size], is changed in place.
+    """
     copies = inputs.value.shape[1] // inputs.key.shape[1]
     with torch.autocast(state.device.type, enabled=False):
         key = unit_length(inputs.key.float()).repeat_interleave(copies, 1)[:, :, None]

@@ -16,19 +16,19 @@ from src.model.sources import Source
 from src.options import ModelOptions
 from src.patches import import_bitsandbytes, keep_nf4_layout, nf4_quantizer_replaced
 
-# Formats without a backward pass, or with one only in kernels from the Hub.
+# Formats that have no backward pass, unless in kernels from the Hub.
 DEQUANTIZED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 LAYER_NUMBER = re.compile(r"\.\d+\.")  # in a weight's name
 SHOWN_MISSING = 3
-NF4_BYTES = 0.56  # a weight, with its share of the scales
+NF4_BYTES = 0.56  # per weight, with its share of the scales
 UNQUANTIZED_SHARE = 0.6  # of a GPU's free memory, above which the weights leave too little room to work in
-ONE_GPU_SHARE = 0.8  # above which they are spread over several
+ONE_GPU_SHARE = 0.8  # of a GPU's free memory, above which the weights are spread over several GPUs
 
 
 def model_class(config: Any) -> Any:
-    """Returns the Auto class that loads the checkpoint's own architecture, even if that includes a vision tower.
+    """Returns the Auto class that loads the checkpoint's whole architecture, including any vision tower.
 
-    Servers load that architecture, so trained weights must have the names that they have in it.
+    Servers load the whole architecture, so the trained weights' names must match it.
     """
     is_text_only = config.get_text_config() is config
     is_causal = is_text_only or "CausalLM" in str(config.architectures)
@@ -44,7 +44,7 @@ def empty_model(source: Source) -> Any:
 
 
 def text_body(model: Any) -> Any:
-    """The part that turns tokens into states: no head, and no vision or audio tower."""
+    """Returns the part that turns tokens into hidden states: no head, and no vision or audio tower."""
     embeddings = model.get_input_embeddings()
     parts = [part for part in model.modules() if isinstance(part, transformers.PreTrainedModel)]
     # `modules` lists a parent before its children, so this is the innermost part that holds the embeddings.
@@ -71,7 +71,7 @@ def quantization_method(config: Any) -> str | None:
 def weight_bytes(source: Source, dtype: str, quantize: str) -> float:
     """Estimates the memory that the loaded weights take. Embeddings are never quantized."""
     stored = quantization_method(source.config)
-    # A checkpoint that is stored quantized ignores --quantize, and stays so unless `load_model` dequantizes it.
+    # --quantize doesn't apply to a quantized checkpoint, which stays quantized unless its format is in DEQUANTIZED.
     is_quantized = (stored not in DEQUANTIZED) if stored else (quantize == "nf4")
     total = 0.0
     for name, weight in empty_model(source).named_parameters():
@@ -83,13 +83,13 @@ def weight_bytes(source: Source, dtype: str, quantize: str) -> float:
 
 
 def default_quantize(source: Source, options: ModelOptions, device: torch.device, taken: float = 0.0) -> str:
-    """Picks NF4 only for a model that would leave a GPU too little room to work in: it is slower and less exact.
+    """Returns "nf4" if the unquantized model would leave a GPU too little room to work in, or else "none".
 
-    `taken` is the bytes that another model will use.
+    NF4 is a last resort, since it is slower and less exact. `taken` is the bytes that another model will use.
     """
     if not is_gpu(device) or options.shard or options.full_finetune:
         return "none"
-    # The process with the least free memory decides, so that all of them load the same model.
+    # The process with the least free memory decides, so that all processes load the same model.
     room = UNQUANTIZED_SHARE * min(gather([free_memory(device)])) - taken
     return "nf4" if weight_bytes(source, options.dtype, quantize="none") > room else "none"
 
@@ -103,7 +103,7 @@ def nf4_config(dtype: torch.dtype) -> Any:
 def placement(source: Source, options: ModelOptions, device: torch.device) -> dict[str, Any]:
     """Returns the `device_map` arguments for loading.
 
-    A lone process spreads a model that one GPU can't hold over the visible ones, and never to the host.
+    If the model is too large for one GPU, a lone process spreads it over all visible GPUs, but never to the host.
     """
     may_spread = is_gpu(device) and process_count() == 1 and torch.cuda.device_count() > 1
     if may_spread:
@@ -128,10 +128,10 @@ def load_model(
     may_lack: tuple[str, ...] = (),
     **extra: Any,
 ) -> Any:
-    """Loads a model, frozen and in evaluation mode. It stays in that mode, which keeps its dropout off.
+    """Loads a model, frozen and in evaluation mode. Training leaves the mode alone, so dropout stays off.
 
-    `kind` is a transformers Auto class, by default the checkpoint's, and `extra` goes to its `from_pretrained`.
-    A weight that isn't in the files is an error, never random, unless its name holds one of `may_lack`.
+    `kind` is a transformers Auto class, by default the checkpoint's. `extra` goes to `from_pretrained`.
+    A weight that the files lack is an error, unless the weight's name contains one of `may_lack`.
     """
     dtype = getattr(torch, options.dtype)
     stored = quantization_method(source.config)

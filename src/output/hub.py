@@ -12,7 +12,7 @@ from src.files import public_name
 from src.options import Options, OutputOptions
 from src.output.card import card_for_repository
 
-# A whole model is written with its base's other files, which may be private. Only the following are uploaded.
+# A whole model's folder also gets the base's other files, which may be private. So only these files are uploaded.
 CONFIG_FILES = r"(adapter_|generation_|reward_|\w*processor_)?config\.json"
 WEIGHT_FILES = r".*\.(safetensors|index\.json)"
 TOKENIZER_FILES = r"(tokenizer|vocab|merges|added_tokens|special_tokens|tekken).*|.*\.(model|tiktoken)"
@@ -23,7 +23,7 @@ MODEL_FILES = "|".join([CONFIG_FILES, WEIGHT_FILES, TOKENIZER_FILES, TEMPLATE_FI
 
 
 def create_repository(options: OutputOptions) -> str:
-    """Creates the repository and returns its full name. It runs before training, so that a bad token costs nothing."""
+    """Creates the repository and returns its full name. Call this before training, so that a bad token fails early."""
     api = huggingface_hub.HfApi()
     try:
         name = api.create_repo(str(options.hub_repo), private=not options.hub_public, exist_ok=True).repo_id
@@ -39,7 +39,10 @@ def create_repository(options: OutputOptions) -> str:
 
 
 def content_to_upload(path: Path, output: Path, options: Options) -> Path | bytes:
-    """Returns the file, or its content with local folders replaced by their names on the Hub."""
+    """Returns `path` for a file that is uploaded unchanged.
+
+    For the adapter's config and the card, returns the content, with local folders replaced by their names on the Hub.
+    """
     if path.name == "adapter_config.json":
         config = json.loads(path.read_text()) | {"base_model_name_or_path": public_name(options.model.base)}
         return json.dumps(config, indent=2).encode()

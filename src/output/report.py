@@ -1,7 +1,7 @@
 """What a run did: sample answers, curves and a verdict.
 
-The reference is the model that the trained one is compared with. A `Finding` is a fault for the run's closing verdict,
-with advice that is by default a lower learning rate. `targets` are the data's own answers to the prompts.
+The trained model is compared with a reference model. A `Finding` is a fault for the run's closing verdict, with advice
+that is by default a lower learning rate. `targets` are the data's answers to the prompts.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -23,15 +23,15 @@ from src.sequences import Tokens
 SAMPLE_TOKENS = 48
 JUDGED_SAMPLES = 8  # at least so many answers are looked at, however few are shown
 FEWEST_TO_JUDGE = 4  # fewer answers may be the same, or all long, by chance
-CLEAR_RISE_SHARE = 0.25  # a fault must have spread to this share of the answers more,
-CLEAR_RISE_COUNT = 2  # and to at least so many more
-SHORT_TARGET_TOKENS = SAMPLE_TOKENS // 2  # an answer like such a target ends well within a sample
+CLEAR_RISE_SHARE = 0.25  # a fault's count must rise by at least this share of all the answers,
+CLEAR_RISE_COUNT = 2  # and by at least this number
+SHORT_TARGET_TOKENS = SAMPLE_TOKENS // 2  # an answer of this length ends well within SAMPLE_TOKENS
 EXPECTED_ENDING_SHARE = 0.5  # endings are judged only where this share of the answers should end
-STILL_ENDING_SHARE = 0.25  # endings are lost if no more than this share of those do
-LONG_ANSWER_TOKENS = 256  # an answer that ends within so many has only grown
+STILL_ENDING_SHARE = 0.25  # endings are lost if at most this share of the expected endings remain
+LONG_ANSWER_TOKENS = 256  # an answer that ends within this many tokens has grown, but not lost its ending
 NGRAM_TOKENS = 4
 FEWEST_NGRAMS = 8
-DISTINCT_NGRAM_SHARE = 2 / 3  # an answer with no more distinct n-grams than this repeats itself
+DISTINCT_NGRAM_SHARE = 2 / 3  # an answer repeats itself if at most this share of its n-grams are distinct
 PANEL_INCHES = (4, 3.2)
 CURVES_DPI = 110
 
@@ -74,7 +74,7 @@ class Answers(NamedTuple):
     rewards: list[float]  # empty where the run has no reward
 
     def counts(self) -> dict[str, int]:
-        """Counts the answers that end, that repeat themselves and that are empty, under the words for each."""
+        """Counts the answers that end, that repeat themselves and that are empty. Messages quote the keys."""
         return {
             "end": sum(ids[-1] in self.stops for ids in self.ids),
             "repeat themselves": sum(map(repeats_itself, self.ids)),
@@ -103,7 +103,7 @@ def sample_damage(
 
 
 def risen_faults(reference: Answers, trained: Answers) -> list[Finding]:
-    """Returns a finding for repetition, and one for empty answers, if training has made it clearly commoner."""
+    """Returns a finding for each fault that training has made clearly commoner: repetition, and empty answers."""
     before = reference.counts()
     after = trained.counts()
     count = len(trained.ids)
@@ -126,10 +126,10 @@ def collapse(reference: Answers, trained: Answers, targets: Sequence[Tokens]) ->
 def lost_endings(
     reference: Answers, trained: Answers, targets: Sequence[Tokens], long_answers: Callable[[], list[Tokens]]
 ) -> list[Finding]:
-    """Returns a finding if answers that used to end no longer do, even when they get more room.
+    """Returns a finding if answers that used to end no longer do, even within LONG_ANSWER_TOKENS.
 
-    A model that learns long answers rightly runs past a sample, so endings are expected only for short `targets`.
-    `long_answers` samples the trained model again with that room.
+    Endings are expected only for short `targets`: a model that has learned long answers may well exceed SAMPLE_TOKENS.
+    `long_answers` samples the trained model again, with room for LONG_ANSWER_TOKENS.
     """
     count = len(trained.ids)
     ended_before = reference.counts()["end"]
@@ -170,7 +170,7 @@ def samples_page(prompts: list[Tokens], sides: Mapping[str, Answers], chat: Chat
 def episodes_page(sides: Mapping[str, Sequence[tuple[Tokens, float]]], chat: Chat, source: str) -> str:
     """Returns samples.md for episodes of several turns.
 
-    `sides` maps a model's name to its episode for each prompt: all of its tokens, and its reward.
+    `sides` maps a model's name to its episodes, one for each prompt. An episode is (all tokens, reward).
     """
     text = f"# Episodes of {source} prompts\n"
     for number, episodes in enumerate(zip(*sides.values(), strict=True), 1):

@@ -22,12 +22,12 @@ from src.training.step_size import Predictions
 
 
 class Scorer(Protocol):
-    """Computes log-probabilities. It holds all that depends on the device and on shapes, which a TPU changes."""
+    """Computes log-probabilities. All that a TPU does differently, such as fixed shapes, is behind this class."""
 
     memory: MemoryPlan
 
     def micro_batches(self, role: Role, examples: Sequence[Example]) -> Iterable[list[int]]:
-        """Splits the examples into micro-batches, each as its indices."""
+        """Splits the examples into micro-batches, each a list of indices into `examples`."""
 
     def log_probs(self, role: Role, examples: Sequence[Example]) -> Tensor:
         """Returns each answer's summed log-probability in the current micro-batch, perhaps followed by padding."""
@@ -68,7 +68,7 @@ class PackedScorer:
 
 @torch.no_grad()
 def answer_log_probs(scorer: Scorer, role: Role, examples: Sequence[Example]) -> list[list[float]]:
-    """Returns each example's answers' summed log-probabilities.
+    """Returns a list for each example, with the summed log-probability of each answer.
 
     The processes share the work, and all get the result.
     """
@@ -95,22 +95,22 @@ def answer_predictions(scorer: Scorer, role: Role, items: Sequence[Item]) -> Pre
     examples = [item.example for item in items]
 
     def compute() -> Predictions:
-        answers: dict[tuple[int, int], Tensor] = {}
+        results: dict[tuple[int, int], Tensor] = {}  # by the example's index and the answer's index
         for group in scorer.micro_batches(role, examples):
-            keys = [(index, side) for index in group for side in range(len(examples[index].answers))]
-            lengths = [len(examples[index].answers[side]) for index, side in keys]
+            keys = [(index, answer) for index in group for answer in range(len(examples[index].answers))]
+            lengths = [len(examples[index].answers[answer]) for index, answer in keys]
             log_probs = scorer.token_log_probs(role, [examples[index] for index in group])
-            answers |= zip(keys, log_probs.split(lengths), strict=True)
-        return [answers[key] for key in sorted(answers)]
+            results |= zip(keys, log_probs.split(lengths), strict=True)
+        return [results[key] for key in sorted(results)]
 
     return scorer.memory.retrying(compute)
 
 
 class Comparison(NamedTuple):
-    """A chosen and a rejected answer, by their indices. A lone answer is on both sides, and `present` on one."""
+    """A chosen and a rejected answer of one item. Both fields are [chosen, rejected]."""
 
-    sides: list[int]
-    present: list[bool]
+    sides: list[int]  # the answers' indices. A lone answer's index fills both sides
+    present: list[bool]  # a lone answer is present only as chosen if it is good, and only as rejected if it is bad
 
 
 def comparisons(ranks: Sequence[float]) -> list[Comparison]:
@@ -136,15 +136,15 @@ def mean_chosen_length(item: Item) -> float:
 
 
 class Pairs(NamedTuple):
-    """The comparisons of a micro-batch. The first four are [pairs, chosen and rejected]; a lone answer lacks a side."""
+    """The comparisons of a micro-batch. The first four fields are [pairs, 2]: the chosen and the rejected side."""
 
     answer_indices: Tensor  # among the micro-batch's answers
-    present: Tensor
+    present: Tensor  # 1, or 0 for the side that a lone answer lacks
     lengths: Tensor
     reference: Tensor  # log-probabilities
     weights: Tensor  # in the mean over a batch's items
     margins: Tensor  # that the data asks for
-    constants: dict[str, Tensor]  # of the step. As data, they cost a TPU no compilation
+    constants: dict[str, Tensor]  # the step's numbers, as tensors so that a new value costs a TPU no compilation
     owners: list[int]  # each comparison's item, by its place in the batch
 
 
@@ -155,10 +155,10 @@ def pair_table(
     reference: Tensor | None = None,
     **constants: float,
 ) -> Pairs:
-    """Builds a micro-batch's `Pairs` on the host, and has `put` move them to the device in one transfer.
+    """Builds a micro-batch's `Pairs` on the host, and has `put` move the numbers to the device in one transfer.
 
-    `batch_size` is the items of the whole batch. `reference` has the reference's log-probabilities, [items, answers].
-    Those that were never computed, as for a loss without a reference, are NaN there and become 0.
+    `batch` is the micro-batch, and `batch_size` counts the items of the whole batch. `reference` has the reference's
+    log-probabilities, [items, answers]. A NaN marks a log-probability that was never computed, and becomes 0.
     """
     rows: list[dict[str, Sequence[float]]] = []
     owners = []
@@ -178,6 +178,7 @@ def pair_table(
             rows.append(row | {name: [value] for name, value in constants.items()})
         answers_before += len(item.ranks)
 
+    # The fields travel side by side in one table, which is then sliced by each field's width.
     table = put(torch.tensor([list(itertools.chain(*row.values())) for row in rows]))
     widths = [len(cells) for cells in rows[0].values()]
     ends = itertools.accumulate(widths)

@@ -1,4 +1,4 @@
-"""The user's tools and environment class, which is one as TRL's `environment_factory` takes."""
+"""The user's tools and environment. The environment is a class like those that TRL's `environment_factory` takes."""
 
 import contextlib
 import inspect
@@ -17,7 +17,7 @@ from src.rollout.background import Worker, in_background
 from src.rollout.user_code import Definition
 
 NOT_TOOLS = ("reset", "respond", "get_reward")  # of an environment's public methods
-TURNS_NEED = "tools environment"  # the flags without one of which --max-turns and --tool-timeout do nothing
+TURNS_NEED = "tools environment"  # --max-turns and --tool-timeout need one of these flags
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Instance:
         self.definition = definition
         self.worker = Worker()
         self.has_hung = False
-        # `blamed` reports an error as the user's. `chdir` restores the directory, which their code may change.
+        # `blamed` reports an error as the user's. `chdir` restores the directory, which the user's code may change.
         with definition.code.blamed(definition.label), contextlib.chdir(Path.cwd()):
             self.object = in_background(self.worker.call(definition.callable)).result()
 
@@ -55,9 +55,9 @@ class Instance:
         return {name: getattr(self.object, name) for name in names if name not in NOT_TOOLS and name[0] != "_"}
 
     async def call(self, method: str, /, *inputs: Any, **named: Any) -> Any:
-        """Calls one of NOT_TOOLS. A failure there is no fault of the model's, so it ends the run.
+        """Calls a method in NOT_TOOLS, and returns its result. A failure isn't the model's fault, so it ends the run.
 
-        After a call that hangs, the object may be in any state, and a failure only gives None.
+        But once an earlier call has hung, the object may be in any state, so a failure only returns None.
         """
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.definition.code.blamed(f"{method} of {self.definition.label}"))
@@ -99,7 +99,7 @@ class Toolbox:
         return options.loaded[Toolbox]
 
     def describe(self, tool: Callable[..., Any], label: str) -> str:
-        """Adds the tool's schema, and returns its name."""
+        """Adds the tool's schema to `schemas`, and returns the tool's name."""
         with blame(label, "A tool needs type hints, and a docstring with an `Args:` section."):
             schema = transformers.utils.get_json_schema(tool)
         name = schema["function"]["name"]
@@ -109,7 +109,7 @@ class Toolbox:
         return name
 
     def study(self, instance: Instance) -> None:
-        """Checks the environment's first instance, registers its tools and its reward, and keeps it for use."""
+        """Checks the environment's first instance, registers its tools and reward, and adds the instance to `idle`."""
         label = instance.definition.label
         if not instance.has("reset"):
             raise UserError(f"{label} needs a method reset(self, **record), which begins an episode.")
@@ -132,7 +132,7 @@ class Toolbox:
         return list(filter(None, [*self.functions.values(), self.environment]))
 
     def lend(self) -> Instance | None:
-        """Returns an idle instance of the environment, or else a new one. Without an environment, it returns None."""
+        """Returns an idle instance of the environment, or else a new instance. Returns None without an environment."""
         if not self.environment:
             return None
         return self.idle.pop() if self.idle else Instance(self.environment)

@@ -1,7 +1,7 @@
 """The output folder: its lock, its run.json and its checkpoints.
 
-A run's result is the trained model in the folder itself. Its model card is README.md. best/ holds the step with the
-best evaluation, and merged/ the base with the adapter merged in.
+A run's result is the trained model in the folder itself. The model card is README.md. best/ holds the step with the
+best evaluation. merged/ holds the base with the adapter merged in.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ from src.errors import UserError, blame, first_line, say
 from src.files import PARTIAL, discard, put_in_place, remove_whole, write_atomically, write_json, writing
 
 CHECKPOINT_FORMAT = 1
-LENGTH_FLAGS = ("--epochs", "--max-steps")  # which a finished run may be given more of
+LENGTH_FLAGS = ("--epochs", "--max-steps")  # a finished run may be extended by raising these
 SHARDS = "the number of shards"  # the key in run.json; with --shard, each process saves a state file
 RESULT_NOTES = ("files", "steps", "result_step")  # what run.json says of the finished result
 SHARING_SECONDS = 20  # that a network file system may take to show a new file
@@ -37,7 +37,7 @@ Settings = dict[str, Any]  # the content of a run.json
 
 
 def read_settings(folder: Path) -> Settings | None:
-    """Returns the content of the folder's run.json, or None unless this kit wrote it and it is whole."""
+    """Returns the content of the folder's run.json, or None if the file is missing, cut or not this kit's."""
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
         settings = json.loads((folder / "run.json").read_bytes())
         if settings["alignkit_format"] > CHECKPOINT_FORMAT:
@@ -87,7 +87,7 @@ class RunFolder:
 
     @property
     def is_finished(self) -> bool:
-        """Whether the folder has a whole result. The card is written last, so it marks one."""
+        """Whether the folder has a whole result. The card shows this, because it is written last."""
         return (self.path / "README.md").exists()
 
     @property
@@ -96,7 +96,7 @@ class RunFolder:
 
     @property
     def result_steps(self) -> int:
-        """How many steps the finished run had, or 0 without one."""
+        """How many steps the finished run had, or 0 if no run has finished here."""
         if not self.is_finished:
             return 0
         settings = read_settings(self.path) or {}
@@ -114,15 +114,15 @@ class RunFolder:
     def saved_settings(self) -> Settings | None:
         """Returns the settings of the run that has a checkpoint or a result here, or None.
 
-        An unfinished run's come from its newest checkpoint. The folder's own run.json is rewritten at every start,
-        even one that goes on to save nothing, so it may not describe the saved steps.
+        An unfinished run's settings come from its newest checkpoint. The top-level run.json may not describe the saved
+        steps, because every start rewrites that file, even a start that goes on to save nothing.
         """
-        own = read_settings(self.path)
+        top_level = read_settings(self.path)
         newest = self.newest_checkpoint_settings()
-        if own and self.is_finished:
-            return own
-        if own and newest:  # the run may have been given another length since that checkpoint
-            return newest | {name: own.get(name) for name in LENGTH_FLAGS}
+        if top_level and self.is_finished:
+            return top_level
+        if top_level and newest:  # the run may have been given another length since that checkpoint
+            return newest | {name: top_level.get(name) for name in LENGTH_FLAGS}
         return newest
 
     def newest_checkpoint_settings(self) -> Settings | None:
@@ -141,7 +141,7 @@ class RunFolder:
             raise UserError(f"{self} holds other files{cut}. Name a new or empty folder.")
 
     def lock(self, stack: contextlib.ExitStack) -> None:
-        """Locks the folder and removes half-written files. The system frees the lock however its process dies."""
+        """Locks the folder and removes half-written files. The system frees the lock even if the process is killed."""
         with blame(str(self)):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
@@ -155,7 +155,7 @@ class RunFolder:
     def check_is_shared(self) -> None:
         """Checks that all processes see the same folder.
 
-        All processes call this. Only one writes checkpoints, and every one must read them to resume.
+        All processes call this. Only the main process writes checkpoints, but every process reads them to resume.
         """
         names = gather([f"{PARTIAL}{secrets.token_hex(8)}"])
         if len(names) == 1:
@@ -175,14 +175,14 @@ class RunFolder:
     def start(self, settings: Settings) -> None:
         """Writes run.json and sets damaged checkpoints aside.
 
-        A finished run keeps its result until the new one is ready.
+        A finished run keeps its result until the new result is ready.
         """
         if self.is_finished:
-            own = read_settings(self.path) or {}
+            old_settings = read_settings(self.path) or {}
             # The new run.json keeps the notes on the old result. "steps" is written even if the old file lacks it,
-            # since `result_steps` would otherwise go by the newest checkpoint, and this run will add later ones.
-            old_result = {name: own[name] for name in RESULT_NOTES if name in own}
-            settings = settings | old_result | {"steps": self.result_steps}
+            # since `result_steps` would otherwise go by the newest checkpoint, and this run adds checkpoints.
+            old_notes = {name: old_settings[name] for name in RESULT_NOTES if name in old_settings}
+            settings = settings | old_notes | {"steps": self.result_steps}
             say(f"The result of {settings['steps']} steps stays in {self.path} until this run replaces it.")
         write_settings(self.path, settings)
         self.set_damaged_aside()
@@ -196,9 +196,9 @@ class RunFolder:
                 say(f"{self.path / 'merged'} was the earlier result's, and is removed. --merge writes the new one.")
 
     def set_best_aside(self, step: int) -> None:
-        """Renames best/, for a resume that has no score to compare it with, as after a change of data or rewards.
+        """Renames best/, so that a later evaluation can't replace it with a worse model.
 
-        A later evaluation would otherwise replace it, perhaps with a worse model.
+        This is for a resume that has no score for best/, as after a change of data or rewards.
         """
         best = self.path / "best"
         aside = self.path / f"best-until-{step}"
@@ -208,7 +208,7 @@ class RunFolder:
             say(f"{best} can't be compared with later evaluations. It is kept as {aside.name}.")
 
     def set_damaged_aside(self) -> None:
-        """Renames the newest checkpoints for as long as they are damaged, so that a resume takes a sound one."""
+        """Renames damaged checkpoints, newest first, and stops at a sound checkpoint for a resume to take."""
         for folder in reversed(self.checkpoints()):
             aside = folder.with_name(f"damaged-{folder.name}")
             with writing(folder):
@@ -230,10 +230,10 @@ class RunFolder:
         """Writes this process's state to a hidden file, which `save` moves into the checkpoint."""
         write_atomically(self.path / f".{state_file(rank)}", functools.partial(save_on_host, state))
 
-    def save(self, state: dict[str, Any], settings: Settings, write_result: Callable[[Path], None] | None) -> None:
+    def save(self, state: dict[str, Any], settings: Settings, write_adapter: Callable[[Path], None] | None) -> None:
         """Writes a checkpoint. In a sharded run, the other processes must have called `save_shard` before.
 
-        `write_result` adds the adapter's own files to the checkpoint's folder.
+        `write_adapter` adds the adapter's files to the checkpoint's folder.
         """
 
         def write(folder: Path) -> None:
@@ -242,13 +242,13 @@ class RunFolder:
             write_settings(folder, settings)
             for name in map(state_file, range(1, settings.get(SHARDS, 1))):
                 (self.path / f".{name}").rename(folder / name)
-            if write_result:
-                write_result(folder)
+            if write_adapter:
+                write_adapter(folder)
 
         write_atomically(self.path / f"checkpoint-{state['step']}", write)
 
     def cut_log(self, name: str, step: int) -> None:
-        """Removes a log's lines of later steps than `step`, which a resume will write again."""
+        """Cuts a log off after the lines of `step`. A resume will write the later steps' lines again."""
         path = self.path / name
         if not path.exists():
             return
@@ -266,8 +266,8 @@ class RunFolder:
     def append(self, name: str, lines: Iterable[dict[str, Any]], *, durable: bool = False) -> None:
         """Appends JSON lines to a log.
 
-        `durable` syncs them to the disk. rollouts.jsonl needs that, since lines lost in a crash are gone for good,
-        whereas a resume rewrites metrics.jsonl from the checkpoint.
+        `durable` syncs the lines to the disk. rollouts.jsonl needs the sync, since lines lost in a crash are gone for
+        good. metrics.jsonl doesn't, since a resume rewrites it from the checkpoint.
         """
         with writing(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(line) + "\n" for line in lines)
