@@ -580,9 +580,9 @@ def unknown_flag(given: str, known: Collection[str]) -> str:
 # Flags in a YAML file: reading --config, and writing the run.yaml that repeats a run.
 
 RUN_CONFIG = "run.yaml"
-# A repeat goes to a place of its own, so that it replaces nothing.
+# A repeated run gets a new folder and name, so that it replaces nothing of the first run.
 NOT_REPEATED = ("config", "output", "hub_repo", "hub_public", "run_name", "allow_other_data", "allow_other_script")
-RUN_LENGTHS = {"epochs", "max_steps"}  # either on the command line replaces both in a file
+RUN_LENGTHS = {"epochs", "max_steps"}  # either flag on the command line overrides both flags in a config file
 CHOSEN_BY_MACHINE = ("dtype", "quantize", "teacher_quantize", "batch_size")
 
 
@@ -600,7 +600,7 @@ class TextLoader(yaml.BaseLoader):
 def words_for(action: argparse.Action, written: Any, value: Any) -> list[str]:
     """Turns one entry of a config file into words of a command line.
 
-    `written` is the entry's text as it is in the file, and `value` is what YAML makes of it.
+    `written` is the entry's text as it is in the file, and `value` is that text as YAML parses it.
     """
     flag = action.option_strings[0]
     is_switch = action.nargs == 0
@@ -623,9 +623,10 @@ def words_for(action: argparse.Action, written: Any, value: Any) -> list[str]:
 
 
 def config_words(path: str, actions: Mapping[str, argparse.Action], overridden: Collection[str]) -> list[str]:
-    """Reads a file's flags as words of a command line, without the `overridden` ones that the real one has.
+    """Reads a config file, and returns its flags as words of a command line.
 
-    `actions` are the parser's, by their `dest`.
+    `actions` maps each flag's `dest` to its argparse action. `overridden` names the flags that the user also typed on
+    the command line, which are left out.
     """
     if RUN_LENGTHS.intersection(overridden):
         overridden = {*overridden, *RUN_LENGTHS}
@@ -633,13 +634,14 @@ def config_words(path: str, actions: Mapping[str, argparse.Action], overridden: 
     with blame(f"--config {path}"):
         text = Path(path).read_text(encoding="utf-8-sig")
         try:
-            values, written = yaml.safe_load(text), yaml.load(text, TextLoader)
+            parsed = yaml.safe_load(text)
+            written = yaml.load(text, TextLoader)
         except yaml.YAMLError as error:
             raise ValueError(" ".join(str(error).split())) from error
-        if not isinstance(values, dict):
+        if not isinstance(parsed, dict):
             raise ValueError("expected a flag's name and its value on each line, as `max-steps: 100`.")
-        # `written` has the same entries in the same order, but with keys and values as text, without YAML's types.
-        for key, value in zip(written, values.values(), strict=True):
+        # Both have the same entries in the same order. In `written`, keys and values are text, without YAML's types.
+        for key, value in zip(written, parsed.values(), strict=True):
             name = key.lstrip("-").replace("-", "_")
             if name not in actions or name == "config":
                 raise UserError(f"--config {path}: {unknown_flag(key, actions.keys() - {'config'})}")
@@ -652,8 +654,9 @@ def run_config(options: Options) -> str:
     """Returns run.yaml: the flags that were given, and those whose default may differ on another machine."""
     entries = {}
     for name, value in options.values().items():
-        is_chosen = name in CHOSEN_BY_MACHINE and name not in options.without  # the flags that this script lacks
-        if (name in options.given or is_chosen) and name not in NOT_REPEATED:
+        script_has_flag = name not in options.without
+        depends_on_machine = script_has_flag and name in CHOSEN_BY_MACHINE
+        if (name in options.given or depends_on_machine) and name not in NOT_REPEATED:
             entries[name.replace("_", "-")] = list(value) if isinstance(value, tuple) else value
     heading = f"# With --config {RUN_CONFIG} and a new --output, this repeats the run.\n"
     return heading + yaml.safe_dump(entries, sort_keys=False, allow_unicode=True)
@@ -4842,10 +4845,10 @@ def prompt_and_tools(record: Record, layout: Layout) -> tuple[Any, Any]:
 
 
 def instruction_of(record: Record, layout: Layout) -> str:
-    """Returns the question and the blank line that joins it to the record's `input`, or "" without an `input`.
+    """Returns the record's question, followed by a blank line. A record without an `input` gives "".
 
-    `remove_oldest` finds this text in a prompt that is too long, and shortens the context and the input before it
-    shortens the question.
+    In the prompt, the `input` comes right after this text. When a prompt is too long, `remove_oldest` searches for
+    this text, so as to cut the context and the input first and the question last.
     """
     question = layout.prompt_in(record)
     has_input = layout.prompt != "input" and bool(record.get("input"))
@@ -4877,8 +4880,8 @@ def complete_prompt(
 ) -> list[Message]:
     """Adds the record's context, history and system message to the prompt.
 
-    The context goes with the user's last turn or, with `at_start`, the first. `system_prompt` is for a record without a
-    system message of its own.
+    The context goes into the user's last turn, or into the first turn if `at_start` is set. `system_prompt` is used
+    only if the record has no system message.
     """
     if not any(turn["content"].strip() for turn in prompt if turn["role"] != "system"):
         raise Unusable("no prompt")
@@ -4893,8 +4896,8 @@ def complete_prompt(
     if system_text and not system:
         system = [message("system", system_text)]
     prompt = system + as_messages(history) + turns
-    # Without a template, a system message is simply put before LITERAL text. With one, it would miss its tags,
-    # since LITERAL text bypasses the template. History would turn that text into a line of a transcript.
+    # LITERAL text bypasses the chat template, so a system message before the text would lack the template's tags.
+    # Without a template, a system message does no harm, but history would make the text a line of a transcript.
     has_literal_among_turns = len(prompt) > 1 and any(turn["role"] == LITERAL for turn in prompt)
     if (chat.templated or history) and has_literal_among_turns:
         raise Unusable("rendered or plain text can't take a system message or history")
@@ -4919,7 +4922,7 @@ def history_of(record: Record) -> list[Any]:
 
 
 def with_context(prompt: list[Message], record: Record, layout: Layout, at_start: bool) -> list[Message]:
-    """Adds the record's `context` and `input` to the prompt, unless it has them already."""
+    """Adds the record's `context` and `input` to the prompt, unless the prompt already has them."""
     for column in ("context", "input"):
         cell = record.get(column)
         # `prompt_and_tools` has already joined an `instruction` with its `input`.
@@ -4937,9 +4940,9 @@ def with_context(prompt: list[Message], record: Record, layout: Layout, at_start
 
 
 def with_earlier_turns(prompt: list[Message], turns: list[Message]) -> list[Message]:
-    """Puts `turns` between the prompt's system message and its other turns, unless it has them already.
+    """Inserts `turns` after the prompt's system message, unless the prompt already has them.
 
-    A system message that both have is kept once, and so is a turn where the two meet.
+    The prompt's system message is not repeated. Nor is the prompt's first turn, if `turns` ends with that turn.
     """
     system = leading_system(prompt)
     later = prompt[len(system) :]
@@ -4958,21 +4961,21 @@ def context_text(part: Any) -> str:
 
 
 def holds_text(prompt: list[Message], text: str) -> bool:
-    """Whether the prompt already has the text. A short one may be there by chance, so it must be a whole line."""
+    """Whether the prompt already has the text. A short text may occur by chance, so it must match a whole line."""
     if len(text) > CHANCE_CHARACTERS:
         return any(text.strip() in turn["content"] for turn in prompt)
     return any(text.strip() in turn["content"].split("\n") for turn in prompt)
 
 
 def with_text_at_question(prompt: list[Message], column: str, text: str, at_start: bool) -> list[Message]:
-    """Puts a `context` before the text of the user's last turn, or an `input` after it.
+    """Adds `text` to the user's last turn, or to the user's first turn if `at_start` is set.
 
-    With `at_start`, the user's first turn gets it instead.
+    Text from the column `context` goes before the turn's content, and text from `input` goes after.
     """
-    questions = [index for index, turn in enumerate(prompt) if turn["role"] == "user"]
-    if not questions:
+    user_indices = [index for index, turn in enumerate(prompt) if turn["role"] == "user"]
+    if not user_indices:
         raise Unusable(f"rendered or plain text can't take a `{column}` (--columns {column}= leaves it out)")
-    index = questions[0] if at_start else questions[-1]
+    index = user_indices[0] if at_start else user_indices[-1]
     question = prompt[index]["content"]
     content = f"{text}\n\n{question}" if column == "context" else f"{question}\n\n{text}"
     return [*prompt[:index], prompt[index] | {"content": content}, *prompt[index + 1 :]]
@@ -6651,7 +6654,7 @@ def attention_with_log_sum(
 #
 # The probe is a few short examples cut from PROBE_TEXT, on which those comparisons run.
 
-# On random tokens a model is so unsure that rounding alone moves it as much as a leak would.
+# On random tokens a model is so unsure that rounding alone changes its results as much as a faulty path would.
 PROBE_TEXT = (
     "The old lighthouse stands on a rock at the end of the bay. Every evening its keeper climbed the stairs, lit the "
     "lamp and wrote the weather into a book. To make bread, mix flour, water, salt and yeast, and let the dough rise "
@@ -6671,7 +6674,10 @@ class Mismatch(Exception):
 
 
 def failure_of(check: Callable[[], None]) -> str | None:
-    """Runs a check, and returns why it failed, or None. Running out of memory says nothing about it, so is raised."""
+    """Runs a check, and returns why it failed, or None.
+
+    An out-of-memory error is raised again, since it doesn't show that the faster path is wrong.
+    """
     try:
         check()
     except torch.OutOfMemoryError:
@@ -6684,7 +6690,7 @@ def failure_of(check: Callable[[], None]) -> str | None:
 
 
 def passes_check(name: str, check: Callable[[], None]) -> bool:
-    """Runs a check, and returns whether it passed. If not, it tells the user that the run goes on without `name`."""
+    """Runs a check, and returns whether it passed. On a failure, tells the user that the run goes without `name`."""
     failure = failure_of(check)
     if failure:
         say(f"Going on without {name}: {failure}")
@@ -6698,8 +6704,8 @@ def probe_tokens(tokenizer: Any) -> Tokens:
 def probe_examples(text: Tokens) -> list[Example]:
     """Cuts the probe from PROBE_TEXT's tokens: two prompts with two answers each.
 
-    The first answer continues its prompt. The second is later text, and one token shorter, so that a path that pads
-    has to pad on the probe too.
+    The first answer continues its prompt, and the second is later text. The second is one token shorter, so that the
+    probe also exercises a path's padding.
     """
     halves = np.split(np.resize(text, PROBE_TOKENS), 2)
     thirds = (np.split(half, 3) for half in halves)
@@ -6707,7 +6713,7 @@ def probe_examples(text: Tokens) -> list[Example]:
 
 
 class Yardstick:
-    """A model's own results on the probe, and how far rounding alone moves them."""
+    """A model's own results on the probe, and how much rounding alone changes those results."""
 
     def __init__(self, own_results: Callable[[], Tensor], embeddings: nn.Module, dtype: torch.dtype) -> None:
         """`own_results` runs the probe through the model's own forward. `embeddings` is that model's input layer."""
@@ -6751,10 +6757,10 @@ def check_with_gradients(fast: Callable[..., Tensor], plain: Callable[..., Tenso
         return [output, *torch.autograd.grad(output, leaves, weights)]
 
     for actual, expected in zip(output_and_gradients(fast), output_and_gradients(plain), strict=True):
-        error = (actual.float() - expected.float()).norm().item()
+        gap = (actual.float() - expected.float()).norm().item()
         size = expected.float().norm().item()
-        if math.isnan(error) or error > KERNEL_TOLERANCE * size:
-            raise Mismatch(f"its results or gradients are off by {error:.2g} in {size:.2g}.")
+        if math.isnan(gap) or gap > KERNEL_TOLERANCE * size:
+            raise Mismatch(f"its results or gradients are off by {gap:.2g} in {size:.2g}.")
 
 
 # ---- src/model/delta_rule.py -----------------------------------------------------------------------------------------
@@ -8437,7 +8443,7 @@ def make_head(network: Network, weight: Tensor | None, name: str, *, train: bool
 
 
 # ---- src/model/memory.py ---------------------------------------------------------------------------------------------
-# The one owner of how much a forward pass takes on: its tokens, and the layers that are recomputed.
+# Decides how many tokens a forward pass takes, and how many layers are checkpointed.
 #
 # An example is a prompt with its answers. A role, such as the policy or the reward, is a network with some of its
 # adapters active, and roles may share a network. To checkpoint a layer is to recompute it in the backward pass.
@@ -8447,20 +8453,20 @@ OPTIMIZER_COPIES = 3  # of each trained weight: its gradient and Adam's two mome
 HEAD_BYTES = 2**30  # for a chunk of logits
 BACKWARD_LAYERS = 2  # the backward pass also holds a recomputed layer, and that layer's gradients
 PROBE_LENGTH = 32  # tokens, of the shorter of the two passes that measure memory
-RECURRENT_PROBE_LENGTH = 64  # such layers pad to chunks of this many tokens, so a shorter probe would show no growth
+RECURRENT_PROBE_LENGTH = 64  # recurrent layers pad to chunks of this many tokens, so a shorter pass shows no growth
 GPU_SATURATING_TOKENS = 16384  # longer rows cost memory and gain no speed
 CPU_SATURATING_TOKENS = 1024
 OVERHEAD_FACTOR = 2  # in a worthwhile pass, the tokens take this many times the memory of the fixed cost
-SMALLEST_BUDGET = 256  # tokens, below which checkpoints come before shorter passes
+SMALLEST_BUDGET = 256  # tokens. At or below this budget, running out of memory checkpoints all layers
 OPEN_GROUPS = 8  # how many of the newest micro-batches are searched for room for an example
 
 
 def saved_bytes(network: Network, tokens: int) -> int:
-    """Measures the bytes that a forward pass over so many tokens keeps for the backward pass, weights aside."""
+    """Measures the bytes that a forward pass over `tokens` tokens keeps for the backward pass, weights aside."""
     kept = {}
 
     def keep(tensor: Tensor) -> None:
-        """Notes the size of a saved tensor's storage, once for all tensors that share it."""
+        """Notes the size of a saved tensor's storage, once for all tensors that share the storage."""
         origin = tensor if tensor._base is None else tensor._base  # a view's `_base` is the tensor that it views
         if not isinstance(origin, nn.Parameter):
             kept[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
@@ -8480,7 +8486,7 @@ class PassCost:
         trained = sum(local_part(weight).nbytes for weight in network.model.parameters() if weight.requires_grad)
         self.room = PASS_SHARE * (free_memory(network.device) - OPTIMIZER_COPIES * trained) - HEAD_BYTES
         self.layers = max(len(network.layers), 1)
-        self.input_bytes = network.config.hidden_size * network.dtype.itemsize  # that a checkpoint keeps of a token
+        self.input_bytes = network.config.hidden_size * network.dtype.itemsize  # a token, in a checkpointed layer
 
         # The bytes are taken to be linear in the tokens. These two points give the slope, and the value at 0 tokens.
         short = saved_bytes(network, length)
@@ -8494,15 +8500,17 @@ class PassCost:
         return int(self.fixed_bytes / self.token_bytes)
 
     def fitting_tokens(self, checkpointed: int) -> int:
-        """Returns how many tokens fit in a pass with so many layers checkpointed."""
+        """Returns how many tokens fit in a pass. `checkpointed` is the number of checkpointed layers."""
         live = self.layers - checkpointed + BACKWARD_LAYERS
         bytes_a_token = live * self.token_bytes + checkpointed * self.input_bytes
         return max(int((self.room - live * self.fixed_bytes) / bytes_a_token), 1)
 
     def fewest_checkpoints(self, tokens: int) -> int:
-        """Returns the fewest layers to checkpoint for so many tokens to fit, or all layers if none is enough."""
-        enough = (count for count in range(self.layers) if self.fitting_tokens(count) >= tokens)
-        return next(enough, self.layers)
+        """Returns the fewest layers to checkpoint for `tokens` to fit, or all layers if no fewer will do."""
+        for count in range(self.layers):
+            if self.fitting_tokens(count) >= tokens:
+                return count
+        return self.layers
 
 
 def recomputed(forward: Forward, *inputs: object, **options: object) -> object:
@@ -8513,14 +8521,14 @@ def recomputed(forward: Forward, *inputs: object, **options: object) -> object:
 
 
 def rows_by_example(examples: Sequence[Example], outputs: Sequence[tuple[list[int], Tensor]]) -> list[Tensor]:
-    """Splits the micro-batches' outputs by example, and moves them to the host. Each example has one answer.
+    """Splits the micro-batches' outputs into a tensor for each example, on the host. Each example has one answer.
 
-    An output is the indices of a micro-batch's examples, and a tensor with a row for each of their answer tokens.
+    Each of `outputs` is a pair: the indices of a micro-batch's examples, and a tensor with a row for each answer token.
     """
     results: dict[int, Tensor] = {}
-    for indices, output in outputs:
+    for indices, rows in outputs:
         lengths = [len(examples[index].answers[0]) for index in indices]
-        results |= zip(indices, output.cpu().split(lengths), strict=True)
+        results |= zip(indices, rows.cpu().split(lengths), strict=True)
     return [results[index] for index in range(len(examples))]
 
 
@@ -8530,7 +8538,7 @@ class MemoryPlan:
     def __init__(self, roles: Sequence[Role], longest: Example, options: TrainingOptions) -> None:
         """`longest` is the longest example that a pass must fit."""
         self.options = options
-        self.checkpointed: dict[Network, int] = {}  # how many of its first layers
+        self.checkpointed: dict[Network, int] = {}  # how many of each network's first layers are checkpointed
         self.first = roles[0].network
         saturating = GPU_SATURATING_TOKENS if is_gpu(self.first.device) else CPU_SATURATING_TOKENS
         fitting = []
@@ -8538,11 +8546,11 @@ class MemoryPlan:
             if role.network not in self.checkpointed:
                 fitting.append(self.plan_for(role.activate(), longest, saturating))
         roles[0].activate()
-        self.limit = options.micro_batch_tokens or min(fitting)  # the tokens that fit
-        self.budget = options.micro_batch_tokens or min(self.limit, saturating)  # those that a pass is filled to
+        self.limit = options.micro_batch_tokens or min(fitting)  # the most tokens that fit in a pass
+        self.budget = options.micro_batch_tokens or min(self.limit, saturating)  # the tokens to fill a pass to
 
     def plan_for(self, network: Network, longest: Example, saturating: int) -> int:
-        """Checkpoints as many of the network's layers as it needs, and returns how many tokens then fit in a pass.
+        """Checkpoints as many layers as the network needs, and returns how many tokens then fit in a pass.
 
         `saturating` is the number of tokens beyond which a longer pass is no faster.
         """
@@ -8552,7 +8560,7 @@ class MemoryPlan:
                 f"--shard needs equal passes, which this model has only up to {network.rope_switch} tokens."
             )
         cost = PassCost(network)
-        # Every pass has a fixed cost, such as dequantizing experts, so it should hold enough tokens to outweigh that.
+        # A pass should hold enough tokens to outweigh its fixed cost, such as dequantizing experts.
         worthwhile = self.options.micro_batch_tokens or min(OVERHEAD_FACTOR * cost.overhead_tokens, saturating)
         needed = cost.fewest_checkpoints(max(network.tokens([longest]), worthwhile))
         count = {"on": cost.layers, "off": 0, "auto": needed}[self.options.gradient_checkpointing]
@@ -8560,7 +8568,7 @@ class MemoryPlan:
         return cost.fitting_tokens(self.checkpointed[network])
 
     def checkpoint_layers(self, network: Network, count: int) -> None:
-        """Recompute the first `count` layers in the backward pass.
+        """Has the first `count` layers recomputed in the backward pass.
 
         transformers' own switch needs training mode, and torch's `checkpoint_wrapper` renames the weights.
         """
@@ -8574,7 +8582,7 @@ class MemoryPlan:
         return [(self.budget, count) for count in self.checkpointed.values()]
 
     def restore(self, state: list[tuple[int, int]]) -> None:
-        """Restores the `state` of a run that is resumed, since the same passes as before give the same rounding."""
+        """Restores the `state` of a resumed run, so that its passes, and hence its rounding, stay the same."""
         budgets, counts = zip(*state, strict=True)
         self.budget = self.options.micro_batch_tokens or budgets[0]
         if self.options.gradient_checkpointing == "auto":
@@ -8582,7 +8590,7 @@ class MemoryPlan:
                 self.checkpoint_layers(network, count)
 
     def group(self, network: Network, examples: Sequence[Example]) -> list[list[int]]:
-        """Packs the examples' indices into groups within the token budget. A longer example goes alone."""
+        """Packs the examples' indices into groups within the token budget. An example over budget goes alone."""
         groups: list[list[int]] = []
         longest_first = sorted(range(len(examples)), key=lambda index: -network.tokens([examples[index]]))
         for index in longest_first:
@@ -8592,11 +8600,14 @@ class MemoryPlan:
                     break
             else:
                 groups.append([index])
-        # Prompts that begin alike become neighbours, so that a packed pass computes their beginning only once.
+        # Prompts that begin alike become neighbours, so that a packed pass computes a shared prefix only once.
         return [sorted(group, key=lambda index: examples[index].prompt.tobytes()) for group in groups]
 
     def micro_batches(self, network: Network, examples: Sequence[Example]) -> Iterator[list[int]]:
-        """Yields the results of `group`. Sharded processes must all make as many passes, so some add idle ones."""
+        """Yields the examples' indices for each micro-batch.
+
+        Sharded processes must make equally many passes, so a process with fewer micro-batches adds idle passes.
+        """
         groups = self.group(network, examples)
         passes = max(gather([len(groups)])) if network.sharded else len(groups)
         yield from groups
@@ -8609,12 +8620,12 @@ class MemoryPlan:
     def sequence_batches(
         self, network: Network, examples: Sequence[Example]
     ) -> Iterator[tuple[list[int], list[Example]]]:
-        """Yields micro-batches of one-answer examples, each as its indices and as examples with equal prompts merged.
+        """Splits one-answer examples into micro-batches, and yields each as (indices in `examples`, joined examples).
 
-        The answers to a prompt stay together for as long as memory allows.
+        Neighbours with the same prompt are joined into one example with several answers, as far as memory allows.
         """
         joined: list[Example] = []
-        members: list[list[int]] = []  # for each joined example, the indices of the examples in it
+        members: list[list[int]] = []  # for each joined example, the indices of its parts in `examples`
         for index, example in enumerate(examples):
             if joined and np.array_equal(example.prompt, joined[-1].prompt):
                 longer = Example(example.prompt, joined[-1].answers + example.answers)
@@ -8631,12 +8642,12 @@ class MemoryPlan:
     def per_token(
         self, role: Role, examples: Sequence[Example], compute: Callable[[list[Example]], Tensor]
     ) -> list[Tensor]:
-        """Run `compute`, which gives a row for each answer token, in micro-batches. Each example gets its rows."""
+        """Runs `compute` in micro-batches, and returns each example's rows. `compute` gives a row an answer token."""
         outputs = [(indices, compute(part)) for indices, part in self.sequence_batches(role.activate(), examples)]
         return rows_by_example(examples, outputs)
 
     def retrying(self, work: Callable[[], T]) -> T:
-        """Runs `work`. Each time memory runs out, it shortens the passes or checkpoints all layers, and tries again.
+        """Runs `work`. Each time memory runs out, shortens the passes or checkpoints all layers, and tries again.
 
         `work` must not wait for other processes.
         """
@@ -8647,8 +8658,8 @@ class MemoryPlan:
             for network in self.checkpointed:
                 network.forget_failed_pass()
             with_layers_left = [network for network, count in self.checkpointed.items() if count < len(network.layers)]
-            is_at_its_least = self.budget <= SMALLEST_BUDGET and not with_layers_left
-            if is_at_its_least or self.first.sharded:  # other shards are in the middle of a pass
+            cannot_shrink = self.budget <= SMALLEST_BUDGET and not with_layers_left
+            if cannot_shrink or self.first.sharded:  # other shards are in the middle of a pass
                 raise UserError(
                     f"out of memory with {self}. Lower --micro-batch-tokens or the length limits, use --quantize nf4, "
                     "or take a larger GPU. Other lengths or weights need a new --output."
@@ -12584,7 +12595,7 @@ class Scheduler:
 CACHE_SHARE = 0.8  # of free memory; the rest is for the prefill
 LOGIT_BYTES = 32  # for each entry of the vocabulary, in the fp32 tensors that drawing a token makes
 LIKELY_LENGTH = 1024  # tokens. Longer responses are rare, and go on in a further round
-PROMPT_SURPLUS = 2  # times the prompts' proportional room, since each stays cached until its last response has ended
+PROMPT_SURPLUS = 2  # a margin on the room for prompts, since a prompt stays cached until its last response has ended
 CHECKED_TOKENS = 12  # of each response in the check at the start
 
 
@@ -12636,7 +12647,7 @@ def plan_cache(network: Network, prompts: list[Tokens], new_tokens: int, most_re
     if all_fit and len(prompts) <= most_responses:
         return CacheSize(distinct, len(prompts), new_tokens)
 
-    # The responses take turns in the cache. Each place for one comes with a share of the room for a prompt.
+    # The responses take turns in the cache. Each cached response also needs its share of a cached prompt.
     prompts_per_response = min(PROMPT_SURPLUS * distinct / len(prompts), 1)
     fitting = int(room / (response_bytes + prompts_per_response * prompt_bytes))
     responses = max(min(fitting, most_responses, len(prompts)), 1)
@@ -12645,7 +12656,7 @@ def plan_cache(network: Network, prompts: list[Tokens], new_tokens: int, most_re
 
 
 def probe_episodes(network: Network) -> tuple[list[Tokens], list[Tensor]]:
-    """Returns the probe's prompts, once for each of their answers, and fixed draws for them."""
+    """Returns the probe's prompts, each repeated once per answer, and fixed draws for each entry."""
     prompts = [prompt for prompt, answers in network.probe for _ in answers]
     return prompts, list(torch.rand(len(prompts), CHECKED_TOKENS, generator=torch.Generator().manual_seed(0)))
 
@@ -12657,7 +12668,7 @@ class Sampler:
         self.memory = memory
         self.options = options
         self.stop_ids = set(stop_ids)
-        self.most_responses = sys.maxsize  # at a time. It falls when memory runs out
+        self.most_responses = sys.maxsize  # that are decoded at a time; lowered when memory runs out
         self.kernel = AttentionKernel.MASKED
         self.graph = GraphRunner(enabled=False)
         network = policy.activate()
@@ -12665,14 +12676,14 @@ class Sampler:
             if is_gpu(network.device) and network.path == ForwardPath.PACKED:
                 self.choose_kernels(policy)
             else:
-                # Two tokens are decoded, so that a model that can't decode is refused now. This is `play`
+                # Two tokens are decoded, so that a model that can't decode is refused now. These lines are `play`
                 # without `weights_for_decoding`, which copies weights only for speed.
                 with unsharded(network), network.autocast():
                     network.cast_loras()
                     self.decode_in_rounds(policy, [Rollout(network.probe[0].prompt, draws=torch.zeros(2))])
 
     def choose_kernels(self, policy: Role) -> None:
-        """Picks the fastest attention kernel that passes `check`, and turns on CUDA graphs if they pass it too."""
+        """Picks the fastest attention kernel that passes `check`, and turns on CUDA graphs if they also pass."""
         network = policy.network
         check = functools.partial(self.check, policy)
         candidates = [AttentionKernel.MASKED]
@@ -12699,18 +12710,18 @@ class Sampler:
         expected = network.score_sampled(examples, temperature).log_probs.cpu()
         gap = mean_gap(torch.cat([response.log_probs for response in responses]), expected)
         # A temperature below 1 magnifies rounding errors, so the gap is scaled back.
-        network.yardstick.check_gap(gap * min(temperature, 1))  # raises if rounding can't explain it
+        network.yardstick.check_gap(gap * min(temperature, 1))  # raises if rounding can't explain the gap
 
     def start_early(self, role: Role, rollouts: Sequence[Rollout]) -> None:
-        """Does nothing: it shares its device with the training pass, so nothing would be gained."""
+        """Does nothing: this engine shares its device with the training pass, so nothing would be gained."""
 
     def sync(self, policy: Role) -> None:
-        """Does nothing: it samples from the policy's own weights."""
+        """Does nothing: this engine samples from the policy's own weights."""
 
     def draw(self, role: Role, hidden: Tensor, logits: Tensor, uniform: Tensor) -> Tensor:
-        """Samples a token a row. Returns its id, log-probability, entropy and value, [rows, 4].
+        """Samples a token for each row. Returns the tokens' ids, log-probabilities, entropies and values, [rows, 4].
 
-        They are one tensor for the sake of one transfer. fp32 holds an id exactly.
+        The four share a tensor, so that one transfer brings them to the host. fp32 holds an id exactly.
         """
         tokens, log_probs, entropy = draw_tokens(logits, uniform, self.options.temperature, self.options.top_p)
         values = role.apply_head(hidden).float() if role.head else torch.zeros_like(entropy)
@@ -12723,14 +12734,14 @@ class Sampler:
         return GroupDecoder(role.network, self.memory, prompts, size, draw, self.graph, self.kernel)
 
     def decode_round(self, role: Role, rollouts: list[Rollout], limit: int) -> None:
-        """Decodes the rollouts up to `limit` tokens with their prompts, or for as long as one cache holds them.
+        """Decodes each rollout until it ends, fills its room in the cache, or has `limit` tokens including its prompt.
 
-        If memory runs out, later rounds take half as many at a time.
+        If memory runs out, the round stops, and later rounds decode half as many responses at a time.
         """
         contexts = [rollout.context for rollout in rollouts]
         draws = []
         for rollout, context in zip(rollouts, contexts, strict=True):
-            # A round's cache holds LIKELY_LENGTH new tokens, or as many as the rollout already has if that is more.
+            # In a round, a rollout may add LIKELY_LENGTH tokens, or double its length if that adds more.
             room = min(limit - len(context), max(rollout.length, LIKELY_LENGTH))
             draws.append(rollout.unused_draws[:room])
         size = plan_cache(role.network, contexts, max(map(len, draws)), self.most_responses)
@@ -12744,11 +12755,10 @@ class Sampler:
             self.graph.forget()
 
     def decode_in_rounds(self, role: Role, rollouts: Sequence[Rollout]) -> None:
-        """Decodes in rounds of limited length.
+        """Decodes in rounds until all rollouts are over. Each round starts a new cache, with the contexts as prompts.
 
-        A rollout that has filled its cache, or reached the length at which longrope switches, goes on as a prompt of
-        the next round. Past `rope_switch` tokens, longrope gives all tokens of a pass other frequencies, so the cached
-        keys no longer hold. Before each round, the rollouts take their environments' replies.
+        Past `rope_switch` tokens, longrope changes the frequencies of all tokens in a pass, which makes the cached keys
+        wrong. So all rollouts are first decoded up to that length, and only then beyond it.
         """
         short_limit = role.network.rope_switch + 1  # a context of `rope_switch` tokens still predicts one more
         for limit in (short_limit, sys.maxsize):
@@ -12772,7 +12782,7 @@ class Sampler:
 
     def sample(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
         """Samples one turn after each prompt."""
-        rollouts = [Rollout(prompt, own) for prompt, own in zip(prompts, draws, strict=True)]
+        rollouts = [Rollout(prompt, uniform) for prompt, uniform in zip(prompts, draws, strict=True)]
         self.play(role, rollouts)
         return [rollout.trajectory.sampled for rollout in rollouts]
 
@@ -13712,16 +13722,16 @@ def evaluate_models(options: Options, evaluate: Callable[[Options], Outcome]) ->
 # ---- src/recipe/resuming.py ------------------------------------------------------------------------------------------
 # Which earlier run, if any, a command continues.
 #
-# A job is all that is settled before weights load, and `prepare` builds one from the options. Its settings are compared
-# with a run's saved ones, by name: the flags, and the hashes of the data (DATA_INPUTS), of an edited script (SCRIPT)
-# and of the models (names that start with WEIGHTS_OF). A `RunFolder` prints as `--output PATH`.
+# A job is all that is settled before weights load, and `prepare` builds a job from the options. The job's settings are
+# compared by name with a run's saved settings. Settings are the flags, and the hashes of the data (DATA_INPUTS), of an
+# edited script (SCRIPT) and of the models (names that start with WEIGHTS_OF). A `RunFolder` prints as `--output PATH`.
 
 Prepare = Callable[[Options], Job]
 DEFAULT_FOLDERS = "outputs/{recipe}-????????"
 
 
 def refusal(folder: RunFolder, changes: Mapping[str, str]) -> UserError:
-    """Returns the error for a folder whose run differs by these `changes`, with any flag that would allow them."""
+    """Returns the error for a folder whose run differs by `changes`. It names any flag that would allow the changes."""
     could_go_on = changes.keys() <= set(DATA_INPUTS) and folder.has_unfinished_steps
     advice = ", or go on with the data as it is now with --allow-other-data" if could_go_on else ""
     if changes.keys() == {SCRIPT}:
@@ -13739,7 +13749,7 @@ def allowed_changes(folder: RunFolder, job: Job) -> list[str]:
         allowed += DATA_INPUTS
     if job.options.output.allow_other_script:
         allowed.append(SCRIPT)
-    # A finished run may be given other --epochs or --max-steps, if they come to at least its steps.
+    # --epochs and --max-steps may change after a run has finished, if the job has at least as many steps as that run.
     extends_finished_run = folder.is_exceeded_by(job.steps)
     if extends_finished_run or job.steps == folder.result_steps:
         allowed += LENGTH_FLAGS
@@ -13747,7 +13757,7 @@ def allowed_changes(folder: RunFolder, job: Job) -> list[str]:
 
 
 def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
-    """Prepares the job for this folder. Refuses one in which the run would destroy or continue something else."""
+    """Prepares the job for this folder. Refuses a folder that holds another run, or holds files but no run."""
     with blame(str(folder)):
         folder.check_is_ours()
         saved = folder.saved_settings()
@@ -13756,9 +13766,9 @@ def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
     if saved["recipe"] != options.recipe:
         raise refusal(folder, {"recipe": f"its recipe is {saved['recipe']}"})
 
-    saved = completed(saved, options, folder)  # with the flags that were added since it was written
+    saved = completed(saved, options, folder)  # adds the flags that are newer than the saved run
     job = prepare(with_saved_defaults(options, saved))
-    # A finished run that was extended and then stopped has checkpoints past its result. The job must reach them.
+    # A finished run that was extended and then stopped has checkpoints past its result. The job must go as far.
     if folder.is_exceeded_by(job.steps) and job.steps < folder.saved_steps:
         raise UserError(
             f"{folder} has a result of {folder.result_steps} steps, and has gone on to step {folder.saved_steps}. "
@@ -13772,7 +13782,7 @@ def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
 
 
 def earlier_runs(options: Options) -> Iterator[tuple[RunFolder, Settings]]:
-    """Yields the runs of this recipe and base that had no --output, the unfinished ones first."""
+    """Yields the runs of this recipe and base that had no --output, with their settings. Finished runs come last."""
     folders = map(RunFolder, Path().glob(DEFAULT_FOLDERS.format(recipe=options.recipe)))
     for folder in sorted(folders, key=lambda folder: folder.is_finished):
         saved = folder.saved_settings()
@@ -13783,7 +13793,7 @@ def earlier_runs(options: Options) -> Iterator[tuple[RunFolder, Settings]]:
 def continued_job(folder: RunFolder, saved: Settings, options: Options, prepare: Prepare) -> Job | None:
     """Returns the job that continues the folder's run, or None if this command describes another run.
 
-    Raises a UserError if the run is unfinished, and all that has changed is the weights in a model's files.
+    Raises a UserError if the run is unfinished and differs from the job only in a model's weights.
     """
     adopted = with_saved_defaults(options, saved)
     if not could_be_same_run(adopted, saved):
@@ -13818,7 +13828,7 @@ def name_shorter_runs(options: Options, job: Job) -> None:
 
 
 def find_job(options: Options, prepare: Prepare) -> Job:
-    """Returns the job of an earlier run that this command continues, with that run's defaults, or else a new one."""
+    """Returns the command's job. If the command continues an earlier run, the job has that run's defaults."""
     if options.data.dry_run or options.data.export_data or options.training.eval_only:
         return prepare(options)
     if options.output.output:
@@ -13837,7 +13847,7 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
 # Detecting that a user has edited a training script, so that the edited script won't resume the original's runs.
 
-RELEASED_SCRIPTS: list[str] = ['8ca2f12ab993243d', '7d18f1168388cf5a', '5ede1b8f2ab75cf4', 'b6b3363115e702f5', 'cfa53d10ac85a19b', 'bf5c91f6897fec66', 'b6f161a9aca6139f', 'af142fb39fe8f74a']  # the scripts' hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['8ca2f12ab993243d', '105ae4bcf57ae5f4', '3ebdaddcec9f5960', 'b6b3363115e702f5', 'cfa53d10ac85a19b', 'bf5c91f6897fec66', 'b6f161a9aca6139f', 'af142fb39fe8f74a']  # the scripts' hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:
@@ -15192,9 +15202,9 @@ class Rewards:
 
 
 # ---- src/recipe/critics.py -------------------------------------------------------------------------------------------
-# The policy, reference and value of a recipe such as PPO: where they come from, and where the value goes.
+# The policy, reference and value of a recipe such as PPO: how they are loaded, and how the value is saved.
 #
-# Each is a role: a network, the names of the adapters that are active for it, and perhaps a head. A side adapter is a
+# Each of the three is a role: a network, the names of its active adapters, and perhaps a head. A side adapter is a
 # further LoRA on the policy's base.
 
 VALUE_HEAD_FILE = "value_head.safetensors"
@@ -15217,7 +15227,7 @@ class Roles(NamedTuple):
 
     @property
     def value_shares_policy(self) -> bool:
-        """Whether the value is only a head on the policy, so that one pass gives both."""
+        """Whether the value is only a head on the policy, so that one pass gives logits and values."""
         return self.value.network is self.policy.network and self.value.adapters == self.policy.adapters
 
     def trained_modules(self) -> dict[str, torch.nn.Module]:
@@ -15233,7 +15243,7 @@ class Roles(NamedTuple):
             on_main(lambda: write_atomically(folder.path / "value", functools.partial(self.write_value, job)))
 
     def write_value(self, job: Job, folder: Path) -> None:
-        """Writes the value's head alone if it is on the policy, and otherwise its adapter with the head."""
+        """Writes the value's adapter and head. If the value shares the policy, writes only the head."""
         assert self.value.head
         folder.mkdir()
         if self.value_shares_policy:
@@ -15267,7 +15277,10 @@ class RoleFiles:
             self.reference = read_adapter(own.ref_adapter, "--ref-adapter", options.model)
 
     def added_to(self, job: Job) -> Job:
-        """Returns the job with these files, as `job[RoleFiles]`, and with hashes that a resume must find unchanged."""
+        """Returns a job that holds these files, as `job[RoleFiles]`.
+
+        The job also gets the hashes of --value-model and --ref-adapter, which a resumed run must match.
+        """
         if self.model:
             job = job.using(self.model.sources, {f"{WEIGHTS_OF} --value-model": self.model.base.fingerprint()})
         if self.reference:
@@ -15293,13 +15306,13 @@ class RoleFiles:
         return model.label_index(self.reward_label) if has_several else 0
 
     def load(self, job: Job, rewards: Rewards) -> Roles:
-        """Loads the policy, the reference and the value. Only a --value-model gets a network of its own."""
-        others = []
+        """Loads the policy, the reference and the value. They share a network, except for a --value-model."""
+        side_adapters = []
         if self.reference:
-            others.append(SideAdapter("reference", self.reference, trains=False))
+            side_adapters.append(SideAdapter("reference", self.reference, trains=False))
         if self.adapter:
-            others.append(SideAdapter("critic", self.adapter, trains=True))
-        policy, reference = job.load_policy(others + rewards.adapters)
+            side_adapters.append(SideAdapter("critic", self.adapter, trains=True))
+        policy, reference = job.load_policy(side_adapters + rewards.adapters)
         network = policy.network
         if self.reference:
             reference = Role(network, adapters=("reference",))
@@ -15312,7 +15325,7 @@ class RoleFiles:
 
     def load_model(self, source: Classifier, job: Job, device: torch.device) -> Role:
         """Loads --value-model as a role with a trainable LoRA and head."""
-        adapters, weight = source.load(device, job.options.model.quantize)  # the head's weight, if it is a linear one
+        adapters, weight = source.load(device, job.options.model.quantize)  # `weight` is a linear head's, or None
         if source.has_head and weight is None:
             raise UserError(f"{source.name} can't value single tokens. Pass a decoder with a linear `score` head.")
         torch.manual_seed(job.options.training.seed)
@@ -17650,32 +17663,33 @@ class Teacher:
 
 
 # ---- src/recipe/held_out_kl.py ---------------------------------------------------------------------------------------
-# A student's KL from its teacher, on its own answers to the held-out prompts.
+# A student's KL from its teacher, on the student's answers to the held-out prompts.
 
 
 class Measured(NamedTuple):
     episodes: list[Episode]  # of this process
     means: list[float]  # each prompt's KL, in nats a token
-    scores: list[float]  # minus each prompt's summed KL, over the mean length. They average to minus the KL a token
+    scores: list[float]  # each prompt's summed KL, negated and divided by the answers' mean length
 
 
 def measure_kl(loop: RolloutLoop, teacher: Teacher, student: Role, when: str) -> Measured:
-    """Samples the student on the held-out prompts, and measures its KL. `when` goes into their label in the log.
+    """Samples the student's answers to the held-out prompts, and measures the KL from the teacher on those answers.
 
-    HELD_OUT_STREAM gives the same random numbers every time, so that a difference is the student's. The scores are
-    negated, since an `Evaluation` takes a higher score for better.
+    `when`, such as "now", is part of the prompts' label in the log. HELD_OUT_STREAM gives the same random numbers every
+    time, so that two measurements differ only by the student. The scores average to minus the KL a token, since in an
+    `Evaluation` higher is better.
     """
     episodes = loop.rollouts.collect(
         student, own_shard(loop.job.held_out), HELD_OUT_STREAM, label=f"held-out prompt {when}"
     )
-    states = teacher.states(episodes, loop.memory)  # its last hidden states, from which `compare` makes its logits
+    teacher_states = teacher.states(episodes, loop.memory)  # the last hidden states, which `compare` turns into logits
     sequences = [episode.trajectory.example for episode in episodes]
 
     def compute() -> list[Tensor]:
         outputs = []
         for indices, examples in loop.memory.sequence_batches(student.activate(), sequences):
-            own_states = torch.cat([states[index] for index in indices])
-            outputs.append((indices, teacher.compare(student, examples, own_states).kl))
+            batch_states = torch.cat([teacher_states[index] for index in indices])
+            outputs.append((indices, teacher.compare(student, examples, batch_states).kl))
         return rows_by_example(sequences, outputs)
 
     all_kl = gather_shards(loop.memory.retrying(compute))
@@ -17685,10 +17699,10 @@ def measure_kl(loop: RolloutLoop, teacher: Teacher, student: Role, when: str) ->
 
 
 def held_out_kl(loop: RolloutLoop, teacher: Teacher) -> Evaluation:
-    """Evaluates the student, and says how its KL has changed. That from before training is measured once a run."""
+    """Evaluates the student, and prints its KL before training and now. The KL before is measured once a run."""
     state, rollouts = loop.run.state, loop.rollouts
     rollouts.engine.sync(loop.policy)  # vLLM's copy is stale if the policy went back to an earlier step
-    # A job is alone if it only evaluates a model, without a start to compare it with.
+    # `is_alone` means --eval-only without --adapter, where there is no earlier model to compare with.
     if state.start_scores is None and not loop.job.is_alone:
         state.start_scores = measure_kl(loop, teacher, loop.reference, "at the start").scores
     episodes, means, scores = measure_kl(loop, teacher, loop.policy, "now")
@@ -17706,7 +17720,7 @@ def held_out_kl(loop: RolloutLoop, teacher: Teacher) -> Evaluation:
 
 
 # ---- src/recipe/supervised.py ----------------------------------------------------------------------------------------
-# What the recipes that learn from fixed data share around their loops.
+# Reading, micro-batching and evaluation for the recipes that learn from fixed data.
 
 # For each metric: how it is printed, with {} for "mean ± standard error", and the number of decimals.
 HELD_OUT_FIGURES = {
@@ -17721,7 +17735,7 @@ class Lengths(NamedTuple):
     """A recipe's default limits."""
 
     tokens: int  # of a prompt and one answer
-    prompt_share: float  # of those, that a prompt keeps where the two don't fit
+    prompt_share: float  # of `tokens`, which a prompt keeps if prompt and answer don't both fit
 
     @property
     def helps(self) -> dict[str, str]:
@@ -17735,7 +17749,7 @@ class Lengths(NamedTuple):
 def read_supervised_job(
     options: Options, data_kind: DataKind, lengths: Lengths, hardware: Hardware | None = None
 ) -> Job:
-    """Settles the length limits, and reads the data as `data_kind`, such as pairs. It loads no weights."""
+    """Settles the length limits, and reads the data as `data_kind`, such as pairs. No weights are loaded."""
     start = Start.read(options.model)
     hardware = hardware or pick_hardware()
     options = with_lengths(options, context_length(start.base.config), *lengths)
@@ -17743,7 +17757,7 @@ def read_supervised_job(
 
 
 class ItemBatch(NamedTuple):
-    """The items, or tokenized examples with their labels, of one micro-batch."""
+    """The items of one micro-batch. An item is a tokenized example with its labels."""
 
     indices: list[int]  # in the whole batch
     items: list[Item]
@@ -17758,7 +17772,7 @@ def own_micro_batches(
 ) -> Iterator[ItemBatch]:
     """Yields this process's shard of a batch, in micro-batches.
 
-    `group` takes examples, and returns each micro-batch as a list of places among them.
+    `group` takes a list of examples, and returns each micro-batch as places in that list.
     """
     own_indices = own_shard(range(len(batch)))
     items = [batch[index] for index in own_indices]
@@ -17769,14 +17783,14 @@ def own_micro_batches(
 def evaluate_loss(memory: MemoryPlan, measure: Callable[[], Tally], start_scores: list[float]) -> Evaluation:
     """Runs `measure`, which tallies the loss of the held-out items, and prints the result.
 
-    It runs again if memory runs out. `start_scores` are the items' losses before training, negated, since a higher
-    score is better.
+    `measure` runs again if memory runs out. `start_scores` are the items' losses before training, negated, since a
+    higher score is better.
     """
     evaluation = memory.retrying(measure).evaluation(start_scores)
     metrics = evaluation.metrics
     figures = []
     for name, (form, digits) in HELD_OUT_FIGURES.items():
-        if name in metrics:  # each recipe measures only some of them
+        if name in metrics:  # each recipe measures only some of the metrics
             mean, error = metrics[name], metrics[f"{name}_error"]
             figures.append(form.format(f"{mean:.{digits}f} ± {error:.{digits}f}"))
     say(f"held out: loss {metrics['loss_start']:.4f} -> {', '.join(figures)}, of {len(start_scores)} examples")

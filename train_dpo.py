@@ -56,15 +56,15 @@ from common import (
 
 LOSSES = ["sigmoid", "ipo", "hinge", "robust", "apo_zero", "kto", "simpo", "orpo"]
 WITHOUT_REFERENCE = ("simpo", "orpo")
-RAISING_THE_CHOSEN = ("apo_zero", "kto")  # they reward the chosen answer by itself, and not only its margin
+RAISING_THE_CHOSEN = ("apo_zero", "kto")  # these losses reward the chosen answer itself, not only the margin
 REFERENCE_LOOKAHEAD = 16  # steps whose reference passes run together, so that their micro-batches are full
-# Without --lr, the rate is set so that an update moves log-probabilities by at most about `nats` / sqrt(updates). That
-# is measured every `interval` updates, after which the rate may rise by the factor `growth`.
+# Without --lr, the rate is set so that an update moves log-probabilities by at most about `nats` / sqrt(updates). The
+# move is measured every `interval` updates. After each measurement, the rate may rise by the factor `growth`.
 STEP_LIMIT = StepLimit(nats=7, interval=32, growth=3)
 FREE_FALL = 2  # nats that a chosen answer may lose before its fall is penalized
 HOLDING_SFT_WEIGHT = 0.2  # as in Llama 3 (arXiv 2407.21783). At 1, the preferences are learned much more slowly
-DAMAGING_FALL = 10  # nats that the held-out chosen answers may lose before that is reported
-DAMAGING_SHARE = 0.25  # of their log-probability, which they may lose if that is more, since long ones drift further
+DAMAGING_FALL = 10  # nats that the held-out chosen answers may lose before the fall is reported
+DAMAGING_SHARE = 0.25  # or this share of their log-probability, if larger, since long answers drift further
 ALMOST_CERTAIN = -1e-6  # a log-probability whose odds are still finite
 
 
@@ -101,7 +101,7 @@ RECIPE = Recipe("dpo", __doc__, (DpoOptions,), DEFAULTS, helps=LENGTHS.helps)
 
 
 def prepare(options: Options, hardware: Hardware | None = None, lengths: Lengths = LENGTHS) -> Job:
-    """Reads the data and settles the options, before any weights are loaded. `fill` sets those that are None."""
+    """Reads the data and settles the options, before any weights are loaded. `fill` sets the flags that are None."""
     dpo = options[DpoOptions]
     for name, loss in (("label_smoothing", "robust"), ("simpo_margin", "simpo"), ("bad_weight", "kto")):
         if getattr(dpo, name) != getattr(DpoOptions, name) and dpo.loss != loss:
@@ -167,21 +167,22 @@ def sft_loss(log_probs: Tensor, pairs: Pairs) -> Tensor:
 def hold_loss(log_probs: Tensor, pairs: Pairs, dpo: DpoOptions) -> Tensor:
     """Keeps the chosen answer likely. DPO sees only the margin, which can grow while both answers become less likely.
 
-    A penalty applies once the chosen answer is FREE_FALL nats below the reference (arXiv 2402.13228). A small SFT loss
-    moves the probability that the rejected answer loses to the chosen one, and not to other text (arXiv 2404.19733).
+    A penalty applies once the chosen answer is FREE_FALL nats below the reference (arXiv 2402.13228). The probability
+    that leaves the rejected answer could go to any text, so a small SFT loss draws it to the chosen answer (arXiv
+    2404.19733).
     """
     fall = (pairs.reference - log_probs)[:, 0] * pairs.present[:, 0]
     penalty = dpo.beta * F.relu(fall - FREE_FALL)
-    if dpo.sft_weight or dpo.loss in RAISING_THE_CHOSEN:  # the main loss draws it to the chosen one already
+    if dpo.sft_weight or dpo.loss in RAISING_THE_CHOSEN:  # the main loss already raises the chosen answer
         return penalty
     return penalty + HOLDING_SFT_WEIGHT * sft_loss(log_probs, pairs)
 
 
 class Preferences:
-    """The loss over a job's items, which it knows by their index: those to train on, then the held-out ones.
+    """The loss over a job's items. A batch is a list of indices into `items`: training items, then held-out items.
 
     An item is a tokenized prompt with its answers. A `Role` is a model with some of its adapters active, and the
-    `scorer` runs one on micro-batches.
+    `scorer` runs a role on micro-batches.
     """
 
     def __init__(self, job: Job, policy: Role, reference: Role, scorer: Scorer, run: Run) -> None:
@@ -206,7 +207,7 @@ class Preferences:
     def ensure_reference(self, needed: list[int], upcoming: Iterable[list[int]] = ()) -> None:
         """Fills in the reference's log-probabilities of the `needed` items.
 
-        If any is missing, those of the `upcoming` batches are computed in the same passes.
+        If a needed item is missing, the same passes also cover the items of the `upcoming` batches.
         """
         known = self.reference_log_probs
         if known[needed, 0].isnan().any():
@@ -216,11 +217,11 @@ class Preferences:
                 known[index, : len(values)] = torch.tensor(values)
 
     def mismatched_kl(self, batch: list[int]) -> float:
-        """KTO's reference point: the mean log-ratio of answers to prompts that are not their own."""
+        """KTO's reference point: the mean log-ratio of policy to reference, on mismatched prompts and answers."""
         if self.dpo.loss != "kto" or len(batch) < 2:
             return 0.0
         examples = [self.items[index].example for index in batch]
-        neighbours = examples[-1:] + examples[:-1]  # each prompt gets the answers of the example before it
+        neighbours = examples[-1:] + examples[:-1]  # each prompt gets the previous example's answers
         mixed = []
         for own, other in zip(examples, neighbours, strict=True):
             room = self.max_length - len(own.prompt)
@@ -238,9 +239,10 @@ class Preferences:
         return len(batch) / max(sum(mean_chosen_length(self.items[index]) for index in batch), 1)
 
     def measure(self, batch: list[int], kl: float, optimizer: Optimizer | None) -> Tally:
-        """Returns this process's part of a batch's metrics. With an optimizer, it also accumulates the gradients.
+        """Returns this process's part of a batch's metrics. With an optimizer, also accumulates the gradients.
 
-        `kl` is KTO's reference point. A `Tally` keeps weighted sums, and its `add` returns the sum that it has added.
+        `kl` is KTO's reference point. A `Tally` keeps weighted sums. Its `add` and `add_loss` return the weighted sum
+        of the values passed in, with its gradient. `pairs.owners` has the place in the batch of each pair's item.
         """
         tally = Tally(standard_errors=optimizer is None)
         token_weight = self.token_weight(batch)
@@ -253,8 +255,8 @@ class Preferences:
             loss = tally.add_loss(self.losses(log_probs, pairs), pairs.weights, examples=pairs.owners)
             if optimizer:
                 if self.dpo.hold_weight:
-                    held = tally.add("hold_loss", hold_loss(log_probs, pairs, self.dpo), pairs.weights)
-                    loss = loss + self.dpo.hold_weight * held
+                    hold = tally.add("hold_loss", hold_loss(log_probs, pairs, self.dpo), pairs.weights)
+                    loss = loss + self.dpo.hold_weight * hold
                 optimizer.backward(loss)
             else:
                 of_chosen, of_rejected = (log_probs / pairs.lengths).unbind(1)  # a figure that needs no reference
@@ -275,7 +277,7 @@ class Preferences:
             tally.add("chosen_start", pairs.reference[:, 0] * pairs.present[:, 0], pairs.weights)
 
     def start_scores(self) -> list[float]:
-        """Each held-out item's loss under the reference, negated: the baseline of evaluations. It takes no pass."""
+        """Each held-out item's loss under the reference, negated: the baseline of evaluations. No model is run."""
         scores = []
         token_weight = self.token_weight(self.held_out)
         for index in self.held_out:
@@ -298,10 +300,10 @@ class Preferences:
 
 def drift_damage(history: list[dict[str, float]]) -> list[Finding]:
     """Reports a fault if the held-out chosen answers have become far less likely. `history` has each step's metrics."""
-    # `eval_drift` is the change in their mean log-probability, and `eval_chosen_start` is the reference's mean.
-    line = history[-1] if history else {}
-    fall = -line.get("eval_drift", 0.0)
-    start_nats = -line.get("eval_chosen_start", 0.0)
+    # `eval_drift` is the change in the answers' mean log-probability, and `eval_chosen_start` is the reference's mean.
+    latest = history[-1] if history else {}
+    fall = -latest.get("eval_drift", 0.0)
+    start_nats = -latest.get("eval_chosen_start", 0.0)
     if fall <= max(DAMAGING_FALL, DAMAGING_SHARE * start_nats):
         return []
     return [Finding(f"the chosen answers became {fall:.0f} nats less likely")]
@@ -317,7 +319,7 @@ def train(job: Job, make_scorer: Callable[[Job, Role, Role], Scorer] = PackedSco
         batches = list(job.batches(range(len(job.items))))
         run.begin(optimizer, policy)  # resumes from a checkpoint, if there is one
 
-        # Probes are a few examples on which the rate is measured, and the model's distance from its start.
+        # Probes are a few examples for measuring an update's size, and the policy's distance from the reference.
         probes = Probes(job, policy, reference, functools.partial(answer_predictions, scorer))
         evaluate = preferences.evaluate if job.held_out else None
         watch = Watch(shown=("loss", "accuracy", "margin"), evaluate=evaluate, distance=probes.distance)

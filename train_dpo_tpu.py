@@ -20,7 +20,7 @@ from torch import Tensor
 
 try:
     import torch_xla
-except Exception as error:  # beside another torch it installs well and fails here
+except Exception as error:  # torch_xla installs beside the wrong version of torch, but then fails to import
     torch_xla = None
     XLA_FAILURE = error if importlib.util.find_spec("torch_xla") else None
     os.environ["USE_TORCH_XLA"] = "0"  # or the imports below would run into the same failure
@@ -30,7 +30,7 @@ import train_dpo
 from common import Example, Hardware, Job, MemoryPlan, Options, Outcome, Recipe, Role, UserError, flag, say
 
 LENGTHS = common.Lengths(tokens=512, prompt_share=0.5)
-ROW_TOKENS = 1024  # the longest pair at the default lengths; attention over a longer row costs more than it saves
+ROW_TOKENS = 1024  # the longest pair at the default lengths; attention over a longer row costs more than packing saves
 ROW_MULTIPLE = 128  # a TPU pads a tensor's last axis to a multiple of this
 UNSEEN = -1  # as the distance from a query to a key
 FILLER = -1  # as the answer that a target belongs to
@@ -100,7 +100,7 @@ def prepare(options: Options) -> Job:
 
 
 def put_rows(array: np.ndarray, hardware: Hardware) -> Tensor:
-    """Move a host array to the device. With several chips, each gets one row."""
+    """Moves a host array to the device. With several chips, each chip gets one row."""
     tensor = torch.from_numpy(array).to(hardware.device)
     if hardware.chips > 1:
         from torch_xla.distributed import spmd
@@ -133,8 +133,8 @@ class FixedRows:
             tokens = row.ids.shape[1]
             ids[chip, :tokens] = row.ids[0].numpy()
             positions[chip, :tokens] = row.positions[0].numpy()
-            # A segment is one prompt with one answer. All its tokens are keys. Only its last ones, which it doesn't
-            # share with the segment before, are queries. Both are given by their places in the row.
+            # A segment is one prompt with one answer, given as its tokens' places in the row. All its tokens are keys.
+            # The queries are the segment's last tokens, which follow the prefix shared with the previous segment.
             for query_count, segment in zip(row.query_lengths, row.keys.split(row.key_lengths), strict=True):
                 keys = segment.numpy()
                 queries = keys[-query_count:, None]
@@ -157,7 +157,7 @@ class FixedRows:
         self.masks: dict[int | None, Tensor] = {}  # by window
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: common.AttentionSpec) -> Tensor:
-        """Computes a layer's attention, for which the model calls this. `spec` has its scale and sliding window."""
+        """The model calls this for each layer's attention. `spec` has the layer's scale and sliding window."""
         window = spec.window
         if window not in self.masks:
             self.masks[window] = common.causal_mask(self.distance, window, query.dtype)
@@ -167,8 +167,8 @@ class FixedRows:
 def check_fixed_shapes(network: common.Network, longest_example: int) -> None:
     """Refuses a model that can't run in fixed shapes, on examples of up to `longest_example` tokens.
 
-    Experts and linear attention have shapes that depend on the data, and some RoPEs change beyond a length,
-    `rope_switch`. The model must also take several sequences in one row, which is the "packed" path.
+    Experts and linear attention have shapes that depend on the data. Some RoPEs change their frequencies past
+    `rope_switch` tokens. The model must also be on the "packed" path, which puts several sequences in one row.
     """
     kinds = {type(module).__name__ for module in network.model.modules()}
     has_dynamic_layers = any("Experts" in kind or "Delta" in kind for kind in kinds)
@@ -177,7 +177,10 @@ def check_fixed_shapes(network: common.Network, longest_example: int) -> None:
 
 
 def fixed_row_length(job: Job, sizes: list[int]) -> int:
-    """Returns a row's tokens: enough for the longest of the examples' `sizes`, or a chip's part of a usual batch."""
+    """Returns the length of every row, in tokens. `sizes` has each example's tokens.
+
+    By default, a row holds a chip's part of an average batch, up to ROW_TOKENS. The longest example always fits.
+    """
     training = job.options.training
     longest = max(sizes)
     if job.data_kind == common.DataKind.LABELLED:
@@ -197,7 +200,7 @@ class FixedScorer:
     """
 
     def __init__(self, job: Job, policy: Role, _: Role) -> None:
-        """Fixes the shapes and moves the model to the device. Until now it was on the host, so nothing compiled.
+        """Fixes the shapes and moves the model to the device. On the host, the model has compiled nothing.
 
         The unused argument is the reference, which train_dpo.py gives to every scorer.
         """
@@ -212,7 +215,7 @@ class FixedScorer:
         training = dataclasses.replace(job.options.training, micro_batch_tokens=self.row_length)
         self.memory = MemoryPlan([policy], job.longest(network), training)
         most_examples = self.batch_size * self.hardware.chips  # in a micro-batch
-        # Results are padded to these counts of answers and of pairs. An item has a rank for each of its answers.
+        # Results are padded to these counts of answers and of pairs. `item.ranks` has one preference rank an answer.
         self.answer_slots = most_examples * max(len(item.ranks) for item in items)
         self.pair_slots = most_examples * max(len(common.comparisons(item.ranks)) for item in items)
         self.rows: list[list[Example]] = []  # of the micro-batch under way, one for each chip
@@ -220,15 +223,15 @@ class FixedScorer:
         say(f"fixed shapes: {self.hardware.chips} x {self.row_length} tokens a pass")
 
     def micro_batches(self, role: Role, examples: Sequence[Example]) -> Iterator[list[int]]:
-        """Yields the examples' indices for each micro-batch, one row a chip, and keeps its rows in `self.rows`."""
-        rows: list[list[int]] = []
-        for indices in self.memory.group(role.network, examples):
-            rows += common.chunked(indices, self.batch_size)  # there are slots for no more
-        for group in common.chunked(rows, self.hardware.chips):
+        """Yields the examples' indices for each micro-batch, and sets `self.rows` to its examples, one row a chip."""
+        indices_by_row: list[list[int]] = []
+        for group in self.memory.group(role.network, examples):
+            indices_by_row += common.chunked(group, self.batch_size)  # a row has slots for only `batch_size` examples
+        for micro_batch in common.chunked(indices_by_row, self.hardware.chips):
             self.rows = []
-            for row in group:
-                self.rows.append([examples[index] for index in row])
-            yield list(itertools.chain(*group))
+            for indices in micro_batch:
+                self.rows.append([examples[index] for index in indices])
+            yield list(itertools.chain(*micro_batch))
             if self.hardware.end_graph:
                 self.hardware.end_graph()
 
@@ -258,9 +261,9 @@ class FixedScorer:
         return (log_probs * belongs).sum((0, 1))
 
     def put(self, rows: Tensor) -> Tensor:
-        """Pads the table that `common.pair_table` builds to a fixed size, and moves it to the device.
+        """Pads the table that `common.pair_table` builds to a fixed size, and moves the table to the device.
 
-        It has a row for each pair of answers, with the pair's weight in the loss, so rows of zeros count for nothing.
+        The table has a row for each pair of answers. A row includes the pair's weight, so rows of zeros add no loss.
         """
         return F.pad(rows, (0, 0, 0, self.pair_slots - len(rows))).to(self.hardware.device)
 
@@ -270,7 +273,7 @@ class FixedScorer:
             return {}
         from torch_xla.debug.metrics import metric_data
 
-        compile_times = metric_data("CompileTime")  # their count comes first
+        compile_times = metric_data("CompileTime")  # the first entry is the number of compilations
         return {"compiles": compile_times[0] if compile_times else 0}
 
 

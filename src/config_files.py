@@ -14,9 +14,9 @@ from src.options import Options
 from src.suggestions import unknown_flag
 
 RUN_CONFIG = "run.yaml"
-# A repeat goes to a place of its own, so that it replaces nothing.
+# A repeated run gets a new folder and name, so that it replaces nothing of the first run.
 NOT_REPEATED = ("config", "output", "hub_repo", "hub_public", "run_name", "allow_other_data", "allow_other_script")
-RUN_LENGTHS = {"epochs", "max_steps"}  # either on the command line replaces both in a file
+RUN_LENGTHS = {"epochs", "max_steps"}  # either flag on the command line overrides both flags in a config file
 CHOSEN_BY_MACHINE = ("dtype", "quantize", "teacher_quantize", "batch_size")
 
 
@@ -34,7 +34,7 @@ class TextLoader(yaml.BaseLoader):
 def words_for(action: argparse.Action, written: Any, value: Any) -> list[str]:
     """Turns one entry of a config file into words of a command line.
 
-    `written` is the entry's text as it is in the file, and `value` is what YAML makes of it.
+    `written` is the entry's text as it is in the file, and `value` is that text as YAML parses it.
     """
     flag = action.option_strings[0]
     is_switch = action.nargs == 0
@@ -57,9 +57,10 @@ def words_for(action: argparse.Action, written: Any, value: Any) -> list[str]:
 
 
 def config_words(path: str, actions: Mapping[str, argparse.Action], overridden: Collection[str]) -> list[str]:
-    """Reads a file's flags as words of a command line, without the `overridden` ones that the real one has.
+    """Reads a config file, and returns its flags as words of a command line.
 
-    `actions` are the parser's, by their `dest`.
+    `actions` maps each flag's `dest` to its argparse action. `overridden` names the flags that the user also typed on
+    the command line, which are left out.
     """
     if RUN_LENGTHS.intersection(overridden):
         overridden = {*overridden, *RUN_LENGTHS}
@@ -67,13 +68,14 @@ def config_words(path: str, actions: Mapping[str, argparse.Action], overridden: 
     with blame(f"--config {path}"):
         text = Path(path).read_text(encoding="utf-8-sig")
         try:
-            values, written = yaml.safe_load(text), yaml.load(text, TextLoader)
+            parsed = yaml.safe_load(text)
+            written = yaml.load(text, TextLoader)
         except yaml.YAMLError as error:
             raise ValueError(" ".join(str(error).split())) from error
-        if not isinstance(values, dict):
+        if not isinstance(parsed, dict):
             raise ValueError("expected a flag's name and its value on each line, as `max-steps: 100`.")
-        # `written` has the same entries in the same order, but with keys and values as text, without YAML's types.
-        for key, value in zip(written, values.values(), strict=True):
+        # Both have the same entries in the same order. In `written`, keys and values are text, without YAML's types.
+        for key, value in zip(written, parsed.values(), strict=True):
             name = key.lstrip("-").replace("-", "_")
             if name not in actions or name == "config":
                 raise UserError(f"--config {path}: {unknown_flag(key, actions.keys() - {'config'})}")
@@ -86,8 +88,9 @@ def run_config(options: Options) -> str:
     """Returns run.yaml: the flags that were given, and those whose default may differ on another machine."""
     entries = {}
     for name, value in options.values().items():
-        is_chosen = name in CHOSEN_BY_MACHINE and name not in options.without  # the flags that this script lacks
-        if (name in options.given or is_chosen) and name not in NOT_REPEATED:
+        script_has_flag = name not in options.without
+        depends_on_machine = script_has_flag and name in CHOSEN_BY_MACHINE
+        if (name in options.given or depends_on_machine) and name not in NOT_REPEATED:
             entries[name.replace("_", "-")] = list(value) if isinstance(value, tuple) else value
     heading = f"# With --config {RUN_CONFIG} and a new --output, this repeats the run.\n"
     return heading + yaml.safe_dump(entries, sort_keys=False, allow_unicode=True)

@@ -41,10 +41,10 @@ def prompt_and_tools(record: Record, layout: Layout) -> tuple[Any, Any]:
 
 
 def instruction_of(record: Record, layout: Layout) -> str:
-    """Returns the question and the blank line that joins it to the record's `input`, or "" without an `input`.
+    """Returns the record's question, followed by a blank line. A record without an `input` gives "".
 
-    `remove_oldest` finds this text in a prompt that is too long, and shortens the context and the input before it
-    shortens the question.
+    In the prompt, the `input` comes right after this text. When a prompt is too long, `remove_oldest` searches for
+    this text, so as to cut the context and the input first and the question last.
     """
     question = layout.prompt_in(record)
     has_input = layout.prompt != "input" and bool(record.get("input"))
@@ -76,8 +76,8 @@ def complete_prompt(
 ) -> list[Message]:
     """Adds the record's context, history and system message to the prompt.
 
-    The context goes with the user's last turn or, with `at_start`, the first. `system_prompt` is for a record without a
-    system message of its own.
+    The context goes into the user's last turn, or into the first turn if `at_start` is set. `system_prompt` is used
+    only if the record has no system message.
     """
     if not any(turn["content"].strip() for turn in prompt if turn["role"] != "system"):
         raise Unusable("no prompt")
@@ -92,8 +92,8 @@ def complete_prompt(
     if system_text and not system:
         system = [message("system", system_text)]
     prompt = system + as_messages(history) + turns
-    # Without a template, a system message is simply put before LITERAL text. With one, it would miss its tags,
-    # since LITERAL text bypasses the template. History would turn that text into a line of a transcript.
+    # LITERAL text bypasses the chat template, so a system message before the text would lack the template's tags.
+    # Without a template, a system message does no harm, but history would make the text a line of a transcript.
     has_literal_among_turns = len(prompt) > 1 and any(turn["role"] == LITERAL for turn in prompt)
     if (chat.templated or history) and has_literal_among_turns:
         raise Unusable("rendered or plain text can't take a system message or history")
@@ -118,7 +118,7 @@ def history_of(record: Record) -> list[Any]:
 
 
 def with_context(prompt: list[Message], record: Record, layout: Layout, at_start: bool) -> list[Message]:
-    """Adds the record's `context` and `input` to the prompt, unless it has them already."""
+    """Adds the record's `context` and `input` to the prompt, unless the prompt already has them."""
     for column in ("context", "input"):
         cell = record.get(column)
         # `prompt_and_tools` has already joined an `instruction` with its `input`.
@@ -136,9 +136,9 @@ def with_context(prompt: list[Message], record: Record, layout: Layout, at_start
 
 
 def with_earlier_turns(prompt: list[Message], turns: list[Message]) -> list[Message]:
-    """Puts `turns` between the prompt's system message and its other turns, unless it has them already.
+    """Inserts `turns` after the prompt's system message, unless the prompt already has them.
 
-    A system message that both have is kept once, and so is a turn where the two meet.
+    The prompt's system message is not repeated. Nor is the prompt's first turn, if `turns` ends with that turn.
     """
     system = leading_system(prompt)
     later = prompt[len(system) :]
@@ -157,21 +157,21 @@ def context_text(part: Any) -> str:
 
 
 def holds_text(prompt: list[Message], text: str) -> bool:
-    """Whether the prompt already has the text. A short one may be there by chance, so it must be a whole line."""
+    """Whether the prompt already has the text. A short text may occur by chance, so it must match a whole line."""
     if len(text) > CHANCE_CHARACTERS:
         return any(text.strip() in turn["content"] for turn in prompt)
     return any(text.strip() in turn["content"].split("\n") for turn in prompt)
 
 
 def with_text_at_question(prompt: list[Message], column: str, text: str, at_start: bool) -> list[Message]:
-    """Puts a `context` before the text of the user's last turn, or an `input` after it.
+    """Adds `text` to the user's last turn, or to the user's first turn if `at_start` is set.
 
-    With `at_start`, the user's first turn gets it instead.
+    Text from the column `context` goes before the turn's content, and text from `input` goes after.
     """
-    questions = [index for index, turn in enumerate(prompt) if turn["role"] == "user"]
-    if not questions:
+    user_indices = [index for index, turn in enumerate(prompt) if turn["role"] == "user"]
+    if not user_indices:
         raise Unusable(f"rendered or plain text can't take a `{column}` (--columns {column}= leaves it out)")
-    index = questions[0] if at_start else questions[-1]
+    index = user_indices[0] if at_start else user_indices[-1]
     question = prompt[index]["content"]
     content = f"{text}\n\n{question}" if column == "context" else f"{question}\n\n{text}"
     return [*prompt[:index], prompt[index] | {"content": content}, *prompt[index + 1 :]]

@@ -15,7 +15,7 @@ from src.devices import is_gpu
 from src.errors import first_line, say
 from src.sequences import Example, Tokens
 
-# On random tokens a model is so unsure that rounding alone moves it as much as a leak would.
+# On random tokens a model is so unsure that rounding alone changes its results as much as a faulty path would.
 PROBE_TEXT = (
     "The old lighthouse stands on a rock at the end of the bay. Every evening its keeper climbed the stairs, lit the "
     "lamp and wrote the weather into a book. To make bread, mix flour, water, salt and yeast, and let the dough rise "
@@ -35,7 +35,10 @@ class Mismatch(Exception):
 
 
 def failure_of(check: Callable[[], None]) -> str | None:
-    """Runs a check, and returns why it failed, or None. Running out of memory says nothing about it, so is raised."""
+    """Runs a check, and returns why it failed, or None.
+
+    An out-of-memory error is raised again, since it doesn't show that the faster path is wrong.
+    """
     try:
         check()
     except torch.OutOfMemoryError:
@@ -48,7 +51,7 @@ def failure_of(check: Callable[[], None]) -> str | None:
 
 
 def passes_check(name: str, check: Callable[[], None]) -> bool:
-    """Runs a check, and returns whether it passed. If not, it tells the user that the run goes on without `name`."""
+    """Runs a check, and returns whether it passed. On a failure, tells the user that the run goes without `name`."""
     failure = failure_of(check)
     if failure:
         say(f"Going on without {name}: {failure}")
@@ -62,8 +65,8 @@ def probe_tokens(tokenizer: Any) -> Tokens:
 def probe_examples(text: Tokens) -> list[Example]:
     """Cuts the probe from PROBE_TEXT's tokens: two prompts with two answers each.
 
-    The first answer continues its prompt. The second is later text, and one token shorter, so that a path that pads
-    has to pad on the probe too.
+    The first answer continues its prompt, and the second is later text. The second is one token shorter, so that the
+    probe also exercises a path's padding.
     """
     halves = np.split(np.resize(text, PROBE_TOKENS), 2)
     thirds = (np.split(half, 3) for half in halves)
@@ -71,7 +74,7 @@ def probe_examples(text: Tokens) -> list[Example]:
 
 
 class Yardstick:
-    """A model's own results on the probe, and how far rounding alone moves them."""
+    """A model's own results on the probe, and how much rounding alone changes those results."""
 
     def __init__(self, own_results: Callable[[], Tensor], embeddings: nn.Module, dtype: torch.dtype) -> None:
         """`own_results` runs the probe through the model's own forward. `embeddings` is that model's input layer."""
@@ -115,7 +118,7 @@ def check_with_gradients(fast: Callable[..., Tensor], plain: Callable[..., Tenso
         return [output, *torch.autograd.grad(output, leaves, weights)]
 
     for actual, expected in zip(output_and_gradients(fast), output_and_gradients(plain), strict=True):
-        error = (actual.float() - expected.float()).norm().item()
+        gap = (actual.float() - expected.float()).norm().item()
         size = expected.float().norm().item()
-        if math.isnan(error) or error > KERNEL_TOLERANCE * size:
-            raise Mismatch(f"its results or gradients are off by {error:.2g} in {size:.2g}.")
+        if math.isnan(gap) or gap > KERNEL_TOLERANCE * size:
+            raise Mismatch(f"its results or gradients are off by {gap:.2g} in {size:.2g}.")

@@ -1,4 +1,4 @@
-"""The one owner of how much a forward pass takes on: its tokens, and the layers that are recomputed.
+"""Decides how many tokens a forward pass takes, and how many layers are checkpointed.
 
 An example is a prompt with its answers. A role, such as the policy or the reward, is a network with some of its
 adapters active, and roles may share a network. To checkpoint a layer is to recompute it in the backward pass.
@@ -28,20 +28,20 @@ OPTIMIZER_COPIES = 3  # of each trained weight: its gradient and Adam's two mome
 HEAD_BYTES = 2**30  # for a chunk of logits
 BACKWARD_LAYERS = 2  # the backward pass also holds a recomputed layer, and that layer's gradients
 PROBE_LENGTH = 32  # tokens, of the shorter of the two passes that measure memory
-RECURRENT_PROBE_LENGTH = 64  # such layers pad to chunks of this many tokens, so a shorter probe would show no growth
+RECURRENT_PROBE_LENGTH = 64  # recurrent layers pad to chunks of this many tokens, so a shorter pass shows no growth
 GPU_SATURATING_TOKENS = 16384  # longer rows cost memory and gain no speed
 CPU_SATURATING_TOKENS = 1024
 OVERHEAD_FACTOR = 2  # in a worthwhile pass, the tokens take this many times the memory of the fixed cost
-SMALLEST_BUDGET = 256  # tokens, below which checkpoints come before shorter passes
+SMALLEST_BUDGET = 256  # tokens. At or below this budget, running out of memory checkpoints all layers
 OPEN_GROUPS = 8  # how many of the newest micro-batches are searched for room for an example
 
 
 def saved_bytes(network: Network, tokens: int) -> int:
-    """Measures the bytes that a forward pass over so many tokens keeps for the backward pass, weights aside."""
+    """Measures the bytes that a forward pass over `tokens` tokens keeps for the backward pass, weights aside."""
     kept = {}
 
     def keep(tensor: Tensor) -> None:
-        """Notes the size of a saved tensor's storage, once for all tensors that share it."""
+        """Notes the size of a saved tensor's storage, once for all tensors that share the storage."""
         origin = tensor if tensor._base is None else tensor._base  # a view's `_base` is the tensor that it views
         if not isinstance(origin, nn.Parameter):
             kept[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
@@ -61,7 +61,7 @@ class PassCost:
         trained = sum(local_part(weight).nbytes for weight in network.model.parameters() if weight.requires_grad)
         self.room = PASS_SHARE * (free_memory(network.device) - OPTIMIZER_COPIES * trained) - HEAD_BYTES
         self.layers = max(len(network.layers), 1)
-        self.input_bytes = network.config.hidden_size * network.dtype.itemsize  # that a checkpoint keeps of a token
+        self.input_bytes = network.config.hidden_size * network.dtype.itemsize  # a token, in a checkpointed layer
 
         # The bytes are taken to be linear in the tokens. These two points give the slope, and the value at 0 tokens.
         short = saved_bytes(network, length)
@@ -75,15 +75,17 @@ class PassCost:
         return int(self.fixed_bytes / self.token_bytes)
 
     def fitting_tokens(self, checkpointed: int) -> int:
-        """Returns how many tokens fit in a pass with so many layers checkpointed."""
+        """Returns how many tokens fit in a pass. `checkpointed` is the number of checkpointed layers."""
         live = self.layers - checkpointed + BACKWARD_LAYERS
         bytes_a_token = live * self.token_bytes + checkpointed * self.input_bytes
         return max(int((self.room - live * self.fixed_bytes) / bytes_a_token), 1)
 
     def fewest_checkpoints(self, tokens: int) -> int:
-        """Returns the fewest layers to checkpoint for so many tokens to fit, or all layers if none is enough."""
-        enough = (count for count in range(self.layers) if self.fitting_tokens(count) >= tokens)
-        return next(enough, self.layers)
+        """Returns the fewest layers to checkpoint for `tokens` to fit, or all layers if no fewer will do."""
+        for count in range(self.layers):
+            if self.fitting_tokens(count) >= tokens:
+                return count
+        return self.layers
 
 
 def recomputed(forward: Forward, *inputs: object, **options: object) -> object:
@@ -94,14 +96,14 @@ def recomputed(forward: Forward, *inputs: object, **options: object) -> object:
 
 
 def rows_by_example(examples: Sequence[Example], outputs: Sequence[tuple[list[int], Tensor]]) -> list[Tensor]:
-    """Splits the micro-batches' outputs by example, and moves them to the host. Each example has one answer.
+    """Splits the micro-batches' outputs into a tensor for each example, on the host. Each example has one answer.
 
-    An output is the indices of a micro-batch's examples, and a tensor with a row for each of their answer tokens.
+    Each of `outputs` is a pair: the indices of a micro-batch's examples, and a tensor with a row for each answer token.
     """
     results: dict[int, Tensor] = {}
-    for indices, output in outputs:
+    for indices, rows in outputs:
         lengths = [len(examples[index].answers[0]) for index in indices]
-        results |= zip(indices, output.cpu().split(lengths), strict=True)
+        results |= zip(indices, rows.cpu().split(lengths), strict=True)
     return [results[index] for index in range(len(examples))]
 
 
@@ -111,7 +113,7 @@ class MemoryPlan:
     def __init__(self, roles: Sequence[Role], longest: Example, options: TrainingOptions) -> None:
         """`longest` is the longest example that a pass must fit."""
         self.options = options
-        self.checkpointed: dict[Network, int] = {}  # how many of its first layers
+        self.checkpointed: dict[Network, int] = {}  # how many of each network's first layers are checkpointed
         self.first = roles[0].network
         saturating = GPU_SATURATING_TOKENS if is_gpu(self.first.device) else CPU_SATURATING_TOKENS
         fitting = []
@@ -119,11 +121,11 @@ class MemoryPlan:
             if role.network not in self.checkpointed:
                 fitting.append(self.plan_for(role.activate(), longest, saturating))
         roles[0].activate()
-        self.limit = options.micro_batch_tokens or min(fitting)  # the tokens that fit
-        self.budget = options.micro_batch_tokens or min(self.limit, saturating)  # those that a pass is filled to
+        self.limit = options.micro_batch_tokens or min(fitting)  # the most tokens that fit in a pass
+        self.budget = options.micro_batch_tokens or min(self.limit, saturating)  # the tokens to fill a pass to
 
     def plan_for(self, network: Network, longest: Example, saturating: int) -> int:
-        """Checkpoints as many of the network's layers as it needs, and returns how many tokens then fit in a pass.
+        """Checkpoints as many layers as the network needs, and returns how many tokens then fit in a pass.
 
         `saturating` is the number of tokens beyond which a longer pass is no faster.
         """
@@ -133,7 +135,7 @@ class MemoryPlan:
                 f"--shard needs equal passes, which this model has only up to {network.rope_switch} tokens."
             )
         cost = PassCost(network)
-        # Every pass has a fixed cost, such as dequantizing experts, so it should hold enough tokens to outweigh that.
+        # A pass should hold enough tokens to outweigh its fixed cost, such as dequantizing experts.
         worthwhile = self.options.micro_batch_tokens or min(OVERHEAD_FACTOR * cost.overhead_tokens, saturating)
         needed = cost.fewest_checkpoints(max(network.tokens([longest]), worthwhile))
         count = {"on": cost.layers, "off": 0, "auto": needed}[self.options.gradient_checkpointing]
@@ -141,7 +143,7 @@ class MemoryPlan:
         return cost.fitting_tokens(self.checkpointed[network])
 
     def checkpoint_layers(self, network: Network, count: int) -> None:
-        """Recompute the first `count` layers in the backward pass.
+        """Has the first `count` layers recomputed in the backward pass.
 
         transformers' own switch needs training mode, and torch's `checkpoint_wrapper` renames the weights.
         """
@@ -155,7 +157,7 @@ class MemoryPlan:
         return [(self.budget, count) for count in self.checkpointed.values()]
 
     def restore(self, state: list[tuple[int, int]]) -> None:
-        """Restores the `state` of a run that is resumed, since the same passes as before give the same rounding."""
+        """Restores the `state` of a resumed run, so that its passes, and hence its rounding, stay the same."""
         budgets, counts = zip(*state, strict=True)
         self.budget = self.options.micro_batch_tokens or budgets[0]
         if self.options.gradient_checkpointing == "auto":
@@ -163,7 +165,7 @@ class MemoryPlan:
                 self.checkpoint_layers(network, count)
 
     def group(self, network: Network, examples: Sequence[Example]) -> list[list[int]]:
-        """Packs the examples' indices into groups within the token budget. A longer example goes alone."""
+        """Packs the examples' indices into groups within the token budget. An example over budget goes alone."""
         groups: list[list[int]] = []
         longest_first = sorted(range(len(examples)), key=lambda index: -network.tokens([examples[index]]))
         for index in longest_first:
@@ -173,11 +175,14 @@ class MemoryPlan:
                     break
             else:
                 groups.append([index])
-        # Prompts that begin alike become neighbours, so that a packed pass computes their beginning only once.
+        # Prompts that begin alike become neighbours, so that a packed pass computes a shared prefix only once.
         return [sorted(group, key=lambda index: examples[index].prompt.tobytes()) for group in groups]
 
     def micro_batches(self, network: Network, examples: Sequence[Example]) -> Iterator[list[int]]:
-        """Yields the results of `group`. Sharded processes must all make as many passes, so some add idle ones."""
+        """Yields the examples' indices for each micro-batch.
+
+        Sharded processes must make equally many passes, so a process with fewer micro-batches adds idle passes.
+        """
         groups = self.group(network, examples)
         passes = max(gather([len(groups)])) if network.sharded else len(groups)
         yield from groups
@@ -190,12 +195,12 @@ class MemoryPlan:
     def sequence_batches(
         self, network: Network, examples: Sequence[Example]
     ) -> Iterator[tuple[list[int], list[Example]]]:
-        """Yields micro-batches of one-answer examples, each as its indices and as examples with equal prompts merged.
+        """Splits one-answer examples into micro-batches, and yields each as (indices in `examples`, joined examples).
 
-        The answers to a prompt stay together for as long as memory allows.
+        Neighbours with the same prompt are joined into one example with several answers, as far as memory allows.
         """
         joined: list[Example] = []
-        members: list[list[int]] = []  # for each joined example, the indices of the examples in it
+        members: list[list[int]] = []  # for each joined example, the indices of its parts in `examples`
         for index, example in enumerate(examples):
             if joined and np.array_equal(example.prompt, joined[-1].prompt):
                 longer = Example(example.prompt, joined[-1].answers + example.answers)
@@ -212,12 +217,12 @@ class MemoryPlan:
     def per_token(
         self, role: Role, examples: Sequence[Example], compute: Callable[[list[Example]], Tensor]
     ) -> list[Tensor]:
-        """Run `compute`, which gives a row for each answer token, in micro-batches. Each example gets its rows."""
+        """Runs `compute` in micro-batches, and returns each example's rows. `compute` gives a row an answer token."""
         outputs = [(indices, compute(part)) for indices, part in self.sequence_batches(role.activate(), examples)]
         return rows_by_example(examples, outputs)
 
     def retrying(self, work: Callable[[], T]) -> T:
-        """Runs `work`. Each time memory runs out, it shortens the passes or checkpoints all layers, and tries again.
+        """Runs `work`. Each time memory runs out, shortens the passes or checkpoints all layers, and tries again.
 
         `work` must not wait for other processes.
         """
@@ -228,8 +233,8 @@ class MemoryPlan:
             for network in self.checkpointed:
                 network.forget_failed_pass()
             with_layers_left = [network for network, count in self.checkpointed.items() if count < len(network.layers)]
-            is_at_its_least = self.budget <= SMALLEST_BUDGET and not with_layers_left
-            if is_at_its_least or self.first.sharded:  # other shards are in the middle of a pass
+            cannot_shrink = self.budget <= SMALLEST_BUDGET and not with_layers_left
+            if cannot_shrink or self.first.sharded:  # other shards are in the middle of a pass
                 raise UserError(
                     f"out of memory with {self}. Lower --micro-batch-tokens or the length limits, use --quantize nf4, "
                     "or take a larger GPU. Other lengths or weights need a new --output."

@@ -1,6 +1,6 @@
-"""The policy, reference and value of a recipe such as PPO: where they come from, and where the value goes.
+"""The policy, reference and value of a recipe such as PPO: how they are loaded, and how the value is saved.
 
-Each is a role: a network, the names of the adapters that are active for it, and perhaps a head. A side adapter is a
+Each of the three is a role: a network, the names of its active adapters, and perhaps a head. A side adapter is a
 further LoRA on the policy's base.
 """
 
@@ -51,7 +51,7 @@ class Roles(NamedTuple):
 
     @property
     def value_shares_policy(self) -> bool:
-        """Whether the value is only a head on the policy, so that one pass gives both."""
+        """Whether the value is only a head on the policy, so that one pass gives logits and values."""
         return self.value.network is self.policy.network and self.value.adapters == self.policy.adapters
 
     def trained_modules(self) -> dict[str, torch.nn.Module]:
@@ -67,7 +67,7 @@ class Roles(NamedTuple):
             on_main(lambda: write_atomically(folder.path / "value", functools.partial(self.write_value, job)))
 
     def write_value(self, job: Job, folder: Path) -> None:
-        """Writes the value's head alone if it is on the policy, and otherwise its adapter with the head."""
+        """Writes the value's adapter and head. If the value shares the policy, writes only the head."""
         assert self.value.head
         folder.mkdir()
         if self.value_shares_policy:
@@ -101,7 +101,10 @@ class RoleFiles:
             self.reference = read_adapter(own.ref_adapter, "--ref-adapter", options.model)
 
     def added_to(self, job: Job) -> Job:
-        """Returns the job with these files, as `job[RoleFiles]`, and with hashes that a resume must find unchanged."""
+        """Returns a job that holds these files, as `job[RoleFiles]`.
+
+        The job also gets the hashes of --value-model and --ref-adapter, which a resumed run must match.
+        """
         if self.model:
             job = job.using(self.model.sources, {f"{WEIGHTS_OF} --value-model": self.model.base.fingerprint()})
         if self.reference:
@@ -127,13 +130,13 @@ class RoleFiles:
         return model.label_index(self.reward_label) if has_several else 0
 
     def load(self, job: Job, rewards: Rewards) -> Roles:
-        """Loads the policy, the reference and the value. Only a --value-model gets a network of its own."""
-        others = []
+        """Loads the policy, the reference and the value. They share a network, except for a --value-model."""
+        side_adapters = []
         if self.reference:
-            others.append(SideAdapter("reference", self.reference, trains=False))
+            side_adapters.append(SideAdapter("reference", self.reference, trains=False))
         if self.adapter:
-            others.append(SideAdapter("critic", self.adapter, trains=True))
-        policy, reference = job.load_policy(others + rewards.adapters)
+            side_adapters.append(SideAdapter("critic", self.adapter, trains=True))
+        policy, reference = job.load_policy(side_adapters + rewards.adapters)
         network = policy.network
         if self.reference:
             reference = Role(network, adapters=("reference",))
@@ -146,7 +149,7 @@ class RoleFiles:
 
     def load_model(self, source: Classifier, job: Job, device: torch.device) -> Role:
         """Loads --value-model as a role with a trainable LoRA and head."""
-        adapters, weight = source.load(device, job.options.model.quantize)  # the head's weight, if it is a linear one
+        adapters, weight = source.load(device, job.options.model.quantize)  # `weight` is a linear head's, or None
         if source.has_head and weight is None:
             raise UserError(f"{source.name} can't value single tokens. Pass a decoder with a linear `score` head.")
         torch.manual_seed(job.options.training.seed)

@@ -1,4 +1,4 @@
-"""A student's KL from its teacher, on its own answers to the held-out prompts."""
+"""A student's KL from its teacher, on the student's answers to the held-out prompts."""
 
 from typing import NamedTuple
 
@@ -20,26 +20,27 @@ from src.training.evaluation import Evaluation, Gain
 class Measured(NamedTuple):
     episodes: list[Episode]  # of this process
     means: list[float]  # each prompt's KL, in nats a token
-    scores: list[float]  # minus each prompt's summed KL, over the mean length. They average to minus the KL a token
+    scores: list[float]  # each prompt's summed KL, negated and divided by the answers' mean length
 
 
 def measure_kl(loop: RolloutLoop, teacher: Teacher, student: Role, when: str) -> Measured:
-    """Samples the student on the held-out prompts, and measures its KL. `when` goes into their label in the log.
+    """Samples the student's answers to the held-out prompts, and measures the KL from the teacher on those answers.
 
-    HELD_OUT_STREAM gives the same random numbers every time, so that a difference is the student's. The scores are
-    negated, since an `Evaluation` takes a higher score for better.
+    `when`, such as "now", is part of the prompts' label in the log. HELD_OUT_STREAM gives the same random numbers every
+    time, so that two measurements differ only by the student. The scores average to minus the KL a token, since in an
+    `Evaluation` higher is better.
     """
     episodes = loop.rollouts.collect(
         student, own_shard(loop.job.held_out), HELD_OUT_STREAM, label=f"held-out prompt {when}"
     )
-    states = teacher.states(episodes, loop.memory)  # its last hidden states, from which `compare` makes its logits
+    teacher_states = teacher.states(episodes, loop.memory)  # the last hidden states, which `compare` turns into logits
     sequences = [episode.trajectory.example for episode in episodes]
 
     def compute() -> list[Tensor]:
         outputs = []
         for indices, examples in loop.memory.sequence_batches(student.activate(), sequences):
-            own_states = torch.cat([states[index] for index in indices])
-            outputs.append((indices, teacher.compare(student, examples, own_states).kl))
+            batch_states = torch.cat([teacher_states[index] for index in indices])
+            outputs.append((indices, teacher.compare(student, examples, batch_states).kl))
         return rows_by_example(sequences, outputs)
 
     all_kl = gather_shards(loop.memory.retrying(compute))
@@ -49,10 +50,10 @@ def measure_kl(loop: RolloutLoop, teacher: Teacher, student: Role, when: str) ->
 
 
 def held_out_kl(loop: RolloutLoop, teacher: Teacher) -> Evaluation:
-    """Evaluates the student, and says how its KL has changed. That from before training is measured once a run."""
+    """Evaluates the student, and prints its KL before training and now. The KL before is measured once a run."""
     state, rollouts = loop.run.state, loop.rollouts
     rollouts.engine.sync(loop.policy)  # vLLM's copy is stale if the policy went back to an earlier step
-    # A job is alone if it only evaluates a model, without a start to compare it with.
+    # `is_alone` means --eval-only without --adapter, where there is no earlier model to compare with.
     if state.start_scores is None and not loop.job.is_alone:
         state.start_scores = measure_kl(loop, teacher, loop.reference, "at the start").scores
     episodes, means, scores = measure_kl(loop, teacher, loop.policy, "now")

@@ -1,8 +1,8 @@
 """Which earlier run, if any, a command continues.
 
-A job is all that is settled before weights load, and `prepare` builds one from the options. Its settings are compared
-with a run's saved ones, by name: the flags, and the hashes of the data (DATA_INPUTS), of an edited script (SCRIPT)
-and of the models (names that start with WEIGHTS_OF). A `RunFolder` prints as `--output PATH`.
+A job is all that is settled before weights load, and `prepare` builds a job from the options. The job's settings are
+compared by name with a run's saved settings. Settings are the flags, and the hashes of the data (DATA_INPUTS), of an
+edited script (SCRIPT) and of the models (names that start with WEIGHTS_OF). A `RunFolder` prints as `--output PATH`.
 """
 
 import dataclasses
@@ -28,7 +28,7 @@ DEFAULT_FOLDERS = "outputs/{recipe}-????????"
 
 
 def refusal(folder: RunFolder, changes: Mapping[str, str]) -> UserError:
-    """Returns the error for a folder whose run differs by these `changes`, with any flag that would allow them."""
+    """Returns the error for a folder whose run differs by `changes`. It names any flag that would allow the changes."""
     could_go_on = changes.keys() <= set(DATA_INPUTS) and folder.has_unfinished_steps
     advice = ", or go on with the data as it is now with --allow-other-data" if could_go_on else ""
     if changes.keys() == {SCRIPT}:
@@ -46,7 +46,7 @@ def allowed_changes(folder: RunFolder, job: Job) -> list[str]:
         allowed += DATA_INPUTS
     if job.options.output.allow_other_script:
         allowed.append(SCRIPT)
-    # A finished run may be given other --epochs or --max-steps, if they come to at least its steps.
+    # --epochs and --max-steps may change after a run has finished, if the job has at least as many steps as that run.
     extends_finished_run = folder.is_exceeded_by(job.steps)
     if extends_finished_run or job.steps == folder.result_steps:
         allowed += LENGTH_FLAGS
@@ -54,7 +54,7 @@ def allowed_changes(folder: RunFolder, job: Job) -> list[str]:
 
 
 def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
-    """Prepares the job for this folder. Refuses one in which the run would destroy or continue something else."""
+    """Prepares the job for this folder. Refuses a folder that holds another run, or holds files but no run."""
     with blame(str(folder)):
         folder.check_is_ours()
         saved = folder.saved_settings()
@@ -63,9 +63,9 @@ def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
     if saved["recipe"] != options.recipe:
         raise refusal(folder, {"recipe": f"its recipe is {saved['recipe']}"})
 
-    saved = completed(saved, options, folder)  # with the flags that were added since it was written
+    saved = completed(saved, options, folder)  # adds the flags that are newer than the saved run
     job = prepare(with_saved_defaults(options, saved))
-    # A finished run that was extended and then stopped has checkpoints past its result. The job must reach them.
+    # A finished run that was extended and then stopped has checkpoints past its result. The job must go as far.
     if folder.is_exceeded_by(job.steps) and job.steps < folder.saved_steps:
         raise UserError(
             f"{folder} has a result of {folder.result_steps} steps, and has gone on to step {folder.saved_steps}. "
@@ -79,7 +79,7 @@ def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
 
 
 def earlier_runs(options: Options) -> Iterator[tuple[RunFolder, Settings]]:
-    """Yields the runs of this recipe and base that had no --output, the unfinished ones first."""
+    """Yields the runs of this recipe and base that had no --output, with their settings. Finished runs come last."""
     folders = map(RunFolder, Path().glob(DEFAULT_FOLDERS.format(recipe=options.recipe)))
     for folder in sorted(folders, key=lambda folder: folder.is_finished):
         saved = folder.saved_settings()
@@ -90,7 +90,7 @@ def earlier_runs(options: Options) -> Iterator[tuple[RunFolder, Settings]]:
 def continued_job(folder: RunFolder, saved: Settings, options: Options, prepare: Prepare) -> Job | None:
     """Returns the job that continues the folder's run, or None if this command describes another run.
 
-    Raises a UserError if the run is unfinished, and all that has changed is the weights in a model's files.
+    Raises a UserError if the run is unfinished and differs from the job only in a model's weights.
     """
     adopted = with_saved_defaults(options, saved)
     if not could_be_same_run(adopted, saved):
@@ -125,7 +125,7 @@ def name_shorter_runs(options: Options, job: Job) -> None:
 
 
 def find_job(options: Options, prepare: Prepare) -> Job:
-    """Returns the job of an earlier run that this command continues, with that run's defaults, or else a new one."""
+    """Returns the command's job. If the command continues an earlier run, the job has that run's defaults."""
     if options.data.dry_run or options.data.export_data or options.training.eval_only:
         return prepare(options)
     if options.output.output:

@@ -1,4 +1,4 @@
-"""What the recipes that learn from fixed data share around their loops."""
+"""Reading, micro-batching and evaluation for the recipes that learn from fixed data."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -30,7 +30,7 @@ class Lengths(NamedTuple):
     """A recipe's default limits."""
 
     tokens: int  # of a prompt and one answer
-    prompt_share: float  # of those, that a prompt keeps where the two don't fit
+    prompt_share: float  # of `tokens`, which a prompt keeps if prompt and answer don't both fit
 
     @property
     def helps(self) -> dict[str, str]:
@@ -44,7 +44,7 @@ class Lengths(NamedTuple):
 def read_supervised_job(
     options: Options, data_kind: DataKind, lengths: Lengths, hardware: Hardware | None = None
 ) -> Job:
-    """Settles the length limits, and reads the data as `data_kind`, such as pairs. It loads no weights."""
+    """Settles the length limits, and reads the data as `data_kind`, such as pairs. No weights are loaded."""
     start = Start.read(options.model)
     hardware = hardware or pick_hardware()
     options = with_lengths(options, context_length(start.base.config), *lengths)
@@ -52,7 +52,7 @@ def read_supervised_job(
 
 
 class ItemBatch(NamedTuple):
-    """The items, or tokenized examples with their labels, of one micro-batch."""
+    """The items of one micro-batch. An item is a tokenized example with its labels."""
 
     indices: list[int]  # in the whole batch
     items: list[Item]
@@ -67,7 +67,7 @@ def own_micro_batches(
 ) -> Iterator[ItemBatch]:
     """Yields this process's shard of a batch, in micro-batches.
 
-    `group` takes examples, and returns each micro-batch as a list of places among them.
+    `group` takes a list of examples, and returns each micro-batch as places in that list.
     """
     own_indices = own_shard(range(len(batch)))
     items = [batch[index] for index in own_indices]
@@ -78,14 +78,14 @@ def own_micro_batches(
 def evaluate_loss(memory: MemoryPlan, measure: Callable[[], Tally], start_scores: list[float]) -> Evaluation:
     """Runs `measure`, which tallies the loss of the held-out items, and prints the result.
 
-    It runs again if memory runs out. `start_scores` are the items' losses before training, negated, since a higher
-    score is better.
+    `measure` runs again if memory runs out. `start_scores` are the items' losses before training, negated, since a
+    higher score is better.
     """
     evaluation = memory.retrying(measure).evaluation(start_scores)
     metrics = evaluation.metrics
     figures = []
     for name, (form, digits) in HELD_OUT_FIGURES.items():
-        if name in metrics:  # each recipe measures only some of them
+        if name in metrics:  # each recipe measures only some of the metrics
             mean, error = metrics[name], metrics[f"{name}_error"]
             figures.append(form.format(f"{mean:.{digits}f} ± {error:.{digits}f}"))
     say(f"held out: loss {metrics['loss_start']:.4f} -> {', '.join(figures)}, of {len(start_scores)} examples")

@@ -33,7 +33,7 @@ from src.sequences import Example, Tokens
 CACHE_SHARE = 0.8  # of free memory; the rest is for the prefill
 LOGIT_BYTES = 32  # for each entry of the vocabulary, in the fp32 tensors that drawing a token makes
 LIKELY_LENGTH = 1024  # tokens. Longer responses are rare, and go on in a further round
-PROMPT_SURPLUS = 2  # times the prompts' proportional room, since each stays cached until its last response has ended
+PROMPT_SURPLUS = 2  # a margin on the room for prompts, since a prompt stays cached until its last response has ended
 CHECKED_TOKENS = 12  # of each response in the check at the start
 
 
@@ -85,7 +85,7 @@ def plan_cache(network: Network, prompts: list[Tokens], new_tokens: int, most_re
     if all_fit and len(prompts) <= most_responses:
         return CacheSize(distinct, len(prompts), new_tokens)
 
-    # The responses take turns in the cache. Each place for one comes with a share of the room for a prompt.
+    # The responses take turns in the cache. Each cached response also needs its share of a cached prompt.
     prompts_per_response = min(PROMPT_SURPLUS * distinct / len(prompts), 1)
     fitting = int(room / (response_bytes + prompts_per_response * prompt_bytes))
     responses = max(min(fitting, most_responses, len(prompts)), 1)
@@ -94,7 +94,7 @@ def plan_cache(network: Network, prompts: list[Tokens], new_tokens: int, most_re
 
 
 def probe_episodes(network: Network) -> tuple[list[Tokens], list[Tensor]]:
-    """Returns the probe's prompts, once for each of their answers, and fixed draws for them."""
+    """Returns the probe's prompts, each repeated once per answer, and fixed draws for each entry."""
     prompts = [prompt for prompt, answers in network.probe for _ in answers]
     return prompts, list(torch.rand(len(prompts), CHECKED_TOKENS, generator=torch.Generator().manual_seed(0)))
 
@@ -106,7 +106,7 @@ class Sampler:
         self.memory = memory
         self.options = options
         self.stop_ids = set(stop_ids)
-        self.most_responses = sys.maxsize  # at a time. It falls when memory runs out
+        self.most_responses = sys.maxsize  # that are decoded at a time; lowered when memory runs out
         self.kernel = AttentionKernel.MASKED
         self.graph = GraphRunner(enabled=False)
         network = policy.activate()
@@ -114,14 +114,14 @@ class Sampler:
             if is_gpu(network.device) and network.path == ForwardPath.PACKED:
                 self.choose_kernels(policy)
             else:
-                # Two tokens are decoded, so that a model that can't decode is refused now. This is `play`
+                # Two tokens are decoded, so that a model that can't decode is refused now. These lines are `play`
                 # without `weights_for_decoding`, which copies weights only for speed.
                 with unsharded(network), network.autocast():
                     network.cast_loras()
                     self.decode_in_rounds(policy, [Rollout(network.probe[0].prompt, draws=torch.zeros(2))])
 
     def choose_kernels(self, policy: Role) -> None:
-        """Picks the fastest attention kernel that passes `check`, and turns on CUDA graphs if they pass it too."""
+        """Picks the fastest attention kernel that passes `check`, and turns on CUDA graphs if they also pass."""
         network = policy.network
         check = functools.partial(self.check, policy)
         candidates = [AttentionKernel.MASKED]
@@ -148,18 +148,18 @@ class Sampler:
         expected = network.score_sampled(examples, temperature).log_probs.cpu()
         gap = mean_gap(torch.cat([response.log_probs for response in responses]), expected)
         # A temperature below 1 magnifies rounding errors, so the gap is scaled back.
-        network.yardstick.check_gap(gap * min(temperature, 1))  # raises if rounding can't explain it
+        network.yardstick.check_gap(gap * min(temperature, 1))  # raises if rounding can't explain the gap
 
     def start_early(self, role: Role, rollouts: Sequence[Rollout]) -> None:
-        """Does nothing: it shares its device with the training pass, so nothing would be gained."""
+        """Does nothing: this engine shares its device with the training pass, so nothing would be gained."""
 
     def sync(self, policy: Role) -> None:
-        """Does nothing: it samples from the policy's own weights."""
+        """Does nothing: this engine samples from the policy's own weights."""
 
     def draw(self, role: Role, hidden: Tensor, logits: Tensor, uniform: Tensor) -> Tensor:
-        """Samples a token a row. Returns its id, log-probability, entropy and value, [rows, 4].
+        """Samples a token for each row. Returns the tokens' ids, log-probabilities, entropies and values, [rows, 4].
 
-        They are one tensor for the sake of one transfer. fp32 holds an id exactly.
+        The four share a tensor, so that one transfer brings them to the host. fp32 holds an id exactly.
         """
         tokens, log_probs, entropy = draw_tokens(logits, uniform, self.options.temperature, self.options.top_p)
         values = role.apply_head(hidden).float() if role.head else torch.zeros_like(entropy)
@@ -172,14 +172,14 @@ class Sampler:
         return GroupDecoder(role.network, self.memory, prompts, size, draw, self.graph, self.kernel)
 
     def decode_round(self, role: Role, rollouts: list[Rollout], limit: int) -> None:
-        """Decodes the rollouts up to `limit` tokens with their prompts, or for as long as one cache holds them.
+        """Decodes each rollout until it ends, fills its room in the cache, or has `limit` tokens including its prompt.
 
-        If memory runs out, later rounds take half as many at a time.
+        If memory runs out, the round stops, and later rounds decode half as many responses at a time.
         """
         contexts = [rollout.context for rollout in rollouts]
         draws = []
         for rollout, context in zip(rollouts, contexts, strict=True):
-            # A round's cache holds LIKELY_LENGTH new tokens, or as many as the rollout already has if that is more.
+            # In a round, a rollout may add LIKELY_LENGTH tokens, or double its length if that adds more.
             room = min(limit - len(context), max(rollout.length, LIKELY_LENGTH))
             draws.append(rollout.unused_draws[:room])
         size = plan_cache(role.network, contexts, max(map(len, draws)), self.most_responses)
@@ -193,11 +193,10 @@ class Sampler:
             self.graph.forget()
 
     def decode_in_rounds(self, role: Role, rollouts: Sequence[Rollout]) -> None:
-        """Decodes in rounds of limited length.
+        """Decodes in rounds until all rollouts are over. Each round starts a new cache, with the contexts as prompts.
 
-        A rollout that has filled its cache, or reached the length at which longrope switches, goes on as a prompt of
-        the next round. Past `rope_switch` tokens, longrope gives all tokens of a pass other frequencies, so the cached
-        keys no longer hold. Before each round, the rollouts take their environments' replies.
+        Past `rope_switch` tokens, longrope changes the frequencies of all tokens in a pass, which makes the cached keys
+        wrong. So all rollouts are first decoded up to that length, and only then beyond it.
         """
         short_limit = role.network.rope_switch + 1  # a context of `rope_switch` tokens still predicts one more
         for limit in (short_limit, sys.maxsize):
@@ -221,6 +220,6 @@ class Sampler:
 
     def sample(self, role: Role, prompts: list[Tokens], draws: list[Tensor]) -> list[Response]:
         """Samples one turn after each prompt."""
-        rollouts = [Rollout(prompt, own) for prompt, own in zip(prompts, draws, strict=True)]
+        rollouts = [Rollout(prompt, uniform) for prompt, uniform in zip(prompts, draws, strict=True)]
         self.play(role, rollouts)
         return [rollout.trajectory.sampled for rollout in rollouts]
