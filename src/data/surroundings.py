@@ -32,7 +32,7 @@ def prompt_and_tools(record: Record, layout: Layout) -> tuple[Any, Any]:
     prompt = unpack_messages(layout.prompt_in(record))
     tools = record.get("tools") or record.get("functions")
     if isinstance(prompt, dict) and "messages" in prompt:  # OpenAI: {"input": {"messages": [...], "tools": [...]}}
-        tools = prompt.get("tools")
+        tools = prompt.get("tools") or tools
         prompt = prompt["messages"]
     if layout.prompt == "instruction":  # Alpaca: {"instruction": "Translate.", "input": "Hi"}
         texts = (as_text(prompt), as_text(record.get("input")))

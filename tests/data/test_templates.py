@@ -167,6 +167,15 @@ def test_what_a_template_still_leaves_out_is_counted(capsys):
     assert "leaves out the text beside a tool call: 1 (record 1)" in capsys.readouterr().out
 
 
+def test_tools_beside_an_input_of_messages_are_shown_as_those_inside_it_are():
+    answers = {"preferred_output": [A], "non_preferred_output": [turn("assistant", "No.")]}
+    records = [{"input": {"messages": [Q], "tools": [TOOL]}}, {"input": {"messages": [Q]}, "tools": [TOOL]}]
+    tokenizer = with_template("qwen3")
+    for record in records:
+        (item,) = items_of([record | answers], tokenizer, common.DataKind.PAIRS)
+        assert "Finds weather" in tokenizer.decode(item.example.prompt)
+
+
 def test_tools_without_any_template_are_refused():
     with pytest.raises(common.UserError, match="tools, which need a chat template"):
         taught([{"messages": [Q, A], "tools": [TOOL]}], raw=True)
