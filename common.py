@@ -514,7 +514,7 @@ class Options:
 # What a user may have meant by a flag that doesn't exist.
 
 LEAST_LIKENESS = 0.6
-# From TRL's names, with spaces between several, to ours.
+# Maps TRL's names to ours. A key may hold several TRL names, separated by spaces.
 TRL_NAMES = {
     "model_name_or_path model": "base",
     "dataset_name dataset": "data",
@@ -563,7 +563,7 @@ TRL_NAMES = {
 
 
 def unknown_flag(given: str, known: Collection[str]) -> str:
-    """Returns a message that suggests the nearest of the `known` fields, by our name for it or by TRL's."""
+    """Returns a message that suggests the `known` field whose name, ours or TRL's, is nearest to `given`."""
     name = given.lstrip("-").replace("-", "_")
     meanings: dict[str, str] = {}
     for trl_names, ours in TRL_NAMES.items():
@@ -1246,12 +1246,12 @@ def check_combinations(options: Options) -> None:
 
 
 # ---- src/data/selection.py -------------------------------------------------------------------------------------------
-# Which part of a source is wanted: its split, and the files that hold it.
+# Which part of a source is wanted: a split, and that split's files.
 
 FILE_KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
 NOT_DATA = re.compile(r"(^|/)(\.|__macosx|dataset_info)")  # hidden files, and what macOS and `datasets` add
-NAMED_FILES = 10  # in a message
+NAMED_FILES = 10  # the most files that a message lists
 NUMBER_WIDTH = 20  # digits, more than any number in a file's name has
 
 
@@ -1269,14 +1269,14 @@ class Selection(NamedTuple):
         return self.split or self.default_split
 
     def pick(self, names: Collection[str]) -> str:
-        """Returns the wanted split's name. Raises an error if it is not among `names`."""
+        """Returns the wanted split's name. Raises an error if that name is not among `names`."""
         split = self.split_name
         if split not in names:
             raise UserError(f"no split {split!r}. Pick one of {', '.join(map(str, names))} with {self.flag}.")
         return split
 
     def refuse_split(self) -> None:
-        """Refuses a split that was asked of a source without splits. The default split only gets a notice."""
+        """For a source without splits: raises an error if the user gave a split, or only warns if it is the default."""
         if self.split == self.default_split:
             say(f"{self.flag} has no effect on data without splits.")
         elif self.split:
@@ -1327,9 +1327,10 @@ def data_files_in(folder: Path) -> dict[Path, str]:
 
 
 def files_of_split(folder: Path, wanted: Selection) -> list[Path]:
-    """Returns the files whose names have the wanted split. A file that names none is training data.
+    """Returns the files whose paths name the wanted split. A file whose path names no split is training data.
 
-    If there are none, all files are taken, unless the user has asked for a split or the folder has several.
+    If no file is of the wanted split, all files are returned. That case is an error instead if the user gave the
+    split, or if the folder has several splits.
     """
     names = data_files_in(folder)
     split = wanted.split_name
@@ -1342,7 +1343,7 @@ def files_of_split(folder: Path, wanted: Selection) -> list[Path]:
         if wanted.split and not found_splits:
             wanted.refuse_split()
         elif wanted.split or len(found_splits) > 1:
-            wanted.pick(sorted(found_splits))  # raises the error that lists them
+            wanted.pick(sorted(found_splits))  # raises an error that lists the splits
         return list(names)
 
     left_out = sorted(names[file] for file in names.keys() - chosen)
@@ -5990,10 +5991,12 @@ def retargeted_config(original: peft.LoraConfig, targets: set[str]) -> peft.Lora
 # ---- src/model/experts.py --------------------------------------------------------------------------------------------
 # A mixture's experts in NF4: quantized as they load, and dequantized only for as long as they are needed.
 #
-# A stack is one projection's weights for all of a layer's experts, as a 3D parameter. bitsandbytes attaches the
-# dequantization to it as a torch parametrization.
+# A stack is one projection's weights for all of a layer's experts, as a 3D parameter. bitsandbytes dequantizes a stack
+# through a torch parametrization.
 
-ROUTED_SHARE = 0.5  # of the experts. With more choices than that, dequantizing all of them moves fewer bytes
+# A choice is one token's pick of one expert. With more choices than this share of the number of experts, dequantizing
+# whole stacks moves fewer bytes.
+ROUTED_SHARE = 0.5
 
 
 def is_expert_stack(name: str) -> bool:
@@ -6001,7 +6004,7 @@ def is_expert_stack(name: str) -> bool:
 
 
 class ExpertQuantizer(Bnb4BitHfQuantizer):
-    """Also quantizes the experts, one stack at a time. transformers skips them, as they are 3D."""
+    """Also quantizes the experts, one stack at a time. transformers itself skips stacks, as they are 3D."""
 
     def __init__(self, *inputs: Any, **options: Any) -> None:
         super().__init__(*inputs, **options)
@@ -6022,14 +6025,14 @@ class ExpertQuantizer(Bnb4BitHfQuantizer):
         convert_linear = operation.convert
 
         def convert(weights: dict[str, Any], model: Any, **options: Any) -> dict[str, Tensor]:
-            """Packs a stack. Its scales wait in `expert_states` until all weights have loaded."""
+            """Quantizes one weight. A stack's scales wait in `expert_states` until all weights have loaded."""
             ((name, stack),) = weights.items()
             if not self.takes_stack(name):
                 return convert_linear(weights, model=model, **options)
             if isinstance(stack, list):
                 (stack,) = stack
             packed, self.expert_states[name] = quantize_4bit(stack, quant_type="nf4")
-            # transformers initializes a module without this mark after loading. It marks its own NF4 layers likewise.
+            # Without this mark, transformers would initialize the module after loading. Its NF4 layers have the mark.
             model.get_submodule(name.rpartition(".")[0])._is_hf_initialized = True
             return {name: nn.Parameter(packed, requires_grad=False)}
 
@@ -6052,7 +6055,7 @@ class ExpertQuantizer(Bnb4BitHfQuantizer):
 
 
 class QuantizedStack:
-    """Indexed like the stack of matrices, [experts, rows, columns], it dequantizes only those that are asked for."""
+    """Stands for a stack, [experts, rows, columns]. Indexing dequantizes only the indexed experts' matrices."""
 
     def __init__(self, parametrization: Any) -> None:
         self.packed = parametrization.original
@@ -6087,9 +6090,10 @@ class RoutedExperts:
 def can_pick_experts(experts: Any) -> bool:
     """Whether single experts can be dequantized.
 
-    That needs three things. The module has the layout that transformers' `batched_mm_experts_forward` reads, which its
-    `has_gate` attribute shows. No stack has a LoRA, which would be a second parametrization. And each expert's matrix
-    fills whole NF4 blocks, since a block's values share one scale.
+    All of these must hold:
+    - The module has `has_gate`, a sign of the layout that transformers' `batched_mm_experts_forward` reads.
+    - No stack has a LoRA, which would be a second parametrization.
+    - Each expert's matrix fills whole NF4 blocks, since a block's values share one scale.
     """
     stacks = list(experts.parametrizations.values())
     if not hasattr(experts, "has_gate") or any(len(stack) > 1 for stack in stacks):
@@ -6099,22 +6103,22 @@ def can_pick_experts(experts: Any) -> bool:
 
 
 def quantized_experts_forward(experts: Any, forward: Forward, *inputs: Tensor, **options: object) -> Tensor:
-    """Runs NF4 experts, dequantizing only the chosen ones where that pays.
+    """Runs NF4 experts, dequantizing only the chosen experts where there are few choices.
 
-    The usual inputs are the states, each token's chosen experts, and their weights.
+    The usual inputs are the hidden states, each token's chosen experts, and the routing weights.
     """
 
     def with_whole_stacks(*inputs: Tensor) -> Tensor:
         with parametrize.cached():
             return forward(*inputs, **options)
 
-    # PEFT adds a LoRA as a stack's second parametrization, and removes it after this call. A checkpoint's rerun in the
-    # backward pass would therefore lack it.
+    # PEFT adds a LoRA as a stack's second parametrization, and removes the LoRA after this call. A checkpoint's rerun
+    # in the backward pass would therefore lack the LoRA.
     has_lora = any(len(stack) > 1 for stack in experts.parametrizations.values())
     if torch.is_grad_enabled() and not has_lora:  # the backward pass dequantizes again, so that no stack is kept
         return checkpoint(with_whole_stacks, *inputs, use_reentrant=False, preserve_rng_state=False)
     if len(inputs) == 3 and can_pick_experts(experts):
-        _, chosen_experts, _ = inputs  # [tokens, experts a token]
+        _, chosen_experts, _ = inputs  # [tokens, experts per token]
         # `batched_mm_experts_forward` takes a matrix for each choice, even where tokens choose the same expert.
         if chosen_experts.numel() <= ROUTED_SHARE * experts.num_experts:
             return batched_mm_experts_forward(RoutedExperts(experts), *inputs)
@@ -6485,10 +6489,10 @@ class Adapters:
 # Attention over given queries and keys, by the fastest way that a device and a layer allow.
 
 AMPERE = (8, 0)  # the first GPUs with flash attention
-FLASH_SIZE_MULTIPLE = 8  # of a head
+FLASH_SIZE_MULTIPLE = 8  # of a head's size
 FLASH_LARGEST_SIZE = 256
 QUERY_BLOCK = 256  # tokens
-MOST_KEPT_KEYS = 1024  # a block that sees more has its weights recomputed in the backward pass
+MOST_KEPT_KEYS = 1024  # a block that sees more keys has its attention recomputed in the backward pass
 
 
 class AttentionSpec(NamedTuple):
@@ -6501,7 +6505,7 @@ class AttentionSpec(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether the fused kernels can do it."""
+        """Whether there is neither a cap nor sinks, so that the fused kernels apply."""
         return not self.cap and self.sinks is None
 
 
@@ -6519,7 +6523,7 @@ def can_run_flash(device: torch.device) -> bool:
 def attend_segment(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
     """Causal attention within one sequence, over [tokens, heads, size].
 
-    There may be fewer queries than keys: they then belong to the last positions, and the keys before are the prefix.
+    There may be fewer queries than keys. The queries then have the last positions, and the earlier keys are the prefix.
     """
     count = len(query)
     prefix = len(key) - count
@@ -6532,8 +6536,8 @@ def attend_segment(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpe
     elif has_long_prefix or exceeds_window:
         output = attention(query, key, value, segment_mask(count, prefix, spec.window, key.dtype, key.device), spec)
     else:
-        # Zero queries are added for the prefix, so that plain causal attention applies. For a short prefix that costs
-        # less than a mask, with which the kernel skips no blocks.
+        # Zero queries are added for the prefix, so that plain causal attention applies. With a short prefix, this
+        # padding is cheaper than a mask, since a mask keeps the kernel from skipping blocks.
         output = attention(F.pad(query, (0, 0, prefix, 0)), key, value, mask=None, spec=spec)[:, :, prefix:]
     return output.squeeze(0).transpose(0, 1)
 
@@ -6543,11 +6547,11 @@ def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, spec: Attenti
 
     def attend(block: Tensor, end: int) -> Tensor:
         mask = segment_mask(block.shape[2], end - block.shape[2], spec.window, key.dtype, key.device)
-        return explicit_attention(block, key[:, :, :end], value[:, :, :end], mask, spec, wide=not spec.is_plain)
+        return explicit_attention(block, key[:, :, :end], value[:, :, :end], mask, spec, in_fp32=not spec.is_plain)
 
     if spec.is_plain:
         # Without a cap or sinks, the scores stay in bf16. Some models' keys share a large bias, which makes the scores
-        # too large for bf16 to tell apart. Subtracting the first key removes it, and shifts all of a query's scores
+        # too large for bf16 to tell apart. Subtracting the first key removes the bias. All of a query's scores shift
         # alike, so the softmax stays the same.
         key = key - key[:, :, :1].detach()
     outputs = []
@@ -6564,7 +6568,7 @@ def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, spec: Attenti
 def segment_mask(count: int, prefix: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Returns the additive causal mask for `count` queries that follow `prefix` keys, [count, prefix + count].
 
-    It is built without a table of distances, since every layer builds it anew.
+    Every layer builds the mask anew, so this avoids the table of distances that `causal_mask` takes.
     """
     hidden = torch.full((count, prefix + count), -math.inf, dtype=dtype, device=device)
     if window:
@@ -6600,17 +6604,18 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sp
     )
 
 
-def masked_scores(query: Tensor, key: Tensor, mask: Tensor, spec: AttentionSpec, wide: bool = True) -> Tensor:
+def masked_scores(query: Tensor, key: Tensor, mask: Tensor, spec: AttentionSpec, in_fp32: bool = True) -> Tensor:
     """Returns the scaled attention scores plus the mask, [batch, heads, queries, keys].
 
-    The query heads that share a key head count as one longer sequence in the product. With `wide`, the scores are in
-    fp32, as in the fused kernels: some models' scores run to thousands, and differ by ones.
+    By default the scores are in fp32, as in the fused kernels. Some models' scores are in the thousands, where half
+    precision loses a difference of 1.
     """
-    if wide:
+    if in_fp32:
         query = query.float()
         key = key.float()
     with torch.autocast("cuda" if key.is_cuda else "cpu", enabled=False):
-        grouped = query.reshape(*key.shape[:2], -1, key.shape[3])  # [batch, key heads, their heads' queries, size]
+        # The query heads that share a key head are joined into one longer sequence.
+        grouped = query.reshape(*key.shape[:2], -1, key.shape[3])  # [batch, key heads, joined queries, size]
         scores = (grouped @ key.mT).view(*query.shape[:3], -1)
     if spec.cap:
         return torch.tanh(scores * (spec.scale / spec.cap)) * spec.cap + mask
@@ -6624,10 +6629,10 @@ def weighted_values(weights: Tensor, value: Tensor) -> Tensor:
 
 
 def explicit_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, spec: AttentionSpec, wide: bool = True
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, spec: AttentionSpec, in_fp32: bool = True
 ) -> Tensor:
     """Computes attention as two matrix products and a softmax, without a fused kernel."""
-    scores = masked_scores(query, key, mask, spec, wide)
+    scores = masked_scores(query, key, mask, spec, in_fp32)
     if spec.sinks is None:
         return weighted_values(scores.softmax(-1), value)
     sinks = spec.sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)
@@ -6637,10 +6642,10 @@ def explicit_attention(
 def attention_with_log_sum(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, spec: AttentionSpec, *, may_fuse: bool
 ) -> tuple[Tensor, Tensor]:
-    """Returns the attention's output, and the log-sum-exp of each query's scores. It ignores sinks.
+    """Returns the attention's output, and the log-sum-exp of each query's scores. Sinks are ignored.
 
     With the log-sum-exp, results over different keys can be merged. `may_fuse` allows the fused kernels behind
-    `scaled_dot_product_attention`, where they suit the layer.
+    `scaled_dot_product_attention`, where those kernels suit the layer.
     """
     size = key.shape[3]
     if may_fuse and not spec.cap and size == value.shape[3] and size % FLASH_SIZE_MULTIPLE == 0:
@@ -10299,7 +10304,7 @@ RECIPE_STATE_NAMES = {
 
 
 def unlisted_files(folder: Path) -> list[str]:
-    """Lists the result's files in a folder whose run.json doesn't name them."""
+    """Lists the result's files in a folder whose run.json has no list of files."""
     names = []
     for pattern in FORMER_FILES:
         names += [path.relative_to(folder).as_posix() for path in folder.glob(pattern)]
@@ -10307,13 +10312,13 @@ def unlisted_files(folder: Path) -> list[str]:
 
 
 def upgraded_settings(saved: Settings, options: Options, folder: Path) -> Settings:
-    """Returns the content of a run.json, with the entries added that the release which wrote it lacked.
+    """Returns the content of a run.json, plus the entries that earlier releases didn't write.
 
-    Up to 0.3.0, it lacked:
+    Up to 0.3.0, run.json lacked:
     - `exact_prompts`. True keeps the train/held-out split of that time, where only identical prompts stayed together.
-    - "the edited script", the training script's hash if the user has edited it. None takes it to be unedited.
+    - "the edited script", the hash of a training script that the user has edited. None means unedited.
 
-    Up to 0.2.0, it also lacked:
+    Up to 0.2.0, run.json also lacked:
     - `date`, which a chat template prints as today's date. The day on which a run.json was last written stands in.
     - `defaults`, the flags that the user left unset. A flag counts as unset if it has 0.2.0's default value.
     """
@@ -10340,8 +10345,8 @@ def former_defaults(options: Options) -> Settings:
 def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
     """Upgrades a checkpoint's state.pt.
 
-    Up to 0.3.0 it lacked `step_size`, the learning rate's state, and `candidates`, the held-out scores and best
-    weights. It had a `peak_rate` only where the run had lowered its rate.
+    Up to 0.3.0, state.pt lacked `step_size` (the learning rate's state) and `candidates` (the held-out scores and best
+    weights). The recipe's state had a `peak_rate` only where the run had lowered its rate.
     """
     if "step_size" in state:
         return state
@@ -11359,12 +11364,14 @@ def read_job(
 # ---- src/rollout/strips.py -------------------------------------------------------------------------------------------
 # The decoder's cache: a strip of slots for each prompt and for each response, and attention over strips.
 #
-# A slot holds one token's key and value. A row is one sequence of a decoding step's batch, and a CUDA graph's fixed
-# batch is filled up with idle rows. Several rows may read one prompt's strip: each then has one of that strip's seats,
-# so that attention can run with the strips as its batch.
+# A slot holds one token's key and value. A row is one sequence of a decoding step's batch. Idle rows pad the batch to a
+# CUDA graph's fixed size, and the other rows are live.
+#
+# Several rows may read one prompt's strip. Each of these rows has a seat, its place among that strip's readers, so that
+# attention can run with the strips as its batch.
 
 Array = TypeVar("Array", np.ndarray, Tensor)
-SLOT_MULTIPLE = 16  # which attention kernels want of a mask's width
+SLOT_MULTIPLE = 16  # attention kernels want a mask's width to be a multiple of this
 
 
 def whole_slots(count: int) -> int:
@@ -11384,14 +11391,16 @@ class Readers(NamedTuple, Generic[Array]):
 
     strip: Array  # [rows]
     length: Array  # [rows]: the strip's filled slots
-    position: Array  # [rows]: of the row's token, counted from the strip's first slot
-    run_starts: Array  # [rows + 1], filled up with the number of rows
-    seating: Array  # [strips, seats]: each strip's rows, filled up with row 0
-    seat: Array  # [rows]: its place in the flattened seating
+    position: Array  # [rows]: the position of the row's token, counted from the strip's first slot
+    run_starts: Array  # [rows + 1]: each run's first row, padded with the number of rows
+    seating: Array  # [strips, seats]: each strip's rows, padded with row 0
+    seat: Array  # [rows]: the row's place in the flattened seating
 
 
 class Strips:
-    """Equally long strips, each lent to one holder at a time. A kept tensor's first dimension is the strip.
+    """Equally long strips, each lent to one holder (a prompt or a response) at a time.
+
+    Each of `tensors` has the strips as its first dimension.
 
     strip 0:  k k k k k . . .      k is a token's key and value, and . is free
     strip 1:  k k . . . . . .
@@ -11414,7 +11423,7 @@ class Strips:
         self.strip_of[holders] = -1
 
     def drop_free(self) -> None:
-        """Shrinks every tensor to the strips that are in use, and renumbers those."""
+        """Shrinks every tensor to the strips that are in use, and renumbers the strips."""
         holders = np.flatnonzero(self.strip_of >= 0)
         for name, tensor in self.tensors.items():
             self.tensors[name] = tensor.index_select(0, to_device([self.strip_of[holders]], tensor.device))
@@ -11423,30 +11432,31 @@ class Strips:
         self.free = []
 
     def tensor(self, name: Entry, like: Tensor, *, has_slots: bool = False) -> Tensor:
-        """Returns the tensor of that name, [strips, ...] or [strips, slots, ...]. The first call makes it of zeros.
+        """Returns the tensor of that name, [strips, ...] or [strips, slots, ...]. The tensor starts as zeros.
 
-        `like` is [entries, ...], and gives the further dimensions, the dtype and the device.
+        `like` gives the dtype, the device, and all dimensions after its first.
         """
         if name not in self.tensors:
             leading = (self.count, self.capacity) if has_slots else (self.count,)
             self.tensors[name] = like.new_zeros(*leading, *like.shape[1:])
         return self.tensors[name]
 
-    def write(self, name: Entry, slots: Tensor, entries: Tensor) -> Tensor:
-        """Stores the entries at `slots`, which are numbered through all strips. Returns that name's whole tensor."""
-        stored = self.tensor(name, entries, has_slots=True)
-        stored.flatten(0, 1).index_copy_(0, slots.to(entries.device), entries)
+    def write(self, name: Entry, slots: Tensor, states: Tensor) -> Tensor:
+        """Stores the states at `slots`, which are numbered through all strips. Returns that name's whole tensor."""
+        stored = self.tensor(name, states, has_slots=True)
+        stored.flatten(0, 1).index_copy_(0, slots.to(states.device), states)
         return stored
 
     def readers(
         self, holders: np.ndarray, *, lengths: np.ndarray, positions: np.ndarray, rows: int, seats: int
     ) -> Readers[np.ndarray]:
-        """The first rows read their holders' strips. The idle ones after them read one slot of the last strip.
+        """Returns which strip each of a step's `rows` reads. `seats` is the most rows that read one strip.
 
-        `seats` is the most rows that read one strip.
+        The live rows come first, and `holders`, `lengths` and `positions` have a value for each live row. A live row
+        reads its holder's strip. An idle row reads one slot of the last strip.
         """
         strips = self.strip_of[holders]
-        live = np.arange(len(strips))  # the rows that aren't idle
+        live = np.arange(len(strips))
         starts_run = np.diff(strips, prepend=-1) != 0
         live_starts = live[starts_run]
         run_of_row = starts_run.cumsum() - 1
@@ -11470,7 +11480,7 @@ class Strips:
 
 
 class AttentionKernel(enum.StrEnum):
-    """For decoding, the fastest first. A layer that doesn't suit one takes the next."""
+    """For decoding, the fastest first. A layer that doesn't suit a kernel takes the next kernel."""
 
     FLASH = "flash attention"  # reads only the filled slots
     MASKED = "fused attention"
@@ -11478,14 +11488,17 @@ class AttentionKernel(enum.StrEnum):
 
 
 class PartialAttention(NamedTuple):
-    """Over some of the keys. The query heads that share a key head count as tokens, so its keys are read once."""
+    """Attention over some of the keys.
+
+    Query heads that share a key head are laid out like tokens, so that the key head's keys are read only once.
+    """
 
     output: Tensor  # [rows, query heads of a key head, key heads, size]
     log_sum: Tensor  # [rows, query heads of a key head, key heads], of the exponentials of the scores
 
 
 class StripReader:
-    """Attention over one kind of strips during one step. What all layers need alike is worked out once."""
+    """Attention over the prompts' or the responses' strips during one step. Layers share the masks and segments."""
 
     def __init__(self, readers: Readers[Tensor], capacity: int, span: int) -> None:
         """Without flash attention, the first `span` slots of every strip are read."""
@@ -11508,7 +11521,7 @@ class StripReader:
         return self.known_masks[key]
 
     def first_visible(self, window: int | None) -> Tensor:
-        """Returns the first slot of its strip that each row attends to, [rows].
+        """Returns the first slot that each row attends to, counted within the row's strip, [rows].
 
         Each row sees at least its strip's last token, since no kernel copes with a row that sees nothing.
         """
@@ -11517,31 +11530,31 @@ class StripReader:
         return torch.minimum(self.readers.position + 1 - window, self.readers.length - 1).clamp(min=0)
 
     def is_out_of_sight(self, window: int) -> Tensor:
-        """Whether each row's whole strip lies before its window, [rows]."""
+        """Whether each row's whole strip lies before the row's window, [rows]."""
         return self.readers.position + 1 - window >= self.readers.length
 
     def make_segments(self, window: int | None, group: int, device: torch.device) -> Segments:
-        """Tells flash attention which slots each run of rows reads. `group` is the query heads of a key head."""
+        """Tells flash attention which slots each run of rows reads. `group` is the query heads per key head."""
         readers = self.readers
         rows, seats = len(readers.strip), readers.seating.shape[1]
         run_starts = readers.run_starts
         if window:  # each row is a run of its own, since each sees other slots
             run_starts = torch.arange(rows + 1, device=run_starts.device)
-        # Each run's first row. `run_starts` is filled up with `rows`, which gives empty runs and is no valid index.
-        leaders = run_starts.clamp(max=rows - 1)
-        first = self.first_visible(window)
+        # The padding of `run_starts` makes empty runs. Its value, `rows`, is no valid index.
+        first_row_of_run = run_starts.clamp(max=rows - 1)
+        first_slot = self.first_visible(window)
         return Segments(
             query_starts=(run_starts * group).to(device, torch.int32),
-            key_starts=(readers.strip * self.capacity + first)[leaders].to(device, torch.int32),
+            key_starts=(readers.strip * self.capacity + first_slot)[first_row_of_run].to(device, torch.int32),
             longest_query=group if window else group * seats,
             longest_key=self.capacity,
-            key_counts=(readers.length - first)[leaders[:-1]].to(device, torch.int32),
+            key_counts=(readers.length - first_slot)[first_row_of_run[:-1]].to(device, torch.int32),
         )
 
     def make_mask(self, window: int | None, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Returns the additive mask of the slots that each row sees, [strips, 1, seats x group, span].
 
-        `group` is the query heads of a key head.
+        `group` is the query heads per key head.
         """
         seating = self.readers.seating[:, :, None]
         slots = torch.arange(self.span, device=seating.device)
@@ -11551,7 +11564,11 @@ class StripReader:
     def attend(
         self, query: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec, kernel: AttentionKernel
     ) -> PartialAttention:
-        """The query is laid out like the output. Keys and values are [strips, slots, key heads, size]."""
+        """Returns each row's attention over its strip.
+
+        The query is [rows, query heads of a key head, key heads, size]. Keys and values are [strips, slots, key heads,
+        size].
+        """
         rows, group = query.shape[:2]
         if kernel == AttentionKernel.FLASH and not spec.cap and has_flash_attention(query, values):
             segments = self.segments(spec.window, group, query.device)
@@ -11588,7 +11605,7 @@ def merged_attention(first: PartialAttention, second: PartialAttention, sinks: T
         log_sum = torch.logaddexp(first.log_sum, second.log_sum)
         _, group, key_heads = log_sum.shape
         sinks = sinks.view(key_heads, group).T  # laid out like a row of `log_sum`
-        keys_share = F.sigmoid(log_sum - sinks)  # of the softmax. The rest goes to the sink, which has no value
+        keys_share = F.sigmoid(log_sum - sinks)  # of the softmax. The sink gets the rest, and adds no output
         output = output * keys_share[..., None].to(output.dtype)
     return output.transpose(1, 2)
 
@@ -12136,14 +12153,14 @@ class LibraryDecoder:
 
 
 # ---- src/rollout/decoding_weights.py ---------------------------------------------------------------------------------
-# Weights as decoding wants them: what each of its steps would repeat is done once.
+# Weights prepared for decoding, so that work which every step would repeat is done once.
 
-COPY_SHARE = 0.25  # of free memory, that a second copy of the weights may take
+COPY_SHARE = 0.25  # the share of free memory that a second copy of the weights may take
 USUAL_ROWS = 32  # the batch size that a CPU's packed weights are laid out for
 
 
 def linear_function(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """Returns a function for this linear layer. On a CPU that supports its dtype, the weight is packed once."""
+    """Returns a function for this linear layer. The weight is packed once on a CPU that supports its dtype."""
     is_native = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and has_bf16_instructions())
     if weight.is_cpu and is_native and torch.backends.mkldnn.is_available():
         return prepacked_linear(weight, bias, USUAL_ROWS)
@@ -12153,14 +12170,15 @@ def linear_function(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], T
 def one_matrix(siblings: Sequence[nn.Module], dtype: torch.dtype) -> Outputs:
     """Returns a function that computes the outputs of all siblings, the layers that share an input, from one matrix.
 
-    In fp32 the LoRAs are merged into that matrix. Half precision would round a small update away, and so sample from
-    another policy. There the product also gives the LoRAs' low-rank states, and a second product adds their part.
+    In fp32 the LoRAs are merged into that matrix. In half precision, merging would round a small update away and so
+    change the policy. The LoRAs' A matrices then become further rows of the matrix, and a second product applies the
+    B matrices.
     """
     weights, biases, lora_as, lora_bs = [], [], [], []
     for sibling in siblings:
         base = base_layer(sibling)
         weight = dense_weight(base, dtype)
-        lora_b = weight.new_zeros(len(weight), 0)  # [outputs, rank]. It stays empty without an unmerged LoRA
+        lora_b = weight.new_zeros(len(weight), 0)  # [outputs, rank of the unmerged LoRAs]
         for factor in active_factors(sibling):
             if dtype == torch.float32:
                 weight = weight.addmm(factor.lora_b, factor.lora_a, alpha=factor.scale)
@@ -12174,10 +12192,10 @@ def one_matrix(siblings: Sequence[nn.Module], dtype: torch.dtype) -> Outputs:
     widths = [len(weight) for weight in weights]
     all_ranks = sum(map(len, lora_as))
     bias = None
-    if any(own is not None for own in biases):
-        filled = [
-            weight.new_zeros(len(weight)) if own is None else own for weight, own in zip(weights, biases, strict=True)
-        ]
+    if any(layer_bias is not None for layer_bias in biases):
+        filled = []
+        for weight, layer_bias in zip(weights, biases, strict=True):
+            filled.append(weight.new_zeros(len(weight)) if layer_bias is None else layer_bias)
         bias = F.pad(torch.cat(filled), (0, all_ranks)).to(dtype)
     rows = weights + lora_as  # stacked, [sum(widths) + all_ranks, inputs]
     linear = linear_function(torch.cat(rows) if len(rows) > 1 else rows[0].contiguous(), bias)
@@ -12197,7 +12215,8 @@ def one_matrix(siblings: Sequence[nn.Module], dtype: torch.dtype) -> Outputs:
 def unsharded(network: Network) -> Iterator[None]:
     """Gathers a sharded network's layers for the whole block.
 
-    FSDP would gather them in each pass, which all processes must join, but they decode for different numbers of steps.
+    FSDP would gather the layers in each pass. All processes would have to join every pass, but the processes decode
+    for different numbers of steps.
     """
     layers = network.layers if network.sharded else []
     for layer in layers:
@@ -12219,7 +12238,7 @@ def weight_count(layer: nn.Module) -> int:
 def weights_for_decoding(network: Network) -> Iterator[None]:
     """Inside the block, computes each group of layers that share an input, and the head, with `one_matrix`.
 
-    That takes a second copy of their weights, so it does nothing if memory is short.
+    The matrices are a second copy of the weights. If memory is too short for the copy, the layers stay as they are.
     """
     groups = list(network.siblings)
     head = network.model.get_output_embeddings()
@@ -12229,7 +12248,7 @@ def weights_for_decoding(network: Network) -> Iterator[None]:
     with contextlib.ExitStack() as patches:
         if copy_bytes < COPY_SHARE * free_memory(network.device):
             for siblings in groups:
-                # The first sibling to be called computes all outputs, and leaves the others' in `waiting`.
+                # The first sibling to be called computes all outputs, and leaves the other siblings' in `waiting`.
                 patches.enter_context(computed_together(siblings, one_matrix(siblings, network.dtype), waiting={}))
         yield
 
@@ -12793,8 +12812,8 @@ class Sampler:
 # An item is one tokenized example of the data. A role is a network with some of its adapters active.
 
 EVALUATION_FILE = "evaluation.jsonl"
-SEARCHED_ITEMS = 100  # of the held-out and of the training items, among which distinct prompts are looked for
-LONGER_THAN_THE_DATA = 2  # times the record's own answer, after which a response counts as never ending
+SEARCHED_ITEMS = 100  # distinct prompts are looked for in this many held-out items, and as many training items
+LONGER_THAN_THE_DATA = 2  # a response may be this many times as long as the data's longest answer to its prompt
 Rescore = Callable[[Sequence[Item], Sequence[Tokens]], list[float]]  # the reward of one given answer to each item
 
 
@@ -12804,11 +12823,11 @@ class Samples(NamedTuple):
 
 
 def answers_within_memory(role: Role, prompts: list[Tokens], settings: dict[str, Any], length: int) -> list[Tokens]:
-    """Answers all prompts together or, where that runs out of memory, one at a time.
+    """Answers all prompts together or, if memory runs out, one at a time.
 
     `settings` are those of a generation config, and `length` is the most tokens of an answer.
     """
-    # With FSDP, all processes take part in each pass. One can't start again while the others wait for it in theirs.
+    # With FSDP, all processes must join each pass, so a single process can't start over.
     if role.network.sharded:
         return greedy_answers(role, prompts, settings, length)
     with contextlib.suppress(torch.OutOfMemoryError):
@@ -12817,44 +12836,44 @@ def answers_within_memory(role: Role, prompts: list[Tokens], settings: dict[str,
 
 
 def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | None = None) -> Samples:
-    """Lets the reference and the policy answer a few prompts. Returns samples.md, and the faults that they show.
+    """Lets the reference and the policy answer a few prompts. Returns samples.md, and the faults in the answers.
 
     The faults are looked for in at least JUDGED_SAMPLES answers, even where the page shows fewer.
     """
     shown = job.options.output.show_samples
     settings = generation_settings(job.start.base, job.chat)
-    # One item for each question, with the held-out ones first. Items with the same question have the same key.
+    # One item for each question, with held-out items first. Items with the same question have the same key.
     distinct: dict[object, Item] = {}
     for item in job.held_out[:SEARCHED_ITEMS] + job.items[:SEARCHED_ITEMS]:
         distinct.setdefault(item.key, item)
     items = list(distinct.values())[: max(shown, JUDGED_SAMPLES)]
     prompts = [item.example.prompt for item in items]
-    # Only a TPU has an `end_graph`. It would compile decoding anew for every length, so the CPU decodes instead.
-    # That is in fp32, since a CPU without bf16 instructions is very slow in bf16.
+    # Only a TPU has an `end_graph`. A TPU would compile decoding anew for every length, so the CPU decodes instead.
+    # The model goes to fp32, since a CPU without bf16 instructions is very slow in bf16.
     if job.hardware.end_graph:
         policy.network.model.cpu().float()
 
-    sides = {}
+    answers = {}
     for name, role in (("Reference", reference), ("Trained", policy)):
         ids = answers_within_memory(role, prompts, settings, SAMPLE_TOKENS)
-        sides[name] = Answers(ids, stops=settings["eos_token_id"], rewards=score(items, ids) if score else [])
-        say(f"{name} model: {sides[name]}")
+        answers[name] = Answers(ids, stops=settings["eos_token_id"], rewards=score(items, ids) if score else [])
+        say(f"{name} model: {answers[name]}")
 
     held_out_questions = len({item.key for item in job.held_out[:SEARCHED_ITEMS]})
     if held_out_questions:
-        page = samples_page(prompts[: min(shown, held_out_questions)], sides, job.chat, "held-out")
+        page = samples_page(prompts[: min(shown, held_out_questions)], answers, job.chat, "held-out")
     else:
-        page = samples_page(prompts[:shown], sides, job.chat, "training")
+        page = samples_page(prompts[:shown], answers, job.chat, "training")
     data_answers = [item.example.answers[0] for item in items if item.example.answers]
-    # This is called only if the answers seem to have stopped ending, to see whether they have just grown longer.
+    # `sample_damage` calls this only if the answers no longer seem to end, to see whether they are merely longer.
     long_answers = functools.partial(answers_within_memory, policy, prompts, settings, LONG_ANSWER_TOKENS)
-    return Samples(page, sample_damage(sides["Reference"], sides["Trained"], data_answers, long_answers))
+    return Samples(page, sample_damage(answers["Reference"], answers["Trained"], data_answers, long_answers))
 
 
 def whole_responses(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]:
     """Answers every held-out prompt greedily, through the built-in engine.
 
-    Returns each prompt's `response` and whether it `ended`. Where sampling fails, the dicts are empty.
+    Returns a dict for each prompt, with the keys `response` and `ended`. Where sampling fails, the dicts are empty.
     """
     context = context_length(policy.network.config)
     stops = stop_ids(job.start.base, job.chat)
@@ -12863,7 +12882,7 @@ def whole_responses(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]
     draws = []
     for prompt, answers in examples:
         length = max(LONGER_THAN_THE_DATA * max(map(len, answers)), LONG_ANSWER_TOKENS)
-        # The sampler takes a random number for each token that it may write. Greedy decoding ignores their values.
+        # The number of draws (random numbers) is the sampler's token limit. Greedy decoding ignores their values.
         draws.append(torch.zeros(min(length, context - len(prompt))))
     try:
         responses = Sampler(policy, memory, SamplingOptions(temperature=0), stops).sample(policy, prompts, draws)
@@ -12877,7 +12896,7 @@ def whole_responses(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]
 
 
 def responses_if_wanted(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]:
-    """Returns the policy's response to each held-out prompt, where evaluation.jsonl is to have them."""
+    """Returns the policy's response to each held-out prompt, or [] if evaluation.jsonl is to have no responses."""
     output = job.options.output
     is_wanted = output.show_samples and (job.folder or output.output)  # --eval-only has no run folder, only --output
     if not is_wanted or not job.held_out:
@@ -12886,7 +12905,7 @@ def responses_if_wanted(job: Job, policy: Role, memory: MemoryPlan) -> list[Deta
         return []
     if job.held_out.fact("prompt_tokens").max() == 1:  # plain text, whose "prompt" is only its first token
         return []
-    if policy.network.sharded:  # the sampler needs the whole model in each process, where it may not fit
+    if policy.network.sharded:  # the sampler needs the whole model in each process, and the model may not fit
         return []
     if job.hardware.end_graph:  # a TPU, which would compile decoding anew for every length
         return []
@@ -12895,7 +12914,7 @@ def responses_if_wanted(job: Job, policy: Role, memory: MemoryPlan) -> list[Deta
 
 
 def example_lines(job: Job, details: Sequence[Details], responses: Sequence[Details]) -> list[Details]:
-    """Returns a line for each held-out example: its prompt, the data's answers, the model's own, and its figures."""
+    """Returns a line for each held-out example: the prompt, the data's answers, any response, and the figures."""
     lines = []
     for index, (item, figures) in enumerate(zip(job.held_out, details, strict=True)):
         prompt, answers = item.example
@@ -14626,14 +14645,14 @@ SHOWN_PROMPT_END = 1000  # characters, in a message
 
 
 class Sample(NamedTuple):
-    """A response, as rewards get it."""
+    """A response, in the form that reward functions get."""
 
     conversation: Conversation
     prompt_ids: Tokens
     ids: Tokens
     text: str
-    answer: str  # the data's own start of the response (its prefill) and the text, without thoughts
-    # With tools or an environment: all messages after the prompt. The text and the answer are the last turn's.
+    answer: str  # the prefill (the data's own start of the response) plus `text`, without thoughts
+    # With tools or an environment: all messages after the prompt. `text` and `answer` are then the last turn's.
     turns: Sequence[Message] = ()
     instance: Instance | None = None  # the object of the --environment class that ran this episode
 
@@ -14684,14 +14703,15 @@ class Form(enum.Enum):
 
 
 TRL_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
-FINAL_ANSWERS = "final_answers"  # beyond TRL's keywords, for a function that names it
+FINAL_ANSWERS = "final_answers"  # our addition to TRL's keywords, given to a function with a parameter of this name
 VERL_RESPONSE_NAMES = ("solution_str", "predict_str", "model_output")
-# For a function that wants the right answer under a name of its library's, the first of these that a record has.
+# OpenRLHF's and verl's forms get the right answer from the first of these columns that a record has.
 TRUTH_COLUMNS = ("ground_truth", "reward_model.ground_truth", "labels", "label", "answer", "solution")
-# Our form goes by position, so it must not take a function whose names put other things in those places.
 PROMPT_NAMES = {"prompt", "prompts", "questions"}
 RESPONSE_NAMES = {"response", "responses", "completion", "completions", "outputs", "predictions", "generations"}
 TRUTH_NAMES = {"labels", "answer", "solution", "solutions", "references", "targets", "ground_truth", "ground_truths"}
+# Our form passes its arguments by position. For each position, these parameter names show that a function expects
+# something else there.
 MISPLACED = {
     "prompts": RESPONSE_NAMES | TRUTH_NAMES | {"answers", "samples"},
     "responses": PROMPT_NAMES | TRUTH_NAMES,
@@ -14725,16 +14745,16 @@ class Signature:
             return Form.VERL
         if "queries" in names and names & {"prompts", "labels"}:
             return Form.OPENRLHF
-        # TRL's name for the responses decides if it comes first. In a function with **kwargs it decides anywhere,
-        # unless `records`, a name of our form, is there too.
+        # A first parameter `completions` or `completion_ids` means TRL's form. With **kwargs, that parameter may be in
+        # any position, unless the function also has our form's `records`.
         may_be_anywhere = self.takes_any_name and "records" not in names
         deciding_names = self.names if may_be_anywhere else self.names[:1]
         if {"completions", "completion_ids"}.intersection(deciding_names):
             return Form.TRL
-        # Our form passes three arguments by position. TRL's passes its keywords and the data's columns by name.
+        # Our form passes three arguments by position. TRL's form passes its keywords and the data's columns by name.
         first_three = self.positional[:3]
-        trl_gives_them = {*TRL_KEYWORDS, FINAL_ANSWERS, *columns}.issuperset(first_three)
-        if self.takes_any_position or (len(first_three) == 3 and not trl_gives_them):
+        are_all_trl_names = {*TRL_KEYWORDS, FINAL_ANSWERS, *columns}.issuperset(first_three)
+        if self.takes_any_position or (len(first_three) == 3 and not are_all_trl_names):
             return Form.OURS
         return Form.TRL
 
@@ -14743,7 +14763,7 @@ class Signature:
         return {name: value for name, value in offered.items() if self.takes_any_name or name in self.names}
 
     def check(self, label: str, columns: Collection[str]) -> None:
-        """Refuses a function that would get other things than its names say, or no response at all."""
+        """Refuses a function whose parameters would not get what their names say, or would get no response."""
         try:
             self.try_binding(self.form(columns), columns)
         except TypeError as error:
@@ -14761,7 +14781,7 @@ class Signature:
                 if name in misplaced:
                     raise TypeError(f"it would get something else as {name!r}")
             return
-        # TRL's form also gets the data's columns, and verl's gets the response under the function's own name for it.
+        # TRL's form also passes the data's columns. verl's form passes the response under any of VERL_RESPONSE_NAMES.
         further = columns if form == Form.TRL else set(self.names).intersection(VERL_RESPONSE_NAMES)
         taken = self.taken(dict.fromkeys([*KEYWORDS[form], *further]))
         self.whole.bind(**taken)
@@ -14770,25 +14790,30 @@ class Signature:
 
 
 def truth_of(record: Record) -> Any:
-    """Returns the record's ground truth, from the first of TRUTH_COLUMNS that it has, or None."""
-    cells = (cell_at(record, name) for name in TRUTH_COLUMNS)
-    return next((cell for cell in cells if cell is not None), None)
+    """Returns the record's ground truth, from the first of TRUTH_COLUMNS that has a value, or None."""
+    for name in TRUTH_COLUMNS:
+        cell = cell_at(record, name)
+        if cell is not None:
+            return cell
+    return None
 
 
 def has_message_prompts(record: Record) -> bool:
     """Whether the record's prompt column holds chat messages, as opposed to a string."""
     cells = {column_name(name): cell for name, cell in record.items() if cell is not None}
-    prompt = next((cells[name] for name in PROMPT_COLUMNS if name in cells), "")
-    return isinstance(unpack_messages(prompt), list)
+    for name in PROMPT_COLUMNS:
+        if name in cells:
+            return isinstance(unpack_messages(cells[name]), list)
+    return False
 
 
 def plain_prompt(conversation: Conversation) -> str:
-    """Returns the prompt as text without a chat template, and then its prefill, the given start of the response."""
+    """Returns the prompt as text without a chat template, joined to the prefill (the given start of the response)."""
     return Chat.plain(conversation.prompt) + conversation.prefill
 
 
 def trl_arguments(samples: Sequence[Sample], trainer_state: object, log: RewardLog, *, as_messages: bool) -> Arguments:
-    """Builds the keywords that TRL's GRPOTrainer gives a reward: a list for each column of the data, and its own."""
+    """Builds the arguments that TRL's GRPOTrainer gives a reward: TRL's keywords, and a list for each data column."""
     conversations = [sample.conversation for sample in samples]
     records = [conversation.record for conversation in conversations]
     arguments: Arguments = {}
@@ -14811,7 +14836,7 @@ def trl_arguments(samples: Sequence[Sample], trainer_state: object, log: RewardL
 
 
 def openrlhf_arguments(samples: Sequence[Sample], chat: Chat) -> Arguments:
-    """Builds OpenRLHF's arguments: rendered prompts, and queries of a prompt and its response, with special tokens."""
+    """Builds OpenRLHF's arguments. A query is a rendered prompt plus its response. Special tokens are kept."""
     decode = chat.tokenizer.decode
     truths = [truth_of(sample.conversation.record) for sample in samples]
     return {
@@ -15722,12 +15747,12 @@ def tool_result(name: str, call: str, content: str) -> Message:
 # ---- src/rollout/episodes.py -----------------------------------------------------------------------------------------
 # Sampled and scored responses, and what they say about a policy.
 #
-# An episode's draws are the uniform random numbers from which its tokens are sampled, one a token. A stream is the number
-# that seeds them: the step's, or 0 for the held-out prompts.
+# An episode's draws are the uniform random numbers from which its tokens are sampled, one per token. A stream is the
+# number that seeds the draws: the step's number, or 0 for the held-out prompts.
 #
-# An item is one prompt of the data, and its group is the episodes that are sampled for it. A role is a network with
-# some of its adapters active, such as the policy. A `Rollout` is an episode under way, and a `Sample` is a finished
-# one as reward functions get it.
+# An item is one prompt of the data, and a group is the episodes that are sampled for one item. A role, such as the
+# policy, is a network with some of its adapters active. A `Rollout` is an episode under way, and a `Sample` is a finished
+# episode in the form that reward functions get.
 
 CHECKED_PAIRS = 64
 SEARCHED_FOR_PAIRS = 1000  # items
@@ -15753,11 +15778,11 @@ OWN_METRICS = {
 class Episode(NamedTuple):
     sample: Sample
     trajectory: Trajectory
-    ended: bool  # and was not cut off
+    ended: bool  # False if the episode was cut off
     rewards: list[float]  # one from each reward function or model
     reward: float  # their weighted sum, NaN where none applies
-    metrics: Mapping[str, float] = {}  # its turns and calls, and what reward functions have logged of its batch
-    extras: Mapping[str, Any] = {}  # what they have logged of it
+    metrics: Mapping[str, float] = {}  # counts of turns and tool calls, and what reward functions logged for the batch
+    extras: Mapping[str, Any] = {}  # what reward functions logged for this episode
 
     @property
     def response(self) -> Response:
@@ -15766,7 +15791,7 @@ class Episode(NamedTuple):
 
 
 def logged_metrics(log: RewardLog) -> dict[str, float]:
-    """Averages each metric that reward functions have logged. One with a name of the kit's gets a prefix."""
+    """Averages each metric that reward functions have logged. A name that the kit uses itself gets a prefix."""
     means = {}
     for name, values in log.metrics.items():
         is_taken = name in OWN_METRICS or name.startswith(("eval_", "reward_"))
@@ -15819,16 +15844,15 @@ class Rollouts:
         transformers.set_seed(int(generator.integers(2**32)))  # for a reward function that draws numbers
         return generator
 
-    def draws(self, items: int, stream: int) -> list[Tensor]:
-        """Returns the draws of this process's episodes.
+    def draws(self, item_count: int, stream: int) -> list[Tensor]:
+        """Returns the draws of each episode of this process's `item_count` items.
 
-        `items` is the number of this process's prompts. The draws depend on an episode's index in the whole batch, not
-        on the process.
+        The draws depend on an episode's index in the whole batch, not on the process.
         """
         group = self.rewards.group
         draws = []
         # `own_shard` gives each of n processes every nth prompt of the batch, starting at its rank.
-        indices_in_batch = itertools.islice(itertools.count(process_rank(), process_count()), items)
+        indices_in_batch = itertools.islice(itertools.count(process_rank(), process_count()), item_count)
         for item in indices_in_batch:
             for episode in range(item * group, (item + 1) * group):
                 generator = np.random.default_rng(np.random.SeedSequence([self.seed, stream], spawn_key=[episode]))
@@ -15845,7 +15869,7 @@ class Rollouts:
         return list(map(self.rollout, prompts, self.draws(len(items), stream)))
 
     def start_early(self, role: Role, items: Sequence[Item], stream: int) -> None:
-        """Lets an engine that can do so begin a later `collect` of these items in the background."""
+        """Starts sampling for a later `collect` of these items in the background, if the engine is able to."""
         self.engine.start_early(role, self.plain_rollouts(items, stream))
 
     def in_groups(self, parts: Iterable[T]) -> list[T]:
@@ -15859,7 +15883,7 @@ class Rollouts:
         has_ended = ids[-1] in self.engine.stop_ids
         text = self.chat.decode_after(prompt, ids[:-1] if has_ended else ids)
         prefill = item.conversation.prefill
-        # A prefill is the data's own start of the response. Without one, the template may have opened a <think>.
+        # A prefill is the data's own start of the response. Without a prefill, the prompt may end in an open <think>.
         prompt_end = "" if prefill else self.chat.last_text(prompt)
         return Sample(item.conversation, prompt, ids, text, without_thoughts(prompt_end, prefill + text))
 
@@ -15893,9 +15917,10 @@ class Rollouts:
         responses = (rollout.trajectory.ids for rollout in rollouts)
         return self.scored(rollouts, list(map(self.sample_of, self.in_groups(items), responses)))
 
-    def of_several_turns(self, role: Role, items: Sequence[Item], stream: int, shared: Dialogues) -> list[Episode]:
-        with shared.watching("The reset of --environment"):
-            dialogues = [shared.begin(item) for item in self.in_groups(items)]
+    def of_several_turns(self, role: Role, items: Sequence[Item], stream: int, factory: Dialogues) -> list[Episode]:
+        """Samples and scores episodes in which tools or an --environment reply. Each episode gets its own dialogue."""
+        with factory.watching("The reset of --environment"):
+            dialogues = [factory.begin(item) for item in self.in_groups(items)]
         prompts = [dialogue.prompt for dialogue in dialogues]
         rollouts = list(map(self.rollout, prompts, self.draws(len(items), stream), dialogues))
         self.play(role, rollouts)
@@ -15903,14 +15928,14 @@ class Rollouts:
         episodes = []
         for dialogue, episode in zip(dialogues, self.scored(rollouts, samples), strict=True):
             episodes.append(episode._replace(metrics={**episode.metrics, **dialogue.metrics()}))
-            shared.toolbox.take_back(dialogue.instance)
+            factory.toolbox.take_back(dialogue.instance)
         return episodes
 
     @torch.no_grad()
     def collect(self, role: Role, items: Sequence[Item], stream: int, *, label: str = "") -> list[Episode]:
         """Samples and scores a group of episodes for each item. A group stays in one process, and in order.
 
-        With a `label`, the first few are printed under it.
+        With a `label`, a few episodes are printed, each after the label.
         """
         self.seeded(stream)
         if self.dialogues:
@@ -15936,10 +15961,13 @@ class Rollouts:
     def per_sampled_token(
         self, role: Role, episodes: Sequence[Episode], compute: Callable[[list[Example]], Tensor]
     ) -> list[Tensor]:
-        """`compute` gives a number for each token after a prompt. Each episode gets those of its sampled tokens."""
+        """Returns, for each episode, the numbers that `compute` gives for the sampled tokens.
+
+        `compute` gives a number for every token after a prompt, including the environment's tokens.
+        """
         examples = [episode.trajectory.example for episode in episodes]
-        numbers = self.memory.retrying(lambda: self.memory.per_token(role, examples, compute))
-        return [own[episode.trajectory.is_sampled] for own, episode in zip(numbers, episodes, strict=True)]
+        by_episode = self.memory.retrying(lambda: self.memory.per_token(role, examples, compute))
+        return [values[episode.trajectory.is_sampled] for values, episode in zip(by_episode, episodes, strict=True)]
 
     def log_probs(self, role: Role, episodes: Sequence[Episode]) -> list[Tensor]:
         """Returns the log-probabilities of each episode's sampled tokens, from the training pass."""
@@ -15964,7 +15992,7 @@ class Rollouts:
     def summarize(self, episodes: Sequence[Episode], kl: Sequence[Tensor] | None) -> dict[str, float]:
         """Returns the metrics' means over the episodes of all processes.
 
-        `kl` has each episode's KL to the reference, by token. Its metric is the mean of the episodes' sums.
+        `kl` has each episode's KL to the reference, by token. The metric "kl" is the mean of the episodes' sums.
         """
         rows = gather(list(map(self.episode_metrics, episodes)))
         names = dict.fromkeys(name for row in rows for name in row)
@@ -15980,7 +16008,7 @@ class Rollouts:
         return metrics
 
     def described(self, episode: Episode) -> dict[str, Any]:
-        """The episode as a log has it."""
+        """Returns the episode's fields for a log: its response, rewards and messages."""
         sample = episode.sample
         line: dict[str, Any] = {"response": sample.text, "ended": episode.ended}
         if self.rewards.names:
@@ -16001,11 +16029,14 @@ class Rollouts:
         return self.by_prompt(self.rewards.score(samples, self.memory, self.progress).totals.tolist())
 
     def score_answers(self, items: Sequence[Item], answers: Sequence[Tokens]) -> list[float]:
-        """Returns the reward of one given answer for each item. It is repeated, since functions get whole groups."""
+        """Returns the reward of one given answer for each item.
+
+        Each answer is repeated, since reward functions get whole groups.
+        """
         return self.rescore(items, [self.in_groups([ids]) for ids in answers])
 
     def by_prompt(self, rewards: Iterable[float]) -> list[float]:
-        """Averages each group's known rewards. A group without any gives NaN."""
+        """Averages each group's known rewards. A group with no known reward gives NaN."""
         groups = chunked(rewards, self.rewards.group)
         return [math.nan if np.isnan(group).all() else mean_of_known(group) for group in groups]
 
@@ -17419,8 +17450,9 @@ def warn_if_cut_off(episodes: Sequence[Episode]) -> None:
 # The student's start is the student before training. A role is a network with some of its adapters active, and a chat
 # is a tokenizer with its template. A job is all that is settled before weights load.
 
-TEMPLATE_TOKENS = 256  # by which a prompt may be longer in the teacher's template before it is cut
-Divergence = Callable[[Tensor, Tensor], Tensor]  # from the student's and the teacher's [tokens, vocabulary] to [tokens]
+TEMPLATE_TOKENS = 256  # the teacher's template may lengthen a prompt by this much before the prompt is cut
+# Takes the student's and the teacher's log-probabilities, each [tokens, vocabulary], and returns [tokens].
+Divergence = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -17450,18 +17482,19 @@ class TeacherFiles:
     """The teacher's base, adapter and tokenizer, read and checked before any model loads."""
 
     def __init__(self, job: Job) -> None:
-        own = job.options[TeacherOptions]
-        if not own.teacher and not own.teacher_prompt:
+        options = job.options[TeacherOptions]
+        if not options.teacher and not options.teacher_prompt:
             raise UserError("give a --teacher, or a --teacher-prompt with which the starting model is the teacher.")
-        self.system_prompt = own.teacher_prompt
+        self.system_prompt = options.teacher_prompt
         self.adapter: Adapter | None = None
-        self.base: Source | None = None  # None where the student's serves
+        self.base: Source | None = None  # None where the teacher runs on the student's base
         self.chat = job.chat
-        self.shared_tokens: int | None = None  # how many both have, where one has added further ones
-        if own.teacher:
-            self.find(own.teacher, job)
+        # The size of the smaller vocabulary, or None if the student's and the teacher's vocabularies are equal.
+        self.shared_tokens: int | None = None
+        if options.teacher:
+            self.find(options.teacher, job)
             self.chat = self.load_chat(job)
-            self.compare_vocabularies(own.teacher, job.chat)
+            self.compare_vocabularies(options.teacher, job.chat)
 
         self.context = context_length((self.base or job.start.base).config)
         has_same_template = self.chat.tokenizer.chat_template == job.chat.tokenizer.chat_template
@@ -17474,7 +17507,7 @@ class TeacherFiles:
         self.check_prompts(job)
 
     def find(self, name: str, job: Job) -> None:
-        """Sets `adapter` if --teacher is one, and `base` unless the teacher can run on the student's own weights."""
+        """Sets `adapter` if --teacher is an adapter. Sets `base` unless the teacher can run on the student's base."""
         model = job.options.model
         commit = dict(model.commits).get(name)
         if not Source(name, commit, "--teacher", trust_remote_code=False).file("adapter_config.json"):
@@ -17484,11 +17517,11 @@ class TeacherFiles:
         made_for = self.adapter.config.base_model_name_or_path or model.base
         if not is_same_base(made_for, model.base) and not model.allow_other_base:
             self.base = Source.find(made_for, "--teacher", model)
-        elif model.full_finetune:  # the student's base won't stay as it is
+        elif model.full_finetune:  # training changes the student's base, so the teacher needs a copy
             self.base = job.start.base
 
     def load_chat(self, job: Job) -> Chat:
-        """The teacher sees prompts as it was trained to: in its own template or, without one, as plain text."""
+        """Returns the teacher's chat. Prompts go into the teacher's own template, or stay plain text if it has none."""
         base = self.base or job.start.base
         tokenizer = tokenizer_source(base, self.adapter.source if self.adapter else None).tokenizer()
         data = job.options.data
@@ -17500,7 +17533,10 @@ class TeacherFiles:
         return Chat(tokenizer, raw=data.raw, date=data.date)
 
     def compare_vocabularies(self, name: str, student: Chat) -> None:
-        """The two may differ only in tokens that one has added at the end, such as a pad token."""
+        """Raises an error unless the teacher's vocabulary matches the student's, and sets `shared_tokens`.
+
+        Either vocabulary may have further added tokens at its end, such as a pad token.
+        """
         smaller, larger = sorted((self.chat, student), key=lambda chat: len(chat.tokenizer))
         shared = smaller.tokenizer.get_vocab()
         everything = larger.tokenizer.get_vocab()
@@ -17514,14 +17550,14 @@ class TeacherFiles:
         self.shared_tokens = min(further_ids, default=None)
 
     def options_of(self, job: Job) -> ModelOptions:
-        """Returns the options with which the teacher loads. Each process holds all of it, frozen."""
+        """Returns the options with which the teacher loads. Each process holds the whole teacher, frozen."""
         quantize = job.options[TeacherOptions].teacher_quantize
         return dataclasses.replace(job.options.model, quantize=quantize, full_finetune=False, shard=False)
 
     def added_to(self, job: Job) -> Job:
         """Returns the job with these files as `job[TeacherFiles]`, and with the default of --teacher-quantize.
 
-        It also pins the teacher's Hub commits, and adds the hashes of its weights, which a resume must find unchanged.
+        The job also gets the teacher's Hub commits and weight hashes. A resume must find the hashes unchanged.
         """
         quantize = "none"
         if self.base:
@@ -17538,9 +17574,9 @@ class TeacherFiles:
         if self.system_prompt:
             if conversation.prompt[-1]["role"] == LITERAL:  # text that reaches the model without a template
                 raise Unusable("rendered text, which can't take a --teacher-prompt")
-            own = leading_system(conversation.prompt)
-            system = message("system", "\n\n".join([self.system_prompt, *(turn["content"] for turn in own)]))
-            conversation = conversation._replace(prompt=[system, *conversation.prompt[len(own) :]])
+            system_turns = leading_system(conversation.prompt)
+            system = message("system", "\n\n".join([self.system_prompt, *(turn["content"] for turn in system_turns)]))
+            conversation = conversation._replace(prompt=[system, *conversation.prompt[len(system_turns) :]])
         return self.encoder.prompt_ids(conversation)
 
     def check_prompts(self, job: Job) -> None:
@@ -17561,7 +17597,7 @@ class TeacherFiles:
                 )
 
     def load(self, job: Job) -> tuple[Role, Role, "Teacher"]:
-        """Loads the student, the student as it starts, and the teacher."""
+        """Loads the student, the student's start, and the teacher."""
         if self.base:
             check_disk(self.base)
             check_gpus(self.base, self.options_of(job), job.hardware.device, taken=student_bytes(job))
@@ -17576,7 +17612,7 @@ class TeacherFiles:
         else:
             role = start
         for network in (student.network, role.network):
-            if network.path == ForwardPath.OWN:  # its logits can't be computed from hidden states alone
+            if network.path == ForwardPath.OWN:  # the network's logits can't be computed from hidden states alone
                 raise UserError(f"this kit can't distil {network.config.model_type} models, whose head is their own.")
         return student, start, Teacher(self, role, student, job)
 
@@ -17609,8 +17645,8 @@ class Teacher:
         # Heads of one family are padded to different sizes.
         sizes = (role.network.config.vocab_size, student.network.config.vocab_size, files.shared_tokens)
         self.vocabulary = min(filter(None, sizes))
-        # If the two end their turns with different tokens, `order` swaps those in the teacher's distribution, so that
-        # the student learns to stop with its own.
+        # Teacher and student may end their turns with different tokens. `order` then swaps the two tokens in the
+        # teacher's distribution, so that the student learns to stop with its own token.
         self.order: Tensor | None = None
         endings = [end_of_turn_id(chat) for chat in (files.chat, job.chat)]
         if endings[0] != endings[1]:
@@ -17620,11 +17656,11 @@ class Teacher:
 
     @torch.no_grad()
     def states(self, episodes: Sequence[Episode], memory: MemoryPlan) -> list[Tensor]:
-        """Returns the teacher's state before each token of each episode, on the host. Logits would be far larger."""
+        """Returns the teacher's hidden state before each episode token, on the host. Logits would be far larger."""
         examples = []
         for episode in episodes:
             prompt = self.files.prompt_ids(episode.sample.conversation, episode.trajectory.prompt)
-            # The student may sample an id that the teacher lacks. The last id that both have stands in for it.
+            # The student may sample an id that the teacher lacks. The last shared id replaces such an id.
             response = np.minimum(episode.trajectory.ids, self.vocabulary - 1)
             examples.append(Example(prompt, (response,)))
         return memory.retrying(lambda: memory.per_token(self.role, examples, self.role.network.hidden_states))
@@ -17637,7 +17673,10 @@ class Teacher:
     def compare(
         self, student: Role, examples: Sequence[Example], states: Tensor, loss: Divergence = kl_divergence
     ) -> TokenFigures:
-        """Makes the student's pass over the examples, and compares it with the teacher's `states`, in chunks."""
+        """Runs the student on the examples, and compares its distributions with the teacher's, in chunks of tokens.
+
+        `states` are the teacher's hidden states for the same tokens.
+        """
 
         def figures_of(hidden: Tensor, teacher_hidden: Tensor, tokens: Tensor) -> Tensor:
             with torch.no_grad():

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from src.flags import spelled
 
 LEAST_LIKENESS = 0.6
-# From TRL's names, with spaces between several, to ours.
+# Maps TRL's names to ours. A key may hold several TRL names, separated by spaces.
 TRL_NAMES = {
     "model_name_or_path model": "base",
     "dataset_name dataset": "data",
@@ -55,7 +55,7 @@ TRL_NAMES = {
 
 
 def unknown_flag(given: str, known: Collection[str]) -> str:
-    """Returns a message that suggests the nearest of the `known` fields, by our name for it or by TRL's."""
+    """Returns a message that suggests the `known` field whose name, ours or TRL's, is nearest to `given`."""
     name = given.lstrip("-").replace("-", "_")
     meanings: dict[str, str] = {}
     for trl_names, ours in TRL_NAMES.items():

@@ -1,4 +1,4 @@
-"""Which part of a source is wanted: its split, and the files that hold it."""
+"""Which part of a source is wanted: a split, and that split's files."""
 
 import glob
 import os
@@ -12,7 +12,7 @@ from src.errors import UserError, say
 FILE_KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
 NOT_DATA = re.compile(r"(^|/)(\.|__macosx|dataset_info)")  # hidden files, and what macOS and `datasets` add
-NAMED_FILES = 10  # in a message
+NAMED_FILES = 10  # the most files that a message lists
 NUMBER_WIDTH = 20  # digits, more than any number in a file's name has
 
 
@@ -30,14 +30,14 @@ class Selection(NamedTuple):
         return self.split or self.default_split
 
     def pick(self, names: Collection[str]) -> str:
-        """Returns the wanted split's name. Raises an error if it is not among `names`."""
+        """Returns the wanted split's name. Raises an error if that name is not among `names`."""
         split = self.split_name
         if split not in names:
             raise UserError(f"no split {split!r}. Pick one of {', '.join(map(str, names))} with {self.flag}.")
         return split
 
     def refuse_split(self) -> None:
-        """Refuses a split that was asked of a source without splits. The default split only gets a notice."""
+        """For a source without splits: raises an error if the user gave a split, or only warns if it is the default."""
         if self.split == self.default_split:
             say(f"{self.flag} has no effect on data without splits.")
         elif self.split:
@@ -88,9 +88,10 @@ def data_files_in(folder: Path) -> dict[Path, str]:
 
 
 def files_of_split(folder: Path, wanted: Selection) -> list[Path]:
-    """Returns the files whose names have the wanted split. A file that names none is training data.
+    """Returns the files whose paths name the wanted split. A file whose path names no split is training data.
 
-    If there are none, all files are taken, unless the user has asked for a split or the folder has several.
+    If no file is of the wanted split, all files are returned. That case is an error instead if the user gave the
+    split, or if the folder has several splits.
     """
     names = data_files_in(folder)
     split = wanted.split_name
@@ -103,7 +104,7 @@ def files_of_split(folder: Path, wanted: Selection) -> list[Path]:
         if wanted.split and not found_splits:
             wanted.refuse_split()
         elif wanted.split or len(found_splits) > 1:
-            wanted.pick(sorted(found_splits))  # raises the error that lists them
+            wanted.pick(sorted(found_splits))  # raises an error that lists the splits
         return list(names)
 
     left_out = sorted(names[file] for file in names.keys() - chosen)

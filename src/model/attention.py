@@ -13,10 +13,10 @@ from transformers.integrations.sdpa_attention import repeat_kv
 from src.patches import masked_attention
 
 AMPERE = (8, 0)  # the first GPUs with flash attention
-FLASH_SIZE_MULTIPLE = 8  # of a head
+FLASH_SIZE_MULTIPLE = 8  # of a head's size
 FLASH_LARGEST_SIZE = 256
 QUERY_BLOCK = 256  # tokens
-MOST_KEPT_KEYS = 1024  # a block that sees more has its weights recomputed in the backward pass
+MOST_KEPT_KEYS = 1024  # a block that sees more keys has its attention recomputed in the backward pass
 
 
 class AttentionSpec(NamedTuple):
@@ -29,7 +29,7 @@ class AttentionSpec(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether the fused kernels can do it."""
+        """Whether there is neither a cap nor sinks, so that the fused kernels apply."""
         return not self.cap and self.sinks is None
 
 
@@ -47,7 +47,7 @@ def can_run_flash(device: torch.device) -> bool:
 def attend_segment(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
     """Causal attention within one sequence, over [tokens, heads, size].
 
-    There may be fewer queries than keys: they then belong to the last positions, and the keys before are the prefix.
+    There may be fewer queries than keys. The queries then have the last positions, and the earlier keys are the prefix.
     """
     count = len(query)
     prefix = len(key) - count
@@ -60,8 +60,8 @@ def attend_segment(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpe
     elif has_long_prefix or exceeds_window:
         output = attention(query, key, value, segment_mask(count, prefix, spec.window, key.dtype, key.device), spec)
     else:
-        # Zero queries are added for the prefix, so that plain causal attention applies. For a short prefix that costs
-        # less than a mask, with which the kernel skips no blocks.
+        # Zero queries are added for the prefix, so that plain causal attention applies. With a short prefix, this
+        # padding is cheaper than a mask, since a mask keeps the kernel from skipping blocks.
         output = attention(F.pad(query, (0, 0, prefix, 0)), key, value, mask=None, spec=spec)[:, :, prefix:]
     return output.squeeze(0).transpose(0, 1)
 
@@ -71,11 +71,11 @@ def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, spec: Attenti
 
     def attend(block: Tensor, end: int) -> Tensor:
         mask = segment_mask(block.shape[2], end - block.shape[2], spec.window, key.dtype, key.device)
-        return explicit_attention(block, key[:, :, :end], value[:, :, :end], mask, spec, wide=not spec.is_plain)
+        return explicit_attention(block, key[:, :, :end], value[:, :, :end], mask, spec, in_fp32=not spec.is_plain)
 
     if spec.is_plain:
         # Without a cap or sinks, the scores stay in bf16. Some models' keys share a large bias, which makes the scores
-        # too large for bf16 to tell apart. Subtracting the first key removes it, and shifts all of a query's scores
+        # too large for bf16 to tell apart. Subtracting the first key removes the bias. All of a query's scores shift
         # alike, so the softmax stays the same.
         key = key - key[:, :, :1].detach()
     outputs = []
@@ -92,7 +92,7 @@ def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, spec: Attenti
 def segment_mask(count: int, prefix: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Returns the additive causal mask for `count` queries that follow `prefix` keys, [count, prefix + count].
 
-    It is built without a table of distances, since every layer builds it anew.
+    Every layer builds the mask anew, so this avoids the table of distances that `causal_mask` takes.
     """
     hidden = torch.full((count, prefix + count), -math.inf, dtype=dtype, device=device)
     if window:
@@ -128,17 +128,18 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sp
     )
 
 
-def masked_scores(query: Tensor, key: Tensor, mask: Tensor, spec: AttentionSpec, wide: bool = True) -> Tensor:
+def masked_scores(query: Tensor, key: Tensor, mask: Tensor, spec: AttentionSpec, in_fp32: bool = True) -> Tensor:
     """Returns the scaled attention scores plus the mask, [batch, heads, queries, keys].
 
-    The query heads that share a key head count as one longer sequence in the product. With `wide`, the scores are in
-    fp32, as in the fused kernels: some models' scores run to thousands, and differ by ones.
+    By default the scores are in fp32, as in the fused kernels. Some models' scores are in the thousands, where half
+    precision loses a difference of 1.
     """
-    if wide:
+    if in_fp32:
         query = query.float()
         key = key.float()
     with torch.autocast("cuda" if key.is_cuda else "cpu", enabled=False):
-        grouped = query.reshape(*key.shape[:2], -1, key.shape[3])  # [batch, key heads, their heads' queries, size]
+        # The query heads that share a key head are joined into one longer sequence.
+        grouped = query.reshape(*key.shape[:2], -1, key.shape[3])  # [batch, key heads, joined queries, size]
         scores = (grouped @ key.mT).view(*query.shape[:3], -1)
     if spec.cap:
         return torch.tanh(scores * (spec.scale / spec.cap)) * spec.cap + mask
@@ -152,10 +153,10 @@ def weighted_values(weights: Tensor, value: Tensor) -> Tensor:
 
 
 def explicit_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, spec: AttentionSpec, wide: bool = True
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, spec: AttentionSpec, in_fp32: bool = True
 ) -> Tensor:
     """Computes attention as two matrix products and a softmax, without a fused kernel."""
-    scores = masked_scores(query, key, mask, spec, wide)
+    scores = masked_scores(query, key, mask, spec, in_fp32)
     if spec.sinks is None:
         return weighted_values(scores.softmax(-1), value)
     sinks = spec.sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)
@@ -165,10 +166,10 @@ def explicit_attention(
 def attention_with_log_sum(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, spec: AttentionSpec, *, may_fuse: bool
 ) -> tuple[Tensor, Tensor]:
-    """Returns the attention's output, and the log-sum-exp of each query's scores. It ignores sinks.
+    """Returns the attention's output, and the log-sum-exp of each query's scores. Sinks are ignored.
 
     With the log-sum-exp, results over different keys can be merged. `may_fuse` allows the fused kernels behind
-    `scaled_dot_product_attention`, where they suit the layer.
+    `scaled_dot_product_attention`, where those kernels suit the layer.
     """
     size = key.shape[3]
     if may_fuse and not spec.cap and size == value.shape[3] and size % FLASH_SIZE_MULTIPLE == 0:

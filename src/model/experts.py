@@ -1,7 +1,7 @@
 """A mixture's experts in NF4: quantized as they load, and dequantized only for as long as they are needed.
 
-A stack is one projection's weights for all of a layer's experts, as a 3D parameter. bitsandbytes attaches the
-dequantization to it as a torch parametrization.
+A stack is one projection's weights for all of a layer's experts, as a 3D parameter. bitsandbytes dequantizes a stack
+through a torch parametrization.
 """
 
 import functools
@@ -18,7 +18,9 @@ from transformers.quantizers.auto import Bnb4BitHfQuantizer
 
 from src.patches import Forward, replace_forward, wrapped_forward
 
-ROUTED_SHARE = 0.5  # of the experts. With more choices than that, dequantizing all of them moves fewer bytes
+# A choice is one token's pick of one expert. With more choices than this share of the number of experts, dequantizing
+# whole stacks moves fewer bytes.
+ROUTED_SHARE = 0.5
 
 
 def is_expert_stack(name: str) -> bool:
@@ -26,7 +28,7 @@ def is_expert_stack(name: str) -> bool:
 
 
 class ExpertQuantizer(Bnb4BitHfQuantizer):
-    """Also quantizes the experts, one stack at a time. transformers skips them, as they are 3D."""
+    """Also quantizes the experts, one stack at a time. transformers itself skips stacks, as they are 3D."""
 
     def __init__(self, *inputs: Any, **options: Any) -> None:
         super().__init__(*inputs, **options)
@@ -47,14 +49,14 @@ class ExpertQuantizer(Bnb4BitHfQuantizer):
         convert_linear = operation.convert
 
         def convert(weights: dict[str, Any], model: Any, **options: Any) -> dict[str, Tensor]:
-            """Packs a stack. Its scales wait in `expert_states` until all weights have loaded."""
+            """Quantizes one weight. A stack's scales wait in `expert_states` until all weights have loaded."""
             ((name, stack),) = weights.items()
             if not self.takes_stack(name):
                 return convert_linear(weights, model=model, **options)
             if isinstance(stack, list):
                 (stack,) = stack
             packed, self.expert_states[name] = quantize_4bit(stack, quant_type="nf4")
-            # transformers initializes a module without this mark after loading. It marks its own NF4 layers likewise.
+            # Without this mark, transformers would initialize the module after loading. Its NF4 layers have the mark.
             model.get_submodule(name.rpartition(".")[0])._is_hf_initialized = True
             return {name: nn.Parameter(packed, requires_grad=False)}
 
@@ -77,7 +79,7 @@ class ExpertQuantizer(Bnb4BitHfQuantizer):
 
 
 class QuantizedStack:
-    """Indexed like the stack of matrices, [experts, rows, columns], it dequantizes only those that are asked for."""
+    """Stands for a stack, [experts, rows, columns]. Indexing dequantizes only the indexed experts' matrices."""
 
     def __init__(self, parametrization: Any) -> None:
         self.packed = parametrization.original
@@ -112,9 +114,10 @@ class RoutedExperts:
 def can_pick_experts(experts: Any) -> bool:
     """Whether single experts can be dequantized.
 
-    That needs three things. The module has the layout that transformers' `batched_mm_experts_forward` reads, which its
-    `has_gate` attribute shows. No stack has a LoRA, which would be a second parametrization. And each expert's matrix
-    fills whole NF4 blocks, since a block's values share one scale.
+    All of these must hold:
+    - The module has `has_gate`, a sign of the layout that transformers' `batched_mm_experts_forward` reads.
+    - No stack has a LoRA, which would be a second parametrization.
+    - Each expert's matrix fills whole NF4 blocks, since a block's values share one scale.
     """
     stacks = list(experts.parametrizations.values())
     if not hasattr(experts, "has_gate") or any(len(stack) > 1 for stack in stacks):
@@ -124,22 +127,22 @@ def can_pick_experts(experts: Any) -> bool:
 
 
 def quantized_experts_forward(experts: Any, forward: Forward, *inputs: Tensor, **options: object) -> Tensor:
-    """Runs NF4 experts, dequantizing only the chosen ones where that pays.
+    """Runs NF4 experts, dequantizing only the chosen experts where there are few choices.
 
-    The usual inputs are the states, each token's chosen experts, and their weights.
+    The usual inputs are the hidden states, each token's chosen experts, and the routing weights.
     """
 
     def with_whole_stacks(*inputs: Tensor) -> Tensor:
         with parametrize.cached():
             return forward(*inputs, **options)
 
-    # PEFT adds a LoRA as a stack's second parametrization, and removes it after this call. A checkpoint's rerun in the
-    # backward pass would therefore lack it.
+    # PEFT adds a LoRA as a stack's second parametrization, and removes the LoRA after this call. A checkpoint's rerun
+    # in the backward pass would therefore lack the LoRA.
     has_lora = any(len(stack) > 1 for stack in experts.parametrizations.values())
     if torch.is_grad_enabled() and not has_lora:  # the backward pass dequantizes again, so that no stack is kept
         return checkpoint(with_whole_stacks, *inputs, use_reentrant=False, preserve_rng_state=False)
     if len(inputs) == 3 and can_pick_experts(experts):
-        _, chosen_experts, _ = inputs  # [tokens, experts a token]
+        _, chosen_experts, _ = inputs  # [tokens, experts per token]
         # `batched_mm_experts_forward` takes a matrix for each choice, even where tokens choose the same expert.
         if chosen_experts.numel() <= ROUTED_SHARE * experts.num_experts:
             return batched_mm_experts_forward(RoutedExperts(experts), *inputs)

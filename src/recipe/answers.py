@@ -37,8 +37,8 @@ from src.sequences import Tokens
 from src.training.evaluation import Details
 
 EVALUATION_FILE = "evaluation.jsonl"
-SEARCHED_ITEMS = 100  # of the held-out and of the training items, among which distinct prompts are looked for
-LONGER_THAN_THE_DATA = 2  # times the record's own answer, after which a response counts as never ending
+SEARCHED_ITEMS = 100  # distinct prompts are looked for in this many held-out items, and as many training items
+LONGER_THAN_THE_DATA = 2  # a response may be this many times as long as the data's longest answer to its prompt
 Rescore = Callable[[Sequence[Item], Sequence[Tokens]], list[float]]  # the reward of one given answer to each item
 
 
@@ -48,11 +48,11 @@ class Samples(NamedTuple):
 
 
 def answers_within_memory(role: Role, prompts: list[Tokens], settings: dict[str, Any], length: int) -> list[Tokens]:
-    """Answers all prompts together or, where that runs out of memory, one at a time.
+    """Answers all prompts together or, if memory runs out, one at a time.
 
     `settings` are those of a generation config, and `length` is the most tokens of an answer.
     """
-    # With FSDP, all processes take part in each pass. One can't start again while the others wait for it in theirs.
+    # With FSDP, all processes must join each pass, so a single process can't start over.
     if role.network.sharded:
         return greedy_answers(role, prompts, settings, length)
     with contextlib.suppress(torch.OutOfMemoryError):
@@ -61,44 +61,44 @@ def answers_within_memory(role: Role, prompts: list[Tokens], settings: dict[str,
 
 
 def sample_answers(job: Job, policy: Role, reference: Role, score: Rescore | None = None) -> Samples:
-    """Lets the reference and the policy answer a few prompts. Returns samples.md, and the faults that they show.
+    """Lets the reference and the policy answer a few prompts. Returns samples.md, and the faults in the answers.
 
     The faults are looked for in at least JUDGED_SAMPLES answers, even where the page shows fewer.
     """
     shown = job.options.output.show_samples
     settings = generation_settings(job.start.base, job.chat)
-    # One item for each question, with the held-out ones first. Items with the same question have the same key.
+    # One item for each question, with held-out items first. Items with the same question have the same key.
     distinct: dict[object, Item] = {}
     for item in job.held_out[:SEARCHED_ITEMS] + job.items[:SEARCHED_ITEMS]:
         distinct.setdefault(item.key, item)
     items = list(distinct.values())[: max(shown, JUDGED_SAMPLES)]
     prompts = [item.example.prompt for item in items]
-    # Only a TPU has an `end_graph`. It would compile decoding anew for every length, so the CPU decodes instead.
-    # That is in fp32, since a CPU without bf16 instructions is very slow in bf16.
+    # Only a TPU has an `end_graph`. A TPU would compile decoding anew for every length, so the CPU decodes instead.
+    # The model goes to fp32, since a CPU without bf16 instructions is very slow in bf16.
     if job.hardware.end_graph:
         policy.network.model.cpu().float()
 
-    sides = {}
+    answers = {}
     for name, role in (("Reference", reference), ("Trained", policy)):
         ids = answers_within_memory(role, prompts, settings, SAMPLE_TOKENS)
-        sides[name] = Answers(ids, stops=settings["eos_token_id"], rewards=score(items, ids) if score else [])
-        say(f"{name} model: {sides[name]}")
+        answers[name] = Answers(ids, stops=settings["eos_token_id"], rewards=score(items, ids) if score else [])
+        say(f"{name} model: {answers[name]}")
 
     held_out_questions = len({item.key for item in job.held_out[:SEARCHED_ITEMS]})
     if held_out_questions:
-        page = samples_page(prompts[: min(shown, held_out_questions)], sides, job.chat, "held-out")
+        page = samples_page(prompts[: min(shown, held_out_questions)], answers, job.chat, "held-out")
     else:
-        page = samples_page(prompts[:shown], sides, job.chat, "training")
+        page = samples_page(prompts[:shown], answers, job.chat, "training")
     data_answers = [item.example.answers[0] for item in items if item.example.answers]
-    # This is called only if the answers seem to have stopped ending, to see whether they have just grown longer.
+    # `sample_damage` calls this only if the answers no longer seem to end, to see whether they are merely longer.
     long_answers = functools.partial(answers_within_memory, policy, prompts, settings, LONG_ANSWER_TOKENS)
-    return Samples(page, sample_damage(sides["Reference"], sides["Trained"], data_answers, long_answers))
+    return Samples(page, sample_damage(answers["Reference"], answers["Trained"], data_answers, long_answers))
 
 
 def whole_responses(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]:
     """Answers every held-out prompt greedily, through the built-in engine.
 
-    Returns each prompt's `response` and whether it `ended`. Where sampling fails, the dicts are empty.
+    Returns a dict for each prompt, with the keys `response` and `ended`. Where sampling fails, the dicts are empty.
     """
     context = context_length(policy.network.config)
     stops = stop_ids(job.start.base, job.chat)
@@ -107,7 +107,7 @@ def whole_responses(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]
     draws = []
     for prompt, answers in examples:
         length = max(LONGER_THAN_THE_DATA * max(map(len, answers)), LONG_ANSWER_TOKENS)
-        # The sampler takes a random number for each token that it may write. Greedy decoding ignores their values.
+        # The number of draws (random numbers) is the sampler's token limit. Greedy decoding ignores their values.
         draws.append(torch.zeros(min(length, context - len(prompt))))
     try:
         responses = Sampler(policy, memory, SamplingOptions(temperature=0), stops).sample(policy, prompts, draws)
@@ -121,7 +121,7 @@ def whole_responses(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]
 
 
 def responses_if_wanted(job: Job, policy: Role, memory: MemoryPlan) -> list[Details]:
-    """Returns the policy's response to each held-out prompt, where evaluation.jsonl is to have them."""
+    """Returns the policy's response to each held-out prompt, or [] if evaluation.jsonl is to have no responses."""
     output = job.options.output
     is_wanted = output.show_samples and (job.folder or output.output)  # --eval-only has no run folder, only --output
     if not is_wanted or not job.held_out:
@@ -130,7 +130,7 @@ def responses_if_wanted(job: Job, policy: Role, memory: MemoryPlan) -> list[Deta
         return []
     if job.held_out.fact("prompt_tokens").max() == 1:  # plain text, whose "prompt" is only its first token
         return []
-    if policy.network.sharded:  # the sampler needs the whole model in each process, where it may not fit
+    if policy.network.sharded:  # the sampler needs the whole model in each process, and the model may not fit
         return []
     if job.hardware.end_graph:  # a TPU, which would compile decoding anew for every length
         return []
@@ -139,7 +139,7 @@ def responses_if_wanted(job: Job, policy: Role, memory: MemoryPlan) -> list[Deta
 
 
 def example_lines(job: Job, details: Sequence[Details], responses: Sequence[Details]) -> list[Details]:
-    """Returns a line for each held-out example: its prompt, the data's answers, the model's own, and its figures."""
+    """Returns a line for each held-out example: the prompt, the data's answers, any response, and the figures."""
     lines = []
     for index, (item, figures) in enumerate(zip(job.held_out, details, strict=True)):
         prompt, answers = item.example

@@ -40,8 +40,9 @@ from src.rollout.episodes import Episode
 from src.rollout.sampling import SamplingOptions
 from src.sequences import Example, Tokens
 
-TEMPLATE_TOKENS = 256  # by which a prompt may be longer in the teacher's template before it is cut
-Divergence = Callable[[Tensor, Tensor], Tensor]  # from the student's and the teacher's [tokens, vocabulary] to [tokens]
+TEMPLATE_TOKENS = 256  # the teacher's template may lengthen a prompt by this much before the prompt is cut
+# Takes the student's and the teacher's log-probabilities, each [tokens, vocabulary], and returns [tokens].
+Divergence = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -71,18 +72,19 @@ class TeacherFiles:
     """The teacher's base, adapter and tokenizer, read and checked before any model loads."""
 
     def __init__(self, job: Job) -> None:
-        own = job.options[TeacherOptions]
-        if not own.teacher and not own.teacher_prompt:
+        options = job.options[TeacherOptions]
+        if not options.teacher and not options.teacher_prompt:
             raise UserError("give a --teacher, or a --teacher-prompt with which the starting model is the teacher.")
-        self.system_prompt = own.teacher_prompt
+        self.system_prompt = options.teacher_prompt
         self.adapter: Adapter | None = None
-        self.base: Source | None = None  # None where the student's serves
+        self.base: Source | None = None  # None where the teacher runs on the student's base
         self.chat = job.chat
-        self.shared_tokens: int | None = None  # how many both have, where one has added further ones
-        if own.teacher:
-            self.find(own.teacher, job)
+        # The size of the smaller vocabulary, or None if the student's and the teacher's vocabularies are equal.
+        self.shared_tokens: int | None = None
+        if options.teacher:
+            self.find(options.teacher, job)
             self.chat = self.load_chat(job)
-            self.compare_vocabularies(own.teacher, job.chat)
+            self.compare_vocabularies(options.teacher, job.chat)
 
         self.context = context_length((self.base or job.start.base).config)
         has_same_template = self.chat.tokenizer.chat_template == job.chat.tokenizer.chat_template
@@ -95,7 +97,7 @@ class TeacherFiles:
         self.check_prompts(job)
 
     def find(self, name: str, job: Job) -> None:
-        """Sets `adapter` if --teacher is one, and `base` unless the teacher can run on the student's own weights."""
+        """Sets `adapter` if --teacher is an adapter. Sets `base` unless the teacher can run on the student's base."""
         model = job.options.model
         commit = dict(model.commits).get(name)
         if not Source(name, commit, "--teacher", trust_remote_code=False).file("adapter_config.json"):
@@ -105,11 +107,11 @@ class TeacherFiles:
         made_for = self.adapter.config.base_model_name_or_path or model.base
         if not is_same_base(made_for, model.base) and not model.allow_other_base:
             self.base = Source.find(made_for, "--teacher", model)
-        elif model.full_finetune:  # the student's base won't stay as it is
+        elif model.full_finetune:  # training changes the student's base, so the teacher needs a copy
             self.base = job.start.base
 
     def load_chat(self, job: Job) -> Chat:
-        """The teacher sees prompts as it was trained to: in its own template or, without one, as plain text."""
+        """Returns the teacher's chat. Prompts go into the teacher's own template, or stay plain text if it has none."""
         base = self.base or job.start.base
         tokenizer = tokenizer_source(base, self.adapter.source if self.adapter else None).tokenizer()
         data = job.options.data
@@ -121,7 +123,10 @@ class TeacherFiles:
         return Chat(tokenizer, raw=data.raw, date=data.date)
 
     def compare_vocabularies(self, name: str, student: Chat) -> None:
-        """The two may differ only in tokens that one has added at the end, such as a pad token."""
+        """Raises an error unless the teacher's vocabulary matches the student's, and sets `shared_tokens`.
+
+        Either vocabulary may have further added tokens at its end, such as a pad token.
+        """
         smaller, larger = sorted((self.chat, student), key=lambda chat: len(chat.tokenizer))
         shared = smaller.tokenizer.get_vocab()
         everything = larger.tokenizer.get_vocab()
@@ -135,14 +140,14 @@ class TeacherFiles:
         self.shared_tokens = min(further_ids, default=None)
 
     def options_of(self, job: Job) -> ModelOptions:
-        """Returns the options with which the teacher loads. Each process holds all of it, frozen."""
+        """Returns the options with which the teacher loads. Each process holds the whole teacher, frozen."""
         quantize = job.options[TeacherOptions].teacher_quantize
         return dataclasses.replace(job.options.model, quantize=quantize, full_finetune=False, shard=False)
 
     def added_to(self, job: Job) -> Job:
         """Returns the job with these files as `job[TeacherFiles]`, and with the default of --teacher-quantize.
 
-        It also pins the teacher's Hub commits, and adds the hashes of its weights, which a resume must find unchanged.
+        The job also gets the teacher's Hub commits and weight hashes. A resume must find the hashes unchanged.
         """
         quantize = "none"
         if self.base:
@@ -159,9 +164,9 @@ class TeacherFiles:
         if self.system_prompt:
             if conversation.prompt[-1]["role"] == LITERAL:  # text that reaches the model without a template
                 raise Unusable("rendered text, which can't take a --teacher-prompt")
-            own = leading_system(conversation.prompt)
-            system = message("system", "\n\n".join([self.system_prompt, *(turn["content"] for turn in own)]))
-            conversation = conversation._replace(prompt=[system, *conversation.prompt[len(own) :]])
+            system_turns = leading_system(conversation.prompt)
+            system = message("system", "\n\n".join([self.system_prompt, *(turn["content"] for turn in system_turns)]))
+            conversation = conversation._replace(prompt=[system, *conversation.prompt[len(system_turns) :]])
         return self.encoder.prompt_ids(conversation)
 
     def check_prompts(self, job: Job) -> None:
@@ -182,7 +187,7 @@ class TeacherFiles:
                 )
 
     def load(self, job: Job) -> tuple[Role, Role, "Teacher"]:
-        """Loads the student, the student as it starts, and the teacher."""
+        """Loads the student, the student's start, and the teacher."""
         if self.base:
             check_disk(self.base)
             check_gpus(self.base, self.options_of(job), job.hardware.device, taken=student_bytes(job))
@@ -197,7 +202,7 @@ class TeacherFiles:
         else:
             role = start
         for network in (student.network, role.network):
-            if network.path == ForwardPath.OWN:  # its logits can't be computed from hidden states alone
+            if network.path == ForwardPath.OWN:  # the network's logits can't be computed from hidden states alone
                 raise UserError(f"this kit can't distil {network.config.model_type} models, whose head is their own.")
         return student, start, Teacher(self, role, student, job)
 
@@ -230,8 +235,8 @@ class Teacher:
         # Heads of one family are padded to different sizes.
         sizes = (role.network.config.vocab_size, student.network.config.vocab_size, files.shared_tokens)
         self.vocabulary = min(filter(None, sizes))
-        # If the two end their turns with different tokens, `order` swaps those in the teacher's distribution, so that
-        # the student learns to stop with its own.
+        # Teacher and student may end their turns with different tokens. `order` then swaps the two tokens in the
+        # teacher's distribution, so that the student learns to stop with its own token.
         self.order: Tensor | None = None
         endings = [end_of_turn_id(chat) for chat in (files.chat, job.chat)]
         if endings[0] != endings[1]:
@@ -241,11 +246,11 @@ class Teacher:
 
     @torch.no_grad()
     def states(self, episodes: Sequence[Episode], memory: MemoryPlan) -> list[Tensor]:
-        """Returns the teacher's state before each token of each episode, on the host. Logits would be far larger."""
+        """Returns the teacher's hidden state before each episode token, on the host. Logits would be far larger."""
         examples = []
         for episode in episodes:
             prompt = self.files.prompt_ids(episode.sample.conversation, episode.trajectory.prompt)
-            # The student may sample an id that the teacher lacks. The last id that both have stands in for it.
+            # The student may sample an id that the teacher lacks. The last shared id replaces such an id.
             response = np.minimum(episode.trajectory.ids, self.vocabulary - 1)
             examples.append(Example(prompt, (response,)))
         return memory.retrying(lambda: memory.per_token(self.role, examples, self.role.network.hidden_states))
@@ -258,7 +263,10 @@ class Teacher:
     def compare(
         self, student: Role, examples: Sequence[Example], states: Tensor, loss: Divergence = kl_divergence
     ) -> TokenFigures:
-        """Makes the student's pass over the examples, and compares it with the teacher's `states`, in chunks."""
+        """Runs the student on the examples, and compares its distributions with the teacher's, in chunks of tokens.
+
+        `states` are the teacher's hidden states for the same tokens.
+        """
 
         def figures_of(hidden: Tensor, teacher_hidden: Tensor, tokens: Tensor) -> Tensor:
             with torch.no_grad():

@@ -1,4 +1,4 @@
-"""Weights as decoding wants them: what each of its steps would repeat is done once."""
+"""Weights prepared for decoding, so that work which every step would repeat is done once."""
 
 import contextlib
 import functools
@@ -14,12 +14,12 @@ from src.model.network import Network
 from src.model.projections import Outputs, base_layer, computed_together, dense_weight, is_projection
 from src.patches import has_bf16_instructions, prepacked_linear
 
-COPY_SHARE = 0.25  # of free memory, that a second copy of the weights may take
+COPY_SHARE = 0.25  # the share of free memory that a second copy of the weights may take
 USUAL_ROWS = 32  # the batch size that a CPU's packed weights are laid out for
 
 
 def linear_function(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """Returns a function for this linear layer. On a CPU that supports its dtype, the weight is packed once."""
+    """Returns a function for this linear layer. The weight is packed once on a CPU that supports its dtype."""
     is_native = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and has_bf16_instructions())
     if weight.is_cpu and is_native and torch.backends.mkldnn.is_available():
         return prepacked_linear(weight, bias, USUAL_ROWS)
@@ -29,14 +29,15 @@ def linear_function(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], T
 def one_matrix(siblings: Sequence[nn.Module], dtype: torch.dtype) -> Outputs:
     """Returns a function that computes the outputs of all siblings, the layers that share an input, from one matrix.
 
-    In fp32 the LoRAs are merged into that matrix. Half precision would round a small update away, and so sample from
-    another policy. There the product also gives the LoRAs' low-rank states, and a second product adds their part.
+    In fp32 the LoRAs are merged into that matrix. In half precision, merging would round a small update away and so
+    change the policy. The LoRAs' A matrices then become further rows of the matrix, and a second product applies the
+    B matrices.
     """
     weights, biases, lora_as, lora_bs = [], [], [], []
     for sibling in siblings:
         base = base_layer(sibling)
         weight = dense_weight(base, dtype)
-        lora_b = weight.new_zeros(len(weight), 0)  # [outputs, rank]. It stays empty without an unmerged LoRA
+        lora_b = weight.new_zeros(len(weight), 0)  # [outputs, rank of the unmerged LoRAs]
         for factor in active_factors(sibling):
             if dtype == torch.float32:
                 weight = weight.addmm(factor.lora_b, factor.lora_a, alpha=factor.scale)
@@ -50,10 +51,10 @@ def one_matrix(siblings: Sequence[nn.Module], dtype: torch.dtype) -> Outputs:
     widths = [len(weight) for weight in weights]
     all_ranks = sum(map(len, lora_as))
     bias = None
-    if any(own is not None for own in biases):
-        filled = [
-            weight.new_zeros(len(weight)) if own is None else own for weight, own in zip(weights, biases, strict=True)
-        ]
+    if any(layer_bias is not None for layer_bias in biases):
+        filled = []
+        for weight, layer_bias in zip(weights, biases, strict=True):
+            filled.append(weight.new_zeros(len(weight)) if layer_bias is None else layer_bias)
         bias = F.pad(torch.cat(filled), (0, all_ranks)).to(dtype)
     rows = weights + lora_as  # stacked, [sum(widths) + all_ranks, inputs]
     linear = linear_function(torch.cat(rows) if len(rows) > 1 else rows[0].contiguous(), bias)
@@ -73,7 +74,8 @@ def one_matrix(siblings: Sequence[nn.Module], dtype: torch.dtype) -> Outputs:
 def unsharded(network: Network) -> Iterator[None]:
     """Gathers a sharded network's layers for the whole block.
 
-    FSDP would gather them in each pass, which all processes must join, but they decode for different numbers of steps.
+    FSDP would gather the layers in each pass. All processes would have to join every pass, but the processes decode
+    for different numbers of steps.
     """
     layers = network.layers if network.sharded else []
     for layer in layers:
@@ -95,7 +97,7 @@ def weight_count(layer: nn.Module) -> int:
 def weights_for_decoding(network: Network) -> Iterator[None]:
     """Inside the block, computes each group of layers that share an input, and the head, with `one_matrix`.
 
-    That takes a second copy of their weights, so it does nothing if memory is short.
+    The matrices are a second copy of the weights. If memory is too short for the copy, the layers stay as they are.
     """
     groups = list(network.siblings)
     head = network.model.get_output_embeddings()
@@ -105,6 +107,6 @@ def weights_for_decoding(network: Network) -> Iterator[None]:
     with contextlib.ExitStack() as patches:
         if copy_bytes < COPY_SHARE * free_memory(network.device):
             for siblings in groups:
-                # The first sibling to be called computes all outputs, and leaves the others' in `waiting`.
+                # The first sibling to be called computes all outputs, and leaves the other siblings' in `waiting`.
                 patches.enter_context(computed_together(siblings, one_matrix(siblings, network.dtype), waiting={}))
         yield

@@ -1,11 +1,11 @@
 """Sampled and scored responses, and what they say about a policy.
 
-An episode's draws are the uniform random numbers from which its tokens are sampled, one a token. A stream is the number
-that seeds them: the step's, or 0 for the held-out prompts.
+An episode's draws are the uniform random numbers from which its tokens are sampled, one per token. A stream is the
+number that seeds the draws: the step's number, or 0 for the held-out prompts.
 
-An item is one prompt of the data, and its group is the episodes that are sampled for it. A role is a network with
-some of its adapters active, such as the policy. A `Rollout` is an episode under way, and a `Sample` is a finished
-one as reward functions get it.
+An item is one prompt of the data, and a group is the episodes that are sampled for one item. A role, such as the
+policy, is a network with some of its adapters active. A `Rollout` is an episode under way, and a `Sample` is a finished
+episode in the form that reward functions get.
 """
 
 import contextlib
@@ -64,11 +64,11 @@ OWN_METRICS = {
 class Episode(NamedTuple):
     sample: Sample
     trajectory: Trajectory
-    ended: bool  # and was not cut off
+    ended: bool  # False if the episode was cut off
     rewards: list[float]  # one from each reward function or model
     reward: float  # their weighted sum, NaN where none applies
-    metrics: Mapping[str, float] = {}  # its turns and calls, and what reward functions have logged of its batch
-    extras: Mapping[str, Any] = {}  # what they have logged of it
+    metrics: Mapping[str, float] = {}  # counts of turns and tool calls, and what reward functions logged for the batch
+    extras: Mapping[str, Any] = {}  # what reward functions logged for this episode
 
     @property
     def response(self) -> Response:
@@ -77,7 +77,7 @@ class Episode(NamedTuple):
 
 
 def logged_metrics(log: RewardLog) -> dict[str, float]:
-    """Averages each metric that reward functions have logged. One with a name of the kit's gets a prefix."""
+    """Averages each metric that reward functions have logged. A name that the kit uses itself gets a prefix."""
     means = {}
     for name, values in log.metrics.items():
         is_taken = name in OWN_METRICS or name.startswith(("eval_", "reward_"))
@@ -130,16 +130,15 @@ class Rollouts:
         transformers.set_seed(int(generator.integers(2**32)))  # for a reward function that draws numbers
         return generator
 
-    def draws(self, items: int, stream: int) -> list[Tensor]:
-        """Returns the draws of this process's episodes.
+    def draws(self, item_count: int, stream: int) -> list[Tensor]:
+        """Returns the draws of each episode of this process's `item_count` items.
 
-        `items` is the number of this process's prompts. The draws depend on an episode's index in the whole batch, not
-        on the process.
+        The draws depend on an episode's index in the whole batch, not on the process.
         """
         group = self.rewards.group
         draws = []
         # `own_shard` gives each of n processes every nth prompt of the batch, starting at its rank.
-        indices_in_batch = itertools.islice(itertools.count(process_rank(), process_count()), items)
+        indices_in_batch = itertools.islice(itertools.count(process_rank(), process_count()), item_count)
         for item in indices_in_batch:
             for episode in range(item * group, (item + 1) * group):
                 generator = np.random.default_rng(np.random.SeedSequence([self.seed, stream], spawn_key=[episode]))
@@ -156,7 +155,7 @@ class Rollouts:
         return list(map(self.rollout, prompts, self.draws(len(items), stream)))
 
     def start_early(self, role: Role, items: Sequence[Item], stream: int) -> None:
-        """Lets an engine that can do so begin a later `collect` of these items in the background."""
+        """Starts sampling for a later `collect` of these items in the background, if the engine is able to."""
         self.engine.start_early(role, self.plain_rollouts(items, stream))
 
     def in_groups(self, parts: Iterable[T]) -> list[T]:
@@ -170,7 +169,7 @@ class Rollouts:
         has_ended = ids[-1] in self.engine.stop_ids
         text = self.chat.decode_after(prompt, ids[:-1] if has_ended else ids)
         prefill = item.conversation.prefill
-        # A prefill is the data's own start of the response. Without one, the template may have opened a <think>.
+        # A prefill is the data's own start of the response. Without a prefill, the prompt may end in an open <think>.
         prompt_end = "" if prefill else self.chat.last_text(prompt)
         return Sample(item.conversation, prompt, ids, text, without_thoughts(prompt_end, prefill + text))
 
@@ -204,9 +203,10 @@ class Rollouts:
         responses = (rollout.trajectory.ids for rollout in rollouts)
         return self.scored(rollouts, list(map(self.sample_of, self.in_groups(items), responses)))
 
-    def of_several_turns(self, role: Role, items: Sequence[Item], stream: int, shared: Dialogues) -> list[Episode]:
-        with shared.watching("The reset of --environment"):
-            dialogues = [shared.begin(item) for item in self.in_groups(items)]
+    def of_several_turns(self, role: Role, items: Sequence[Item], stream: int, factory: Dialogues) -> list[Episode]:
+        """Samples and scores episodes in which tools or an --environment reply. Each episode gets its own dialogue."""
+        with factory.watching("The reset of --environment"):
+            dialogues = [factory.begin(item) for item in self.in_groups(items)]
         prompts = [dialogue.prompt for dialogue in dialogues]
         rollouts = list(map(self.rollout, prompts, self.draws(len(items), stream), dialogues))
         self.play(role, rollouts)
@@ -214,14 +214,14 @@ class Rollouts:
         episodes = []
         for dialogue, episode in zip(dialogues, self.scored(rollouts, samples), strict=True):
             episodes.append(episode._replace(metrics={**episode.metrics, **dialogue.metrics()}))
-            shared.toolbox.take_back(dialogue.instance)
+            factory.toolbox.take_back(dialogue.instance)
         return episodes
 
     @torch.no_grad()
     def collect(self, role: Role, items: Sequence[Item], stream: int, *, label: str = "") -> list[Episode]:
         """Samples and scores a group of episodes for each item. A group stays in one process, and in order.
 
-        With a `label`, the first few are printed under it.
+        With a `label`, a few episodes are printed, each after the label.
         """
         self.seeded(stream)
         if self.dialogues:
@@ -247,10 +247,13 @@ class Rollouts:
     def per_sampled_token(
         self, role: Role, episodes: Sequence[Episode], compute: Callable[[list[Example]], Tensor]
     ) -> list[Tensor]:
-        """`compute` gives a number for each token after a prompt. Each episode gets those of its sampled tokens."""
+        """Returns, for each episode, the numbers that `compute` gives for the sampled tokens.
+
+        `compute` gives a number for every token after a prompt, including the environment's tokens.
+        """
         examples = [episode.trajectory.example for episode in episodes]
-        numbers = self.memory.retrying(lambda: self.memory.per_token(role, examples, compute))
-        return [own[episode.trajectory.is_sampled] for own, episode in zip(numbers, episodes, strict=True)]
+        by_episode = self.memory.retrying(lambda: self.memory.per_token(role, examples, compute))
+        return [values[episode.trajectory.is_sampled] for values, episode in zip(by_episode, episodes, strict=True)]
 
     def log_probs(self, role: Role, episodes: Sequence[Episode]) -> list[Tensor]:
         """Returns the log-probabilities of each episode's sampled tokens, from the training pass."""
@@ -275,7 +278,7 @@ class Rollouts:
     def summarize(self, episodes: Sequence[Episode], kl: Sequence[Tensor] | None) -> dict[str, float]:
         """Returns the metrics' means over the episodes of all processes.
 
-        `kl` has each episode's KL to the reference, by token. Its metric is the mean of the episodes' sums.
+        `kl` has each episode's KL to the reference, by token. The metric "kl" is the mean of the episodes' sums.
         """
         rows = gather(list(map(self.episode_metrics, episodes)))
         names = dict.fromkeys(name for row in rows for name in row)
@@ -291,7 +294,7 @@ class Rollouts:
         return metrics
 
     def described(self, episode: Episode) -> dict[str, Any]:
-        """The episode as a log has it."""
+        """Returns the episode's fields for a log: its response, rewards and messages."""
         sample = episode.sample
         line: dict[str, Any] = {"response": sample.text, "ended": episode.ended}
         if self.rewards.names:
@@ -312,11 +315,14 @@ class Rollouts:
         return self.by_prompt(self.rewards.score(samples, self.memory, self.progress).totals.tolist())
 
     def score_answers(self, items: Sequence[Item], answers: Sequence[Tokens]) -> list[float]:
-        """Returns the reward of one given answer for each item. It is repeated, since functions get whole groups."""
+        """Returns the reward of one given answer for each item.
+
+        Each answer is repeated, since reward functions get whole groups.
+        """
         return self.rescore(items, [self.in_groups([ids]) for ids in answers])
 
     def by_prompt(self, rewards: Iterable[float]) -> list[float]:
-        """Averages each group's known rewards. A group without any gives NaN."""
+        """Averages each group's known rewards. A group with no known reward gives NaN."""
         groups = chunked(rewards, self.rewards.group)
         return [math.nan if np.isnan(group).all() else mean_of_known(group) for group in groups]
 

@@ -22,14 +22,14 @@ SHOWN_PROMPT_END = 1000  # characters, in a message
 
 
 class Sample(NamedTuple):
-    """A response, as rewards get it."""
+    """A response, in the form that reward functions get."""
 
     conversation: Conversation
     prompt_ids: Tokens
     ids: Tokens
     text: str
-    answer: str  # the data's own start of the response (its prefill) and the text, without thoughts
-    # With tools or an environment: all messages after the prompt. The text and the answer are the last turn's.
+    answer: str  # the prefill (the data's own start of the response) plus `text`, without thoughts
+    # With tools or an environment: all messages after the prompt. `text` and `answer` are then the last turn's.
     turns: Sequence[Message] = ()
     instance: Instance | None = None  # the object of the --environment class that ran this episode
 
@@ -80,14 +80,15 @@ class Form(enum.Enum):
 
 
 TRL_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
-FINAL_ANSWERS = "final_answers"  # beyond TRL's keywords, for a function that names it
+FINAL_ANSWERS = "final_answers"  # our addition to TRL's keywords, given to a function with a parameter of this name
 VERL_RESPONSE_NAMES = ("solution_str", "predict_str", "model_output")
-# For a function that wants the right answer under a name of its library's, the first of these that a record has.
+# OpenRLHF's and verl's forms get the right answer from the first of these columns that a record has.
 TRUTH_COLUMNS = ("ground_truth", "reward_model.ground_truth", "labels", "label", "answer", "solution")
-# Our form goes by position, so it must not take a function whose names put other things in those places.
 PROMPT_NAMES = {"prompt", "prompts", "questions"}
 RESPONSE_NAMES = {"response", "responses", "completion", "completions", "outputs", "predictions", "generations"}
 TRUTH_NAMES = {"labels", "answer", "solution", "solutions", "references", "targets", "ground_truth", "ground_truths"}
+# Our form passes its arguments by position. For each position, these parameter names show that a function expects
+# something else there.
 MISPLACED = {
     "prompts": RESPONSE_NAMES | TRUTH_NAMES | {"answers", "samples"},
     "responses": PROMPT_NAMES | TRUTH_NAMES,
@@ -121,16 +122,16 @@ class Signature:
             return Form.VERL
         if "queries" in names and names & {"prompts", "labels"}:
             return Form.OPENRLHF
-        # TRL's name for the responses decides if it comes first. In a function with **kwargs it decides anywhere,
-        # unless `records`, a name of our form, is there too.
+        # A first parameter `completions` or `completion_ids` means TRL's form. With **kwargs, that parameter may be in
+        # any position, unless the function also has our form's `records`.
         may_be_anywhere = self.takes_any_name and "records" not in names
         deciding_names = self.names if may_be_anywhere else self.names[:1]
         if {"completions", "completion_ids"}.intersection(deciding_names):
             return Form.TRL
-        # Our form passes three arguments by position. TRL's passes its keywords and the data's columns by name.
+        # Our form passes three arguments by position. TRL's form passes its keywords and the data's columns by name.
         first_three = self.positional[:3]
-        trl_gives_them = {*TRL_KEYWORDS, FINAL_ANSWERS, *columns}.issuperset(first_three)
-        if self.takes_any_position or (len(first_three) == 3 and not trl_gives_them):
+        are_all_trl_names = {*TRL_KEYWORDS, FINAL_ANSWERS, *columns}.issuperset(first_three)
+        if self.takes_any_position or (len(first_three) == 3 and not are_all_trl_names):
             return Form.OURS
         return Form.TRL
 
@@ -139,7 +140,7 @@ class Signature:
         return {name: value for name, value in offered.items() if self.takes_any_name or name in self.names}
 
     def check(self, label: str, columns: Collection[str]) -> None:
-        """Refuses a function that would get other things than its names say, or no response at all."""
+        """Refuses a function whose parameters would not get what their names say, or would get no response."""
         try:
             self.try_binding(self.form(columns), columns)
         except TypeError as error:
@@ -157,7 +158,7 @@ class Signature:
                 if name in misplaced:
                     raise TypeError(f"it would get something else as {name!r}")
             return
-        # TRL's form also gets the data's columns, and verl's gets the response under the function's own name for it.
+        # TRL's form also passes the data's columns. verl's form passes the response under any of VERL_RESPONSE_NAMES.
         further = columns if form == Form.TRL else set(self.names).intersection(VERL_RESPONSE_NAMES)
         taken = self.taken(dict.fromkeys([*KEYWORDS[form], *further]))
         self.whole.bind(**taken)
@@ -166,25 +167,30 @@ class Signature:
 
 
 def truth_of(record: Record) -> Any:
-    """Returns the record's ground truth, from the first of TRUTH_COLUMNS that it has, or None."""
-    cells = (cell_at(record, name) for name in TRUTH_COLUMNS)
-    return next((cell for cell in cells if cell is not None), None)
+    """Returns the record's ground truth, from the first of TRUTH_COLUMNS that has a value, or None."""
+    for name in TRUTH_COLUMNS:
+        cell = cell_at(record, name)
+        if cell is not None:
+            return cell
+    return None
 
 
 def has_message_prompts(record: Record) -> bool:
     """Whether the record's prompt column holds chat messages, as opposed to a string."""
     cells = {column_name(name): cell for name, cell in record.items() if cell is not None}
-    prompt = next((cells[name] for name in PROMPT_COLUMNS if name in cells), "")
-    return isinstance(unpack_messages(prompt), list)
+    for name in PROMPT_COLUMNS:
+        if name in cells:
+            return isinstance(unpack_messages(cells[name]), list)
+    return False
 
 
 def plain_prompt(conversation: Conversation) -> str:
-    """Returns the prompt as text without a chat template, and then its prefill, the given start of the response."""
+    """Returns the prompt as text without a chat template, joined to the prefill (the given start of the response)."""
     return Chat.plain(conversation.prompt) + conversation.prefill
 
 
 def trl_arguments(samples: Sequence[Sample], trainer_state: object, log: RewardLog, *, as_messages: bool) -> Arguments:
-    """Builds the keywords that TRL's GRPOTrainer gives a reward: a list for each column of the data, and its own."""
+    """Builds the arguments that TRL's GRPOTrainer gives a reward: TRL's keywords, and a list for each data column."""
     conversations = [sample.conversation for sample in samples]
     records = [conversation.record for conversation in conversations]
     arguments: Arguments = {}
@@ -207,7 +213,7 @@ def trl_arguments(samples: Sequence[Sample], trainer_state: object, log: RewardL
 
 
 def openrlhf_arguments(samples: Sequence[Sample], chat: Chat) -> Arguments:
-    """Builds OpenRLHF's arguments: rendered prompts, and queries of a prompt and its response, with special tokens."""
+    """Builds OpenRLHF's arguments. A query is a rendered prompt plus its response. Special tokens are kept."""
     decode = chat.tokenizer.decode
     truths = [truth_of(sample.conversation.record) for sample in samples]
     return {

@@ -1,8 +1,10 @@
 """The decoder's cache: a strip of slots for each prompt and for each response, and attention over strips.
 
-A slot holds one token's key and value. A row is one sequence of a decoding step's batch, and a CUDA graph's fixed
-batch is filled up with idle rows. Several rows may read one prompt's strip: each then has one of that strip's seats,
-so that attention can run with the strips as its batch.
+A slot holds one token's key and value. A row is one sequence of a decoding step's batch. Idle rows pad the batch to a
+CUDA graph's fixed size, and the other rows are live.
+
+Several rows may read one prompt's strip. Each of these rows has a seat, its place among that strip's readers, so that
+attention can run with the strips as its batch.
 """
 
 import enum
@@ -18,7 +20,7 @@ from src.model.attention import AttentionSpec, additive_mask, attention_with_log
 from src.patches import Segments, flash_attention
 
 Array = TypeVar("Array", np.ndarray, Tensor)
-SLOT_MULTIPLE = 16  # which attention kernels want of a mask's width
+SLOT_MULTIPLE = 16  # attention kernels want a mask's width to be a multiple of this
 
 
 def whole_slots(count: int) -> int:
@@ -38,14 +40,16 @@ class Readers(NamedTuple, Generic[Array]):
 
     strip: Array  # [rows]
     length: Array  # [rows]: the strip's filled slots
-    position: Array  # [rows]: of the row's token, counted from the strip's first slot
-    run_starts: Array  # [rows + 1], filled up with the number of rows
-    seating: Array  # [strips, seats]: each strip's rows, filled up with row 0
-    seat: Array  # [rows]: its place in the flattened seating
+    position: Array  # [rows]: the position of the row's token, counted from the strip's first slot
+    run_starts: Array  # [rows + 1]: each run's first row, padded with the number of rows
+    seating: Array  # [strips, seats]: each strip's rows, padded with row 0
+    seat: Array  # [rows]: the row's place in the flattened seating
 
 
 class Strips:
-    """Equally long strips, each lent to one holder at a time. A kept tensor's first dimension is the strip.
+    """Equally long strips, each lent to one holder (a prompt or a response) at a time.
+
+    Each of `tensors` has the strips as its first dimension.
 
     strip 0:  k k k k k . . .      k is a token's key and value, and . is free
     strip 1:  k k . . . . . .
@@ -68,7 +72,7 @@ class Strips:
         self.strip_of[holders] = -1
 
     def drop_free(self) -> None:
-        """Shrinks every tensor to the strips that are in use, and renumbers those."""
+        """Shrinks every tensor to the strips that are in use, and renumbers the strips."""
         holders = np.flatnonzero(self.strip_of >= 0)
         for name, tensor in self.tensors.items():
             self.tensors[name] = tensor.index_select(0, to_device([self.strip_of[holders]], tensor.device))
@@ -77,30 +81,31 @@ class Strips:
         self.free = []
 
     def tensor(self, name: Entry, like: Tensor, *, has_slots: bool = False) -> Tensor:
-        """Returns the tensor of that name, [strips, ...] or [strips, slots, ...]. The first call makes it of zeros.
+        """Returns the tensor of that name, [strips, ...] or [strips, slots, ...]. The tensor starts as zeros.
 
-        `like` is [entries, ...], and gives the further dimensions, the dtype and the device.
+        `like` gives the dtype, the device, and all dimensions after its first.
         """
         if name not in self.tensors:
             leading = (self.count, self.capacity) if has_slots else (self.count,)
             self.tensors[name] = like.new_zeros(*leading, *like.shape[1:])
         return self.tensors[name]
 
-    def write(self, name: Entry, slots: Tensor, entries: Tensor) -> Tensor:
-        """Stores the entries at `slots`, which are numbered through all strips. Returns that name's whole tensor."""
-        stored = self.tensor(name, entries, has_slots=True)
-        stored.flatten(0, 1).index_copy_(0, slots.to(entries.device), entries)
+    def write(self, name: Entry, slots: Tensor, states: Tensor) -> Tensor:
+        """Stores the states at `slots`, which are numbered through all strips. Returns that name's whole tensor."""
+        stored = self.tensor(name, states, has_slots=True)
+        stored.flatten(0, 1).index_copy_(0, slots.to(states.device), states)
         return stored
 
     def readers(
         self, holders: np.ndarray, *, lengths: np.ndarray, positions: np.ndarray, rows: int, seats: int
     ) -> Readers[np.ndarray]:
-        """The first rows read their holders' strips. The idle ones after them read one slot of the last strip.
+        """Returns which strip each of a step's `rows` reads. `seats` is the most rows that read one strip.
 
-        `seats` is the most rows that read one strip.
+        The live rows come first, and `holders`, `lengths` and `positions` have a value for each live row. A live row
+        reads its holder's strip. An idle row reads one slot of the last strip.
         """
         strips = self.strip_of[holders]
-        live = np.arange(len(strips))  # the rows that aren't idle
+        live = np.arange(len(strips))
         starts_run = np.diff(strips, prepend=-1) != 0
         live_starts = live[starts_run]
         run_of_row = starts_run.cumsum() - 1
@@ -124,7 +129,7 @@ class Strips:
 
 
 class AttentionKernel(enum.StrEnum):
-    """For decoding, the fastest first. A layer that doesn't suit one takes the next."""
+    """For decoding, the fastest first. A layer that doesn't suit a kernel takes the next kernel."""
 
     FLASH = "flash attention"  # reads only the filled slots
     MASKED = "fused attention"
@@ -132,14 +137,17 @@ class AttentionKernel(enum.StrEnum):
 
 
 class PartialAttention(NamedTuple):
-    """Over some of the keys. The query heads that share a key head count as tokens, so its keys are read once."""
+    """Attention over some of the keys.
+
+    Query heads that share a key head are laid out like tokens, so that the key head's keys are read only once.
+    """
 
     output: Tensor  # [rows, query heads of a key head, key heads, size]
     log_sum: Tensor  # [rows, query heads of a key head, key heads], of the exponentials of the scores
 
 
 class StripReader:
-    """Attention over one kind of strips during one step. What all layers need alike is worked out once."""
+    """Attention over the prompts' or the responses' strips during one step. Layers share the masks and segments."""
 
     def __init__(self, readers: Readers[Tensor], capacity: int, span: int) -> None:
         """Without flash attention, the first `span` slots of every strip are read."""
@@ -162,7 +170,7 @@ class StripReader:
         return self.known_masks[key]
 
     def first_visible(self, window: int | None) -> Tensor:
-        """Returns the first slot of its strip that each row attends to, [rows].
+        """Returns the first slot that each row attends to, counted within the row's strip, [rows].
 
         Each row sees at least its strip's last token, since no kernel copes with a row that sees nothing.
         """
@@ -171,31 +179,31 @@ class StripReader:
         return torch.minimum(self.readers.position + 1 - window, self.readers.length - 1).clamp(min=0)
 
     def is_out_of_sight(self, window: int) -> Tensor:
-        """Whether each row's whole strip lies before its window, [rows]."""
+        """Whether each row's whole strip lies before the row's window, [rows]."""
         return self.readers.position + 1 - window >= self.readers.length
 
     def make_segments(self, window: int | None, group: int, device: torch.device) -> Segments:
-        """Tells flash attention which slots each run of rows reads. `group` is the query heads of a key head."""
+        """Tells flash attention which slots each run of rows reads. `group` is the query heads per key head."""
         readers = self.readers
         rows, seats = len(readers.strip), readers.seating.shape[1]
         run_starts = readers.run_starts
         if window:  # each row is a run of its own, since each sees other slots
             run_starts = torch.arange(rows + 1, device=run_starts.device)
-        # Each run's first row. `run_starts` is filled up with `rows`, which gives empty runs and is no valid index.
-        leaders = run_starts.clamp(max=rows - 1)
-        first = self.first_visible(window)
+        # The padding of `run_starts` makes empty runs. Its value, `rows`, is no valid index.
+        first_row_of_run = run_starts.clamp(max=rows - 1)
+        first_slot = self.first_visible(window)
         return Segments(
             query_starts=(run_starts * group).to(device, torch.int32),
-            key_starts=(readers.strip * self.capacity + first)[leaders].to(device, torch.int32),
+            key_starts=(readers.strip * self.capacity + first_slot)[first_row_of_run].to(device, torch.int32),
             longest_query=group if window else group * seats,
             longest_key=self.capacity,
-            key_counts=(readers.length - first)[leaders[:-1]].to(device, torch.int32),
+            key_counts=(readers.length - first_slot)[first_row_of_run[:-1]].to(device, torch.int32),
         )
 
     def make_mask(self, window: int | None, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Returns the additive mask of the slots that each row sees, [strips, 1, seats x group, span].
 
-        `group` is the query heads of a key head.
+        `group` is the query heads per key head.
         """
         seating = self.readers.seating[:, :, None]
         slots = torch.arange(self.span, device=seating.device)
@@ -205,7 +213,11 @@ class StripReader:
     def attend(
         self, query: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec, kernel: AttentionKernel
     ) -> PartialAttention:
-        """The query is laid out like the output. Keys and values are [strips, slots, key heads, size]."""
+        """Returns each row's attention over its strip.
+
+        The query is [rows, query heads of a key head, key heads, size]. Keys and values are [strips, slots, key heads,
+        size].
+        """
         rows, group = query.shape[:2]
         if kernel == AttentionKernel.FLASH and not spec.cap and has_flash_attention(query, values):
             segments = self.segments(spec.window, group, query.device)
@@ -242,6 +254,6 @@ def merged_attention(first: PartialAttention, second: PartialAttention, sinks: T
         log_sum = torch.logaddexp(first.log_sum, second.log_sum)
         _, group, key_heads = log_sum.shape
         sinks = sinks.view(key_heads, group).T  # laid out like a row of `log_sum`
-        keys_share = F.sigmoid(log_sum - sinks)  # of the softmax. The rest goes to the sink, which has no value
+        keys_share = F.sigmoid(log_sum - sinks)  # of the softmax. The sink gets the rest, and adds no output
         output = output * keys_share[..., None].to(output.dtype)
     return output.transpose(1, 2)

@@ -25,7 +25,7 @@ RECIPE_STATE_NAMES = {
 
 
 def unlisted_files(folder: Path) -> list[str]:
-    """Lists the result's files in a folder whose run.json doesn't name them."""
+    """Lists the result's files in a folder whose run.json has no list of files."""
     names = []
     for pattern in FORMER_FILES:
         names += [path.relative_to(folder).as_posix() for path in folder.glob(pattern)]
@@ -33,13 +33,13 @@ def unlisted_files(folder: Path) -> list[str]:
 
 
 def upgraded_settings(saved: Settings, options: Options, folder: Path) -> Settings:
-    """Returns the content of a run.json, with the entries added that the release which wrote it lacked.
+    """Returns the content of a run.json, plus the entries that earlier releases didn't write.
 
-    Up to 0.3.0, it lacked:
+    Up to 0.3.0, run.json lacked:
     - `exact_prompts`. True keeps the train/held-out split of that time, where only identical prompts stayed together.
-    - "the edited script", the training script's hash if the user has edited it. None takes it to be unedited.
+    - "the edited script", the hash of a training script that the user has edited. None means unedited.
 
-    Up to 0.2.0, it also lacked:
+    Up to 0.2.0, run.json also lacked:
     - `date`, which a chat template prints as today's date. The day on which a run.json was last written stands in.
     - `defaults`, the flags that the user left unset. A flag counts as unset if it has 0.2.0's default value.
     """
@@ -66,8 +66,8 @@ def former_defaults(options: Options) -> Settings:
 def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
     """Upgrades a checkpoint's state.pt.
 
-    Up to 0.3.0 it lacked `step_size`, the learning rate's state, and `candidates`, the held-out scores and best
-    weights. It had a `peak_rate` only where the run had lowered its rate.
+    Up to 0.3.0, state.pt lacked `step_size` (the learning rate's state) and `candidates` (the held-out scores and best
+    weights). The recipe's state had a `peak_rate` only where the run had lowered its rate.
     """
     if "step_size" in state:
         return state
