@@ -1360,17 +1360,16 @@ VALUE_START = re.compile(r"[^\s,]")
 
 
 def read_json(file: TextIO, wanted: Selection) -> Iterator[Any]:
-    """Yields the records of a JSON or JSONL file. Of an object that holds splits, it takes the wanted one."""
+    """Yields the records of a JSON or JSONL file. If the file holds splits, only the `wanted` split is read."""
     values = json_values(file)
     head = list(itertools.islice(values, 2))  # enough to tell whether the file is one value
-    is_one_object = len(head) == 1 and isinstance(head[0], dict)
-    whole_file = head[0] if is_one_object else {}
-    if holds_splits(whole_file):
-        yield from whole_file[wanted.pick(whole_file)]
+    lone_object = head[0] if len(head) == 1 and isinstance(head[0], dict) else None
+    if lone_object and holds_splits(lone_object):
+        yield from lone_object[wanted.pick(lone_object)]
         return
     wanted.refuse_split()  # raises an error only if the user has asked for a split
-    if whole_file:
-        yield from unwrap(whole_file)
+    if lone_object:
+        yield from unwrap(lone_object)
         return
     for value in itertools.chain(head, values):
         if isinstance(value, list):
@@ -1380,7 +1379,7 @@ def read_json(file: TextIO, wanted: Selection) -> Iterator[Any]:
 
 
 def json_values(file: TextIO) -> Iterator[Any]:
-    """Parses one JSON value a line. From the first line that isn't one, it parses the rest of the file as a whole."""
+    """Parses one JSON value a line. From the first line that fails to parse, the rest is parsed as one text."""
     lines_before = 0
     try:
         for line in file:
@@ -1389,6 +1388,7 @@ def json_values(file: TextIO) -> Iterator[Any]:
                     yield json.loads(line)
             except json.JSONDecodeError:
                 yield from values_in_text((line + file.read()).rstrip())
+                return
             lines_before += 1
     except json.JSONDecodeError as error:
         where = f"line {lines_before + error.lineno}, column {error.colno}"
@@ -3760,15 +3760,16 @@ def split_at_last_answer(turns: list[Message], given_turns: int) -> SingleAnswer
 # ---- src/data/cutting.py ---------------------------------------------------------------------------------------------
 # Fitting a prompt and its answers into the length limits.
 #
-# A prompt is plain if it doesn't go through a chat template. A header is what the template writes to open a turn.
+# A prompt is plain if it doesn't go through a chat template. A header is what the template writes to open a turn. An
+# exchange is a user's turn with all that follows, up to the user's next turn.
 
-QUESTION_SHARE = 1 / 4  # of a prompt's limit. A system message is left out if it leaves the question less
-MANY_TURNS = 8  # with more turns, the first to keep is found by bisection, since each try renders all that is left
+QUESTION_SHARE = 1 / 4  # of a prompt's limit. A system message is dropped if the question would be cut to less
+MANY_TURNS = 8  # longer prompts drop their old exchanges by bisection, since each try renders all remaining turns
 
 
 class Fitted(NamedTuple):
     example: Example
-    cuts: list[str]  # what was cut, as the user is told it
+    cuts: list[str]  # notes for the user, such as "prompt cut"
 
 
 def shorten(chat: Chat, conversation: Conversation, ids: list[int], limit: int, lead: str = "") -> list[int]:
@@ -3780,7 +3781,7 @@ def shorten(chat: Chat, conversation: Conversation, ids: list[int], limit: int, 
         shortened = shorten_turns(chat, conversation, ids, limit, lead)
         if shortened is not None:
             return shortened
-    # Plain text keeps its end, whatever that is, and so does a prompt whose template alone is too long.
+    # The prompt is plain, or its template alone is too long. Only the BOS and the last tokens are kept.
     bos = ids[:1] if ids[0] == chat.tokenizer.bos_token_id else []
     room = limit - len(bos)
     if room <= len(chat.encode_one(chat.header)):
@@ -3811,7 +3812,7 @@ def shorten_turns(chat: Chat, conversation: Conversation, ids: list[int], limit:
     if len(turns) > MANY_TURNS:
         starts = exchange_starts(turns)
         first_to_fit = bisect.bisect_left(starts, True, key=lambda start: len(tokens(system + turns[start:])) <= limit)
-        start = starts[max(first_to_fit - 1, 0)]  # a part of the exchange before it may fit too
+        start = starts[max(first_to_fit - 1, 0)]  # one exchange earlier, since a part of that exchange may fit too
         turns = turns[start:]
         ids = tokens(system + turns)
     has_room = limit > overhead
@@ -3828,7 +3829,7 @@ def has_content(turns: list[Message]) -> bool:
 
 
 def exchange_starts(turns: list[Message]) -> list[int]:
-    """Returns the index at which each exchange starts. An exchange lasts until the user's next turn."""
+    """Returns the index at which each exchange starts."""
     return [index for index, turn in enumerate(turns) if index == 0 or turn["role"] == "user"]
 
 
@@ -3840,14 +3841,14 @@ def without_first_tokens(chat: Chat, text: str, count: int) -> tuple[str, int]:
     if not count:
         return text, 0
     _, end = offsets[count - 1]
-    return text[max(end, 1) :], 0  # a token may cover no character, and the cut must get somewhere
+    return text[max(end, 1) :], 0  # at least one character goes, even if the cut tokens cover none
 
 
 def remove_oldest(chat: Chat, turns: list[Message], count: int, instruction: str) -> list[Message]:
-    """Removes up to `count` tokens from the oldest exchange, and drops it once it is empty, unless it is the last.
+    """Removes up to `count` tokens from the oldest exchange. An emptied exchange is dropped, unless it is the last.
 
-    `instruction` is the question of a record that also has an `input`, as in Alpaca, or else "". In its turn, the
-    text before it is cut first, then the text after it, and the instruction itself last.
+    `instruction` is the question of a record that also has an `input`, as in Alpaca, or else "". Within a turn, the
+    text before the instruction is cut first, then the text after the instruction, and the instruction itself last.
     """
     starts = exchange_starts(turns)
     end = starts[1] if len(starts) > 1 else len(turns)
@@ -3902,7 +3903,7 @@ def fit_example(
 def cut_answer(chat: Chat, ids: list[int], room: int) -> list[int]:
     """Cuts an answer to `room` tokens. A cut answer has no EOS or end-of-turn token.
 
-    Some templates write a line break after that token, so it may lie within `room`. It is removed then too.
+    Such a token is removed even if it fits in `room`, as when the cut only takes a template's final line break.
     """
     if len(ids) <= room:
         return ids
@@ -3912,7 +3913,7 @@ def cut_answer(chat: Chat, ids: list[int], room: int) -> list[int]:
 def with_lengths(options: Options, context: int, length: int, prompt_share: float) -> Options:
     """Fills in the length limits that the user didn't give, shrunk to fit the model's `context` of tokens.
 
-    `length` is the script's default for --max-length, and --max-prompt-length is `prompt_share` of --max-length.
+    By default, --max-length is `length`, and --max-prompt-length is `prompt_share` of --max-length.
     """
     options = options.fill(max_length=min(length, context))
     options = options.fill(max_prompt_length=max(int(prompt_share * options.data.max_length), 1))
@@ -7398,13 +7399,13 @@ def chunked_figures(figures_of: Chunkwise, hidden: Tensor, *others: Tensor, voca
 
 
 # ---- src/model/packing.py --------------------------------------------------------------------------------------------
-# Hooks through which a model's layers hand the operations that mix tokens to a packed row, or to a cache.
+# Hooks that let a packed row, or a cache, take over a model's token-mixing operations.
 #
-# A packed `Row` holds several sequences side by side, which attention, convolution and recurrence must keep apart.
+# A packed `Row` holds several sequences side by side. Attention, convolution and recurrence must keep them apart.
 
 
 class Mixer(Protocol):
-    """Computes the operations that mix tokens. The layers get it as `row`, among the model's keyword arguments."""
+    """Computes the operations that mix tokens. The layers get their mixer as the keyword argument `row`."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor: ...
 
@@ -7439,7 +7440,7 @@ def packed_delta_net(
         return forward(hidden_states, **options)
     batch_and_tokens = hidden_states.shape[:2]
 
-    # These two take the arguments of the transformers functions that they replace below. The `row` gets flat tokens.
+    # These two stand in for functions of transformers. They flatten [batch, tokens] into one dimension for the `row`.
     def convolve(convolution: nn.Conv1d, channels_first: Tensor, *_: object, activation: str) -> Tensor:
         outputs = row.convolve(convolution, channels_first.mT.flatten(0, 1))
         return ACT2FN[activation](outputs).unflatten(0, batch_and_tokens).mT
@@ -7454,14 +7455,17 @@ def packed_delta_net(
 
 
 def last_layer_forward(mlp: nn.Module, forward: Forward, *inputs: Any, **options: Any) -> Any:
-    """Runs the last layer's MLP only on the tokens that predict an answer, since nothing attends to its output."""
+    """Runs the last layer's MLP only on the predictors, the tokens whose states predict an answer's tokens.
+
+    No later layer attends to the other tokens, so their outputs are never read.
+    """
     row = options.get("row")
     if not isinstance(row, Row):  # in decoding or on an unpacked path, the MLP runs on all tokens
         return forward(*inputs, **options)
 
     def on_predictors(mlp_forward: Forward, hidden_states: Tensor, *others: Any, **named: Any) -> Any:
-        """Returns the MLP's output at the tokens that predict an answer, and zeros at all others."""
-        if others or named:  # these may have an entry for every token, so none can be left out
+        """Returns the MLP's output at the predictors, and zeros at all other tokens."""
+        if others or named:  # further arguments may have an entry for every token, so no token can be left out
             return mlp_forward(hidden_states, *others, **named)
         indices = row.distinct_predictors.to(hidden_states.device)
         output = mlp_forward(hidden_states.index_select(1, indices))
@@ -7476,10 +7480,11 @@ def last_layer_forward(mlp: nn.Module, forward: Forward, *inputs: Any, **options
 # ---- src/model/projections.py ----------------------------------------------------------------------------------------
 # Siblings, the linear layers that read the same input (such as q, k and v), computed together with their LoRAs.
 #
-# Below a few thousand tokens a GPU waits for Python, so what counts here is the number of operators.
+# Below a few thousand tokens a GPU waits for Python, so what counts here is the number of operators. A sibling's place is
+# its index among the siblings.
 
 Outputs = Callable[[Tensor], Sequence[Tensor]]  # from an input, [tokens, width], to each sibling's output
-Waiting = dict[int, tuple[Tensor, Tensor]]  # by a sibling's place: the input, and the output that it has not fetched
+Waiting = dict[int, tuple[Tensor, Tensor]]  # a sibling's place -> (the input, the output that is not yet fetched)
 
 
 def base_layer(layer: nn.Module) -> Any:
@@ -7487,13 +7492,13 @@ def base_layer(layer: nn.Module) -> Any:
 
 
 def is_projection(layer: Any) -> bool:
-    """A plain or an NF4 matrix, with a plain LoRA or none."""
+    """Whether the layer is a linear one, unquantized or NF4, with a plain LoRA or none."""
     base = layer.base_layer if is_plain_lora(layer) else layer
     return type(base) in (nn.Linear, Conv1D) or type(base).__name__ == "Linear4bit"
 
 
 def dense_weight(base: Any, dtype: torch.dtype) -> Tensor:
-    """Returns a layer's weight as a plain matrix, [outputs, inputs], dequantized if it is NF4."""
+    """Returns a layer's weight as a dense matrix, [outputs, inputs], dequantized if it is NF4."""
     weight = base.weight
     if isinstance(base, Conv1D):
         weight = weight.T
@@ -7513,7 +7518,7 @@ def find_siblings(layers: Sequence[nn.Module], run_pass: Callable[[], object]) -
         inputs.setdefault(projection, arguments[0])
 
     def watch(owner: nn.Module) -> None:
-        """Hooks every projection below `owner`, except those inside another kind of PEFT layer, such as a DoRA."""
+        """Hooks every projection below `owner`, except inside PEFT layers that aren't plain LoRAs, such as DoRAs."""
         for child in owner.children():
             if is_projection(child):
                 owners[child] = owner
@@ -7534,7 +7539,7 @@ def find_siblings(layers: Sequence[nn.Module], run_pass: Callable[[], object]) -
 
 @contextlib.contextmanager
 def computed_together(siblings: Sequence[nn.Module], compute: Outputs, waiting: Waiting) -> Iterator[None]:
-    """The first sibling to get an input computes the outputs of all, and the others pick theirs up from `waiting`."""
+    """The first sibling to get an input computes all outputs. The others then fetch their outputs from `waiting`."""
 
     def forward(place: int, x: Tensor) -> Tensor:
         is_computed = place in waiting and waiting[place][0] is x
@@ -7551,14 +7556,14 @@ def computed_together(siblings: Sequence[nn.Module], compute: Outputs, waiting: 
 
 
 class StackedLora:
-    """One adapter's part in some siblings, as a copy in the compute type.
+    """A copy, in the compute type, of one adapter's LoRA weights in a group of siblings.
 
-    The A's are stacked, so that one product gives every sibling's low-rank states. Each B is times its scale.
+    The A's are stacked, so that one product gives every sibling's low-rank states. Each B is multiplied by its scale.
     """
 
     @torch.no_grad()
     def __init__(self, siblings: Sequence[Any], name: str, dtype: torch.dtype) -> None:
-        # A place is a sibling's index. Only some siblings may have this adapter.
+        # Some siblings may lack this adapter.
         self.places = [place for place, sibling in enumerate(siblings) if name in sibling.lora_A]
         self.factors = [factor_of(siblings[place], name) for place in self.places]
         self.weights = [factor.lora_a for factor in self.factors] + [factor.lora_b for factor in self.factors]
@@ -7572,7 +7577,7 @@ class StackedLora:
         self.flat_gradient = self.lora_a.new_empty(sum(self.sizes) if self.trains else 0)
 
     def add_to(self, outputs: Sequence[Tensor], x: Tensor) -> Tensor:
-        """Adds this adapter's part to the siblings' outputs in place, and returns its low-rank states."""
+        """Adds the LoRAs' outputs to the siblings' `outputs`, and returns the low-rank states, [tokens, all ranks]."""
         low_rank = F.linear(x, self.lora_a)
         for place, states, lora_b in zip(self.places, low_rank.split(self.ranks, 1), self.lora_bs, strict=True):
             outputs[place].addmm_(states, lora_b.T)
@@ -7612,7 +7617,7 @@ def refresh_copies(loras: Sequence[StackedLora]) -> None:
 def project(x: Tensor, bases: Sequence[nn.Module], loras: Sequence[StackedLora]) -> tuple[list[Tensor], list[Tensor]]:
     """Returns each sibling's output, and each adapter's low-rank states.
 
-    Each base layer keeps a product of its own. With one joint output, the backward pass would have to join the
+    The base layers' weights are not stacked. With one joint output, the backward pass would have to join the
     gradients, and the following operators would get slices.
     """
     outputs = [base.forward(x) for base in bases]
@@ -7620,19 +7625,22 @@ def project(x: Tensor, bases: Sequence[nn.Module], loras: Sequence[StackedLora])
 
 
 class Projecting(torch.autograd.Function):
-    """`project`, whose input gradient adds up in one tensor, and whose LoRA gradients go to the fp32 weights."""
+    """`project` with a backward pass of its own.
+
+    The input's gradient adds up in one tensor. The LoRAs' gradients go to the fp32 weights, not to the stacked copies.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, bases: Sequence[nn.Module], loras: Sequence[StackedLora], *_: Tensor
     ) -> tuple[Tensor, ...]:
-        """The further arguments are the weights of those `loras` that train."""
+        """`*_` are the trainable weights of the `loras`, passed so that autograd gives them their gradients."""
         outputs, low_ranks = project(x, bases, loras)
         ctx.bases = bases
         ctx.loras = loras
         ctx.save_for_backward(x, *low_ranks)
         # An output may be a view, as Conv1D's is, and autograd forbids in-place changes to a view that a Function
-        # returns. Detached, it no longer counts as one.
+        # returns. A detached output no longer counts as a view.
         return tuple(output.detach() for output in outputs)
 
     @staticmethod
@@ -7666,7 +7674,7 @@ class JoinedLoras:
         self.waiting: Waiting = {}
 
     def select(self, adapters: Sequence[str]) -> list[StackedLora]:
-        """Selects those of the named adapters that these siblings have. Returns their copies, for `refresh_copies`."""
+        """Selects the `adapters`, skipping any that no sibling has. Returns the selection, for `refresh_copies`."""
         self.selected = [self.loras[name] for name in adapters if name in self.loras]
         return self.selected
 
@@ -8401,7 +8409,7 @@ def target_names(model: Any, paths: list[str]) -> list[str]:
 class Role(NamedTuple):
     """A network with some of its adapters active, as the policy, the reference, the reward or the value.
 
-    With a head, it maps the state at a token to a number.
+    The `head`, if there is one, maps a token's hidden state to a number.
     """
 
     network: Network
@@ -8413,7 +8421,7 @@ class Role(NamedTuple):
         return self.network
 
     def make_way_for(self, other: "Role") -> None:
-        """Moves this role's network to the host if `other` doesn't share it, as with a full fine-tune's reference."""
+        """Moves this role's network to the host, unless `other` uses the same network."""
         if self.network is not other.network:
             self.network.park()
 
@@ -8428,7 +8436,7 @@ class Role(NamedTuple):
     def last_numbers(self, examples: Sequence[Example]) -> Tensor:
         """Returns the head's output after each answer's last token, [answers].
 
-        That token is found by length: a search for padding would stop early where pad is EOS.
+        The last token is found by length: a search for padding would stop early where pad is EOS.
         """
         # A pass gives the state before each answer token. A dummy token is appended to get the state after the last.
         longer = [Example(prompt, tuple(np.append(answer, 0) for answer in answers)) for prompt, answers in examples]
@@ -8438,7 +8446,7 @@ class Role(NamedTuple):
 
 
 def make_head(network: Network, weight: Tensor | None, name: str, *, train: bool) -> nn.Linear:
-    """Builds a linear head with one output. Without a `weight`, it starts at zero. `name` is for error messages."""
+    """Builds a linear head with one output. Its weight is `weight`, or else zero. `name` is for error messages."""
     width = getattr(network.config, "word_embed_proj_dim", network.config.hidden_size)  # OPT projects its output
     head = nn.Linear(width, 1, bias=False, device=network.device)
     if weight is not None and weight.shape != head.weight.shape:
@@ -13866,7 +13874,7 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
 # Detecting that a user has edited a training script, so that the edited script won't resume the original's runs.
 
-RELEASED_SCRIPTS: list[str] = ['8ca2f12ab993243d', '105ae4bcf57ae5f4', '3ebdaddcec9f5960', 'b6b3363115e702f5', 'cfa53d10ac85a19b', 'bf5c91f6897fec66', 'b6f161a9aca6139f', 'af142fb39fe8f74a']  # the scripts' hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['8ca2f12ab993243d', '105ae4bcf57ae5f4', '3ebdaddcec9f5960', '80cb539de6d2418a', 'cfa53d10ac85a19b', 'bf5c91f6897fec66', 'b6f161a9aca6139f', 'f37ed27dbf7e2bd9']  # the scripts' hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:
@@ -14124,13 +14132,13 @@ def export_job_result(job: Job, role: Role, files: JsonFiles) -> Write:
 # ---- src/rollout/classifiers.py --------------------------------------------------------------------------------------
 # Reward and value models: sequence classifiers, or adapters of them.
 
-REWARD_NOTES = "reward_config.json"  # how train_reward.py held its base, and the pad token that its scores skip
-ENCODER_HEAD_KEYS = (".classifier.weight", ".classifier.out_proj.weight")  # as they end
-MOST_REWARD_TOKENS = 10**7  # a tokenizer without a limit reports one too large for its own truncation
+REWARD_NOTES = "reward_config.json"  # train_reward.py's --quantize and --raw, and the pad token that scores skip
+ENCODER_HEAD_KEYS = (".classifier.weight", ".classifier.out_proj.weight")  # the keys' endings
+MOST_REWARD_TOKENS = 10**7  # a tokenizer without a limit reports a length that is too large for truncation
 
 
 def reward_notes(adapter: Adapter | None) -> dict[str, Any]:
-    """Returns what train_reward.py has noted in the adapter's REWARD_NOTES file, or nothing without that file."""
+    """Returns what train_reward.py has noted in the adapter's REWARD_NOTES file, or {} if there is no such file."""
     if not (adapter and adapter.source):
         return {}
     path = adapter.source.file(REWARD_NOTES)
@@ -14138,7 +14146,7 @@ def reward_notes(adapter: Adapter | None) -> dict[str, Any]:
 
 
 def read_if_adapter(name: str, flag: str, options: ModelOptions) -> Adapter | None:
-    """Reads `name` as an adapter with a base of its own, or returns None if it has no adapter_config.json."""
+    """Reads `name` as an adapter whose base may differ from --base. Returns None without an adapter_config.json."""
     source = Source(name, dict(options.commits).get(name), flag, trust_remote_code=False)
     if not source.file("adapter_config.json"):
         return None
@@ -14149,7 +14157,7 @@ class Classifier:
     """The files of a reward or value model, which are checked before any weights load."""
 
     def __init__(self, name: str, flag: str, options: ModelOptions) -> None:
-        """`name` is a folder or a Hub name, and `flag` is the command-line flag that gave it."""
+        """`name` is a folder or a Hub name, and `flag` is the command-line flag that gave the name."""
         self.name = f"{flag} {name}"
         self.options = options
         self.adapter = read_if_adapter(name, flag, options)
@@ -14160,18 +14168,18 @@ class Classifier:
         self.sources = [self.base]
 
         self.head: Tensor | None = None  # the weight of the adapter's `score` layer, which is a decoder's head
-        heads = []  # the head weights in the adapter, an encoder's or a decoder's, each [labels, width]
+        label_weights = []  # of any head in the adapter, an encoder's or a decoder's, each [labels, width]
         if self.adapter:
             if self.adapter.source:
                 self.sources.append(self.adapter.source)
-            heads = [weight for key, weight in self.adapter.weights.items() if key.endswith(ENCODER_HEAD_KEYS)]
+            label_weights = [weight for key, weight in self.adapter.weights.items() if key.endswith(ENCODER_HEAD_KEYS)]
             if HEAD_KEY in self.adapter.weights:
-                heads.append(self.adapter.weights[HEAD_KEY])
+                label_weights.append(self.adapter.weights[HEAD_KEY])
                 self.adapter, self.head = self.adapter.without_head()
         classes = self.base.whole_config.architectures or []
-        self.has_head = bool(heads) or any("Classif" in each or "Reward" in each for each in classes)
+        self.has_head = bool(label_weights) or any("Classif" in each or "Reward" in each for each in classes)
         self.config = self.base.config
-        self.labels = len(heads[0]) if heads else self.config.num_labels
+        self.labels = len(label_weights[0]) if label_weights else self.config.num_labels
 
     def tokenizer(self) -> Any:
         return tokenizer_source(self.base, self.sources[-1]).tokenizer()
@@ -14192,7 +14200,7 @@ class Classifier:
     def load(self, device: torch.device, quantize: str) -> tuple[Adapters, Tensor | None]:
         """Loads the model, and returns it with its head's weight, [labels, width].
 
-        The weight is None without a head, and for a head that is not a decoder's linear layer without a bias.
+        The weight is returned only if the head is a decoder's bias-free linear layer. Otherwise it is None.
         """
         load = functools.partial(load_model, self.base, dataclasses.replace(self.options, quantize=quantize), device)
         needs_body_only = self.head is not None or not self.has_head  # the head is the adapter's, or there is none
@@ -14211,16 +14219,16 @@ class Classifier:
 
 
 class RewardInput:
-    """Conversations as a reward model saw them in its training: whole, in its own template and tokens."""
+    """Conversations as a reward model saw them in training: whole, and in that model's template and tokens."""
 
     def __init__(
         self, tokenizer: Any, config: Any, adapter: Adapter | None, items: Sequence[Item], date: str | None
     ) -> None:
         """Checks now that the template can render every prompt, since a failure in mid-run would recur on resuming.
 
-        `items` are the run's data, and `date` is what a template is told that today is.
+        `items` are the run's data, and `date` is given to the template as today's date.
         """
-        tokenizer.truncation_side = "left"  # too long a text keeps its response
+        tokenizer.truncation_side = "left"  # truncation must keep the response, at the text's end
         notes = reward_notes(adapter)
         self.chat = Chat(tokenizer, raw=notes.get("raw", False), date=date)  # raw means without a chat template
         self.pad = notes.get("skipped_token")
@@ -14246,9 +14254,9 @@ def last_token_scores(role: Role, memory: MemoryPlan, sequences: list[Tokens]) -
 
 
 def padded_scores(model: Any, label: int, memory: MemoryPlan, sequences: list[Tokens]) -> list[float]:
-    """Scores with the classifier's own forward, in batches of similar length, as encoders and custom heads need.
+    """Scores with the classifier's own forward, which encoders and custom heads need. Batches are sorted by length.
 
-    `label` is the index of the logit that is the score. `memory.budget` is the tokens of one batch.
+    `label` is the index of the logit that is the score. `memory.budget` is the most tokens in a batch.
     """
     order = sorted(range(len(sequences)), key=lambda index: len(sequences[index]))
     pad = model.config.pad_token_id
@@ -16219,12 +16227,13 @@ class Probes:
 # ---- src/recipe/update.py --------------------------------------------------------------------------------------------
 # From advantages to optimizer steps: the update that PPO, GRPO and distillation share, each with its loss.
 #
-# A step's samples come in mini-batches, each of which makes one update, in micro-batches that fit in memory. A `Tally`
-# sums metrics over those. A role is a network with some of its adapters active, and perhaps a value head.
+# A step's samples come in mini-batches, and each mini-batch makes one update. A mini-batch is computed in micro-batches
+# that fit in memory, and a `Tally` sums their metrics. A role is a network with some of its adapters active, and perhaps
+# a value head. The gap is how far the sampler's log-probabilities are from the training pass's.
 
 GAP_NOISE_FACTOR = 10  # times the rounding noise on plain text. A policy's own samples may be far less plain
 LEAST_ALLOWED_GAP = 0.1  # nats a token
-GAP_OF_A_STEP = 0.5  # by which a step may move the policy from a sampler that is one behind
+GAP_OF_A_STEP = 0.5  # nats a token, allowed in addition if the sampler's weights are one step old
 IMPORTANCE_CAP = 3.0  # as in TRL
 
 
@@ -16233,9 +16242,9 @@ class Targets(NamedTuple):
 
     sampled_log_probs: Tensor  # as the sampler gave them
     advantages: Tensor | None = None
-    old_log_probs: Tensor | None = None  # of the policy before this step. By default, those of the first update
+    old_log_probs: Tensor | None = None  # of the policy before this step. If None, `first_log_probs` stand in
     reference_log_probs: Tensor | None = None
-    weights: Tensor | None = None  # in the loss
+    weights: Tensor | None = None  # each token's weight in the loss
     old_values: Tensor | None = None
     returns: Tensor | None = None
 
@@ -16254,7 +16263,7 @@ class TrainingSample:
     trajectory: Trajectory
     targets: Targets
     teacher_states: Tensor | None = None  # [tokens, the teacher's width]
-    first_log_probs: Tensor | None = None  # from the step's first pass over it, on the device
+    first_log_probs: Tensor | None = None  # from the step's first pass over this sample, on the device
 
     @property
     def length(self) -> int:
@@ -16265,7 +16274,7 @@ class MicroBatch(NamedTuple):
     samples: list[TrainingSample]
     examples: list[Example]  # with each prompt once
     targets: Targets
-    token_weight: float  # makes a sum over the mini-batch's tokens, in all processes, their mean
+    token_weight: float  # 1 / the number of the mini-batch's tokens in all processes
 
     @property
     def lengths(self) -> list[int]:
@@ -16295,7 +16304,7 @@ class MicroBatch(NamedTuple):
         """Returns each token's log-ratio of the policy now to the policy before this step, [tokens]."""
         if self.targets.old_log_probs is not None:
             return log_probs - self.targets.old_log_probs
-        # The step's first pass over a sample stands in for the old policy, and is kept for its later passes.
+        # The step's first pass over a sample stands in for the old policy, and is kept for the later passes.
         first = []
         for sample, own in zip(self.samples, log_probs.detach().split(self.lengths), strict=True):
             if sample.first_log_probs is None:
@@ -16305,7 +16314,7 @@ class MicroBatch(NamedTuple):
 
 
 class Critic(NamedTuple):
-    """A value that needs a pass of its own."""
+    """A value model that needs a forward pass apart from the policy's."""
 
     role: Role
     loss: Callable[[MicroBatch, Tensor, Tally], Tensor]  # given the tokens' values
@@ -16326,7 +16335,7 @@ class SamplerTrust(NamedTuple):
     """How far the sampler's log-probabilities may be from those of the training pass."""
 
     allowed_gap: float  # nats a token
-    needs_weights: bool  # whether it is so far that the difference is corrected
+    needs_weights: bool  # whether importance weights correct for the gap
 
     @staticmethod
     def of(engine: Engine, network: Network, options: SamplingOptions, *, is_behind: bool) -> "SamplerTrust":
@@ -16334,7 +16343,7 @@ class SamplerTrust(NamedTuple):
         rounding_noise = network.yardstick.noise  # nats a token, as measured when the model was loaded
         rounding_gap = LEAST_ALLOWED_GAP + GAP_NOISE_FACTOR * rounding_noise
         allowed = rounding_gap / min(options.scoring_temperature, 1)  # a low temperature magnifies the logits' errors
-        if not engine.is_the_policy:  # it is a vLLM server
+        if not engine.is_the_policy:  # the engine is a vLLM server
             allowed -= math.log(options.top_p)  # a server's probabilities are those within the nucleus
         if is_behind:
             allowed += GAP_OF_A_STEP
@@ -16350,16 +16359,18 @@ class SamplerTrust(NamedTuple):
 
 
 def with_importance_weights(batch: MicroBatch, log_probs: Tensor) -> MicroBatch:
-    """Multiplies each token's advantage by its truncated importance weight, which scales the clipped loss alike."""
+    """Multiplies each token's advantage by its truncated importance weight, and so scales the token's loss."""
     old_log_probs = log_probs - batch.log_ratios(log_probs)
     weights = (old_log_probs - batch.targets.sampled_log_probs).exp().clamp(max=IMPORTANCE_CAP)
     return batch._replace(targets=batch.targets._replace(advantages=batch.advantages * weights))
 
 
-Loss = Callable[[MicroBatch, Scores, Tally], Tensor]  # it adds `policy_loss` and its other metrics to the tally
+# A loss gets the policy's scores. It adds `policy_loss` and any other metrics to the tally.
+Loss = Callable[[MicroBatch, Scores, Tally], Tensor]
 
 
-Objective = Callable[[MicroBatch, Tally], Tensor]  # it makes the policy's pass, and also adds `sampler_gap`
+# An objective is a loss that runs the policy's pass itself. It also adds `sampler_gap` to the tally.
+Objective = Callable[[MicroBatch, Tally], Tensor]
 
 
 @dataclass(frozen=True)
@@ -16395,11 +16406,12 @@ class PolicyUpdate:
         signal: float | None = None,
         most_kl: float = math.inf,
     ) -> Metrics:
-        """Takes an optimizer step on each of this process's mini-batches. Returns the means of their metrics.
+        """Makes one update for each of this process's mini-batches. Returns the means of the updates' metrics.
 
-        It ends early once the loss reports an `update_kl` above `most_kl`. The rest is for setting the default
-        learning rate: `probe` predicts a few examples, to show an update's size, and `signal` says how much there is to
-        learn from, by default the gradient's norm.
+        The step ends early once the loss reports an `update_kl` above `most_kl`.
+
+        `probe` and `signal` set the default learning rate. `probe` predicts a few examples, to show an update's size.
+        `signal` says how much there is to learn from, and is by default the gradient's norm.
         """
         updates: list[Metrics] = []
         for samples in mini_batches:
@@ -16407,7 +16419,7 @@ class PolicyUpdate:
             if not tokens:
                 return {"policy_loss": 0.0, "grad_norm": 0.0, "updates": 0}
             if not updates and len(mini_batches) > 1:
-                # If the run fails between this step's updates, it can then still save the state from before them.
+                # This lets a run that fails between two updates save the state from before the step.
                 self.optimizer.allow_rewind()
 
             metrics = self.optimizer.accumulate(functools.partial(self.backward, samples, 1 / tokens))
@@ -16451,7 +16463,7 @@ Json = dict[str, Any]
 OPEN_REQUESTS = 256
 ANSWER_SECONDS = 120  # for anything but a completion
 CLOSING_SECONDS = 5.0  # for unloading, which may come after the server has hung
-MOMENT_SECONDS = 0.05  # that `finished` waits at most, since its caller also has RL environments to poll
+MOMENT_SECONDS = 0.05  # the longest wait in `finished`, whose caller also has RL environments to poll
 PROGRESS_POLL_SECONDS = 2.0
 STALL_SECONDS = 300.0  # without a new token, after which the server counts as hung
 STALL_SECONDS_WHEN_STOPPING = 5.0
@@ -16479,7 +16491,7 @@ class VllmClient:
         self.http.close()
 
     def request(self, path: str, body: Json | None = None, seconds: float | None = ANSWER_SECONDS) -> httpx2.Response:
-        """POSTs the body, or GETs without one. `seconds` is the timeout, and None means no limit."""
+        """POSTs the body, or GETs if the body is None. `seconds` is the timeout, and None means no limit."""
         try:
             answer = self.http.request("GET" if body is None else "POST", path, json=body, timeout=seconds)
         except httpx2.TransportError as error:
@@ -16500,7 +16512,7 @@ class VllmClient:
         self.request("/v1/unload_lora_adapter", {"lora_name": folder.name}, seconds=CLOSING_SECONDS)
 
     def generated_tokens(self) -> float:
-        """Returns the server's count of generated tokens, or 0 if it doesn't tell."""
+        """Returns the server's count of generated tokens, or 0 if the server reports no count."""
         try:
             metrics = self.request("/metrics", seconds=PROGRESS_POLL_SECONDS).text
         except ServerFailure:
@@ -16515,8 +16527,8 @@ class Completions:
         self.client = client
         self.pending: dict[Any, AsyncResult] = {}
         self.generated = 0.0  # tokens, by the server's count
-        self.progress_at: float | None = None  # None until someone waits
-        self.counted_at = 0.0
+        self.progress_at: float | None = None  # when the count last rose or the wait began. None outside a wait
+        self.counted_at = 0.0  # when the server was last asked for its count
 
     def submit(self, ticket: Any, body: Json) -> None:
         """Sends a request in the background, without a timeout: `check_progress` notices a server that hangs."""
@@ -17152,8 +17164,8 @@ def trial_weights(policy: Role) -> Iterator[None]:
 # What PPO, GRPO and distillation share around their loops.
 #
 # A job is all that is settled before weights load, and its items are the data's prompts. A role is a network with some
-# of its adapters active. The start is the model before training. A stream is the number that seeds a batch's sampling:
-# its step's, counted from 1, or HELD_OUT_STREAM. Dialogues are episodes of several turns.
+# of its adapters active. The start is the model before training. A stream seeds a batch's sampling. It is the step's
+# number, counted from 1, or HELD_OUT_STREAM. Dialogues are episodes of several turns.
 
 RL_WITHOUT = ("max_length", "all_pairs", "labels")  # shared flags that are about answers
 RL_HELPS = {
@@ -17163,8 +17175,8 @@ RL_HELPS = {
 }
 RL_GROUPS = (RewardOptions, SamplingOptions, ToolOptions, VllmOptions)  # of flags
 LEAST_RL_STEPS = 40  # one pass over a few hundred prompts is too short to learn from
-FEWEST_PROBED_EPISODES = 4  # where that many would cost too much, the floor is FEWEST_PROBED instead
-PROBED_TOKEN_SHARE = 0.4  # of those that an update computes, at most
+FEWEST_PROBED_EPISODES = 4  # before `probe` drops episodes for their cost, which may leave only FEWEST_PROBED
+PROBED_TOKEN_SHARE = 0.4  # the most tokens that a probe may compute, as a share of a step's tokens
 DISTANCE_EPISODES = 16
 SHOWING_INTERVAL = 10  # steps between samples in the log
 HARDLY_ANY_SHARE = 0.1  # of the responses
@@ -17173,7 +17185,7 @@ HARDLY_ANY_SHARE = 0.1  # of the responses
 def with_prompt_length(options: Options, context: int, prompt_length: int) -> Options:
     """Fills in --max-prompt-length: the recipe's `prompt_length`, or less where the model's `context` is short.
 
-    A prompt may always take half the context. Its response then ends with the context, short of --max-new-tokens.
+    A prompt may always take half the context. A response may then reach the context's end before --max-new-tokens.
     """
     beside_full_response = context - options[SamplingOptions].max_new_tokens
     room = max(beside_full_response, context // 2)
@@ -17206,11 +17218,11 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, grou
             raise UserError("--tools and --environment need --data: records with a prompt, and what `reset` takes.")
         options = options.replace(tool_schemas=toolbox.schemas_as_json)
 
-    takes_reward_functions = "reward_function" not in options.without  # the flags that this script lacks
-    # --export-data needs no reward. It must keep the columns that a later run's reward function may read.
-    awaits_a_reward = takes_reward_functions and not (rewards.model or rewards.adapter)
-    reads_records = toolbox or options[RewardOptions].reward_function or awaits_a_reward
-    data_kind = DataKind.TASKS if reads_records else DataKind.PROMPTS  # tasks keep the records' other columns
+    takes_reward_functions = "reward_function" not in options.without  # `without` has the flags that this script lacks
+    # --export-data may run without any reward. The export must keep the columns for a later run's reward function.
+    may_get_reward_function = takes_reward_functions and not (rewards.model or rewards.adapter)
+    needs_columns = toolbox or options[RewardOptions].reward_function or may_get_reward_function
+    data_kind = DataKind.TASKS if needs_columns else DataKind.PROMPTS  # tasks keep the records' other columns
     job = read_job(options, start, data_kind, pick_hardware(), samples=group, least_steps=LEAST_RL_STEPS)
     check_vllm_options(job.options, start.base, job.hardware.device)
     if toolbox:
@@ -17224,7 +17236,7 @@ def with_reward_files(job: Job, rewards: RewardFiles) -> Job:
     if model:  # a classifier, which may be a LoRA and a head on a base of its own
         lora = model.adapter.fingerprint() if model.adapter else None
         head = None if model.head is None else hash_arrays([model.head.float().numpy()])
-        # The LoRA's hash also stands alone, since a resume compares it with what earlier releases saved by that name.
+        # Earlier releases saved the LoRA's hash as "the reward adapter", so resuming their runs needs that entry too.
         inputs = {"the reward adapter": lora, f"{WEIGHTS_OF} --reward-model": [model.base.fingerprint(), lora, head]}
         job = job.using(model.sources, inputs)
     if adapter:
@@ -17237,9 +17249,9 @@ def dialogues_of(job: Job) -> Dialogues | None:
 
 
 def read_rewards(job: Job, group: int = 1, *, needed: bool = True) -> Rewards:
-    """Loads the reward functions. A dry run tries them, and the environment's `reset`.
+    """Loads the reward functions. A dry run also tries out the functions and the environment's `reset`.
 
-    `group` is the responses to each prompt. If a reward is `needed`, a run without one is refused.
+    `group` is the number of responses to each prompt. With `needed`, a run without a reward is refused.
     """
     items = job.items + job.held_out
     rewards = Rewards(job.options, job[RewardFiles], job.start.base, job.chat, items, job.columns, group)
@@ -17252,9 +17264,10 @@ def read_rewards(job: Job, group: int = 1, *, needed: bool = True) -> Rewards:
 
 
 def spread_over(episodes: Sequence[Episode], count: int) -> list[Episode]:
-    """Picks this process's part of about `count` episodes, from as many prompts as it can.
+    """Picks about `count` episodes in all processes together, and returns this process's picks.
 
-    From each stretch of episodes, it takes the one with the least likely token: that is where the policy is undecided.
+    To cover many prompts, the episodes are split into chunks, and each chunk gives one episode. The pick is the episode
+    with the least likely token, since the policy is undecided there.
     """
     own_count = max(count // process_count(), 1)
     chunks = chunked(episodes, max(len(episodes) // own_count, 1))
@@ -17268,7 +17281,7 @@ def token_count(episodes: Sequence[Episode]) -> int:
 
 
 class RolloutLoop:
-    """Hands a script each step's scored episodes, and keeps the engine in step with the policy."""
+    """Hands a script each step's scored episodes, and keeps the sampling engine's weights up to date."""
 
     def __init__(
         self, job: Job, run: Run, rewards: Rewards, policy: Role, reference: Role, others: Sequence[Role] = ()
@@ -17288,7 +17301,7 @@ class RolloutLoop:
         longest = items[int(items.fact("prompt_tokens").argmax())].example.prompt
         vllm = job.options[VllmOptions]
         server = None
-        if vllm.vllm:  # before the plan, since it may take a part of our GPU
+        if vllm.vllm:  # the server may take a part of our GPU, so it starts before memory is planned
             folder = run.folder.path if run.folder else None
             # What an environment adds to a prompt is not known yet.
             prompt_length = job.options.data.max_prompt_length if dialogues else len(longest)
@@ -17300,7 +17313,7 @@ class RolloutLoop:
         stops = stop_ids(job.start.base, job.chat)
         engine: Engine
         if vllm.vllm:
-            # `run.stops.number` is that of a signal to stop, such as SIGTERM, or 0 while none has come.
+            # `run.stops.number` is the number of a stop signal, such as SIGTERM, or 0 until a signal comes.
             engine = VllmEngine(server, policy, self.options, stops, is_stopping=lambda: bool(run.stops.number))
         else:
             engine = Sampler(policy, self.memory, self.options, stops)
@@ -17317,24 +17330,24 @@ class RolloutLoop:
     ) -> Iterator[list[Episode]]:
         """Yields this process's episodes for each step. `sampling` is the policy, perhaps with a value head.
 
-        `make_watch` returns the metrics to show and the evaluation. It is called once the run has resumed.
+        `make_watch` is called after the run has resumed. The `Watch` says which metrics to show and how to evaluate.
         """
         run, rollouts = self.run, self.rollouts
         run.begin(optimizer, self.policy, rewards=rollouts.rewards.fingerprint())
         rollouts.engine.sync(self.policy)
         prompts_a_step = run.training.batch_size // rollouts.rewards.group
-        # Each batch comes with the following one, which vLLM may sample during the update. The last has an empty one.
+        # vLLM may sample the `following` batch during the update. At the last step, `following` is empty.
         batches = itertools.chain(self.job.full_batches(prompts_a_step), [[]])
         for batch, following in run.steps(itertools.pairwise(batches), make_watch()):
             episodes = self.roll_out(sampling or self.policy, own_shard(batch))
             if following and self.overlaps:
-                # `run.step` counts finished steps, so this batch is step run.step + 1, and the following one the next.
+                # `run.step` counts finished steps, so `batch` is for run.step + 1, and `following` for run.step + 2.
                 rollouts.start_early(self.policy, own_shard(following), stream=run.step + 2)
             yield episodes
             rollouts.engine.sync(self.policy)
 
     def generator(self) -> np.random.Generator:
-        """Returns the current step's random generator, for what a recipe draws beyond its samples."""
+        """Returns the current step's random generator, for a recipe's own draws, such as PPO's mini-batches."""
         return self.rollouts.seeded(self.run.step + 1)
 
     def roll_out(self, role: Role, items: Sequence[Item]) -> list[Episode]:
@@ -17344,7 +17357,7 @@ class RolloutLoop:
         rollouts.progress.global_step = run.step  # reward functions get `progress` as TRL's `trainer_state`
         is_shown = run.step % SHOWING_INTERVAL == 0
         episodes = rollouts.collect(role, items, stream=step, label="training" if is_shown else "")
-        # The state is still the last step's, so it can be saved. After a signal, there may be no time for the update.
+        # A stop signal may leave no time for the update. Stopping here is safe: the state is still the previous step's.
         run.stop_if_asked()
         lines = gather([rollouts.log_line(episode, step) for episode in episodes])
         if run.folder and is_main_process():
@@ -17367,19 +17380,19 @@ class RolloutLoop:
             return Watch(shown, evaluate=None, distance=self.distance)
 
         held_out = HeldOutRewards(self.rollouts, job.held_out, self.policy, self.reference if kl else None, run.state)
-        if job.is_alone:  # it only evaluates a model, without a start to compare it with
+        if job.is_alone:  # --eval-only without --adapter, so there is no start to compare with
             return Watch(shown, held_out.evaluate, self.distance)
         start_scores = held_out.measure_start(self.start)
-        # A resume hashes only a reward's own file. An edit to a module that it imports shows in the start's scores.
+        # A resume hashes only a reward's own file. An edit to an imported module shows in the start's scores.
         if not run.candidates.is_comparable_with(start_scores):
             run.note_changed_rewards()
         return Watch(shown, held_out.evaluate, self.distance)
 
     @property
     def start(self) -> Role:
-        """The model that evaluations are compared with: the policy while it is untrained, and else the reference.
+        """The model that evaluations are compared with: the untrained policy, or later the reference.
 
-        With --eval-only, the policy is a trained one even at step 0.
+        With --eval-only, the policy counts as trained even at step 0.
         """
         policy_has_moved = self.run.step > 0 or self.job.options.training.eval_only
         return self.reference if policy_has_moved else self.policy
@@ -17394,9 +17407,9 @@ class RolloutLoop:
         return nats_between(rollouts.log_probs(self.reference, episodes), rollouts.log_probs(self.policy, episodes))
 
     def probe(self, episodes: Sequence[Episode]) -> Probe:
-        """Returns a function that scores a few of the episodes, by which an update's size is measured.
+        """Returns a function that gives a few episodes' log-probabilities. Their change measures an update's size.
 
-        It includes groups of equal rewards, which teach nothing, since an update may undo what the policy gets right.
+        Groups with equal rewards teach nothing, but are probed too: an update may undo what the policy gets right.
         """
         count = max(int(PROBE_SHARE * self.run.training.batch_size), FEWEST_PROBED_EPISODES)
         probed = spread_over(episodes, count)
@@ -17408,7 +17421,7 @@ class RolloutLoop:
         return functools.partial(self.rollouts.log_probs, self.policy, probed)
 
     def sample_episodes(self) -> Samples:
-        """Makes samples.md from whole episodes of several turns, which a greedy first turn would not show."""
+        """Makes samples.md from whole dialogues, since a greedy answer would show only the first turn."""
         job, rollouts = self.job, self.rollouts
         items = (job.held_out or job.items)[: job.options.output.show_samples]
         rollouts.engine.sync(self.policy)
@@ -17421,7 +17434,7 @@ class RolloutLoop:
         return Samples(episodes_page(sides, job.chat, "held-out" if job.held_out else "training"))
 
     def finish(self, lacks: str = "") -> Outcome:
-        """Writes the result and the verdict. `lacks` is what the steps lacked, if they had nothing to learn from."""
+        """Writes the result and the verdict. If the steps had nothing to learn from, `lacks` says what was missing."""
         rollouts = self.rollouts
         roles = (self.policy, self.reference)
         sample: Callable[[], Samples]

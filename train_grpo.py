@@ -80,8 +80,8 @@ GROUPS = (*RL_GROUPS, GroupOptions)
 DEFAULTS = {"temperature": 1.0, "save_steps": 50, "sample": Path(__file__).parent / "examples/prompts.jsonl"}
 HELPS = RL_HELPS | {"batch_size": "episodes a step, over all devices; by default 4 times --samples-per-prompt"}
 RECIPE = Recipe("grpo", __doc__, GROUPS, DEFAULTS, without=RL_WITHOUT, helps=HELPS)
-# Without --lr, the rate is set so that an update moves log-probabilities by at most about `nats` / sqrt(updates). That
-# is measured every `interval` updates, after which the rate may rise by the factor `growth`.
+# Without --lr, the rate is set so that an update moves log-probabilities by at most about `nats` / sqrt(updates). The
+# move is measured every `interval` updates, after which the rate may rise by the factor `growth`.
 STEP_LIMIT = StepLimit(nats=5, interval=8, growth=1.5)
 PROMPTS_A_STEP = 4
 PROMPT_LENGTH = 2048  # tokens, the default of --max-prompt-length
@@ -122,7 +122,10 @@ def with_method_defaults(job: Job, own: GroupOptions) -> Job:
 
 
 def group_advantages(rewards: np.ndarray, own: GroupOptions) -> np.ndarray:
-    """Returns one group's advantages. A NaN reward, where none applies, gets 0 and stays out of the mean."""
+    """Returns one group's advantages.
+
+    A response that no reward applies to has a reward of NaN. It gets an advantage of 0, and stays out of the mean.
+    """
     known = rewards[~np.isnan(rewards)]
     if len(set(known)) < 2:
         return np.zeros(len(rewards))
@@ -144,7 +147,7 @@ def sampled_kl(episodes: list[Episode], reference: list[Tensor]) -> list[Tensor]
 def episode_advantages(episodes: list[Episode], reference: list[Tensor] | None, own: GroupOptions) -> np.ndarray:
     """Returns the advantages, [groups, responses]. RLOO has the KL in its reward, where GRPO has it in its loss.
 
-    The episodes come group by group. `reference` has each one's reference log-probabilities, or is None without a KL.
+    The episodes come group by group. `reference` has each episode's reference log-probabilities, if there is a KL.
     """
     rewards = np.array([episode.reward for episode in episodes])
     if reference and own.advantage == "rloo":
@@ -156,7 +159,7 @@ def episode_advantages(episodes: list[Episode], reference: list[Tensor] | None, 
 def training_samples(
     episodes: list[Episode], advantages: np.ndarray, reference: list[Tensor] | None, own: GroupOptions
 ) -> list[TrainingSample]:
-    """Pairs episodes with their targets. Without a KL in the loss, one with no advantage is left out to save a pass.
+    """Pairs episodes with their targets. An episode with no advantage is left out, unless the loss has a KL.
 
     `advantages` and `reference` are as in `episode_advantages`. The tokens' `weights` implement --average.
     """
@@ -211,18 +214,18 @@ def grpo_loss(own: GroupOptions, batch: MicroBatch, scores: Scores, tally: Tally
     if targets.reference_log_probs is not None:
         distance = targets.reference_log_probs - scores.log_probs
         kl = distance.expm1() - distance  # Schulman's estimator k3
-        # The KL also depends on which tokens the policy samples. The ratio adds that to the gradient,
-        # even where its value is 1. Where the ratio is a token's own, this is TRL's `use_bias_correction_kl`.
+        # The KL also depends on which tokens the policy samples. Multiplying by the ratio adds that dependence to
+        # the gradient, even at a ratio of 1. With a ratio for each token, this is TRL's `use_bias_correction_kl`.
         losses = losses + own.kl_coef * kl * log_ratios.exp()
     tally.add("clip_fraction", clipped, batch.token_weight)
     return tally.add("policy_loss", losses, targets.weights)
 
 
 def idle_reason(lines: list[dict[str, float]]) -> str:
-    """Says what these steps lacked if they had next to nothing to learn from, and otherwise returns "".
+    """Says what these steps lacked if they had next to nothing to learn from. Otherwise returns "".
 
-    `lines` has each step's metrics. `equal_groups` is the share of groups whose advantages are all 0. If that is low, a
-    step without `updates` had its responses left out by --mask-cut-off.
+    `lines` has each step's metrics. `equal_groups` is the share of groups whose advantages are all 0. A step whose
+    groups do have advantages can still have no `updates`, if --mask-cut-off has left out its responses.
     """
     if not lines:
         return ""
@@ -234,11 +237,12 @@ def idle_reason(lines: list[dict[str, float]]) -> str:
 
 
 def is_at_its_best(line: dict[str, float], history: list[dict[str, float]]) -> bool:
-    """Whether every response of a step has the highest reward that the run has seen, and that may be a good one.
+    """Whether every response of a step has the highest reward that the run has seen, and that reward may be good.
 
-    The best possible reward is not known. One of 0 or less may mean that every response fails, so it counts as good
-    only if an earlier step did worse. `line` is the step's metrics, whose `reward` is a mean, and `history` has those
-    of the steps before.
+    The best possible reward is not known. A reward of 0 or less may mean that every response fails, so such a reward
+    counts as good only if an earlier step did worse.
+
+    `line` has this step's metrics, and `history` has the earlier steps' metrics. The metric `reward` is a step's mean.
     """
     highest = max(other.get("highest_reward", other["reward"]) for other in (*history, line))
     is_highest = math.isclose(line["reward"], highest)
@@ -246,11 +250,11 @@ def is_at_its_best(line: dict[str, float], history: list[dict[str, float]]) -> b
     return is_highest and may_be_good
 
 
-def warn_if_idle(line: dict[str, float], earlier: list[dict[str, float]]) -> None:
-    """Warns at the first of several steps that have nothing to learn from, unless that is because all is learned."""
+def warn_if_idle(line: dict[str, float], history: list[dict[str, float]]) -> None:
+    """Warns if a step has nothing to learn from, unless the previous step had the same reason or all is learned."""
     reason = idle_reason([line])
-    is_new = reason and reason != idle_reason(earlier[-1:])
-    if is_new and not is_at_its_best(line, earlier):
+    is_new = reason and reason != idle_reason(history[-1:])
+    if is_new and not is_at_its_best(line, history):
         say(f"Nothing can be learned from this step. It needs {reason}.")
 
 
@@ -261,7 +265,7 @@ def train(job: Job) -> Outcome:
         for name in sorted(job.options.given & {"clip", "clip_high"}):
             say(f"{spelled(name)} has no effect with one update a batch. Raise --ppo-epochs.")
     with open_run(job) as run:
-        policy, reference = job.load_policy(rewards.adapters)  # a --reward-adapter shares their base
+        policy, reference = job.load_policy(rewards.adapters)  # a --reward-adapter shares the policy's base
         loop = RolloutLoop(job, run, rewards, policy, reference)
         optimizer = job.optimizer(
             {"policy": policy.network.model}, loop.memory, STEP_LIMIT, updates_a_step=own.ppo_epochs

@@ -65,8 +65,8 @@ HELPS = LENGTHS.helps | {
     "lora_targets": "layer names, as q_proj,v_proj; by default all-linear, and lm_head for a new end of turn"
 }
 RECIPE = Recipe("sft", __doc__, (SftOptions,), DEFAULTS, without=("all_pairs",), helps=HELPS)
-# Without --lr, the rate is set so that an update moves log-probabilities by at most about `nats` / sqrt(updates). That
-# is measured every `interval` updates, after which the rate may rise by the factor `growth`.
+# Without --lr, the rate is set so that an update moves log-probabilities by at most about `nats` / sqrt(updates). The
+# move is measured every `interval` updates, after which the rate may rise by the factor `growth`.
 STEP_LIMIT = StepLimit(nats=24, interval=32, growth=2)  # an answer's tokens are meant to move far
 
 
@@ -82,19 +82,19 @@ def prepare(options: Options) -> Job:
 def measure(role: Role, memory: MemoryPlan, batch: Sequence[Item], optimizer: Optimizer | None = None) -> Tally:
     """Returns this process's part of the mean loss over a batch's trained tokens.
 
-    `role` is a model with some of its adapters active, and `memory` splits the batch into micro-batches that fit. An
-    optimizer also gets the gradients. Without one, this is an evaluation.
+    `role` is a model with some of its adapters active, and `memory` splits the batch into micro-batches that fit.
+    With an `optimizer`, the gradients are accumulated too. Without an optimizer, this is an evaluation.
     """
     tally = Tally(standard_errors=optimizer is None)  # weighted sums of metrics over the micro-batches
     network = role.activate()
     tokens = sum(int(item.loss_mask.sum()) for item in batch)
-    for part in own_micro_batches(batch, functools.partial(memory.micro_batches, network)):
-        counts = [int(item.loss_mask.sum()) for item in part.items]
-        loss_mask = np.concatenate([item.loss_mask for item in part.items])
-        log_probs = network.score(part.examples, picked=loss_mask).log_probs
-        losses = torch.stack([-own.mean() for own in log_probs.split(counts)])
+    for micro_batch in own_micro_batches(batch, functools.partial(memory.micro_batches, network)):
+        counts = [int(item.loss_mask.sum()) for item in micro_batch.items]
+        loss_mask = np.concatenate([item.loss_mask for item in micro_batch.items])
+        log_probs = network.score(micro_batch.examples, picked=loss_mask).log_probs
+        losses = torch.stack([-item_log_probs.mean() for item_log_probs in log_probs.split(counts)])
         weights = (torch.tensor(counts) / tokens).to(network.device, non_blocking=True)
-        loss = tally.add_loss(losses, weights, part.indices)
+        loss = tally.add_loss(losses, weights, micro_batch.indices)
         if optimizer:
             optimizer.backward(loss)
     return tally
@@ -106,7 +106,7 @@ def train(job: Job) -> Outcome:
         say("--adapter doesn't cover lm_head, so it may not learn a new end of turn. As --sft-adapter, it would.")
     with open_run(job) as run:
         policy, reference = job.load_policy()
-        reference.make_way_for(policy)  # moves a reference with weights of its own off the device
+        reference.make_way_for(policy)  # moves the reference off the device, unless it shares the policy's network
         memory = MemoryPlan([policy], job.longest(policy.network), job.options.training)
         optimizer = job.optimizer({"model": policy.network.model}, memory, STEP_LIMIT)
         run.begin(optimizer, policy)  # resumes from a checkpoint, if there is one
@@ -118,7 +118,7 @@ def train(job: Job) -> Outcome:
                 reference.make_way_for(policy)
             return evaluate_loss(memory, lambda: measure(policy, memory, job.held_out), run.state.start_scores)
 
-        # On a few examples, probes measure how far an update moves the model, and how far it is from its start.
+        # On a few examples, probes measure how far an update moves the model, and its distance from the start.
         probes = Probes(job, policy, reference, functools.partial(token_predictions, memory))
         watch = Watch(shown=("loss",), evaluate=evaluate if job.held_out else None, distance=probes.distance)
         for batch in run.steps(job.batches(job.items), watch):

@@ -1,6 +1,7 @@
 """Fitting a prompt and its answers into the length limits.
 
-A prompt is plain if it doesn't go through a chat template. A header is what the template writes to open a turn.
+A prompt is plain if it doesn't go through a chat template. A header is what the template writes to open a turn. An
+exchange is a user's turn with all that follows, up to the user's next turn.
 """
 
 import bisect
@@ -16,13 +17,13 @@ from src.errors import UserError
 from src.options import DataOptions, Options
 from src.sequences import Example
 
-QUESTION_SHARE = 1 / 4  # of a prompt's limit. A system message is left out if it leaves the question less
-MANY_TURNS = 8  # with more turns, the first to keep is found by bisection, since each try renders all that is left
+QUESTION_SHARE = 1 / 4  # of a prompt's limit. A system message is dropped if the question would be cut to less
+MANY_TURNS = 8  # longer prompts drop their old exchanges by bisection, since each try renders all remaining turns
 
 
 class Fitted(NamedTuple):
     example: Example
-    cuts: list[str]  # what was cut, as the user is told it
+    cuts: list[str]  # notes for the user, such as "prompt cut"
 
 
 def shorten(chat: Chat, conversation: Conversation, ids: list[int], limit: int, lead: str = "") -> list[int]:
@@ -34,7 +35,7 @@ def shorten(chat: Chat, conversation: Conversation, ids: list[int], limit: int, 
         shortened = shorten_turns(chat, conversation, ids, limit, lead)
         if shortened is not None:
             return shortened
-    # Plain text keeps its end, whatever that is, and so does a prompt whose template alone is too long.
+    # The prompt is plain, or its template alone is too long. Only the BOS and the last tokens are kept.
     bos = ids[:1] if ids[0] == chat.tokenizer.bos_token_id else []
     room = limit - len(bos)
     if room <= len(chat.encode_one(chat.header)):
@@ -65,7 +66,7 @@ def shorten_turns(chat: Chat, conversation: Conversation, ids: list[int], limit:
     if len(turns) > MANY_TURNS:
         starts = exchange_starts(turns)
         first_to_fit = bisect.bisect_left(starts, True, key=lambda start: len(tokens(system + turns[start:])) <= limit)
-        start = starts[max(first_to_fit - 1, 0)]  # a part of the exchange before it may fit too
+        start = starts[max(first_to_fit - 1, 0)]  # one exchange earlier, since a part of that exchange may fit too
         turns = turns[start:]
         ids = tokens(system + turns)
     has_room = limit > overhead
@@ -82,7 +83,7 @@ def has_content(turns: list[Message]) -> bool:
 
 
 def exchange_starts(turns: list[Message]) -> list[int]:
-    """Returns the index at which each exchange starts. An exchange lasts until the user's next turn."""
+    """Returns the index at which each exchange starts."""
     return [index for index, turn in enumerate(turns) if index == 0 or turn["role"] == "user"]
 
 
@@ -94,14 +95,14 @@ def without_first_tokens(chat: Chat, text: str, count: int) -> tuple[str, int]:
     if not count:
         return text, 0
     _, end = offsets[count - 1]
-    return text[max(end, 1) :], 0  # a token may cover no character, and the cut must get somewhere
+    return text[max(end, 1) :], 0  # at least one character goes, even if the cut tokens cover none
 
 
 def remove_oldest(chat: Chat, turns: list[Message], count: int, instruction: str) -> list[Message]:
-    """Removes up to `count` tokens from the oldest exchange, and drops it once it is empty, unless it is the last.
+    """Removes up to `count` tokens from the oldest exchange. An emptied exchange is dropped, unless it is the last.
 
-    `instruction` is the question of a record that also has an `input`, as in Alpaca, or else "". In its turn, the
-    text before it is cut first, then the text after it, and the instruction itself last.
+    `instruction` is the question of a record that also has an `input`, as in Alpaca, or else "". Within a turn, the
+    text before the instruction is cut first, then the text after the instruction, and the instruction itself last.
     """
     starts = exchange_starts(turns)
     end = starts[1] if len(starts) > 1 else len(turns)
@@ -156,7 +157,7 @@ def fit_example(
 def cut_answer(chat: Chat, ids: list[int], room: int) -> list[int]:
     """Cuts an answer to `room` tokens. A cut answer has no EOS or end-of-turn token.
 
-    Some templates write a line break after that token, so it may lie within `room`. It is removed then too.
+    Such a token is removed even if it fits in `room`, as when the cut only takes a template's final line break.
     """
     if len(ids) <= room:
         return ids
@@ -166,7 +167,7 @@ def cut_answer(chat: Chat, ids: list[int], room: int) -> list[int]:
 def with_lengths(options: Options, context: int, length: int, prompt_share: float) -> Options:
     """Fills in the length limits that the user didn't give, shrunk to fit the model's `context` of tokens.
 
-    `length` is the script's default for --max-length, and --max-prompt-length is `prompt_share` of --max-length.
+    By default, --max-length is `length`, and --max-prompt-length is `prompt_share` of --max-length.
     """
     options = options.fill(max_length=min(length, context))
     options = options.fill(max_prompt_length=max(int(prompt_share * options.data.max_length), 1))

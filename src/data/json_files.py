@@ -14,17 +14,16 @@ VALUE_START = re.compile(r"[^\s,]")
 
 
 def read_json(file: TextIO, wanted: Selection) -> Iterator[Any]:
-    """Yields the records of a JSON or JSONL file. Of an object that holds splits, it takes the wanted one."""
+    """Yields the records of a JSON or JSONL file. If the file holds splits, only the `wanted` split is read."""
     values = json_values(file)
     head = list(itertools.islice(values, 2))  # enough to tell whether the file is one value
-    is_one_object = len(head) == 1 and isinstance(head[0], dict)
-    whole_file = head[0] if is_one_object else {}
-    if holds_splits(whole_file):
-        yield from whole_file[wanted.pick(whole_file)]
+    lone_object = head[0] if len(head) == 1 and isinstance(head[0], dict) else None
+    if lone_object and holds_splits(lone_object):
+        yield from lone_object[wanted.pick(lone_object)]
         return
     wanted.refuse_split()  # raises an error only if the user has asked for a split
-    if whole_file:
-        yield from unwrap(whole_file)
+    if lone_object:
+        yield from unwrap(lone_object)
         return
     for value in itertools.chain(head, values):
         if isinstance(value, list):
@@ -34,7 +33,7 @@ def read_json(file: TextIO, wanted: Selection) -> Iterator[Any]:
 
 
 def json_values(file: TextIO) -> Iterator[Any]:
-    """Parses one JSON value a line. From the first line that isn't one, it parses the rest of the file as a whole."""
+    """Parses one JSON value a line. From the first line that fails to parse, the rest is parsed as one text."""
     lines_before = 0
     try:
         for line in file:
@@ -43,6 +42,7 @@ def json_values(file: TextIO) -> Iterator[Any]:
                     yield json.loads(line)
             except json.JSONDecodeError:
                 yield from values_in_text((line + file.read()).rstrip())
+                return
             lines_before += 1
     except json.JSONDecodeError as error:
         where = f"line {lines_before + error.lineno}, column {error.colno}"

@@ -1,6 +1,6 @@
-"""Hooks through which a model's layers hand the operations that mix tokens to a packed row, or to a cache.
+"""Hooks that let a packed row, or a cache, take over a model's token-mixing operations.
 
-A packed `Row` holds several sequences side by side, which attention, convolution and recurrence must keep apart.
+A packed `Row` holds several sequences side by side. Attention, convolution and recurrence must keep them apart.
 """
 
 from typing import Any, Protocol
@@ -16,7 +16,7 @@ from src.patches import Forward, forward_replaced, model_functions, wrapped_forw
 
 
 class Mixer(Protocol):
-    """Computes the operations that mix tokens. The layers get it as `row`, among the model's keyword arguments."""
+    """Computes the operations that mix tokens. The layers get their mixer as the keyword argument `row`."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor: ...
 
@@ -51,7 +51,7 @@ def packed_delta_net(
         return forward(hidden_states, **options)
     batch_and_tokens = hidden_states.shape[:2]
 
-    # These two take the arguments of the transformers functions that they replace below. The `row` gets flat tokens.
+    # These two stand in for functions of transformers. They flatten [batch, tokens] into one dimension for the `row`.
     def convolve(convolution: nn.Conv1d, channels_first: Tensor, *_: object, activation: str) -> Tensor:
         outputs = row.convolve(convolution, channels_first.mT.flatten(0, 1))
         return ACT2FN[activation](outputs).unflatten(0, batch_and_tokens).mT
@@ -66,14 +66,17 @@ def packed_delta_net(
 
 
 def last_layer_forward(mlp: nn.Module, forward: Forward, *inputs: Any, **options: Any) -> Any:
-    """Runs the last layer's MLP only on the tokens that predict an answer, since nothing attends to its output."""
+    """Runs the last layer's MLP only on the predictors, the tokens whose states predict an answer's tokens.
+
+    No later layer attends to the other tokens, so their outputs are never read.
+    """
     row = options.get("row")
     if not isinstance(row, Row):  # in decoding or on an unpacked path, the MLP runs on all tokens
         return forward(*inputs, **options)
 
     def on_predictors(mlp_forward: Forward, hidden_states: Tensor, *others: Any, **named: Any) -> Any:
-        """Returns the MLP's output at the tokens that predict an answer, and zeros at all others."""
-        if others or named:  # these may have an entry for every token, so none can be left out
+        """Returns the MLP's output at the predictors, and zeros at all other tokens."""
+        if others or named:  # further arguments may have an entry for every token, so no token can be left out
             return mlp_forward(hidden_states, *others, **named)
         indices = row.distinct_predictors.to(hidden_states.device)
         output = mlp_forward(hidden_states.index_select(1, indices))

@@ -1,6 +1,7 @@
 """Siblings, the linear layers that read the same input (such as q, k and v), computed together with their LoRAs.
 
-Below a few thousand tokens a GPU waits for Python, so what counts here is the number of operators.
+Below a few thousand tokens a GPU waits for Python, so what counts here is the number of operators. A sibling's place is
+its index among the siblings.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ from src.model.adapters import factor_of, is_plain_lora
 from src.patches import forward_replaced
 
 Outputs = Callable[[Tensor], Sequence[Tensor]]  # from an input, [tokens, width], to each sibling's output
-Waiting = dict[int, tuple[Tensor, Tensor]]  # by a sibling's place: the input, and the output that it has not fetched
+Waiting = dict[int, tuple[Tensor, Tensor]]  # a sibling's place -> (the input, the output that is not yet fetched)
 
 
 def base_layer(layer: nn.Module) -> Any:
@@ -26,13 +27,13 @@ def base_layer(layer: nn.Module) -> Any:
 
 
 def is_projection(layer: Any) -> bool:
-    """A plain or an NF4 matrix, with a plain LoRA or none."""
+    """Whether the layer is a linear one, unquantized or NF4, with a plain LoRA or none."""
     base = layer.base_layer if is_plain_lora(layer) else layer
     return type(base) in (nn.Linear, Conv1D) or type(base).__name__ == "Linear4bit"
 
 
 def dense_weight(base: Any, dtype: torch.dtype) -> Tensor:
-    """Returns a layer's weight as a plain matrix, [outputs, inputs], dequantized if it is NF4."""
+    """Returns a layer's weight as a dense matrix, [outputs, inputs], dequantized if it is NF4."""
     weight = base.weight
     if isinstance(base, Conv1D):
         weight = weight.T
@@ -52,7 +53,7 @@ def find_siblings(layers: Sequence[nn.Module], run_pass: Callable[[], object]) -
         inputs.setdefault(projection, arguments[0])
 
     def watch(owner: nn.Module) -> None:
-        """Hooks every projection below `owner`, except those inside another kind of PEFT layer, such as a DoRA."""
+        """Hooks every projection below `owner`, except inside PEFT layers that aren't plain LoRAs, such as DoRAs."""
         for child in owner.children():
             if is_projection(child):
                 owners[child] = owner
@@ -73,7 +74,7 @@ def find_siblings(layers: Sequence[nn.Module], run_pass: Callable[[], object]) -
 
 @contextlib.contextmanager
 def computed_together(siblings: Sequence[nn.Module], compute: Outputs, waiting: Waiting) -> Iterator[None]:
-    """The first sibling to get an input computes the outputs of all, and the others pick theirs up from `waiting`."""
+    """The first sibling to get an input computes all outputs. The others then fetch their outputs from `waiting`."""
 
     def forward(place: int, x: Tensor) -> Tensor:
         is_computed = place in waiting and waiting[place][0] is x
@@ -90,14 +91,14 @@ def computed_together(siblings: Sequence[nn.Module], compute: Outputs, waiting: 
 
 
 class StackedLora:
-    """One adapter's part in some siblings, as a copy in the compute type.
+    """A copy, in the compute type, of one adapter's LoRA weights in a group of siblings.
 
-    The A's are stacked, so that one product gives every sibling's low-rank states. Each B is times its scale.
+    The A's are stacked, so that one product gives every sibling's low-rank states. Each B is multiplied by its scale.
     """
 
     @torch.no_grad()
     def __init__(self, siblings: Sequence[Any], name: str, dtype: torch.dtype) -> None:
-        # A place is a sibling's index. Only some siblings may have this adapter.
+        # Some siblings may lack this adapter.
         self.places = [place for place, sibling in enumerate(siblings) if name in sibling.lora_A]
         self.factors = [factor_of(siblings[place], name) for place in self.places]
         self.weights = [factor.lora_a for factor in self.factors] + [factor.lora_b for factor in self.factors]
@@ -111,7 +112,7 @@ class StackedLora:
         self.flat_gradient = self.lora_a.new_empty(sum(self.sizes) if self.trains else 0)
 
     def add_to(self, outputs: Sequence[Tensor], x: Tensor) -> Tensor:
-        """Adds this adapter's part to the siblings' outputs in place, and returns its low-rank states."""
+        """Adds the LoRAs' outputs to the siblings' `outputs`, and returns the low-rank states, [tokens, all ranks]."""
         low_rank = F.linear(x, self.lora_a)
         for place, states, lora_b in zip(self.places, low_rank.split(self.ranks, 1), self.lora_bs, strict=True):
             outputs[place].addmm_(states, lora_b.T)
@@ -151,7 +152,7 @@ def refresh_copies(loras: Sequence[StackedLora]) -> None:
 def project(x: Tensor, bases: Sequence[nn.Module], loras: Sequence[StackedLora]) -> tuple[list[Tensor], list[Tensor]]:
     """Returns each sibling's output, and each adapter's low-rank states.
 
-    Each base layer keeps a product of its own. With one joint output, the backward pass would have to join the
+    The base layers' weights are not stacked. With one joint output, the backward pass would have to join the
     gradients, and the following operators would get slices.
     """
     outputs = [base.forward(x) for base in bases]
@@ -159,19 +160,22 @@ def project(x: Tensor, bases: Sequence[nn.Module], loras: Sequence[StackedLora])
 
 
 class Projecting(torch.autograd.Function):
-    """`project`, whose input gradient adds up in one tensor, and whose LoRA gradients go to the fp32 weights."""
+    """`project` with a backward pass of its own.
+
+    The input's gradient adds up in one tensor. The LoRAs' gradients go to the fp32 weights, not to the stacked copies.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, bases: Sequence[nn.Module], loras: Sequence[StackedLora], *_: Tensor
     ) -> tuple[Tensor, ...]:
-        """The further arguments are the weights of those `loras` that train."""
+        """`*_` are the trainable weights of the `loras`, passed so that autograd gives them their gradients."""
         outputs, low_ranks = project(x, bases, loras)
         ctx.bases = bases
         ctx.loras = loras
         ctx.save_for_backward(x, *low_ranks)
         # An output may be a view, as Conv1D's is, and autograd forbids in-place changes to a view that a Function
-        # returns. Detached, it no longer counts as one.
+        # returns. A detached output no longer counts as a view.
         return tuple(output.detach() for output in outputs)
 
     @staticmethod
@@ -205,7 +209,7 @@ class JoinedLoras:
         self.waiting: Waiting = {}
 
     def select(self, adapters: Sequence[str]) -> list[StackedLora]:
-        """Selects those of the named adapters that these siblings have. Returns their copies, for `refresh_copies`."""
+        """Selects the `adapters`, skipping any that no sibling has. Returns the selection, for `refresh_copies`."""
         self.selected = [self.loras[name] for name in adapters if name in self.loras]
         return self.selected
 

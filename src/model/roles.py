@@ -16,7 +16,7 @@ from src.sequences import Example, sequences_of
 class Role(NamedTuple):
     """A network with some of its adapters active, as the policy, the reference, the reward or the value.
 
-    With a head, it maps the state at a token to a number.
+    The `head`, if there is one, maps a token's hidden state to a number.
     """
 
     network: Network
@@ -28,7 +28,7 @@ class Role(NamedTuple):
         return self.network
 
     def make_way_for(self, other: "Role") -> None:
-        """Moves this role's network to the host if `other` doesn't share it, as with a full fine-tune's reference."""
+        """Moves this role's network to the host, unless `other` uses the same network."""
         if self.network is not other.network:
             self.network.park()
 
@@ -43,7 +43,7 @@ class Role(NamedTuple):
     def last_numbers(self, examples: Sequence[Example]) -> Tensor:
         """Returns the head's output after each answer's last token, [answers].
 
-        That token is found by length: a search for padding would stop early where pad is EOS.
+        The last token is found by length: a search for padding would stop early where pad is EOS.
         """
         # A pass gives the state before each answer token. A dummy token is appended to get the state after the last.
         longer = [Example(prompt, tuple(np.append(answer, 0) for answer in answers)) for prompt, answers in examples]
@@ -53,7 +53,7 @@ class Role(NamedTuple):
 
 
 def make_head(network: Network, weight: Tensor | None, name: str, *, train: bool) -> nn.Linear:
-    """Builds a linear head with one output. Without a `weight`, it starts at zero. `name` is for error messages."""
+    """Builds a linear head with one output. Its weight is `weight`, or else zero. `name` is for error messages."""
     width = getattr(network.config, "word_embed_proj_dim", network.config.hidden_size)  # OPT projects its output
     head = nn.Linear(width, 1, bias=False, device=network.device)
     if weight is not None and weight.shape != head.weight.shape:

@@ -1,8 +1,8 @@
 """What PPO, GRPO and distillation share around their loops.
 
 A job is all that is settled before weights load, and its items are the data's prompts. A role is a network with some
-of its adapters active. The start is the model before training. A stream is the number that seeds a batch's sampling:
-its step's, counted from 1, or HELD_OUT_STREAM. Dialogues are episodes of several turns.
+of its adapters active. The start is the model before training. A stream seeds a batch's sampling. It is the step's
+number, counted from 1, or HELD_OUT_STREAM. Dialogues are episodes of several turns.
 """
 
 import functools
@@ -51,8 +51,8 @@ RL_HELPS = {
 }
 RL_GROUPS = (RewardOptions, SamplingOptions, ToolOptions, VllmOptions)  # of flags
 LEAST_RL_STEPS = 40  # one pass over a few hundred prompts is too short to learn from
-FEWEST_PROBED_EPISODES = 4  # where that many would cost too much, the floor is FEWEST_PROBED instead
-PROBED_TOKEN_SHARE = 0.4  # of those that an update computes, at most
+FEWEST_PROBED_EPISODES = 4  # before `probe` drops episodes for their cost, which may leave only FEWEST_PROBED
+PROBED_TOKEN_SHARE = 0.4  # the most tokens that a probe may compute, as a share of a step's tokens
 DISTANCE_EPISODES = 16
 SHOWING_INTERVAL = 10  # steps between samples in the log
 HARDLY_ANY_SHARE = 0.1  # of the responses
@@ -61,7 +61,7 @@ HARDLY_ANY_SHARE = 0.1  # of the responses
 def with_prompt_length(options: Options, context: int, prompt_length: int) -> Options:
     """Fills in --max-prompt-length: the recipe's `prompt_length`, or less where the model's `context` is short.
 
-    A prompt may always take half the context. Its response then ends with the context, short of --max-new-tokens.
+    A prompt may always take half the context. A response may then reach the context's end before --max-new-tokens.
     """
     beside_full_response = context - options[SamplingOptions].max_new_tokens
     room = max(beside_full_response, context // 2)
@@ -94,11 +94,11 @@ def read_rl_job(options: Options, prompt_length: int, quantize: str | None, grou
             raise UserError("--tools and --environment need --data: records with a prompt, and what `reset` takes.")
         options = options.replace(tool_schemas=toolbox.schemas_as_json)
 
-    takes_reward_functions = "reward_function" not in options.without  # the flags that this script lacks
-    # --export-data needs no reward. It must keep the columns that a later run's reward function may read.
-    awaits_a_reward = takes_reward_functions and not (rewards.model or rewards.adapter)
-    reads_records = toolbox or options[RewardOptions].reward_function or awaits_a_reward
-    data_kind = DataKind.TASKS if reads_records else DataKind.PROMPTS  # tasks keep the records' other columns
+    takes_reward_functions = "reward_function" not in options.without  # `without` has the flags that this script lacks
+    # --export-data may run without any reward. The export must keep the columns for a later run's reward function.
+    may_get_reward_function = takes_reward_functions and not (rewards.model or rewards.adapter)
+    needs_columns = toolbox or options[RewardOptions].reward_function or may_get_reward_function
+    data_kind = DataKind.TASKS if needs_columns else DataKind.PROMPTS  # tasks keep the records' other columns
     job = read_job(options, start, data_kind, pick_hardware(), samples=group, least_steps=LEAST_RL_STEPS)
     check_vllm_options(job.options, start.base, job.hardware.device)
     if toolbox:
@@ -112,7 +112,7 @@ def with_reward_files(job: Job, rewards: RewardFiles) -> Job:
     if model:  # a classifier, which may be a LoRA and a head on a base of its own
         lora = model.adapter.fingerprint() if model.adapter else None
         head = None if model.head is None else hash_arrays([model.head.float().numpy()])
-        # The LoRA's hash also stands alone, since a resume compares it with what earlier releases saved by that name.
+        # Earlier releases saved the LoRA's hash as "the reward adapter", so resuming their runs needs that entry too.
         inputs = {"the reward adapter": lora, f"{WEIGHTS_OF} --reward-model": [model.base.fingerprint(), lora, head]}
         job = job.using(model.sources, inputs)
     if adapter:
@@ -125,9 +125,9 @@ def dialogues_of(job: Job) -> Dialogues | None:
 
 
 def read_rewards(job: Job, group: int = 1, *, needed: bool = True) -> Rewards:
-    """Loads the reward functions. A dry run tries them, and the environment's `reset`.
+    """Loads the reward functions. A dry run also tries out the functions and the environment's `reset`.
 
-    `group` is the responses to each prompt. If a reward is `needed`, a run without one is refused.
+    `group` is the number of responses to each prompt. With `needed`, a run without a reward is refused.
     """
     items = job.items + job.held_out
     rewards = Rewards(job.options, job[RewardFiles], job.start.base, job.chat, items, job.columns, group)
@@ -140,9 +140,10 @@ def read_rewards(job: Job, group: int = 1, *, needed: bool = True) -> Rewards:
 
 
 def spread_over(episodes: Sequence[Episode], count: int) -> list[Episode]:
-    """Picks this process's part of about `count` episodes, from as many prompts as it can.
+    """Picks about `count` episodes in all processes together, and returns this process's picks.
 
-    From each stretch of episodes, it takes the one with the least likely token: that is where the policy is undecided.
+    To cover many prompts, the episodes are split into chunks, and each chunk gives one episode. The pick is the episode
+    with the least likely token, since the policy is undecided there.
     """
     own_count = max(count // process_count(), 1)
     chunks = chunked(episodes, max(len(episodes) // own_count, 1))
@@ -156,7 +157,7 @@ def token_count(episodes: Sequence[Episode]) -> int:
 
 
 class RolloutLoop:
-    """Hands a script each step's scored episodes, and keeps the engine in step with the policy."""
+    """Hands a script each step's scored episodes, and keeps the sampling engine's weights up to date."""
 
     def __init__(
         self, job: Job, run: Run, rewards: Rewards, policy: Role, reference: Role, others: Sequence[Role] = ()
@@ -176,7 +177,7 @@ class RolloutLoop:
         longest = items[int(items.fact("prompt_tokens").argmax())].example.prompt
         vllm = job.options[VllmOptions]
         server = None
-        if vllm.vllm:  # before the plan, since it may take a part of our GPU
+        if vllm.vllm:  # the server may take a part of our GPU, so it starts before memory is planned
             folder = run.folder.path if run.folder else None
             # What an environment adds to a prompt is not known yet.
             prompt_length = job.options.data.max_prompt_length if dialogues else len(longest)
@@ -188,7 +189,7 @@ class RolloutLoop:
         stops = stop_ids(job.start.base, job.chat)
         engine: Engine
         if vllm.vllm:
-            # `run.stops.number` is that of a signal to stop, such as SIGTERM, or 0 while none has come.
+            # `run.stops.number` is the number of a stop signal, such as SIGTERM, or 0 until a signal comes.
             engine = VllmEngine(server, policy, self.options, stops, is_stopping=lambda: bool(run.stops.number))
         else:
             engine = Sampler(policy, self.memory, self.options, stops)
@@ -205,24 +206,24 @@ class RolloutLoop:
     ) -> Iterator[list[Episode]]:
         """Yields this process's episodes for each step. `sampling` is the policy, perhaps with a value head.
 
-        `make_watch` returns the metrics to show and the evaluation. It is called once the run has resumed.
+        `make_watch` is called after the run has resumed. The `Watch` says which metrics to show and how to evaluate.
         """
         run, rollouts = self.run, self.rollouts
         run.begin(optimizer, self.policy, rewards=rollouts.rewards.fingerprint())
         rollouts.engine.sync(self.policy)
         prompts_a_step = run.training.batch_size // rollouts.rewards.group
-        # Each batch comes with the following one, which vLLM may sample during the update. The last has an empty one.
+        # vLLM may sample the `following` batch during the update. At the last step, `following` is empty.
         batches = itertools.chain(self.job.full_batches(prompts_a_step), [[]])
         for batch, following in run.steps(itertools.pairwise(batches), make_watch()):
             episodes = self.roll_out(sampling or self.policy, own_shard(batch))
             if following and self.overlaps:
-                # `run.step` counts finished steps, so this batch is step run.step + 1, and the following one the next.
+                # `run.step` counts finished steps, so `batch` is for run.step + 1, and `following` for run.step + 2.
                 rollouts.start_early(self.policy, own_shard(following), stream=run.step + 2)
             yield episodes
             rollouts.engine.sync(self.policy)
 
     def generator(self) -> np.random.Generator:
-        """Returns the current step's random generator, for what a recipe draws beyond its samples."""
+        """Returns the current step's random generator, for a recipe's own draws, such as PPO's mini-batches."""
         return self.rollouts.seeded(self.run.step + 1)
 
     def roll_out(self, role: Role, items: Sequence[Item]) -> list[Episode]:
@@ -232,7 +233,7 @@ class RolloutLoop:
         rollouts.progress.global_step = run.step  # reward functions get `progress` as TRL's `trainer_state`
         is_shown = run.step % SHOWING_INTERVAL == 0
         episodes = rollouts.collect(role, items, stream=step, label="training" if is_shown else "")
-        # The state is still the last step's, so it can be saved. After a signal, there may be no time for the update.
+        # A stop signal may leave no time for the update. Stopping here is safe: the state is still the previous step's.
         run.stop_if_asked()
         lines = gather([rollouts.log_line(episode, step) for episode in episodes])
         if run.folder and is_main_process():
@@ -255,19 +256,19 @@ class RolloutLoop:
             return Watch(shown, evaluate=None, distance=self.distance)
 
         held_out = HeldOutRewards(self.rollouts, job.held_out, self.policy, self.reference if kl else None, run.state)
-        if job.is_alone:  # it only evaluates a model, without a start to compare it with
+        if job.is_alone:  # --eval-only without --adapter, so there is no start to compare with
             return Watch(shown, held_out.evaluate, self.distance)
         start_scores = held_out.measure_start(self.start)
-        # A resume hashes only a reward's own file. An edit to a module that it imports shows in the start's scores.
+        # A resume hashes only a reward's own file. An edit to an imported module shows in the start's scores.
         if not run.candidates.is_comparable_with(start_scores):
             run.note_changed_rewards()
         return Watch(shown, held_out.evaluate, self.distance)
 
     @property
     def start(self) -> Role:
-        """The model that evaluations are compared with: the policy while it is untrained, and else the reference.
+        """The model that evaluations are compared with: the untrained policy, or later the reference.
 
-        With --eval-only, the policy is a trained one even at step 0.
+        With --eval-only, the policy counts as trained even at step 0.
         """
         policy_has_moved = self.run.step > 0 or self.job.options.training.eval_only
         return self.reference if policy_has_moved else self.policy
@@ -282,9 +283,9 @@ class RolloutLoop:
         return nats_between(rollouts.log_probs(self.reference, episodes), rollouts.log_probs(self.policy, episodes))
 
     def probe(self, episodes: Sequence[Episode]) -> Probe:
-        """Returns a function that scores a few of the episodes, by which an update's size is measured.
+        """Returns a function that gives a few episodes' log-probabilities. Their change measures an update's size.
 
-        It includes groups of equal rewards, which teach nothing, since an update may undo what the policy gets right.
+        Groups with equal rewards teach nothing, but are probed too: an update may undo what the policy gets right.
         """
         count = max(int(PROBE_SHARE * self.run.training.batch_size), FEWEST_PROBED_EPISODES)
         probed = spread_over(episodes, count)
@@ -296,7 +297,7 @@ class RolloutLoop:
         return functools.partial(self.rollouts.log_probs, self.policy, probed)
 
     def sample_episodes(self) -> Samples:
-        """Makes samples.md from whole episodes of several turns, which a greedy first turn would not show."""
+        """Makes samples.md from whole dialogues, since a greedy answer would show only the first turn."""
         job, rollouts = self.job, self.rollouts
         items = (job.held_out or job.items)[: job.options.output.show_samples]
         rollouts.engine.sync(self.policy)
@@ -309,7 +310,7 @@ class RolloutLoop:
         return Samples(episodes_page(sides, job.chat, "held-out" if job.held_out else "training"))
 
     def finish(self, lacks: str = "") -> Outcome:
-        """Writes the result and the verdict. `lacks` is what the steps lacked, if they had nothing to learn from."""
+        """Writes the result and the verdict. If the steps had nothing to learn from, `lacks` says what was missing."""
         rollouts = self.rollouts
         roles = (self.policy, self.reference)
         sample: Callable[[], Samples]

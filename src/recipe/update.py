@@ -1,7 +1,8 @@
 """From advantages to optimizer steps: the update that PPO, GRPO and distillation share, each with its loss.
 
-A step's samples come in mini-batches, each of which makes one update, in micro-batches that fit in memory. A `Tally`
-sums metrics over those. A role is a network with some of its adapters active, and perhaps a value head.
+A step's samples come in mini-batches, and each mini-batch makes one update. A mini-batch is computed in micro-batches
+that fit in memory, and a `Tally` sums their metrics. A role is a network with some of its adapters active, and perhaps
+a value head. The gap is how far the sampler's log-probabilities are from the training pass's.
 """
 
 import functools
@@ -27,7 +28,7 @@ from src.training.tally import Tally
 
 GAP_NOISE_FACTOR = 10  # times the rounding noise on plain text. A policy's own samples may be far less plain
 LEAST_ALLOWED_GAP = 0.1  # nats a token
-GAP_OF_A_STEP = 0.5  # by which a step may move the policy from a sampler that is one behind
+GAP_OF_A_STEP = 0.5  # nats a token, allowed in addition if the sampler's weights are one step old
 IMPORTANCE_CAP = 3.0  # as in TRL
 
 
@@ -36,9 +37,9 @@ class Targets(NamedTuple):
 
     sampled_log_probs: Tensor  # as the sampler gave them
     advantages: Tensor | None = None
-    old_log_probs: Tensor | None = None  # of the policy before this step. By default, those of the first update
+    old_log_probs: Tensor | None = None  # of the policy before this step. If None, `first_log_probs` stand in
     reference_log_probs: Tensor | None = None
-    weights: Tensor | None = None  # in the loss
+    weights: Tensor | None = None  # each token's weight in the loss
     old_values: Tensor | None = None
     returns: Tensor | None = None
 
@@ -57,7 +58,7 @@ class TrainingSample:
     trajectory: Trajectory
     targets: Targets
     teacher_states: Tensor | None = None  # [tokens, the teacher's width]
-    first_log_probs: Tensor | None = None  # from the step's first pass over it, on the device
+    first_log_probs: Tensor | None = None  # from the step's first pass over this sample, on the device
 
     @property
     def length(self) -> int:
@@ -68,7 +69,7 @@ class MicroBatch(NamedTuple):
     samples: list[TrainingSample]
     examples: list[Example]  # with each prompt once
     targets: Targets
-    token_weight: float  # makes a sum over the mini-batch's tokens, in all processes, their mean
+    token_weight: float  # 1 / the number of the mini-batch's tokens in all processes
 
     @property
     def lengths(self) -> list[int]:
@@ -98,7 +99,7 @@ class MicroBatch(NamedTuple):
         """Returns each token's log-ratio of the policy now to the policy before this step, [tokens]."""
         if self.targets.old_log_probs is not None:
             return log_probs - self.targets.old_log_probs
-        # The step's first pass over a sample stands in for the old policy, and is kept for its later passes.
+        # The step's first pass over a sample stands in for the old policy, and is kept for the later passes.
         first = []
         for sample, own in zip(self.samples, log_probs.detach().split(self.lengths), strict=True):
             if sample.first_log_probs is None:
@@ -108,7 +109,7 @@ class MicroBatch(NamedTuple):
 
 
 class Critic(NamedTuple):
-    """A value that needs a pass of its own."""
+    """A value model that needs a forward pass apart from the policy's."""
 
     role: Role
     loss: Callable[[MicroBatch, Tensor, Tally], Tensor]  # given the tokens' values
@@ -129,7 +130,7 @@ class SamplerTrust(NamedTuple):
     """How far the sampler's log-probabilities may be from those of the training pass."""
 
     allowed_gap: float  # nats a token
-    needs_weights: bool  # whether it is so far that the difference is corrected
+    needs_weights: bool  # whether importance weights correct for the gap
 
     @staticmethod
     def of(engine: Engine, network: Network, options: SamplingOptions, *, is_behind: bool) -> "SamplerTrust":
@@ -137,7 +138,7 @@ class SamplerTrust(NamedTuple):
         rounding_noise = network.yardstick.noise  # nats a token, as measured when the model was loaded
         rounding_gap = LEAST_ALLOWED_GAP + GAP_NOISE_FACTOR * rounding_noise
         allowed = rounding_gap / min(options.scoring_temperature, 1)  # a low temperature magnifies the logits' errors
-        if not engine.is_the_policy:  # it is a vLLM server
+        if not engine.is_the_policy:  # the engine is a vLLM server
             allowed -= math.log(options.top_p)  # a server's probabilities are those within the nucleus
         if is_behind:
             allowed += GAP_OF_A_STEP
@@ -153,16 +154,18 @@ class SamplerTrust(NamedTuple):
 
 
 def with_importance_weights(batch: MicroBatch, log_probs: Tensor) -> MicroBatch:
-    """Multiplies each token's advantage by its truncated importance weight, which scales the clipped loss alike."""
+    """Multiplies each token's advantage by its truncated importance weight, and so scales the token's loss."""
     old_log_probs = log_probs - batch.log_ratios(log_probs)
     weights = (old_log_probs - batch.targets.sampled_log_probs).exp().clamp(max=IMPORTANCE_CAP)
     return batch._replace(targets=batch.targets._replace(advantages=batch.advantages * weights))
 
 
-Loss = Callable[[MicroBatch, Scores, Tally], Tensor]  # it adds `policy_loss` and its other metrics to the tally
+# A loss gets the policy's scores. It adds `policy_loss` and any other metrics to the tally.
+Loss = Callable[[MicroBatch, Scores, Tally], Tensor]
 
 
-Objective = Callable[[MicroBatch, Tally], Tensor]  # it makes the policy's pass, and also adds `sampler_gap`
+# An objective is a loss that runs the policy's pass itself. It also adds `sampler_gap` to the tally.
+Objective = Callable[[MicroBatch, Tally], Tensor]
 
 
 @dataclass(frozen=True)
@@ -198,11 +201,12 @@ class PolicyUpdate:
         signal: float | None = None,
         most_kl: float = math.inf,
     ) -> Metrics:
-        """Takes an optimizer step on each of this process's mini-batches. Returns the means of their metrics.
+        """Makes one update for each of this process's mini-batches. Returns the means of the updates' metrics.
 
-        It ends early once the loss reports an `update_kl` above `most_kl`. The rest is for setting the default
-        learning rate: `probe` predicts a few examples, to show an update's size, and `signal` says how much there is to
-        learn from, by default the gradient's norm.
+        The step ends early once the loss reports an `update_kl` above `most_kl`.
+
+        `probe` and `signal` set the default learning rate. `probe` predicts a few examples, to show an update's size.
+        `signal` says how much there is to learn from, and is by default the gradient's norm.
         """
         updates: list[Metrics] = []
         for samples in mini_batches:
@@ -210,7 +214,7 @@ class PolicyUpdate:
             if not tokens:
                 return {"policy_loss": 0.0, "grad_norm": 0.0, "updates": 0}
             if not updates and len(mini_batches) > 1:
-                # If the run fails between this step's updates, it can then still save the state from before them.
+                # This lets a run that fails between two updates save the state from before the step.
                 self.optimizer.allow_rewind()
 
             metrics = self.optimizer.accumulate(functools.partial(self.backward, samples, 1 / tokens))

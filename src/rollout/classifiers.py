@@ -25,13 +25,13 @@ from src.model.sources import Source, context_length, tokenizer_source
 from src.options import ModelOptions
 from src.sequences import NO_ANSWER, Example, Tokens, chunked
 
-REWARD_NOTES = "reward_config.json"  # how train_reward.py held its base, and the pad token that its scores skip
-ENCODER_HEAD_KEYS = (".classifier.weight", ".classifier.out_proj.weight")  # as they end
-MOST_REWARD_TOKENS = 10**7  # a tokenizer without a limit reports one too large for its own truncation
+REWARD_NOTES = "reward_config.json"  # train_reward.py's --quantize and --raw, and the pad token that scores skip
+ENCODER_HEAD_KEYS = (".classifier.weight", ".classifier.out_proj.weight")  # the keys' endings
+MOST_REWARD_TOKENS = 10**7  # a tokenizer without a limit reports a length that is too large for truncation
 
 
 def reward_notes(adapter: Adapter | None) -> dict[str, Any]:
-    """Returns what train_reward.py has noted in the adapter's REWARD_NOTES file, or nothing without that file."""
+    """Returns what train_reward.py has noted in the adapter's REWARD_NOTES file, or {} if there is no such file."""
     if not (adapter and adapter.source):
         return {}
     path = adapter.source.file(REWARD_NOTES)
@@ -39,7 +39,7 @@ def reward_notes(adapter: Adapter | None) -> dict[str, Any]:
 
 
 def read_if_adapter(name: str, flag: str, options: ModelOptions) -> Adapter | None:
-    """Reads `name` as an adapter with a base of its own, or returns None if it has no adapter_config.json."""
+    """Reads `name` as an adapter whose base may differ from --base. Returns None without an adapter_config.json."""
     source = Source(name, dict(options.commits).get(name), flag, trust_remote_code=False)
     if not source.file("adapter_config.json"):
         return None
@@ -50,7 +50,7 @@ class Classifier:
     """The files of a reward or value model, which are checked before any weights load."""
 
     def __init__(self, name: str, flag: str, options: ModelOptions) -> None:
-        """`name` is a folder or a Hub name, and `flag` is the command-line flag that gave it."""
+        """`name` is a folder or a Hub name, and `flag` is the command-line flag that gave the name."""
         self.name = f"{flag} {name}"
         self.options = options
         self.adapter = read_if_adapter(name, flag, options)
@@ -61,18 +61,18 @@ class Classifier:
         self.sources = [self.base]
 
         self.head: Tensor | None = None  # the weight of the adapter's `score` layer, which is a decoder's head
-        heads = []  # the head weights in the adapter, an encoder's or a decoder's, each [labels, width]
+        label_weights = []  # of any head in the adapter, an encoder's or a decoder's, each [labels, width]
         if self.adapter:
             if self.adapter.source:
                 self.sources.append(self.adapter.source)
-            heads = [weight for key, weight in self.adapter.weights.items() if key.endswith(ENCODER_HEAD_KEYS)]
+            label_weights = [weight for key, weight in self.adapter.weights.items() if key.endswith(ENCODER_HEAD_KEYS)]
             if HEAD_KEY in self.adapter.weights:
-                heads.append(self.adapter.weights[HEAD_KEY])
+                label_weights.append(self.adapter.weights[HEAD_KEY])
                 self.adapter, self.head = self.adapter.without_head()
         classes = self.base.whole_config.architectures or []
-        self.has_head = bool(heads) or any("Classif" in each or "Reward" in each for each in classes)
+        self.has_head = bool(label_weights) or any("Classif" in each or "Reward" in each for each in classes)
         self.config = self.base.config
-        self.labels = len(heads[0]) if heads else self.config.num_labels
+        self.labels = len(label_weights[0]) if label_weights else self.config.num_labels
 
     def tokenizer(self) -> Any:
         return tokenizer_source(self.base, self.sources[-1]).tokenizer()
@@ -93,7 +93,7 @@ class Classifier:
     def load(self, device: torch.device, quantize: str) -> tuple[Adapters, Tensor | None]:
         """Loads the model, and returns it with its head's weight, [labels, width].
 
-        The weight is None without a head, and for a head that is not a decoder's linear layer without a bias.
+        The weight is returned only if the head is a decoder's bias-free linear layer. Otherwise it is None.
         """
         load = functools.partial(load_model, self.base, dataclasses.replace(self.options, quantize=quantize), device)
         needs_body_only = self.head is not None or not self.has_head  # the head is the adapter's, or there is none
@@ -112,16 +112,16 @@ class Classifier:
 
 
 class RewardInput:
-    """Conversations as a reward model saw them in its training: whole, in its own template and tokens."""
+    """Conversations as a reward model saw them in training: whole, and in that model's template and tokens."""
 
     def __init__(
         self, tokenizer: Any, config: Any, adapter: Adapter | None, items: Sequence[Item], date: str | None
     ) -> None:
         """Checks now that the template can render every prompt, since a failure in mid-run would recur on resuming.
 
-        `items` are the run's data, and `date` is what a template is told that today is.
+        `items` are the run's data, and `date` is given to the template as today's date.
         """
-        tokenizer.truncation_side = "left"  # too long a text keeps its response
+        tokenizer.truncation_side = "left"  # truncation must keep the response, at the text's end
         notes = reward_notes(adapter)
         self.chat = Chat(tokenizer, raw=notes.get("raw", False), date=date)  # raw means without a chat template
         self.pad = notes.get("skipped_token")
@@ -147,9 +147,9 @@ def last_token_scores(role: Role, memory: MemoryPlan, sequences: list[Tokens]) -
 
 
 def padded_scores(model: Any, label: int, memory: MemoryPlan, sequences: list[Tokens]) -> list[float]:
-    """Scores with the classifier's own forward, in batches of similar length, as encoders and custom heads need.
+    """Scores with the classifier's own forward, which encoders and custom heads need. Batches are sorted by length.
 
-    `label` is the index of the logit that is the score. `memory.budget` is the tokens of one batch.
+    `label` is the index of the logit that is the score. `memory.budget` is the most tokens in a batch.
     """
     order = sorted(range(len(sequences)), key=lambda index: len(sequences[index]))
     pad = model.config.pad_token_id

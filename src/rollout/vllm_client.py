@@ -16,7 +16,7 @@ Json = dict[str, Any]
 OPEN_REQUESTS = 256
 ANSWER_SECONDS = 120  # for anything but a completion
 CLOSING_SECONDS = 5.0  # for unloading, which may come after the server has hung
-MOMENT_SECONDS = 0.05  # that `finished` waits at most, since its caller also has RL environments to poll
+MOMENT_SECONDS = 0.05  # the longest wait in `finished`, whose caller also has RL environments to poll
 PROGRESS_POLL_SECONDS = 2.0
 STALL_SECONDS = 300.0  # without a new token, after which the server counts as hung
 STALL_SECONDS_WHEN_STOPPING = 5.0
@@ -44,7 +44,7 @@ class VllmClient:
         self.http.close()
 
     def request(self, path: str, body: Json | None = None, seconds: float | None = ANSWER_SECONDS) -> httpx2.Response:
-        """POSTs the body, or GETs without one. `seconds` is the timeout, and None means no limit."""
+        """POSTs the body, or GETs if the body is None. `seconds` is the timeout, and None means no limit."""
         try:
             answer = self.http.request("GET" if body is None else "POST", path, json=body, timeout=seconds)
         except httpx2.TransportError as error:
@@ -65,7 +65,7 @@ class VllmClient:
         self.request("/v1/unload_lora_adapter", {"lora_name": folder.name}, seconds=CLOSING_SECONDS)
 
     def generated_tokens(self) -> float:
-        """Returns the server's count of generated tokens, or 0 if it doesn't tell."""
+        """Returns the server's count of generated tokens, or 0 if the server reports no count."""
         try:
             metrics = self.request("/metrics", seconds=PROGRESS_POLL_SECONDS).text
         except ServerFailure:
@@ -80,8 +80,8 @@ class Completions:
         self.client = client
         self.pending: dict[Any, AsyncResult] = {}
         self.generated = 0.0  # tokens, by the server's count
-        self.progress_at: float | None = None  # None until someone waits
-        self.counted_at = 0.0
+        self.progress_at: float | None = None  # when the count last rose or the wait began. None outside a wait
+        self.counted_at = 0.0  # when the server was last asked for its count
 
     def submit(self, ticket: Any, body: Json) -> None:
         """Sends a request in the background, without a timeout: `check_progress` notices a server that hangs."""
