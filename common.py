@@ -2013,11 +2013,11 @@ def parse_transcript(text: str) -> list[Message] | None:
 
 
 class Item(NamedTuple):
-    """One tokenized example with its labels. A batch is a list of these."""
+    """One tokenized example with its labels. A batch is a list of items."""
 
     example: Example
     conversation: Conversation | None  # the messages. Kept only for RL, --export-data or showing the item
-    ranks: tuple[float, ...] = ()  # of the answers, higher for better. A lone answer is good with 1 and bad with 0
+    ranks: tuple[float, ...] = ()  # of the answers, higher for better. A lone answer has 1 if good and 0 if bad
     loss_mask: np.ndarray = np.zeros(0, bool)  # in SFT, which of the answer's tokens are trained on
     # Two hashes of the prompt, by which the held-out data is split off.
     key: int = 0  # equal for the same question, whatever its system message, case or spacing
@@ -2028,7 +2028,7 @@ class Item(NamedTuple):
         return (self.example.prompt, *self.example.answers)
 
 
-# What is known of every item without loading it.
+# What can be looked up about an item without loading the item.
 FACTS = np.dtype(
     [
         ("key", np.uint64),
@@ -2043,10 +2043,10 @@ FACTS = np.dtype(
 
 
 class PackedItem(NamedTuple):
-    """An item as a table stores it: pickled, and with the bytes of its element of FACTS."""
+    """The stored form of an item."""
 
     pickled: bytes
-    facts: bytes
+    facts: bytes  # one element of FACTS
 
     @staticmethod
     def of(item: Item) -> "PackedItem":
@@ -2065,7 +2065,7 @@ class PackedItem(NamedTuple):
 
 
 class ItemTable:
-    """Items by their row, and a few named values about them."""
+    """Stores items by row number, and a few other values by name."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self.database = database
@@ -2128,7 +2128,7 @@ class Items(Sequence[Item]):
         return Items(self.table, np.concatenate([self.rows, other.rows]))
 
     def fact(self, name: str) -> np.ndarray:
-        """Returns one field of FACTS for every item, without loading any."""
+        """Returns one field of FACTS for every item, without loading any item."""
         return np.frombuffer(self.table.fact_bytes, FACTS)[name][self.rows]
 
 
@@ -4152,9 +4152,9 @@ def omitted_from(conversation: Conversation, prompt_text: str, answer_texts: lis
 # ---- src/data/encoding.py --------------------------------------------------------------------------------------------
 # From conversations to tokens: one loop for every training script.
 #
-# An example is a prompt's tokens with those of its answers, and an item is an example with its labels. The kind of data
-# is DEMONSTRATIONS for SFT, SCORED for a reward model, `is_prompts` for RL, and else answers to compare, as for DPO.
-# Notes count what was cut or dropped, for the user: `Unusable` inside `notes.dropping` drops that record.
+# An example is a prompt's tokens and its answers' tokens. An item is an example with its labels. The kind of data is
+# DEMONSTRATIONS for SFT, SCORED for a reward model, `is_prompts` for RL, and else answers to compare, as for DPO.
+# Notes tell the user what was cut or dropped. Raising `Unusable` inside `notes.dropping` drops the record.
 
 KEY_BYTES = 8  # an item's keys are stored as uint64
 
@@ -4168,7 +4168,7 @@ class EncodedRecord(NamedTuple):
 class EncodedChunk(NamedTuple):
     records: list[EncodedRecord]
     notes: Notes
-    parts: set[str]  # which of tools, thoughts and a system message its conversations hold
+    parts: set[str]  # which of tools, thoughts and a system message the chunk's conversations hold
     columns: set[str]
 
 
@@ -4188,10 +4188,10 @@ class TokenizedTexts(NamedTuple):
 
 
 class ItemKeys(NamedTuple):
-    """Two hashes of a prompt, without and with its system message, by which the held-out data is split off."""
+    """Two hashes of a prompt, by which the held-out data is split off."""
 
-    key: int
-    prompt_key: int
+    key: int  # without the system message
+    prompt_key: int  # with the system message
 
 
 def key_of(content: bytes) -> int:
@@ -4231,17 +4231,17 @@ class Encoder:
         batch: list[Texts] = []
         for conversation in conversations:
             with self.notes.dropping(conversation.number):
-                own_texts = self.render(conversation)
-                rendered.append((conversation, own_texts))
-                batch += own_texts
+                texts = self.render(conversation)
+                rendered.append((conversation, texts))
+                batch += texts
 
-        tokenized = self.tokenize(batch)
-        for conversation, own_texts in rendered:
-            pieces = list(itertools.islice(tokenized, len(own_texts)))
+        tokenized_batch = self.tokenize(batch)
+        for conversation, texts in rendered:
+            tokenized_texts = list(itertools.islice(tokenized_batch, len(texts)))  # this conversation's share
             with self.notes.dropping(conversation.number):
                 examples = []
-                for piece in pieces:
-                    examples += self.examples(piece)
+                for tokenized in tokenized_texts:
+                    examples += self.examples(tokenized)
                 # Rewards read the conversation, as do --export-data and the display of the first example.
                 keep = self.data_kind.is_prompts or bool(self.options.export_data) or not chunk.records
                 items = list(map(PackedItem.of, self.items(conversation, examples, keep)))
@@ -4252,11 +4252,11 @@ class Encoder:
 
     def prompt_ids(self, conversation: Conversation) -> Tokens:
         """Tokenizes and cuts one prompt that was not in the data."""
-        (piece,) = self.tokenize([self.prompt_texts(conversation)])
-        return self.examples(piece)[0].prompt
+        (tokenized,) = self.tokenize([self.prompt_texts(conversation)])
+        return self.examples(tokenized)[0].prompt
 
     def render(self, conversation: Conversation) -> list[Texts]:
-        """Returns one `Texts` for each trained turn of a demonstration, and a single one for any other conversation."""
+        """Returns a `Texts` for each trained turn of a demonstration. Any other conversation gives one `Texts`."""
         if self.data_kind == DataKind.DEMONSTRATIONS and conversation.prompt:
             turns = turns_of(conversation, self.chat, self.options.max_length, self.notes)
             return [self.texts(turn) for turn in turns]
@@ -4276,7 +4276,7 @@ class Encoder:
         return self.answered_texts(conversation)
 
     def plain_texts(self, conversation: Conversation) -> Texts:
-        """Renders a text without a prompt as one answer that ends in an EOS."""
+        """Renders a plain text, which has no prompt, as one answer that ends in an EOS."""
         text = conversation.answers[0]["content"]
         if not text.strip():
             raise Unusable("an empty text")
@@ -4294,19 +4294,19 @@ class Encoder:
                 shown["tool_calls"] = answer["tool_calls"]
             answers.append(shown)
         wholes = [self.chat.scored_text(conversation, answer) for answer in answers]
-        # Every whole conversation holds the prompt, so the first can stand in for it.
+        # Every whole conversation holds the prompt, so the first can stand in for the prompt.
         self.note_omissions(conversation._replace(answers=answers), prompt=wholes[0], answers=wholes)
         return Texts(conversation, prompt="", answers=wholes)
 
     def prompt_texts(self, conversation: Conversation) -> Texts:
-        """Renders a prompt to sample from, with its prefill, the given start of the answer, if it has one."""
+        """Renders a prompt to sample from, followed by any prefill (the given start of the answer)."""
         prompt = self.chat.render(conversation)
         self.note_omissions(conversation, prompt, answers=[])
         prefill = self.chat.prefill_text(conversation, prompt) if conversation.prefill else ""
         return Texts(conversation, prompt + prefill, answers=[], lead=prefill)
 
     def answered_texts(self, conversation: Conversation) -> Texts:
-        """Renders a prompt, and each answer as the text that follows it."""
+        """Renders a prompt, and each answer as the text that follows the prompt."""
         prompt = self.chat.render(conversation)
         answers = [self.chat.answer_text(conversation, prompt, answer) for answer in conversation.answers]
         self.note_omissions(conversation, prompt, answers)
@@ -4316,14 +4316,14 @@ class Encoder:
 
     def note_omissions(self, conversation: Conversation, prompt: str, answers: list[str]) -> None:
         """Notes each kind of content that the conversation has and its rendered texts lack."""
-        # Rendering puts ESCAPE inside special tokens that a message quotes. The messages themselves don't have it.
+        # Rendering puts ESCAPE inside special tokens that a message quotes. The messages have no ESCAPE.
         prompt = prompt.replace(ESCAPE, "")
         answers = [answer.replace(ESCAPE, "") for answer in answers]
         for part in sorted(omitted_from(conversation, prompt, answers)):
             self.notes.add(f"the chat template leaves out {part}", conversation.number)
 
     def tokenize(self, batch: list[Texts]) -> Iterator[TokenizedTexts]:
-        """Tokenizes all the prompts together and all the answers together, and yields each entry's own."""
+        """Yields the tokens of each `Texts`. All the prompts are tokenized together, and so are all the answers."""
         prompts = self.chat.encode([texts.prompt for texts in batch])
         prompt_of_each_answer = []
         all_answers = []
@@ -4336,9 +4336,9 @@ class Encoder:
                 prompt = self.chat.with_bos(prompt, texts.conversation.prompt)
             yield TokenizedTexts(texts, prompt, list(itertools.islice(answer_ids, len(texts.answers))))
 
-    def examples(self, piece: TokenizedTexts) -> list[Example]:
-        """Fits tokenized texts into the length limits. That gives one example, or several for a long plain text."""
-        texts, prompt, answers = piece
+    def examples(self, tokenized: TokenizedTexts) -> list[Example]:
+        """Fits tokenized texts into the length limits. Returns one example, or several for a long plain text."""
+        texts, prompt, answers = tokenized
         conversation = texts.conversation
         if not conversation.prompt:
             return self.text_windows(self.chat.with_bos(answers[0], conversation.answers))
@@ -4364,7 +4364,7 @@ class Encoder:
         return [Example(prompt=window[:1], answers=(window[1:],)) for window in windows]
 
     def up_to_end_of_turn(self, ids: list[int]) -> list[int]:
-        """Cuts what follows the last end of turn, since the template writes that and the model doesn't."""
+        """Cuts the tokens after the last end of turn, which the template writes and the model doesn't."""
         for index in reversed(range(len(ids))):
             if ids[index] in self.chat.ending_ids:
                 return ids[: index + 1]
@@ -4393,12 +4393,12 @@ class Encoder:
             prompt = [in both] [only in prompt]   such as a <think> that the template writes only to open an answer
             shared = [in both] [answers' start]   the tokens that all the answers begin with
 
-        So the prompt is cut, and then its own end is swapped for that of `shared`.
+        So the prompt is cut, and then [only in prompt] is replaced with [answers' start].
         """
         prompt = self.chat.encode_one(self.chat.render(conversation))
         in_both = shared_length(prompt, shared)
         answers_start = shared[in_both:]
-        # Without a template there are no headers to keep, and a long start of the answers leaves them little room.
+        # Headers can't be kept if no template has written any, or if `answers_start` leaves them little room.
         if self.chat.is_plain(conversation.prompt) or len(answers_start) > limit // 2:
             return shared[:1] + shared[len(shared) - limit + 1 :]  # the first token, which may be a BOS, and the end
         cut = shorten(self.chat, conversation, prompt, limit - len(answers_start))
@@ -4408,8 +4408,8 @@ class Encoder:
     def keys(self, prompt: list[Message], example: Example) -> ItemKeys:
         """Returns the keys that keep the same question from being both trained on and held out.
 
-        `key` hashes the prompt's text without its system message, and `prompt_key` with it. `exact_prompts` keeps the
-        split of a run begun with 0.3.0 or earlier: both are then one hash, which only identical prompts share.
+        `exact_prompts` keeps the split of a run begun with 0.3.0 or earlier. The two keys are then the same hash, which
+        only identical prompts share.
         """
         if not self.options.exact_prompts:
             question = [turn for turn in prompt if turn["role"] != "system"]
@@ -4423,7 +4423,7 @@ class Encoder:
     def items(self, conversation: Conversation, examples: list[Example], keep: bool) -> list[Item]:
         """Builds a conversation's items. With `keep`, each item holds the conversation too.
 
-        A demonstration gives one for each sequence that its turns can be joined into. Other data gives a single one.
+        A demonstration's turns are joined into sequences, and each sequence is an item. Other data gives one item.
         """
         kept = conversation if keep else None
         if self.data_kind != DataKind.DEMONSTRATIONS:
@@ -4432,7 +4432,7 @@ class Encoder:
             return [Item(example, kept, conversation.ranks, key=key, prompt_key=prompt_key, margin=conversation.margin)]
         if not examples:
             raise Unusable("no turn to train on")
-        # All its items get the keys of its first turns, so that they are held out together or not at all.
+        # Every item gets the keys of the opening turns, so that a demonstration is held out whole or not at all.
         opening = opening_of(conversation) or conversation.answers  # a plain text has no prompt
         key, prompt_key = self.keys(opening, examples[0])
         return [
@@ -4441,10 +4441,10 @@ class Encoder:
         ]
 
     def task_of(self, conversation: Conversation, examples: list[Example]) -> bytes:
-        """Returns the hash by which repeated RL prompts are dropped. Other data gets an empty one."""
+        """Returns the hash by which repeated RL prompts are dropped. For other data, returns b""."""
         if not self.data_kind.is_prompts:
             return b""
-        # In TASKS a reward may read the record's other columns, so equal prompts with other columns are no repeats.
+        # In TASKS a reward may read the record's other columns, so a repeat must match in those columns too.
         record = json.dumps(conversation.record, default=str) if self.data_kind == DataKind.TASKS else ""
         return hashlib.sha256(examples[0].prompt.tobytes() + record.encode()).digest()
 
@@ -4587,7 +4587,7 @@ def export_data(path: Path, items: Sequence[Item], data_kind: DataKind) -> None:
 # good-or-bad label of one answer. `Unusable` drops the record.
 
 BAD = "an answer that is labelled bad"
-ALL_TURNS = sys.maxsize  # as `earlier`, the number of a prompt's last turns that are trained on too
+ALL_TURNS = sys.maxsize  # a value of `Parsed.earlier`, which counts a prompt's last turns that are trained on too
 
 
 class Cells(NamedTuple):
@@ -4609,7 +4609,7 @@ class Parser:
         """Returns the method that parses records of this layout for the script's kind of data.
 
         Even SFT and RL, which compare nothing, parse both answers of a pair, since the prompt may have to be split off
-        from what both begin with.
+        from the answers' common beginning.
         """
         if self.data_kind == DataKind.DEMONSTRATIONS:
             if layout == Layout(ALONE, prompt="text"):
@@ -4626,7 +4626,7 @@ class Parser:
         return self.compared_answers
 
     def plain_text(self, cells: Cells) -> Parsed:
-        """Takes the whole text as an answer without a prompt. The role LITERAL keeps it out of the chat template."""
+        """Takes the whole text as an answer without a prompt. The role LITERAL bypasses the chat template."""
         return Parsed(prompt=[], answers=[message(LITERAL, as_text(cells.prompt))])
 
     def best_answer(self, cells: Cells) -> Parsed:
@@ -4637,18 +4637,18 @@ class Parser:
             raise Unusable(BAD)
 
         prompt_cell = cells.prompt
-        # Without an answer's column, the prompt's column has whole conversations. If several rows' were ranked,
-        # `answer_cell` is the best of them.
+        # Without an answer's column, the prompt's column has whole conversations. If several rows were ranked,
+        # `answer_cell` is the best row's conversation.
         if not cells.layout.answers:
             prompt_cell = unpack_messages(answer_cell) or prompt_cell
             answer_cell = None
         elif cells.layout.prompt in CHAT_COLUMNS and ends_in_answer(parse_prompt(prompt_cell, self.chat)):
-            answer_cell = None  # the conversation is whole, and the answer's column only sums it up
+            answer_cell = None  # the answer's column only sums up a conversation that is already whole
         single = parse_single(prompt_cell, answer_cell, self.chat)
 
-        # `single.prompt` is every turn before the last answer, and its last `earlier` turns are trained on too. Only
-        # its first `given_turns`, which came from the prompt's column, are left out. With Alpaca's `history`, none
-        # is: those turns are later put in front, and are trained on.
+        # `single.prompt` is every turn before the last answer:
+        #     [`given_turns` turns from the prompt's column, not trained on] [`earlier` turns, trained on]
+        # Alpaca's `history` is later put in front and must be trained on, so with a `history` all turns are trained on.
         earlier = ALL_TURNS
         if single.given_turns and not cells.record.get("history"):
             earlier = len(single.prompt) - single.given_turns
@@ -4661,9 +4661,9 @@ class Parser:
         return parse_ranked(prompt_cell, cells.ranking, cells.layout, self.chat, self.all_pairs)
 
     def prompt_alone(self, cells: Cells) -> Parsed:
-        """Parses a prompt and drops the assistant's turns at its end, which the policy is to write.
+        """Parses a prompt, and drops any final turns of the assistant, since the policy is to write the answer.
 
-        In a column named `prompt`, such a last turn is kept as a prefill, as in TRL.
+        In a column named `prompt`, a last turn of the assistant is kept as a prefill, as in TRL.
         """
         prompt = parse_prompt(cells.prompt, self.chat)
         prefill = ""
@@ -4674,9 +4674,9 @@ class Parser:
         return Parsed(prompt, answers=[], prefill=prefill)
 
     def prompt_with_any_pair(self, cells: Cells) -> Parsed:
-        """Parses a prompt with its answers if they are usable, and else the prompt alone.
+        """Parses a prompt with its answers if the answers are usable, and else the prompt alone.
 
-        RL trains on no given answers, but their cells may begin with further turns of the prompt.
+        RL doesn't train on a record's answers, but the answers' cells may begin with further turns of the prompt.
         """
         try:
             return self.compared_answers(cells)
@@ -4690,7 +4690,10 @@ def has_thumb(layout: Layout) -> bool:
 
 
 def without_tag_as_prompt(cells: Cells) -> Cells:
-    """Drops a prompt from a column such as `context` if the answers hold their own question: it is only a tag."""
+    """Drops a pair's prompt if it comes from a column such as `context` and the answers already hold the question.
+
+    Such a column is then taken for a tag, a mere label of the record.
+    """
     layout = cells.layout
     if layout.name == PAIR and layout.prompt in DOUBTFUL_PROMPTS and holds_question(cells.ranking.values[0]):
         return cells._replace(prompt=None, layout=layout._replace(prompt=None))
@@ -4698,14 +4701,17 @@ def without_tag_as_prompt(cells: Cells) -> Cells:
 
 
 def as_texts(cell: Any) -> list[str]:
-    """Returns the cell as a list of strings, or an empty list if it is anything else."""
+    """Returns the cell as a list of strings, or an empty list if the cell holds anything else."""
     parts = as_answer_list(cell) or []
     return parts if all(isinstance(part, str) for part in parts) else []
 
 
 def with_arena_turns(cells: Cells) -> Cells:
-    """Turns Chatbot Arena's list of questions, and each side's list of replies, into a conversation for each side."""
-    sides = (cell for name, cell in cells.record.items() if SIDE_COLUMN.fullmatch(name))  # as response_a
+    """Turns Chatbot Arena's list of questions, and each side's list of replies, into a conversation for each side.
+
+    A side is one of the two compared models. The cells of any other record are returned unchanged.
+    """
+    sides = (cell for name, cell in cells.record.items() if SIDE_COLUMN.fullmatch(name))  # such as response_a
     if not any(map(as_texts, sides)):
         return cells
     questions = as_texts(cells.prompt)
@@ -7017,7 +7023,7 @@ def delta_rule_step(inputs: DeltaInputs, state: Tensor) -> Tensor:
 
 
 # ---- src/model/row.py ------------------------------------------------------------------------------------------------
-# Sequences side by side in one row, and the parts of a layer that must keep them apart.
+# Sequences side by side in one row, and the parts of a layer that must keep the sequences apart.
 
 NOTHING = -1  # the place of what comes before a sequence's first token
 
@@ -7060,14 +7066,14 @@ def shared_tokens(first: np.ndarray, second: np.ndarray) -> int:
 class Segmentation:
     """A row's tokens, cut into one segment for each sequence.
 
-    A segment is its sequence's last tokens: those that no earlier sequence of the row, and no cache, already holds.
+    A segment is the end of a sequence: the tokens that are neither in a cache nor shared with an earlier sequence.
     """
 
     def __init__(
         self, query_lengths: list[int], key_lengths: list[int], device: torch.device, kernels: Kernels
     ) -> None:
         self.query_lengths = query_lengths  # of the segments
-        self.key_lengths = key_lengths  # of their whole sequences
+        self.key_lengths = key_lengths  # of the whole sequences
         self.device = device
         self.kernels = kernels
 
@@ -7078,7 +7084,7 @@ class Segmentation:
         return Segments(query_starts, key_starts, max(self.query_lengths), max(self.key_lengths))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-        """Over [tokens, heads, size]. The keys and values are those of the whole sequences, one after another."""
+        """Over [tokens, heads, size]. The keys and values cover the whole sequences, one after another."""
         if self.kernels.flash and spec.is_plain and has_flash_attention(query, value):
             output, _ = flash_attention(query, key, value, self.for_flash, spec.scale, window=spec.window)
             return output
@@ -7088,25 +7094,25 @@ class Segmentation:
     def convolve(self, convolution: nn.Conv1d, with_run_ups: Tensor) -> Tensor:
         """Computes a causal convolution over [tokens, channels], and returns the outputs of the segments' tokens.
 
-        In the input, each segment comes after its run-up: the kernel size - 1 inputs that precede it in its sequence.
+        In the input, each segment comes after its run-up: the sequence's (kernel size - 1) inputs before the segment.
         """
         run_up = convolution.kernel_size[0] - 1
         outputs = depthwise_convolution(convolution, with_run_ups[None])[0]
         segment_of_token = np.repeat(np.arange(len(self.query_lengths)), self.query_lengths)
-        # The convolution has no padding, so it drops the first run-up. Each later one leaves `run_up` outputs to skip.
+        # Without padding, the first run-up gives no outputs. Each later run-up gives `run_up` outputs to skip.
         wanted = np.arange(len(segment_of_token)) + run_up * segment_of_token
         return outputs.index_select(0, to_device([wanted], outputs.device))
 
 
 class Row:
-    """Each sequence is a prompt with one answer, without the beginning that it shares with the one before.
+    """Sequences, each a prompt with one answer. A prefix shared with the previous sequence is not stored again.
 
         sequences   a b c d     a b c e     a f g
         row         a b c d           e       f g
         places      0 1 2 3     0 1 2 4     0 5 6
 
-    So a pair's prompt is there once, and so is a system prompt. An answer's last token predicts nothing and is left
-    out. Each sequence is one segment of attention: its new tokens are the queries, and all its tokens are the keys.
+    So a pair's prompt is stored once, and so is a system prompt. An answer's last token predicts nothing and is left
+    out. In attention, a sequence's new tokens are the queries, and all its tokens are the keys.
     """
 
     def __init__(self, examples: Sequence[Example], device: torch.device, kernels: Kernels | None = None) -> None:
@@ -7115,7 +7121,7 @@ class Row:
         self.seen: list[AttentionLayer | DeltaLayer] = []  # the layers that have run
         self.places: list[np.ndarray] = []  # for each sequence, where its tokens lie in the row
         self.segments: list[np.ndarray] = []  # the `places` of only those sequences that add tokens
-        self.query_lengths: list[int] = []  # how many tokens each of those adds
+        self.query_lengths: list[int] = []  # how many tokens each of those sequences adds
 
         ids, positions, predictors = [], [], []
         previous = places = np.zeros(0, np.int64)
@@ -7140,7 +7146,7 @@ class Row:
         self.ids = self.put(*ids)[None]
         self.positions = self.put(*positions)[None]
         self.keys = self.put(*self.segments)  # the places of each segment's keys
-        self.predictors = self.put(*predictors)  # for each answer token, the place whose state predicts it
+        self.predictors = self.put(*predictors)  # for each answer token, the place whose state predicts that token
         self.distinct_predictors = self.put(np.unique(np.concatenate(predictors)))
 
     def put(self, *arrays: np.ndarray) -> Tensor:
@@ -7163,7 +7169,7 @@ class Row:
         return self.segmentation.attend(query, key, value, spec)
 
     def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
-        """A causal convolution over [tokens, channels]. Each segment gets the inputs before it as a run-up."""
+        """A causal convolution over [tokens, channels]. Each sequence's new tokens follow their run-up."""
         run_up = convolution.kernel_size[0] - 1
         widths = [run_up + added for added in self.query_lengths]
         with_run_ups = gather_or_zeros(inputs, self.put(*map(last_places, self.segments, widths)))
@@ -7173,7 +7179,7 @@ class Row:
         return self.delta_rule_and_states(inputs, keep_states=False)[0]
 
     def delta_rule_and_states(self, inputs: DeltaInputs, *, keep_states: bool) -> tuple[Tensor, list[Tensor]]:
-        """Runs linear attention. With `keep_states`, it also returns each sequence's last recurrent state."""
+        """Runs linear attention. Returns the outputs and, with `keep_states`, each sequence's last state."""
         self.seen.append(DeltaLayer(heads_of(inputs.key), heads_of(inputs.value)))
         rule = delta_rule_by_fla if self.kernels.fla else delta_rule_in_chunks
         return rule(inputs, self.tree, keep_states=keep_states)
@@ -7200,10 +7206,10 @@ def depthwise_convolution(convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
 # ---- src/model/kernels.py --------------------------------------------------------------------------------------------
 # A GPU's fused kernels, and their checks.
 #
-# The probe is a few short examples. A `Row` packs them side by side, and computes attention and the delta rule over
-# them: with the `Kernels` that it is given, or else in plain PyTorch.
+# The probe is a few short examples. A `Row` packs the examples side by side, and computes attention and the delta rule
+# over them. A row that is given no `Kernels` uses plain PyTorch.
 
-SHORT_WINDOW = 4  # tokens, so that it matters on the probe
+SHORT_WINDOW = 4  # tokens, few enough that the window hides some of the probe's keys
 NORM_TOLERANCE = 1e-5  # in fp32
 
 
@@ -7226,7 +7232,7 @@ def check_flash(
 def check_fla(layer: DeltaLayer, probe: list[Example], dtype: torch.dtype, device: torch.device) -> None:
     """Compares flash-linear-attention with our own delta rule.
 
-    Its backward pass fails, or is wrong, with some versions of Triton.
+    The library's backward pass fails, or is wrong, with some versions of Triton.
     """
     fast, plain = Row(probe, device, Kernels(fla=True)), Row(probe, device)
     tokens = plain.ids.shape[1]
@@ -7253,7 +7259,7 @@ def plain_norm(norm: Any, x: Tensor) -> Tensor:
 
 
 def offset_norm(norm: Any, x: Tensor) -> Tensor:
-    """RMSNorm that multiplies by 1 + weight. That sum is never formed, since half precision would round it."""
+    """RMSNorm that multiplies by 1 + weight. The sum 1 + weight is never formed: half precision would round it."""
     normed = F.rms_norm(x, x.shape[-1:], eps=epsilon_of(norm))
     return torch.addcmul(normed, normed, norm.weight.to(x.dtype))
 
@@ -7265,8 +7271,8 @@ def gated_norm(norm: Any, x: Tensor, gate: Tensor) -> Tensor:
 def fused_form(norm: Any, dtype: torch.dtype) -> Forward | None:
     """Returns whichever of `plain_norm`, `offset_norm` and `gated_norm` gives this norm's results, or None.
 
-    They are compared on an fp32 copy with random weights. Raises Mismatch if the one found differs on inputs in
-    `dtype`, or in its gradients.
+    Each form is compared with an fp32 copy of the norm that has random weights. The matching form is then checked on
+    inputs in `dtype`. Raises Mismatch if that check finds other outputs or gradients.
     """
     twin = copy.deepcopy(norm).float()
     shape = (3, len(norm.weight))
@@ -7282,7 +7288,7 @@ def fused_form(norm: Any, dtype: torch.dtype) -> Forward | None:
     for form in forms:
         try:
             is_same = torch.allclose(form(twin, *inputs), twin(*inputs), atol=NORM_TOLERANCE)
-        except (AttributeError, TypeError, ValueError):  # it takes other inputs, or has no epsilon
+        except (AttributeError, TypeError, ValueError):  # the norm takes other inputs, or has no epsilon
             continue
         if is_same:
             check_with_gradients(functools.partial(form, twin), twin, [part.to(dtype) for part in inputs])
@@ -7297,7 +7303,7 @@ def is_rms_norm(module: nn.Module) -> bool:
 
 @torch.no_grad()
 def fuse_norms(model: nn.Module, dtype: torch.dtype) -> None:
-    """Replaces the forward of each RMSNorm for which `fused_form` finds an equal one."""
+    """Replaces the forward of each RMSNorm for which `fused_form` finds an equivalent."""
     norms = list(filter(is_rms_norm, model.modules()))
     one_of_each_kind = {type(norm): norm for norm in norms}
     forms = {kind: fused_form(norm, dtype) for kind, norm in one_of_each_kind.items()}
@@ -11621,11 +11627,11 @@ def merged_attention(first: PartialAttention, second: PartialAttention, sinks: T
 # ---- src/rollout/cached_passes.py ------------------------------------------------------------------------------------
 # The passes that use the cache.
 #
-# A prefill writes prompts to it, a step adds a token to each response, and an extension adds an environment's tokens.
+# A prefill caches prompts, a step adds a token to each response, and an extension adds an environment's tokens.
 #
 # The cache is made of strips: one for each prompt and one for each response, with a slot for each token. The model's
-# layers call a pass's `attend`, `convolve` and `delta_rule` in place of their own operations. `calls` counts those
-# calls, and so tells which layer's `Entry` of the cache is meant.
+# layers call a pass's `attend`, `convolve` and `delta_rule` in place of their own operations. A pass numbers these
+# calls with its counter `calls`, and the number tells which layer's `Entry` of the cache is meant.
 
 KEYS = "keys"
 VALUES = "values"
@@ -11633,14 +11639,14 @@ RECURRENT = "recurrent"  # a convolution's last inputs, or the delta rule's stat
 
 
 class Prefill:
-    """A packed row of prompts, whose layers also leave in the prompts' strips what later steps need."""
+    """A pass over a packed row of prompts. Each layer also writes to the prompts' strips what later steps need."""
 
     def __init__(self, row: Row, prompts: Strips, strips: np.ndarray) -> None:
         """`prompts` is the cache of all prompts, and `strips` has the strip's number for each prompt of the row."""
         self.row = row
         self.prompts = prompts
         self.strips = row.put(strips)
-        # Each token of each prompt is copied from a place in the row to a slot, numbered through all strips.
+        # Each token of each prompt is copied from a place in the row to a slot. Slots are numbered through all strips.
         # Prompts that begin alike share places, but no slots. `put` concatenates arrays on the row's device.
         self.places = row.put(*row.places)
         first_slots = strips * prompts.capacity
@@ -11661,9 +11667,9 @@ class Prefill:
         self.prompts.tensor(Entry(RECURRENT, next(self.calls)), states)[self.strips.to(states.device)] = states
 
     def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
-        """Convolves the row, and keeps each prompt's last inputs, which its next token's convolution will need."""
+        """Convolves the row, and keeps each prompt's last inputs, which the next token's convolution will need."""
         run_up = convolution.kernel_size[0] - 1
-        places = self.row.put(*(last_places(own, run_up) for own in self.row.places))
+        places = self.row.put(*(last_places(prompt_places, run_up) for prompt_places in self.row.places))
         self.keep(gather_or_zeros(inputs, places).unflatten(0, (-1, run_up)))
         return self.row.convolve(convolution, inputs)
 
@@ -11674,7 +11680,7 @@ class Prefill:
 
 
 class DecodingStep:
-    """Each row has one new token, which attends to its prompt and to its own response."""
+    """A pass over a batch with one new token a row. The token attends to the row's prompt and response."""
 
     def __init__(
         self,
@@ -11684,7 +11690,7 @@ class DecodingStep:
         of_responses: StripReader,
         kernel: AttentionKernel,
     ) -> None:
-        """The two readers know which strip each row reads, and how many of its slots are filled."""
+        """A `StripReader` attends to strips. Its `readers` has each row's strip and the new token's position."""
         self.prompts = prompts
         self.responses = responses
         self.of_prompts = of_prompts
@@ -11695,7 +11701,7 @@ class DecodingStep:
         self.calls = itertools.count()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-        """Caches the new keys and values, attends to the response and to the prompt apart, and merges the two.
+        """Caches the new keys and values, attends separately to response and prompt, and merges the results.
 
         The inputs are [rows, heads, 1, size].
         """
@@ -11711,7 +11717,7 @@ class DecodingStep:
             query, stored[Entry(KEYS, call)], stored[Entry(VALUES, call)], spec, self.kernel
         )
         if spec.window:
-            # A kernel needs a key for every row, so a prompt's last token is read even if it lies before the window.
+            # A kernel needs a key for every row, so a prompt's last token is read even from before the window.
             # Such a prompt must get no weight in the merge.
             is_out_of_sight = self.of_prompts.is_out_of_sight(spec.window).to(query.device)
             shared = shared._replace(log_sum=shared.log_sum.masked_fill(is_out_of_sight[:, None, None], -math.inf))
@@ -11727,18 +11733,18 @@ class DecodingStep:
     def delta_rule(self, inputs: DeltaInputs) -> Tensor:
         stored = self.responses.tensors[Entry(RECURRENT, next(self.calls))]
         strips = self.strips.to(stored.device)
-        states = stored[strips]
-        outputs = delta_rule_step(inputs, states)  # updates `states` in place, which is a copy of the stored ones
+        states = stored[strips]  # a copy
+        outputs = delta_rule_step(inputs, states)  # updates `states` in place
         stored[strips] = states
         return outputs
 
 
 class Addition(NamedTuple):
-    """Tokens that go after those in a response's strip."""
+    """Tokens to append to a response's strip."""
 
     tokens: Tokens
     strip: int
-    filled: int  # slots of that strip
+    filled: int  # how many slots of that strip are already in use
     prompt_strip: int
     prompt_length: int
 
@@ -11767,18 +11773,18 @@ class Extension:
         self.strips = to_device([np.array([each.strip for each in additions])], device)
         # For attention and convolutions: the added tokens are the queries, and their whole sequences are the keys.
         self.segmentation = Segmentation(self.lengths, key_lengths, device, kernels)
-        # For the delta rule: each addition's places in the row. They share none, so the tree has no branches.
+        # For the delta rule: each addition's places in the row. No place is shared, so the tree has no branches.
         places = np.split(np.arange(sum(self.lengths)), np.cumsum(self.lengths[:-1]))
         self.tree = SequenceTree(places, device)
 
     def whole_sequences(self, name: Entry, added: Tensor) -> Tensor:
-        """Writes the row's keys or values to the cache, and returns those of its sequences, [tokens, heads, size]."""
-        of_responses = self.responses.write(name, self.slots, added)
-        of_prompts = self.prompts.tensors[name]
+        """Caches the added keys or values. Returns the whole sequences' keys or values, [tokens, heads, size]."""
+        response_cache = self.responses.write(name, self.slots, added)
+        prompt_cache = self.prompts.tensors[name]
         parts = []
         for each in self.additions:
-            parts.append(of_prompts[each.prompt_strip, : each.prompt_length])
-            parts.append(of_responses[each.strip, : each.filled + len(each.tokens)])
+            parts.append(prompt_cache[each.prompt_strip, : each.prompt_length])
+            parts.append(response_cache[each.strip, : each.filled + len(each.tokens)])
         return torch.cat(parts)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
@@ -11790,7 +11796,7 @@ class Extension:
         return self.segmentation.attend(query, keys, values, spec)
 
     def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
-        """Convolves each addition after the last inputs that its strip has kept, and keeps the new last ones."""
+        """Convolves each addition after its run-up, the last inputs stored in its strip. Stores the next run-up."""
         stored = self.responses.tensors[Entry(RECURRENT, next(self.calls))]
         strips = self.strips.to(stored.device)
         with_run_ups = [torch.cat(parts) for parts in zip(stored[strips], inputs.split(self.lengths), strict=True)]
@@ -13874,7 +13880,7 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
 # Detecting that a user has edited a training script, so that the edited script won't resume the original's runs.
 
-RELEASED_SCRIPTS: list[str] = ['8ca2f12ab993243d', '105ae4bcf57ae5f4', '3ebdaddcec9f5960', '80cb539de6d2418a', 'cfa53d10ac85a19b', 'bf5c91f6897fec66', 'b6f161a9aca6139f', 'f37ed27dbf7e2bd9']  # the scripts' hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['8ca2f12ab993243d', '105ae4bcf57ae5f4', '3ebdaddcec9f5960', '80cb539de6d2418a', '28dd8c5e6f099f67', 'bf5c91f6897fec66', 'b6f161a9aca6139f', 'f37ed27dbf7e2bd9']  # the scripts' hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:
@@ -14284,13 +14290,13 @@ Call = tuple[Callable[[], Any], Future]
 
 @functools.cache
 def event_loop() -> asyncio.AbstractEventLoop:
-    """Returns the one event loop for all calls, since a function's clients and semaphores are bound to it."""
+    """Returns the one event loop for all calls, since a user's clients and semaphores are bound to one loop."""
     loop = asyncio.new_event_loop()
 
     def run() -> None:
         while True:
-            # asyncio lets these two errors of a task stop the loop. The caller gets them through its future, once the
-            # loop runs again.
+            # A task that raises either of these errors stops the loop. Once the loop runs again, the task's future
+            # passes the error to the caller.
             with contextlib.suppress(SystemExit, KeyboardInterrupt):
                 loop.run_forever()
 
@@ -14303,26 +14309,26 @@ def in_background(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
 
 
 def run_call(function: Callable[[], Any], future: Future) -> None:
-    """Calls the function unless the future was cancelled, and puts its result or its error in the future."""
+    """Calls the function unless the future was cancelled, and puts the result or the error in the future."""
     if not future.set_running_or_notify_cancel():
         return
     try:
         future.set_result(function())
-    except StopIteration as error:  # asyncio can't pass it on, and would leave the caller waiting
+    except StopIteration as error:  # asyncio can't pass this error on, and would leave the caller waiting
         future.set_exception(RuntimeError("StopIteration").with_traceback(error.__traceback__))
     except BaseException as error:
         future.set_exception(error)
 
 
 def serve_calls(calls: queue.SimpleQueue[Call | None]) -> None:
-    """Runs the queue's calls in their order, until it gets None."""
+    """Runs the queue's calls in their order, until the queue gives None."""
     for call in iter(calls.get, None):
         run_call(*call)
-        del call  # while we wait for the next, this reference could keep the Worker from being collected
+        del call  # while we wait for the next call, this reference could keep the Worker from being collected
 
 
 class Worker:
-    """A thread that runs calls in their order. Unlike an executor's, it lets the process end while a call hangs."""
+    """A thread that runs calls in order. Unlike an executor, a Worker lets the process end while a call hangs."""
 
     def __init__(self) -> None:
         self.calls: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
@@ -14330,7 +14336,7 @@ class Worker:
         weakref.finalize(self, self.calls.put, None)
 
     async def call(self, function: Callable[..., Any], /, *inputs: Any, **named: Any) -> Any:
-        """Calls a plain function in this thread. An async one goes on in the event loop."""
+        """Calls the function in the worker's thread. An async function's coroutine then runs in the event loop."""
         future: Future = Future()
         self.calls.put((functools.partial(function, *inputs, **named), future))
         result = await asyncio.wrap_future(future)
@@ -15534,15 +15540,15 @@ class TurnFormat:
 
 
 # ---- src/rollout/dialogues.py ----------------------------------------------------------------------------------------
-# An episode of several turns, in messages: the policy's calls are run, and its other turns are responded to.
+# An episode of several turns, in messages. Tools answer the policy's calls, and an environment its other turns.
 #
-# An `Instance` is an object of the user's --environment class, and the toolbox holds it and the --tools functions.
+# An `Instance` is an object of the user's --environment class. The toolbox holds instances and --tools functions.
 
 UNKNOWN_TOOL = "unknown"  # the name in the result of a call that can't be read
 
 
 class Failure(enum.StrEnum):
-    """Of a call, as the metrics name it."""
+    """The ways in which a tool call can fail. Each value is a metric's name."""
 
     ERROR = "tool_errors"
     MALFORMED = "malformed_calls"
@@ -15561,7 +15567,7 @@ class Dialogues:
         self.watching: Watching = contextlib.nullcontext  # a run sets its watchdog for user code that hangs
 
     def begin(self, item: Item) -> "Dialogue":
-        """Starts an episode on one of the data's prompts, and resets its environment if there is one.
+        """Starts an episode on one of the data's prompts, and resets the environment, if any.
 
         As in TRL, what `reset` returns is added to the prompt's last message.
         """
@@ -15585,13 +15591,13 @@ class Dialogues:
         return Dialogue(self, conversation, prompt, instance)
 
     def trial_sample(self, item: Item) -> Sample:
-        """Shows how an episode begins, and returns it with a made-up response."""
+        """Prints how an episode begins, and returns a sample of that episode with a made-up response."""
         chat = self.format.chat
         dialogue = self.begin(item)
         tools = f"the tools {', '.join(self.toolbox.names)}" if self.toolbox.names else "no tools"
         say(f"An episode has {tools}, and begins:\n{chat.tokenizer.decode(dialogue.prompt)}")
         sample = trial_sample(item, chat)._replace(conversation=dialogue.conversation, prompt_ids=dialogue.prompt)
-        # With `turns` set, a TRL reward gets messages in place of strings, as it will from real episodes.
+        # With `turns` set, a TRL reward gets messages in place of strings, as in real episodes.
         return sample._replace(turns=sample.messages, instance=dialogue.instance)
 
     def note_error(self, name: str, error: BaseException) -> None:
@@ -15617,7 +15623,7 @@ def checked_text(given: object, method: str, instance: Instance) -> str | None:
 
 
 class Dialogue:
-    """The other side of one episode: it reads the policy's turns, and answers with tool results or a user's turn."""
+    """The policy's counterpart in one episode. Reads the policy's turns, and gives tool results or a user's turn."""
 
     def __init__(
         self, shared: Dialogues, conversation: Conversation, prompt: Tokens, instance: Instance | None
@@ -15628,8 +15634,10 @@ class Dialogue:
         self.prompt = prompt
         self.instance = instance
         self.messages: list[Message] = []  # after the prompt
-        self.read_tokens = 0  # of the trajectory, that `messages` covers
-        self.before_text = ""  # what precedes the latest turn, if that was read as plain text and so has its thoughts
+        self.read_tokens = 0  # how many of the trajectory's tokens `messages` covers
+        # The text just before the latest turn, which may open a thinking block. Empty if the turn was parsed with a
+        # response template, since parsing already splits off the thoughts.
+        self.text_before_turn = ""
         self.counts: Counter[str] = Counter()
 
     def respond(self, trajectory: Trajectory) -> Future[Tokens | None]:
@@ -15656,7 +15664,7 @@ class Dialogue:
     def read_turn(self, trajectory: Trajectory) -> MalformedCall | None:
         """Adds the policy's latest turn to the messages.
 
-        If it has a malformed call, it is added as plain text, and the fault is returned.
+        A turn with a malformed call is added as plain text, and its MalformedCall is returned. Otherwise returns None.
         """
         self.read_tokens = len(trajectory.ids)
         self.counts["turns"] += 1
@@ -15669,7 +15677,7 @@ class Dialogue:
             self.messages.append(self.shared.format.as_text(context, turn))
             fault = error
         is_plain_text = fault or not self.shared.format.response_template
-        self.before_text = self.shared.format.chat.last_text(context) if is_plain_text else ""
+        self.text_before_turn = self.shared.format.chat.last_text(context) if is_plain_text else ""
         return fault
 
     async def replies_to(self, trajectory: Trajectory) -> list[Message]:
@@ -15689,7 +15697,7 @@ class Dialogue:
         return []
 
     async def run_calls(self, calls: list[Message]) -> list[Message]:
-        """Runs a turn's calls side by side or, since an environment has a state, in their order."""
+        """Runs a turn's calls concurrently. With an environment, which has a state, the calls run in order."""
         self.counts["tool_calls"] += len(calls)
         if self.instance:
             results = [await self.result_of(call["function"]) for call in calls]
@@ -15717,19 +15725,19 @@ class Dialogue:
             if not limit.expired():
                 self.shared.note_error(name, error)
                 return self.failure(Failure.ERROR, str(error))
-        # The call has timed out. An async tool has been cancelled, but any other still blocks its thread, which can't
-        # be stopped. So the instance gets a new thread for its later calls.
+        # The call has timed out. An async tool has been cancelled, but a plain tool still blocks its thread, which
+        # can't be stopped. So the instance gets a new thread for its later calls.
         if owner and not inspect.iscoroutinefunction(tool):
             owner.leave_hung_call()
         return self.failure(Failure.TIMEOUT, f"Tool {name} gave no result in {seconds:g} seconds.")
 
     def failure(self, kind: Failure, text: str) -> str:
-        """Counts a failed call, and returns the result that the model sees for it."""
+        """Counts a failed call, and returns the result that the model sees."""
         self.counts[kind] += 1
         return str({"error": text})  # as in TRL
 
     def close(self, trajectory: Trajectory) -> None:
-        """Makes the messages those of the finished trajectory, which ends in a turn of the policy."""
+        """Makes `messages` match the finished trajectory, which ends in a turn of the policy."""
         has_unread_turn = self.read_tokens < len(trajectory.ids)  # a turn that was cut off has not been read
         if has_unread_turn:
             self.read_turn(trajectory)
@@ -15741,10 +15749,10 @@ class Dialogue:
         return {name: self.counts[name] for name in names}
 
     def sample(self, trajectory: Trajectory) -> Sample:
-        """The finished episode, as rewards get it."""
+        """Returns the finished episode in the form that rewards take."""
         self.close(trajectory)
         text = self.messages[-1]["content"]
-        answer = without_thoughts(self.before_text, text)
+        answer = without_thoughts(self.text_before_turn, text)
         return Sample(self.conversation, self.prompt, trajectory.ids, text, answer, self.messages, self.instance)
 
 
@@ -16169,9 +16177,9 @@ class HeldOutRewards:
 # ---- src/recipe/probes.py --------------------------------------------------------------------------------------------
 # The few examples on which a run measures how far its model moves.
 #
-# A probe is a function that returns the model's predictions on such examples. Called before and after an update, it
-# shows the update's size, from which the default learning rate is set. An item is one tokenized example, and a role is
-# a network with some of its adapters active.
+# A probe is a function that returns the model's predictions on such examples. Calling a probe before and after an
+# update shows the update's size, from which the default learning rate is set. An item is one tokenized example, and a
+# role is a network with some of its adapters active.
 
 PROBE_SHARE = 0.125  # of a batch
 FEWEST_PROBED = 2
@@ -16180,7 +16188,7 @@ Predict = Callable[[Role, Sequence[Item]], Predictions]
 
 
 def token_predictions(memory: MemoryPlan, role: Role, items: Sequence[Item]) -> Predictions:
-    """Returns the log-probabilities of each answer's tokens or, in a demonstration, of the trained ones."""
+    """Returns the log-probabilities of each answer's tokens. In SFT, only the trained tokens are included."""
     examples, masks = [], []
     for item in items:
         for answer in item.example.answers:
@@ -16213,7 +16221,7 @@ class Probes:
     predict: Predict
 
     def for_step(self, step: int) -> Probe:
-        """Returns a probe on random items, and not on the step's batch, which an update moves far more."""
+        """Returns a probe on random items, since an update moves the predictions on its own batch far more."""
         count = max(int(PROBE_SHARE * self.job.options.training.batch_size), FEWEST_PROBED)
         return functools.partial(self.predict, self.policy, drawn_items(self.job, count, seed=step))
 
@@ -16705,14 +16713,14 @@ class ServerProcess:
 
 
 # ---- src/rollout/vllm_server.py --------------------------------------------------------------------------------------
-# A vLLM server with some of our adapters on it, from the one process that speaks to it.
+# A vLLM server that holds some of our adapters. Only one of our processes speaks to the server.
 
 START_SECONDS = 1800  # a large model's weights and kernels take minutes
 START_POLL_SECONDS = 0.2
 
 
 class VllmServer:
-    """A server and the adapters that we have loaded on it. `process` is None if somebody else has started it."""
+    """A server and the adapters that we have loaded. `process` is None if somebody else has started the server."""
 
     def __init__(self, client: VllmClient, process: ServerProcess | None, adapters_folder: Path) -> None:
         self.client = client
@@ -16723,7 +16731,7 @@ class VllmServer:
         self.starts = 0
 
     def connect(self, longest: int) -> None:
-        """Starts or reaches the server, reads its model's name, and checks that it takes `longest` tokens."""
+        """Starts or reaches the server, reads the model's name, and checks that `longest` tokens fit."""
         try:
             self.start()
             model = self.client.base_model()
@@ -16738,22 +16746,25 @@ class VllmServer:
             )
 
     def start(self) -> None:
-        """Starts or restarts a server of our own, waits until it answers, and loads our adapters on it again."""
+        """Starts or restarts a server of our own, and loads our adapters again once the server answers."""
         if not self.process:
             return
         self.process.stop()
         self.process.start()
         self.starts += 1
-        deadline = time.monotonic() + START_SECONDS
-        while self.process.is_running and time.monotonic() < deadline:
-            with contextlib.suppress(ServerFailure):
-                self.client.base_model()
-                break
-            time.sleep(START_POLL_SECONDS)
-        else:
-            raise ServerFailure("the server did not start")
+        self.wait_until_ready(self.process)
         for folder in self.loaded:
             self.client.load_adapter(folder)
+
+    def wait_until_ready(self, process: ServerProcess) -> None:
+        """Polls until the server answers. Raises ServerFailure if the process ends or START_SECONDS pass first."""
+        deadline = time.monotonic() + START_SECONDS
+        while process.is_running and time.monotonic() < deadline:
+            with contextlib.suppress(ServerFailure):
+                self.client.base_model()
+                return
+            time.sleep(START_POLL_SECONDS)
+        raise ServerFailure("the server did not start")
 
     def described(self, error: ServerFailure) -> str:
         """Returns the error as text, with the last errors from the log if the server is our own."""
@@ -16762,7 +16773,10 @@ class VllmServer:
         return f"{error}. From {self.process.log}:\n{self.process.last_errors()}\n"
 
     def surviving(self, work: Callable[[], T], may_restart: Callable[[], bool]) -> T:
-        """Runs `work`. If a server that we started fails, it may be restarted, and `work` gets one more try."""
+        """Returns the result of `work`. A server failure ends the run, except in one case.
+
+        If the server is our own and `may_restart()` is true, the server is restarted and `work` gets one more try.
+        """
         try:
             try:
                 return work()
@@ -16778,7 +16792,7 @@ class VllmServer:
     def load(self, adapter: Adapter) -> Path:
         """Saves an adapter, loads it on the server, and returns its folder.
 
-        Each gets a new name. Under a name that it has seen, the server could use what it cached for the old weights.
+        Every load uses a new name. Under a reused name, the server could use its cache from the old weights.
         """
         folder = self.adapters_folder / f"alignkit-{secrets.token_hex(8)}"
         with writing(folder):

@@ -4,7 +4,6 @@ python train_ppo.py --base HuggingFaceTB/SmolLM2-360M-Instruct --data prompts.js
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -51,13 +50,13 @@ from common import (
     read_rl_job,
 )
 
-# Without --lr, the rate is set so that an update moves log-probabilities by at most about `nats` / sqrt(updates). That
-# is measured every `interval` updates, after which the rate may rise by the factor `growth`.
+# Without --lr, the rate is set so that an update moves log-probabilities by at most about `nats` / sqrt(updates). The
+# move is measured every `interval` updates. After each measurement, the rate may rise by the factor `growth`.
 STEP_LIMIT = StepLimit(nats=2.5, interval=32, growth=1.5)
 RATE_OVER_BUDGET = 0.05  # what is left of the learning rate above --kl-budget
 EARLY_STOP_FACTOR = 1.5  # times --early-stop-kl, as in TRL
 DEVIATION_FLOOR = 1e-8
-LARGEST_KL_ERROR = 0.2  # of the target, that --adaptive-kl reacts to
+LARGEST_KL_ERROR = 0.2  # as a share of --kl-target; --adaptive-kl clips larger errors to this
 
 
 @dataclass(frozen=True)
@@ -113,10 +112,12 @@ def prepare(options: Options, prompt_length: int = 512, quantize: str = "none") 
 
 
 def estimate_advantages(rewards: Tensor, values: Tensor, gamma: float, gae_lambda: float) -> Tensor:
-    """Generalized advantage estimation (eq. 11) over one episode, after whose end nothing has value."""
-    errors = rewards + gamma * F.pad(values[1:], (0, 1)) - values
-    backwards = itertools.accumulate(errors.flip(0).tolist(), lambda later, error: error + gamma * gae_lambda * later)
-    return torch.tensor(list(backwards)).flip(0)
+    """Generalized advantage estimation (eq. 11) over one episode. The value after the last token is 0."""
+    td_errors = rewards + gamma * F.pad(values[1:], (0, 1)) - values
+    advantages = td_errors.tolist()
+    for token in reversed(range(len(advantages) - 1)):
+        advantages[token] += gamma * gae_lambda * advantages[token + 1]
+    return torch.tensor(advantages)
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
@@ -139,8 +140,8 @@ def adapt_kl_coef(coefficient: float, kl: float, target: float, episodes: int, h
 def old_log_probs(loop: RolloutLoop, episodes: list[Episode]) -> list[Tensor]:
     """Returns the log-probabilities of the policy that sampled the episodes.
 
-    The built-in sampler's own will do, since they differ from a forward pass only by rounding. The first step still
-    takes a pass, like the reference, so that the KL between equal models is exactly 0.
+    The built-in sampler's log-probabilities will do, since they differ from a forward pass only by rounding. The first
+    step still takes a forward pass, as the reference does, so that the KL between equal models is exactly 0.
     """
     if loop.rollouts.engine.is_the_policy and loop.run.step:  # the built-in sampler, and not vLLM
         return [episode.response.log_probs for episode in episodes]
@@ -148,14 +149,15 @@ def old_log_probs(loop: RolloutLoop, episodes: list[Episode]) -> list[Tensor]:
 
 
 def old_values(loop: RolloutLoop, roles: Roles, episodes: list[Episode]) -> list[Tensor]:
-    """Returns the value before each sampled token. The built-in sampler gives those of a head on the policy."""
+    """Returns the value before each sampled token."""
+    # If the value is only a head on the policy, the built-in sampler has already computed the values.
     if loop.rollouts.engine.is_the_policy and roles.value_shares_policy:
         return [episode.response.values for episode in episodes]
     return loop.rollouts.per_sampled_token(roles.value, episodes, compute=roles.value.numbers)
 
 
 def final_scores(episodes: list[Episode], ppo: PpoOptions) -> list[float]:
-    """Returns each episode's reward, less the penalty for a missing EOS. One without a reward gets the batch's mean."""
+    """Returns each episode's reward, less the penalty for a missing EOS. A NaN reward counts as the batch's mean."""
     mean_reward = mean_of_known(gather([episode.reward for episode in episodes]))
     scores = []
     for episode in episodes:
@@ -179,9 +181,9 @@ def make_targets(
     scores = final_scores(episodes, ppo)
     baseline = ppo.reward_baseline
     if baseline is None:
-        # GAE adds the surplus, score - last value, to the advantage k tokens before the end with the weight
-        # (gamma * lambda)^k. A mean surplus other than 0 would thus shift late tokens' advantages more than early
-        # ones', which whitening can't undo, and change the responses' length.
+        # An episode's surplus is its score minus its last value. GAE adds surplus * (gamma * lambda)^k to the advantage
+        # k tokens before the end. So a mean surplus other than 0 would shift late advantages more than early ones.
+        # Whitening can't undo such an uneven shift, and the responses' length would change.
         surpluses = [score - float(value[-1]) for score, value in zip(scores, values, strict=True)]
         baseline = mean_of_known(gather(surpluses))
     advantages = []
@@ -225,7 +227,7 @@ def ppo_loss(ppo: PpoOptions, roles: Roles, batch: MicroBatch, scores: Scores, t
     """Returns a micro-batch's part of the loss, with the value loss if the value is only a head on the policy.
 
     `scores` has the policy's log-probabilities and hidden states. `tally.add` records a weighted sum as a metric and
-    returns it, and `batch.token_weight` makes that a mean over the mini-batch's tokens.
+    returns it, and `batch.token_weight` makes that sum a mean over the mini-batch's tokens.
     """
     log_ratios = batch.log_ratios(scores.log_probs)
     losses, clipped = policy_loss(log_ratios, batch.advantages, low=ppo.clip, high=ppo.clip)
@@ -238,7 +240,7 @@ def ppo_loss(ppo: PpoOptions, roles: Roles, batch: MicroBatch, scores: Scores, t
 
 
 def mini_batch_count(options: Options) -> int:
-    """Returns the number of mini-batches in one pass over a batch. Each process splits its episodes into so many."""
+    """Returns the number of mini-batches in one pass over a batch. The number is the same for every process."""
     size = options.training.batch_size
     wanted = math.ceil(size / options[PpoOptions].mini_batch_size)
     episodes_a_process = math.ceil(size / process_count())
@@ -248,7 +250,7 @@ def mini_batch_count(options: Options) -> int:
 def mini_batches(
     samples: list[TrainingSample], options: Options, generator: np.random.Generator
 ) -> list[list[TrainingSample]]:
-    """Returns the mini-batches of --ppo-epochs passes over the samples, each in a new order."""
+    """Returns the mini-batches of --ppo-epochs passes over the samples. Each pass has a new order."""
     batches = []
     for _ in range(options[PpoOptions].ppo_epochs):
         for indices in np.array_split(generator.permutation(len(samples)), mini_batch_count(options)):
@@ -265,19 +267,19 @@ def train(job: Job) -> Outcome:
         loop = RolloutLoop(job, run, rewards, roles.policy, roles.reference, others=[roles.value, roles.reference])
         updates_a_step = ppo.ppo_epochs * mini_batch_count(job.options)
         optimizer = job.optimizer(roles.trained_modules(), loop.memory, STEP_LIMIT, updates_a_step)
-        critic = None  # a value that needs a pass of its own
+        critic = None  # only for a value model that needs a separate pass
         if not roles.value_shares_policy:
             critic = Critic(roles.value, functools.partial(weighted_value_loss, ppo))
         update = loop.make_update(optimizer, functools.partial(ppo_loss, ppo, roles), critic)
         most_kl = EARLY_STOP_FACTOR * ppo.early_stop_kl if ppo.early_stop_kl else math.inf
-        run.state.kl_coef = ppo.kl_coef  # a resume replaces it with the checkpoint's
+        run.state.kl_coef = ppo.kl_coef  # a resume overwrites this with the checkpoint's coefficient
 
         make_watch = functools.partial(loop.watch_rewards, kl=True)  # sets what is shown and evaluated
-        # Without a critic, the value is the policy with a head, so sampling with it gives the values too.
+        # Without a critic, `roles.value` is the policy with a head, and so gives the values while it samples.
         for episodes in loop.steps(optimizer, make_watch, sampling=roles.policy if critic else roles.value):
             log_probs = old_log_probs(loop, episodes)
             reference_log_probs = loop.rollouts.log_probs(roles.reference, episodes)
-            kl = [own - theirs for own, theirs in zip(log_probs, reference_log_probs, strict=True)]
+            kl = [policy - reference for policy, reference in zip(log_probs, reference_log_probs, strict=True)]
             metrics = loop.rollouts.summarize(episodes, kl)
             run.log(metrics | {"kl_coef": run.state.kl_coef})
             # The budget counts from the first step's KL, which is not 0 with a --ref-adapter.
@@ -289,7 +291,7 @@ def train(job: Job) -> Outcome:
             samples = [TrainingSample(episode.trajectory, own) for episode, own in zip(episodes, targets, strict=True)]
             batches = mini_batches(samples, job.options, loop.generator())
             # The rate is measured on a probe of a few episodes, and rises only if `signal` shows something to learn.
-            # The gradient's norm can't show that, since whitening gives it its usual size whatever the rewards.
+            # The gradient's norm is no such signal, since whitening keeps the norm up whatever the rewards.
             signal = float(np.std(gather(final_scores(episodes, ppo))))
             run.log(update.step(batches, loop.probe(episodes), signal, most_kl))
             if ppo.adaptive_kl:

@@ -1,8 +1,8 @@
 """From conversations to tokens: one loop for every training script.
 
-An example is a prompt's tokens with those of its answers, and an item is an example with its labels. The kind of data
-is DEMONSTRATIONS for SFT, SCORED for a reward model, `is_prompts` for RL, and else answers to compare, as for DPO.
-Notes count what was cut or dropped, for the user: `Unusable` inside `notes.dropping` drops that record.
+An example is a prompt's tokens and its answers' tokens. An item is an example with its labels. The kind of data is
+DEMONSTRATIONS for SFT, SCORED for a reward model, `is_prompts` for RL, and else answers to compare, as for DPO.
+Notes tell the user what was cut or dropped. Raising `Unusable` inside `notes.dropping` drops the record.
 """
 
 import functools
@@ -39,7 +39,7 @@ class EncodedRecord(NamedTuple):
 class EncodedChunk(NamedTuple):
     records: list[EncodedRecord]
     notes: Notes
-    parts: set[str]  # which of tools, thoughts and a system message its conversations hold
+    parts: set[str]  # which of tools, thoughts and a system message the chunk's conversations hold
     columns: set[str]
 
 
@@ -59,10 +59,10 @@ class TokenizedTexts(NamedTuple):
 
 
 class ItemKeys(NamedTuple):
-    """Two hashes of a prompt, without and with its system message, by which the held-out data is split off."""
+    """Two hashes of a prompt, by which the held-out data is split off."""
 
-    key: int
-    prompt_key: int
+    key: int  # without the system message
+    prompt_key: int  # with the system message
 
 
 def key_of(content: bytes) -> int:
@@ -102,17 +102,17 @@ class Encoder:
         batch: list[Texts] = []
         for conversation in conversations:
             with self.notes.dropping(conversation.number):
-                own_texts = self.render(conversation)
-                rendered.append((conversation, own_texts))
-                batch += own_texts
+                texts = self.render(conversation)
+                rendered.append((conversation, texts))
+                batch += texts
 
-        tokenized = self.tokenize(batch)
-        for conversation, own_texts in rendered:
-            pieces = list(itertools.islice(tokenized, len(own_texts)))
+        tokenized_batch = self.tokenize(batch)
+        for conversation, texts in rendered:
+            tokenized_texts = list(itertools.islice(tokenized_batch, len(texts)))  # this conversation's share
             with self.notes.dropping(conversation.number):
                 examples = []
-                for piece in pieces:
-                    examples += self.examples(piece)
+                for tokenized in tokenized_texts:
+                    examples += self.examples(tokenized)
                 # Rewards read the conversation, as do --export-data and the display of the first example.
                 keep = self.data_kind.is_prompts or bool(self.options.export_data) or not chunk.records
                 items = list(map(PackedItem.of, self.items(conversation, examples, keep)))
@@ -123,11 +123,11 @@ class Encoder:
 
     def prompt_ids(self, conversation: Conversation) -> Tokens:
         """Tokenizes and cuts one prompt that was not in the data."""
-        (piece,) = self.tokenize([self.prompt_texts(conversation)])
-        return self.examples(piece)[0].prompt
+        (tokenized,) = self.tokenize([self.prompt_texts(conversation)])
+        return self.examples(tokenized)[0].prompt
 
     def render(self, conversation: Conversation) -> list[Texts]:
-        """Returns one `Texts` for each trained turn of a demonstration, and a single one for any other conversation."""
+        """Returns a `Texts` for each trained turn of a demonstration. Any other conversation gives one `Texts`."""
         if self.data_kind == DataKind.DEMONSTRATIONS and conversation.prompt:
             turns = turns_of(conversation, self.chat, self.options.max_length, self.notes)
             return [self.texts(turn) for turn in turns]
@@ -147,7 +147,7 @@ class Encoder:
         return self.answered_texts(conversation)
 
     def plain_texts(self, conversation: Conversation) -> Texts:
-        """Renders a text without a prompt as one answer that ends in an EOS."""
+        """Renders a plain text, which has no prompt, as one answer that ends in an EOS."""
         text = conversation.answers[0]["content"]
         if not text.strip():
             raise Unusable("an empty text")
@@ -165,19 +165,19 @@ class Encoder:
                 shown["tool_calls"] = answer["tool_calls"]
             answers.append(shown)
         wholes = [self.chat.scored_text(conversation, answer) for answer in answers]
-        # Every whole conversation holds the prompt, so the first can stand in for it.
+        # Every whole conversation holds the prompt, so the first can stand in for the prompt.
         self.note_omissions(conversation._replace(answers=answers), prompt=wholes[0], answers=wholes)
         return Texts(conversation, prompt="", answers=wholes)
 
     def prompt_texts(self, conversation: Conversation) -> Texts:
-        """Renders a prompt to sample from, with its prefill, the given start of the answer, if it has one."""
+        """Renders a prompt to sample from, followed by any prefill (the given start of the answer)."""
         prompt = self.chat.render(conversation)
         self.note_omissions(conversation, prompt, answers=[])
         prefill = self.chat.prefill_text(conversation, prompt) if conversation.prefill else ""
         return Texts(conversation, prompt + prefill, answers=[], lead=prefill)
 
     def answered_texts(self, conversation: Conversation) -> Texts:
-        """Renders a prompt, and each answer as the text that follows it."""
+        """Renders a prompt, and each answer as the text that follows the prompt."""
         prompt = self.chat.render(conversation)
         answers = [self.chat.answer_text(conversation, prompt, answer) for answer in conversation.answers]
         self.note_omissions(conversation, prompt, answers)
@@ -187,14 +187,14 @@ class Encoder:
 
     def note_omissions(self, conversation: Conversation, prompt: str, answers: list[str]) -> None:
         """Notes each kind of content that the conversation has and its rendered texts lack."""
-        # Rendering puts ESCAPE inside special tokens that a message quotes. The messages themselves don't have it.
+        # Rendering puts ESCAPE inside special tokens that a message quotes. The messages have no ESCAPE.
         prompt = prompt.replace(ESCAPE, "")
         answers = [answer.replace(ESCAPE, "") for answer in answers]
         for part in sorted(omitted_from(conversation, prompt, answers)):
             self.notes.add(f"the chat template leaves out {part}", conversation.number)
 
     def tokenize(self, batch: list[Texts]) -> Iterator[TokenizedTexts]:
-        """Tokenizes all the prompts together and all the answers together, and yields each entry's own."""
+        """Yields the tokens of each `Texts`. All the prompts are tokenized together, and so are all the answers."""
         prompts = self.chat.encode([texts.prompt for texts in batch])
         prompt_of_each_answer = []
         all_answers = []
@@ -207,9 +207,9 @@ class Encoder:
                 prompt = self.chat.with_bos(prompt, texts.conversation.prompt)
             yield TokenizedTexts(texts, prompt, list(itertools.islice(answer_ids, len(texts.answers))))
 
-    def examples(self, piece: TokenizedTexts) -> list[Example]:
-        """Fits tokenized texts into the length limits. That gives one example, or several for a long plain text."""
-        texts, prompt, answers = piece
+    def examples(self, tokenized: TokenizedTexts) -> list[Example]:
+        """Fits tokenized texts into the length limits. Returns one example, or several for a long plain text."""
+        texts, prompt, answers = tokenized
         conversation = texts.conversation
         if not conversation.prompt:
             return self.text_windows(self.chat.with_bos(answers[0], conversation.answers))
@@ -235,7 +235,7 @@ class Encoder:
         return [Example(prompt=window[:1], answers=(window[1:],)) for window in windows]
 
     def up_to_end_of_turn(self, ids: list[int]) -> list[int]:
-        """Cuts what follows the last end of turn, since the template writes that and the model doesn't."""
+        """Cuts the tokens after the last end of turn, which the template writes and the model doesn't."""
         for index in reversed(range(len(ids))):
             if ids[index] in self.chat.ending_ids:
                 return ids[: index + 1]
@@ -264,12 +264,12 @@ class Encoder:
             prompt = [in both] [only in prompt]   such as a <think> that the template writes only to open an answer
             shared = [in both] [answers' start]   the tokens that all the answers begin with
 
-        So the prompt is cut, and then its own end is swapped for that of `shared`.
+        So the prompt is cut, and then [only in prompt] is replaced with [answers' start].
         """
         prompt = self.chat.encode_one(self.chat.render(conversation))
         in_both = shared_length(prompt, shared)
         answers_start = shared[in_both:]
-        # Without a template there are no headers to keep, and a long start of the answers leaves them little room.
+        # Headers can't be kept if no template has written any, or if `answers_start` leaves them little room.
         if self.chat.is_plain(conversation.prompt) or len(answers_start) > limit // 2:
             return shared[:1] + shared[len(shared) - limit + 1 :]  # the first token, which may be a BOS, and the end
         cut = shorten(self.chat, conversation, prompt, limit - len(answers_start))
@@ -279,8 +279,8 @@ class Encoder:
     def keys(self, prompt: list[Message], example: Example) -> ItemKeys:
         """Returns the keys that keep the same question from being both trained on and held out.
 
-        `key` hashes the prompt's text without its system message, and `prompt_key` with it. `exact_prompts` keeps the
-        split of a run begun with 0.3.0 or earlier: both are then one hash, which only identical prompts share.
+        `exact_prompts` keeps the split of a run begun with 0.3.0 or earlier. The two keys are then the same hash, which
+        only identical prompts share.
         """
         if not self.options.exact_prompts:
             question = [turn for turn in prompt if turn["role"] != "system"]
@@ -294,7 +294,7 @@ class Encoder:
     def items(self, conversation: Conversation, examples: list[Example], keep: bool) -> list[Item]:
         """Builds a conversation's items. With `keep`, each item holds the conversation too.
 
-        A demonstration gives one for each sequence that its turns can be joined into. Other data gives a single one.
+        A demonstration's turns are joined into sequences, and each sequence is an item. Other data gives one item.
         """
         kept = conversation if keep else None
         if self.data_kind != DataKind.DEMONSTRATIONS:
@@ -303,7 +303,7 @@ class Encoder:
             return [Item(example, kept, conversation.ranks, key=key, prompt_key=prompt_key, margin=conversation.margin)]
         if not examples:
             raise Unusable("no turn to train on")
-        # All its items get the keys of its first turns, so that they are held out together or not at all.
+        # Every item gets the keys of the opening turns, so that a demonstration is held out whole or not at all.
         opening = opening_of(conversation) or conversation.answers  # a plain text has no prompt
         key, prompt_key = self.keys(opening, examples[0])
         return [
@@ -312,10 +312,10 @@ class Encoder:
         ]
 
     def task_of(self, conversation: Conversation, examples: list[Example]) -> bytes:
-        """Returns the hash by which repeated RL prompts are dropped. Other data gets an empty one."""
+        """Returns the hash by which repeated RL prompts are dropped. For other data, returns b""."""
         if not self.data_kind.is_prompts:
             return b""
-        # In TASKS a reward may read the record's other columns, so equal prompts with other columns are no repeats.
+        # In TASKS a reward may read the record's other columns, so a repeat must match in those columns too.
         record = json.dumps(conversation.record, default=str) if self.data_kind == DataKind.TASKS else ""
         return hashlib.sha256(examples[0].prompt.tobytes() + record.encode()).digest()
 

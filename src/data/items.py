@@ -12,11 +12,11 @@ from src.sequences import Example, Tokens
 
 
 class Item(NamedTuple):
-    """One tokenized example with its labels. A batch is a list of these."""
+    """One tokenized example with its labels. A batch is a list of items."""
 
     example: Example
     conversation: Conversation | None  # the messages. Kept only for RL, --export-data or showing the item
-    ranks: tuple[float, ...] = ()  # of the answers, higher for better. A lone answer is good with 1 and bad with 0
+    ranks: tuple[float, ...] = ()  # of the answers, higher for better. A lone answer has 1 if good and 0 if bad
     loss_mask: np.ndarray = np.zeros(0, bool)  # in SFT, which of the answer's tokens are trained on
     # Two hashes of the prompt, by which the held-out data is split off.
     key: int = 0  # equal for the same question, whatever its system message, case or spacing
@@ -27,7 +27,7 @@ class Item(NamedTuple):
         return (self.example.prompt, *self.example.answers)
 
 
-# What is known of every item without loading it.
+# What can be looked up about an item without loading the item.
 FACTS = np.dtype(
     [
         ("key", np.uint64),
@@ -42,10 +42,10 @@ FACTS = np.dtype(
 
 
 class PackedItem(NamedTuple):
-    """An item as a table stores it: pickled, and with the bytes of its element of FACTS."""
+    """The stored form of an item."""
 
     pickled: bytes
-    facts: bytes
+    facts: bytes  # one element of FACTS
 
     @staticmethod
     def of(item: Item) -> "PackedItem":
@@ -64,7 +64,7 @@ class PackedItem(NamedTuple):
 
 
 class ItemTable:
-    """Items by their row, and a few named values about them."""
+    """Stores items by row number, and a few other values by name."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self.database = database
@@ -127,5 +127,5 @@ class Items(Sequence[Item]):
         return Items(self.table, np.concatenate([self.rows, other.rows]))
 
     def fact(self, name: str) -> np.ndarray:
-        """Returns one field of FACTS for every item, without loading any."""
+        """Returns one field of FACTS for every item, without loading any item."""
         return np.frombuffer(self.table.fact_bytes, FACTS)[name][self.rows]

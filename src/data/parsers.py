@@ -29,7 +29,7 @@ from src.data.messages import LITERAL, Message, Unusable, as_text, ends_in_answe
 from src.data.records import Record
 
 BAD = "an answer that is labelled bad"
-ALL_TURNS = sys.maxsize  # as `earlier`, the number of a prompt's last turns that are trained on too
+ALL_TURNS = sys.maxsize  # a value of `Parsed.earlier`, which counts a prompt's last turns that are trained on too
 
 
 class Cells(NamedTuple):
@@ -51,7 +51,7 @@ class Parser:
         """Returns the method that parses records of this layout for the script's kind of data.
 
         Even SFT and RL, which compare nothing, parse both answers of a pair, since the prompt may have to be split off
-        from what both begin with.
+        from the answers' common beginning.
         """
         if self.data_kind == DataKind.DEMONSTRATIONS:
             if layout == Layout(ALONE, prompt="text"):
@@ -68,7 +68,7 @@ class Parser:
         return self.compared_answers
 
     def plain_text(self, cells: Cells) -> Parsed:
-        """Takes the whole text as an answer without a prompt. The role LITERAL keeps it out of the chat template."""
+        """Takes the whole text as an answer without a prompt. The role LITERAL bypasses the chat template."""
         return Parsed(prompt=[], answers=[message(LITERAL, as_text(cells.prompt))])
 
     def best_answer(self, cells: Cells) -> Parsed:
@@ -79,18 +79,18 @@ class Parser:
             raise Unusable(BAD)
 
         prompt_cell = cells.prompt
-        # Without an answer's column, the prompt's column has whole conversations. If several rows' were ranked,
-        # `answer_cell` is the best of them.
+        # Without an answer's column, the prompt's column has whole conversations. If several rows were ranked,
+        # `answer_cell` is the best row's conversation.
         if not cells.layout.answers:
             prompt_cell = unpack_messages(answer_cell) or prompt_cell
             answer_cell = None
         elif cells.layout.prompt in CHAT_COLUMNS and ends_in_answer(parse_prompt(prompt_cell, self.chat)):
-            answer_cell = None  # the conversation is whole, and the answer's column only sums it up
+            answer_cell = None  # the answer's column only sums up a conversation that is already whole
         single = parse_single(prompt_cell, answer_cell, self.chat)
 
-        # `single.prompt` is every turn before the last answer, and its last `earlier` turns are trained on too. Only
-        # its first `given_turns`, which came from the prompt's column, are left out. With Alpaca's `history`, none
-        # is: those turns are later put in front, and are trained on.
+        # `single.prompt` is every turn before the last answer:
+        #     [`given_turns` turns from the prompt's column, not trained on] [`earlier` turns, trained on]
+        # Alpaca's `history` is later put in front and must be trained on, so with a `history` all turns are trained on.
         earlier = ALL_TURNS
         if single.given_turns and not cells.record.get("history"):
             earlier = len(single.prompt) - single.given_turns
@@ -103,9 +103,9 @@ class Parser:
         return parse_ranked(prompt_cell, cells.ranking, cells.layout, self.chat, self.all_pairs)
 
     def prompt_alone(self, cells: Cells) -> Parsed:
-        """Parses a prompt and drops the assistant's turns at its end, which the policy is to write.
+        """Parses a prompt, and drops any final turns of the assistant, since the policy is to write the answer.
 
-        In a column named `prompt`, such a last turn is kept as a prefill, as in TRL.
+        In a column named `prompt`, a last turn of the assistant is kept as a prefill, as in TRL.
         """
         prompt = parse_prompt(cells.prompt, self.chat)
         prefill = ""
@@ -116,9 +116,9 @@ class Parser:
         return Parsed(prompt, answers=[], prefill=prefill)
 
     def prompt_with_any_pair(self, cells: Cells) -> Parsed:
-        """Parses a prompt with its answers if they are usable, and else the prompt alone.
+        """Parses a prompt with its answers if the answers are usable, and else the prompt alone.
 
-        RL trains on no given answers, but their cells may begin with further turns of the prompt.
+        RL doesn't train on a record's answers, but the answers' cells may begin with further turns of the prompt.
         """
         try:
             return self.compared_answers(cells)
@@ -132,7 +132,10 @@ def has_thumb(layout: Layout) -> bool:
 
 
 def without_tag_as_prompt(cells: Cells) -> Cells:
-    """Drops a prompt from a column such as `context` if the answers hold their own question: it is only a tag."""
+    """Drops a pair's prompt if it comes from a column such as `context` and the answers already hold the question.
+
+    Such a column is then taken for a tag, a mere label of the record.
+    """
     layout = cells.layout
     if layout.name == PAIR and layout.prompt in DOUBTFUL_PROMPTS and holds_question(cells.ranking.values[0]):
         return cells._replace(prompt=None, layout=layout._replace(prompt=None))
@@ -140,14 +143,17 @@ def without_tag_as_prompt(cells: Cells) -> Cells:
 
 
 def as_texts(cell: Any) -> list[str]:
-    """Returns the cell as a list of strings, or an empty list if it is anything else."""
+    """Returns the cell as a list of strings, or an empty list if the cell holds anything else."""
     parts = as_answer_list(cell) or []
     return parts if all(isinstance(part, str) for part in parts) else []
 
 
 def with_arena_turns(cells: Cells) -> Cells:
-    """Turns Chatbot Arena's list of questions, and each side's list of replies, into a conversation for each side."""
-    sides = (cell for name, cell in cells.record.items() if SIDE_COLUMN.fullmatch(name))  # as response_a
+    """Turns Chatbot Arena's list of questions, and each side's list of replies, into a conversation for each side.
+
+    A side is one of the two compared models. The cells of any other record are returned unchanged.
+    """
+    sides = (cell for name, cell in cells.record.items() if SIDE_COLUMN.fullmatch(name))  # such as response_a
     if not any(map(as_texts, sides)):
         return cells
     questions = as_texts(cells.prompt)

@@ -1,7 +1,7 @@
 """A GPU's fused kernels, and their checks.
 
-The probe is a few short examples. A `Row` packs them side by side, and computes attention and the delta rule over
-them: with the `Kernels` that it is given, or else in plain PyTorch.
+The probe is a few short examples. A `Row` packs the examples side by side, and computes attention and the delta rule
+over them. A row that is given no `Kernels` uses plain PyTorch.
 """
 
 import copy
@@ -21,7 +21,7 @@ from src.model.row import AttentionLayer, DeltaLayer, Kernels, Row
 from src.patches import Forward, replace_forward
 from src.sequences import Example
 
-SHORT_WINDOW = 4  # tokens, so that it matters on the probe
+SHORT_WINDOW = 4  # tokens, few enough that the window hides some of the probe's keys
 NORM_TOLERANCE = 1e-5  # in fp32
 
 
@@ -44,7 +44,7 @@ def check_flash(
 def check_fla(layer: DeltaLayer, probe: list[Example], dtype: torch.dtype, device: torch.device) -> None:
     """Compares flash-linear-attention with our own delta rule.
 
-    Its backward pass fails, or is wrong, with some versions of Triton.
+    The library's backward pass fails, or is wrong, with some versions of Triton.
     """
     fast, plain = Row(probe, device, Kernels(fla=True)), Row(probe, device)
     tokens = plain.ids.shape[1]
@@ -71,7 +71,7 @@ def plain_norm(norm: Any, x: Tensor) -> Tensor:
 
 
 def offset_norm(norm: Any, x: Tensor) -> Tensor:
-    """RMSNorm that multiplies by 1 + weight. That sum is never formed, since half precision would round it."""
+    """RMSNorm that multiplies by 1 + weight. The sum 1 + weight is never formed: half precision would round it."""
     normed = F.rms_norm(x, x.shape[-1:], eps=epsilon_of(norm))
     return torch.addcmul(normed, normed, norm.weight.to(x.dtype))
 
@@ -83,8 +83,8 @@ def gated_norm(norm: Any, x: Tensor, gate: Tensor) -> Tensor:
 def fused_form(norm: Any, dtype: torch.dtype) -> Forward | None:
     """Returns whichever of `plain_norm`, `offset_norm` and `gated_norm` gives this norm's results, or None.
 
-    They are compared on an fp32 copy with random weights. Raises Mismatch if the one found differs on inputs in
-    `dtype`, or in its gradients.
+    Each form is compared with an fp32 copy of the norm that has random weights. The matching form is then checked on
+    inputs in `dtype`. Raises Mismatch if that check finds other outputs or gradients.
     """
     twin = copy.deepcopy(norm).float()
     shape = (3, len(norm.weight))
@@ -100,7 +100,7 @@ def fused_form(norm: Any, dtype: torch.dtype) -> Forward | None:
     for form in forms:
         try:
             is_same = torch.allclose(form(twin, *inputs), twin(*inputs), atol=NORM_TOLERANCE)
-        except (AttributeError, TypeError, ValueError):  # it takes other inputs, or has no epsilon
+        except (AttributeError, TypeError, ValueError):  # the norm takes other inputs, or has no epsilon
             continue
         if is_same:
             check_with_gradients(functools.partial(form, twin), twin, [part.to(dtype) for part in inputs])
@@ -115,7 +115,7 @@ def is_rms_norm(module: nn.Module) -> bool:
 
 @torch.no_grad()
 def fuse_norms(model: nn.Module, dtype: torch.dtype) -> None:
-    """Replaces the forward of each RMSNorm for which `fused_form` finds an equal one."""
+    """Replaces the forward of each RMSNorm for which `fused_form` finds an equivalent."""
     norms = list(filter(is_rms_norm, model.modules()))
     one_of_each_kind = {type(norm): norm for norm in norms}
     forms = {kind: fused_form(norm, dtype) for kind, norm in one_of_each_kind.items()}

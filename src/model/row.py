@@ -1,4 +1,4 @@
-"""Sequences side by side in one row, and the parts of a layer that must keep them apart."""
+"""Sequences side by side in one row, and the parts of a layer that must keep the sequences apart."""
 
 import functools
 from collections.abc import Sequence
@@ -56,14 +56,14 @@ def shared_tokens(first: np.ndarray, second: np.ndarray) -> int:
 class Segmentation:
     """A row's tokens, cut into one segment for each sequence.
 
-    A segment is its sequence's last tokens: those that no earlier sequence of the row, and no cache, already holds.
+    A segment is the end of a sequence: the tokens that are neither in a cache nor shared with an earlier sequence.
     """
 
     def __init__(
         self, query_lengths: list[int], key_lengths: list[int], device: torch.device, kernels: Kernels
     ) -> None:
         self.query_lengths = query_lengths  # of the segments
-        self.key_lengths = key_lengths  # of their whole sequences
+        self.key_lengths = key_lengths  # of the whole sequences
         self.device = device
         self.kernels = kernels
 
@@ -74,7 +74,7 @@ class Segmentation:
         return Segments(query_starts, key_starts, max(self.query_lengths), max(self.key_lengths))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-        """Over [tokens, heads, size]. The keys and values are those of the whole sequences, one after another."""
+        """Over [tokens, heads, size]. The keys and values cover the whole sequences, one after another."""
         if self.kernels.flash and spec.is_plain and has_flash_attention(query, value):
             output, _ = flash_attention(query, key, value, self.for_flash, spec.scale, window=spec.window)
             return output
@@ -84,25 +84,25 @@ class Segmentation:
     def convolve(self, convolution: nn.Conv1d, with_run_ups: Tensor) -> Tensor:
         """Computes a causal convolution over [tokens, channels], and returns the outputs of the segments' tokens.
 
-        In the input, each segment comes after its run-up: the kernel size - 1 inputs that precede it in its sequence.
+        In the input, each segment comes after its run-up: the sequence's (kernel size - 1) inputs before the segment.
         """
         run_up = convolution.kernel_size[0] - 1
         outputs = depthwise_convolution(convolution, with_run_ups[None])[0]
         segment_of_token = np.repeat(np.arange(len(self.query_lengths)), self.query_lengths)
-        # The convolution has no padding, so it drops the first run-up. Each later one leaves `run_up` outputs to skip.
+        # Without padding, the first run-up gives no outputs. Each later run-up gives `run_up` outputs to skip.
         wanted = np.arange(len(segment_of_token)) + run_up * segment_of_token
         return outputs.index_select(0, to_device([wanted], outputs.device))
 
 
 class Row:
-    """Each sequence is a prompt with one answer, without the beginning that it shares with the one before.
+    """Sequences, each a prompt with one answer. A prefix shared with the previous sequence is not stored again.
 
         sequences   a b c d     a b c e     a f g
         row         a b c d           e       f g
         places      0 1 2 3     0 1 2 4     0 5 6
 
-    So a pair's prompt is there once, and so is a system prompt. An answer's last token predicts nothing and is left
-    out. Each sequence is one segment of attention: its new tokens are the queries, and all its tokens are the keys.
+    So a pair's prompt is stored once, and so is a system prompt. An answer's last token predicts nothing and is left
+    out. In attention, a sequence's new tokens are the queries, and all its tokens are the keys.
     """
 
     def __init__(self, examples: Sequence[Example], device: torch.device, kernels: Kernels | None = None) -> None:
@@ -111,7 +111,7 @@ class Row:
         self.seen: list[AttentionLayer | DeltaLayer] = []  # the layers that have run
         self.places: list[np.ndarray] = []  # for each sequence, where its tokens lie in the row
         self.segments: list[np.ndarray] = []  # the `places` of only those sequences that add tokens
-        self.query_lengths: list[int] = []  # how many tokens each of those adds
+        self.query_lengths: list[int] = []  # how many tokens each of those sequences adds
 
         ids, positions, predictors = [], [], []
         previous = places = np.zeros(0, np.int64)
@@ -136,7 +136,7 @@ class Row:
         self.ids = self.put(*ids)[None]
         self.positions = self.put(*positions)[None]
         self.keys = self.put(*self.segments)  # the places of each segment's keys
-        self.predictors = self.put(*predictors)  # for each answer token, the place whose state predicts it
+        self.predictors = self.put(*predictors)  # for each answer token, the place whose state predicts that token
         self.distinct_predictors = self.put(np.unique(np.concatenate(predictors)))
 
     def put(self, *arrays: np.ndarray) -> Tensor:
@@ -159,7 +159,7 @@ class Row:
         return self.segmentation.attend(query, key, value, spec)
 
     def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
-        """A causal convolution over [tokens, channels]. Each segment gets the inputs before it as a run-up."""
+        """A causal convolution over [tokens, channels]. Each sequence's new tokens follow their run-up."""
         run_up = convolution.kernel_size[0] - 1
         widths = [run_up + added for added in self.query_lengths]
         with_run_ups = gather_or_zeros(inputs, self.put(*map(last_places, self.segments, widths)))
@@ -169,7 +169,7 @@ class Row:
         return self.delta_rule_and_states(inputs, keep_states=False)[0]
 
     def delta_rule_and_states(self, inputs: DeltaInputs, *, keep_states: bool) -> tuple[Tensor, list[Tensor]]:
-        """Runs linear attention. With `keep_states`, it also returns each sequence's last recurrent state."""
+        """Runs linear attention. Returns the outputs and, with `keep_states`, each sequence's last state."""
         self.seen.append(DeltaLayer(heads_of(inputs.key), heads_of(inputs.value)))
         rule = delta_rule_by_fla if self.kernels.fla else delta_rule_in_chunks
         return rule(inputs, self.tree, keep_states=keep_states)

@@ -1,8 +1,8 @@
 """The few examples on which a run measures how far its model moves.
 
-A probe is a function that returns the model's predictions on such examples. Called before and after an update, it
-shows the update's size, from which the default learning rate is set. An item is one tokenized example, and a role is
-a network with some of its adapters active.
+A probe is a function that returns the model's predictions on such examples. Calling a probe before and after an
+update shows the update's size, from which the default learning rate is set. An item is one tokenized example, and a
+role is a network with some of its adapters active.
 """
 
 import functools
@@ -28,7 +28,7 @@ Predict = Callable[[Role, Sequence[Item]], Predictions]
 
 
 def token_predictions(memory: MemoryPlan, role: Role, items: Sequence[Item]) -> Predictions:
-    """Returns the log-probabilities of each answer's tokens or, in a demonstration, of the trained ones."""
+    """Returns the log-probabilities of each answer's tokens. In SFT, only the trained tokens are included."""
     examples, masks = [], []
     for item in items:
         for answer in item.example.answers:
@@ -61,7 +61,7 @@ class Probes:
     predict: Predict
 
     def for_step(self, step: int) -> Probe:
-        """Returns a probe on random items, and not on the step's batch, which an update moves far more."""
+        """Returns a probe on random items, since an update moves the predictions on its own batch far more."""
         count = max(int(PROBE_SHARE * self.job.options.training.batch_size), FEWEST_PROBED)
         return functools.partial(self.predict, self.policy, drawn_items(self.job, count, seed=step))
 

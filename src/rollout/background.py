@@ -18,13 +18,13 @@ Call = tuple[Callable[[], Any], Future]
 
 @functools.cache
 def event_loop() -> asyncio.AbstractEventLoop:
-    """Returns the one event loop for all calls, since a function's clients and semaphores are bound to it."""
+    """Returns the one event loop for all calls, since a user's clients and semaphores are bound to one loop."""
     loop = asyncio.new_event_loop()
 
     def run() -> None:
         while True:
-            # asyncio lets these two errors of a task stop the loop. The caller gets them through its future, once the
-            # loop runs again.
+            # A task that raises either of these errors stops the loop. Once the loop runs again, the task's future
+            # passes the error to the caller.
             with contextlib.suppress(SystemExit, KeyboardInterrupt):
                 loop.run_forever()
 
@@ -37,26 +37,26 @@ def in_background(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
 
 
 def run_call(function: Callable[[], Any], future: Future) -> None:
-    """Calls the function unless the future was cancelled, and puts its result or its error in the future."""
+    """Calls the function unless the future was cancelled, and puts the result or the error in the future."""
     if not future.set_running_or_notify_cancel():
         return
     try:
         future.set_result(function())
-    except StopIteration as error:  # asyncio can't pass it on, and would leave the caller waiting
+    except StopIteration as error:  # asyncio can't pass this error on, and would leave the caller waiting
         future.set_exception(RuntimeError("StopIteration").with_traceback(error.__traceback__))
     except BaseException as error:
         future.set_exception(error)
 
 
 def serve_calls(calls: queue.SimpleQueue[Call | None]) -> None:
-    """Runs the queue's calls in their order, until it gets None."""
+    """Runs the queue's calls in their order, until the queue gives None."""
     for call in iter(calls.get, None):
         run_call(*call)
-        del call  # while we wait for the next, this reference could keep the Worker from being collected
+        del call  # while we wait for the next call, this reference could keep the Worker from being collected
 
 
 class Worker:
-    """A thread that runs calls in their order. Unlike an executor's, it lets the process end while a call hangs."""
+    """A thread that runs calls in order. Unlike an executor, a Worker lets the process end while a call hangs."""
 
     def __init__(self) -> None:
         self.calls: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
@@ -64,7 +64,7 @@ class Worker:
         weakref.finalize(self, self.calls.put, None)
 
     async def call(self, function: Callable[..., Any], /, *inputs: Any, **named: Any) -> Any:
-        """Calls a plain function in this thread. An async one goes on in the event loop."""
+        """Calls the function in the worker's thread. An async function's coroutine then runs in the event loop."""
         future: Future = Future()
         self.calls.put((functools.partial(function, *inputs, **named), future))
         result = await asyncio.wrap_future(future)

@@ -1,10 +1,10 @@
 """The passes that use the cache.
 
-A prefill writes prompts to it, a step adds a token to each response, and an extension adds an environment's tokens.
+A prefill caches prompts, a step adds a token to each response, and an extension adds an environment's tokens.
 
 The cache is made of strips: one for each prompt and one for each response, with a slot for each token. The model's
-layers call a pass's `attend`, `convolve` and `delta_rule` in place of their own operations. `calls` counts those
-calls, and so tells which layer's `Entry` of the cache is meant.
+layers call a pass's `attend`, `convolve` and `delta_rule` in place of their own operations. A pass numbers these
+calls with its counter `calls`, and the number tells which layer's `Entry` of the cache is meant.
 """
 
 import itertools
@@ -28,14 +28,14 @@ RECURRENT = "recurrent"  # a convolution's last inputs, or the delta rule's stat
 
 
 class Prefill:
-    """A packed row of prompts, whose layers also leave in the prompts' strips what later steps need."""
+    """A pass over a packed row of prompts. Each layer also writes to the prompts' strips what later steps need."""
 
     def __init__(self, row: Row, prompts: Strips, strips: np.ndarray) -> None:
         """`prompts` is the cache of all prompts, and `strips` has the strip's number for each prompt of the row."""
         self.row = row
         self.prompts = prompts
         self.strips = row.put(strips)
-        # Each token of each prompt is copied from a place in the row to a slot, numbered through all strips.
+        # Each token of each prompt is copied from a place in the row to a slot. Slots are numbered through all strips.
         # Prompts that begin alike share places, but no slots. `put` concatenates arrays on the row's device.
         self.places = row.put(*row.places)
         first_slots = strips * prompts.capacity
@@ -56,9 +56,9 @@ class Prefill:
         self.prompts.tensor(Entry(RECURRENT, next(self.calls)), states)[self.strips.to(states.device)] = states
 
     def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
-        """Convolves the row, and keeps each prompt's last inputs, which its next token's convolution will need."""
+        """Convolves the row, and keeps each prompt's last inputs, which the next token's convolution will need."""
         run_up = convolution.kernel_size[0] - 1
-        places = self.row.put(*(last_places(own, run_up) for own in self.row.places))
+        places = self.row.put(*(last_places(prompt_places, run_up) for prompt_places in self.row.places))
         self.keep(gather_or_zeros(inputs, places).unflatten(0, (-1, run_up)))
         return self.row.convolve(convolution, inputs)
 
@@ -69,7 +69,7 @@ class Prefill:
 
 
 class DecodingStep:
-    """Each row has one new token, which attends to its prompt and to its own response."""
+    """A pass over a batch with one new token a row. The token attends to the row's prompt and response."""
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class DecodingStep:
         of_responses: StripReader,
         kernel: AttentionKernel,
     ) -> None:
-        """The two readers know which strip each row reads, and how many of its slots are filled."""
+        """A `StripReader` attends to strips. Its `readers` has each row's strip and the new token's position."""
         self.prompts = prompts
         self.responses = responses
         self.of_prompts = of_prompts
@@ -90,7 +90,7 @@ class DecodingStep:
         self.calls = itertools.count()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-        """Caches the new keys and values, attends to the response and to the prompt apart, and merges the two.
+        """Caches the new keys and values, attends separately to response and prompt, and merges the results.
 
         The inputs are [rows, heads, 1, size].
         """
@@ -106,7 +106,7 @@ class DecodingStep:
             query, stored[Entry(KEYS, call)], stored[Entry(VALUES, call)], spec, self.kernel
         )
         if spec.window:
-            # A kernel needs a key for every row, so a prompt's last token is read even if it lies before the window.
+            # A kernel needs a key for every row, so a prompt's last token is read even from before the window.
             # Such a prompt must get no weight in the merge.
             is_out_of_sight = self.of_prompts.is_out_of_sight(spec.window).to(query.device)
             shared = shared._replace(log_sum=shared.log_sum.masked_fill(is_out_of_sight[:, None, None], -math.inf))
@@ -122,18 +122,18 @@ class DecodingStep:
     def delta_rule(self, inputs: DeltaInputs) -> Tensor:
         stored = self.responses.tensors[Entry(RECURRENT, next(self.calls))]
         strips = self.strips.to(stored.device)
-        states = stored[strips]
-        outputs = delta_rule_step(inputs, states)  # updates `states` in place, which is a copy of the stored ones
+        states = stored[strips]  # a copy
+        outputs = delta_rule_step(inputs, states)  # updates `states` in place
         stored[strips] = states
         return outputs
 
 
 class Addition(NamedTuple):
-    """Tokens that go after those in a response's strip."""
+    """Tokens to append to a response's strip."""
 
     tokens: Tokens
     strip: int
-    filled: int  # slots of that strip
+    filled: int  # how many slots of that strip are already in use
     prompt_strip: int
     prompt_length: int
 
@@ -162,18 +162,18 @@ class Extension:
         self.strips = to_device([np.array([each.strip for each in additions])], device)
         # For attention and convolutions: the added tokens are the queries, and their whole sequences are the keys.
         self.segmentation = Segmentation(self.lengths, key_lengths, device, kernels)
-        # For the delta rule: each addition's places in the row. They share none, so the tree has no branches.
+        # For the delta rule: each addition's places in the row. No place is shared, so the tree has no branches.
         places = np.split(np.arange(sum(self.lengths)), np.cumsum(self.lengths[:-1]))
         self.tree = SequenceTree(places, device)
 
     def whole_sequences(self, name: Entry, added: Tensor) -> Tensor:
-        """Writes the row's keys or values to the cache, and returns those of its sequences, [tokens, heads, size]."""
-        of_responses = self.responses.write(name, self.slots, added)
-        of_prompts = self.prompts.tensors[name]
+        """Caches the added keys or values. Returns the whole sequences' keys or values, [tokens, heads, size]."""
+        response_cache = self.responses.write(name, self.slots, added)
+        prompt_cache = self.prompts.tensors[name]
         parts = []
         for each in self.additions:
-            parts.append(of_prompts[each.prompt_strip, : each.prompt_length])
-            parts.append(of_responses[each.strip, : each.filled + len(each.tokens)])
+            parts.append(prompt_cache[each.prompt_strip, : each.prompt_length])
+            parts.append(response_cache[each.strip, : each.filled + len(each.tokens)])
         return torch.cat(parts)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
@@ -185,7 +185,7 @@ class Extension:
         return self.segmentation.attend(query, keys, values, spec)
 
     def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
-        """Convolves each addition after the last inputs that its strip has kept, and keeps the new last ones."""
+        """Convolves each addition after its run-up, the last inputs stored in its strip. Stores the next run-up."""
         stored = self.responses.tensors[Entry(RECURRENT, next(self.calls))]
         strips = self.strips.to(stored.device)
         with_run_ups = [torch.cat(parts) for parts in zip(stored[strips], inputs.split(self.lengths), strict=True)]

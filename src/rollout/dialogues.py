@@ -1,6 +1,6 @@
-"""An episode of several turns, in messages: the policy's calls are run, and its other turns are responded to.
+"""An episode of several turns, in messages. Tools answer the policy's calls, and an environment its other turns.
 
-An `Instance` is an object of the user's --environment class, and the toolbox holds it and the --tools functions.
+An `Instance` is an object of the user's --environment class. The toolbox holds instances and --tools functions.
 """
 
 import asyncio
@@ -33,7 +33,7 @@ UNKNOWN_TOOL = "unknown"  # the name in the result of a call that can't be read
 
 
 class Failure(enum.StrEnum):
-    """Of a call, as the metrics name it."""
+    """The ways in which a tool call can fail. Each value is a metric's name."""
 
     ERROR = "tool_errors"
     MALFORMED = "malformed_calls"
@@ -52,7 +52,7 @@ class Dialogues:
         self.watching: Watching = contextlib.nullcontext  # a run sets its watchdog for user code that hangs
 
     def begin(self, item: Item) -> "Dialogue":
-        """Starts an episode on one of the data's prompts, and resets its environment if there is one.
+        """Starts an episode on one of the data's prompts, and resets the environment, if any.
 
         As in TRL, what `reset` returns is added to the prompt's last message.
         """
@@ -76,13 +76,13 @@ class Dialogues:
         return Dialogue(self, conversation, prompt, instance)
 
     def trial_sample(self, item: Item) -> Sample:
-        """Shows how an episode begins, and returns it with a made-up response."""
+        """Prints how an episode begins, and returns a sample of that episode with a made-up response."""
         chat = self.format.chat
         dialogue = self.begin(item)
         tools = f"the tools {', '.join(self.toolbox.names)}" if self.toolbox.names else "no tools"
         say(f"An episode has {tools}, and begins:\n{chat.tokenizer.decode(dialogue.prompt)}")
         sample = trial_sample(item, chat)._replace(conversation=dialogue.conversation, prompt_ids=dialogue.prompt)
-        # With `turns` set, a TRL reward gets messages in place of strings, as it will from real episodes.
+        # With `turns` set, a TRL reward gets messages in place of strings, as in real episodes.
         return sample._replace(turns=sample.messages, instance=dialogue.instance)
 
     def note_error(self, name: str, error: BaseException) -> None:
@@ -108,7 +108,7 @@ def checked_text(given: object, method: str, instance: Instance) -> str | None:
 
 
 class Dialogue:
-    """The other side of one episode: it reads the policy's turns, and answers with tool results or a user's turn."""
+    """The policy's counterpart in one episode. Reads the policy's turns, and gives tool results or a user's turn."""
 
     def __init__(
         self, shared: Dialogues, conversation: Conversation, prompt: Tokens, instance: Instance | None
@@ -119,8 +119,10 @@ class Dialogue:
         self.prompt = prompt
         self.instance = instance
         self.messages: list[Message] = []  # after the prompt
-        self.read_tokens = 0  # of the trajectory, that `messages` covers
-        self.before_text = ""  # what precedes the latest turn, if that was read as plain text and so has its thoughts
+        self.read_tokens = 0  # how many of the trajectory's tokens `messages` covers
+        # The text just before the latest turn, which may open a thinking block. Empty if the turn was parsed with a
+        # response template, since parsing already splits off the thoughts.
+        self.text_before_turn = ""
         self.counts: Counter[str] = Counter()
 
     def respond(self, trajectory: Trajectory) -> Future[Tokens | None]:
@@ -147,7 +149,7 @@ class Dialogue:
     def read_turn(self, trajectory: Trajectory) -> MalformedCall | None:
         """Adds the policy's latest turn to the messages.
 
-        If it has a malformed call, it is added as plain text, and the fault is returned.
+        A turn with a malformed call is added as plain text, and its MalformedCall is returned. Otherwise returns None.
         """
         self.read_tokens = len(trajectory.ids)
         self.counts["turns"] += 1
@@ -160,7 +162,7 @@ class Dialogue:
             self.messages.append(self.shared.format.as_text(context, turn))
             fault = error
         is_plain_text = fault or not self.shared.format.response_template
-        self.before_text = self.shared.format.chat.last_text(context) if is_plain_text else ""
+        self.text_before_turn = self.shared.format.chat.last_text(context) if is_plain_text else ""
         return fault
 
     async def replies_to(self, trajectory: Trajectory) -> list[Message]:
@@ -180,7 +182,7 @@ class Dialogue:
         return []
 
     async def run_calls(self, calls: list[Message]) -> list[Message]:
-        """Runs a turn's calls side by side or, since an environment has a state, in their order."""
+        """Runs a turn's calls concurrently. With an environment, which has a state, the calls run in order."""
         self.counts["tool_calls"] += len(calls)
         if self.instance:
             results = [await self.result_of(call["function"]) for call in calls]
@@ -208,19 +210,19 @@ class Dialogue:
             if not limit.expired():
                 self.shared.note_error(name, error)
                 return self.failure(Failure.ERROR, str(error))
-        # The call has timed out. An async tool has been cancelled, but any other still blocks its thread, which can't
-        # be stopped. So the instance gets a new thread for its later calls.
+        # The call has timed out. An async tool has been cancelled, but a plain tool still blocks its thread, which
+        # can't be stopped. So the instance gets a new thread for its later calls.
         if owner and not inspect.iscoroutinefunction(tool):
             owner.leave_hung_call()
         return self.failure(Failure.TIMEOUT, f"Tool {name} gave no result in {seconds:g} seconds.")
 
     def failure(self, kind: Failure, text: str) -> str:
-        """Counts a failed call, and returns the result that the model sees for it."""
+        """Counts a failed call, and returns the result that the model sees."""
         self.counts[kind] += 1
         return str({"error": text})  # as in TRL
 
     def close(self, trajectory: Trajectory) -> None:
-        """Makes the messages those of the finished trajectory, which ends in a turn of the policy."""
+        """Makes `messages` match the finished trajectory, which ends in a turn of the policy."""
         has_unread_turn = self.read_tokens < len(trajectory.ids)  # a turn that was cut off has not been read
         if has_unread_turn:
             self.read_turn(trajectory)
@@ -232,10 +234,10 @@ class Dialogue:
         return {name: self.counts[name] for name in names}
 
     def sample(self, trajectory: Trajectory) -> Sample:
-        """The finished episode, as rewards get it."""
+        """Returns the finished episode in the form that rewards take."""
         self.close(trajectory)
         text = self.messages[-1]["content"]
-        answer = without_thoughts(self.before_text, text)
+        answer = without_thoughts(self.text_before_turn, text)
         return Sample(self.conversation, self.prompt, trajectory.ids, text, answer, self.messages, self.instance)
 
 

@@ -1,4 +1,4 @@
-"""A vLLM server with some of our adapters on it, from the one process that speaks to it."""
+"""A vLLM server that holds some of our adapters. Only one of our processes speaks to the server."""
 
 import contextlib
 import secrets
@@ -18,7 +18,7 @@ START_POLL_SECONDS = 0.2
 
 
 class VllmServer:
-    """A server and the adapters that we have loaded on it. `process` is None if somebody else has started it."""
+    """A server and the adapters that we have loaded. `process` is None if somebody else has started the server."""
 
     def __init__(self, client: VllmClient, process: ServerProcess | None, adapters_folder: Path) -> None:
         self.client = client
@@ -29,7 +29,7 @@ class VllmServer:
         self.starts = 0
 
     def connect(self, longest: int) -> None:
-        """Starts or reaches the server, reads its model's name, and checks that it takes `longest` tokens."""
+        """Starts or reaches the server, reads the model's name, and checks that `longest` tokens fit."""
         try:
             self.start()
             model = self.client.base_model()
@@ -44,22 +44,25 @@ class VllmServer:
             )
 
     def start(self) -> None:
-        """Starts or restarts a server of our own, waits until it answers, and loads our adapters on it again."""
+        """Starts or restarts a server of our own, and loads our adapters again once the server answers."""
         if not self.process:
             return
         self.process.stop()
         self.process.start()
         self.starts += 1
-        deadline = time.monotonic() + START_SECONDS
-        while self.process.is_running and time.monotonic() < deadline:
-            with contextlib.suppress(ServerFailure):
-                self.client.base_model()
-                break
-            time.sleep(START_POLL_SECONDS)
-        else:
-            raise ServerFailure("the server did not start")
+        self.wait_until_ready(self.process)
         for folder in self.loaded:
             self.client.load_adapter(folder)
+
+    def wait_until_ready(self, process: ServerProcess) -> None:
+        """Polls until the server answers. Raises ServerFailure if the process ends or START_SECONDS pass first."""
+        deadline = time.monotonic() + START_SECONDS
+        while process.is_running and time.monotonic() < deadline:
+            with contextlib.suppress(ServerFailure):
+                self.client.base_model()
+                return
+            time.sleep(START_POLL_SECONDS)
+        raise ServerFailure("the server did not start")
 
     def described(self, error: ServerFailure) -> str:
         """Returns the error as text, with the last errors from the log if the server is our own."""
@@ -68,7 +71,10 @@ class VllmServer:
         return f"{error}. From {self.process.log}:\n{self.process.last_errors()}\n"
 
     def surviving(self, work: Callable[[], T], may_restart: Callable[[], bool]) -> T:
-        """Runs `work`. If a server that we started fails, it may be restarted, and `work` gets one more try."""
+        """Returns the result of `work`. A server failure ends the run, except in one case.
+
+        If the server is our own and `may_restart()` is true, the server is restarted and `work` gets one more try.
+        """
         try:
             try:
                 return work()
@@ -84,7 +90,7 @@ class VllmServer:
     def load(self, adapter: Adapter) -> Path:
         """Saves an adapter, loads it on the server, and returns its folder.
 
-        Each gets a new name. Under a name that it has seen, the server could use what it cached for the old weights.
+        Every load uses a new name. Under a reused name, the server could use its cache from the old weights.
         """
         folder = self.adapters_folder / f"alignkit-{secrets.token_hex(8)}"
         with writing(folder):
