@@ -3250,8 +3250,8 @@ def single_answer_layout(columns: Columns, prompt: str | None, data_kind: DataKi
 #
 # A thumb is a good-or-bad label of a single answer. A side is one of the answers that a record compares. A layout names a
 # record's columns: `layout.answers` hold the answers, and `layout.judgement` the winner or the scores. In a JUDGED layout
-# each answer has a column, such as response_a. In RANKED one column lists them all, and in ROWS each has a record of its
-# own. `Unusable` drops the record.
+# each answer has a column, such as response_a. In RANKED one column lists all the answers, and in ROWS each answer is a
+# separate record. `Unusable` drops the record.
 
 
 class Ranking(NamedTuple):
@@ -3281,9 +3281,10 @@ TIE = "a tie"
 TIE_WORDS = re.compile(r"(?<![a-z])(tied?|both|neither|equal|draw|same|none)|=")
 SIDE_NOUNS = ("response", "output", "answer", "model")
 NEGATIONS = {"worse", "loses", "not"}
-DECIMAL_COMMA = re.compile(r"^(\s*-?\d+),(\d\d?\s*)$")  # as in 4,5. With three digits it may separate thousands
+DECIMAL_COMMA = re.compile(r"^(\s*-?\d+),(\d\d?\s*)$")  # as in 4,5. In 4,500 the comma may separate thousands
 PLACE_NAMES = (list("abcdefgh"), ["left", "right"], ["first", "second"])
-UNREAD_JUDGEMENTS = ("labels", "votes", "order", "preferences")  # beside which a list's best need not come first
+# In a record with one of these columns, the best answer of a list need not come first.
+UNREAD_JUDGEMENTS = ("labels", "votes", "order", "preferences")
 
 # The values of --labels, and what each means.
 WINNER_MEANINGS = {
@@ -3323,14 +3324,14 @@ def as_thumb(value: Any) -> float | None:
 
 
 def as_answer_list(value: Any) -> list[Any] | None:
-    """Returns the cell as a list of answers, even if a table holds it as text. One answer's messages give None."""
+    """Returns the cell, which may be a list written as text, as a list of answers. One answer's messages give None."""
     if isinstance(value, str) and value.startswith(("[", " [")):
         with contextlib.suppress(Unusable):
             value = unpack(value)
     if not (isinstance(value, list) and value):
         return None
     # Objects without a score may be the turns of one conversation, or the parts ({"type": "text"}) of one message.
-    # But several that are all the assistant's are alternative answers.
+    # But several objects that are all the assistant's are alternative answers.
     unscored = [part for part in value if isinstance(part, dict) and not part.keys() & SCORE_WORDS]
     are_alternatives = len(unscored) > 1 and all(part.get("role") == "assistant" for part in unscored)
     are_turns_or_content = any(part.keys() & {"role", "from", "type"} for part in unscored)
@@ -3401,7 +3402,7 @@ def has_winner(layout: Layout) -> bool:
 
 
 class Judge:
-    """Reads the judgements of one source. It first sees them all, since one record rarely shows how numbers count."""
+    """Reads the judgements of one source. It first sees them all, since one record rarely shows what a label means."""
 
     def __init__(self, entries: Sequence[RecordEntry], meaning: str | None) -> None:
         """`meaning` is the value of --labels."""
@@ -3422,7 +3423,7 @@ class Judge:
         return self.by_scores(layout.judgement[0], scores, number, values)
 
     def ranking_of_list(self, entry: RecordEntry) -> Ranking:
-        """Ranks the answers of a record that has them all in one column."""
+        """Ranks a record's answers, which one column lists."""
         number, record, layout = entry
         values = as_answer_list(record.get(layout.answers[0])) or []
         if all(isinstance(value, dict) for value in values):
@@ -3450,7 +3451,7 @@ class Judge:
         if is_missing(label) or not str(label).strip():
             raise Unusable("no label")
         numeric_label = as_number(label)
-        side: float
+        side: float  # the winner's index among `values`
         if numeric_label is None:
             side = named_side(label, layout, record, values)
         else:
@@ -3464,12 +3465,12 @@ class Judge:
     def numbered_side(self, label: float, layout: Layout, number: int, values: list[Any]) -> float:
         """Turns a numeric label into the winner's index. An index that no answer has means a tie.
 
-        `values` are the record's answers, and `number` is the record's, for an error.
+        `values` are the record's answers. They and the record's `number` are shown in an error.
         """
         column = layout.judgement[0]
         count = len(values)
         labels = self.numeric_labels
-        # Beside the answers' numbers there may be one for a tie, just below or above them.
+        # Each answer has a label. One more label, just below or above that range, may stand for a tie.
         if len(labels) > count + 1 or not labels <= set(range(-1, count + 2)):
             raise UserError(
                 f"`{column}` goes from {min(labels):g} to {max(labels):g}, which is a scale and not an "
@@ -3496,7 +3497,7 @@ class Judge:
         return None
 
     def given_meaning(self, choices: Mapping[str, str], number: int, doubt: str, values: list[Any]) -> str:
-        """Returns the value of --labels. If that is not one of the `choices`, it raises an error that lists them.
+        """Returns the value of --labels if it is among the `choices`, and else raises an error that lists the choices.
 
         The error shows the record's `number`, the cells that are in `doubt`, and the answers in `values`.
         """
@@ -3510,9 +3511,9 @@ class Judge:
         return str(self.meaning)
 
     def by_scores(self, column: str, cells: Sequence[Any], number: int, values: list[Any]) -> Ranking:
-        """Ranks the answers by `cells`, their scores as `column` holds them. An answer without one is left out.
+        """Ranks the answers by `cells`, their scores as `column` holds them. An unscored answer is left out.
 
-        `values` are the answers, and `number` is their record's, for an error.
+        `values` are the answers. They and the record's `number` are shown in an error.
         """
         as_score = as_thumb if column in THUMB_COLUMNS else as_number
         if len(cells) != len(values):
@@ -3538,7 +3539,8 @@ class Judge:
 # From a record's prompt and answers to one conversation, wherever the record draws the line between them.
 #
 # A cell is a record's value in one column. A transcript is text like "Human: ... Assistant: ...". A message with the role
-# LITERAL is text that reaches the model as it is, without a chat template. `Unusable` drops the record.
+# LITERAL is text that reaches the model as it is, without a chat template. Rendered text has been through the chat
+# template already. `Unusable` drops the record.
 
 CHANCE_CHARACTERS = 40  # a text up to this long may turn up in another by chance
 
@@ -3563,7 +3565,7 @@ class SingleAnswer(NamedTuple):
 
 
 def parse_prompt(value: Any, chat: Chat) -> list[Message]:
-    """Turns a prompt's cell into messages. It may hold messages, rendered text, a transcript or a plain question."""
+    """Turns a prompt's cell, which holds messages, rendered text, a transcript or a plain question, into messages."""
     if isinstance(value, list | dict):
         return as_messages(value)
     text = as_text(value)
@@ -3592,7 +3594,7 @@ def holds_question(answer: Any) -> bool:
 def parse_ranked(prompt_cell: Any, ranking: Ranking, layout: Layout, chat: Chat, all_pairs: bool) -> Parsed:
     """Parses the prompt with its best and its worst answer, and their ranks.
 
-    With `all_pairs`, the answers between those are kept too, if they are usable and distinct.
+    With `all_pairs`, the answers ranked in between are kept too, if they are usable and distinct.
     """
     best, *between, worst = best_first(ranking)
     if best.rank == worst.rank:
@@ -3612,7 +3614,7 @@ def parse_ranked(prompt_cell: Any, ranking: Ranking, layout: Layout, chat: Chat,
 
 
 def best_first(ranking: Ranking) -> list[RankedCell]:
-    """Sorts the answers from best to worst. Empty ones are left out if there are more than two, and two must remain."""
+    """Sorts the answers from best to worst. Empty answers are left out, unless there are only two answers."""
     cells = map(unpack_messages, ranking.values)
     answers = [RankedCell(rank, cell) for rank, cell in zip(ranking.ranks, cells, strict=True)]
     if len(answers) > 2:
@@ -3632,7 +3634,7 @@ def parse_pair(prompt_cell: Any, chosen: Any, rejected: Any, chat: Chat, has_pro
         raise Unusable("identical answers")
 
     if isinstance(chosen, str) and isinstance(rejected, str):
-        # A prompt inside a text is not yet a turn of its own, so it is cut off or split off here.
+        # So far each text is one assistant turn, even if the text begins with the prompt.
         prompt_text = prompt_cell if isinstance(prompt_cell, str) else ""
         is_plain = prompt == [message("user", prompt_text)]  # a bare question, not a transcript or rendered text
         if has_prompt_column and both_repeat(prompt_text, chosen, rejected, is_plain=is_plain):
@@ -3640,8 +3642,8 @@ def parse_pair(prompt_cell: Any, chosen: Any, rejected: Any, chat: Chat, has_pro
         elif not has_prompt_column or (is_plain and parse_transcript(chosen) and parse_transcript(rejected)):
             sides = split_texts(chosen, rejected, chat)  # each text holds the prompt too, as in HH-RLHF
 
-    shared_turns = shared_length(sides[0][:-1], sides[1][:-1])
-    shared = sides[0][:shared_turns]
+    shared_count = shared_length(sides[0][:-1], sides[1][:-1])
+    shared = sides[0][:shared_count]
     if not all(len(side) == len(shared) + 1 and ends_in_answer(side) for side in sides):
         raise Unusable("the answers are not one assistant turn after a shared beginning")
     answers = [side[-1] for side in sides]
@@ -3672,7 +3674,7 @@ def split_texts(chosen: str, rejected: str, chat: Chat) -> list[list[Message]]:
 
 
 def end_of_prompt(shared: str, chat: Chat) -> int:
-    """Finds the prompt's end in two texts' common prefix: after the last assistant's header, or else the last word."""
+    """Finds the prompt's end in two texts' common prefix: after the last assistant header, or before the last word."""
     for header in (chat.header, "\nAssistant:"):  # as the chat template opens an answer, or a transcript
         if header and header in shared:
             return shared.rindex(header) + len(header)
@@ -3692,8 +3694,7 @@ def joined_prompt(prompt: list[Message], shared: list[Message]) -> list[Message]
     """
     if prompt[len(prompt) - len(shared) :] == shared:
         return list(prompt)
-    opener = next((turn["role"] for turn in shared if turn["role"] != "system"), None)
-    if opener in ("user", LITERAL) and prompt and prompt[-1]["role"] == "user":
+    if opens_with_question(shared) and prompt and prompt[-1]["role"] == "user":
         questions = [turn["content"].strip() for turn in prompt if turn["role"] == "user"]
         for question in questions:
             if not any(question in turn["content"] for turn in shared):
@@ -3704,8 +3705,16 @@ def joined_prompt(prompt: list[Message], shared: list[Message]) -> list[Message]
     return prompt + shared
 
 
+def opens_with_question(turns: list[Message]) -> bool:
+    """Whether the first turn that is not a system message is the user's, or is LITERAL text."""
+    for turn in turns:
+        if turn["role"] != "system":
+            return turn["role"] in ("user", LITERAL)
+    return False
+
+
 def with_system_of(prompt: list[Message], turns: list[Message]) -> list[Message]:
-    """Puts the prompt's system message before `turns`, unless they have their own."""
+    """Puts the prompt's system message before `turns`, unless `turns` already begin with a system message."""
     if leading_system(turns):
         return turns
     return leading_system(prompt) + turns
@@ -3714,24 +3723,24 @@ def with_system_of(prompt: list[Message], turns: list[Message]) -> list[Message]
 def parse_single(prompt_cell: Any, answer_cell: Any, chat: Chat) -> SingleAnswer:
     """Parses a conversation, and splits it at its last assistant turn.
 
-    It may be in either cell, or begin in one and end in the other. The result's `given_turns` is how many turns the
-    record itself calls the prompt, and 0 where it draws no such line.
+    The conversation may begin in the prompt's cell and end in the answer's. `given_turns` then counts the turns of the
+    prompt's cell. If one cell holds the whole conversation, `given_turns` is 0.
     """
     prompt = parse_prompt(prompt_cell, chat)
     cell = with_json_as_text(unpack_messages(answer_cell))
-    answer = as_answer_turns(cell)
+    answer_turns = as_answer_turns(cell)
     if cell is None or cell == []:
         return split_at_last_answer(prompt, given_turns=0)
     if ends_in_answer(prompt):
-        answer_adds_nothing = cell == "" or prompt[-1] == answer[-1]
+        answer_adds_nothing = cell == "" or prompt[-1] == answer_turns[-1]
         if len(prompt) > 1 and answer_adds_nothing:
             return split_at_last_answer(prompt, given_turns=0)
         raise Unusable("both the prompt and the answer's column end in an answer")
 
-    repeated = repeated_turns(prompt, answer)
-    if not repeated and answer[0]["role"] in ("system", "user"):  # the answer's column holds a whole conversation
-        return split_at_last_answer(with_system_of(prompt, answer), given_turns=0)
-    return split_at_last_answer(prompt + answer[repeated:], given_turns=len(prompt))
+    repeated = repeated_turns(prompt, answer_turns)
+    if not repeated and answer_turns[0]["role"] in ("system", "user"):  # the answer's cell is a whole conversation
+        return split_at_last_answer(with_system_of(prompt, answer_turns), given_turns=0)
+    return split_at_last_answer(prompt + answer_turns[repeated:], given_turns=len(prompt))
 
 
 def with_json_as_text(cell: Any) -> Any:
@@ -5367,17 +5376,17 @@ def check_prompt_is_the_question(layout: Layout, records: list[Record]) -> None:
 
 
 # ---- src/data/tokenizing.py ------------------------------------------------------------------------------------------
-# From a source's records to a table of items, which are tokenized examples, on all cores.
+# Tokenizes records on all cores, into a table of items. An item is one tokenized example.
 
-CHUNK_RECORDS = 512  # that a worker is given at a time
-MOST_WORKERS = 16  # more would wait for the one process that reads
+CHUNK_RECORDS = 512  # how many records a worker is given at a time
+MOST_WORKERS = 16  # more workers would wait for the one process that reads
 
 
 class Tokenized(NamedTuple):
     items: Items
     parts: set[str]  # which of tools, thoughts and a system message the conversations hold
     columns: set[str]  # of the records
-    sources: np.ndarray  # for each item, which of the flag's files, folders or data sets it is from
+    sources: np.ndarray  # for each item, the index of its source: a file, a folder or a data set
 
 
 class ChunkEncoder(torch.utils.data.Dataset):
@@ -5389,12 +5398,12 @@ class ChunkEncoder(torch.utils.data.Dataset):
     def __getitem__(self, chunk: list[Conversation]) -> EncodedChunk | UserError:
         try:
             return self.encoder.encode(chunk)
-        except UserError as error:  # DataLoader would put a traceback into its message
+        except UserError as error:  # DataLoader would put a traceback into the error's message
             return error
 
 
 def encoded_chunks(encoder: Encoder, chunks: Iterable[list[Conversation]], workers: int) -> Iterator[EncodedChunk]:
-    """Encodes the chunks in order, in `workers` forked processes or, with 0, in this one."""
+    """Encodes the chunks in order, in `workers` forked processes or, with 0, in this process."""
     if not workers:
         yield from map(encoder.encode, chunks)
         return
@@ -5427,7 +5436,7 @@ def tokenize(reader: Reader, encoder: Encoder, table: ItemTable, workers: int = 
     parts: set[str] = set()
     columns: set[str] = set()
     tasks: set[bytes] = set()  # the hashes of the RL prompts so far. In other data, a record's `task` is empty
-    numbers = []  # of each item's record
+    record_numbers = []  # one for each item
     for chunk in encoded_chunks(encoder, chunked(reader, CHUNK_RECORDS), workers):
         reader.notes.include(chunk.notes)
         parts |= chunk.parts
@@ -5440,11 +5449,11 @@ def tokenize(reader: Reader, encoder: Encoder, table: ItemTable, workers: int = 
                 tasks.add(record.task)
             for packed in record.items:
                 table.append(packed)
-                numbers.append(record.number)
+                record_numbers.append(record.number)
             kept += 1
     reader.report(kept)
     # `source_ends` has the number of each source's last record.
-    sources = np.searchsorted(reader.source_ends, numbers).astype(np.int32)
+    sources = np.searchsorted(reader.source_ends, record_numbers).astype(np.int32)
     return Tokenized(Items(table, np.arange(first_row, len(table))), parts, columns, sources)
 
 
@@ -5452,14 +5461,15 @@ def tokenize(reader: Reader, encoder: Encoder, table: ItemTable, workers: int = 
 # A run's training and held-out items: reading them once, splitting them and hashing them.
 #
 # An item is one tokenized example with its labels, and a row of a SQLite table. `items.fact(name)` gives one number for
-# each item, without loading any. A source is one of the files, folders or data sets that --data names.
+# each item, without loading any. A source is one of the files, folders or data sets that --data names. A question is
+# a prompt without its system message.
 
 HELD_OUT_SHARE = 0.05
-MAX_HELD_OUT = 500  # prompts, by default
-COMMON_PROMPT = 20  # items. A question that no more than these share never counts as common
-COMMON_SHARE = 0.2  # of the items. A question that more share is too common to hold out
+MAX_HELD_OUT = 500  # questions, by default
+COMMON_PROMPT = 20  # a question with at most this many items never counts as common
+COMMON_SHARE = 0.2  # a question with more than this share of the items is too common to hold out
 SPLIT_SEED = 42  # fixed, so that runs can be compared
-LARGE_DATA_BYTES = 2**21  # less is tokenized in a few seconds, and leaves no copy on the disk
+LARGE_DATA_BYTES = 2**21  # smaller data is tokenized in a few seconds, and leaves no copy on the disk
 
 
 class Contents(NamedTuple):
@@ -5510,7 +5520,7 @@ class Dataset:
         chat.extend_template(contents.parts)
 
     def fill(self, table: ItemTable) -> None:
-        """Tokenizes --data and then --eval-data into the table. With --export-data, it exports and ends the command."""
+        """Tokenizes --data and then --eval-data into the table. --export-data ends the command after the export."""
         workers = worker_count() if self.is_large else 0
         data = tokenize(self.readers[0], self.encoder, table, workers)
         if self.options.export_data:
@@ -5541,7 +5551,7 @@ class Dataset:
 
     def split(self, fraction: float) -> tuple[Items, Items]:
         """Returns the items to train on, and the held-out ones. `fraction` counts only without --eval-data."""
-        if self.options.evaluates_all:  # --eval-only, where nothing says which part to score
+        if self.options.evaluates_all:  # --eval-only, where no flag says which part is held out
             return self.items, self.items
         if self.given_held_out is not None:
             return self.weighted(self.items), self.given_held_out
@@ -5549,15 +5559,15 @@ class Dataset:
         return self.weighted(self.items[~is_held]), self.items[is_held]
 
     def weighted(self, items: Items) -> Items:
-        """Repeats each source's items by its weight. A fraction takes that share of them once more, at random."""
+        """Repeats each source's items by the source's weight: with 2.3, all come twice and a random 30% once more."""
         counts = np.ones(len(items), np.int64)
         generator = np.random.default_rng(SPLIT_SEED)
         for source, weight in enumerate(self.options.data_weights):
-            own = np.flatnonzero(self.sources[items.rows] == source)
-            counts[own] = int(weight)
+            indices = np.flatnonzero(self.sources[items.rows] == source)
+            counts[indices] = int(weight)
             # In floating point 1.1 % 1 is slightly above 0.1, so without `round`, `ceil` could take one item too many.
-            extra_count = math.ceil(round(weight % 1 * len(own), 6))
-            counts[generator.choice(own, extra_count, replace=False)] += 1
+            extra_count = math.ceil(round(weight % 1 * len(indices), 6))
+            counts[generator.choice(indices, extra_count, replace=False)] += 1
         return items[np.repeat(np.arange(len(items)), counts)]
 
     def hashes(self, fraction: float) -> dict[str, str]:
@@ -5570,10 +5580,10 @@ class Dataset:
 
 
 def question_keys(items: Items, data_rows: int) -> np.ndarray:
-    """Returns a key for each item's question, by which the data is split.
+    """Returns a hash of each item's question, by which the data is split. The first `data_rows` items are from --data.
 
-    Where many items share a question, such as "Sum it up", the real question is in the system message, so the key
-    covers that too.
+    Where many of those items share a question, such as "Sum it up", the real question is in the system message. The
+    hash then covers the system message too.
     """
     keys = items.fact("key")  # a hash of the prompt without its system message
     distinct, counts = np.unique(keys[:data_rows], return_counts=True)
@@ -5584,10 +5594,10 @@ def question_keys(items: Items, data_rows: int) -> np.ndarray:
 
 
 def choose_held_out(keys: np.ndarray, fraction: float) -> np.ndarray:
-    """Returns a mask of the items to hold out. It takes whole questions, so that none is on both sides.
+    """Returns a mask of the items to hold out. The items of one question are all held out, or all trained on.
 
-    A question that a large part of the data shares stays in training, or it would take that part with it. `keys` has a
-    hash of each item's question, and `fraction` is the share of the questions to take.
+    A very common question stays in training, since holding it out would remove too much of the data. `keys` has a hash
+    of each item's question, and `fraction` is the share of the questions to hold out.
     """
     distinct, first_places, counts = np.unique(keys, return_index=True, return_counts=True)
     order = first_places.argsort()  # the data's order, so that the choice doesn't depend on the hashes' values
@@ -5602,19 +5612,19 @@ def choose_held_out(keys: np.ndarray, fraction: float) -> np.ndarray:
 
 
 def data_hashes(items: Items, data_kind: DataKind) -> dict[str, str]:
-    """Hashes the items' tokens, and their labels or records. The keys name them in a refused resume's message."""
+    """Hashes the items' tokens, and their labels or records. A refused resume shows the changed hash's name."""
     token_arrays = itertools.chain.from_iterable(item.token_arrays() for item in items)
     hashes = {"the data": hash_arrays(token_arrays)}
     if data_kind.is_prompts:
-        return hashes | {"the records": records_hash(items)}  # a reward may read them
+        return hashes | {"the records": records_hash(items)}  # a reward may read the records
     return hashes | {"the labels": hash_arrays(label_arrays(items))}
 
 
 def label_arrays(items: Items) -> Iterator[np.ndarray]:
     """Yields the loss masks, the answers' ranks, and the margins by which a chosen answer should win.
 
-    A pair needs no ranks, since its answers' order shows the better one. A margin comes with its prompt's tokens, which
-    show the item that it belongs to.
+    A pair needs no ranks, since the better answer comes first. Not every item has a margin, so each margin is yielded
+    with its item's prompt tokens.
     """
     for item in items:
         if len(item.ranks) != 2:
@@ -5637,7 +5647,7 @@ def records_hash(items: Items) -> str:
 # ---- src/model/sources.py --------------------------------------------------------------------------------------------
 # A model's or an adapter's files, in a folder or at one commit of a Hub repository.
 
-# A fingerprint takes samples of each shard, since reading all of it would take as long as loading the model.
+# A fingerprint takes samples of each shard, since reading whole shards would take as long as loading the model.
 FINGERPRINT_BLOCKS = 256
 FINGERPRINT_BLOCK_BYTES = 4096
 
@@ -5651,13 +5661,13 @@ class Source:
 
     @staticmethod
     def find(name: str, flag: str, options: ModelOptions, marker: str = "config.json") -> "Source":
-        """Locates a folder or a Hub repository. `marker` is a file that it must hold, from which the commit is read."""
-        # `options.commits` pins each repository to the commit at which the run first found it.
+        """Locates a folder or a Hub repository that holds the file `marker`."""
+        # `options.commits` pins each repository to the commit that the run first saw.
         source = Source(name, dict(options.commits).get(name), flag, options.trust_remote_code)
         path = source.file(marker)
         if path and Path(name).is_dir():
             return source
-        if path:  # the Hub's cache has it in a folder that is named after the commit
+        if path:  # the Hub's cache keeps the marker in a folder that is named after the commit
             return dataclasses.replace(source, commit=path.parent.name)
         if marker == "config.json" and source.file("adapter_config.json"):
             raise UserError(f"{source} is an adapter. Pass its base model here, and it as --sft-adapter.")
@@ -5682,28 +5692,28 @@ class Source:
         return self.hub_file(name)
 
     def hub_file(self, name: str) -> Path | None:
-        errors = huggingface_hub.errors
+        hub_errors = huggingface_hub.errors
         try:
             return Path(huggingface_hub.hf_hub_download(self.name, name, revision=self.commit))
-        except errors.GatedRepoError as error:
+        except hub_errors.GatedRepoError as error:
             raise UserError(f"{self} is gated. Accept its terms on the Hub, and set HF_TOKEN.") from error
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
             return None
         except Exception as error:
-            # huggingface_hub wraps a failed request in an error of its own, so the status may be on the cause.
+            # huggingface_hub may wrap a failed request's error in another, so the status may be on the cause.
             cause: BaseException = error
             if error.__cause__ and not hasattr(error, "response"):
                 cause = error.__cause__
             status = getattr(getattr(cause, "response", None), "status_code", None)
             if status == HTTPStatus.NOT_FOUND:
                 return None
-            # The Hub's cache also records which files a commit lacks, and this call returns a marker for those. It
-            # can't return a path here, since `hf_hub_download` would have fallen back on a cached file.
+            # The file isn't cached, or `hf_hub_download` would have returned it. So a result from the cache can only
+            # be the cache's note that the commit lacks this file.
             if huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.commit):
                 return None
-            is_unreachable = status is None and isinstance(error, errors.LocalEntryNotFoundError)
+            is_unreachable = status is None and isinstance(error, hub_errors.LocalEntryNotFoundError)
             if is_unreachable:
-                if name == "tokenizer_config.json":  # only `tokenizer_source` asks for it, and only of an adapter
+                if name == "tokenizer_config.json":  # only `tokenizer_source` asks for this file, of an adapter
                     say(f"{self}: the Hub can't be reached and no tokenizer of it is cached. Taking the base's.")
                 return None
             raise UserError(f"{self}: the Hub failed on {name}: {first_line(cause)} Run again later.") from error
@@ -5715,7 +5725,7 @@ class Source:
 
     @functools.cached_property
     def config(self) -> Any:
-        """The text model's config, with the quantization and dtype from the top of a multimodal checkpoint's."""
+        """The text model's config, with the quantization and dtype from the top level of a multimodal config."""
         text = copy.deepcopy(self.whole_config.get_text_config())
         for name in ("quantization_config", "dtype"):
             at_top = getattr(self.whole_config, name, None)
@@ -5723,7 +5733,7 @@ class Source:
         return text
 
     def tokenizer(self) -> Any:
-        # The template is fetched first so that a Hub error is raised. transformers would take it for a missing file.
+        # The template is fetched first, since transformers would mistake a Hub error for a missing template.
         self.file("chat_template.jinja")
         with blame(f"the tokenizer of {self.name}"):
             return transformers.AutoTokenizer.from_pretrained(self.name, **self.loading)
@@ -5736,7 +5746,7 @@ class Source:
             index = self.file(f"{name}.index.json")
             if index:
                 names = sorted(set(json.loads(index.read_text())["weight_map"].values()))
-                # A missing shard keeps its expected path, so that opening it fails with its name.
+                # A missing shard keeps its expected path, so that the error on opening it names the shard.
                 return [self.file(shard) or index.with_name(shard) for shard in names]
         return []
 
@@ -7738,12 +7748,12 @@ class Scores(NamedTuple):
 
 class ForwardPath(enum.StrEnum):
     PACKED = "packed"  # all sequences side by side in one `Row`, without padding
-    ROWS = "rows"  # one padded sequence a row
+    ROWS = "rows"  # one padded sequence per row
     OWN = "own"  # one sequence at a time, and the model computes its logits too
 
 
 def rope_switch_of(config: Any) -> int:
-    """The length past which longrope gives every token of a pass other frequencies."""
+    """The length past which longrope changes the frequencies for every token of a pass."""
     rope = getattr(config, "rope_parameters", None) or {}
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else sys.maxsize
 
@@ -7751,7 +7761,7 @@ def rope_switch_of(config: Any) -> int:
 class Network:
     """A language model with its adapters and its forward pass.
 
-    `fastest_network` builds one, and sets the path that gives the model's own results.
+    `fastest_network` builds a Network, and sets `path` to a forward path that gives the model's own results.
     """
 
     def __init__(
@@ -7774,14 +7784,14 @@ class Network:
         self.seen: list[AttentionLayer | DeltaLayer] = []  # the layers that a packed pass of the probe has run through
         self.kernels = Kernels()
         self.siblings: list[list[nn.Module]] = []  # groups of linear layers that read the same input
-        self.joined: list[JoinedLoras] = []  # each computes such a group, from copies of its LoRAs in the compute type
-        self.patches = contextlib.ExitStack()  # which hold for as long as the network exists
-        self.parked_from: torch.device | None = None  # its device, while `park` has it on the host
+        self.joined: list[JoinedLoras] = []  # each computes a group of `siblings` together with their LoRAs
+        self.patches = contextlib.ExitStack()  # these patches hold for as long as the network exists
+        self.parked_from: torch.device | None = None  # the device from which `park` moved the model to the host
 
         self.prepare_layers()
         if shard_to is not None:
             shard(self.model, self.layers, shard_to, self.dtype)
-        # Only in a full fine-tune are weights wider than the compute type.
+        # Only in a full fine-tune are weights wider than `self.dtype`, the compute type.
         self.is_wide = next(self.model.get_input_embeddings().parameters()).dtype != self.dtype
         with self.checking(), torch.no_grad():
             # The model's own results on the probe, and how far rounding alone moves them.
@@ -7797,7 +7807,7 @@ class Network:
         for module in self.model.modules():
             if type(module).__name__.endswith("GatedDeltaNet"):
                 replace_forward(module, wrapped_forward(module, functools.partial(packed_delta_net, module)))
-        runs_once = len(self.layers) == getattr(self.config, "num_hidden_layers", None)  # some models loop over theirs
+        runs_once = len(self.layers) == getattr(self.config, "num_hidden_layers", None)  # some models repeat layers
         if runs_once and hasattr(self.layers[-1], "mlp"):
             last = self.layers[-1]
             replace_forward(last, wrapped_forward(last, functools.partial(last_layer_forward, last.mlp)))
@@ -7872,27 +7882,27 @@ class Network:
         self.adapters.use(adapters)
 
     def cast_loras(self) -> None:
-        """Copies the active LoRAs' weights to `joined`, which computes with copies in the compute type.
+        """Selects the active LoRAs in `self.joined`, and refreshes the copies of their weights in the compute type.
 
-        Call it before passes that must see their current weights.
+        A pass reads the copies, so call this before any pass that must see the current weights.
         """
         active = self.adapters.active or ()
         refresh_copies([lora for joined in self.joined for lora in joined.select(active)])
 
     def forget_failed_pass(self) -> None:
-        """Drops the outputs that `joined` computed ahead in a failed pass, which would keep its activations alive."""
+        """Drops the siblings' outputs that a failed pass left unused. They would keep that pass's activations alive."""
         for joined in self.joined:
             joined.waiting.clear()
 
     def autocast(self) -> Patch:
-        """Returns autocast to the compute type if the weights are wider than that, and else an empty context."""
+        """Returns autocast to the compute type if the weights have a wider type, and else an empty context."""
         if not self.is_wide:
             return contextlib.nullcontext()
         return torch.autocast(self.device.type, self.dtype, cache_enabled=False)  # the cache would hold every weight
 
     @contextlib.contextmanager
     def unpacked(self) -> Iterator[Any]:
-        """Yields the model with its own attention, as transformers' methods such as `generate` need it."""
+        """Yields the model with its original attention, which transformers' methods such as `generate` need."""
         self.cast_loras()
         self.model.set_attn_implementation(self.own_attention)
         try:
@@ -7914,7 +7924,7 @@ class Network:
         return self.run(row.ids, row.positions, row=row).squeeze(0).index_select(0, row.predictors)
 
     def padded_states(self, examples: Sequence[Example]) -> Tensor:
-        """Computes `hidden_states` with one sequence a row. Padding on the right needs no mask: no token sees it."""
+        """Computes `hidden_states` with one sequence per row. Right padding needs no mask: no token sees it."""
         sequences = sequences_of(examples)
         length = max(len(prompt) + len(answer) - 1 for prompt, answer in sequences)
         rows, predictors = [], []
@@ -7949,7 +7959,7 @@ class Network:
         return to_device([answer for _, answer in sequences_of(examples)], self.device)
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
-        """Applies the head, the scale or cap that some models' own forward adds to it, and the temperature."""
+        """Applies the head, then any scale or cap that the model's own forward applies, and then the temperature."""
         with self.autocast():
             logits = self.model.get_output_embeddings()(hidden).to(hidden.device)
         multiplier = getattr(self.config, "logit_scale", None) or 1  # as in Cohere
@@ -7991,7 +8001,7 @@ class Network:
         return self.score(self.as_sampled(examples), temperature)
 
     def as_sampled(self, examples: Sequence[Example]) -> list[Example]:
-        """Cuts answers at the rope's switch, since the tokens before it were sampled with short sequences' angles."""
+        """Cuts answers at the rope's switch, since earlier tokens were sampled with the short-context frequencies."""
         pieces = []
         for prompt, answers in examples:
             cut = self.rope_switch + 1 - len(prompt)  # the answer tokens whose context is at most `rope_switch` long
@@ -8311,46 +8321,46 @@ B_FACTORS = ("B.weight", "embedding_B")
 
 
 def joined_adapter(adapters: Adapters, names: tuple[str, ...], base: str) -> Adapter:
-    """Joins the named LoRAs into one with a single rank and scale, lora_alpha / r, since some servers read no more.
+    """Joins the named LoRAs into one adapter. `base` is the base model's name, for the config.
 
-    `base` is the base model's name, for the config. Each adapter's own scale is folded into its A.
+    All layers get the same rank and the same scale, since some servers read only `r` and `lora_alpha`.
     """
     config = copy.deepcopy(adapters.peft.peft_config[names[0]])
     # A lone adapter keeps its scale, so that it trains further at the same pace.
     scale = lora_scale(config) if len(names) == 1 else 1
-    parts: dict[str, list[Tensor]] = defaultdict(list)
-    ranks: Counter[str] = Counter()  # of each adapted layer, over all adapters
+    parts_by_key: dict[str, list[Tensor]] = defaultdict(list)  # a weight's parts are one from each adapter that has it
+    ranks: Counter[str] = Counter()  # each adapted layer's rank, summed over the adapters
     for name in names:
         for key, weight in adapters.weights(name).items():
             path, _, factor = key.partition(".lora_")
             # PEFT multiplies a LoRA's output by its scale, B's bias included. So A and that bias are rescaled from
             # the adapter's scale to the joined one, and every other weight stays as it is.
-            own_scale = scale
+            old_scale = scale
             if factor in (*A_FACTORS, "B.bias"):
-                own_scale = adapters.peft.get_submodule(path).scaling[name]
+                old_scale = adapters.peft.get_submodule(path).scaling[name]
             if factor in A_FACTORS:
                 ranks[path] += adapters.peft.get_submodule(path).r[name]
-            parts[key].append(whole(weight).cpu() * (own_scale / scale))
+            parts_by_key[key].append(whole(weight).cpu() * (old_scale / scale))
 
-    rank = max(ranks.values())
+    joined_rank = max(ranks.values())
     weights = {}
-    for key, own_parts in parts.items():
+    for key, parts in parts_by_key.items():
         path, _, factor = key.partition(".lora_")
         if factor in A_FACTORS:
-            weights[key] = padded_lora_a(torch.cat(own_parts), ranks[path], rank)
+            weights[key] = padded_lora_a(torch.cat(parts), ranks[path], joined_rank)
         elif factor in B_FACTORS:
-            weights[key] = padded_lora_b(torch.cat(own_parts, 1), ranks[path], rank)
-        else:  # a bias of B, or a layer that is saved whole. Only one adapter may have it
-            (weights[key],) = own_parts
+            weights[key] = padded_lora_b(torch.cat(parts, 1), ranks[path], joined_rank)
+        else:  # a bias of B, or a layer that is saved whole. Only one adapter may have such a weight
+            (weights[key],) = parts
 
-    describe_plain_lora(config, rank, scale, base)
+    describe_plain_lora(config, joined_rank, scale, base)
     layers = {path.removeprefix(ADAPTER_PREFIX): adapters.peft.get_submodule(path) for path in ranks}
     name_targets(config, adapters.model, layers)
     return Adapter(config, weights)
 
 
 def padded_lora_a(lora_a: Tensor, own_rank: int, rank: int) -> Tensor:
-    """Pads A, [experts * own_rank, inputs], with zeros to `rank` rows an expert. A plain layer is one expert."""
+    """Pads A, [experts * own_rank, inputs], with zeros to `rank` rows per expert. A plain layer is one expert."""
     by_expert = lora_a.unflatten(0, (-1, own_rank)).movedim(1, -1)  # [experts, inputs, own_rank], for F.pad
     return F.pad(by_expert, (0, rank - own_rank)).movedim(-1, 1).flatten(0, 1)
 
@@ -8384,7 +8394,7 @@ def name_targets(config: Any, model: Any, layers: dict[str, nn.Module]) -> None:
     modules, parameters = [], []
     for path, layer in layers.items():
         if hasattr(layer, "parameter_name"):  # a LoRA on a bare parameter, such as the experts' weights
-            # PEFT nests one wrapper for each parameter of a module, so an inner one's path ends in .base_layer.
+            # PEFT nests one wrapper for each parameter of a module, so an inner wrapper's path ends in .base_layer.
             parameters.append(f"{path.replace('.base_layer', '')}.{layer.parameter_name}")
         else:
             modules.append(path)
@@ -8394,16 +8404,17 @@ def name_targets(config: Any, model: Any, layers: dict[str, nn.Module]) -> None:
 
 
 def target_names(model: Any, paths: list[str]) -> list[str]:
-    """Returns `target_modules` for the layers at these paths: short names such as q_proj where those are exact.
+    """Returns `target_modules` for the layers at these paths: short names such as q_proj, if they match no other layer.
 
-    A multimodal model gets whole paths, so that PEFT fails on its text-only class instead of loading a part.
+    A multimodal model always gets whole paths. Loading the adapter onto that model's text-only class then fails,
+    instead of silently loading only some of the LoRAs.
     """
     if model_class(model.config) is transformers.AutoModelForCausalLM:
         short_names = {path.rpartition(".")[2] for path in paths}
-        parts = itertools.chain(model.named_modules(), model.named_parameters())  # experts are parameters
-        matched = {path for path, _ in parts if path.rpartition(".")[2] in short_names}
+        members = itertools.chain(model.named_modules(), model.named_parameters())  # experts are parameters
+        matched = {path for path, _ in members if path.rpartition(".")[2] in short_names}
         return sorted(short_names if matched == set(paths) else paths)
-    if "lm_head" in paths:  # the text-only class has that path too, so a target that it fails on is added
+    if "lm_head" in paths:  # the text-only class has an lm_head too, so the guard is needed to make loading fail
         return [*sorted(paths), TEXT_CLASS_GUARD]
     return sorted(paths)
 
@@ -11816,7 +11827,7 @@ class Extension:
 
 
 def try_without_waiting(work: Callable[[], Tensor]) -> tuple[Tensor, bool]:
-    """Run `work`, and tell whether it never waited for the GPU. Only such work can become a CUDA graph."""
+    """Returns `work()`, and whether it ran without waiting for the GPU. Only such work can become a CUDA graph."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
@@ -11845,7 +11856,7 @@ def record_graph(work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tens
 
 
 class GraphRunner:
-    """Runs a step whose inputs are arrays on the host: the first time as it is, and from then on as a graph."""
+    """Runs a step whose inputs are arrays on the host: eagerly the first time, and from then on as a graph."""
 
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
@@ -11854,14 +11865,14 @@ class GraphRunner:
         self.output = torch.empty(0)  # and writes here
 
     def forget(self) -> None:
-        """Drops the graph. Call it when the step's shapes or tensors have changed."""
+        """Drops the graph. Call this when the step's shapes or tensors have changed."""
         self.graph = None
         self.output = torch.empty(0)
 
     def run(self, step: Callable[..., Tensor], inputs: tuple, device: torch.device) -> Tensor:
         """Returns `step(inputs)`, with each array as a tensor on the device. The next replay may overwrite the result.
 
-        The arrays must be int64 or float64: the bits of all of them travel as one int64 tensor, in one transfer.
+        The arrays must be int64 or float64: they are all viewed as int64, and sent to the device in one transfer.
         """
         arrays, structure = tree_flatten(inputs)
         packed = torch.from_numpy(np.concatenate([array.ravel().view(np.int64) for array in arrays]))
@@ -13880,7 +13891,7 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
 # Detecting that a user has edited a training script, so that the edited script won't resume the original's runs.
 
-RELEASED_SCRIPTS: list[str] = ['8ca2f12ab993243d', '105ae4bcf57ae5f4', '3ebdaddcec9f5960', '80cb539de6d2418a', '28dd8c5e6f099f67', 'bf5c91f6897fec66', 'b6f161a9aca6139f', 'f37ed27dbf7e2bd9']  # the scripts' hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['7b4e180dece9b0b1', '105ae4bcf57ae5f4', '3ebdaddcec9f5960', '80cb539de6d2418a', '28dd8c5e6f099f67', 'bf5c91f6897fec66', 'b6f161a9aca6139f', 'f37ed27dbf7e2bd9']  # the scripts' hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:
@@ -13924,9 +13935,9 @@ class Talk:
         self.settings = generation_settings(start.base, self.chat)
         self.context = context_length(start.base.config)
         self.opening = [message("system", options.data.system_prompt)] if options.data.system_prompt else []
-        self.has_adapter = bool(start.trained)  # --adapter; an --sft-adapter is part of the reference too
+        self.has_adapter = bool(start.trained)  # only --adapter counts: the reference has --sft-adapter too
         options = with_precision(options, start.base, hardware)
-        # SFT leaves --lora-targets unset until it has read the data. Any will do, since a new LoRA changes no answer.
+        # SFT sets --lora-targets only after reading the data. Any targets will do, since a new LoRA changes no answer.
         options = options.fill(lora_targets="all-linear")
         self.policy, self.reference = load_policy(start, options, hardware.device, probe_tokens(self.chat.tokenizer))
 
@@ -13936,7 +13947,7 @@ class Talk:
         return np.array(self.chat.with_bos(self.chat.encode_one(rendered), turns), np.int32)
 
     def answer(self, role: Role, turns: list[Message], length: int) -> str:
-        """Returns the greedy answer, of at most `length` tokens, of the `role`: the policy or the reference."""
+        """Returns a greedy answer of at most `length` tokens. `role` is the policy or the reference."""
         prompt = self.prompt_ids(turns)
         (ids,) = greedy_answers(role, [prompt], self.settings, length)
         return self.chat.decode_after(prompt, ids)
@@ -14346,14 +14357,14 @@ class Worker:
 
 
 # ---- src/rollout/user_code.py ----------------------------------------------------------------------------------------
-# Loading and running a user's Python, which must not disturb the run whatever it does.
+# Loading and running a user's Python. Whatever that code does, it must not disturb the run.
 
 OWN_MODULE = __name__  # `common`, once generated. Users' code often has a module of that name too
 LOADED = contextlib.ExitStack()  # undoes what loading the latest run's code did to sys.modules and sys.path
 
 
 class UserCode:
-    """A file, or a module that can be imported. It has a working directory and a module `common` of its own."""
+    """A user's file or importable module. It runs with a separate working directory and a separate module `common`."""
 
     def __init__(self, location: str) -> None:
         self.location = location
@@ -14379,11 +14390,11 @@ class UserCode:
         return any(not path.samefile(__file__) for path in theirs)
 
     def load(self) -> types.ModuleType:
-        """Loads the code as a real module, so that other processes can find its functions. Call it while `running`."""
+        """Loads the code as a real module, so that other processes can find its functions. Call this in `running`."""
         if self.module:
             return self.module
         folder = str(self.file.parent) if self.file else os.getcwd()
-        sys.path.append(folder)  # it may import the files beside it
+        sys.path.append(folder)  # the code may import other files of this folder
         LOADED.callback(leave_search_path, folder)
         importlib.invalidate_caches()
         if not self.file:
@@ -14400,7 +14411,7 @@ class UserCode:
         return self.module
 
     def find(self, name: str, label: str) -> Any:
-        """Returns a function or a class of the code. `label` is what the user calls it."""
+        """Returns a function or a class of the code. `label` names the function or class in messages."""
         if not self.exists:
             raise UserError(f"{label}: no such file or module. Write it as FILE:NAME, such as mine.py:{name}.")
         with self.blamed(label), self.running():
@@ -14420,7 +14431,7 @@ class UserCode:
 
     @contextlib.contextmanager
     def blamed(self, label: str, remark: Callable[[BaseException], str] = lambda _: "") -> Iterator[None]:
-        """Reports a failure inside the block as the user's, with its line. `remark` gives text to add to that."""
+        """Reports a failure inside the block as the user's, with the failing line. `remark(error)` is appended."""
         try:
             yield
         except (torch.OutOfMemoryError, Stopped):
@@ -14429,7 +14440,7 @@ class UserCode:
             raise UserError(f"{label} failed with {self.describe(error)}{remark(error)}") from error
 
     def describe(self, error: BaseException) -> str:
-        """Returns the error's type and message, with the innermost line of the user's code that led to it."""
+        """Returns the error's type and message, with the innermost line of the user's code in the traceback."""
         text = f"{type(error).__name__}: {error}"
         folder = str(self.source_file.parent) if self.source_file else ""
         lines = traceback.extract_tb(error.__traceback__)
@@ -14441,18 +14452,18 @@ class UserCode:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Runs the block in the code's own working directory and with its own `common`, and then restores ours."""
+        """Runs the block with the user's working directory and the user's `common`, and then restores ours."""
         with contextlib.chdir(self.directory), self.with_their_common():
             try:
                 yield
             finally:
-                # The code may have changed its directory, which is kept for its next call, unless it has removed it.
+                # The code's next call starts in the directory where this call ended, if that directory still exists.
                 with contextlib.suppress(FileNotFoundError):
                     self.directory = os.getcwd()
 
     @contextlib.contextmanager
     def with_their_common(self) -> Iterator[None]:
-        """Makes `import common` give the user's module of that name inside the block, if they have one."""
+        """Makes `import common` give the user's module of that name inside the block, if there is such a module."""
         if not self.file or not self.has_own_common:
             yield
             return
@@ -14470,9 +14481,9 @@ class UserCode:
 
 
 def user_code_at(location: str, options: Options) -> UserCode:
-    """Returns the code at a location. A command loads it once, so that its functions share their state."""
-    if UserCode not in options.loaded:  # that is a cache which lasts for one command
-        LOADED.close()  # an earlier command in this process, as in a notebook
+    """Returns the code at a location. A command loads each location once, so that its functions share their state."""
+    if UserCode not in options.loaded:  # `options.loaded` is a cache that lasts for one command
+        LOADED.close()  # unloads the code of an earlier command in this process, as in a notebook
         options.loaded[UserCode] = {}
     return options.loaded[UserCode].setdefault(location, UserCode(location))
 
@@ -14495,7 +14506,7 @@ class Definition(NamedTuple):
 
 
 def leave_search_path(folder: str) -> None:
-    """Removes the folder's last entry from sys.path. An earlier one is not ours."""
+    """Removes the folder's last entry from sys.path. An earlier entry is not ours."""
     indices = [index for index, entry in enumerate(sys.path) if entry == folder]
     if indices:
         del sys.path[indices[-1]]
@@ -14509,7 +14520,7 @@ def beside(folder: Path, name: str) -> list[Path]:
 def module_name(file: Path) -> str:
     """Returns the file's name for sys.modules, chosen so that a user's json.py, say, doesn't hide the real module.
 
-    That is the file's stem if importing the stem gives this file, and else a name made from its whole path.
+    The name is the file's stem if importing the stem gives this file. Otherwise it is made from the file's whole path.
     """
     name = file.stem
     origin = None

@@ -64,8 +64,8 @@ DEFAULTS = {
 REWARD_FLAGS = ("reward_function", "reward_model", "reward_label", "reward_adapter", "reward_weights")
 TOOL_FLAGS = ("tools", "environment", "max_turns", "tool_timeout")
 RECIPE = Recipe("distill", __doc__, GROUPS, DEFAULTS, without=(*RL_WITHOUT, *REWARD_FLAGS, *TOOL_FLAGS), helps=RL_HELPS)
-# Without --lr, the rate is set so that an update moves log-probabilities by at most about `nats` / sqrt(updates). That
-# is measured every `interval` updates, after which the rate may rise by the factor `growth`.
+# Without --lr, the rate is set so that an update moves log-probabilities by at most about `nats` / sqrt(updates). The
+# move is measured every `interval` updates. After each measurement, the rate may rise by the factor `growth`.
 STEP_LIMIT = StepLimit(nats=6, interval=16, growth=2)
 PROMPT_LENGTH = 2048  # tokens, the default of --max-prompt-length
 
@@ -81,7 +81,7 @@ def forward_kl(student: Tensor, teacher: Tensor) -> Tensor:
 
 
 def jensen_shannon(beta: float, student: Tensor, teacher: Tensor) -> Tensor:
-    """Of log-probabilities, [tokens, vocabulary] (Agarwal et al., arXiv 2306.13649, eq. 1)."""
+    """Each token's loss, from log-probabilities [tokens, vocabulary] (Agarwal et al., arXiv 2306.13649, eq. 1)."""
     mixture = torch.logaddexp(student + math.log(1 - beta), teacher + math.log(beta))
     return beta * kl_divergence(teacher, mixture) + (1 - beta) * kl_divergence(student, mixture)
 
@@ -96,9 +96,9 @@ def divergence_for(beta: float) -> Callable[[Tensor, Tensor], Tensor]:
 
 
 def distillation_loss(teacher: Teacher, student: Role, beta: float, batch: MicroBatch, tally: Tally) -> Tensor:
-    """Runs the student on a micro-batch, and returns that part of the mean loss over the step's tokens.
+    """Runs the student on a micro-batch, and returns the micro-batch's part of the step's mean loss per token.
 
-    `tally.add` records a weighted sum as a metric, and returns it with its gradient.
+    `tally.add` records a weighted sum as a metric, and returns the sum with its gradient.
     """
     tokens = teacher.compare(student, batch.examples, batch.teacher_states, divergence_for(beta))
     batch.add_sampler_gap(tokens.log_probs, tally)  # for the check that sampling and training agree
@@ -107,7 +107,7 @@ def distillation_loss(teacher: Teacher, student: Role, beta: float, batch: Micro
 
 
 def training_samples(episodes: list[Episode], teacher_states: list[Tensor]) -> list[TrainingSample]:
-    """Pairs each episode, a sampled response, with the teacher's last hidden states on it, [tokens, width]."""
+    """Pairs each episode (a sampled response) with the teacher's last hidden states for it, [tokens, width]."""
     return [
         TrainingSample(episode.trajectory, Targets(sampled_log_probs=episode.response.log_probs), states)
         for episode, states in zip(episodes, teacher_states, strict=True)
@@ -118,7 +118,7 @@ def train(job: Job) -> Outcome:
     beta = job.options[DistillOptions].beta
     with open_run(job) as run:
         student, start, teacher = job[TeacherFiles].load(job)  # `start` is the student before training
-        no_rewards = read_rewards(job, needed=False)  # the loop is shared with PPO and GRPO, which have some
+        no_rewards = read_rewards(job, needed=False)  # the loop takes rewards, for PPO and GRPO
         loop = RolloutLoop(job, run, no_rewards, student, start)
         optimizer = job.optimizer({"policy": student.network.model}, loop.memory, STEP_LIMIT)
         loss = functools.partial(distillation_loss, teacher, student, beta)

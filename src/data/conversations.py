@@ -1,7 +1,8 @@
 """From a record's prompt and answers to one conversation, wherever the record draws the line between them.
 
 A cell is a record's value in one column. A transcript is text like "Human: ... Assistant: ...". A message with the role
-LITERAL is text that reaches the model as it is, without a chat template. `Unusable` drops the record.
+LITERAL is text that reaches the model as it is, without a chat template. Rendered text has been through the chat
+template already. `Unusable` drops the record.
 """
 
 import contextlib
@@ -52,7 +53,7 @@ class SingleAnswer(NamedTuple):
 
 
 def parse_prompt(value: Any, chat: Chat) -> list[Message]:
-    """Turns a prompt's cell into messages. It may hold messages, rendered text, a transcript or a plain question."""
+    """Turns a prompt's cell, which holds messages, rendered text, a transcript or a plain question, into messages."""
     if isinstance(value, list | dict):
         return as_messages(value)
     text = as_text(value)
@@ -81,7 +82,7 @@ def holds_question(answer: Any) -> bool:
 def parse_ranked(prompt_cell: Any, ranking: Ranking, layout: Layout, chat: Chat, all_pairs: bool) -> Parsed:
     """Parses the prompt with its best and its worst answer, and their ranks.
 
-    With `all_pairs`, the answers between those are kept too, if they are usable and distinct.
+    With `all_pairs`, the answers ranked in between are kept too, if they are usable and distinct.
     """
     best, *between, worst = best_first(ranking)
     if best.rank == worst.rank:
@@ -101,7 +102,7 @@ def parse_ranked(prompt_cell: Any, ranking: Ranking, layout: Layout, chat: Chat,
 
 
 def best_first(ranking: Ranking) -> list[RankedCell]:
-    """Sorts the answers from best to worst. Empty ones are left out if there are more than two, and two must remain."""
+    """Sorts the answers from best to worst. Empty answers are left out, unless there are only two answers."""
     cells = map(unpack_messages, ranking.values)
     answers = [RankedCell(rank, cell) for rank, cell in zip(ranking.ranks, cells, strict=True)]
     if len(answers) > 2:
@@ -121,7 +122,7 @@ def parse_pair(prompt_cell: Any, chosen: Any, rejected: Any, chat: Chat, has_pro
         raise Unusable("identical answers")
 
     if isinstance(chosen, str) and isinstance(rejected, str):
-        # A prompt inside a text is not yet a turn of its own, so it is cut off or split off here.
+        # So far each text is one assistant turn, even if the text begins with the prompt.
         prompt_text = prompt_cell if isinstance(prompt_cell, str) else ""
         is_plain = prompt == [message("user", prompt_text)]  # a bare question, not a transcript or rendered text
         if has_prompt_column and both_repeat(prompt_text, chosen, rejected, is_plain=is_plain):
@@ -129,8 +130,8 @@ def parse_pair(prompt_cell: Any, chosen: Any, rejected: Any, chat: Chat, has_pro
         elif not has_prompt_column or (is_plain and parse_transcript(chosen) and parse_transcript(rejected)):
             sides = split_texts(chosen, rejected, chat)  # each text holds the prompt too, as in HH-RLHF
 
-    shared_turns = shared_length(sides[0][:-1], sides[1][:-1])
-    shared = sides[0][:shared_turns]
+    shared_count = shared_length(sides[0][:-1], sides[1][:-1])
+    shared = sides[0][:shared_count]
     if not all(len(side) == len(shared) + 1 and ends_in_answer(side) for side in sides):
         raise Unusable("the answers are not one assistant turn after a shared beginning")
     answers = [side[-1] for side in sides]
@@ -161,7 +162,7 @@ def split_texts(chosen: str, rejected: str, chat: Chat) -> list[list[Message]]:
 
 
 def end_of_prompt(shared: str, chat: Chat) -> int:
-    """Finds the prompt's end in two texts' common prefix: after the last assistant's header, or else the last word."""
+    """Finds the prompt's end in two texts' common prefix: after the last assistant header, or before the last word."""
     for header in (chat.header, "\nAssistant:"):  # as the chat template opens an answer, or a transcript
         if header and header in shared:
             return shared.rindex(header) + len(header)
@@ -181,8 +182,7 @@ def joined_prompt(prompt: list[Message], shared: list[Message]) -> list[Message]
     """
     if prompt[len(prompt) - len(shared) :] == shared:
         return list(prompt)
-    opener = next((turn["role"] for turn in shared if turn["role"] != "system"), None)
-    if opener in ("user", LITERAL) and prompt and prompt[-1]["role"] == "user":
+    if opens_with_question(shared) and prompt and prompt[-1]["role"] == "user":
         questions = [turn["content"].strip() for turn in prompt if turn["role"] == "user"]
         for question in questions:
             if not any(question in turn["content"] for turn in shared):
@@ -193,8 +193,16 @@ def joined_prompt(prompt: list[Message], shared: list[Message]) -> list[Message]
     return prompt + shared
 
 
+def opens_with_question(turns: list[Message]) -> bool:
+    """Whether the first turn that is not a system message is the user's, or is LITERAL text."""
+    for turn in turns:
+        if turn["role"] != "system":
+            return turn["role"] in ("user", LITERAL)
+    return False
+
+
 def with_system_of(prompt: list[Message], turns: list[Message]) -> list[Message]:
-    """Puts the prompt's system message before `turns`, unless they have their own."""
+    """Puts the prompt's system message before `turns`, unless `turns` already begin with a system message."""
     if leading_system(turns):
         return turns
     return leading_system(prompt) + turns
@@ -203,24 +211,24 @@ def with_system_of(prompt: list[Message], turns: list[Message]) -> list[Message]
 def parse_single(prompt_cell: Any, answer_cell: Any, chat: Chat) -> SingleAnswer:
     """Parses a conversation, and splits it at its last assistant turn.
 
-    It may be in either cell, or begin in one and end in the other. The result's `given_turns` is how many turns the
-    record itself calls the prompt, and 0 where it draws no such line.
+    The conversation may begin in the prompt's cell and end in the answer's. `given_turns` then counts the turns of the
+    prompt's cell. If one cell holds the whole conversation, `given_turns` is 0.
     """
     prompt = parse_prompt(prompt_cell, chat)
     cell = with_json_as_text(unpack_messages(answer_cell))
-    answer = as_answer_turns(cell)
+    answer_turns = as_answer_turns(cell)
     if cell is None or cell == []:
         return split_at_last_answer(prompt, given_turns=0)
     if ends_in_answer(prompt):
-        answer_adds_nothing = cell == "" or prompt[-1] == answer[-1]
+        answer_adds_nothing = cell == "" or prompt[-1] == answer_turns[-1]
         if len(prompt) > 1 and answer_adds_nothing:
             return split_at_last_answer(prompt, given_turns=0)
         raise Unusable("both the prompt and the answer's column end in an answer")
 
-    repeated = repeated_turns(prompt, answer)
-    if not repeated and answer[0]["role"] in ("system", "user"):  # the answer's column holds a whole conversation
-        return split_at_last_answer(with_system_of(prompt, answer), given_turns=0)
-    return split_at_last_answer(prompt + answer[repeated:], given_turns=len(prompt))
+    repeated = repeated_turns(prompt, answer_turns)
+    if not repeated and answer_turns[0]["role"] in ("system", "user"):  # the answer's cell is a whole conversation
+        return split_at_last_answer(with_system_of(prompt, answer_turns), given_turns=0)
+    return split_at_last_answer(prompt + answer_turns[repeated:], given_turns=len(prompt))
 
 
 def with_json_as_text(cell: Any) -> Any:

@@ -1,7 +1,8 @@
 """A run's training and held-out items: reading them once, splitting them and hashing them.
 
 An item is one tokenized example with its labels, and a row of a SQLite table. `items.fact(name)` gives one number for
-each item, without loading any. A source is one of the files, folders or data sets that --data names.
+each item, without loading any. A source is one of the files, folders or data sets that --data names. A question is
+a prompt without its system message.
 """
 
 import dataclasses
@@ -30,11 +31,11 @@ from src.options import DataOptions
 from src.sequences import hash_arrays
 
 HELD_OUT_SHARE = 0.05
-MAX_HELD_OUT = 500  # prompts, by default
-COMMON_PROMPT = 20  # items. A question that no more than these share never counts as common
-COMMON_SHARE = 0.2  # of the items. A question that more share is too common to hold out
+MAX_HELD_OUT = 500  # questions, by default
+COMMON_PROMPT = 20  # a question with at most this many items never counts as common
+COMMON_SHARE = 0.2  # a question with more than this share of the items is too common to hold out
 SPLIT_SEED = 42  # fixed, so that runs can be compared
-LARGE_DATA_BYTES = 2**21  # less is tokenized in a few seconds, and leaves no copy on the disk
+LARGE_DATA_BYTES = 2**21  # smaller data is tokenized in a few seconds, and leaves no copy on the disk
 
 
 class Contents(NamedTuple):
@@ -85,7 +86,7 @@ class Dataset:
         chat.extend_template(contents.parts)
 
     def fill(self, table: ItemTable) -> None:
-        """Tokenizes --data and then --eval-data into the table. With --export-data, it exports and ends the command."""
+        """Tokenizes --data and then --eval-data into the table. --export-data ends the command after the export."""
         workers = worker_count() if self.is_large else 0
         data = tokenize(self.readers[0], self.encoder, table, workers)
         if self.options.export_data:
@@ -116,7 +117,7 @@ class Dataset:
 
     def split(self, fraction: float) -> tuple[Items, Items]:
         """Returns the items to train on, and the held-out ones. `fraction` counts only without --eval-data."""
-        if self.options.evaluates_all:  # --eval-only, where nothing says which part to score
+        if self.options.evaluates_all:  # --eval-only, where no flag says which part is held out
             return self.items, self.items
         if self.given_held_out is not None:
             return self.weighted(self.items), self.given_held_out
@@ -124,15 +125,15 @@ class Dataset:
         return self.weighted(self.items[~is_held]), self.items[is_held]
 
     def weighted(self, items: Items) -> Items:
-        """Repeats each source's items by its weight. A fraction takes that share of them once more, at random."""
+        """Repeats each source's items by the source's weight: with 2.3, all come twice and a random 30% once more."""
         counts = np.ones(len(items), np.int64)
         generator = np.random.default_rng(SPLIT_SEED)
         for source, weight in enumerate(self.options.data_weights):
-            own = np.flatnonzero(self.sources[items.rows] == source)
-            counts[own] = int(weight)
+            indices = np.flatnonzero(self.sources[items.rows] == source)
+            counts[indices] = int(weight)
             # In floating point 1.1 % 1 is slightly above 0.1, so without `round`, `ceil` could take one item too many.
-            extra_count = math.ceil(round(weight % 1 * len(own), 6))
-            counts[generator.choice(own, extra_count, replace=False)] += 1
+            extra_count = math.ceil(round(weight % 1 * len(indices), 6))
+            counts[generator.choice(indices, extra_count, replace=False)] += 1
         return items[np.repeat(np.arange(len(items)), counts)]
 
     def hashes(self, fraction: float) -> dict[str, str]:
@@ -145,10 +146,10 @@ class Dataset:
 
 
 def question_keys(items: Items, data_rows: int) -> np.ndarray:
-    """Returns a key for each item's question, by which the data is split.
+    """Returns a hash of each item's question, by which the data is split. The first `data_rows` items are from --data.
 
-    Where many items share a question, such as "Sum it up", the real question is in the system message, so the key
-    covers that too.
+    Where many of those items share a question, such as "Sum it up", the real question is in the system message. The
+    hash then covers the system message too.
     """
     keys = items.fact("key")  # a hash of the prompt without its system message
     distinct, counts = np.unique(keys[:data_rows], return_counts=True)
@@ -159,10 +160,10 @@ def question_keys(items: Items, data_rows: int) -> np.ndarray:
 
 
 def choose_held_out(keys: np.ndarray, fraction: float) -> np.ndarray:
-    """Returns a mask of the items to hold out. It takes whole questions, so that none is on both sides.
+    """Returns a mask of the items to hold out. The items of one question are all held out, or all trained on.
 
-    A question that a large part of the data shares stays in training, or it would take that part with it. `keys` has a
-    hash of each item's question, and `fraction` is the share of the questions to take.
+    A very common question stays in training, since holding it out would remove too much of the data. `keys` has a hash
+    of each item's question, and `fraction` is the share of the questions to hold out.
     """
     distinct, first_places, counts = np.unique(keys, return_index=True, return_counts=True)
     order = first_places.argsort()  # the data's order, so that the choice doesn't depend on the hashes' values
@@ -177,19 +178,19 @@ def choose_held_out(keys: np.ndarray, fraction: float) -> np.ndarray:
 
 
 def data_hashes(items: Items, data_kind: DataKind) -> dict[str, str]:
-    """Hashes the items' tokens, and their labels or records. The keys name them in a refused resume's message."""
+    """Hashes the items' tokens, and their labels or records. A refused resume shows the changed hash's name."""
     token_arrays = itertools.chain.from_iterable(item.token_arrays() for item in items)
     hashes = {"the data": hash_arrays(token_arrays)}
     if data_kind.is_prompts:
-        return hashes | {"the records": records_hash(items)}  # a reward may read them
+        return hashes | {"the records": records_hash(items)}  # a reward may read the records
     return hashes | {"the labels": hash_arrays(label_arrays(items))}
 
 
 def label_arrays(items: Items) -> Iterator[np.ndarray]:
     """Yields the loss masks, the answers' ranks, and the margins by which a chosen answer should win.
 
-    A pair needs no ranks, since its answers' order shows the better one. A margin comes with its prompt's tokens, which
-    show the item that it belongs to.
+    A pair needs no ranks, since the better answer comes first. Not every item has a margin, so each margin is yielded
+    with its item's prompt tokens.
     """
     for item in items:
         if len(item.ranks) != 2:

@@ -2,8 +2,8 @@
 
 A thumb is a good-or-bad label of a single answer. A side is one of the answers that a record compares. A layout names a
 record's columns: `layout.answers` hold the answers, and `layout.judgement` the winner or the scores. In a JUDGED layout
-each answer has a column, such as response_a. In RANKED one column lists them all, and in ROWS each has a record of its
-own. `Unusable` drops the record.
+each answer has a column, such as response_a. In RANKED one column lists all the answers, and in ROWS each answer is a
+separate record. `Unusable` drops the record.
 """
 
 import contextlib
@@ -56,9 +56,10 @@ TIE = "a tie"
 TIE_WORDS = re.compile(r"(?<![a-z])(tied?|both|neither|equal|draw|same|none)|=")
 SIDE_NOUNS = ("response", "output", "answer", "model")
 NEGATIONS = {"worse", "loses", "not"}
-DECIMAL_COMMA = re.compile(r"^(\s*-?\d+),(\d\d?\s*)$")  # as in 4,5. With three digits it may separate thousands
+DECIMAL_COMMA = re.compile(r"^(\s*-?\d+),(\d\d?\s*)$")  # as in 4,5. In 4,500 the comma may separate thousands
 PLACE_NAMES = (list("abcdefgh"), ["left", "right"], ["first", "second"])
-UNREAD_JUDGEMENTS = ("labels", "votes", "order", "preferences")  # beside which a list's best need not come first
+# In a record with one of these columns, the best answer of a list need not come first.
+UNREAD_JUDGEMENTS = ("labels", "votes", "order", "preferences")
 
 # The values of --labels, and what each means.
 WINNER_MEANINGS = {
@@ -98,14 +99,14 @@ def as_thumb(value: Any) -> float | None:
 
 
 def as_answer_list(value: Any) -> list[Any] | None:
-    """Returns the cell as a list of answers, even if a table holds it as text. One answer's messages give None."""
+    """Returns the cell, which may be a list written as text, as a list of answers. One answer's messages give None."""
     if isinstance(value, str) and value.startswith(("[", " [")):
         with contextlib.suppress(Unusable):
             value = unpack(value)
     if not (isinstance(value, list) and value):
         return None
     # Objects without a score may be the turns of one conversation, or the parts ({"type": "text"}) of one message.
-    # But several that are all the assistant's are alternative answers.
+    # But several objects that are all the assistant's are alternative answers.
     unscored = [part for part in value if isinstance(part, dict) and not part.keys() & SCORE_WORDS]
     are_alternatives = len(unscored) > 1 and all(part.get("role") == "assistant" for part in unscored)
     are_turns_or_content = any(part.keys() & {"role", "from", "type"} for part in unscored)
@@ -176,7 +177,7 @@ def has_winner(layout: Layout) -> bool:
 
 
 class Judge:
-    """Reads the judgements of one source. It first sees them all, since one record rarely shows how numbers count."""
+    """Reads the judgements of one source. It first sees them all, since one record rarely shows what a label means."""
 
     def __init__(self, entries: Sequence[RecordEntry], meaning: str | None) -> None:
         """`meaning` is the value of --labels."""
@@ -197,7 +198,7 @@ class Judge:
         return self.by_scores(layout.judgement[0], scores, number, values)
 
     def ranking_of_list(self, entry: RecordEntry) -> Ranking:
-        """Ranks the answers of a record that has them all in one column."""
+        """Ranks a record's answers, which one column lists."""
         number, record, layout = entry
         values = as_answer_list(record.get(layout.answers[0])) or []
         if all(isinstance(value, dict) for value in values):
@@ -225,7 +226,7 @@ class Judge:
         if is_missing(label) or not str(label).strip():
             raise Unusable("no label")
         numeric_label = as_number(label)
-        side: float
+        side: float  # the winner's index among `values`
         if numeric_label is None:
             side = named_side(label, layout, record, values)
         else:
@@ -239,12 +240,12 @@ class Judge:
     def numbered_side(self, label: float, layout: Layout, number: int, values: list[Any]) -> float:
         """Turns a numeric label into the winner's index. An index that no answer has means a tie.
 
-        `values` are the record's answers, and `number` is the record's, for an error.
+        `values` are the record's answers. They and the record's `number` are shown in an error.
         """
         column = layout.judgement[0]
         count = len(values)
         labels = self.numeric_labels
-        # Beside the answers' numbers there may be one for a tie, just below or above them.
+        # Each answer has a label. One more label, just below or above that range, may stand for a tie.
         if len(labels) > count + 1 or not labels <= set(range(-1, count + 2)):
             raise UserError(
                 f"`{column}` goes from {min(labels):g} to {max(labels):g}, which is a scale and not an "
@@ -271,7 +272,7 @@ class Judge:
         return None
 
     def given_meaning(self, choices: Mapping[str, str], number: int, doubt: str, values: list[Any]) -> str:
-        """Returns the value of --labels. If that is not one of the `choices`, it raises an error that lists them.
+        """Returns the value of --labels if it is among the `choices`, and else raises an error that lists the choices.
 
         The error shows the record's `number`, the cells that are in `doubt`, and the answers in `values`.
         """
@@ -285,9 +286,9 @@ class Judge:
         return str(self.meaning)
 
     def by_scores(self, column: str, cells: Sequence[Any], number: int, values: list[Any]) -> Ranking:
-        """Ranks the answers by `cells`, their scores as `column` holds them. An answer without one is left out.
+        """Ranks the answers by `cells`, their scores as `column` holds them. An unscored answer is left out.
 
-        `values` are the answers, and `number` is their record's, for an error.
+        `values` are the answers. They and the record's `number` are shown in an error.
         """
         as_score = as_thumb if column in THUMB_COLUMNS else as_number
         if len(cells) != len(values):

@@ -1,4 +1,4 @@
-"""From a source's records to a table of items, which are tokenized examples, on all cores."""
+"""Tokenizes records on all cores, into a table of items. An item is one tokenized example."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -16,15 +16,15 @@ from src.errors import UserError
 from src.libraries import replaced
 from src.sequences import chunked
 
-CHUNK_RECORDS = 512  # that a worker is given at a time
-MOST_WORKERS = 16  # more would wait for the one process that reads
+CHUNK_RECORDS = 512  # how many records a worker is given at a time
+MOST_WORKERS = 16  # more workers would wait for the one process that reads
 
 
 class Tokenized(NamedTuple):
     items: Items
     parts: set[str]  # which of tools, thoughts and a system message the conversations hold
     columns: set[str]  # of the records
-    sources: np.ndarray  # for each item, which of the flag's files, folders or data sets it is from
+    sources: np.ndarray  # for each item, the index of its source: a file, a folder or a data set
 
 
 class ChunkEncoder(torch.utils.data.Dataset):
@@ -36,12 +36,12 @@ class ChunkEncoder(torch.utils.data.Dataset):
     def __getitem__(self, chunk: list[Conversation]) -> EncodedChunk | UserError:
         try:
             return self.encoder.encode(chunk)
-        except UserError as error:  # DataLoader would put a traceback into its message
+        except UserError as error:  # DataLoader would put a traceback into the error's message
             return error
 
 
 def encoded_chunks(encoder: Encoder, chunks: Iterable[list[Conversation]], workers: int) -> Iterator[EncodedChunk]:
-    """Encodes the chunks in order, in `workers` forked processes or, with 0, in this one."""
+    """Encodes the chunks in order, in `workers` forked processes or, with 0, in this process."""
     if not workers:
         yield from map(encoder.encode, chunks)
         return
@@ -74,7 +74,7 @@ def tokenize(reader: Reader, encoder: Encoder, table: ItemTable, workers: int = 
     parts: set[str] = set()
     columns: set[str] = set()
     tasks: set[bytes] = set()  # the hashes of the RL prompts so far. In other data, a record's `task` is empty
-    numbers = []  # of each item's record
+    record_numbers = []  # one for each item
     for chunk in encoded_chunks(encoder, chunked(reader, CHUNK_RECORDS), workers):
         reader.notes.include(chunk.notes)
         parts |= chunk.parts
@@ -87,9 +87,9 @@ def tokenize(reader: Reader, encoder: Encoder, table: ItemTable, workers: int = 
                 tasks.add(record.task)
             for packed in record.items:
                 table.append(packed)
-                numbers.append(record.number)
+                record_numbers.append(record.number)
             kept += 1
     reader.report(kept)
     # `source_ends` has the number of each source's last record.
-    sources = np.searchsorted(reader.source_ends, numbers).astype(np.int32)
+    sources = np.searchsorted(reader.source_ends, record_numbers).astype(np.int32)
     return Tokenized(Items(table, np.arange(first_row, len(table))), parts, columns, sources)

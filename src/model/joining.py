@@ -20,46 +20,46 @@ B_FACTORS = ("B.weight", "embedding_B")
 
 
 def joined_adapter(adapters: Adapters, names: tuple[str, ...], base: str) -> Adapter:
-    """Joins the named LoRAs into one with a single rank and scale, lora_alpha / r, since some servers read no more.
+    """Joins the named LoRAs into one adapter. `base` is the base model's name, for the config.
 
-    `base` is the base model's name, for the config. Each adapter's own scale is folded into its A.
+    All layers get the same rank and the same scale, since some servers read only `r` and `lora_alpha`.
     """
     config = copy.deepcopy(adapters.peft.peft_config[names[0]])
     # A lone adapter keeps its scale, so that it trains further at the same pace.
     scale = lora_scale(config) if len(names) == 1 else 1
-    parts: dict[str, list[Tensor]] = defaultdict(list)
-    ranks: Counter[str] = Counter()  # of each adapted layer, over all adapters
+    parts_by_key: dict[str, list[Tensor]] = defaultdict(list)  # a weight's parts are one from each adapter that has it
+    ranks: Counter[str] = Counter()  # each adapted layer's rank, summed over the adapters
     for name in names:
         for key, weight in adapters.weights(name).items():
             path, _, factor = key.partition(".lora_")
             # PEFT multiplies a LoRA's output by its scale, B's bias included. So A and that bias are rescaled from
             # the adapter's scale to the joined one, and every other weight stays as it is.
-            own_scale = scale
+            old_scale = scale
             if factor in (*A_FACTORS, "B.bias"):
-                own_scale = adapters.peft.get_submodule(path).scaling[name]
+                old_scale = adapters.peft.get_submodule(path).scaling[name]
             if factor in A_FACTORS:
                 ranks[path] += adapters.peft.get_submodule(path).r[name]
-            parts[key].append(whole(weight).cpu() * (own_scale / scale))
+            parts_by_key[key].append(whole(weight).cpu() * (old_scale / scale))
 
-    rank = max(ranks.values())
+    joined_rank = max(ranks.values())
     weights = {}
-    for key, own_parts in parts.items():
+    for key, parts in parts_by_key.items():
         path, _, factor = key.partition(".lora_")
         if factor in A_FACTORS:
-            weights[key] = padded_lora_a(torch.cat(own_parts), ranks[path], rank)
+            weights[key] = padded_lora_a(torch.cat(parts), ranks[path], joined_rank)
         elif factor in B_FACTORS:
-            weights[key] = padded_lora_b(torch.cat(own_parts, 1), ranks[path], rank)
-        else:  # a bias of B, or a layer that is saved whole. Only one adapter may have it
-            (weights[key],) = own_parts
+            weights[key] = padded_lora_b(torch.cat(parts, 1), ranks[path], joined_rank)
+        else:  # a bias of B, or a layer that is saved whole. Only one adapter may have such a weight
+            (weights[key],) = parts
 
-    describe_plain_lora(config, rank, scale, base)
+    describe_plain_lora(config, joined_rank, scale, base)
     layers = {path.removeprefix(ADAPTER_PREFIX): adapters.peft.get_submodule(path) for path in ranks}
     name_targets(config, adapters.model, layers)
     return Adapter(config, weights)
 
 
 def padded_lora_a(lora_a: Tensor, own_rank: int, rank: int) -> Tensor:
-    """Pads A, [experts * own_rank, inputs], with zeros to `rank` rows an expert. A plain layer is one expert."""
+    """Pads A, [experts * own_rank, inputs], with zeros to `rank` rows per expert. A plain layer is one expert."""
     by_expert = lora_a.unflatten(0, (-1, own_rank)).movedim(1, -1)  # [experts, inputs, own_rank], for F.pad
     return F.pad(by_expert, (0, rank - own_rank)).movedim(-1, 1).flatten(0, 1)
 
@@ -93,7 +93,7 @@ def name_targets(config: Any, model: Any, layers: dict[str, nn.Module]) -> None:
     modules, parameters = [], []
     for path, layer in layers.items():
         if hasattr(layer, "parameter_name"):  # a LoRA on a bare parameter, such as the experts' weights
-            # PEFT nests one wrapper for each parameter of a module, so an inner one's path ends in .base_layer.
+            # PEFT nests one wrapper for each parameter of a module, so an inner wrapper's path ends in .base_layer.
             parameters.append(f"{path.replace('.base_layer', '')}.{layer.parameter_name}")
         else:
             modules.append(path)
@@ -103,15 +103,16 @@ def name_targets(config: Any, model: Any, layers: dict[str, nn.Module]) -> None:
 
 
 def target_names(model: Any, paths: list[str]) -> list[str]:
-    """Returns `target_modules` for the layers at these paths: short names such as q_proj where those are exact.
+    """Returns `target_modules` for the layers at these paths: short names such as q_proj, if they match no other layer.
 
-    A multimodal model gets whole paths, so that PEFT fails on its text-only class instead of loading a part.
+    A multimodal model always gets whole paths. Loading the adapter onto that model's text-only class then fails,
+    instead of silently loading only some of the LoRAs.
     """
     if model_class(model.config) is transformers.AutoModelForCausalLM:
         short_names = {path.rpartition(".")[2] for path in paths}
-        parts = itertools.chain(model.named_modules(), model.named_parameters())  # experts are parameters
-        matched = {path for path, _ in parts if path.rpartition(".")[2] in short_names}
+        members = itertools.chain(model.named_modules(), model.named_parameters())  # experts are parameters
+        matched = {path for path, _ in members if path.rpartition(".")[2] in short_names}
         return sorted(short_names if matched == set(paths) else paths)
-    if "lm_head" in paths:  # the text-only class has that path too, so a target that it fails on is added
+    if "lm_head" in paths:  # the text-only class has an lm_head too, so the guard is needed to make loading fail
         return [*sorted(paths), TEXT_CLASS_GUARD]
     return sorted(paths)

@@ -43,12 +43,12 @@ class Scores(NamedTuple):
 
 class ForwardPath(enum.StrEnum):
     PACKED = "packed"  # all sequences side by side in one `Row`, without padding
-    ROWS = "rows"  # one padded sequence a row
+    ROWS = "rows"  # one padded sequence per row
     OWN = "own"  # one sequence at a time, and the model computes its logits too
 
 
 def rope_switch_of(config: Any) -> int:
-    """The length past which longrope gives every token of a pass other frequencies."""
+    """The length past which longrope changes the frequencies for every token of a pass."""
     rope = getattr(config, "rope_parameters", None) or {}
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else sys.maxsize
 
@@ -56,7 +56,7 @@ def rope_switch_of(config: Any) -> int:
 class Network:
     """A language model with its adapters and its forward pass.
 
-    `fastest_network` builds one, and sets the path that gives the model's own results.
+    `fastest_network` builds a Network, and sets `path` to a forward path that gives the model's own results.
     """
 
     def __init__(
@@ -79,14 +79,14 @@ class Network:
         self.seen: list[AttentionLayer | DeltaLayer] = []  # the layers that a packed pass of the probe has run through
         self.kernels = Kernels()
         self.siblings: list[list[nn.Module]] = []  # groups of linear layers that read the same input
-        self.joined: list[JoinedLoras] = []  # each computes such a group, from copies of its LoRAs in the compute type
-        self.patches = contextlib.ExitStack()  # which hold for as long as the network exists
-        self.parked_from: torch.device | None = None  # its device, while `park` has it on the host
+        self.joined: list[JoinedLoras] = []  # each computes a group of `siblings` together with their LoRAs
+        self.patches = contextlib.ExitStack()  # these patches hold for as long as the network exists
+        self.parked_from: torch.device | None = None  # the device from which `park` moved the model to the host
 
         self.prepare_layers()
         if shard_to is not None:
             shard(self.model, self.layers, shard_to, self.dtype)
-        # Only in a full fine-tune are weights wider than the compute type.
+        # Only in a full fine-tune are weights wider than `self.dtype`, the compute type.
         self.is_wide = next(self.model.get_input_embeddings().parameters()).dtype != self.dtype
         with self.checking(), torch.no_grad():
             # The model's own results on the probe, and how far rounding alone moves them.
@@ -102,7 +102,7 @@ class Network:
         for module in self.model.modules():
             if type(module).__name__.endswith("GatedDeltaNet"):
                 replace_forward(module, wrapped_forward(module, functools.partial(packed_delta_net, module)))
-        runs_once = len(self.layers) == getattr(self.config, "num_hidden_layers", None)  # some models loop over theirs
+        runs_once = len(self.layers) == getattr(self.config, "num_hidden_layers", None)  # some models repeat layers
         if runs_once and hasattr(self.layers[-1], "mlp"):
             last = self.layers[-1]
             replace_forward(last, wrapped_forward(last, functools.partial(last_layer_forward, last.mlp)))
@@ -177,27 +177,27 @@ class Network:
         self.adapters.use(adapters)
 
     def cast_loras(self) -> None:
-        """Copies the active LoRAs' weights to `joined`, which computes with copies in the compute type.
+        """Selects the active LoRAs in `self.joined`, and refreshes the copies of their weights in the compute type.
 
-        Call it before passes that must see their current weights.
+        A pass reads the copies, so call this before any pass that must see the current weights.
         """
         active = self.adapters.active or ()
         refresh_copies([lora for joined in self.joined for lora in joined.select(active)])
 
     def forget_failed_pass(self) -> None:
-        """Drops the outputs that `joined` computed ahead in a failed pass, which would keep its activations alive."""
+        """Drops the siblings' outputs that a failed pass left unused. They would keep that pass's activations alive."""
         for joined in self.joined:
             joined.waiting.clear()
 
     def autocast(self) -> Patch:
-        """Returns autocast to the compute type if the weights are wider than that, and else an empty context."""
+        """Returns autocast to the compute type if the weights have a wider type, and else an empty context."""
         if not self.is_wide:
             return contextlib.nullcontext()
         return torch.autocast(self.device.type, self.dtype, cache_enabled=False)  # the cache would hold every weight
 
     @contextlib.contextmanager
     def unpacked(self) -> Iterator[Any]:
-        """Yields the model with its own attention, as transformers' methods such as `generate` need it."""
+        """Yields the model with its original attention, which transformers' methods such as `generate` need."""
         self.cast_loras()
         self.model.set_attn_implementation(self.own_attention)
         try:
@@ -219,7 +219,7 @@ class Network:
         return self.run(row.ids, row.positions, row=row).squeeze(0).index_select(0, row.predictors)
 
     def padded_states(self, examples: Sequence[Example]) -> Tensor:
-        """Computes `hidden_states` with one sequence a row. Padding on the right needs no mask: no token sees it."""
+        """Computes `hidden_states` with one sequence per row. Right padding needs no mask: no token sees it."""
         sequences = sequences_of(examples)
         length = max(len(prompt) + len(answer) - 1 for prompt, answer in sequences)
         rows, predictors = [], []
@@ -254,7 +254,7 @@ class Network:
         return to_device([answer for _, answer in sequences_of(examples)], self.device)
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
-        """Applies the head, the scale or cap that some models' own forward adds to it, and the temperature."""
+        """Applies the head, then any scale or cap that the model's own forward applies, and then the temperature."""
         with self.autocast():
             logits = self.model.get_output_embeddings()(hidden).to(hidden.device)
         multiplier = getattr(self.config, "logit_scale", None) or 1  # as in Cohere
@@ -296,7 +296,7 @@ class Network:
         return self.score(self.as_sampled(examples), temperature)
 
     def as_sampled(self, examples: Sequence[Example]) -> list[Example]:
-        """Cuts answers at the rope's switch, since the tokens before it were sampled with short sequences' angles."""
+        """Cuts answers at the rope's switch, since earlier tokens were sampled with the short-context frequencies."""
         pieces = []
         for prompt, answers in examples:
             cut = self.rope_switch + 1 - len(prompt)  # the answer tokens whose context is at most `rope_switch` long

@@ -18,7 +18,7 @@ from src.errors import UserError, blame, first_line, say
 from src.options import ModelOptions
 from src.sequences import hash_arrays
 
-# A fingerprint takes samples of each shard, since reading all of it would take as long as loading the model.
+# A fingerprint takes samples of each shard, since reading whole shards would take as long as loading the model.
 FINGERPRINT_BLOCKS = 256
 FINGERPRINT_BLOCK_BYTES = 4096
 
@@ -32,13 +32,13 @@ class Source:
 
     @staticmethod
     def find(name: str, flag: str, options: ModelOptions, marker: str = "config.json") -> "Source":
-        """Locates a folder or a Hub repository. `marker` is a file that it must hold, from which the commit is read."""
-        # `options.commits` pins each repository to the commit at which the run first found it.
+        """Locates a folder or a Hub repository that holds the file `marker`."""
+        # `options.commits` pins each repository to the commit that the run first saw.
         source = Source(name, dict(options.commits).get(name), flag, options.trust_remote_code)
         path = source.file(marker)
         if path and Path(name).is_dir():
             return source
-        if path:  # the Hub's cache has it in a folder that is named after the commit
+        if path:  # the Hub's cache keeps the marker in a folder that is named after the commit
             return dataclasses.replace(source, commit=path.parent.name)
         if marker == "config.json" and source.file("adapter_config.json"):
             raise UserError(f"{source} is an adapter. Pass its base model here, and it as --sft-adapter.")
@@ -63,28 +63,28 @@ class Source:
         return self.hub_file(name)
 
     def hub_file(self, name: str) -> Path | None:
-        errors = huggingface_hub.errors
+        hub_errors = huggingface_hub.errors
         try:
             return Path(huggingface_hub.hf_hub_download(self.name, name, revision=self.commit))
-        except errors.GatedRepoError as error:
+        except hub_errors.GatedRepoError as error:
             raise UserError(f"{self} is gated. Accept its terms on the Hub, and set HF_TOKEN.") from error
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
             return None
         except Exception as error:
-            # huggingface_hub wraps a failed request in an error of its own, so the status may be on the cause.
+            # huggingface_hub may wrap a failed request's error in another, so the status may be on the cause.
             cause: BaseException = error
             if error.__cause__ and not hasattr(error, "response"):
                 cause = error.__cause__
             status = getattr(getattr(cause, "response", None), "status_code", None)
             if status == HTTPStatus.NOT_FOUND:
                 return None
-            # The Hub's cache also records which files a commit lacks, and this call returns a marker for those. It
-            # can't return a path here, since `hf_hub_download` would have fallen back on a cached file.
+            # The file isn't cached, or `hf_hub_download` would have returned it. So a result from the cache can only
+            # be the cache's note that the commit lacks this file.
             if huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.commit):
                 return None
-            is_unreachable = status is None and isinstance(error, errors.LocalEntryNotFoundError)
+            is_unreachable = status is None and isinstance(error, hub_errors.LocalEntryNotFoundError)
             if is_unreachable:
-                if name == "tokenizer_config.json":  # only `tokenizer_source` asks for it, and only of an adapter
+                if name == "tokenizer_config.json":  # only `tokenizer_source` asks for this file, of an adapter
                     say(f"{self}: the Hub can't be reached and no tokenizer of it is cached. Taking the base's.")
                 return None
             raise UserError(f"{self}: the Hub failed on {name}: {first_line(cause)} Run again later.") from error
@@ -96,7 +96,7 @@ class Source:
 
     @functools.cached_property
     def config(self) -> Any:
-        """The text model's config, with the quantization and dtype from the top of a multimodal checkpoint's."""
+        """The text model's config, with the quantization and dtype from the top level of a multimodal config."""
         text = copy.deepcopy(self.whole_config.get_text_config())
         for name in ("quantization_config", "dtype"):
             at_top = getattr(self.whole_config, name, None)
@@ -104,7 +104,7 @@ class Source:
         return text
 
     def tokenizer(self) -> Any:
-        # The template is fetched first so that a Hub error is raised. transformers would take it for a missing file.
+        # The template is fetched first, since transformers would mistake a Hub error for a missing template.
         self.file("chat_template.jinja")
         with blame(f"the tokenizer of {self.name}"):
             return transformers.AutoTokenizer.from_pretrained(self.name, **self.loading)
@@ -117,7 +117,7 @@ class Source:
             index = self.file(f"{name}.index.json")
             if index:
                 names = sorted(set(json.loads(index.read_text())["weight_map"].values()))
-                # A missing shard keeps its expected path, so that opening it fails with its name.
+                # A missing shard keeps its expected path, so that the error on opening it names the shard.
                 return [self.file(shard) or index.with_name(shard) for shard in names]
         return []
 

@@ -29,9 +29,9 @@ class Talk:
         self.settings = generation_settings(start.base, self.chat)
         self.context = context_length(start.base.config)
         self.opening = [message("system", options.data.system_prompt)] if options.data.system_prompt else []
-        self.has_adapter = bool(start.trained)  # --adapter; an --sft-adapter is part of the reference too
+        self.has_adapter = bool(start.trained)  # only --adapter counts: the reference has --sft-adapter too
         options = with_precision(options, start.base, hardware)
-        # SFT leaves --lora-targets unset until it has read the data. Any will do, since a new LoRA changes no answer.
+        # SFT sets --lora-targets only after reading the data. Any targets will do, since a new LoRA changes no answer.
         options = options.fill(lora_targets="all-linear")
         self.policy, self.reference = load_policy(start, options, hardware.device, probe_tokens(self.chat.tokenizer))
 
@@ -41,7 +41,7 @@ class Talk:
         return np.array(self.chat.with_bos(self.chat.encode_one(rendered), turns), np.int32)
 
     def answer(self, role: Role, turns: list[Message], length: int) -> str:
-        """Returns the greedy answer, of at most `length` tokens, of the `role`: the policy or the reference."""
+        """Returns a greedy answer of at most `length` tokens. `role` is the policy or the reference."""
         prompt = self.prompt_ids(turns)
         (ids,) = greedy_answers(role, [prompt], self.settings, length)
         return self.chat.decode_after(prompt, ids)

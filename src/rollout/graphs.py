@@ -13,7 +13,7 @@ from src.errors import say
 
 
 def try_without_waiting(work: Callable[[], Tensor]) -> tuple[Tensor, bool]:
-    """Run `work`, and tell whether it never waited for the GPU. Only such work can become a CUDA graph."""
+    """Returns `work()`, and whether it ran without waiting for the GPU. Only such work can become a CUDA graph."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
@@ -42,7 +42,7 @@ def record_graph(work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tens
 
 
 class GraphRunner:
-    """Runs a step whose inputs are arrays on the host: the first time as it is, and from then on as a graph."""
+    """Runs a step whose inputs are arrays on the host: eagerly the first time, and from then on as a graph."""
 
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
@@ -51,14 +51,14 @@ class GraphRunner:
         self.output = torch.empty(0)  # and writes here
 
     def forget(self) -> None:
-        """Drops the graph. Call it when the step's shapes or tensors have changed."""
+        """Drops the graph. Call this when the step's shapes or tensors have changed."""
         self.graph = None
         self.output = torch.empty(0)
 
     def run(self, step: Callable[..., Tensor], inputs: tuple, device: torch.device) -> Tensor:
         """Returns `step(inputs)`, with each array as a tensor on the device. The next replay may overwrite the result.
 
-        The arrays must be int64 or float64: the bits of all of them travel as one int64 tensor, in one transfer.
+        The arrays must be int64 or float64: they are all viewed as int64, and sent to the device in one transfer.
         """
         arrays, structure = tree_flatten(inputs)
         packed = torch.from_numpy(np.concatenate([array.ravel().view(np.int64) for array in arrays]))

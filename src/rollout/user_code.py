@@ -1,4 +1,4 @@
-"""Loading and running a user's Python, which must not disturb the run whatever it does."""
+"""Loading and running a user's Python. Whatever that code does, it must not disturb the run."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ LOADED = contextlib.ExitStack()  # undoes what loading the latest run's code did
 
 
 class UserCode:
-    """A file, or a module that can be imported. It has a working directory and a module `common` of its own."""
+    """A user's file or importable module. It runs with a separate working directory and a separate module `common`."""
 
     def __init__(self, location: str) -> None:
         self.location = location
@@ -49,11 +49,11 @@ class UserCode:
         return any(not path.samefile(__file__) for path in theirs)
 
     def load(self) -> types.ModuleType:
-        """Loads the code as a real module, so that other processes can find its functions. Call it while `running`."""
+        """Loads the code as a real module, so that other processes can find its functions. Call this in `running`."""
         if self.module:
             return self.module
         folder = str(self.file.parent) if self.file else os.getcwd()
-        sys.path.append(folder)  # it may import the files beside it
+        sys.path.append(folder)  # the code may import other files of this folder
         LOADED.callback(leave_search_path, folder)
         importlib.invalidate_caches()
         if not self.file:
@@ -70,7 +70,7 @@ class UserCode:
         return self.module
 
     def find(self, name: str, label: str) -> Any:
-        """Returns a function or a class of the code. `label` is what the user calls it."""
+        """Returns a function or a class of the code. `label` names the function or class in messages."""
         if not self.exists:
             raise UserError(f"{label}: no such file or module. Write it as FILE:NAME, such as mine.py:{name}.")
         with self.blamed(label), self.running():
@@ -90,7 +90,7 @@ class UserCode:
 
     @contextlib.contextmanager
     def blamed(self, label: str, remark: Callable[[BaseException], str] = lambda _: "") -> Iterator[None]:
-        """Reports a failure inside the block as the user's, with its line. `remark` gives text to add to that."""
+        """Reports a failure inside the block as the user's, with the failing line. `remark(error)` is appended."""
         try:
             yield
         except (torch.OutOfMemoryError, Stopped):
@@ -99,7 +99,7 @@ class UserCode:
             raise UserError(f"{label} failed with {self.describe(error)}{remark(error)}") from error
 
     def describe(self, error: BaseException) -> str:
-        """Returns the error's type and message, with the innermost line of the user's code that led to it."""
+        """Returns the error's type and message, with the innermost line of the user's code in the traceback."""
         text = f"{type(error).__name__}: {error}"
         folder = str(self.source_file.parent) if self.source_file else ""
         lines = traceback.extract_tb(error.__traceback__)
@@ -111,18 +111,18 @@ class UserCode:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Runs the block in the code's own working directory and with its own `common`, and then restores ours."""
+        """Runs the block with the user's working directory and the user's `common`, and then restores ours."""
         with contextlib.chdir(self.directory), self.with_their_common():
             try:
                 yield
             finally:
-                # The code may have changed its directory, which is kept for its next call, unless it has removed it.
+                # The code's next call starts in the directory where this call ended, if that directory still exists.
                 with contextlib.suppress(FileNotFoundError):
                     self.directory = os.getcwd()
 
     @contextlib.contextmanager
     def with_their_common(self) -> Iterator[None]:
-        """Makes `import common` give the user's module of that name inside the block, if they have one."""
+        """Makes `import common` give the user's module of that name inside the block, if there is such a module."""
         if not self.file or not self.has_own_common:
             yield
             return
@@ -140,9 +140,9 @@ class UserCode:
 
 
 def user_code_at(location: str, options: Options) -> UserCode:
-    """Returns the code at a location. A command loads it once, so that its functions share their state."""
-    if UserCode not in options.loaded:  # that is a cache which lasts for one command
-        LOADED.close()  # an earlier command in this process, as in a notebook
+    """Returns the code at a location. A command loads each location once, so that its functions share their state."""
+    if UserCode not in options.loaded:  # `options.loaded` is a cache that lasts for one command
+        LOADED.close()  # unloads the code of an earlier command in this process, as in a notebook
         options.loaded[UserCode] = {}
     return options.loaded[UserCode].setdefault(location, UserCode(location))
 
@@ -165,7 +165,7 @@ class Definition(NamedTuple):
 
 
 def leave_search_path(folder: str) -> None:
-    """Removes the folder's last entry from sys.path. An earlier one is not ours."""
+    """Removes the folder's last entry from sys.path. An earlier entry is not ours."""
     indices = [index for index, entry in enumerate(sys.path) if entry == folder]
     if indices:
         del sys.path[indices[-1]]
@@ -179,7 +179,7 @@ def beside(folder: Path, name: str) -> list[Path]:
 def module_name(file: Path) -> str:
     """Returns the file's name for sys.modules, chosen so that a user's json.py, say, doesn't hide the real module.
 
-    That is the file's stem if importing the stem gives this file, and else a name made from its whole path.
+    The name is the file's stem if importing the stem gives this file. Otherwise it is made from the file's whole path.
     """
     name = file.stem
     origin = None
