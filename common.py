@@ -3401,6 +3401,14 @@ def has_winner(layout: Layout) -> bool:
     return layout.name != ROWS and len(layout.judgement) == 1 and layout.judgement[0] in WINNER_COLUMNS
 
 
+def answers_in(entry: RecordEntry) -> list[Any]:
+    """Returns a record's answers as they are stored: a list in one column, or one answer in each column."""
+    _, record, layout = entry
+    if layout.name == RANKED:
+        return as_answer_list(record.get(layout.answers[0])) or []
+    return [record.get(column) for column in layout.answers]
+
+
 class Judge:
     """Reads the judgements of one source. It first sees them all, since one record rarely shows what a label means."""
 
@@ -3408,7 +3416,9 @@ class Judge:
         """`meaning` is the value of --labels."""
         self.meaning = meaning
         self.has_used_meaning = False
-        labels = (entry.record[entry.layout.judgement[0]] for entry in entries if has_winner(entry.layout))
+        with_winners = [entry for entry in entries if has_winner(entry.layout)]
+        self.most_answers = max((len(answers_in(entry)) for entry in with_winners), default=0)  # in one record
+        labels = (entry.record[entry.layout.judgement[0]] for entry in with_winners)
         self.numeric_labels = {label for label in map(as_number, labels) if label is not None}
 
     def ranking(self, entry: RecordEntry) -> Ranking:
@@ -3416,7 +3426,7 @@ class Judge:
         if entry.layout.name == RANKED:
             return self.ranking_of_list(entry)
         number, record, layout = entry
-        values = [record.get(column) for column in layout.answers]
+        values = answers_in(entry)
         if has_winner(layout):
             return self.by_winner(entry, values)
         scores = [record.get(column) for column in layout.judgement]
@@ -3425,7 +3435,7 @@ class Judge:
     def ranking_of_list(self, entry: RecordEntry) -> Ranking:
         """Ranks a record's answers, which one column lists."""
         number, record, layout = entry
-        values = as_answer_list(record.get(layout.answers[0])) or []
+        values = answers_in(entry)
         if all(isinstance(value, dict) for value in values):
             objects = values  # {"responses": [{"response": "Hi", "score": 3}, ...]}
             values = [text_of_answer(answer) for answer in objects]
@@ -3468,12 +3478,14 @@ class Judge:
         `values` are the record's answers. They and the record's `number` are shown in an error.
         """
         column = layout.judgement[0]
-        count = len(values)
-        labels = self.numeric_labels
-        # Each answer has a label. One more label, just below or above that range, may stand for a tie.
-        if len(labels) > count + 1 or not labels <= set(range(-1, count + 2)):
+        count = self.most_answers
+        all_labels = self.numeric_labels
+        # Answers count from 0 or 1. One more label may stand for a tie, and be as low as -1 or as high as count + 1.
+        are_too_many = len(all_labels) > count + 1
+        are_in_range = all_labels <= set(range(-1, count + 2))
+        if are_too_many or not are_in_range:
             raise UserError(
-                f"`{column}` goes from {min(labels):g} to {max(labels):g}, which is a scale and not an "
+                f"`{column}` goes from {min(all_labels):g} to {max(all_labels):g}, which is a scale and not an "
                 "answer's number. Add a column `winner` that says A, B or tie."
             )
         meaning = None if self.meaning else self.evident_meaning(layout, count)
@@ -3529,8 +3541,10 @@ class Judge:
 
         shown = f"`{column}` {', '.join(map(str, cells[:SHOWN_SCORES]))}"
         # A rank may count up or down. Any other score is better when higher, unless --labels says otherwise.
-        is_in_doubt = "rank" in column or self.meaning in SCORE_MEANINGS
-        if is_in_doubt and self.given_meaning(SCORE_MEANINGS, number, shown, values) == "low-wins":
+        meaning = "high-wins"
+        if "rank" in column or self.meaning in SCORE_MEANINGS:
+            meaning = self.given_meaning(SCORE_MEANINGS, number, shown, values)
+        if meaning == "low-wins":
             return Ranking(scored_values, [-score for score in scores], f"{shown}, of which the lowest wins")
         return Ranking(scored_values, scores, f"{shown}, of which the highest wins")
 
@@ -5793,6 +5807,7 @@ HEAD_KEY = ADAPTER_PREFIX + "score.weight"
 # An extra target for a multimodal model's LoRA on lm_head. The model's text-only class has an lm_head too, and would
 # silently load only the LoRA on lm_head. With this target, loading on the text-only class fails instead.
 TEXT_CLASS_GUARD = "model.layers"
+STARTS_KEEPING_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # values of PEFT's `init_lora_weights`
 SCORE_HEAD_NAMES = ("score", "scores", "classifier")
 # The parts that may differ between two Hub names for one model, as in Meta-Llama-3-8B and llama-3-8b-bnb-4bit.
 NAME_VARIANT = re.compile(r"^meta-|(-unsloth)?-bnb-4bit$")
@@ -5885,7 +5900,7 @@ def read_any_adapter(path: str, flag: str, options: ModelOptions) -> Adapter:
         weights = peft.load_peft_weights(str(file.parent), device="cpu")
     if config.peft_type != peft.PeftType.LORA or config.bias != "none":
         raise UserError(f"{name}: only a LoRA with bias='none' leaves the base intact. Merge it into a new --base.")
-    if not isinstance(config.init_lora_weights, bool) and config.init_lora_weights not in ("gaussian", "eva"):
+    if config.init_lora_weights not in STARTS_KEEPING_THE_BASE:
         raise UserError(f"{name}: its {config.init_lora_weights} start changes the base. Merge it into a new --base.")
     if config.alora_invocation_tokens:
         raise UserError(f"{name}: an activated LoRA applies to some tokens only, which a packed row can't honour.")
@@ -5955,7 +5970,7 @@ def named_for(model: Any, adapter: Adapter) -> Adapter:
     paths = [path for path, _ in model.named_modules(remove_duplicate=False)]
     # Each module is listed under its class-neutral path and under its exact path. On a clash, the exact path wins.
     in_model = {class_neutral(path): path for path in paths} | {path: path for path in paths}
-    idle = idle_prefixes(adapter)
+    zero_loras = zero_lora_prefixes(adapter)
     weights = {}
     targets = set()
     for key, weight in adapter.weights.items():
@@ -5963,9 +5978,9 @@ def named_for(model: Any, adapter: Adapter) -> Adapter:
         saved_path, suffix = MODULE_END.split(key.removeprefix(ADAPTER_PREFIX), maxsplit=1)
         new_path = in_model.get(saved_path) or in_model.get(class_neutral(saved_path))
         if not new_path:
-            if key.startswith(idle):  # a LoRA whose B is zero changes nothing, so it can be dropped
+            if key.startswith(zero_loras):  # a LoRA whose B is zero changes nothing, so it can be dropped
                 continue
-            new_path = saved_path
+            new_path = saved_path  # so that loading refuses the weight for having no place
         weights[ADAPTER_PREFIX + new_path + suffix] = weight
         if ".lora_" in suffix:
             targets.add(new_path)
@@ -5975,7 +5990,7 @@ def named_for(model: Any, adapter: Adapter) -> Adapter:
     return Adapter(retargeted_config(adapter.config, targets), weights, adapter.source)
 
 
-def idle_prefixes(adapter: Adapter) -> tuple[str, ...]:
+def zero_lora_prefixes(adapter: Adapter) -> tuple[str, ...]:
     """Returns the key prefixes of LoRAs whose B is still zero, such as a vision tower's after training on text."""
     zero_keys = [key for key, weight in adapter.weights.items() if "lora_B" in key and not weight.any()]
     return tuple(key.partition("lora_B")[0] for key in zero_keys)
@@ -7689,6 +7704,10 @@ class JoinedLoras:
         self.selected: list[StackedLora] = []
         self.waiting: Waiting = {}
 
+    def patch(self) -> Patch:
+        """Routes the siblings' calls to this object, for the time of a `with` block."""
+        return computed_together(self.siblings, self, self.waiting)
+
     def select(self, adapters: Sequence[str]) -> list[StackedLora]:
         """Selects the `adapters`, skipping any that no sibling has. Returns the selection, for `refresh_copies`."""
         self.selected = [self.loras[name] for name in adapters if name in self.loras]
@@ -8174,8 +8193,8 @@ def check_packing(network: Network) -> None:
 
 def choose_path(network: Network) -> None:
     """Sets `network.path` to the first correct path among a packed row, padded rows and the model's own forward."""
-    failure = failure_of(lambda: check_packing(network))
-    if not failure:
+    packing_failure = failure_of(lambda: check_packing(network))
+    if not packing_failure:
         network.path = ForwardPath.PACKED
         return
     kind = network.config.model_type
@@ -8183,11 +8202,12 @@ def choose_path(network: Network) -> None:
     if network.has_head and sees_ahead(network):
         # `network.checking` puts "this kit can't train ... models" before this message.
         raise ValueError("their tokens see the ones that follow. Pass a causal language model.")
-    if failure_of(lambda: check_pass(network)):  # tries padded rows, the path with which a network starts
+    network.path = ForwardPath.ROWS
+    if failure_of(lambda: check_pass(network)):
         network.path = ForwardPath.OWN
         if network.sharded:
             raise UserError(f"--shard needs equal passes in all processes, which {kind} prevents.")
-    say(f"Running one sequence a row, which is slower, since {kind} can't be packed: {failure}")
+    say(f"Running one sequence a row, which is slower, since {kind} can't be packed: {packing_failure}")
 
 
 def sees_ahead(network: Network) -> bool:
@@ -8212,9 +8232,10 @@ def choose_kernels(network: Network) -> None:
 
 
 def join_operators(network: Network) -> None:
-    """Computes siblings (linear layers that share an input) together, and rotates queries and keys together.
+    """Joins the LoRAs of siblings (linear layers that share an input), and rotates queries and keys together.
 
-    Both changes save operators. They are undone if the probe's results change.
+    Both changes save operators. They are undone if the probe's results change. `network.siblings` is kept for
+    decoding, which joins the siblings' base weights too.
     """
     network.siblings = find_siblings(network.layers, lambda: network.hidden_states(network.probe[:1]))
     patches = [joint_rotation(network.layers)]
@@ -8223,7 +8244,7 @@ def join_operators(network: Network) -> None:
     if not network.sharded and not network.adapters.dropout:
         with_loras = (list(filter(is_plain_lora, siblings)) for siblings in network.siblings)
         network.joined = [JoinedLoras(siblings, network.dtype) for siblings in with_loras if siblings]
-        patches += [computed_together(joined.siblings, joined, joined.waiting) for joined in network.joined]
+        patches += [joined.patch() for joined in network.joined]
     if not try_patches(network, "joined projections and rotations", patches):
         network.siblings = []
         network.joined = []
@@ -8585,6 +8606,7 @@ class MemoryPlan:
         `saturating` is the number of tokens beyond which a longer pass is no faster.
         """
         # Past `rope_switch` tokens longrope changes its frequencies, so long and short sequences need separate passes.
+        # Sharded processes can't have those, since each must make the same number of passes.
         if network.sharded and network.tokens([longest]) > network.rope_switch:
             raise UserError(
                 f"--shard needs equal passes, which this model has only up to {network.rope_switch} tokens."
@@ -8614,7 +8636,10 @@ class MemoryPlan:
     def restore(self, state: list[tuple[int, int]]) -> None:
         """Restores the `state` of a resumed run, so that its passes, and hence its rounding, stay the same."""
         budgets, counts = zip(*state, strict=True)
-        self.budget = self.options.micro_batch_tokens or budgets[0]
+        saved_budget = self.options.micro_batch_tokens or budgets[0]
+        if saved_budget < self.budget:  # memory was short then, so the budget was also the limit
+            self.limit = saved_budget
+        self.budget = saved_budget
         if self.options.gradient_checkpointing == "auto":
             for network, count in zip(list(self.checkpointed), counts, strict=True):
                 self.checkpoint_layers(network, count)
@@ -8711,7 +8736,8 @@ class MemoryPlan:
 # ---- src/model/precision.py ------------------------------------------------------------------------------------------
 # Finding the models that half precision harms.
 
-HARMFUL_NATS = 0.2  # a token. Models that train well in bf16 lose up to 0.03, and the small Pythias 0.5 to 1.6
+# The extra loss per token that counts as harm. Most models get up to 0.03 in bf16, and the small Pythias 0.5 to 1.6.
+HARMFUL_NATS = 0.2
 FLOAT32_SHARE = 0.25  # of free memory. The check is skipped if float32 would grow the weights by more
 
 
@@ -10361,10 +10387,11 @@ def former_defaults(options: Options) -> Settings:
         return {"--lr": 5e-6, "--eval-fraction": 0.05, "--quantize": "nf4"}
     if options.recipe == "dpo-tpu":
         return {"--lr": 5e-5}
+    # The other recipes of 0.2.0 were the two kinds of PPO.
     config = Source.find(options.model.base, "--base", options.model).config
     rate = 3e-6 if options.model.full_finetune else 0.25 / config.hidden_size
-    room = context_length(config) - options.values()["max_new_tokens"]
-    return {"--lr": rate, "--eval-fraction": 0.05, "--max-prompt-length": room, "--reward-baseline": 0.0}
+    prompt_length = context_length(config) - options.values()["max_new_tokens"]
+    return {"--lr": rate, "--eval-fraction": 0.05, "--max-prompt-length": prompt_length, "--reward-baseline": 0.0}
 
 
 def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
@@ -11025,6 +11052,7 @@ class Optimizer:
         total = torch.tensor(norm).to(self.memory.first.device, non_blocking=True)
         nn.utils.clip_grads_with_norm_(self.parameters.values(), self.options.max_grad_norm, total)
         # In fp16, the loss scale may overflow the gradients. The scaler then skips the update and lowers the scale.
+        # A scale of 1, as in every other dtype, cannot be the cause.
         may_be_overflow = self.scaler.get_scale() > 1
         has_bad_gradients = not math.isfinite(norm) and not may_be_overflow
         if not math.isfinite(loss) or has_bad_gradients:
@@ -13891,7 +13919,7 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
 # Detecting that a user has edited a training script, so that the edited script won't resume the original's runs.
 
-RELEASED_SCRIPTS: list[str] = ['7b4e180dece9b0b1', '105ae4bcf57ae5f4', '3ebdaddcec9f5960', '80cb539de6d2418a', '28dd8c5e6f099f67', 'bf5c91f6897fec66', 'b6f161a9aca6139f', 'f37ed27dbf7e2bd9']  # the scripts' hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['7b4e180dece9b0b1', '987c535754365110', 'e4298d34555904f0', '80cb539de6d2418a', '28dd8c5e6f099f67', 'bf5c91f6897fec66', 'b6f161a9aca6139f', 'f37ed27dbf7e2bd9']  # the scripts' hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:
@@ -14600,7 +14628,8 @@ class Toolbox:
         self.schemas: list[dict[str, Any]] = []
         for specification in self.options.tools:
             function = Definition.find("--tools", specification, options)
-            self.functions[self.describe(function.callable, function.label)] = function
+            name = self.add_schema(function.callable, function.label)
+            self.functions[name] = function
 
         self.environment: Definition | None = None
         self.idle: list[Instance] = []  # as in TRL, an instance is made once and reset often
@@ -14618,7 +14647,7 @@ class Toolbox:
             options.loaded[Toolbox] = Toolbox(options)
         return options.loaded[Toolbox]
 
-    def describe(self, tool: Callable[..., Any], label: str) -> str:
+    def add_schema(self, tool: Callable[..., Any], label: str) -> str:
         """Adds the tool's schema to `schemas`, and returns the tool's name."""
         with blame(label, "A tool needs type hints, and a docstring with an `Args:` section."):
             schema = transformers.utils.get_json_schema(tool)
@@ -14634,7 +14663,7 @@ class Toolbox:
         if not instance.has("reset"):
             raise UserError(f"{label} needs a method reset(self, **record), which begins an episode.")
         for method in instance.tools().values():
-            self.describe(method, label)
+            self.add_schema(method, label)
         if instance.has("get_reward"):
             self.reward_name = type(instance.object).__name__
         self.idle.append(instance)
@@ -17898,7 +17927,7 @@ class Scorer(Protocol):
     def put(self, rows: Tensor) -> Tensor:
         """Moves a table from the host to the device, perhaps padded with rows of zeros."""
 
-    def figures(self) -> dict[str, float]:
+    def device_metrics(self) -> dict[str, float]:
         """Returns further metrics of the device, for a step's log."""
 
 
@@ -17922,7 +17951,7 @@ class PackedScorer:
     def put(self, rows: Tensor) -> Tensor:
         return rows.to(self.network.device, non_blocking=True)
 
-    def figures(self) -> dict[str, float]:
+    def device_metrics(self) -> dict[str, float]:
         return {}
 
 

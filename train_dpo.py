@@ -100,6 +100,11 @@ LENGTHS = Lengths(tokens=3072, prompt_share=0.75)
 RECIPE = Recipe("dpo", __doc__, (DpoOptions,), DEFAULTS, helps=LENGTHS.helps)
 
 
+def has_lone_answers(job: Job) -> bool:
+    """Whether a held-out answer is only labelled good or bad, as KTO allows, and has no other to be compared with."""
+    return bool((job.held_out.fact("answers") == 1).any())
+
+
 def prepare(options: Options, hardware: Hardware | None = None, lengths: Lengths = LENGTHS) -> Job:
     """Reads the data and settles the options, before any weights are loaded. `fill` sets the flags that are None."""
     dpo = options[DpoOptions]
@@ -110,6 +115,8 @@ def prepare(options: Options, hardware: Hardware | None = None, lengths: Lengths
         raise UserError(f"--hold-weight needs a reference, which --loss {dpo.loss} lacks. Use --sft-weight.")
     data_kind = DataKind.LABELLED if dpo.loss == "kto" else DataKind.PAIRS  # KTO also takes lone answers
     job = read_supervised_job(options, data_kind, lengths, hardware)
+    if job.is_alone and has_lone_answers(job):
+        raise UserError("lone good and bad answers are scored against a reference. Pass --adapter, or data of pairs.")
     return job.fill(
         beta=2.0 if dpo.loss == "simpo" else 0.1,
         sft_weight=1.0 if dpo.loss == "orpo" else 0.0,
@@ -195,6 +202,7 @@ class Preferences:
         self.max_length = job.options.data.max_length
         self.items = job.items + job.held_out
         self.held_out = list(range(len(job.items), len(self.items)))
+        self.has_lone_answers = has_lone_answers(job)
         width = max(2, int(self.items.fact("answers").max()))  # the most answers that an item has
         run.state.reference_log_probs = torch.full((len(self.items), width), torch.nan)
 
@@ -242,23 +250,26 @@ class Preferences:
         """Returns this process's part of a batch's metrics. With an optimizer, also accumulates the gradients.
 
         `kl` is KTO's reference point. A `Tally` keeps weighted sums. Its `add` and `add_loss` return the weighted sum
-        of the values passed in, with its gradient. `pairs.owners` has the place in the batch of each pair's item.
+        of the values passed in, with its gradient. `pairs.weights` is each pair's share of the batch's mean, and
+        `pairs.owners` has the place in the batch of each pair's item.
         """
         tally = Tally(standard_errors=optimizer is None)
         token_weight = self.token_weight(batch)
         items = [self.items[index] for index in batch]
         for part in own_micro_batches(items, functools.partial(self.scorer.micro_batches, self.policy)):
             reference = self.reference_log_probs[[batch[place] for place in part.indices]]
-            pairs = pair_table(part, len(batch), self.scorer.put, reference, token_weight=token_weight, kl=kl)
+            to_device = self.scorer.put
+            pairs = pair_table(part, len(batch), to_device, reference, token_weight=token_weight, kl=kl)
 
-            log_probs = self.scorer.log_probs(self.policy, part.examples)[pairs.answer_indices]
+            of_answers = self.scorer.log_probs(self.policy, part.examples)
+            log_probs = of_answers[pairs.answer_indices]  # [pairs, 2]
             loss = tally.add_loss(self.losses(log_probs, pairs), pairs.weights, examples=pairs.owners)
             if optimizer:
                 if self.dpo.hold_weight:
                     hold = tally.add("hold_loss", hold_loss(log_probs, pairs, self.dpo), pairs.weights)
                     loss = loss + self.dpo.hold_weight * hold
                 optimizer.backward(loss)
-            else:
+            elif not self.has_lone_answers:
                 of_chosen, of_rejected = (log_probs / pairs.lengths).unbind(1)  # a figure that needs no reference
                 tally.add("likelihood_accuracy", (of_chosen > of_rejected).float(), pairs.weights)
             if not self.is_its_own_reference:
@@ -331,7 +342,8 @@ def train(job: Job, make_scorer: Callable[[Job, Role, Role], Scorer] = PackedSco
                 preferences.ensure_reference(batch, upcoming)
             kl = preferences.mismatched_kl(batch)
             metrics = optimizer.accumulate(functools.partial(preferences.measure, batch, kl, optimizer))
-            run.log(metrics | optimizer.update(metrics["loss"], probes.for_step(run.step)) | scorer.figures())
+            metrics |= optimizer.update(metrics["loss"], probes.for_step(run.step))
+            run.log(metrics | scorer.device_metrics())
 
         return finish(job, run, roles=(policy, reference), damage=drift_damage(run.until_result()))
 

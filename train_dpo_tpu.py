@@ -267,7 +267,7 @@ class FixedScorer:
         """
         return F.pad(rows, (0, 0, 0, self.pair_slots - len(rows))).to(self.hardware.device)
 
-    def figures(self) -> dict[str, float]:
+    def device_metrics(self) -> dict[str, float]:
         """Returns further metrics for a step's log: how many graphs XLA has compiled."""
         if self.hardware.device.type != "xla":
             return {}

@@ -176,6 +176,14 @@ def has_winner(layout: Layout) -> bool:
     return layout.name != ROWS and len(layout.judgement) == 1 and layout.judgement[0] in WINNER_COLUMNS
 
 
+def answers_in(entry: RecordEntry) -> list[Any]:
+    """Returns a record's answers as they are stored: a list in one column, or one answer in each column."""
+    _, record, layout = entry
+    if layout.name == RANKED:
+        return as_answer_list(record.get(layout.answers[0])) or []
+    return [record.get(column) for column in layout.answers]
+
+
 class Judge:
     """Reads the judgements of one source. It first sees them all, since one record rarely shows what a label means."""
 
@@ -183,7 +191,9 @@ class Judge:
         """`meaning` is the value of --labels."""
         self.meaning = meaning
         self.has_used_meaning = False
-        labels = (entry.record[entry.layout.judgement[0]] for entry in entries if has_winner(entry.layout))
+        with_winners = [entry for entry in entries if has_winner(entry.layout)]
+        self.most_answers = max((len(answers_in(entry)) for entry in with_winners), default=0)  # in one record
+        labels = (entry.record[entry.layout.judgement[0]] for entry in with_winners)
         self.numeric_labels = {label for label in map(as_number, labels) if label is not None}
 
     def ranking(self, entry: RecordEntry) -> Ranking:
@@ -191,7 +201,7 @@ class Judge:
         if entry.layout.name == RANKED:
             return self.ranking_of_list(entry)
         number, record, layout = entry
-        values = [record.get(column) for column in layout.answers]
+        values = answers_in(entry)
         if has_winner(layout):
             return self.by_winner(entry, values)
         scores = [record.get(column) for column in layout.judgement]
@@ -200,7 +210,7 @@ class Judge:
     def ranking_of_list(self, entry: RecordEntry) -> Ranking:
         """Ranks a record's answers, which one column lists."""
         number, record, layout = entry
-        values = as_answer_list(record.get(layout.answers[0])) or []
+        values = answers_in(entry)
         if all(isinstance(value, dict) for value in values):
             objects = values  # {"responses": [{"response": "Hi", "score": 3}, ...]}
             values = [text_of_answer(answer) for answer in objects]
@@ -243,12 +253,14 @@ class Judge:
         `values` are the record's answers. They and the record's `number` are shown in an error.
         """
         column = layout.judgement[0]
-        count = len(values)
-        labels = self.numeric_labels
-        # Each answer has a label. One more label, just below or above that range, may stand for a tie.
-        if len(labels) > count + 1 or not labels <= set(range(-1, count + 2)):
+        count = self.most_answers
+        all_labels = self.numeric_labels
+        # Answers count from 0 or 1. One more label may stand for a tie, and be as low as -1 or as high as count + 1.
+        are_too_many = len(all_labels) > count + 1
+        are_in_range = all_labels <= set(range(-1, count + 2))
+        if are_too_many or not are_in_range:
             raise UserError(
-                f"`{column}` goes from {min(labels):g} to {max(labels):g}, which is a scale and not an "
+                f"`{column}` goes from {min(all_labels):g} to {max(all_labels):g}, which is a scale and not an "
                 "answer's number. Add a column `winner` that says A, B or tie."
             )
         meaning = None if self.meaning else self.evident_meaning(layout, count)
@@ -304,7 +316,9 @@ class Judge:
 
         shown = f"`{column}` {', '.join(map(str, cells[:SHOWN_SCORES]))}"
         # A rank may count up or down. Any other score is better when higher, unless --labels says otherwise.
-        is_in_doubt = "rank" in column or self.meaning in SCORE_MEANINGS
-        if is_in_doubt and self.given_meaning(SCORE_MEANINGS, number, shown, values) == "low-wins":
+        meaning = "high-wins"
+        if "rank" in column or self.meaning in SCORE_MEANINGS:
+            meaning = self.given_meaning(SCORE_MEANINGS, number, shown, values)
+        if meaning == "low-wins":
             return Ranking(scored_values, [-score for score in scores], f"{shown}, of which the lowest wins")
         return Ranking(scored_values, scores, f"{shown}, of which the highest wins")

@@ -21,6 +21,7 @@ HEAD_KEY = ADAPTER_PREFIX + "score.weight"
 # An extra target for a multimodal model's LoRA on lm_head. The model's text-only class has an lm_head too, and would
 # silently load only the LoRA on lm_head. With this target, loading on the text-only class fails instead.
 TEXT_CLASS_GUARD = "model.layers"
+STARTS_KEEPING_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # values of PEFT's `init_lora_weights`
 SCORE_HEAD_NAMES = ("score", "scores", "classifier")
 # The parts that may differ between two Hub names for one model, as in Meta-Llama-3-8B and llama-3-8b-bnb-4bit.
 NAME_VARIANT = re.compile(r"^meta-|(-unsloth)?-bnb-4bit$")
@@ -113,7 +114,7 @@ def read_any_adapter(path: str, flag: str, options: ModelOptions) -> Adapter:
         weights = peft.load_peft_weights(str(file.parent), device="cpu")
     if config.peft_type != peft.PeftType.LORA or config.bias != "none":
         raise UserError(f"{name}: only a LoRA with bias='none' leaves the base intact. Merge it into a new --base.")
-    if not isinstance(config.init_lora_weights, bool) and config.init_lora_weights not in ("gaussian", "eva"):
+    if config.init_lora_weights not in STARTS_KEEPING_THE_BASE:
         raise UserError(f"{name}: its {config.init_lora_weights} start changes the base. Merge it into a new --base.")
     if config.alora_invocation_tokens:
         raise UserError(f"{name}: an activated LoRA applies to some tokens only, which a packed row can't honour.")
@@ -183,7 +184,7 @@ def named_for(model: Any, adapter: Adapter) -> Adapter:
     paths = [path for path, _ in model.named_modules(remove_duplicate=False)]
     # Each module is listed under its class-neutral path and under its exact path. On a clash, the exact path wins.
     in_model = {class_neutral(path): path for path in paths} | {path: path for path in paths}
-    idle = idle_prefixes(adapter)
+    zero_loras = zero_lora_prefixes(adapter)
     weights = {}
     targets = set()
     for key, weight in adapter.weights.items():
@@ -191,9 +192,9 @@ def named_for(model: Any, adapter: Adapter) -> Adapter:
         saved_path, suffix = MODULE_END.split(key.removeprefix(ADAPTER_PREFIX), maxsplit=1)
         new_path = in_model.get(saved_path) or in_model.get(class_neutral(saved_path))
         if not new_path:
-            if key.startswith(idle):  # a LoRA whose B is zero changes nothing, so it can be dropped
+            if key.startswith(zero_loras):  # a LoRA whose B is zero changes nothing, so it can be dropped
                 continue
-            new_path = saved_path
+            new_path = saved_path  # so that loading refuses the weight for having no place
         weights[ADAPTER_PREFIX + new_path + suffix] = weight
         if ".lora_" in suffix:
             targets.add(new_path)
@@ -203,7 +204,7 @@ def named_for(model: Any, adapter: Adapter) -> Adapter:
     return Adapter(retargeted_config(adapter.config, targets), weights, adapter.source)
 
 
-def idle_prefixes(adapter: Adapter) -> tuple[str, ...]:
+def zero_lora_prefixes(adapter: Adapter) -> tuple[str, ...]:
     """Returns the key prefixes of LoRAs whose B is still zero, such as a vision tower's after training on text."""
     zero_keys = [key for key, weight in adapter.weights.items() if "lora_B" in key and not weight.any()]
     return tuple(key.partition("lora_B")[0] for key in zero_keys)

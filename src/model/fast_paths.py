@@ -19,7 +19,7 @@ from src.model.checks import Mismatch, failure_of, passes_check
 from src.model.kernels import check_fla, check_flash
 from src.model.network import ForwardPath, Network
 from src.model.packing import packed_attention
-from src.model.projections import JoinedLoras, computed_together, find_siblings
+from src.model.projections import JoinedLoras, find_siblings
 from src.model.rotary import joint_rotation
 from src.model.row import AttentionLayer, Kernels, Row
 from src.options import ModelOptions
@@ -83,8 +83,8 @@ def check_packing(network: Network) -> None:
 
 def choose_path(network: Network) -> None:
     """Sets `network.path` to the first correct path among a packed row, padded rows and the model's own forward."""
-    failure = failure_of(lambda: check_packing(network))
-    if not failure:
+    packing_failure = failure_of(lambda: check_packing(network))
+    if not packing_failure:
         network.path = ForwardPath.PACKED
         return
     kind = network.config.model_type
@@ -92,11 +92,12 @@ def choose_path(network: Network) -> None:
     if network.has_head and sees_ahead(network):
         # `network.checking` puts "this kit can't train ... models" before this message.
         raise ValueError("their tokens see the ones that follow. Pass a causal language model.")
-    if failure_of(lambda: check_pass(network)):  # tries padded rows, the path with which a network starts
+    network.path = ForwardPath.ROWS
+    if failure_of(lambda: check_pass(network)):
         network.path = ForwardPath.OWN
         if network.sharded:
             raise UserError(f"--shard needs equal passes in all processes, which {kind} prevents.")
-    say(f"Running one sequence a row, which is slower, since {kind} can't be packed: {failure}")
+    say(f"Running one sequence a row, which is slower, since {kind} can't be packed: {packing_failure}")
 
 
 def sees_ahead(network: Network) -> bool:
@@ -121,9 +122,10 @@ def choose_kernels(network: Network) -> None:
 
 
 def join_operators(network: Network) -> None:
-    """Computes siblings (linear layers that share an input) together, and rotates queries and keys together.
+    """Joins the LoRAs of siblings (linear layers that share an input), and rotates queries and keys together.
 
-    Both changes save operators. They are undone if the probe's results change.
+    Both changes save operators. They are undone if the probe's results change. `network.siblings` is kept for
+    decoding, which joins the siblings' base weights too.
     """
     network.siblings = find_siblings(network.layers, lambda: network.hidden_states(network.probe[:1]))
     patches = [joint_rotation(network.layers)]
@@ -132,7 +134,7 @@ def join_operators(network: Network) -> None:
     if not network.sharded and not network.adapters.dropout:
         with_loras = (list(filter(is_plain_lora, siblings)) for siblings in network.siblings)
         network.joined = [JoinedLoras(siblings, network.dtype) for siblings in with_loras if siblings]
-        patches += [computed_together(joined.siblings, joined, joined.waiting) for joined in network.joined]
+        patches += [joined.patch() for joined in network.joined]
     if not try_patches(network, "joined projections and rotations", patches):
         network.siblings = []
         network.joined = []

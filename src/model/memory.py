@@ -130,6 +130,7 @@ class MemoryPlan:
         `saturating` is the number of tokens beyond which a longer pass is no faster.
         """
         # Past `rope_switch` tokens longrope changes its frequencies, so long and short sequences need separate passes.
+        # Sharded processes can't have those, since each must make the same number of passes.
         if network.sharded and network.tokens([longest]) > network.rope_switch:
             raise UserError(
                 f"--shard needs equal passes, which this model has only up to {network.rope_switch} tokens."
@@ -159,7 +160,10 @@ class MemoryPlan:
     def restore(self, state: list[tuple[int, int]]) -> None:
         """Restores the `state` of a resumed run, so that its passes, and hence its rounding, stay the same."""
         budgets, counts = zip(*state, strict=True)
-        self.budget = self.options.micro_batch_tokens or budgets[0]
+        saved_budget = self.options.micro_batch_tokens or budgets[0]
+        if saved_budget < self.budget:  # memory was short then, so the budget was also the limit
+            self.limit = saved_budget
+        self.budget = saved_budget
         if self.options.gradient_checkpointing == "auto":
             for network, count in zip(list(self.checkpointed), counts, strict=True):
                 self.checkpoint_layers(network, count)

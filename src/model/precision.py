@@ -11,7 +11,8 @@ from src.devices import free_memory, gather
 from src.model.loading import devices_of
 from src.sequences import Tokens
 
-HARMFUL_NATS = 0.2  # a token. Models that train well in bf16 lose up to 0.03, and the small Pythias 0.5 to 1.6
+# The extra loss per token that counts as harm. Most models get up to 0.03 in bf16, and the small Pythias 0.5 to 1.6.
+HARMFUL_NATS = 0.2
 FLOAT32_SHARE = 0.25  # of free memory. The check is skipped if float32 would grow the weights by more
 
 

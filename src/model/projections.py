@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from src.model.adapters import factor_of, is_plain_lora
-from src.patches import forward_replaced
+from src.patches import Patch, forward_replaced
 
 Outputs = Callable[[Tensor], Sequence[Tensor]]  # from an input, [tokens, width], to each sibling's output
 Waiting = dict[int, tuple[Tensor, Tensor]]  # a sibling's place -> (the input, the output that is not yet fetched)
@@ -207,6 +207,10 @@ class JoinedLoras:
         self.loras = {name: StackedLora(siblings, name, dtype) for name in names}
         self.selected: list[StackedLora] = []
         self.waiting: Waiting = {}
+
+    def patch(self) -> Patch:
+        """Routes the siblings' calls to this object, for the time of a `with` block."""
+        return computed_together(self.siblings, self, self.waiting)
 
     def select(self, adapters: Sequence[str]) -> list[StackedLora]:
         """Selects the `adapters`, skipping any that no sibling has. Returns the selection, for `refresh_copies`."""

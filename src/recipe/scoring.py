@@ -38,7 +38,7 @@ class Scorer(Protocol):
     def put(self, rows: Tensor) -> Tensor:
         """Moves a table from the host to the device, perhaps padded with rows of zeros."""
 
-    def figures(self) -> dict[str, float]:
+    def device_metrics(self) -> dict[str, float]:
         """Returns further metrics of the device, for a step's log."""
 
 
@@ -62,7 +62,7 @@ class PackedScorer:
     def put(self, rows: Tensor) -> Tensor:
         return rows.to(self.network.device, non_blocking=True)
 
-    def figures(self) -> dict[str, float]:
+    def device_metrics(self) -> dict[str, float]:
         return {}
 
 

@@ -80,7 +80,8 @@ class Toolbox:
         self.schemas: list[dict[str, Any]] = []
         for specification in self.options.tools:
             function = Definition.find("--tools", specification, options)
-            self.functions[self.describe(function.callable, function.label)] = function
+            name = self.add_schema(function.callable, function.label)
+            self.functions[name] = function
 
         self.environment: Definition | None = None
         self.idle: list[Instance] = []  # as in TRL, an instance is made once and reset often
@@ -98,7 +99,7 @@ class Toolbox:
             options.loaded[Toolbox] = Toolbox(options)
         return options.loaded[Toolbox]
 
-    def describe(self, tool: Callable[..., Any], label: str) -> str:
+    def add_schema(self, tool: Callable[..., Any], label: str) -> str:
         """Adds the tool's schema to `schemas`, and returns the tool's name."""
         with blame(label, "A tool needs type hints, and a docstring with an `Args:` section."):
             schema = transformers.utils.get_json_schema(tool)
@@ -114,7 +115,7 @@ class Toolbox:
         if not instance.has("reset"):
             raise UserError(f"{label} needs a method reset(self, **record), which begins an episode.")
         for method in instance.tools().values():
-            self.describe(method, label)
+            self.add_schema(method, label)
         if instance.has("get_reward"):
             self.reward_name = type(instance.object).__name__
         self.idle.append(instance)

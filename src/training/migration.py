@@ -57,10 +57,11 @@ def former_defaults(options: Options) -> Settings:
         return {"--lr": 5e-6, "--eval-fraction": 0.05, "--quantize": "nf4"}
     if options.recipe == "dpo-tpu":
         return {"--lr": 5e-5}
+    # The other recipes of 0.2.0 were the two kinds of PPO.
     config = Source.find(options.model.base, "--base", options.model).config
     rate = 3e-6 if options.model.full_finetune else 0.25 / config.hidden_size
-    room = context_length(config) - options.values()["max_new_tokens"]
-    return {"--lr": rate, "--eval-fraction": 0.05, "--max-prompt-length": room, "--reward-baseline": 0.0}
+    prompt_length = context_length(config) - options.values()["max_new_tokens"]
+    return {"--lr": rate, "--eval-fraction": 0.05, "--max-prompt-length": prompt_length, "--reward-baseline": 0.0}
 
 
 def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:

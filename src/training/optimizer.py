@@ -163,6 +163,7 @@ class Optimizer:
         total = torch.tensor(norm).to(self.memory.first.device, non_blocking=True)
         nn.utils.clip_grads_with_norm_(self.parameters.values(), self.options.max_grad_norm, total)
         # In fp16, the loss scale may overflow the gradients. The scaler then skips the update and lowers the scale.
+        # A scale of 1, as in every other dtype, cannot be the cause.
         may_be_overflow = self.scaler.get_scale() > 1
         has_bad_gradients = not math.isfinite(norm) and not may_be_overflow
         if not math.isfinite(loss) or has_bad_gradients:

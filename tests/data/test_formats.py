@@ -267,6 +267,14 @@ def test_no_flag_is_ignored_in_silence(base, sft, capsys):
     )
 
 
+def test_a_winners_number_is_read_against_the_files_longest_list():
+    lists = [(["A", "B"], 1), (["B", "C", "D", "A"], 4), (["B", "C", "A"], 3), (["B", "A"], 2)]
+    records = [
+        {"prompt": f"Q{index}", "responses": answers, "winner": winner} for index, (answers, winner) in enumerate(lists)
+    ]
+    assert [chosen[0] for _, chosen, _ in read(records)] == ["A"] * 4
+
+
 def test_a_scale_or_a_models_name_is_never_taken_for_a_side():
     with pytest.raises(common.UserError, match="goes from 1 to 7, which is a scale"):
         read([sides(1, preference=grade) for grade in (1, 2, 7)], labels="from-1")

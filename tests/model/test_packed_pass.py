@@ -183,6 +183,21 @@ def test_a_window_that_the_attention_is_not_told_about_prevents_packing():
     assert network_of(base, tiny.save_adapter(base, "lora")).path == "rows"
 
 
+def test_a_plan_that_memory_has_shortened_makes_the_same_passes_after_a_resume(base, sft):
+    network = network_of(base, sft)
+    shortened, resumed = plan(network), plan(network)
+    shortened.limit = shortened.budget = 300
+    resumed.restore(shortened.state())
+    prompt, answers = network.random_example(10, 200, 200)
+    examples = [common.Example(prompt, (answer,)) for answer in answers]
+    assert [indices for indices, _ in resumed.sequence_batches(network, examples)] == [[0], [1]]
+
+
+def test_an_adapter_with_an_orthogonal_start_gives_pefts_results(base):
+    adapter = tiny.save_adapter(base, "lora", init_lora_weights="orthogonal", target_modules=["q_proj"])
+    compare(network_of(base, adapter), base, adapter, 1e-4)
+
+
 def test_checkpointing_starts_only_when_memory_asks_for_it(base, sft, monkeypatch):
     counts = []
     for spare in (2**30, 2**20):

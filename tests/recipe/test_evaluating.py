@@ -159,3 +159,12 @@ def test_what_a_reward_logs_reaches_the_metrics_and_the_rollouts(base, pairs):
     (line,) = tiny.train(train_grpo, reward_function="mine.py:f", **options)
     assert (line["parsed"], line["eval_parsed"], line["logged_step"], line["step"]) == (0.5, 0.5, 9, 1)
     assert [each["extra"] for each in lines_of("out/rollouts.jsonl")] == [{"place": place} for place in range(8)]
+
+
+def test_lone_answers_are_never_counted_as_lost_comparisons(base, sft, capsys):
+    records = [{"prompt": f"a {word}", "completion": word, "label": word != "c"} for word in ("b", "c", "d")]
+    options = {"base": base, "data": tiny.write_jsonl("lone.jsonl", records), "loss": "kto", "show_samples": 0}
+    metrics = evaluate(train_dpo, adapter=sft, **options).metrics
+    assert "eval_accuracy" in metrics
+    assert "eval_likelihood_accuracy" not in metrics
+    assert "Pass --adapter" in tiny.refusal(train_dpo, capsys, eval_only=True, **options)
