@@ -83,6 +83,8 @@ TASKS = {
         f"--base openai-community/gpt2 --data {EXAMPLES}/prompts.jsonl --eval-fraction 0.25 --max-new-tokens 16 "
         f"--reward-function {THIS_FILE}:asks",
     ),
+    "calendar": Task("dpo", "--base HuggingFaceTB/SmolLM2-360M --data date-pairs.jsonl --eval-fraction 0.3"),
+    "manners": Task("dpo", "--base EleutherAI/pythia-160m --data few-pairs.jsonl --eval-data few-pairs-held.jsonl"),
 }
 
 GOODS = ["pencils", "mugs", "candles", "scarves", "lamps", "towels", "plates", "socks", "clocks", "vases", "kites"]
@@ -143,6 +145,14 @@ def dates(generator: random.Random) -> Iterable[dict[str, str]]:
         yield {"prompt": f"The letter is dated {day:%B} {day.day}, {day.year}. Filed under", "completion": f" {day}"}
 
 
+def date_pairs(generator: random.Random) -> Iterable[dict[str, str]]:
+    """Dates in ISO form, each against a date up to 60 days away."""
+    for record in list(dates(generator))[:140]:
+        days_off = generator.choice([-1, 1]) * generator.randint(1, 60)
+        wrong = datetime.date.fromisoformat(record["completion"].strip()) + datetime.timedelta(days_off)
+        yield {"prompt": record["prompt"], "chosen": record["completion"], "rejected": f" {wrong}"}
+
+
 def repeated_questions(generator: random.Random) -> Iterable[dict[str, str]]:
     """Each question three times over, with an answer that can only be learned by heart."""
     for country in COUNTRIES:
@@ -177,6 +187,7 @@ def write_data(folder: Path, politeness: Path, turns: Path, openings: Path) -> N
         "repeats": list(repeated_questions(generator)),
         "order-pairs": list(order_pairs(requests, generator)),
         "dates": list(dates(generator)),
+        "date-pairs": list(date_pairs(generator)),
         "questions": [{"prompt": f"What is the capital of {country}?"} for country in COUNTRIES],
     }
     for name, records in files.items():
