@@ -2665,16 +2665,16 @@ class Chat:
         Other added tokens, such as a user's own <answer>, are never escaped. So in a message they keep their ids, as
         they do in a server. `exchange` is a rendered question and answer.
         """
-        written = str(self.tokenizer.chat_template) + exchange
+        source_and_trials = str(self.tokenizer.chat_template) + exchange
         if self.templated:  # some templates build their role tokens from parts
             every_role = [message("system", "?"), ASKING, CALLING, RESULT]
             with contextlib.suppress(Unusable):
-                written += self.apply(every_role, [TRIAL_TOOL], open_answer=True)
+                source_and_trials += self.apply(every_role, [TRIAL_TOOL], open_answer=True)
         named = {self.tokenizer.bos_token, self.tokenizer.eos_token, self.tokenizer.pad_token, self.tokenizer.unk_token}
         controls = {}
         for index, token in self.added.items():
-            # A token that isn't marked as special must appear in `exchange` itself.
-            searched_text = written if token.special else exchange
+            # A token that isn't marked as special may be ordinary content, so it must appear in `exchange` itself.
+            searched_text = source_and_trials if token.special else exchange
             is_structure = token.content in named or token.content in searched_text
             can_be_escaped = len(token.content.strip()) > 1  # ESCAPE goes between two of its characters
             if is_structure and can_be_escaped and not CONTENT_TAGS.search(token.content):
@@ -2699,15 +2699,18 @@ class Chat:
                 f"The chat template has no place for {' or '.join(lacking)}. It is extended, and saved with the result."
             )
 
+    def has_own_opening(self, text: str) -> bool:
+        """Whether the text begins with one of this chat template's tags."""
+        text = text[:OPENING_CHARACTERS].lstrip()
+        # `openings` come from a prompt without a system message, so they may lack the template's own system tag.
+        has_system_tag = self.templated and "<|system|>" in str(self.tokenizer.chat_template)
+        return text.startswith(self.openings) or (has_system_tag and text.startswith("<|system|>"))
+
     def is_rendered(self, text: str) -> bool:
         """Whether the text has already been through this chat template. Text from another template is refused."""
-        text = text[:OPENING_CHARACTERS].lstrip()
-        if text.startswith(self.openings):
+        if self.has_own_opening(text):
             return True
-        if self.templated and KNOWN_OPENING.match(text):
-            # `openings` come from a prompt without a system message, so they may lack the template's own system tag.
-            if text.startswith("<|system|>") and "<|system|>" in str(self.tokenizer.chat_template):
-                return True
+        if self.templated and KNOWN_OPENING.match(text[:OPENING_CHARACTERS].lstrip()):
             raise Unusable("text rendered with another model's template (--raw takes it as it is)")
         return False
 
@@ -2784,13 +2787,13 @@ class Chat:
     def encode(self, texts: list[str], **options: Any) -> list[list[int]]:
         """Tokenizes the texts, by default without adding special tokens. Escaped control tokens become plain text."""
         backend = None if options else getattr(self.tokenizer, "backend_tokenizer", None)
-        options = {"add_special_tokens": False, "return_attention_mask": False} | options
-        if backend:  # called directly, the backend doesn't compute offsets
+        settings = {"add_special_tokens": False, "return_attention_mask": False} | options
+        if backend:  # the Rust tokenizer is faster when called directly, since it then skips the offsets
             backend.no_truncation()
             backend.no_padding()
             encoded = [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
         elif texts:
-            encoded = self.tokenizer(texts, **options)["input_ids"]
+            encoded = self.tokenizer(texts, **settings)["input_ids"]
         else:
             encoded = []
         for index, text in enumerate(texts):
@@ -2854,7 +2857,11 @@ class Chat:
         return content if self.is_plain(conversation.prompt) else without_gap(content)
 
     def answer_text(self, conversation: Conversation, prompt_text: str, answer: Message) -> str:
-        """Renders the text that follows `prompt_text` for this answer, with exactly one end of turn."""
+        """Renders the text that follows `prompt_text` for this answer, with exactly one end of turn.
+
+        After a plain prompt the answer is appended. Otherwise its text is cut from the rendered conversation or, if the
+        template then changes the prompt or loses the thought, built by `generated_text`.
+        """
         content = self.bare_content(conversation, answer)
         thought = answer.get("reasoning_content")
         with_thought = content
@@ -2866,7 +2873,8 @@ class Chat:
             whole = self.render(conversation, answer | {"content": content})
             text = whole[len(prompt_text) :]
             rewrites_prompt = not whole.startswith(prompt_text)
-            if rewrites_prompt or self.loses_thought(self.escape(content), self.escape(thought), text):
+            loses_thought = self.loses_thought(self.escape(content), self.escape(thought), text)  # `text` is escaped
+            if rewrites_prompt or loses_thought:
                 text = self.generated_text(conversation, prompt_text, answer | {"content": with_thought})
         return text + self.missing_ending(text, answer)
 
@@ -2875,8 +2883,7 @@ class Chat:
         text = self.render(conversation, message("assistant", content))[len(prompt_text) :]
         if prompt_text.endswith("Assistant:") and not text[0].isspace():
             text = " " + text
-        is_rendered = prompt_text.lstrip().startswith(self.openings)
-        return text + self.end_of_turn if is_rendered else text
+        return text + self.end_of_turn if self.has_own_opening(prompt_text) else text
 
     def generated_text(self, conversation: Conversation, prompt_text: str, answer: Message) -> str:
         """Builds the answer's text as the model would generate it after `prompt_text` at inference.
@@ -5721,9 +5728,9 @@ class Source:
             status = getattr(getattr(cause, "response", None), "status_code", None)
             if status == HTTPStatus.NOT_FOUND:
                 return None
-            # The file isn't cached, or `hf_hub_download` would have returned it. So a result from the cache can only
-            # be the cache's note that the commit lacks this file.
-            if huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.commit):
+            # The cache also records which files a commit lacks. A cached file would have been returned above.
+            is_known_missing = huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.commit)
+            if is_known_missing:
                 return None
             is_unreachable = status is None and isinstance(error, hub_errors.LocalEntryNotFoundError)
             if is_unreachable:
@@ -7596,12 +7603,12 @@ class StackedLora:
     def __init__(self, siblings: Sequence[Any], name: str, dtype: torch.dtype) -> None:
         # Some siblings may lack this adapter.
         self.places = [place for place, sibling in enumerate(siblings) if name in sibling.lora_A]
-        self.factors = [factor_of(siblings[place], name) for place in self.places]
+        self.factors = [factor_of(siblings[place], name) for place in self.places]  # each has an A, a B and a scale
         self.weights = [factor.lora_a for factor in self.factors] + [factor.lora_b for factor in self.factors]
         self.trains = self.weights[0].requires_grad
         self.ranks = [len(factor.lora_a) for factor in self.factors]
         self.lora_a = torch.cat([factor.lora_a for factor in self.factors]).to(dtype)  # [all ranks, inputs]
-        self.lora_as = self.lora_a.split(self.ranks)
+        self.views_of_a = self.lora_a.split(self.ranks)
         self.lora_bs = [(factor.scale * factor.lora_b).to(dtype) for factor in self.factors]
         # All weights' gradients are computed into this one tensor, so that one operator casts them to fp32.
         self.sizes = [weight.numel() for weight in self.weights]
@@ -7641,7 +7648,7 @@ def refresh_copies(loras: Sequence[StackedLora]) -> None:
     if not factors:
         return
     scaled = torch._foreach_mul([factor.lora_b for factor in factors], [factor.scale for factor in factors])
-    torch._foreach_copy_([copy for lora in loras for copy in lora.lora_as], [factor.lora_a for factor in factors])
+    torch._foreach_copy_([copy for lora in loras for copy in lora.views_of_a], [factor.lora_a for factor in factors])
     torch._foreach_copy_([copy for lora in loras for copy in lora.lora_bs], scaled)
 
 
@@ -9901,11 +9908,12 @@ NOT_COPIED = (
 
 def check_mergeable(start: Start) -> None:
     """Refuses --merge if the run's base or starting adapter can't be merged."""
-    stored = quantization_method(start.base.config)
+    method = quantization_method(start.base.config)
     adapter = start.adapter
     on_experts = adapter is not None and adapter.is_on_experts
-    if stored and (stored != "mxfp4" or on_experts):  # MXFP4 covers only the experts
-        raise UserError(f"--merge needs an unquantized --base: merging into {stored} weights rounds an adapter away.")
+    avoids_quantized_weights = method == "mxfp4" and not on_experts  # MXFP4 quantizes only the experts
+    if method and not avoids_quantized_weights:
+        raise UserError(f"--merge needs an unquantized --base: merging into {method} weights rounds an adapter away.")
     if adapter and adapter.config.layer_replication:
         raise UserError(
             f"{adapter.source} adds layers, which --merge has no place for. Merge it into a new --base first."
@@ -9962,10 +9970,10 @@ def replace_tokenizer(folder: Path, chat: Chat) -> None:
     # llama.cpp takes its stop token from the tokenizer, so the end of turn becomes the EOS. A template that uses
     # `eos_token` keeps the present EOS, since a new EOS would change the rendered text.
     if chat.templated and "eos_token" not in str(tokenizer.chat_template):
-        # `chat.endings` are the tokens that can end an answer. Each occurs in this string, and the earliest wins.
-        # So the EOS becomes the first such token in `end_of_turn`, a text like "<|im_end|>\n", or else stays as it is.
-        by_preference = f"{chat.end_of_turn}{tokenizer.eos_token}{chat.end_of_call}"
-        tokenizer.eos_token = min(chat.endings, key=by_preference.index)
+        # `chat.endings` are the tokens that can end an answer. `end_of_turn` is a text such as "<|im_end|>\n".
+        in_end_of_turn = [token for token in chat.endings if token in chat.end_of_turn]
+        if in_end_of_turn:
+            tokenizer.eos_token = min(in_end_of_turn, key=chat.end_of_turn.index)  # the earliest
     tokenizer.save_pretrained(folder)
 
 
@@ -11925,7 +11933,7 @@ class GraphRunner:
         if self.enabled:
             self.graph, self.output = record_graph(unpack_and_step)
         else:
-            say("Going on without CUDA graphs: a step waits for the host, as experts do on most GPUs. That is slower.")
+            say("Going on without CUDA graphs, which is slower: a step waits for the GPU, as MoE layers often do.")
         return output
 
 

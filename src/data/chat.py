@@ -113,16 +113,16 @@ class Chat:
         Other added tokens, such as a user's own <answer>, are never escaped. So in a message they keep their ids, as
         they do in a server. `exchange` is a rendered question and answer.
         """
-        written = str(self.tokenizer.chat_template) + exchange
+        source_and_trials = str(self.tokenizer.chat_template) + exchange
         if self.templated:  # some templates build their role tokens from parts
             every_role = [message("system", "?"), ASKING, CALLING, RESULT]
             with contextlib.suppress(Unusable):
-                written += self.apply(every_role, [TRIAL_TOOL], open_answer=True)
+                source_and_trials += self.apply(every_role, [TRIAL_TOOL], open_answer=True)
         named = {self.tokenizer.bos_token, self.tokenizer.eos_token, self.tokenizer.pad_token, self.tokenizer.unk_token}
         controls = {}
         for index, token in self.added.items():
-            # A token that isn't marked as special must appear in `exchange` itself.
-            searched_text = written if token.special else exchange
+            # A token that isn't marked as special may be ordinary content, so it must appear in `exchange` itself.
+            searched_text = source_and_trials if token.special else exchange
             is_structure = token.content in named or token.content in searched_text
             can_be_escaped = len(token.content.strip()) > 1  # ESCAPE goes between two of its characters
             if is_structure and can_be_escaped and not CONTENT_TAGS.search(token.content):
@@ -147,15 +147,18 @@ class Chat:
                 f"The chat template has no place for {' or '.join(lacking)}. It is extended, and saved with the result."
             )
 
+    def has_own_opening(self, text: str) -> bool:
+        """Whether the text begins with one of this chat template's tags."""
+        text = text[:OPENING_CHARACTERS].lstrip()
+        # `openings` come from a prompt without a system message, so they may lack the template's own system tag.
+        has_system_tag = self.templated and "<|system|>" in str(self.tokenizer.chat_template)
+        return text.startswith(self.openings) or (has_system_tag and text.startswith("<|system|>"))
+
     def is_rendered(self, text: str) -> bool:
         """Whether the text has already been through this chat template. Text from another template is refused."""
-        text = text[:OPENING_CHARACTERS].lstrip()
-        if text.startswith(self.openings):
+        if self.has_own_opening(text):
             return True
-        if self.templated and KNOWN_OPENING.match(text):
-            # `openings` come from a prompt without a system message, so they may lack the template's own system tag.
-            if text.startswith("<|system|>") and "<|system|>" in str(self.tokenizer.chat_template):
-                return True
+        if self.templated and KNOWN_OPENING.match(text[:OPENING_CHARACTERS].lstrip()):
             raise Unusable("text rendered with another model's template (--raw takes it as it is)")
         return False
 
@@ -232,13 +235,13 @@ class Chat:
     def encode(self, texts: list[str], **options: Any) -> list[list[int]]:
         """Tokenizes the texts, by default without adding special tokens. Escaped control tokens become plain text."""
         backend = None if options else getattr(self.tokenizer, "backend_tokenizer", None)
-        options = {"add_special_tokens": False, "return_attention_mask": False} | options
-        if backend:  # called directly, the backend doesn't compute offsets
+        settings = {"add_special_tokens": False, "return_attention_mask": False} | options
+        if backend:  # the Rust tokenizer is faster when called directly, since it then skips the offsets
             backend.no_truncation()
             backend.no_padding()
             encoded = [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
         elif texts:
-            encoded = self.tokenizer(texts, **options)["input_ids"]
+            encoded = self.tokenizer(texts, **settings)["input_ids"]
         else:
             encoded = []
         for index, text in enumerate(texts):
@@ -302,7 +305,11 @@ class Chat:
         return content if self.is_plain(conversation.prompt) else without_gap(content)
 
     def answer_text(self, conversation: Conversation, prompt_text: str, answer: Message) -> str:
-        """Renders the text that follows `prompt_text` for this answer, with exactly one end of turn."""
+        """Renders the text that follows `prompt_text` for this answer, with exactly one end of turn.
+
+        After a plain prompt the answer is appended. Otherwise its text is cut from the rendered conversation or, if the
+        template then changes the prompt or loses the thought, built by `generated_text`.
+        """
         content = self.bare_content(conversation, answer)
         thought = answer.get("reasoning_content")
         with_thought = content
@@ -314,7 +321,8 @@ class Chat:
             whole = self.render(conversation, answer | {"content": content})
             text = whole[len(prompt_text) :]
             rewrites_prompt = not whole.startswith(prompt_text)
-            if rewrites_prompt or self.loses_thought(self.escape(content), self.escape(thought), text):
+            loses_thought = self.loses_thought(self.escape(content), self.escape(thought), text)  # `text` is escaped
+            if rewrites_prompt or loses_thought:
                 text = self.generated_text(conversation, prompt_text, answer | {"content": with_thought})
         return text + self.missing_ending(text, answer)
 
@@ -323,8 +331,7 @@ class Chat:
         text = self.render(conversation, message("assistant", content))[len(prompt_text) :]
         if prompt_text.endswith("Assistant:") and not text[0].isspace():
             text = " " + text
-        is_rendered = prompt_text.lstrip().startswith(self.openings)
-        return text + self.end_of_turn if is_rendered else text
+        return text + self.end_of_turn if self.has_own_opening(prompt_text) else text
 
     def generated_text(self, conversation: Conversation, prompt_text: str, answer: Message) -> str:
         """Builds the answer's text as the model would generate it after `prompt_text` at inference.

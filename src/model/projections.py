@@ -100,12 +100,12 @@ class StackedLora:
     def __init__(self, siblings: Sequence[Any], name: str, dtype: torch.dtype) -> None:
         # Some siblings may lack this adapter.
         self.places = [place for place, sibling in enumerate(siblings) if name in sibling.lora_A]
-        self.factors = [factor_of(siblings[place], name) for place in self.places]
+        self.factors = [factor_of(siblings[place], name) for place in self.places]  # each has an A, a B and a scale
         self.weights = [factor.lora_a for factor in self.factors] + [factor.lora_b for factor in self.factors]
         self.trains = self.weights[0].requires_grad
         self.ranks = [len(factor.lora_a) for factor in self.factors]
         self.lora_a = torch.cat([factor.lora_a for factor in self.factors]).to(dtype)  # [all ranks, inputs]
-        self.lora_as = self.lora_a.split(self.ranks)
+        self.views_of_a = self.lora_a.split(self.ranks)
         self.lora_bs = [(factor.scale * factor.lora_b).to(dtype) for factor in self.factors]
         # All weights' gradients are computed into this one tensor, so that one operator casts them to fp32.
         self.sizes = [weight.numel() for weight in self.weights]
@@ -145,7 +145,7 @@ def refresh_copies(loras: Sequence[StackedLora]) -> None:
     if not factors:
         return
     scaled = torch._foreach_mul([factor.lora_b for factor in factors], [factor.scale for factor in factors])
-    torch._foreach_copy_([copy for lora in loras for copy in lora.lora_as], [factor.lora_a for factor in factors])
+    torch._foreach_copy_([copy for lora in loras for copy in lora.views_of_a], [factor.lora_a for factor in factors])
     torch._foreach_copy_([copy for lora in loras for copy in lora.lora_bs], scaled)
 
 

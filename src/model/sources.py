@@ -78,9 +78,9 @@ class Source:
             status = getattr(getattr(cause, "response", None), "status_code", None)
             if status == HTTPStatus.NOT_FOUND:
                 return None
-            # The file isn't cached, or `hf_hub_download` would have returned it. So a result from the cache can only
-            # be the cache's note that the commit lacks this file.
-            if huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.commit):
+            # The cache also records which files a commit lacks. A cached file would have been returned above.
+            is_known_missing = huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.commit)
+            if is_known_missing:
                 return None
             is_unreachable = status is None and isinstance(error, hub_errors.LocalEntryNotFoundError)
             if is_unreachable:

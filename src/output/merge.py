@@ -39,11 +39,12 @@ NOT_COPIED = (
 
 def check_mergeable(start: Start) -> None:
     """Refuses --merge if the run's base or starting adapter can't be merged."""
-    stored = quantization_method(start.base.config)
+    method = quantization_method(start.base.config)
     adapter = start.adapter
     on_experts = adapter is not None and adapter.is_on_experts
-    if stored and (stored != "mxfp4" or on_experts):  # MXFP4 covers only the experts
-        raise UserError(f"--merge needs an unquantized --base: merging into {stored} weights rounds an adapter away.")
+    avoids_quantized_weights = method == "mxfp4" and not on_experts  # MXFP4 quantizes only the experts
+    if method and not avoids_quantized_weights:
+        raise UserError(f"--merge needs an unquantized --base: merging into {method} weights rounds an adapter away.")
     if adapter and adapter.config.layer_replication:
         raise UserError(
             f"{adapter.source} adds layers, which --merge has no place for. Merge it into a new --base first."
@@ -100,10 +101,10 @@ def replace_tokenizer(folder: Path, chat: Chat) -> None:
     # llama.cpp takes its stop token from the tokenizer, so the end of turn becomes the EOS. A template that uses
     # `eos_token` keeps the present EOS, since a new EOS would change the rendered text.
     if chat.templated and "eos_token" not in str(tokenizer.chat_template):
-        # `chat.endings` are the tokens that can end an answer. Each occurs in this string, and the earliest wins.
-        # So the EOS becomes the first such token in `end_of_turn`, a text like "<|im_end|>\n", or else stays as it is.
-        by_preference = f"{chat.end_of_turn}{tokenizer.eos_token}{chat.end_of_call}"
-        tokenizer.eos_token = min(chat.endings, key=by_preference.index)
+        # `chat.endings` are the tokens that can end an answer. `end_of_turn` is a text such as "<|im_end|>\n".
+        in_end_of_turn = [token for token in chat.endings if token in chat.end_of_turn]
+        if in_end_of_turn:
+            tokenizer.eos_token = min(in_end_of_turn, key=chat.end_of_turn.index)  # the earliest
     tokenizer.save_pretrained(folder)
 
 

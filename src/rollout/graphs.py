@@ -83,5 +83,5 @@ class GraphRunner:
         if self.enabled:
             self.graph, self.output = record_graph(unpack_and_step)
         else:
-            say("Going on without CUDA graphs: a step waits for the host, as experts do on most GPUs. That is slower.")
+            say("Going on without CUDA graphs, which is slower: a step waits for the GPU, as MoE layers often do.")
         return output

@@ -213,3 +213,11 @@ def test_glms_turns_end_with_the_token_that_opens_the_next(name):
     assert calling.endswith("</tool_call><|observation|>")
     assert answering.endswith("A<|user|>")
     assert set(tokenizer.convert_tokens_to_ids(["<|user|>", "<|observation|>"])) <= common.Chat(tokenizer).ending_ids
+
+
+@pytest.mark.parametrize("system", ["", "<|system|>\nS<|end|>\n"])
+def test_an_answer_to_a_rendered_prompt_gets_the_end_of_turn_also_after_a_system_tag(system):
+    tokenizer = with_template("phi3", "<|user|>", "<|assistant|>", "<|end|>", "<|system|>")
+    record = {"prompt": f"{system}<|user|>\nQ<|end|>\n<|assistant|>\n", "completion": "A"}
+    ((_, answer),) = taught([record], tokenizer)
+    assert answer.startswith("A<|end|>")

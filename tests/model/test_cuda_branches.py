@@ -83,7 +83,7 @@ def test_a_replayed_graph_samples_from_the_model(gpu, kind, dtype, monkeypatch, 
     assert_samples_are_the_models(*model_with_lora(kind), 70, dtype)
     waits = kind == "gpt2"  # its forward does
     printed = capsys.readouterr().out
-    assert printed.count("Going on without") == printed.count("a step waits for the host") == waits
+    assert printed.count("Going on without") == printed.count("a step waits for the GPU") == waits
     assert gpu.calls["replay"] == 0 if waits else gpu.calls["replay"] > 15
 
 
