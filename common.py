@@ -10691,7 +10691,7 @@ MOST_SHRINKING = SATURATED**2  # of the rate, from one trial to its repeat
 MOST_TRIALS = 3
 LEAST_EFFECT_SHARE = 0.5  # of a trial's reading: at least this much counts as effect, and not as noise
 OVERFLOW_NATS = 100.0  # what a prediction that is no longer finite counts as
-FIRST_GUESS_SHARE = 0.1  # of the highest rate
+FIRST_GUESS_SHARE = 0.1  # of the model's usual rate
 START_SHARE = 0.5  # of the rate that the first trial allows
 LAST_TRIAL_SHARE = 0.9  # of the updates: a later one would have too few left to act on
 QUIET_SHARE = 0.25  # an update with less than this share of the run's mean signal never raises the rate
@@ -10703,6 +10703,7 @@ class StepLimit(NamedTuple):
     nats: float  # the ceiling of an update, times the root of the run's updates
     interval: int  # updates between trials, after those at 1, 2, 4 and so on. It keeps their cost under 5%
     growth: float  # of the rate, at most, from one trial to the next
+    headroom: float = 1.0  # the highest rate, as a multiple of the model's usual rate
 
 
 def nats_between(before: Predictions, after: Predictions) -> float:
@@ -10726,15 +10727,15 @@ class RateState:
 class StepSize:
     """The peak learning rate. With a `fixed` one, nothing is measured."""
 
-    def __init__(self, fixed: float | None, highest: float, limit: StepLimit, updates: int) -> None:
-        """`fixed` is --lr, `highest` caps a measured rate, and `updates` is how many the run will make."""
+    def __init__(self, fixed: float | None, usual: float, limit: StepLimit, updates: int) -> None:
+        """`fixed` is --lr, `usual` is a high rate for this model's shape, and `updates` counts the run's updates."""
         self.is_fixed = fixed is not None
-        self.highest = highest
+        self.highest = limit.headroom * usual
         self.limit = limit
         self.planned_updates = updates
         counted_updates = min(max(updates, FEWEST_UPDATES), MOST_UPDATES)
         self.ceiling = limit.nats / math.sqrt(counted_updates)
-        self.now = RateState(peak=fixed or FIRST_GUESS_SHARE * highest)
+        self.now = RateState(peak=fixed or FIRST_GUESS_SHARE * usual)
 
     def after_update(self, signal: float, start_trials: Callable[[], Trial]) -> None:
         """Adjusts the peak rate if a trial is due.
@@ -11178,7 +11179,7 @@ class Optimizer:
 # without loading the items. The start is the model before training: the base with any --sft-adapter or --adapter.
 
 WEIGHTS_OF = "the weights of"  # begins a model's key in `Job.inputs`
-HIGHEST_RATE = 1.2  # is divided by the LoRA's gain and by sqrt(width), giving 1.6e-3 for alpha 32 and width 576
+USUAL_RATE = 1.2  # is divided by the LoRA's gain and by sqrt(width), giving 1.6e-3 for alpha 32 and width 576
 TRIAL_TEXTS = 4  # on which half precision is compared with float32
 TRIAL_TEXT_TOKENS = 33
 EVALUATION_COST = 1 / 3  # of training on as many examples
@@ -11272,8 +11273,8 @@ class Job:
         training = self.options.training
         width = self.start.base.config.hidden_size
         # The gain is how far a step moves a layer's output for each unit of the rate: a LoRA's scale times its rank.
-        highest_rate = HIGHEST_RATE / self.start.gain(self.options.model) / math.sqrt(width)
-        step_size = StepSize(training.lr, highest_rate, limit, self.steps * updates_a_step)
+        usual_rate = USUAL_RATE / self.start.gain(self.options.model) / math.sqrt(width)
+        step_size = StepSize(training.lr, usual_rate, limit, self.steps * updates_a_step)
         return Optimizer(trained, training, self.hardware, memory, step_size)
 
     def longest(self, network: Network) -> Example:
@@ -13927,7 +13928,7 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
 # Detecting that a user has edited a training script, so that the edited script won't resume the original's runs.
 
-RELEASED_SCRIPTS: list[str] = ['7b4e180dece9b0b1', '987c535754365110', 'e4298d34555904f0', '80cb539de6d2418a', '28dd8c5e6f099f67', 'bf5c91f6897fec66', 'b6f161a9aca6139f', 'f37ed27dbf7e2bd9']  # the scripts' hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['7b4e180dece9b0b1', 'a6ff94ebc1add1a7', 'e4298d34555904f0', '80cb539de6d2418a', '28dd8c5e6f099f67', 'bf5c91f6897fec66', 'b6f161a9aca6139f', 'f37ed27dbf7e2bd9']  # the scripts' hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:

@@ -60,7 +60,8 @@ RAISING_THE_CHOSEN = ("apo_zero", "kto")  # these losses reward the chosen answe
 REFERENCE_LOOKAHEAD = 16  # steps whose reference passes run together, so that their micro-batches are full
 # Without --lr, the rate is set so that an update moves log-probabilities by at most about `nats` / sqrt(updates). The
 # move is measured every `interval` updates. After each measurement, the rate may rise by the factor `growth`.
-STEP_LIMIT = StepLimit(nats=7, interval=32, growth=3)
+# `headroom` doubles the highest rate, which would otherwise hold most runs well below that many nats.
+STEP_LIMIT = StepLimit(nats=7, interval=32, growth=3, headroom=2)
 FREE_FALL = 2  # nats that a chosen answer may lose before its fall is penalized
 HOLDING_SFT_WEIGHT = 0.2  # as in Llama 3 (arXiv 2407.21783). At 1, the preferences are learned much more slowly
 DAMAGING_FALL = 10  # nats that the held-out chosen answers may lose before the fall is reported

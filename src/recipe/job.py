@@ -38,7 +38,7 @@ from src.training.optimizer import Optimizer
 from src.training.step_size import StepLimit, StepSize
 
 WEIGHTS_OF = "the weights of"  # begins a model's key in `Job.inputs`
-HIGHEST_RATE = 1.2  # is divided by the LoRA's gain and by sqrt(width), giving 1.6e-3 for alpha 32 and width 576
+USUAL_RATE = 1.2  # is divided by the LoRA's gain and by sqrt(width), giving 1.6e-3 for alpha 32 and width 576
 TRIAL_TEXTS = 4  # on which half precision is compared with float32
 TRIAL_TEXT_TOKENS = 33
 EVALUATION_COST = 1 / 3  # of training on as many examples
@@ -132,8 +132,8 @@ class Job:
         training = self.options.training
         width = self.start.base.config.hidden_size
         # The gain is how far a step moves a layer's output for each unit of the rate: a LoRA's scale times its rank.
-        highest_rate = HIGHEST_RATE / self.start.gain(self.options.model) / math.sqrt(width)
-        step_size = StepSize(training.lr, highest_rate, limit, self.steps * updates_a_step)
+        usual_rate = USUAL_RATE / self.start.gain(self.options.model) / math.sqrt(width)
+        step_size = StepSize(training.lr, usual_rate, limit, self.steps * updates_a_step)
         return Optimizer(trained, training, self.hardware, memory, step_size)
 
     def longest(self, network: Network) -> Example:

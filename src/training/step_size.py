@@ -33,7 +33,7 @@ MOST_SHRINKING = SATURATED**2  # of the rate, from one trial to its repeat
 MOST_TRIALS = 3
 LEAST_EFFECT_SHARE = 0.5  # of a trial's reading: at least this much counts as effect, and not as noise
 OVERFLOW_NATS = 100.0  # what a prediction that is no longer finite counts as
-FIRST_GUESS_SHARE = 0.1  # of the highest rate
+FIRST_GUESS_SHARE = 0.1  # of the model's usual rate
 START_SHARE = 0.5  # of the rate that the first trial allows
 LAST_TRIAL_SHARE = 0.9  # of the updates: a later one would have too few left to act on
 QUIET_SHARE = 0.25  # an update with less than this share of the run's mean signal never raises the rate
@@ -45,6 +45,7 @@ class StepLimit(NamedTuple):
     nats: float  # the ceiling of an update, times the root of the run's updates
     interval: int  # updates between trials, after those at 1, 2, 4 and so on. It keeps their cost under 5%
     growth: float  # of the rate, at most, from one trial to the next
+    headroom: float = 1.0  # the highest rate, as a multiple of the model's usual rate
 
 
 def nats_between(before: Predictions, after: Predictions) -> float:
@@ -68,15 +69,15 @@ class RateState:
 class StepSize:
     """The peak learning rate. With a `fixed` one, nothing is measured."""
 
-    def __init__(self, fixed: float | None, highest: float, limit: StepLimit, updates: int) -> None:
-        """`fixed` is --lr, `highest` caps a measured rate, and `updates` is how many the run will make."""
+    def __init__(self, fixed: float | None, usual: float, limit: StepLimit, updates: int) -> None:
+        """`fixed` is --lr, `usual` is a high rate for this model's shape, and `updates` counts the run's updates."""
         self.is_fixed = fixed is not None
-        self.highest = highest
+        self.highest = limit.headroom * usual
         self.limit = limit
         self.planned_updates = updates
         counted_updates = min(max(updates, FEWEST_UPDATES), MOST_UPDATES)
         self.ceiling = limit.nats / math.sqrt(counted_updates)
-        self.now = RateState(peak=fixed or FIRST_GUESS_SHARE * highest)
+        self.now = RateState(peak=fixed or FIRST_GUESS_SHARE * usual)
 
     def after_update(self, signal: float, start_trials: Callable[[], Trial]) -> None:
         """Adjusts the peak rate if a trial is due.

@@ -21,9 +21,9 @@ REWARDS = f"{tiny.ROOT}/tests/helpers/rewards.py"
 LIMIT = common.StepLimit(nats=2, interval=4, growth=2)  # over 100 updates, a ceiling of 0.2
 
 
-def peaks(slopes, signals=None, noise=0.0, highest=1.0):
+def peaks(slopes, signals=None, noise=0.0, usual=1.0, headroom=1):
     """The peak rate after each update, on a model that a rate moves by `slope` nats a unit."""
-    size, found = common.StepSize(None, highest, LIMIT, 100), []
+    size, found = common.StepSize(None, usual, LIMIT._replace(headroom=headroom), 100), []
     for slope, signal in zip(slopes, signals or [1] * len(slopes), strict=True):
         size.after_update(signal, lambda slope=slope: lambda rate: math.hypot(slope * rate, noise))
         found.append(size.now.peak)
@@ -36,7 +36,8 @@ def test_the_rate_starts_low_and_settles_at_the_ceiling(slope):
 
 
 def test_the_rate_grows_slowly_and_never_above_its_highest():
-    assert peaks([10] + [0] * 7, highest=0.07) == pytest.approx([0.01, 0.02, 0.02, *[0.04] * 4, 0.07], rel=0.01)
+    assert peaks([10] + [0] * 7, usual=0.07) == pytest.approx([0.01, 0.02, 0.02, *[0.04] * 4, 0.07], rel=0.01)
+    assert peaks([10] + [0] * 15, usual=0.07, headroom=2)[-1] == pytest.approx(0.14)
 
 
 def test_an_update_with_little_or_no_signal_never_raises_the_rate_and_may_lower_it():
