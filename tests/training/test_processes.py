@@ -175,7 +175,7 @@ def load_with_unused(*inputs):
 common.load_model = load_with_unused
 """
     in_two_processes("train_dpo", with_unused_weight, base=base, data=pairs, max_steps=1, **SHARDED_FULL_FINETUNE)
-    assert torch.load("rank-0.pt")["weights"]["policy.model.layers.0.input_layernorm.weight"].tolist() == [1] * 64
+    assert torch.load("rank-0.pt")["weights"]["model.model.layers.0.input_layernorm.weight"].tolist() == [1] * 64
 
 
 def test_a_sharded_full_finetune_copies_one_layer_at_a_time_out_of_the_mapped_checkpoint(pairs):
