@@ -128,7 +128,7 @@ def join_operators(network: Network) -> None:
     decoding, which joins the siblings' base weights too.
     """
     network.siblings = find_siblings(network.layers, lambda: network.hidden_states(network.probe[:1]))
-    patches = [joint_rotation(network.layers)]
+    patches: list[Patch] = [joint_rotation(network.layers)]
     # Two things keep LoRAs from being joined. FSDP gathers a LoRA's weights only while its layer runs, and dropout
     # gives each LoRA a different input.
     if not network.sharded and not network.adapters.dropout:
