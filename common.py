@@ -374,7 +374,7 @@ class DataOptions:
         free=True,
     )
     all_pairs: bool = flag(False, "of several judged answers, compare all and not only the best and the worst")
-    system_prompt: str | None = flag(None, "system message for records that have none", free=True)
+    system_prompt: str | None = flag(None, "system message for records that have none", metavar="TEXT", free=True)
     chat_template: str | None = flag(None, "Jinja file that replaces the template", metavar="FILE", free=True)
     template_options: str | None = flag(None, 'for the chat template, as {"enable_thinking": false}', metavar="JSON")
     raw: bool = flag(False, "use the text as it is, without a chat template")
@@ -387,6 +387,7 @@ class DataOptions:
     tool_schemas: str | None = None  # as JSON: the tools of every prompt, which replace the records' tools
     date: str | None = None  # the day on which the run began, for a template that prints the date
     exact_prompts: bool = False  # for runs begun in version 0.3.0 or before: only equal prompts are held out together
+    bare_prompts: bool = False  # for such runs, and under an adapter: a tokenizer without a chat template gets none
 
 
 @dataclass(frozen=True)
@@ -1150,7 +1151,14 @@ class FlagParser(argparse.ArgumentParser):
             self.error(unknown_flag(unknown[0].partition("=")[0], self.actions))
         if unknown:
             self.error(f"{unknown[0]!r} belongs to no flag. Put quotes around a value that has spaces.")
-        return {name: tuple(value) if isinstance(value, list) else value for name, value in vars(found).items()}
+        return {name: self.expanded(name, value) for name, value in vars(found).items()}
+
+    def expanded(self, name: str, value: Any) -> Any:
+        """Expands a path's leading ~, which no shell has done in a config file, a notebook or `--output=~/run`."""
+        if isinstance(value, list):
+            return tuple(self.expanded(name, part) for part in value)
+        may_be_path = isinstance(value, str) and self.actions[name].metavar != "TEXT"
+        return os.path.expanduser(value) if may_be_path else value
 
 
 @dataclass(frozen=True)
@@ -1560,7 +1568,7 @@ PATH_OR_GLOB = re.compile(r"^[./~]|[*?[]")
 
 def is_hub_name(source: str) -> bool:
     """Whether the source counts as a Hub data set's name, since it neither exists here nor looks like a path."""
-    path = Path(source).expanduser()
+    path = Path(source)
     return not (path.exists() or kind_of(path) in FILE_KINDS or PATH_OR_GLOB.search(source))
 
 
@@ -1571,7 +1579,7 @@ def is_saved_dataset(path: Path) -> bool:
 
 def read_records(source: str, wanted: Selection) -> Iterator[Any]:
     """Yields the records of a Hub data set, a saved data set, a file, a folder or a glob."""
-    path = Path(source).expanduser()
+    path = Path(source)
     if is_hub_name(source) or is_saved_dataset(path):
         yield from read_dataset(source, wanted)
     elif path.is_file():
@@ -1586,7 +1594,7 @@ def read_records(source: str, wanted: Selection) -> Iterator[Any]:
 
 def source_files(source: str, wanted: Selection) -> list[Path]:
     """Lists every file that the source's records may depend on. A Hub data set gives its cache files."""
-    path = Path(source).expanduser()
+    path = Path(source)
     if is_hub_name(source):
         return [Path(file["filename"]) for file in open_dataset(source, wanted).cache_files]
     if path.is_dir():
@@ -1624,7 +1632,7 @@ def open_dataset(source: str, wanted: Selection) -> Any:
 
     if not shows_bars():
         datasets.disable_progress_bars()
-    path = Path(source).expanduser()
+    path = Path(source)
     if not path.exists():
         return datasets.load_dataset(source, wanted.config, split=wanted.split_name)
     dataset = datasets.Dataset.from_parquet(str(path)) if path.is_file() else datasets.load_from_disk(path)
@@ -5663,6 +5671,58 @@ def records_hash(items: Items) -> str:
         digest.update((separator + json.dumps(item.conversation.record, default=str)).encode())
     digest.update(b"]end")  # `hash_arrays` appends "end" to each array
     return digest.hexdigest()[:16]  # as many digits as `hash_arrays` gives
+
+
+# ---- src/data/transcript.py ------------------------------------------------------------------------------------------
+# A chat template for questions and answers, on a base that has none.
+#
+# Without a template, an answer follows its prompt directly. If both end like a sentence, a model can't tell the end of
+# the prompt from the end of the answer, and learns to stop before it has answered.
+
+# It has no special token but EOS, so a base can read it without training. Servers may give content as a list of parts.
+TRANSCRIPT = r"""{%- for message in messages %}
+    {%- set parts = [{"text": message.content}] if message.content is string else (message.content or []) %}
+    {%- if not loop.first %}{{- "\n\n" }}{%- endif %}
+    {{- (message.role | capitalize) + ": " + (parts | map(attribute="text") | join) }}
+    {%- if message.role == "assistant" %}{{- eos_token }}{%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}{{- "\n\nAssistant:" }}{%- endif %}
+"""
+BOS = "{{- bos_token }}\n"
+SENTENCE_END = re.compile(r"""[.?!。？！]["'”’]?\Z""")  # noqa: RUF001
+
+
+def runs_together(conversation: Conversation) -> bool:
+    """Whether the prompt ends like a sentence, and the answer follows without even a space."""
+    if not conversation.prompt or conversation.prompt[-1]["role"] != "user":
+        return False
+    has_gap = conversation.answers[0]["content"][:1].isspace()
+    return bool(SENTENCE_END.search(Chat.plain(conversation.prompt))) and not has_gap
+
+
+def first_conversations(options: DataOptions, chat: Chat, data_kind: DataKind) -> list[Conversation]:
+    """Reads the start of each source in silence. Any mistake in the data is reported when all of it is read."""
+    limit = min(options.max_samples or HEAD_RECORDS, HEAD_RECORDS)
+    flag = "--data" if options.data else "--eval-data"
+    with contextlib.suppress(UserError), contextlib.redirect_stdout(io.StringIO()):
+        return list(Reader(dataclasses.replace(options, max_samples=limit), flag, chat, data_kind))
+    return []
+
+
+def with_transcript_if_needed(chat: Chat, options: DataOptions, data_kind: DataKind) -> Chat:
+    """Returns the chat, with TRANSCRIPT as its template if most answers would otherwise run into their prompts."""
+    trains_on_answers = not data_kind.is_prompts and data_kind != DataKind.SCORED
+    if chat.templated or chat.raw or options.bare_prompts or not trains_on_answers:
+        return chat
+    conversations = first_conversations(options, chat, data_kind)
+    if sum(map(runs_together, conversations)) <= len(conversations) / 2:
+        return chat
+    say(
+        "The base has no chat template, and nothing in the data marks where a prompt ends. So the turns are labelled "
+        "`User:` and `Assistant:`, by a template that is saved with the result. --raw joins them as they are."
+    )
+    chat.tokenizer.chat_template = BOS + TRANSCRIPT if chat.bos else TRANSCRIPT
+    return Chat(chat.tokenizer, date=options.date)
 
 
 # ---- src/model/sources.py --------------------------------------------------------------------------------------------
@@ -10375,13 +10435,14 @@ def upgraded_settings(saved: Settings, options: Options, folder: Path) -> Settin
 
     Up to 0.3.0, run.json lacked:
     - `exact_prompts`. True keeps the train/held-out split of that time, where only identical prompts stayed together.
+    - `bare_prompts`. True keeps the tokens of that time, when a base without a chat template never got one.
     - "the edited script", the hash of a training script that the user has edited. None means unedited.
 
     Up to 0.2.0, run.json also lacked:
     - `date`, which a chat template prints as today's date. The day on which a run.json was last written stands in.
     - `defaults`, the flags that the user left unset. A flag counts as unset if it has 0.2.0's default value.
     """
-    saved = {"exact_prompts": True, "the edited script": None} | saved
+    saved = {"exact_prompts": True, "bare_prompts": True, "the edited script": None} | saved
     if "defaults" in saved:
         return saved
     written = max(path.stat().st_mtime for path in folder.rglob("run.json"))  # each checkpoint has a copy
@@ -10427,7 +10488,7 @@ def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
 # `spelled` turns a field's name into its flag, as max_steps into --max-steps. A flag is "free" if a resume may change
 # the flag. A flag's "neutral" value gives the behaviour from before the flag existed.
 
-NOTES = ("alignkit_format", "defaults", "date", "commits", "exact_prompts", *RESULT_NOTES)
+NOTES = ("alignkit_format", "defaults", "date", "commits", "exact_prompts", "bare_prompts", *RESULT_NOTES)
 DATA_INPUTS = ("the data", "the records", "the labels")  # the names of the data's hashes
 SCRIPT = "the edited script"  # the name of the script's hash
 FOLDER_DIGITS = 8  # how many digits of a hash go into a default folder's name
@@ -10457,6 +10518,7 @@ def settings_of(options: Options, inputs: Mapping[str, Any]) -> Settings:
         "date": options.data.date,
         "commits": dict(options.model.commits),
         "exact_prompts": options.data.exact_prompts,
+        "bare_prompts": options.data.bare_prompts,
     }
     return {"recipe": options.recipe, **flags, **inputs, **notes}
 
@@ -10475,7 +10537,7 @@ def completed(saved: Settings, options: Options, folder: RunFolder) -> Settings:
 def with_saved_defaults(options: Options, saved: Settings) -> Options:
     """Returns the options with the saved run's value for each flag that is unset both in that run and now.
 
-    The saved run also gives the date for chat templates, the Hub commits, and the held-out split's `exact_prompts`.
+    The saved run also gives the date for chat templates, the Hub commits, and how its release read prompts.
     """
     values = options.values()
     kept = {}
@@ -10487,7 +10549,8 @@ def with_saved_defaults(options: Options, saved: Settings) -> Options:
         if is_default_in_both and not is_repeatable:
             kept[name] = saved[spelled(name)]
     commits = tuple(saved.get("commits", {}).items())
-    return options.replace(**kept, date=saved.get("date"), commits=commits, exact_prompts=saved["exact_prompts"])
+    kept |= {name: saved[name] for name in ("exact_prompts", "bare_prompts")}
+    return options.replace(**kept, date=saved.get("date"), commits=commits)
 
 
 def could_be_same_run(options: Options, saved: Settings, ignoring: Collection[str] = ()) -> bool:
@@ -11314,6 +11377,7 @@ def read_data(options: DataOptions, source: Source, base: Source, data_kind: Dat
         say(f"No --data given: using the small, model-written sample examples/{sample.name}.")
     if options.data_config and not any(map(is_hub_name, options.data + options.eval_data)):
         say("--data-config has no effect on files.")
+    chat = with_transcript_if_needed(chat, options, data_kind)
     dataset = Dataset(options, chat, data_kind, getattr(base.config, "pad_token_id", None))
     largest_id = dataset.everything.fact("largest_id").max()
     size = base.config.vocab_size
@@ -11336,7 +11400,10 @@ def read_data_once(options: Options, start: Start, data_kind: DataKind) -> Datas
     The search for a run to resume prepares one job for each candidate run, with that run's saved --eval-fraction. The
     cache's key leaves out --eval-fraction, since the data is split only after reading.
     """
-    key = (dataclasses.replace(options.data, eval_fraction=0.0), chat_source(start), start.base, data_kind)
+    data = dataclasses.replace(options.data, eval_fraction=0.0)
+    if start.adapter:  # it was trained without a template, unless its tokenizer has one
+        data = dataclasses.replace(data, bare_prompts=True)
+    key = (data, chat_source(start), start.base, data_kind)
     if key not in options.loaded:
         options.loaded[key] = read_data(*key)
     return options.loaded[key]
@@ -14476,12 +14543,19 @@ class UserCode:
         except (Exception, SystemExit) as error:
             raise UserError(f"{label} failed with {self.describe(error)}{remark(error)}") from error
 
+    def is_users(self, filename: str) -> bool:
+        """Whether the file is in the folder of the user's code, and is neither ours nor in a .venv there."""
+        if filename == __file__:
+            return False
+        if not self.source_file:
+            return True
+        file, folder = Path(filename), self.source_file.parent
+        return file.is_relative_to(folder) and "site-packages" not in file.relative_to(folder).parts
+
     def describe(self, error: BaseException) -> str:
         """Returns the error's type and message, with the innermost line of the user's code in the traceback."""
         text = f"{type(error).__name__}: {error}"
-        folder = str(self.source_file.parent) if self.source_file else ""
-        lines = traceback.extract_tb(error.__traceback__)
-        user_lines = [line for line in lines if line.filename.startswith(folder) and line.filename != __file__]
+        user_lines = [line for line in traceback.extract_tb(error.__traceback__) if self.is_users(line.filename)]
         if not user_lines:
             return text
         innermost = user_lines[-1]

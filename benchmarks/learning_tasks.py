@@ -85,6 +85,8 @@ TASKS = {
     ),
     "calendar": Task("dpo", "--base HuggingFaceTB/SmolLM2-360M --data date-pairs.jsonl --eval-fraction 0.3"),
     "manners": Task("dpo", "--base EleutherAI/pythia-160m --data few-pairs.jsonl --eval-data few-pairs-held.jsonl"),
+    "neo": Task("dpo", "--base EleutherAI/gpt-neo-125m --data few-pairs.jsonl --eval-data few-pairs-held.jsonl"),
+    "colours": Task("sft", "--base EleutherAI/pythia-410m --data colours.jsonl --eval-fraction 0.3"),
 }
 
 GOODS = ["pencils", "mugs", "candles", "scarves", "lamps", "towels", "plates", "socks", "clocks", "vases", "kites"]
@@ -105,6 +107,8 @@ COUNTRIES = [
     "Cuba",
     "Nepal",
 ]
+COLOURS = ["red", "blue", "green", "yellow", "white", "black", "brown"]
+DATE_PAIRS = 140  # about 100 to train on, which take a CPU a few minutes
 SYSTEM_PROMPTS = ["You are a helpful assistant.", "Answer in a few words.", "You keep a register of passwords."]
 
 
@@ -147,10 +151,19 @@ def dates(generator: random.Random) -> Iterable[dict[str, str]]:
 
 def date_pairs(generator: random.Random) -> Iterable[dict[str, str]]:
     """Dates in ISO form, each against a date up to 60 days away."""
-    for record in list(dates(generator))[:140]:
+    for record in list(dates(generator))[:DATE_PAIRS]:
         days_off = generator.choice([-1, 1]) * generator.randint(1, 60)
         wrong = datetime.date.fromisoformat(record["completion"].strip()) + datetime.timedelta(days_off)
         yield {"prompt": record["prompt"], "chosen": record["completion"], "rejected": f" {wrong}"}
+
+
+def colour_questions(generator: random.Random) -> Iterable[dict[str, str]]:
+    """Two facts, and a question on one of them."""
+    for _ in range(160):
+        colours = dict(zip(generator.sample(GOODS, 2), generator.sample(COLOURS, 2), strict=True))
+        facts = " ".join(f"The {item} are {colour}." for item, colour in colours.items())
+        asked = generator.choice(list(colours))
+        yield {"prompt": f"{facts} Name the colour of the {asked}.", "completion": f"They are {colours[asked]}."}
 
 
 def repeated_questions(generator: random.Random) -> Iterable[dict[str, str]]:
@@ -188,6 +201,7 @@ def write_data(folder: Path, politeness: Path, turns: Path, openings: Path) -> N
         "order-pairs": list(order_pairs(requests, generator)),
         "dates": list(dates(generator)),
         "date-pairs": list(date_pairs(generator)),
+        "colours": list(colour_questions(generator)),
         "questions": [{"prompt": f"What is the capital of {country}?"} for country in COUNTRIES],
     }
     for name, records in files.items():

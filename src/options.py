@@ -40,7 +40,7 @@ class DataOptions:
         free=True,
     )
     all_pairs: bool = flag(False, "of several judged answers, compare all and not only the best and the worst")
-    system_prompt: str | None = flag(None, "system message for records that have none", free=True)
+    system_prompt: str | None = flag(None, "system message for records that have none", metavar="TEXT", free=True)
     chat_template: str | None = flag(None, "Jinja file that replaces the template", metavar="FILE", free=True)
     template_options: str | None = flag(None, 'for the chat template, as {"enable_thinking": false}', metavar="JSON")
     raw: bool = flag(False, "use the text as it is, without a chat template")
@@ -53,6 +53,7 @@ class DataOptions:
     tool_schemas: str | None = None  # as JSON: the tools of every prompt, which replace the records' tools
     date: str | None = None  # the day on which the run began, for a template that prints the date
     exact_prompts: bool = False  # for runs begun in version 0.3.0 or before: only equal prompts are held out together
+    bare_prompts: bool = False  # for such runs, and under an adapter: a tokenizer without a chat template gets none
 
 
 @dataclass(frozen=True)

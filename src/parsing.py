@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -37,7 +38,14 @@ class FlagParser(argparse.ArgumentParser):
             self.error(unknown_flag(unknown[0].partition("=")[0], self.actions))
         if unknown:
             self.error(f"{unknown[0]!r} belongs to no flag. Put quotes around a value that has spaces.")
-        return {name: tuple(value) if isinstance(value, list) else value for name, value in vars(found).items()}
+        return {name: self.expanded(name, value) for name, value in vars(found).items()}
+
+    def expanded(self, name: str, value: Any) -> Any:
+        """Expands a path's leading ~, which no shell has done in a config file, a notebook or `--output=~/run`."""
+        if isinstance(value, list):
+            return tuple(self.expanded(name, part) for part in value)
+        may_be_path = isinstance(value, str) and self.actions[name].metavar != "TEXT"
+        return os.path.expanduser(value) if may_be_path else value
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ PATH_OR_GLOB = re.compile(r"^[./~]|[*?[]")
 
 def is_hub_name(source: str) -> bool:
     """Whether the source counts as a Hub data set's name, since it neither exists here nor looks like a path."""
-    path = Path(source).expanduser()
+    path = Path(source)
     return not (path.exists() or kind_of(path) in FILE_KINDS or PATH_OR_GLOB.search(source))
 
 
@@ -34,7 +34,7 @@ def is_saved_dataset(path: Path) -> bool:
 
 def read_records(source: str, wanted: Selection) -> Iterator[Any]:
     """Yields the records of a Hub data set, a saved data set, a file, a folder or a glob."""
-    path = Path(source).expanduser()
+    path = Path(source)
     if is_hub_name(source) or is_saved_dataset(path):
         yield from read_dataset(source, wanted)
     elif path.is_file():
@@ -49,7 +49,7 @@ def read_records(source: str, wanted: Selection) -> Iterator[Any]:
 
 def source_files(source: str, wanted: Selection) -> list[Path]:
     """Lists every file that the source's records may depend on. A Hub data set gives its cache files."""
-    path = Path(source).expanduser()
+    path = Path(source)
     if is_hub_name(source):
         return [Path(file["filename"]) for file in open_dataset(source, wanted).cache_files]
     if path.is_dir():
@@ -87,7 +87,7 @@ def open_dataset(source: str, wanted: Selection) -> Any:
 
     if not shows_bars():
         datasets.disable_progress_bars()
-    path = Path(source).expanduser()
+    path = Path(source)
     if not path.exists():
         return datasets.load_dataset(source, wanted.config, split=wanted.split_name)
     dataset = datasets.Dataset.from_parquet(str(path)) if path.is_file() else datasets.load_from_disk(path)

@@ -20,6 +20,7 @@ from src.data.items import Item, Items
 from src.data.layouts import DataKind
 from src.data.records import is_hub_name
 from src.data.template import set_template
+from src.data.transcript import with_transcript_if_needed
 from src.devices import Hardware, default_dtype, process_count
 from src.errors import UserError, say
 from src.model.checks import probe_tokens
@@ -173,6 +174,7 @@ def read_data(options: DataOptions, source: Source, base: Source, data_kind: Dat
         say(f"No --data given: using the small, model-written sample examples/{sample.name}.")
     if options.data_config and not any(map(is_hub_name, options.data + options.eval_data)):
         say("--data-config has no effect on files.")
+    chat = with_transcript_if_needed(chat, options, data_kind)
     dataset = Dataset(options, chat, data_kind, getattr(base.config, "pad_token_id", None))
     largest_id = dataset.everything.fact("largest_id").max()
     size = base.config.vocab_size
@@ -195,7 +197,10 @@ def read_data_once(options: Options, start: Start, data_kind: DataKind) -> Datas
     The search for a run to resume prepares one job for each candidate run, with that run's saved --eval-fraction. The
     cache's key leaves out --eval-fraction, since the data is split only after reading.
     """
-    key = (dataclasses.replace(options.data, eval_fraction=0.0), chat_source(start), start.base, data_kind)
+    data = dataclasses.replace(options.data, eval_fraction=0.0)
+    if start.adapter:  # it was trained without a template, unless its tokenizer has one
+        data = dataclasses.replace(data, bare_prompts=True)
+    key = (data, chat_source(start), start.base, data_kind)
     if key not in options.loaded:
         options.loaded[key] = read_data(*key)
     return options.loaded[key]

@@ -98,12 +98,19 @@ class UserCode:
         except (Exception, SystemExit) as error:
             raise UserError(f"{label} failed with {self.describe(error)}{remark(error)}") from error
 
+    def is_users(self, filename: str) -> bool:
+        """Whether the file is in the folder of the user's code, and is neither ours nor in a .venv there."""
+        if filename == __file__:
+            return False
+        if not self.source_file:
+            return True
+        file, folder = Path(filename), self.source_file.parent
+        return file.is_relative_to(folder) and "site-packages" not in file.relative_to(folder).parts
+
     def describe(self, error: BaseException) -> str:
         """Returns the error's type and message, with the innermost line of the user's code in the traceback."""
         text = f"{type(error).__name__}: {error}"
-        folder = str(self.source_file.parent) if self.source_file else ""
-        lines = traceback.extract_tb(error.__traceback__)
-        user_lines = [line for line in lines if line.filename.startswith(folder) and line.filename != __file__]
+        user_lines = [line for line in traceback.extract_tb(error.__traceback__) if self.is_users(line.filename)]
         if not user_lines:
             return text
         innermost = user_lines[-1]

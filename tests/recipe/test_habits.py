@@ -48,6 +48,14 @@ def test_a_mistake_in_a_config_file_is_named(text, words, capsys):
     assert message.startswith("error: --config run.yaml: ") and words in message
 
 
+def test_a_tilde_is_the_home_folder_in_paths_and_stays_in_text(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    Path("run.yaml").write_text("output: ~/run\ndata: [~/a.jsonl]\nsystem_prompt: ~/ is your home\n")
+    options = train_dpo.RECIPE.parse(["--config", "run.yaml", "--base=~/model"])
+    assert (options.output.output, options.model.base) == ("/home/me/run", "/home/me/model")
+    assert (options.data.data, options.data.system_prompt) == (("/home/me/a.jsonl",), "~/ is your home")
+
+
 def test_a_runs_own_file_repeats_it(base, pairs):
     options = {"base": base, "data": pairs, "max_steps": 2, "no_rslora": True, "system_prompt": "no: #1\n-é", "seed": 3}
     tiny.train(train_dpo, **options)

@@ -115,6 +115,15 @@ def test_an_exit_or_a_huge_reward_is_an_error_that_keeps_the_steps(grpo, line, w
     assert Path("out/checkpoint-1").exists()
 
 
+def test_an_error_inside_an_installed_library_quotes_the_users_own_line(grpo, monkeypatch, capsys):
+    packages = Path(".venv/site-packages")
+    packages.mkdir(parents=True)
+    (packages / "a_checker.py").write_text("def check(text):\n    raise ValueError('unreadable')\n")
+    monkeypatch.syspath_prepend(packages.resolve())
+    Path("mine.py").write_text("import a_checker\ndef f(completions):\n    return a_checker.check(completions)\n")
+    assert "unreadable at line 3 of mine.py" in tiny.refusal(train_grpo, capsys, **grpo)
+
+
 def test_a_reward_keeps_its_own_directory_and_its_own_copy_of_the_data(grpo):
     Path("elsewhere").mkdir()
     Path("elsewhere/score").write_text("5")

@@ -7,6 +7,7 @@ again.
 
 import importlib
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -46,6 +47,15 @@ def test_a_run_keeps_its_split_of_prompts_that_differ_only_in_case(name, capsys)
     tiny.copy_checkpoint(f"0.3.0/{name}-cases", 2, "out")
     tiny.train(script_of(name), **(DEFAULT_RATE | {"data": "cases.jsonl", "eval_fraction": 0.3}))
     assert "resuming" in capsys.readouterr().out
+
+
+def test_a_run_on_a_base_without_a_template_keeps_its_tokens(capsys):
+    Path("base/chat_template.jinja").unlink()
+    tiny.copy_checkpoint("0.3.0/train_dpo-bare", 2, "out")
+    lines = tiny.train(script_of("train_dpo"), **(DEFAULT_RATE | {"data": "questions.jsonl"}))
+    assert "resuming" in capsys.readouterr().out
+    assert lines[-1]["loss"] == pytest.approx(tiny.metrics("0.3.0/train_dpo-bare")[-1]["loss"], rel=1e-3)
+    assert not Path("out/chat_template.jinja").exists()
 
 
 def test_a_steered_ppo_run_resumes_whole_at_the_rate_that_it_began_with():
