@@ -8111,46 +8111,50 @@ def head_inputs(model: Any) -> Iterator[list[Tensor]]:
 
 
 # ---- src/model/rotary.py ---------------------------------------------------------------------------------------------
-# Rotary position embeddings for queries and keys together, in a third of transformers' operators.
+# Rotary position embeddings in two operators a tensor, with a backward pass that keeps no states.
 
 ROTATION_NAME = "apply_rotary_pos_emb"
 
 
-def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: int) -> tuple[Tensor, Tensor]:
-    """Applies the rotary embedding to queries and keys, [batch, heads, tokens, size].
+@functools.lru_cache(maxsize=2)  # all layers get the same cos and sin, or one pair for each of two kinds of layer
+def rotation_matrices(cos: Tensor, sin: Tensor) -> Tensor:
+    """Returns the 2 x 2 matrix of each token and frequency, [batch, tokens, 1, 2, 2, frequencies].
 
-    `cos` and `sin` are [batch, tokens, rotated size]. With x1 and x2 as the halves of a head's rotated part:
-
-        direction  1 gives (x1 * cos1 - x2 * sin1, x2 * cos2 + x1 * sin2)
-        direction -1 gives (x1 * cos1 + x2 * sin2, x2 * cos2 - x1 * sin1), the transpose, for the backward pass
+    `cos` and `sin` are [batch, tokens, 2 x frequencies]. The dimension of 1 is for the heads.
     """
-    both = torch.cat([query.transpose(1, 2), key.transpose(1, 2)], 2)  # [batch, tokens, heads, size]
-    rotated_size = cos.shape[2]
-    half = rotated_size // 2
-    if rotated_size < both.shape[3]:  # the rest of each head passes through unchanged
-        cos = F.pad(cos, (0, both.shape[3] - rotated_size), value=1.0)
-    first_sin, second_sin = sin[:, :, None].chunk(2, 3)
-    if direction == -1:
-        first_sin, second_sin = second_sin, first_sin
+    cos1, cos2 = cos.chunk(2, -1)
+    sin1, sin2 = sin.chunk(2, -1)
+    return torch.stack([cos1, sin2, -sin1, cos2], 2).unflatten(2, (1, 2, 2))
 
-    result = both * cos[:, :, None]
-    result[..., :half].addcmul_(both[..., half:rotated_size], first_sin, value=-direction)
-    result[..., half:rotated_size].addcmul_(both[..., :half], second_sin, value=direction)
-    query, key = result.transpose(1, 2).split([query.shape[1], key.shape[1]], 1)
-    return query, key
+
+def rotate(states: Tensor, matrices: Tensor) -> Tensor:
+    """Rotates queries or keys, [batch, heads, tokens, size].
+
+    The two halves of a head, x1 and x2, become x1 * (a matrix's first row) + x2 * (its second row).
+    """
+    states = states.transpose(1, 2)
+    rotated_size = 2 * matrices.shape[-1]
+    x1, x2 = states[..., None, :rotated_size].chunk(2, -1)  # each [batch, tokens, heads, 1, frequencies]
+    first_row, second_row = matrices.unbind(3)  # each [batch, tokens, 1, 2, frequencies]
+    rotated = (x1 * first_row).addcmul_(x2, second_row).flatten(3)
+    if rotated_size < states.shape[3]:  # the rest of each head passes through unchanged
+        rotated = torch.cat([rotated, states[..., rotated_size:]], 3)
+    return rotated.transpose(1, 2)
 
 
 class Rotating(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(cos, sin)
-        return rotate(query, key, cos, sin, 1)
+        matrices = rotation_matrices(cos, sin)
+        ctx.save_for_backward(matrices)
+        return rotate(query, matrices), rotate(key, matrices)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         query_gradient, key_gradient = gradients
-        cos, sin = ctx.saved_tensors
-        return *rotate(query_gradient, key_gradient, cos, sin, -1), None, None
+        (matrices,) = ctx.saved_tensors
+        transposed = matrices.transpose(3, 4)
+        return rotate(query_gradient, transposed), rotate(key_gradient, transposed), None, None
 
 
 def rotate_or(theirs: Forward, *inputs: Tensor, **options: object) -> Any:
@@ -8176,7 +8180,7 @@ def rotates_alike(theirs: Forward) -> bool:
 
 
 @contextlib.contextmanager
-def joint_rotation(layers: Sequence[nn.Module]) -> Iterator[None]:
+def faster_rotation(layers: Sequence[nn.Module]) -> Iterator[None]:
     """Makes these layers use our rotation inside the block, if the model's rotary function gives the same results.
 
     Other models in the process share the model's function, so it is replaced only while one of these layers runs.
@@ -8299,13 +8303,13 @@ def choose_kernels(network: Network) -> None:
 
 
 def join_operators(network: Network) -> None:
-    """Joins the LoRAs of siblings (linear layers that share an input), and rotates queries and keys together.
+    """Joins the LoRAs of siblings (linear layers that share an input), and swaps in our rotary embedding.
 
     Both changes save operators. They are undone if the probe's results change. `network.siblings` is kept for
     decoding, which joins the siblings' base weights too.
     """
     network.siblings = find_siblings(network.layers, lambda: network.hidden_states(network.probe[:1]))
-    patches: list[Patch] = [joint_rotation(network.layers)]
+    patches: list[Patch] = [faster_rotation(network.layers)]
     # Two things keep LoRAs from being joined. FSDP gathers a LoRA's weights only while its layer runs, and dropout
     # gives each LoRA a different input.
     if not network.sharded and not network.adapters.dropout:

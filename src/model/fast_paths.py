@@ -20,7 +20,7 @@ from src.model.kernels import check_fla, check_flash
 from src.model.network import ForwardPath, Network
 from src.model.packing import packed_attention
 from src.model.projections import JoinedLoras, find_siblings
-from src.model.rotary import joint_rotation
+from src.model.rotary import faster_rotation
 from src.model.row import AttentionLayer, Kernels, Row
 from src.options import ModelOptions
 from src.patches import Patch
@@ -122,13 +122,13 @@ def choose_kernels(network: Network) -> None:
 
 
 def join_operators(network: Network) -> None:
-    """Joins the LoRAs of siblings (linear layers that share an input), and rotates queries and keys together.
+    """Joins the LoRAs of siblings (linear layers that share an input), and swaps in our rotary embedding.
 
     Both changes save operators. They are undone if the probe's results change. `network.siblings` is kept for
     decoding, which joins the siblings' base weights too.
     """
     network.siblings = find_siblings(network.layers, lambda: network.hidden_states(network.probe[:1]))
-    patches: list[Patch] = [joint_rotation(network.layers)]
+    patches: list[Patch] = [faster_rotation(network.layers)]
     # Two things keep LoRAs from being joined. FSDP gathers a LoRA's weights only while its layer runs, and dropout
     # gives each LoRA a different input.
     if not network.sharded and not network.adapters.dropout:
