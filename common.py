@@ -387,7 +387,7 @@ class DataOptions:
     tool_schemas: str | None = None  # as JSON: the tools of every prompt, which replace the records' tools
     date: str | None = None  # the day on which the run began, for a template that prints the date
     exact_prompts: bool = False  # for runs begun in version 0.3.0 or before: only equal prompts are held out together
-    bare_prompts: bool = False  # for such runs, and under an adapter: a tokenizer without a chat template gets none
+    adds_template: bool | None = None  # to a tokenizer without a chat template. With None, the data decides
 
 
 @dataclass(frozen=True)
@@ -1000,7 +1000,7 @@ def gather_shards(own: list[T]) -> list[T]:
 
 
 def from_main(work: Callable[[], T]) -> T:
-    """Runs `work` in the main process (rank 0) only. Every process returns the result, or raises the same error."""
+    """Runs `work` in the main process (rank 0) only. Every process returns the result, or raises the same UserError."""
     gather([None])  # a barrier
     results: list[T] = []
     failures: list[BaseException] = []
@@ -4661,7 +4661,7 @@ class Parser:
                 return self.prompt_alone
             if layout.prompt:
                 return self.prompt_with_any_pair
-        return self.compared_answers
+        return self.compared_answers  # for all preference data, and for SFT and RL on pairs that may hold their prompt
 
     def plain_text(self, cells: Cells) -> Parsed:
         """Takes the whole text as an answer without a prompt. The role LITERAL bypasses the chat template."""
@@ -4684,9 +4684,9 @@ class Parser:
             answer_cell = None  # the answer's column only sums up a conversation that is already whole
         single = parse_single(prompt_cell, answer_cell, self.chat)
 
-        # `single.prompt` is every turn before the last answer:
-        #     [`given_turns` turns from the prompt's column, not trained on] [`earlier` turns, trained on]
-        # Alpaca's `history` is later put in front and must be trained on, so with a `history` all turns are trained on.
+        # `earlier` counts the turns that SFT trains on besides the answer, back from the prompt's end. Turns that the
+        # record gave as its prompt are left out, and a whole conversation has no such `given_turns`. Alpaca's `history`
+        # holds demonstrations, and is later put before the prompt, so only ALL_TURNS reaches it.
         earlier = ALL_TURNS
         if single.given_turns and not cells.record.get("history"):
             earlier = len(single.prompt) - single.given_turns
@@ -5532,6 +5532,7 @@ class Dataset:
             # Options that don't change the tokens are reset, so that runs which differ in them share a cache.
             # `chat.date` is None unless the template prints the date.
             relevant = dataclasses.replace(options, eval_fraction=0.0, data_weights=(), dry_run=False, date=chat.date)
+            relevant = dataclasses.replace(relevant, adds_template=None)  # the tokenizer has any added template by now
             # The cache's key covers the files, the tokenizer and these settings.
             self.cache = TokenCache(functools.partial(cache_key, files, chat.tokenizer, (relevant, data_kind, pad)))
             table = self.cache.table(self.fill)
@@ -5679,14 +5680,15 @@ def records_hash(items: Items) -> str:
 # Without a template, an answer follows its prompt directly. If both end like a sentence, a model can't tell the end of
 # the prompt from the end of the answer, and learns to stop before it has answered.
 
-# It has no special token but EOS, so a base can read it without training. Servers may give content as a list of parts.
+# A base can read this without training, since EOS is its only special token. A label ends its line, since an answer
+# would otherwise begin with a space. Servers may give a message's content as a list of parts.
 TRANSCRIPT = r"""{%- for message in messages %}
     {%- set parts = [{"text": message.content}] if message.content is string else (message.content or []) %}
     {%- if not loop.first %}{{- "\n\n" }}{%- endif %}
-    {{- (message.role | capitalize) + ": " + (parts | map(attribute="text") | join) }}
+    {{- (message.role | capitalize) + ":\n" + (parts | map(attribute="text") | join) }}
     {%- if message.role == "assistant" %}{{- eos_token }}{%- endif %}
 {%- endfor %}
-{%- if add_generation_prompt %}{{- "\n\nAssistant:" }}{%- endif %}
+{%- if add_generation_prompt %}{{- "\n\nAssistant:\n" }}{%- endif %}
 """
 BOS = "{{- bos_token }}\n"
 SENTENCE_END = re.compile(r"""[.?!。？！]["'”’]?\Z""")  # noqa: RUF001
@@ -5700,29 +5702,25 @@ def runs_together(conversation: Conversation) -> bool:
     return bool(SENTENCE_END.search(Chat.plain(conversation.prompt))) and not has_gap
 
 
-def first_conversations(options: DataOptions, chat: Chat, data_kind: DataKind) -> list[Conversation]:
-    """Reads the start of each source in silence. Any mistake in the data is reported when all of it is read."""
-    limit = min(options.max_samples or HEAD_RECORDS, HEAD_RECORDS)
-    flag = "--data" if options.data else "--eval-data"
+def needs_transcript(options: DataOptions, chat: Chat, data_kind: DataKind) -> bool:
+    """Whether most of the first answers would run into their prompts, in a script that trains on given answers."""
+    if chat.raw or data_kind.is_prompts or data_kind == DataKind.SCORED:
+        return False
+    conversations = []
+    # The data is read again for training, and its notes and mistakes are reported then.
     with contextlib.suppress(UserError), contextlib.redirect_stdout(io.StringIO()):
-        return list(Reader(dataclasses.replace(options, max_samples=limit), flag, chat, data_kind))
-    return []
+        conversations = list(itertools.islice(Reader(options, "--data", chat, data_kind), HEAD_RECORDS))
+    return sum(map(runs_together, conversations)) > len(conversations) / 2
 
 
-def with_transcript_if_needed(chat: Chat, options: DataOptions, data_kind: DataKind) -> Chat:
-    """Returns the chat, with TRANSCRIPT as its template if most answers would otherwise run into their prompts."""
-    trains_on_answers = not data_kind.is_prompts and data_kind != DataKind.SCORED
-    if chat.templated or chat.raw or options.bare_prompts or not trains_on_answers:
-        return chat
-    conversations = first_conversations(options, chat, data_kind)
-    if sum(map(runs_together, conversations)) <= len(conversations) / 2:
-        return chat
+def with_transcript(chat: Chat) -> Chat:
+    """Gives the chat's tokenizer TRANSCRIPT as its template, and returns a chat that uses the template."""
     say(
         "The base has no chat template, and nothing in the data marks where a prompt ends. So the turns are labelled "
         "`User:` and `Assistant:`, by a template that is saved with the result. --raw joins them as they are."
     )
     chat.tokenizer.chat_template = BOS + TRANSCRIPT if chat.bos else TRANSCRIPT
-    return Chat(chat.tokenizer, date=options.date)
+    return Chat(chat.tokenizer)
 
 
 # ---- src/model/sources.py --------------------------------------------------------------------------------------------
@@ -9079,7 +9077,7 @@ class Verdict(NamedTuple):
     held_out: HeldOut | None
     distance: float  # of the last step from the start, in nats
     rate: float | None  # None where nothing was trained
-    is_measured: bool = False  # whether the run found the highest safe rate by trying updates
+    is_rate_measured: bool = False  # whether the run found the highest safe rate by trying updates
     damage: Sequence[Finding] = ()  # faults in the model's answers
     lacks: str = ""  # what the steps lacked, if they had nothing to learn from
 
@@ -9214,10 +9212,10 @@ class Verdict(NamedTuple):
         return f"--lr {self.rate / change:.2g}" if self.rate else "a lower --lr"
 
     def higher_rate(self) -> str:
-        """Returns the flags that would move the model further: a higher --lr, unless `is_measured`, or more steps."""
+        """Returns the flags that would move the model further: more steps or, unless it was measured, a higher --lr."""
         assert self.rate
         more_steps = f"--max-steps {RATE_CHANGE * self.last_step}"
-        if self.is_measured:
+        if self.is_rate_measured:
             return f"{more_steps}, unless the start is as good as this data asks"
         return f"--lr {self.rate * RATE_CHANGE:.2g} or {more_steps}"
 
@@ -10439,14 +10437,14 @@ def upgraded_settings(saved: Settings, options: Options, folder: Path) -> Settin
 
     Up to 0.3.0, run.json lacked:
     - `exact_prompts`. True keeps the train/held-out split of that time, where only identical prompts stayed together.
-    - `bare_prompts`. True keeps the tokens of that time, when a base without a chat template never got one.
+    - `adds_template`. False keeps the tokens of that time, when a base without a chat template never got one.
     - "the edited script", the hash of a training script that the user has edited. None means unedited.
 
     Up to 0.2.0, run.json also lacked:
     - `date`, which a chat template prints as today's date. The day on which a run.json was last written stands in.
     - `defaults`, the flags that the user left unset. A flag counts as unset if it has 0.2.0's default value.
     """
-    saved = {"exact_prompts": True, "bare_prompts": True, "the edited script": None} | saved
+    saved = {"exact_prompts": True, "adds_template": False, "the edited script": None} | saved
     if "defaults" in saved:
         return saved
     written = max(path.stat().st_mtime for path in folder.rglob("run.json"))  # each checkpoint has a copy
@@ -10492,7 +10490,7 @@ def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
 # `spelled` turns a field's name into its flag, as max_steps into --max-steps. A flag is "free" if a resume may change
 # the flag. A flag's "neutral" value gives the behaviour from before the flag existed.
 
-NOTES = ("alignkit_format", "defaults", "date", "commits", "exact_prompts", "bare_prompts", *RESULT_NOTES)
+NOTES = ("alignkit_format", "defaults", "date", "commits", "exact_prompts", "adds_template", *RESULT_NOTES)
 DATA_INPUTS = ("the data", "the records", "the labels")  # the names of the data's hashes
 SCRIPT = "the edited script"  # the name of the script's hash
 FOLDER_DIGITS = 8  # how many digits of a hash go into a default folder's name
@@ -10522,7 +10520,7 @@ def settings_of(options: Options, inputs: Mapping[str, Any]) -> Settings:
         "date": options.data.date,
         "commits": dict(options.model.commits),
         "exact_prompts": options.data.exact_prompts,
-        "bare_prompts": options.data.bare_prompts,
+        "adds_template": options.data.adds_template,
     }
     return {"recipe": options.recipe, **flags, **inputs, **notes}
 
@@ -10541,7 +10539,7 @@ def completed(saved: Settings, options: Options, folder: RunFolder) -> Settings:
 def with_saved_defaults(options: Options, saved: Settings) -> Options:
     """Returns the options with the saved run's value for each flag that is unset both in that run and now.
 
-    The saved run also gives the date for chat templates, the Hub commits, and how its release read prompts.
+    The saved run also gives the date for chat templates, the Hub commits, and how the prompts were split and rendered.
     """
     values = options.values()
     kept = {}
@@ -10553,7 +10551,7 @@ def with_saved_defaults(options: Options, saved: Settings) -> Options:
         if is_default_in_both and not is_repeatable:
             kept[name] = saved[spelled(name)]
     commits = tuple(saved.get("commits", {}).items())
-    kept |= {name: saved[name] for name in ("exact_prompts", "bare_prompts")}
+    kept |= {name: saved[name] for name in ("exact_prompts", "adds_template")}
     return options.replace(**kept, date=saved.get("date"), commits=commits)
 
 
@@ -11381,7 +11379,11 @@ def read_data(options: DataOptions, source: Source, base: Source, data_kind: Dat
         say(f"No --data given: using the small, model-written sample examples/{sample.name}.")
     if options.data_config and not any(map(is_hub_name, options.data + options.eval_data)):
         say("--data-config has no effect on files.")
-    chat = with_transcript_if_needed(chat, options, data_kind)
+    if not chat.templated and options.adds_template is None:
+        is_needed = from_main(functools.partial(needs_transcript, options, chat, data_kind))  # one process reads
+        options = dataclasses.replace(options, adds_template=is_needed)
+    if not chat.templated and options.adds_template:
+        chat = with_transcript(chat)
     dataset = Dataset(options, chat, data_kind, getattr(base.config, "pad_token_id", None))
     largest_id = dataset.everything.fact("largest_id").max()
     size = base.config.vocab_size
@@ -11405,8 +11407,8 @@ def read_data_once(options: Options, start: Start, data_kind: DataKind) -> Datas
     cache's key leaves out --eval-fraction, since the data is split only after reading.
     """
     data = dataclasses.replace(options.data, eval_fraction=0.0)
-    if start.adapter:  # it was trained without a template, unless its tokenizer has one
-        data = dataclasses.replace(data, bare_prompts=True)
+    if start.adapter or options.training.eval_only:  # a trained model gets prompts as its own tokenizer renders them
+        data = dataclasses.replace(data, adds_template=False)
     key = (data, chat_source(start), start.base, data_kind)
     if key not in options.loaded:
         options.loaded[key] = read_data(*key)
@@ -11458,7 +11460,8 @@ def read_job(
         raise UserError("--shard needs several processes from torchrun, --quantize none, and bfloat16 or float32.")
 
     dataset = read_data_once(options, start, data_kind)
-    options = options.replace(date=dataset.chat.date).fill(eval_fraction=dataset.default_eval_fraction())
+    options = options.replace(date=dataset.chat.date, adds_template=dataset.options.adds_template)
+    options = options.fill(eval_fraction=dataset.default_eval_fraction())
     items, held_out = dataset.split(options.data.eval_fraction)
     if training.eval_only and not held_out:
         raise UserError("--eval-only needs held-out data: pass --eval-data, or an --eval-fraction above 0.")
@@ -13597,7 +13600,7 @@ class Run:
 # about `run.shown[0]`: the loss, the KL or the reward.
 
 CARD_DIGITS = 6
-WITHOUT_REFERENCE = "likelihood_accuracy"  # DPO's one metric that needs no reference model
+LIKELIHOOD_ACCURACY = "likelihood_accuracy"  # DPO's one metric that needs no reference model
 
 
 class Outcome(NamedTuple):
@@ -13647,8 +13650,8 @@ def lone_verdict(run: Run) -> str:
     assert run.evaluation
     metrics, scores = run.evaluation.metrics, run.evaluation.scores
     mean = Gain.between([0.0] * len(scores), scores)  # the gain over zero is the scores' own mean and error
-    if WITHOUT_REFERENCE in metrics:  # DPO's loss is that of a model against its reference
-        share = f"{metrics[WITHOUT_REFERENCE]:.3f} ± {metrics[WITHOUT_REFERENCE + '_error']:.3f}"
+    if LIKELIHOOD_ACCURACY in metrics:  # DPO's loss needs a reference model, so its accuracy is reported instead
+        share = f"{metrics[LIKELIHOOD_ACCURACY]:.3f} ± {metrics[LIKELIHOOD_ACCURACY + '_error']:.3f}"
         return f"The chosen answer is the likelier one, token for token, in {share} of {mean.examples} examples."
     return f"The {run.shown[0]} is {metrics[run.shown[0]]:.3f} ± {mean.error:.3f} on {mean.examples} examples."
 
@@ -13670,8 +13673,8 @@ def verdict_on(run: Run, damage: Sequence[Finding], lacks: str) -> Verdict:
         result_step=run.result_step,
         held_out=held_out_figures(run, metric),
         distance=run.distance,
-        rate=run.rate if run.folder else None,
-        is_measured=not run.optimizer.step_size.is_fixed,
+        rate=run.rate if run.folder else None,  # --eval-only has no folder, and trains nothing
+        is_rate_measured=not run.optimizer.step_size.is_fixed,
         damage=damage,
         lacks=lacks,
     )
@@ -13729,11 +13732,12 @@ def finish(
     `sample_answers` as the maker of samples.md.
     """
     folder = job.folder
-    files: list[str] = []  # the names of the result's files, once they are written
+    files: list[str] = []  # the names of the result's files, once the main process has written them
     write: Write | None = None
     if folder:
         write = run.export()  # before the samples, for which a TPU's model leaves its device
-        # In a finished folder, the weights wait for `complete_folder`, which first removes the earlier result's card.
+        # The weights are saved now, in case sampling fails. If the folder holds an earlier result, `complete_folder`
+        # saves them instead, after it has removed that result's card.
         if not folder.is_finished:
             on_main(lambda: files.extend(write_files(folder.path, write)))
 
@@ -13777,7 +13781,7 @@ def finish(
 # ---- src/recipe/comparing.py -----------------------------------------------------------------------------------------
 # --eval-only: the figures of one model or of several, side by side.
 #
-# A model's start is what it was trained from. WITHOUT_REFERENCE names DPO's one metric that needs no reference model:
+# A model's start is what it was trained from. LIKELIHOOD_ACCURACY is DPO's one metric that needs no reference model:
 # how often the chosen answer is the likelier one.
 
 
@@ -13801,7 +13805,7 @@ class Figures(NamedTuple):
 
 
 def figures_of(evaluation: Evaluation, metric: str) -> Figures:
-    if metric == WITHOUT_REFERENCE:
+    if metric == LIKELIHOOD_ACCURACY:
         return Figures([example[metric] for example in evaluation.details], at_start=None)
     sign = score_sign(metric)  # a score is a reward, or the negative of a loss or a KL
     return Figures([sign * score for score in evaluation.scores], [sign * score for score in evaluation.start_scores])
@@ -13810,11 +13814,11 @@ def figures_of(evaluation: Evaluation, metric: str) -> Figures:
 def compared_metric(evaluations: Collection[Evaluation]) -> str:
     """Returns the name of the metric by which these evaluations can be compared.
 
-    A whole model is its own reference, which makes DPO's loss meaningless. WITHOUT_REFERENCE is then taken instead.
+    A whole model is its own reference, which makes DPO's loss meaningless. LIKELIHOOD_ACCURACY is then taken instead.
     """
     # DPO reports no margin for a model that is its own reference.
-    if any(WITHOUT_REFERENCE in each.metrics and "margin" not in each.metrics for each in evaluations):
-        return WITHOUT_REFERENCE
+    if any(LIKELIHOOD_ACCURACY in each.metrics and "margin" not in each.metrics for each in evaluations):
+        return LIKELIHOOD_ACCURACY
     return next(name for name in ("reward", "loss", "kl") if all(name in each.metrics for each in evaluations))
 
 
@@ -13834,7 +13838,7 @@ def comparison(outcomes: Mapping[str, Outcome]) -> str:
     metric = compared_metric(evaluations.values())
     figures = {name: figures_of(evaluation, metric) for name, evaluation in evaluations.items()}
     first = next(iter(figures))
-    better = "higher" if metric in ("reward", WITHOUT_REFERENCE) else "lower"
+    better = "higher" if metric in ("reward", LIKELIHOOD_ACCURACY) else "lower"
     rows = [("model", f"{metric} ({better} is better)", "against the start", f"against {first}")]
     for name, (now, at_start) in figures.items():
         rows.append((name, f"{mean_of_known(now):.4f}", change(at_start, now), change(figures[first].now, now)))

@@ -122,7 +122,7 @@ def gather_shards(own: list[T]) -> list[T]:
 
 
 def from_main(work: Callable[[], T]) -> T:
-    """Runs `work` in the main process (rank 0) only. Every process returns the result, or raises the same error."""
+    """Runs `work` in the main process (rank 0) only. Every process returns the result, or raises the same UserError."""
     gather([None])  # a barrier
     results: list[T] = []
     failures: list[BaseException] = []

@@ -53,7 +53,7 @@ class DataOptions:
     tool_schemas: str | None = None  # as JSON: the tools of every prompt, which replace the records' tools
     date: str | None = None  # the day on which the run began, for a template that prints the date
     exact_prompts: bool = False  # for runs begun in version 0.3.0 or before: only equal prompts are held out together
-    bare_prompts: bool = False  # for such runs, and under an adapter: a tokenizer without a chat template gets none
+    adds_template: bool | None = None  # to a tokenizer without a chat template. With None, the data decides
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,7 @@ class Dataset:
             # Options that don't change the tokens are reset, so that runs which differ in them share a cache.
             # `chat.date` is None unless the template prints the date.
             relevant = dataclasses.replace(options, eval_fraction=0.0, data_weights=(), dry_run=False, date=chat.date)
+            relevant = dataclasses.replace(relevant, adds_template=None)  # the tokenizer has any added template by now
             # The cache's key covers the files, the tokenizer and these settings.
             self.cache = TokenCache(functools.partial(cache_key, files, chat.tokenizer, (relevant, data_kind, pad)))
             table = self.cache.table(self.fill)

@@ -65,7 +65,7 @@ class Parser:
                 return self.prompt_alone
             if layout.prompt:
                 return self.prompt_with_any_pair
-        return self.compared_answers
+        return self.compared_answers  # for all preference data, and for SFT and RL on pairs that may hold their prompt
 
     def plain_text(self, cells: Cells) -> Parsed:
         """Takes the whole text as an answer without a prompt. The role LITERAL bypasses the chat template."""
@@ -88,9 +88,9 @@ class Parser:
             answer_cell = None  # the answer's column only sums up a conversation that is already whole
         single = parse_single(prompt_cell, answer_cell, self.chat)
 
-        # `single.prompt` is every turn before the last answer:
-        #     [`given_turns` turns from the prompt's column, not trained on] [`earlier` turns, trained on]
-        # Alpaca's `history` is later put in front and must be trained on, so with a `history` all turns are trained on.
+        # `earlier` counts the turns that SFT trains on besides the answer, back from the prompt's end. Turns that the
+        # record gave as its prompt are left out, and a whole conversation has no such `given_turns`. Alpaca's `history`
+        # holds demonstrations, and is later put before the prompt, so only ALL_TURNS reaches it.
         earlier = ALL_TURNS
         if single.given_turns and not cells.record.get("history"):
             earlier = len(single.prompt) - single.given_turns

@@ -75,7 +75,7 @@ class Verdict(NamedTuple):
     held_out: HeldOut | None
     distance: float  # of the last step from the start, in nats
     rate: float | None  # None where nothing was trained
-    is_measured: bool = False  # whether the run found the highest safe rate by trying updates
+    is_rate_measured: bool = False  # whether the run found the highest safe rate by trying updates
     damage: Sequence[Finding] = ()  # faults in the model's answers
     lacks: str = ""  # what the steps lacked, if they had nothing to learn from
 
@@ -210,10 +210,10 @@ class Verdict(NamedTuple):
         return f"--lr {self.rate / change:.2g}" if self.rate else "a lower --lr"
 
     def higher_rate(self) -> str:
-        """Returns the flags that would move the model further: a higher --lr, unless `is_measured`, or more steps."""
+        """Returns the flags that would move the model further: more steps or, unless it was measured, a higher --lr."""
         assert self.rate
         more_steps = f"--max-steps {RATE_CHANGE * self.last_step}"
-        if self.is_measured:
+        if self.is_rate_measured:
             return f"{more_steps}, unless the start is as good as this data asks"
         return f"--lr {self.rate * RATE_CHANGE:.2g} or {more_steps}"
 

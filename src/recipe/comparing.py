@@ -1,6 +1,6 @@
 """--eval-only: the figures of one model or of several, side by side.
 
-A model's start is what it was trained from. WITHOUT_REFERENCE names DPO's one metric that needs no reference model:
+A model's start is what it was trained from. LIKELIHOOD_ACCURACY is DPO's one metric that needs no reference model:
 how often the chosen answer is the likelier one.
 """
 
@@ -13,7 +13,7 @@ from src.devices import leave_processes, on_main
 from src.errors import UserError, blame, say
 from src.options import Options
 from src.recipe.answers import write_example_lines
-from src.recipe.finishing import WITHOUT_REFERENCE, Outcome
+from src.recipe.finishing import LIKELIHOOD_ACCURACY, Outcome
 from src.sequences import mean_of_known
 from src.training.checkpoints import read_settings
 from src.training.evaluation import Evaluation, Gain, score_sign
@@ -39,7 +39,7 @@ class Figures(NamedTuple):
 
 
 def figures_of(evaluation: Evaluation, metric: str) -> Figures:
-    if metric == WITHOUT_REFERENCE:
+    if metric == LIKELIHOOD_ACCURACY:
         return Figures([example[metric] for example in evaluation.details], at_start=None)
     sign = score_sign(metric)  # a score is a reward, or the negative of a loss or a KL
     return Figures([sign * score for score in evaluation.scores], [sign * score for score in evaluation.start_scores])
@@ -48,11 +48,11 @@ def figures_of(evaluation: Evaluation, metric: str) -> Figures:
 def compared_metric(evaluations: Collection[Evaluation]) -> str:
     """Returns the name of the metric by which these evaluations can be compared.
 
-    A whole model is its own reference, which makes DPO's loss meaningless. WITHOUT_REFERENCE is then taken instead.
+    A whole model is its own reference, which makes DPO's loss meaningless. LIKELIHOOD_ACCURACY is then taken instead.
     """
     # DPO reports no margin for a model that is its own reference.
-    if any(WITHOUT_REFERENCE in each.metrics and "margin" not in each.metrics for each in evaluations):
-        return WITHOUT_REFERENCE
+    if any(LIKELIHOOD_ACCURACY in each.metrics and "margin" not in each.metrics for each in evaluations):
+        return LIKELIHOOD_ACCURACY
     return next(name for name in ("reward", "loss", "kl") if all(name in each.metrics for each in evaluations))
 
 
@@ -72,7 +72,7 @@ def comparison(outcomes: Mapping[str, Outcome]) -> str:
     metric = compared_metric(evaluations.values())
     figures = {name: figures_of(evaluation, metric) for name, evaluation in evaluations.items()}
     first = next(iter(figures))
-    better = "higher" if metric in ("reward", WITHOUT_REFERENCE) else "lower"
+    better = "higher" if metric in ("reward", LIKELIHOOD_ACCURACY) else "lower"
     rows = [("model", f"{metric} ({better} is better)", "against the start", f"against {first}")]
     for name, (now, at_start) in figures.items():
         rows.append((name, f"{mean_of_known(now):.4f}", change(at_start, now), change(figures[first].now, now)))

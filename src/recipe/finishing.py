@@ -30,7 +30,7 @@ from src.training.progress import public_settings
 from src.training.run import Run, Write
 
 CARD_DIGITS = 6
-WITHOUT_REFERENCE = "likelihood_accuracy"  # DPO's one metric that needs no reference model
+LIKELIHOOD_ACCURACY = "likelihood_accuracy"  # DPO's one metric that needs no reference model
 
 
 class Outcome(NamedTuple):
@@ -80,8 +80,8 @@ def lone_verdict(run: Run) -> str:
     assert run.evaluation
     metrics, scores = run.evaluation.metrics, run.evaluation.scores
     mean = Gain.between([0.0] * len(scores), scores)  # the gain over zero is the scores' own mean and error
-    if WITHOUT_REFERENCE in metrics:  # DPO's loss is that of a model against its reference
-        share = f"{metrics[WITHOUT_REFERENCE]:.3f} ± {metrics[WITHOUT_REFERENCE + '_error']:.3f}"
+    if LIKELIHOOD_ACCURACY in metrics:  # DPO's loss needs a reference model, so its accuracy is reported instead
+        share = f"{metrics[LIKELIHOOD_ACCURACY]:.3f} ± {metrics[LIKELIHOOD_ACCURACY + '_error']:.3f}"
         return f"The chosen answer is the likelier one, token for token, in {share} of {mean.examples} examples."
     return f"The {run.shown[0]} is {metrics[run.shown[0]]:.3f} ± {mean.error:.3f} on {mean.examples} examples."
 
@@ -103,8 +103,8 @@ def verdict_on(run: Run, damage: Sequence[Finding], lacks: str) -> Verdict:
         result_step=run.result_step,
         held_out=held_out_figures(run, metric),
         distance=run.distance,
-        rate=run.rate if run.folder else None,
-        is_measured=not run.optimizer.step_size.is_fixed,
+        rate=run.rate if run.folder else None,  # --eval-only has no folder, and trains nothing
+        is_rate_measured=not run.optimizer.step_size.is_fixed,
         damage=damage,
         lacks=lacks,
     )
@@ -162,11 +162,12 @@ def finish(
     `sample_answers` as the maker of samples.md.
     """
     folder = job.folder
-    files: list[str] = []  # the names of the result's files, once they are written
+    files: list[str] = []  # the names of the result's files, once the main process has written them
     write: Write | None = None
     if folder:
         write = run.export()  # before the samples, for which a TPU's model leaves its device
-        # In a finished folder, the weights wait for `complete_folder`, which first removes the earlier result's card.
+        # The weights are saved now, in case sampling fails. If the folder holds an earlier result, `complete_folder`
+        # saves them instead, after it has removed that result's card.
         if not folder.is_finished:
             on_main(lambda: files.extend(write_files(folder.path, write)))
 

@@ -5,6 +5,7 @@ without loading the items. The start is the model before training: the base with
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,8 +21,8 @@ from src.data.items import Item, Items
 from src.data.layouts import DataKind
 from src.data.records import is_hub_name
 from src.data.template import set_template
-from src.data.transcript import with_transcript_if_needed
-from src.devices import Hardware, default_dtype, process_count
+from src.data.transcript import needs_transcript, with_transcript
+from src.devices import Hardware, default_dtype, from_main, process_count
 from src.errors import UserError, say
 from src.model.checks import probe_tokens
 from src.model.loading import default_quantize
@@ -174,7 +175,11 @@ def read_data(options: DataOptions, source: Source, base: Source, data_kind: Dat
         say(f"No --data given: using the small, model-written sample examples/{sample.name}.")
     if options.data_config and not any(map(is_hub_name, options.data + options.eval_data)):
         say("--data-config has no effect on files.")
-    chat = with_transcript_if_needed(chat, options, data_kind)
+    if not chat.templated and options.adds_template is None:
+        is_needed = from_main(functools.partial(needs_transcript, options, chat, data_kind))  # one process reads
+        options = dataclasses.replace(options, adds_template=is_needed)
+    if not chat.templated and options.adds_template:
+        chat = with_transcript(chat)
     dataset = Dataset(options, chat, data_kind, getattr(base.config, "pad_token_id", None))
     largest_id = dataset.everything.fact("largest_id").max()
     size = base.config.vocab_size
@@ -198,8 +203,8 @@ def read_data_once(options: Options, start: Start, data_kind: DataKind) -> Datas
     cache's key leaves out --eval-fraction, since the data is split only after reading.
     """
     data = dataclasses.replace(options.data, eval_fraction=0.0)
-    if start.adapter:  # it was trained without a template, unless its tokenizer has one
-        data = dataclasses.replace(data, bare_prompts=True)
+    if start.adapter or options.training.eval_only:  # a trained model gets prompts as its own tokenizer renders them
+        data = dataclasses.replace(data, adds_template=False)
     key = (data, chat_source(start), start.base, data_kind)
     if key not in options.loaded:
         options.loaded[key] = read_data(*key)
@@ -251,7 +256,8 @@ def read_job(
         raise UserError("--shard needs several processes from torchrun, --quantize none, and bfloat16 or float32.")
 
     dataset = read_data_once(options, start, data_kind)
-    options = options.replace(date=dataset.chat.date).fill(eval_fraction=dataset.default_eval_fraction())
+    options = options.replace(date=dataset.chat.date, adds_template=dataset.options.adds_template)
+    options = options.fill(eval_fraction=dataset.default_eval_fraction())
     items, held_out = dataset.split(options.data.eval_fraction)
     if training.eval_only and not held_out:
         raise UserError("--eval-only needs held-out data: pass --eval-data, or an --eval-fraction above 0.")

@@ -18,7 +18,7 @@ from src.options import Options
 from src.training.checkpoints import RESULT_NOTES, RunFolder, Settings
 from src.training.migration import upgraded_settings
 
-NOTES = ("alignkit_format", "defaults", "date", "commits", "exact_prompts", "bare_prompts", *RESULT_NOTES)
+NOTES = ("alignkit_format", "defaults", "date", "commits", "exact_prompts", "adds_template", *RESULT_NOTES)
 DATA_INPUTS = ("the data", "the records", "the labels")  # the names of the data's hashes
 SCRIPT = "the edited script"  # the name of the script's hash
 FOLDER_DIGITS = 8  # how many digits of a hash go into a default folder's name
@@ -48,7 +48,7 @@ def settings_of(options: Options, inputs: Mapping[str, Any]) -> Settings:
         "date": options.data.date,
         "commits": dict(options.model.commits),
         "exact_prompts": options.data.exact_prompts,
-        "bare_prompts": options.data.bare_prompts,
+        "adds_template": options.data.adds_template,
     }
     return {"recipe": options.recipe, **flags, **inputs, **notes}
 
@@ -67,7 +67,7 @@ def completed(saved: Settings, options: Options, folder: RunFolder) -> Settings:
 def with_saved_defaults(options: Options, saved: Settings) -> Options:
     """Returns the options with the saved run's value for each flag that is unset both in that run and now.
 
-    The saved run also gives the date for chat templates, the Hub commits, and how its release read prompts.
+    The saved run also gives the date for chat templates, the Hub commits, and how the prompts were split and rendered.
     """
     values = options.values()
     kept = {}
@@ -79,7 +79,7 @@ def with_saved_defaults(options: Options, saved: Settings) -> Options:
         if is_default_in_both and not is_repeatable:
             kept[name] = saved[spelled(name)]
     commits = tuple(saved.get("commits", {}).items())
-    kept |= {name: saved[name] for name in ("exact_prompts", "bare_prompts")}
+    kept |= {name: saved[name] for name in ("exact_prompts", "adds_template")}
     return options.replace(**kept, date=saved.get("date"), commits=commits)
 
 

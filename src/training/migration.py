@@ -37,14 +37,14 @@ def upgraded_settings(saved: Settings, options: Options, folder: Path) -> Settin
 
     Up to 0.3.0, run.json lacked:
     - `exact_prompts`. True keeps the train/held-out split of that time, where only identical prompts stayed together.
-    - `bare_prompts`. True keeps the tokens of that time, when a base without a chat template never got one.
+    - `adds_template`. False keeps the tokens of that time, when a base without a chat template never got one.
     - "the edited script", the hash of a training script that the user has edited. None means unedited.
 
     Up to 0.2.0, run.json also lacked:
     - `date`, which a chat template prints as today's date. The day on which a run.json was last written stands in.
     - `defaults`, the flags that the user left unset. A flag counts as unset if it has 0.2.0's default value.
     """
-    saved = {"exact_prompts": True, "bare_prompts": True, "the edited script": None} | saved
+    saved = {"exact_prompts": True, "adds_template": False, "the edited script": None} | saved
     if "defaults" in saved:
         return saved
     written = max(path.stat().st_mtime for path in folder.rglob("run.json"))  # each checkpoint has a copy

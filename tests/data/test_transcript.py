@@ -36,7 +36,7 @@ def first_texts(script, **options):
 def test_questions_and_answers_are_labelled_as_the_saved_tokenizer_labels_them(script, bare, capsys):
     options = {"base": bare, "data": pairs_file()}
     prompt, answer = first_texts(script, **options)
-    assert (prompt, answer) == ("User: the?\n\nAssistant:", f" good{STOP}")
+    assert (prompt, answer) == ("User:\nthe?\n\nAssistant:\n", f"good{STOP}")
     printed = capsys.readouterr().out
     assert "--raw joins them as they are" in printed
     assert printed.count("Reading ") == 1
@@ -71,10 +71,9 @@ def test_a_tokenizer_that_adds_a_bos_gets_exactly_one(bare):
     tokenizer = transformers.AutoTokenizer.from_pretrained(bare)
     tokenizer.bos_token = "<|im_start|>"
     tokenizer.add_bos_token = True
-    options = train_dpo.RECIPE.parse(["--data", pairs_file()]).data
-    chat = common.with_transcript_if_needed(common.Chat(tokenizer), options, common.DataKind.PAIRS)
+    chat = common.with_transcript(common.Chat(tokenizer))
     turns = [turn("system", "S"), turn("user", "q"), turn("assistant", "a"), turn("user", "Q")]
-    expected = f"<|im_start|>System: S\n\nUser: q\n\nAssistant: a{STOP}\n\nUser: Q\n\nAssistant:"
+    expected = f"<|im_start|>System:\nS\n\nUser:\nq\n\nAssistant:\na{STOP}\n\nUser:\nQ\n\nAssistant:\n"
     assert chat.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True) == expected
 
 
@@ -84,3 +83,24 @@ def test_a_labelled_run_resumes(bare):
     tiny.interrupted(train_dpo, 2, **options)
     tiny.train(train_dpo, **options)
     tiny.assert_same_run("out", "whole")
+
+
+@pytest.mark.parametrize(("first_gap", "later_gap"), [("", " "), (" ", "")])
+def test_a_run_keeps_its_choice_when_its_data_changes(bare, first_gap, later_gap):
+    options = {"base": bare, "max_steps": 4, "lr": 1e-2}
+    tiny.interrupted(train_dpo, 2, data=pairs_file(gap=first_gap), **options)
+    tiny.train(train_dpo, data=pairs_file(gap=later_gap), allow_other_data=True, **options)
+    assert Path("out/chat_template.jinja").exists() == (first_gap == "")
+
+
+def test_a_model_that_is_only_evaluated_gets_no_template(bare):
+    outcome = train_sft.main(tiny.flags(base=bare, data=pairs_file(), eval_only=True))
+    assert outcome.examples[0]["prompt"] == "the?"
+
+
+def test_answers_to_one_prompt_may_lie_far_apart(bare):
+    rows = [
+        {"prompt": f"cat {n}?", "response": word, "score": len(word)} for word in ("good", "bad") for n in range(110)
+    ]
+    prompt, _ = first_texts(train_dpo, base=bare, data=tiny.write_jsonl("rows.jsonl", rows))
+    assert prompt == "User:\ncat 0?\n\nAssistant:\n"

@@ -42,7 +42,7 @@ def verdict(metric="loss", start=0.693, end=0.69, error=0.02, examples=50, train
         ({"end": 0.4, "distance": 0.5}, "Learned", "examples."),
         ({"distance": 0.3}, "Barely moved", "--lr 0.0004 or --max-steps 32"),
         ({"distance": 0.3, "end": 0.66, "error": 0.001}, "Barely moved", "--lr 0.0004"),
-        ({"distance": 0.3, "is_measured": True}, "Barely moved", "with --max-steps 32"),
+        ({"distance": 0.3, "is_rate_measured": True}, "Barely moved", "with --max-steps 32"),
         ({}, "Moved and gained nothing", "--lr 2.5e-05"),
         ({"examples": 4, "end": 0.5, "error": 0.08}, "Moved, to unknown effect", "Too few examples are held out"),
         ({"examples": 2, "end": 0.5, "error": 0}, "Moved, to unknown effect", "Too few examples are held out"),
