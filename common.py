@@ -1574,7 +1574,8 @@ def is_hub_name(source: str) -> bool:
 
 def is_saved_dataset(path: Path) -> bool:
     """Whether `datasets` wrote this folder with `save_to_disk`."""
-    return (path / "state.json").exists() or (path / "dataset_dict.json").exists()
+    is_one_split = (path / "state.json").exists() and (path / "dataset_info.json").exists()
+    return is_one_split or (path / "dataset_dict.json").exists()
 
 
 def read_records(source: str, wanted: Selection) -> Iterator[Any]:
@@ -4192,7 +4193,8 @@ def omitted_from(conversation: Conversation, prompt_text: str, answer_texts: lis
 #
 # An example is a prompt's tokens and its answers' tokens. An item is an example with its labels. The kind of data is
 # DEMONSTRATIONS for SFT, SCORED for a reward model, `is_prompts` for RL, and else answers to compare, as for DPO.
-# Notes tell the user what was cut or dropped. Raising `Unusable` inside `notes.dropping` drops the record.
+# TASKS are RL prompts whose rewards read the record's other columns. Notes tell the user what was cut or dropped.
+# Raising `Unusable` inside `notes.dropping` drops the record.
 
 KEY_BYTES = 8  # an item's keys are stored as uint64
 
@@ -4283,7 +4285,9 @@ class Encoder:
                 # Rewards read the conversation, as do --export-data and the display of the first example.
                 keep = self.data_kind.is_prompts or bool(self.options.export_data) or not chunk.records
                 items = list(map(PackedItem.of, self.items(conversation, examples, keep)))
-                chunk.records.append(EncodedRecord(conversation.number, items, self.task_of(conversation, examples)))
+                chunk.records.append(
+                    EncodedRecord(conversation.number, items, self.repeat_hash(conversation, examples))
+                )
                 chunk.parts.update(parts_in(conversation))
                 chunk.columns.update(conversation.record)
         return chunk
@@ -4323,18 +4327,21 @@ class Encoder:
         return Texts(conversation, prompt="", answers=[text])
 
     def scored_texts(self, conversation: Conversation) -> Texts:
-        """Renders a whole conversation for each answer, without that answer's thoughts."""
-        answers = []
-        for answer in conversation.answers:
-            content = self.chat.bare_content(conversation, answer)
-            shown = message("assistant", without_thoughts(prompt="", response=content))
-            if "tool_calls" in answer:
-                shown["tool_calls"] = answer["tool_calls"]
-            answers.append(shown)
+        """Renders a whole conversation for each answer, and no prompt: `scored_example` splits that off later."""
+        answers = [self.scored_answer(conversation, answer) for answer in conversation.answers]
         wholes = [self.chat.scored_text(conversation, answer) for answer in answers]
         # Every whole conversation holds the prompt, so the first can stand in for the prompt.
         self.note_omissions(conversation._replace(answers=answers), prompt=wholes[0], answers=wholes)
         return Texts(conversation, prompt="", answers=wholes)
+
+    def scored_answer(self, conversation: Conversation, answer: Message) -> Message:
+        """Returns the answer as a reward model sees it: its text and tool calls, without thoughts or an end of turn."""
+        content = self.chat.bare_content(conversation, answer)
+        # Only a sampled response can go on with a thought that its prompt has opened, so no prompt is passed.
+        shown = message("assistant", without_thoughts(prompt="", response=content))
+        if "tool_calls" in answer:
+            shown["tool_calls"] = answer["tool_calls"]
+        return shown
 
     def prompt_texts(self, conversation: Conversation) -> Texts:
         """Renders a prompt to sample from, followed by any prefill (the given start of the answer)."""
@@ -4478,7 +4485,7 @@ class Encoder:
             for joined in joined_turns(examples, self.options.max_length)
         ]
 
-    def task_of(self, conversation: Conversation, examples: list[Example]) -> bytes:
+    def repeat_hash(self, conversation: Conversation, examples: list[Example]) -> bytes:
         """Returns the hash by which repeated RL prompts are dropped. For other data, returns b""."""
         if not self.data_kind.is_prompts:
             return b""
@@ -10192,7 +10199,7 @@ def damage_in(checkpoint: Path) -> str | None:
             with zipfile.ZipFile(checkpoint / name) as archive:
                 if archive.testzip():
                     return f"{name} fails its checksum"
-        except (FileNotFoundError, zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
+        except (FileNotFoundError, zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError):
             return f"{name} is missing or cut"
     return None
 
@@ -10231,8 +10238,8 @@ class RunFolder:
         """Whether the run has no result yet, or has a checkpoint beyond its result."""
         return not self.is_finished or self.saved_steps > self.result_steps
 
-    def is_exceeded_by(self, steps: int) -> bool:
-        """Whether the folder's run has finished after fewer than `steps`, and has a checkpoint to go on from."""
+    def can_extend_to(self, steps: int) -> bool:
+        """Whether the run has finished after fewer than `steps`, and has a checkpoint from which to train on."""
         return self.is_finished and bool(self.checkpoints()) and self.result_steps < steps
 
     def saved_settings(self) -> Settings | None:
@@ -10642,6 +10649,11 @@ class Gain(NamedTuple):
         error = float(known.std(ddof=1)) / math.sqrt(len(known))
         return Gain(float(known.mean()), error, len(known))
 
+    @staticmethod
+    def over_zero(values: Sequence[float]) -> "Gain":
+        """Returns the values' own mean and standard error."""
+        return Gain.between([0.0] * len(values), values)
+
     @property
     def is_clear(self) -> bool:
         """Whether the mean is far enough from 0: three standard errors for three examples, falling to two for many."""
@@ -10871,7 +10883,8 @@ class StepSize:
 # ---- src/training/tally.py -------------------------------------------------------------------------------------------
 # A step's or an evaluation's metrics, summed over micro-batches and processes.
 #
-# An example's share of a sum is what its weighted values add to it.
+# An example's share of a sum is what its weighted values add to it. An example's score is its loss, negated and scaled
+# so that the scores average to minus the whole loss.
 
 
 class Terms(NamedTuple):
@@ -10927,7 +10940,7 @@ class Tally:
         `start_scores` are their `scores` before training.
         """
         count = len(start_scores)
-        start = Gain.between([0.0] * count, start_scores)  # the gain over zero is the scores' own mean and error
+        start = Gain.over_zero(start_scores)
         metrics = self.totals(count) | {"loss_start": -start.mean, "loss_start_error": start.error}
         names = dict.fromkeys(gather(list(self.terms)))  # all processes must sum the same ones, in the same order
         shares = {name: by_example(self.terms[name], count) for name in names}
@@ -10936,8 +10949,10 @@ class Tally:
 
     def details(self, shares: dict[str, list[float]], count: int) -> list[Details]:
         """Returns each example's own metrics: its `shares` of the sums, divided by its weight."""
-        weights = by_example(self.weights, count)
-        return [{name: own[index] / weight for name, own in shares.items()} for index, weight in enumerate(weights)]
+        details: list[Details] = []
+        for example, weight in enumerate(by_example(self.weights, count)):
+            details.append({name: metric_shares[example] / weight for name, metric_shares in shares.items()})
+        return details
 
     def totals(self, count: int = 0) -> dict[str, float]:
         """Returns the sums over all processes, read from the device in one go.
@@ -13649,7 +13664,7 @@ def lone_verdict(run: Run) -> str:
     """Returns the verdict on a model that has no start to be compared with: its metric and standard error."""
     assert run.evaluation
     metrics, scores = run.evaluation.metrics, run.evaluation.scores
-    mean = Gain.between([0.0] * len(scores), scores)  # the gain over zero is the scores' own mean and error
+    mean = Gain.over_zero(scores)
     if LIKELIHOOD_ACCURACY in metrics:  # DPO's loss needs a reference model, so its accuracy is reported instead
         share = f"{metrics[LIKELIHOOD_ACCURACY]:.3f} ± {metrics[LIKELIHOOD_ACCURACY + '_error']:.3f}"
         return f"The chosen answer is the likelier one, token for token, in {share} of {mean.examples} examples."
@@ -13906,7 +13921,7 @@ def allowed_changes(folder: RunFolder, job: Job) -> list[str]:
     if job.options.output.allow_other_script:
         allowed.append(SCRIPT)
     # --epochs and --max-steps may change after a run has finished, if the job has at least as many steps as that run.
-    extends_finished_run = folder.is_exceeded_by(job.steps)
+    extends_finished_run = folder.can_extend_to(job.steps)
     if extends_finished_run or job.steps == folder.result_steps:
         allowed += LENGTH_FLAGS
     return allowed
@@ -13925,7 +13940,7 @@ def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
     saved = completed(saved, options, folder)  # adds the flags that are newer than the saved run
     job = prepare(with_saved_defaults(options, saved))
     # A finished run that was extended and then stopped has checkpoints past its result. The job must go as far.
-    if folder.is_exceeded_by(job.steps) and job.steps < folder.saved_steps:
+    if folder.can_extend_to(job.steps) and job.steps < folder.saved_steps:
         raise UserError(
             f"{folder} has a result of {folder.result_steps} steps, and has gone on to step {folder.saved_steps}. "
             f"Give it at least --max-steps {folder.saved_steps}, or name a new folder."
@@ -13979,7 +13994,7 @@ def name_shorter_runs(options: Options, job: Job) -> None:
     """Tells the user of finished runs that differ only in being shorter, and could be continued."""
     for folder, saved in earlier_runs(options):
         has_these_flags = could_be_same_run(with_saved_defaults(options, saved), saved, ignoring=LENGTH_FLAGS)
-        if has_these_flags and folder.is_exceeded_by(job.steps) and saved.get("the data") == job.inputs["the data"]:
+        if has_these_flags and folder.can_extend_to(job.steps) and saved.get("the data") == job.inputs["the data"]:
             say(f"This is a new run. To go on from the shorter one in {folder.path} instead, add {folder}.")
 
 
@@ -14206,7 +14221,7 @@ def open_run(job: Job) -> Iterator[Run]:
     with contextlib.ExitStack() as stack:
         if folder:
             # A finished run goes on if the command asks for further steps.
-            is_done = folder.is_finished and not folder.is_exceeded_by(job.steps)
+            is_done = folder.is_finished and not folder.can_extend_to(job.steps)
             needs_merging = output.merge and not (folder.path / "merged").exists()
             if is_done and not output.hub_repo and not needs_merging:
                 raise UserError(
@@ -14371,6 +14386,8 @@ class RewardInput:
                 raise UserError(f"the reward model can't read record {conversation.number}: {error}.") from error
 
     def encode(self, conversation: Conversation, answer: str) -> Tokens:
+        if self.chat.answer_gap and not self.chat.is_plain(conversation.prompt):
+            answer = without_gap(answer)  # the template writes the space before an answer, as in "[/INST] Hi"
         text = self.chat.scored_text(conversation, message("assistant", answer))
         (ids,) = self.chat.scored_ids(conversation, [text], truncation=True, max_length=self.limit)
         return np.array(without_padding(ids, self.pad), np.int32)

@@ -2,7 +2,8 @@
 
 An example is a prompt's tokens and its answers' tokens. An item is an example with its labels. The kind of data is
 DEMONSTRATIONS for SFT, SCORED for a reward model, `is_prompts` for RL, and else answers to compare, as for DPO.
-Notes tell the user what was cut or dropped. Raising `Unusable` inside `notes.dropping` drops the record.
+TASKS are RL prompts whose rewards read the record's other columns. Notes tell the user what was cut or dropped.
+Raising `Unusable` inside `notes.dropping` drops the record.
 """
 
 import functools
@@ -116,7 +117,9 @@ class Encoder:
                 # Rewards read the conversation, as do --export-data and the display of the first example.
                 keep = self.data_kind.is_prompts or bool(self.options.export_data) or not chunk.records
                 items = list(map(PackedItem.of, self.items(conversation, examples, keep)))
-                chunk.records.append(EncodedRecord(conversation.number, items, self.task_of(conversation, examples)))
+                chunk.records.append(
+                    EncodedRecord(conversation.number, items, self.repeat_hash(conversation, examples))
+                )
                 chunk.parts.update(parts_in(conversation))
                 chunk.columns.update(conversation.record)
         return chunk
@@ -156,18 +159,21 @@ class Encoder:
         return Texts(conversation, prompt="", answers=[text])
 
     def scored_texts(self, conversation: Conversation) -> Texts:
-        """Renders a whole conversation for each answer, without that answer's thoughts."""
-        answers = []
-        for answer in conversation.answers:
-            content = self.chat.bare_content(conversation, answer)
-            shown = message("assistant", without_thoughts(prompt="", response=content))
-            if "tool_calls" in answer:
-                shown["tool_calls"] = answer["tool_calls"]
-            answers.append(shown)
+        """Renders a whole conversation for each answer, and no prompt: `scored_example` splits that off later."""
+        answers = [self.scored_answer(conversation, answer) for answer in conversation.answers]
         wholes = [self.chat.scored_text(conversation, answer) for answer in answers]
         # Every whole conversation holds the prompt, so the first can stand in for the prompt.
         self.note_omissions(conversation._replace(answers=answers), prompt=wholes[0], answers=wholes)
         return Texts(conversation, prompt="", answers=wholes)
+
+    def scored_answer(self, conversation: Conversation, answer: Message) -> Message:
+        """Returns the answer as a reward model sees it: its text and tool calls, without thoughts or an end of turn."""
+        content = self.chat.bare_content(conversation, answer)
+        # Only a sampled response can go on with a thought that its prompt has opened, so no prompt is passed.
+        shown = message("assistant", without_thoughts(prompt="", response=content))
+        if "tool_calls" in answer:
+            shown["tool_calls"] = answer["tool_calls"]
+        return shown
 
     def prompt_texts(self, conversation: Conversation) -> Texts:
         """Renders a prompt to sample from, followed by any prefill (the given start of the answer)."""
@@ -311,7 +317,7 @@ class Encoder:
             for joined in joined_turns(examples, self.options.max_length)
         ]
 
-    def task_of(self, conversation: Conversation, examples: list[Example]) -> bytes:
+    def repeat_hash(self, conversation: Conversation, examples: list[Example]) -> bytes:
         """Returns the hash by which repeated RL prompts are dropped. For other data, returns b""."""
         if not self.data_kind.is_prompts:
             return b""

@@ -29,7 +29,8 @@ def is_hub_name(source: str) -> bool:
 
 def is_saved_dataset(path: Path) -> bool:
     """Whether `datasets` wrote this folder with `save_to_disk`."""
-    return (path / "state.json").exists() or (path / "dataset_dict.json").exists()
+    is_one_split = (path / "state.json").exists() and (path / "dataset_info.json").exists()
+    return is_one_split or (path / "dataset_dict.json").exists()
 
 
 def read_records(source: str, wanted: Selection) -> Iterator[Any]:

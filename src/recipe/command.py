@@ -149,7 +149,7 @@ def open_run(job: Job) -> Iterator[Run]:
     with contextlib.ExitStack() as stack:
         if folder:
             # A finished run goes on if the command asks for further steps.
-            is_done = folder.is_finished and not folder.is_exceeded_by(job.steps)
+            is_done = folder.is_finished and not folder.can_extend_to(job.steps)
             needs_merging = output.merge and not (folder.path / "merged").exists()
             if is_done and not output.hub_repo and not needs_merging:
                 raise UserError(

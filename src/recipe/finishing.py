@@ -79,7 +79,7 @@ def lone_verdict(run: Run) -> str:
     """Returns the verdict on a model that has no start to be compared with: its metric and standard error."""
     assert run.evaluation
     metrics, scores = run.evaluation.metrics, run.evaluation.scores
-    mean = Gain.between([0.0] * len(scores), scores)  # the gain over zero is the scores' own mean and error
+    mean = Gain.over_zero(scores)
     if LIKELIHOOD_ACCURACY in metrics:  # DPO's loss needs a reference model, so its accuracy is reported instead
         share = f"{metrics[LIKELIHOOD_ACCURACY]:.3f} ± {metrics[LIKELIHOOD_ACCURACY + '_error']:.3f}"
         return f"The chosen answer is the likelier one, token for token, in {share} of {mean.examples} examples."

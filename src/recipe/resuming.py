@@ -47,7 +47,7 @@ def allowed_changes(folder: RunFolder, job: Job) -> list[str]:
     if job.options.output.allow_other_script:
         allowed.append(SCRIPT)
     # --epochs and --max-steps may change after a run has finished, if the job has at least as many steps as that run.
-    extends_finished_run = folder.is_exceeded_by(job.steps)
+    extends_finished_run = folder.can_extend_to(job.steps)
     if extends_finished_run or job.steps == folder.result_steps:
         allowed += LENGTH_FLAGS
     return allowed
@@ -66,7 +66,7 @@ def job_in(folder: RunFolder, options: Options, prepare: Prepare) -> Job:
     saved = completed(saved, options, folder)  # adds the flags that are newer than the saved run
     job = prepare(with_saved_defaults(options, saved))
     # A finished run that was extended and then stopped has checkpoints past its result. The job must go as far.
-    if folder.is_exceeded_by(job.steps) and job.steps < folder.saved_steps:
+    if folder.can_extend_to(job.steps) and job.steps < folder.saved_steps:
         raise UserError(
             f"{folder} has a result of {folder.result_steps} steps, and has gone on to step {folder.saved_steps}. "
             f"Give it at least --max-steps {folder.saved_steps}, or name a new folder."
@@ -120,7 +120,7 @@ def name_shorter_runs(options: Options, job: Job) -> None:
     """Tells the user of finished runs that differ only in being shorter, and could be continued."""
     for folder, saved in earlier_runs(options):
         has_these_flags = could_be_same_run(with_saved_defaults(options, saved), saved, ignoring=LENGTH_FLAGS)
-        if has_these_flags and folder.is_exceeded_by(job.steps) and saved.get("the data") == job.inputs["the data"]:
+        if has_these_flags and folder.can_extend_to(job.steps) and saved.get("the data") == job.inputs["the data"]:
             say(f"This is a new run. To go on from the shorter one in {folder.path} instead, add {folder}.")
 
 

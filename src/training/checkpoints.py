@@ -12,6 +12,7 @@ import re
 import secrets
 import time
 import zipfile
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,7 +69,7 @@ def damage_in(checkpoint: Path) -> str | None:
             with zipfile.ZipFile(checkpoint / name) as archive:
                 if archive.testzip():
                     return f"{name} fails its checksum"
-        except (FileNotFoundError, zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
+        except (FileNotFoundError, zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError):
             return f"{name} is missing or cut"
     return None
 
@@ -107,8 +108,8 @@ class RunFolder:
         """Whether the run has no result yet, or has a checkpoint beyond its result."""
         return not self.is_finished or self.saved_steps > self.result_steps
 
-    def is_exceeded_by(self, steps: int) -> bool:
-        """Whether the folder's run has finished after fewer than `steps`, and has a checkpoint to go on from."""
+    def can_extend_to(self, steps: int) -> bool:
+        """Whether the run has finished after fewer than `steps`, and has a checkpoint from which to train on."""
         return self.is_finished and bool(self.checkpoints()) and self.result_steps < steps
 
     def saved_settings(self) -> Settings | None:

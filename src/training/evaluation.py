@@ -58,6 +58,11 @@ class Gain(NamedTuple):
         error = float(known.std(ddof=1)) / math.sqrt(len(known))
         return Gain(float(known.mean()), error, len(known))
 
+    @staticmethod
+    def over_zero(values: Sequence[float]) -> "Gain":
+        """Returns the values' own mean and standard error."""
+        return Gain.between([0.0] * len(values), values)
+
     @property
     def is_clear(self) -> bool:
         """Whether the mean is far enough from 0: three standard errors for three examples, falling to two for many."""

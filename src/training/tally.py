@@ -1,6 +1,7 @@
 """A step's or an evaluation's metrics, summed over micro-batches and processes.
 
-An example's share of a sum is what its weighted values add to it.
+An example's share of a sum is what its weighted values add to it. An example's score is its loss, negated and scaled
+so that the scores average to minus the whole loss.
 """
 
 import math
@@ -68,7 +69,7 @@ class Tally:
         `start_scores` are their `scores` before training.
         """
         count = len(start_scores)
-        start = Gain.between([0.0] * count, start_scores)  # the gain over zero is the scores' own mean and error
+        start = Gain.over_zero(start_scores)
         metrics = self.totals(count) | {"loss_start": -start.mean, "loss_start_error": start.error}
         names = dict.fromkeys(gather(list(self.terms)))  # all processes must sum the same ones, in the same order
         shares = {name: by_example(self.terms[name], count) for name in names}
@@ -77,8 +78,10 @@ class Tally:
 
     def details(self, shares: dict[str, list[float]], count: int) -> list[Details]:
         """Returns each example's own metrics: its `shares` of the sums, divided by its weight."""
-        weights = by_example(self.weights, count)
-        return [{name: own[index] / weight for name, own in shares.items()} for index, weight in enumerate(weights)]
+        details: list[Details] = []
+        for example, weight in enumerate(by_example(self.weights, count)):
+            details.append({name: metric_shares[example] / weight for name, metric_shares in shares.items()})
+        return details
 
     def totals(self, count: int = 0) -> dict[str, float]:
         """Returns the sums over all processes, read from the device in one go.

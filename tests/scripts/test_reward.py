@@ -79,6 +79,17 @@ def test_the_printed_code_scores_as_training_did_on_a_multimodal_base(pairs, kin
     assert float(capsys.readouterr().out) == pytest.approx(expected, rel=1e-3)
 
 
+def test_a_sampled_space_is_not_doubled_by_a_template_that_writes_one():
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    reader = common.RewardInput(tokenizer, tiny.config(), adapter=None, items=[], date=None)
+    conversation = common.Conversation(1, [{"role": "user", "content": "Q"}], answers=[], tools=None, record={})
+    assert tokenizer.decode(reader.encode(conversation, " good")) == "user: Q<|im_end|>assistant: good<|im_end|>"
+
+
 def test_a_continued_adapter_is_judged_against_its_own_start(base, pairs, capsys):
     first = train(base=base, data=pairs, epochs=4, eval_fraction=0.3, output="first")[-1]
     assert "Learned" in capsys.readouterr().out

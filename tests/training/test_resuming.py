@@ -197,6 +197,16 @@ def test_replaced_weights_are_refused(ppo, flag, output, capsys):
     assert f"the weights of {common.spelled(flag)} was" in tiny.refusal(train_ppo, capsys, **options)
 
 
+@pytest.mark.parametrize(("offset", "value"), [(8, 1), (10, 8), (10, 99)], ids=["encrypted", "deflated", "unknown"])
+def test_a_changed_byte_in_the_archives_directory_is_damage(offset, value):
+    shutil.copytree(tiny.ROOT / "tests/released/0.3.0/train_sft/checkpoint-2", "checkpoint")
+    assert common.damage_in(Path("checkpoint")) is None
+    data = bytearray(Path("checkpoint/state.pt").read_bytes())
+    data[data.index(b"PK\x01\x02") + offset] = value
+    Path("checkpoint/state.pt").write_bytes(data)
+    assert "state.pt" in common.damage_in(Path("checkpoint"))
+
+
 @pytest.mark.parametrize("damage", ["zeros", "missing", "cut"])
 def test_a_damaged_checkpoint_is_set_aside(dpo, damage, capsys):
     tiny.train(train_dpo, output="expected", **dpo)
