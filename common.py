@@ -4285,9 +4285,8 @@ class Encoder:
                 # Rewards read the conversation, as do --export-data and the display of the first example.
                 keep = self.data_kind.is_prompts or bool(self.options.export_data) or not chunk.records
                 items = list(map(PackedItem.of, self.items(conversation, examples, keep)))
-                chunk.records.append(
-                    EncodedRecord(conversation.number, items, self.repeat_hash(conversation, examples))
-                )
+                repeat_hash = self.repeat_hash(conversation, examples)
+                chunk.records.append(EncodedRecord(conversation.number, items, repeat_hash))
                 chunk.parts.update(parts_in(conversation))
                 chunk.columns.update(conversation.record)
         return chunk

@@ -126,3 +126,10 @@ def test_a_space_after_each_comma_belongs_to_the_separator():
     assert read("spaced.csv") == [[chatml(("user", "Q, then")), "A" + END, "B" + END]]
     Path("plain.csv").write_text("prompt,chosen,rejected\nthe cat, sat, ran\n")
     assert read("plain.csv", raw=True) == [["the cat", " sat" + STOP, " ran" + STOP]]
+
+
+def test_a_folder_with_an_unrelated_state_file_is_read_as_files():
+    Path("folder").mkdir()
+    Path("folder/state.json").write_text('{"page": 3}')
+    tiny.write_jsonl("folder/train.jsonl", [{"prompt": "Q", **ANSWERS}])
+    assert read("folder") == [[ONE, f"A{END}", f"B{END}"]]
