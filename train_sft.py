@@ -67,7 +67,8 @@ HELPS = LENGTHS.helps | {
 RECIPE = Recipe("sft", __doc__, (SftOptions,), DEFAULTS, without=("all_pairs",), helps=HELPS)
 # Without --lr, the rate is set so that an update moves log-probabilities by at most about `nats` / sqrt(updates). The
 # move is measured every `interval` updates, after which the rate may rise by the factor `growth`.
-STEP_LIMIT = StepLimit(nats=24, interval=32, growth=2)  # an answer's tokens are meant to move far
+# An answer's tokens are meant to move far, so the highest rate often decides. Above `headroom`, small models overshoot.
+STEP_LIMIT = StepLimit(nats=24, interval=32, growth=2, headroom=0.6)
 
 
 def prepare(options: Options) -> Job:

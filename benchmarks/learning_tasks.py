@@ -87,6 +87,10 @@ TASKS = {
     "manners": Task("dpo", "--base EleutherAI/pythia-160m --data few-pairs.jsonl --eval-data few-pairs-held.jsonl"),
     "neo": Task("dpo", "--base EleutherAI/gpt-neo-125m --data few-pairs.jsonl --eval-data few-pairs-held.jsonl"),
     "colours": Task("sft", "--base EleutherAI/pythia-410m --data colours.jsonl --eval-fraction 0.3"),
+    "medium": Task(
+        "dpo", "--base openai-community/gpt2-medium --data few-pairs.jsonl --eval-data few-pairs-held.jsonl"
+    ),
+    "smallest": Task("sft", f"--base EleutherAI/pythia-31m {POLITENESS}"),
 }
 
 GOODS = ["pencils", "mugs", "candles", "scarves", "lamps", "towels", "plates", "socks", "clocks", "vases", "kites"]
