@@ -14017,7 +14017,7 @@ def find_job(options: Options, prepare: Prepare) -> Job:
 # ---- src/recipe/scripts.py -------------------------------------------------------------------------------------------
 # Detecting that a user has edited a training script, so that the edited script won't resume the original's runs.
 
-RELEASED_SCRIPTS: list[str] = ['7b4e180dece9b0b1', '87f75a32f6dc91b7', 'e4298d34555904f0', '80cb539de6d2418a', '28dd8c5e6f099f67', 'bf5c91f6897fec66', 'b6f161a9aca6139f', '99d2a455ff98b6a6']  # the scripts' hashes, which the builder of common.py fills in
+RELEASED_SCRIPTS: list[str] = ['7b4e180dece9b0b1', '242d85fc990d4fb8', 'e4298d34555904f0', '80cb539de6d2418a', '28dd8c5e6f099f67', 'bf5c91f6897fec66', 'b6f161a9aca6139f', '99d2a455ff98b6a6']  # the scripts' hashes, which the builder of common.py fills in
 
 
 def script_hash(text: str) -> str:

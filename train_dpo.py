@@ -63,7 +63,7 @@ REFERENCE_LOOKAHEAD = 16  # steps whose reference passes run together, so that t
 # `headroom` doubles the highest rate, which would otherwise hold most runs well below that many nats.
 STEP_LIMIT = StepLimit(nats=7, interval=32, growth=3, headroom=2)
 # A base that gets its template from this run has yet to learn to answer. With the usual hold, it learns stock phrases.
-UNTAUGHT_HOLD_WEIGHT = 2.5
+UNTAUGHT_HOLD_WEIGHT = 2.0
 FREE_FALL = 2  # nats that a chosen answer may lose before its fall is penalized
 HOLDING_SFT_WEIGHT = 0.2  # as in Llama 3 (arXiv 2407.21783). At 1, the preferences are learned much more slowly
 DAMAGING_FALL = 10  # nats that the held-out chosen answers may lose before the fall is reported
@@ -81,7 +81,7 @@ class DpoOptions:
     sft_weight: float = flag(None, "of an added loss on the chosen tokens: 0, or 1 for orpo", type=NON_NEGATIVE)
     hold_weight: float = flag(
         None,
-        "of a loss that holds up the chosen answers: 1, or 2.5 on a base that gets a template. 0 gives plain DPO",
+        "of a loss that holds up the chosen answers: 1, or 2 on a base that gets a template. 0 gives plain DPO",
         type=NON_NEGATIVE,
         neutral=0.0,  # for resuming a run from before this flag
     )

@@ -106,7 +106,7 @@ def test_answers_to_one_prompt_may_lie_far_apart(bare):
     assert prompt == "User:\ncat 0?\n\nAssistant:\n"
 
 
-@pytest.mark.parametrize(("options", "weight"), [({}, 2.5), ({"raw": True}, 1), ({"loss": "simpo"}, 0)])
+@pytest.mark.parametrize(("options", "weight"), [({}, 2), ({"raw": True}, 1), ({"loss": "simpo"}, 0)])
 def test_dpo_holds_the_answers_of_a_newly_labelled_base_harder(bare, options, weight):
     job = train_dpo.prepare(train_dpo.RECIPE.parse(tiny.flags(base=bare, data=pairs_file(), **options)))
     assert job.options[train_dpo.DpoOptions].hold_weight == weight
