@@ -2834,6 +2834,10 @@ class Chat:
             return both.removeprefix(lead)
         return decode(response.tolist())
 
+    def without_answer_gap(self, prompt: list[Message], response: str) -> str:
+        """Removes a sampled response's first space if the template writes that space, as in "Assistant: Hi"."""
+        return without_gap(response) if self.answer_gap and not self.is_plain(prompt) else response
+
     def scored_text(self, conversation: Conversation, answer: Message) -> str:
         """Renders the whole conversation, as a reward model sees it."""
         prompt = conversation.prompt
@@ -5686,15 +5690,15 @@ def records_hash(items: Items) -> str:
 # Without a template, an answer follows its prompt directly. If both end like a sentence, a model can't tell the end of
 # the prompt from the end of the answer, and learns to stop before it has answered.
 
-# A base can read this without training, since EOS is its only special token. A label ends its line, since an answer
-# would otherwise begin with a space. Servers may give a message's content as a list of parts.
+# A base can read this without training, since EOS is its only special token. A space follows a label, since after
+# one line break GPT-2 all but insists on a second. Servers may give a message's content as a list of parts.
 TRANSCRIPT = r"""{%- for message in messages %}
     {%- set parts = [{"text": message.content}] if message.content is string else (message.content or []) %}
     {%- if not loop.first %}{{- "\n\n" }}{%- endif %}
-    {{- (message.role | capitalize) + ":\n" + (parts | map(attribute="text") | join) }}
+    {{- (message.role | capitalize) + ": " + (parts | map(attribute="text") | join) }}
     {%- if message.role == "assistant" %}{{- eos_token }}{%- endif %}
 {%- endfor %}
-{%- if add_generation_prompt %}{{- "\n\nAssistant:\n" }}{%- endif %}
+{%- if add_generation_prompt %}{{- "\n\nAssistant:" }}{%- endif %}
 """
 BOS = "{{- bos_token }}\n"
 SENTENCE_END = re.compile(r"""[.?!。？！]["'”’]?\Z""")  # noqa: RUF001
@@ -14076,7 +14080,7 @@ class Talk:
         """Returns a greedy answer of at most `length` tokens. `role` is the policy or the reference."""
         prompt = self.prompt_ids(turns)
         (ids,) = greedy_answers(role, [prompt], self.settings, length)
-        return self.chat.decode_after(prompt, ids)
+        return self.chat.without_answer_gap(turns, self.chat.decode_after(prompt, ids))
 
     def answer_once(self, text: str) -> None:
         """Prints the model's answer to the text. With an adapter, the reference's answer comes first."""
@@ -14385,8 +14389,7 @@ class RewardInput:
                 raise UserError(f"the reward model can't read record {conversation.number}: {error}.") from error
 
     def encode(self, conversation: Conversation, answer: str) -> Tokens:
-        if self.chat.answer_gap and not self.chat.is_plain(conversation.prompt):
-            answer = without_gap(answer)  # the template writes the space before an answer, as in "[/INST] Hi"
+        answer = self.chat.without_answer_gap(conversation.prompt, answer)
         text = self.chat.scored_text(conversation, message("assistant", answer))
         (ids,) = self.chat.scored_ids(conversation, [text], truncation=True, max_length=self.limit)
         return np.array(without_padding(ids, self.pad), np.int32)
@@ -16046,6 +16049,8 @@ class Rollouts:
         has_ended = ids[-1] in self.engine.stop_ids
         text = self.chat.decode_after(prompt, ids[:-1] if has_ended else ids)
         prefill = item.conversation.prefill
+        if not prefill:
+            text = self.chat.without_answer_gap(item.conversation.prompt, text)
         # A prefill is the data's own start of the response. Without a prefill, the prompt may end in an open <think>.
         prompt_end = "" if prefill else self.chat.last_text(prompt)
         return Sample(item.conversation, prompt, ids, text, without_thoughts(prompt_end, prefill + text))

@@ -273,6 +273,10 @@ class Chat:
             return both.removeprefix(lead)
         return decode(response.tolist())
 
+    def without_answer_gap(self, prompt: list[Message], response: str) -> str:
+        """Removes a sampled response's first space if the template writes that space, as in "Assistant: Hi"."""
+        return without_gap(response) if self.answer_gap and not self.is_plain(prompt) else response
+
     def scored_text(self, conversation: Conversation, answer: Message) -> str:
         """Renders the whole conversation, as a reward model sees it."""
         prompt = conversation.prompt

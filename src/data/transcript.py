@@ -16,15 +16,15 @@ from src.data.reader import HEAD_RECORDS, Reader
 from src.errors import UserError, say
 from src.options import DataOptions
 
-# A base can read this without training, since EOS is its only special token. A label ends its line, since an answer
-# would otherwise begin with a space. Servers may give a message's content as a list of parts.
+# A base can read this without training, since EOS is its only special token. A space follows a label, since after
+# one line break GPT-2 all but insists on a second. Servers may give a message's content as a list of parts.
 TRANSCRIPT = r"""{%- for message in messages %}
     {%- set parts = [{"text": message.content}] if message.content is string else (message.content or []) %}
     {%- if not loop.first %}{{- "\n\n" }}{%- endif %}
-    {{- (message.role | capitalize) + ":\n" + (parts | map(attribute="text") | join) }}
+    {{- (message.role | capitalize) + ": " + (parts | map(attribute="text") | join) }}
     {%- if message.role == "assistant" %}{{- eos_token }}{%- endif %}
 {%- endfor %}
-{%- if add_generation_prompt %}{{- "\n\nAssistant:\n" }}{%- endif %}
+{%- if add_generation_prompt %}{{- "\n\nAssistant:" }}{%- endif %}
 """
 BOS = "{{- bos_token }}\n"
 SENTENCE_END = re.compile(r"""[.?!。？！]["'”’]?\Z""")  # noqa: RUF001

@@ -44,7 +44,7 @@ class Talk:
         """Returns a greedy answer of at most `length` tokens. `role` is the policy or the reference."""
         prompt = self.prompt_ids(turns)
         (ids,) = greedy_answers(role, [prompt], self.settings, length)
-        return self.chat.decode_after(prompt, ids)
+        return self.chat.without_answer_gap(turns, self.chat.decode_after(prompt, ids))
 
     def answer_once(self, text: str) -> None:
         """Prints the model's answer to the text. With an adapter, the reference's answer comes first."""

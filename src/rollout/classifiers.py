@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from src.data.chat import Chat, without_gap
+from src.data.chat import Chat
 from src.data.encoding import without_padding
 from src.data.items import Item
 from src.data.messages import Conversation, Unusable, message
@@ -135,8 +135,7 @@ class RewardInput:
                 raise UserError(f"the reward model can't read record {conversation.number}: {error}.") from error
 
     def encode(self, conversation: Conversation, answer: str) -> Tokens:
-        if self.chat.answer_gap and not self.chat.is_plain(conversation.prompt):
-            answer = without_gap(answer)  # the template writes the space before an answer, as in "[/INST] Hi"
+        answer = self.chat.without_answer_gap(conversation.prompt, answer)
         text = self.chat.scored_text(conversation, message("assistant", answer))
         (ids,) = self.chat.scored_ids(conversation, [text], truncation=True, max_length=self.limit)
         return np.array(without_padding(ids, self.pad), np.int32)

@@ -169,6 +169,8 @@ class Rollouts:
         has_ended = ids[-1] in self.engine.stop_ids
         text = self.chat.decode_after(prompt, ids[:-1] if has_ended else ids)
         prefill = item.conversation.prefill
+        if not prefill:
+            text = self.chat.without_answer_gap(item.conversation.prompt, text)
         # A prefill is the data's own start of the response. Without a prefill, the prompt may end in an open <think>.
         prompt_end = "" if prefill else self.chat.last_text(prompt)
         return Sample(item.conversation, prompt, ids, text, without_thoughts(prompt_end, prefill + text))

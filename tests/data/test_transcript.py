@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 import transformers
@@ -10,6 +11,7 @@ from chats import STOP, turn
 
 import common
 import train_dpo
+import train_grpo
 import train_reward
 import train_sft
 
@@ -36,7 +38,7 @@ def first_texts(script, **options):
 def test_questions_and_answers_are_labelled_as_the_saved_tokenizer_labels_them(script, bare, capsys):
     options = {"base": bare, "data": pairs_file()}
     prompt, answer = first_texts(script, **options)
-    assert (prompt, answer) == ("User:\nthe?\n\nAssistant:\n", f"good{STOP}")
+    assert (prompt, answer) == ("User: the?\n\nAssistant:", f" good{STOP}")
     printed = capsys.readouterr().out
     assert "--raw joins them as they are" in printed
     assert printed.count("Reading ") == 1
@@ -73,7 +75,7 @@ def test_a_tokenizer_that_adds_a_bos_gets_exactly_one(bare):
     tokenizer.add_bos_token = True
     chat = common.with_transcript(common.Chat(tokenizer))
     turns = [turn("system", "S"), turn("user", "q"), turn("assistant", "a"), turn("user", "Q")]
-    expected = f"<|im_start|>System:\nS\n\nUser:\nq\n\nAssistant:\na{STOP}\n\nUser:\nQ\n\nAssistant:\n"
+    expected = f"<|im_start|>System: S\n\nUser: q\n\nAssistant: a{STOP}\n\nUser: Q\n\nAssistant:"
     assert chat.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True) == expected
 
 
@@ -103,10 +105,19 @@ def test_answers_to_one_prompt_may_lie_far_apart(bare):
         {"prompt": f"cat {n}?", "response": word, "score": len(word)} for word in ("good", "bad") for n in range(110)
     ]
     prompt, _ = first_texts(train_dpo, base=bare, data=tiny.write_jsonl("rows.jsonl", rows))
-    assert prompt == "User:\ncat 0?\n\nAssistant:\n"
+    assert prompt == "User: cat 0?\n\nAssistant:"
 
 
 @pytest.mark.parametrize(("options", "weight"), [({}, 2), ({"raw": True}, 1), ({"loss": "simpo"}, 0)])
 def test_dpo_holds_the_answers_of_a_newly_labelled_base_harder(bare, options, weight):
     job = train_dpo.prepare(train_dpo.RECIPE.parse(tiny.flags(base=bare, data=pairs_file(), **options)))
     assert job.options[train_dpo.DpoOptions].hold_weight == weight
+
+
+def test_a_reward_gets_the_answer_without_the_labels_space(bare):
+    Path("labels.jinja").write_text(common.TRANSCRIPT)
+    Path("mine.py").write_text("def f(completions):\n    return [0.0] * len(completions)\n")
+    options = {"base": bare, "data": pairs_file(), "chat_template": "labels.jinja", "reward_function": "mine.py:f"}
+    seen = tiny.scene(train_grpo, trained=False, max_new_tokens=4, **options)
+    ids = np.array(seen.job.chat.encode_one(f" good{STOP}"))
+    assert seen.rollouts.sample_of(seen.job.items[0], ids).text == "good"
