@@ -37,7 +37,7 @@ def test_other_models_of_the_process_keep_their_own_functions(base, sft, monkeyp
     tiny.logits(tiny.load(base))
     assert not calls
     network.score(network.probe)
-    assert len(calls) == len(network.layers)
+    assert len(calls) == 2 * len(network.layers)  # for the queries, and for the keys
 
 
 def test_the_nf4_quantizer_still_cannot_be_registered_again():
